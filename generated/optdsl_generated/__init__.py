@@ -1,0 +1,1 @@
+"""The output of `optdsl build` for the bundled specs. Import the classes from `optdsl.optim`."""

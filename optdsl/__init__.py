@@ -1,0 +1,1 @@
+"""optdsl: a compiler for PyTorch optimizers."""

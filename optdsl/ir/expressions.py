@@ -1,0 +1,197 @@
+"""Expressions: immutable trees in which every node knows its level and type."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+from optdsl.ir.levels import Level, join
+from optdsl.ir.operators import OPERATORS, Type
+
+
+@dataclass(frozen=True, eq=False)
+class Const:
+    value: float | bool
+    level = Level.GROUP
+
+    @property
+    def type(self) -> Type:
+        return Type.BOOL if isinstance(self.value, bool) else Type.REAL
+
+    # Compared by spelling, because Python holds that 0.0 == -0.0, that 1.0 == True and that nan != nan.
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Const) and repr(self.value) == repr(other.value)
+
+    def __hash__(self) -> int:
+        return hash(repr(self.value))
+
+
+@dataclass(frozen=True)
+class Var:
+    """A value that is assigned once. `name` is the author's, and `version` tells its assignments apart."""
+
+    name: str
+    version: int
+    level: Level
+    type: Type = Type.REAL
+
+
+@dataclass(frozen=True)
+class OptionValue:
+    """The value of a float, int or bool option, or of a member of a tuple option."""
+
+    name: str
+    type: Type = Type.REAL
+    level = Level.GROUP
+
+
+@dataclass(frozen=True)
+class OptionIs:
+    """Whether an option holds None, or one of its choices."""
+
+    name: str
+    value: str | None
+    level = Level.GROUP
+    type = Type.BOOL
+
+
+@dataclass(frozen=True)
+class Given:
+    """A fact about the parameter.
+
+    Specs name `machine_eps`, `ndim`, `step`, `numel` and `shape` (which has an `axis`). The passes add
+    `batch`, `rows` and `columns`, the sizes of the parameter as a batch of matrices.
+    """
+
+    name: str
+    axis: int | None = None
+    type = Type.REAL
+
+    @property
+    def level(self) -> Level:
+        return Level.GROUP if self.name in ("machine_eps", "ndim") else Level.TENSOR
+
+
+@dataclass(frozen=True)
+class Load:
+    """What a slot (`param`, `grad` or a state) held before this update. It is always a whole statement."""
+
+    slot: str
+    level: Level
+    type = Type.REAL
+
+
+@dataclass(frozen=True)
+class IsNew:
+    """Whether this is the first update that uses a state."""
+
+    state: str
+    level = Level.TENSOR
+    type = Type.BOOL
+
+
+@dataclass(frozen=True)
+class Op:
+    """An elementwise operator. Its operands broadcast."""
+
+    name: str
+    operands: tuple[Expr, ...]
+
+    @cached_property
+    def level(self) -> Level:
+        return join(*(operand.level for operand in self.operands))
+
+    @property
+    def type(self) -> Type:
+        return OPERATORS[self.name].result
+
+
+@dataclass(frozen=True)
+class Select:
+    """`then` where `test` holds and `otherwise` elsewhere. The side not taken has no effect."""
+
+    test: Expr
+    then: Expr
+    otherwise: Expr
+
+    @cached_property
+    def level(self) -> Level:
+        return join(self.test.level, self.then.level, self.otherwise.level)
+
+    @property
+    def type(self) -> Type:
+        return self.then.type
+
+
+@dataclass(frozen=True)
+class Broadcast:
+    """A value repeated to fill the shape of a finer level."""
+
+    operand: Expr
+    level: Level
+
+    @property
+    def type(self) -> Type:
+        return self.operand.type
+
+
+@dataclass(frozen=True)
+class Reduce:
+    """A reduction over the operand's own shape. The operand varies along what is reduced."""
+
+    name: str
+    operand: Expr
+    axis: int | None
+    type = Type.REAL
+
+    @cached_property
+    def level(self) -> Level:
+        return self.operand.level.reduced(self.axis)
+
+
+Expr = Const | Var | OptionValue | OptionIs | Given | Load | IsNew | Op | Select | Broadcast | Reduce
+
+
+def op(name: str, *operands: Expr) -> Op:
+    return Op(name, operands)
+
+
+def children(expr: Expr) -> tuple[Expr, ...]:
+    match expr:
+        case Op():
+            return expr.operands
+        case Select():
+            return (expr.test, expr.then, expr.otherwise)
+        case Broadcast() | Reduce():
+            return (expr.operand,)
+    return ()
+
+
+def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    match expr:
+        case Op():
+            return Op(expr.name, tuple(map(change, expr.operands)))
+        case Select():
+            return Select(change(expr.test), change(expr.then), change(expr.otherwise))
+        case Broadcast() | Reduce():
+            return replace(expr, operand=change(expr.operand))
+    return expr
+
+
+def rewrite(expr: Expr, rule: Callable[[Expr], Expr]) -> Expr:
+    """Applies `rule` to every node, leaves first."""
+    return rule(map_children(expr, lambda child: rewrite(child, rule)))
+
+
+def walk(expr: Expr) -> Iterator[Expr]:
+    """Every node, parents first."""
+    pending = [expr]
+    while pending:
+        node = pending.pop()
+        yield node
+        pending.extend(reversed(children(node)))
+
+
+def variables(expr: Expr) -> list[Var]:
+    return [node for node in walk(expr) if isinstance(node, Var)]

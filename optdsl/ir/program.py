@@ -1,0 +1,177 @@
+"""Programs: straight lines of single assignments, each with the guard under which it is needed.
+
+An `if` in a spec becomes a guard on the statements of each side, and then one `Select` for every name that
+a side assigned. A guard never changes a result: it tells a back end what it may skip. So a back end can
+branch on the conditions that it can read, and compute both sides of the rest.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+from optdsl.ir.expressions import Const, Expr, Var, variables
+from optdsl.ir.levels import Level
+from optdsl.source import Source, Span
+
+
+@dataclass(frozen=True)
+class Test:
+    """One side of a condition. It is static if its variable has the group level."""
+
+    var: Var
+    holds: bool = True
+
+
+# All of the tests, outermost first.
+Guard = tuple[Test, ...]
+
+
+@dataclass(frozen=True)
+class Assign:
+    var: Var
+    value: Expr
+    guard: Guard = ()
+    comment: str = ""
+    span: Span | None = field(default=None, compare=False, repr=False)
+
+    @property
+    def reads(self) -> list[Var]:
+        return [*(test.var for test in self.guard), *variables(self.value)]
+
+
+@dataclass(frozen=True)
+class Store:
+    """The last value of `param` or of a state, at the slot's own level, under the state's own guard."""
+
+    slot: str
+    var: Var
+    guard: Guard = ()
+
+    @property
+    def reads(self) -> list[Var]:
+        return [*(test.var for test in self.guard), self.var]
+
+
+@dataclass(frozen=True)
+class State:
+    """A key of `optimizer.state[p]`. It exists once its guard, which is static, has held.
+
+    The `Load` of a new state gives `first`, which is assigned earlier in the body. A `squeezed` row or
+    column state is stored without its reduced axis.
+    """
+
+    name: str
+    level: Level
+    first: Const | Var
+    guard: Guard = ()
+    squeezed: bool = False
+    doc: str = ""
+
+
+@dataclass(frozen=True)
+class Variant:
+    """The update for some ranks, with the conditions on rank settled.
+
+    It serves `ranks`, and with `and_above` every rank above the last of them too.
+    """
+
+    name: str
+    ranks: tuple[int, ...]
+    and_above: bool
+    states: tuple[State, ...]
+    body: tuple[Assign, ...]
+    stores: tuple[Store, ...]
+
+    def serves(self, rank: int) -> bool:
+        return rank in self.ranks or (self.and_above and rank > self.ranks[-1])
+
+
+@dataclass(frozen=True)
+class Field:
+    """An option that holds one value, or a member of a tuple option."""
+
+    name: str
+    kind: Literal["float", "int", "bool", "choice"]
+    optional: bool = False
+    choices: tuple[str, ...] = ()
+
+
+Setting = float | int | bool | str | None
+
+
+@dataclass(frozen=True)
+class Option:
+    """A key of each parameter group. Unless a variant has pinned it, it is a constructor argument too."""
+
+    name: str
+    fields: tuple[Field, ...]
+    is_tuple: bool
+    default: Setting | tuple[Setting, ...]
+    pinned: bool = False
+    doc: str = ""
+
+
+@dataclass(frozen=True)
+class Formula:
+    """One number or truth value, computed on the host for any rank."""
+
+    body: tuple[Assign, ...]
+    result: Expr
+
+
+@dataclass(frozen=True)
+class Requirement:
+    """A rule on options and rank. `text` is the rule as written, and `fields` are the options it reads."""
+
+    holds: Formula
+    text: str
+    fields: tuple[str, ...]
+    on_rank: bool
+
+
+@dataclass(frozen=True)
+class Report:
+    """A number for logging, made from options, `step` and scalar state as they are between updates."""
+
+    name: str
+    value: Formula
+    doc: str = ""
+
+
+@dataclass(frozen=True)
+class Program:
+    """A checked spec. `sources` holds its own file first, and then every file that it needs to build."""
+
+    name: str
+    doc: str
+    options: tuple[Option, ...]
+    requirements: tuple[Requirement, ...]
+    variants: tuple[Variant, ...]
+    reports: tuple[Report, ...] = ()
+    accepts_sparse: bool = False
+    sources: tuple[Source, ...] = field(default=(), compare=False, repr=False)
+
+    @property
+    def fields(self) -> list[Field]:
+        return [member for option in self.options for member in option.fields]
+
+    def variant_for(self, rank: int) -> Variant | None:
+        """None if a requirement rules the rank out."""
+        return next((variant for variant in self.variants if variant.serves(rank)), None)
+
+
+def needed(body: Sequence[Assign], wanted: Iterable[Var], known: Iterable[Var] = ()) -> tuple[Assign, ...]:
+    """The statements, in order, that compute `wanted` when the values of `known` are at hand."""
+    live, at_hand = set(wanted), set(known)
+    kept = []
+    for statement in reversed(body):
+        if statement.var in live and statement.var not in at_hand:
+            kept.append(statement)
+            live.update(statement.reads)
+    return tuple(reversed(kept))
+
+
+def static_part(guard: Guard) -> Guard:
+    return tuple(test for test in guard if test.var.level is Level.GROUP)

@@ -1,0 +1,22 @@
+"""Spec text, and places in it."""
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Source:
+    """The text of one spec file, with `\\n` line ends and no byte order mark."""
+
+    path: str
+    text: str = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Span:
+    """A stretch of a source. Lines and columns count from 1, and the end column is exclusive."""
+
+    source: Source
+    line: int
+    column: int
+    end_line: int
+    end_column: int
