@@ -1,0 +1,11 @@
+"""Names, types and levels: from a spec's text to the IR, or to every error in it.
+
+`modules` loads the files and `outline` sorts an optimizer's declarations. `names` then resolves every name
+and call once, in dead code too. What depends on rank or on a call's arguments is checked as `variants` and
+`formulas` elaborate the spec into IR, through `statements`, `expressions` and `builder`.
+"""
+
+from optdsl.check.modules import Finder
+from optdsl.check.program import check
+
+__all__ = ["Finder", "check"]

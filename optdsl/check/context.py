@@ -1,0 +1,88 @@
+"""What elaboration knows: about the whole spec, about one rank, and about the code at hand."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from optdsl import limits
+from optdsl.check import options, values
+from optdsl.check.names import Resolution
+from optdsl.check.outline import Outline
+from optdsl.check.values import Value
+from optdsl.diagnostics import Log
+from optdsl.ir import Field, Level
+from optdsl.source import Span
+
+
+@dataclass(frozen=True)
+class Place:
+    """A kind of code, and what it may read beside the options."""
+
+    what: str
+    reads: tuple[str, ...]
+    advice: str
+
+
+_FACTS = ("param", "param.ndim", "param.numel", "param.shape", "machine_eps")
+
+UPDATE = Place("the update", (*_FACTS, "grad", "step", "state", "is_new"), "")
+REQUIREMENT = Place("a requirement", ("param.ndim",), "it may read only options and param.ndim")
+STATE_GUARD = Place("a condition on state", ("param.ndim",), "it may read only options and param.ndim")
+STATE_SHAPE = Place("the shape of a state", (*_FACTS, "grad", "step", "state"), "make it from param")
+FIRST_VALUE = Place(
+    "a first value", _FACTS, "it may read param and options; for more, assign it under 'if is_new(name):'"
+)
+REPORT = Place("a report", ("step", "state"), "it may read options, step, and scalar state with no guard")
+
+
+@dataclass(frozen=True)
+class Unset:
+    """Stands for a name that one side of the `if` at `branch` leaves without a value.
+
+    With no `branch`, it stands for a value whose error is reported.
+    """
+
+    branch: Span | None = None
+
+
+Scope = dict[str, Value | Unset]
+
+
+@dataclass
+class Frame:
+    """The update or a declaration, or one call of a function from there."""
+
+    scope: Scope
+    called_from: Span | None = None
+    # The finest level among the conditions of the `if` statements that are open, the caller's included.
+    branch_level: Level = Level.GROUP
+
+
+@dataclass
+class Context:
+    """`top_rank` is the lowest rank from which on every comparison seen so far has one result."""
+
+    outline: Outline
+    resolution: Resolution
+    log: Log
+    top_rank: int = 2
+    work: int = field(default=0, init=False)
+
+    @cached_property
+    def fields(self) -> dict[str, Field]:
+        return {member.name: member for option in self.outline.options.values() for member in option.fields}
+
+    @cached_property
+    def option_scope(self) -> Scope:
+        scope: Scope = dict.fromkeys(self.outline.option_names, Unset())
+        scope |= {name: values.free_option(member) for name, member in self.fields.items()}
+        for option in self.outline.options.values():
+            for name, setting in options.pinned_settings(option).items():
+                scope[name] = values.constant(setting, self.fields[name])
+        return scope
+
+    def spend(self, span: Span) -> None:
+        self.work += 1
+        if self.work > limits.WORK:
+            self.log.stop(span, "this spec is too large once its functions are inlined")

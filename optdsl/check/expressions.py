@@ -1,0 +1,327 @@
+"""Elaborates expressions: types them, and settles what the rank and the pinned options decide."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial, reduce
+from itertools import pairwise
+
+from optdsl import limits
+from optdsl.check import values
+from optdsl.check.builder import Builder
+from optdsl.check.context import Context, Frame, Place, Unset
+from optdsl.check.values import Symbol, Value
+from optdsl.check.vocabulary import GIVEN, SCALARS
+from optdsl.diagnostics import AlreadyReported, error
+from optdsl.ir import Const, Expr, Given, Op, OptionIs, OptionValue, State, Type, children, op
+from optdsl.source import Span
+from optdsl.syntax import tree
+
+
+class ExpressionElaborator(ABC):
+    """`rank` is None for code that must serve every rank."""
+
+    def __init__(self, context: Context, rank: int | None, place: Place) -> None:
+        self.context = context
+        self.rank = rank
+        self.place = place
+        self.builder = Builder(context.fields.values(), context.log)
+        self.frame = Frame(dict(context.option_scope))
+        self.states: dict[str, State] = {}
+        self._depth = 0
+
+    @abstractmethod
+    def call(self, node: tree.Call, name: str | None) -> Value: ...
+
+    def value(self, node: tree.Expression, name: str | None = None) -> Value:
+        """`name` is what the value will be called, should it need statements of its own."""
+        with self.nested(node.span):
+            if node in self.context.resolution.broken:
+                raise AlreadyReported
+            match node:
+                case tree.Name():
+                    return self._read(node)
+                case tree.Literal():
+                    return values.constant(node.value)
+                case tree.Unary(operator="not"):
+                    return values.negation(self.test(node.operand))
+                case tree.Unary():
+                    operand = self.real(node.operand)
+                    return op("neg", operand) if node.operator == "-" else operand
+                case tree.Binary(operator="and" | "or"):
+                    return self._deciding_operand(node, name)
+                case tree.Binary():
+                    return self._arithmetic(node)
+                case tree.Comparison():
+                    return self._chain(node)
+                case tree.Conditional():
+                    return self.conditional(node.test, node.then, node.otherwise, name)
+                case tree.Attribute() | tree.Subscript():
+                    return self._fact(node)
+                case tree.Call():
+                    return self.call(node, name)
+            raise error(node.span, "a tuple is not a number", "a tuple can only follow 'in', or be a default")
+
+    def expr(self, node: tree.Expression, name: str | None = None) -> Expr:
+        return values.computable(self.value(node, name), node.span)
+
+    def real(self, node: tree.Expression, name: str | None = None) -> Expr:
+        return values.real(self.expr(node, name))
+
+    def test(self, node: tree.Expression) -> Expr:
+        """An expression's truth, as Python's `if` sees it."""
+        if isinstance(node, tree.Binary) and node.operator in ("and", "or"):
+            with self.nested(node.span):
+                return self._connect(
+                    node.operator, self.test(node.left), partial(self.test, node.right), node.span
+                )
+        return self._truth(self.value(node), node.span)
+
+    def conditional(
+        self, test: tree.Expression, then: tree.Expression, otherwise: tree.Expression, name: str | None
+    ) -> Expr:
+        sides = partial(self.expr, then, name), partial(self.expr, otherwise, name)
+        return self._choose(self.test(test), *sides, values.select, name or "chosen", test.span)
+
+    @contextmanager
+    def nested(self, span: Span) -> Iterator[None]:
+        self.context.spend(span)
+        if self._depth > 2 * limits.NESTING:
+            self.context.log.stop(span, "this is nested too deep once its functions are inlined")
+        self._depth += 1
+        try:
+            yield
+        finally:
+            self._depth -= 1
+
+    def allow(self, what: str, span: Span, spelled: str | None = None) -> None:
+        if what not in self.place.reads:
+            raise error(span, f"{self.place.what} can't read {spelled or repr(what)}", self.place.advice)
+
+    def need_axis(self, axis: int, what: str, span: Span) -> None:
+        least = axis + 1 if axis >= 0 else -axis
+        if self.rank is None:
+            raise error(span, f"{self.place.what} can't use an axis", self.place.advice)
+        if self.rank < least:
+            advice = f"put it under 'if param.ndim >= {least}:', or add 'require param.ndim >= {least}'"
+            raise error(span, f"{what} needs a parameter of rank {least} or more", advice)
+
+    def state(self, node: tree.Name) -> State | None:
+        """The state that a name stands for, if any. It is an error to use one where it may not exist."""
+        name = node.text
+        if self.frame.called_from or name not in self.context.outline.states or name in GIVEN:
+            return None
+        self.allow("state", node.span, f"the state '{name}'")
+        state = self.states.get(name)
+        if state is None:
+            raise AlreadyReported if name in self.frame.scope else self.absent_state(node)
+        is_implied = self.builder.is_implied(state.guard)
+        if not is_implied:
+            line = self.context.outline.states[name].span.line
+            advice = f"use it under an 'if' that tests only options, as its declaration on line {line} is"
+            if is_implied is None:
+                raise error(node.span, f"too many conditions decide whether state '{name}' exists", advice)
+            raise error(node.span, f"state '{name}' may not exist here", advice)
+        self.builder.side.assumed.add(state.guard)
+        return state
+
+    @abstractmethod
+    def absent_state(self, node: tree.Name) -> Exception: ...
+
+    def _read(self, node: tree.Name) -> Value:
+        name = node.text
+        if name in SCALARS:
+            self.allow(name, node.span)
+            return Given(name)
+        if name in GIVEN and not self.frame.called_from:
+            self.allow(name, node.span)
+        self.state(node)
+        value = self.frame.scope.get(name)
+        if value is None:
+            advice = "assign it on an earlier line; a value that lasts from step to step is a 'state'"
+            raise error(node.span, f"'{name}' has no value yet", advice)
+        if isinstance(value, Unset):
+            if value.branch is None:
+                raise AlreadyReported
+            message = f"'{name}' is assigned on only one side of the 'if' on line {value.branch.line}"
+            raise error(node.span, message, "assign it before the 'if', or on both sides")
+        return value
+
+    def _fact(self, node: tree.Expression) -> Given:
+        fact = self.context.resolution.facts[node]
+        self.allow(f"param.{fact.name}", node.span)
+        if fact.axis is not None:
+            self.need_axis(fact.axis, f"param.shape[{fact.axis}]", node.span)
+        return fact
+
+    def _arithmetic(self, node: tree.Binary) -> Expr:
+        left, right = self.real(node.left), self.real(node.right)
+        if node.operator == "//":
+            return op("floor", op("div", left, right))
+        if node.operator == "%":
+            left, right = self._shared("dividend", left, node.span), self._shared("divisor", right, node.span)
+            return op("sub", left, op("mul", right, op("floor", op("div", left, right))))
+        return op(values.ARITHMETIC[node.operator], left, right)
+
+    def _shared(self, name: str, expr: Expr, span: Span) -> Expr:
+        """Names a value that is used twice, since copies of copies would grow exponentially."""
+        return self.builder.assign(name, expr, span) if children(expr) else expr
+
+    def _truth(self, value: Value, span: Span) -> Expr:
+        if isinstance(value, Symbol):
+            if not value.is_free:
+                return Const(bool(value.setting))
+            if value.field and value.field.optional and "" not in value.field.choices:
+                return op("not", OptionIs(value.field.name, None))
+        expr = values.computable(value, span)
+        truth = (
+            self.builder.known(expr) if expr.type is Type.BOOL else self._order("!=", expr, Const(0.0), span)
+        )
+        if isinstance(expr, OptionValue) and self.context.fields[expr.name].optional:
+            return op("and", op("not", OptionIs(expr.name, None)), truth)
+        return truth
+
+    def _choose(
+        self,
+        test: Expr,
+        then: Callable[[], Expr],
+        otherwise: Callable[[], Expr],
+        combine: Callable[[Expr, Expr, Expr], Expr],
+        name: str,
+        span: Span,
+    ) -> Expr:
+        """One of two values: as a tree, unless a side needs the test as its guard.
+
+        It does if it makes statements, which might compute with an option that is None, or if it reads a
+        state that exists only on that side.
+        """
+        decided = self.builder.decided(test)
+        if decided is not None:
+            return then() if decided else otherwise()
+        if not test.level.is_scalar:  # No back end can skip a side, and a side may reduce over all elements.
+            return combine(test, then(), otherwise())
+        branch = self.builder.open(test, span)
+        with self.builder.inside(branch.then):
+            a = then()
+        with self.builder.inside(branch.otherwise):
+            b = otherwise()
+        if self.builder.withdraw(branch):
+            return combine(test, a, b)
+        selection = self.builder.selection(branch, name, a, b)
+        self.builder.close(branch)
+        return self.builder.assign(name, selection, span)
+
+    def _connect(self, word: str, left: Expr, right: Callable[[], Expr], span: Span) -> Expr:
+        """`and` or `or` of two truths. The right one counts only where the left one does not decide."""
+        settled: Callable[[], Expr] = partial(Const, word == "or")
+
+        def combine(test: Expr, then: Expr, otherwise: Expr) -> Expr:
+            return values.connect(word, test, then if word == "and" else otherwise)
+
+        then, otherwise = (right, settled) if word == "and" else (settled, right)
+        return self._choose(left, then, otherwise, combine, "condition", span)
+
+    def _deciding_operand(self, node: tree.Binary, name: str | None) -> Expr:
+        """As in Python, `a or b` is one of its operands, so `eps or 1e-8` is a number."""
+        is_and = node.operator == "and"
+        left = self.value(node.left)
+        if not isinstance(left, Symbol) and left.type is Type.REAL:
+            left = self._shared("operand", left, node.span)
+        truth = self._truth(left, node.left.span)
+
+        def kept() -> Expr:
+            is_bool = not isinstance(left, Symbol) and left.type is Type.BOOL
+            return Const(not is_and) if is_bool else values.computable(left, node.left.span)
+
+        def combine(test: Expr, then: Expr, otherwise: Expr) -> Expr:
+            if then.type is otherwise.type is Type.BOOL:
+                return values.connect(node.operator, test, then if is_and else otherwise)
+            return values.select(test, then, otherwise)
+
+        other: Callable[[], Expr] = partial(self.expr, node.right, name)
+        then, otherwise = (other, kept) if is_and else (kept, other)
+        return self._choose(truth, then, otherwise, combine, name or "chosen", node.span)
+
+    def _chain(self, node: tree.Comparison) -> Expr:
+        if {"in", "not in"} & set(node.operators):
+            return self._membership(node)
+        left = self.value(node.operands[0])
+        result: Expr = Const(True)
+        for operator, (left_node, right_node) in zip(node.operators, pairwise(node.operands), strict=True):
+            if result == Const(False):
+                break
+            right = self.value(right_node)
+            if right_node is not node.operands[-1] and not isinstance(right, Symbol):
+                right = self._shared("middle", right, right_node.span)
+            result = values.connect(
+                "and", result, self._compare(operator, left_node, left, right_node, right)
+            )
+            left = right
+        return result
+
+    def _membership(self, node: tree.Comparison) -> Expr:
+        subject, options = node.operands[:2]
+        if len(node.operators) > 1 or not isinstance(options, tree.Tuple):
+            raise error(node.span, "'in' needs one value and one tuple", 'write mode in ("a", "b")')
+        value = self.value(subject)
+        value = value if isinstance(value, Symbol) else self._shared("member", value, subject.span)
+        tests = [self._compare("==", subject, value, item, self.value(item)) for item in options.items]
+        found = reduce(partial(values.connect, "or"), tests)
+        return found if node.operators == ("in",) else values.negation(found)
+
+    def _compare(
+        self,
+        operator: str,
+        left_node: tree.Expression,
+        left: Value,
+        right_node: tree.Expression,
+        right: Value,
+    ) -> Expr:
+        is_identity = operator in ("is", "is not")
+        if is_identity and Symbol(None) not in (left, right):
+            raise error(
+                right_node.span, f"'{operator}' only tests for None", "to compare, write '==' or '!='"
+            )
+        if is_identity or operator in ("==", "!="):
+            if isinstance(left, Symbol) and not left.field:
+                left_node, left, right_node, right = right_node, right, left_node, left
+            if isinstance(right, Symbol):
+                if right == Symbol(None):
+                    self._check_may_be_none(left_node, left)
+                same = values.same_symbol(left, right, right_node.span, self.context.fields)
+                return same if operator in ("==", "is") else values.negation(same)
+        operands = values.computable(left, left_node.span), values.computable(right, right_node.span)
+        return self._order(operator, *operands, right_node.span)
+
+    def _check_may_be_none(self, node: tree.Expression, value: Value) -> None:
+        """A function may test any argument, since another call may pass an option that can be None."""
+        if self.frame.called_from:
+            return
+        field = self.context.fields.get(node.text) if isinstance(node, tree.Name) else None
+        if field is None or value is not self.context.option_scope[field.name]:
+            raise error(
+                node.span, "only an option can be None", "test the option itself, before any assignment"
+            )
+        if not field.optional:
+            raise error(node.span, f"'{field.name}' is never None", "add '| None' to its type")
+
+    def _order(self, operator: str, left: Expr, right: Expr, span: Span) -> Expr:
+        name, holds = values.COMPARISONS[operator]
+        match self.builder.known(left), self.builder.known(right):
+            case Const(a), Const(b):
+                return Const(holds(a, b))
+            case Given("ndim"), Const(b) if self.rank is not None:
+                self._note_rank(b, span)
+                return Const(holds(self.rank, b))
+            case Const(a), Given("ndim") if self.rank is not None:
+                self._note_rank(a, span)
+                return Const(holds(a, self.rank))
+        return Op(name, (values.real(left), values.real(right)))
+
+    def _note_rank(self, bound: float, span: Span) -> None:
+        if bound > limits.RANK:
+            raise error(span, f"param.ndim can't be compared with more than {limits.RANK}")
+        self.context.top_rank = max(self.context.top_rank, math.floor(bound) + 1)

@@ -1,0 +1,86 @@
+"""Elaborates requirements and reports, which are computed on the host and serve every rank."""
+
+from collections.abc import Sequence
+
+from optdsl.check.context import REPORT, REQUIREMENT, Context
+from optdsl.check.outline import Rule
+from optdsl.check.statements import Elaborator
+from optdsl.diagnostics import error
+from optdsl.ir import (
+    Const,
+    Expr,
+    Formula,
+    Given,
+    Level,
+    Load,
+    OptionIs,
+    OptionValue,
+    Report,
+    Requirement,
+    State,
+    Variant,
+    needed,
+    variables,
+    walk,
+)
+from optdsl.syntax import tree
+
+
+def requirements_of(context: Context) -> tuple[Requirement, ...]:
+    requirements = []
+    for rule in context.outline.rules:
+        with context.log.catching():
+            requirement = _requirement(context, rule)
+            if requirement.holds.result != Const(True):
+                requirements.append(requirement)
+    return tuple(requirements)
+
+
+def rules_out(context: Context, rank: int) -> bool:
+    """Whether a requirement refuses this rank whatever the options are."""
+    results = []
+    for rule in context.outline.rules:
+        with context.log.catching():
+            results.append(Elaborator(context, rank, REQUIREMENT).test(rule.test))
+    return Const(False) in results
+
+
+def reports_of(context: Context, variants: Sequence[Variant]) -> tuple[Report, ...]:
+    # A state that some rank lacks, or that has more than one value there, can't be logged.
+    scalars = [
+        name
+        for name in context.outline.states
+        if all(any(_is_plain_scalar(state, name) for state in variant.states) for variant in variants)
+    ]
+    reports = []
+    for report in context.outline.reports.values():
+        with context.log.catching():
+            reports.append(_report(context, report, scalars))
+    return tuple(reports)
+
+
+def _requirement(context: Context, rule: Rule) -> Requirement:
+    elaborator = Elaborator(context, None, REQUIREMENT)
+    holds = _formula(elaborator, elaborator.test(rule.test))
+    if holds.result == Const(False):
+        raise error(rule.span, "this requirement can never hold", "it is false whatever the caller passes")
+    nodes = [node for root in (*(line.value for line in holds.body), holds.result) for node in walk(root)]
+    fields = dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs))
+    return Requirement(holds, rule.text, tuple(fields), on_rank=Given("ndim") in nodes)
+
+
+def _report(context: Context, report: tree.Report, scalars: list[str]) -> Report:
+    elaborator = Elaborator(context, None, REPORT)
+    for name in scalars:
+        elaborator.states[name] = State(name, Level.TENSOR, Const(0.0))
+        elaborator.frame.scope[name] = elaborator.builder.assign(name, Load(name, Level.TENSOR), None)
+    result = elaborator.real(report.value, report.name.text)
+    return Report(report.name.text, _formula(elaborator, result), report.comment)
+
+
+def _formula(elaborator: Elaborator, result: Expr) -> Formula:
+    return Formula(needed(elaborator.builder.side.body, variables(result)), result)
+
+
+def _is_plain_scalar(state: State, name: str) -> bool:
+    return state.name == name and state.level is Level.TENSOR and not state.guard

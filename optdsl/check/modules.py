@@ -1,0 +1,109 @@
+"""Loads a spec and the files that it imports."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import PurePath
+
+from optdsl import limits
+from optdsl.check.placement import check_placement
+from optdsl.diagnostics import Log, did_you_mean, error
+from optdsl.source import Source
+from optdsl.syntax import parse, tree
+
+# Gives the file for a module's name and the file that imports it, or None if there is none.
+Finder = Callable[[str, Source], Source | None]
+
+Definition = tree.Function | tree.Optimizer
+
+
+@dataclass(eq=False)
+class Module:
+    """One file. `homes` has the module that defines each visible name, or None where an import failed."""
+
+    source: Source
+    body: tree.Block
+    definitions: dict[str, Definition] = field(default_factory=dict)
+    homes: dict[str, Module | None] = field(default_factory=dict)
+    optimizer: tree.Optimizer | None = None
+
+    def definition(self, name: str) -> Definition | None:
+        home = self.homes.get(name)
+        return home.definitions[name] if home else None
+
+
+def load(source: Source, find: Finder, log: Log) -> list[Module]:
+    """The spec's own module, and then every module that it needs."""
+    loader = _Loader(find, log)
+    loader.load(PurePath(source.path).stem, source)
+    return list(loader.modules.values())
+
+
+class _Loader:
+    def __init__(self, find: Finder, log: Log) -> None:
+        self.modules: dict[str, Module] = {}
+        self._loading: set[str] = set()
+        self._find = find
+        self._log = log
+
+    def load(self, name: str, source: Source) -> Module:
+        module = self.modules[name] = Module(source, parse(source))
+        check_placement(module.body, self._log)
+        self._loading.add(name)
+        for statement in module.body:
+            with self._log.catching():
+                if isinstance(statement, tree.Import):
+                    self._import(module, statement)
+                elif isinstance(statement, Definition):
+                    self._define(module, statement)
+        self._loading.remove(name)
+        return module
+
+    def _define(self, module: Module, definition: Definition) -> None:
+        _claim(module, definition.name, module)
+        module.definitions[definition.name.text] = definition
+        if isinstance(definition, tree.Optimizer):
+            if module.optimizer:
+                message = f"this file already has an optimizer, '{module.optimizer.name.text}'"
+                raise error(definition.name.span, message, "give each optimizer a file of its own")
+            module.optimizer = definition
+
+    def _import(self, module: Module, statement: tree.Import) -> None:
+        home = None
+        with self._log.catching():
+            home = self._imported(statement.module, module.source)
+        for name in statement.names:
+            with self._log.catching():
+                _claim(module, name, home if home and name.text in home.definitions else None)
+                if home and name.text not in home.definitions:
+                    advice = did_you_mean(name.text, home.definitions)
+                    raise error(name.span, f"{home.source.path} does not define '{name.text}'", advice)
+
+    def _imported(self, name: tree.Name, importer: Source) -> Module:
+        file = f"{name.text}.opt"
+        source = self._find(name.text, importer)
+        if source is None:
+            advice = "a spec imports other specs, from its own folder or the bundled ones"
+            raise error(name.span, f"there is no {file} to import", advice)
+        known = self.modules.get(name.text)
+        if known is None:
+            if len(self.modules) == limits.FILES:
+                self._log.stop(name.span, f"a spec can't be made of more than {limits.FILES} files")
+            return self.load(name.text, source)
+        if known.source.text != source.text:
+            # A built folder keeps its sources side by side, so a name can stand for only one file.
+            message = f"two different files are called {file}"
+            raise error(name.span, message, f"rename {known.source.path} or {source.path}")
+        if name.text in self._loading:
+            advice = (
+                "rename this file" if source.text == importer.text else "move what is shared to a third file"
+            )
+            raise error(name.span, f"{file} imports itself", advice)
+        return known
+
+
+def _claim(module: Module, name: tree.Name, home: Module | None) -> None:
+    if name.text in module.homes:
+        raise error(name.span, f"'{name.text}' is already defined in this file", "use another name")
+    module.homes[name.text] = home

@@ -1,0 +1,247 @@
+"""Resolves every name and call, in all of the text: dead sides and functions that nothing calls too."""
+
+from collections.abc import Collection, Iterable
+from dataclasses import dataclass, field
+from graphlib import CycleError, TopologicalSorter
+
+from optdsl.check import advice
+from optdsl.check.modules import Module
+from optdsl.check.outline import Outline
+from optdsl.check.vocabulary import BUILTINS, GIVEN, SCALARS, TENSORS, Signature, check_declarable
+from optdsl.diagnostics import AlreadyReported, Log, SpecError, error
+from optdsl.ir import Given
+from optdsl.syntax import tree
+
+Owner = tree.Function | tree.Optimizer
+
+
+@dataclass(frozen=True)
+class Callee:
+    """A spec's function or a built-in's name, with the arguments of one call by their parameters' names."""
+
+    function: tree.Function | str
+    arguments: dict[str, tree.Expression]
+
+
+@dataclass
+class Resolution:
+    """`broken` has the nodes whose errors are reported. `reads` has the names that each definition reads."""
+
+    calls: dict[tree.Call, Callee] = field(default_factory=dict)
+    facts: dict[tree.Expression, Given] = field(default_factory=dict)
+    broken: set[tree.Expression] = field(default_factory=set)
+    reads: dict[Owner, set[str]] = field(default_factory=dict)
+
+
+def resolve(modules: Iterable[Module], outline: Outline | None, log: Log) -> Resolution:
+    resolution = Resolution()
+    calls = {}
+    for module in modules:
+        for function in module.definitions.values():
+            if isinstance(function, tree.Function):
+                resolver = _Resolver(function, module, resolution, log)
+                resolver.function(function)
+                calls[function] = resolver.calls
+    _refuse_recursion(calls, resolution, log)
+    if outline:
+        for optimizer, module in outline.lineage:
+            _Resolver(optimizer, module, resolution, log).optimizer(optimizer, outline)
+    return resolution
+
+
+def assigned(block: tree.Block) -> list[tree.Name]:
+    return [statement.name for statement in tree.flatten(block) if isinstance(statement, tree.Assign)]
+
+
+class _Resolver:
+    """Resolves one function or optimizer."""
+
+    def __init__(self, owner: Owner, module: Module, resolution: Resolution, log: Log) -> None:
+        self.calls: dict[tree.Function, list[tree.Call]] = {}
+        self._module = module
+        self._resolution = resolution
+        self._log = log
+        self._reads = resolution.reads[owner] = set()
+        self._visible: set[str] = set()
+        self._hidden: dict[str, advice.Explanation] = {}
+
+    def function(self, function: tree.Function) -> None:
+        self._visible = set(SCALARS)
+        self._hidden = {
+            name: (f"a function can't see '{name}'", "pass it as an argument") for name in TENSORS
+        }
+        self._declare([function.name])
+        self._declare(function.parameters, TENSORS)
+        for index, name in enumerate(function.parameters):
+            if any(name.text == earlier.text for earlier in function.parameters[:index]):
+                self._log.error(name.span, f"'{name.text}' is already an argument", "use another name")
+        self._visible.update(name.text for name in function.parameters)
+        self._body(function.body)
+        if not self._always_returns(function.body):
+            message = f"'{function.name.text}' can end without a result"
+            self._log.error(function.name.span, message, "end every path with 'return value'")
+
+    def optimizer(self, optimizer: tree.Optimizer, outline: Outline) -> None:
+        for name, option in outline.options.items():
+            if option.is_tuple:
+                members = ", ".join(member.name for member in option.fields)
+                self._hidden[name] = (f"'{name}' is a tuple", f"use its members by name: {members}")
+        self._visible = {*GIVEN, *outline.option_names, *outline.states} - self._hidden.keys()
+        self._statements(optimizer.body)
+        if outline.update and outline.update in optimizer.body:
+            self._body(outline.update.body)
+
+    def _body(self, block: tree.Block) -> None:
+        names = assigned(block)
+        self._declare(names, TENSORS)
+        self._visible.update(name.text for name in names)
+        self._statements(block)
+
+    def _declare(self, names: Iterable[tree.Name], allowed: Collection[str] = ()) -> None:
+        for name in names:
+            if name.text not in allowed:
+                with self._log.catching():
+                    check_declarable(name)
+
+    def _always_returns(self, block: tree.Block) -> bool:
+        for index, statement in enumerate(block):
+            sides = (statement.then, statement.otherwise) if isinstance(statement, tree.If) else ((),)
+            returns = [self._always_returns(side) for side in sides]
+            if isinstance(statement, tree.Return) or all(returns):
+                if index + 1 < len(block):
+                    self._log.error(
+                        block[index + 1].span, "this line is after the last 'return'", "remove it"
+                    )
+                return True
+        return False
+
+    def _statements(self, block: tree.Block) -> None:
+        for statement in tree.flatten(block):
+            match statement:
+                case tree.Require():
+                    # An option that only a requirement reads has no effect, so it is still unused.
+                    reads, self._reads = self._reads, set()
+                    self._expression(statement.test)
+                    self._reads = reads
+                case tree.If():
+                    self._expression(statement.test)
+                case tree.Assign() | tree.State() | tree.Report() | tree.Return():
+                    self._expression(statement.value)
+
+    def _expression(self, node: tree.Expression) -> None:
+        with self._log.catching():
+            try:
+                self._resolve(node)
+            except SpecError:
+                self._resolution.broken.add(node)
+                raise
+
+    def _expressions(self, *nodes: tree.Expression) -> None:
+        for node in nodes:
+            self._expression(node)
+
+    def _resolve(self, node: tree.Expression) -> None:
+        match node:
+            case tree.Name(text=name):
+                self._reads.add(name)
+                if name not in self._visible:
+                    explanation = self._hidden.get(name) or advice.for_unknown_name(name, self._visible)
+                    raise error(node.span, *explanation)
+            case tree.Tuple():
+                self._expressions(*node.items)
+            case tree.Unary():
+                self._expressions(node.operand)
+            case tree.Binary():
+                self._expressions(node.left, node.right)
+                if node.operator in advice.FOREIGN_OPERATORS:
+                    raise error(node.operator_span, *advice.FOREIGN_OPERATORS[node.operator])
+            case tree.Comparison():
+                self._expressions(*node.operands)
+            case tree.Conditional():
+                self._expressions(node.then, node.test, node.otherwise)
+            case tree.Attribute() | tree.Subscript():
+                self._resolution.facts[node] = self._fact(node)
+            case tree.Call():
+                self._expressions(*(argument for _, argument in node.arguments))
+                self._resolution.calls[node] = self._callee(node)
+
+    def _fact(self, node: tree.Attribute | tree.Subscript) -> Given:
+        match node:
+            case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="ndim" | "numel" as fact)):
+                return Given(fact)
+            case tree.Attribute():
+                raise error(node.span, *advice.for_attribute(node))
+        match node.owner:
+            case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="shape")):
+                if isinstance(node.index, tree.Literal) and type(node.index.value) is int:
+                    return Given("shape", node.index.value)
+                raise error(node.index.span, "an axis must be a whole number, written out", "such as 0 or -1")
+            case tree.Attribute():
+                raise error(node.owner.span, *advice.for_attribute(node.owner))
+            case tree.Name(text=name) if name in self._hidden:
+                raise error(node.span, *self._hidden[name])
+        raise error(node.span, *advice.for_subscript(node))
+
+    def _callee(self, call: tree.Call) -> Callee:
+        callee = call.callee
+        if isinstance(callee, tree.Attribute):
+            raise error(callee.span, *advice.for_method(callee))
+        if not isinstance(callee, tree.Name):
+            raise error(callee.span, "this is not a function", "to multiply, write '*'")
+        name, function = callee.text, self._module.definition(callee.text)
+        if isinstance(function, tree.Function):
+            signature = Signature(tuple(parameter.text for parameter in function.parameters))
+            self.calls.setdefault(function, []).append(call)
+            return Callee(function, _bind(call, name, signature))
+        if name in self._module.homes and function is None:
+            raise AlreadyReported
+        if name in BUILTINS:
+            return Callee(name, _bind(call, name, BUILTINS[name]))
+        if name in self._visible:
+            raise error(callee.span, f"'{name}' is not a function", "to multiply, write '*'")
+        raise error(callee.span, *advice.for_unknown_function(name, [*BUILTINS, *self._module.homes]))
+
+
+def _bind(call: tree.Call, name: str, signature: Signature) -> dict[str, tree.Expression]:
+    form = signature.spelled(name)
+    parameters = signature.required + signature.optional
+    bound: dict[str, tree.Expression] = {}
+    has_keywords = False
+    for position, (keyword, argument) in enumerate(call.arguments):
+        if keyword:
+            has_keywords = True
+            if keyword.text not in parameters:
+                message = f"'{name}' has no argument '{keyword.text}'"
+                raise error(keyword.span, message, advice.for_unknown_keyword(keyword.text, form))
+            if keyword.text in bound:
+                raise error(keyword.span, f"'{keyword.text}' is given twice", f"the form is {form}")
+            bound[keyword.text] = argument
+        elif has_keywords:
+            raise error(argument.span, "this argument follows a named one", "name it too, or move it first")
+        elif position < len(parameters) or signature.is_variadic:
+            bound[parameters[position] if position < len(parameters) else str(position)] = argument
+        else:
+            raise error(argument.span, f"'{name}' has too many arguments", f"the form is {form}")
+    for parameter in signature.required:
+        if parameter not in bound:
+            hint = f"; over the elements of x, write a{name}(x)" if signature.is_variadic else ""
+            raise error(
+                call.span, f"'{name}' is missing its argument '{parameter}'", f"the form is {form}{hint}"
+            )
+    return bound
+
+
+def _refuse_recursion(
+    calls: dict[tree.Function, dict[tree.Function, list[tree.Call]]], resolution: Resolution, log: Log
+) -> None:
+    while True:
+        try:
+            TopologicalSorter(calls).prepare()
+        except CycleError as cycle:
+            callee, caller, *_ = cycle.args[1]
+            for call in calls[caller].pop(callee):
+                resolution.broken.add(call)
+                message = f"'{caller.name.text}' calls itself through this call"
+                log.error(call.span, message, "functions are inlined, so they can't recurse")
+        else:
+            return

@@ -1,0 +1,83 @@
+"""The types and defaults of options."""
+
+from optdsl.diagnostics import did_you_mean, error, listing
+from optdsl.ir import Field, Option, Setting
+from optdsl.syntax import tree
+
+_TYPES = 'the types are float, int, bool, choices such as "a" | "b", and any of them with \'| None\''
+
+
+def declare(declaration: tree.Option) -> Option:
+    name = declaration.name
+    if not declaration.members:
+        raise error(
+            name.span, f"option '{name.text}' needs a type", f"write 'option {name.text}: float = ...'"
+        )
+    fields = tuple(map(_field, declaration.members))
+    default = default_of(declaration, fields, declaration.is_tuple)
+    return Option(name.text, fields, declaration.is_tuple, default, doc=declaration.comment)
+
+
+def default_of(
+    declaration: tree.Option | tree.Pin, fields: tuple[Field, ...], is_tuple: bool
+) -> Setting | tuple[Setting, ...]:
+    name = declaration.name
+    value = declaration.value if isinstance(declaration, tree.Pin) else declaration.default
+    if value is None:
+        raise error(name.span, f"option '{name.text}' needs a default", "add '= value'")
+    if not is_tuple:
+        return _setting(value, fields[0])
+    if not isinstance(value, tree.Tuple) or len(value.items) != len(fields):
+        form = ", ".join(field.name for field in fields) + "," * (len(fields) == 1)
+        raise error(value.span, f"'{name.text}' is a tuple of {len(fields)}", f"give ({form})")
+    return tuple(map(_setting, value.items, fields))
+
+
+def pinned_settings(option: Option) -> dict[str, Setting]:
+    """The value of each field, if the option is pinned."""
+    values = option.default if isinstance(option.default, tuple) else (option.default,)
+    return dict(zip((field.name for field in option.fields), values, strict=True)) if option.pinned else {}
+
+
+def _field(member: tree.Member) -> Field:
+    name, first = member.name.text, member.alternatives[0]
+    spellings = [a.text if isinstance(a, tree.Name) else repr(a.value) for a in member.alternatives]
+    for index, alternative in enumerate(member.alternatives):
+        if spellings[index] in spellings[:index]:
+            raise error(alternative.span, f"{spellings[index]} is listed twice", "remove one")
+    kinds = [a for a in member.alternatives if isinstance(a, tree.Name)]
+    choices = tuple(
+        a.value for a in member.alternatives if isinstance(a, tree.Literal) and isinstance(a.value, str)
+    )
+    optional = "None" in spellings
+    if choices and not kinds:
+        return Field(name, "choice", optional, choices)
+    if len(kinds) != 1 or choices:
+        raise error(first.span, f"'{name}' needs exactly one type", _TYPES)
+    match kinds[0].text:
+        case "float" | "int" | "bool" as kind:
+            return Field(name, kind, optional)
+    advice = did_you_mean(kinds[0].text, ("float", "int", "bool"), _TYPES)
+    raise error(kinds[0].span, f"unknown type '{kinds[0].text}'", advice)
+
+
+def _setting(node: tree.Expression, field: Field) -> Setting:
+    if isinstance(node, tree.Tuple):
+        advice = f"to declare a tuple, write 'option {field.name}: (a: float, b: float)'"
+        raise error(node.span, f"'{field.name}' holds one value", advice)
+    if not isinstance(node, tree.Literal):
+        advice = "write a number, True, False, None or a choice in quotes"
+        raise error(node.span, f"the value of '{field.name}' must be written out", advice)
+    value = node.value
+    fits = {
+        "float": type(value) in (float, int),
+        "int": type(value) is int,
+        "bool": type(value) is bool,
+        "choice": value in field.choices,
+    }
+    if fits[field.kind] or (value is None and field.optional):
+        return value
+    wanted = {"float": ["a number"], "int": ["a whole number"], "bool": ["True", "False"]}.get(field.kind)
+    allowed = (wanted or [f'"{choice}"' for choice in field.choices]) + ["None"] * field.optional
+    advice = "to allow None, add '| None' to its type" if value is None else ""
+    raise error(node.span, f"'{field.name}' must be {listing(allowed, 'or')}", advice)

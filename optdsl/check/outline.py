@@ -1,0 +1,170 @@
+"""Sorts an optimizer's declarations, and applies a variant's changes to those of its base."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field, replace
+
+from optdsl.check import options
+from optdsl.check.modules import Module
+from optdsl.check.vocabulary import check_declarable
+from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
+from optdsl.ir import Option
+from optdsl.source import Span
+from optdsl.syntax import tree
+
+# The constructor and the parameter groups of every torch optimizer already use these.
+_TAKEN_BY_TORCH = ("self", "params", "param_names", "initial_lr")
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A `require`, with the `if`s around it folded into its test."""
+
+    test: tree.Expression
+    text: str
+    span: Span
+
+
+@dataclass
+class Outline:
+    """`lineage` has the optimizer that holds the update first, and the spec's own last.
+
+    `option_names` has every declared option and member, even one that a fault keeps out of `options`.
+    """
+
+    lineage: list[tuple[tree.Optimizer, Module]]
+    options: dict[str, Option] = field(default_factory=dict)
+    option_names: dict[str, tree.Name] = field(default_factory=dict)
+    states: dict[str, tree.State] = field(default_factory=dict)
+    rules: list[Rule] = field(default_factory=list)
+    reports: dict[str, tree.Report] = field(default_factory=dict)
+    update: tree.Update | None = None
+    sparse: tree.Accept | None = None
+
+    @property
+    def declarations(self) -> tree.Block:
+        return self.lineage[0][0].body
+
+
+def outline_of(optimizer: tree.Optimizer, module: Module, log: Log) -> Outline:
+    with log.catching():
+        check_declarable(optimizer.name)
+    outline = Outline(_lineage(optimizer, module))
+    (root, _), *variants = outline.lineage
+    for statement in root.body:
+        with log.catching():
+            _declare(outline, statement)
+    for statement in tree.flatten(root.body):
+        if isinstance(statement, tree.State):
+            outline.states.setdefault(statement.name.text, statement)
+            with log.catching():
+                _check_new_name(outline, statement.name)
+    if outline.update is None:
+        log.error(root.name.span, f"'{root.name.text}' has no update", "add 'update:' and the rule below it")
+    for variant, _ in variants:
+        changed: set[str] = set()
+        for statement in variant.body:
+            if isinstance(statement, tree.Option | tree.Pin):
+                with log.catching():
+                    _change(outline, statement, changed)
+    for ancestor, _ in outline.lineage:
+        outline.rules += _rules(ancestor.body)
+    return outline
+
+
+def _lineage(optimizer: tree.Optimizer, module: Module) -> list[tuple[tree.Optimizer, Module]]:
+    if optimizer.base is None:
+        return [(optimizer, module)]
+    name = optimizer.base.text
+    base, home = module.definition(name), module.homes.get(name, module)
+    if home is None:
+        raise AlreadyReported
+    if not isinstance(base, tree.Optimizer) or base is optimizer:
+        advice = (
+            f"to start from another spec, add 'from {name.lower()} import {name}'; else leave out the base"
+        )
+        raise error(optimizer.base.span, f"'{name}' is not an imported optimizer", advice)
+    return [*_lineage(base, home), (optimizer, module)]
+
+
+def _declare(outline: Outline, statement: tree.Statement) -> None:
+    match statement:
+        case tree.Option():
+            _declare_option(outline, statement)
+        case tree.Report(name=name):
+            if name.text in outline.reports:
+                raise error(name.span, f"'{name.text}' is already reported", "use another name")
+            outline.reports[name.text] = statement
+            check_declarable(name)
+        case tree.Accept(what=what):
+            if what.text != "sparse":
+                raise error(what.span, f"a spec can't accept '{what.text}'", "there is only 'accept sparse'")
+            outline.sparse = statement
+        case tree.Update():
+            if outline.update:
+                raise error(statement.span, "an optimizer has one update", "join this to the one above")
+            outline.update = statement
+
+
+def _declare_option(outline: Outline, statement: tree.Option) -> None:
+    members = [member.name for member in statement.members] if statement.is_tuple else []
+    for name in (statement.name, *members):
+        outline.option_names.setdefault(name.text, name)
+    for name in (statement.name, *members):
+        _check_new_name(outline, name)
+    if statement.name.text in _TAKEN_BY_TORCH:
+        raise error(
+            statement.name.span, f"torch's optimizers already use '{statement.name.text}'", "rename it"
+        )
+    outline.options[statement.name.text] = options.declare(statement)
+
+
+def _check_new_name(outline: Outline, name: tree.Name) -> None:
+    check_declarable(name)
+    earlier = outline.option_names.get(name.text, name)
+    if earlier is not name:
+        message = f"'{name.text}' is already an option, on line {earlier.span.line}"
+        raise error(name.span, message, "use another name")
+
+
+def _change(outline: Outline, statement: tree.Option | tree.Pin, changed: set[str]) -> None:
+    name = statement.name
+    option = outline.options.get(name.text)
+    if option is None:
+        advice = did_you_mean(name.text, outline.options, "a variant can only change the options of its base")
+        raise error(name.span, f"the base has no option '{name.text}'", advice)
+    if name.text in changed:
+        raise error(name.span, f"this variant already sets '{name.text}'", "remove one of the two")
+    if option.pinned:
+        raise error(name.span, f"the base pins '{name.text}'", "start from the optimizer that leaves it free")
+    if isinstance(statement, tree.Option) and statement.members:
+        raise error(name.span, "a variant can't change an option's type", f"write 'option {name.text} = ...'")
+    changed.add(name.text)
+    outline.options[name.text] = replace(
+        option,
+        default=options.default_of(statement, option.fields, option.is_tuple),
+        pinned=isinstance(statement, tree.Pin),
+        doc=statement.comment or option.doc,
+    )
+
+
+def _rules(block: tree.Block, around: tuple[tuple[tree.If, bool], ...] = ()) -> list[Rule]:
+    rules = []
+    for statement in block:
+        if isinstance(statement, tree.If):
+            rules += _rules(statement.then, (*around, (statement, True)))
+            rules += _rules(statement.otherwise, (*around, (statement, False)))
+        elif isinstance(statement, tree.Require):
+            rules.append(_rule(statement, around))
+    return rules
+
+
+def _rule(statement: tree.Require, around: tuple[tuple[tree.If, bool], ...]) -> Rule:
+    test = statement.test
+    for branch, holds in reversed(around):
+        span = branch.test.span
+        test = tree.Binary(
+            span, tree.Unary(span, "not", branch.test) if holds else branch.test, "or", test, span
+        )
+    conditions = [branch.text if holds else f"not ({branch.text})" for branch, holds in around]
+    return Rule(test, ", when ".join([statement.text, *conditions]), statement.test.span)

@@ -1,0 +1,59 @@
+"""Which statements may stand in which blocks. Later steps pass over those that are out of place."""
+
+from optdsl.check.advice import for_unused_value
+from optdsl.diagnostics import Log
+from optdsl.syntax import tree
+
+_Kinds = tuple[type[tree.Statement], ...]
+
+_IN_FILE: _Kinds = (tree.Import, tree.Function, tree.Optimizer)
+_IN_GUARD: _Kinds = (tree.State, tree.Require, tree.If)
+_IN_OPTIMIZER: _Kinds = (*_IN_GUARD, tree.Option, tree.Report, tree.Accept, tree.Update)
+_IN_VARIANT: _Kinds = (tree.Option, tree.Pin, tree.Require)
+_IN_UPDATE: _Kinds = (tree.Assign, tree.If)
+_IN_FUNCTION: _Kinds = (*_IN_UPDATE, tree.Return)
+
+_AT_TOP = "move it to the top level of the file"
+_DECLARED = "move it directly under 'optimizer Name:'"
+_HOMES: dict[type[tree.Statement], tuple[str, str]] = {
+    tree.Import: ("an import", _AT_TOP),
+    tree.Function: ("a function", _AT_TOP),
+    tree.Optimizer: ("an optimizer", _AT_TOP),
+    tree.Option: ("'option'", _DECLARED),
+    tree.Require: ("'require'", _DECLARED),
+    tree.State: ("'state'", _DECLARED),
+    tree.Report: ("'report'", _DECLARED),
+    tree.Accept: ("'accept'", _DECLARED),
+    tree.Update: ("'update'", _DECLARED),
+    tree.Pin: ("'pin'", "it belongs in a variant: 'optimizer Name(Base):'"),
+    tree.Assign: ("an assignment", "move it under 'update:', or declare an 'option' or a 'state'"),
+    tree.If: ("'if'", "it belongs in an optimizer or a function"),
+    tree.Return: ("'return'", "only a function returns; an update assigns to 'param'"),
+}
+
+
+def check_placement(file: tree.Block, log: Log) -> None:
+    def check(block: tree.Block, allowed: _Kinds, place: str) -> None:
+        for statement in block:
+            match statement:
+                case tree.Bare():
+                    log.error(statement.span, *for_unused_value(statement.value))
+                case _ if not isinstance(statement, allowed):
+                    what, advice = _HOMES[type(statement)]
+                    if allowed is _IN_VARIANT:
+                        advice = "a variant can only set defaults, pin options and add requirements"
+                    log.error(statement.span, f"{what} can't be {place}", advice)
+                case tree.Function():
+                    check(statement.body, _IN_FUNCTION, "in a function")
+                case tree.Optimizer(base=None):
+                    check(statement.body, _IN_OPTIMIZER, "among the declarations")
+                case tree.Optimizer():
+                    check(statement.body, _IN_VARIANT, "in a variant")
+                case tree.Update():
+                    check(statement.body, _IN_UPDATE, "in the update")
+                case tree.If() if allowed is _IN_OPTIMIZER:
+                    check(statement.then + statement.otherwise, _IN_GUARD, "under an 'if' among declarations")
+                case tree.If():
+                    check(statement.then + statement.otherwise, allowed, place)
+
+    check(file, _IN_FILE, "at the top level of a file")

@@ -1,0 +1,180 @@
+"""Elaborates statements and inlines functions. Each `if` becomes guards, and a select for each name."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from optdsl.check import values
+from optdsl.check.builder import Branch, Side
+from optdsl.check.builtins import call_builtin
+from optdsl.check.context import Context, Frame, Place, Scope, Unset
+from optdsl.check.expressions import ExpressionElaborator
+from optdsl.check.names import assigned
+from optdsl.check.values import Symbol, Value
+from optdsl.check.vocabulary import TENSORS
+from optdsl.diagnostics import AlreadyReported, error
+from optdsl.ir import Const, Expr, Level, Type, Var, children, join
+from optdsl.source import Span
+from optdsl.syntax import tree
+
+# Where a function's result is kept in its scope. It is a keyword, so it can't be a name of the author's.
+_RESULT = "return"
+
+
+class Elaborator(ExpressionElaborator):
+    """`widened` has the assignment that last gave each state a value too fine for it."""
+
+    def __init__(self, context: Context, rank: int | None, place: Place) -> None:
+        super().__init__(context, rank, place)
+        self.widened: dict[str, Span] = {}
+        self._result_name = ""
+
+    def absent_state(self, node: tree.Name) -> Exception:
+        line = self.context.outline.states[node.text].span.line
+        if self.rank is None:
+            return error(
+                node.span, f"{self.place.what} can't read the state '{node.text}'", self.place.advice
+            )
+        if "is_new" not in self.place.reads:
+            return error(node.span, f"state '{node.text}' is not declared yet", self.place.advice)
+        message = f"state '{node.text}' does not exist here, for a parameter of rank {self.rank}"
+        return error(
+            node.span, message, f"use it under the condition that its declaration on line {line} has"
+        )
+
+    def block(self, block: tree.Block) -> None:
+        for index, statement in enumerate(block):
+            if isinstance(statement, tree.If) and tree.contains((statement,), tree.Return):
+                # What follows runs only on the paths that have not returned, so it moves into each side.
+                rest = block[index + 1 :]
+                self._attempt(
+                    replace(statement, then=statement.then + rest, otherwise=statement.otherwise + rest)
+                )
+                return
+            self._attempt(statement)
+            if isinstance(statement, tree.Return):
+                return
+
+    def call(self, node: tree.Call, name: str | None) -> Value:
+        callee = self.context.resolution.calls[node]
+        function = callee.function
+        if isinstance(function, str):
+            return call_builtin(self, node, function, callee.arguments, name)
+        scope: Scope = {key: self._argument(key, argument) for key, argument in callee.arguments.items()}
+        caller = self.frame, self._result_name
+        self.frame = Frame(scope, self.frame.called_from or node.span, self.frame.branch_level)
+        self._result_name = name or function.name.text
+        try:
+            with self.nested(node.span):
+                self.block(function.body)
+            result = self.frame.scope.get(_RESULT, Unset())
+        finally:
+            self.frame, self._result_name = caller
+        if isinstance(result, Unset):
+            raise AlreadyReported
+        return result
+
+    def _argument(self, name: str, node: tree.Expression) -> Value:
+        """An option is passed as itself, so that the function can test it for None or for a choice."""
+        value = self.value(node, name)
+        return (
+            value if isinstance(value, Symbol) or not children(value) else self._named(name, value, node.span)
+        )
+
+    def _attempt(self, statement: tree.Statement) -> None:
+        """After an error, what the statement would have assigned gives no more errors."""
+        with self.context.log.catching(self.frame.called_from), self.nested(statement.span):
+            match statement:
+                case tree.Assign():
+                    self._assign(statement)
+                case tree.If():
+                    self._branch(statement)
+                case tree.Return():
+                    self._return(statement)
+            return
+        self.frame.scope |= {name.text: Unset() for name in assigned((statement,))}
+        if tree.contains((statement,), tree.Return):
+            self.frame.scope[_RESULT] = Unset()
+
+    def _assign(self, statement: tree.Assign) -> None:
+        name = statement.name.text
+        state = self.state(statement.name)
+        value = self.expr(statement.value, name)
+        if state or name in TENSORS:
+            value = values.real(value)
+        condition = self.frame.branch_level
+        if state and not state.level.covers(condition):
+            message = (
+                f"state '{name}' has one value per {state.level}, but this condition varies per {condition}"
+            )
+            raise error(statement.name.span, message, "assign it outside the 'if', or reduce the condition")
+        if state and not state.level.covers(value.level):
+            self.widened[name] = statement.value.span
+        self.frame.scope[name] = self._named(name, value, statement.span, statement.comment)
+
+    def _return(self, statement: tree.Return) -> None:
+        value = self.expr(statement.value, self._result_name)
+        if statement.comment or _size(value) > _LARGEST_UNNAMED_RESULT:
+            value = self._named(self._result_name, value, statement.span, statement.comment)
+        self.frame.scope[_RESULT] = value
+
+    def _named(self, name: str, value: Expr, span: Span, comment: str = "") -> Expr:
+        if isinstance(value, Const) and value.type is Type.BOOL:
+            return value  # A settled condition leaves no statement, which could tell equal ranks apart.
+        if isinstance(value, Var) and value.name == name and not comment:
+            return value
+        return self.builder.assign(name, value, span, comment)
+
+    def _branch(self, statement: tree.If) -> None:
+        test = self.test(statement.test)
+        decided = self.builder.decided(test)
+        if decided is not None:
+            self.block(statement.then if decided else statement.otherwise)
+            return
+        branch = self.builder.open(test, statement.span, statement.comment)
+        with self._side(branch.then, test.level) as then:
+            self.block(statement.then)
+        with self._side(branch.otherwise, test.level) as otherwise:
+            self.block(statement.otherwise)
+        self._merge(branch, then, otherwise)
+
+    @contextmanager
+    def _side(self, side: Side, condition: Level) -> Iterator[Scope]:
+        outer = self.frame
+        self.frame = Frame(dict(outer.scope), outer.called_from, join(outer.branch_level, condition))
+        try:
+            with self.builder.inside(side):
+                yield self.frame.scope
+        finally:
+            self.frame = outer
+
+    def _merge(self, branch: Branch, then: Scope, otherwise: Scope) -> None:
+        selections = {}
+        has_returned = _RESULT in then or _RESULT in otherwise
+        for name in [_RESULT] if has_returned else then | otherwise:
+            a, b = then.get(name, Unset(branch.span)), otherwise.get(name, Unset(branch.span))
+            if a is b:
+                self.frame.scope[name] = a
+            elif isinstance(a, Unset) or isinstance(b, Unset):
+                self.frame.scope[name] = Unset() if Unset() in (a, b) else a if isinstance(a, Unset) else b
+            else:
+                sides = values.computable(a, branch.span), values.computable(b, branch.span)
+                selections[name] = self.builder.selection(branch, self._spelling(name), *sides)
+        self.builder.close(branch)
+        for name, selection in selections.items():
+            state = None if self.frame.called_from else self.states.get(name)
+            under = state.guard if state else ()
+            self.frame.scope[name] = self.builder.assign(
+                self._spelling(name), selection, branch.span, "", under
+            )
+
+    def _spelling(self, name: str) -> str:
+        return self._result_name if name == _RESULT else name
+
+
+# A small result joins its caller's expression. A larger one is named, which bounds the depth of any tree.
+_LARGEST_UNNAMED_RESULT = 16
+
+
+def _size(expr: Expr) -> int:
+    return 1 + sum(map(_size, children(expr)))

@@ -1,0 +1,114 @@
+"""What an expression can stand for, and the operators that need no statements."""
+
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from optdsl.diagnostics import did_you_mean, error, listing
+from optdsl.ir import Const, Expr, Field, Op, OptionIs, OptionValue, Select, Setting, Type, op
+from optdsl.source import Span
+
+ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow"}
+
+COMPARISONS: dict[str, tuple[str, Callable[[float, float], bool]]] = {
+    "<": ("lt", operator.lt),
+    "<=": ("le", operator.le),
+    ">": ("gt", operator.gt),
+    ">=": ("ge", operator.ge),
+    "==": ("eq", operator.eq),
+    "!=": ("ne", operator.ne),
+}
+
+
+@dataclass(frozen=True)
+class Symbol:
+    """A value that can be compared but not computed with: None, a string, or a choice option.
+
+    `field` is the option that it comes from. `setting` is its value, unless it is an option that is free.
+    """
+
+    setting: str | None
+    field: Field | None = None
+    is_free: bool = False
+
+
+Value = Expr | Symbol
+
+
+def free_option(field: Field) -> Value:
+    if field.kind == "choice":
+        return Symbol(None, field, is_free=True)
+    return OptionValue(field.name, Type.BOOL if field.kind == "bool" else Type.REAL)
+
+
+def constant(setting: Setting, field: Field | None = None) -> Value:
+    if setting is None or isinstance(setting, str):
+        return Symbol(setting, field)
+    return Const(setting if isinstance(setting, bool) else float(setting))
+
+
+def computable(value: Value, span: Span) -> Expr:
+    if not isinstance(value, Symbol):
+        return value
+    if value.field and value.field.choices:
+        name = value.field.name
+        raise error(
+            span, f"'{name}' is a choice, not a number", f'test it: {name} == "{value.field.choices[0]}"'
+        )
+    if value.field:
+        raise error(span, f"'{value.field.name}' is pinned to None", "use it only where it 'is not None'")
+    if value.setting is None:
+        raise error(span, "None is not a number", "only an option can be None; test it with 'is None'")
+    raise error(span, "a string is not a number", "a string can only be compared with a choice option")
+
+
+def real(expr: Expr) -> Expr:
+    if expr.type is Type.REAL:
+        return expr
+    return Const(float(expr.value)) if isinstance(expr, Const) else op("real", expr)
+
+
+def negation(expr: Expr) -> Expr:
+    match expr:
+        case Const():
+            return Const(not expr.value)
+        case Op(name="not"):
+            return expr.operands[0]
+    return op("not", expr)
+
+
+def connect(name: str, left: Expr, right: Expr) -> Expr:
+    """`and` or `or`. A side that is known either decides the result or drops out."""
+    for side, other in ((left, right), (right, left)):
+        if isinstance(side, Const):
+            return side if side.value == (name == "or") else other
+    return op(name, left, right)
+
+
+def select(test: Expr, then: Expr, otherwise: Expr) -> Expr:
+    if then.type is not otherwise.type:
+        then, otherwise = real(then), real(otherwise)
+    return Select(test, then, otherwise)
+
+
+def same_symbol(value: Value, symbol: Symbol, span: Span, fields: dict[str, Field]) -> Expr:
+    """Whether `value` is the None or the string that `symbol` is."""
+    if symbol.is_free:
+        raise error(span, "a choice can only be compared with a string", "write the choice out, in quotes")
+    if symbol.setting is None and not isinstance(value, Symbol):
+        may_be_none = isinstance(value, OptionValue) and fields[value.name].optional
+        return OptionIs(value.name, None) if isinstance(value, OptionValue) and may_be_none else Const(False)
+    if not isinstance(value, Symbol):
+        raise error(span, "a number can't be compared with a string", "only a choice option holds a string")
+    field = value.field
+    if field and symbol.setting is not None and symbol.setting not in field.choices:
+        choices = listing([f'"{choice}"' for choice in field.choices] or ["not a choice"], "or")
+        advice = did_you_mean(symbol.setting, field.choices, f"it is {choices}")
+        raise error(span, f"'{field.name}' is never \"{symbol.setting}\"", advice)
+    if field and value.is_free:
+        return (
+            OptionIs(field.name, symbol.setting)
+            if symbol.setting is not None or field.optional
+            else Const(False)
+        )
+    return Const(value.setting == symbol.setting)

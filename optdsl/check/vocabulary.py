@@ -1,0 +1,66 @@
+"""The names that every spec has, and the names that none may take."""
+
+import keyword
+from dataclasses import dataclass
+
+from optdsl.diagnostics import error
+from optdsl.ir import REDUCTIONS
+from optdsl.syntax import tree
+
+TENSORS = ("param", "grad")
+SCALARS = ("step", "machine_eps")
+GIVEN = (*TENSORS, *SCALARS)
+
+PROVIDED = (
+    "maximize",
+    "foreach",
+    "fused",
+    "capturable",
+    "differentiable",
+    "backend",
+    "state_dtype",
+    "rounding",
+    "rounding_seed",
+)
+
+
+@dataclass(frozen=True)
+class Signature:
+    """A variadic function takes any number of arguments after those that it requires."""
+
+    required: tuple[str, ...]
+    optional: tuple[str, ...] = ()
+    is_variadic: bool = False
+
+    def spelled(self, name: str) -> str:
+        parts = [*self.required, *(f"{optional}=..." for optional in self.optional)]
+        return f"{name}({', '.join(parts + ['...'] * self.is_variadic)})"
+
+
+BUILTINS = {
+    **dict.fromkeys(("abs", "sign", "floor", "sqrt", "rsqrt", "exp", "log", "tanh"), Signature(("x",))),
+    **dict.fromkeys(("min", "max"), Signature(("a", "b"), is_variadic=True)),
+    **dict.fromkeys(REDUCTIONS, Signature(("x",), ("axis",))),
+    "atan2": Signature(("y", "x")),
+    "clamp": Signature(("x",), ("min", "max")),
+    "lerp": Signature(("start", "end", "weight")),
+    "where": Signature(("condition", "a", "b")),
+    "is_new": Signature(("state",)),
+    "zeros": Signature(("x",)),
+    "full": Signature(("x", "value")),
+    "squeeze": Signature(("x",)),
+}
+
+
+def check_declarable(name: tree.Name) -> None:
+    text = name.text
+    if keyword.iskeyword(text):  # The parser can't see a keyword that is spelled in other letters.
+        raise error(name.span, f"'{text}' is a Python keyword, and can't be a name", "rename it")
+    if text in GIVEN:
+        raise error(name.span, f"'{text}' is given to every spec, and can't be redefined", "use another name")
+    if text in PROVIDED:
+        raise error(
+            name.span, f"'{text}' is an argument that every optimizer already has", "use another name"
+        )
+    if text.startswith("__"):
+        raise error(name.span, "a name can't start with '__'", "Python gives such names a meaning of its own")

@@ -1,0 +1,138 @@
+"""The IR as text, for people and for golden files."""
+
+from collections.abc import Iterable, Iterator
+from typing import assert_never
+
+from optdsl.ir.expressions import (
+    Broadcast,
+    Const,
+    Expr,
+    Given,
+    IsNew,
+    Load,
+    Op,
+    OptionIs,
+    OptionValue,
+    Reduce,
+    Select,
+    Var,
+)
+from optdsl.ir.operators import Type
+from optdsl.ir.program import Assign, Field, Formula, Guard, Option, Program, Variant
+
+_INFIX = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "pow": "**",
+    "and": "and",
+    "or": "or",
+    "lt": "<",
+    "le": "<=",
+    "gt": ">",
+    "ge": ">=",
+    "eq": "==",
+    "ne": "!=",
+}
+
+
+def format_expr(expr: Expr) -> str:
+    """Every nested operator is in brackets, so that the order of evaluation shows. `$x` is an option."""
+    match expr:
+        case Const():
+            return repr(expr.value)
+        case Var():
+            return f"{expr.name}.{expr.version}"
+        case OptionValue():
+            return f"${expr.name}"
+        case OptionIs():
+            return f"is(${expr.name}, {expr.value!r})"
+        case Given():
+            return expr.name if expr.axis is None else f"{expr.name}[{expr.axis}]"
+        case Load():
+            return f"load({expr.slot})"
+        case IsNew():
+            return f"is_new({expr.state})"
+        case Op() if expr.name in _INFIX:
+            return f" {_INFIX[expr.name]} ".join(map(_operand, expr.operands))
+        case Op():
+            return _call(expr.name, expr.operands)
+        case Select():
+            return _call("select", (expr.test, expr.then, expr.otherwise))
+        case Broadcast():
+            return f"broadcast({format_expr(expr.operand)}, {expr.level})"
+        case Reduce():
+            axis = "" if expr.axis is None else f", axis={expr.axis}"
+            return f"{expr.name}({format_expr(expr.operand)}{axis})"
+    assert_never(expr)
+
+
+def format_guard(guard: Guard) -> str:
+    return " and ".join(("" if test.holds else "not ") + format_expr(test.var) for test in guard)
+
+
+def format_assign(statement: Assign) -> str:
+    """One line, without the statement's comment."""
+    var = statement.var
+    kind = f"{var.level} bool" if var.type is Type.BOOL else str(var.level)
+    return f"{format_expr(var)}: {kind} = {format_expr(statement.value)}{_when(statement.guard)}"
+
+
+def format_program(program: Program) -> str:
+    lines = [f"optimizer {program.name}", *_indented(map(_option, program.options))]
+    if program.accepts_sparse:
+        lines.append("  accept sparse")
+    for requirement in program.requirements:
+        lines += _indented(_formula("require", requirement.holds))
+    for report in program.reports:
+        lines += _indented(_formula(f"report {report.name} =", report.value))
+    for variant in program.variants:
+        ranks = ", ".join(map(str, variant.ranks)) + "+" * variant.and_above
+        lines += ["", f"variant {variant.name} (rank {ranks})", *_indented(_variant(variant))]
+    return "\n".join(lines) + "\n"
+
+
+def _operand(expr: Expr) -> str:
+    text = format_expr(expr)
+    return f"({text})" if (isinstance(expr, Op) and expr.name in _INFIX) or text.startswith("-") else text
+
+
+def _call(name: str, operands: Iterable[Expr]) -> str:
+    return f"{name}({', '.join(map(format_expr, operands))})"
+
+
+def _when(guard: Guard) -> str:
+    return f"  when {format_guard(guard)}" if guard else ""
+
+
+def _indented(lines: Iterable[str]) -> list[str]:
+    return [f"  {line}" for line in lines]
+
+
+def _type(field: Field) -> str:
+    return " | ".join(
+        [*(map(repr, field.choices) if field.choices else [field.kind]), *["None"] * field.optional]
+    )
+
+
+def _option(option: Option) -> str:
+    members = ", ".join(f"{field.name}: {_type(field)}" for field in option.fields)
+    kind = f"({members})" if option.is_tuple else _type(option.fields[0])
+    return f"{'pin' if option.pinned else 'option'} {option.name}: {kind} = {option.default!r}"
+
+
+def _formula(opening: str, formula: Formula) -> list[str]:
+    header = f"{opening} {format_expr(formula.result)}" + ", where" * bool(formula.body)
+    return [header, *_indented(map(format_assign, formula.body))]
+
+
+def _variant(variant: Variant) -> Iterator[str]:
+    for state in variant.states:
+        kind = f"squeezed {state.level}" if state.squeezed else str(state.level)
+        yield f"state {state.name}: {kind} = {format_expr(state.first)}{_when(state.guard)}"
+    for statement in variant.body:
+        yield from (f"# {line}".rstrip() for line in statement.comment.splitlines())
+        yield format_assign(statement)
+    for store in variant.stores:
+        yield f"store {store.slot} = {format_expr(store.var)}{_when(store.guard)}"

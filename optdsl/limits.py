@@ -1,0 +1,19 @@
+"""How large a spec may be. Each limit is far above real specs, and keeps a refusal quick."""
+
+FILE_BYTES = 100_000
+FILES = 32
+
+# Blocks, operators and calls inside one another. Every later stage may recurse this deep.
+NESTING = 64
+
+# Statements of one variant, and syntax nodes visited in all, once functions are inlined.
+STATEMENTS = 2_000
+WORK = 200_000
+
+# The largest number that `param.ndim` may be compared with. The update is checked once for each rank.
+RANK = 16
+
+# Combinations of conditions that are tried to show that a guarded state exists.
+TRUTH_TABLE_ROWS = 4**8
+
+ERRORS = 50

@@ -1,0 +1,183 @@
+"""Turns Lark's parse tree into the syntax tree."""
+
+import unicodedata
+from typing import Any
+
+from lark import Token, Tree
+
+from optdsl import limits
+from optdsl.diagnostics import Log, error
+from optdsl.source import Source, Span
+from optdsl.syntax import literals, tree
+from optdsl.syntax.lines import Line, span_of
+
+# The grammar fixes what the children of each rule are, which no type can tell.
+Parsed = Tree[Any]
+
+_DEFINITIONS = {"pin": tree.Pin, "report": tree.Report, "state": tree.State}
+_WORDS = {"True": True, "False": False, "None": None}
+
+
+class TreeBuilder:
+    def __init__(self, source: Source, lines: list[Line], log: Log) -> None:
+        self._source = source
+        self._log = log
+        self._lines = {token.line: line for line in lines for token in line.tokens}
+
+    def block(self, parsed: Parsed, depth: int = 0) -> tree.Block:
+        """Leaves out `pass`, and strings on lines of their own, which are documentation."""
+        children = [parsed] if parsed.data == "branch" else parsed.children
+        statements = []
+        for child in children:
+            if child.data != "pass" and _lone_string(child) is None:
+                with self._log.catching():
+                    statements.append(self._statement(child, depth + 1))
+        return tuple(statements)
+
+    def _statement(self, parsed: Parsed, depth: int) -> tree.Statement:
+        line = self._lines[parsed.meta.line]
+        span, comment = self._span(parsed), "\n".join(line.comments).strip()
+        if parsed.data in ("optimizer", "function", "update", "branch"):
+            span = span_of(self._source, line.tokens[0], line.tokens[-1])
+        self._limit(span, depth)
+
+        def expression(child: Parsed) -> tree.Expression:
+            return self._expression(child, depth)
+
+        rule: list[Any] = [parsed.data, *parsed.children]
+        match rule:
+            case "import_from", module, names:
+                return tree.Import(span, comment, self._name(module), self._names(names))
+            case "function", name, names, body:
+                parameters = self._names(names) if names else ()
+                return tree.Function(span, comment, self._name(name), parameters, self.block(body, depth))
+            case "optimizer", name, base, body:
+                doc = literals.docstring(_lone_string(body.children[0]) or "")
+                base = base and self._name(base)
+                return tree.Optimizer(span, comment, self._name(name), base, doc, self.block(body, depth))
+            case "option", name, kind, default:
+                is_tuple = kind is not None and kind.data == "members"
+                pairs = [m.children for m in kind.children] if is_tuple else [(name, kind)] if kind else []
+                members = tuple(self._member(*pair) for pair in pairs)
+                default = default and expression(default)
+                return tree.Option(span, comment, self._name(name), members, is_tuple, default)
+            case "pin" | "report" | "state" as kind, name, value:
+                return _DEFINITIONS[kind](span, comment, self._name(name), expression(value))
+            case "require", test:
+                return tree.Require(span, comment, expression(test), _text(line, test))
+            case "accept", what:
+                return tree.Accept(span, comment, self._name(what))
+            case "update", body:
+                return tree.Update(span, comment, self.block(body, depth))
+            case "branch", test, then, otherwise:
+                sides = self.block(then, depth), self.block(otherwise, depth) if otherwise else ()
+                return tree.If(span, comment, expression(test), _text(line, test), *sides)
+            case "assign", target, operator, value:
+                return self._assign(span, comment, expression(target), operator, expression(value))
+            case "return", value:
+                return tree.Return(span, comment, expression(value))
+            case "bare", value:
+                return tree.Bare(span, comment, expression(value))
+        raise AssertionError(f"the grammar has a statement that is not built: {parsed.data}")
+
+    def _assign(
+        self, span: Span, comment: str, target: tree.Expression, operator: Token, value: tree.Expression
+    ) -> tree.Assign:
+        if not isinstance(target, tree.Name):
+            advice = "write 'name = value'; to change some elements, use where(condition, new, old)"
+            raise error(target.span, "only a plain name can be assigned", advice)
+        if operator != "=":
+            old = tree.Name(target.span, target.text)
+            value = tree.Binary(span, old, operator[:-1], value, span_of(self._source, operator))
+        return tree.Assign(span, comment, target, value)
+
+    def _member(self, name: Token, kind: Parsed) -> tree.Member:
+        tokens: list[Any] = kind.children[::2]
+        alternatives = (self._name(t) if t.type == "NAME" else self._literal(t) for t in tokens)
+        return tree.Member(self._name(name), tuple(alternatives))
+
+    def _expression(self, parsed: Parsed, depth: int) -> tree.Expression:
+        span = self._span(parsed)
+        rule: list[Any] = [parsed.data, *parsed.children]
+        # Long lists of operands become chains of binary operators, so their length counts as depth.
+        depth += max(1, len(parsed.children) - 2)
+        self._limit(span, depth)
+
+        def build(child: Parsed) -> tree.Expression:
+            return self._expression(child, depth)
+
+        match rule:
+            case "name", token:
+                return self._name(token)
+            case "literal", token:
+                return self._literal(token)
+            case "tuple", *items:
+                return tree.Tuple(span, tuple(map(build, items)))
+            case "unary", operator, operand:
+                return _unary(span, str(operator), build(operand))
+            case "binary" | "logical", left, operator, right:
+                place = span_of(self._source, operator)
+                return tree.Binary(span, build(left), str(operator), build(right), place)
+            case "comparison", *chain:
+                operators = tuple(" ".join(comparator.children) for comparator in chain[1::2])
+                return tree.Comparison(span, tuple(map(build, chain[::2])), operators)
+            case "conditional", then, test, otherwise:
+                return tree.Conditional(span, build(then), build(test), build(otherwise))
+            case "attribute", owner, name:
+                return tree.Attribute(span, build(owner), self._name(name))
+            case "subscript", owner, index:
+                return tree.Subscript(span, build(owner), build(index))
+            case "call", callee, *arguments:
+                pairs = (argument.children for argument in arguments)
+                return tree.Call(
+                    span, build(callee), tuple((k and self._name(k), build(v)) for k, v in pairs)
+                )
+        raise AssertionError(f"the grammar has an expression that is not built: {parsed.data}")
+
+    def _literal(self, token: Token) -> tree.Literal:
+        span = span_of(self._source, token)
+        if token.type == "NUMBER":
+            return tree.Literal(span, literals.number(token, span))
+        return tree.Literal(span, literals.string(token) if token.type == "STRING" else _WORDS[token])
+
+    def _name(self, token: Token) -> tree.Name:
+        return tree.Name(span_of(self._source, token), unicodedata.normalize("NFKC", str(token)))
+
+    def _names(self, parsed: Tree[Token]) -> tuple[tree.Name, ...]:
+        return tuple(self._name(token) for token in parsed.children if isinstance(token, Token))
+
+    def _span(self, parsed: Parsed) -> Span:
+        meta = parsed.meta
+        return Span(self._source, meta.line, meta.column, meta.end_line, meta.end_column)
+
+    def _limit(self, span: Span, depth: int) -> None:
+        if depth > limits.NESTING:
+            message = f"this is nested more than {limits.NESTING} deep"
+            self._log.stop(span, message, "give its parts names, on lines of their own")
+
+
+def _unary(span: Span, operator: str, operand: tree.Expression) -> tree.Expression:
+    if operator != "not" and isinstance(operand, tree.Literal):
+        value = operand.value
+        if isinstance(value, int | float) and not isinstance(value, bool):
+            return tree.Literal(span, -value if operator == "-" else value)
+    return tree.Unary(span, operator, operand)
+
+
+def _lone_string(statement: Any) -> str | None:
+    if statement.data != "bare" or statement.children[0].data != "literal":
+        return None
+    (token,) = statement.children[0].children
+    return literals.string(token) if token.type == "STRING" else None
+
+
+def _text(line: Line, parsed: Parsed) -> str:
+    """An expression as it was written, without its line breaks and comments."""
+    text, end = "", parsed.meta.start_pos
+    for token in line.tokens:
+        assert token.start_pos is not None and token.end_pos is not None
+        if parsed.meta.start_pos <= token.start_pos < parsed.meta.end_pos:
+            is_spaced = token.start_pos > end and not text.endswith("(") and token != ")"
+            text += f" {token}" if is_spaced else token
+            end = token.end_pos
+    return literals.plain_text(text).replace("\n", " ")

@@ -1,0 +1,207 @@
+"""The syntax tree: a spec as it was written. Nodes compare by identity, so they can key tables."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from optdsl.source import Span
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Expression:
+    span: Span
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Name(Expression):
+    text: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Literal(Expression):
+    """A number, which may be negative, or a string, True, False or None."""
+
+    value: float | int | bool | str | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Tuple(Expression):
+    items: tuple[Expression, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unary(Expression):
+    operator: str
+    operand: Expression
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Binary(Expression):
+    """Arithmetic, `and` or `or`."""
+
+    left: Expression
+    operator: str
+    right: Expression
+    operator_span: Span
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Comparison(Expression):
+    """A chain such as `0 <= x < 1`, which has one operand more than it has operators."""
+
+    operands: tuple[Expression, ...]
+    operators: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Conditional(Expression):
+    then: Expression
+    test: Expression
+    otherwise: Expression
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Attribute(Expression):
+    owner: Expression
+    name: Name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Subscript(Expression):
+    owner: Expression
+    index: Expression
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Call(Expression):
+    """Each argument comes with its keyword, if it has one."""
+
+    callee: Expression
+    arguments: tuple[tuple[Name | None, Expression], ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Statement:
+    """The span of a statement that opens a block covers its header alone."""
+
+    span: Span
+    comment: str
+
+
+Block = tuple[Statement, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Import(Statement):
+    module: Name
+    names: tuple[Name, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Function(Statement):
+    name: Name
+    parameters: tuple[Name, ...]
+    body: Block
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Optimizer(Statement):
+    name: Name
+    base: Name | None
+    doc: str
+    body: Block
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Member:
+    """A name with its type, which is a list of alternatives."""
+
+    name: Name
+    alternatives: tuple[Name | Literal, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Option(Statement):
+    """A plain option is its own only member, and one written without a type has none."""
+
+    name: Name
+    members: tuple[Member, ...]
+    is_tuple: bool
+    default: Expression | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Definition(Statement):
+    """The statements that have the form `name = value`."""
+
+    name: Name
+    value: Expression
+
+
+class Assign(Definition):
+    """`x += y` is held as `x = x + y`."""
+
+
+class Pin(Definition):
+    pass
+
+
+class Report(Definition):
+    pass
+
+
+class State(Definition):
+    pass
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Require(Statement):
+    """`text` is the test as written, on one line."""
+
+    test: Expression
+    text: str
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Accept(Statement):
+    what: Name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Update(Statement):
+    body: Block
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class If(Statement):
+    """An `elif` is an `If` that is the whole of `otherwise`."""
+
+    test: Expression
+    text: str
+    then: Block
+    otherwise: Block
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Return(Statement):
+    value: Expression
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Bare(Statement):
+    """An expression on a line of its own."""
+
+    value: Expression
+
+
+def flatten(block: Block) -> Iterator[Statement]:
+    """The statements of a block and of both sides of its `if`s, in order."""
+    for statement in block:
+        yield statement
+        if isinstance(statement, If):
+            yield from flatten(statement.then + statement.otherwise)
+
+
+def contains(block: Block, kind: type[Statement]) -> bool:
+    return any(isinstance(statement, kind) for statement in flatten(block))
