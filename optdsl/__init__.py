@@ -1,1 +1,27 @@
-"""optdsl: a compiler for PyTorch optimizers."""
+"""optdsl: a compiler for PyTorch optimizers. The bundled optimizers are in `optdsl.optim`."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from optdsl.diagnostics import SpecError
+    from optdsl.loading import load, loads
+    from optdsl.runtime import register_tensor_type
+
+__all__ = ["SpecError", "load", "loads", "register_tensor_type"]
+
+# Imported on first use: the compiler must start without torch, and the runtime without the compiler.
+_HOMES = {
+    "SpecError": "optdsl.diagnostics",
+    "load": "optdsl.loading",
+    "loads": "optdsl.loading",
+    "register_tensor_type": "optdsl.runtime",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name in _HOMES:
+        return getattr(importlib.import_module(_HOMES[name]), name)
+    if name == "optim":
+        return importlib.import_module("optdsl.optim")
+    raise AttributeError(f"module 'optdsl' has no attribute '{name}'")

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
+from optdsl.interface import GRAD_SCALE
 from optdsl.ir.conditions import Claim, Conditions
 from optdsl.ir.expressions import (
     Broadcast,
@@ -25,6 +26,7 @@ from optdsl.ir.program import Assign, Field, Formula, Guard, Program, State, Var
 
 _GIVENS = frozenset({"machine_eps", "ndim", "step", "numel", "shape", "batch", "rows", "columns"})
 _MAXIMIZE = Field("maximize", "bool")
+_GRAD_SCALE = Field(GRAD_SCALE, "float", optional=True)
 
 
 class MalformedIR(AssertionError):
@@ -32,7 +34,7 @@ class MalformedIR(AssertionError):
 
 
 def verify(program: Program) -> None:
-    fields = {field.name: field for field in (_MAXIMIZE, *program.fields)}
+    fields = {field.name: field for field in (_MAXIMIZE, _GRAD_SCALE, *program.fields)}
     whole = _Verifier(program.name, fields)
     whole.distinct("option", [option.name for option in program.options])
     whole.distinct("field", [field.name for field in program.fields])

@@ -1,0 +1,1 @@
+"""Printers: each turns a lowered program, or its schedule, into the text of one back end."""

@@ -1,0 +1,129 @@
+"""Prints one loop of a schedule as a C function."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+
+from optdsl.backends import flow
+from optdsl.backends.c.expressions import Speller
+from optdsl.backends.c.words import RESERVED
+from optdsl.backends.names import Namespace
+from optdsl.backends.text import c_comment
+from optdsl.backends.unit import Unit
+from optdsl.ir import Assign, Expr, Given, Guard, Level, Load, Store, Type, Var
+from optdsl.schedule import Fetch, Fold, Keep, Loop, Statement, is_flag
+
+_GIVENS = {
+    "step": "*view->entry->step",
+    "numel": "(double)size_of(view->entry->whole)",
+    **{name: f"(double)view->entry->whole.{name}" for name in ("batch", "rows", "columns")},
+}
+
+
+def flag_name(unit: Unit, flag: Var) -> str:
+    return f"FLAG_{unit.group_values[flag]}"
+
+
+def condition(unit: Unit, guards: Sequence[Guard]) -> str:
+    """A constant expression that holds when one of `guards` does."""
+    alternatives = [
+        " && ".join(f"{'' if test.holds else '!'}{flag_name(unit, test.var)}" for test in guard) or "true"
+        for guard in guards
+    ]
+    return " || ".join(f"({each})" if "&&" in each and len(guards) > 1 else each for each in alternatives) or "false"
+
+
+class LoopPrinter:
+    """What scalar and array loops share: statements, names and `if`s on the flags."""
+
+    number_type = "double"
+
+    def __init__(self, unit: Unit, loop: Loop, slots: Mapping[str, str], buffers: Mapping[Var, str]) -> None:
+        self.unit, self.loop, self.slots, self.buffers = unit, loop, slots, buffers
+        self.namespace = Namespace(RESERVED)
+        self.statements = flow.branch(loop.body, is_flag)
+        # A scalar that an array loop fetches is set once, outside the loop, so nothing may reuse its name.
+        outside = {fetch.var for fetch in loop.fetches if fetch.var.level.is_scalar}
+        self.names = flow.name_variables(
+            self.statements, self.namespace, lambda var: var if var in outside else var.type
+        )
+        self.names |= {flag: flag_name(unit, flag) for flag in unit.flags}
+        self.spell = Speller(self.leaf, self.number_type)
+        self._declared: set[str] = set()
+        self._declared_first: list[str] = []
+
+    def type_of(self, var: Var) -> str:
+        return "bool" if var.type is Type.BOOL else self.number_type
+
+    def leaf(self, expr: Expr) -> str:
+        match expr:
+            case Var():
+                return self.names[expr]
+            case Given(name, None):
+                return _GIVENS[name]
+            case Given(_, int(axis)):
+                return f"(double)view->entry->shape[{self.unit.shape_axes.index(axis)}]"
+            case Load(slot):
+                return self.load(slot)
+        raise AssertionError(f"a kernel can't compute {expr}")
+
+    def load(self, slot: str) -> str:
+        return f"*SLOT_AT(double, {self.slots[slot]}, 0)"
+
+    def fetch_scalar(self, fetch: Fetch) -> str:
+        var = fetch.var
+        if var.level is Level.GROUP:
+            source = f"view->group[{self.unit.numbers.index(var)}]"
+        else:
+            source = f"SCALARS({self.buffers[var]})[0]"
+        cast = "" if self.type_of(var) == "double" else f"({self.type_of(var)})"
+        value = f"{condition(self.unit, [fetch.guard])} ? {cast}{source} : 0" if fetch.guard else cast + source
+        return f"const {self.type_of(var)} {self.names[var]} = {value};"
+
+    def effect(self, statement: Keep | Fold | Store) -> str:
+        if isinstance(statement, Store):
+            return f"{self.load(statement.slot)} = {self.names[statement.var]};"
+        return f"SCALARS({self.buffers[statement.var]})[0] = {self.names[statement.var]};"
+
+    def fetch_array(self, var: Var) -> str:
+        raise AssertionError("a scalar loop fetches only scalars")
+
+    def scalar_fetches(self) -> list[str]:
+        return [self.fetch_scalar(fetch) for fetch in self.loop.fetches if fetch.var.level.is_scalar]
+
+    def body(self) -> list[str]:
+        work = [each for each in self.statements if not flow.is_idle(each, self.names)]
+        work = [each for each in work if not (isinstance(each, Fetch) and each.var.level.is_scalar)]
+        lines = list(self._blocks(flow.nest(work)))
+        return [*self._declared_first, *lines]
+
+    def print(self) -> list[str]:
+        return [*self.scalar_fetches(), *self.body()]
+
+    def _blocks(self, blocks: Sequence[flow.Block]) -> Iterator[str]:
+        for block in blocks:
+            if not isinstance(block, flow.If):
+                yield from self._statement(block)
+                continue
+            yield f"if ({'' if block.then else '!'}{self.names[block.test]}) {{"
+            yield from flow.indented(list(self._blocks(block.then or block.otherwise)))
+            if block.then and block.otherwise:
+                yield from ("} else {", *flow.indented(list(self._blocks(block.otherwise))))
+            yield "}"
+
+    def _statement(self, statement: Statement) -> list[str]:
+        if not isinstance(statement, Assign | Fetch):
+            return [self.effect(statement)]
+        var, declaration = statement.var, ""
+        if self.names[var] not in self._declared:
+            self._declared.add(self.names[var])
+            if statement.guard:
+                self._declared_first.append(f"{self.type_of(var)} {self.names[var]} = 0;")
+            else:
+                declaration = f"{self.type_of(var)} "
+        if isinstance(statement, Fetch):
+            return [f"{declaration}{self.names[var]} = {self.fetch_array(var)};"]
+        return [
+            *c_comment(statement.comment),
+            f"{declaration}{self.names[var]} = {self.spell(statement.value)};",
+        ]

@@ -1,0 +1,147 @@
+"""Prints a loop over elements, rows, columns or matrices: a flat vector loop inside a walk over a job's tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from optdsl.backends import flow
+from optdsl.backends.c.loops import LoopPrinter, condition
+from optdsl.backends.unit import Unit
+from optdsl.ir import Guard, Level, Store, Var
+from optdsl.schedule import Fetch, Fold, Keep, Loop
+
+
+class SweepPrinter(LoopPrinter):
+    """Printing the body gathers what must run before and after it, for each job and for each tile."""
+
+    number_type = "real"
+
+    def __init__(self, unit: Unit, loop: Loop, slots: Mapping[str, str], buffers: Mapping[Var, str]) -> None:
+        super().__init__(unit, loop, slots, buffers)
+        self._before_job: list[str] = []
+        self._before_tile: list[str] = []
+        self._after_tile: list[str] = []
+        self._after_job: list[str] = []
+        self._sums: list[str] = []
+        self._slot_pointers: dict[str, str] = {}
+        self._words: dict[int, str] = {}
+        self._fetches: dict[Var, Fetch] = {fetch.var: fetch for fetch in loop.fetches}
+
+    def print(self) -> list[str]:
+        body = self.body()
+        position = f"const int64_t position = position_of(view, {self.loop.level.name}, tile);"
+        index = "const uint32_t first_index = (uint32_t)(view->entry->first_index + position);"
+        tile = [
+            *([position] if self._slot_pointers else []),
+            *([index] if self._words else []),
+            *self._before_tile,
+            "#pragma omp simd" + (f" reduction(+ : {', '.join(self._sums)})" if self._sums else ""),
+            "for (int i = 0; i < tile.size; i++) {",
+            *flow.indented(body),
+            "}",
+            *self._after_tile,
+        ]
+        return [
+            *self.scalar_fetches(),
+            *self._before_job,
+            "for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {",
+            *flow.indented(tile),
+            "}",
+            *self._after_job,
+        ]
+
+    def _is_along_rows(self, level: Level) -> bool:
+        """Whether a value of `level` is one for each row of this loop. See `shape_at` in tiles.h."""
+        return level is (Level.ROW if self.loop.level is Level.ELEMENT else Level.MATRIX)
+
+    def _when(self, guard: Guard, line: str) -> str:
+        return f"if ({condition(self.unit, [guard])}) {line}" if guard else line
+
+    def _room(self, name: str) -> str:
+        room = self.namespace.fresh(name)
+        self._before_job.append(f"_Alignas(64) real {room}[ROOM];")
+        return room
+
+    def _pointer(self, name: str, kind: str, value: str) -> str:
+        pointer = self.namespace.fresh(f"{name}_at")
+        self._before_tile.append(f"{kind} *{pointer} = {value};")
+        return f"{pointer}[i]"
+
+    def _format(self, slot: str) -> str | None:
+        """How a slot is stored, unless that is as `real`."""
+        if self.loop.level is not Level.ELEMENT:
+            return None
+        return slot if slot in ("param", "grad") else "state"
+
+    def _slot(self, slot: str) -> str:
+        if slot not in self._slot_pointers:
+            kind = (self._format(slot) or "").title() or "real"
+            constant = "" if any(store.slot == slot for store in self.loop.stores) else "const "
+            self._slot_pointers[slot] = self._pointer(
+                slot, constant + kind, f"SLOT_AT({kind}, {self.slots[slot]}, position)"
+            )
+        return self._slot_pointers[slot]
+
+    def load(self, slot: str) -> str:
+        return f"load_{self._format(slot)}({self._slot(slot)})" if self._format(slot) else self._slot(slot)
+
+    def fetch_array(self, var: Var) -> str:
+        name, buffer, guard = self.names[var], f"ARRAY({self.buffers[var]})", self._fetches[var].guard
+        if var.level is self.loop.level:
+            return self._pointer(name, "const real", f"{buffer} + tile.start")
+        room = self._room(f"{name}_room")
+        if var.level is Level.COLUMN:
+            self._before_job.append(self._when(guard, f"spread_columns({room}, {buffer}, job);"))
+            return self._pointer(name, "const real", f"columns_of({room}, {buffer}, job, tile)")
+        along_rows = self._is_along_rows(var.level)
+        spread = f"spread_rows({room}, {buffer}, tile)" if along_rows else f"spread_matrices({room}, {buffer}, job)"
+        pointer = self.namespace.fresh(f"{name}_at")
+        value = f"{condition(self.unit, [guard])} ? {spread} : NULL" if guard else spread
+        (self._before_tile if along_rows else self._before_job).append(f"const real *{pointer} = {value};")
+        return f"{pointer}[i]"
+
+    def effect(self, statement: Keep | Fold | Store) -> str:
+        match statement:
+            case Keep(var):
+                kept = self._pointer(self.names[var], "real", f"ARRAY({self.buffers[var]}) + tile.start")
+                return f"{kept} = {self.names[var]};"
+            case Store(slot, var) if self._format(slot):
+                return f"{self._slot(slot)} = store_{self._format(slot)}({self.names[var]}, {self._noise(slot)});"
+            case Store(slot, var):
+                return f"{self._slot(slot)} = {self.names[var]};"
+            case Fold():
+                return self._fold(statement)
+
+    def _noise(self, slot: str) -> str:
+        pair, half = divmod(self.unit.rounding_slots[slot], 2)
+        if pair not in self._words:
+            key = self.namespace.fresh("key")
+            self._before_job.append(
+                f"const uint32_t {key} = random_key(view->entry->stream, {pair}, *view->entry->step);"
+            )
+            self._words[pair] = f"random_word(first_index + i, {key})"
+        return f"{self._words[pair]} {'>> 16' if half else '& 0xffff'}"
+
+    def _fold(self, fold: Fold) -> str:
+        operator, buffer, term = fold.operator.upper(), self.buffers[fold.var], self.spell(fold.operand)
+        if fold.var.level is Level.TENSOR and fold.operator == "sum":
+            total = self.namespace.fresh(fold.var.name)
+            self._sums.append(total)
+            self._before_tile.append(f"real {total} = 0;")
+            self._after_tile.append(self._when(fold.guard, f"fold_tensor(SUM, SCALARS({buffer}), job, {total});"))
+            return f"{total} += {term};"
+        room = self._room(f"{fold.var.name}_terms")
+        if fold.var.level is Level.COLUMN:
+            arguments = f"({operator}, {room}, ARRAY({buffer}), job);"
+            self._before_job.append(self._when(fold.guard, f"start_columns{arguments}"))
+            self._after_job.append(self._when(fold.guard, f"finish_columns{arguments}"))
+            total = self._pointer(
+                fold.var.name, "real", f"columns_of({room}, band_of(ARRAY({buffer}), job), job, tile)"
+            )
+            return f"{total} = folded({operator}, {total}, {term});"
+        if fold.var.level is Level.TENSOR:
+            finish = f"fold_tensor({operator}, SCALARS({buffer}), job, fold_run({operator}, {room}, tile.size));"
+        else:
+            finish = f"fold_rows({operator}, ARRAY({buffer}), {room}, job, tile);"
+        self._after_tile.append(self._when(fold.guard, finish))
+        return f"{room}[i] = {term};"

@@ -1,0 +1,23 @@
+"""The lower-case names that a spec's values must not take in C."""
+
+from optdsl.ir import OPERATORS
+
+_KEYWORDS = """
+    alignas alignof asm auto bool break case char const constexpr continue default do double else enum extern false
+    float for goto if inline int long nullptr register restrict return short signed sizeof static static_assert
+    struct switch thread_local true typedef typeof typeof_unqual union unsigned void volatile while
+"""
+_STANDARD = "errno i386 int64_t linux math_errhandling uint32_t uintptr_t unix"
+_LOCALS = "first_index i job position real tile view"
+_FUNCTIONS = """
+    band_of columns_of finish_columns first_tile fold_rows fold_run fold_tensor folded from_bf16 from_f16 from_f32
+    from_f64 next_tile position_of random_key random_word size_of spread_columns spread_matrices spread_rows
+    start_columns to_bf16 to_f16 to_f32 to_f64
+"""
+
+RESERVED = frozenset(
+    [
+        *f"{_KEYWORDS} {_STANDARD} {_LOCALS} {_FUNCTIONS}".split(),
+        *(f"{prefix}_{operator}" for prefix in ("op", "op64") for operator in OPERATORS),
+    ]
+)

@@ -1,0 +1,157 @@
+"""Prints `rule.py`: what the host computes from the options, and the rule as the runtime needs to know it."""
+
+from collections.abc import Sequence
+
+from optdsl.backends.flow import indented
+from optdsl.backends.names import Namespace
+from optdsl.backends.python.host import HostCode
+from optdsl.backends.python.module import RESERVED, modules_used
+from optdsl.backends.render import render
+from optdsl.backends.text import literal
+from optdsl.backends.unit import Unit
+from optdsl.backends.wrap import wrap
+from optdsl.ir import Const, Formula, Given, Option, OptionIs, OptionValue, Program, State, Var, needed, walk
+from optdsl.passes.first_values import asked_if_new, marker_name
+from optdsl.passes.none_uses import none_misuses
+from optdsl.passes.sparsity import only_named_rows_change
+from optdsl.schedule import is_flag
+
+
+def group_type(unit: Unit) -> str:
+    return f"{unit.name.title().replace('_', '')}Group"
+
+
+def print_rule(program: Program, units: Sequence[Unit]) -> str:
+    return _Description(program).print(units)
+
+
+def _call(function: str, *arguments: str, **keywords: object) -> str:
+    """A call that leaves out the keywords whose value is None."""
+    named = (f"{name}={value}" for name, value in keywords.items() if value is not None)
+    return f"{function}({', '.join([*arguments, *named])})"
+
+
+def _tuple(items: Sequence[str]) -> str:
+    return f"({', '.join(items)}{',' if len(items) == 1 else ''})"
+
+
+def _unless(default: object, value: object) -> str | None:
+    return None if literal(value) == literal(default) else literal(value)
+
+
+class _Description:
+    def __init__(self, program: Program) -> None:
+        self._program = program
+        self._namespace = Namespace({*RESERVED, "runtime"})
+        self._definitions: list[list[str]] = []
+
+    def print(self, units: Sequence[Unit]) -> str:
+        program = self._program
+        requirements = [
+            _call(
+                "runtime.Requirement",
+                self._function("meets_requirement", each.holds),
+                literal(each.text),
+                literal(each.fields),
+                on_rank=_unless(False, each.on_rank),
+            )
+            for each in program.requirements
+        ]
+        reports = [
+            _call("runtime.Report", literal(each.name), self._function(f"report_{each.name}", each.value))
+            for each in program.reports
+        ]
+        pinned = [f"{literal(each.name)}: {literal(each.default)}" for each in program.options if each.pinned]
+        rule = _call(
+            "runtime.Rule",
+            name=literal(program.name),
+            package="str(__package__)",
+            c_source='runtime.read_beside(__file__, "kernels.c")',
+            options=_tuple([_option(option) for option in program.options]),
+            requirements=_tuple(requirements),
+            variants=_tuple([self._variant(unit) for unit in units]),
+            pinned=f"{{{', '.join(pinned)}}}" if pinned else None,
+            reports=_tuple(reports) if reports else None,
+        )
+        code = "\n\n\n".join("\n".join(wrap(lines)) for lines in [*self._definitions, [f"RULE = {rule}"]])
+        return render("package/rule.py", name=program.name, code=code, uses=modules_used(code))
+
+    def _function(self, name: str, formula: Formula) -> str:
+        code = HostCode(self._program, formula.body)
+        if not code.lines:
+            return f"lambda options: {code.spell(formula.result)}"
+        name = "_" + self._namespace.fresh(name)
+        body = indented([*code.lines, f"return {code.spell(formula.result)}"])
+        self._definitions.append([f"def {name}(options: runtime.Options) -> Any:", *body])
+        return name
+
+    def _group_values(self, unit: Unit) -> str:
+        values, kind, name = unit.group_values, group_type(unit), f"{unit.name}_group"
+        fields = [f"{field}: {'bool' if is_flag(var) else 'float'}" for var, field in values.items()]
+        doc = '"""What depends on the options alone. Under capture or autograd, these may be 0-d tensors."""'
+        self._definitions.append([f"class {kind}(NamedTuple):", *indented([doc, "", *fields])])
+        code = HostCode(self._program, needed(unit.variant.body, values))
+        result = f"return {_call(kind, *map(code.spell, values))}"
+        self._definitions.append([f"def {name}(options: runtime.Options) -> {kind}:", *indented([*code.lines, result])])
+        return name
+
+    def _variant(self, unit: Unit) -> str:
+        optional = {field.name for field in self._program.fields if field.optional}
+        misuses = [
+            f"{literal(name)}: {self._function(f'{unit.name}_needs_{name}', formula)}"
+            for name, formula in none_misuses(unit.checked, optional).items()
+        ]
+        sparse = self._program.accepts_sparse
+        reads_ndim = any(Given("ndim") in walk(statement.value) for statement in unit.checked.body)
+        return _call(
+            "runtime.Variant",
+            name=literal(unit.name),
+            ranks=literal(unit.variant.ranks),
+            and_above=unit.variant.and_above,
+            states=_tuple([_state(unit, state) for state in unit.variant.states]),
+            group_values=self._group_values(unit),
+            flags=literal(tuple(unit.group_values[flag] for flag in unit.flags)),
+            none_misuses=f"{{{', '.join(misuses)}}}" if misuses else None,
+            only_named_rows_change=(
+                self._function(f"{unit.name}_spares_rows", only_named_rows_change(unit.checked)) if sparse else None
+            ),
+            is_elementwise=_unless(False, unit.is_elementwise),
+            has_axes=_unless(False, unit.has_axes),
+            reads_ndim=_unless(False, reads_ndim),
+            shape_axes=_unless((), tuple(unit.shape_axes)),
+        )
+
+
+def _option(option: Option) -> str:
+    fields = [
+        _call(
+            "runtime.Field",
+            literal(field.name),
+            literal(field.kind),
+            optional=_unless(False, field.optional),
+            choices=_unless((), field.choices),
+        )
+        for field in option.fields
+    ]
+    return _call("runtime.Option", literal(option.name), _tuple(fields), is_tuple=_unless(False, option.is_tuple))
+
+
+def _state(unit: Unit, state: State) -> str:
+    tests = needed(unit.variant.body, (test.var for test in state.guard))
+    nodes = (node for statement in tests for node in walk(statement.value))
+    fields = dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs))
+    marked = (other.name for other in unit.checked.states if marker_name(other.name) == state.name)
+    return _call(
+        "runtime.State",
+        literal(state.name),
+        literal(str(state.level)),
+        fill=_unless(0.0, state.first.value if isinstance(state.first, Const) else 0.0),
+        starts_late=_unless(False, isinstance(state.first, Var)),
+        first=_unless(None, unit.group_values.get(state.first) if isinstance(state.first, Var) else None),
+        is_read=_unless(True, state.name in unit.loaded),
+        asked_if_new=_unless(False, state.name in asked_if_new(unit.checked)),
+        squeezed=_unless(False, state.squeezed),
+        guard=_unless((), tuple((unit.group_values[test.var], test.holds) for test in state.guard)),
+        guard_fields=_unless((), tuple(fields)),
+        marks=_unless(None, next(marked, None)),
+    )

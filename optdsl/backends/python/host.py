@@ -1,0 +1,53 @@
+"""Prints the functions that the host evaluates: group values, requirements, reports and static conditions."""
+
+from collections.abc import Sequence
+
+from optdsl.backends.names import Namespace
+from optdsl.backends.python.infix import ATOM, COMPARISON, Infix, Spelling
+from optdsl.backends.python.module import RESERVED
+from optdsl.backends.text import literal, python_comment
+from optdsl.interface import GRAD_SCALE
+from optdsl.ir import Assign, Expr, Given, Load, OptionIs, OptionValue, Program, Type, Var, walk
+
+
+def may_be_tensors(program: Program, body: Sequence[Assign]) -> set[Expr]:
+    """The float options, which may hold tensors, and the variables of `body` that depend on them."""
+    names = [field.name for field in program.fields if field.kind == "float"]
+    found: set[Expr] = {OptionValue(name, Type.REAL) for name in (*names, GRAD_SCALE)}
+    for statement in body:
+        if not found.isdisjoint(walk(statement.value)):
+            found.add(statement.var)
+    return found
+
+
+class HostCode:
+    """The lines that compute `body` from a mapping named `options`. No guard is needed, as nothing raises."""
+
+    def __init__(self, program: Program, body: Sequence[Assign]) -> None:
+        self._optional = {GRAD_SCALE, *(field.name for field in program.fields if field.optional)}
+        namespace = Namespace(RESERVED)
+        self._names = {statement.var: namespace.fresh(statement.var.name) for statement in body}
+        tensors = may_be_tensors(program, body)
+        self.spell = Infix(self._leaf, lambda expr: tensors.isdisjoint(walk(expr)))
+        self.lines = [
+            line
+            for each in body
+            for line in (*python_comment(each.comment), f"{self._names[each.var]} = {self.spell(each.value)}")
+        ]
+
+    def _leaf(self, expr: Expr) -> Spelling:
+        match expr:
+            case Var():
+                return self._names[expr], ATOM
+            case OptionIs(name, value):
+                return (
+                    f"options[{literal(name)}] {'is' if value is None else '=='} {literal(value)}",
+                    COMPARISON,
+                )
+            case OptionValue(name, Type.BOOL) if name in self._optional:
+                return f"options[{literal(name)}] is True", COMPARISON
+            case OptionValue(name) if name in self._optional:
+                return f"ops.or_nan(options[{literal(name)}])", ATOM
+            case OptionValue(name) | Given(name) | Load(name):
+                return f"options[{literal(name)}]", ATOM
+        raise AssertionError(f"the host can't compute {expr}")

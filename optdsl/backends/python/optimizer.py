@@ -1,0 +1,45 @@
+"""Prints `optimizer.py`: the class that users import."""
+
+from optdsl.backends.python.module import modules_used
+from optdsl.backends.render import render
+from optdsl.backends.text import literal, wrapped
+from optdsl.backends.wrap import wrap
+from optdsl.ir import Field, Option, Program
+
+_ANNOTATIONS = {"float": "float | torch.Tensor", "int": "int", "bool": "bool"}
+
+
+def print_optimizer(program: Program) -> str:
+    options = [option for option in program.options if not option.pinned]
+    arguments = wrap([f"{each.name}: {_annotation(each)} = {literal(each.default)}," for each in options], indent=8)
+    states = {state.name: state.doc for variant in program.variants for state in variant.states}
+    return render(
+        "package/optimizer.py",
+        name=program.name,
+        doc=program.doc or f"The {program.name} optimizer.",
+        options=[option.name for option in options],
+        arguments=arguments,
+        option_docs=[line for option in options for line in _entry(option.name, _option_doc(option))],
+        state_docs=[line for name, doc in states.items() for line in _entry(name, doc)],
+        uses=modules_used("\n".join(arguments)),
+    )
+
+
+def _annotation(option: Option) -> str:
+    members = ", ".join(map(_field_annotation, option.fields))
+    return f"tuple[{members}]" if option.is_tuple else members
+
+
+def _field_annotation(field: Field) -> str:
+    kind = _ANNOTATIONS.get(field.kind) or f"Literal[{', '.join(map(literal, field.choices))}]"
+    return f"{kind} | None" if field.optional else kind
+
+
+def _option_doc(option: Option) -> str:
+    members = f"({', '.join(field.name for field in option.fields)}). " if option.is_tuple else ""
+    return f"{members}{option.doc} Default: {literal(option.default)}."
+
+
+def _entry(name: str, doc: str) -> list[str]:
+    first, *rest = wrapped(" ".join(f"{name}: {doc}".split()).removesuffix(":"), width=88)
+    return [first, *(f"    {line}" for line in rest)]

@@ -1,0 +1,40 @@
+"""Prints the modules whose updates are made of torch operations."""
+
+from collections.abc import Iterable, Sequence
+
+from optdsl.backends.python.description import group_type
+from optdsl.backends.python.foreach import ForeachPrinter
+from optdsl.backends.python.function import UpdatePrinter
+from optdsl.backends.python.general import GeneralPrinter
+from optdsl.backends.python.module import modules_used
+from optdsl.backends.python.single import SinglePrinter
+from optdsl.backends.render import render
+from optdsl.backends.unit import Unit
+from optdsl.ir import Program
+
+
+def print_single(program: Program, units: Sequence[Unit]) -> str:
+    printers = (SinglePrinter(unit, capturable) for capturable in (False, True) for unit in units)
+    return _module("single", program, units, printers)
+
+
+def print_foreach(program: Program, units: Sequence[Unit]) -> str:
+    printers = (ForeachPrinter(unit, capturable) for capturable in (False, True) for unit in units)
+    return _module("foreach", program, units, printers)
+
+
+def print_general(program: Program, units: Sequence[Unit]) -> str:
+    return _module("general", program, units, (GeneralPrinter(program, unit) for unit in units))
+
+
+def _module(form: str, program: Program, units: Sequence[Unit], printers: Iterable[UpdatePrinter]) -> str:
+    functions = [printer.print() for printer in printers]
+    uses = modules_used("\n".join(line for function in functions for line in function.body))
+    return render(
+        f"torch/{form}.py",
+        name=program.name,
+        functions=functions,
+        uses=uses,
+        runtime_modules=sorted(uses & {"each", "ops"}),
+        group_types=sorted(map(group_type, units)),
+    )

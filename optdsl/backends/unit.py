@@ -1,0 +1,80 @@
+"""One variant with all that the printers share: its schedule, and its interface to the runtime."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from optdsl.backends.names import PYTHON_WORDS, Namespace
+from optdsl.ir import Given, Level, Load, Reduce, Var, Variant, walk
+from optdsl.schedule import Schedule, is_flag
+
+
+@dataclass(frozen=True)
+class Unit:
+    checked: Variant  # As the checker left it.
+    variant: Variant  # After the passes.
+    schedule: Schedule
+
+    @property
+    def name(self) -> str:
+        return self.variant.name
+
+    @cached_property
+    def group_values(self) -> dict[Var, str]:
+        """What the host computes for the back ends, with its field in the variant's tuple. Flags come first."""
+        finer = [statement for statement in self.variant.body if statement.var.level is not Level.GROUP]
+        reads = [var for each in finer for var in each.reads]
+        reads += [var for store in self.variant.stores for var in store.reads]
+        ordered = sorted(
+            dict.fromkeys(var for var in reads if var.level is Level.GROUP), key=lambda var: not is_flag(var)
+        )
+        namespace = Namespace({*PYTHON_WORDS, "count", "index"})
+        return {var: namespace.fresh(var.name) for var in ordered}
+
+    @property
+    def flags(self) -> list[Var]:
+        """The truth values that specialise a kernel."""
+        return [var for var in self.group_values if is_flag(var)]
+
+    @property
+    def numbers(self) -> list[Var]:
+        """The values that a kernel is given at every step, as an array of float64 in this order."""
+        return [var for var in self.group_values if not is_flag(var)]
+
+    @cached_property
+    def slots(self) -> dict[str, Level]:
+        """The tensors of one parameter, in the order in which every back end takes them."""
+        states = {state.name: state.level for state in self.variant.states}
+        return {"param": Level.ELEMENT, "grad": Level.ELEMENT, **states}
+
+    @cached_property
+    def rounding_slots(self) -> dict[str, int]:
+        """Numbers the full-size tensors that are stored. Each number has its own random bits."""
+        stored = (slot for slot, level in self.slots.items() if level is Level.ELEMENT and slot != "grad")
+        return {slot: number for number, slot in enumerate(stored)}
+
+    @cached_property
+    def givens(self) -> set[Given]:
+        nodes = (node for statement in self.variant.body for node in walk(statement.value))
+        return {node for node in nodes if isinstance(node, Given)}
+
+    @property
+    def shape_axes(self) -> list[int]:
+        """The `i` of each `param.shape[i]` that the rule reads. A kernel's table holds them in this order."""
+        return sorted(given.axis for given in self.givens if given.axis is not None)
+
+    @property
+    def loaded(self) -> set[str]:
+        return {statement.value.slot for statement in self.variant.body if isinstance(statement.value, Load)}
+
+    @property
+    def has_axes(self) -> bool:
+        """Whether the rule tells rows from columns."""
+        levels = {*self.slots.values(), *(statement.var.level for statement in self.variant.body)}
+        return not levels <= {Level.GROUP, Level.TENSOR, Level.ELEMENT}
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whether each element's update is blind to the others and to the shape."""
+        reduces = any(isinstance(statement.value, Reduce) for statement in self.variant.body)
+        sized = any(given.level is Level.TENSOR and given.name != "step" for given in self.givens)
+        return not (reduces or sized or self.has_axes)

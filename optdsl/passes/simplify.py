@@ -1,0 +1,43 @@
+"""Rewrites reductions as folds, whose partial results combine, and common powers as cheaper operators."""
+
+from dataclasses import replace
+
+from optdsl.ir import Const, Expr, Given, Level, Op, Reduce, Select, Variant, op, rewrite
+
+_POWERS = {2.0: "square", 0.5: "sqrt"}
+
+_SIZES: dict[Level, Expr] = {
+    Level.MATRIX: Given("batch"),
+    Level.ROW: op("mul", Given("batch"), Given("rows")),
+    Level.COLUMN: op("mul", Given("batch"), Given("columns")),
+    Level.ELEMENT: Given("numel"),
+}
+
+
+def simplify(variant: Variant) -> Variant:
+    body = (replace(statement, value=rewrite(statement.value, _simpler)) for statement in variant.body)
+    return replace(variant, body=tuple(body))
+
+
+def _simpler(node: Expr) -> Expr:
+    match node:
+        case Op("pow", (base, Const(exponent))) if exponent in _POWERS:
+            return op(_POWERS[exponent], base)
+        # The right side may read a state that exists only where the left side lets Python reach it.
+        case Op("and", (left, right)) if left.level is Level.GROUP and right.level is not Level.GROUP:
+            return Select(left, right, Const(False))
+        case Op("or", (left, right)) if left.level is Level.GROUP and right.level is not Level.GROUP:
+            return Select(left, Const(True), right)
+        case Reduce("mean", operand, axis):
+            return op("div", Reduce("sum", operand, axis), _count(node))
+        case Reduce("norm", operand, axis):
+            return op("sqrt", Reduce("sum", op("square", operand), axis))
+        case Reduce("rms", operand, axis):
+            return op("sqrt", op("div", Reduce("sum", op("square", operand), axis), _count(node)))
+    return node
+
+
+def _count(reduction: Reduce) -> Expr:
+    if reduction.axis is None:
+        return _SIZES[reduction.operand.level]
+    return Given("columns" if reduction.axis == -1 else "rows")

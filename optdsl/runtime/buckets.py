@@ -1,0 +1,133 @@
+"""A bucket: parameters that one launcher updates together, and the check that they still are as planned."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter, itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.assignment import Treatment, has_address
+from optdsl.runtime.launch.c import CLauncher
+from optdsl.runtime.launch.foreach import ForeachLauncher
+from optdsl.runtime.launch.single import SingleLauncher
+from optdsl.runtime.launch.sparse import SparseLauncher
+from optdsl.runtime.launch.work import Batch, EmptyLauncher, Launcher, Work
+from optdsl.runtime.rounding import stream_of
+from optdsl.runtime.state import StateStore
+
+_FACTS = attrgetter("__class__", "shape", "dtype", "device")
+
+
+class Bucket:
+    """Holds no tensor of the user's, so state that is moved or dropped between steps is really freed."""
+
+    def __init__(self, treatment: Treatment, indices: list[int], params: Sequence[Tensor], first_position: int) -> None:
+        self.treatment, self.indices = treatment, indices
+        settings, precision = treatment.settings, treatment.precision
+        pair = (2,) if precision.is_complex else ()
+        stochastic = settings.stochastic and precision.stores_bfloat16
+        work = Work(
+            rule=treatment.rule,
+            variant=treatment.variant,
+            device=treatment.device,
+            precision=precision,
+            flags=treatment.flags,
+            capturable=treatment.capturable,
+            differentiable=settings.differentiable,
+            stochastic=stochastic,
+            shapes=tuple((*params[index].shape, *pair) for index in indices),
+            streams=tuple(
+                stream_of(settings.rounding_seed, first_position + index) if stochastic else 0 for index in indices
+            ),
+        )
+        self._launcher = _launcher_type(treatment)(work)
+        self._addressed = all(has_address(params[index]) for index in indices)
+        self._has_markers = any(state.marks is not None for state in treatment.states)
+        self._signature: list[Any] | None = None
+
+    def bind(
+        self,
+        group: Mapping[str, Any],
+        grads: Sequence[Any],
+        store: StateStore,
+        grad_scale: Tensor | None,
+        skip: Tensor | None,
+    ) -> Callable[[], None] | None:
+        """The update for this step, or None if anything that the plan rests on has changed."""
+        treatment = self.treatment
+        options = treatment.options(group, grad_scale)
+        values, flags = treatment.group_values(options)
+        if flags != treatment.flags:
+            return None
+        params = list(map(group["params"].__getitem__, self.indices))
+        try:
+            steps, states = self._gather(params, store)
+            slots = [params, list(map(grads.__getitem__, self.indices)), *states]
+            signature = self._signature_of(steps, slots)
+        except (KeyError, TypeError, AttributeError, RuntimeError):
+            # State has gone, or a tensor has become something without strides.
+            if self._signature is None:
+                raise
+            return None
+        if self._signature is None:
+            self._signature = signature
+        elif signature != self._signature:
+            return None
+
+        only_rows = treatment.variant.only_named_rows_change if treatment.is_sparse else None
+        launch = self._launcher.bind(Batch(values, steps, slots, skip, bool(only_rows and only_rows(options))))
+
+        def update() -> None:
+            if skip is None or self._launcher.can_skip or not skip.item():
+                with torch.set_grad_enabled(treatment.settings.differentiable):
+                    launch()
+                if treatment.route.is_kernel:
+                    torch.autograd.graph.increment_version(params)
+
+        return update
+
+    def _gather(self, params: list[Tensor], store: StateStore) -> tuple[list[Tensor], list[list[Tensor] | None]]:
+        visible: list[Any] = list(map(store.visible.get, params))
+        markers: list[Any] = list(map(store.markers.get, params)) if self._has_markers else []
+        states = [
+            list(map(itemgetter(state.name), visible if state.marks is None else markers))
+            if state in self.treatment.states
+            else None
+            for state in self.treatment.variant.states
+        ]
+        return list(map(itemgetter("step"), visible)), states
+
+    def _signature_of(self, steps: list[Tensor], slots: list[Any]) -> list[Any]:
+        """Built with `map`, which runs no Python for each tensor: for small tensors this is most of a step."""
+        params, grads = slots[:2]
+        signature: list[Any] = [list(map(_FACTS, slot)) for slot in (steps, *slots) if slot is not None]
+        signature.append(list(map(attrgetter("layout"), grads)))
+        if self._addressed:
+            signature.append(list(map(Tensor.data_ptr, params)))
+        if self.treatment.route.is_kernel:
+            signature += [list(map(Tensor.stride, slot)) for slot in slots if slot is not None]
+            signature.append(list(map(Tensor.is_neg, grads)))
+            if self.treatment.precision.is_complex:
+                signature.append(list(map(Tensor.is_conj, (*params, *grads))))
+        return signature
+
+
+def _launcher_type(treatment: Treatment) -> type[Launcher]:
+    if treatment.is_empty:
+        return EmptyLauncher
+    if treatment.is_sparse:
+        return SparseLauncher
+    if treatment.route.backend == "triton":
+        # Imported here because Triton is slow to import, and absent on macOS and Windows.
+        from optdsl.runtime.triton.launcher import TritonLauncher
+
+        return TritonLauncher
+    launchers: dict[str, type[Launcher]] = {
+        "single": SingleLauncher,
+        "foreach": ForeachLauncher,
+        "c": CLauncher,
+    }
+    return launchers[treatment.route.backend]

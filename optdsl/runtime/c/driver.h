@@ -1,0 +1,243 @@
+/* Runs the generated loops over a table of tensors, on torch's threads.
+ *
+ * The generated file defines `loops`, `buffers`, LOOPS and PASSES first. BATCHED is 1 if its passes are the
+ * phases for batches of small matrices, and 0 if each pass is one loop. */
+
+#include <stdatomic.h>
+#include <stddef.h>
+
+#define EXPORT __attribute__((visibility("default")))
+
+enum { CACHE_LINE = 64 };
+
+/* GOMP_parallel of the OpenMP runtime that torch has loaded. Calling it by pointer needs no OpenMP in the
+ * compiler, and can't bring a second runtime into the process. */
+typedef void (*Parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
+
+typedef struct {
+    const Entry *table; /* Largest first. */
+    int64_t count;
+    /* The first `shared` tensors are split among the threads, pass by pass, and their buffers outlive the call.
+     * Each of the others goes to one thread, which runs all of its passes while it is in the cache. */
+    int64_t shared;
+    int64_t first_pass, end_pass;
+    const double *group;
+    char *scratch;
+    int64_t threads;
+    Parallel parallel;
+} Call;
+
+INLINE int64_t padded(int64_t bytes) { return pieces(bytes + LANES * sizeof(real), CACHE_LINE) * CACHE_LINE; }
+INLINE int64_t block_matrices(Shape shape) { return TILE / (shape.rows * shape.columns); }
+INLINE int64_t job_matrices(Shape shape) { return block_matrices(shape) * (JOB / TILE); }
+
+static int64_t jobs_of(Shape shape, Level level)
+{
+    if (level == TENSOR)
+        return 1;
+    if (BATCHED)
+        return pieces(shape.batch, job_matrices(shape));
+    const Grid grid = grid_of(shape, level);
+    return jobs_in(&grid);
+}
+
+static int64_t partials_of(Shape shape, const Buffer *buffer)
+{
+    const Level from = loops[buffer->loop].level;
+    if (buffer->fold == KEPT)
+        return 1;
+    if (buffer->level == TENSOR)
+        return jobs_of(shape, from);
+    const Grid grid = grid_of(shape, from);
+    return buffer->level == COLUMN ? grid.bands : grid.strips;
+}
+
+INLINE bool is_in_block(const Buffer *buffer) { return BATCHED && buffer->level != TENSOR; }
+
+/* Lays a tensor's buffers out from the address `start`, and returns where they end. */
+static uintptr_t open_view(View *view, const Call *call, int64_t tensor, uintptr_t start)
+{
+    const Entry *entry = &call->table[tensor];
+    *view = (View){.entry = entry, .group = call->group, .shape = entry->local};
+    for (int number = 0; number < BUFFERS; number++) {
+        const Buffer *buffer = &buffers[number];
+        view->buffer[number] = (void *)start;
+        if (is_in_block(buffer))
+            continue;
+        const int64_t values = size_of(shape_at(view->shape, buffer->level)) * partials_of(view->shape, buffer);
+        start += padded(buffer->level == TENSOR ? values * sizeof(double) : buffer->is_used * values * sizeof(real));
+    }
+    return start;
+}
+
+INLINE int first_loop_of(int pass)
+{
+    int loop = 0;
+    while (loop < LOOPS && loops[loop].pass < pass)
+        loop++;
+    return loop;
+}
+
+static void run_blocks(const View *view, int pass, int64_t index, char *room)
+{
+    View block = *view;
+    for (int number = 0; number < BUFFERS; number++)
+        if (is_in_block(&buffers[number]))
+            block.buffer[number] = room + number * padded(TILE * sizeof(real));
+    const int64_t end = smaller(view->shape.batch, (index + 1) * job_matrices(view->shape));
+    for (block.first_matrix = index * job_matrices(view->shape); block.first_matrix < end;) {
+        block.shape.batch = smaller(block_matrices(view->shape), end - block.first_matrix);
+        for (int loop = first_loop_of(pass); loop < LOOPS && loops[loop].pass == pass; loop++)
+            if (loops[loop].is_used) {
+                const Job job = job_of_block(block.shape, loops[loop].level, index);
+                loops[loop].run(&block, &job);
+            }
+        block.first_matrix += block.shape.batch;
+    }
+}
+
+static void run_job(const View *view, int pass, int64_t index, char *room)
+{
+    const Loop *loop = &loops[first_loop_of(pass)];
+    if (pass == 0)
+        *view->entry->step += 1;
+    for (int number = 0; number < BUFFERS; number++) {
+        const Buffer *buffer = &buffers[number];
+        if (buffer->level == TENSOR && buffer->fold != KEPT && loops[buffer->loop].pass == pass)
+            SCALARS(number)[index] = identity_of(buffer->fold);
+    }
+    if (loop->level == TENSOR) {
+        loop->run(view, NULL);
+    } else if (BATCHED) {
+        run_blocks(view, pass, index, room);
+    } else if (loop->is_used) {
+        const Grid grid = grid_of(view->shape, loop->level);
+        const Job job = job_at(&grid, index);
+        loop->run(view, &job);
+    }
+}
+
+/* Combines the partials of a pass in float64, in order, leaving each total in the place of its first partial. */
+static void combine(const View *view, int pass)
+{
+    for (int number = 0; number < BUFFERS; number++) {
+        const Buffer *buffer = &buffers[number];
+        if (buffer->fold == KEPT || loops[buffer->loop].pass != pass || !buffer->is_used || is_in_block(buffer))
+            continue;
+        const int64_t partials = partials_of(view->shape, buffer);
+        if (buffer->level == TENSOR) {
+            for (int64_t partial = 1; partial < partials; partial++)
+                SCALARS(number)[0] = folded64(buffer->fold, SCALARS(number)[0], SCALARS(number)[partial]);
+            continue;
+        }
+        const int64_t size = partials > 1 ? size_of(shape_at(view->shape, buffer->level)) : 0;
+        for (int64_t value = 0; value < size; value++) {
+            double total = ARRAY(number)[value];
+            for (int64_t partial = 1; partial < partials; partial++)
+                total = folded64(buffer->fold, total, ARRAY(number)[partial * size + value]);
+            ARRAY(number)[value] = (real)total;
+        }
+    }
+}
+
+/* The scratch holds the views of the shared tensors, their buffers, and then a room for each thread. */
+typedef struct {
+    const Call *call;
+    View *views;
+    char *rooms;
+    int64_t room_bytes;
+    int pass;
+    atomic_llong next_room, next_item;
+} Team;
+
+enum { BLOCK_BYTES = BATCHED * BUFFERS * (TILE * sizeof(real) + 2 * CACHE_LINE) };
+
+static uintptr_t open_team(Team *team, const Call *call, uintptr_t start, bool is_measuring)
+{
+    View unused;
+    start = pieces(start, CACHE_LINE) * CACHE_LINE;
+    *team = (Team){.call = call, .views = (View *)start};
+    start += padded(call->shared * sizeof(View));
+    for (int64_t tensor = 0; tensor < call->shared; tensor++)
+        start = open_view(is_measuring ? &unused : &team->views[tensor], call, tensor, start);
+    for (int64_t tensor = call->shared; tensor < call->count; tensor++)
+        team->room_bytes = larger(team->room_bytes, open_view(&unused, call, tensor, 0));
+    team->room_bytes += BLOCK_BYTES;
+    team->rooms = (char *)start;
+    return start + call->threads * team->room_bytes;
+}
+
+INLINE int64_t take(atomic_llong *counter) { return atomic_fetch_add_explicit(counter, 1, memory_order_relaxed); }
+INLINE char *take_room(Team *team) { return team->rooms + take(&team->next_room) * team->room_bytes; }
+
+static void run_shared_jobs(void *argument)
+{
+    Team *team = argument;
+    char *room = take_room(team);
+    const Level level = loops[first_loop_of(team->pass)].level;
+    int64_t item = take(&team->next_item), first = 0;
+    for (int64_t tensor = 0; tensor < team->call->shared; tensor++) {
+        const int64_t end = first + jobs_of(team->views[tensor].shape, level);
+        for (; item < end; item = take(&team->next_item))
+            run_job(&team->views[tensor], team->pass, item - first, room);
+        first = end;
+    }
+}
+
+static void combine_shared(void *argument)
+{
+    Team *team = argument;
+    for (int64_t tensor; (tensor = take(&team->next_item)) < team->call->shared;)
+        combine(&team->views[tensor], team->pass);
+}
+
+static void run_whole_tensors(void *argument)
+{
+    Team *team = argument;
+    const Call *call = team->call;
+    char *room = take_room(team);
+    for (int64_t tensor; (tensor = call->shared + take(&team->next_item)) < call->count;) {
+        View view;
+        open_view(&view, call, tensor, (uintptr_t)room + BLOCK_BYTES);
+        for (int pass = 0; pass < PASSES; pass++) {
+            const int64_t jobs = jobs_of(view.shape, loops[first_loop_of(pass)].level);
+            for (int64_t job = 0; job < jobs; job++)
+                run_job(&view, pass, job, room);
+            combine(&view, pass);
+        }
+    }
+}
+
+static void run_team(Team *team, void (*work)(void *), bool is_parallel)
+{
+    atomic_store(&team->next_room, 0);
+    atomic_store(&team->next_item, 0);
+    if (is_parallel && team->call->threads > 1)
+        team->call->parallel(work, team, (unsigned)team->call->threads, 0);
+    else
+        work(team);
+}
+
+EXPORT int64_t optdsl_passes(void) { return PASSES; }
+
+EXPORT int64_t optdsl_scratch_bytes(const Call *call)
+{
+    Team team;
+    return open_team(&team, call, 0, true) + CACHE_LINE;
+}
+
+/* To run only some of the passes, share every tensor. */
+EXPORT void optdsl_run(const Call *call)
+{
+    Team team;
+    open_team(&team, call, (uintptr_t)call->scratch, false);
+    for (team.pass = (int)call->first_pass; call->shared && team.pass < call->end_pass; team.pass++)
+        if (loops[first_loop_of(team.pass)].level == TENSOR) {
+            run_team(&team, run_shared_jobs, false);
+        } else {
+            run_team(&team, run_shared_jobs, true);
+            run_team(&team, combine_shared, BUFFERS > 0 && call->shared > 1);
+        }
+    if (call->shared < call->count)
+        run_team(&team, run_whole_tensors, call->count - call->shared > 1);
+}

@@ -1,0 +1,149 @@
+"""Finds the system's C compiler, and builds libraries with it."""
+
+from __future__ import annotations
+
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from pathlib import Path
+
+import torch
+
+from optdsl.runtime.c import cache as library_cache
+
+_HEADERS = Path(__file__).parent
+_ADVICE = "Install gcc or clang (`apt install gcc`, or `xcode-select --install` on macOS), or name one in CC."
+
+# No -ffast-math: it breaks NaN handling, and can make the whole process flush subnormals. No contraction: a
+# loop's vector body and its tail must round alike.
+_REQUIRED = (
+    "-std=c11",
+    "-O2",
+    "-shared",
+    "-fPIC",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-ffp-contract=off",
+)
+# The first that the compiler takes. Peeling a loop for alignment would make sums depend on addresses.
+_GCC = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
+_TUNINGS = (
+    ("-march=native", "-fopenmp-simd", *_GCC),
+    ("-march=native", "-fopenmp-simd"),
+    ("-mcpu=native", "-fopenmp-simd"),
+    ("-march=native", *_GCC),
+    ("-fopenmp-simd",),
+    (),
+)
+_PROBE = "#include <math.h>\n#include <stdatomic.h>\ndouble probe(double x) { return sqrt(x); }\n"
+
+
+class BuildError(RuntimeError):
+    """The C kernels can't be built."""
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+    identity: str  # Of the compiler and the processor: a home may be shared by different machines.
+
+    def build(self, source: str, defines: Mapping[str, object]) -> ctypes.CDLL:
+        """The library for `source`, from the cache if it is there."""
+        return _library(self, source, tuple(f"-D{name}={value}" for name, value in defines.items()))
+
+
+def toolchain() -> Toolchain:
+    """The compiler that CC names, or else the system's. OPTDSL_CFLAGS adds flags."""
+    found = _search(*(os.environ.get(name, "") for name in ("CC", "OPTDSL_CFLAGS", "PATH")))
+    if isinstance(found, str):
+        raise BuildError(found)
+    return found
+
+
+@cache
+def _search(chosen: str, extra: str, path: str) -> Toolchain | str:
+    """A toolchain that works, or why there is none."""
+    candidates = [shlex.split(chosen)] if chosen.strip() else [["cc"], ["gcc"], ["clang"]]
+    problem = f"the C compiler '{chosen}' was not found." if chosen.strip() else "no C compiler was found."
+    for name, *arguments in candidates:
+        if (program := shutil.which(name)) is None:
+            continue
+        try:
+            identity = f"{os.path.realpath(program)}\n{_run([program, *arguments, '--version'])}\n{_processor()}"
+        except BuildError as error:
+            problem = str(error)
+            continue
+        for tuning in _TUNINGS:
+            found = Toolchain((program, *arguments, *_REQUIRED, *tuning, *shlex.split(extra)), identity)
+            try:
+                found.build(_PROBE, {})
+            except BuildError as error:
+                problem = str(error)
+            else:
+                return found
+    return f"{problem} {_ADVICE}"
+
+
+@cache
+def _library(tools: Toolchain, source: str, defines: tuple[str, ...]) -> ctypes.CDLL:
+    command = [*tools.command, *defines]
+    key = hashlib.sha256("\0".join([tools.identity, *command, _headers(), source]).encode()).hexdigest()[:32]
+    try:
+        return library_cache.load(key, partial(_compile, command, source))
+    except OSError as error:
+        raise BuildError(f"a library built by {command[0]} could not be stored or loaded: {error}.") from error
+
+
+def _compile(command: Sequence[str], source: str, output: Path) -> None:
+    file = output.with_suffix(".c")
+    file.write_text(source, encoding="utf-8")
+    _run([*command, f"-I{_HEADERS}", file.name, "-o", output.name, "-lm"], output.parent)
+
+
+def _run(command: Sequence[str], folder: Path | None = None) -> str:
+    try:
+        result = subprocess.run(
+            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+        )
+    except OSError as error:
+        raise BuildError(f"{command[0]} could not be run: {error}.") from error
+    if result.returncode:
+        raise BuildError(f"{command[0]} failed with status {result.returncode}: {result.stderr.strip()[:2000]}")
+    return result.stdout
+
+
+@cache
+def _headers() -> str:
+    return "".join(header.read_text(encoding="utf-8") for header in sorted(_HEADERS.glob("*.h")))
+
+
+def _processor() -> str:
+    facts = [platform.machine()]
+    if sys.platform == "linux" and os.path.exists("/proc/cpuinfo"):
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+            kinds = ("model name", "flags", "Features", "CPU part", "isa")
+            facts += sorted({line for line in lines if line.startswith(kinds)})
+    elif sys.platform == "darwin":
+        facts.append(_run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]))
+    else:
+        facts += [platform.processor(), platform.node()]
+    return "".join(facts)
+
+
+@cache
+def parallel_entry() -> int | None:
+    """The address of `GOMP_parallel` in the OpenMP runtime that torch uses, if it has one."""
+    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        try:
+            return ctypes.cast(ctypes.CDLL(str(library)).GOMP_parallel, ctypes.c_void_p).value
+        except (OSError, AttributeError):
+            continue
+    return None

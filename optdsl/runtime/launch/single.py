@@ -1,0 +1,60 @@
+"""Runs the single-tensor back end: its eager, capturable and general forms."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.launch.storage import Storage, store_scalar
+from optdsl.runtime.launch.work import Batch, Launcher, Work
+from optdsl.runtime.rounding import Noise
+from optdsl.runtime.rule import GroupValues
+
+
+class SingleLauncher(Launcher):
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        self._storage = Storage(work)
+        # The general form works out of place, and selects on every condition that could be a tensor.
+        self._general = work.differentiable or None in work.flags
+        self._eager = not (self._general or work.capturable)
+        suffix = "_capturable" if work.capturable and not self._general else ""
+        module = work.rule.module("general" if self._general else "single")
+        self._update = getattr(module, f"update_{work.variant.name}{suffix}")
+
+    def run(self, batch: Batch) -> None:
+        for at, step in enumerate(batch.steps):
+            tensors = [slot and slot[at] for slot in batch.slots]
+            self.update_one(batch.values, step, tensors, self.work.streams[at])
+
+    def update_one(
+        self, values: GroupValues, step: Tensor, tensors: list[Any], stream: int, index: Tensor | None = None
+    ) -> None:
+        storage = self._storage
+        count = step.item() + 1 if self._eager else step.detach() + 1
+        views = [
+            tensor if tensor is None or at in storage.scalars else storage.view(at, tensor)
+            for at, tensor in enumerate(tensors)
+        ]
+        param, *states = self._update(values, count, *(self._argument(at, views) for at in range(len(views))))
+        noise = Noise(stream, count, index) if self.work.stochastic else None
+        storage.store(0, views[0], param, noise)
+        for at, value in enumerate(states, 2):
+            if views[at] is None:
+                continue
+            if at in storage.scalars:
+                store_scalar(views[at], value)
+            else:
+                storage.store(at, views[at], value, noise)
+        store_scalar(step, count)
+
+    def _argument(self, at: int, views: list[Any]) -> Any:
+        view = views[at]
+        if view is None:
+            # The general form may compute a side that reads a state which does not exist, and then drop it.
+            return torch.zeros_like(views[0], dtype=self.work.precision.work) if self._general else None
+        if at in self._storage.scalars:
+            return view.item() if self._eager else view.clone()
+        loaded = self._storage.load(view)
+        # Autograd keeps the old values, and one result may be another's old value, so the stores must spare them.
+        return loaded.clone() if self._general and loaded is view and at != 1 else loaded

@@ -1,0 +1,82 @@
+"""What the planner hands to a launcher."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.precision import Precision
+from optdsl.runtime.rule import GroupValues, Rule, Variant
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """What stays the same for a bucket from step to step. When any of it changes, the launcher is replaced.
+
+    A kernel's tensors are not empty, are dense, and lie in one order, which is row-major if the rule has
+    axes or rounds stochastically. Their scalar states and steps are float64, on their device.
+    """
+
+    rule: Rule
+    variant: Variant
+    device: torch.device
+    precision: Precision
+    flags: tuple[bool | None, ...]  # None for one that depends on a tensor that can't be read.
+    capturable: bool
+    differentiable: bool
+    stochastic: bool  # Whether something is stored as bfloat16, and rounded stochastically.
+    shapes: tuple[tuple[int, ...], ...]  # A complex tensor has a last axis of size 2 here.
+    streams: tuple[int, ...]  # Each parameter's stream of random bits.
+
+    @cached_property
+    def rounding_slots(self) -> dict[int, int]:
+        """For the position of each full-size tensor that is stored, the slot of its random bits."""
+        positions = [0, *(at for at, state in enumerate(self.variant.states, 2) if state.level == "element")]
+        return {position: slot for slot, position in enumerate(positions)}
+
+    def as_matrices(self, shape: tuple[int, ...]) -> tuple[int, int, int]:
+        """A shape as (batch, rows, columns). A rule without axes sees one long row."""
+        if not self.variant.has_axes or len(shape) < 2:
+            return 1, 1, math.prod(shape)
+        return math.prod(shape[:-2]), shape[-2], shape[-1]
+
+
+@dataclass(frozen=True)
+class Batch:
+    """A bucket's tensors and options in one step. A launcher keeps none of it: any of it may be replaced."""
+
+    values: GroupValues  # Its numbers may be 0-d float64 tensors on the device, but never for C.
+    steps: list[Tensor]
+    slots: list[list[Tensor] | None]  # Parameters, gradients, and each state, or None for one not in use.
+    skip: Tensor | None = None  # GradScaler's `found_inf`: where it is nonzero, nothing may change.
+    only_named_rows: bool = False
+
+
+class Launcher:
+    """Its constructor and `bind` may refuse, and write nothing. The function that `bind` returns updates."""
+
+    # Whether it obeys `Batch.skip` on the device. If not, that is read on the host.
+    can_skip: ClassVar[bool] = False
+
+    def __init__(self, work: Work) -> None:
+        self.work = work
+
+    def bind(self, batch: Batch) -> Callable[[], None]:
+        return lambda: self.run(batch)
+
+    def run(self, batch: Batch) -> None:
+        """Advances each step by one, and applies the rule."""
+        raise NotImplementedError
+
+
+class EmptyLauncher(Launcher):
+    """For tensors without elements."""
+
+    def run(self, batch: Batch) -> None:
+        torch._foreach_add_(batch.steps, 1.0)

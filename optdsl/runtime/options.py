@@ -1,0 +1,88 @@
+"""Reads a spec's options from a parameter group, and checks them."""
+
+from collections.abc import Callable, Iterable, Mapping
+from numbers import Real
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optdsl.runtime.rule import Field, Requirement, Rule
+
+# What becomes of an option that holds a tensor, given its name.
+TensorReader = Callable[[str, Tensor], Any]
+
+
+class OptionTypeError(TypeError, ValueError):
+    """torch raises either type for such a mistake, depending on the optimizer, so handlers of both work."""
+
+
+def on_host(name: str, value: Tensor) -> float:
+    return float(value.detach())
+
+
+def read_options(rule: Rule, group: Mapping[str, Any], read_tensor: TensorReader = on_host) -> dict[str, Any]:
+    options: dict[str, Any] = {"maximize": bool(group.get("maximize", False))}
+    for option in rule.options:
+        if option.name not in group:
+            raise ValueError(f"{rule.name} needs the option '{option.name}', which this parameter group lacks")
+        value = group[option.name]
+        if not option.is_tuple:
+            value = (value,)
+        elif not isinstance(value, tuple | list) or len(value) != len(option.fields):
+            names = ", ".join(field.name for field in option.fields)
+            raise OptionTypeError(f"{rule.name}: {option.name} must be a tuple ({names}), not {value!r}")
+        for field, member in zip(option.fields, value, strict=True):
+            plain = type(member) is float and field.kind == "float"
+            options[field.name] = member if plain else _converted(rule, field, member, read_tensor)
+    return options
+
+
+def _converted(rule: Rule, field: Field, value: Any, read_tensor: TensorReader) -> Any:
+    if value is None and field.optional:
+        return None
+    if field.kind == "choice":
+        if isinstance(value, str) and value in field.choices:
+            return value
+    elif field.kind == "bool":
+        if isinstance(value, Real | np.bool_) and value in (0, 1):
+            return bool(value)
+    elif isinstance(value, Tensor):
+        if field.kind == "float" and value.numel() == 1 and not value.is_complex():
+            return read_tensor(field.name, value)
+    elif isinstance(value, Real) and (field.kind == "float" or float(value).is_integer()):
+        return float(value)
+    found = f"a {value.dtype} tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
+    raise OptionTypeError(f"{rule.name}: {field.name} must be {_expected(field)}, not {found}")
+
+
+def _expected(field: Field) -> str:
+    kinds = {"float": "a number or a one-element tensor", "int": "a whole number", "bool": "True or False"}
+    expected = kinds.get(field.kind) or " or ".join(map(repr, field.choices))
+    return f"{expected}, or None" if field.optional else expected
+
+
+def check_requirements(rule: Rule, group: Mapping[str, Any], params: Iterable[Tensor] = ()) -> None:
+    """Raises a ValueError that names the option, the rule and the value."""
+    options = read_options(rule, group)
+    shapes = {param.ndim: tuple(param.shape) for param in params}
+    for requirement in rule.requirements:
+        if not requirement.on_rank and not requirement.holds(options):
+            raise _broken(rule, requirement, options)
+        for rank, shape in shapes.items() if requirement.on_rank else ():
+            if not requirement.holds({**options, "ndim": float(rank)}):
+                raise _broken(rule, requirement, options, f"a parameter has shape {shape}")
+
+
+def _broken(rule: Rule, requirement: Requirement, options: dict[str, Any], *more: str) -> ValueError:
+    tuples = {field.name: option.name for option in rule.options if option.is_tuple for field in option.fields}
+    facts = [
+        f"{name}{f' (in {tuples[name]})' if name in tuples else ''} is {options[name]!r}" for name in requirement.fields
+    ]
+    return ValueError(f"{rule.name} requires {requirement.text}, but {' and '.join([*facts, *more]) or 'it fails'}")
+
+
+def is_capturing() -> bool:
+    """Whether a CUDA graph is being captured on the current stream."""
+    return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()

@@ -1,0 +1,109 @@
+"""Turns the parameter groups into the updates of one step, reusing the last plan while it still fits."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime import routing
+from optdsl.runtime.assignment import Treatment, assign, label_of
+from optdsl.runtime.buckets import Bucket
+from optdsl.runtime.c.library import BuildError
+from optdsl.runtime.options import is_capturing
+from optdsl.runtime.rule import Rule, Variant
+from optdsl.runtime.settings import DEFAULTS
+from optdsl.runtime.state import StateStore
+
+Group = Mapping[str, Any]
+
+
+def with_positions(groups: Sequence[Group]) -> Iterator[tuple[Group, int]]:
+    """Each group, with the position of its first parameter among all of the optimizer's."""
+    position = 0
+    for group in groups:
+        yield group, position
+        position += len(group["params"])
+
+
+@dataclass
+class Step:
+    """A step that has passed every check. Nothing has been written yet."""
+
+    store: StateStore
+    staged: list[tuple[Tensor, Variant, dict[str, Tensor]]] = field(default_factory=list)
+    updates: list[Callable[[], None]] = field(default_factory=list)
+
+    def stage(self, group: Group, first_position: int, treatments: Mapping[Treatment, list[int]]) -> StateStore:
+        """Allocates and converts the state that these parameters need, into a store of its own."""
+        staging = StateStore({}, {})
+        for treatment, indices in treatments.items():
+            for index in indices:
+                param, label = group["params"][index], label_of(group, index, first_position)
+                old = staging.read(param) or self.store.read(param)
+                with torch.set_grad_enabled(treatment.settings.differentiable):
+                    new = treatment.state_layout(param, label).complete(old, treatment.states)
+                if is_capturing() and any(value is not old.get(name) for name, value in new.items()):
+                    raise RuntimeError(
+                        f"the state of {label} would be created inside a CUDA graph, and reset by every replay: "
+                        "call preinitialize(), or take a step, before capture"
+                    )
+                staging.write(param, treatment.variant, new)
+                self.staged.append((param, treatment.variant, new))
+        return staging
+
+    def run(self) -> None:
+        for param, variant, values in self.staged:
+            self.store.write(param, variant, values)
+        for update in self.updates:
+            update()
+
+
+class Planner:
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._plans: dict[int, tuple[object, list[Bucket]]] = {}
+
+    def prepare(
+        self,
+        groups: Sequence[Group],
+        grads: Sequence[Sequence[Tensor | None]],
+        store: StateStore,
+        grad_scale: Tensor | None = None,
+        skip: Tensor | None = None,
+    ) -> Step:
+        step = Step(store)
+        for number, (group, position) in enumerate(with_positions(groups)):
+            key = (
+                position,
+                routing.registered_count(),
+                list(map(group.get, DEFAULTS)),
+                list(map(id, group["params"])),
+                [grad is None for grad in grads[number]],
+            )
+            known, buckets = self._plans.get(number, (None, []))
+            source = store
+            updates = [each.bind(group, grads[number], source, grad_scale, skip) for each in buckets if key == known]
+            if key != known or None in updates:
+                treatments = assign(self._rule, group, grads[number], position, grad_scale)
+                buckets = [_bucket(*each, group, position, grad_scale) for each in treatments.items()]
+                source = step.stage(group, position, {bucket.treatment: bucket.indices for bucket in buckets})
+                updates = [each.bind(group, grads[number], source, grad_scale, skip) for each in buckets]
+                self._plans[number] = key, buckets
+            if is_capturing() and not all(bucket.treatment.capturable for bucket in buckets):
+                raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
+            step.updates += filter(None, updates)
+        return step
+
+
+def _bucket(treatment: Treatment, indices: list[int], group: Group, position: int, grad_scale: Tensor | None) -> Bucket:
+    try:
+        return Bucket(treatment, indices, group["params"], position)
+    except BuildError as error:
+        if treatment.settings.backend != "auto":
+            raise
+        fallback = replace(treatment, route=routing.without_c(error)).under(group, grad_scale)
+        return Bucket(fallback, indices, group["params"], position)

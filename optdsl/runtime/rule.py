@@ -1,0 +1,127 @@
+"""How a generated folder describes its optimizer to the runtime."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from optdsl.interface import INTERFACE
+
+# Each option by name, with tuple options taken apart, and the given names that are the same for a group.
+Options = Mapping[str, Any]
+# A variant's named tuple of what depends on options alone: its flags, and then its numbers.
+GroupValues = tuple[Any, ...]
+
+
+def check_interface(interface: int, file: str) -> None:
+    """A generated package calls this before it imports anything else."""
+    if interface != INTERFACE:
+        folder = Path(file).parent
+        raise ImportError(
+            f"{folder} was generated for optdsl's runtime interface {interface}, and this optdsl has interface "
+            f"{INTERFACE}. Rebuild it: optdsl build {folder / 'spec' / folder.name}.opt -o {folder.parent}"
+        )
+
+
+def read_beside(file: str, name: str) -> str:
+    return Path(file).with_name(name).read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Field:
+    """An option that holds one value, or a member of a tuple option."""
+
+    name: str
+    kind: Literal["float", "int", "bool", "choice"]
+    optional: bool = False
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    fields: tuple[Field, ...]
+    is_tuple: bool = False
+
+
+@dataclass(frozen=True)
+class Requirement:
+    holds: Callable[[Options], Any]
+    text: str
+    fields: tuple[str, ...]
+    on_rank: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    """A number for logging. Its function finds `step` and the scalar states among its options."""
+
+    name: str
+    value: Callable[[Options], Any]
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    level: Literal["tensor", "matrix", "row", "column", "element"]
+    # What it is allocated with.
+    fill: float = 0.0
+    # Whether its first update replaces that, and with which group value, if it is one.
+    starts_late: bool = False
+    first: str | None = None
+    # Whether the rule reads its old value, and whether it asks if the state is new.
+    is_read: bool = True
+    asked_if_new: bool = False
+    squeezed: bool = False
+    # It is created once these flags have these values. They depend on `guard_fields`.
+    guard: tuple[tuple[str, bool], ...] = ()
+    guard_fields: tuple[str, ...] = ()
+    # For a hidden scalar that holds 1 until a guarded state is first used: the name of that state.
+    marks: str | None = None
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The update for some ranks. Every back end takes the parameter, the gradient, and then `states`."""
+
+    name: str
+    ranks: tuple[int, ...]
+    and_above: bool
+    states: tuple[State, ...]
+    group_values: Callable[[Options], GroupValues]
+    flags: tuple[str, ...]
+    # For each optional option: whether the update would do arithmetic on its None.
+    none_misuses: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)
+    # Present if the spec accepts sparse gradients: whether the rows that one doesn't name stay as they are.
+    only_named_rows_change: Callable[[Options], Any] | None = None
+    is_elementwise: bool = False
+    has_axes: bool = False
+    reads_ndim: bool = False
+    shape_axes: tuple[int, ...] = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    package: str
+    # Read when the package is imported, so that a rebuild can't pair this description with other kernels.
+    c_source: str = field(repr=False)
+    options: tuple[Option, ...]
+    requirements: tuple[Requirement, ...]
+    variants: tuple[Variant, ...]
+    pinned: Mapping[str, Any] = field(default_factory=dict)
+    reports: tuple[Report, ...] = ()
+
+    def variant_for(self, rank: int) -> Variant | None:
+        for variant in self.variants:
+            if rank in variant.ranks or (variant.and_above and rank > variant.ranks[-1]):
+                return variant
+        return None
+
+    def module(self, name: str) -> ModuleType:
+        """A back end's module. Each is imported on first use, so that Triton is needed only to run it."""
+        return importlib.import_module(f"{self.package}.{name}")

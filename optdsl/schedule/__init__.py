@@ -1,0 +1,30 @@
+"""Splits a lowered variant into the loops that every kernel runs, and the buffers between them."""
+
+from dataclasses import replace
+
+from optdsl.ir import Level, Load, Variant, needed, static_part
+from optdsl.schedule.loops import Fetch, Fold, Keep, Loop, Phase, Schedule, Statement
+from optdsl.schedule.phases import split_into_phases
+from optdsl.schedule.place import is_flag, keep_for, place
+
+__all__ = ["Fetch", "Fold", "Keep", "Loop", "Phase", "Schedule", "Statement", "is_flag", "schedule"]
+
+
+def schedule(variant: Variant) -> Schedule:
+    # Kernels compute both sides of a condition on the step or on data, and the host computes group values.
+    body = [
+        replace(statement, guard=static_part(statement.guard))
+        for statement in variant.body
+        if statement.var.level is not Level.GROUP
+    ]
+    unchanged = {(each.value.slot, each.var) for each in body if isinstance(each.value, Load)}
+    stores = [store for store in variant.stores if (store.slot, store.var) not in unchanged]
+    body = list(needed(body, (store.var for store in stores)))
+    guards = {statement.var: statement.guard for statement in body}
+
+    loops = place(body, stores, guards)
+    if not loops or (loops[0].level, loops[0].round) != (Level.TENSOR, 0):
+        loops.insert(0, Loop(Level.TENSOR, 0, ()))
+    has_axes = any(each.var.level in (Level.MATRIX, Level.ROW, Level.COLUMN) for each in body)
+    phases = split_into_phases(body, stores, guards) if has_axes else []
+    return Schedule(tuple(keep_for(loop, loops) for loop in loops), tuple(phases))

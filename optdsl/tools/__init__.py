@@ -1,0 +1,1 @@
+"""The commands of `optdsl`, one module each."""

@@ -1,0 +1,87 @@
+"""Every bundled spec, with its class and some option values, all found from the files in specs/."""
+
+import importlib
+import itertools
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import torch
+
+import optdsl
+from optdsl.frontend import analyse, read_source, source_from_text
+from optdsl.ir import Program
+
+ROOT = Path(__file__).resolve().parents[2]
+BACKENDS = ("single", "foreach", "c", "triton")
+# Triton's interpreter is slow, so what is not about kernels leaves it out.
+QUICK_BACKENDS = ("single", "foreach", "c")
+
+
+@dataclass(frozen=True, eq=False)
+class Spec:
+    stem: str
+    program: Program
+
+    def __repr__(self):
+        return self.stem
+
+    @cached_property
+    def cls(self):
+        return getattr(importlib.import_module(f"optdsl_generated.{self.stem}"), self.program.name)
+
+    @property
+    def is_elementwise(self):
+        return all(variant.is_elementwise for variant in self.cls.rule.variants)
+
+    def accepts(self, options, shape=(2, 2)):
+        try:
+            self.cls([torch.zeros(shape)], **options)
+        except ValueError:
+            return False
+        return True
+
+    def shapes(self, shapes):
+        """Those of `shapes` that the spec has a rule for."""
+        return [shape for shape in shapes if self.accepts({}, shape)]
+
+    @cached_property
+    def busy_options(self):
+        """Options that switch on as much of the rule as its requirements allow, with a large `lr`."""
+        changes = [change for option in self.program.options if (change := _switched(option))]
+        options = {}
+        for size in (1, 2, 1):
+            for group in itertools.combinations(changes, size):
+                wider = options | {name: value for change in group for name, value in change.items()}
+                options = wider if self.accepts(wider) else options
+        return options
+
+    @cached_property
+    def with_lr(self):
+        """The fewest options under which `lr` is a number."""
+        flags = [change for option in self.program.options if (change := _switched(option))]
+        return next(options for change in ({}, *flags) if self.accepts(options := {**change, "lr": 0.05}))
+
+
+def _switched(option):
+    field = option.fields[0]
+    if option.pinned or option.is_tuple:
+        return None
+    if field.kind == "bool":
+        return {option.name: not option.default}
+    if field.kind == "choice":
+        return {option.name: next(each for each in reversed(field.choices) if each != option.default)}
+    if option.name == "lr":
+        return {"lr": 0.05}
+    return {option.name: 0.3} if field.kind == "float" and not option.default else None
+
+
+def spec_from_text(text):
+    spec = Spec("loaded", analyse(source_from_text(text, "<spec>")).program)
+    spec.__dict__["cls"] = optdsl.loads(text)
+    return spec
+
+
+_PROGRAMS = {path.stem: analyse(read_source(path)).program for path in sorted((ROOT / "specs").glob("*.opt"))}
+SPECS = [Spec(stem, program) for stem, program in _PROGRAMS.items() if program is not None]
+BY_STEM = {spec.stem: spec for spec in SPECS}
