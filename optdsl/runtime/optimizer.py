@@ -3,23 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optdsl.runtime import checkpoint
+from optdsl.runtime import checkpoint, compiled
 from optdsl.runtime.assignment import assign
 from optdsl.runtime.options import check_requirements, is_capturing, read_options
 from optdsl.runtime.plan import Assignment, Plan
-from optdsl.runtime.planner import Planner, Step, with_positions
+from optdsl.runtime.planner import Group, Planner, Step, with_positions
 from optdsl.runtime.rule import Rule
 from optdsl.runtime.settings import CHOICE_DEFAULTS, Settings
 from optdsl.runtime.state import StateStore
 
 Loss = TypeVar("Loss")
 Grads = Sequence[Sequence[Tensor | None]]
+
+_GRAD = attrgetter("grad")
 
 
 class GeneratedOptimizer(torch.optim.Optimizer):
@@ -34,6 +37,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         self._markers: dict[Tensor, dict[str, Tensor]] = {}
         self._asked_for_template = False
         self._planner = Planner(self.rule)
+        self._handle = compiled.register(self)
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -45,6 +49,8 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._planner = Planner(self.rule)
+        if "_handle" not in self.__dict__:
+            self._handle = compiled.register(self)
 
     @property
     def _store(self) -> StateStore:
@@ -82,27 +88,35 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        self._update([[param.grad for param in group["params"]] for group in self.param_groups])
+        groups = self.param_groups
+        if not torch.compiler.is_compiling():
+            self._update(groups)
+        elif any(group.get("differentiable") for group in groups):
+            torch.compiler.disable(self._update)(groups)
+        else:
+            compiled.trace_step(groups, [option.name for option in self.rule.options], self._handle)
         return loss
 
-    def _update(self, grads: Grads) -> None:
-        if self._is_request_for_state(grads):
+    def _update(self, groups: Sequence[Group], grads: Grads | None = None) -> None:
+        if grads is None:
+            grads = [list(map(_GRAD, group["params"])) for group in groups]
+        if self._is_request_for_state(groups, grads):
             self._allocate(grads)
             self._asked_for_template = True
             return
         # GradScaler sets these two around its call.
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
         skip = found_inf if isinstance(found_inf, Tensor) else None
-        step = self._planner.prepare(self.param_groups, grads, self._store, grad_scale, skip)
+        step = self._planner.prepare(groups, grads, self._store, grad_scale, skip)
         if step.staged and skip is not None and skip.is_cpu and skip.item():
             return
         step.run()
 
-    def _is_request_for_state(self, grads: Grads) -> bool:
+    def _is_request_for_state(self, groups: Sequence[Group], grads: Grads) -> bool:
         """torch's distributed checkpoints ask for state by a step with no state, `lr` 0 and zero gradients."""
         if any(self.state.values()) or is_capturing():
             return False
-        rates = [group.get("lr") for group in self.param_groups]
+        rates = [group.get("lr") for group in groups]
         present = [grad for each in grads for grad in each if grad is not None]
         if any(isinstance(each, Tensor) and each.is_meta for each in (*rates, *present)):
             return False

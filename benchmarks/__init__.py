@@ -1,0 +1,1 @@
+"""Benchmarks. Each times optdsl beside its peers in one run."""

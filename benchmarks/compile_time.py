@@ -1,0 +1,72 @@
+"""Cold `torch.compile` time of a step on 100 Linear(10, 10) layers, beside torch's foreach path.
+
+python -m benchmarks.compile_time [OPTIMIZER ...]
+"""
+
+import argparse
+import os
+import subprocess
+import sys
+import tempfile
+import time
+
+OPTIMIZERS = ("Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "RMSprop", "Rprop", "Adafactor")
+DTYPES = ("float32", "complex64")
+
+
+def first_compiled_step(library: str, name: str, dtype: str, layers: int) -> float:
+    import torch
+
+    import optdsl.optim
+
+    model = torch.nn.Sequential(*(torch.nn.Linear(10, 10, dtype=getattr(torch, dtype)) for _ in range(layers)))
+    for param in model.parameters():
+        param.grad = torch.randn_like(param)
+    if library == "torch":
+        optimizer = getattr(torch.optim, name)(model.parameters(), foreach=True)
+    else:
+        optimizer = getattr(optdsl.optim, name)(model.parameters())
+    start = time.perf_counter()
+    # torch's own step breaks the graph, so only ours can be held to one.
+    torch.compile(optimizer.step, fullgraph=library == "optdsl")()
+    return time.perf_counter() - start
+
+
+def in_fresh_process(library: str, name: str, dtype: str, layers: int, limit: float) -> float | None:
+    """Seconds, with every cache empty, or None if the process is still running after `limit`."""
+    with tempfile.TemporaryDirectory() as cache:
+        environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "OPTDSL_CACHE_DIR": cache, "TMPDIR": cache}
+        command = [sys.executable, "-m", __spec__.name, name, "--dtype", dtype, f"--layers={layers}", "--one", library]
+        try:
+            return float(subprocess.check_output(command, env=environment, text=True, timeout=limit).split()[-1])
+        except subprocess.TimeoutExpired:
+            return None
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("optimizers", nargs="*", default=OPTIMIZERS, metavar="OPTIMIZER")
+    parser.add_argument("--dtype", choices=DTYPES, help="only this dtype")
+    parser.add_argument("--layers", type=int, default=100)
+    parser.add_argument("--limit", type=float, default=900, help="seconds after which a process is stopped")
+    parser.add_argument("--one", choices=("torch", "optdsl"), help="time one case in this process")
+    arguments = parser.parse_args()
+    if arguments.one:
+        print(first_compiled_step(arguments.one, arguments.optimizers[0], arguments.dtype, arguments.layers))
+        return
+    print("| Optimizer | dtype | torch foreach | optdsl | Ratio |\n|---|---|---|---|---|")
+    for name in arguments.optimizers:
+        for dtype in [arguments.dtype] if arguments.dtype else DTYPES:
+            # Neither library's Adafactor takes complex parameters.
+            if (name, dtype) != ("Adafactor", "complex64"):
+                theirs, ours = (
+                    in_fresh_process(library, name, dtype, arguments.layers, arguments.limit)
+                    for library in ("torch", "optdsl")
+                )
+                cells = [f"{each:.1f} s" if each else f"stopped at {arguments.limit:.0f} s" for each in (theirs, ours)]
+                ratio = f"{theirs / ours:.1f}×" if theirs and ours else ""
+                print(f"| {name} | {dtype} | {' | '.join(cells)} | {ratio} |", flush=True)
+
+
+if __name__ == "__main__":
+    main()

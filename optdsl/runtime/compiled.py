@@ -1,0 +1,110 @@
+"""The step under `torch.compile`: one opaque operator, which runs the eager step.
+
+The kernels are already fused, so tracing them would gain nothing and cost time for every tensor. The graph sees the
+parameters, the gradients and the float options, which is what orders the step among the work around it. The state
+stays behind a handle.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import weakref
+from collections.abc import Iterator, Sequence
+from typing import TYPE_CHECKING, Any
+
+import torch
+from torch import Tensor
+
+if TYPE_CHECKING:
+    from optdsl.runtime.optimizer import GeneratedOptimizer
+
+_optimizers: weakref.WeakValueDictionary[int, GeneratedOptimizer] = weakref.WeakValueDictionary()
+_handles = itertools.count()
+
+_library = torch.library.Library("optdsl", "DEF")
+_library.define(
+    "step(Tensor(a!)[] params, Tensor[] grads, int[] positions, Tensor[] tensors, float[] numbers, str kinds, "
+    "SymInt handle) -> ()",
+    # It keeps state that the graph can't see, so the graph's own capture must leave it out.
+    tags=(torch.Tag.cudagraph_unsafe,),
+)
+
+
+def register(optimizer: GeneratedOptimizer) -> int:
+    handle = next(_handles)
+    _optimizers[handle] = optimizer
+    return handle
+
+
+def trace_step(groups: Sequence[dict[str, Any]], option_names: Sequence[str], handle: int) -> None:
+    """Dynamo traces this, so it does as little as it can for each parameter."""
+    params, grads, positions = [], [], []
+    position = 0
+    for group in groups:
+        for param in group["params"]:
+            grad = param.grad
+            if grad is not None:
+                params.append(param)
+                grads.append(grad)
+                positions.append(position)
+            position += 1
+    # The traced code may have changed an option, and such a change reaches the group only after the graph has run.
+    values = [value for group in groups for name in option_names for value in _members(group[name])]
+    tensors = [value for value in values if isinstance(value, Tensor)]
+    numbers = [value for value in values if isinstance(value, float)]
+    kinds = "".join(
+        ["t" if isinstance(value, Tensor) else "n" if isinstance(value, float) else "-" for value in values]
+    )
+    if params:
+        with torch.no_grad():
+            torch.ops.optdsl.step(params, grads, positions, tensors, numbers, kinds, handle)
+
+
+def _members(option: Any) -> Sequence[Any]:
+    return option if isinstance(option, (tuple, list)) else (option,)
+
+
+@torch.library.register_fake("optdsl::step", lib=_library)
+def _trace(*arguments: Any) -> None:
+    return None
+
+
+@torch.library.impl(_library, "step", "CompositeExplicitAutograd")
+def _run(
+    params: list[Tensor],
+    grads: list[Tensor],
+    positions: list[int],
+    tensors: list[Tensor],
+    numbers: list[float],
+    kinds: str,
+    handle: int,
+) -> None:
+    optimizer = _optimizers[handle]
+    traced = {"t": iter(tensors), "n": iter(numbers)}
+    sources = (traced.get(kind) for kind in kinds)
+    groups = []
+    for live in optimizer.param_groups:
+        group = dict(live)
+        for option in optimizer.rule.options:
+            members = [next(source) if (source := next(sources)) else value for value in _members(live[option.name])]
+            group[option.name] = tuple(members) if option.is_tuple else members[0]
+        groups.append(group)
+
+    own = [param for group in groups for param in group["params"]]
+    flat = map(dict(zip(positions, grads, strict=True)).get, itertools.count())
+    with _standing_in([own[position] for position in positions], params):
+        optimizer._update(groups, [list(itertools.islice(flat, len(group["params"]))) for group in groups])
+
+
+@contextlib.contextmanager
+def _standing_in(own: list[Tensor], given: list[Tensor]) -> Iterator[None]:
+    """The graph may hand over a copy of a parameter, while it still needs the old value. State is keyed by `own`."""
+    swapped = [(param, param.data, copy) for param, copy in zip(own, given, strict=True) if param is not copy]
+    try:
+        for param, _, copy in swapped:
+            param.data = copy
+        yield
+    finally:
+        for param, data, _ in swapped:
+            param.data = data

@@ -1,0 +1,64 @@
+"""Times steps against each other, and measures the memory that one needs."""
+
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.profiler import ProfilerActivity, profile
+
+Step = Callable[[], object]
+
+FLOOR_BYTES_PER_FLOAT32 = 12
+_FEWEST_ROUNDS = 5
+# Short steps repeat within a turn, so that each runs with the cache as it leaves it.
+_TURN_SECONDS = 0.03
+
+
+def floor_step(params: Sequence[Tensor]) -> Step:
+    """The least that any optimizer does: it reads the parameter and the gradient, and writes the parameter."""
+    values = [param.detach() for param in params]
+    grads = [param.grad for param in params if param.grad is not None]
+    return lambda: torch._foreach_add_(values, grads, alpha=-1e-6)
+
+
+def time_steps(steps: Mapping[str, Step], device: torch.device | str, seconds: float) -> dict[str, float]:
+    """The median seconds of each step, after two to warm up, over about `seconds` in all.
+
+    The steps take turns, so that a change in the machine's speed touches them all alike.
+    """
+    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
+
+    def once(step: Step) -> float:
+        start = time.perf_counter()
+        step()
+        wait()
+        return time.perf_counter() - start
+
+    repeats = {name: max(1, int(_TURN_SECONDS / min(once(step), once(step)))) for name, step in steps.items()}
+    times: dict[str, list[float]] = {name: [] for name in steps}
+    end, rounds = time.perf_counter() + seconds, 0
+    while rounds < _FEWEST_ROUNDS or time.perf_counter() < end:
+        for name, step in steps.items():
+            times[name] += [once(step) for _ in range(repeats[name])]
+        rounds += 1
+    return {name: statistics.median(each) for name, each in times.items()}
+
+
+def peak_bytes(work: Step, device: torch.device | str) -> int:
+    """The most that torch's allocator holds during `work`, beyond what it held before."""
+    if torch.device(device).type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+        before = torch.cuda.memory_allocated(device)
+        work()
+        return torch.cuda.max_memory_allocated(device) - before
+    with profile(activities=[ProfilerActivity.CPU], profile_memory=True) as recording:
+        work()
+    assert recording.profiler is not None
+    events = [event for event in recording.profiler.kineto_results.events() if event.name() == "[memory]"]
+    held = peak = 0
+    for event in sorted(events, key=lambda event: event.start_ns()):
+        held += event.nbytes()
+        peak = max(peak, held)
+    return peak
