@@ -45,9 +45,7 @@ def read_source(path: str | os.PathLike[str]) -> Source:
         raise _too_large(name)
     encoding = next((encoding for mark, encoding in _MARKS.items() if data.startswith(mark)), "UTF-8")
     if encoding == "UTF-8" and b"\0" in data:
-        raise error(
-            whole_file(name), "this file is not text, or is UTF-16 with no byte order mark", _SAVE_AS_UTF8
-        )
+        raise error(whole_file(name), "this file is not text, or is UTF-16 with no byte order mark", _SAVE_AS_UTF8)
     try:
         return source_from_text(data.decode(encoding), name)
     except UnicodeDecodeError as failure:

@@ -115,9 +115,7 @@ def evaluate(
 ) -> float | bool:
     """The value of a requirement for a rank, or of a report for a parameter's state."""
     slots = state or {}
-    machine = _Machine(
-        _settings(program, options), {"step": slots.get("step", 0), "ndim": rank}, slots, (), ()
-    )
+    machine = _Machine(_settings(program, options), {"step": slots.get("step", 0), "ndim": rank}, slots, (), ())
     with np.errstate(all="ignore"):
         machine.run(formula.body)
         result = machine.value(formula.result)

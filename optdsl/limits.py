@@ -8,7 +8,7 @@ NESTING = 64
 
 # Statements of one variant, and syntax nodes visited in all, once functions are inlined.
 STATEMENTS = 2_000
-WORK = 200_000
+WORK = 100_000
 
 # The largest number that `param.ndim` may be compared with. The update is checked once for each rank.
 RANK = 16

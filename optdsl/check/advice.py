@@ -32,9 +32,7 @@ _NAMES = {
 _FUNCTIONS = {
     **dict.fromkeys(("pow", "square"), "write a power with '**'"),
     **dict.fromkeys(("add", "sub", "mul", "div", "addcmul", "addcdiv"), "write it with + - * /"),
-    **dict.fromkeys(
-        ("float", "clone", "detach", "item", "to", "tensor"), "a value needs no conversion or copy"
-    ),
+    **dict.fromkeys(("float", "clone", "detach", "item", "to", "tensor"), "a value needs no conversion or copy"),
     **dict.fromkeys(("clip", "clamp_min", "clamp_max"), "write clamp(x, low, high)"),
     **dict.fromkeys(("dim", "len"), "the parameter's rank is param.ndim"),
     "maximum": "write max(a, b)",
@@ -53,9 +51,7 @@ _KEYWORDS = {"dim": "write 'axis'", "keepdim": "a reduced axis is always kept", 
 
 
 def for_unknown_name(name: str, visible: Iterable[str]) -> Explanation:
-    advice = (
-        f"it is a function: write {BUILTINS[name].spelled(name)}" if name in BUILTINS else _NAMES.get(name)
-    )
+    advice = f"it is a function: write {BUILTINS[name].spelled(name)}" if name in BUILTINS else _NAMES.get(name)
     return f"unknown name '{name}'", advice or did_you_mean(name, visible)
 
 
@@ -96,7 +92,7 @@ def for_attribute(attribute: tree.Attribute) -> Explanation:
     if (owner, name) == ("param", "shape"):
         return "'param.shape' needs an axis", "write param.shape[i]"
     if name in ("ndim", "numel", "shape"):
-        return f"only 'param' has '{name}'", f"write param.{name}"
+        return f"only 'param' has '{name}'", f"write param.{name}" + "[i]" * (name == "shape")
     advice = {"grad": "write grad", "data": "leave out '.data'"}.get(name)
     return f"a value has no '{name}'", advice or "there are only param.ndim, param.numel and param.shape[i]"
 
@@ -117,8 +113,10 @@ def for_unused_value(value: tree.Expression) -> Explanation:
             )
         case tree.Comparison(operators=("==",)):
             return "this comparison is not used", "to assign, write '='"
-        case tree.Unary(operator="+" | "-"):
-            return "this value is not used", "to go on from the line above, put the expression in brackets"
+    while isinstance(value, tree.Binary):
+        value = value.left
+    if isinstance(value, tree.Unary) and value.operator != "not":
+        return "this value is not used", "to go on from the line above, put the expression in brackets"
     return "this value is not used", "assign it: 'name = value'"
 
 

@@ -70,9 +70,7 @@ class Builder:
         """`under` adds tests to the guard in force."""
         self._count += 1
         if self._count > limits.STATEMENTS and span:
-            message = (
-                f"this spec has more than {limits.STATEMENTS:,} statements once its functions are inlined"
-            )
+            message = f"this spec has more than {limits.STATEMENTS:,} statements once its functions are inlined"
             self._log.stop(span, message)
         var = Var(name, self._versions[name], value.level, value.type)
         self._versions[name] += 1
@@ -122,8 +120,7 @@ class Builder:
             if test.level is Level.GROUP:
                 self.side.conditions[test] = condition
         then, otherwise = (
-            Side((*self.side.guard, Test(condition, holds)), dict(self.side.conditions))
-            for holds in (True, False)
+            Side((*self.side.guard, Test(condition, holds)), dict(self.side.conditions)) for holds in (True, False)
         )
         return Branch(condition, then, otherwise, span, is_fresh)
 

@@ -2,10 +2,11 @@
 
 from functools import partial, reduce
 
+from optdsl.check.context import FIRST_VALUE, STATE_SHAPE
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.vocabulary import BUILTINS
 from optdsl.diagnostics import error
-from optdsl.ir import REDUCTIONS, Const, Expr, IsNew, Op, Reduce, op
+from optdsl.ir import REDUCTIONS, Broadcast, Const, Expr, IsNew, Level, Op, Reduce, join, op
 from optdsl.syntax import tree
 
 Arguments = dict[str, tree.Expression]
@@ -24,14 +25,28 @@ def call_builtin(
         case "is_new":
             return _is_new(elaborator, call, arguments["state"])
         case "zeros" | "full":
-            advice = "elsewhere write a plain number, which fits any shape"
-            raise error(call.span, f"'{builtin}' can only be the whole first value of a state", advice)
+            value, level = filled(elaborator, arguments, None)
+            if value.level is level:
+                return value
+            return elaborator.builder.assign(name or builtin, Broadcast(value, level), call.span)
         case "squeeze":
             advice = "write 'state name = squeeze(zeros(mean(param, axis=-1)))'"
             raise error(call.span, "'squeeze' can only enclose the first value of a state", advice)
         case _ if builtin in REDUCTIONS:
             return _reduction(elaborator, call, builtin, arguments)
     return Op(builtin, tuple(elaborator.real(arguments[name]) for name in BUILTINS[builtin].required))
+
+
+def filled(elaborator: ExpressionElaborator, arguments: Arguments, name: str | None) -> tuple[Expr, Level]:
+    """The value and the level of `zeros(x)` or `full(x, value)`. Nothing of `x` is computed."""
+    value = elaborator.real(arguments["value"], name) if "value" in arguments else Const(0.0)
+    place = STATE_SHAPE if elaborator.place is FIRST_VALUE else elaborator.place
+    with elaborator.reading_as(place), elaborator.builder.inside(elaborator.builder.aside()):
+        level = elaborator.expr(arguments["x"]).level
+    if not join(level, Level.TENSOR).covers(value.level):
+        message = f"this has one value per {value.level}, but the shape to fill has one per {level}"
+        raise error(arguments["value"].span, message, "reduce it, or fill the shape of param")
+    return value, join(level, value.level)
 
 
 def _clamp(elaborator: ExpressionElaborator, call: tree.Call, arguments: Arguments) -> Expr:
@@ -63,9 +78,7 @@ def _reduction(elaborator: ExpressionElaborator, call: tree.Call, name: str, arg
     condition = elaborator.frame.branch_level
     if not level.covers(condition):
         message = f"this gives one value per {level}, but is under a condition that varies per {condition}"
-        raise error(
-            call.span, message, "reduce before the 'if'; to count some elements, reduce where(c, x, 0)"
-        )
+        raise error(call.span, message, "reduce before the 'if'; to count some elements, reduce where(c, x, 0)")
     return Reduce(name, operand, axis)
 
 

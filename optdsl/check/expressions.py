@@ -27,6 +27,7 @@ class ExpressionElaborator(ABC):
     def __init__(self, context: Context, rank: int | None, place: Place) -> None:
         self.context = context
         self.rank = rank
+        self.depends_on_rank = False
         self.place = place
         self.builder = Builder(context.fields.values(), context.log)
         self.frame = Frame(dict(context.option_scope))
@@ -75,9 +76,7 @@ class ExpressionElaborator(ABC):
         """An expression's truth, as Python's `if` sees it."""
         if isinstance(node, tree.Binary) and node.operator in ("and", "or"):
             with self.nested(node.span):
-                return self._connect(
-                    node.operator, self.test(node.left), partial(self.test, node.right), node.span
-                )
+                return self._connect(node.operator, self.test(node.left), partial(self.test, node.right), node.span)
         return self._truth(self.value(node), node.span)
 
     def conditional(
@@ -89,7 +88,7 @@ class ExpressionElaborator(ABC):
     @contextmanager
     def nested(self, span: Span) -> Iterator[None]:
         self.context.spend(span)
-        if self._depth > 2 * limits.NESTING:
+        if self._depth > limits.NESTING:
             self.context.log.stop(span, "this is nested too deep once its functions are inlined")
         self._depth += 1
         try:
@@ -97,11 +96,20 @@ class ExpressionElaborator(ABC):
         finally:
             self._depth -= 1
 
+    @contextmanager
+    def reading_as(self, place: Place) -> Iterator[None]:
+        outer, self.place = self.place, place
+        try:
+            yield
+        finally:
+            self.place = outer
+
     def allow(self, what: str, span: Span, spelled: str | None = None) -> None:
         if what not in self.place.reads:
             raise error(span, f"{self.place.what} can't read {spelled or repr(what)}", self.place.advice)
 
     def need_axis(self, axis: int, what: str, span: Span) -> None:
+        self.depends_on_rank = True
         least = axis + 1 if axis >= 0 else -axis
         if self.rank is None:
             raise error(span, f"{self.place.what} can't use an axis", self.place.advice)
@@ -177,9 +185,7 @@ class ExpressionElaborator(ABC):
             if value.field and value.field.optional and "" not in value.field.choices:
                 return op("not", OptionIs(value.field.name, None))
         expr = values.computable(value, span)
-        truth = (
-            self.builder.known(expr) if expr.type is Type.BOOL else self._order("!=", expr, Const(0.0), span)
-        )
+        truth = self.builder.known(expr) if expr.type is Type.BOOL else self._order("!=", expr, Const(0.0), span)
         if isinstance(expr, OptionValue) and self.context.fields[expr.name].optional:
             return op("and", op("not", OptionIs(expr.name, None)), truth)
         return truth
@@ -256,9 +262,7 @@ class ExpressionElaborator(ABC):
             right = self.value(right_node)
             if right_node is not node.operands[-1] and not isinstance(right, Symbol):
                 right = self._shared("middle", right, right_node.span)
-            result = values.connect(
-                "and", result, self._compare(operator, left_node, left, right_node, right)
-            )
+            result = values.connect("and", result, self._compare(operator, left_node, left, right_node, right))
             left = right
         return result
 
@@ -282,9 +286,7 @@ class ExpressionElaborator(ABC):
     ) -> Expr:
         is_identity = operator in ("is", "is not")
         if is_identity and Symbol(None) not in (left, right):
-            raise error(
-                right_node.span, f"'{operator}' only tests for None", "to compare, write '==' or '!='"
-            )
+            raise error(right_node.span, f"'{operator}' only tests for None", "to compare, write '==' or '!='")
         if is_identity or operator in ("==", "!="):
             if isinstance(left, Symbol) and not left.field:
                 left_node, left, right_node, right = right_node, right, left_node, left
@@ -302,9 +304,7 @@ class ExpressionElaborator(ABC):
             return
         field = self.context.fields.get(node.text) if isinstance(node, tree.Name) else None
         if field is None or value is not self.context.option_scope[field.name]:
-            raise error(
-                node.span, "only an option can be None", "test the option itself, before any assignment"
-            )
+            raise error(node.span, "only an option can be None", "test the option itself, before any assignment")
         if not field.optional:
             raise error(node.span, f"'{field.name}' is never None", "add '| None' to its type")
 
@@ -322,6 +322,7 @@ class ExpressionElaborator(ABC):
         return Op(name, (values.real(left), values.real(right)))
 
     def _note_rank(self, bound: float, span: Span) -> None:
+        self.depends_on_rank = True
         if bound > limits.RANK:
             raise error(span, f"param.ndim can't be compared with more than {limits.RANK}")
         self.context.top_rank = max(self.context.top_rank, math.floor(bound) + 1)

@@ -26,23 +26,22 @@ from optdsl.ir import (
 from optdsl.syntax import tree
 
 
-def requirements_of(context: Context) -> tuple[Requirement, ...]:
-    requirements = []
+def requirements_of(context: Context) -> dict[Rule, Requirement]:
+    """Leaves out the rules that always hold, as those on a pinned option do."""
+    requirements = {}
     for rule in context.outline.rules:
         with context.log.catching():
             requirement = _requirement(context, rule)
             if requirement.holds.result != Const(True):
-                requirements.append(requirement)
-    return tuple(requirements)
+                requirements[rule] = requirement
+    return requirements
 
 
-def rules_out(context: Context, rank: int) -> bool:
-    """Whether a requirement refuses this rank whatever the options are."""
-    results = []
-    for rule in context.outline.rules:
-        with context.log.catching():
-            results.append(Elaborator(context, rank, REQUIREMENT).test(rule.test))
-    return Const(False) in results
+def rules_out(context: Context, rule: Rule, rank: int) -> bool:
+    """Whether a rule refuses this rank whatever the options are."""
+    with context.log.catching():
+        return Elaborator(context, rank, REQUIREMENT).test(rule.test) == Const(False)
+    return False
 
 
 def reports_of(context: Context, variants: Sequence[Variant]) -> tuple[Report, ...]:

@@ -96,9 +96,7 @@ class _Loader:
             message = f"two different files are called {file}"
             raise error(name.span, message, f"rename {known.source.path} or {source.path}")
         if name.text in self._loading:
-            advice = (
-                "rename this file" if source.text == importer.text else "move what is shared to a third file"
-            )
+            advice = "rename this file" if source.text == importer.text else "move what is shared to a third file"
             raise error(name.span, f"{file} imports itself", advice)
         return known
 

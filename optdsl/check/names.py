@@ -67,9 +67,7 @@ class _Resolver:
 
     def function(self, function: tree.Function) -> None:
         self._visible = set(SCALARS)
-        self._hidden = {
-            name: (f"a function can't see '{name}'", "pass it as an argument") for name in TENSORS
-        }
+        self._hidden = {name: (f"a function can't see '{name}'", "pass it as an argument") for name in TENSORS}
         self._declare([function.name])
         self._declare(function.parameters, TENSORS)
         for index, name in enumerate(function.parameters):
@@ -109,9 +107,7 @@ class _Resolver:
             returns = [self._always_returns(side) for side in sides]
             if isinstance(statement, tree.Return) or all(returns):
                 if index + 1 < len(block):
-                    self._log.error(
-                        block[index + 1].span, "this line is after the last 'return'", "remove it"
-                    )
+                    self._log.error(block[index + 1].span, "this line is after the last 'return'", "remove it")
                 return True
         return False
 
@@ -225,9 +221,7 @@ def _bind(call: tree.Call, name: str, signature: Signature) -> dict[str, tree.Ex
     for parameter in signature.required:
         if parameter not in bound:
             hint = f"; over the elements of x, write a{name}(x)" if signature.is_variadic else ""
-            raise error(
-                call.span, f"'{name}' is missing its argument '{parameter}'", f"the form is {form}{hint}"
-            )
+            raise error(call.span, f"'{name}' is missing its argument '{parameter}'", f"the form is {form}{hint}")
     return bound
 
 

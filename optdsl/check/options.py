@@ -10,9 +10,7 @@ _TYPES = 'the types are float, int, bool, choices such as "a" | "b", and any of 
 def declare(declaration: tree.Option) -> Option:
     name = declaration.name
     if not declaration.members:
-        raise error(
-            name.span, f"option '{name.text}' needs a type", f"write 'option {name.text}: float = ...'"
-        )
+        raise error(name.span, f"option '{name.text}' needs a type", f"write 'option {name.text}: float = ...'")
     fields = tuple(map(_field, declaration.members))
     default = default_of(declaration, fields, declaration.is_tuple)
     return Option(name.text, fields, declaration.is_tuple, default, doc=declaration.comment)
@@ -46,9 +44,7 @@ def _field(member: tree.Member) -> Field:
         if spellings[index] in spellings[:index]:
             raise error(alternative.span, f"{spellings[index]} is listed twice", "remove one")
     kinds = [a for a in member.alternatives if isinstance(a, tree.Name)]
-    choices = tuple(
-        a.value for a in member.alternatives if isinstance(a, tree.Literal) and isinstance(a.value, str)
-    )
+    choices = tuple(a.value for a in member.alternatives if isinstance(a, tree.Literal) and isinstance(a.value, str))
     optional = "None" in spellings
     if choices and not kinds:
         return Field(name, "choice", optional, choices)

@@ -80,9 +80,7 @@ def _lineage(optimizer: tree.Optimizer, module: Module) -> list[tuple[tree.Optim
     if home is None:
         raise AlreadyReported
     if not isinstance(base, tree.Optimizer) or base is optimizer:
-        advice = (
-            f"to start from another spec, add 'from {name.lower()} import {name}'; else leave out the base"
-        )
+        advice = f"to start from another spec, add 'from {name.lower()} import {name}'; else leave out the base"
         raise error(optimizer.base.span, f"'{name}' is not an imported optimizer", advice)
     return [*_lineage(base, home), (optimizer, module)]
 
@@ -113,9 +111,7 @@ def _declare_option(outline: Outline, statement: tree.Option) -> None:
     for name in (statement.name, *members):
         _check_new_name(outline, name)
     if statement.name.text in _TAKEN_BY_TORCH:
-        raise error(
-            statement.name.span, f"torch's optimizers already use '{statement.name.text}'", "rename it"
-        )
+        raise error(statement.name.span, f"torch's optimizers already use '{statement.name.text}'", "rename it")
     outline.options[statement.name.text] = options.declare(statement)
 
 
@@ -163,8 +159,6 @@ def _rule(statement: tree.Require, around: tuple[tuple[tree.If, bool], ...]) -> 
     test = statement.test
     for branch, holds in reversed(around):
         span = branch.test.span
-        test = tree.Binary(
-            span, tree.Unary(span, "not", branch.test) if holds else branch.test, "or", test, span
-        )
+        test = tree.Binary(span, tree.Unary(span, "not", branch.test) if holds else branch.test, "or", test, span)
     conditions = [branch.text if holds else f"not ({branch.text})" for branch, holds in around]
     return Rule(test, ", when ".join([statement.text, *conditions]), statement.test.span)

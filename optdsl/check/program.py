@@ -35,18 +35,16 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
     outline = context.outline
     optimizer, _ = outline.lineage[-1]
     requirements = requirements_of(context)
-    variants = variants_of(context)
-    if not variants and any(requirement.on_rank for requirement in requirements):
-        context.log.error(
-            optimizer.name.span, "the requirements rule out every rank", "loosen one on param.ndim"
-        )
+    variants = variants_of(context, [rule for rule in requirements if requirements[rule].on_rank])
+    if not variants:
+        context.log.error(optimizer.name.span, "the requirements rule out every rank", "loosen one on param.ndim")
     if outline.sparse:
         _refuse_reductions(variants, context.log)
     return Program(
         name=optimizer.name.text,
         doc=next((ancestor.doc for ancestor, _ in reversed(outline.lineage) if ancestor.doc), ""),
         options=tuple(outline.options.values()),
-        requirements=requirements,
+        requirements=tuple(requirements.values()),
         variants=variants,
         reports=reports_of(context, variants),
         accepts_sparse=outline.sparse is not None,

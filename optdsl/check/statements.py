@@ -7,7 +7,7 @@ from dataclasses import replace
 from optdsl.check import values
 from optdsl.check.builder import Branch, Side
 from optdsl.check.builtins import call_builtin
-from optdsl.check.context import Context, Frame, Place, Scope, Unset
+from optdsl.check.context import UPDATE, Context, Frame, Place, Scope, Unset
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.names import assigned
 from optdsl.check.values import Symbol, Value
@@ -32,24 +32,18 @@ class Elaborator(ExpressionElaborator):
     def absent_state(self, node: tree.Name) -> Exception:
         line = self.context.outline.states[node.text].span.line
         if self.rank is None:
-            return error(
-                node.span, f"{self.place.what} can't read the state '{node.text}'", self.place.advice
-            )
-        if "is_new" not in self.place.reads:
+            return error(node.span, f"{self.place.what} can't read the state '{node.text}'", self.place.advice)
+        if self.place is not UPDATE:
             return error(node.span, f"state '{node.text}' is not declared yet", self.place.advice)
         message = f"state '{node.text}' does not exist here, for a parameter of rank {self.rank}"
-        return error(
-            node.span, message, f"use it under the condition that its declaration on line {line} has"
-        )
+        return error(node.span, message, f"use it under the condition that its declaration on line {line} has")
 
     def block(self, block: tree.Block) -> None:
         for index, statement in enumerate(block):
-            if isinstance(statement, tree.If) and tree.contains((statement,), tree.Return):
+            if isinstance(statement, tree.If) and statement.returns:
                 # What follows runs only on the paths that have not returned, so it moves into each side.
                 rest = block[index + 1 :]
-                self._attempt(
-                    replace(statement, then=statement.then + rest, otherwise=statement.otherwise + rest)
-                )
+                self._attempt(replace(statement, then=statement.then + rest, otherwise=statement.otherwise + rest))
                 return
             self._attempt(statement)
             if isinstance(statement, tree.Return):
@@ -77,9 +71,7 @@ class Elaborator(ExpressionElaborator):
     def _argument(self, name: str, node: tree.Expression) -> Value:
         """An option is passed as itself, so that the function can test it for None or for a choice."""
         value = self.value(node, name)
-        return (
-            value if isinstance(value, Symbol) or not children(value) else self._named(name, value, node.span)
-        )
+        return value if isinstance(value, Symbol) or not children(value) else self._named(name, value, node.span)
 
     def _attempt(self, statement: tree.Statement) -> None:
         """After an error, what the statement would have assigned gives no more errors."""
@@ -104,9 +96,7 @@ class Elaborator(ExpressionElaborator):
             value = values.real(value)
         condition = self.frame.branch_level
         if state and not state.level.covers(condition):
-            message = (
-                f"state '{name}' has one value per {state.level}, but this condition varies per {condition}"
-            )
+            message = f"state '{name}' has one value per {state.level}, but this condition varies per {condition}"
             raise error(statement.name.span, message, "assign it outside the 'if', or reduce the condition")
         if state and not state.level.covers(value.level):
             self.widened[name] = statement.value.span
@@ -164,9 +154,7 @@ class Elaborator(ExpressionElaborator):
         for name, selection in selections.items():
             state = None if self.frame.called_from else self.states.get(name)
             under = state.guard if state else ()
-            self.frame.scope[name] = self.builder.assign(
-                self._spelling(name), selection, branch.span, "", under
-            )
+            self.frame.scope[name] = self.builder.assign(self._spelling(name), selection, branch.span, "", under)
 
     def _spelling(self, name: str) -> str:
         return self._result_name if name == _RESULT else name

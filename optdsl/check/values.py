@@ -52,9 +52,7 @@ def computable(value: Value, span: Span) -> Expr:
         return value
     if value.field and value.field.choices:
         name = value.field.name
-        raise error(
-            span, f"'{name}' is a choice, not a number", f'test it: {name} == "{value.field.choices[0]}"'
-        )
+        raise error(span, f"'{name}' is a choice, not a number", f'test it: {name} == "{value.field.choices[0]}"')
     if value.field:
         raise error(span, f"'{value.field.name}' is pinned to None", "use it only where it 'is not None'")
     if value.setting is None:
@@ -106,9 +104,5 @@ def same_symbol(value: Value, symbol: Symbol, span: Span, fields: dict[str, Fiel
         advice = did_you_mean(symbol.setting, field.choices, f"it is {choices}")
         raise error(span, f"'{field.name}' is never \"{symbol.setting}\"", advice)
     if field and value.is_free:
-        return (
-            OptionIs(field.name, symbol.setting)
-            if symbol.setting is not None or field.optional
-            else Const(False)
-        )
+        return OptionIs(field.name, symbol.setting) if symbol.setting is not None or field.optional else Const(False)
     return Const(value.setting == symbol.setting)

@@ -1,11 +1,12 @@
 """Elaborates the state and the update once for each rank, and merges the ranks that come out alike."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Sequence
 
 from optdsl.check import context as places
-from optdsl.check.context import Context, Place, Unset
+from optdsl.check.builtins import filled
+from optdsl.check.context import Context, Unset
 from optdsl.check.formulas import rules_out
+from optdsl.check.outline import Rule
 from optdsl.check.statements import Elaborator
 from optdsl.check.vocabulary import GIVEN, TENSORS
 from optdsl.diagnostics import AlreadyReported, error
@@ -15,17 +16,18 @@ from optdsl.syntax import tree
 _Code = tuple[tuple[State, ...], tuple[Assign, ...], tuple[Store, ...]]
 
 
-def variants_of(context: Context) -> tuple[Variant, ...]:
-    groups: list[tuple[_Code, list[int]]] = []
+def variants_of(context: Context, rules_on_rank: Sequence[Rule]) -> tuple[Variant, ...]:
+    ranks_of: dict[_Code, list[int]] = {}
+    for_any_rank = None
     rank = 0
     while rank <= context.top_rank:  # Elaborating one rank can show that higher ones differ.
-        if not rules_out(context, rank):
-            code = _RankElaborator(context, rank).run()
-            if not any(code == other for other, _ in groups):
-                groups.append((code, []))
-            next(ranks for other, ranks in groups if other == code).append(rank)
+        if not any(rules_out(context, rule, rank) for rule in rules_on_rank):
+            elaborator = _RankElaborator(context, rank)
+            code: _Code = for_any_rank or elaborator.run()
+            for_any_rank = None if elaborator.depends_on_rank else code
+            ranks_of.setdefault(code, []).append(rank)
         rank += 1
-    return tuple(_variant(code, ranks, context.top_rank) for code, ranks in groups)
+    return tuple(_variant(code, ranks, context.top_rank) for code, ranks in ranks_of.items())
 
 
 def _variant(code: _Code, ranks: list[int], top_rank: int) -> Variant:
@@ -55,14 +57,6 @@ class _RankElaborator(Elaborator):
                 stores.append(self._store(*slot))
         return tuple(self.states.values()), tuple(self.builder.side.body), tuple(stores)
 
-    @contextmanager
-    def _as(self, place: Place) -> Iterator[None]:
-        outer, self.place = self.place, place
-        try:
-            yield
-        finally:
-            self.place = outer
-
     def _declare(self, block: tree.Block) -> None:
         for statement in block:
             with self.context.log.catching():
@@ -77,7 +71,7 @@ class _RankElaborator(Elaborator):
                     self.frame.scope[failed.name.text] = Unset()
 
     def _declare_guarded(self, statement: tree.If) -> None:
-        with self._as(places.STATE_GUARD):
+        with self.reading_as(places.STATE_GUARD):
             test = self.test(statement.test)
         decided = self.builder.decided(test)
         if decided is not None:
@@ -104,26 +98,18 @@ class _RankElaborator(Elaborator):
             raise error(statement.value.span, message, "leave out 'squeeze'")
         if not isinstance(first, Const):
             first = self.builder.bind(f"initial_{name}", first, statement.span)
-        self.states[name] = State(
-            name, level, first, self.builder.side.guard, bool(squeezed), statement.comment
-        )
-        self.frame.scope[name] = self.builder.assign(
-            name, Load(name, level), statement.span, statement.comment
-        )
+        self.states[name] = State(name, level, first, self.builder.side.guard, bool(squeezed), statement.comment)
+        self.frame.scope[name] = self.builder.assign(name, Load(name, level), statement.span, statement.comment)
 
     def _first_value(self, node: tree.Expression, name: str) -> tuple[Level, Expr]:
-        filled = self._arguments("zeros", node) or self._arguments("full", node)
-        with self._as(places.FIRST_VALUE):
-            if filled is None:
+        filling = self._arguments("zeros", node) or self._arguments("full", node)
+        with self.reading_as(places.FIRST_VALUE):
+            if filling:
+                first, level = filled(self, filling, name)
+            else:
                 first = self.real(node, name)
-                return join(first.level, Level.TENSOR), first
-            first = self.real(filled["value"], name) if "value" in filled else Const(0.0)
-        with self._as(places.STATE_SHAPE), self.builder.inside(self.builder.aside()):
-            level = join(self.expr(filled["x"]).level, Level.TENSOR)
-        if not level.covers(first.level):
-            message = f"this has one value per {first.level}, but the state has one per {level}"
-            raise error(filled["value"].span, message, _reduce_to(level))
-        return level, first
+                level = first.level
+        return join(level, Level.TENSOR), first
 
     def _arguments(self, builtin: str, node: tree.Expression) -> dict[str, tree.Expression] | None:
         """The arguments of `node`, if it is a call of that built-in."""

@@ -59,8 +59,6 @@ def check_declarable(name: tree.Name) -> None:
     if text in GIVEN:
         raise error(name.span, f"'{text}' is given to every spec, and can't be redefined", "use another name")
     if text in PROVIDED:
-        raise error(
-            name.span, f"'{text}' is an argument that every optimizer already has", "use another name"
-        )
+        raise error(name.span, f"'{text}' is an argument that every optimizer already has", "use another name")
     if text.startswith("__"):
         raise error(name.span, "a name can't start with '__'", "Python gives such names a meaning of its own")

@@ -83,9 +83,7 @@ class Conditions:
     def _questions(self, roots: Iterable[int]) -> dict[Hashable, Sequence[object]]:
         return dict(self._atoms[number][:2] for number in self._parts(roots) if number in self._atoms)
 
-    def _tabulate(
-        self, known: frozenset[tuple[int, bool]], wanted: frozenset[tuple[int, bool]]
-    ) -> bool | None:
+    def _tabulate(self, known: frozenset[tuple[int, bool]], wanted: frozenset[tuple[int, bool]]) -> bool | None:
         # A premise that shares no question with the goals, even through others, would only widen the table.
         questions = self._questions(number for number, _ in wanted)
         unused = {claim: self._questions([claim[0]]) for claim in known}
@@ -105,9 +103,7 @@ class Conditions:
 
         return not rows_where(premises) & ~rows_where(wanted)
 
-    def _columns(
-        self, parts: list[int], questions: dict[Hashable, Sequence[object]]
-    ) -> tuple[dict[int, int], int]:
+    def _columns(self, parts: list[int], questions: dict[Hashable, Sequence[object]]) -> tuple[dict[int, int], int]:
         """Each part's column of the table, as an integer with a bit for each row, and a column of ones."""
         rows = 1
         answers: dict[tuple[Hashable, object], int] = {}

@@ -111,9 +111,7 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 
 def _type(field: Field) -> str:
-    return " | ".join(
-        [*(map(repr, field.choices) if field.choices else [field.kind]), *["None"] * field.optional]
-    )
+    return " | ".join([*(map(repr, field.choices) if field.choices else [field.kind]), *["None"] * field.optional])
 
 
 def _option(option: Option) -> str:

@@ -129,9 +129,7 @@ class TreeBuilder:
                 return tree.Subscript(span, build(owner), build(index))
             case "call", callee, *arguments:
                 pairs = (argument.children for argument in arguments)
-                return tree.Call(
-                    span, build(callee), tuple((k and self._name(k), build(v)) for k, v in pairs)
-                )
+                return tree.Call(span, build(callee), tuple((k and self._name(k), build(v)) for k, v in pairs))
         raise AssertionError(f"the grammar has an expression that is not built: {parsed.data}")
 
     def _literal(self, token: Token) -> tree.Literal:

@@ -1,41 +1,25 @@
 """Runs the grammar over a spec's lines, and carries on after a line that does not fit."""
 
 from collections.abc import Iterator
-from functools import cache
 
-from lark import Lark, Token, Tree, UnexpectedToken
-from lark.lark import PostLex
+from lark import Token, Tree, UnexpectedToken
 
-from optdsl import resources
 from optdsl.diagnostics import Log
 from optdsl.source import Source
 from optdsl.syntax import tree
 from optdsl.syntax.build import TreeBuilder
 from optdsl.syntax.lines import Line, read_lines, span_of, token_at
 from optdsl.syntax.slips import explain
-
-
-class _KeepEveryToken(PostLex):
-    """Lark would otherwise leave out of its lexer the tokens that no rule uses."""
-
-    always_accept = ("COMMENT", "UNCLOSED", "STRAY")
-
-    def process(self, stream: Iterator[Token]) -> Iterator[Token]:
-        return stream
-
-
-@cache
-def _lark() -> Lark:
-    grammar = (resources.folder("grammars") / "optdsl.lark").read_text(encoding="utf-8")
-    return Lark(grammar, parser="lalr", lexer="basic", postlex=_KeepEveryToken(), propagate_positions=True)
+from optdsl.syntax.tables import lark_parser
 
 
 def parse(source: Source) -> tree.Block:
     """Raises a SpecError with every line that is not well formed."""
     log = Log()
-    lines = read_lines(source, _lark().lex(source.text), log)
+    parser = _Parser(source, log)
+    lines = read_lines(source, parser.tokens(), log)
     log.raise_errors()
-    parsed = _Parser(source, log).parse(lines)
+    parsed = parser.parse(lines)
     log.raise_errors()
     block = TreeBuilder(source, lines, log).block(parsed)
     log.raise_errors()
@@ -48,7 +32,10 @@ class _Parser:
     def __init__(self, source: Source, log: Log) -> None:
         self._source = source
         self._log = log
-        self._lark = _lark().parse_interactive()
+        self._lark = lark_parser().parse_interactive(source.text)
+
+    def tokens(self) -> Iterator[Token]:
+        yield from self._lark.lexer_thread.lex(self._lark.parser_state)  # type: ignore[no-untyped-call]
 
     def parse(self, lines: list[Line]) -> Tree[Token]:
         if lines and lines[0].depth:

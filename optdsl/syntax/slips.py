@@ -79,6 +79,10 @@ def explain(source: Source, line: Line, token: Token, expected: set[str]) -> Exp
         return span_of(source, opener), f"this '{opener}' is never closed", f"add '{CLOSERS[opener]}'"
     if token.type == "_NEWLINE":
         return _ends_early(source, line, expected)
+    if first.type == "NAME" and token is line.tokens[1] and token.type in ("NAME", "COLON"):
+        advice = "write 'name = value'" + "; only options have types" * (token == ":")
+        advice = did_you_mean(first, (*DECLARATIONS, "elif"), advice)
+        return span_of(source, first), f"no statement starts with '{first}' like this", advice
     return span_of(source, token), *_out_of_place(line, token, expected)
 
 
@@ -123,17 +127,10 @@ def _out_of_place(line: Line, token: Token, expected: set[str]) -> tuple[str, st
         return f"this {word} follows no 'if'", "line it up with its 'if'"
     if previous == "else" and token == "if":
         return "'else if' is one word here", "write 'elif'"
-    if (
-        keyword.iskeyword(token)
-        and "NAME" in expected
-        and (token.type == "STRAY" or "NUMBER" not in expected)
-    ):
+    is_meant_as_name = token.type == "STRAY" or following == "=" or "NUMBER" not in expected
+    if keyword.iskeyword(token) and "NAME" in expected and is_meant_as_name:
         return f"{word} is a Python keyword, and can't be a name", f"rename it, say to '{token}_'"
-    if (
-        first.type in _FORMS
-        and first.type not in ("IF", "ELIF", "_REQUIRE")
-        and "=" not in line.tokens[:index]
-    ):
+    if first.type in _FORMS and first.type not in ("IF", "ELIF", "_REQUIRE") and "=" not in line.tokens[:index]:
         return f"this {word} does not belong here", _form(line)
     if token == "=" and first.type in ("IF", "ELIF", "_REQUIRE"):
         return "'=' assigns, and can't be in a condition", "to compare, write '=='"
@@ -143,8 +140,6 @@ def _out_of_place(line: Line, token: Token, expected: set[str]) -> tuple[str, st
         return "'require' takes one rule and no message", "join rules with 'and'; the message is made for you"
     if token == ",":
         return "this ',' does not belong here", "write decimals with '.', and assign one name on each line"
-    if token == ":" and index == 1:
-        return _unknown_opening(first, "write 'name = value'; only options have types")
     if token == "[":
         return "a spec has no lists", "write a tuple: (a, b)"
     if token in ("&", "|") and previous == token:
@@ -155,17 +150,13 @@ def _out_of_place(line: Line, token: Token, expected: set[str]) -> tuple[str, st
         return f"this {word} closes nothing", "remove it, or add the bracket that it should close"
     if "NUMBER" in expected:
         return f"a value is missing before this {word}", ""
-    if index == 1 and first.type == "NAME" and token.type == "NAME":
-        return _unknown_opening(first, "to assign, write 'name = value'")
     if token.type in ("NAME", "NUMBER"):
         return f"an operator or a comma is missing before {word}", "to multiply, write '*'"
     return f"this {word} does not belong here", _form(line)
 
 
-def _unknown_opening(word: Token, advice: str) -> tuple[str, str]:
-    return f"no statement starts with '{word}' like this", did_you_mean(word, (*DECLARATIONS, "elif"), advice)
-
-
 def _form(line: Line) -> str:
     form = _FORMS.get(line.tokens[0].type)
+    if line.tokens[0].type == "_OPTION" and line.tokens[2:4] == [":", "("]:
+        form = "option name: (a: float, b: float) = (1.0, 2.0)"
     return f"the form is '{form}'" if form else ""

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 from optdsl.source import Span
 
@@ -181,6 +182,11 @@ class If(Statement):
     text: str
     then: Block
     otherwise: Block
+
+    @cached_property
+    def returns(self) -> bool:
+        """Whether some path through it does."""
+        return contains(self.then + self.otherwise, Return)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
