@@ -1,6 +1,7 @@
 """Finds when the update would do arithmetic on an option that holds None, so that the step can be refused."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 from optdsl.ir import (
     Expr,
@@ -30,9 +31,9 @@ def none_misuses(variant: Variant, optional: set[str]) -> dict[str, Formula]:
             if name in optional:
                 reached.setdefault(name, []).append(when)
     misuses = {name: all_of(OptionIs(name, None), any_of(*whens)) for name, whens in reached.items()}
-    return {
-        name: Formula(needed(variant.body, variables(test)), test) for name, test in misuses.items() if test != FALSE
-    }
+    # The host can't evaluate a condition on `step` or on data, and group values don't depend on one.
+    body = [replace(statement, guard=static_part(statement.guard)) for statement in variant.body]
+    return {name: Formula(needed(body, variables(test)), test) for name, test in misuses.items() if test != FALSE}
 
 
 def _uses(expr: Expr, when: Expr) -> Iterator[tuple[str, Expr]]:
