@@ -41,9 +41,7 @@ def verify(program: Program) -> None:
     whole.distinct("variant", [variant.name for variant in program.variants])
     whole.expect(bool(program.variants), "there is no variant")
     for rank in range(max(max(variant.ranks, default=0) for variant in program.variants) + 2):
-        whole.expect(
-            sum(v.serves(rank) for v in program.variants if v.ranks) < 2, f"two variants serve rank {rank}"
-        )
+        whole.expect(sum(v.serves(rank) for v in program.variants if v.ranks) < 2, f"two variants serve rank {rank}")
     for variant in program.variants:
         _Verifier(f"{program.name}, variant {variant.name}", fields).variant(variant)
     for requirement in program.requirements:
@@ -82,9 +80,7 @@ class _Verifier:
         self.expect(len(set(names)) == len(names), f"two of the {what}s have one name")
 
     def variant(self, variant: Variant) -> None:
-        self.expect(
-            bool(variant.ranks) and list(variant.ranks) == sorted(set(variant.ranks)), "ranks out of order"
-        )
+        self.expect(bool(variant.ranks) and list(variant.ranks) == sorted(set(variant.ranks)), "ranks out of order")
         self.distinct("slot", ["param", "grad", *(state.name for state in variant.states)])
         self._least_rank = variant.ranks[0]
         self._states = {state.name: state for state in variant.states}
@@ -110,9 +106,7 @@ class _Verifier:
         name = state.name
         self.expect(state.level is not Level.GROUP, f"state {name} has the group level")
         self.expect(static_part(state.guard) == state.guard, f"the guard of state {name} is not static")
-        self.expect(
-            not state.squeezed or state.level in (Level.ROW, Level.COLUMN), f"{name} can't be squeezed"
-        )
+        self.expect(not state.squeezed or state.level in (Level.ROW, Level.COLUMN), f"{name} can't be squeezed")
         fits = state.first.type is Type.REAL and state.level.covers(state.first.level)
         self.expect(fits, f"the first value of {name} does not fit it")
         self._guard(state.guard)
@@ -128,9 +122,7 @@ class _Verifier:
                 self._load(value, claims)
             else:
                 self._expr(value, claims)
-            self.expect(
-                (var.level, var.type) == (value.level, value.type), "a variable differs from its value"
-            )
+            self.expect((var.level, var.type) == (value.level, value.type), "a variable differs from its value")
             self._guards[var] = statement.guard
             self._conditions.define(var, value)
         self._statement = None
@@ -201,9 +193,7 @@ class _Verifier:
             case Broadcast():
                 self.expect(expr.level.covers(expr.operand.level), "a broadcast is to a coarser level")
             case Reduce():
-                self.expect(
-                    expr.name in REDUCTIONS and expr.axis in (None, -1, -2), "there is no such reduction"
-                )
+                self.expect(expr.name in REDUCTIONS and expr.axis in (None, -1, -2), "there is no such reduction")
                 self.expect(expr.operand.type is Type.REAL, "a truth value is reduced")
                 self.expect(expr.level is not expr.operand.level, "a reduction has nothing to reduce")
                 self._axis(expr.axis)
@@ -218,6 +208,4 @@ class _Verifier:
         self.expect(fits, f"{format_expr(expr)} does not fit the option's type")
 
     def _axis(self, axis: int | None) -> None:
-        self.expect(
-            axis is None or -self._least_rank <= axis < self._least_rank, f"axis {axis} may not exist"
-        )
+        self.expect(axis is None or -self._least_rank <= axis < self._least_rank, f"axis {axis} may not exist")

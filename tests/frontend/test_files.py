@@ -73,6 +73,12 @@ def test_documentation_stays_text():
     assert program.options[0].doc == 'a b """ \\'
 
 
+@pytest.mark.parametrize("literal", [r'"a\"b"', r"'a\'b'", r'"a\\"', r"'a\\'", '"""a\\""""', "'''a'b'''", '"#"'])
+def test_a_string_ends_where_it_does_in_python(literal):
+    program = checked(spec("pass", f"option a: {literal} = {literal}"))
+    assert program.options[0].default == eval(literal)
+
+
 def write(folder, **files):
     for name, text in files.items():
         (folder / f"{name}.opt").write_text(text, encoding="utf-8")
