@@ -74,12 +74,14 @@ def as_array(value):
     return (torch.view_as_real(value) if value.is_complex() else value).double().numpy().copy()
 
 
-def assert_near(actual, expected, tolerance, what=""):
+def assert_near(actual, expected, tolerance, what="", absolute=0.0):
     """Errors count against the largest expected value, since sums of mixed sign cancel."""
     finite = np.abs(np.asarray(expected))[np.isfinite(expected)]
     scale = finite.max() if finite.size else 0.0
     assert np.shape(as_array(actual)) == np.shape(expected), what
-    np.testing.assert_allclose(as_array(actual), expected, rtol=tolerance, atol=tolerance * scale, err_msg=what)
+    np.testing.assert_allclose(
+        as_array(actual), expected, rtol=tolerance, atol=tolerance * scale + absolute, err_msg=what
+    )
 
 
 class Oracle:
@@ -112,7 +114,7 @@ class Oracle:
                     )
         self.optimizer.step()
 
-    def check(self, tolerance=None):
+    def check(self, tolerance=None, absolute=0.0):
         for index, param in enumerate(params_of(self.optimizer)):
             state, expected = self.optimizer.state.get(param, {}), self.states.get(param, {})
             coarsest = max(TOLERANCE[each.dtype.to_real()] for each in (param, *state.values()))
@@ -121,8 +123,8 @@ class Oracle:
                 assert state.keys() >= expected.keys(), what
                 assert state["step"] == float(expected["step"]), what
             for key, value in expected.items():
-                assert_near(state[key], value, tolerance or coarsest, f"'{key}' of {what}")
-            assert_near(param, self.values[param], tolerance or TOLERANCE[param.dtype.to_real()], what)
+                assert_near(state[key], value, tolerance or coarsest, f"'{key}' of {what}", absolute)
+            assert_near(param, self.values[param], tolerance or TOLERANCE[param.dtype.to_real()], what, absolute)
 
     def follow(self, steps, resync=False):
         for step in range(steps):

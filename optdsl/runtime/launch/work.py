@@ -11,6 +11,7 @@ from typing import ClassVar
 import torch
 from torch import Tensor
 
+from optdsl.runtime import ops
 from optdsl.runtime.precision import Precision
 from optdsl.runtime.rule import GroupValues, Rule, Variant
 
@@ -76,7 +77,11 @@ class Launcher:
 
 
 class EmptyLauncher(Launcher):
-    """For tensors without elements."""
+    """For tensors without elements. Their smaller states take their first values, and keep them."""
 
     def run(self, batch: Batch) -> None:
+        for state, slot in zip(self.work.variant.states, batch.slots[2:], strict=True):
+            if slot and state.first and state.level != "element":
+                for value, step in zip(slot, batch.steps, strict=True):
+                    value.copy_(torch.where(step == 0, ops.tensor(getattr(batch.values, state.first), value), value))
         torch._foreach_add_(batch.steps, 1.0)
