@@ -7,6 +7,7 @@ from optdsl.backends.python.description import print_rule
 from optdsl.backends.python.optimizer import print_optimizer
 from optdsl.backends.python.torch_modules import print_foreach, print_general, print_single
 from optdsl.backends.render import render
+from optdsl.backends.triton import print_triton
 from optdsl.backends.unit import Unit
 from optdsl.header import header, without_header
 from optdsl.interface import INTERFACE
@@ -32,6 +33,7 @@ def generate(program: Program, spec_path: str) -> dict[str, str]:
         "foreach.py": print_foreach(program, units),
         "general.py": print_general(program, units),
         "kernels.c": print_c(program, units),
+        "triton_kernels.py": print_triton(program, units),
     }
     # With its sources inside, a later release can rebuild the folder.
     files |= {f"spec/{PurePath(source.path).name}": without_header(source.text) for source in program.sources}

@@ -1,0 +1,199 @@
+"""Prints one loop as a kernel."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from optdsl.backends import flow
+from optdsl.backends.names import PYTHON_WORDS, Namespace, identifier
+from optdsl.backends.text import python_comment
+from optdsl.backends.triton.expressions import Expressions
+from optdsl.backends.triton.pipeline import Kernel, Pipeline
+from optdsl.backends.wrap import wrap
+from optdsl.ir import Assign, Expr, Given, Level, Load, Reduce, Store, Type, Var
+from optdsl.schedule import Fetch, Fold, Keep, Statement, is_flag
+
+_RESERVED = PYTHON_WORDS | {
+    *("device", "float", "folds", "memory", "ops", "rounding", "tiles", "tl"),
+    *("entry", "form", "index", "numbers", "programs", "seed", "strip", "table", "tile"),
+    *(f"at_{level}" for level in Level),
+    "interpreter_semantic",  # Triton's interpreter writes this name into every assignment.
+}
+# What varies down a strip. All else is fetched before it, or folded after it.
+_PER_TILE = (Level.ROW, Level.ELEMENT)
+
+
+@dataclass(frozen=True)
+class Function:
+    signature: list[str]
+    doc: str
+    body: list[str]
+
+
+def print_kernel(pipeline: Pipeline, kernel: Kernel) -> Function:
+    return _Printer(pipeline, kernel).print()
+
+
+class _Printer:
+    def __init__(self, pipeline: Pipeline, kernel: Kernel) -> None:
+        self._pipeline, self._unit, self._kernel = pipeline, pipeline.unit, kernel
+        self._dtype = "tl.float64" if kernel.loop.level is Level.TENSOR else "form.work"
+        self._spell = Expressions(self._dtype, self._leaf)
+        self._advances_step = kernel is pipeline.kernels[0]
+        self._namespace = Namespace(_RESERVED | {"step"} if self._advances_step else _RESERVED)
+        # These are noted as the statements are spelled, and then printed above them.
+        self._pointers: dict[int, tuple[str, str]] = {}
+        self._places: set[Level] = set()
+        self._needs_seed = False
+
+        statements = flow.branch(kernel.loop.body, is_flag)
+        steps = {each.var for each in statements if isinstance(each, Assign) and each.value == Given("step")}
+        statements = [each for each in statements if not (isinstance(each, Assign) and each.var in steps)]
+        self._before = [each for each in statements if isinstance(each, Fetch) and each.var.level not in _PER_TILE]
+        self._stores = [each for each in statements if isinstance(each, Store)]
+        outside = {*self._before, *self._stores}
+        self._work = [each for each in statements if each not in outside]
+        self._reads_step = bool(steps)
+
+        # A name that is assigned both before a strip and inside it would be carried from tile to tile.
+        fixed = {each.var for each in self._before} if kernel.is_sweep else set()
+        ordered = [*self._before, *self._work, *self._stores]
+        self._names = flow.name_variables(ordered, self._namespace, kind=fixed.__contains__)
+        self._names |= dict.fromkeys(steps, "step")
+        # No other name is in capitals, and neither is any that Triton's launch code keeps for itself.
+        capitals = Namespace({"i", "o"})
+        self._names |= {var: capitals.fresh(identifier(var.name).lower()).upper() for var in kernel.flags}
+        carried = [fold for fold in kernel.loop.folds if kernel.is_sweep and fold.var.level not in _PER_TILE]
+        self._running = {fold.var: self._namespace.fresh(fold.var.name) for fold in carried}
+
+    def print(self) -> Function:
+        kernel = self._kernel
+        before = self._lines(self._before, self._statement)
+        work = self._lines(self._work, self._statement)
+        if self._stores:
+            work += ["memory.finish_reading()", *self._lines(self._stores, self._statement)]
+        body = self._sweep(before, work) if kernel.is_sweep else self._single_tile([*before, *work])
+        constants = ("form", *(self._names[var] for var in kernel.flags))
+        arguments = ", ".join(f"{name}: tl.constexpr" for name in constants)
+        return Function(
+            wrap([f"def {kernel.name}(table, programs, numbers, {arguments}):"]),
+            kernel.doc,
+            wrap(["if memory.is_skipped(numbers):", "    return", *body], indent=4),
+        )
+
+    def _single_tile(self, work: list[str]) -> list[str]:
+        if self._kernel.loop.level is not Level.TENSOR:
+            return [*self._opening("tile", "locate"), *self._locate("tile", list(Level)), "", *work]
+        lines = ["entry = tiles.entries(table, programs, form)"]
+        if self._advances_step:
+            lines.append(f"{'step = ' if self._reads_step else ''}memory.advance_step(entry)")
+        return [*lines, *work]
+
+    def _sweep(self, before: list[str], work: list[str]) -> list[str]:
+        carried = [fold for fold in self._kernel.loop.folds if fold.var in self._running]
+        starts, ends = self._lines(carried, self._start), self._lines(carried, self._end)
+        if self._unit.has_axes:
+            opening = [*self._opening("strip", "locate"), *self._locate("strip", (Level.MATRIX, Level.COLUMN))]
+            tile = ["tile = tiles.below(strip, index, form)", *self._locate("tile", _PER_TILE)]
+        else:
+            opening = self._opening("strip", "locate_flat")
+            tile = ["at_element = tiles.at_flat(strip, index, form)"]
+        loop = ["for index in device.times(strip.tiles):", *flow.indented([*tile, *work])]
+        return [*opening, *before, *starts, "", *loop, *ends]
+
+    def _opening(self, tile: str, locate: str) -> list[str]:
+        pointers = sorted(self._pointers.items())
+        return [
+            f"{tile} = tiles.{locate}(table, programs, form)",
+            f"entry = {tile}.entry",
+            *(f"{name} = memory.array(entry, {field}, {dtype}, form)" for field, (name, dtype) in pointers),
+            *(["seed = rounding.seed_of(entry)"] if self._needs_seed else []),
+        ]
+
+    def _locate(self, tile: str, levels: Sequence[Level]) -> list[str]:
+        return [f"at_{level} = tiles.at_{level}({tile})" for level in levels if level in self._places]
+
+    def _lines(self, statements: Sequence[Statement], spell: Callable[[Statement], list[str]]) -> list[str]:
+        return list(flow.python_lines(flow.nest(statements), self._names.__getitem__, spell))
+
+    def _statement(self, statement: Statement) -> list[str]:
+        match statement:
+            case Assign() if flow.is_idle(statement, self._names):
+                return []
+            case Assign(var, value):
+                return [*python_comment(statement.comment), f"{self._names[var]} = {self._spell(value)}"]
+            case Fetch(var):
+                return [f"{self._names[var]} = {self._fetch(var)}{' != 0' if var.type is Type.BOOL else ''}"]
+            case Keep(var):
+                return [self._store(var, var)]
+            case Store(slot, var):
+                return [self._store(slot, var)]
+        values = f"{self._spell(statement.operand)}, {self._at(statement.operand.level)}"
+        if statement.var not in self._running:
+            return [f"folds.write({self._destination(statement)}, tile, {values})"]
+        running = self._running[statement.var]
+        return [f'{running} = folds.add("{statement.operator}", {running}, {values})']
+
+    def _start(self, fold: Statement) -> list[str]:
+        assert isinstance(fold, Fold)
+        return [f'{self._running[fold.var]} = folds.start("{fold.operator}", form)']
+
+    def _end(self, fold: Statement) -> list[str]:
+        assert isinstance(fold, Fold)
+        return [f"folds.finish({self._destination(fold)}, strip, {self._running[fold.var]})"]
+
+    def _destination(self, fold: Fold) -> str:
+        partials = self._pointer(self._pipeline.fields[fold.var] + 1, f"{fold.var.name}_partials", "form.work")
+        return f'{partials}, "{fold.operator}", "{fold.var.level}"'
+
+    def _leaf(self, expr: Expr) -> str:
+        match expr:
+            case Var():
+                return self._names[expr]
+            case Load(slot, level):
+                return self._load(slot, level)
+            case Given(name, None):
+                return f'memory.size(entry, "{name}")'
+            case Given(_, int(axis)):
+                field = self._pipeline.field_count + self._unit.shape_axes.index(axis)
+                return f"memory.word(entry, {field}).to(tl.float64)"
+            case Reduce(operator, operand, axis):
+                return f'folds.along("{operator}", {self._spell(operand)}, {self._at(operand.level)}, {axis})'
+        raise AssertionError(f"a kernel can't compute {expr}")
+
+    def _fetch(self, var: Var) -> str:
+        if var.level is Level.GROUP:
+            return f"memory.number(numbers, {self._unit.numbers.index(var)}, {self._dtype})"
+        return self._load(var, var.level)
+
+    def _load(self, home: str | Var, level: Level) -> str:
+        """`home` is a slot, or a variable that has a buffer."""
+        if level is Level.TENSOR:
+            return f"memory.load_scalar(entry, {self._pipeline.fields[home]}, {self._dtype})"
+        return f"memory.load({self._array(home, level)}, {self._at(level)}, form)"
+
+    def _store(self, home: str | Var, var: Var) -> str:
+        if var.level is Level.TENSOR:
+            return f"memory.store_scalar(entry, {self._pipeline.fields[home]}, {self._names[var]})"
+        arguments = f"{self._array(home, var.level)}, {self._at(var.level)}, {self._names[var]}"
+        if isinstance(home, Var) or var.level is not Level.ELEMENT:
+            return f"memory.store({arguments})"
+        self._needs_seed = True
+        return f"memory.store_elements({arguments}, seed, {self._unit.rounding_slots[home]}, form)"
+
+    def _array(self, home: str | Var, level: Level) -> str:
+        if isinstance(home, Var):
+            name, dtype = f"{home.name}_buffer", "tl.float64" if home in self._pipeline.folded else "form.work"
+        elif level is Level.ELEMENT:
+            name, dtype = f"{home}_ptr", f"form.{home if home in ('param', 'grad') else 'state'}"
+        else:
+            name, dtype = f"{home}_ptr", "form.work"
+        return self._pointer(self._pipeline.fields[home], name, dtype)
+
+    def _pointer(self, field: int, name: str, dtype: str) -> str:
+        if field not in self._pointers:
+            self._pointers[field] = self._namespace.fresh(name), dtype
+        return self._pointers[field][0]
+
+    def _at(self, level: Level) -> str:
+        self._places.add(level)
+        return f"at_{level}"

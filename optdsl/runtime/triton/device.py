@@ -1,0 +1,48 @@
+"""The few things that are done differently when Triton interprets kernels than when it compiles them."""
+
+from collections.abc import Callable
+from dataclasses import replace
+from types import SimpleNamespace
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+# Triton settles this for its own functions when it is imported, whatever TRITON_INTERPRET says later.
+INTERPRETED = not isinstance(tl.sum, triton.JITFunction)
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def function(body: Function) -> Function:
+    """`triton.jit` for a function that only kernels call.
+
+    The interpreter has patched the language by then. It would do so again at each call of a jit function,
+    which takes longer than all the arithmetic.
+    """
+    return body if INTERPRETED else cast(Function, triton.jit(body))
+
+
+def _python_range(count: tl.tensor) -> range:
+    """Triton 3.6's interpreter can't turn a scalar into an index under NumPy 2.4."""
+    return range(count.handle.data.item())
+
+
+def _with_numpy(ufunc: np.ufunc) -> Callable[..., tl.tensor]:
+    def apply(*operands: tl.tensor) -> tl.tensor:
+        like = sum(operands[1:], operands[0])
+        values = ufunc(*(operand.handle.data for operand in operands))
+        return tl.tensor(replace(like.handle, data=values), like.type)
+
+    return apply
+
+
+times: Callable[[tl.tensor], range] = _python_range if INTERPRETED else tl.range
+
+# The vendor's math library, which torch's own kernels use too. The interpreter can't call it.
+_UFUNCS = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "pow": np.power, "atan2": np.arctan2}
+library: Any = (
+    SimpleNamespace(**{name: _with_numpy(ufunc) for name, ufunc in _UFUNCS.items()}) if INTERPRETED else libdevice
+)

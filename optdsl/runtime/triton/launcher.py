@@ -1,0 +1,92 @@
+"""Runs a bucket's step as Triton kernels, with no wait for the device."""
+
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optdsl.runtime.launch.work import Batch, Launcher, Work
+from optdsl.runtime.triton import tiling
+from optdsl.runtime.triton.device import INTERPRETED
+from optdsl.runtime.triton.pipeline import Pipelines
+from optdsl.runtime.triton.plan import Plan
+from optdsl.runtime.triton.table import Ints
+from optdsl.runtime.triton.upload import upload
+
+
+class TritonLauncher(Launcher):
+    can_skip = True
+
+    def __init__(self, work: Work) -> None:
+        super().__init__(work)
+        _check_device(work.device)
+        self.plans = plans_for(work)
+
+    def bind(self, batch: Batch) -> Callable[[], None]:
+        addresses = self._addresses(batch)
+        with self._on_device():
+            numbers = self._numbers(batch)
+            launches = [launch for plan in self.plans for launch in plan.bind(addresses, numbers)]
+
+        def update() -> None:
+            with self._on_device():
+                for launch in launches:
+                    launch.run()
+
+        return update
+
+    def run(self, batch: Batch) -> None:
+        self.bind(batch)()
+
+    def _on_device(self) -> AbstractContextManager[Any]:
+        """Triton launches on the current device, whichever holds the arguments."""
+        return nullcontext() if INTERPRETED else torch.cuda.device(self.work.device)
+
+    def _addresses(self, batch: Batch) -> Ints:
+        """A row for each parameter: its `step`, and then its slots, with 0 for a state that is not in use."""
+        addresses = np.zeros((1 + len(batch.slots), len(batch.steps)), np.int64)
+        for position, tensors in enumerate((batch.steps, *batch.slots)):
+            if tensors is None:
+                continue
+            pointers = addresses[position] = list(map(Tensor.data_ptr, tensors))
+            if 0 in pointers:
+                names = ("step", "data", "gradient", *(state.name for state in self.work.variant.states))
+                raise RuntimeError(
+                    f"the {names[position]} of a parameter of shape {self.work.shapes[pointers.index(0)]} "
+                    "has no memory: its storage has been freed"
+                )
+        return addresses.T
+
+    def _numbers(self, batch: Batch) -> Tensor:
+        """Those that are tensors are copied on the device, so that a graph's replay follows them."""
+        values = (0.0 if batch.skip is None else batch.skip, *batch.values[len(self.work.flags) :])
+        known = np.array([0.0 if isinstance(value, Tensor) else value for value in values], np.float64)
+        numbers = upload(known, self.work.device)
+        for index, value in enumerate(values):
+            if isinstance(value, Tensor):
+                numbers[index].copy_(value.detach().reshape(()), non_blocking=True)
+        return numbers
+
+
+def _check_device(device: torch.device) -> None:
+    if INTERPRETED and device.type != "cpu":
+        raise RuntimeError("Triton's interpreter can't reach GPU tensors by address: unset TRITON_INTERPRET")
+    if not INTERPRETED and device.type == "cpu":
+        raise RuntimeError("for CPU tensors, TRITON_INTERPRET=1 must be set before Triton is imported")
+
+
+def plans_for(work: Work) -> list[Plan]:
+    """One plan for the batches of small matrices, and one for all other tensors."""
+    pipelines: Pipelines = work.rule.module("triton_kernels").VARIANTS[work.variant.name]
+    tile = tiling.by_matrix if work.variant.has_axes else tiling.flat
+    general, small = {}, {}
+    for index, sizes in enumerate(map(work.as_matrices, work.shapes)):
+        if pipelines.small and (whole_matrices := tiling.of_small_matrices(sizes)):
+            small[index] = whole_matrices
+        else:
+            general[index] = tile(sizes)
+    shares = ((pipelines.general, general), (pipelines.small, small))
+    return [Plan(work, pipeline, tilings) for pipeline, tilings in shares if pipeline and tilings]

@@ -1,0 +1,62 @@
+"""How a generated module describes its kernels to the launcher."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, Literal
+
+Level = Literal["tensor", "matrix", "row", "column", "element"]
+# Flags, with the value that each must have.
+Guard = tuple[tuple[str, bool], ...]
+
+
+def holds(guard: Guard, flags: Mapping[str, bool | None]) -> bool:
+    return all(flags[name] == value for name, value in guard)
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A buffer for a value that one kernel computes and later ones read. `field` holds its address."""
+
+    name: str
+    level: Level
+    field: int
+    guard: Guard = ()
+
+
+@dataclass(frozen=True)
+class Folded:
+    """The result of a fold. `field` holds the address of its totals, and the next that of its partials."""
+
+    name: str
+    level: Level
+    field: int
+    operator: Literal["sum", "amax", "amin"]
+    guard: Guard = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One loop of the schedule. It takes `flags` after the usual arguments, and runs if any guard holds."""
+
+    function: Any
+    level: Level
+    flags: tuple[str, ...] = ()
+    keeps: tuple[Kept, ...] = ()
+    folds: tuple[Folded, ...] = ()
+    runs_when: tuple[Guard, ...] = ((),)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """One step, in rounds. A round's folds are combined after it. `fields` counts the addresses."""
+
+    fields: int
+    rounds: tuple[tuple[Kernel, ...], ...]
+
+
+@dataclass(frozen=True)
+class Pipelines:
+    """A variant's kernels: for any tensor, and for batches of small matrices if that makes a difference."""
+
+    general: Pipeline
+    small: Pipeline | None = None

@@ -1,0 +1,144 @@
+"""The launches that take some tensors through one pipeline."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+import torch
+import triton.language as tl
+from numpy.typing import NDArray
+from torch import Tensor
+
+from optdsl.runtime.launch.work import Work
+from optdsl.runtime.triton import folds
+from optdsl.runtime.triton.launch import Launch, options_for
+from optdsl.runtime.triton.layout import ALIGNMENT, Form
+from optdsl.runtime.triton.pipeline import Kernel, Level, Pipeline, holds
+from optdsl.runtime.triton.table import Ints, Table
+from optdsl.runtime.triton.tiling import LOOP_SHAPES, Shape, Tiling
+from optdsl.runtime.triton.upload import upload
+
+_DTYPES = {
+    torch.float64: tl.float64,
+    torch.float32: tl.float32,
+    torch.bfloat16: tl.bfloat16,
+    torch.float16: tl.float16,
+}
+_COMBINING = Shape((1, 1, 1), 128, False, False)
+
+
+@dataclass(frozen=True, eq=False)
+class _Grid:
+    """Programs that one compiled kernel can run. Each word of `pairs` is the two int32 of one of them."""
+
+    size: int
+    pairs: Ints
+    form: Form
+    options: dict[str, Any]
+
+
+class Plan:
+    """It holds no device memory. Each step has its own table and scratch, so a CUDA graph owns all it uses."""
+
+    def __init__(self, work: Work, pipeline: Pipeline, tilings: Mapping[int, Tiling]) -> None:
+        self._work, self._members = work, np.array(list(tilings))
+        self._shapes = [tiling.shape for tiling in tilings.values()]
+        self._flags = dict(zip(work.variant.flags, work.flags, strict=True))
+        self._rounds = [list(self._in_use(kernels)) for kernels in pipeline.rounds]
+        self.table = Table(work, tilings, self._rounds, pipeline.fields)
+        # The columns of a row of addresses that point to arrays.
+        self._arrays = [1, 2, *(at for at, each in enumerate(work.variant.states, 3) if each.level != "tensor")]
+        self._aligned: bytes | None = None
+        self._calls: list[tuple[Any, _Grid, tuple[Any, ...]]] = []
+
+    def bind(self, addresses: Ints, numbers: Tensor) -> list[Launch]:
+        """`addresses` has a row for every tensor of the bucket. What is new is compiled now, before any write."""
+        addresses = addresses[self._members]
+        aligned = ~(addresses[:, self._arrays] % ALIGNMENT.value).any(axis=1)
+        is_new = aligned.tobytes() != self._aligned
+        calls = list(self._arrange(aligned)) if is_new else self._calls
+
+        scratch = torch.empty(self.table.scratch_bytes, dtype=torch.uint8, device=self._work.device)
+        grids = list(dict.fromkeys(grid for _, grid, _ in calls))
+        blocks = [self.table.filled(addresses, scratch.data_ptr()), *(grid.pairs for grid in grids)]
+        table, *pairs = _upload_together(blocks, self._work.device)
+        programs = {grid: words.view(torch.int32) for grid, words in zip(grids, pairs, strict=True)}
+        launches = [
+            Launch(kernel, grid.size, (table, programs[grid], numbers, grid.form, *rest), grid.options, scratch)
+            for kernel, grid, rest in calls
+        ]
+        if is_new:
+            for launch in launches:
+                launch.compile()
+            self._aligned, self._calls = aligned.tobytes(), calls
+        return launches
+
+    def _in_use(self, kernels: tuple[Kernel, ...]) -> Iterator[Kernel]:
+        for kernel in kernels:
+            if any(holds(guard, self._flags) for guard in kernel.runs_when):
+                yield replace(
+                    kernel,
+                    keeps=tuple(each for each in kernel.keeps if holds(each.guard, self._flags)),
+                    folds=tuple(each for each in kernel.folds if holds(each.guard, self._flags)),
+                )
+
+    def _arrange(self, aligned: NDArray[np.bool_]) -> Iterator[tuple[Any, _Grid, tuple[Any, ...]]]:
+        """Each launch in order, as its kernel, its grid, and the arguments that follow the form."""
+        levels = {kernel.level for kernels in self._rounds for kernel in kernels}
+        grids = {level: list(self._sweep(aligned)) if level == "element" else [self._loop(level)] for level in levels}
+        for kernels, round_totals in zip(self._rounds, self.table.totals, strict=True):
+            for kernel in kernels:
+                flags = tuple(bool(self._flags[name]) for name in kernel.flags)
+                yield from ((kernel.function, grid, flags) for grid in grids[kernel.level])
+            for totals in round_totals:
+                owners, numbers = _numbered(totals.programs)
+                yield folds.combine, self._grid(_COMBINING, totals.starts[owners], numbers), (totals.operator,)
+
+    def _loop(self, level: Level) -> _Grid:
+        shape, starts = LOOP_SHAPES[level], self.table.starts
+        if level == "tensor":
+            lanes = shape.sizes[-1]
+            starts = np.pad(starts, (0, -len(starts) % lanes), mode="edge")
+            return replace(self._grid(shape, starts, np.zeros_like(starts)), size=len(starts) // lanes)
+        owners, numbers = _numbered(self.table.programs(level).prod(axis=1))
+        return self._grid(shape, starts[owners], numbers)
+
+    def _sweep(self, aligned: NDArray[np.bool_]) -> Iterator[_Grid]:
+        """For each shape of tile, the programs that can move 128 bits at a time, and those that can't."""
+        precision, counts = self._work.precision, self.table.programs("element").prod(axis=1)
+        vector = ALIGNMENT.value // min(each.itemsize for each in (precision.param, precision.grad, precision.state))
+        for shape in dict.fromkeys(self._shapes):
+            owners, numbers = _numbered(np.where([each == shape for each in self._shapes], counts, 0))
+            last_axis = 2 if shape.has_columns else 1 if shape.has_rows else 0
+            whole_vectors = self.table.sizes[owners, last_axis] % vector == 0
+            if not self._work.variant.has_axes:
+                # One long row is ragged in its last strip only.
+                whole_vectors |= numbers < counts[owners] - 1
+            wide = aligned[owners] & whole_vectors
+            for chosen, width in ((wide, vector), (~wide, 1)):
+                if chosen.any():
+                    yield self._grid(shape, self.table.starts[owners[chosen]], numbers[chosen], width)
+
+    def _grid(self, shape: Shape, starts: Ints, numbers: Ints, vector: int = 1) -> _Grid:
+        precision = self._work.precision
+        dtypes = (_DTYPES[each] for each in (precision.work, precision.param, precision.grad, precision.state))
+        form = Form._make((*dtypes, self._work.stochastic, *shape.sizes, shape.has_rows, shape.has_columns, vector))
+        pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()
+        return _Grid(len(pairs), pairs, form, options_for(shape.threads))
+
+
+def _numbered(counts: Ints) -> tuple[Ints, Ints]:
+    """For `counts[i]` programs of each `i`: every program's `i`, and its number among those."""
+    owners = np.repeat(np.arange(len(counts)), counts)
+    return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
+
+
+def _upload_together(blocks: list[Ints], device: torch.device) -> tuple[Tensor, ...]:
+    """In one copy. Each block starts aligned, since Triton would compile again for a pointer that isn't."""
+    sizes = [len(block) + len(block) % 2 for block in blocks]
+    words = np.zeros(sum(sizes), np.int64)
+    for block, start in zip(blocks, accumulate(sizes, initial=0), strict=False):
+        words[start : start + len(block)] = block
+    return upload(words, device).split_with_sizes(sizes)

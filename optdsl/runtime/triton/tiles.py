@@ -1,0 +1,158 @@
+"""On the device: which values a program works on.
+
+A tile has the axes (matrix, row, column), and a value of a coarser level has size 1 on the axes that it
+lacks. A sweep's program takes a strip of tiles, one below the other. All offsets are 64-bit.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from optdsl.runtime.triton import device
+from optdsl.runtime.triton.layout import BATCH, COLUMNS, ROWS, TILES
+
+
+class Place(NamedTuple):
+    """Where a tile's values of one level lie in an array of that level, and which lanes hold one."""
+
+    offsets: tl.tensor
+    mask: tl.tensor
+
+
+class Tile(NamedTuple):
+    entry: tl.tensor
+    # Its program's number within the tensor, and that program's position within the matrix.
+    number: tl.tensor
+    down: tl.tensor
+    across: tl.tensor
+    # How many tiles the program takes.
+    tiles: tl.tensor
+    batch: tl.tensor
+    rows: tl.tensor
+    columns: tl.tensor
+    # The index of each lane.
+    matrix: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+
+
+class Stretch(NamedTuple):
+    """A strip of a tensor whose rule has no use for rows and columns."""
+
+    entry: tl.tensor
+    number: tl.tensor
+    tiles: tl.tensor
+    start: tl.tensor
+    numel: tl.tensor
+
+
+@device.function
+def entries(table: tl.tensor, programs: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    """One tensor for each lane. Spare lanes repeat the last, and so store the same values again."""
+    return table + tl.load(programs + 2 * (tl.program_id(0) * form.columns + tl.arange(0, form.columns)))
+
+
+@device.function
+def assignment(table: tl.tensor, programs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's entry, and its number among the programs of that entry."""
+    pair = programs + 2 * tl.program_id(0)
+    return table + tl.load(pair), tl.load(pair + 1).to(tl.int64)
+
+
+@device.function
+def _in_vectors(size: tl.tensor, form: tl.constexpr) -> tl.tensor:
+    """Shows the compiler that a mask never splits a vector, which it must know to use wide loads."""
+    return size // form.vector * form.vector
+
+
+@device.function
+def locate(table: tl.tensor, programs: tl.tensor, form: tl.constexpr) -> Tile:
+    """This program's first tile."""
+    entry, number = assignment(table, programs)
+    one = tl.full((), 1, tl.int64)
+    batch = tl.load(entry + BATCH)
+    rows = tl.load(entry + ROWS) if form.has_rows else one
+    columns = tl.load(entry + COLUMNS) if form.has_columns else one
+    tiles = tl.load(entry + TILES) if form.has_rows and form.has_columns else one
+    if form.has_columns:
+        columns = _in_vectors(columns, form)
+    elif form.has_rows:
+        rows = _in_vectors(rows, form)
+    else:
+        batch = _in_vectors(batch, form)
+
+    programs_across = (columns - 1) // form.columns + 1
+    programs_down = (rows - 1) // (tiles * form.rows) + 1
+    across = number % programs_across
+    down = number // programs_across % programs_down
+    top = down * tiles * form.rows
+    first_matrix = number // (programs_across * programs_down) * form.matrices
+    return Tile(
+        entry,
+        number,
+        down,
+        across,
+        tl.minimum(tiles, (rows - top - 1) // form.rows + 1),
+        batch,
+        rows,
+        columns,
+        first_matrix + tl.arange(0, form.matrices)[:, None, None],
+        top + tl.arange(0, form.rows)[None, :, None],
+        across * form.columns + tl.arange(0, form.columns)[None, None, :],
+    )
+
+
+@device.function
+def below(first: Tile, index: tl.tensor, form: tl.constexpr) -> Tile:
+    """The tile that is `index` tiles further down the strip."""
+    return Tile(
+        first.entry,
+        first.number,
+        first.down,
+        first.across,
+        first.tiles,
+        first.batch,
+        first.rows,
+        first.columns,
+        first.matrix,
+        first.row + index * form.rows,
+        first.column,
+    )
+
+
+@device.function
+def at_matrix(tile: Tile) -> Place:
+    return Place(tile.matrix, tile.matrix < tile.batch)
+
+
+@device.function
+def at_row(tile: Tile) -> Place:
+    return Place(tile.matrix * tile.rows + tile.row, (tile.matrix < tile.batch) & (tile.row < tile.rows))
+
+
+@device.function
+def at_column(tile: Tile) -> Place:
+    mask = (tile.matrix < tile.batch) & (tile.column < tile.columns)
+    return Place(tile.matrix * tile.columns + tile.column, mask)
+
+
+@device.function
+def at_element(tile: Tile) -> Place:
+    rows = at_row(tile)
+    return Place(rows.offsets * tile.columns + tile.column, rows.mask & (tile.column < tile.columns))
+
+
+@device.function
+def locate_flat(table: tl.tensor, programs: tl.tensor, form: tl.constexpr) -> Stretch:
+    """The host gives a strip with a ragged end to a kernel without vectors, so no element is left out."""
+    entry, number = assignment(table, programs)
+    numel = _in_vectors(tl.load(entry + COLUMNS), form)
+    tiles = tl.load(entry + TILES)
+    start = number * tiles * form.columns
+    return Stretch(entry, number, tl.minimum(tiles, (numel - start - 1) // form.columns + 1), start, numel)
+
+
+@device.function
+def at_flat(strip: Stretch, index: tl.tensor, form: tl.constexpr) -> Place:
+    offsets = strip.start + index * form.columns + tl.arange(0, form.columns)[None, None, :]
+    return Place(offsets, offsets < strip.numel)
