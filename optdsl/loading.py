@@ -7,53 +7,59 @@ import hashlib
 import importlib.util
 import os
 import sys
+import textwrap
 import threading
 import warnings
 from collections.abc import Mapping
-from functools import partial
 from pathlib import Path, PurePath
 from typing import Any
 
 from optdsl import output
 from optdsl.compiler import generate
 from optdsl.diagnostics import error, whole_file
-from optdsl.frontend import Analysis, analyse, read_source, source_from_text
+from optdsl.frontend import analyse, read_source, source_from_text
+from optdsl.ir import Program
 from optdsl.scratch import process_folder
 from optdsl.source import Source
 
 _lock = threading.Lock()
+_classes: dict[str, type] = {}
 
 
 def load(path: str | os.PathLike[str]) -> Any:
-    """The optimizer class of a spec file. A spec with errors raises `optdsl.SpecError`."""
+    """The optimizer class of a spec file, as the file is now. A spec with errors raises `optdsl.SpecError`.
+
+    The class and its instances can be pickled: the pickle carries the spec.
+    """
     return _load(read_source(path))
 
 
 def loads(text: str) -> Any:
-    """The optimizer class of a spec. It imports from the current folder, and from the bundled specs."""
-    return _load(source_from_text(text, "<spec>"))
+    """As `load`, for a spec's text, which may be indented. It imports from the current folder and the bundled specs."""
+    return _load(source_from_text(textwrap.dedent(text), "<spec>"))
+
+
+def class_of(program: Program) -> Any:
+    # Named by its content, so an edited spec is a new package, and the same spec is the same class.
+    digest = hashlib.sha256("\0".join(each.text for each in program.sources).encode()).hexdigest()[:16]
+    package = f"optdsl_loaded_{digest}"
+    with _lock:
+        if package not in _classes:
+            files = generate(program, PurePath(program.sources[0].path).name)
+            _import(package, {path: text for path, text in files.items() if not path.startswith("spec/")})
+            base = getattr(sys.modules[package], program.name)
+            members = {"__module__": base.__module__, "__doc__": base.__doc__, "_sources": program.sources}
+            _classes[package] = _LoadedClass(program.name, (base,), members)
+    return _classes[package]
 
 
 def _load(source: Source) -> Any:
     analysis = analyse(source)
     for warning in analysis.warnings:
         warnings.warn(str(warning), stacklevel=3)
-    return _class_of(source, analysis)
-
-
-def _class_of(source: Source, analysis: Analysis) -> Any:
-    program = analysis.program
-    if program is None:
+    if analysis.program is None:
         raise error(whole_file(source.path), "this file defines no optimizer")
-    # Named by its content, so an edited spec is a new package, and the same spec is the same class.
-    digest = hashlib.sha256("\0".join(each.text for each in program.sources).encode()).hexdigest()[:16]
-    name = f"optdsl_loaded_{digest}"
-    with _lock:
-        if name not in sys.modules:
-            files = generate(program, PurePath(source.path).name)
-            _import(name, {path: text for path, text in files.items() if not path.startswith("spec/")})
-            copyreg.pickle(getattr(sys.modules[name], program.name), partial(_reduce, program.sources))
-    return getattr(sys.modules[name], program.name)
+    return class_of(analysis.program)
 
 
 def _import(name: str, files: Mapping[str, str]) -> None:
@@ -70,13 +76,23 @@ def _import(name: str, files: Mapping[str, str]) -> None:
         raise
 
 
-def _reduce(sources: tuple[Source, ...], optimizer: Any) -> tuple[Any, ...]:
-    """A pickle carries the spec, since another process has no such package to import."""
-    return _blank_instance, ([(each.path, each.text) for each in sources],), optimizer.__getstate__()
+class _LoadedClass(type):
+    """Pickle names a class by its module, which another process lacks, unless its metaclass has a reducer."""
 
 
-def _blank_instance(files: list[tuple[str, str]]) -> Any:
+def _reduce(cls: _LoadedClass) -> str | tuple[Any, ...]:
+    sources = vars(cls).get("_sources")
+    if sources is None:  # The user's own subclass.
+        return cls.__qualname__
+    return _rebuild, ([(each.path, each.text) for each in sources],)
+
+
+def _rebuild(files: list[tuple[str, str]]) -> Any:
     main, *imported = (Source(path, text) for path, text in files)
     modules = {Path(each.path).stem: each for each in imported}
-    cls = _class_of(main, analyse(main, lambda module, importer: modules.get(module)))
-    return cls.__new__(cls)
+    program = analyse(main, lambda module, importer: modules.get(module)).program
+    assert program is not None
+    return class_of(program)
+
+
+copyreg.pickle(_LoadedClass, _reduce)

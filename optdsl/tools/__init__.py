@@ -1,1 +1,1 @@
-"""The commands of `optdsl`, one module each."""
+"""The commands of `optdsl`, one module each, and what they share."""

@@ -7,8 +7,9 @@ from pathlib import Path
 from optdsl import output, project
 from optdsl.compiler import generate
 from optdsl.diagnostics import SpecError
-from optdsl.frontend import analyse, read_source
 from optdsl.output import Changes, OutputError
+from optdsl.tools import console
+from optdsl.tools.reading import read_spec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,9 +30,9 @@ def run(arguments: argparse.Namespace) -> int:
     failed = False
     for spec in _distinct(arguments.specs):
         try:
-            program = analyse(read_source(spec)).program
+            program = read_spec(spec).program
         except SpecError as error:
-            print(error.render(colour=False), file=sys.stderr)
+            console.diagnose(error)
             failed = True
             continue
         if program is not None:
@@ -45,7 +46,7 @@ def run(arguments: argparse.Namespace) -> int:
         return 1 if stale else 0
     output.apply(list(packages.values()))
     for folder, changes in packages.items():
-        print(f"{'built' if changes.paths else 'up to date:'} {folder}")
+        print(f"{console.paint('built', 'green') if changes.paths else 'up to date:'} {folder}")
     return 0
 
 

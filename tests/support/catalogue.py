@@ -1,7 +1,6 @@
 """Every bundled spec, with its class and some option values, all found from the files in specs/."""
 
 import importlib
-import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -11,6 +10,7 @@ import torch
 import optdsl
 from optdsl.frontend import analyse, read_source, source_from_text
 from optdsl.ir import Program
+from optdsl.tools.trials import busiest, changes
 
 ROOT = Path(__file__).resolve().parents[2]
 BACKENDS = ("single", "foreach", "c", "triton")
@@ -48,32 +48,13 @@ class Spec:
     @cached_property
     def busy_options(self):
         """Options that switch on as much of the rule as its requirements allow, with a large `lr`."""
-        changes = [change for option in self.program.options if (change := _switched(option))]
-        options = {}
-        for size in (1, 2, 1):
-            for group in itertools.combinations(changes, size):
-                wider = options | {name: value for change in group for name, value in change.items()}
-                options = wider if self.accepts(wider) else options
-        return options
+        return busiest(self.program, {}, changes(self.program))
 
     @cached_property
     def with_lr(self):
         """The fewest options under which `lr` is a number."""
-        flags = [change for option in self.program.options if (change := _switched(option))]
+        flags = [dict([change]) for change in changes(self.program)]
         return next(options for change in ({}, *flags) if self.accepts(options := {**change, "lr": 0.05}))
-
-
-def _switched(option):
-    field = option.fields[0]
-    if option.pinned or option.is_tuple:
-        return None
-    if field.kind == "bool":
-        return {option.name: not option.default}
-    if field.kind == "choice":
-        return {option.name: next(each for each in reversed(field.choices) if each != option.default)}
-    if option.name == "lr":
-        return {"lr": 0.05}
-    return {option.name: 0.3} if field.kind == "float" and not option.default else None
 
 
 def spec_from_text(text):

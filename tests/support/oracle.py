@@ -1,9 +1,26 @@
-"""Seeded tensors, and the float64 interpreter following an optimizer step by step."""
+"""Assertions on top of the oracle that `optdsl verify` uses."""
 
 import numpy as np
 import torch
 
-from optdsl import interpret
+from optdsl.tools import oracle
+from optdsl.tools.oracle import TOLERANCE, as_array, make_params, params_of, random, scale_of, set_grads
+
+__all__ = [
+    "SHAPES",
+    "TOLERANCE",
+    "Oracle",
+    "as_array",
+    "assert_identical",
+    "assert_near",
+    "backends_of",
+    "make_params",
+    "params_of",
+    "random",
+    "set_grads",
+    "snapshot",
+    "train",
+]
 
 # 0-d to 4-d, with ragged and size-1 axes.
 SHAPES = [
@@ -20,26 +37,6 @@ SHAPES = [
     (4, 3, 1, 1),
     (2, 3, 3, 3),
 ]
-TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
-
-
-def random(shape, seed, dtype=torch.float64):
-    generator = torch.Generator().manual_seed(seed)
-    wide = torch.complex128 if dtype.is_complex else torch.float64
-    return torch.randn(shape, generator=generator, dtype=wide, device="cpu").to(dtype)
-
-
-def make_params(shapes, dtype=torch.float64):
-    return [torch.nn.Parameter(random(shape, seed, dtype)) for seed, shape in enumerate(shapes)]
-
-
-def set_grads(params, step):
-    for index, param in enumerate(params):
-        param.grad = random(param.shape, 1000 * (step + 1) + index, param.dtype).to(param.device)
-
-
-def params_of(optimizer):
-    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
 def train(optimizer, steps, start=0):
@@ -66,53 +63,17 @@ def backends_of(optimizer):
     return {assignment.backend for assignment in optimizer.plan()}
 
 
-def as_array(value):
-    if not isinstance(value, torch.Tensor):
-        return value
-    value = value.detach().cpu().resolve_conj().resolve_neg()
-    value = value if value.layout == torch.strided else value.to_dense()
-    return (torch.view_as_real(value) if value.is_complex() else value).double().numpy().copy()
-
-
 def assert_near(actual, expected, tolerance, what="", absolute=0.0):
-    """Errors count against the largest expected value, since sums of mixed sign cancel."""
-    finite = np.abs(np.asarray(expected))[np.isfinite(expected)]
-    scale = finite.max() if finite.size else 0.0
+    scale = scale_of(expected)
     assert np.shape(as_array(actual)) == np.shape(expected), what
     np.testing.assert_allclose(
         as_array(actual), expected, rtol=tolerance, atol=tolerance * scale + absolute, err_msg=what
     )
 
 
-class Oracle:
-    """Keeps the interpreter's own trajectory beside an optimizer's."""
-
+class Oracle(oracle.Oracle):
     def __init__(self, spec, optimizer):
-        self.program, self.optimizer = spec.program, optimizer
-        self.values, self.states = {}, {}
-
-    def resync(self):
-        """Starts again from what the optimizer has stored, so that rounding doesn't build up."""
-        for param in params_of(self.optimizer):
-            self.values[param] = as_array(param)
-            if self.states.get(param):
-                self.states[param] = {key: as_array(self.optimizer.state[param][key]) for key in self.states[param]}
-
-    def step(self):
-        for group in self.optimizer.param_groups:
-            options = {key: _on_host(value) for key, value in group.items() if key != "params"}
-            for param in group["params"]:
-                self.values.setdefault(param, as_array(param))
-                if param.grad is not None:
-                    self.values[param], self.states[param] = interpret.step(
-                        self.program,
-                        self.values[param],
-                        as_array(param.grad),
-                        self.states.get(param, {}),
-                        options,
-                        machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
-                    )
-        self.optimizer.step()
+        super().__init__(spec.program, optimizer)
 
     def check(self, tolerance=None, absolute=0.0):
         for index, param in enumerate(params_of(self.optimizer)):
@@ -133,9 +94,3 @@ class Oracle:
                 self.resync()
             self.step()
             self.check()
-
-
-def _on_host(value):
-    if isinstance(value, tuple | list):
-        return tuple(map(_on_host, value))
-    return value.item() if isinstance(value, torch.Tensor) else value

@@ -1,0 +1,65 @@
+"""What a variant costs under given options: the state that it keeps, and the memory that its sweeps touch."""
+
+from dataclasses import dataclass
+
+from optdsl import interpret
+from optdsl.backends.unit import Unit
+from optdsl.ir import Formula, Guard, Level, Program, State, Var, needed
+from optdsl.schedule import Fold, Loop
+from optdsl.tools.trials import Options
+
+# Of a parameter or its gradient, and of full-size state, which is float32 beside float16.
+SIZES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 4), "float64": (8, 8)}
+
+
+@dataclass(frozen=True)
+class Sweep:
+    reads: list[str]
+    writes: list[str]
+    folds: list[Fold]
+    bytes_per_element: int
+
+
+@dataclass(frozen=True)
+class Costs:
+    program: Program
+    unit: Unit
+    options: Options
+    dtype: str
+
+    @property
+    def states(self) -> list[State]:
+        """Those of the spec's own states that exist."""
+        declared = {state.name for state in self.unit.checked.states}
+        return [state for state in self.unit.variant.states if state.name in declared and self.holds(state.guard)]
+
+    @property
+    def sweeps(self) -> list[Sweep]:
+        """Those that run."""
+        return [self._sweep(loop) for loop in self.unit.schedule.sweeps if any(map(self.holds, loop.runs_when))]
+
+    def size_of(self, slot: str) -> int:
+        """The bytes in one value of a slot."""
+        param, state = SIZES[self.dtype]
+        if slot in ("param", "grad"):
+            return param
+        return {Level.ELEMENT: state, Level.TENSOR: 8}.get(self.unit.slots[slot], max(state, 4))
+
+    def holds(self, guard: Guard) -> bool:
+        return all(self._flag(test.var) in (test.holds, None) for test in guard)
+
+    def _flag(self, var: Var) -> bool | None:
+        """None if it computes with an option that is None, in which case both sides are counted."""
+        formula = Formula(needed(self.unit.variant.body, [var]), var)
+        try:
+            return bool(interpret.evaluate(self.program, formula, self.options, rank=self.unit.variant.ranks[0]))
+        except ValueError:
+            return None
+
+    def _sweep(self, loop: Loop) -> Sweep:
+        loaded = {slot for slot, guard in loop.loads.items() if self.holds(guard)}
+        stored = {store.slot for store in loop.stores if self.holds(store.guard)}
+        full_size = [slot for slot, level in self.unit.slots.items() if level is Level.ELEMENT]
+        reads, writes = ([slot for slot in full_size if slot in slots] for slots in (loaded, stored))
+        folds = [fold for fold in loop.folds if self.holds(fold.guard)]
+        return Sweep(reads, writes, folds, sum(map(self.size_of, [*reads, *writes])))

@@ -1,0 +1,92 @@
+"""Seeded tensors, and the float64 interpreter following an optimizer step by step."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import Parameter
+
+from optdsl import interpret
+from optdsl.interpret import Array, Shape
+from optdsl.ir import Program
+
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+
+
+def random(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float64) -> Tensor:
+    generator = torch.Generator().manual_seed(seed)
+    wide = torch.complex128 if dtype.is_complex else torch.float64
+    return torch.randn(shape, generator=generator, dtype=wide, device="cpu").to(dtype)
+
+
+def make_params(
+    shapes: Iterable[Shape], dtype: torch.dtype = torch.float64, device: torch.device | str = "cpu"
+) -> list[Parameter]:
+    return [Parameter(random(shape, seed, dtype).to(device)) for seed, shape in enumerate(shapes)]
+
+
+def set_grads(params: Iterable[Tensor], step: int) -> None:
+    for index, param in enumerate(params):
+        param.grad = random(param.shape, 1000 * (step + 1) + index, param.dtype).to(param.device)
+
+
+def params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
+
+
+def as_array(value: Any) -> Any:
+    if not isinstance(value, Tensor):
+        return value
+    value = value.detach().cpu().resolve_conj().resolve_neg()
+    value = value if value.layout == torch.strided else value.to_dense()
+    return (torch.view_as_real(value) if value.is_complex() else value).double().numpy().copy()
+
+
+def scale_of(expected: Array) -> float:
+    """Errors count against the largest expected value, since sums of mixed sign cancel."""
+    return float(np.abs(np.asarray(expected))[np.isfinite(expected)].max(initial=0.0))
+
+
+class Oracle:
+    """Keeps the interpreter's own trajectory beside an optimizer's.
+
+    The interpreter takes its options from each parameter group, unless `options` gives them.
+    """
+
+    def __init__(
+        self, program: Program, optimizer: torch.optim.Optimizer, options: Mapping[str, Any] | None = None
+    ) -> None:
+        self.program, self.optimizer, self._options = program, optimizer, options
+        self.values: dict[Tensor, Array] = {}
+        self.states: dict[Tensor, dict[str, Any]] = {}
+
+    def resync(self) -> None:
+        """Starts again from what the optimizer has stored, so that rounding doesn't build up."""
+        for param in params_of(self.optimizer):
+            self.values[param] = as_array(param)
+            if self.states.get(param):
+                self.states[param] = {key: as_array(self.optimizer.state[param][key]) for key in self.states[param]}
+
+    def step(self) -> None:
+        for group in self.optimizer.param_groups:
+            options = {key: _on_host(value) for key, value in group.items() if key != "params"}
+            for param in group["params"]:
+                self.values.setdefault(param, as_array(param))
+                if param.grad is not None:
+                    self.values[param], self.states[param] = interpret.step(
+                        self.program,
+                        self.values[param],
+                        as_array(param.grad),
+                        self.states.get(param, {}),
+                        options if self._options is None else self._options,
+                        machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
+                    )
+        self.optimizer.step()
+
+
+def _on_host(value: Any) -> Any:
+    if isinstance(value, tuple | list):
+        return tuple(map(_on_host, value))
+    return value.item() if isinstance(value, Tensor) else value

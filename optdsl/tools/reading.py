@@ -1,0 +1,23 @@
+"""Reads the specs that a command is given."""
+
+from pathlib import Path
+
+from optdsl.diagnostics import error, whole_file
+from optdsl.frontend import Analysis, analyse, read_source
+from optdsl.ir import Program
+from optdsl.tools import console
+
+
+def read_spec(path: Path) -> Analysis:
+    """Prints the spec's warnings, and raises its errors."""
+    analysis = analyse(read_source(path))
+    for warning in analysis.warnings:
+        console.diagnose(warning)
+    return analysis
+
+
+def read_optimizer(path: Path) -> Program:
+    program = read_spec(path).program
+    if program is None:
+        raise error(whole_file(str(path)), "this file defines no optimizer")
+    return program

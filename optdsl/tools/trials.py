@@ -1,0 +1,93 @@
+"""Chooses option values that between them reach the branches of a rule."""
+
+from collections.abc import Collection, Iterator, Sequence
+from itertools import combinations
+from typing import Any
+
+from optdsl import interpret
+from optdsl.ir import Field, Option, Program
+
+Options = dict[str, Any]
+Change = tuple[str, Any]
+
+# Large enough that a wrong update shows beside the parameter, even in 16 bits.
+LARGE_LR = 0.05
+_SWITCHED_ON = {"float": 0.3, "int": 3}
+
+
+def objection(program: Program, options: Options, rank: int | None = None) -> str | None:
+    """Why the optimizer would refuse these options, or under them a parameter of this rank."""
+    for option in program.options:
+        if option.name in options and not _fits(option, options[option.name]):
+            return f"{option.name} can't be {options[option.name]!r}: its default is {option.default!r}"
+    for requirement in program.requirements:
+        if requirement.on_rank and rank is None:
+            continue
+        try:
+            holds = interpret.evaluate(program, requirement.holds, options, rank=rank or 0)
+        except ValueError:  # It computes with an option that is None.
+            holds = False
+        if not holds:
+            return f"{program.name} requires {requirement.text}"
+    return None
+
+
+def changes(program: Program) -> list[Change]:
+    """Departures from the defaults that are likely to take another branch."""
+    free = (option for option in program.options if not (option.pinned or option.is_tuple))
+    return [(option.name, value) for option in free for value in _other_values(option)]
+
+
+def busiest(program: Program, start: Options, candidates: Sequence[Change]) -> Options:
+    """`start` with as many of the changes as the requirements allow. Some are allowed only in pairs."""
+    options = start
+    for size in (1, 2, 1):
+        for group in combinations([change for change in candidates if change[0] not in options], size):
+            wider = dict(group) | options
+            options = options if objection(program, wider) else wider
+    return options
+
+
+def trials(program: Program, fixed: Options, only: Collection[str] | None = None) -> list[Options]:
+    """`fixed`, and then wider sets until each allowed change is in one. `only` limits which options change."""
+    candidates = [(name, value) for name, value in changes(program) if only is None or name in only]
+    found = [] if objection(program, fixed) else [fixed]
+    for change in candidates:
+        if change[0] in fixed or any(change in options.items() for options in found):
+            continue
+        starts = (dict([companion, change]) | fixed for companion in (change, *candidates))
+        if start := next((each for each in starts if not objection(program, each)), None):
+            untried_first = sorted(candidates, key=lambda each: any(each in options.items() for options in found))
+            found.append(busiest(program, start, untried_first))
+    return found
+
+
+def spelled(options: Options) -> str:
+    return ", ".join(f"{name}={value!r}" for name, value in options.items()) or "the default options"
+
+
+def _other_values(option: Option) -> Iterator[Any]:
+    [field] = option.fields
+    if field.kind in ("bool", "choice"):
+        values = (True, False) if field.kind == "bool" else reversed(field.choices)
+        yield from (value for value in values if value != option.default)
+    elif option.name == "lr" and field.kind == "float":
+        yield LARGE_LR
+    elif not option.default:
+        yield _SWITCHED_ON[field.kind]
+    if field.optional and option.default is not None:
+        yield None
+
+
+def _fits(option: Option, value: Any) -> bool:
+    members = value if option.is_tuple else (value,)
+    is_sized = isinstance(members, tuple | list) and len(members) == len(option.fields)
+    return is_sized and all(map(_fits_field, option.fields, members))
+
+
+def _fits_field(field: Field, value: Any) -> bool:
+    if value is None:
+        return field.optional
+    if field.kind == "choice":
+        return value in field.choices
+    return type(value) in {"float": (float, int), "int": (int,), "bool": (bool,)}[field.kind]

@@ -1,0 +1,91 @@
+"""Runs the trials of `optdsl verify`, and prints each verdict as it comes."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+
+import torch
+
+from optdsl.diagnostics import listing
+from optdsl.interpret import Shape
+from optdsl.ir import Program
+from optdsl.loading import class_of
+from optdsl.tools import console
+from optdsl.tools.comparison import first_difference
+from optdsl.tools.console import CommandError, counted, paint
+from optdsl.tools.hazards import hazards
+from optdsl.tools.oracle import TOLERANCE, Oracle, make_params
+from optdsl.tools.peer import Peer
+from optdsl.tools.trials import Options, objection, spelled, trials
+
+
+class Verifier:
+    def __init__(self, program: Program, shapes: Sequence[Shape], steps: int, device: torch.device) -> None:
+        self._program, self._shapes, self._steps, self._device = program, shapes, steps, device
+        self._verdicts = Counter[bool]()
+        self._hazards: set[str] = set()
+
+    def try_backends(self, backends: Sequence[str], fixed: Options) -> None:
+        for options, shapes in self._runnable(trials(self._program, fixed)):
+            for backend in backends:
+                self._judge(backend, partial(self._backend_difference, backend, options, shapes))
+
+    def try_peer(self, peer: Peer, fixed: Options, tolerance: float | None) -> None:
+        if unmatched := [
+            each.name for each in self._program.options if not (each.pinned or each.name in peer.defaults)
+        ]:
+            console.warning(f"{peer.name} has no argument named {listing(unmatched, 'or')}, so none is passed")
+        for options, shapes in self._runnable(trials(self._program, fixed, only=peer.defaults)):
+            self._judge(peer.name, partial(self._peer_difference, peer, options, shapes, tolerance))
+
+    def conclude(self) -> bool:
+        """Prints the summary, and tells whether all is well."""
+        total, failed = self._verdicts.total(), self._verdicts[False]
+        if not total:
+            raise CommandError(f"{self._program.name} could not be tried: give it options with --set, or a --shape")
+        outcome = f"{failed} of {counted(total, 'trial')} failed" if failed else f"{counted(total, 'trial')} passed"
+        print(f"\n{self._program.name}: {outcome}, of {counted(self._steps, 'step')} each")
+        return not failed
+
+    def _runnable(self, candidates: Sequence[Options]) -> Iterator[tuple[Options, list[Shape]]]:
+        """Announces each set of options, and gives those that the rule has a meaning for, with their shapes."""
+        for options in candidates:
+            print(paint(f"With {spelled(options)}:", "bold"), flush=True)
+            shapes = [shape for shape in self._shapes if not objection(self._program, options, len(shape))]
+            try:
+                found = hazards(self._program, options, shapes, self._steps)
+            except ValueError as refusal:
+                print(f"  {paint('skipped', 'yellow')} {refusal}")
+                continue
+            for kind in [kind for kind in found if kind not in self._hazards]:
+                self._hazards.add(kind)
+                console.warning(f"on {kind}, {found[kind]}")
+            if shapes:
+                yield options, shapes
+            else:
+                print(f"  {paint('skipped', 'yellow')} the rule takes none of the shapes")
+
+    def _judge(self, name: str, difference: Callable[[], str | None]) -> None:
+        with console.progress(f"  {name}"):
+            try:
+                fault = difference()
+            except Exception as error:  # A peer can raise anything, and the other trials still tell something.
+                fault = f"{type(error).__name__}: {error}"
+        self._verdicts[fault is None] += 1
+        line = f"{paint('FAILED', 'red')}  {name}: {fault}" if fault else f"{paint('ok', 'green')}      {name}"
+        print(f"  {line}", flush=True)
+
+    def _backend_difference(self, backend: str, options: Options, shapes: Sequence[Shape]) -> str | None:
+        for dtype in (torch.float64, torch.float32):
+            optimizer = class_of(self._program)(make_params(shapes, dtype, self._device), **options, backend=backend)
+            if detour := next((each for each in optimizer.plan() if each.backend != backend), None):
+                return f"{detour.backend} ran in its place, because {detour.reason}"
+            if fault := first_difference(Oracle(self._program, optimizer), self._steps, TOLERANCE[dtype]):
+                return f"in {str(dtype).removeprefix('torch.')}, {fault}"
+        return None
+
+    def _peer_difference(
+        self, peer: Peer, options: Options, shapes: Sequence[Shape], tolerance: float | None
+    ) -> str | None:
+        oracle = Oracle(self._program, peer.build(make_params(shapes, device=self._device), options), options)
+        return first_difference(oracle, self._steps, tolerance or TOLERANCE[torch.float64], is_peer=True)
