@@ -7,7 +7,6 @@ from functools import partial
 import adabelief_pytorch
 import came_pytorch
 import lion_pytorch
-import optimi
 import pytest
 import pytorch_optimizer
 import torch
@@ -97,8 +96,8 @@ CASES = [
     Case(optim.Adan, pytorch_optimizer.Adan, {}),
     Case(optim.Adan, pytorch_optimizer.Adan, DECAY),
     Case(optim.Adan, pytorch_optimizer.Adan, DECAY, {"no_prox": True}, {"weight_decouple": True}),
-    Case(optim.StableAdamW, optimi.StableAdamW, {"lr": 1e-3}),
-    Case(optim.StableAdamW, optimi.StableAdamW, {**DECAY, "eps": 0.5, "betas": (0.5, 0.6)}),
+    Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {}, {}, {"eps": 1e-6}),
+    Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {**DECAY, "eps": 0.5, "betas": (0.5, 0.6)}),
     Case(optim.CautiousAdamW, partial(OnTorchAdam, finish=cautious_by_share), {"lr": 0.05}),
     # With no weight on its slow average, AdEMAMix is AdamW.
     Case(optim.CautiousAdamW, _AdEMAMix, DECAY, {"rescale": "count"}, {"alpha": 0, "cautious": True}),
