@@ -14,6 +14,10 @@ from optdsl.syntax import tree
 
 # The constructor and the parameter groups of every torch optimizer already use these.
 _TAKEN_BY_TORCH = ("self", "params", "param_names", "initial_lr")
+# The generated constructor calls `super`, and the runtime keeps the rank among the options.
+_TAKEN_BESIDE_OPTIONS = ("super", "ndim")
+# A generated package has modules of these names beside its class.
+_TAKEN_BESIDE_THE_CLASS = ("super", "optimizer", "rule", "single", "general", "sharded", "routines", "triton_kernels")
 
 
 @dataclass(frozen=True)
@@ -49,6 +53,7 @@ class Outline:
 def outline_of(optimizer: tree.Optimizer, module: Module, log: Log) -> Outline:
     with log.catching():
         check_declarable(optimizer.name)
+        _check_not_generated(optimizer.name, _TAKEN_BESIDE_THE_CLASS)
     outline = Outline(_lineage(optimizer, module))
     (root, _), *variants = outline.lineage
     for statement in root.body:
@@ -110,9 +115,15 @@ def _declare_option(outline: Outline, statement: tree.Option) -> None:
         outline.option_names.setdefault(name.text, name)
     for name in (statement.name, *members):
         _check_new_name(outline, name)
+        _check_not_generated(name, _TAKEN_BESIDE_OPTIONS)
     if statement.name.text in _TAKEN_BY_TORCH:
         raise error(statement.name.span, f"torch's optimizers already use '{statement.name.text}'", "rename it")
     outline.options[statement.name.text] = options.declare(statement)
+
+
+def _check_not_generated(name: tree.Name, taken: tuple[str, ...]) -> None:
+    if name.text in taken:
+        raise error(name.span, f"the generated code already uses '{name.text}'", "rename it")
 
 
 def _check_new_name(outline: Outline, name: tree.Name) -> None:
