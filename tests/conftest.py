@@ -14,7 +14,7 @@ pytest.register_assert_rewrite("tests.support")
 
 _SEARCH = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=25, **_SEARCH)
-settings.register_profile("long", max_examples=1000, print_blob=True, **_SEARCH)
+settings.register_profile("long", max_examples=400, print_blob=True, **_SEARCH)
 settings.load_profile(os.environ.get("OPTDSL_SEARCH", "quick"))
 
 

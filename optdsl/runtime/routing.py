@@ -22,7 +22,8 @@ from optdsl.runtime.settings import Settings
 TRITON_IS_PROVEN = False
 
 _plain_types: set[type] = {Tensor, torch.nn.Parameter}
-_warned: set[str] = set()
+# The values of CC with which the C kernels could not be built.
+_c_failures: set[str | None] = set()
 
 TensorType = TypeVar("TensorType", bound=type[Tensor])
 
@@ -56,6 +57,9 @@ class Route:
     @property
     def is_kernel(self) -> bool:
         return self.backend in ("c", "triton")
+
+
+_WITHOUT_C = Route("foreach", "the C kernels can't be built")
 
 
 def choose(
@@ -99,6 +103,8 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
         )
     if param.numel() and layout.repeats_elements(param):
         raise RuntimeError(f"{label} is an expanded view, whose elements share memory: clone it")
+    if settings.differentiable and param.is_leaf and param.requires_grad:
+        raise RuntimeError(f"{label} is a leaf, which autograd lets no differentiable step change: pass a clone")
     if param.is_complex() and not variant.is_elementwise:
         raise RuntimeError(f"{label} is complex, and this rule is not elementwise, so it has no meaning there")
     if grad.layout != torch.strided and variant.only_named_rows_change is None:
@@ -130,6 +136,8 @@ def _fastest(device: torch.device) -> Route:
         return Route("triton", "it is the fastest on a GPU")
     if device.type != "cpu":
         return Route("foreach", f"it is the default on {device.type}")
+    if os.environ.get("CC") in _c_failures:
+        return _WITHOUT_C
     try:
         library.toolchain()
     except library.BuildError as error:
@@ -138,10 +146,11 @@ def _fastest(device: torch.device) -> Route:
 
 
 def without_c(error: library.BuildError) -> Route:
-    if str(error) not in _warned:
-        _warned.add(str(error))
+    """Has "auto" give up on the C kernels, and warns the first time."""
+    if os.environ.get("CC") not in _c_failures:
+        _c_failures.add(os.environ.get("CC"))
         warnings.warn(f"optdsl is using torch operations, which are slower: {error}", stacklevel=2)
-    return Route("foreach", "the C kernels can't be built")
+    return _WITHOUT_C
 
 
 def _obstacle(param: Tensor, grad: Tensor, variant: Variant, precision: Precision, settings: Settings) -> str | None:

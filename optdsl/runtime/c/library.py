@@ -57,7 +57,10 @@ class Toolchain:
 
     def build(self, source: str, defines: Mapping[str, object]) -> ctypes.CDLL:
         """The library for `source`, from the cache if it is there."""
-        return _library(self, source, tuple(f"-D{name}={value}" for name, value in defines.items()))
+        built = _library(self, source, tuple(f"-D{name}={value}" for name, value in defines.items()))
+        if isinstance(built, str):
+            raise BuildError(f"{built} {_ADVICE}")
+        return built
 
 
 def toolchain() -> Toolchain:
@@ -83,23 +86,24 @@ def _search(chosen: str, extra: str, path: str) -> Toolchain | str:
             continue
         for tuning in _TUNINGS:
             found = Toolchain((program, *arguments, *_REQUIRED, *tuning, *shlex.split(extra)), identity)
-            try:
-                found.build(_PROBE, {})
-            except BuildError as error:
-                problem = str(error)
-            else:
+            probe = _library(found, _PROBE, ())
+            if not isinstance(probe, str):
                 return found
+            problem = probe
     return f"{problem} {_ADVICE}"
 
 
 @cache
-def _library(tools: Toolchain, source: str, defines: tuple[str, ...]) -> ctypes.CDLL:
+def _library(tools: Toolchain, source: str, defines: tuple[str, ...]) -> ctypes.CDLL | str:
+    """The library, or why it can't be had. A failure is remembered too, so that no step waits for it again."""
     command = [*tools.command, *defines]
     key = hashlib.sha256("\0".join([tools.identity, *command, _headers(), source]).encode()).hexdigest()[:32]
     try:
         return library_cache.load(key, partial(_compile, command, source))
+    except BuildError as error:
+        return str(error)
     except OSError as error:
-        raise BuildError(f"a library built by {command[0]} could not be stored or loaded: {error}.") from error
+        return f"a library built by {command[0]} could not be stored or loaded: {error}."
 
 
 def _compile(command: Sequence[str], source: str, output: Path) -> None:

@@ -1,0 +1,137 @@
+"""The cache of built kernels, and compilers that are missing or broken."""
+
+import multiprocessing
+import os
+import shutil
+import sys
+import warnings
+
+import pytest
+import torch
+
+from optdsl.optim import SGD
+from optdsl.runtime import routing
+from optdsl.runtime.c import library
+from tests.support.oracle import backends_of
+
+pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scripts and fork")
+
+
+def forget():
+    """As a new process would start."""
+    library._search.cache_clear()
+    library._library.cache_clear()
+    routing._c_failures.clear()
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPTDSL_CACHE_DIR", str(tmp_path / "cache"))
+    forget()
+    yield tmp_path / "cache"
+    forget()
+
+
+@pytest.fixture
+def compiler(tmp_path, monkeypatch):
+    """Sets CC to the real compiler behind some lines of shell, and returns the log of its builds."""
+
+    def install(lines=""):
+        script, log = tmp_path / "fake cc", tmp_path / "log"
+        log.touch()
+        script.write_text(f'#!/bin/sh\n{lines}\necho "$*" | grep shared >> "{log}"\nexec {shutil.which("cc")} "$@"\n')
+        script.chmod(0o755)
+        monkeypatch.setenv("CC", f'"{script}"')
+        return log
+
+    return install
+
+
+def step(backend="c"):
+    """Takes a step, checks it, and tells which back end served."""
+    param = torch.ones(40)
+    param.grad = torch.ones(40)
+    optimizer = SGD([param], lr=0.25, backend=backend)
+    optimizer.step()
+    assert (param == 0.75).all()
+    return backends_of(optimizer)
+
+
+def in_new_processes(count):
+    context = multiprocessing.get_context("fork")
+    processes = [context.Process(target=step) for _ in range(count)]
+    with warnings.catch_warnings(action="ignore"):
+        for process in processes:
+            process.start()
+    for process in processes:
+        process.join(120)
+    assert [process.exitcode for process in processes] == [0] * count
+
+
+def test_a_second_start_builds_nothing(compiler, cache):
+    log = compiler()
+    step()
+    builds = log.read_text()
+    forget()
+    step()
+    assert log.read_text() == builds != ""
+    assert cache.stat().st_mode & 0o777 == 0o700
+
+
+def test_several_processes_start_at_once(cache):
+    in_new_processes(4)
+    assert [entry.suffix for entry in cache.iterdir()] == [".so", ".so"]
+
+
+@pytest.mark.parametrize("kept", [0, 5000])
+def test_a_truncated_entry_is_rebuilt(cache, kept):
+    in_new_processes(1)
+    for entry in cache.iterdir():
+        os.truncate(entry, kept)
+    in_new_processes(1)
+    assert all(entry.stat().st_size > kept for entry in cache.iterdir())
+
+
+def test_a_home_that_cannot_be_written(monkeypatch, tmp_path):
+    # A file in the way stops root too, which permissions would not.
+    (tmp_path / "home").touch()
+    monkeypatch.delenv("OPTDSL_CACHE_DIR")
+    monkeypatch.delenv("XDG_CACHE_HOME", raising=False)
+    monkeypatch.setenv("HOME", str(tmp_path / "home"))
+    assert step() == {"c"}
+
+
+def test_a_folder_that_others_can_write_is_not_used(cache):
+    cache.mkdir()
+    cache.chmod(0o777)
+    assert step() == {"c"}
+    assert not list(cache.iterdir())
+
+
+def test_another_processor_gets_its_own_entries(monkeypatch, cache):
+    step()
+    first = set(cache.iterdir())
+    forget()
+    monkeypatch.setattr(library, "_processor", lambda: "another")
+    step()
+    assert len(set(cache.iterdir()) - first) == len(first)
+
+
+def test_a_compiler_without_openmp_still_builds(compiler):
+    log = compiler('case "$*" in *openmp*) exit 1;; esac')
+    assert step() == {"c"}
+    assert "openmp" not in log.read_text()
+
+
+@pytest.mark.parametrize("fault", ["missing", "always fails", "fails on kernels"])
+def test_without_a_working_compiler(monkeypatch, compiler, fault):
+    if fault == "missing":
+        monkeypatch.delenv("CC", raising=False)
+        monkeypatch.setenv("PATH", "")
+    else:
+        compiler(f'case "$*" in *{"VARIANT" if fault == "fails on kernels" else ""}*) echo broken >&2; exit 3;; esac')
+    with pytest.warns(UserWarning, match="using torch operations") as caught:
+        assert step("auto") == step("auto") == {"foreach"}
+    assert len(caught) == 1
+    with pytest.raises(RuntimeError, match="Install gcc or clang"):
+        step("c")

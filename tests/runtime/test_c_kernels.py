@@ -1,0 +1,162 @@
+"""The C kernels: their threads, their stages and their memory."""
+
+import os
+import shutil
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from optdsl.optim import SGD, Adafactor, AdamW
+from optdsl.runtime.c import library
+from optdsl.runtime.launch.c import CLauncher
+from optdsl.tools.timing import peak_bytes
+from optdsl.tools.workloads import WORKLOADS
+from tests.support.catalogue import ROOT
+from tests.support.oracle import assert_identical, make_params, params_of, set_grads, snapshot, train
+
+SHAPES = [(700, 900), (200001,), (5, 9001), (9000, 8), (90, 100, 3, 3), (3, 40, 50), (10,)]
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)
+
+
+def run(cls=Adafactor, dtype=torch.float32):
+    return snapshot(train(cls(make_params(SHAPES, dtype), backend="c"), 2))
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_the_number_of_threads_changes_no_bit(threads, dtype):
+    threads(1)
+    expected = run(dtype=dtype)
+    for count in (2, 3, 16):
+        threads(count)
+        assert_identical(run(dtype=dtype), expected)
+
+
+def test_addresses_change_no_bit():
+    def at_offset(offset):
+        param = torch.zeros(300 * 500 + offset)[offset:].view(300, 500).copy_(make_params([(300, 500)])[0].data)
+        return snapshot(train(Adafactor([param], backend="c"), 2))
+
+    assert_identical(at_offset(1), at_offset(0))
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="torch's OpenMP runtime is known only on Linux")
+def test_it_finds_torchs_threads():
+    assert library.parallel_entry()
+
+
+def test_each_pass_can_run_alone(monkeypatch):
+    def one_at_a_time(self, batch):
+        for kernel in self.kernels:
+            kernel.share(kernel.call.count, 2)
+            for number in range(kernel.passes):
+                kernel.run(number, number + 1)
+
+    expected = run()
+    monkeypatch.setattr(CLauncher, "run", one_at_a_time)
+    assert_identical(run(), expected)
+
+
+def test_two_optimizers_on_two_threads():
+    classes = [Adafactor, AdamW, Adafactor, AdamW]
+    with ThreadPoolExecutor(4) as pool:
+        assert_identical(list(pool.map(run, classes)), list(map(run, classes)))
+
+
+class Stepping(torch.utils.data.Dataset):
+    def __len__(self):
+        return 4
+
+    def __getitem__(self, index):
+        return run()[0]["param"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="forks")
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_steps_beside_and_inside_forked_workers(threads):
+    threads(2)
+    expected = run()[0]["param"]
+    loader = torch.utils.data.DataLoader(Stepping(), None, num_workers=2, multiprocessing_context="fork", timeout=120)
+    for from_worker in loader:
+        assert_identical([from_worker, run()[0]["param"]], [expected, expected])
+
+
+@pytest.mark.parametrize(
+    "shapes", [WORKLOADS["gpt2"][1:14], [(512, 512, 1, 1), (256, 256, 3, 3)] * 4], ids=["transformer", "convolutions"]
+)
+def test_extra_memory_is_under_two_percent(shapes):
+    optimizer = Adafactor([torch.ones(shape) for shape in shapes], backend="c")
+    optimizer.preinitialize()
+    set_grads(params_of(optimizer), 0)
+    assert 0 < peak_bytes(optimizer.step, "cpu") < 0.02 * sum(param.nbytes for param in params_of(optimizer))
+
+
+def test_foreach_memory_does_not_grow_with_the_model():
+    def peak(count):
+        optimizer = train(Adafactor(make_params([(256, 256)] * count, torch.float32), backend="foreach"), 1)
+        return peak_bytes(optimizer.step, "cpu")
+
+    assert peak(80) < 1.1 * peak(8)
+
+
+UNDER_SANITIZERS = """
+import torch, optdsl.optim
+from tests.support.catalogue import SPECS
+from tests.support.oracle import make_params, train
+
+shapes = [(), (17,), (66000,), (1, 1), (131, 1030), (3, 9001), (2100, 7), (500, 6), (70, 30, 3, 3), (1500, 1, 1)]
+for spec in SPECS:
+    if {chosen}:
+        for dtype in {dtypes}:
+            train(spec.cls(make_params(spec.shapes(shapes), dtype), **spec.busy_options, backend="c"), 2)
+print("clean")
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux" or not shutil.which("gcc"), reason="needs gcc's sanitizers")
+@pytest.mark.parametrize(
+    ("chosen", "dtypes"),
+    [
+        ("spec.stem in ('adafactor', 'sgd')", "[torch.bfloat16]"),
+        pytest.param("True", "[torch.float32, torch.float64, torch.float16, torch.bfloat16]", marks=pytest.mark.slow),
+    ],
+)
+def test_the_sanitizers_find_nothing(tmp_path, chosen, dtypes):
+    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    environment = os.environ | {
+        "CC": "gcc",
+        "OPTDSL_CFLAGS": "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all",
+        "OPTDSL_CACHE_DIR": str(tmp_path),
+        "LD_PRELOAD": runtime,
+        "ASAN_OPTIONS": "detect_leaks=0",
+    }
+    script = UNDER_SANITIZERS.format(chosen=chosen, dtypes=dtypes)
+    result = subprocess.run([sys.executable, "-c", script], cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert (result.returncode, result.stdout) == (0, "clean\n"), result.stderr[-4000:]
+    assert any(b"__asan_report" in entry.read_bytes() for entry in tmp_path.glob("*.so"))
+
+
+@pytest.mark.skipif(not shutil.which("clang"), reason="needs clang")
+def test_clang_builds_them_without_warnings(monkeypatch):
+    expected = run()
+    monkeypatch.setenv("CC", "clang -Wall -Werror -Wno-pass-failed -Wno-unused-variable -Wno-unused-but-set-variable")
+    torch.testing.assert_close(run(), expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("cls", "shape"), [(SGD, (2**31 + 4099,)), (Adafactor, (2**16 + 3, 2**15))])
+def test_more_than_2_to_the_31_elements(cls, shape):
+    param = torch.ones(shape, dtype=torch.bfloat16)
+    param.grad = torch.ones_like(param)
+    param.grad.view(-1)[-1] = -1
+    cls([param], lr=0.5, rounding="nearest", backend="c").step()
+    flat = param.view(-1)
+    assert (flat[:-1].amin(), flat[:-1].amax(), flat[-1]) == (0.5, 0.5, 1.5)

@@ -1,0 +1,132 @@
+"""Which back end serves a parameter."""
+
+import pytest
+import torch
+
+import optdsl
+from optdsl.optim import SGD, Adafactor, Adam
+from optdsl.runtime.launch.c import CLauncher
+from optdsl.runtime.launch.foreach import ForeachLauncher
+from optdsl.runtime.launch.single import SingleLauncher
+from tests.support.oracle import backends_of, make_params, set_grads, snapshot, train
+
+
+@pytest.fixture
+def ran(monkeypatch):
+    """For each back end, the parameters that it really updated."""
+    served = {}
+    for name, launcher in {"single": SingleLauncher, "foreach": ForeachLauncher, "c": CLauncher}.items():
+
+        def run(self, batch, name=name, original=launcher.run):
+            served.setdefault(name, set()).update(map(id, batch.slots[0]))
+            original(self, batch)
+
+        monkeypatch.setattr(launcher, "run", run)
+    return served
+
+
+@pytest.mark.parametrize(
+    ("flags", "backend"),
+    [
+        ({}, "c"),
+        ({"foreach": True}, "foreach"),
+        ({"fused": True}, "c"),
+        ({"foreach": False}, "single"),
+        ({"fused": False}, "single"),
+        ({"foreach": False, "fused": True}, "c"),
+        ({"foreach": True, "fused": False}, "foreach"),
+        ({"foreach": True, "backend": "foreach"}, "foreach"),
+        ({"fused": True, "backend": "c"}, "c"),
+        ({"backend": "c", "capturable": True}, "c"),
+    ],
+)
+def test_flags_spell_a_back_end(ran, flags, backend):
+    assert backends_of(train(Adam(make_params([(3,)]), **flags), 1)) == set(ran) == {backend}
+
+
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {"foreach": True, "fused": True},
+        {"foreach": True, "backend": "c"},
+        {"foreach": False, "backend": "foreach"},
+        {"fused": True, "backend": "single"},
+        {"fused": True, "differentiable": True},
+    ],
+)
+def test_flags_that_disagree_are_refused(flags):
+    for kind in (ValueError, RuntimeError):
+        with pytest.raises(kind):
+            Adam(make_params([(3,)]), **flags)
+
+
+@pytest.mark.parametrize("given", [{"backend": "cuda"}, {"rounding": "up"}, {"state_dtype": torch.int8}])
+def test_a_bad_setting_is_named(given):
+    with pytest.raises(ValueError, match=f"{next(iter(given))} must be one of"):
+        Adam(make_params([(3,)]), **given)
+
+
+def test_each_group_has_its_own_choice(ran):
+    first, second, third = make_params([(3,)] * 3)
+    groups = [{"params": [first]}, {"params": [second], "backend": "single"}, {"params": [third], "fused": True}]
+    train(Adam(groups, foreach=True), 1)
+    assert ran == {"foreach": {id(first)}, "single": {id(second)}, "c": {id(third)}}
+
+
+def test_the_default_for_each_kind_of_tensor(ran):
+    class Unknown(torch.Tensor):
+        pass
+
+    @optdsl.register_tensor_type
+    class Known(torch.Tensor):
+        pass
+
+    fast = [*make_params([(2, 3)]), torch.ones(2, 3, dtype=torch.bfloat16), torch.ones(2, 3).as_subclass(Known)]
+    unknown = torch.ones(2, 3).as_subclass(Unknown)
+    optimizer = train(Adafactor([*fast, unknown]), 1)
+    assert ran == {"c": set(map(id, fast)), "single": {id(unknown)}}
+    assert "Unknown is a tensor subclass that has not been registered" in str(optimizer.plan())
+
+    optdsl.register_tensor_type(Unknown)
+    train(optimizer, 1)
+    assert id(unknown) in ran["c"]
+
+
+def test_the_plan_names_parameters_and_changes_nothing():
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3).to(memory_format=torch.channels_last))
+    optimizer = Adafactor(model.named_parameters())
+    assert str(optimizer.plan()).splitlines() == [
+        "group 0: single for 1 parameter (0.weight), because the kernels need rows to be contiguous",
+        "group 0: c for 1 parameter (0.bias), because it is the fastest on a CPU",
+    ]
+    assert not optimizer.state
+    assert backends_of(Adam(model.parameters())) == {"c"}
+
+
+def test_other_devices_take_foreach():
+    param = torch.ones(3, device="meta")
+    assert backends_of(Adam([param])) == {"foreach"}
+    with pytest.raises(RuntimeError, match="parameter 0 is on meta, and backend='c' takes CPU tensors"):
+        Adam([param], backend="c").plan()
+
+
+def test_parameters_that_share_memory_are_stepped_in_turn(ran):
+    def run(cls, **flags):
+        base = torch.arange(6.0)
+        with pytest.warns(UserWarning, match="duplicate"):
+            optimizer = cls([base, base[2:], base], lr=0.1, weight_decay=0.5, **flags)
+        set_grads(optimizer.param_groups[0]["params"], 0)
+        optimizer.step()
+        return base
+
+    torch.testing.assert_close(run(SGD), run(torch.optim.SGD, foreach=False))
+    assert set(ran) == {"single"}
+
+
+def test_a_freed_gradient_is_refused():
+    optimizer = train(Adam(make_params([(3,), (4,)])), 1)
+    before = snapshot(optimizer)
+    optimizer.param_groups[0]["params"][1].grad.untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match="storage has been freed"):
+        optimizer.step()
+    torch.testing.assert_close(snapshot(optimizer), before)

@@ -1,0 +1,181 @@
+"""A Hypothesis strategy for well-typed specs, with reductions, conditions and every kind of state.
+
+The arithmetic is kept well conditioned, and thresholds are odd numbers, so that rounding flips no condition.
+"""
+
+from hypothesis import strategies as st
+
+from optdsl.ir import Level, join
+
+ARRAYS = (Level.ELEMENT, Level.ROW, Level.COLUMN, Level.MATRIX)
+SHAPE_OF = {
+    Level.ELEMENT: "param",
+    Level.ROW: "mean(param, axis=-1)",
+    Level.COLUMN: "mean(param, axis=-2)",
+    Level.MATRIX: "mean(mean(param, axis=-1), axis=-2)",
+}
+STATIC = ("fast", "not fast", "decay != 0", "fast and decay > 0.2", "cap is not None", "mode == 'b' or fast")
+UNARY = (
+    "-({})",
+    "abs({})",
+    "tanh({})",
+    "tanh({}) ** 2",
+    "sign({} + 0.1237)",
+    "floor({} + 0.3713)",
+    "sqrt(abs({}) + 0.1)",
+    "rsqrt(abs({}) + 0.5)",
+    "exp(tanh({}))",
+    "log(abs({}) + 1)",
+    "1 / (abs({}) + 0.5)",
+    "({} > 0.2371)",
+    "clamp({}, -0.7, lr + 0.5)",
+    "where({0} > 0.1173, sqrt({0}), 0.25)",
+)
+BINARY = (
+    "({} + {})",
+    "({} - {})",
+    "({} * {})",
+    "({} - lr * {})",
+    "({} / (abs({}) + 0.5))",
+    "min({}, {})",
+    "max({}, {})",
+    "atan2({}, abs({}) + 0.5)",
+    "(abs({}) + 0.5) ** tanh({})",
+    "({} if fast else {})",
+    "({} > 0.1371 and {} < 0.7113)",
+    "(fast or {} > 0.1371 or not {} < 0.3113)",
+)
+TERNARY = ("lerp({}, {}, tanh({}))", "({} + lr * {} * {})", "({} - {} / (abs({}) + 1))", "where({} > 0.0713, {}, {})")
+
+HEAD = """\
+optimizer Random:
+    option lr: float = 0.3
+    option decay: float = 0
+    option fast: bool = False
+    option cap: float | None = None
+    option mode: "a" | "b" = "a"
+"""
+OPTIONS = st.fixed_dictionaries(
+    {
+        "decay": st.sampled_from([0, 0.1, 0.4]),
+        "fast": st.booleans(),
+        "cap": st.sampled_from([None, 0.5]),
+        "mode": st.sampled_from("ab"),
+        "maximize": st.booleans(),
+    }
+)
+
+
+class _Writer:
+    def __init__(self, draw, has_axes):
+        self.draw = draw
+        self.levels = (*ARRAYS, Level.TENSOR) if has_axes else (Level.ELEMENT, Level.TENSOR)
+        self.has_axes = has_axes
+        # Every name keeps one level, so that each line can be typed without following the branches.
+        self.names = {"param": Level.ELEMENT, "grad": Level.ELEMENT}
+        self.guarded = {}
+
+    def pick(self, choices):
+        return self.draw(st.sampled_from(list(choices)))
+
+    def expression(self, level, depth, floor):
+        """One of exactly `level`. It reduces to nothing coarser than `floor`, the level of its conditions."""
+        kind = self.pick(["name", "unary", "binary", "binary", "ternary", "reduce"] if depth else ["name"])
+        if level is Level.GROUP:
+            return self.pick(["lr", "decay", "0.7", "(1 - lr)", "param.ndim / 4", "(0.2 if cap is None else cap)"])
+        if kind in ("name", "reduce"):
+            names = [name for name, own in self.names.items() if own is level]
+            if level is Level.TENSOR:
+                names += ["(step / 3)", "rsqrt(param.numel)"] + ["(1 / param.shape[-2])"] * self.has_axes
+            can_reduce = level is not Level.ELEMENT and level.covers(floor)
+            return (
+                self.reduction(level, depth, floor)
+                if can_reduce and (kind == "reduce" or not names)
+                else self.pick(names)
+            )
+        form = self.pick({"unary": UNARY, "binary": BINARY, "ternary": TERNARY}[kind])
+        levels = [self.pick(self.usable(level, floor)) for _ in range(form.count("{}") or 1)]
+        if join(*levels) is not level:
+            levels[self.pick(range(len(levels)))] = level
+        return f"({form.format(*(self.expression(each, depth - 1, floor) for each in levels))})"
+
+    def usable(self, level, floor):
+        named = {Level.GROUP, Level.TENSOR, *self.names.values()}
+        return [
+            each for each in (*self.levels, Level.GROUP) if level.covers(each) and (each in named or each.covers(floor))
+        ]
+
+    def reduction(self, level, depth, floor):
+        ways = [
+            (source, axis)
+            for source in self.levels
+            for axis in ((None, -1, -2) if self.has_axes else (None,))
+            if source is not level and source.reduced(axis) is level
+        ]
+        source, axis = self.pick(ways)
+        name, operand = (
+            self.pick(["mean", "rms", "amax", "amin", "sum", "norm"]),
+            self.expression(source, max(depth - 1, 0), floor),
+        )
+        call = f"{name}({operand}{'' if axis is None else f', axis={axis}'})"
+        return f"tanh({call} / 50)" if name in ("sum", "norm") else call
+
+    def state(self, name):
+        level = self.pick(self.levels)
+        if level is Level.TENSOR:
+            first = self.pick(["0", "1.5", "lr", "rms(param)"])
+        else:
+            first = self.pick(["zeros({})", "full({}, 0.5)", "full({}, lr)", "abs({})"]).format(SHAPE_OF[level])
+            first = f"squeeze({first})" if level in (Level.ROW, Level.COLUMN) and self.draw(st.booleans()) else first
+        if self.pick(range(3)):
+            self.names[name] = level
+            return [f"state {name} = {first}"]
+        guard = self.pick(STATIC)
+        self.guarded[name] = guard, level
+        return [f"if {guard}:", f"    state {name} = {first}"]
+
+    def assignment(self, floor):
+        name = self.pick(name for name, level in self.names.items() if level.covers(floor))
+        if self.pick(range(5)) == 0:
+            # A plain copy, which tempts a back end to share memory.
+            return [f"{name} = {self.expression(self.names[name], 0, floor)}"]
+        return [f"{name} = {self.expression(self.names[name], 2, floor)}"]
+
+    def statement(self, depth, floor):
+        kind = self.pick(["assign", "assign", "static", "dynamic", "guarded"] if depth else ["assign"])
+        if kind == "assign" or (kind == "guarded" and not self.guarded):
+            return self.assignment(floor)
+        if kind == "guarded":
+            name, outside = self.pick(self.guarded), dict(self.names)
+            guard, self.names[name] = self.guarded[name]
+            lines = self.block(depth - 1, floor)
+            if self.names[name].covers(floor):
+                lines.append(f"    {name} = 0.5 * {name} + {self.expression(self.names[name], 1, floor)}")
+            lines.append(f"    param = param - (0.2 if is_new({name}) else 0.1) * {name}")
+            self.names = outside
+            return [f"if {guard}:", *lines]
+        level = Level.GROUP if kind == "static" else self.pick(self.usable(Level.ELEMENT, floor)[:-1])
+        test = self.pick(STATIC) if kind == "static" else f"{self.expression(level, 1, floor)} > 0.4137"
+        lines = [f"if {test}:", *self.block(depth - 1, join(floor, level))]
+        return [*lines, "else:", *self.block(depth - 1, join(floor, level))] if self.draw(st.booleans()) else lines
+
+    def block(self, depth, floor):
+        return [f"    {line}" for _ in range(self.pick([1, 2])) for line in self.statement(depth, floor)]
+
+
+@st.composite
+def specs(draw):
+    """The text of a spec, and whether it needs matrices."""
+    writer = _Writer(draw, has_axes=draw(st.sampled_from([True, True, False])))
+    lines = ["require param.ndim >= 2"] * writer.has_axes
+    lines += [line for number in range(draw(st.integers(1, 4))) for line in writer.state(f"s{number}")]
+    update = []
+    for number in range(draw(st.integers(2, 6))):
+        if draw(st.booleans()):
+            level = writer.pick(writer.levels)
+            update.append(f"t{number} = {writer.expression(level, 2, Level.GROUP)}")
+            writer.names[f"t{number}"] = level
+        update += writer.statement(2, Level.GROUP)
+    update.append(f"param = tanh(param - lr * ({' + '.join(list(writer.names)[1:])}))")
+    lines += ["update:", *(f"    {line}" for line in update)]
+    return HEAD + "".join(f"    {line}\n" for line in lines), writer.has_axes

@@ -1,0 +1,48 @@
+"""Every back end agrees with the interpreter on specs that nobody wrote."""
+
+import warnings
+
+import pytest
+from hypothesis import given, note, settings
+from hypothesis import strategies as st
+
+from tests.search.random_specs import OPTIONS, specs
+from tests.support.catalogue import spec_from_text
+from tests.support.oracle import Oracle, make_params, set_grads
+
+MATRICES = [(1, 1), (5, 1), (3, 7), (2, 20, 17), (3, 2, 2, 3)]
+LARGE = [(140, 600), (2, 4500), (600, 3, 2)]
+FORMS = {
+    "torch": [
+        *({"backend": backend, "capturable": capturable} for backend in ("single", "foreach") for capturable in (0, 1)),
+        {"differentiable": True},
+    ],
+    "c": [{"backend": "c"}],
+    "triton": [{"backend": "triton"}],
+}
+# Building a kernel takes most of a second.
+SHARE = {"torch": 1.6, "c": 0.5, "triton": 0.4}
+
+
+@pytest.mark.parametrize("family", FORMS)
+def test_random_specs(family):
+    @settings(max_examples=int(SHARE[family] * settings().max_examples))
+    @given(specs(), OPTIONS, st.booleans())
+    def check(drawn, options, flips):
+        text, has_axes = drawn
+        note(text)
+        with warnings.catch_warnings(action="ignore"):
+            spec = spec_from_text(text)
+        shapes = (MATRICES if has_axes else [(), (9,), (3, 4)]) + LARGE * (family == "c")
+        for form in FORMS[family]:
+            params = [param.detach() for param in make_params(shapes)]
+            oracle = Oracle(spec, spec.cls(params, **options, **form))
+            for step in range(3):
+                if step == 1 and flips and family != "c":
+                    oracle.optimizer.param_groups[0].update(fast=not options["fast"], decay=0.4, cap=0.5)
+                set_grads(params, step)
+                oracle.resync()
+                oracle.step()
+                oracle.check(1e-8, absolute=1e-9)
+
+    check()
