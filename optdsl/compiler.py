@@ -5,7 +5,7 @@ from pathlib import PurePath
 from optdsl.backends.c import print_c
 from optdsl.backends.python.description import print_rule
 from optdsl.backends.python.optimizer import print_optimizer
-from optdsl.backends.python.torch_modules import print_foreach, print_general, print_single
+from optdsl.backends.python.torch_modules import print_foreach, print_general, print_sharded, print_single
 from optdsl.backends.render import render
 from optdsl.backends.triton import print_triton
 from optdsl.backends.unit import Unit
@@ -35,6 +35,8 @@ def generate(program: Program, spec_path: str) -> dict[str, str]:
         "kernels.c": print_c(program, units),
         "triton_kernels.py": print_triton(program, units),
     }
+    if in_rounds := [unit for unit in units if not unit.is_elementwise]:
+        files["sharded.py"] = print_sharded(program, in_rounds)
     # With its sources inside, a later release can rebuild the folder.
     files |= {f"spec/{PurePath(source.path).name}": without_header(source.text) for source in program.sources}
     return {path: header(path, spec_path, program.sources) + text for path, text in files.items()}

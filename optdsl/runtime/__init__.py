@@ -4,10 +4,12 @@ from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.runtime.routing import register_tensor_type
 from optdsl.runtime.rule import (
     Field,
+    Fold,
     Option,
     Options,
     Report,
     Requirement,
+    Round,
     Rule,
     State,
     Variant,
@@ -17,11 +19,13 @@ from optdsl.runtime.rule import (
 
 __all__ = [
     "Field",
+    "Fold",
     "GeneratedOptimizer",
     "Option",
     "Options",
     "Report",
     "Requirement",
+    "Round",
     "Rule",
     "State",
     "Variant",

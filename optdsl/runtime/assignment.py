@@ -18,6 +18,9 @@ from optdsl.runtime.precision import Precision, precision_for
 from optdsl.runtime.routing import Route
 from optdsl.runtime.rule import GroupValues, Rule, State, Variant
 from optdsl.runtime.settings import Settings
+from optdsl.runtime.sharding import dtensors
+from optdsl.runtime.sharding.routing import route_shard
+from optdsl.runtime.sharding.state import layout_type
 from optdsl.runtime.state import StateLayout
 
 
@@ -34,6 +37,8 @@ class Treatment:
     ndim: int | None  # Only if the rule reads it.
     is_sparse: bool
     is_empty: bool
+    is_dtensor: bool = False
+    in_rounds: bool = False  # Whether it is a shard whose update depends on the rest of its tensor.
     flags: tuple[bool | None, ...] = ()
 
     @property
@@ -42,7 +47,7 @@ class Treatment:
 
     @property
     def scalars_on_device(self) -> bool:
-        return self.capturable or self.route.backend == "triton"
+        return self.capturable or self.in_rounds or self.route.backend == "triton"
 
     def options(self, group: Mapping[str, Any], grad_scale: Tensor | None = None) -> dict[str, Any]:
         options = read_options(self.rule, group, self._read_tensor)
@@ -89,6 +94,11 @@ class Treatment:
                     f"{self.rule.name}: {names} decides whether the state '{state.name}' exists, so with "
                     "capturable=True it must be a number, not a tensor"
                 )
+        if self.in_rounds:
+            raise RuntimeError(
+                f"{self.rule.name}: with capturable=True and sharded parameters, an option that a condition "
+                "depends on must be a number, not a tensor"
+            )
         return replace(settled, route=Route("single", "a condition depends on a tensor option that can't be read"))
 
     @cached_property
@@ -98,7 +108,7 @@ class Treatment:
         return tuple(state for state in self.variant.states if all(flags[name] == holds for name, holds in state.guard))
 
     def state_layout(self, param: Tensor, label: str) -> StateLayout:
-        return StateLayout(param, label, self.variant, self.precision, self.scalars_on_device)
+        return layout_type(param)(param, label, self.variant, self.precision, self.scalars_on_device)
 
 
 def label_of(group: Mapping[str, Any], index: int, first_position: int) -> str:
@@ -125,7 +135,7 @@ def assign(
 ) -> dict[Treatment, list[int]]:
     """The indices in the group of the parameters that have a gradient, by treatment."""
     settings, params = Settings.of(group), group["params"]
-    active = {index: params[index] for index, grad in enumerate(grads) if grad is not None}
+    active = {index: dtensors.local(params[index]) for index, grad in enumerate(grads) if grad is not None}
     shared = _sharing_memory(active)
     unsettled: dict[Treatment, list[int]] = {}
     for index, grad in enumerate(grads):
@@ -133,10 +143,16 @@ def assign(
             continue
         param, label = params[index], label_of(group, index, first_position)
         variant, precision = describe(rule, param, grad, label, settings)
-        route = routing.choose(param, grad, label, variant, precision, settings, index in shared)
+        is_dtensor, in_rounds = dtensors.is_dtensor(param) or dtensors.is_dtensor(grad), False
+        if is_dtensor:
+            route, in_rounds = route_shard(param, grad, label, variant, precision, settings, index in shared)
+        else:
+            route = routing.choose(param, grad, label, variant, precision, settings, index in shared)
         ndim = param.ndim if variant.reads_ndim else None
         sparse, empty = grad.layout != torch.strided, param.numel() == 0
-        treatment = Treatment(rule, variant, settings, route, param.device, precision, ndim, sparse, empty)
+        treatment = Treatment(
+            rule, variant, settings, route, param.device, precision, ndim, sparse, empty, is_dtensor, in_rounds
+        )
         unsettled.setdefault(treatment, []).append(index)
     buckets: dict[Treatment, list[int]] = {}
     for treatment, indices in unsettled.items():

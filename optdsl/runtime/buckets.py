@@ -16,7 +16,11 @@ from optdsl.runtime.launch.single import SingleLauncher
 from optdsl.runtime.launch.sparse import SparseLauncher
 from optdsl.runtime.launch.work import Batch, EmptyLauncher, Launcher, Work
 from optdsl.runtime.rounding import stream_of
+from optdsl.runtime.sharding.exchange import Rounds
 from optdsl.runtime.state import StateStore
+
+# It updates a bucket. For shards that must exchange totals, it returns the rounds that will.
+Update = Callable[[], Rounds | None]
 
 _FACTS = attrgetter("__class__", "shape", "dtype", "device")
 
@@ -43,10 +47,13 @@ class Bucket:
                 stream_of(settings.rounding_seed, first_position + index) if stochastic else 0 for index in indices
             ),
         )
-        self._launcher = _launcher_type(treatment)(work)
+        self._launcher = self._launcher_for(work)
         self._addressed = all(has_address(params[index]) for index in indices)
         self._has_markers = any(state.marks is not None for state in treatment.states)
         self._signature: list[Any] | None = None
+
+    def _launcher_for(self, work: Work) -> Launcher:
+        return _launcher_type(self.treatment)(work)
 
     def bind(
         self,
@@ -55,7 +62,7 @@ class Bucket:
         store: StateStore,
         grad_scale: Tensor | None,
         skip: Tensor | None,
-    ) -> Callable[[], None] | None:
+    ) -> Update | None:
         """The update for this step, or None if anything that the plan rests on has changed."""
         treatment = self.treatment
         options = treatment.options(group, grad_scale)
@@ -65,8 +72,8 @@ class Bucket:
         params = list(map(group["params"].__getitem__, self.indices))
         try:
             steps, states = self._gather(params, store)
-            slots = [params, list(map(grads.__getitem__, self.indices)), *states]
-            signature = self._signature_of(steps, slots)
+            slots, placing = self._unwrap([params, list(map(grads.__getitem__, self.indices)), *states])
+            signature = self._signature_of(steps, slots) + placing
         except (KeyError, TypeError, AttributeError, RuntimeError):
             # State has gone, or a tensor has become something without strides.
             if self._signature is None:
@@ -78,13 +85,21 @@ class Bucket:
             return None
 
         only_rows = treatment.variant.only_named_rows_change if treatment.is_sparse else None
-        launch = self._launcher.bind(Batch(values, steps, slots, skip, bool(only_rows and only_rows(options))))
+        return self._update(Batch(values, steps, slots, skip, bool(only_rows and only_rows(options))), params)
+
+    def _unwrap(self, slots: list[Any]) -> tuple[list[Any], list[Any]]:
+        """The tensors that hold the values, and what else about `slots` the plan rests on."""
+        return slots, []
+
+    def _update(self, batch: Batch, params: list[Tensor]) -> Update:
+        treatment, skip = self.treatment, batch.skip
+        launch = self._launcher.bind(batch)
 
         def update() -> None:
             if skip is None or self._launcher.can_skip or not skip.item():
                 with torch.set_grad_enabled(treatment.settings.differentiable):
                     launch()
-                if treatment.route.is_kernel:
+                if treatment.route.is_kernel or treatment.is_dtensor:
                     torch.autograd.graph.increment_version(params)
 
         return update

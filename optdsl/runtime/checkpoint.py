@@ -14,7 +14,8 @@ from optdsl.runtime.options import read_options
 from optdsl.runtime.planner import Group, with_positions
 from optdsl.runtime.rule import Rule, State, Variant
 from optdsl.runtime.settings import LIVE_DEFAULTS, Settings
-from optdsl.runtime.state import StateError, StateLayout, StateStore, fill
+from optdsl.runtime.sharding.state import layout_type
+from optdsl.runtime.state import StateError, StateStore, fill
 
 
 def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore, as_template: bool) -> None:
@@ -96,7 +97,8 @@ class Import:
         on_device = settings.capturable or (settings.backend in ("fused", "triton") and param.is_cuda)
         wanted = [each for each in variant.states if not each.guard or saved.get(each.marks or each.name) is not None]
         with torch.no_grad():
-            state = StateLayout(param, label, variant, precision, on_device).complete(saved, wanted, copy=True)
+            layout = layout_type(param)(param, label, variant, precision, on_device)
+            state = layout.complete(saved, wanted, copy=True)
             count = 0.0 if state["step"].is_meta else state["step"].item()
             if not (count >= 0 and float(count).is_integer()):
                 raise StateError(f"state 'step' of {label} is {count}, which is no count of steps")

@@ -125,6 +125,18 @@ def spread(value: Value, like: Tensor, level: str) -> Tensor:
     return tensor(value, like).expand(level_shape(like.shape, level)).clone()
 
 
+def _extreme(reduce: Callable[..., Tensor], of_none: float) -> Callable[..., Tensor]:
+    def apply(value: Tensor, **axis: Any) -> Tensor:
+        return reduce(value, **axis) if value.numel() else value.sum(**axis).fill_(of_none)
+
+    return apply
+
+
+# These take an empty shard too.
+amax = _extreme(torch.amax, -math.inf)
+amin = _extreme(torch.amin, math.inf)
+
+
 def batch(param: Tensor) -> float:
     return float(math.prod(param.shape[:-2]))
 

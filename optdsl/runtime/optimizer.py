@@ -17,6 +17,8 @@ from optdsl.runtime.plan import Assignment, Plan
 from optdsl.runtime.planner import Group, Planner, Step, with_positions
 from optdsl.runtime.rule import Rule
 from optdsl.runtime.settings import CHOICE_DEFAULTS, Settings
+from optdsl.runtime.sharding import dtensors
+from optdsl.runtime.sharding.exchange import on_any_rank
 from optdsl.runtime.state import StateStore
 
 Loss = TypeVar("Loss")
@@ -91,7 +93,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         groups = self.param_groups
         if not torch.compiler.is_compiling():
             self._update(groups)
-        elif any(group.get("differentiable") for group in groups):
+        elif any(group.get("differentiable") or dtensors.is_among(group["params"]) for group in groups):
             torch.compiler.disable(self._update)(groups)
         else:
             compiled.trace_step(groups, [option.name for option in self.rule.options], self._handle)
@@ -123,9 +125,12 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         # A learned rate of 0 has a gradient, which only a real step gives.
         if any(isinstance(rate, Tensor) and rate.requires_grad for rate in rates):
             return False
-        return all(isinstance(rate, int | float | Tensor) and not rate for rate in rates) and not any(
-            (grad if grad.layout == torch.strided else grad.to_dense()).any() for grad in present
-        )
+        if not all(isinstance(rate, int | float | Tensor) and not rate for rate in rates):
+            return False
+        held = map(dtensors.local, present)
+        moves = any((grad if grad.layout == torch.strided else grad.to_dense()).any() for grad in held)
+        # In a warm-up's first step, one rank's shards may have zero gradients while another's don't.
+        return not on_any_rank(moves, present)
 
     def preinitialize(self) -> None:
         """Allocates all state now, in place of at the first step. No later result changes.

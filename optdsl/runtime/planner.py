@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -11,11 +11,13 @@ from torch import Tensor
 
 from optdsl.runtime import routing
 from optdsl.runtime.assignment import Treatment, assign, label_of
-from optdsl.runtime.buckets import Bucket
+from optdsl.runtime.buckets import Bucket, Update
 from optdsl.runtime.c.library import BuildError
 from optdsl.runtime.options import is_capturing
 from optdsl.runtime.rule import Rule, Variant
 from optdsl.runtime.settings import DEFAULTS
+from optdsl.runtime.sharding.bucket import ShardedBucket
+from optdsl.runtime.sharding.exchange import run_together
 from optdsl.runtime.state import StateStore
 
 Group = Mapping[str, Any]
@@ -35,7 +37,7 @@ class Step:
 
     store: StateStore
     staged: list[tuple[Tensor, Variant, dict[str, Tensor]]] = field(default_factory=list)
-    updates: list[Callable[[], None]] = field(default_factory=list)
+    updates: list[Update] = field(default_factory=list)
 
     def stage(self, group: Group, first_position: int, treatments: Mapping[Treatment, list[int]]) -> StateStore:
         """Allocates and converts the state that these parameters need, into a store of its own."""
@@ -58,8 +60,8 @@ class Step:
     def run(self) -> None:
         for param, variant, values in self.staged:
             self.store.write(param, variant, values)
-        for update in self.updates:
-            update()
+        if paused := [rounds for update in self.updates if (rounds := update()) is not None]:
+            run_together(paused)
 
 
 class Planner:
@@ -100,10 +102,11 @@ class Planner:
 
 
 def _bucket(treatment: Treatment, indices: list[int], group: Group, position: int, grad_scale: Tensor | None) -> Bucket:
+    kind = ShardedBucket if treatment.is_dtensor else Bucket
     try:
-        return Bucket(treatment, indices, group["params"], position)
+        return kind(treatment, indices, group["params"], position)
     except BuildError as error:
         if treatment.settings.backend != "auto":
             raise
         fallback = replace(treatment, route=routing.without_c(error)).under(group, grad_scale)
-        return Bucket(fallback, indices, group["params"], position)
+        return kind(fallback, indices, group["params"], position)

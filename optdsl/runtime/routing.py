@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import importlib.util
 import os
-import sys
 import warnings
 from dataclasses import dataclass
 from typing import TypeVar
@@ -91,9 +90,6 @@ def choose(
 
 
 def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant: Variant, settings: Settings) -> None:
-    distributed = sys.modules.get("torch.distributed.tensor")
-    if distributed is not None and isinstance(param, distributed.DTensor):
-        raise RuntimeError(f"{label} is a DTensor, and sharded parameters are not supported")
     if param.layout != torch.strided:
         raise RuntimeError(f"{label} has layout {param.layout}; parameters must be dense")
     if (grad.shape, grad.device) != (param.shape, param.device):

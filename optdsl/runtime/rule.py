@@ -84,6 +84,25 @@ class State:
     marks: str | None = None
 
 
+@dataclass(frozen=True)
+class Fold:
+    """A reduction to `level`. Shards that split an axis which it `reduces` must combine their totals."""
+
+    name: str
+    operator: Literal["sum", "amax", "amin"]
+    level: Literal["tensor", "matrix", "row", "column"]
+    reduces: tuple[Literal["batch", "rows", "columns"], ...]
+    guard: tuple[tuple[str, bool], ...] = ()
+
+
+@dataclass(frozen=True)
+class Round:
+    """Some loops of the schedule, and the folds that they make. Only later rounds read those."""
+
+    loops: int
+    folds: tuple[Fold, ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Variant:
     """The update for some ranks. Every back end takes the parameter, the gradient, and then `states`."""
@@ -102,6 +121,8 @@ class Variant:
     has_axes: bool = False
     reads_ndim: bool = False
     shape_axes: tuple[int, ...] = ()
+    # How shards take the update together. An elementwise rule has none.
+    rounds: tuple[Round, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

@@ -89,12 +89,16 @@ class StateLayout:
             raise StateError(f"state '{state.name}' of {self.label} must be a tensor, not {type(value).__name__}")
         return self._conformed_tensor(state, value, copy)
 
-    def _conformed_tensor(self, state: State, value: Tensor, copy: bool) -> Tensor:
+    def _check_shape(self, state: State, value: Tensor) -> None:
         shape = self.shape(state)
         if value.shape != shape and not (state.level == "tensor" and value.numel() == 1):
             raise StateError(
                 f"state '{state.name}' of {self.label} has shape {tuple(value.shape)}, where {shape} is needed"
             )
+
+    def _conformed_tensor(self, state: State, value: Tensor, copy: bool) -> Tensor:
+        self._check_shape(state, value)
+        shape = self.shape(state)
         dtype, device = self._home(state)
         # torch casts scalar state to the parameter's dtype on loading, so it may have become complex.
         if value.is_complex() and state.level == "tensor":

@@ -105,6 +105,16 @@ RULE = runtime.Rule(
             states=(runtime.State("variance", "element"),),
             group_values=vector_group,
             flags=("is_scaled", "maximize"),
+            rounds=(
+                runtime.Round(
+                    loops=2,
+                    folds=(
+                        runtime.Fold("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                        runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    ),
+                ),
+                runtime.Round(loops=2),
+            ),
         ),
         runtime.Variant(
             name="matrix",
@@ -114,6 +124,24 @@ RULE = runtime.Rule(
             group_values=matrix_group,
             flags=("is_scaled", "maximize"),
             has_axes=True,
+            rounds=(
+                runtime.Round(
+                    loops=2,
+                    folds=(
+                        runtime.Fold("row_sum_square_grad", "sum", "row", ("columns",)),
+                        runtime.Fold("column_sum_square_grad", "sum", "column", ("rows",)),
+                    ),
+                ),
+                runtime.Round(loops=2, folds=(runtime.Fold("column_sum_row_var", "sum", "matrix", ("rows",)),)),
+                runtime.Round(
+                    loops=3,
+                    folds=(
+                        runtime.Fold("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                        runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    ),
+                ),
+                runtime.Round(loops=2),
+            ),
         ),
     ),
 )

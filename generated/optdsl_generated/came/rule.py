@@ -145,6 +145,13 @@ RULE = runtime.Rule(
             states=(runtime.State("exp_avg", "element"), runtime.State("exp_avg_sq", "element")),
             group_values=vector_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
+            rounds=(
+                runtime.Round(
+                    loops=2,
+                    folds=(runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),),
+                ),
+                runtime.Round(loops=2),
+            ),
         ),
         runtime.Variant(
             name="matrix",
@@ -160,6 +167,29 @@ RULE = runtime.Rule(
             group_values=matrix_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
             has_axes=True,
+            rounds=(
+                runtime.Round(
+                    loops=2,
+                    folds=(
+                        runtime.Fold("row_sum_square_grad", "sum", "row", ("columns",)),
+                        runtime.Fold("column_sum_square_grad", "sum", "column", ("rows",)),
+                    ),
+                ),
+                runtime.Round(loops=2, folds=(runtime.Fold("column_sum_exp_avg_sq_row", "sum", "matrix", ("rows",)),)),
+                runtime.Round(
+                    loops=3,
+                    folds=(runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),),
+                ),
+                runtime.Round(
+                    loops=2,
+                    folds=(
+                        runtime.Fold("row_sum_instability", "sum", "row", ("columns",)),
+                        runtime.Fold("column_sum_instability", "sum", "column", ("rows",)),
+                    ),
+                ),
+                runtime.Round(loops=2, folds=(runtime.Fold("column_sum_exp_avg_res_row", "sum", "matrix", ("rows",)),)),
+                runtime.Round(loops=3),
+            ),
         ),
     ),
 )

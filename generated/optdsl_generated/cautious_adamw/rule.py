@@ -87,6 +87,10 @@ RULE = runtime.Rule(
             states=(runtime.State("exp_avg", "element"), runtime.State("exp_avg_sq", "element")),
             group_values=any_group,
             flags=("is_scaled", "maximize", "rescale_is_share", "has_weight_decay"),
+            rounds=(
+                runtime.Round(loops=2, folds=(runtime.Fold("count", "sum", "tensor", ("batch", "rows", "columns")),)),
+                runtime.Round(loops=2),
+            ),
         ),
     ),
 )

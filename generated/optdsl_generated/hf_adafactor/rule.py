@@ -207,6 +207,16 @@ RULE = runtime.Rule(
                 "has_weight_decay",
             ),
             none_misuses={"lr": _vector_needs_lr, "beta1": _vector_needs_beta1},
+            rounds=(
+                runtime.Round(
+                    loops=2,
+                    folds=(
+                        runtime.Fold("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                        runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    ),
+                ),
+                runtime.Round(loops=2),
+            ),
         ),
         runtime.Variant(
             name="matrix",
@@ -230,6 +240,24 @@ RULE = runtime.Rule(
             ),
             none_misuses={"lr": _matrix_needs_lr, "beta1": _matrix_needs_beta1},
             has_axes=True,
+            rounds=(
+                runtime.Round(
+                    loops=2,
+                    folds=(
+                        runtime.Fold("row_sum_square_grad", "sum", "row", ("columns",)),
+                        runtime.Fold("column_sum_square_grad", "sum", "column", ("rows",)),
+                    ),
+                ),
+                runtime.Round(loops=2, folds=(runtime.Fold("column_sum_exp_avg_sq_row", "sum", "matrix", ("rows",)),)),
+                runtime.Round(
+                    loops=3,
+                    folds=(
+                        runtime.Fold("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                        runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    ),
+                ),
+                runtime.Round(loops=2),
+            ),
         ),
     ),
     reports=(runtime.Report("lr", _report_lr),),

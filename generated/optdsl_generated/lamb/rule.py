@@ -105,6 +105,16 @@ RULE = runtime.Rule(
             group_values=any_group,
             flags=("is_scaled", "maximize", "debias", "has_weight_decay", "has_max_param_norm"),
             none_misuses={"max_param_norm": _any_needs_max_param_norm},
+            rounds=(
+                runtime.Round(
+                    loops=2,
+                    folds=(
+                        runtime.Fold("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                        runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    ),
+                ),
+                runtime.Round(loops=2),
+            ),
         ),
     ),
 )

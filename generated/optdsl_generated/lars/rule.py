@@ -139,6 +139,16 @@ RULE = runtime.Rule(
             ),
             group_values=matrix_group,
             flags=("is_scaled", "maximize", "has_momentum", "has_weight_decay", "nesterov"),
+            rounds=(
+                runtime.Round(
+                    loops=2,
+                    folds=(
+                        runtime.Fold("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                        runtime.Fold("sum_square_grad", "sum", "tensor", ("batch", "rows", "columns")),
+                    ),
+                ),
+                runtime.Round(loops=2),
+            ),
         ),
     ),
 )

@@ -83,6 +83,13 @@ RULE = runtime.Rule(
             states=(runtime.State("exp_avg", "element"), runtime.State("exp_avg_sq", "element")),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
+            rounds=(
+                runtime.Round(
+                    loops=2,
+                    folds=(runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),),
+                ),
+                runtime.Round(loops=2),
+            ),
         ),
     ),
 )

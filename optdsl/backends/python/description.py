@@ -15,10 +15,18 @@ from optdsl.passes.first_values import asked_if_new, marker_name
 from optdsl.passes.none_uses import none_misuses
 from optdsl.passes.sparsity import only_named_rows_change
 from optdsl.schedule import is_flag
+from optdsl.schedule.exchange import reduced_axes, rounds_of
 
 
 def group_type(unit: Unit) -> str:
     return f"{unit.name.title().replace('_', '')}Group"
+
+
+def kept_names(unit: Unit) -> dict[Var, str]:
+    """A distinct name for each value that one round of the schedule leaves for a later one."""
+    namespace = Namespace(())
+    fetched = dict.fromkeys(fetch.var for each in rounds_of(unit.schedule) for fetch in each.fetches)
+    return {var: namespace.fresh(var.name) for var in fetched}
 
 
 def print_rule(program: Program, units: Sequence[Unit]) -> str:
@@ -119,7 +127,23 @@ class _Description:
             has_axes=_unless(False, unit.has_axes),
             reads_ndim=_unless(False, reads_ndim),
             shape_axes=_unless((), tuple(unit.shape_axes)),
+            rounds=None if unit.is_elementwise else _rounds(unit),
         )
+
+
+def _rounds(unit: Unit) -> str:
+    names, rounds = kept_names(unit), []
+    for each in rounds_of(unit.schedule):
+        folds = [
+            _call(
+                "runtime.Fold",
+                *map(literal, (names[fold.var], fold.operator, str(fold.var.level), reduced_axes(fold))),
+                guard=_unless((), tuple((unit.group_values[test.var], test.holds) for test in fold.guard)),
+            )
+            for fold in each.folds
+        ]
+        rounds.append(_call("runtime.Round", loops=len(each.loops), folds=_tuple(folds) if folds else None))
+    return _tuple(rounds)
 
 
 def _option(option: Option) -> str:

@@ -35,6 +35,8 @@ static int64_t jobs_of(Shape shape, Level level)
 {
     if (level == TENSOR)
         return 1;
+    if (size_of(shape_at(shape, level)) == 0) /* An empty shard. */
+        return 0;
     if (BATCHED)
         return pieces(shape.batch, job_matrices(shape));
     const Grid grid = grid_of(shape, level);
@@ -44,7 +46,7 @@ static int64_t jobs_of(Shape shape, Level level)
 static int64_t partials_of(Shape shape, const Buffer *buffer)
 {
     const Level from = loops[buffer->loop].level;
-    if (buffer->fold == KEPT)
+    if (buffer->fold == KEPT || jobs_of(shape, from) == 0)
         return 1;
     if (buffer->level == TENSOR)
         return jobs_of(shape, from);
@@ -117,6 +119,17 @@ static void run_job(const View *view, int pass, int64_t index, char *room)
     }
 }
 
+/* An empty shard has no terms, but it may have totals, which other shards complete. */
+static void fold_nothing(const View *view, int number)
+{
+    const Buffer *buffer = &buffers[number];
+    if (buffer->level == TENSOR)
+        SCALARS(number)[0] = identity_of(buffer->fold);
+    else
+        for (int64_t value = 0; value < size_of(shape_at(view->shape, buffer->level)); value++)
+            ARRAY(number)[value] = (real)identity_of(buffer->fold);
+}
+
 /* Combines the partials of a pass in float64, in order, leaving each total in the place of its first partial. */
 static void combine(const View *view, int pass)
 {
@@ -124,6 +137,8 @@ static void combine(const View *view, int pass)
         const Buffer *buffer = &buffers[number];
         if (buffer->fold == KEPT || loops[buffer->loop].pass != pass || !buffer->is_used || is_in_block(buffer))
             continue;
+        if (jobs_of(view->shape, loops[buffer->loop].level) == 0)
+            fold_nothing(view, number);
         const int64_t partials = partials_of(view->shape, buffer);
         if (buffer->level == TENSOR) {
             for (int64_t partial = 1; partial < partials; partial++)
@@ -224,6 +239,17 @@ EXPORT int64_t optdsl_scratch_bytes(const Call *call)
 {
     Team team;
     return open_team(&team, call, 0, true) + CACHE_LINE;
+}
+
+/* Where in the scratch a shared tensor has the totals of a fold, after any call that lays the scratch out, even one
+ * that runs no pass. Folds are numbered in the order of the loops. */
+EXPORT int64_t optdsl_totals_offset(const Call *call, int64_t tensor, int64_t fold)
+{
+    const View *views = (const View *)(pieces((uintptr_t)call->scratch, CACHE_LINE) * CACHE_LINE);
+    int number = 0;
+    while (number < BUFFERS && (buffers[number].fold == KEPT || fold-- > 0))
+        number++;
+    return (char *)views[tensor].buffer[number] - call->scratch;
 }
 
 /* To run only some of the passes, share every tensor. */

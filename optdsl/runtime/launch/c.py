@@ -42,17 +42,22 @@ class Call(ctypes.Structure):
 class CLauncher(Launcher):
     def __init__(self, work: Work) -> None:
         super().__init__(work)
+        self.kernels = self._kernels()
+        self._filled = np.flatnonzero(work.sizes) if 0 in work.sizes else slice(None)
+
+    def _kernels(self) -> list[Kernel]:
+        work = self.work
         forms: dict[bool, list[int]] = {}
         for member, shape in enumerate(work.shapes):
             batch, rows, columns = work.as_matrices(shape)
             forms.setdefault(batch > 1 and rows * columns <= SMALL_MATRIX, []).append(member)
-        self.kernels = [Kernel(work, members, batched) for batched, members in forms.items()]
+        return [Kernel(work, members, batched) for batched, members in forms.items()]
 
     def bind(self, batch: Batch) -> Callable[[], None]:
         absent = [-1] * len(batch.steps)
         columns = [list(map(Tensor.data_ptr, slot)) if slot else absent for slot in (batch.steps, *batch.slots)]
         addresses = np.array(columns, dtype=np.int64).T
-        if not addresses.all():
+        if not addresses[self._filled].all():
             raise RuntimeError("a parameter, its gradient or its state has no memory: its storage has been freed")
         numbers = np.array(batch.values[len(self.work.flags) :], dtype=np.float64)
         for kernel in self.kernels:
@@ -102,16 +107,15 @@ class Kernel:
 
 def _entry(work: Work, member: int) -> list[int]:
     """An `Entry` of tiles.h, without its addresses."""
-    shape = work.shapes[member]
-    matrices = work.as_matrices(shape)
+    whole = work.whole(member)
     addresses = [0] * (3 + len(work.variant.states))
     return [
-        *matrices,
-        *matrices,
-        0,
+        *work.as_matrices(work.shapes[member]),
+        *work.as_matrices(whole),
+        work.first_index(member),
         work.streams[member],
         *addresses,
-        *(shape[i] for i in work.variant.shape_axes),
+        *(whole[i] for i in work.variant.shape_axes),
         0,
     ]
 

@@ -1,6 +1,5 @@
 """Runs the foreach back end, a chunk of parameters at a time so that its temporaries stay bounded."""
 
-import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -21,7 +20,6 @@ class ForeachLauncher(Launcher):
     def __init__(self, work: Work) -> None:
         super().__init__(work)
         self._storage = Storage(work)
-        self._sizes = [math.prod(shape) for shape in work.shapes]
         suffix = "_capturable" if work.capturable else ""
         self._update = getattr(work.rule.module("foreach"), f"update_{work.variant.name}{suffix}")
 
@@ -34,7 +32,7 @@ class ForeachLauncher(Launcher):
             if (slot := batch.slots[at]) is not None and self.work.variant.states[at - 2].is_read
         }
         if self.work.capturable:
-            for chunk in self._chunks(range(len(batch.steps))):
+            for chunk in chunks(self.work, range(len(batch.steps))):
                 stacked = {at: torch.stack([slot[each] for each in chunk]) for at, slot in scalars.items()}
                 self._update_chunk(batch, chunk, stacked)
             return
@@ -43,20 +41,8 @@ class ForeachLauncher(Launcher):
         for each, key in enumerate(zip(*(torch.stack(slot).tolist() for slot in scalars.values()), strict=True)):
             alike[key].append(each)
         for key, members in alike.items():
-            for chunk in self._chunks(members):
+            for chunk in chunks(self.work, members):
                 self._update_chunk(batch, chunk, dict(zip(scalars, key, strict=True)))
-
-    def _chunks(self, members: Iterable[int]) -> Iterator[list[int]]:
-        limit = CPU_CHUNK_ELEMENTS if self.work.device.type == "cpu" else GPU_CHUNK_ELEMENTS
-        chunk: list[int] = []
-        total = 0
-        for each in members:
-            if chunk and total + self._sizes[each] > limit:
-                yield chunk
-                chunk, total = [], 0
-            chunk.append(each)
-            total += self._sizes[each]
-        yield chunk
 
     def _update_chunk(self, batch: Batch, chunk: list[int], scalars: dict[int, Any]) -> None:
         storage, step = self._storage, scalars[-1]
@@ -73,15 +59,28 @@ class ForeachLauncher(Launcher):
         arrays = [at for at in results if at in views]
         for place, each in enumerate(chunk):
             count = step[place] if self.work.stochastic and self.work.capturable else step
-            noise = Noise(self.work.streams[each], count) if self.work.stochastic else None
+            noise = Noise(self.work.streams[each], count, self.work.indices(each)) if self.work.stochastic else None
             for at in arrays:
                 storage.store(at, views[at][place], results[at][place], noise)
         for at in storage.scalars:
             if (slot := batch.slots[at]) is not None:
-                _store_scalars([slot[each] for each in chunk], results[at])
+                store_scalars([slot[each] for each in chunk], results[at])
 
 
-def _store_scalars(states: list[Tensor], value: Any) -> None:
+def chunks(work: Work, members: Iterable[int]) -> Iterator[list[int]]:
+    limit = CPU_CHUNK_ELEMENTS if work.device.type == "cpu" else GPU_CHUNK_ELEMENTS
+    chunk: list[int] = []
+    total, sizes = 0, work.sizes
+    for each in members:
+        if chunk and total + sizes[each] > limit:
+            yield chunk
+            chunk, total = [], 0
+        chunk.append(each)
+        total += sizes[each]
+    yield chunk
+
+
+def store_scalars(states: list[Tensor], value: Any) -> None:
     if not isinstance(value, Tensor):
         value = torch.full((), value, dtype=torch.float64, device=states[0].device)
     torch._foreach_copy_(states, value.unbind() if value.ndim else [value] * len(states))

@@ -25,7 +25,7 @@ class SingleLauncher(Launcher):
     def run(self, batch: Batch) -> None:
         for at, step in enumerate(batch.steps):
             tensors = [slot and slot[at] for slot in batch.slots]
-            self.update_one(batch.values, step, tensors, self.work.streams[at])
+            self.update_one(batch.values, step, tensors, self.work.streams[at], self.work.indices(at))
 
     def update_one(
         self, values: GroupValues, step: Tensor, tensors: list[Any], stream: int, index: Tensor | None = None

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -14,14 +14,19 @@ from torch import Tensor
 from optdsl.runtime import ops
 from optdsl.runtime.precision import Precision
 from optdsl.runtime.rule import GroupValues, Rule, Variant
+from optdsl.runtime.sharding.shard import Shard
+
+# For each fold of a round that is in use, by name: where the totals over each of the bucket's shards lie.
+Partials = dict[str, list[Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
 class Work:
     """What stays the same for a bucket from step to step. When any of it changes, the launcher is replaced.
 
-    A kernel's tensors are not empty, are dense, and lie in one order, which is row-major if the rule has
-    axes or rounds stochastically. Their scalar states and steps are float64, on their device.
+    A kernel's tensors are dense, and lie in one order, which is row-major if the rule has
+    axes or rounds stochastically. Their scalar states and steps are float64, on their device. Only a
+    shard can be empty.
     """
 
     rule: Rule
@@ -34,6 +39,25 @@ class Work:
     stochastic: bool  # Whether something is stored as bfloat16, and rounded stochastically.
     shapes: tuple[tuple[int, ...], ...]  # A complex tensor has a last axis of size 2 here.
     streams: tuple[int, ...]  # Each parameter's stream of random bits.
+    shards: tuple[Shard, ...] = ()  # For DTensors, whose `shapes` are those of the shards.
+
+    @cached_property
+    def sizes(self) -> list[int]:
+        return [math.prod(shape) for shape in self.shapes]
+
+    def whole(self, member: int) -> tuple[int, ...]:
+        """The shape that a spec's sizes refer to."""
+        return self.shards[member].whole if self.shards else self.shapes[member]
+
+    def first_index(self, member: int) -> int:
+        return self.shards[member].first_index if self.shards else 0
+
+    def indices(self, member: int) -> Tensor | None:
+        """For a shard's random bits: where each of its elements lies in the whole tensor."""
+        return self.shards[member].indices(self.device) if self.shards and self.stochastic else None
+
+    def holds(self, guard: tuple[tuple[str, bool], ...]) -> bool:
+        return all(self.flags[self.variant.flags.index(name)] == value for name, value in guard)
 
     @cached_property
     def rounding_slots(self) -> dict[int, int]:
@@ -73,6 +97,10 @@ class Launcher:
 
     def run(self, batch: Batch) -> None:
         """Advances each step by one, and applies the rule."""
+        raise NotImplementedError
+
+    def bind_rounds(self, batch: Batch) -> Iterator[Partials]:
+        """The same for shards, pausing after each of the variant's rounds so that its totals can be completed."""
         raise NotImplementedError
 
 

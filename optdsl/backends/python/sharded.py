@@ -1,0 +1,97 @@
+"""Prints the torch operations for shards: a foreach function for each round of the schedule.
+
+Element values are computed again in each round, as in the kernels, so none is held while shards exchange totals.
+"""
+
+import re
+from collections.abc import Sequence
+
+from optdsl.backends import flow
+from optdsl.backends.names import Namespace
+from optdsl.backends.python.calls import Node
+from optdsl.backends.python.description import group_type, kept_names
+from optdsl.backends.python.foreach import ForeachPrinter
+from optdsl.backends.python.function import Function
+from optdsl.backends.python.module import RESERVED
+from optdsl.backends.text import literal
+from optdsl.backends.unit import Unit
+from optdsl.backends.wrap import wrap
+from optdsl.ir import Assign, Given, Load, Store, Var
+from optdsl.schedule import Statement
+from optdsl.schedule.exchange import Round, rounds_of
+
+
+def round_printers(unit: Unit) -> list["RoundPrinter"]:
+    rounds = rounds_of(unit.schedule)
+    return [RoundPrinter(unit, rounds, number) for number in range(len(rounds))]
+
+
+def _kept_slot(name: str) -> str:
+    """To `Ownership`, a kept value lies in a slot of its own, under a name that no spec can spell."""
+    return f"<{name}>"
+
+
+class RoundPrinter(ForeachPrinter):
+    """Prints `<variant>_round_<number>(group, step, shards)`, which returns the slots that the round stores."""
+
+    def __init__(self, unit: Unit, rounds: Sequence[Round], number: int) -> None:
+        super().__init__(unit, capturable=True)
+        self.namespace = Namespace({*RESERVED, "shards"})
+        self._round, self._number, self._keys = rounds[number], number, kept_names(unit)
+        self._steps = {each.var for each in unit.variant.body if each.value == Given("step")}
+        self._body = [each for each in self._round.body if each.var not in self._steps]
+        wanted = {fetch.var for later in rounds[number + 1 :] for fetch in later.fetches}
+        self._keeps = [
+            Store(_kept_slot(self._keys[each.var]), each.var, each.guard) for each in self._body if each.var in wanted
+        ]
+        self._loads = {each.value.slot: each.var for each in self._body if isinstance(each.value, Load)}
+        self._fetched = [fetch.var for fetch in self._round.fetches if fetch.var not in self._steps]
+
+    def size(self, given: Given) -> str:
+        axis = "" if given.axis is None else f", {given.axis}"
+        return f"each.sizes(ops.{given.name}, shards.wholes{axis}, on_device=True)"
+
+    def reduction(self, statement: Assign, name: str, operand: Node, axis: int | None) -> list[str]:
+        # torch refuses the largest of no values, which is what an empty shard has.
+        *lines, total = super().reduction(statement, name, operand, axis)
+        return [*lines, re.sub(r"\btorch\.(amax|amin)\b", r"ops.\1", total)]
+
+    def print(self) -> Function:
+        self._prepare()
+        lines = {id(each): self._lines(index, each) for index, each in enumerate(self.statements)}
+        blocks = flow.nest(self.statements)
+        body = [
+            *(f"{self.names[var]} = shards.load({literal(slot)})" for slot, var in self._loads.items()),
+            *(f"{self.names[var]} = {self._kept(var)}" for var in self._fetched),
+            *flow.python_lines(blocks, self.names.__getitem__, lambda statement: lines[id(statement)]),
+            *(f"{self._kept(keep.var)} = {self._result_or_none(keep)}" for keep in self._keeps),
+        ]
+        results = (f"{literal(store.slot)}: {self._result_or_none(store)}" for store in self._round.stores)
+        body.append(f"return {{{', '.join(results)}}}")
+        if any(re.search(r"\blike\b", line) for line in body if not line.lstrip().startswith("#")):
+            body.insert(0, "like = shards.like")
+        return Function(wrap([self._signature()]), "", wrap(body, indent=4))
+
+    def _prepare(self) -> None:
+        self.arguments = self._loads | {_kept_slot(self._keys[var]): var for var in self._fetched}
+        stored = {store.slot for store in self._round.stores}
+        # A slot that a later round stores must keep its old value until then.
+        spared = [Store(slot, var) for slot, var in self._loads.items() if slot not in (*stored, "grad")]
+        arguments = [Assign(var, Load(slot, var.level)) for slot, var in self.arguments.items()]
+        work = [each for each in self._body if not isinstance(each.value, Load)]
+        statements: list[Statement] = [*arguments, *work, *self._keeps, *self._round.stores, *spared]
+        self.statements = flow.branch(statements, self.can_read)
+        self.names = flow.name_variables(self.statements, self.namespace)
+        self.names |= dict.fromkeys(self._steps, "step")
+        self.names |= {var: f"group.{field}" for var, field in self.unit.group_values.items()}
+
+    def _kept(self, var: Var) -> str:
+        return f"shards.kept[{literal(self._keys[var])}]"
+
+    def _result_or_none(self, store: Store) -> str:
+        tests = " and ".join(f"{'' if test.holds else 'not '}{self.names[test.var]}" for test in store.guard)
+        return f"{self.result(store)} if {tests} else None" if tests else self.result(store)
+
+    def _signature(self) -> str:
+        arguments = f"group: {group_type(self.unit)}, step: Tensor, shards: Shards"
+        return f"def {self.unit.name}_round_{self._number}({arguments}) -> Stores:"

@@ -1,0 +1,126 @@
+"""Reads DTensors through their public face. Their module is slow to import, and until it is, none exists."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.sharding.shard import Peers, Shard
+
+_MODULE = "torch.distributed.tensor"
+
+
+def api() -> Any:
+    return sys.modules[_MODULE]
+
+
+def is_dtensor(tensor: object) -> bool:
+    return type(tensor) is not Tensor and _MODULE in sys.modules and isinstance(tensor, api().DTensor)
+
+
+def is_among(tensors: Iterable[Tensor]) -> bool:
+    """Dynamo traces this, so it looks at each class once."""
+    return any(hasattr(kind, "to_local") for kind in set(map(type, tensors)))
+
+
+def locals_of(tensors: Iterable[Any]) -> list[Tensor]:
+    """The tensors that hold this rank's shards."""
+    with torch.no_grad():
+        return [tensor.to_local() for tensor in tensors]
+
+
+def local(tensor: Tensor) -> Tensor:
+    """A DTensor's shard, or any other tensor itself."""
+    return locals_of([tensor])[0] if is_dtensor(tensor) else tensor
+
+
+def peers_of(mesh: Any) -> dict[int, Peers]:
+    """For each axis of a mesh that has more than one rank."""
+    return {axis: Peers(mesh.get_group(axis), mesh.device_type) for axis in range(mesh.ndim) if mesh.size(axis) > 1}
+
+
+def split_factor(placement: Any) -> int | None:
+    """FSDP2 gives a placement one when it splits what tensor parallelism has split into that many parts."""
+    return getattr(placement, "split_factor", None)
+
+
+def split_axis(placement: Any, ndim: int) -> int | None:
+    """The axis of the tensor that a placement splits, if it does."""
+    splits = type(placement) is api().Shard or split_factor(placement) is not None
+    return placement.dim % ndim if splits else None
+
+
+def placed_alike(tensor: Any, mesh: Any, placements: Sequence[Any]) -> bool:
+    def meaning(placement: Any) -> Any:
+        axis = split_axis(placement, tensor.ndim)
+        return placement if axis is None else (axis, split_factor(placement))
+
+    return tensor.device_mesh == mesh and list(map(meaning, tensor.placements)) == list(map(meaning, placements))
+
+
+def check_gradient(param: Any, grad: Any, label: str) -> None:
+    if grad.device_mesh != param.device_mesh:
+        raise RuntimeError(f"{label} is on {param.device_mesh}, but its gradient is on {grad.device_mesh}")
+    if not placed_alike(grad, param.device_mesh, param.placements):
+        raise RuntimeError(
+            f"{label} is placed as {param.placements}, but its gradient as {grad.placements}: "
+            "before the step, set param.grad = param.grad.redistribute(placements=param.placements)"
+        )
+    if local(grad).layout != torch.strided:
+        raise RuntimeError(f"{label} is a DTensor with a sparse gradient, which is not supported")
+
+
+def shard_of(tensor: Any, label: str) -> Shard:
+    """Refuses a placement under which this rank holds anything but a box of the tensor's values."""
+    shard = locate(tuple(tensor.shape), tensor.device_mesh, tensor.placements, label)
+    if (held := tuple(local(tensor).shape)) != shard.shape:
+        raise RuntimeError(
+            f"{label} has shape {shard.whole} and is placed as {tensor.placements}, "
+            f"so this rank should hold a shard of shape {shard.shape}, but it holds {held}"
+        )
+    return shard
+
+
+def locate(whole: tuple[int, ...], mesh: Any, placements: Sequence[Any], label: str) -> Shard:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise RuntimeError(f"{label} is on {mesh}, which leaves this rank out")
+    axes = [split_axis(placement, len(whole)) for placement in placements]
+    for mesh_axis, (placement, axis) in enumerate(zip(placements, axes, strict=True)):
+        if axis is None and not placement.is_replicate():
+            raise RuntimeError(f"{label} has the placement {placement!r}; only Shard and Replicate are supported")
+        if axis is not None and split_factor(placement) is not None:
+            sharers = [each for each in range(mesh.ndim) if axes[each] == axis]
+            _check_strided(mesh, placements, mesh_axis, sharers, whole[axis], label)
+
+    shape, offsets = list(whole), [0] * len(whole)
+    # Mesh axes split from left to right, as `torch.chunk` does, but a strided one splits last.
+    for mesh_axis in sorted(range(mesh.ndim), key=lambda each: split_factor(placements[each]) is not None):
+        if (axis := axes[mesh_axis]) is not None:
+            chunk = -(-shape[axis] // mesh.size(mesh_axis))
+            start = min(chunk * coordinate[mesh_axis], shape[axis])
+            shape[axis], offsets[axis] = min(chunk, shape[axis] - start), offsets[axis] + start
+    cuts = ((axis, peers) for at, peers in peers_of(mesh).items() if (axis := axes[at]) is not None)
+    return Shard(whole, tuple(shape), tuple(offsets), tuple(cuts))
+
+
+def _check_strided(
+    mesh: Any, placements: Sequence[Any], mesh_axis: int, sharers: Sequence[int], size: int, label: str
+) -> None:
+    """`sharers` are all the mesh axes that split this axis of the tensor, whose size is `size`."""
+    later = [each for each in sharers if each > mesh_axis]
+    is_only = sum(split_factor(placements[each]) is not None for each in sharers) == 1
+    if not is_only or split_factor(placements[mesh_axis]) != math.prod(map(mesh.size, later)):
+        raise RuntimeError(
+            f"{label} is placed as {tuple(placements)}; a strided shard is supported only in the form that "
+            "FSDP2 over tensor parallelism gives it"
+        )
+    if size % (parts := math.prod(map(mesh.size, sharers))):
+        raise RuntimeError(
+            f"{label} is placed as {tuple(placements)}; a strided shard must be even, and {parts} doesn't divide {size}"
+        )

@@ -1,0 +1,55 @@
+"""A schedule as the shards of a tensor run it: round by round, exchanging the totals of folds in between."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import groupby
+
+from optdsl.ir import Assign, Level, Reduce, Store
+from optdsl.schedule.loops import Fetch, Fold, Loop, Schedule
+
+
+@dataclass(frozen=True)
+class Round:
+    """The loops of one round, seen as one straight line of statements."""
+
+    loops: Sequence[Loop]
+
+    @property
+    def folds(self) -> list[Fold]:
+        return [fold for loop in self.loops for fold in loop.folds]
+
+    @property
+    def stores(self) -> list[Store]:
+        return [store for loop in self.loops for store in loop.stores]
+
+    @property
+    def body(self) -> list[Assign]:
+        """A fold is a reduction here, over the shard at hand."""
+        statements = (statement for loop in self.loops for statement in loop.body)
+        return [
+            _as_reduction(each) if isinstance(each, Fold) else each
+            for each in statements
+            if isinstance(each, Assign | Fold)
+        ]
+
+    @property
+    def fetches(self) -> list[Fetch]:
+        """What it takes from earlier rounds."""
+        own = {statement.var for statement in self.body}
+        fetches = dict.fromkeys(fetch for loop in self.loops for fetch in loop.fetches)
+        return [fetch for fetch in fetches if fetch.var not in own and fetch.var.level is not Level.GROUP]
+
+
+def rounds_of(schedule: Schedule) -> list[Round]:
+    return [Round(tuple(loops)) for _, loops in groupby(schedule.loops, lambda loop: loop.round)]
+
+
+def reduced_axes(fold: Fold) -> tuple[str, ...]:
+    """Which of the batch, the rows and the columns a fold runs over."""
+    gone = fold.operand.level.value - fold.var.level.value
+    return tuple(axis for axis in ("batch", "rows", "columns") if axis in gone)
+
+
+def _as_reduction(fold: Fold) -> Assign:
+    axis = None if fold.var.level is Level.TENSOR else -1 if "columns" in reduced_axes(fold) else -2
+    return Assign(fold.var, Reduce(fold.operator, fold.operand, axis), fold.guard)
