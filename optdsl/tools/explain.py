@@ -44,7 +44,7 @@ def _stages(costs: Costs) -> Iterator[str]:
     sweeps = costs.sweeps
     total = sum(sweep.bytes_per_element for sweep in sweeps)
     yield f"{counted(len(sweeps), 'stage')}: the kernels move {total} bytes per element"
-    rows = [("stage", "bytes", "reads", "writes", "reduces")]
+    rows: list[tuple[str, ...]] = [("stage", "bytes", "reads", "writes", "reduces")]
     for number, sweep in enumerate(sweeps, 1):
         folds = [f"{fold.var.name} per {fold.var.level}" for fold in sweep.folds]
         lists = (", ".join(names) or "-" for names in (sweep.reads, sweep.writes, folds))

@@ -43,23 +43,27 @@ def busiest(program: Program, start: Options, candidates: Sequence[Change]) -> O
     options = start
     for size in (1, 2, 1):
         for group in combinations([change for change in candidates if change[0] not in options], size):
-            wider = dict(group) | options
+            wider = options | {name: value for name, value in group if name not in options}
             options = options if objection(program, wider) else wider
     return options
 
 
 def trials(program: Program, fixed: Options, only: Collection[str] | None = None) -> list[Options]:
-    """`fixed`, and then wider sets until each allowed change is in one. `only` limits which options change."""
-    candidates = [(name, value) for name, value in changes(program) if only is None or name in only]
-    found = [] if objection(program, fixed) else [fixed]
+    """`fixed`, then with each change alone, and then with as many as go together. `only` limits what changes.
+
+    One change can hide another, as decoupled weight decay hides the L2 penalty, so the last is not enough.
+    """
+    candidates = [
+        change for change in changes(program) if change[0] not in fixed and (only is None or change[0] in only)
+    ]
+    large_lr = [change for change in candidates if change == ("lr", LARGE_LR)]
+    found = [fixed]
     for change in candidates:
-        if change[0] in fixed or any(change in options.items() for options in found):
-            continue
-        starts = (dict([companion, change]) | fixed for companion in (change, *candidates))
+        starts = (fixed | dict([companion, change]) for companion in (change, *candidates))
         if start := next((each for each in starts if not objection(program, each)), None):
-            untried_first = sorted(candidates, key=lambda each: any(each in options.items() for options in found))
-            found.append(busiest(program, start, untried_first))
-    return found
+            found.append(busiest(program, start, large_lr))
+    found.append(busiest(program, fixed, candidates))
+    return [each for index, each in enumerate(found) if each not in found[:index] and not objection(program, each)]
 
 
 def spelled(options: Options) -> str:
