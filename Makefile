@@ -1,0 +1,42 @@
+PYTHON ?= python3
+VENV ?= .venv
+BIN := $(VENV)/bin
+
+.PHONY: setup build demo test test-long lint bench gpu-check
+
+setup: $(VENV)/.installed
+
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+build: setup
+	$(BIN)/optdsl build specs/*.opt
+	$(BIN)/python docs/catalogue.py
+
+demo: setup
+	$(BIN)/optdsl build specs/adafactor.opt
+	$(BIN)/python -m examples.demo
+
+test: setup
+	$(BIN)/pytest -q -n auto --dist worksteal
+
+# The tests that are too long or too large for CI, and a deeper random search. It needs about 12 GB of memory.
+test-long: setup
+	OPTDSL_SEARCH=long $(BIN)/pytest -q --slow
+
+lint: setup
+	$(BIN)/optdsl build specs/*.opt --check
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check --exclude generated .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+bench: setup
+	$(BIN)/python -m benchmarks.steps --out docs/step-times.md
+
+# With GPU_PYTHON=python3 it uses an environment that already has a GPU build of torch, pytest and the examples' needs.
+GPU_PYTHON ?= $(BIN)/python
+gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),setup)
+	PYTHONPATH=.:generated:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check

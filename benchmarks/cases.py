@@ -1,0 +1,64 @@
+"""What the step benchmark compares: for each row, optdsl's optimizer, its peers and its target."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+
+import torch
+
+import optdsl.optim
+
+Factory = Callable[..., torch.optim.Optimizer]
+
+
+@dataclass(frozen=True)
+class Case:
+    section: str
+    name: str
+    workload: str
+    peers: dict[str, Factory]
+    target: float | None = None  # How many times as fast as the fastest peer.
+    options: dict[str, object] = field(default_factory=dict)
+    dtype: torch.dtype = torch.float32  # Of optdsl's parameters. Its peers' are float32.
+
+
+def _torch_paths(name: str) -> dict[str, Factory]:
+    cls = getattr(torch.optim, name, None)
+    if cls is None or name == "Muon":
+        return {"torch": cls} if cls else {}
+    return {"torch loop": partial(cls, foreach=False), "torch foreach": partial(cls, foreach=True)}
+
+
+def _hugging_face() -> dict[str, Factory]:
+    from transformers.optimization import Adafactor
+
+    return {"Hugging Face": Adafactor}
+
+
+def all_cases(on_gpu: bool) -> list[Case]:
+    kernels: dict[str, object] = {"backend": "triton"} if on_gpu else {}
+    adafactor = {"gpt2": 5.0 if on_gpu else 6.0, "lora": 5.0, "tiny": 6.0, "resnet50": 4.0, "odd": None}
+    peers = _torch_paths("Adafactor") | _hugging_face()
+    cases = [Case("adafactor", "Adafactor", load, peers, target, kernels) for load, target in adafactor.items()]
+
+    for name in ("AdamW", "Adam", "SGD", "Adagrad"):
+        # torch fuses Adagrad on CPUs only, in some of the releases that optdsl supports.
+        fused: dict[str, Factory] = {"torch fused": partial(getattr(torch.optim, name), fused=True)}
+        peers = _torch_paths(name) if on_gpu and name == "Adagrad" else fused
+        cases += [Case("fused", name, load, peers, 1.0, kernels) for load in ("gpt2", "lora", "tiny", "resnet50")]
+
+    targets = {"RAdam": 4.0, "Adamax": 2.5}
+    covered = {case.name for case in cases} | {"Muon"}
+    for name in sorted(optdsl.optim.__all__):
+        if hasattr(getattr(optdsl.optim, name), "rule") and name not in covered:
+            peers = _hugging_face() if name == "HFAdafactor" else _torch_paths(name)
+            cases.append(Case("catalogue", name, "gpt2", peers, targets.get(name), kernels))
+
+    for name in ("AdamW", "Adafactor"):
+        own: dict[str, Factory] = {"optdsl float32": partial(getattr(optdsl.optim, name), **kernels)}
+        cases.append(Case("bfloat16", name, "gpt2", own, 1.0, kernels, torch.bfloat16))
+
+    for name in ("AdamW", "Adafactor"):
+        for backend, (label, peer) in zip(("single", "foreach"), _torch_paths(name).items(), strict=True):
+            cases += [Case("paths", name, load, {label: peer}, 1.0, {"backend": backend}) for load in ("lora", "tiny")]
+    return cases

@@ -1,0 +1,132 @@
+"""The step benchmark's results, as Markdown and as a chart."""
+
+import platform
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from benchmarks.cases import Case
+
+SECTIONS = {
+    "adafactor": "Adafactor",
+    "fused": "Beside torch's fused kernels",
+    "catalogue": "The rest of the catalogue",
+    "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",
+    "paths": "The single-tensor and foreach paths, beside torch's same path",
+}
+BANDWIDTH_TARGET = 0.8
+
+METHOD = """\
+Each time is the median of a whole `step()` with default arguments, over at least five steps after a warm-up. The
+contestants of a row take turns in one process. **Speed** is the fastest peer's time over optdsl's. The **floor** is
+`torch._foreach_add_(params, grads, alpha=-lr)` in float32, which moves 12 bytes for each element. **Bandwidth** is the
+bytes that the schedule's sweeps move in a second, as a share of the floor's; it passes 100% where a tensor stays in the
+cache between sweeps. **Extra** is the peak of torch's allocator during a step, beyond the state, as a share of the
+parameters."""
+
+
+@dataclass(frozen=True)
+class Result:
+    case: Case
+    times: dict[str, float]
+    floor: float
+    bytes_moved: int
+    bandwidth: float
+    extra: dict[str, float]
+
+    @property
+    def speed(self) -> float | None:
+        peers = [seconds for label, seconds in self.times.items() if label != "optdsl"]
+        return min(peers) / self.times["optdsl"] if peers else None
+
+    @property
+    def verdict(self) -> str:
+        if self.case.target is not None and self.speed is not None:
+            return f"{self.case.target:g}×: {'met' if self.speed >= self.case.target else '**missed**'}"
+        if self.case.section == "catalogue":
+            return f"{BANDWIDTH_TARGET:.0%}: {'met' if self.bandwidth >= BANDWIDTH_TARGET else '**missed**'}"
+        return ""
+
+
+def _milliseconds(seconds: float) -> str:
+    return f"{1e3 * seconds:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
+
+
+def _cells(result: Result) -> list[str]:
+    case, ours = result.case, result.times["optdsl"]
+    peers = [
+        f"{label} {_milliseconds(seconds)}" + (f" ({result.extra[label]:.0%} extra)" if label in result.extra else "")
+        for label, seconds in result.times.items()
+        if label != "optdsl"
+    ]
+    return [
+        f"{case.name} {case.options['backend']}" if case.section == "paths" else case.name,
+        case.workload,
+        _milliseconds(ours),
+        ", ".join(peers),
+        f"{result.speed:.2f}×" if result.speed else "",
+        f"{ours / result.floor:.2f}",
+        f"{result.bytes_moved / ours / 1e9:.1f} GB/s, {result.bandwidth:.0%}",
+        f"{result.extra['optdsl']:.1%}",
+        result.verdict,
+    ]
+
+
+def line(result: Result) -> str:
+    name, workload, ours, peers, speed, floors, bandwidth, extra, verdict = _cells(result)
+    return f"{name} on {workload}: {ours} ms [{peers}] {speed}, {floors} floors, {bandwidth}, {extra} extra; {verdict}"
+
+
+def hardware(device: str) -> str:
+    if device != "cpu":
+        return torch.cuda.get_device_name(device)
+    info = Path("/proc/cpuinfo")
+    model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    vectors = torch.backends.cpu.get_cpu_capability()
+    return f"{model[1] if model else platform.machine()} ({vectors}), {torch.get_num_threads()} threads"
+
+
+def write(path: Path, results: Sequence[Result], device: str) -> None:
+    path.parent.mkdir(parents=True, exist_ok=True)
+    chart = path.with_suffix(".png")
+    _plot(chart, results, hardware(device))
+    lines = [
+        "# Step times",
+        "",
+        f"Written by `python -m benchmarks.steps` on {hardware(device)}, with torch {torch.__version__}.",
+    ]
+    lines += ["", f"![Speed beside the fastest peer]({chart.name})", "", METHOD]
+    columns = ["Optimizer", "Workload", "optdsl, ms", "Peers, ms", "Speed", "Floors", "Bandwidth", "Extra", "Target"]
+    for section, title in SECTIONS.items():
+        if rows := [_cells(result) for result in results if result.case.section == section]:
+            lines += ["", f"## {title}", ""]
+            lines += [f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows)]
+    path.write_text("\n".join(lines) + "\n", encoding="utf-8")
+
+
+def _plot(path: Path, results: Sequence[Result], machine: str) -> None:
+    import matplotlib.pyplot as plt
+
+    shown = [each for each in results if each.speed and each.case.section in ("adafactor", "fused", "catalogue")]
+    shown = [each for each in shown if each.case.workload == "gpt2" or each.case.name in ("Adafactor", "AdamW")]
+    labels = [f"{each.case.name}, {each.case.workload}" for each in shown]
+    figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.24 * len(shown)), layout="constrained")
+    for is_fused, colour, peer in (
+        (False, "#2b6cb0", "the peer has no fused kernel"),
+        (True, "#90b8e0", "torch's fused kernel"),
+    ):
+        rows = [row for row, each in enumerate(shown) if (each.case.section == "fused") == is_fused]
+        if rows:
+            bars = axes.barh(rows, [shown[row].speed or 0 for row in rows], color=colour, label=peer)
+            axes.bar_label(bars, fmt="%.1f×", padding=3)
+            axes.legend(frameon=False)
+    axes.set_yticks(range(len(shown)), labels)
+    axes.axvline(1, color="black", linewidth=0.8)
+    axes.invert_yaxis()
+    axes.margins(x=0.1, y=0.01)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.set_xlabel(f"speed of step() beside the fastest peer\n{machine}")
+    figure.savefig(path, dpi=110)

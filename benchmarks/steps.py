@@ -1,0 +1,100 @@
+"""Times `step()` beside its peers in one run, and writes a table and a chart.
+
+python -m benchmarks.steps [SECTION ...] [--optimizer NAME] [--workload NAME] [--device cuda]
+"""
+
+import argparse
+import gc
+import warnings
+from functools import cache
+from pathlib import Path
+
+import torch
+
+import optdsl.optim
+from benchmarks import report
+from benchmarks.cases import Case, Factory, all_cases
+from benchmarks.report import Result
+from optdsl.compiler import units_of
+from optdsl.frontend import analyse, read_source
+from optdsl.resources import folder
+from optdsl.tools import timing
+from optdsl.tools.costs import Costs
+from optdsl.tools.workloads import WORKLOADS, make_params
+
+
+@cache
+def _bytes_per_element(name: str, rank: int, dtype: str) -> int:
+    """What the schedule's sweeps move, with default options."""
+    stem = getattr(optdsl.optim, name).rule.package.rpartition(".")[2]
+    program = analyse(read_source(folder("specs") / f"{stem}.opt")).program
+    assert program is not None
+    unit = next(unit for unit in units_of(program) if unit.variant.serves(rank))
+    return sum(sweep.bytes_per_element for sweep in Costs(program, unit, {}, dtype).sweeps)
+
+
+def _started(factory: Factory, params: list[torch.nn.Parameter]) -> timing.Step:
+    step = factory(params).step
+    step()
+    return step
+
+
+def measure(case: Case, params: list[torch.nn.Parameter], device: str, seconds: float, compiled: bool) -> Result:
+    own = params if case.dtype == torch.float32 else make_params(case.workload, case.dtype, device)
+    ours = getattr(optdsl.optim, case.name)(own, **case.options)
+    ours.preinitialize()
+    # The first step allocates the scratch that the kernels keep, so it shows their peak.
+    extra = {"optdsl": timing.peak_bytes(ours.step, device)}
+    steps: dict[str, timing.Step] = {"optdsl": ours.step}
+    steps |= {label: _started(peer, params) for label, peer in case.peers.items()}
+    if case.section == "adafactor":
+        extra |= {label: timing.peak_bytes(steps[label], device) for label in case.peers}
+    if compiled and hasattr(torch.optim, case.name):
+        torch.compiler.reset()
+        steps["torch.compile"] = torch.compile(getattr(torch.optim, case.name)(params).step)
+    times = timing.time_steps({**steps, "floor": timing.floor_step(params)}, device, seconds)
+    floor = times.pop("floor")
+    dtype = str(case.dtype).removeprefix("torch.")
+    moved = sum(param.numel() * _bytes_per_element(case.name, param.ndim, dtype) for param in own)
+    floor_rate = sum(param.numel() for param in params) * timing.FLOOR_BYTES_PER_FLOAT32 / floor
+    size = sum(param.nbytes for param in own)
+    return Result(
+        case, times, floor, moved, moved / times["optdsl"] / floor_rate, {k: v / size for k, v in extra.items()}
+    )
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("sections", nargs="*", metavar="SECTION", help=f"any of {', '.join(report.SECTIONS)}")
+    parser.add_argument("--optimizer", action="append", help="only this optimizer")
+    parser.add_argument("--workload", action="append", choices=WORKLOADS, help="only this workload")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--seconds", type=float, default=2, help="to time each row for, at least")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile of torch's step, which takes minutes")
+    parser.add_argument("--out", type=Path, help="write the table here as Markdown, and the chart beside it")
+    arguments = parser.parse_args()
+    if unknown := set(arguments.sections) - set(report.SECTIONS):
+        parser.error(f"there is no section {', '.join(unknown)}")
+
+    warnings.filterwarnings("ignore", module="torch.profiler")
+    cases = [
+        case
+        for case in all_cases(on_gpu=arguments.device != "cpu")
+        if case.section in (arguments.sections or report.SECTIONS)
+        and case.name in (arguments.optimizer or [case.name])
+        and case.workload in (arguments.workload or WORKLOADS)
+    ]
+    results = []
+    for case in cases:
+        params = make_params(case.workload, torch.float32, arguments.device)
+        results.append(measure(case, params, arguments.device, arguments.seconds, arguments.compile))
+        print(report.line(results[-1]), flush=True)
+        # Optimizers and their bound steps form cycles, and each holds up to a few gigabytes.
+        gc.collect()
+    if arguments.out:
+        report.write(arguments.out, results, arguments.device)
+        print(f"wrote {arguments.out}")
+
+
+if __name__ == "__main__":
+    main()

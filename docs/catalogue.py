@@ -1,0 +1,39 @@
+"""Writes catalogue.md from the specs. `make build` runs it."""
+
+from collections.abc import Iterator
+from pathlib import Path
+
+from optdsl import resources
+from optdsl.frontend import analyse, read_source
+from optdsl.ir import Program
+
+PAGE = Path(__file__).with_suffix(".md")
+
+
+def _entry(stem: str, program: Program) -> Iterator[str]:
+    yield from ("", f"## {program.name}", "", f"{program.doc} [Spec](../specs/{stem}.opt).", "")
+    yield from ("| Option | Default | Meaning |", "|---|---|---|")
+    for option in program.options:
+        if not option.pinned:
+            yield f"| `{option.name}` | `{option.default!r}` | {' '.join(option.doc.split())} |"
+    levels = {state.name: str(state.level) for variant in program.variants for state in variant.states}
+    states = ", ".join(f"`{name}` (per {level})" for name, level in levels.items())
+    yield from ("", f"State: `step`, {states}.{' It accepts sparse gradients.' if program.accepts_sparse else ''}")
+
+
+def page() -> str:
+    analysed = {path.stem: analyse(read_source(path)).program for path in sorted(resources.folder("specs").glob("*.opt"))}
+    programs = {stem: program for stem, program in analysed.items() if program is not None}
+    lines = [
+        "# Catalogue",
+        "",
+        "The classes in `optdsl.optim`. Each also takes the [arguments that every optimizer has](optimizers.md).",
+        "`make build` writes this page from the specs.",
+        "",
+        " · ".join(f"[{program.name}](#{program.name.lower()})" for program in programs.values()),
+    ]
+    return "\n".join([*lines, *(line for item in programs.items() for line in _entry(*item))]) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")

@@ -1,0 +1,1 @@
+"""Examples. Run each as a module, such as `python -m examples.demo`."""
