@@ -7,8 +7,9 @@ if TYPE_CHECKING:
     from optdsl.diagnostics import SpecError
     from optdsl.loading import load, loads
     from optdsl.runtime import register_tensor_type
+    from optdsl.runtime.in_backward import step_in_backward
 
-__all__ = ["SpecError", "load", "loads", "register_tensor_type"]
+__all__ = ["SpecError", "load", "loads", "register_tensor_type", "step_in_backward"]
 
 # Imported on first use: the compiler must start without torch, and the runtime without the compiler.
 _HOMES = {
@@ -16,6 +17,7 @@ _HOMES = {
     "load": "optdsl.loading",
     "loads": "optdsl.loading",
     "register_tensor_type": "optdsl.runtime",
+    "step_in_backward": "optdsl.runtime.in_backward",
 }
 
 

@@ -114,6 +114,15 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             return
         step.run()
 
+    def _update_one(self, number: int, index: int) -> None:
+        """Updates one parameter of one group, as a whole step would."""
+        group = self.param_groups[number]
+        position = sum(len(each["params"]) for each in self.param_groups[:number]) + index
+        alone = group | {key: group[key][index : index + 1] for key in ("params", "param_names") if key in group}
+        self._planner.prepare([alone], [[alone["params"][0].grad]], self._store, first_position=position).run()
+        # torch's schedulers look for this, and warn that step() was not called if it is missing.
+        self._opt_called = True
+
     def _is_request_for_state(self, groups: Sequence[Group], grads: Grads) -> bool:
         """torch's distributed checkpoints ask for state by a step with no state, `lr` 0 and zero gradients."""
         if any(self.state.values()) or is_capturing():

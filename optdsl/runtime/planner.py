@@ -23,9 +23,8 @@ from optdsl.runtime.state import StateStore
 Group = Mapping[str, Any]
 
 
-def with_positions(groups: Sequence[Group]) -> Iterator[tuple[Group, int]]:
+def with_positions(groups: Sequence[Group], position: int = 0) -> Iterator[tuple[Group, int]]:
     """Each group, with the position of its first parameter among all of the optimizer's."""
-    position = 0
     for group in groups:
         yield group, position
         position += len(group["params"])
@@ -67,7 +66,7 @@ class Step:
 class Planner:
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
-        self._plans: dict[int, tuple[object, list[Bucket]]] = {}
+        self._plans: dict[tuple[int, int], tuple[object, list[Bucket]]] = {}
 
     def prepare(
         self,
@@ -76,17 +75,18 @@ class Planner:
         store: StateStore,
         grad_scale: Tensor | None = None,
         skip: Tensor | None = None,
+        first_position: int = 0,
     ) -> Step:
         step = Step(store)
-        for number, (group, position) in enumerate(with_positions(groups)):
+        for number, (group, position) in enumerate(with_positions(groups, first_position)):
+            place = position, len(group["params"])
             key = (
-                position,
                 routing.registered_count(),
                 list(map(group.get, DEFAULTS)),
                 list(map(id, group["params"])),
                 [grad is None for grad in grads[number]],
             )
-            known, buckets = self._plans.get(number, (None, []))
+            known, buckets = self._plans.get(place, (None, []))
             source = store
             updates = [each.bind(group, grads[number], source, grad_scale, skip) for each in buckets if key == known]
             if key != known or None in updates:
@@ -94,7 +94,7 @@ class Planner:
                 buckets = [_bucket(*each, group, position, grad_scale) for each in treatments.items()]
                 source = step.stage(group, position, {bucket.treatment: bucket.indices for bucket in buckets})
                 updates = [each.bind(group, grads[number], source, grad_scale, skip) for each in buckets]
-                self._plans[number] = key, buckets
+                self._plans[place] = key, buckets
             if is_capturing() and not all(bucket.treatment.capturable for bucket in buckets):
                 raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
             step.updates += filter(None, updates)
