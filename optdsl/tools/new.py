@@ -1,6 +1,7 @@
 """`optdsl new`: writes a starter spec."""
 
 import argparse
+import keyword
 import re
 import shlex
 from pathlib import Path
@@ -38,4 +39,6 @@ def run(arguments: argparse.Namespace) -> int:
 
 def _stem(name: str) -> str:
     """Snake case, in which a last capital stays with its word: StableAdamW gives stable_adamw."""
-    return re.sub(r"(?<=[a-z0-9])(?=[A-Z].)", "_", name).lower()
+    stem = re.sub(r"(?<=[a-z0-9])(?=[A-Z].)", "_", name).lower()
+    # It names the package too, which must be importable.
+    return f"{stem}_" if keyword.iskeyword(stem) else stem

@@ -136,6 +136,12 @@ def test_a_new_spec_is_sound_and_builds(run):
     assert re.findall(r"ok +(\w+)", out) == list(inputs.BACKENDS)
 
 
+@pytest.mark.parametrize(("name", "stem"), [("SignSGD", "sign_sgd"), ("Lambda", "lambda_"), ("Éclair", "éclair")])
+def test_a_new_spec_is_named_for_its_package(run, name, stem):
+    run(f"new {name}")
+    assert f"optimizer {name}:" in Path(f"{stem}.opt").read_text(encoding="utf-8")
+
+
 def test_check_reports_on_every_spec(run):
     out, err = run("check faulty.opt idle.opt momentum.opt", 1)
     assert out == "checked 3 specs: 2 errors, 1 warning\n"
