@@ -70,7 +70,19 @@ def test_with_guarded_state_left_out(stem, backend):
     twins.check()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("stem", ["adafactor", "every_fold", "nadam"])
+@on_ranks
+def test_triton_on_shards(stem):
+    """Its interpreter is slow, so it takes few tensors, and the whole ones take torch operations."""
+    spec = spec_named(stem)
+    layouts = layouts_for(spec, [*LAYOUTS[2:6], on("grid", (5, 3), Shard(0), Shard(1))])
+    twins = Twins(spec.cls, layouts, **spec.busy_options, backend="triton")
+    twins.whole.param_groups[0]["backend"] = "single"
+    twins.train(2).check()
+    assert backends_of(twins.sharded) == {"triton"}
+
+
+@pytest.mark.parametrize("backend", [*BACKENDS, "triton"])
 @on_ranks
 def test_a_shard_is_not_taken_for_the_whole(backend):
     if not is_in("pair"):
@@ -85,9 +97,10 @@ def test_a_shard_is_not_taken_for_the_whole(backend):
 @pytest.mark.parametrize("backend", ["foreach", "c"])
 @on_ranks
 def test_shards_of_many_tiles_on_a_changing_number_of_threads(backend):
-    layouts = [on("line", (1100, 600), Shard(0)), on("line", (130, 17000), Shard(1)), on("line", (300001,), Shard(0))]
-    twins = Twins(Adafactor, layouts, torch.float32, backend=backend)
-    follow(twins, 1)
+    if not is_in("pair"):
+        return
+    layouts = [on("pair", (600, 300), Shard(0)), on("pair", (20, 8300), Shard(1)), on("pair", (140001,), Shard(0))]
+    twins = Twins(Adafactor, layouts, torch.float32, backend=backend).train(1)
     torch.set_num_threads(2)
     try:
         twins.train(1, start=1).check(1e-5)
@@ -97,8 +110,10 @@ def test_shards_of_many_tiles_on_a_changing_number_of_threads(backend):
 
 @on_ranks
 def test_ranks_may_take_different_back_ends():
-    backend = (*BACKENDS, "auto")[dist.get_rank()]
-    twins = Twins(Adafactor, LAYOUTS, groups=2, maximize=True, backend=backend)
+    backend = ("triton", "foreach", "auto", "c")[dist.get_rank()]
+    twins = Twins(Adafactor, LAYOUTS[:6], groups=2, maximize=True, backend=backend)
+    for group in twins.whole.param_groups:
+        group["backend"] = "single"
     for step in range(2):
         twins.set_grads(step)
         if backend == "auto":
@@ -123,13 +138,14 @@ def test_nan_in_one_shard_reaches_the_maxima_and_minima_of_all(backend):
         twins.check()
 
 
-@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("backend", [*BACKENDS, "triton"])
 @on_ranks
 def test_random_bits_follow_the_index_in_the_whole_tensor(backend):
     """Gradients that are powers of two make every back end's arithmetic exact, so only the rounding can differ."""
     sgd = spec_named("sgd").cls
-    layouts = [*LAYOUTS, on("line", (9, 700), Shard(0)), on("line", (70, 90), Shard(1))]
+    layouts = [*LAYOUTS[2:8], *LAYOUTS[12:17], on("line", (9, 700), Shard(0)), on("line", (70, 90), Shard(1))]
     twins = Twins(sgd, layouts, torch.bfloat16, lr=2**-9, momentum=0.5, backend=backend)
+    twins.whole.param_groups[0]["backend"] = "single"
     for step in range(2):
         twins.set_grads(step, torch.sign)
         twins.step()

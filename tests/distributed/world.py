@@ -18,6 +18,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 RANKS = 4
 TIMEOUT = 150
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
 _LAYOUTS = {"pair": [0, 1], "three": [0, 1, 2], "line": [0, 1, 2, 3], "grid": [[0, 1], [2, 3]]}
 # In a worker: the meshes by name. Ranks that a mesh leaves out have it too.
 MESHES = {}
@@ -81,7 +82,7 @@ _world = functools.cache(World)
 
 
 def _serve(rank, pipe, folder):
-    os.environ["GLOO_SOCKET_IFNAME"] = "lo0" if sys.platform == "darwin" else "lo"
+    os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     timeout = timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS, timeout=timeout)

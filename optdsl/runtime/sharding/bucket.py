@@ -44,6 +44,11 @@ class ShardedBucket(Bucket):
             return super()._launcher_for(work)
         if backend == "c":
             return CRoundsLauncher(work)
+        if backend == "triton":
+            # Imported here because Triton is slow to import, and absent on macOS and Windows.
+            from optdsl.runtime.triton.rounds import TritonRoundsLauncher
+
+            return TritonRoundsLauncher(work)
         return TorchRoundsLauncher(work, one_by_one=backend == "single")
 
     def _unwrap(self, slots: list[Any]) -> tuple[list[Any], list[Any]]:

@@ -27,6 +27,4 @@ def route_shard(
     route = routing.choose(dtensors.local(param), dtensors.local(grad), label, variant, precision, settings, shared)
     if route.is_kernel and settings.stochastic and precision.stores_bfloat16 and not shard.is_one_run:
         route = Route("foreach", "stochastic rounding in the kernels needs a shard that is one run of its tensor")
-    if route.backend == "triton":
-        raise RuntimeError(f"{label} is a DTensor, which the Triton back end does not support: use foreach=True")
     return route, in_rounds

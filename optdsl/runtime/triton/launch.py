@@ -31,6 +31,7 @@ class Launch:
     options: dict[str, Any]
     # The kernel finds it by address, so the launch has to keep it alive.
     scratch: Tensor
+    round: int
 
     def compile(self) -> Any:
         return self.kernel.warmup(*self.arguments, grid=(self.programs,), **self.options)

@@ -11,6 +11,7 @@ from torch import Tensor
 from optdsl.runtime.launch.work import Batch, Launcher, Work
 from optdsl.runtime.triton import tiling
 from optdsl.runtime.triton.device import INTERPRETED
+from optdsl.runtime.triton.launch import Launch
 from optdsl.runtime.triton.pipeline import Pipelines
 from optdsl.runtime.triton.plan import Plan
 from optdsl.runtime.triton.table import Ints
@@ -19,17 +20,16 @@ from optdsl.runtime.triton.upload import upload
 
 class TritonLauncher(Launcher):
     can_skip = True
+    # Whether batches of small matrices get their own kernels, whose stages are not the variant's rounds.
+    takes_small_form = True
 
     def __init__(self, work: Work) -> None:
         super().__init__(work)
         _check_device(work.device)
-        self.plans = plans_for(work)
+        self.plans = plans_for(work, self.takes_small_form)
 
     def bind(self, batch: Batch) -> Callable[[], None]:
-        addresses = self._addresses(batch)
-        with self._on_device():
-            numbers = self._numbers(batch)
-            launches = [launch for plan in self.plans for launch in plan.bind(addresses, numbers)]
+        launches = self._launches(batch)
 
         def update() -> None:
             with self._on_device():
@@ -40,6 +40,12 @@ class TritonLauncher(Launcher):
 
     def run(self, batch: Batch) -> None:
         self.bind(batch)()
+
+    def _launches(self, batch: Batch) -> list[Launch]:
+        addresses = self._addresses(batch)
+        with self._on_device():
+            numbers = self._numbers(batch)
+            return [launch for plan in self.plans for launch in plan.bind(addresses, numbers)]
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device, whichever holds the arguments."""
@@ -52,10 +58,11 @@ class TritonLauncher(Launcher):
             if tensors is None:
                 continue
             pointers = addresses[position] = list(map(Tensor.data_ptr, tensors))
-            if 0 in pointers:
+            # An empty shard has no memory, and needs none.
+            if 0 in pointers and (freed := [at for at, each in enumerate(pointers) if not each and self.work.sizes[at]]):
                 names = ("step", "data", "gradient", *(state.name for state in self.work.variant.states))
                 raise RuntimeError(
-                    f"the {names[position]} of a parameter of shape {self.work.shapes[pointers.index(0)]} "
+                    f"the {names[position]} of a parameter of shape {self.work.shapes[freed[0]]} "
                     "has no memory: its storage has been freed"
                 )
         return addresses.T
@@ -78,13 +85,13 @@ def _check_device(device: torch.device) -> None:
         raise RuntimeError("for CPU tensors, TRITON_INTERPRET=1 must be set before Triton is imported")
 
 
-def plans_for(work: Work) -> list[Plan]:
+def plans_for(work: Work, takes_small_form: bool = True) -> list[Plan]:
     """One plan for the batches of small matrices, and one for all other tensors."""
     pipelines: Pipelines = work.rule.module("triton_kernels").VARIANTS[work.variant.name]
     tile = tiling.by_matrix if work.variant.has_axes else tiling.flat
     general, small = {}, {}
     for index, sizes in enumerate(map(work.as_matrices, work.shapes)):
-        if pipelines.small and (whole_matrices := tiling.of_small_matrices(sizes)):
+        if takes_small_form and pipelines.small and (whole_matrices := tiling.of_small_matrices(sizes)):
             small[index] = whole_matrices
         else:
             general[index] = tile(sizes)

@@ -39,6 +39,10 @@ class _Grid:
     options: dict[str, Any]
 
 
+# A launch, as its round, its kernel, its grid, and the arguments that follow the form.
+_Call = tuple[int, Any, _Grid, tuple[Any, ...]]
+
+
 class Plan:
     """It holds no device memory. Each step has its own table and scratch, so a CUDA graph owns all it uses."""
 
@@ -51,7 +55,7 @@ class Plan:
         # The columns of a row of addresses that point to arrays.
         self._arrays = [1, 2, *(at for at, each in enumerate(work.variant.states, 3) if each.level != "tensor")]
         self._aligned: bytes | None = None
-        self._calls: list[tuple[Any, _Grid, tuple[Any, ...]]] = []
+        self._calls: list[_Call] = []
 
     def bind(self, addresses: Ints, numbers: Tensor) -> list[Launch]:
         """`addresses` has a row for every tensor of the bucket. What is new is compiled now, before any write."""
@@ -61,19 +65,25 @@ class Plan:
         calls = list(self._arrange(aligned)) if is_new else self._calls
 
         scratch = torch.empty(self.table.scratch_bytes, dtype=torch.uint8, device=self._work.device)
-        grids = list(dict.fromkeys(grid for _, grid, _ in calls))
+        grids = list(dict.fromkeys(grid for _, _, grid, _ in calls))
         blocks = [self.table.filled(addresses, scratch.data_ptr()), *(grid.pairs for grid in grids)]
         table, *pairs = _upload_together(blocks, self._work.device)
         programs = {grid: words.view(torch.int32) for grid, words in zip(grids, pairs, strict=True)}
         launches = [
-            Launch(kernel, grid.size, (table, programs[grid], numbers, grid.form, *rest), grid.options, scratch)
-            for kernel, grid, rest in calls
+            Launch(kernel, grid.size, (table, programs[grid], numbers, grid.form, *rest), grid.options, scratch, at)
+            for at, kernel, grid, rest in calls
+            if grid.size  # Shards may be empty.
         ]
         if is_new:
             for launch in launches:
                 launch.compile()
             self._aligned, self._calls = aligned.tobytes(), calls
         return launches
+
+    def totals_in(self, scratch: Tensor, round: int) -> list[list[Tensor]]:
+        """For each fold of a round that is in use, a view of each tensor's totals."""
+        spans = (self.table.spans_of(fold) for kernel in self._rounds[round] for fold in kernel.folds)
+        return [[scratch[start:end].view(torch.float64) for start, end in each] for each in spans]
 
     def _in_use(self, kernels: tuple[Kernel, ...]) -> Iterator[Kernel]:
         for kernel in kernels:
@@ -84,17 +94,17 @@ class Plan:
                     folds=tuple(each for each in kernel.folds if holds(each.guard, self._flags)),
                 )
 
-    def _arrange(self, aligned: NDArray[np.bool_]) -> Iterator[tuple[Any, _Grid, tuple[Any, ...]]]:
-        """Each launch in order, as its kernel, its grid, and the arguments that follow the form."""
+    def _arrange(self, aligned: NDArray[np.bool_]) -> Iterator[_Call]:
+        """Each launch in order."""
         levels = {kernel.level for kernels in self._rounds for kernel in kernels}
         grids = {level: list(self._sweep(aligned)) if level == "element" else [self._loop(level)] for level in levels}
-        for kernels, round_totals in zip(self._rounds, self.table.totals, strict=True):
+        for at, (kernels, round_totals) in enumerate(zip(self._rounds, self.table.totals, strict=True)):
             for kernel in kernels:
                 flags = tuple(bool(self._flags[name]) for name in kernel.flags)
-                yield from ((kernel.function, grid, flags) for grid in grids[kernel.level])
+                yield from ((at, kernel.function, grid, flags) for grid in grids[kernel.level])
             for totals in round_totals:
                 owners, numbers = _numbered(totals.programs)
-                yield folds.combine, self._grid(_COMBINING, totals.starts[owners], numbers), (totals.operator,)
+                yield at, folds.combine, self._grid(_COMBINING, totals.starts[owners], numbers), (totals.operator,)
 
     def _loop(self, level: Level) -> _Grid:
         shape, starts = LOOP_SHAPES[level], self.table.starts

@@ -70,6 +70,11 @@ class Table:
         fold_entries[:, : layout.PARTS.value] += scratch
         return np.concatenate([entries, fold_entries], axis=None)
 
+    def spans_of(self, fold: Folded) -> list[tuple[int, int]]:
+        """For each tensor, the bytes of scratch at which a fold's totals start and end."""
+        starts = self._entries[:, _FIELDS + fold.field]
+        return list(zip(starts.tolist(), (starts + 8 * self._count(fold.level)).tolist(), strict=True))
+
     def _count(self, level: Level) -> Ints:
         counts: Ints = np.where(_AXES[level], self.sizes, 1).prod(axis=1)
         return counts
@@ -115,10 +120,10 @@ class Table:
 
 def _entry(work: Work, index: int, tiling: Tiling, fields: int) -> Ints:
     """In the order of `layout`, with 0 for each address."""
-    shape = work.shapes[index]
+    shape = work.whole(index)
     *batch, rows, columns = (1, 1, *shape)
-    whole = (math.prod(batch), rows, columns, 0)
-    header = (*work.as_matrices(shape), *whole, tiling.tiles, work.streams[index], 0)
+    whole = (math.prod(batch), rows, columns, work.first_index(index))
+    header = (*work.as_matrices(work.shapes[index]), *whole, tiling.tiles, work.streams[index], 0)
     return np.array([*header, *[0] * fields, *(shape[axis] for axis in work.variant.shape_axes)], np.int64)
 
 
