@@ -2,12 +2,14 @@
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch.distributed.tensor import Replicate, Shard
 
+from benchmarks import exchange_bytes
 from optdsl.optim import Adafactor
 from tests.distributed.support import BACKENDS, Collectives, Placed, Twins, on, spec_named
 from tests.distributed.world import on_ranks
-from tests.support.catalogue import SPECS
+from tests.support.catalogue import ROOT, SPECS
 
 
 def collectives_of(twins):
@@ -64,3 +66,18 @@ def test_maxima_and_minima_share_one_in_each_round():
         {fold.operator == "sum" for fold in folds if "rows" in fold.reduces and not fold.guard} for folds in rounds
     ]
     assert len(collectives_of(twins)) == sum(map(len, kinds))
+
+
+@on_ranks
+def test_the_bytes_that_are_worked_out_are_those_of_a_real_step():
+    model = [((9, 6), 1), ((8, 5), 0), ((7,), None)]
+    layouts = [on("grid", whole, Shard(0), Replicate() if axis is None else Shard(axis)) for whole, axis in model]
+    sent = collectives_of(Twins(Adafactor, layouts, foreach=True))
+    mesh = {"data": 2, "tensor": 2}
+    shards = [exchange_bytes.first_shard(whole, {"data": 0, "tensor": axis}, mesh) for whole, axis in model]
+    if dist.get_rank() == 0:
+        assert sorted(sent) == sorted(exchange_bytes.collectives(Adafactor.rule, shards))
+
+
+def test_the_docs_give_the_bytes_that_are_worked_out():
+    assert exchange_bytes.table() in (ROOT / "docs/distributed.md").read_text(encoding="utf-8")

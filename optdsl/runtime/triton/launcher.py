@@ -59,7 +59,9 @@ class TritonLauncher(Launcher):
                 continue
             pointers = addresses[position] = list(map(Tensor.data_ptr, tensors))
             # An empty shard has no memory, and needs none.
-            if 0 in pointers and (freed := [at for at, each in enumerate(pointers) if not each and self.work.sizes[at]]):
+            if 0 in pointers and (
+                freed := [at for at, each in enumerate(pointers) if not each and self.work.sizes[at]]
+            ):
                 names = ("step", "data", "gradient", *(state.name for state in self.work.variant.states))
                 raise RuntimeError(
                     f"the {names[position]} of a parameter of shape {self.work.shapes[freed[0]]} "
