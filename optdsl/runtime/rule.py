@@ -101,6 +101,12 @@ class Round:
 
     loops: int
     folds: tuple[Fold, ...] = ()
+    # The phases that the form for small matrices runs in its place. If no round has any, shards can't use that form.
+    phases: int = 0
+
+    def folds_of(self, small_form: bool) -> list[Fold]:
+        """The folds that leave totals in memory."""
+        return [fold for fold in self.folds if fold.level == "tensor" or not small_form]
 
 
 @dataclass(frozen=True, eq=False)

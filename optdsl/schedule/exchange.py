@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import combinations, groupby
 
 from optdsl.ir import Assign, Level, Reduce, Store
 from optdsl.schedule.loops import Fetch, Fold, Loop, Schedule
@@ -42,6 +42,29 @@ class Round:
 
 def rounds_of(schedule: Schedule) -> list[Round]:
     return [Round(tuple(loops)) for _, loops in groupby(schedule.loops, lambda loop: loop.round)]
+
+
+def phases_by_round(schedule: Schedule) -> list[int]:
+    """How many phases to run in place of each round, so that they pause for the same totals at the same time.
+
+    They are all 0 if there are no phases, or if those make or need the totals in another order.
+    """
+    rounds = rounds_of(schedule)
+    round_of = {fold.var: at for at, each in enumerate(rounds) for fold in each.folds if fold.var.level is Level.TENSOR}
+    phase_of = {
+        fold.var: at
+        for at, phase in enumerate(schedule.phases)
+        for fold in Round(phase.loops).folds
+        if fold.var.level is Level.TENSOR
+    }
+    if list(phase_of) != list(round_of) or any(
+        phase_of[first] < phase_of[second] and round_of[first] == round_of[second]
+        for first, second in combinations(phase_of, 2)
+    ):
+        return [0] * len(rounds)
+    ends = [max((phase_of[var] + 1 for var in phase_of if round_of[var] <= at), default=0) for at in range(len(rounds))]
+    ends[-1] = len(schedule.phases)
+    return [end - start for start, end in zip([0, *ends], ends, strict=False)]
 
 
 def reduced_axes(fold: Fold) -> tuple[str, ...]:

@@ -1,5 +1,7 @@
 """On shards, every spec and back end gives what it gives on whole tensors."""
 
+from unittest import mock
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -7,6 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from optdsl.optim import Adafactor, AdamW
+from optdsl.runtime.launch.c import Kernel
 from tests.distributed.support import BACKENDS, Placed, Twins, first_on_rank_zero, held, is_in, on, spec_named
 from tests.distributed.world import on_ranks
 from tests.support.catalogue import SPECS
@@ -19,9 +22,10 @@ LAYOUTS = [
     on("line", (5, 7), Shard(0)),
     on("line", (6, 5), Shard(1)),
     on("line", (5,), Shard(0)),
-    on("line", (3, 4, 5), Shard(0)),
+    on("line", (5, 2, 3), Shard(0)),
     on("line", (2, 3, 5), Shard(1)),
     on("line", (2, 3, 2, 3), Shard(-1)),
+    on("line", (3, 6, 1, 1), Shard(1)),
     on("line", (4, 3), Replicate()),
     on("line", (), Replicate()),
     on("line", (0, 3), Shard(0)),
@@ -143,7 +147,7 @@ def test_nan_in_one_shard_reaches_the_maxima_and_minima_of_all(backend):
 def test_random_bits_follow_the_index_in_the_whole_tensor(backend):
     """Gradients that are powers of two make every back end's arithmetic exact, so only the rounding can differ."""
     sgd = spec_named("sgd").cls
-    layouts = [*LAYOUTS[2:8], *LAYOUTS[12:17], on("line", (9, 700), Shard(0)), on("line", (70, 90), Shard(1))]
+    layouts = [*LAYOUTS[2:8], *LAYOUTS[13:18], on("line", (9, 700), Shard(0)), on("line", (70, 90), Shard(1))]
     twins = Twins(sgd, layouts, torch.bfloat16, lr=2**-9, momentum=0.5, backend=backend)
     twins.whole.param_groups[0]["backend"] = "single"
     for step in range(2):
@@ -207,3 +211,13 @@ def test_autograd_sees_that_a_parameter_changed(cls, backend):
     for loss in losses:
         with pytest.raises(RuntimeError, match="modified"):
             loss.backward()
+
+
+@pytest.mark.parametrize(("axis", "passes"), [(0, 4), (2, 9)])
+@on_ranks
+def test_small_matrices_take_their_own_kernel_unless_they_are_split(axis, passes):
+    twins = Twins(Adafactor, [on("line", (300, 40, 4, 3), Shard(axis))], maximize=True, backend="c")
+    with mock.patch.object(Kernel, "run", autospec=True, side_effect=Kernel.run) as run:
+        twins.train(1)
+    assert run.call_args.args[0].passes == passes
+    twins.check()

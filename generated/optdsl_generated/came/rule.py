@@ -179,6 +179,7 @@ RULE = runtime.Rule(
                 runtime.Round(
                     loops=3,
                     folds=(runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),),
+                    phases=1,
                 ),
                 runtime.Round(
                     loops=2,
@@ -188,7 +189,7 @@ RULE = runtime.Rule(
                     ),
                 ),
                 runtime.Round(loops=2, folds=(runtime.Fold("column_sum_exp_avg_res_row", "sum", "matrix", ("rows",)),)),
-                runtime.Round(loops=3),
+                runtime.Round(loops=3, phases=1),
             ),
         ),
     ),

@@ -15,7 +15,7 @@ from optdsl.passes.first_values import asked_if_new, marker_name
 from optdsl.passes.none_uses import none_misuses
 from optdsl.passes.sparsity import only_named_rows_change
 from optdsl.schedule import is_flag
-from optdsl.schedule.exchange import reduced_axes, rounds_of
+from optdsl.schedule.exchange import phases_by_round, reduced_axes, rounds_of
 
 
 def group_type(unit: Unit) -> str:
@@ -133,7 +133,7 @@ class _Description:
 
 def _rounds(unit: Unit) -> str:
     names, rounds = kept_names(unit), []
-    for each in rounds_of(unit.schedule):
+    for each, phases in zip(rounds_of(unit.schedule), phases_by_round(unit.schedule), strict=True):
         folds = [
             _call(
                 "runtime.Fold",
@@ -142,7 +142,8 @@ def _rounds(unit: Unit) -> str:
             )
             for fold in each.folds
         ]
-        rounds.append(_call("runtime.Round", loops=len(each.loops), folds=_tuple(folds) if folds else None))
+        listed = _tuple(folds) if folds else None
+        rounds.append(_call("runtime.Round", loops=len(each.loops), folds=listed, phases=phases or None))
     return _tuple(rounds)
 
 

@@ -241,13 +241,22 @@ EXPORT int64_t optdsl_scratch_bytes(const Call *call)
     return open_team(&team, call, 0, true) + CACHE_LINE;
 }
 
+/* For batches of small matrices, where each phase starts with a loop over the tensor's scalars. */
+EXPORT int64_t optdsl_passes_before(int phase)
+{
+    for (int loop = 0; loop < LOOPS; loop++)
+        if (loops[loop].level == TENSOR && phase-- == 0)
+            return loops[loop].pass;
+    return PASSES;
+}
+
 /* Where in the scratch a shared tensor has the totals of a fold, after any call that lays the scratch out, even one
- * that runs no pass. Folds are numbered in the order of the loops. */
-EXPORT int64_t optdsl_totals_offset(const Call *call, int64_t tensor, int64_t fold)
+ * that runs no pass. Folds that leave totals there are numbered in the order of the loops. */
+EXPORT int64_t optdsl_totals_offset(const Call *call, int tensor, int fold)
 {
     const View *views = (const View *)(pieces((uintptr_t)call->scratch, CACHE_LINE) * CACHE_LINE);
     int number = 0;
-    while (number < BUFFERS && (buffers[number].fold == KEPT || fold-- > 0))
+    while (number < BUFFERS && (buffers[number].fold == KEPT || is_in_block(&buffers[number]) || fold-- > 0))
         number++;
     return (char *)views[tensor].buffer[number] - call->scratch;
 }

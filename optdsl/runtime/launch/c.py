@@ -46,12 +46,17 @@ class CLauncher(Launcher):
         self._filled = np.flatnonzero(work.sizes) if 0 in work.sizes else slice(None)
 
     def _kernels(self) -> list[Kernel]:
+        return [Kernel(self.work, members, batched) for batched, members in self._forms().items()]
+
+    def _forms(self) -> dict[bool, list[int]]:
+        """The tensors that are batches of small matrices, and the others."""
         work = self.work
         forms: dict[bool, list[int]] = {}
         for member, shape in enumerate(work.shapes):
             batch, rows, columns = work.as_matrices(shape)
-            forms.setdefault(batch > 1 and rows * columns <= SMALL_MATRIX, []).append(member)
-        return [Kernel(work, members, batched) for batched, members in forms.items()]
+            is_small = batch > 1 and rows * columns <= SMALL_MATRIX and work.allows_small_form(member)
+            forms.setdefault(is_small, []).append(member)
+        return forms
 
     def bind(self, batch: Batch) -> Callable[[], None]:
         absent = [-1] * len(batch.steps)

@@ -42,6 +42,10 @@ class Shards:
             return torch.stack(slot)
         return [self._storage.load(self._storage.view(at, tensor)) for tensor in slot]
 
+    def totals(self, fold: str) -> Iterator[tuple[int, Tensor]]:
+        """Each member's. Those that are scalars lie in one vector, and these are views of it."""
+        return zip(self._members, self.kept[fold], strict=True)
+
     def store(self, stores: Stores) -> None:
         arrays = []
         for name, values in stores.items():
@@ -76,12 +80,7 @@ class TorchRoundsLauncher(Launcher):
             for shards in each_chunk:
                 shards.store(function(batch.values, shards.steps, shards))
             yield {
-                fold.name: [total for shards in each_chunk for total in _per_tensor(shards.kept[fold.name])]
+                fold.name: {member: total for shards in each_chunk for member, total in shards.totals(fold.name)}
                 for fold in each.folds
                 if self.work.holds(fold.guard)
             }
-
-
-def _per_tensor(totals: Tensor | list[Tensor]) -> list[Tensor]:
-    """The scalars of a chunk are one vector."""
-    return list(totals.unbind()) if isinstance(totals, Tensor) else totals

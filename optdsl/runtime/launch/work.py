@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import ClassVar
@@ -17,7 +17,7 @@ from optdsl.runtime.rule import GroupValues, Rule, Variant
 from optdsl.runtime.sharding.shard import Shard
 
 # For each fold of a round that is in use, by name: where the totals over each of the bucket's shards lie.
-Partials = dict[str, list[Tensor]]
+Partials = dict[str, dict[int, Tensor]]
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,6 +55,12 @@ class Work:
     def indices(self, member: int) -> Tensor | None:
         """For a shard's random bits: where each of its elements lies in the whole tensor."""
         return self.shards[member].indices(self.device) if self.shards and self.stochastic else None
+
+    def allows_small_form(self, member: int) -> bool:
+        """That form finishes the folds within a matrix on the spot, and must pause when other ranks do."""
+        if not (self.shards and self.shards[member].cuts):
+            return True
+        return not self.shards[member].splits_matrices and any(each.phases for each in self.variant.rounds)
 
     def holds(self, guard: tuple[tuple[str, bool], ...]) -> bool:
         return all(self.flags[self.variant.flags.index(name)] == value for name, value in guard)
@@ -102,6 +108,16 @@ class Launcher:
     def bind_rounds(self, batch: Batch) -> Iterator[Partials]:
         """The same for shards, pausing after each of the variant's rounds so that its totals can be completed."""
         raise NotImplementedError
+
+
+def merged(shares: Iterable[Iterator[Partials]]) -> Iterator[Partials]:
+    """The rounds of a bucket whose tensors are shared out among several kernels."""
+    for paused in zip(*shares, strict=True):
+        together: Partials = {}
+        for partials in paused:
+            for name, totals in partials.items():
+                together.setdefault(name, {}).update(totals)
+        yield together
 
 
 class EmptyLauncher(Launcher):

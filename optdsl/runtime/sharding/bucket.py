@@ -69,13 +69,10 @@ class ShardedBucket(Bucket):
                 return
             for each, partials in zip(self.treatment.variant.rounds, rounds, strict=True):
                 yield [
-                    Total((position, number), fold.operator, peers, values)
+                    Total((self._positions[member], number), fold.operator, peers, values)
                     for number, fold in enumerate(each.folds)
-                    if fold.name in partials
-                    for position, peers, values in zip(
-                        self._positions, self._peers[fold], partials[fold.name], strict=True
-                    )
-                    if peers
+                    for member, values in partials.get(fold.name, {}).items()
+                    if (peers := self._peers[fold][member])
                 ]
             torch.autograd.graph.increment_version(changed)
 

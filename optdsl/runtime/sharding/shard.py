@@ -40,6 +40,10 @@ class Shard:
         return tuple(peers for axis, peers in self.cuts if roles.get(axis, "batch") in fold.reduces)
 
     @property
+    def splits_matrices(self) -> bool:
+        return any(axis >= len(self.whole) - 2 for axis, _ in self.cuts)
+
+    @property
     def first_index(self) -> int:
         """The row-major index of its first element in the whole tensor."""
         return sum(offset * math.prod(self.whole[axis + 1 :]) for axis, offset in enumerate(self.offsets))

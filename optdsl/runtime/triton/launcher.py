@@ -20,16 +20,14 @@ from optdsl.runtime.triton.upload import upload
 
 class TritonLauncher(Launcher):
     can_skip = True
-    # Whether batches of small matrices get their own kernels, whose stages are not the variant's rounds.
-    takes_small_form = True
 
     def __init__(self, work: Work) -> None:
         super().__init__(work)
         _check_device(work.device)
-        self.plans = plans_for(work, self.takes_small_form)
+        self.plans = plans_for(work)
 
     def bind(self, batch: Batch) -> Callable[[], None]:
-        launches = self._launches(batch)
+        launches = [launch for each in self._launches(batch) for launch in each]
 
         def update() -> None:
             with self._on_device():
@@ -41,11 +39,12 @@ class TritonLauncher(Launcher):
     def run(self, batch: Batch) -> None:
         self.bind(batch)()
 
-    def _launches(self, batch: Batch) -> list[Launch]:
+    def _launches(self, batch: Batch) -> list[list[Launch]]:
+        """Those of each plan."""
         addresses = self._addresses(batch)
         with self._on_device():
             numbers = self._numbers(batch)
-            return [launch for plan in self.plans for launch in plan.bind(addresses, numbers)]
+            return [plan.bind(addresses, numbers) for plan in self.plans]
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device, whichever holds the arguments."""
@@ -87,15 +86,15 @@ def _check_device(device: torch.device) -> None:
         raise RuntimeError("for CPU tensors, TRITON_INTERPRET=1 must be set before Triton is imported")
 
 
-def plans_for(work: Work, takes_small_form: bool = True) -> list[Plan]:
+def plans_for(work: Work) -> list[Plan]:
     """One plan for the batches of small matrices, and one for all other tensors."""
     pipelines: Pipelines = work.rule.module("triton_kernels").VARIANTS[work.variant.name]
     tile = tiling.by_matrix if work.variant.has_axes else tiling.flat
     general, small = {}, {}
     for index, sizes in enumerate(map(work.as_matrices, work.shapes)):
-        if takes_small_form and pipelines.small and (whole_matrices := tiling.of_small_matrices(sizes)):
+        if pipelines.small and work.allows_small_form(index) and (whole_matrices := tiling.of_small_matrices(sizes)):
             small[index] = whole_matrices
         else:
             general[index] = tile(sizes)
     shares = ((pipelines.general, general), (pipelines.small, small))
-    return [Plan(work, pipeline, tilings) for pipeline, tilings in shares if pipeline and tilings]
+    return [Plan(work, pipeline, tilings, tilings is small) for pipeline, tilings in shares if pipeline and tilings]

@@ -46,7 +46,8 @@ _Call = tuple[int, Any, _Grid, tuple[Any, ...]]
 class Plan:
     """It holds no device memory. Each step has its own table and scratch, so a CUDA graph owns all it uses."""
 
-    def __init__(self, work: Work, pipeline: Pipeline, tilings: Mapping[int, Tiling]) -> None:
+    def __init__(self, work: Work, pipeline: Pipeline, tilings: Mapping[int, Tiling], is_small: bool) -> None:
+        self.is_small = is_small
         self._work, self._members = work, np.array(list(tilings))
         self._shapes = [tiling.shape for tiling in tilings.values()]
         self._flags = dict(zip(work.variant.flags, work.flags, strict=True))
@@ -80,10 +81,14 @@ class Plan:
             self._aligned, self._calls = aligned.tobytes(), calls
         return launches
 
-    def totals_in(self, scratch: Tensor, round: int) -> list[list[Tensor]]:
-        """For each fold of a round that is in use, a view of each tensor's totals."""
-        spans = (self.table.spans_of(fold) for kernel in self._rounds[round] for fold in kernel.folds)
-        return [[scratch[start:end].view(torch.float64) for start, end in each] for each in spans]
+    def totals_in(
+        self,
+        scratch: Tensor,
+    ) -> Iterator[dict[int, Tensor]]:
+        """For each fold that is in use, in order, a view of each tensor's totals."""
+        for fold in (fold for kernels in self._rounds for kernel in kernels for fold in kernel.folds):
+            spans = zip(self._members.tolist(), self.table.spans_of(fold), strict=True)
+            yield {member: scratch[start:end].view(torch.float64) for member, (start, end) in spans}
 
     def _in_use(self, kernels: tuple[Kernel, ...]) -> Iterator[Kernel]:
         for kernel in kernels:

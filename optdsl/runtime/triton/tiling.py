@@ -60,7 +60,7 @@ def by_matrix(sizes: Sizes) -> Tiling:
 def of_small_matrices(sizes: Sizes) -> Tiling | None:
     """A tile that holds several whole matrices, or None if this is no batch of small ones."""
     rows, columns = (next((side for side in _SMALL_SIDES if side >= size), size) for size in sizes[1:])
-    if sizes[0] == 1 or max(rows, columns) > _SMALL_SIDES[-1] or rows * columns > _SMALL_TILE:
+    if sizes[0] <= 1 or max(rows, columns) > _SMALL_SIDES[-1] or rows * columns > _SMALL_TILE:
         return None
     tile = (_SMALL_TILE // (rows * columns), rows, columns)
     return Tiling(Shape(tile, 128, rows > 1, columns > 1), 1, tile)
