@@ -16,4 +16,7 @@ RANK = 16
 # Combinations of conditions that are tried to show that a guarded state exists.
 TRUTH_TABLE_ROWS = 4**8
 
+# A count that is written in a spec. A loop stays a loop in generated code, so it costs the compiler nothing.
+LOOP_COUNT = 1_000
+
 ERRORS = 50

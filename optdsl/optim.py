@@ -19,6 +19,7 @@ from optdsl_generated.hf_adafactor import HFAdafactor
 from optdsl_generated.lamb import LAMB
 from optdsl_generated.lars import LARS
 from optdsl_generated.lion import Lion
+from optdsl_generated.muon import Muon
 from optdsl_generated.nadam import NAdam
 from optdsl_generated.radam import RAdam
 from optdsl_generated.rmsprop import RMSprop
@@ -46,6 +47,7 @@ __all__ = [
     "CautiousAdamW",
     "HFAdafactor",
     "Lion",
+    "Muon",
     "NAdam",
     "Optimizer",
     "RAdam",

@@ -1,18 +1,29 @@
 """One variant with all that the printers share: its schedule, and its interface to the runtime."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from functools import cached_property
 
 from optdsl.backends.names import PYTHON_WORDS, Namespace
-from optdsl.ir import Given, Level, Load, Reduce, Var, Variant, walk
+from optdsl.ir import Call, Given, Level, Load, Reduce, Var, Variant, walk
+from optdsl.passes.split import Cut
 from optdsl.schedule import Schedule, is_flag
 
 
 @dataclass(frozen=True)
 class Unit:
     checked: Variant  # As the checker left it.
-    variant: Variant  # After the passes.
+    variant: Variant  # After the passes, and cut at any calls.
     schedule: Schedule
+    # A variant that calls matrix routines is printed in parts, which share the group values of the `whole`.
+    whole: Variant
+    # The last part stands for the variant. It has each call, with its slot and the part that comes before it.
+    cuts: tuple[tuple[Cut, Unit], ...] = ()
+
+    @property
+    def parts(self) -> list[Unit]:
+        return [*(before for _, before in self.cuts), self]
 
     @property
     def name(self) -> str:
@@ -21,9 +32,9 @@ class Unit:
     @cached_property
     def group_values(self) -> dict[Var, str]:
         """What the host computes for the back ends, with its field in the variant's tuple. Flags come first."""
-        finer = [statement for statement in self.variant.body if statement.var.level is not Level.GROUP]
+        finer = [statement for statement in self.whole.body if statement.var.level is not Level.GROUP]
         reads = [var for each in finer for var in each.reads]
-        reads += [var for store in self.variant.stores for var in store.reads]
+        reads += [var for store in self.whole.stores for var in store.reads]
         ordered = sorted(
             dict.fromkeys(var for var in reads if var.level is Level.GROUP), key=lambda var: not is_flag(var)
         )
@@ -45,6 +56,11 @@ class Unit:
         """The tensors of one parameter, in the order in which every back end takes them."""
         states = {state.name: state.level for state in self.variant.states}
         return {"param": Level.ELEMENT, "grad": Level.ELEMENT, **states}
+
+    @cached_property
+    def scratch_slots(self) -> set[str]:
+        """The full-size slots that have the working dtype, and so are never rounded."""
+        return {state.name for state in self.variant.states if state.is_scratch}
 
     @cached_property
     def rounding_slots(self) -> dict[str, int]:
@@ -75,6 +91,6 @@ class Unit:
     @property
     def is_elementwise(self) -> bool:
         """Whether each element's update is blind to the others and to the shape."""
-        reduces = any(isinstance(statement.value, Reduce) for statement in self.variant.body)
+        reduces = any(isinstance(statement.value, Reduce | Call) for statement in self.whole.body)
         sized = any(given.level is Level.TENSOR and given.name != "step" for given in self.givens)
         return not (reduces or sized or self.has_axes)

@@ -12,7 +12,7 @@ FOREIGN_OPERATORS: dict[str, Explanation] = {
     "^": ("'^' is not a power", "write '**'"),
     "&": ("a spec has no '&'", "write 'and', which works on every element"),
     "|": ("a spec has no '|' between values", "write 'or', which works on every element"),
-    "@": ("a spec has no matrix product", "for an elementwise product, write '*'"),
+    "@": ("a matrix product belongs in a function", "put it in a 'def'; for an elementwise product, write '*'"),
 }
 
 _MODULES = ("torch", "math", "np", "numpy", "jnp", "jax", "tf", "F")
@@ -44,6 +44,8 @@ _FUNCTIONS = {
     "int": "write floor(x)",
     "numel": "write param.numel",
     "size": "write param.shape[i]",
+    **dict.fromkeys(("matmul", "mm", "bmm"), "write a @ b, in a 'def'"),
+    **dict.fromkeys(("t", "transpose"), "write x.T, in a 'def'"),
     "isnan": "write x != x",
 }
 
@@ -89,6 +91,8 @@ def for_attribute(attribute: tree.Attribute) -> Explanation:
         return f"a spec can't use '{owner}'", _NAMES.get(name, "write the number itself")
     if owner == "self":
         return "a spec has no 'self'", f"write {name}"
+    if name == "T":
+        return "a transpose belongs in a function", "put it in a 'def' that takes the matrix as its first argument"
     if (owner, name) == ("param", "shape"):
         return "'param.shape' needs an axis", "write param.shape[i]"
     if name in ("ndim", "numel", "shape"):

@@ -32,6 +32,9 @@ def call_builtin(
         case "squeeze":
             advice = "write 'state name = squeeze(zeros(mean(param, axis=-1)))'"
             raise error(call.span, "'squeeze' can only enclose the first value of a state", advice)
+        case "bfloat16":
+            advice = "use it in a function that has '@', '.T' or a loop; for stored values there is state_dtype"
+            raise error(call.span, "only a matrix routine can lower its precision", advice)
         case _ if builtin in REDUCTIONS:
             return _reduction(elaborator, call, builtin, arguments)
     return Op(builtin, tuple(elaborator.real(arguments[name]) for name in BUILTINS[builtin].required))

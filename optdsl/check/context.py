@@ -12,7 +12,9 @@ from optdsl.check.outline import Outline
 from optdsl.check.values import Value
 from optdsl.diagnostics import Log
 from optdsl.ir import Field, Level
+from optdsl.ir.routines import Routine
 from optdsl.source import Span
+from optdsl.syntax import tree
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,7 @@ class Context:
 
     outline: Outline
     resolution: Resolution
+    routines: dict[tree.Function, Routine]
     log: Log
     top_rank: int = 2
     work: int = field(default=0, init=False)

@@ -14,6 +14,8 @@ from optdsl.syntax import tree
 
 Owner = tree.Function | tree.Optimizer
 
+_ONLY_ARGUMENTS = "it sees only its arguments: a matrix, and values made from options"
+
 
 @dataclass(frozen=True)
 class Callee:
@@ -25,12 +27,16 @@ class Callee:
 
 @dataclass
 class Resolution:
-    """`broken` has the nodes whose errors are reported. `reads` has the names that each definition reads."""
+    """`broken` has the nodes whose errors are reported. `reads` has the names that each definition reads.
+
+    `routines` are the functions that multiply matrices or loop, and so are not inlined.
+    """
 
     calls: dict[tree.Call, Callee] = field(default_factory=dict)
     facts: dict[tree.Expression, Given] = field(default_factory=dict)
     broken: set[tree.Expression] = field(default_factory=set)
     reads: dict[Owner, set[str]] = field(default_factory=dict)
+    routines: list[tree.Function] = field(default_factory=list)
 
 
 def resolve(modules: Iterable[Module], outline: Outline | None, log: Log) -> Resolution:
@@ -53,6 +59,13 @@ def assigned(block: tree.Block) -> list[tree.Name]:
     return [statement.name for statement in tree.flatten(block) if isinstance(statement, tree.Assign)]
 
 
+def _needs_routine(node: tree.Expression | tree.Statement) -> bool:
+    match node:
+        case tree.For() | tree.Binary(operator="@") | tree.Attribute(name=tree.Name(text="T")):
+            return True
+    return False
+
+
 class _Resolver:
     """Resolves one function or optimizer."""
 
@@ -64,10 +77,16 @@ class _Resolver:
         self._reads = resolution.reads[owner] = set()
         self._visible: set[str] = set()
         self._hidden: dict[str, advice.Explanation] = {}
+        self._in_routine = False
 
     def function(self, function: tree.Function) -> None:
         self._visible = set(SCALARS)
         self._hidden = {name: (f"a function can't see '{name}'", "pass it as an argument") for name in TENSORS}
+        self._in_routine = any(map(_needs_routine, tree.walk(function.body)))
+        if self._in_routine:
+            self._resolution.routines.append(function)
+            self._visible.clear()
+            self._hidden |= {name: (f"a matrix routine can't see '{name}'", _ONLY_ARGUMENTS) for name in SCALARS}
         self._declare([function.name])
         self._declare(function.parameters, TENSORS)
         for index, name in enumerate(function.parameters):
@@ -149,12 +168,14 @@ class _Resolver:
                 self._expressions(node.operand)
             case tree.Binary():
                 self._expressions(node.left, node.right)
-                if node.operator in advice.FOREIGN_OPERATORS:
+                if node.operator in advice.FOREIGN_OPERATORS and not (self._in_routine and node.operator == "@"):
                     raise error(node.operator_span, *advice.FOREIGN_OPERATORS[node.operator])
             case tree.Comparison():
                 self._expressions(*node.operands)
             case tree.Conditional():
                 self._expressions(node.then, node.test, node.otherwise)
+            case tree.Attribute() | tree.Subscript() if self._in_routine:
+                self._expressions(_matrix_in(node))
             case tree.Attribute() | tree.Subscript():
                 self._resolution.facts[node] = self._fact(node)
             case tree.Call():
@@ -196,6 +217,16 @@ class _Resolver:
         if name in self._visible:
             raise error(callee.span, f"'{name}' is not a function", "to multiply, write '*'")
         raise error(callee.span, *advice.for_unknown_function(name, [*BUILTINS, *self._module.homes]))
+
+
+def _matrix_in(node: tree.Attribute | tree.Subscript) -> tree.Expression:
+    """The `x` of `x.T` or `x.shape[i]`."""
+    match node:
+        case tree.Attribute(name=tree.Name(text="T")):
+            return node.owner
+        case tree.Subscript(owner=tree.Attribute(name=tree.Name(text="shape")) as shape):
+            return shape.owner
+    raise error(node.span, "a matrix routine can't read this", "a matrix has only x.T, x.shape[-2] and x.shape[-1]")
 
 
 def _bind(call: tree.Call, name: str, signature: Signature) -> dict[str, tree.Expression]:

@@ -11,7 +11,7 @@ _IN_GUARD: _Kinds = (tree.State, tree.Require, tree.If)
 _IN_OPTIMIZER: _Kinds = (*_IN_GUARD, tree.Option, tree.Report, tree.Accept, tree.Update)
 _IN_VARIANT: _Kinds = (tree.Option, tree.Pin, tree.Require)
 _IN_UPDATE: _Kinds = (tree.Assign, tree.If)
-_IN_FUNCTION: _Kinds = (*_IN_UPDATE, tree.Return)
+_IN_FUNCTION: _Kinds = (*_IN_UPDATE, tree.For, tree.Return)
 
 _AT_TOP = "move it to the top level of the file"
 _DECLARED = "move it directly under 'optimizer Name:'"
@@ -28,6 +28,7 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Pin: ("'pin'", "it belongs in a variant: 'optimizer Name(Base):'"),
     tree.Assign: ("an assignment", "move it under 'update:', or declare an 'option' or a 'state'"),
     tree.If: ("'if'", "it belongs in an optimizer or a function"),
+    tree.For: ("a loop", "the update runs once for each parameter; to iterate on a matrix, put the loop in a 'def'"),
     tree.Return: ("'return'", "only a function returns; an update assigns to 'param'"),
 }
 
@@ -43,7 +44,7 @@ def check_placement(file: tree.Block, log: Log) -> None:
                     if allowed is _IN_VARIANT:
                         advice = "a variant can only set defaults, pin options and add requirements"
                     log.error(statement.span, f"{what} can't be {place}", advice)
-                case tree.Function():
+                case tree.Function() | tree.For():
                     check(statement.body, _IN_FUNCTION, "in a function")
                 case tree.Optimizer(base=None):
                     check(statement.body, _IN_OPTIMIZER, "among the declarations")

@@ -6,9 +6,10 @@ from optdsl.check.formulas import reports_of, requirements_of
 from optdsl.check.modules import Finder, load
 from optdsl.check.names import resolve
 from optdsl.check.outline import outline_of
+from optdsl.check.routines import routines_of
 from optdsl.check.variants import variants_of
 from optdsl.diagnostics import Log, whole_file
-from optdsl.ir import Program, Reduce, Variant, walk
+from optdsl.ir import Call, Program, Reduce, Variant, walk
 from optdsl.source import Source
 
 
@@ -22,8 +23,9 @@ def check(source: Source, find: Finder, log: Log) -> Program | None:
         with log.catching():
             outline = outline_of(own.optimizer, own, log)
     resolution = resolve(modules, outline, log)
+    routines = routines_of(resolution, log)
     if outline:
-        program = _program(Context(outline, resolution, log), tuple(module.source for module in modules))
+        program = _program(Context(outline, resolution, routines, log), tuple(module.source for module in modules))
     log.raise_errors()
     usage.warn_of_unused_code(own, resolution, log)
     if outline and program:
@@ -55,7 +57,7 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
 def _refuse_reductions(variants: tuple[Variant, ...], log: Log) -> None:
     for variant in variants:
         for statement in variant.body:
-            if statement.span and any(isinstance(node, Reduce) for node in walk(statement.value)):
+            if statement.span and any(isinstance(node, Reduce | Call) for node in walk(statement.value)):
                 log.error(
                     statement.span,
                     "a rule that accepts sparse gradients can't reduce",

@@ -10,6 +10,7 @@ from optdsl.check.builtins import call_builtin
 from optdsl.check.context import UPDATE, Context, Frame, Place, Scope, Unset
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.names import assigned
+from optdsl.check.routine_calls import call_routine
 from optdsl.check.values import Symbol, Value
 from optdsl.check.vocabulary import TENSORS
 from optdsl.diagnostics import AlreadyReported, error
@@ -54,6 +55,10 @@ class Elaborator(ExpressionElaborator):
         function = callee.function
         if isinstance(function, str):
             return call_builtin(self, node, function, callee.arguments, name)
+        if function in self.context.routines:
+            return call_routine(self, node, self.context.routines[function], callee.arguments, name)
+        if function in self.context.resolution.routines:
+            raise AlreadyReported
         scope: Scope = {key: self._argument(key, argument) for key, argument in callee.arguments.items()}
         caller = self.frame, self._result_name
         self.frame = Frame(scope, self.frame.called_from or node.span, self.frame.branch_level)

@@ -49,6 +49,7 @@ BUILTINS = {
     "zeros": Signature(("x",)),
     "full": Signature(("x", "value")),
     "squeeze": Signature(("x",)),
+    "bfloat16": Signature(("x",)),
 }
 
 

@@ -2,6 +2,7 @@
 
 from optdsl.ir.expressions import (
     Broadcast,
+    Call,
     Const,
     Expr,
     Given,
@@ -46,6 +47,7 @@ __all__ = [
     "REDUCTIONS",
     "Assign",
     "Broadcast",
+    "Call",
     "Const",
     "Expr",
     "Field",

@@ -8,6 +8,7 @@ from functools import cached_property
 
 from optdsl.ir.levels import Level, join
 from optdsl.ir.operators import OPERATORS, Type
+from optdsl.ir.routines import Routine
 
 
 @dataclass(frozen=True, eq=False)
@@ -150,7 +151,24 @@ class Reduce:
         return self.operand.level.reduced(self.axis)
 
 
-Expr = Const | Var | OptionValue | OptionIs | Given | Load | IsNew | Op | Select | Broadcast | Reduce
+@dataclass(frozen=True)
+class Call:
+    """A matrix routine, applied to each matrix of its first operand. The other operands are group values.
+
+    It is always a whole statement, under a static guard.
+    """
+
+    routine: Routine
+    operands: tuple[Var, ...]
+    level = Level.ELEMENT
+    type = Type.REAL
+
+    @property
+    def name(self) -> str:
+        return self.routine.name
+
+
+Expr = Const | Var | OptionValue | OptionIs | Given | Load | IsNew | Op | Select | Broadcast | Reduce | Call
 
 
 def op(name: str, *operands: Expr) -> Op:
@@ -159,7 +177,7 @@ def op(name: str, *operands: Expr) -> Op:
 
 def children(expr: Expr) -> tuple[Expr, ...]:
     match expr:
-        case Op():
+        case Op() | Call():
             return expr.operands
         case Select():
             return (expr.test, expr.then, expr.otherwise)
@@ -169,6 +187,7 @@ def children(expr: Expr) -> tuple[Expr, ...]:
 
 
 def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
+    """The operands of a `Call` are variables, and stay as they are."""
     match expr:
         case Op():
             return Op(expr.name, tuple(map(change, expr.operands)))

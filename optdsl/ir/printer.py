@@ -5,6 +5,7 @@ from typing import assert_never
 
 from optdsl.ir.expressions import (
     Broadcast,
+    Call,
     Const,
     Expr,
     Given,
@@ -56,7 +57,7 @@ def format_expr(expr: Expr) -> str:
             return f"is_new({expr.state})"
         case Op() if expr.name in _INFIX:
             return f" {_INFIX[expr.name]} ".join(map(_operand, expr.operands))
-        case Op():
+        case Op() | Call():
             return _call(expr.name, expr.operands)
         case Select():
             return _call("select", (expr.test, expr.then, expr.otherwise))

@@ -11,8 +11,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
-from optdsl.ir.expressions import Const, Expr, Var, variables
+from optdsl.ir.expressions import Call, Const, Expr, Var, variables
 from optdsl.ir.levels import Level
+from optdsl.ir.routines import Routine
 from optdsl.source import Source, Span
 
 
@@ -59,7 +60,8 @@ class State:
     """A key of `optimizer.state[p]`. It exists once its guard, which is static, has held.
 
     The `Load` of a new state gives `first`, which is assigned earlier in the body. A `squeezed` row or
-    column state is stored without its reduced axis.
+    column state is stored without its reduced axis. A scratch slot, which only a pass makes, lasts for one update
+    and has the working dtype.
     """
 
     name: str
@@ -68,6 +70,7 @@ class State:
     guard: Guard = ()
     squeezed: bool = False
     doc: str = ""
+    is_scratch: bool = False
 
 
 @dataclass(frozen=True)
@@ -156,6 +159,11 @@ class Program:
     @property
     def fields(self) -> list[Field]:
         return [member for option in self.options for member in option.fields]
+
+    @property
+    def routines(self) -> list[Routine]:
+        values = (statement.value for variant in self.variants for statement in variant.body)
+        return list(dict.fromkeys(value.routine for value in values if isinstance(value, Call)))
 
     def variant_for(self, rank: int) -> Variant | None:
         """None if a requirement rules the rank out."""

@@ -6,6 +6,7 @@ from optdsl.interface import GRAD_SCALE
 from optdsl.ir.conditions import Claim, Conditions
 from optdsl.ir.expressions import (
     Broadcast,
+    Call,
     Const,
     Expr,
     Given,
@@ -190,6 +191,13 @@ class _Verifier:
                 self.expect(expr.name in OPERATORS, f"there is no operator {expr.name}")
                 types = tuple(operand.type for operand in expr.operands)
                 self.expect(types == OPERATORS[expr.name].operands, f"{expr.name} has the wrong operands")
+            case Call():
+                statement = self._statement
+                is_whole = statement and statement.value is expr and static_part(statement.guard) == statement.guard
+                self.expect(bool(is_whole), "a call is not a whole statement under a static guard")
+                levels = [Level.ELEMENT, *(Level.GROUP for _ in expr.routine.parameters[1:])]
+                self.expect([each.level for each in expr.operands] == levels, f"{expr.name} has the wrong operands")
+                self._axis(-2)
             case Broadcast():
                 self.expect(expr.level.covers(expr.operand.level), "a broadcast is to a coarser level")
             case Reduce():

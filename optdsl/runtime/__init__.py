@@ -3,10 +3,12 @@
 from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.runtime.routing import register_tensor_type
 from optdsl.runtime.rule import (
+    Cut,
     Field,
     Fold,
     Option,
     Options,
+    Part,
     Report,
     Requirement,
     Round,
@@ -18,11 +20,13 @@ from optdsl.runtime.rule import (
 )
 
 __all__ = [
+    "Cut",
     "Field",
     "Fold",
     "GeneratedOptimizer",
     "Option",
     "Options",
+    "Part",
     "Report",
     "Requirement",
     "Round",

@@ -23,6 +23,9 @@ from optdsl.runtime.sharding.routing import route_shard
 from optdsl.runtime.sharding.state import layout_type
 from optdsl.runtime.state import StateLayout
 
+# Ranks gather bucket by bucket, so nothing that may differ between them can choose the back end.
+_GATHERED = Route("foreach", "its shards are gathered for a matrix routine")
+
 
 @dataclass(frozen=True)
 class Treatment:
@@ -48,6 +51,11 @@ class Treatment:
     @property
     def scalars_on_device(self) -> bool:
         return self.capturable or self.in_rounds or self.route.backend == "triton"
+
+    @property
+    def gathers(self) -> bool:
+        """Whether it is a shard that a matrix routine needs whole."""
+        return self.in_rounds and bool(self.variant.cuts_under(self.flags))
 
     def options(self, group: Mapping[str, Any], grad_scale: Tensor | None = None) -> dict[str, Any]:
         options = read_options(self.rule, group, self._read_tensor)
@@ -83,6 +91,8 @@ class Treatment:
         """Itself with the flags that the group's options give."""
         options = self.options(group, grad_scale)
         settled = replace(self, flags=self.group_values(options)[1])
+        if settled.gathers and self.route != _GATHERED:
+            return replace(self, route=_GATHERED).under(group, grad_scale)
         if None not in settled.flags:
             return settled
         flags = dict(zip(self.variant.flags, settled.flags, strict=True))
@@ -136,7 +146,7 @@ def assign(
     """The indices in the group of the parameters that have a gradient, by treatment."""
     settings, params = Settings.of(group), group["params"]
     active = {index: dtensors.local(params[index]) for index, grad in enumerate(grads) if grad is not None}
-    shared = _sharing_memory(active)
+    shared = sharing_memory(active)
     unsettled: dict[Treatment, list[int]] = {}
     for index, grad in enumerate(grads):
         if grad is None:
@@ -157,14 +167,14 @@ def assign(
     buckets: dict[Treatment, list[int]] = {}
     for treatment, indices in unsettled.items():
         buckets.setdefault(treatment.under(group, grad_scale), []).extend(indices)
-    return buckets
+    return {treatment: sorted(indices) for treatment, indices in buckets.items()}
 
 
 def has_address(tensor: Tensor) -> bool:
     return routing.is_plain(tensor) and tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.is_meta
 
 
-def _sharing_memory(params: dict[int, Tensor]) -> set[int]:
+def sharing_memory(params: dict[int, Tensor]) -> set[int]:
     counts = Counter(map(id, params.values()))
     repeated = {index for index, param in params.items() if counts[id(param)] > 1}
     return repeated | layout.overlapping({index: param for index, param in params.items() if has_address(param)})

@@ -9,9 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.runtime.assignment import Treatment, has_address
+from optdsl.runtime.assignment import Treatment, has_address, sharing_memory
 from optdsl.runtime.launch.c import CLauncher
 from optdsl.runtime.launch.foreach import ForeachLauncher
+from optdsl.runtime.launch.routines import RoutineLauncher
 from optdsl.runtime.launch.single import SingleLauncher
 from optdsl.runtime.launch.sparse import SparseLauncher
 from optdsl.runtime.launch.work import Batch, EmptyLauncher, Launcher, Work
@@ -47,13 +48,18 @@ class Bucket:
                 stream_of(settings.rounding_seed, first_position + index) if stochastic else 0 for index in indices
             ),
         )
-        self._launcher = self._launcher_for(work)
+        self._launcher = self._launcher_for(work, [params[index] for index in indices])
         self._addressed = all(has_address(params[index]) for index in indices)
         self._has_markers = any(state.marks is not None for state in treatment.states)
         self._signature: list[Any] | None = None
 
-    def _launcher_for(self, work: Work) -> Launcher:
-        return _launcher_type(self.treatment)(work)
+    def _launcher_for(self, work: Work, params: list[Tensor]) -> Launcher:
+        treatment = self.treatment
+        if not work.variant.cuts or treatment.is_empty:
+            return _launcher_type(treatment)(work)
+        strides = [each.stride() if treatment.route.is_kernel and not each.is_contiguous() else None for each in params]
+        one_by_one = bool(sharing_memory(dict(enumerate(params))))
+        return RoutineLauncher(work, _launcher_type(treatment), strides, one_by_one)
 
     def bind(
         self,

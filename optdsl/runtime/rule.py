@@ -109,6 +109,27 @@ class Round:
         return [fold for fold in self.folds if fold.level == "tensor" or not small_form]
 
 
+@dataclass(frozen=True)
+class Part:
+    """Generated code for some of a variant's work. After the states, it takes a matrix for each cut."""
+
+    name: str
+    has_axes: bool = False
+    shape_axes: tuple[int, ...] = ()
+    rounds: tuple[Round, ...] = ()
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A call of a matrix routine, made when the flags of `guard` have those values."""
+
+    before: Part  # It writes the routine's matrix to `slot`, and changes no parameter or state.
+    slot: str
+    routine: str
+    arguments: tuple[str, ...]  # The group values that follow the matrix.
+    guard: tuple[tuple[str, bool], ...] = ()
+
+
 @dataclass(frozen=True, eq=False)
 class Variant:
     """The update for some ranks. Every back end takes the parameter, the gradient, and then `states`."""
@@ -129,6 +150,14 @@ class Variant:
     shape_axes: tuple[int, ...] = ()
     # How shards take the update together. An elementwise rule has none.
     rounds: tuple[Round, ...] = ()
+    # If it calls matrix routines: each call in order, and the part that updates from their results.
+    cuts: tuple[Cut, ...] = ()
+    last: Part | None = None
+
+    def cuts_under(self, flags: tuple[bool | None, ...]) -> list[Cut]:
+        """The calls that are made. Where a condition can't be read, both of its sides are computed."""
+        known = dict(zip(self.flags, flags, strict=True))
+        return [cut for cut in self.cuts if all(known[name] in (holds, None) for name, holds in cut.guard)]
 
 
 @dataclass(frozen=True, eq=False)
@@ -148,6 +177,10 @@ class Rule:
             if rank in variant.ranks or (variant.and_above and rank > variant.ranks[-1]):
                 return variant
         return None
+
+    def number_of(self, name: str) -> int:
+        """The place of a variant, or of a part of one, among the C kernels."""
+        return [each for v in self.variants for each in (*(cut.before.name for cut in v.cuts), v.name)].index(name)
 
     def module(self, name: str) -> ModuleType:
         """A back end's module. Each is imported on first use, so that Triton is needed only to run it."""

@@ -25,6 +25,8 @@ def schedule(variant: Variant) -> Schedule:
     loops = place(body, stores, guards)
     if not loops or (loops[0].level, loops[0].round) != (Level.TENSOR, 0):
         loops.insert(0, Loop(Level.TENSOR, 0, ()))
-    has_axes = any(each.var.level in (Level.MATRIX, Level.ROW, Level.COLUMN) for each in body)
+    # A state that is left as it is counts too: the runtime chooses the form by what the variant has.
+    levels = {*(each.var.level for each in variant.body), *(state.level for state in variant.states)}
+    has_axes = not levels.isdisjoint((Level.MATRIX, Level.ROW, Level.COLUMN))
     phases = split_into_phases(body, stores, guards) if has_axes else []
     return Schedule(tuple(keep_for(loop, loops) for loop in loops), tuple(phases))

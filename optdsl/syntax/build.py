@@ -37,7 +37,7 @@ class TreeBuilder:
     def _statement(self, parsed: Parsed, depth: int) -> tree.Statement:
         line = self._lines[parsed.meta.line]
         span, comment = self._span(parsed), "\n".join(line.comments).strip()
-        if parsed.data in ("optimizer", "function", "update", "branch"):
+        if parsed.data in ("optimizer", "function", "update", "branch", "loop"):
             span = span_of(self._source, line.tokens[0], line.tokens[-1])
         self._limit(span, depth)
 
@@ -72,6 +72,8 @@ class TreeBuilder:
             case "branch", test, then, otherwise:
                 sides = self.block(then, depth), self.block(otherwise, depth) if otherwise else ()
                 return tree.If(span, comment, expression(test), _text(line, test), *sides)
+            case "loop", name, over, body:
+                return tree.For(span, comment, self._name(name), expression(over), self.block(body, depth))
             case "assign", target, operator, value:
                 return self._assign(span, comment, expression(target), operator, expression(value))
             case "return", value:

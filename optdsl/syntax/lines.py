@@ -11,7 +11,7 @@ from optdsl.source import Source, Span
 from optdsl.syntax.literals import plain_text
 
 DECLARATIONS = ("optimizer", "option", "pin", "require", "state", "report", "accept", "update")
-HEADERS = ("IF", "ELIF", "ELSE", "DEF", "_OPTIMIZER", "_UPDATE")
+HEADERS = ("IF", "ELIF", "ELSE", "FOR", "DEF", "_OPTIMIZER", "_UPDATE")
 CLOSERS = {"(": ")", "[": "]"}
 
 

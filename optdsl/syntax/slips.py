@@ -34,11 +34,9 @@ _SIGNS = {
     "\\": "nothing may follow a backslash that continues a line",
 }
 
-_NO_LOOPS = ("a spec has no loops", "the update is written for one parameter, and runs for each")
 _NO_IMPORT = ("a spec can't import Python modules", "to use another spec, write 'from common import name'")
 _FIRST_WORDS = {
-    "for": _NO_LOOPS,
-    "while": _NO_LOOPS,
+    "while": ("a spec has no 'while'", "a function can repeat with 'for _ in range(count):'"),
     "import": _NO_IMPORT,
     "class": ("a spec has no classes", "write 'optimizer Name:'"),
     "assert": ("a spec has no 'assert'", "write 'require' and the rule, beside the options"),
@@ -53,6 +51,7 @@ _FORMS = {
     "IF": "if condition:",
     "ELIF": "elif condition:",
     "ELSE": "else:",
+    "FOR": "for _ in range(count):",
     "_OPTIMIZER": "optimizer Name:",
     "_OPTION": "option name: float = 1.0",
     "_PIN": "pin name = value",

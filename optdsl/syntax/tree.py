@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from functools import cached_property
 
 from optdsl.source import Span
@@ -190,6 +190,13 @@ class If(Statement):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class For(Statement):
+    name: Name
+    over: Expression
+    body: Block
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Return(Statement):
     value: Expression
 
@@ -202,12 +209,24 @@ class Bare(Statement):
 
 
 def flatten(block: Block) -> Iterator[Statement]:
-    """The statements of a block and of both sides of its `if`s, in order."""
+    """The statements of a block, of both sides of its `if`s and of its loops, in order."""
     for statement in block:
         yield statement
         if isinstance(statement, If):
             yield from flatten(statement.then + statement.otherwise)
+        elif isinstance(statement, For):
+            yield from flatten(statement.body)
 
 
 def contains(block: Block, kind: type[Statement]) -> bool:
     return any(isinstance(statement, kind) for statement in flatten(block))
+
+
+def walk(part: object) -> Iterator[Expression | Statement]:
+    """Every node of a block, a statement or an expression, parents first."""
+    if isinstance(part, tuple):
+        for item in part:
+            yield from walk(item)
+    elif isinstance(part, Expression | Statement):
+        yield part
+        yield from walk(tuple(getattr(part, field.name) for field in fields(part)))

@@ -25,8 +25,9 @@ def first_difference(oracle: Oracle, steps: int, tolerance: float, is_peer: bool
         oracle.step()
         # The largest tensors come first, as they are the most like real ones.
         for param in sorted(params, key=Tensor.numel, reverse=True):
-            for what, actual, expected in _pairs(oracle, param, is_peer):
-                if how := _difference(actual, expected, tolerance):
+            for key, actual, expected in _pairs(oracle, param, is_peer):
+                if how := _difference(actual, expected, tolerance, oracle.slack[param, key]):
+                    what = "the parameter itself" if key == "param" else f"state '{key}'"
                     return f"step {step + 1}, {what}, for a parameter of shape {tuple(param.shape)}: {how}"
     return None
 
@@ -37,19 +38,19 @@ def _pairs(oracle: Oracle, param: Tensor, is_peer: bool) -> Iterator[tuple[str, 
     for key, value in oracle.states[param].items():
         actual, expected = state.get(key), np.asarray(value)
         if not is_peer:
-            yield f"state '{key}'", as_array(actual), expected
+            yield key, as_array(actual), expected
         elif key != "step" and isinstance(actual, Tensor | Real):
             # A peer may keep or drop axes of size 1.
-            yield f"state '{key}'", np.squeeze(as_array(actual)), np.squeeze(expected)
-    yield "the parameter itself", as_array(param), oracle.values[param]
+            yield key, np.squeeze(as_array(actual)), np.squeeze(expected)
+    yield "param", as_array(param), oracle.values[param]
 
 
-def _difference(actual: Any, expected: Array, tolerance: float) -> str | None:
+def _difference(actual: Any, expected: Array, tolerance: float, slack: float) -> str | None:
     if actual is None:
         return "it is missing"
     if np.shape(actual) != expected.shape:
         return f"it has shape {np.shape(actual)}, and the spec gives {expected.shape}"
-    wrong = ~np.isclose(actual, expected, rtol=tolerance, atol=tolerance * scale_of(expected), equal_nan=True)
+    wrong = ~np.isclose(actual, expected, rtol=tolerance, atol=tolerance * scale_of(expected) + slack, equal_nan=True)
     if not wrong.any():
         return None
     with np.errstate(all="ignore"):

@@ -36,13 +36,21 @@ class Costs:
     @property
     def sweeps(self) -> list[Sweep]:
         """Those that run."""
-        return [self._sweep(loop) for loop in self.unit.schedule.sweeps if any(map(self.holds, loop.runs_when))]
+        loops = (loop for part in self.unit.parts for loop in part.schedule.sweeps)
+        return [self._sweep(loop) for loop in loops if any(map(self.holds, loop.runs_when))]
+
+    @property
+    def routines(self) -> list[str]:
+        """The matrix routines that run between the sweeps."""
+        return [cut.call.name for cut, _ in self.unit.cuts if self.holds(cut.scratch.guard)]
 
     def size_of(self, slot: str) -> int:
         """The bytes in one value of a slot."""
         param, state = SIZES[self.dtype]
         if slot in ("param", "grad"):
             return param
+        if slot in self.unit.scratch_slots:
+            return max(state, 4)
         return {Level.ELEMENT: state, Level.TENSOR: 8}.get(self.unit.slots[slot], max(state, 4))
 
     def holds(self, guard: Guard) -> bool:
@@ -50,7 +58,7 @@ class Costs:
 
     def _flag(self, var: Var) -> bool | None:
         """None if it computes with an option that is None, in which case both sides are counted."""
-        formula = Formula(needed(self.unit.variant.body, [var]), var)
+        formula = Formula(needed(self.unit.whole.body, [var]), var)
         try:
             return bool(interpret.evaluate(self.program, formula, self.options, rank=self.unit.variant.ranks[0]))
         except ValueError:

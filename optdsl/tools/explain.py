@@ -30,7 +30,7 @@ def run(arguments: argparse.Namespace) -> int:
         for heading, *lines in (_stages(costs), _state(costs), _levels(unit.checked)):
             print("", f"  {heading}", *(f"    {line}" for line in lines), sep="\n")
         if arguments.schedule:
-            print(f"\n{format_schedule(unit.schedule)}", end="")
+            print(*(f"\n{format_schedule(part.schedule)}" for part in unit.parts), sep="", end="")
     return 0
 
 
@@ -50,6 +50,7 @@ def _stages(costs: Costs) -> Iterator[str]:
         lists = (", ".join(names) or "-" for names in (sweep.reads, sweep.writes, folds))
         rows.append((str(number), str(sweep.bytes_per_element), *lists))
     yield from table(rows, ">><<<")
+    yield from (f"Between them, {name} runs as torch operations, which are not counted." for name in costs.routines)
 
 
 def _state(costs: Costs) -> Iterator[str]:

@@ -1,6 +1,8 @@
 """Seeded tensors, and the float64 interpreter following an optimizer step by step."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -61,9 +63,12 @@ class Oracle:
         self.program, self.optimizer, self._options = program, optimizer, options
         self.values: dict[Tensor, Array] = {}
         self.states: dict[Tensor, dict[str, Any]] = {}
+        # How far a parameter's "param", or a state of it, may stray because the rule has asked for bfloat16.
+        self.slack: dict[tuple[Tensor, str], float] = defaultdict(float)
 
     def resync(self) -> None:
         """Starts again from what the optimizer has stored, so that rounding doesn't build up."""
+        self.slack.clear()
         for param in params_of(self.optimizer):
             self.values[param] = as_array(param)
             if self.states.get(param):
@@ -75,7 +80,8 @@ class Oracle:
             for param in group["params"]:
                 self.values.setdefault(param, as_array(param))
                 if param.grad is not None:
-                    self.values[param], self.states[param] = interpret.step(
+                    interpreted = partial(
+                        interpret.step,
                         self.program,
                         self.values[param],
                         as_array(param.grad),
@@ -83,7 +89,17 @@ class Oracle:
                         options if self._options is None else self._options,
                         machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
                     )
+                    self.values[param], self.states[param] = interpreted()
+                    if self.program.routines:
+                        self._allow_for_bfloat16(param, *interpreted(exact=True))
         self.optimizer.step()
+
+    def _allow_for_bfloat16(self, param: Tensor, exact_param: Array, exact_state: Mapping[str, Any]) -> None:
+        """A sum taken in another order may round the other way, and then errs about as much as rounding does."""
+        rounded = {"param": self.values[param], **self.states[param]}
+        for key, exact in {"param": exact_param, **exact_state}.items():
+            with np.errstate(invalid="ignore"):
+                self.slack[param, key] += 2 * scale_of(np.asarray(rounded[key]) - exact)
 
 
 def _on_host(value: Any) -> Any:

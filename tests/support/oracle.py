@@ -84,8 +84,10 @@ class Oracle(oracle.Oracle):
                 assert state.keys() >= expected.keys(), what
                 assert state["step"] == float(expected["step"]), what
             for key, value in expected.items():
-                assert_near(state[key], value, tolerance or coarsest, f"'{key}' of {what}", absolute)
-            assert_near(param, self.values[param], tolerance or TOLERANCE[param.dtype.to_real()], what, absolute)
+                slack = absolute + self.slack[param, key]
+                assert_near(state[key], value, tolerance or coarsest, f"'{key}' of {what}", slack)
+            slack = absolute + self.slack[param, "param"]
+            assert_near(param, self.values[param], tolerance or TOLERANCE[param.dtype.to_real()], what, slack)
 
     def follow(self, steps, resync=False):
         for step in range(steps):

@@ -69,7 +69,7 @@ class SweepPrinter(LoopPrinter):
 
     def _format(self, slot: str) -> str | None:
         """How a slot is stored, unless that is as `real`."""
-        if self.loop.level is not Level.ELEMENT:
+        if self.loop.level is not Level.ELEMENT or slot in self.unit.scratch_slots:
             return None
         return slot if slot in ("param", "grad") else "state"
 

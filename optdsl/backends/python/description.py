@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from optdsl.backends.flow import indented
 from optdsl.backends.names import Namespace
 from optdsl.backends.python.host import HostCode
-from optdsl.backends.python.module import RESERVED, modules_used
+from optdsl.backends.python.module import RESERVED, modules_used, routine_names
 from optdsl.backends.render import render
 from optdsl.backends.text import literal
 from optdsl.backends.unit import Unit
@@ -14,12 +14,13 @@ from optdsl.ir import Const, Formula, Given, Option, OptionIs, OptionValue, Prog
 from optdsl.passes.first_values import asked_if_new, marker_name
 from optdsl.passes.none_uses import none_misuses
 from optdsl.passes.sparsity import only_named_rows_change
+from optdsl.passes.split import Cut
 from optdsl.schedule import is_flag
 from optdsl.schedule.exchange import phases_by_round, reduced_axes, rounds_of
 
 
 def group_type(unit: Unit) -> str:
-    return f"{unit.name.title().replace('_', '')}Group"
+    return f"{unit.whole.name.title().replace('_', '')}Group"
 
 
 def kept_names(unit: Unit) -> dict[Var, str]:
@@ -98,7 +99,7 @@ class _Description:
         fields = [f"{field}: {'bool' if is_flag(var) else 'float'}" for var, field in values.items()]
         doc = '"""What depends on the options alone. Under capture or autograd, these may be 0-d tensors."""'
         self._definitions.append([f"class {kind}(NamedTuple):", *indented([doc, "", *fields])])
-        code = HostCode(self._program, needed(unit.variant.body, values))
+        code = HostCode(self._program, needed(unit.whole.body, values))
         result = f"return {_call(kind, *map(code.spell, values))}"
         self._definitions.append([f"def {name}(options: runtime.Options) -> {kind}:", *indented([*code.lines, result])])
         return name
@@ -116,7 +117,7 @@ class _Description:
             name=literal(unit.name),
             ranks=literal(unit.variant.ranks),
             and_above=unit.variant.and_above,
-            states=_tuple([_state(unit, state) for state in unit.variant.states]),
+            states=_tuple([_state(unit, state) for state in unit.whole.states]),
             group_values=self._group_values(unit),
             flags=literal(tuple(unit.group_values[flag] for flag in unit.flags)),
             none_misuses=f"{{{', '.join(misuses)}}}" if misuses else None,
@@ -124,11 +125,37 @@ class _Description:
                 self._function(f"{unit.name}_spares_rows", only_named_rows_change(unit.checked)) if sparse else None
             ),
             is_elementwise=_unless(False, unit.is_elementwise),
-            has_axes=_unless(False, unit.has_axes),
+            has_axes=_unless(False, any(part.has_axes for part in unit.parts)),
             reads_ndim=_unless(False, reads_ndim),
             shape_axes=_unless((), tuple(unit.shape_axes)),
             rounds=None if unit.is_elementwise else _rounds(unit),
+            cuts=_tuple([self._cut(*each) for each in unit.cuts]) if unit.cuts else None,
+            last=_part(unit) if unit.cuts else None,
         )
+
+    def _cut(self, cut: Cut, before: Unit) -> str:
+        return _call(
+            "runtime.Cut",
+            before=_part(before),
+            slot=literal(cut.scratch.name),
+            routine=literal(routine_names(self._program)[cut.call.routine]),
+            arguments=literal(tuple(before.group_values[var] for var in cut.call.operands[1:])),
+            guard=_guard(before, cut.scratch),
+        )
+
+
+def _part(unit: Unit) -> str:
+    return _call(
+        "runtime.Part",
+        literal(unit.name),
+        has_axes=_unless(False, unit.has_axes),
+        shape_axes=_unless((), tuple(unit.shape_axes)),
+        rounds=_rounds(unit),
+    )
+
+
+def _guard(unit: Unit, state: State) -> str | None:
+    return _unless((), tuple((unit.group_values[test.var], test.holds) for test in state.guard))
 
 
 def _rounds(unit: Unit) -> str:
@@ -162,7 +189,7 @@ def _option(option: Option) -> str:
 
 
 def _state(unit: Unit, state: State) -> str:
-    tests = needed(unit.variant.body, (test.var for test in state.guard))
+    tests = needed(unit.whole.body, (test.var for test in state.guard))
     nodes = (node for statement in tests for node in walk(statement.value))
     fields = dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs))
     marked = (other.name for other in unit.checked.states if marker_name(other.name) == state.name)
@@ -176,7 +203,7 @@ def _state(unit: Unit, state: State) -> str:
         is_read=_unless(True, state.name in unit.loaded),
         asked_if_new=_unless(False, state.name in asked_if_new(unit.checked)),
         squeezed=_unless(False, state.squeezed),
-        guard=_unless((), tuple((unit.group_values[test.var], test.holds) for test in state.guard)),
+        guard=_guard(unit, state),
         guard_fields=_unless((), tuple(fields)),
         marks=_unless(None, next(marked, None)),
     )

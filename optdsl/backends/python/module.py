@@ -2,12 +2,24 @@
 
 import re
 
-from optdsl.backends.names import PYTHON_WORDS
+from optdsl.backends.names import PYTHON_WORDS, Namespace
+from optdsl.ir import Program
+from optdsl.ir.routines import Routine
 
 RESERVED = PYTHON_WORDS | {"abs", "each", "group", "like", "math", "ops", "options", "step", "torch"}
 
 
+def routine_namespace() -> Namespace:
+    return Namespace({*RESERVED, "bool", "float", "int", "matrices", "range"})
+
+
+def routine_names(program: Program) -> dict[Routine, str]:
+    """The function of each routine in `routines.py`."""
+    namespace = routine_namespace()
+    return {routine: namespace.fresh(routine.name) for routine in program.routines}
+
+
 def modules_used(code: str) -> set[str]:
-    """Which of `each`, `math`, `ops` and `torch` the code mentions, outside its comments and strings."""
+    """Which of `each`, `math`, `matrices`, `ops` and `torch` the code mentions, outside its comments and strings."""
     bare = re.sub(r""""(?:\\.|[^"\\\n])*"|#.*""", "", code)
-    return set(re.findall(r"(?<![\w.])(each|math|ops|torch)\.", bare))
+    return set(re.findall(r"(?<![\w.])(each|math|matrices|ops|torch)\.", bare))

@@ -43,5 +43,5 @@ def _module(form: str, program: Program, units: Sequence[Unit], printers: Iterab
         functions=functions,
         uses=uses,
         runtime_modules=sorted(uses & {"each", "ops"}),
-        group_types=sorted(map(group_type, units)),
+        group_types=sorted(set(map(group_type, units))),
     )

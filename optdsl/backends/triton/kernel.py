@@ -175,7 +175,7 @@ class _Printer:
         if var.level is Level.TENSOR:
             return f"memory.store_scalar(entry, {self._pipeline.fields[home]}, {self._names[var]})"
         arguments = f"{self._array(home, var.level)}, {self._at(var.level)}, {self._names[var]}"
-        if isinstance(home, Var) or var.level is not Level.ELEMENT:
+        if isinstance(home, Var) or var.level is not Level.ELEMENT or home in self._unit.scratch_slots:
             return f"memory.store({arguments})"
         self._needs_seed = True
         return f"memory.store_elements({arguments}, seed, {self._unit.rounding_slots[home]}, form)"
@@ -183,7 +183,7 @@ class _Printer:
     def _array(self, home: str | Var, level: Level) -> str:
         if isinstance(home, Var):
             name, dtype = f"{home.name}_buffer", "tl.float64" if home in self._pipeline.folded else "form.work"
-        elif level is Level.ELEMENT:
+        elif level is Level.ELEMENT and home not in self._unit.scratch_slots:
             name, dtype = f"{home}_ptr", f"form.{home if home in ('param', 'grad') else 'state'}"
         else:
             name, dtype = f"{home}_ptr", "form.work"

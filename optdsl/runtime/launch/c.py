@@ -128,7 +128,7 @@ def _entry(work: Work, member: int) -> list[int]:
 def _library(work: Work, batched: bool) -> ctypes.CDLL:
     precision = work.precision
     defines: dict[str, object] = {
-        "VARIANT": work.rule.variants.index(work.variant),
+        "VARIANT": work.rule.number_of(work.variant.name),
         "BATCHED": int(batched),
         "PARAM": _FORMATS[precision.param],
         "GRAD": _FORMATS[precision.grad],

@@ -6,7 +6,6 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -93,7 +92,7 @@ class Launcher:
     """Its constructor and `bind` may refuse, and write nothing. The function that `bind` returns updates."""
 
     # Whether it obeys `Batch.skip` on the device. If not, that is read on the host.
-    can_skip: ClassVar[bool] = False
+    can_skip = False
 
     def __init__(self, work: Work) -> None:
         self.work = work

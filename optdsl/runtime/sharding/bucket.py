@@ -13,11 +13,13 @@ from torch import Tensor
 from optdsl.runtime.assignment import Treatment
 from optdsl.runtime.buckets import Bucket, Update
 from optdsl.runtime.launch.c_rounds import CRoundsLauncher
+from optdsl.runtime.launch.routines import variant_of, without_matrices
 from optdsl.runtime.launch.torch_rounds import TorchRoundsLauncher
 from optdsl.runtime.launch.work import Batch, Launcher, Work
 from optdsl.runtime.routing import is_plain
 from optdsl.runtime.sharding import dtensors
 from optdsl.runtime.sharding.exchange import Rounds, Total
+from optdsl.runtime.sharding.routines import GatheringLauncher
 
 _PLACING = attrgetter("shape", "placements", "device_mesh")
 
@@ -36,12 +38,16 @@ class ShardedBucket(Bucket):
         # An empty shard's address is null, and stays so.
         self._addressed = all(is_plain(dtensors.local(params[index])) for index in indices)
 
-    def _launcher_for(self, work: Work) -> Launcher:
+    def _launcher_for(self, work: Work, params: list[Tensor]) -> Launcher:
         shards = tuple(shard.as_pairs() if work.precision.is_complex else shard for shard in self._shards)
         work = replace(work, shapes=tuple(shard.shape for shard in shards), shards=shards)
         backend = self.treatment.route.backend
         if not self.treatment.in_rounds:
-            return super()._launcher_for(work)
+            return super()._launcher_for(work, dtensors.locals_of(params))
+        if self.treatment.gathers:
+            return GatheringLauncher(work)
+        if work.variant.cuts:
+            work = replace(work, variant=variant_of(work.variant))
         if backend == "c":
             return CRoundsLauncher(work)
         if backend == "triton":
@@ -59,8 +65,9 @@ class ShardedBucket(Bucket):
     def _update(self, batch: Batch, params: list[Tensor]) -> Update:
         # Autograd may have saved either a DTensor or its local tensor.
         changed = [*params, *(batch.slots[0] or ())]
-        if not self.treatment.in_rounds:
+        if not self.treatment.in_rounds or self.treatment.gathers:
             return super()._update(batch, changed)
+        batch = without_matrices(batch, self.treatment.variant)
         # Ranks must make the same collectives whatever their back ends, so all of them read `skip` on the host.
         rounds = self._launcher.bind_rounds(replace(batch, skip=None))
 

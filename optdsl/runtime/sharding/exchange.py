@@ -12,7 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optdsl.runtime.sharding import dtensors
-from optdsl.runtime.sharding.shard import Peers
+from optdsl.runtime.sharding.shard import Peers, Shard
 
 
 class Total(NamedTuple):
@@ -76,6 +76,16 @@ def _all_reduce(packed: Tensor, operator: Any, peers: Peers) -> Tensor:
     sent = packed if packed.device.type == peers.device_type else packed.to(peers.device_type)
     dist.all_reduce(sent, operator, peers.group)
     return sent.to(packed.device)
+
+
+def gather(stack: Tensor, shards: Sequence[Shard]) -> Tensor:
+    """The whole tensors of a stack of shards that are split alike. A sum with zeros serves any placement."""
+    wholes = stack.new_zeros((len(shards), *shards[0].whole))
+    for shard, whole, part in zip(shards, wholes, stack, strict=True):
+        shard.cut_from(whole).copy_(part)
+    for _, peers in shards[0].cuts:
+        wholes = _all_reduce(wholes, dist.ReduceOp.SUM, peers)
+    return wholes
 
 
 def on_any_rank(holds: bool, tensors: Sequence[Any]) -> bool:

@@ -3,72 +3,19 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, assert_never
 
 import numpy as np
-from numpy.typing import ArrayLike, NDArray
+from numpy.typing import ArrayLike
 
 from optdsl import ir
+from optdsl.interpret import routines
+from optdsl.interpret.arithmetic import OPERATORS, REDUCTIONS, Array
 
-Array = NDArray[Any]
+__all__ = ["Array", "Shape", "evaluate", "step"]
+
 Shape = tuple[int, ...]
-
-
-def _lerp(start: Array, end: Array, weight: Array) -> Any:
-    """Measures from the nearer end, so that both ends are exact."""
-    return np.where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
-
-
-_OPERATORS: dict[str, Callable[..., Any]] = {
-    "neg": np.negative,
-    "abs": np.abs,
-    "sign": lambda x: 1.0 * (x > 0) - 1.0 * (x < 0),
-    "square": np.square,
-    "sqrt": np.sqrt,
-    "rsqrt": lambda x: 1 / np.sqrt(x),
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "floor": np.floor,
-    "add": np.add,
-    "sub": np.subtract,
-    "mul": np.multiply,
-    "div": np.divide,
-    "pow": np.power,
-    "min": np.minimum,
-    "max": np.maximum,
-    "atan2": np.arctan2,
-    "lerp": _lerp,
-    "lt": np.less,
-    "le": np.less_equal,
-    "gt": np.greater,
-    "ge": np.greater_equal,
-    "eq": np.equal,
-    "ne": np.not_equal,
-    "and": np.logical_and,
-    "or": np.logical_or,
-    "not": np.logical_not,
-    "real": lambda x: x.astype(np.float64),
-}
-
-
-def _sum(x: Array, axis: int | None) -> Any:
-    return np.sum(x, axis, keepdims=axis is not None)
-
-
-def _mean(x: Array, axis: int | None) -> Any:
-    return _sum(x, axis) / (x.size if axis is None else x.shape[axis])
-
-
-_REDUCTIONS: dict[str, Callable[[Array, int | None], Any]] = {
-    "sum": _sum,
-    "mean": _mean,
-    "rms": lambda x, axis: np.sqrt(_mean(x * x, axis)),
-    "norm": lambda x, axis: np.sqrt(_sum(x * x, axis)),
-    "amax": lambda x, axis: np.max(x, axis, keepdims=axis is not None, initial=-np.inf),
-    "amin": lambda x, axis: np.min(x, axis, keepdims=axis is not None, initial=np.inf),
-}
 
 
 def step(
@@ -79,11 +26,13 @@ def step(
     options: Mapping[str, Any],
     *,
     machine_eps: float = 2**-52,
+    exact: bool = False,
 ) -> tuple[Array, dict[str, Any]]:
     """One update of one parameter. It returns the new parameter and state, and changes no argument.
 
     `state` is `{}` before the first update. `options` is like a parameter group, in which a missing key takes
-    its default. Requirements are not checked, as they are not in a real step.
+    its default. Requirements are not checked, as they are not in a real step. With `exact`, a matrix routine
+    that asks for bfloat16 stays in float64, which shows what the lower precision costs.
     """
     param, grad = np.array(param, np.float64), np.array(grad, np.float64)
     if grad.shape != param.shape:
@@ -94,7 +43,7 @@ def step(
     count = int(state.get("step", 0)) + 1
     slots = {**state, "param": param, "grad": -grad if options.get("maximize") else grad}
     givens = {"step": count, "machine_eps": machine_eps, "ndim": param.ndim}
-    machine = _Machine(_settings(program, options), givens, slots, variant.states, param.shape)
+    machine = _Machine(_settings(program, options), givens, slots, variant.states, param.shape, exact)
     with np.errstate(all="ignore"):
         machine.run(variant.body)
         stored = {
@@ -150,6 +99,7 @@ class _Machine:
         slots: Mapping[str, Any],
         states: Sequence[ir.State],
         shape: Shape,
+        exact: bool = False,
     ) -> None:
         *batch, rows, columns = (1, 1, *shape)
         sizes = {"numel": math.prod(shape), "batch": math.prod(batch), "rows": rows, "columns": columns}
@@ -158,6 +108,7 @@ class _Machine:
         self._slots = slots
         self._states = {state.name: state for state in states}
         self._shape = shape
+        self._exact = exact
         self._values: dict[ir.Var, Array] = {}
 
     def run(self, body: Sequence[ir.Assign]) -> None:
@@ -200,7 +151,7 @@ class _Machine:
                 decider = self.value(left)
                 return decider if decider == (expr.name == "or") else self.value(right)
             case ir.Op():
-                return _OPERATORS[expr.name](*map(self.value, expr.operands))
+                return OPERATORS[expr.name](*map(self.value, expr.operands))
             case ir.Select() if expr.test.level.is_scalar:
                 return self.value(expr.then if self.value(expr.test) else expr.otherwise)
             case ir.Select():
@@ -208,7 +159,9 @@ class _Machine:
             case ir.Broadcast():
                 return self.value(expr.operand)
             case ir.Reduce():
-                return _REDUCTIONS[expr.name](self.value(expr.operand), expr.axis)
+                return REDUCTIONS[expr.name](self.value(expr.operand), expr.axis)
+            case ir.Call():
+                return routines.apply(expr.routine, list(map(self.value, expr.operands)), self._exact)
         assert_never(expr)
 
     def _option(self, option: ir.OptionValue) -> float | bool:
