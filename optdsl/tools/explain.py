@@ -61,7 +61,7 @@ def _state(costs: Costs) -> Iterator[str]:
 
 
 def _levels(variant: Variant) -> Iterator[str]:
-    yield "Values: each is computed once per"
+    yield "Values, by level"
     names: dict[Level, dict[str, None]] = {level: {} for level in Level}
     for statement in variant.body:
         names[statement.var.level][statement.var.name] = None

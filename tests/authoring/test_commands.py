@@ -166,6 +166,8 @@ def test_a_warning_fails_only_a_strict_check(run):
         ("sgd.opt", [12], [0]),
         ("sgd.opt --set momentum=0.9", [20], [4]),
         ("adafactor.opt", [32, 24], [4, 0]),
+        ("muon.opt", [28, 36], [8, 4]),
+        ("muon.opt --set algorithm=adamw", [28, 28], [8, 8]),
     ],
 )
 def test_explain_counts_bytes(run, line, moved, state):
@@ -217,6 +219,13 @@ def test_verify_names_the_first_step_and_state_that_differ(run, peer, verdict):
     out = run(f"verify momentum.opt --backend single --against momentum_peers:{peer}", 1).out
     assert verdict in out
     assert "2 of 4 trials failed" in out
+
+
+def test_verify_holds_a_matrix_routine_to_its_peer(run):
+    line = "verify specs/muon.opt --backend single --shape 6x9 --steps 2 --against torch.optim:Muon"
+    assert "ok      torch.optim:Muon" in run(line).out
+    Path("muon.opt").write_text((ROOT / "specs" / "muon.opt").read_text().replace("0.2 * sqrt", "0.3 * sqrt"))
+    assert "FAILED  torch.optim:Muon: step 1, the parameter itself" in run(line.replace("specs/", ""), 1).out
 
 
 def test_verify_takes_a_tolerance_for_the_peer(run):

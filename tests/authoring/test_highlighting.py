@@ -43,7 +43,7 @@ def test_it_lists_exactly_the_words_of_the_language():
     quoted = re.findall(r'"(\w+)"', (ROOT / "grammars" / "optdsl.lark").read_text(encoding="utf-8"))
     keywords = words_of("storage.type", "keyword.control", "keyword.operator.word", "constant.language")
     assert keywords == {*DECLARATIONS, *filter(keyword.iskeyword, quoted)}
-    assert words_of("support.function") - {"range"} == set(BUILTINS) - {"range"}
+    assert words_of("support.function") == {*BUILTINS, "range"}
     assert words_of("variable.language") == set(GIVEN)
 
 

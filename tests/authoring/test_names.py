@@ -140,9 +140,33 @@ def test_other_names(role):
     assert_all_work(other_names(), role)
 
 
+@pytest.mark.parametrize("role", ["function", "local"])
+def test_names_in_a_matrix_routine(role):
+    """Each is tried with a loop, a product and a reduction after it, which use such names themselves."""
+    routine = """def {function}(zz, zz_count):
+    {local} = zz / 2
+    for _ in range(zz_count):
+        zz = tanh(zz @ zz.T) @ zz / max(norm(zz), 1) + {local}
+    return min(zz + {local}, 1 / 0)
+"""
+    frame = "{}\noptimizer A:\n    option zz_count: int = 2\n    require param.ndim == 2\n    update:\n{}"
+
+    def text(names):
+        pairs = [{"function": f"zz{index}", "local": "zz_half", role: name} for index, name in enumerate(names)]
+        calls = (f"        param -= {each['function']}(grad, zz_count)\n" for each in pairs)
+        return frame.format("".join(routine.format(**each) for each in pairs), "".join(calls))
+
+    files = generate(analyse(source_from_text(text(["x"]), "a.opt")).program, "a.opt")
+    # A function of one of these names would hide the built-in that the routine calls.
+    names = (identifiers(code_of(files["routines.py"])) | {"β", "torch", "RULE"}) - {"tanh", "max", "min", "norm", "_"}
+    names = [name for name in sorted(names) if (role, name) != ("function", "range") and is_allowed(name, text([name]))]
+    assert len(names) > 10
+    assert_works(text(names), ["single", "foreach"])
+
+
 def test_the_name_of_the_optimizer():
     package = [generated()[path] for path in ("__init__.py", "optimizer.py")]
-    modules = [path.removesuffix(".py") for path in generated() if path.endswith(".py")]
+    modules = sorted({path.stem for path in (ROOT / "generated").glob("*/*/*.py")})
     frame = "optimizer {}:\n    option limit: float = 9\n    update:\n        param -= min(grad, limit, 1 / 0)\n"
     for name in sorted(identifiers(*package, *modules) | {"β", "double"}):
         if is_allowed(name, frame.format(name)):

@@ -28,6 +28,9 @@ AWKWARD = {
 SPEC = """# {text}
 def halved(x):
     {string}
+    for _ in range(1):  # {text}
+        # {text}
+        x = x.T.T  # {text}
     return x / 2  # {text}
 
 optimizer Wordy:
