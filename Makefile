@@ -6,8 +6,13 @@ BIN := $(VENV)/bin
 
 setup: $(VENV)/.installed
 
-$(VENV)/.installed: pyproject.toml constraints.txt
+# The package alone, which is all that the demo needs.
+$(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
+	$(BIN)/pip install -c constraints.txt -e .
+	touch $@
+
+$(VENV)/.installed: $(VENV)/.base
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
 	touch $@
 
@@ -15,7 +20,7 @@ build: setup
 	$(BIN)/optdsl build specs/*.opt
 	$(BIN)/python docs/catalogue.py
 
-demo: setup
+demo: $(VENV)/.base
 	$(BIN)/optdsl build specs/adafactor.opt
 	$(BIN)/python -m examples.demo
 
