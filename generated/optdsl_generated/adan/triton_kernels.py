@@ -88,7 +88,7 @@ def any_element_0(
         exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
         prev_grad = memory.load(prev_grad_ptr, at_element, form)
         diff = grad - prev_grad
-        diff = tl.where(step_is_one, tl.full((), 0.0, form.work), diff)
+        diff = tl.where(step_is_one, ops.constant(0.0, form.work), diff)
         prev_grad = grad
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_diff = ops.lerp(exp_avg_diff, diff, one_minus_beta2)

@@ -54,7 +54,7 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.write(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -161,7 +161,7 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
             grad = ops.neg(grad)
         folds.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = folds.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    folds.write(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
+    folds.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -282,7 +282,7 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.write(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -336,7 +336,7 @@ def matrix_element_3(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
         instability = ops.square(direction - exp_avg)
         folds.write(row_sum_instability_partials, "sum", "row", tile, instability, at_element)
         column_sum_instability = folds.add("sum", column_sum_instability, instability, at_element)
-    folds.write(column_sum_instability_partials, "sum", "column", strip, column_sum_instability)
+    folds.finish(column_sum_instability_partials, "sum", "column", strip, column_sum_instability)
 
 
 @triton.jit

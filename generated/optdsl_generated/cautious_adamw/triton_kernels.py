@@ -61,7 +61,7 @@ def any_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.co
         # The signs are multiplied, because the product of two small values can underflow to zero.
         agrees = ops.sign(exp_avg) * ops.sign(grad) > 0.0
         count = folds.add("sum", count, agrees.to(form.work), at_element)
-    folds.write(count_partials, "sum", "tensor", strip, count)
+    folds.finish(count_partials, "sum", "tensor", strip, count)
 
 
 @triton.jit
@@ -79,7 +79,7 @@ def any_tensor_1(table, programs, numbers, form: tl.constexpr, RESCALE_IS_SHARE:
     beta1 = memory.number(numbers, 5, tl.float64)
     step = memory.load_scalar(entry, 6, tl.float64)
     if RESCALE_IS_SHARE:
-        share = ops.maximum(ops.div(count, numel), tl.full((), 0.001, tl.float64))
+        share = ops.maximum(ops.div(count, numel), ops.constant(0.001, tl.float64))
     else:
         share = ops.div(count + 1.0, numel)
     step_size = ops.div(ops.div(lr, 1.0 - ops.power(beta1, step)), share)

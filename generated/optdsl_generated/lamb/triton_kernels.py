@@ -28,12 +28,12 @@ def any_tensor_0(table, programs, numbers, form: tl.constexpr, DEBIAS: tl.conste
     if DEBIAS:
         correction1 = 1.0 - ops.power(beta1, step)
     else:
-        correction1 = tl.full((), 1.0, tl.float64)
+        correction1 = ops.constant(1.0, tl.float64)
     memory.store_scalar(entry, 4, correction1)
     if DEBIAS:
         correction2 = 1.0 - ops.power(beta2, step)
     else:
-        correction2 = tl.full((), 1.0, tl.float64)
+        correction2 = ops.constant(1.0, tl.float64)
     sqrt_correction2 = ops.sqrt(correction2)
     memory.store_scalar(entry, 5, sqrt_correction2)
 
@@ -90,8 +90,8 @@ def any_element_0(
         direction = grad
         sum_square_param = folds.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.write(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    folds.write(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    folds.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -111,7 +111,7 @@ def any_tensor_1(table, programs, numbers, form: tl.constexpr, HAS_MAX_PARAM_NOR
     trust_test = (param_norm == 0.0) | (direction_norm == 0.0)
     trust = ops.div(param_norm, direction_norm)
     # A tensor that starts at zero, as biases do, must still be able to move.
-    trust = tl.where(trust_test, tl.full((), 1.0, tl.float64), trust)
+    trust = tl.where(trust_test, ops.constant(1.0, tl.float64), trust)
     lr_times_trust = lr * trust
     memory.store_scalar(entry, 10, lr_times_trust)
 

@@ -106,8 +106,8 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
             grad = ops.neg(grad)
         sum_square_param = folds.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_grad = folds.add("sum", sum_square_grad, ops.square(grad), at_element)
-    folds.write(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    folds.write(sum_square_grad_partials, "sum", "tensor", strip, sum_square_grad)
+    folds.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    folds.finish(sum_square_grad_partials, "sum", "tensor", strip, sum_square_grad)
 
 
 @triton.jit
@@ -128,7 +128,7 @@ def matrix_tensor_1(table, programs, numbers, form: tl.constexpr, HAS_WEIGHT_DEC
     trust_test = (param_norm == 0.0) | (bound == 0.0)
     trust = ops.div(trust_coefficient * param_norm, bound)
     # A tensor that starts at zero must still be able to move.
-    trust = tl.where(trust_test, tl.full((), 1.0, tl.float64), trust)
+    trust = tl.where(trust_test, ops.constant(1.0, tl.float64), trust)
     memory.store_scalar(entry, 7, trust)
 
 

@@ -155,7 +155,7 @@ def rank2_tensor_0(
         if ADJUST_LR_FN_IS_MATCH_RMS_ADAMW:
             shape_0 = memory.word(entry, 9).to(tl.float64)
             shape_1 = memory.word(entry, 10).to(tl.float64)
-            ratio = tl.full((), 0.2, tl.float64) * ops.sqrt(ops.maximum(shape_0, shape_1))
+            ratio = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(shape_0, shape_1))
         else:
             shape_0 = memory.word(entry, 9).to(tl.float64)
             shape_1 = memory.word(entry, 10).to(tl.float64)
