@@ -90,11 +90,11 @@ class Expressions:
 
     def _constant(self, value: float) -> str:
         if isinstance(value, bool):
-            return f"tl.full((), {value}, tl.int1)"
+            return f"ops.constant({value}, tl.int1)"
         if value == 0 and math.copysign(1, value) < 0:
             return f"ops.neg({self._constant(0.0)})"
         text = repr(value) if math.isfinite(value) else f'float("{value}")'
-        return f"tl.full((), {text}, {self._dtype})"
+        return f"ops.constant({text}, {self._dtype})"
 
 
 def _is_short(value: float) -> bool:

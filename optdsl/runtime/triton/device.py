@@ -25,6 +25,15 @@ def function(body: Function) -> Function:
     return body if INTERPRETED else cast(Function, triton.jit(body))
 
 
+def _as_block(value: tl.tensor) -> tl.tensor:
+    """The interpreter gives a comparison of scalars the dtype of its operands once it is broadcast."""
+    return value if len(value.shape) else tl.expand_dims(value, 0)
+
+
+def _as_it_is(value: tl.tensor) -> tl.tensor:
+    return value
+
+
 def _python_range(count: tl.tensor) -> range:
     """Triton 3.6's interpreter can't turn a scalar into an index under NumPy 2.4."""
     return range(count.handle.data.item())
@@ -39,6 +48,9 @@ def _with_numpy(ufunc: np.ufunc) -> Callable[..., tl.tensor]:
     return apply
 
 
+# For a spec's values that are the same in every lane.
+uniform = function(_as_block if INTERPRETED else _as_it_is)
+# `range` for a count that is known only on the device.
 times: Callable[[tl.tensor], range] = _python_range if INTERPRETED else tl.range
 
 # The vendor's math library, which torch's own kernels use too. The interpreter can't call it.

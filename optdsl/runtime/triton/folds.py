@@ -6,7 +6,17 @@ Each program writes its own partial results, in the working dtype. `combine` the
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, layout, memory, ops, tiles
+from optdsl.runtime.triton import device, memory, ops, tiles
+from optdsl.runtime.triton.layout import (
+    COMBINED_AT_ONCE,
+    DEEP_WIDTH,
+    FEW_PARTS,
+    PARTIALS,
+    PARTS,
+    SHALLOW_WIDTH,
+    TOTALS,
+    WIDTH,
+)
 from optdsl.runtime.triton.tiles import Place, Tile
 
 
@@ -37,7 +47,10 @@ def _reduce(operator: tl.constexpr, values: tl.tensor, axis: tl.constexpr) -> tl
 @device.function
 def start(operator: tl.constexpr, form: tl.constexpr) -> tl.tensor:
     """A running result for each lane, to carry down a strip."""
-    return _identity(operator, (form.matrices, form.rows, form.columns), form.work)
+    # Triton 3.6 can't put an attribute of a constexpr straight into a tuple.
+    rows: tl.constexpr = form.rows
+    columns: tl.constexpr = form.columns
+    return _identity(operator, (1, rows, columns), form.work)
 
 
 @device.function
@@ -87,10 +100,10 @@ def finish(partials: tl.tensor, operator: tl.constexpr, level: tl.constexpr, til
 def _combine(
     entry: tl.tensor, number: tl.tensor, lanes: tl.constexpr, operator: tl.constexpr, form: tl.constexpr
 ) -> None:
-    depth: tl.constexpr = layout.COMBINED_AT_ONCE // lanes
-    partials = tl.load(entry + layout.PARTIALS).to(tl.pointer_type(form.work))
-    totals = tl.load(entry + layout.TOTALS).to(tl.pointer_type(tl.float64))
-    parts, width = tl.load(entry + layout.PARTS), tl.load(entry + layout.WIDTH)
+    depth: tl.constexpr = COMBINED_AT_ONCE // lanes
+    partials = tl.load(entry + PARTIALS).to(tl.pointer_type(form.work))
+    totals = tl.load(entry + TOTALS).to(tl.pointer_type(tl.float64))
+    parts, width = tl.load(entry + PARTS), tl.load(entry + WIDTH)
     total = number * lanes + tl.arange(0, lanes)[None, :]
     running = _identity(operator, (depth, lanes), tl.float64)
     for index in device.times((parts - 1) // depth + 1):
@@ -108,7 +121,7 @@ def combine(
     if memory.is_skipped(numbers):
         return
     entry, number = tiles.assignment(table, programs)
-    if tl.load(entry + layout.PARTS) > layout.FEW_PARTS:
-        _combine(entry, number, layout.DEEP_WIDTH, operator, form)
+    if tl.load(entry + PARTS) > FEW_PARTS:
+        _combine(entry, number, DEEP_WIDTH, operator, form)
     else:
-        _combine(entry, number, layout.SHALLOW_WIDTH, operator, form)
+        _combine(entry, number, SHALLOW_WIDTH, operator, form)

@@ -3,6 +3,8 @@
 - `table` holds int64 words: an entry for each tensor, and then one for each fold that has to be combined.
 - `programs` holds two int32 for each program: where its entry starts, and which part of it the program takes.
 - `numbers` holds float64: whether to skip the step, and then the variant's group values.
+
+Device code imports the constants by name. Triton's cache of kernels would miss a change to `layout.ROWS`.
 """
 
 from typing import NamedTuple

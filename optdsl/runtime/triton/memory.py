@@ -2,7 +2,8 @@
 
 import triton.language as tl
 
-from optdsl.runtime.triton import device, layout, rounding
+from optdsl.runtime.triton import device, rounding
+from optdsl.runtime.triton.layout import ALIGNMENT, FIELDS, STEP, WHOLE_BATCH, WHOLE_COLUMNS, WHOLE_ROWS
 from optdsl.runtime.triton.rounding import Seed
 from optdsl.runtime.triton.tiles import Place
 
@@ -14,27 +15,27 @@ def is_skipped(numbers: tl.tensor) -> tl.tensor:
 
 @device.function
 def number(numbers: tl.tensor, index: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    return tl.load(numbers + (1 + index)).to(dtype)
+    return device.uniform(tl.load(numbers + (1 + index)).to(dtype))
 
 
 @device.function
 def size(entry: tl.tensor, name: tl.constexpr) -> tl.tensor:
     """The whole tensor's `batch`, `rows`, `columns` or `numel`."""
     if name == "batch":
-        count = tl.load(entry + layout.WHOLE_BATCH)
+        count = tl.load(entry + WHOLE_BATCH)
     elif name == "rows":
-        count = tl.load(entry + layout.WHOLE_ROWS)
+        count = tl.load(entry + WHOLE_ROWS)
     elif name == "columns":
-        count = tl.load(entry + layout.WHOLE_COLUMNS)
+        count = tl.load(entry + WHOLE_COLUMNS)
     else:
-        count = tl.load(entry + layout.WHOLE_BATCH) * tl.load(entry + layout.WHOLE_ROWS)
-        count *= tl.load(entry + layout.WHOLE_COLUMNS)
+        count = tl.load(entry + WHOLE_BATCH) * tl.load(entry + WHOLE_ROWS)
+        count *= tl.load(entry + WHOLE_COLUMNS)
     return count.to(tl.float64)
 
 
 @device.function
 def word(entry: tl.tensor, field: tl.constexpr) -> tl.tensor:
-    return tl.load(entry + (layout.FIELDS + field))
+    return tl.load(entry + (FIELDS + field))
 
 
 @device.function
@@ -45,7 +46,7 @@ def finish_reading() -> None:
 
 @device.function
 def advance_step(entry: tl.tensor) -> tl.tensor:
-    address = tl.load(entry + layout.STEP).to(tl.pointer_type(tl.float64))
+    address = tl.load(entry + STEP).to(tl.pointer_type(tl.float64))
     step = tl.load(address) + 1.0
     finish_reading()
     tl.store(address, step)
@@ -54,7 +55,7 @@ def advance_step(entry: tl.tensor) -> tl.tensor:
 
 @device.function
 def load_scalar(entry: tl.tensor, field: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    return tl.load(word(entry, field).to(tl.pointer_type(tl.float64))).to(dtype)
+    return device.uniform(tl.load(word(entry, field).to(tl.pointer_type(tl.float64))).to(dtype))
 
 
 @device.function
@@ -66,7 +67,7 @@ def store_scalar(entry: tl.tensor, field: tl.constexpr, value: tl.tensor) -> Non
 def array(entry: tl.tensor, field: tl.constexpr, dtype: tl.constexpr, form: tl.constexpr) -> tl.tensor:
     pointer = word(entry, field).to(tl.pointer_type(dtype))
     if form.vector > 1:
-        pointer = tl.multiple_of(pointer, layout.ALIGNMENT)
+        pointer = tl.multiple_of(pointer, ALIGNMENT)
     return pointer
 
 

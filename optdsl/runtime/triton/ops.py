@@ -7,8 +7,14 @@ from optdsl.runtime.triton.device import library
 
 
 @device.function
+def constant(value: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    """A bare literal can pass through float32 on its way to float64."""
+    return device.uniform(tl.full((), value, dtype))
+
+
+@device.function
 def neg(x: tl.tensor) -> tl.tensor:
-    # Before Triton 3.7, -x is 0 - x, which loses the sign of a zero.
+    # In Triton 3.6, -x is 0 - x, which loses the sign of a zero.
     return x * -1.0
 
 
@@ -52,7 +58,7 @@ def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 def lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
     """Measures from the nearer end, so that both ends are exact."""
     near_start = tl.abs(weight) < 0.5
-    return tl.where(near_start, start, end) + tl.where(near_start, weight, weight - 1.0) * (end - start)
+    return tl.where(near_start, start, end) - tl.where(near_start, neg(weight), 1.0 - weight) * (end - start)
 
 
 @device.function

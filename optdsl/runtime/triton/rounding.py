@@ -5,7 +5,8 @@ from typing import NamedTuple
 import triton.language as tl
 
 from optdsl.runtime import rounding as reference
-from optdsl.runtime.triton import device, layout
+from optdsl.runtime.triton import device
+from optdsl.runtime.triton.layout import FIRST, STEP, STREAM
 
 _GOLDEN, _FIRST, _SECOND = map(tl.constexpr, (reference.GOLDEN, reference.FIRST, reference.SECOND))
 
@@ -20,8 +21,8 @@ class Seed(NamedTuple):
 
 @device.function
 def seed_of(entry: tl.tensor) -> Seed:
-    step = tl.load(tl.load(entry + layout.STEP).to(tl.pointer_type(tl.float64)))
-    stream, first_index = tl.load(entry + layout.STREAM), tl.load(entry + layout.FIRST)
+    step = tl.load(tl.load(entry + STEP).to(tl.pointer_type(tl.float64)))
+    stream, first_index = tl.load(entry + STREAM), tl.load(entry + FIRST)
     return Seed(stream.to(tl.uint32), step.to(tl.int64).to(tl.uint32), first_index.to(tl.uint32))
 
 
