@@ -26,7 +26,7 @@ def main() -> int:
         print("gpu-check needs a GPU, and a build of torch that can use it", file=sys.stderr)
         return 1
     tests = subprocess.run(
-        [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/gpu"], capture_output=True, text=True
+        [sys.executable, "-m", "pytest", "-q", "-m", "gpu", "tests/gpu", "tests/triton"], capture_output=True, text=True
     )
     print(tests.stdout, tests.stderr)
     summary = f"\n## Tests\n\n```\n{tests.stdout.strip()[-20000:]}\n```\n"

@@ -1,0 +1,108 @@
+"""Which addresses the kernels touch, and how many bytes they move."""
+
+import dataclasses
+import math
+
+import numpy as np
+import pytest
+import torch
+
+from optdsl.compiler import units_of
+from optdsl.runtime.assignment import assign
+from optdsl.runtime.triton.launch import Launch
+from tests.support.catalogue import BY_STEM
+from tests.support.oracle import Oracle, assert_identical, make_params, params_of, set_grads, snapshot, train
+from tests.triton.support import KERNELS_ONLY, interpreted, launches_of, local_spec, name_of, quick_for, untouched
+from tests.triton.watch import Access, Trace, in_reverse, watching
+
+pytestmark = interpreted
+
+SHAPES = [(), (4099,), (19, 300), (300, 8), (2, 40, 30), (70, 3, 3)]
+WITH_FOLDS = [*quick_for(KERNELS_ONLY, "adafactor", "adamw"), pytest.param(local_spec("folds"), id="folds")]
+
+
+def optimizer_of(spec):
+    return spec.cls(make_params(spec.shapes(SHAPES), torch.float32), **spec.busy_options, backend="triton")
+
+
+@pytest.mark.parametrize("spec", WITH_FOLDS)
+def test_programs_stay_in_bounds_and_apart(spec):
+    with watching() as traces:
+        optimizer = train(optimizer_of(spec), 1)
+    params = params_of(optimizer)
+    states = (*optimizer.state.values(), *optimizer._markers.values())
+    written = [*params, *(tensor for state in states for tensor in state.values())]
+    assert traces
+    for trace in traces:
+        launch = trace.launch
+        writable = [*written, launch.scratch] if launch.scratch.numel() else written
+        readable = [*writable, *(param.grad for param in params), *launch.arguments[:3]]
+        assert trace.strays(readable, stores=False) == 0, name_of(launch)
+        assert trace.strays(writable, stores=True) == 0, name_of(launch)
+        assert trace.races() == 0, name_of(launch)
+
+    with in_reverse():
+        assert_identical(snapshot(train(optimizer_of(spec), 1)), snapshot(optimizer))
+
+
+def test_the_checks_catch_planted_faults():
+    tensor = torch.zeros(4)
+    first, last = np.array([tensor.data_ptr()]), np.array([tensor.data_ptr() + 12])
+    sound = [Access(0, False, first, 4), Access(0, True, first, 4), Access(1, False, last, 4)]
+    assert (Trace(None, sound).races(), Trace(None, sound).strays([tensor], stores=False)) == (0, 0)
+    assert Trace(None, [*sound, Access(1, False, first, 4)]).races() == 1
+    assert Trace(None, [*sound, Access(1, True, first, 4)]).races() > 0
+    assert Trace(None, [Access(0, True, last, 8), Access(0, True, first - 4, 4)]).strays([tensor], stores=True) == 2
+
+
+def test_no_scratch_is_read_before_it_is_written(monkeypatch):
+    """Bytes of 255 are NaN in every float dtype."""
+    spec, empty = BY_STEM["adafactor"], torch.empty
+    monkeypatch.setattr(torch, "empty", lambda *args, **kwargs: empty(*args, **kwargs).fill_(255))
+    Oracle(spec, optimizer_of(spec)).follow(1)
+
+
+def least_bytes(spec, optimizer, rank):
+    """For each float32 element: what the schedule's sweeps have to load and store."""
+    unit = next(unit for unit in units_of(spec.program) if unit.variant.serves(rank))
+    (treatment,) = assign(optimizer.rule, optimizer.param_groups[0], [params_of(optimizer)[0].grad], 0)
+    flags = dict(zip(unit.flags, treatment.flags, strict=True))
+
+    def holds(guard):
+        return all(flags[test.var] == test.holds for test in guard)
+
+    sweeps = [loop for loop in unit.schedule.sweeps if any(map(holds, loop.runs_when))]
+    guards = [guard for loop in sweeps for guard in (*loop.loads.values(), *(each.guard for each in loop.stores))]
+    return 4 * sum(map(holds, guards))
+
+
+@pytest.mark.parametrize("spec", quick_for(KERNELS_ONLY, "adafactor", "adamw"))
+def test_bytes_moved_are_near_the_least(spec):
+    shape = (16, 4096) if spec.is_elementwise else (512, 768)
+    optimizer = spec.cls(make_params([shape], torch.float32), backend="triton")
+    set_grads(params_of(optimizer), 0)
+    with watching() as traces:
+        optimizer.step()
+    moved, least = sum(trace.bytes_moved for trace in traces) / math.prod(shape), least_bytes(spec, optimizer, 2)
+    assert least <= moved <= 1.05 * least
+    assert least == {"adafactor": 24, "adamw": 28}.get(spec.stem, least)
+
+
+def last_program_of(launch):
+    table, programs, *rest = launch.arguments
+    return dataclasses.replace(launch, programs=1, arguments=(table, programs[2 * launch.programs - 2 :], *rest))
+
+
+@pytest.mark.parametrize(
+    ("stem", "shape"),
+    [("sgd", (2**31 + 8,)), ("adafactor", (2**16 + 8, 2**15)), ("adafactor", (2**21 + 1, 16, 64))],
+    ids=["flat", "matrix", "batch"],
+)
+def test_offsets_reach_past_two_to_the_31(stem, shape):
+    (param,) = untouched([shape], torch.bfloat16)
+    optimizer = BY_STEM[stem].cls([param], backend="triton")
+    with watching() as traces:
+        Launch.run(last_program_of(launches_of(optimizer)[-1]))
+    stored = np.concatenate([access.addresses for access in traces[0].accesses if access.is_store])
+    assert stored.max() == param.data_ptr() + 2 * (param.numel() - 1)
+    assert stored.min() >= param.data_ptr() + 2 * 2**31
