@@ -18,7 +18,7 @@ def ones(mesh, local, *placements, whole=None):
 def assert_refused(tensor, grad, message, **options):
     fine, param = torch.nn.Parameter(torch.ones(3)), torch.nn.Parameter(tensor)
     fine.grad, param.grad = torch.ones(3), grad
-    optimizer = AdamW([("fine", fine), ("odd", param)], **{"foreach": True} | options)
+    optimizer = AdamW([{"params": [("fine", fine)]}, {"params": [("odd", param)], **options}], foreach=True)
     with pytest.raises(RuntimeError, match=f"parameter 'odd'.*{message}"):
         optimizer.step()
     assert not optimizer.state

@@ -1,0 +1,35 @@
+"""Specs that nobody wrote are right on shards too, with the ranks on different back ends."""
+
+import warnings
+
+import torch.distributed as dist
+from hypothesis import Phase, given, settings
+from torch.distributed.tensor import Shard
+
+from tests.distributed.support import Twins, on
+from tests.distributed.world import on_ranks
+from tests.search.random_specs import OPTIONS, specs
+from tests.support.catalogue import spec_from_text
+
+LAYOUTS = [
+    on("line", (5, 3), Shard(0)),
+    on("line", (3, 5), Shard(1)),
+    on("line", (7, 2, 3), Shard(0)),
+    on("grid", (3, 2, 3), Shard(2), Shard(1)),
+]
+
+
+@on_ranks
+def follow(text, options):
+    with warnings.catch_warnings(action="ignore"):
+        spec = spec_from_text(text)
+    twins = Twins(spec.cls, LAYOUTS, **options, backend=("foreach", "c", "single", "foreach")[dist.get_rank()])
+    twins.whole.param_groups[0]["backend"] = "single"
+    twins.train(2).check(1e-9)
+
+
+# Each failure costs a new set of processes, so none is shrunk.
+@settings(max_examples=settings().max_examples // 5, phases=[Phase.generate])
+@given(specs(), OPTIONS)
+def test_random_specs(drawn, options):
+    follow(text=drawn[0], options=options)
