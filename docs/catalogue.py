@@ -22,7 +22,9 @@ def _entry(stem: str, program: Program) -> Iterator[str]:
 
 
 def page() -> str:
-    analysed = {path.stem: analyse(read_source(path)).program for path in sorted(resources.folder("specs").glob("*.opt"))}
+    analysed = {
+        path.stem: analyse(read_source(path)).program for path in sorted(resources.folder("specs").glob("*.opt"))
+    }
     programs = {stem: program for stem, program in analysed.items() if program is not None}
     lines = [
         "# Catalogue",

@@ -29,6 +29,7 @@ _library.define(
     # It keeps state that the graph can't see, so the graph's own capture must leave it out.
     tags=(torch.Tag.cudagraph_unsafe,),
 )
+torch.library.register_fake("optdsl::step", lambda *arguments: None, lib=_library)
 
 
 def register(optimizer: GeneratedOptimizer) -> int:
@@ -63,11 +64,6 @@ def trace_step(groups: Sequence[dict[str, Any]], option_names: Sequence[str], ha
 
 def _members(option: Any) -> Sequence[Any]:
     return option if isinstance(option, (tuple, list)) else (option,)
-
-
-@torch.library.register_fake("optdsl::step", lib=_library)
-def _trace(*arguments: Any) -> None:
-    return None
 
 
 @torch.library.impl(_library, "step", "CompositeExplicitAutograd")

@@ -28,12 +28,13 @@ def time_steps(steps: Mapping[str, Step], device: torch.device | str, seconds: f
 
     The steps take turns, so that a change in the machine's speed touches them all alike.
     """
-    wait = torch.cuda.synchronize if torch.device(device).type == "cuda" else lambda: None
+    on_gpu = torch.device(device).type == "cuda"
 
     def once(step: Step) -> float:
         start = time.perf_counter()
         step()
-        wait()
+        if on_gpu:
+            torch.cuda.synchronize(device)
         return time.perf_counter() - start
 
     repeats = {name: max(1, int(_TURN_SECONDS / min(once(step), once(step)))) for name, step in steps.items()}
