@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import traceback
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -18,11 +19,16 @@ from optdsl.runtime.sharding.state import layout_type
 from optdsl.runtime.state import StateError, StateStore, fill
 
 
-def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore, as_template: bool) -> None:
-    """Rewrites what `torch.optim.Optimizer.state_dict` has packed.
+def is_for_distributed_checkpoint() -> bool:
+    """Whether `torch.distributed.checkpoint` is the caller. It passes nothing by which an optimizer could tell."""
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in traceback.walk_stack(None))
+    return any(name.startswith("torch.distributed.checkpoint") for name in callers)
 
-    `as_template` tells that torch's distributed checkpoints asked for the state, to load into its tensors.
-    """
+
+def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore) -> None:
+    """Rewrites what `torch.optim.Optimizer.state_dict` has packed."""
+    # A distributed checkpoint loads into the tensors that it is given, so it needs even the unused ones.
+    as_template = is_for_distributed_checkpoint()
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         saved_group.update(LIVE_DEFAULTS)
         for param, key in zip(group["params"], saved_group["params"], strict=True):
@@ -34,10 +40,10 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
             if isinstance(state.get("step"), Tensor) and not state["step"].is_meta:
                 state["step"] = state["step"].cpu()
             for unused in _unused(variant, live):
-                if live["step"] != 0 or (unused.asked_if_new and not as_template):
+                if live["step"] != 0 or ((unused.asked_if_new or unused.guard) and not as_template):
                     # As in torch's SGD, this stands for a state that is yet to be created.
                     state[unused.name] = None
-                elif unused.first is not None:
+                elif unused.first is not None and not unused.guard:
                     first = _first_value(rule, variant, unused.first, group, param)
                     state[unused.name] = fill(torch.empty_like(live[unused.name]), first)
 
@@ -77,7 +83,8 @@ class Import:
         for (group, position), merged in zip(with_positions(groups), self.groups, strict=True):
             settings = Settings.of(merged)
             for index, (param, key) in enumerate(zip(group["params"], merged["params"], strict=True)):
-                if state := self.other_state.pop(key, None):
+                # torch's Adagrad gives state even to a frozen tensor of integers.
+                if (state := self.other_state.pop(key, None)) and (param.is_floating_point() or param.is_complex()):
                     self._copy_state(param, label_of(group, index, position), settings, state)
 
     def _merged(self, live: Group, saved: Group) -> dict[str, Any]:
@@ -102,9 +109,6 @@ class Import:
             count = 0.0 if state["step"].is_meta else state["step"].item()
             if not (count >= 0 and float(count).is_integer()):
                 raise StateError(f"state 'step' of {label} is {count}, which is no count of steps")
-            for marker in wanted:
-                if marker.marks is not None:
-                    state[marker.name].fill_(float(count == 0))
         self._store.write(param, variant, state)
 
     def install(self, groups: Sequence[dict[str, Any]], store: StateStore) -> None:
@@ -127,7 +131,7 @@ def _keeping_identity(live: Any, loaded: Any, taken: dict[int, float]) -> Any:
 
     Groups may share one tensor. If the checkpoint gives them different values, only the first keeps it.
     """
-    if not isinstance(live, Tensor) or loaded is None:
+    if not (isinstance(live, Tensor) and live.is_floating_point()) or loaded is None:
         return loaded
     with torch.no_grad():
         value = float(loaded)

@@ -7,6 +7,7 @@ stays behind a handle.
 
 from __future__ import annotations
 
+import ast
 import contextlib
 import itertools
 import weakref
@@ -15,6 +16,8 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
+
+from optdsl.runtime.sharding import dtensors
 
 if TYPE_CHECKING:
     from optdsl.runtime.optimizer import GeneratedOptimizer
@@ -38,6 +41,13 @@ def register(optimizer: GeneratedOptimizer) -> int:
     return handle
 
 
+def can_trace(group: dict[str, Any]) -> bool:
+    """The operator has no derivative, and takes neither shards nor sparse gradients."""
+    if group.get("differentiable") or dtensors.is_among(group["params"]):
+        return False
+    return not any(param.grad is not None and param.grad.is_sparse for param in group["params"])
+
+
 def trace_step(groups: Sequence[dict[str, Any]], option_names: Sequence[str], handle: int) -> None:
     """Dynamo traces this, so it does as little as it can for each parameter."""
     params, grads, positions = [], [], []
@@ -51,15 +61,20 @@ def trace_step(groups: Sequence[dict[str, Any]], option_names: Sequence[str], ha
                 positions.append(position)
             position += 1
     # The traced code may have changed an option, and such a change reaches the group only after the graph has run.
-    values = [value for group in groups for name in option_names for value in _members(group[name])]
-    tensors = [value for value in values if isinstance(value, Tensor)]
-    numbers = [value for value in values if isinstance(value, float)]
-    kinds = "".join(
-        ["t" if isinstance(value, Tensor) else "n" if isinstance(value, float) else "-" for value in values]
-    )
+    values = [value for group in groups for name in (*option_names, "maximize") for value in _members(group[name])]
+    kinds = [_kind(value) for value in values]
+    tensors = [value for value, kind in zip(values, kinds, strict=True) if kind == "tensor"]
+    numbers = [float(value) for value, kind in zip(values, kinds, strict=True) if kind == "number"]
     if params:
         with torch.no_grad():
-            torch.ops.optdsl.step(params, grads, positions, tensors, numbers, kinds, handle)
+            torch.ops.optdsl.step(params, grads, positions, tensors, numbers, "\n".join(kinds), handle)
+
+
+def _kind(value: Any) -> str:
+    """How an option reaches the operator: in one of its lists, as this literal, or from the live group."""
+    if value is None or isinstance(value, (bool, str)):
+        return repr(value)
+    return "tensor" if isinstance(value, Tensor) else "number" if isinstance(value, (int, float)) else "live"
 
 
 def _members(option: Any) -> Sequence[Any]:
@@ -77,15 +92,18 @@ def _run(
     handle: int,
 ) -> None:
     optimizer = _optimizers[handle]
-    traced = {"t": iter(tensors), "n": iter(numbers)}
-    sources = (traced.get(kind) for kind in kinds)
-    groups = []
-    for live in optimizer.param_groups:
-        group = dict(live)
-        for option in optimizer.rule.options:
-            members = [next(source) if (source := next(sources)) else value for value in _members(live[option.name])]
-            group[option.name] = tuple(members) if option.is_tuple else members[0]
-        groups.append(group)
+    lists: dict[str, Iterator[Any]] = {"tensor": iter(tensors), "number": iter(numbers)}
+    pending = iter(kinds.split("\n"))
+
+    def as_traced(live: Any) -> Any:
+        kind = next(pending)
+        return next(lists[kind]) if kind in lists else live if kind == "live" else ast.literal_eval(kind)
+
+    groups = [dict(group) for group in optimizer.param_groups]
+    for group in groups:
+        for name in (*(option.name for option in optimizer.rule.options), "maximize"):
+            live = group[name]
+            group[name] = tuple(map(as_traced, live)) if isinstance(live, tuple | list) else as_traced(live)
 
     own = [param for group in groups for param in group["params"]]
     flat = map(dict(zip(positions, grads, strict=True)).get, itertools.count())

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+import torch
 from torch import Tensor
 
 
@@ -23,6 +24,13 @@ def same_order(first: Tensor, second: Tensor) -> bool:
 
 def repeats_elements(tensor: Tensor) -> bool:
     return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    """Whether its storage has been shrunk under it, as FSDP does to free a parameter."""
+    if tensor.layout != torch.strided or not tensor.numel():
+        return False
+    return tensor.untyped_storage().nbytes() < int(tensor.storage_offset()) * tensor.element_size() + _extent(tensor)
 
 
 def overlapping(tensors: Mapping[int, Tensor]) -> set[int]:

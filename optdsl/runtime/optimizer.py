@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from operator import attrgetter
 from typing import Any, ClassVar, TypeVar, overload
 
@@ -12,7 +14,7 @@ from torch.optim.optimizer import ParamsT
 
 from optdsl.runtime import checkpoint, compiled
 from optdsl.runtime.assignment import assign
-from optdsl.runtime.options import check_requirements, is_capturing, read_options
+from optdsl.runtime.options import check_requirements, is_capturing, read_options, warn_of_near_misses
 from optdsl.runtime.plan import Assignment, Plan
 from optdsl.runtime.planner import Group, Planner, Step, with_positions
 from optdsl.runtime.rule import Rule
@@ -25,34 +27,48 @@ Loss = TypeVar("Loss")
 Grads = Sequence[Sequence[Tensor | None]]
 
 _GRAD = attrgetter("grad")
+# Where torch.compile gives up on a frame, it goes on to trace the functions that the frame calls.
+_untraced = cache(torch.compiler.disable)
 
 
 class GeneratedOptimizer(torch.optim.Optimizer):
     """A subclass supplies `rule`, and a constructor that gathers its arguments into `defaults`."""
 
     rule: ClassVar[Rule]
+    _state_was_traced = False
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         defaults |= self.rule.pinned
         Settings.of(defaults)
         check_requirements(self.rule, defaults)
         self._markers: dict[Tensor, dict[str, Tensor]] = {}
-        self._asked_for_template = False
         self._planner = Planner(self.rule)
         self._handle = compiled.register(self)
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_markers": self._markers,
-            "_asked_for_template": self._asked_for_template,
-        }
+        return super().__getstate__() | {"_markers": self._markers}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         self._planner = Planner(self.rule)
         if "_handle" not in self.__dict__:
             self._handle = compiled.register(self)
+
+    @property
+    def state(self) -> defaultdict[Tensor, Any]:
+        """A compiled step hides the state from its graph, so compiled code that uses the state gets eager steps."""
+        if torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(self._note_traced_state)()
+        state: defaultdict[Tensor, Any] = self.__dict__["state"]
+        return state
+
+    @state.setter
+    def state(self, state: defaultdict[Tensor, Any]) -> None:
+        self.__dict__["state"] = state
+
+    def _note_traced_state(self) -> None:
+        self._state_was_traced = True
 
     @property
     def _store(self) -> StateStore:
@@ -70,7 +86,8 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         super().add_param_group(param_group)
         try:
             Settings.of(param_group)
-            check_requirements(self.rule, param_group, param_group["params"])
+            check_requirements(self.rule, param_group)
+            warn_of_near_misses(self.rule, param_group)
             for name, value in self.rule.pinned.items():
                 if param_group[name] != value:
                     raise ValueError(f"{self.rule.name} fixes {name} at {value!r}, so a group can't change it")
@@ -92,8 +109,8 @@ class GeneratedOptimizer(torch.optim.Optimizer):
                 loss = closure()
         groups = self.param_groups
         if not torch.compiler.is_compiling():
-            self._update(groups)
-        elif any(group.get("differentiable") or dtensors.is_among(group["params"]) for group in groups):
+            _untraced(GeneratedOptimizer._update)(self, groups)
+        elif self._state_was_traced or not all(map(compiled.can_trace, groups)):
             torch.compiler.disable(self._update)(groups)
         else:
             compiled.trace_step(groups, [option.name for option in self.rule.options], self._handle)
@@ -104,7 +121,6 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             grads = [list(map(_GRAD, group["params"])) for group in groups]
         if self._is_request_for_state(groups, grads):
             self._allocate(grads)
-            self._asked_for_template = True
             return
         # GradScaler sets these two around its call.
         grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -127,6 +143,9 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         """torch's distributed checkpoints ask for state by a step with no state, `lr` 0 and zero gradients."""
         if any(self.state.values()) or is_capturing():
             return False
+        # A spec need not call its rate `lr`, and then nothing in the step itself shows what it is for.
+        if "lr" not in self.defaults:
+            return checkpoint.is_for_distributed_checkpoint()
         rates = [group.get("lr") for group in groups]
         present = [grad for each in grads for grad in each if grad is not None]
         if any(isinstance(each, Tensor) and each.is_meta for each in (*rates, *present)):
@@ -153,17 +172,18 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         for (group, position), each in zip(with_positions(self.param_groups), grads, strict=True):
             step.stage(group, position, assign(self.rule, group, each, position))
         step.run()
+        self._planner = Planner(self.rule)
 
     def plan(self) -> Plan:
         """Tells which back end serves which parameters, and why. It changes nothing.
 
-        A parameter without a gradient is taken to get one like itself.
+        A parameter without a gradient is taken to get one like itself, unless it is a frozen `nn.Parameter`.
         """
         plan = Plan()
         for number, (group, position) in enumerate(with_positions(self.param_groups)):
             params = group["params"]
             names = group.get("param_names") or range(position, position + len(params))
-            grads = [param if param.grad is None else param.grad for param in params]
+            grads = list(map(_expected_grad, params))
             routes: dict[Any, list[int]] = {}
             for treatment, indices in assign(self.rule, group, grads, position).items():
                 routes.setdefault(treatment.route, []).extend(indices)
@@ -193,7 +213,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
 
     def state_dict(self) -> dict[str, Any]:
         def export(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            checkpoint.export(self.rule, saved, self.param_groups, self._store, self._asked_for_template)
+            checkpoint.export(self.rule, saved, self.param_groups, self._store)
 
         with self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
@@ -209,7 +229,6 @@ class GeneratedOptimizer(torch.optim.Optimizer):
 
         def install(_: torch.optim.Optimizer) -> None:
             imports[0].install(self.param_groups, self._store)
-            self._asked_for_template = False
 
         with (
             self.register_load_state_dict_pre_hook(check),

@@ -1,6 +1,7 @@
 """Reads a spec's options from a parameter group, and checks them."""
 
-from collections.abc import Callable, Iterable, Mapping
+import warnings
+from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -30,13 +31,19 @@ def read_options(rule: Rule, group: Mapping[str, Any], read_tensor: TensorReader
         value = group[option.name]
         if not option.is_tuple:
             value = (value,)
-        elif not isinstance(value, tuple | list) or len(value) != len(option.fields):
+        elif not _is_sequence(value) or len(value) != len(option.fields):
             names = ", ".join(field.name for field in option.fields)
             raise OptionTypeError(f"{rule.name}: {option.name} must be a tuple ({names}), not {value!r}")
         for field, member in zip(option.fields, value, strict=True):
             plain = type(member) is float and field.kind == "float"
             options[field.name] = member if plain else _converted(rule, field, member, read_tensor)
     return options
+
+
+def _is_sequence(value: Any) -> bool:
+    if isinstance(value, Tensor | np.ndarray):
+        return value.ndim == 1
+    return isinstance(value, Sequence) and not isinstance(value, str)
 
 
 def _converted(rule: Rule, field: Field, value: Any, read_tensor: TensorReader) -> Any:
@@ -63,16 +70,27 @@ def _expected(field: Field) -> str:
     return f"{expected}, or None" if field.optional else expected
 
 
-def check_requirements(rule: Rule, group: Mapping[str, Any], params: Iterable[Tensor] = ()) -> None:
+def check_requirements(rule: Rule, group: Mapping[str, Any]) -> None:
     """Raises a ValueError that names the option, the rule and the value."""
     options = read_options(rule, group)
-    shapes = {param.ndim: tuple(param.shape) for param in params}
+    # A lazy module's parameters have no shape yet. A step refuses a rank that has no rule.
+    params = enumerate(group.get("params", ()))
+    ranks = {param.ndim: index for index, param in params if not torch.nn.parameter.is_lazy(param)}
     for requirement in rule.requirements:
         if not requirement.on_rank and not requirement.holds(options):
             raise _broken(rule, requirement, options)
-        for rank, shape in shapes.items() if requirement.on_rank else ():
+        for rank, index in ranks.items() if requirement.on_rank else ():
             if not requirement.holds({**options, "ndim": float(rank)}):
-                raise _broken(rule, requirement, options, f"a parameter has shape {shape}")
+                which = f"parameter '{group['param_names'][index]}'" if "param_names" in group else "a parameter"
+                raise _broken(rule, requirement, options, f"{which} has shape {tuple(group['params'][index].shape)}")
+
+
+def warn_of_near_misses(rule: Rule, group: Mapping[str, Any]) -> None:
+    """A group may hold keys of the user's own, but one that is the end of an option's name is likely a slip."""
+    names = [option.name for option in rule.options]
+    for key in group.keys() - {*names, "params"}:
+        for meant in (name for name in names if name.endswith(f"_{key}")):
+            warnings.warn(f"{rule.name} has no option '{key}', and ignores it: did you mean '{meant}'?", stacklevel=3)
 
 
 def _broken(rule: Rule, requirement: Requirement, options: dict[str, Any], *more: str) -> ValueError:

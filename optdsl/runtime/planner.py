@@ -59,6 +59,8 @@ class Step:
     def run(self) -> None:
         for param, variant, values in self.staged:
             self.store.write(param, variant, values)
+        if self.staged:
+            self.store.drop_orphans()
         if paused := [rounds for update in self.updates if (rounds := update()) is not None]:
             run_together(paused)
 

@@ -99,6 +99,10 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
         )
     if param.numel() and layout.repeats_elements(param):
         raise RuntimeError(f"{label} is an expanded view, whose elements share memory: clone it")
+    if param.is_conj():
+        raise RuntimeError(f"{label} is a lazily conjugated view, which can't be written: use resolve_conj()")
+    if any(is_plain(tensor) and layout.lacks_memory(tensor) for tensor in (param, grad)):
+        raise RuntimeError(f"{label} or its gradient has no memory: its storage has been freed")
     if settings.differentiable and param.is_leaf and param.requires_grad:
         raise RuntimeError(f"{label} is a leaf, which autograd lets no differentiable step change: pass a clone")
     if param.is_complex() and not variant.is_elementwise:

@@ -14,6 +14,7 @@ from optdsl.runtime import layout
 from optdsl.runtime.ops import level_shape
 from optdsl.runtime.precision import Precision
 from optdsl.runtime.rule import State, Variant
+from optdsl.runtime.sharding import dtensors
 
 STEP = State("step", "tensor")
 
@@ -53,8 +54,8 @@ class StateLayout:
             # torch's SGD and Muon count no steps.
             new["step"] = self._filled(STEP, float(any(state.name in old for state in self.variant.states)))
         for state in wanted:
-            if state.marks is not None and (state.marks not in old or state.name not in old):
-                new[state.name] = self._filled(state, float(state.marks not in old))
+            if state.marks is not None:
+                new[state.name] = self._marker(state, old, new)
             elif state.name in old:
                 new[state.name] = self._conformed(state, old[state.name], copy)
             elif old and not state.guard and new["step"] != 0:
@@ -62,6 +63,21 @@ class StateLayout:
             else:
                 new[state.name] = self._filled(state, state.fill)
         return new
+
+    def _marker(self, marker: State, old: Mapping[str, Any], new: Mapping[str, Tensor]) -> Tensor:
+        """1 while the marked state is unused. Values that someone else has put there count as a use."""
+        if marker.marks not in old:
+            return self._filled(marker, 1.0)
+        if marker.name in old and self.scalars_on_device:
+            return self._conformed(marker, old[marker.name], copy=False)
+        marked = next(state for state in self.variant.states if state.name == marker.marks)
+        claimed = old[marker.name] if marker.name in old else new["step"] == 0
+        is_unused = claimed.is_meta or (bool(claimed) and self._holds_only(new[marked.name], marked.fill))
+        return self._filled(marker, float(is_unused))
+
+    def _holds_only(self, state: Tensor, value: float) -> bool:
+        held = dtensors.local(state)
+        return held.is_meta or torch.equal(held, fill(torch.empty_like(held), value))
 
     def _home(self, state: State) -> tuple[torch.dtype, torch.device]:
         dtype = self.precision.of_state(state)
@@ -141,6 +157,11 @@ class StateStore:
     def read(self, param: Tensor) -> dict[str, Any]:
         state = self.visible.get(param)
         return {**state, **self.markers.get(param, {})} if state else {}
+
+    def drop_orphans(self) -> None:
+        """Forgets the markers of parameters that no longer have state, so as not to keep those alive."""
+        for param in [param for param in self.markers if not self.visible.get(param)]:
+            del self.markers[param]
 
     def write(self, param: Tensor, variant: Variant, values: Mapping[str, Tensor]) -> None:
         hidden = {state.name for state in variant.states if state.marks is not None}

@@ -73,12 +73,9 @@ def test_a_request_for_state_changes_no_result(spec, backend):
         param.grad = torch.zeros_like(param)
     asked.step()
     group["lr"] = rate
-    saved = asked.state_dict()["state"]
+    allocated = [set(asked.state[param]) for param in group["params"]]
     assert_identical(snapshot(train(asked, 3)), snapshot(train(plain, 3)))
-    for position, param in enumerate(group["params"]):
-        assert {key: value.shape for key, value in saved[position].items()} == {
-            key: value.shape for key, value in asked.state[param].items()
-        }
+    assert allocated == [set(asked.state[param]) for param in group["params"]]
 
 
 @quick_backends

@@ -18,7 +18,9 @@ class SparseLauncher(SingleLauncher):
         states = enumerate(self.work.variant.states, 2)
         full_size = {at: state for at, state in states if state.level == "element" and batch.slots[at]}
         late = {at: state for at, state in full_size.items() if state.starts_late}
-        gathers = batch.only_named_rows and all(state.first for state in late.values())
+        # A rule that reads the parameter's size would read that of the gathered rows.
+        is_blind = self.work.variant.is_elementwise
+        gathers = is_blind and batch.only_named_rows and all(state.first for state in late.values())
         for at, step in enumerate(batch.steps):
             tensors: list[Any] = [slot and slot[at] for slot in batch.slots]
             grad = tensors[1].to_sparse().coalesce()
