@@ -23,6 +23,7 @@ _NAMES = {
     **dict.fromkeys(("self", "group", "state"), "write an option or a state by its own name"),
     **dict.fromkeys(("t", "k"), "the number of this update is called 'step'"),
     **dict.fromkeys(PROVIDED, "every optimizer has this argument, and a spec never reads it"),
+    "pi": "write the number itself",
     "inf": "for infinity, write 1 / 0",
     "true": "write 'True'",
     "false": "write 'False'",
@@ -33,8 +34,9 @@ _FUNCTIONS = {
     **dict.fromkeys(("pow", "square"), "write a power with '**'"),
     **dict.fromkeys(("add", "sub", "mul", "div", "addcmul", "addcdiv"), "write it with + - * /"),
     **dict.fromkeys(("float", "clone", "detach", "item", "to", "tensor"), "a value needs no conversion or copy"),
-    **dict.fromkeys(("clip", "clamp_min", "clamp_max"), "write clamp(x, low, high)"),
-    **dict.fromkeys(("dim", "len"), "the parameter's rank is param.ndim"),
+    **dict.fromkeys(("clip", "clamp_min", "clamp_max"), "write clamp(x, min, max)"),
+    "dim": "the parameter's rank is param.ndim",
+    "len": "write param.shape[0]",
     "maximum": "write max(a, b)",
     "minimum": "write min(a, b)",
     "zeros_like": "write zeros(x)",
@@ -49,6 +51,8 @@ _FUNCTIONS = {
     "isnan": "write x != x",
 }
 
+_DEFINE_IT = f"define it with 'def', or import it; the built-in ones are {', '.join(sorted(BUILTINS))}"
+
 _KEYWORDS = {"dim": "write 'axis'", "keepdim": "a reduced axis is always kept", "p": "'norm' is Euclidean"}
 
 
@@ -58,7 +62,7 @@ def for_unknown_name(name: str, visible: Iterable[str]) -> Explanation:
 
 
 def for_unknown_function(name: str, visible: Iterable[str]) -> Explanation:
-    advice = _FUNCTIONS.get(name) or did_you_mean(name, visible, "define it with 'def', or import it")
+    advice = _FUNCTIONS.get(name) or did_you_mean(name, visible, _DEFINE_IT)
     return f"unknown function '{name}'", advice
 
 

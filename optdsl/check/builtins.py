@@ -91,7 +91,7 @@ def _axis(elaborator: ExpressionElaborator, node: tree.Expression | None) -> int
     known = None if isinstance(node, tree.Tuple) else elaborator.builder.known(elaborator.expr(node))
     if not isinstance(known, Const) or known.value not in (-1, -2):
         advice = "write -1 for one value per row, or -2 for one per column; leave it out to reduce everything"
-        raise error(node.span, "the axis must be -1 or -2", advice)
+        raise error(node.span, "this argument is an axis, which must be -1 or -2", advice)
     axis = int(known.value)
     elaborator.need_axis(axis, f"axis={axis}", node.span)
     return axis

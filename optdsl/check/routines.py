@@ -71,7 +71,10 @@ class _Translator:
                 sides = self._steps(statement.then), self._steps(statement.otherwise)
                 return When(test, *sides, statement.span, statement.comment)
             case tree.For():
-                return Repeat(self._count(statement), self._steps(statement.body), statement.span, statement.comment)
+                loop = Repeat(self._count(statement), self._steps(statement.body), statement.span, statement.comment)
+                if _turns(statement) > limits.LOOP_COUNT:
+                    raise error(statement.over.span, f"these nested loops repeat more than {limits.LOOP_COUNT:,} times")
+                return loop
             case tree.Return():
                 advice = "assign the result to a name, and return that at the end"
                 raise error(statement.span, "a matrix routine returns only on its last line", advice)
@@ -182,6 +185,17 @@ class _Translator:
             if bound in arguments:
                 result = _elementwise(operator, span, result, self._real(arguments[bound]))
         return result
+
+
+def _turns(statement: tree.Statement) -> int:
+    """How often the innermost statement runs, by the counts that are written out."""
+    match statement:
+        case tree.If():
+            return max(map(_turns, (*statement.then, *statement.otherwise)), default=1)
+        case tree.For(over=tree.Call(arguments=((None, count),))):
+            times = count.value if isinstance(count, tree.Literal) and isinstance(count.value, int) else 1
+            return times * max(map(_turns, statement.body), default=1)
+    return 1
 
 
 def checked_count(count: float, span: Span) -> float:

@@ -1,6 +1,7 @@
 """`optdsl build`: compiles specs into packages."""
 
 import argparse
+import keyword
 import sys
 from pathlib import Path
 
@@ -47,6 +48,8 @@ def run(arguments: argparse.Namespace) -> int:
     output.apply(list(packages.values()))
     for folder, changes in packages.items():
         print(f"{console.paint('built', 'green') if changes.paths else 'up to date:'} {folder}")
+        if not folder.name.isidentifier() or keyword.iskeyword(folder.name):
+            print(f"optdsl: warning: an import statement can't name '{folder.name}': rename the spec", file=sys.stderr)
     return 0
 
 

@@ -1,5 +1,6 @@
 """Runs the trials of `optdsl verify`, and prints each verdict as it comes."""
 
+import traceback
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -70,7 +71,8 @@ class Verifier:
             try:
                 fault = difference()
             except Exception as error:  # A peer can raise anything, and the other trials still tell something.
-                fault = f"{type(error).__name__}: {error}"
+                place = traceback.extract_tb(error.__traceback__)[-1]
+                fault = f"{type(error).__name__}: {error} (at {place.filename}:{place.lineno})"
         self._verdicts[fault is None] += 1
         line = f"{paint('FAILED', 'red')}  {name}: {fault}" if fault else f"{paint('ok', 'green')}      {name}"
         print(f"  {line}", flush=True)

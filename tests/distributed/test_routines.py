@@ -27,8 +27,11 @@ def cubed(x):
 
 optimizer Reducing:
     require param.ndim == 2
+    state row = zeros(mean(param, axis=-1))
     update:
-        param -= cubed(grad) / rms(grad)
+        direction = cubed(grad / rms(grad))
+        row = lerp(row, mean(direction ** 2, axis=-1), 0.5)
+        param -= direction * rsqrt(row) / amax(abs(direction))
 """
 
 
@@ -55,9 +58,5 @@ def test_each_stack_is_gathered_once(algorithm, count):
 
 
 @on_ranks
-def test_a_rule_that_also_reduces_is_refused():
-    twins = Twins(spec_from_text(REDUCING).cls, LAYOUTS[:1], foreach=True)
-    twins.set_grads(0)
-    with pytest.raises(RuntimeError, match="Reducing both reduces and calls a matrix routine"):
-        twins.sharded.step()
-    assert not twins.sharded.state
+def test_a_rule_may_reduce_before_and_after_its_routine():
+    Twins(spec_from_text(REDUCING).cls, LAYOUTS, foreach=True).train(2).check()

@@ -18,7 +18,7 @@ from optdsl.runtime.launch.torch_rounds import TorchRoundsLauncher
 from optdsl.runtime.launch.work import Batch, Launcher, Work
 from optdsl.runtime.routing import is_plain
 from optdsl.runtime.sharding import dtensors
-from optdsl.runtime.sharding.exchange import Rounds, Total
+from optdsl.runtime.sharding.exchange import Rounds, peers_by_fold, totals_of
 from optdsl.runtime.sharding.routines import GatheringLauncher
 
 _PLACING = attrgetter("shape", "placements", "device_mesh")
@@ -30,11 +30,7 @@ class ShardedBucket(Bucket):
         self._positions = [first_position + index for index in indices]
         self._arrays = {0, 1, *(at for at, each in enumerate(treatment.variant.states, 2) if each.level != "tensor")}
         super().__init__(treatment, indices, params, first_position)
-        self._peers = {
-            fold: [shard.peers_for(fold) for shard in self._shards]
-            for each in treatment.variant.rounds
-            for fold in each.folds
-        }
+        self._peers = peers_by_fold(treatment.variant, self._shards)
         # An empty shard's address is null, and stays so.
         self._addressed = all(is_plain(dtensors.local(params[index])) for index in indices)
 
@@ -75,12 +71,7 @@ class ShardedBucket(Bucket):
             if batch.skip is not None and batch.skip.item():
                 return
             for each, partials in zip(self.treatment.variant.rounds, rounds, strict=True):
-                yield [
-                    Total((self._positions[member], number), fold.operator, peers, values)
-                    for number, fold in enumerate(each.folds)
-                    for member, values in partials.get(fold.name, {}).items()
-                    if (peers := self._peers[fold][member])
-                ]
+                yield totals_of(each, partials, self._positions, self._peers)
             torch.autograd.graph.increment_version(changed)
 
         return update

@@ -11,6 +11,8 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from optdsl.runtime.launch.work import Partials
+from optdsl.runtime.rule import Fold, Round, Variant
 from optdsl.runtime.sharding import dtensors
 from optdsl.runtime.sharding.shard import Peers, Shard
 
@@ -27,6 +29,23 @@ class Total(NamedTuple):
 
 # An update in progress. It pauses after each round, until its totals have been completed.
 Rounds = Iterator[list[Total]]
+
+
+def peers_by_fold(variant: Variant, shards: Sequence[Shard]) -> dict[Fold, list[tuple[Peers, ...]]]:
+    """For each fold, the ranks with which each shard must combine its total."""
+    return {fold: [shard.peers_for(fold) for shard in shards] for each in variant.rounds for fold in each.folds}
+
+
+def totals_of(
+    each: Round, partials: Partials, positions: Sequence[int], peers: dict[Fold, list[tuple[Peers, ...]]]
+) -> list[Total]:
+    """Those of a round's results that other ranks have a part of."""
+    return [
+        Total((positions[member], number), fold.operator, peers[fold][member], values)
+        for number, fold in enumerate(each.folds)
+        for member, values in partials.get(fold.name, {}).items()
+        if peers[fold][member]
+    ]
 
 
 def run_together(updates: Sequence[Rounds]) -> None:

@@ -1,6 +1,7 @@
 """Matrix routines on shards: every rank gathers a stack, runs the routine on it, and keeps its own part."""
 
 from collections.abc import Callable
+from functools import partial
 
 from torch import Tensor
 
@@ -8,7 +9,7 @@ from optdsl.runtime.launch.routines import RoutineLauncher
 from optdsl.runtime.launch.torch_rounds import TorchRoundsLauncher
 from optdsl.runtime.launch.work import Batch, Work
 from optdsl.runtime.rule import Cut, GroupValues
-from optdsl.runtime.sharding.exchange import gather
+from optdsl.runtime.sharding.exchange import Rounds, gather, peers_by_fold, run_together, totals_of
 
 
 class GatheringLauncher(RoutineLauncher):
@@ -24,20 +25,15 @@ class GatheringLauncher(RoutineLauncher):
 
 
 class _PartLauncher(TorchRoundsLauncher):
-    """Runs a part that reads the whole tensor's sizes, and has no totals to wait for."""
+    """Runs a part for one stack. It exchanges its own totals, since the routine that follows can't wait."""
 
     def __init__(self, work: Work) -> None:
-        if any(work.holds(fold.guard) for each in work.variant.rounds for fold in each.folds):
-            raise RuntimeError(
-                f"{work.rule.name} both reduces and calls a matrix routine, which sharded parameters do not support"
-            )
         super().__init__(work, one_by_one=False)
+        self._peers = peers_by_fold(work.variant, work.shards)
 
     def bind(self, batch: Batch) -> Callable[[], None]:
-        rounds = self.bind_rounds(batch)
+        return partial(run_together, [self._rounds(batch)])
 
-        def update() -> None:
-            for _ in rounds:
-                pass
-
-        return update
+    def _rounds(self, batch: Batch) -> Rounds:
+        for each, partials in zip(self.work.variant.rounds, self.bind_rounds(batch), strict=True):
+            yield totals_of(each, partials, range(len(self.work.shards)), self._peers)
