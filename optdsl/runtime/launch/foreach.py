@@ -47,17 +47,16 @@ class ForeachLauncher(Launcher):
     def _update_chunk(self, batch: Batch, chunk: list[int], scalars: dict[int, Any]) -> None:
         storage, step = self._storage, scalars[-1]
         views = {
-            at: [storage.view(at, slot[each]) for each in chunk]
+            at: [slot[each] if storage.is_direct else storage.view(at, slot[each]) for each in chunk]
             for at, slot in enumerate(batch.slots)
             if slot is not None and at not in storage.scalars
         }
-        arguments = [
-            list(map(storage.load, views[at])) if at in views else scalars.get(at) for at in range(len(batch.slots))
-        ]
+        loaded = views if storage.is_direct else {at: list(map(storage.load, each)) for at, each in views.items()}
+        arguments = [loaded[at] if at in views else scalars.get(at) for at in range(len(batch.slots))]
         param, *states = self._update(batch.values, step, *arguments)
         results = {0: param, **dict(enumerate(states, 2))}
-        arrays = [at for at in results if at in views]
-        for place, each in enumerate(chunk):
+        arrays = [at for at in results if at in views and results[at] is not views[at]]
+        for place, each in enumerate(chunk if arrays else ()):
             count = step[place] if self.work.stochastic and self.work.capturable else step
             noise = Noise(self.work.streams[each], count, self.work.indices(each)) if self.work.stochastic else None
             for at in arrays:

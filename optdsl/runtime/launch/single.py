@@ -32,15 +32,21 @@ class SingleLauncher(Launcher):
     ) -> None:
         storage = self._storage
         count = step.item() + 1 if self._eager else step.detach() + 1
-        views = [
-            tensor if tensor is None or at in storage.scalars else storage.view(at, tensor)
-            for at, tensor in enumerate(tensors)
-        ]
-        param, *states = self._update(values, count, *(self._argument(at, views) for at in range(len(views))))
+        if self._eager and storage.is_direct:
+            views, arguments = tensors, tensors.copy()
+            for at in storage.scalars:
+                arguments[at] = self._argument(at, views)
+        else:
+            views = [
+                tensor if tensor is None or at in storage.scalars else storage.view(at, tensor)
+                for at, tensor in enumerate(tensors)
+            ]
+            arguments = [self._argument(at, views) for at in range(len(views))]
+        param, *states = self._update(values, count, *arguments)
         noise = Noise(stream, count, index) if self.work.stochastic else None
         storage.store(0, views[0], param, noise)
         for at, value in enumerate(states, 2):
-            if views[at] is None:
+            if views[at] is None or value is views[at]:
                 continue
             if at in storage.scalars:
                 store_scalar(views[at], value)

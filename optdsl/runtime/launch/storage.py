@@ -17,6 +17,13 @@ class Storage:
         states = list(enumerate(work.variant.states, 2))
         self.scalars = [position for position, state in states if state.level == "tensor"]
         self._dropped = {at: -1 if state.level == "row" else -2 for at, state in states if state.squeezed}
+        precision = work.precision
+        # Whether generated code can take every array just as it is stored, which saves a pass over small tensors.
+        self.is_direct = (
+            precision.param == precision.grad == precision.state == precision.work
+            and not (precision.is_complex or self._dropped)
+            and all(work.shapes)
+        )
 
     def view(self, position: int, tensor: Tensor) -> Tensor:
         """The stored tensor in the shape that generated code expects."""
