@@ -74,5 +74,5 @@ def test_every_tile_and_dtype(target, dtype, tmp_path):
 def test_every_operator_and_fold(target, dtype, tmp_path):
     folds = case(SPEC_FOLDER / "folds.opt", target, [(64, 512), (8, 3, 3)], dtype, num_warps=True)
     check([folds], tmp_path)
-    # A thread's 8 elements of 18 float64 states take 288 registers, and it has 255.
+    # A thread's 4 elements of 18 float64 states take 144 registers, and each of 512 threads has 128.
     check([case(SPEC_FOLDER / "operators.opt", target, [(768,)], dtype)], tmp_path, dtype != "float64")

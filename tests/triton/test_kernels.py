@@ -35,7 +35,7 @@ def test_tiled_shapes(spec, device):
 
 @pytest.mark.parametrize("spec", quick_for(SPECS, "adafactor"))
 def test_strips_of_several_tiles(spec, device):
-    follow(spec, params_on(device, [(269, 256), (65_541,)], torch.float32), steps=1, **spec.with_lr)
+    follow(spec, params_on(device, spec.shapes([(269, 256), (65_541,)]), torch.float32), steps=1, **spec.with_lr)
 
 
 @pytest.mark.slow

@@ -1,5 +1,6 @@
 """The launches that take some tensors through one pipeline."""
 
+import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from itertools import accumulate
@@ -141,7 +142,9 @@ class Plan:
         dtypes = (_DTYPES[each] for each in (precision.work, precision.param, precision.grad, precision.state))
         form = Form._make((*dtypes, self._work.stochastic, *shape.sizes, shape.has_rows, shape.has_columns, vector))
         pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()
-        return _Grid(len(pairs), pairs, form, options_for(shape.threads))
+        # Each thread needs a whole vector.
+        threads = min(shape.threads, math.prod(shape.sizes) // vector) if vector > 1 else shape.threads
+        return _Grid(len(pairs), pairs, form, options_for(threads))
 
 
 def _numbered(counts: Ints) -> tuple[Ints, Ints]:

@@ -44,9 +44,9 @@ class Tiling(NamedTuple):
 
 
 def flat(sizes: Sizes) -> Tiling:
-    """For a rule without axes, which sees one long row."""
+    """For a rule without axes, which sees one long row. Four elements for each thread leave room for many states."""
     tiles = _strip(sizes, _FLAT, _LONGEST_FLAT_STRIP)
-    return Tiling(Shape(_FLAT, 256, False, True), tiles, (1, 1, tiles * _TILE))
+    return Tiling(Shape(_FLAT, 512, False, True), tiles, (1, 1, tiles * _TILE))
 
 
 def by_matrix(sizes: Sizes) -> Tiling:
