@@ -88,5 +88,6 @@ def test_complex_parameters(spec, backend):
         Oracle(spec, optimizer).follow(2)
     else:
         set_grads(params, 0)
-        with pytest.raises(RuntimeError, match="parameter 0 is complex"):
+        first = [spec.cls.rule.variant_for(param.ndim).is_elementwise for param in params].index(False)
+        with pytest.raises(RuntimeError, match=f"parameter {first} is complex"):
             optimizer.step()
