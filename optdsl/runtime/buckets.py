@@ -52,6 +52,7 @@ class Bucket:
         self._addressed = all(has_address(params[index]) for index in indices)
         self._has_markers = any(state.marks is not None for state in treatment.states)
         self._signature: list[Any] | None = None
+        self._surveyed = False
 
     def _launcher_for(self, work: Work, params: list[Tensor]) -> Launcher:
         treatment = self.treatment
@@ -75,11 +76,13 @@ class Bucket:
         values, flags = treatment.group_values(options)
         if flags != treatment.flags:
             return None
-        params = list(map(group["params"].__getitem__, self.indices))
+        only_rows = treatment.variant.only_named_rows_change if treatment.is_sparse else None
+        params = self._pick(group["params"])
         try:
             steps, states = self._gather(params, store)
-            slots, placing = self._unwrap([params, list(map(grads.__getitem__, self.indices)), *states])
-            signature = self._signature_of(steps, slots) + placing
+            slots, placing = self._unwrap([params, self._pick(grads), *states])
+            batch = Batch(values, steps, slots, skip, bool(only_rows and only_rows(options)))
+            signature = self._signature_of(batch) + placing
         except (KeyError, TypeError, AttributeError, RuntimeError):
             # State has gone, or a tensor has become something without strides.
             if self._signature is None:
@@ -89,9 +92,10 @@ class Bucket:
             self._signature = signature
         elif signature != self._signature:
             return None
+        return self._update(batch, params)
 
-        only_rows = treatment.variant.only_named_rows_change if treatment.is_sparse else None
-        return self._update(Batch(values, steps, slots, skip, bool(only_rows and only_rows(options))), params)
+    def _pick(self, items: Sequence[Any]) -> list[Any]:
+        return list(items if len(items) == len(self.indices) else map(items.__getitem__, self.indices))
 
     def _unwrap(self, slots: list[Any]) -> tuple[list[Any], list[Any]]:
         """The tensors that hold the values, and what else about `slots` the plan rests on."""
@@ -121,19 +125,27 @@ class Bucket:
         ]
         return list(map(itemgetter("step"), visible)), states
 
-    def _signature_of(self, steps: list[Tensor], slots: list[Any]) -> list[Any]:
+    def _signature_of(self, batch: Batch) -> list[Any]:
         """Built with `map`, which runs no Python for each tensor: for small tensors this is most of a step."""
-        params, grads = slots[:2]
-        signature: list[Any] = [list(map(_FACTS, slot)) for slot in (steps, *slots) if slot is not None]
-        signature.append(list(map(attrgetter("layout"), grads)))
-        if self._addressed:
-            signature.append(list(map(Tensor.data_ptr, params)))
-        if self.treatment.route.is_kernel:
-            signature += [list(map(Tensor.stride, slot)) for slot in slots if slot is not None]
-            signature.append(list(map(Tensor.is_neg, grads)))
-            if self.treatment.precision.is_complex:
-                signature.append(list(map(Tensor.is_conj, (*params, *grads))))
+        params, grads = batch.slots[0] or [], batch.slots[1] or []
+        if self._signature is None:
+            self._surveyed = self._can_survey(batch)
+        if not self._surveyed:
+            addresses = list(map(Tensor.data_ptr, params)) if self._addressed else None
+            return [list(map(_FACTS, batch.tensors)), list(map(attrgetter("layout"), grads)), addresses]
+        facts, found = batch.survey
+        signature = [list(map(type, batch.tensors)), facts, found[len(params) : 2 * len(params)].tobytes()]
+        signature.append(list(map(Tensor.is_neg, grads)))
+        if self.treatment.precision.is_complex:
+            signature.append(list(map(Tensor.is_conj, (*params, *grads))))
         return signature
+
+    def _can_survey(self, batch: Batch) -> bool:
+        treatment = self.treatment
+        if treatment.route.is_kernel:
+            return True
+        is_ordinary = treatment.device.type in ("cpu", "cuda") and not treatment.settings.differentiable
+        return is_ordinary and self._addressed and all(map(has_address, batch.tensors))
 
 
 def _launcher_type(treatment: Treatment) -> type[Launcher]:

@@ -26,7 +26,8 @@ def _lifted(
 
     def apply(*operands: Value) -> Value:
         for operand in operands:
-            if isinstance(operand, Tensor):
+            # The first test is several times as quick as the second.
+            if type(operand) is not float and isinstance(operand, Tensor):
                 return on_tensors(*_tensors(operands))
         try:
             return on_numbers(*operands)
@@ -100,7 +101,7 @@ def anywhere(test: Tensor, level: str) -> Tensor:
 
 def fit(value: Value, like: Tensor) -> Value:
     """A scalar as an operand of `like`. Some of torch's operators raise for a number that overflows."""
-    if isinstance(value, Tensor):
+    if type(value) is not float and isinstance(value, Tensor):
         return value.to(like.dtype)
     if abs(value) > _FLOAT32_MAX and like.dtype == torch.float32:
         return math.copysign(math.inf, value)
@@ -167,9 +168,9 @@ def sum_of_squares(value: Tensor, axis: int | None = None) -> Tensor:
         if axis == -1 and 16 < value.shape[-1] <= _SHORT_RUN and value.stride(-1) == 1:
             norms: Tensor = torch.linalg.vector_norm(value, dim=-1, keepdim=True)
             return norms.square_()
-        return value.square().sum(axis, keepdim=True)
+        return value.mul(value).sum(axis, keepdim=True)
     if value.numel() <= _SHORT_RUN or not value.is_contiguous():
-        return value.square().sum()
+        return value.mul(value).sum()
     flat = value.view(-1)
     whole = flat.numel() // _SHORT_RUN * _SHORT_RUN
     total: Tensor = torch.linalg.vector_norm(flat[:whole].view(-1, _SHORT_RUN), dim=-1).square_().sum()

@@ -3,11 +3,23 @@
 from dataclasses import replace
 
 from optdsl.ir import Level, Load, Variant, needed, static_part
+from optdsl.schedule.fuse import fuse_unit_matrices
 from optdsl.schedule.loops import Fetch, Fold, Keep, Loop, Phase, Schedule, Statement
 from optdsl.schedule.phases import split_into_phases
 from optdsl.schedule.place import is_flag, keep_for, place
 
-__all__ = ["Fetch", "Fold", "Keep", "Loop", "Phase", "Schedule", "Statement", "is_flag", "schedule"]
+__all__ = [
+    "Fetch",
+    "Fold",
+    "Keep",
+    "Loop",
+    "Phase",
+    "Schedule",
+    "Statement",
+    "fuse_unit_matrices",
+    "is_flag",
+    "schedule",
+]
 
 
 def schedule(variant: Variant) -> Schedule:

@@ -74,6 +74,16 @@ def test_with_guarded_state_left_out(stem, backend):
     twins.check()
 
 
+@on_ranks
+def test_shards_in_the_special_forms_of_the_c_kernels():
+    """Wide rows, and many matrices of one size. The last two shapes leave a shard empty, in another form."""
+    shapes = {(5, 1100): 1, (7, 300): 0, (3, 7300, 3, 3): 0, (3, 66000, 1, 1): 0}
+    layouts = [on("line", shape, Shard(axis)) for shape, axis in shapes.items()]
+    twins = Twins(spec_named("every_fold").cls, layouts, backend="c")
+    follow(twins, 2)
+    twins.check()
+
+
 @pytest.mark.parametrize("stem", ["adafactor", "every_fold", "nadam"])
 @on_ranks
 def test_triton_on_shards(stem):

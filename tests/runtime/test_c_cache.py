@@ -10,7 +10,7 @@ import pytest
 import torch
 
 from optdsl.optim import SGD
-from optdsl.runtime import routing
+from optdsl.runtime import routing, survey
 from optdsl.runtime.c import library
 from tests.support.oracle import backends_of
 
@@ -20,7 +20,8 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scri
 def forget():
     """As a new process would start."""
     library._search.cache_clear()
-    library._library.cache_clear()
+    library._libraries.clear()
+    survey._compiled.cache_clear()
     routing._c_failures.clear()
 
 
@@ -80,7 +81,7 @@ def test_a_second_start_builds_nothing(compiler, cache):
 
 def test_several_processes_start_at_once(cache):
     in_new_processes(4)
-    assert [entry.suffix for entry in cache.iterdir()] == [".so", ".so"]
+    assert [entry.suffix for entry in cache.iterdir()] == [".so"] * 3  # The probe, the survey and the kernel.
 
 
 @pytest.mark.parametrize("kept", [0, 5000])

@@ -17,7 +17,7 @@ from optdsl.tools.workloads import WORKLOADS
 from tests.support.catalogue import ROOT
 from tests.support.oracle import assert_identical, make_params, params_of, set_grads, snapshot, train
 
-SHAPES = [(700, 900), (200001,), (5, 9001), (9000, 8), (90, 100, 3, 3), (3, 40, 50), (10,)]
+SHAPES = [(700, 900), (200001,), (5, 9001), (9000, 8), (90, 100, 3, 3), (70000, 1, 1), (3, 40, 50), (10,)]
 
 
 @pytest.fixture
@@ -113,6 +113,7 @@ from tests.support.catalogue import SPECS
 from tests.support.oracle import make_params, train
 
 shapes = [(), (17,), (66000,), (1, 1), (131, 1030), (3, 9001), (2100, 7), (500, 6), (70, 30, 3, 3), (1500, 1, 1)]
+shapes += [(7300, 3, 3), (66000, 1, 1)]
 for spec in SPECS:
     if {chosen}:
         for dtype in {dtypes}:
@@ -125,7 +126,7 @@ print("clean")
 @pytest.mark.parametrize(
     ("chosen", "dtypes"),
     [
-        ("spec.stem in ('adafactor', 'sgd')", "[torch.bfloat16]"),
+        ("spec.stem == 'adafactor'", "[torch.bfloat16]"),
         pytest.param("True", "[torch.float32, torch.float64, torch.float16, torch.bfloat16]", marks=pytest.mark.slow),
     ],
 )

@@ -11,7 +11,9 @@ from tests.support.catalogue import spec_from_text
 from tests.support.oracle import Oracle, make_params, set_grads
 
 MATRICES = [(1, 1), (5, 1), (3, 7), (2, 20, 17), (3, 2, 2, 3)]
-LARGE = [(140, 600), (2, 4500), (600, 3, 2)]
+LARGE = [(600, 140), (600, 3, 2)]
+# Each of these needs a C library of its own.
+SPECIAL = [[(140, 600), (2, 4500)], [(66000, 1, 1)], [(11000, 3, 2)]]
 FORMS = {
     "torch": [
         *({"backend": backend, "capturable": capturable} for backend in ("single", "foreach") for capturable in (0, 1)),
@@ -27,13 +29,13 @@ SHARE = {"torch": 1.6, "c": 0.5, "triton": 0.4}
 @pytest.mark.parametrize("family", FORMS)
 def test_random_specs(family):
     @settings(max_examples=int(SHARE[family] * settings().max_examples))
-    @given(specs(), OPTIONS, st.booleans())
-    def check(drawn, options, flips):
+    @given(specs(), OPTIONS, st.booleans(), st.sampled_from(SPECIAL if family == "c" else [[]]))
+    def check(drawn, options, flips, special):
         text, has_axes = drawn
         note(text)
         with warnings.catch_warnings(action="ignore"):
             spec = spec_from_text(text)
-        shapes = (MATRICES if has_axes else [(), (9,), (3, 4)]) + LARGE * (family == "c")
+        shapes = (MATRICES if has_axes else [(), (9,), (3, 4)]) + LARGE * (family == "c") + special
         for form in FORMS[family]:
             params = [param.detach() for param in make_params(shapes)]
             oracle = Oracle(spec, spec.cls(params, **options, **form))

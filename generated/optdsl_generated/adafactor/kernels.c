@@ -26,7 +26,7 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, const Job *job)
+static void each_tensor(const View *view, int64_t job_number)
 {
     const double beta2_decay = view->group[1];
     double step = *view->entry->step;
@@ -37,8 +37,9 @@ static void each_tensor(const View *view, const Job *job)
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, const Job *job)
+static void each_element(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
     const real unscale = (real)view->group[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real one_over_floor = (real)view->group[2];
@@ -71,7 +72,7 @@ static void each_element(const View *view, const Job *job)
     }
 }
 
-static void each_tensor_2(const View *view, const Job *job)
+static void each_tensor_2(const View *view, int64_t job_number)
 {
     const double lr = view->group[3];
     const double step = SCALARS(BUFFER_step)[0];
@@ -86,8 +87,9 @@ static void each_tensor_2(const View *view, const Job *job)
     SCALARS(BUFFER_param_divisor)[0] = param_divisor;
 }
 
-static void each_element_2(const View *view, const Job *job)
+static void each_element_2(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
     const real unscale = (real)view->group[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     const real one_over_floor = (real)view->group[2];
@@ -170,23 +172,24 @@ enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9 };
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, const Job *job)
+static void each_tensor(const View *view, int64_t job_number)
 {
     const double beta2_decay = view->group[1];
     double step = *view->entry->step;
     SCALARS(BUFFER_step)[0] = step;
     double weight = op64_pow(step, beta2_decay);
     SCALARS(BUFFER_weight)[0] = weight;
-    double columns = (double)view->entry->whole.columns;
+    double columns = (double)whole_of(view).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)view->entry->whole.rows;
+    double rows = (double)whole_of(view).rows;
     SCALARS(BUFFER_rows)[0] = rows;
     double numel = (double)size_of(view->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, const Job *job)
+static void each_element(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
     const real unscale = (real)view->group[0];
     _Alignas(64) real row_sum_square_grad_terms[ROOM];
     _Alignas(64) real column_sum_square_grad_terms[ROOM];
@@ -194,8 +197,9 @@ static void each_element(const View *view, const Job *job)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, ELEMENT, tile);
         const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        #pragma omp simd
+        #pragma omp simd reduction(+ : row_sum_square_grad)
         for (int i = 0; i < tile.size; i++) {
             real grad = load_grad(grad_at[i]);
             if (FLAG_is_scaled) {
@@ -204,17 +208,18 @@ static void each_element(const View *view, const Job *job)
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            row_sum_square_grad_terms[i] = op_square(grad);
+            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
             column_sum_square_grad_at[i] = folded(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
-static void each_row(const View *view, const Job *job)
+static void each_row(const View *view, int64_t job_number)
 {
-    const real columns = (real)SCALARS(BUFFER_columns)[0];
+    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const real columns = (real)whole_of(view).columns;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     _Alignas(64) real column_sum_row_var_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
@@ -235,9 +240,10 @@ static void each_row(const View *view, const Job *job)
     }
 }
 
-static void each_column(const View *view, const Job *job)
+static void each_column(const View *view, int64_t job_number)
 {
-    const real rows = (real)SCALARS(BUFFER_rows)[0];
+    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
+    const real rows = (real)whole_of(view).rows;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, COLUMN, tile);
@@ -256,9 +262,10 @@ static void each_column(const View *view, const Job *job)
     }
 }
 
-static void each_matrix(const View *view, const Job *job)
+static void each_matrix(const View *view, int64_t job_number)
 {
-    const real rows = (real)SCALARS(BUFFER_rows)[0];
+    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
+    const real rows = (real)whole_of(view).rows;
     const real floor = (real)view->group[2];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
@@ -272,12 +279,13 @@ static void each_matrix(const View *view, const Job *job)
     }
 }
 
-static void each_row_2(const View *view, const Job *job)
+static void each_row_2(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ROW, job_number)};
     _Alignas(64) real row_share_divisor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
-        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), tile);
+        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
@@ -291,8 +299,9 @@ static void each_row_2(const View *view, const Job *job)
     }
 }
 
-static void each_element_2(const View *view, const Job *job)
+static void each_element_2(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
     const real unscale = (real)view->group[0];
     const real one_over_floor = (real)view->group[3];
     _Alignas(64) real rsqrt_row_share_room[ROOM];
@@ -300,7 +309,7 @@ static void each_element_2(const View *view, const Job *job)
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, ELEMENT, tile);
-        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), tile);
+        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
         const Param *param_at = SLOT_AT(Param, SLOT_param, position);
         const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
@@ -308,7 +317,7 @@ static void each_element_2(const View *view, const Job *job)
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real rsqrt_row_share = rsqrt_row_share_at[i];
+            real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
             real rsqrt_col_var = rsqrt_col_var_at[i];
             real param = load_param(param_at[i]);
             real grad = load_grad(grad_at[i]);
@@ -328,7 +337,7 @@ static void each_element_2(const View *view, const Job *job)
     }
 }
 
-static void each_tensor_2(const View *view, const Job *job)
+static void each_tensor_2(const View *view, int64_t job_number)
 {
     const double lr = view->group[4];
     const double step = SCALARS(BUFFER_step)[0];
@@ -343,8 +352,9 @@ static void each_tensor_2(const View *view, const Job *job)
     SCALARS(BUFFER_param_divisor)[0] = param_divisor;
 }
 
-static void each_element_3(const View *view, const Job *job)
+static void each_element_3(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
     const real unscale = (real)view->group[0];
     const real one_over_floor = (real)view->group[3];
     const real one_minus_lr_times_weight_decay = (real)view->group[7];
@@ -357,13 +367,13 @@ static void each_element_3(const View *view, const Job *job)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, ELEMENT, tile);
         const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), tile);
+        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
         Param *param_at = SLOT_AT(Param, SLOT_param, position);
         const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real rsqrt_row_share = rsqrt_row_share_at[i];
+            real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
             real rsqrt_col_var = rsqrt_col_var_at[i];
             real param = load_param(param_at[i]);
             real grad = load_grad(grad_at[i]);
@@ -417,7 +427,7 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The matrix variant, for a batch of small matrices. */
-#if VARIANT == 1 && BATCHED
+#if VARIANT == 1 && BATCHED && ROWS * COLUMNS != 1
 
 enum { SLOT_param, SLOT_grad, SLOT_row_var, SLOT_col_var, SLOTS };
 enum {
@@ -443,23 +453,24 @@ enum { SHAPE_AXES = 0, LOOPS = 13, PASSES = 4 };
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, const Job *job)
+static void each_tensor(const View *view, int64_t job_number)
 {
     const double beta2_decay = view->group[1];
     double step = *view->entry->step;
     SCALARS(BUFFER_step)[0] = step;
     double weight = op64_pow(step, beta2_decay);
     SCALARS(BUFFER_weight)[0] = weight;
-    double columns = (double)view->entry->whole.columns;
+    double columns = (double)whole_of(view).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)view->entry->whole.rows;
+    double rows = (double)whole_of(view).rows;
     SCALARS(BUFFER_rows)[0] = rows;
     double numel = (double)size_of(view->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, const Job *job)
+static void each_element(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
     const real unscale = (real)view->group[0];
     _Alignas(64) real row_sum_square_grad_terms[ROOM];
     _Alignas(64) real column_sum_square_grad_terms[ROOM];
@@ -467,8 +478,9 @@ static void each_element(const View *view, const Job *job)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, ELEMENT, tile);
         const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        #pragma omp simd
+        #pragma omp simd reduction(+ : row_sum_square_grad)
         for (int i = 0; i < tile.size; i++) {
             real grad = load_grad(grad_at[i]);
             if (FLAG_is_scaled) {
@@ -477,17 +489,18 @@ static void each_element(const View *view, const Job *job)
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            row_sum_square_grad_terms[i] = op_square(grad);
+            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
             column_sum_square_grad_at[i] = folded(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
-static void each_row(const View *view, const Job *job)
+static void each_row(const View *view, int64_t job_number)
 {
-    const real columns = (real)SCALARS(BUFFER_columns)[0];
+    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const real columns = (real)whole_of(view).columns;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     _Alignas(64) real column_sum_row_var_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
@@ -508,9 +521,10 @@ static void each_row(const View *view, const Job *job)
     }
 }
 
-static void each_column(const View *view, const Job *job)
+static void each_column(const View *view, int64_t job_number)
 {
-    const real rows = (real)SCALARS(BUFFER_rows)[0];
+    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
+    const real rows = (real)whole_of(view).rows;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, COLUMN, tile);
@@ -529,9 +543,10 @@ static void each_column(const View *view, const Job *job)
     }
 }
 
-static void each_matrix(const View *view, const Job *job)
+static void each_matrix(const View *view, int64_t job_number)
 {
-    const real rows = (real)SCALARS(BUFFER_rows)[0];
+    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
+    const real rows = (real)whole_of(view).rows;
     const real floor = (real)view->group[2];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
@@ -545,12 +560,13 @@ static void each_matrix(const View *view, const Job *job)
     }
 }
 
-static void each_row_2(const View *view, const Job *job)
+static void each_row_2(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ROW, job_number)};
     _Alignas(64) real row_share_divisor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
-        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), tile);
+        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
@@ -564,8 +580,9 @@ static void each_row_2(const View *view, const Job *job)
     }
 }
 
-static void each_element_2(const View *view, const Job *job)
+static void each_element_2(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
     const real unscale = (real)view->group[0];
     const real one_over_floor = (real)view->group[3];
     _Alignas(64) real rsqrt_row_share_room[ROOM];
@@ -573,7 +590,7 @@ static void each_element_2(const View *view, const Job *job)
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, ELEMENT, tile);
-        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), tile);
+        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
         const Param *param_at = SLOT_AT(Param, SLOT_param, position);
         const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
@@ -581,7 +598,7 @@ static void each_element_2(const View *view, const Job *job)
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real rsqrt_row_share = rsqrt_row_share_at[i];
+            real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
             real rsqrt_col_var = rsqrt_col_var_at[i];
             real param = load_param(param_at[i]);
             real grad = load_grad(grad_at[i]);
@@ -601,7 +618,7 @@ static void each_element_2(const View *view, const Job *job)
     }
 }
 
-static void each_tensor_2(const View *view, const Job *job)
+static void each_tensor_2(const View *view, int64_t job_number)
 {
     const double lr = view->group[4];
     const double step = SCALARS(BUFFER_step)[0];
@@ -616,8 +633,9 @@ static void each_tensor_2(const View *view, const Job *job)
     SCALARS(BUFFER_param_divisor)[0] = param_divisor;
 }
 
-static void each_row_3(const View *view, const Job *job)
+static void each_row_3(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ROW, job_number)};
     _Alignas(64) real column_sum_row_var_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, ROW, tile);
@@ -633,8 +651,9 @@ static void each_row_3(const View *view, const Job *job)
     }
 }
 
-static void each_column_2(const View *view, const Job *job)
+static void each_column_2(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, COLUMN, tile);
         const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
@@ -648,9 +667,10 @@ static void each_column_2(const View *view, const Job *job)
     }
 }
 
-static void each_matrix_2(const View *view, const Job *job)
+static void each_matrix_2(const View *view, int64_t job_number)
 {
-    const real rows = (real)SCALARS(BUFFER_rows)[0];
+    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
+    const real rows = (real)whole_of(view).rows;
     const real floor = (real)view->group[2];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
@@ -664,12 +684,13 @@ static void each_matrix_2(const View *view, const Job *job)
     }
 }
 
-static void each_row_4(const View *view, const Job *job)
+static void each_row_4(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ROW, job_number)};
     _Alignas(64) real row_share_divisor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
-        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), tile);
+        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
@@ -683,8 +704,9 @@ static void each_row_4(const View *view, const Job *job)
     }
 }
 
-static void each_element_3(const View *view, const Job *job)
+static void each_element_3(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
     const real unscale = (real)view->group[0];
     const real one_over_floor = (real)view->group[3];
     const real one_minus_lr_times_weight_decay = (real)view->group[7];
@@ -697,13 +719,13 @@ static void each_element_3(const View *view, const Job *job)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(view, ELEMENT, tile);
         const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), tile);
+        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
         Param *param_at = SLOT_AT(Param, SLOT_param, position);
         const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real rsqrt_row_share = rsqrt_row_share_at[i];
+            real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
             real rsqrt_col_var = rsqrt_col_var_at[i];
             real param = load_param(param_at[i]);
             real grad = load_grad(grad_at[i]);
@@ -754,6 +776,174 @@ static const Buffer buffers[BUFFERS + 1] = {
     [BUFFER_sum_square_direction] = {TENSOR, SUM, 6, true},
     [BUFFER_size] = {TENSOR, KEPT, 7, true},
     [BUFFER_param_divisor] = {TENSOR, KEPT, 7, true},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix variant, for a batch of 1 by 1 matrices. */
+#if VARIANT == 1 && ROWS * COLUMNS == 1
+
+enum { SLOT_param, SLOT_grad, SLOT_row_var, SLOT_col_var, SLOTS };
+enum {
+    BUFFER_step,
+    BUFFER_weight,
+    BUFFER_columns,
+    BUFFER_rows,
+    BUFFER_numel,
+    BUFFER_sum_square_param,
+    BUFFER_sum_square_direction,
+    BUFFER_size,
+    BUFFER_param_divisor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
+
+#include "tiles.h"
+
+static void each_tensor(const View *view, int64_t job_number)
+{
+    const double beta2_decay = view->group[1];
+    double step = *view->entry->step;
+    SCALARS(BUFFER_step)[0] = step;
+    double weight = op64_pow(step, beta2_decay);
+    SCALARS(BUFFER_weight)[0] = weight;
+    double columns = (double)whole_of(view).columns;
+    SCALARS(BUFFER_columns)[0] = columns;
+    double rows = (double)whole_of(view).rows;
+    SCALARS(BUFFER_rows)[0] = rows;
+    double numel = (double)size_of(view->entry->whole);
+    SCALARS(BUFFER_numel)[0] = numel;
+}
+
+static void each_element(const View *view, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
+    const real unscale = (real)view->group[0];
+    const real columns = (real)whole_of(view).columns;
+    const real weight = (real)SCALARS(BUFFER_weight)[0];
+    const real rows = (real)whole_of(view).rows;
+    const real floor = (real)view->group[2];
+    const real one_over_floor = (real)view->group[3];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(view, ELEMENT, tile);
+        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
+        real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
+        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
+        real sum_square_param = 0;
+        real sum_square_direction = 0;
+        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = load_grad(grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real row_sum_square_grad = op_square(grad);
+            real column_sum_square_grad = op_square(grad);
+            real row_var = row_var_at[i];
+            row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
+            real column_sum_row_var = row_var;
+            real col_var = col_var_at[i];
+            col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
+            real rsqrt_col_var = op_rsqrt(col_var);
+            real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+            /* Normalise the rows first: row_var * col_var can overflow. */
+            real row_share = row_var / row_share_divisor;
+            real rsqrt_row_share = op_rsqrt(row_share);
+            real param = load_param(param_at[i]);
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+            sum_square_param += op_square(param);
+            sum_square_direction += op_square(direction);
+            row_var_at[i] = row_var;
+            col_var_at[i] = col_var;
+        }
+        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+    }
+}
+
+static void each_tensor_2(const View *view, int64_t job_number)
+{
+    const double lr = view->group[4];
+    const double step = SCALARS(BUFFER_step)[0];
+    const double eps2 = view->group[5];
+    const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
+    const double numel = SCALARS(BUFFER_numel)[0];
+    const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
+    const double d = view->group[6];
+    double size = op64_min(lr, op64_rsqrt(step)) * op64_max(eps2, op64_sqrt(sum_square_param / numel));
+    SCALARS(BUFFER_size)[0] = size;
+    double param_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / d);
+    SCALARS(BUFFER_param_divisor)[0] = param_divisor;
+}
+
+static void each_element_2(const View *view, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
+    const real rows = (real)whole_of(view).rows;
+    const real floor = (real)view->group[2];
+    const real unscale = (real)view->group[0];
+    const real one_over_floor = (real)view->group[3];
+    const real one_minus_lr_times_weight_decay = (real)view->group[7];
+    const real size = (real)SCALARS(BUFFER_size)[0];
+    const real param_divisor = (real)SCALARS(BUFFER_param_divisor)[0];
+    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(view, ELEMENT, tile);
+        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
+        const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
+        Param *param_at = SLOT_AT(Param, SLOT_param, position);
+        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_var = row_var_at[i];
+            real column_sum_row_var = row_var;
+            real col_var = col_var_at[i];
+            real rsqrt_col_var = op_rsqrt(col_var);
+            real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+            /* Normalise the rows first: row_var * col_var can overflow. */
+            real row_share = row_var / row_share_divisor;
+            real rsqrt_row_share = op_rsqrt(row_share);
+            real param = load_param(param_at[i]);
+            real grad = load_grad(grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+            param = param * one_minus_lr_times_weight_decay - size * direction / param_divisor;
+            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+        }
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, true, each_element},
+    {2, TENSOR, true, each_tensor_2},
+    {3, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_weight] = {TENSOR, KEPT, 0, true},
+    [BUFFER_columns] = {TENSOR, KEPT, 0, true},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, true},
+    [BUFFER_numel] = {TENSOR, KEPT, 0, true},
+    [BUFFER_sum_square_param] = {TENSOR, SUM, 1, true},
+    [BUFFER_sum_square_direction] = {TENSOR, SUM, 1, true},
+    [BUFFER_size] = {TENSOR, KEPT, 2, true},
+    [BUFFER_param_divisor] = {TENSOR, KEPT, 2, true},
     [BUFFERS] = {0},
 };
 

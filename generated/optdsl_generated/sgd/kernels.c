@@ -20,7 +20,7 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, const Job *job)
+static void each_tensor(const View *view, int64_t job_number)
 {
     double momentum_buffer_unused = 0;
     bool momentum_buffer_is_new = 0;
@@ -33,8 +33,9 @@ static void each_tensor(const View *view, const Job *job)
     }
 }
 
-static void each_element(const View *view, const Job *job)
+static void each_element(const View *view, int64_t job_number)
 {
+    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
     const real unscale = (real)view->group[0];
     const real weight_decay = (real)view->group[1];
     const real momentum = (real)view->group[2];

@@ -9,7 +9,7 @@ from optdsl.backends.names import Namespace
 from optdsl.backends.render import render
 from optdsl.backends.unit import Unit
 from optdsl.ir import Level, Program, Var
-from optdsl.schedule import Fold, Keep, Loop
+from optdsl.schedule import Fold, Keep, Loop, Phase, fuse_unit_matrices
 
 
 @dataclass(frozen=True)
@@ -35,8 +35,7 @@ class _Kernel:
     """What one build of the file compiles."""
 
     title: str
-    variant: int
-    batched: int
+    condition: str
     slots: list[str]
     shape_axes: int
     passes: int
@@ -47,14 +46,25 @@ class _Kernel:
 def print_c(program: Program, units: Sequence[Unit]) -> str:
     kernels = []
     for number, unit in enumerate(units):
-        kernels.append(_kernel(unit, number, False, [[loop] for loop in unit.schedule.loops]))
-        if unit.schedule.phases:
-            passes = [loops for phase in unit.schedule.phases for loops in ([phase.scalars], phase.loops) if loops]
-            kernels.append(_kernel(unit, number, True, passes))
+        title, chosen, phases = f"The {unit.name} variant", f"VARIANT == {number}", unit.schedule.phases
+        kernels.append(_kernel(unit, title, f"{chosen} && !BATCHED", [[loop] for loop in unit.schedule.loops]))
+        if phases:
+            forms = {
+                "small": ("BATCHED && ROWS * COLUMNS != 1", phases),
+                "1 by 1": ("ROWS * COLUMNS == 1", tuple(map(fuse_unit_matrices, phases))),
+            }
+            kernels += [
+                _kernel(unit, f"{title}, for a batch of {size} matrices", f"{chosen} && {test}", _passes(each))
+                for size, (test, each) in forms.items()
+            ]
     return render("c/kernels.c", name=program.name, kernels=kernels)
 
 
-def _kernel(unit: Unit, number: int, batched: bool, passes: Sequence[Sequence[Loop]]) -> _Kernel:
+def _passes(phases: Sequence[Phase]) -> list[Sequence[Loop]]:
+    return [loops for phase in phases for loops in ([phase.scalars], phase.loops) if loops]
+
+
+def _kernel(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence[Loop]]) -> _Kernel:
     loops = [(pass_number, loop) for pass_number, each in enumerate(passes) for loop in each]
     slot_names, buffer_names, function_names = Namespace(()), Namespace(()), Namespace(())
     slots = {slot: f"SLOT_{slot_names.fresh(slot)}" for slot in unit.slots}
@@ -82,9 +92,8 @@ def _kernel(unit: Unit, number: int, batched: bool, passes: Sequence[Sequence[Lo
         for pass_number, loop in loops
     ]
     return _Kernel(
-        title=f"The {unit.name} variant{', for a batch of small matrices' if batched else ''}.",
-        variant=number,
-        batched=int(batched),
+        title=title,
+        condition=chosen_when,
         slots=list(slots.values()),
         shape_axes=len(unit.shape_axes),
         passes=len(passes),

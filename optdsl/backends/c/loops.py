@@ -16,7 +16,7 @@ from optdsl.schedule import Fetch, Fold, Keep, Loop, Statement, is_flag
 _GIVENS = {
     "step": "*view->entry->step",
     "numel": "(double)size_of(view->entry->whole)",
-    **{name: f"(double)view->entry->whole.{name}" for name in ("batch", "rows", "columns")},
+    **{name: f"(double)whole_of(view).{name}" for name in ("batch", "rows", "columns")},
 }
 
 
@@ -49,6 +49,9 @@ class LoopPrinter:
         )
         self.names |= {flag: flag_name(unit, flag) for flag in unit.flags}
         self.spell = Speller(self.leaf, self.number_type)
+        # A library that is built for one size of matrix has these as constants.
+        givens = {each.var: each.value.name for each in unit.variant.body if isinstance(each.value, Given)}
+        self._sides = {var: name for var, name in givens.items() if name in ("rows", "columns")}
         self._declared: set[str] = set()
         self._declared_first: list[str] = []
 
@@ -74,6 +77,8 @@ class LoopPrinter:
         var = fetch.var
         if var.level is Level.GROUP:
             source = f"view->group[{self.unit.numbers.index(var)}]"
+        elif var in self._sides:
+            source = f"whole_of(view).{self._sides[var]}"
         else:
             source = f"SCALARS({self.buffers[var]})[0]"
         cast = "" if self.type_of(var) == "double" else f"({self.type_of(var)})"

@@ -42,6 +42,7 @@ class SweepPrinter(LoopPrinter):
             *self._after_tile,
         ]
         return [
+            f"const Job *job = (Job[]){{job_at(view, {self.loop.level.name}, job_number)}};",
             *self.scalar_fetches(),
             *self._before_job,
             "for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {",
@@ -69,7 +70,7 @@ class SweepPrinter(LoopPrinter):
 
     def _format(self, slot: str) -> str | None:
         """How a slot is stored, unless that is as `real`."""
-        if self.loop.level is not Level.ELEMENT or slot in self.unit.scratch_slots:
+        if self.unit.slots[slot] is not Level.ELEMENT or slot in self.unit.scratch_slots:
             return None
         return slot if slot in ("param", "grad") else "state"
 
@@ -94,11 +95,15 @@ class SweepPrinter(LoopPrinter):
             self._before_job.append(self._when(guard, f"spread_columns({room}, {buffer}, job);"))
             return self._pointer(name, "const real", f"columns_of({room}, {buffer}, job, tile)")
         along_rows = self._is_along_rows(var.level)
-        spread = f"spread_rows({room}, {buffer}, tile)" if along_rows else f"spread_matrices({room}, {buffer}, job)"
+        spread = (
+            f"spread_rows({room}, {buffer}, {self.loop.level.name}, tile)"
+            if along_rows
+            else f"spread_matrices({room}, {buffer}, job)"
+        )
         pointer = self.namespace.fresh(f"{name}_at")
         value = f"{condition(self.unit, [guard])} ? {spread} : NULL" if guard else spread
         (self._before_tile if along_rows else self._before_job).append(f"const real *{pointer} = {value};")
-        return f"{pointer}[i]"
+        return f"{pointer}[WIDE ? 0 : i]" if var.level is Level.ROW else f"{pointer}[i]"
 
     def effect(self, statement: Keep | Fold | Store) -> str:
         match statement:
@@ -125,9 +130,7 @@ class SweepPrinter(LoopPrinter):
     def _fold(self, fold: Fold) -> str:
         operator, buffer, term = fold.operator.upper(), self.buffers[fold.var], self.spell(fold.operand)
         if fold.var.level is Level.TENSOR and fold.operator == "sum":
-            total = self.namespace.fresh(fold.var.name)
-            self._sums.append(total)
-            self._before_tile.append(f"real {total} = 0;")
+            total = self._sum(fold)
             self._after_tile.append(self._when(fold.guard, f"fold_tensor(SUM, SCALARS({buffer}), job, {total});"))
             return f"{total} += {term};"
         room = self._room(f"{fold.var.name}_terms")
@@ -143,5 +146,17 @@ class SweepPrinter(LoopPrinter):
             finish = f"fold_tensor({operator}, SCALARS({buffer}), job, fold_run({operator}, {room}, tile.size));"
         else:
             finish = f"fold_rows({operator}, ARRAY({buffer}), {room}, job, tile);"
+        gather = f"{room}[i] = {term};"
+        if fold.var.level is Level.ROW and fold.operator == "sum":
+            total = self._sum(fold)
+            finish = f"WIDE ? fold_row(SUM, ARRAY({buffer}), {total}, job, tile) : {finish}"
+            gather = f"if (WIDE) {total} += {term}; else {gather}"
         self._after_tile.append(self._when(fold.guard, finish))
-        return f"{room}[i] = {term};"
+        return gather
+
+    def _sum(self, fold: Fold) -> str:
+        """A variable that sums over one tile."""
+        total = self.namespace.fresh(fold.var.name)
+        self._sums.append(total)
+        self._before_tile.append(f"real {total} = 0;")
+        return total

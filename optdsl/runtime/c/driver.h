@@ -90,10 +90,8 @@ static void run_blocks(const View *view, int pass, int64_t index, char *room)
     for (block.first_matrix = index * job_matrices(view->shape); block.first_matrix < end;) {
         block.shape.batch = smaller(block_matrices(view->shape), end - block.first_matrix);
         for (int loop = first_loop_of(pass); loop < LOOPS && loops[loop].pass == pass; loop++)
-            if (loops[loop].is_used) {
-                const Job job = job_of_block(block.shape, loops[loop].level, index);
-                loops[loop].run(&block, &job);
-            }
+            if (loops[loop].is_used)
+                loops[loop].run(&block, index);
         block.first_matrix += block.shape.batch;
     }
 }
@@ -108,15 +106,10 @@ static void run_job(const View *view, int pass, int64_t index, char *room)
         if (buffer->level == TENSOR && buffer->fold != KEPT && loops[buffer->loop].pass == pass)
             SCALARS(number)[index] = identity_of(buffer->fold);
     }
-    if (loop->level == TENSOR) {
-        loop->run(view, NULL);
-    } else if (BATCHED) {
+    if (BATCHED && loop->level != TENSOR)
         run_blocks(view, pass, index, room);
-    } else if (loop->is_used) {
-        const Grid grid = grid_of(view->shape, loop->level);
-        const Job job = job_at(&grid, index);
-        loop->run(view, &job);
-    }
+    else if (loop->is_used)
+        loop->run(view, index);
 }
 
 /* An empty shard has no terms, but it may have totals, which other shards complete. */
@@ -214,10 +207,13 @@ static void run_whole_tensors(void *argument)
     for (int64_t tensor; (tensor = call->shared + take(&team->next_item)) < call->count;) {
         View view;
         open_view(&view, call, tensor, (uintptr_t)room + BLOCK_BYTES);
+        bool backwards = false; /* Each sweep starts where the last one ended, which is still in the cache. */
         for (int pass = 0; pass < PASSES; pass++) {
-            const int64_t jobs = jobs_of(view.shape, loops[first_loop_of(pass)].level);
+            const Loop *loop = &loops[first_loop_of(pass)];
+            const int64_t jobs = jobs_of(view.shape, loop->level);
             for (int64_t job = 0; job < jobs; job++)
-                run_job(&view, pass, job, room);
+                run_job(&view, pass, backwards ? jobs - 1 - job : job, room);
+            backwards ^= loop->level == ELEMENT && loop->is_used;
             combine(&view, pass);
         }
     }

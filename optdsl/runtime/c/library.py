@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, partial
@@ -57,10 +58,28 @@ class Toolchain:
 
     def build(self, source: str, defines: Mapping[str, object]) -> ctypes.CDLL:
         """The library for `source`, from the cache if it is there."""
-        built = _library(self, source, tuple(f"-D{name}={value}" for name, value in defines.items()))
+        built = _library(self, source, _as_flags(defines))
         if isinstance(built, str):
             raise BuildError(f"{built} {_ADVICE}")
         return built
+
+    def build_each(self, source: str, choices: Sequence[Mapping[str, object]]) -> list[ctypes.CDLL]:
+        """A library for each choice of defines. Those that this process lacks are built side by side."""
+        missing = {(self, source, _as_flags(defines)) for defines in choices} - _libraries.keys()
+        builders = [threading.Thread(target=_library, args=each) for each in missing if len(missing) > 1]
+        for builder in builders:
+            builder.start()
+        for builder in builders:
+            builder.join()
+        return [self.build(source, defines) for defines in choices]
+
+
+# Each library, or why it can't be had. A failure is remembered too, so that no step waits for it again.
+_libraries: dict[tuple[Toolchain, str, tuple[str, ...]], ctypes.CDLL | str] = {}
+
+
+def _as_flags(defines: Mapping[str, object]) -> tuple[str, ...]:
+    return tuple(f"-D{name}={value}" for name, value in defines.items())
 
 
 def toolchain() -> Toolchain:
@@ -93,9 +112,13 @@ def _search(chosen: str, extra: str, path: str) -> Toolchain | str:
     return f"{problem} {_ADVICE}"
 
 
-@cache
 def _library(tools: Toolchain, source: str, defines: tuple[str, ...]) -> ctypes.CDLL | str:
-    """The library, or why it can't be had. A failure is remembered too, so that no step waits for it again."""
+    if (tools, source, defines) not in _libraries:
+        _libraries[tools, source, defines] = _load(tools, source, defines)
+    return _libraries[tools, source, defines]
+
+
+def _load(tools: Toolchain, source: str, defines: tuple[str, ...]) -> ctypes.CDLL | str:
     command = [*tools.command, *defines]
     key = hashlib.sha256("\0".join([tools.identity, *command, _headers(), source]).encode()).hexdigest()[:32]
     try:

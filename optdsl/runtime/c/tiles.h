@@ -7,6 +7,12 @@
  * Jobs and tiles follow from the shape alone, and partial results combine in a fixed order. That is why results
  * do not depend on the number of threads.
  *
+ * Each library is built for one form of tensor:
+ *
+ *   WIDE            Rows are long. A tile of elements lies in one row, so nothing along rows is spread.
+ *   BATCHED         Matrices are small, and a tile holds several.
+ *   ROWS, COLUMNS   With BATCHED, the size of every matrix, or 0. Knowing it, the compiler unrolls the short loops.
+ *
  * The generated file defines SLOTS, SHAPE_AXES and BUFFERS first. */
 
 #include "numbers.h"
@@ -73,6 +79,10 @@ INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
 INLINE int64_t size_of(Shape shape) { return shape.batch * shape.rows * shape.columns; }
 
+INLINE Shape as_built(Shape shape) { return ROWS ? (Shape){shape.batch, ROWS, COLUMNS} : shape; }
+INLINE Shape whole_of(const View *view) { return as_built(view->entry->whole); }
+INLINE bool is_wide(Level level) { return WIDE && level == ELEMENT; }
+
 /* A loop over rows or columns has one row of its own for each matrix, so matrix values are its row values. */
 INLINE Shape shape_at(Shape shape, Level level)
 {
@@ -88,7 +98,7 @@ INLINE Shape shape_at(Shape shape, Level level)
 static Grid grid_of(Shape tensor, Level level)
 {
     const Shape shape = shape_at(tensor, level);
-    Grid grid = {.shape = shape, .tile_rows = larger(1, TILE / shape.columns)};
+    Grid grid = {.shape = shape, .tile_rows = is_wide(level) ? 1 : larger(1, TILE / shape.columns)};
     grid.strip_columns = smaller(shape.columns, larger(STRIP, pieces(JOB, shape.rows * TILE) * TILE));
     grid.band_rows = pieces(larger(BAND, JOB / grid.strip_columns), grid.tile_rows) * grid.tile_rows;
     grid.bands = pieces(shape.rows, grid.band_rows);
@@ -98,17 +108,20 @@ static Grid grid_of(Shape tensor, Level level)
 
 INLINE int64_t jobs_in(const Grid *grid) { return grid->shape.batch * grid->bands * grid->strips; }
 
-INLINE Job job_at(const Grid *grid, int64_t index)
+static __attribute__((unused)) Job job_in_grid(Shape tensor, Level level, int64_t index)
 {
-    const Shape shape = grid->shape;
-    Job job = {.shape = shape, .index = index, .matrices = 1, .tile_rows = smaller(grid->tile_rows, shape.rows)};
-    job.strip = index % grid->strips;
-    job.band = index / grid->strips % grid->bands;
-    job.matrix = index / grid->strips / grid->bands;
-    job.row = job.matrix * shape.rows + job.band * grid->band_rows;
-    job.end_row = smaller(job.row + grid->band_rows, (job.matrix + 1) * shape.rows);
-    job.column = job.strip * grid->strip_columns;
-    job.end_column = smaller(job.column + grid->strip_columns, shape.columns);
+    const Grid grid = grid_of(tensor, level);
+    const Shape shape = grid.shape;
+    Job job = {.shape = shape, .index = index, .matrices = 1, .tile_rows = smaller(grid.tile_rows, shape.rows)};
+    if (index) { /* Small tensors have only one job, and division is slow. */
+        job.strip = index % grid.strips;
+        job.band = index / grid.strips % grid.bands;
+        job.matrix = index / grid.strips / grid.bands;
+    }
+    job.row = job.matrix * shape.rows + job.band * grid.band_rows;
+    job.end_row = smaller(job.row + grid.band_rows, (job.matrix + 1) * shape.rows);
+    job.column = job.strip * grid.strip_columns;
+    job.end_column = smaller(job.column + grid.strip_columns, shape.columns);
     return job;
 }
 
@@ -119,6 +132,14 @@ INLINE Job job_of_block(Shape block, Level level, int64_t index)
     const int64_t rows = shape.batch * shape.rows;
     return (Job){.shape = shape, .index = index, .matrices = shape.batch, .end_row = rows,
                  .end_column = shape.columns, .tile_rows = rows};
+}
+
+INLINE Job job_at(const View *view, Level level, int64_t index)
+{
+    Job job = BATCHED ? job_of_block(as_built(view->shape), level, index) : job_in_grid(view->shape, level, index);
+    if (is_wide(level))
+        job.matrices = job.tile_rows = 1; /* So they are already, but now the compiler knows. */
+    return job;
 }
 
 /* Its size is 0 past the end of the job. */
@@ -133,6 +154,8 @@ INLINE Tile first_tile(const Job *job) { return tile_at(job, job->row, job->colu
 
 INLINE Tile next_tile(const Job *job, Tile tile)
 {
+    if (BATCHED)
+        return (Tile){0};
     const bool row_goes_on = tile.column + tile.width < job->end_column;
     return row_goes_on ? tile_at(job, tile.row, tile.column + tile.width) : tile_at(job, tile.row + tile.rows, job->column);
 }
@@ -141,7 +164,7 @@ INLINE Tile next_tile(const Job *job, Tile tile)
 INLINE int64_t position_of(const View *view, Level level, Tile tile)
 {
     const Shape before = {view->first_matrix, view->shape.rows, view->shape.columns};
-    return size_of(shape_at(before, level)) + tile.start;
+    return size_of(shape_at(as_built(before), level)) + tile.start;
 }
 
 /* Integer arithmetic, because the slot of a state that is not in use is null. */
@@ -151,10 +174,24 @@ INLINE int64_t position_of(const View *view, Level level, Tile tile)
 
 /* Spreading. */
 
-static const real *repeat_each(real *restrict room, const real *restrict values, int64_t count, int64_t times)
+/* Where the sizes are known, a copy in each loop is both short and fast. */
+#if ROWS
+#define SPREADER INLINE
+#else
+#define SPREADER static __attribute__((unused))
+#endif
+
+SPREADER const real *repeat_each(real *restrict room, const real *restrict values, int64_t count, int64_t times)
 {
     if (times == 1)
         return values;
+    if (ROWS && times <= 4) {
+        for (int64_t each = 0; each < count; each++)
+#pragma GCC unroll 4
+            for (int64_t time = 0; time < times; time++)
+                room[each * times + time] = values[each];
+        return room;
+    }
     for (int64_t each = 0; each < count; each++) {
         const real value = values[each];
         int64_t done = 0;
@@ -167,30 +204,33 @@ static const real *repeat_each(real *restrict room, const real *restrict values,
     return room;
 }
 
-INLINE const real *spread_rows(real *room, const real *values, Tile tile)
+INLINE const real *spread_rows(real *room, const real *values, Level level, Tile tile)
 {
-    return repeat_each(room, values + tile.row, tile.rows, tile.width);
+    return is_wide(level) ? values + tile.row : repeat_each(room, values + tile.row, tile.rows, tile.width);
 }
 
 INLINE const real *spread_matrices(real *room, const real *values, const Job *job)
 {
-    const int64_t times = job->matrices > 1 ? job->shape.rows * job->shape.columns : TILE;
-    return repeat_each(room, values + job->matrix, job->matrices, times);
+    return repeat_each(room, values + job->matrix, job->matrices, BATCHED ? job->shape.rows * job->shape.columns : TILE);
 }
 
-/* Whether a tile's column values repeat. If not, they are read and folded where they lie in their buffer. */
-INLINE bool columns_repeat(const Job *job) { return job->tile_rows > job->matrices; }
+/* The rows that a full tile has of each of its matrices. */
+INLINE int64_t rows_of_each(const Job *job) { return BATCHED ? job->shape.rows : job->tile_rows; }
 
-static __attribute__((unused)) void spread_columns(real *restrict room, const real *restrict values, const Job *job)
+/* Whether a tile's column values repeat. If not, they are read and folded where they lie in their buffer. */
+INLINE bool columns_repeat(const Job *job) { return rows_of_each(job) > 1; }
+
+SPREADER void spread_columns(real *restrict room, const real *restrict values, const Job *job)
 {
     if (!columns_repeat(job))
         return;
-    const int64_t width = job->shape.columns, rows = job->tile_rows / job->matrices;
+    const int64_t width = job->shape.columns, rows = rows_of_each(job);
     values += job->matrix * width;
     for (int64_t matrix = 0; matrix < job->matrices; matrix++, values += width)
+#pragma GCC unroll 4
         for (int64_t row = 0; row < rows; row++, room += width)
             for (int64_t done = 0; done < width; done += LANES) {
-                memcpy(room + done, values + done, LANES * sizeof(real));
+                memcpy(room + done, values + done, (ROWS && width <= 4 ? 4 : LANES) * sizeof(real));
                 __asm__("");
             }
 }
@@ -212,15 +252,15 @@ INLINE double folded64(Operator fold, double a, double b)
 
 INLINE real fold_run(Operator fold, const real *terms, int count)
 {
-    enum { WIDE = 4 * LANES }; /* Independent chains, to hide the latency of an addition. */
+    enum { CHAINS = 4 * LANES }; /* Independent ones hide the latency of an addition. */
     real total = (real)identity_of(fold);
     int done = 0;
-    if (count >= WIDE) {
-        real lanes[WIDE];
+    if (count >= CHAINS) {
+        real lanes[CHAINS];
         memcpy(lanes, terms, sizeof lanes);
-        for (done = WIDE; done + WIDE <= count; done += WIDE)
+        for (done = CHAINS; done + CHAINS <= count; done += CHAINS)
 #pragma omp simd
-            for (int lane = 0; lane < WIDE; lane++)
+            for (int lane = 0; lane < CHAINS; lane++)
                 lanes[lane] = folded(fold, lanes[lane], terms[done + lane]);
         for (int lane = 0; lane < LANES; lane++) {
             const real low = folded(fold, lanes[lane], lanes[lane + LANES]);
@@ -232,12 +272,35 @@ INLINE real fold_run(Operator fold, const real *terms, int count)
     return total;
 }
 
+INLINE real *rows_of(real *partials, const Job *job, Tile tile)
+{
+    return partials + job->strip * job->shape.batch * job->shape.rows + tile.row;
+}
+
+/* For a tile that lies in one row. */
+INLINE void fold_row(Operator fold, real *partials, real term, const Job *job, Tile tile)
+{
+    real *total = rows_of(partials, job, tile);
+    *total = tile.column == job->column ? term : folded(fold, *total, term);
+}
+
 /* Uses up `terms`. */
 INLINE void fold_rows(Operator fold, real *partials, real *terms, const Job *job, Tile tile)
 {
-    real *totals = partials + job->strip * job->shape.batch * job->shape.rows + tile.row;
-    if (tile.column != job->column) {
-        totals[0] = folded(fold, totals[0], fold_run(fold, terms, tile.width));
+    if (!BATCHED && tile.rows == 1) {
+        fold_row(fold, partials, fold_run(fold, terms, tile.width), job, tile);
+        return;
+    }
+    real *restrict totals = rows_of(partials, job, tile);
+    if (ROWS && tile.width < LANES) {
+#pragma omp simd
+        for (int row = 0; row < tile.rows; row++) {
+            real total = terms[row * tile.width];
+#pragma GCC unroll 8
+            for (int column = 1; column < tile.width; column++)
+                total = folded(fold, total, terms[row * tile.width + column]);
+            totals[row] = total;
+        }
         return;
     }
     /* Folding neighbours halves short rows for the whole tile at once, which vectorises where rows would not. */
@@ -274,8 +337,23 @@ INLINE void finish_columns(Operator fold, const real *room, real *partials, cons
 {
     if (!columns_repeat(job))
         return;
-    const int64_t width = job->shape.columns, rows = job->tile_rows / job->matrices;
+    const int64_t width = job->shape.columns, rows = rows_of_each(job);
     real *totals = band_of(partials, job) + job->matrix * width;
+    if (ROWS) { /* A block's buffers are its own, so it can run past the end of a row. */
+        const int lanes = width <= 4 ? 4 : LANES;
+        for (int64_t matrix = 0; matrix < job->matrices; matrix++, room += rows * width, totals += width)
+            for (int64_t done = 0; done < width; done += lanes) {
+                real run[LANES];
+                memcpy(run, room + done, lanes * sizeof(real));
+#pragma GCC unroll 4
+                for (int64_t row = 1; row < rows; row++)
+#pragma omp simd
+                    for (int lane = 0; lane < lanes; lane++)
+                        run[lane] = folded(fold, run[lane], room[row * width + done + lane]);
+                memcpy(totals + done, run, lanes * sizeof(real));
+            }
+        return;
+    }
     for (int64_t matrix = 0; matrix < job->matrices; matrix++, room += rows * width, totals += width)
         for (int64_t column = 0; column < width; column++) {
             double total = room[column];
@@ -296,7 +374,7 @@ typedef struct {
     int pass; /* The loops of one pass run together, on a block of small matrices at a time. */
     Level level;
     bool is_used;
-    void (*run)(const View *view, const Job *job);
+    void (*run)(const View *view, int64_t job_number);
 } Loop;
 
 typedef struct {

@@ -5,11 +5,11 @@ from __future__ import annotations
 import ctypes
 import math
 from collections.abc import Callable
+from typing import NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 import torch
-from torch import Tensor
 
 from optdsl.runtime.c import library
 from optdsl.runtime.launch.work import Batch, Launcher, Work
@@ -19,8 +19,29 @@ _FORMATS = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", 
 _ADDRESSES = 8
 # The largest matrices that are reduced in blocks, without buffers. Several must fit in a tile.
 SMALL_MATRIX = 256
+# A tensor of small matrices that has this many elements repays a library for their exact size.
+WORTH_A_BUILD = 1 << 16
+# From this many columns, a row is long enough to be a tile by itself.
+WIDE_ROW = 256
 # Less work than this is not worth waking a thread for.
 _ELEMENTS_PER_THREAD = 1 << 14
+
+
+class Form(NamedTuple):
+    """What a library assumes of its tensors. See tiles.h."""
+
+    batched: bool = False
+    wide: bool = False
+    rows: int = 0
+    columns: int = 0
+
+
+def form_of(work: Work, member: int) -> Form:
+    """It depends on that tensor alone, so its company in a step changes no bit of its result."""
+    batch, rows, columns = work.as_matrices(work.shapes[member])
+    if batch > 1 and rows * columns <= SMALL_MATRIX and work.allows_small_form(member):
+        return Form(True, False, rows, columns) if work.sizes[member] >= WORTH_A_BUILD else Form(batched=True)
+    return Form(wide=work.variant.has_axes and columns >= WIDE_ROW)
 
 
 class Call(ctypes.Structure):
@@ -42,31 +63,25 @@ class Call(ctypes.Structure):
 class CLauncher(Launcher):
     def __init__(self, work: Work) -> None:
         super().__init__(work)
-        self.kernels = self._kernels()
-        self._filled = np.flatnonzero(work.sizes) if 0 in work.sizes else slice(None)
+        forms: dict[Form, list[int]] = {}
+        for member in range(len(work.shapes)):
+            forms.setdefault(form_of(work, member), []).append(member)
+        libraries = library.toolchain().build_each(work.rule.c_source, [_defines(work, form) for form in forms])
+        self.kernels = list(map(self._kernel, forms, libraries, forms.values()))
+        self._addresses = b""
 
-    def _kernels(self) -> list[Kernel]:
-        return [Kernel(self.work, members, batched) for batched, members in self._forms().items()]
-
-    def _forms(self) -> dict[bool, list[int]]:
-        """The tensors that are batches of small matrices, and the others."""
-        work = self.work
-        forms: dict[bool, list[int]] = {}
-        for member, shape in enumerate(work.shapes):
-            batch, rows, columns = work.as_matrices(shape)
-            is_small = batch > 1 and rows * columns <= SMALL_MATRIX and work.allows_small_form(member)
-            forms.setdefault(is_small, []).append(member)
-        return forms
+    def _kernel(self, form: Form, built: ctypes.CDLL, members: list[int]) -> Kernel:
+        return Kernel(self.work, built, members)
 
     def bind(self, batch: Batch) -> Callable[[], None]:
-        absent = [-1] * len(batch.steps)
-        columns = [list(map(Tensor.data_ptr, slot)) if slot else absent for slot in (batch.steps, *batch.slots)]
-        addresses = np.array(columns, dtype=np.int64).T
-        if not addresses[self._filled].all():
-            raise RuntimeError("a parameter, its gradient or its state has no memory: its storage has been freed")
+        if (found := batch.survey.addresses.tobytes()) != self._addresses:
+            addresses = batch.addresses(self.work)
+            for kernel in self.kernels:
+                kernel.point_at(addresses)
+            self._addresses = found
         numbers = np.array(batch.values[len(self.work.flags) :], dtype=np.float64)
         for kernel in self.kernels:
-            kernel.point_at(addresses, numbers)
+            kernel.prepare(numbers)
         return super().bind(batch)
 
     def run(self, batch: Batch) -> None:
@@ -77,8 +92,10 @@ class CLauncher(Launcher):
 class Kernel:
     """One library, with the table and the scratch memory of the tensors that it serves."""
 
-    def __init__(self, work: Work, members: list[int], batched: bool) -> None:
-        self._library = _library(work, batched)
+    def __init__(self, work: Work, built: ctypes.CDLL, members: list[int]) -> None:
+        self._library = built
+        built.optdsl_passes.restype = built.optdsl_scratch_bytes.restype = ctypes.c_int64
+        built.optdsl_run.restype = None
         members = sorted(members, key=lambda member: -math.prod(work.shapes[member]))
         self._members = np.array(members)
         self._sizes = [math.prod(work.shapes[member]) for member in members]
@@ -87,8 +104,11 @@ class Kernel:
         self.passes: int = self._library.optdsl_passes()
         self.call = Call(table=self._table.ctypes.data, count=len(members), parallel=library.parallel_entry())
 
-    def point_at(self, addresses: npt.NDArray[np.int64], numbers: npt.NDArray[np.float64]) -> None:
+    def point_at(self, addresses: npt.NDArray[np.int64]) -> None:
         self._table[:, _ADDRESSES : _ADDRESSES + addresses.shape[1]] = addresses[self._members]
+
+    def prepare(self, numbers: npt.NDArray[np.float64]) -> None:
+        """Takes this step's group values and number of threads."""
         self._numbers = numbers
         self.call.group = numbers.ctypes.data
         threads = torch.get_num_threads() if self.call.parallel and self._total >= 2 * _ELEMENTS_PER_THREAD else 1
@@ -125,19 +145,17 @@ def _entry(work: Work, member: int) -> list[int]:
     ]
 
 
-def _library(work: Work, batched: bool) -> ctypes.CDLL:
+def _defines(work: Work, form: Form) -> dict[str, object]:
     precision = work.precision
     defines: dict[str, object] = {
         "VARIANT": work.rule.number_of(work.variant.name),
-        "BATCHED": int(batched),
+        **{name.upper(): int(value) for name, value in form._asdict().items()},
         "PARAM": _FORMATS[precision.param],
         "GRAD": _FORMATS[precision.grad],
         "STATE": _FORMATS[precision.state],
         "REAL_IS_DOUBLE": int(precision.work == torch.float64),
         "STOCHASTIC": int(work.stochastic),
     }
-    defines |= {f"FLAG_{name}": int(bool(flag)) for name, flag in zip(work.variant.flags, work.flags, strict=True)}
-    built = library.toolchain().build(work.rule.c_source, defines)
-    built.optdsl_passes.restype = built.optdsl_scratch_bytes.restype = ctypes.c_int64
-    built.optdsl_run.restype = None
-    return built
+    return defines | {
+        f"FLAG_{name}": int(bool(flag)) for name, flag in zip(work.variant.flags, work.flags, strict=True)
+    }

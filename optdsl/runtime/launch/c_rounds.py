@@ -10,26 +10,25 @@ from itertools import accumulate, pairwise
 import torch
 from torch import Tensor
 
-from optdsl.runtime.launch.c import CLauncher, Kernel
+from optdsl.runtime.launch.c import CLauncher, Form, Kernel
 from optdsl.runtime.launch.work import Batch, Partials, Work, merged
 from optdsl.runtime.ops import level_shape
 
 
 class CRoundsLauncher(CLauncher):
-    def _kernels(self) -> list[Kernel]:
-        self._pausing = [PausingKernel(self.work, members, batched) for batched, members in self._forms().items()]
-        return list(self._pausing)
+    def _kernel(self, form: Form, built: ctypes.CDLL, members: list[int]) -> Kernel:
+        return PausingKernel(self.work, built, members, form.batched)
 
     def bind_rounds(self, batch: Batch) -> Iterator[Partials]:
         self.bind(batch)
-        return merged(kernel.run_rounds() for kernel in self._pausing)
+        return merged(kernel.run_rounds() for kernel in self.kernels if isinstance(kernel, PausingKernel))
 
 
 class PausingKernel(Kernel):
     """Every tensor is shared among the threads, so its buffers outlive each call."""
 
-    def __init__(self, work: Work, members: list[int], batched: bool) -> None:
-        super().__init__(work, members, batched)
+    def __init__(self, work: Work, built: ctypes.CDLL, members: list[int], batched: bool) -> None:
+        super().__init__(work, built, members)
         self._work, library, rounds = work, self._library, work.variant.rounds
         library.optdsl_totals_offset.restype = library.optdsl_passes_before.restype = ctypes.c_int64
         if batched:

@@ -1,5 +1,6 @@
 """Runs the single-tensor back end: its eager, capturable and general forms."""
 
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -23,25 +24,33 @@ class SingleLauncher(Launcher):
         self._update = getattr(module, f"update_{work.variant.name}{suffix}")
 
     def run(self, batch: Batch) -> None:
+        if self._eager and self._storage.is_direct and not self._storage.scalars:
+            self._run_directly(batch)
+            return
         for at, step in enumerate(batch.steps):
             tensors = [slot and slot[at] for slot in batch.slots]
             self.update_one(batch.values, step, tensors, self.work.streams[at], self.work.indices(at))
+
+    def _run_directly(self, batch: Batch) -> None:
+        """The usual case, with the least Python for each tensor."""
+        for step, *tensors in zip(batch.steps, *(slot or repeat(None) for slot in batch.slots), strict=False):
+            count = step.item() + 1
+            param, _, *states = tensors
+            for stored, value in zip((param, *states), self._update(batch.values, count, *tensors), strict=True):
+                if value is not stored and stored is not None:
+                    stored.copy_(value)
+            step.fill_(count)
 
     def update_one(
         self, values: GroupValues, step: Tensor, tensors: list[Any], stream: int, index: Tensor | None = None
     ) -> None:
         storage = self._storage
         count = step.item() + 1 if self._eager else step.detach() + 1
-        if self._eager and storage.is_direct:
-            views, arguments = tensors, tensors.copy()
-            for at in storage.scalars:
-                arguments[at] = self._argument(at, views)
-        else:
-            views = [
-                tensor if tensor is None or at in storage.scalars else storage.view(at, tensor)
-                for at, tensor in enumerate(tensors)
-            ]
-            arguments = [self._argument(at, views) for at in range(len(views))]
+        views = [
+            tensor if tensor is None or at in storage.scalars else storage.view(at, tensor)
+            for at, tensor in enumerate(tensors)
+        ]
+        arguments = [self._argument(at, views) for at in range(len(views))]
         param, *states = self._update(values, count, *arguments)
         noise = Noise(stream, count, index) if self.work.stochastic else None
         storage.store(0, views[0], param, noise)

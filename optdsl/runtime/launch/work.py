@@ -6,7 +6,10 @@ import math
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 
+import numpy as np
+import numpy.typing as npt
 import torch
 from torch import Tensor
 
@@ -14,6 +17,7 @@ from optdsl.runtime import ops
 from optdsl.runtime.precision import Precision
 from optdsl.runtime.rule import GroupValues, Rule, Variant
 from optdsl.runtime.sharding.shard import Shard
+from optdsl.runtime.survey import Survey, surveyor
 
 # For each fold of a round that is in use, by name: where the totals over each of the bucket's shards lie.
 Partials = dict[str, dict[int, Tensor]]
@@ -86,6 +90,32 @@ class Batch:
     slots: list[list[Tensor] | None]  # Parameters, gradients, and each state, or None for one not in use.
     skip: Tensor | None = None  # GradScaler's `found_inf`: where it is nonzero, nothing may change.
     only_named_rows: bool = False
+
+    @cached_property
+    def tensors(self) -> list[Tensor]:
+        """The steps, and then each slot that is in use."""
+        return list(chain(self.steps, *filter(None, self.slots)))
+
+    @cached_property
+    def survey(self) -> Survey:
+        return surveyor()(self.tensors)
+
+    def addresses(self, work: Work) -> npt.NDArray[np.int64]:
+        """For kernels. A row for each parameter: its `step`, and then its slots, with 0 for one not in use."""
+        found = self.survey.addresses.reshape(-1, len(self.steps))
+        in_use = [0, *(column for column, slot in enumerate(self.slots, 1) if slot)]
+        if not found.all():
+            names = ("step", "data", "gradient", *(state.name for state in work.variant.states))
+            for slot, member in np.argwhere(found == 0):
+                # An empty shard has no memory, and needs none.
+                if work.sizes[member]:
+                    raise RuntimeError(
+                        f"the {names[in_use[slot]]} of a parameter of shape {work.shapes[member]} "
+                        "has no memory: its storage has been freed"
+                    )
+        addresses = np.zeros((1 + len(self.slots), len(self.steps)), np.int64)
+        addresses[in_use] = found
+        return addresses.T
 
 
 class Launcher:

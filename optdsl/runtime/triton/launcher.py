@@ -14,7 +14,6 @@ from optdsl.runtime.triton.device import INTERPRETED
 from optdsl.runtime.triton.launch import Launch
 from optdsl.runtime.triton.pipeline import Pipelines
 from optdsl.runtime.triton.plan import Plan
-from optdsl.runtime.triton.table import Ints
 from optdsl.runtime.triton.upload import upload
 
 
@@ -41,7 +40,7 @@ class TritonLauncher(Launcher):
 
     def _launches(self, batch: Batch) -> list[list[Launch]]:
         """Those of each plan."""
-        addresses = self._addresses(batch)
+        addresses = batch.addresses(self.work)
         with self._on_device():
             numbers = self._numbers(batch)
             return [plan.bind(addresses, numbers) for plan in self.plans]
@@ -49,24 +48,6 @@ class TritonLauncher(Launcher):
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device, whichever holds the arguments."""
         return nullcontext() if INTERPRETED else torch.cuda.device(self.work.device)
-
-    def _addresses(self, batch: Batch) -> Ints:
-        """A row for each parameter: its `step`, and then its slots, with 0 for a state that is not in use."""
-        addresses = np.zeros((1 + len(batch.slots), len(batch.steps)), np.int64)
-        for position, tensors in enumerate((batch.steps, *batch.slots)):
-            if tensors is None:
-                continue
-            pointers = addresses[position] = list(map(Tensor.data_ptr, tensors))
-            # An empty shard has no memory, and needs none.
-            if 0 in pointers and (
-                freed := [at for at, each in enumerate(pointers) if not each and self.work.sizes[at]]
-            ):
-                names = ("step", "data", "gradient", *(state.name for state in self.work.variant.states))
-                raise RuntimeError(
-                    f"the {names[position]} of a parameter of shape {self.work.shapes[freed[0]]} "
-                    "has no memory: its storage has been freed"
-                )
-        return addresses.T
 
     def _numbers(self, batch: Batch) -> Tensor:
         """Those that are tensors are copied on the device, so that a graph's replay follows them."""
