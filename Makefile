@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Compiling every module ahead takes minutes, and most are never imported.
+PIP := $(BIN)/pip install --no-compile -c constraints.txt
 
 .PHONY: setup build demo test test-long lint bench gpu-check
 
@@ -9,11 +11,11 @@ setup: $(VENV)/.installed
 # The package alone, which is all that the demo needs.
 $(VENV)/.base: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install -c constraints.txt -e .
+	$(PIP) -e .
 	touch $@
 
 $(VENV)/.installed: $(VENV)/.base
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(PIP) --quiet -e '.[dev]'
 	touch $@
 
 build: setup
@@ -39,7 +41,8 @@ lint: setup
 	$(BIN)/lint-imports
 
 bench: setup
-	$(BIN)/python -m benchmarks.steps --out docs/step-times.md
+	$(PIP) --quiet -e '.[bench]'
+	$(BIN)/python -m benchmarks.steps --compile --out docs/step-times.md
 
 # With GPU_PYTHON=python3 it uses an environment that already has a GPU build of torch, pytest and the examples' needs.
 GPU_PYTHON ?= $(BIN)/python

@@ -19,7 +19,8 @@ class Case:
     peers: dict[str, Factory]
     target: float | None = None  # How many times as fast as the fastest peer.
     options: dict[str, object] = field(default_factory=dict)
-    dtype: torch.dtype = torch.float32  # Of optdsl's parameters. Its peers' are float32.
+    dtype: torch.dtype = torch.float32
+    peer_dtype: torch.dtype = torch.float32
 
 
 def _torch_paths(name: str) -> dict[str, Factory]:
@@ -33,6 +34,26 @@ def _hugging_face() -> dict[str, Factory]:
     from transformers.optimization import Adafactor
 
     return {"Hugging Face": Adafactor}
+
+
+def _compiled(cls: Factory, params: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
+    torch.compiler.reset()
+    optimizer = cls(params)
+    optimizer.__dict__["step"] = torch.compile(optimizer.step)
+    return optimizer
+
+
+def compiling_peers(case: Case) -> dict[str, Factory]:
+    """Each takes minutes to start, so only the rows with a target on gpt2 get them, and AdamW for the fused ones."""
+    has_them = case.workload == "gpt2" and case.dtype == torch.float32
+    if not has_them or case.name not in ("Adafactor", "AdamW", "RAdam", "Adamax"):
+        return {}
+    import heavyball
+
+    peers: dict[str, Factory] = {"torch.compile": partial(_compiled, getattr(torch.optim, case.name))}
+    if hasattr(heavyball, case.name):
+        peers["HeavyBall"] = partial(getattr(heavyball, case.name), consume_grad=False)
+    return peers
 
 
 def all_cases(on_gpu: bool) -> list[Case]:
@@ -57,6 +78,12 @@ def all_cases(on_gpu: bool) -> list[Case]:
     for name in ("AdamW", "Adafactor"):
         own: dict[str, Factory] = {"optdsl float32": partial(getattr(optdsl.optim, name), **kernels)}
         cases.append(Case("bfloat16", name, "gpt2", own, 1.0, kernels, torch.bfloat16))
+
+    halves = {"dtype": torch.bfloat16, "peer_dtype": torch.bfloat16}
+    nearest: dict[str, Factory] = {"torch fused": partial(torch.optim.AdamW, fused=True)}
+    cases.append(Case("rounding", "AdamW", "gpt2", nearest, None, kernels, **halves))
+    nearest = {"optdsl nearest": partial(optdsl.optim.AdamW, backend="foreach", rounding="nearest")}
+    cases.append(Case("rounding", "AdamW", "lora", nearest, None, {"backend": "foreach"}, **halves))
 
     for name in ("AdamW", "Adafactor"):
         for backend, (label, peer) in zip(("single", "foreach"), _torch_paths(name).items(), strict=True):

@@ -10,7 +10,6 @@ from benchmarks import report
 from benchmarks.cases import all_cases
 from benchmarks.steps import measure
 from optdsl.tools import timing
-from optdsl.tools.workloads import make_params
 
 REPORT = Path("reports/gpu-check.md")
 
@@ -37,7 +36,7 @@ def main() -> int:
     results = []
     for case in all_cases(on_gpu=True):
         if case.name in ("Adafactor", "AdamW") and case.section != "paths":
-            results.append(measure(case, make_params(case.workload, torch.float32, "cuda"), "cuda", 1, compiled=False))
+            results.append(measure(case, "cuda", 1))
             print(report.line(results[-1]), flush=True)
     report.write(REPORT, results, "cuda")
     rate = copy_rate()

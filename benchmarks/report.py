@@ -15,6 +15,7 @@ SECTIONS = {
     "fused": "Beside torch's fused kernels",
     "catalogue": "The rest of the catalogue",
     "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",
+    "rounding": "bfloat16 with stochastic rounding, beside bfloat16 rounded to nearest",
     "paths": "The single-tensor and foreach paths, beside torch's same path",
 }
 BANDWIDTH_TARGET = 0.8
@@ -63,7 +64,7 @@ def _cells(result: Result) -> list[str]:
         if label != "optdsl"
     ]
     return [
-        f"{case.name} {case.options['backend']}" if case.section == "paths" else case.name,
+        f"{case.name} {case.options.get('backend', '')}".strip(),
         case.workload,
         _milliseconds(ours),
         ", ".join(peers),
@@ -115,8 +116,8 @@ def _plot(path: Path, results: Sequence[Result], machine: str) -> None:
     labels = [f"{each.case.name}, {each.case.workload}" for each in shown]
     figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.24 * len(shown)), layout="constrained")
     for is_fused, colour, peer in (
-        (False, "#2b6cb0", "the peer has no fused kernel"),
-        (True, "#90b8e0", "torch's fused kernel"),
+        (False, "#2b6cb0", "torch has no fused kernel"),
+        (True, "#90b8e0", "torch has one"),
     ):
         rows = [row for row, each in enumerate(shown) if (each.case.section == "fused") == is_fused]
         if rows:

@@ -6,6 +6,7 @@ python -m benchmarks.steps [SECTION ...] [--optimizer NAME] [--workload NAME] [-
 import argparse
 import gc
 import warnings
+from dataclasses import replace
 from functools import cache
 from pathlib import Path
 
@@ -13,7 +14,7 @@ import torch
 
 import optdsl.optim
 from benchmarks import report
-from benchmarks.cases import Case, Factory, all_cases
+from benchmarks.cases import Case, Factory, all_cases, compiling_peers
 from benchmarks.report import Result
 from optdsl.compiler import units_of
 from optdsl.frontend import analyse, read_source
@@ -39,19 +40,19 @@ def _started(factory: Factory, params: list[torch.nn.Parameter]) -> timing.Step:
     return step
 
 
-def measure(case: Case, params: list[torch.nn.Parameter], device: str, seconds: float, compiled: bool) -> Result:
-    own = params if case.dtype == torch.float32 else make_params(case.workload, case.dtype, device)
+def measure(case: Case, device: str, seconds: float) -> Result:
+    by_dtype = {
+        dtype: make_params(case.workload, dtype, device) for dtype in {torch.float32, case.dtype, case.peer_dtype}
+    }
+    params, own = by_dtype[torch.float32], by_dtype[case.dtype]
     ours = getattr(optdsl.optim, case.name)(own, **case.options)
     ours.preinitialize()
     # The first step allocates the scratch that the kernels keep, so it shows their peak.
     extra = {"optdsl": timing.peak_bytes(ours.step, device)}
     steps: dict[str, timing.Step] = {"optdsl": ours.step}
-    steps |= {label: _started(peer, params) for label, peer in case.peers.items()}
+    steps |= {label: _started(peer, by_dtype[case.peer_dtype]) for label, peer in case.peers.items()}
     if case.section == "adafactor":
         extra |= {label: timing.peak_bytes(steps[label], device) for label in case.peers}
-    if compiled and hasattr(torch.optim, case.name):
-        torch.compiler.reset()
-        steps["torch.compile"] = torch.compile(getattr(torch.optim, case.name)(params).step)
     times = timing.time_steps({**steps, "floor": timing.floor_step(params)}, device, seconds)
     floor = times.pop("floor")
     dtype = str(case.dtype).removeprefix("torch.")
@@ -69,8 +70,8 @@ def main() -> None:
     parser.add_argument("--optimizer", action="append", help="only this optimizer")
     parser.add_argument("--workload", action="append", choices=WORKLOADS, help="only this workload")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--seconds", type=float, default=2, help="to time each row for, at least")
-    parser.add_argument("--compile", action="store_true", help="add torch.compile of torch's step, which takes minutes")
+    parser.add_argument("--seconds", type=float, default=3, help="to time each row for, at least")
+    parser.add_argument("--compile", action="store_true", help="add torch.compile and HeavyBall, which take minutes")
     parser.add_argument("--out", type=Path, help="write the table here as Markdown, and the chart beside it")
     arguments = parser.parse_args()
     if unknown := set(arguments.sections) - set(report.SECTIONS):
@@ -86,8 +87,8 @@ def main() -> None:
     ]
     results = []
     for case in cases:
-        params = make_params(case.workload, torch.float32, arguments.device)
-        results.append(measure(case, params, arguments.device, arguments.seconds, arguments.compile))
+        peers = case.peers | (compiling_peers(case) if arguments.compile else {})
+        results.append(measure(replace(case, peers=peers), arguments.device, arguments.seconds))
         print(report.line(results[-1]), flush=True)
         # Optimizers and their bound steps form cycles, and each holds up to a few gigabytes.
         gc.collect()
