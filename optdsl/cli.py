@@ -1,6 +1,7 @@
 """The `optdsl` command. It exits with 0 on success, 1 if the work failed, and 2 for a wrong command line."""
 
 import argparse
+import gc
 import importlib
 import io
 import os
@@ -26,6 +27,9 @@ _INTERRUPTED, _PIPE_CLOSED = 128 + signal.SIGINT, 141
 
 
 def main(argv: Sequence[str] | None = None) -> int:
+    if argv is None:
+        # The process is ours. At the usual threshold, collecting takes a sixth of a build and frees next to nothing.
+        gc.set_threshold(100_000)
     # A name that the terminal's encoding lacks must not end the command.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -3,6 +3,10 @@
 import os
 from pathlib import Path
 
+# Tests run in several processes, so a thread that spins while it waits takes a core from another. torch reads this
+# when it is imported.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 import pytest
 import torch
 from hypothesis import HealthCheck, settings

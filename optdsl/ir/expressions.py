@@ -37,6 +37,10 @@ class Var:
     level: Level
     type: Type = Type.REAL
 
+    def __hash__(self) -> int:
+        """Without the enums, whose hashes are slow."""
+        return hash((self.name, self.version))
+
 
 @dataclass(frozen=True)
 class OptionValue:

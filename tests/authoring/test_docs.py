@@ -1,4 +1,4 @@
-"""The pages for authors are true: their code runs, and their commands print what they show."""
+"""The pages are true: their code runs, and their commands print what they show."""
 
 import re
 import shlex
@@ -12,9 +12,10 @@ from optdsl.cli import main
 from optdsl.tools.workloads import WORKLOADS
 from tests.support.catalogue import ROOT
 
-PAGES = {
-    name: (ROOT / "docs" / f"{name}.md").read_text(encoding="utf-8") for name in ("tutorial", "cli", "architecture")
-}
+FILES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+PAGES = {name: path.read_text(encoding="utf-8") for name, path in FILES.items()}
+# A `py` block is a fragment. tests/frontend/test_reference.py runs the language reference.
+WITH_EXAMPLES = ("README", "tutorial", "cli", "architecture", "optimizers", "frameworks")
 
 
 def printed_by(command, capsys):
@@ -30,7 +31,7 @@ def printed_by(command, capsys):
     return err + out
 
 
-@pytest.mark.parametrize("page", PAGES)
+@pytest.mark.parametrize("page", WITH_EXAMPLES)
 def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(sys, "path", sys.path.copy())
@@ -52,9 +53,16 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_files_that_are_named_exist(page):
-    links = [ROOT / "docs" / link for link in re.findall(r"\]\(([^#)]+)", PAGES[page])]
+    links = [FILES[page].parent / link for link in re.findall(r"\]\(([^#)]+)", PAGES[page])]
     paths = [ROOT / path for path in re.findall(r"`((?:optdsl|templates|tests|benchmarks)/[\w/.]*)`", PAGES[page])]
     assert [path for path in (*links, *paths) if not path.exists()] == []
+
+
+@pytest.mark.parametrize("page", PAGES)
+def test_the_sections_that_are_linked_exist(page):
+    for target, anchor in re.findall(r"\]\(([^#)]*)#([^)]+)\)", PAGES[page]):
+        headings = re.findall(r"^#+ (.*)", PAGES[Path(target).stem or page], re.MULTILINE)
+        assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
 
 
 def test_every_command_and_option_is_described(capsys):
