@@ -1,8 +1,9 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
-# Compiling every module ahead takes minutes, and most are never imported.
+# Compiling every module ahead takes minutes, and most are never imported. So Python must keep what it compiles.
 PIP := $(BIN)/pip install --no-compile -c constraints.txt
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: setup build demo test test-long lint bench gpu-check
 
@@ -14,9 +15,10 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	$(PIP) -e .
 	touch $@
 
-$(VENV)/.installed: $(VENV)/.base
+$(VENV)/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv $(VENV)
 	$(PIP) --quiet -e '.[dev]'
-	touch $@
+	touch $@ $(VENV)/.base
 
 build: setup
 	$(BIN)/optdsl build specs/*.opt

@@ -26,7 +26,8 @@ contestants of a row take turns in one process. **Speed** is the fastest peer's 
 `torch._foreach_add_(params, grads, alpha=-lr)` in float32, which moves 12 bytes for each element. **Bandwidth** is the
 bytes that the schedule's sweeps move in a second, as a share of the floor's; it passes 100% where a tensor stays in the
 cache between sweeps. **Extra** is the peak of torch's allocator during a step, beyond the state, as a share of the
-parameters."""
+parameters. **Target** is for the speed if it ends in ×, and else for the bandwidth; it is judged before rounding. The
+page on commands lists the [workloads](cli.md#bench)."""
 
 
 @dataclass(frozen=True)

@@ -171,7 +171,7 @@ def assign(
 
 
 def has_address(tensor: Tensor) -> bool:
-    return routing.is_plain(tensor) and tensor.layout == torch.strided and tensor.numel() > 0 and not tensor.is_meta
+    return routing.is_plain(tensor) and tensor.numel() > 0 and not tensor.is_meta and layout.has_storage(tensor)
 
 
 def sharing_memory(params: dict[int, Tensor]) -> set[int]:

@@ -137,7 +137,7 @@ class Bucket:
         signature = [list(map(type, batch.tensors)), facts, found[len(params) : 2 * len(params)].tobytes()]
         signature.append(list(map(Tensor.is_neg, grads)))
         if self.treatment.precision.is_complex:
-            signature.append(list(map(Tensor.is_conj, (*params, *grads))))
+            signature.append(list(map(Tensor.is_conj, batch.tensors)))
         return signature
 
     def _can_survey(self, batch: Batch) -> bool:

@@ -26,9 +26,18 @@ def repeats_elements(tensor: Tensor) -> bool:
     return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
 
 
+def has_storage(tensor: Tensor) -> bool:
+    """False for a sparse tensor, and for the wrappers that `torch.func` passes off as plain tensors."""
+    try:
+        tensor.data_ptr()
+    except RuntimeError:
+        return False
+    return True
+
+
 def lacks_memory(tensor: Tensor) -> bool:
     """Whether its storage has been shrunk under it, as FSDP does to free a parameter."""
-    if tensor.layout != torch.strided or not tensor.numel():
+    if not (tensor.numel() and has_storage(tensor)):
         return False
     return tensor.untyped_storage().nbytes() < int(tensor.storage_offset()) * tensor.element_size() + _extent(tensor)
 

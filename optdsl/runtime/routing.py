@@ -154,6 +154,8 @@ def without_c(error: library.BuildError) -> Route:
 
 
 def _obstacle(param: Tensor, grad: Tensor, variant: Variant, precision: Precision, settings: Settings) -> str | None:
+    if not all(map(layout.has_storage, (param, grad))):
+        return "it or its gradient is wrapped by torch.func"
     if any(tensor.is_conj() or tensor.is_neg() for tensor in (param, grad)):
         return "it or its gradient is a lazily conjugated or negated view"
     if param.is_contiguous() and grad.is_contiguous():

@@ -5,7 +5,7 @@ from itertools import combinations
 import pytest
 import torch
 
-from optdsl.optim import Adam
+from optdsl.optim import SGD, Adam
 from optdsl.runtime import survey
 from optdsl.runtime.launch import work
 from tests.support.oracle import assert_identical, make_params, params_of, set_grads, snapshot, train
@@ -81,3 +81,40 @@ def test_state_that_shrinks_in_place_is_refused(surveyor):
     with pytest.raises(ValueError, match="'exp_avg' of parameter 1 has shape"):
         optimizer.step()
     assert_identical(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("freed", ["gradient", "exp_avg"])
+def test_a_view_of_a_freed_buffer_is_refused(surveyor, freed):
+    param, buffers = torch.ones(4), {"gradient": torch.ones(8), "exp_avg": torch.ones(8)}
+    param.grad = buffers["gradient"][4:]
+    optimizer = Adam([param], backend="c")
+    optimizer.preinitialize()
+    optimizer.state[param]["exp_avg"] = buffers["exp_avg"][4:]
+    optimizer.step()
+    buffers[freed].untyped_storage().resize_(0)
+    with pytest.raises(RuntimeError, match=f"the {freed} of a parameter of shape .* has no memory"):
+        optimizer.step()
+    assert optimizer.state[param]["step"] == 1
+
+
+def test_state_that_is_conjugated_lazily_is_seen(surveyor):
+    def run(conjugate):
+        optimizer = train(Adam(make_params([(3,)], torch.complex128), backend="c"), 1)
+        (state,) = optimizer.state.values()
+        state["exp_avg"] = conjugate(state["exp_avg"])
+        return snapshot(train(optimizer, 1, start=1))
+
+    assert_identical(run(torch.conj), run(torch.conj_physical))
+
+
+@pytest.mark.parametrize("differentiable", [False, True])
+def test_a_step_inside_torch_func_follows_torch(differentiable):
+    def after_a_step(start, cls):
+        param = start * 1 if differentiable else start.detach().clone()
+        param.grad = start * 2 if differentiable else start.detach() * 2
+        cls([param], lr=0.1, weight_decay=0.5, differentiable=differentiable).step()
+        return (param * start).sum()
+
+    start = torch.tensor([1.0, -2.0], dtype=torch.float64)
+    ours, theirs = (torch.func.grad(after_a_step)(start, cls) for cls in (SGD, torch.optim.SGD))
+    torch.testing.assert_close(ours, theirs)

@@ -22,6 +22,8 @@ from optdsl.runtime.survey import Survey, surveyor
 # For each fold of a round that is in use, by name: where the totals over each of the bucket's shards lie.
 Partials = dict[str, dict[int, Tensor]]
 
+_BEYOND_ANY_OFFSET = 1 << 42
+
 
 @dataclass(frozen=True, eq=False)
 class Work:
@@ -102,19 +104,21 @@ class Batch:
 
     def addresses(self, work: Work) -> npt.NDArray[np.int64]:
         """For kernels. A row for each parameter: its `step`, and then its slots, with 0 for one not in use."""
-        found = self.survey.addresses.reshape(-1, len(self.steps))
+        found = self.survey.addresses
         in_use = [0, *(column for column, slot in enumerate(self.slots, 1) if slot)]
-        if not found.all():
-            names = ("step", "data", "gradient", *(state.name for state in work.variant.states))
-            for slot, member in np.argwhere(found == 0):
-                # An empty shard has no memory, and needs none.
-                if work.sizes[member]:
-                    raise RuntimeError(
-                        f"the {names[in_use[slot]]} of a parameter of shape {work.shapes[member]} "
-                        "has no memory: its storage has been freed"
-                    )
+        # A freed storage is at address 0, so a view of it is at its own offset.
+        for index in np.flatnonzero(found < _BEYOND_ANY_OFFSET).tolist():
+            tensor = self.tensors[index]
+            # An empty shard has no memory, and needs none.
+            if found[index] <= tensor.storage_offset() * tensor.element_size() and tensor.numel():
+                slot, member = divmod(index, len(self.steps))
+                names = ("step", "data", "gradient", *(state.name for state in work.variant.states))
+                raise RuntimeError(
+                    f"the {names[in_use[slot]]} of a parameter of shape {work.shapes[member]} "
+                    "has no memory: its storage has been freed"
+                )
         addresses = np.zeros((1 + len(self.slots), len(self.steps)), np.int64)
-        addresses[in_use] = found
+        addresses[in_use] = found.reshape(len(in_use), -1)
         return addresses.T
 
 
