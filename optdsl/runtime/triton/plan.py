@@ -18,7 +18,7 @@ from optdsl.runtime.triton.launch import Launch, options_for
 from optdsl.runtime.triton.layout import ALIGNMENT, Form
 from optdsl.runtime.triton.pipeline import Kernel, Level, Pipeline, holds
 from optdsl.runtime.triton.table import Ints, Table
-from optdsl.runtime.triton.tiling import LOOP_SHAPES, Shape, Tiling
+from optdsl.runtime.triton.tiling import FLAT_WITHOUT_VECTORS, LOOP_SHAPES, Shape, Tiling
 from optdsl.runtime.triton.upload import upload
 
 _DTYPES = {
@@ -133,9 +133,10 @@ class Plan:
                 # One long row is ragged in its last strip only.
                 whole_vectors |= numbers < counts[owners] - 1
             wide = aligned[owners] & whole_vectors
-            for chosen, width in ((wide, vector), (~wide, 1)):
+            narrow = shape if self._work.variant.has_axes else FLAT_WITHOUT_VECTORS
+            for chosen, tile, width in ((wide, shape, vector), (~wide, narrow, 1)):
                 if chosen.any():
-                    yield self._grid(shape, self.table.starts[owners[chosen]], numbers[chosen], width)
+                    yield self._grid(tile, self.table.starts[owners[chosen]], numbers[chosen], width)
 
     def _grid(self, shape: Shape, starts: Ints, numbers: Ints, vector: int = 1) -> _Grid:
         precision = self._work.precision

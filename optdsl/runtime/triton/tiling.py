@@ -3,9 +3,11 @@
 import math
 from typing import NamedTuple
 
+from optdsl.runtime.triton.layout import TILE
+
 Sizes = tuple[int, int, int]  # Matrices, rows and columns.
 
-_TILE = 2048
+_TILE: int = TILE.value
 # Each shape in use costs a launch for each sweep, so there are few. The earlier ones read longer runs.
 _FLAT = (1, 1, _TILE)
 _MATRIX_TILES = ((1, 8, 256), (1, 64, 32), (1, 256, 8), (1, 512, 4), _FLAT)
@@ -33,6 +35,9 @@ LOOP_SHAPES = {
     "row": Shape((1, 256, 1), 128, True, False),
     "column": Shape((1, 1, 256), 128, False, True),
 }
+
+# Without vectors each element takes registers for its own addresses, and a thread of a smaller program may have more.
+FLAT_WITHOUT_VECTORS = Shape((1, 1, _TILE // 2), 256, False, True)
 
 
 class Tiling(NamedTuple):
