@@ -26,13 +26,14 @@ _optimizers: weakref.WeakValueDictionary[int, GeneratedOptimizer] = weakref.Weak
 _handles = itertools.count()
 
 _library = torch.library.Library("optdsl", "DEF")
-_library.define(
-    "step(Tensor(a!)[] params, Tensor[] grads, int[] positions, Tensor[] tensors, float[] numbers, str kinds, "
-    "SymInt handle) -> ()",
-    # It keeps state that the graph can't see, so the graph's own capture must leave it out.
-    tags=(torch.Tag.cudagraph_unsafe,),
-)
+_ARGUMENTS = "Tensor[] grads, int[] positions, Tensor[] tensors, float[] numbers, str kinds, SymInt handle"
+# They keep state that the graph can't see, so the graph's own capture must leave them out.
+_TAGS = (torch.Tag.cudagraph_unsafe,)
+_library.define(f"step(Tensor(a!)[] params, {_ARGUMENTS}) -> ()", tags=_TAGS)
 torch.library.register_fake("optdsl::step", lambda *arguments: None, lib=_library)
+# Inductor can't lower an operator that takes complex tensors and writes in place. This one returns updated copies.
+_library.define(f"stepped(Tensor[] params, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
+torch.library.register_fake("optdsl::stepped", lambda params, *rest: list(map(torch.empty_like, params)), lib=_library)
 
 
 def register(optimizer: GeneratedOptimizer) -> int:
@@ -65,9 +66,13 @@ def trace_step(groups: Sequence[dict[str, Any]], option_names: Sequence[str], ha
     kinds = [_kind(value) for value in values]
     tensors = [value for value, kind in zip(values, kinds, strict=True) if kind == "tensor"]
     numbers = [float(value) for value, kind in zip(values, kinds, strict=True) if kind == "number"]
-    if params:
-        with torch.no_grad():
-            torch.ops.optdsl.step(params, grads, positions, tensors, numbers, "\n".join(kinds), handle)
+    arguments = params, grads, positions, tensors, numbers, "\n".join(kinds), handle
+    with torch.no_grad():
+        if any(param.dtype.is_complex for param in params):
+            for param, updated in zip(params, torch.ops.optdsl.stepped(*arguments), strict=True):
+                param.copy_(updated)
+        elif params:
+            torch.ops.optdsl.step(*arguments)
 
 
 def _kind(value: Any) -> str:
@@ -81,7 +86,6 @@ def _members(option: Any) -> Sequence[Any]:
     return option if isinstance(option, (tuple, list)) else (option,)
 
 
-@torch.library.impl(_library, "step", "CompositeExplicitAutograd")
 def _run(
     params: list[Tensor],
     grads: list[Tensor],
@@ -109,6 +113,16 @@ def _run(
     flat = map(dict(zip(positions, grads, strict=True)).get, itertools.count())
     with _standing_in([own[position] for position in positions], params):
         optimizer._update(groups, [list(itertools.islice(flat, len(group["params"]))) for group in groups])
+
+
+def _run_on_copies(params: list[Tensor], *rest: Any) -> list[Tensor]:
+    copies = [torch.empty_like(param).copy_(param) for param in params]
+    _run(copies, *rest)
+    return copies
+
+
+_library.impl("step", _run, "CompositeExplicitAutograd")
+_library.impl("stepped", _run_on_copies, "CompositeExplicitAutograd")
 
 
 @contextlib.contextmanager

@@ -157,3 +157,13 @@ def test_a_compiled_step_keeps_its_place_in_the_graph(backend):
         return compiler(around_a_step)(), snapshot(optimizer)
 
     assert_identical(run(lambda each: torch.compile(each, fullgraph=True, backend=backend)), run(lambda each: each))
+
+
+@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
+def test_complex_parameters_under_inductor():
+    compiled, eager = (Adam([*make_params([(3, 4), ()], torch.complex64), *make_params([(5,)])]) for _ in range(2))
+    step = torch.compile(compiled.step, fullgraph=True)
+    for count in range(3):
+        set_grads(params_of(compiled), count)
+        step()
+        assert_identical(snapshot(compiled), snapshot(train(eager, 1, start=count)))
