@@ -17,16 +17,16 @@ from typing import TYPE_CHECKING, Any
 import torch
 from torch import Tensor
 
-from optdsl.runtime.sharding import dtensors
-
 if TYPE_CHECKING:
     from optdsl.runtime.optimizer import GeneratedOptimizer
+    from optdsl.runtime.rule import Rule
 
 _optimizers: weakref.WeakValueDictionary[int, GeneratedOptimizer] = weakref.WeakValueDictionary()
 _handles = itertools.count()
 
 _library = torch.library.Library("optdsl", "DEF")
-_ARGUMENTS = "Tensor[] grads, int[] positions, Tensor[] tensors, float[] numbers, str kinds, SymInt handle"
+# Inductor's time grows as the parameters times the arguments, so `skipped` lists the few without a gradient.
+_ARGUMENTS = "Tensor[] grads, int[] skipped, Tensor[] tensors, float[] numbers, str kinds, SymInt handle"
 # They keep state that the graph can't see, so the graph's own capture must leave them out.
 _TAGS = (torch.Tag.cudagraph_unsafe,)
 _library.define(f"step(Tensor(a!)[] params, {_ARGUMENTS}) -> ()", tags=_TAGS)
@@ -42,37 +42,43 @@ def register(optimizer: GeneratedOptimizer) -> int:
     return handle
 
 
-def can_trace(group: dict[str, Any]) -> bool:
-    """The operator has no derivative, and takes neither shards nor sparse gradients."""
-    if group.get("differentiable") or dtensors.is_among(group["params"]):
+def trace_step(groups: Sequence[dict[str, Any]], rule: Rule, handle: int) -> bool:
+    """Puts the step in the graph, and tells whether it could.
+
+    The operator has no derivative, and takes neither shards nor sparse gradients. Dynamo traces this function, so it
+    goes over the parameters once, and calls nothing for each.
+    """
+    if any(group.get("differentiable") for group in groups):
         return False
-    return not any(param.grad is not None and param.grad.is_sparse for param in group["params"])
-
-
-def trace_step(groups: Sequence[dict[str, Any]], option_names: Sequence[str], handle: int) -> None:
-    """Dynamo traces this, so it does as little as it can for each parameter."""
-    params, grads, positions = [], [], []
-    position = 0
-    for group in groups:
-        for param in group["params"]:
-            grad = param.grad
-            if grad is not None:
-                params.append(param)
-                grads.append(grad)
-                positions.append(position)
-            position += 1
+    params, grads, skipped = [], [], []
+    has_complex = False
+    for position, param in enumerate([param for group in groups for param in group["params"]]):
+        grad = param.grad
+        if grad is None:
+            skipped.append(position)
+        elif grad.is_sparse or hasattr(type(param), "to_local"):
+            return False
+        else:
+            params.append(param)
+            grads.append(grad)
+            has_complex |= param.dtype.is_complex
     # The traced code may have changed an option, and such a change reaches the group only after the graph has run.
-    values = [value for group in groups for name in (*option_names, "maximize") for value in _members(group[name])]
+    values = [value for group in groups for name in _option_names(rule) for value in _members(group[name])]
     kinds = [_kind(value) for value in values]
     tensors = [value for value, kind in zip(values, kinds, strict=True) if kind == "tensor"]
     numbers = [float(value) for value, kind in zip(values, kinds, strict=True) if kind == "number"]
-    arguments = params, grads, positions, tensors, numbers, "\n".join(kinds), handle
+    arguments = params, grads, skipped, tensors, numbers, "\n".join(kinds), handle
     with torch.no_grad():
-        if any(param.dtype.is_complex for param in params):
+        if has_complex:
             for param, updated in zip(params, torch.ops.optdsl.stepped(*arguments), strict=True):
                 param.copy_(updated)
         elif params:
             torch.ops.optdsl.step(*arguments)
+    return True
+
+
+def _option_names(rule: Rule) -> list[str]:
+    return [*(option.name for option in rule.options), "maximize"]
 
 
 def _kind(value: Any) -> str:
@@ -89,7 +95,7 @@ def _members(option: Any) -> Sequence[Any]:
 def _run(
     params: list[Tensor],
     grads: list[Tensor],
-    positions: list[int],
+    skipped: list[int],
     tensors: list[Tensor],
     numbers: list[float],
     kinds: str,
@@ -105,11 +111,12 @@ def _run(
 
     groups = [dict(group) for group in optimizer.param_groups]
     for group in groups:
-        for name in (*(option.name for option in optimizer.rule.options), "maximize"):
+        for name in _option_names(optimizer.rule):
             live = group[name]
             group[name] = tuple(map(as_traced, live)) if isinstance(live, tuple | list) else as_traced(live)
 
     own = [param for group in groups for param in group["params"]]
+    positions = sorted(set(range(len(own))).difference(skipped))
     flat = map(dict(zip(positions, grads, strict=True)).get, itertools.count())
     with _standing_in([own[position] for position in positions], params):
         optimizer._update(groups, [list(itertools.islice(flat, len(group["params"]))) for group in groups])

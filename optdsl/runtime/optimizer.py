@@ -110,10 +110,8 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         groups = self.param_groups
         if not torch.compiler.is_compiling():
             _untraced(GeneratedOptimizer._update)(self, groups)
-        elif self._state_was_traced or not all(map(compiled.can_trace, groups)):
+        elif self._state_was_traced or not compiled.trace_step(groups, self.rule, self._handle):
             torch.compiler.disable(self._update)(groups)
-        else:
-            compiled.trace_step(groups, [option.name for option in self.rule.options], self._handle)
         return loss
 
     def _update(self, groups: Sequence[Group], grads: Grads | None = None) -> None:

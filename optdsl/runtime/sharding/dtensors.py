@@ -23,11 +23,6 @@ def is_dtensor(tensor: object) -> bool:
     return type(tensor) is not Tensor and _MODULE in sys.modules and isinstance(tensor, api().DTensor)
 
 
-def is_among(tensors: Iterable[Tensor]) -> bool:
-    """Dynamo traces this, so it looks at each class once."""
-    return any(hasattr(kind, "to_local") for kind in set(map(type, tensors)))
-
-
 def locals_of(tensors: Iterable[Any]) -> list[Tensor]:
     """The tensors that hold this rank's shards."""
     with torch.no_grad():
