@@ -11,10 +11,10 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-# Triton reads this when it is imported.
-if not torch.cuda.is_available():
-    os.environ.setdefault("TRITON_INTERPRET", "1")
 pytest.register_assert_rewrite("tests.support")
+
+# With --gpu these run on the GPU, beside the tests that are marked for it.
+PORTABLE = ("tests/contract/", "tests/peers/test_torch.py", "tests/search/")
 
 _SEARCH = {"deadline": None, "database": None, "suppress_health_check": list(HealthCheck)}
 settings.register_profile("quick", derandomize=True, max_examples=25, **_SEARCH)
@@ -25,13 +25,29 @@ settings.load_profile(os.environ.get("OPTDSL_SEARCH", "quick"))
 def pytest_addoption(parser):
     parser.addoption("--update-goldens", action="store_true", help="rewrite the golden files")
     parser.addoption("--slow", action="store_true", help="also run the tests marked slow")
+    parser.addoption("--gpu", action="store_true", help="run the tests that can use a GPU, on it")
+
+
+def pytest_configure(config):
+    on_gpu = config.getoption("--gpu")
+    if on_gpu and not torch.cuda.is_available():
+        raise pytest.UsageError("--gpu needs a GPU, and a build of torch that can use it")
+    os.environ["OPTDSL_TEST_DEVICE"] = "cuda" if on_gpu else "cpu"
+    if not on_gpu:
+        # Triton reads the first when it is imported, and then can't reach a GPU.
+        os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
+
+
+def pytest_collection_modifyitems(config, items):
+    if config.getoption("--gpu"):
+        items[:] = [item for item in items if item.get_closest_marker("gpu") or item.nodeid.startswith(PORTABLE)]
 
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("slow") and not item.config.getoption("--slow"):
         pytest.skip("run with --slow")
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("needs a GPU")
+    if item.get_closest_marker("gpu") and not item.config.getoption("--gpu"):
+        pytest.skip("run with --gpu")
 
 
 @pytest.fixture

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
 from operator import attrgetter, itemgetter
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from optdsl.runtime import survey
 from optdsl.runtime.assignment import Treatment, has_address, sharing_memory
 from optdsl.runtime.launch.c import CLauncher
 from optdsl.runtime.launch.foreach import ForeachLauncher
@@ -54,6 +56,10 @@ class Bucket:
         self._signature: list[Any] | None = None
         self._surveyed = False
 
+    @cached_property
+    def _surveyor(self) -> survey.Surveyor:
+        return survey.surveyor()
+
     def _launcher_for(self, work: Work, params: list[Tensor]) -> Launcher:
         treatment = self.treatment
         if not work.variant.cuts or treatment.is_empty:
@@ -81,7 +87,7 @@ class Bucket:
         try:
             steps, states = self._gather(params, store)
             slots, placing = self._unwrap([params, self._pick(grads), *states])
-            batch = Batch(values, steps, slots, skip, bool(only_rows and only_rows(options)))
+            batch = Batch(values, steps, slots, self._surveyor, skip, bool(only_rows and only_rows(options)))
             signature = self._signature_of(batch) + placing
         except (KeyError, TypeError, AttributeError, RuntimeError):
             # State has gone, or a tensor has become something without strides.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from optdsl.runtime import routing
 from optdsl.runtime.assignment import Treatment, assign, label_of
 from optdsl.runtime.buckets import Bucket, Update
-from optdsl.runtime.c.library import BuildError
+from optdsl.runtime.errors import BuildError
 from optdsl.runtime.options import is_capturing
 from optdsl.runtime.rule import Rule, Variant
 from optdsl.runtime.settings import DEFAULTS
@@ -89,26 +89,39 @@ class Planner:
                 [grad is None for grad in grads[number]],
             )
             known, buckets = self._plans.get(place, (None, []))
-            source = store
-            updates = [each.bind(group, grads[number], source, grad_scale, skip) for each in buckets if key == known]
+            updates = [each.bind(group, grads[number], store, grad_scale, skip) for each in buckets if key == known]
             if key != known or None in updates:
-                treatments = assign(self._rule, group, grads[number], position, grad_scale)
-                buckets = [_bucket(*each, group, position, grad_scale) for each in treatments.items()]
-                source = step.stage(group, position, {bucket.treatment: bucket.indices for bucket in buckets})
-                updates = [each.bind(group, grads[number], source, grad_scale, skip) for each in buckets]
+                buckets, updates = self._plan(step, group, grads[number], position, grad_scale, skip)
                 self._plans[place] = key, buckets
             if is_capturing() and not all(bucket.treatment.capturable for bucket in buckets):
                 raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
             step.updates += filter(None, updates)
         return step
 
-
-def _bucket(treatment: Treatment, indices: list[int], group: Group, position: int, grad_scale: Tensor | None) -> Bucket:
-    kind = ShardedBucket if treatment.is_dtensor else Bucket
-    try:
-        return kind(treatment, indices, group["params"], position)
-    except BuildError as error:
-        if treatment.settings.backend != "auto":
-            raise
-        fallback = replace(treatment, route=routing.without_c(error)).under(group, grad_scale)
-        return kind(fallback, indices, group["params"], position)
+    def _plan(
+        self,
+        step: Step,
+        group: Group,
+        grads: Sequence[Tensor | None],
+        position: int,
+        grad_scale: Tensor | None,
+        skip: Tensor | None,
+    ) -> tuple[list[Bucket], list[Update | None]]:
+        """Plans one group afresh, and stages its state in `step`."""
+        buckets = [
+            (ShardedBucket if treatment.is_dtensor else Bucket)(treatment, indices, group["params"], position)
+            for treatment, indices in assign(self._rule, group, grads, position, grad_scale).items()
+        ]
+        earlier = len(step.staged)
+        staging = step.stage(group, position, {bucket.treatment: bucket.indices for bucket in buckets})
+        updates = []
+        for bucket in buckets:
+            try:
+                updates.append(bucket.bind(group, grads, staging, grad_scale, skip))
+            except BuildError as error:
+                if bucket.treatment.settings.backend != "auto":
+                    raise
+                routing.give_up(bucket.treatment.route.backend, error)
+                del step.staged[earlier:]
+                return self._plan(step, group, grads, position, grad_scale, skip)
+        return buckets, updates

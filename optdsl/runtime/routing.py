@@ -13,16 +13,17 @@ from torch import Tensor
 
 from optdsl.runtime import layout
 from optdsl.runtime.c import library
+from optdsl.runtime.errors import BuildError
 from optdsl.runtime.precision import Precision
 from optdsl.runtime.rule import Variant
 from optdsl.runtime.settings import Settings
 
-# "auto" takes Triton on a GPU once `make gpu-check` has passed on real hardware.
-TRITON_IS_PROVEN = False
+# The oldest generation of NVIDIA's GPUs that Triton supports.
+_OLDEST_CAPABILITY = (8, 0)
 
 _plain_types: set[type] = {Tensor, torch.nn.Parameter}
-# The values of CC with which the C kernels could not be built.
-_c_failures: set[str | None] = set()
+# The back ends whose kernels could not be built, each with the value that CC had.
+_failures: set[tuple[str, str | None]] = set()
 
 TensorType = TypeVar("TensorType", bound=type[Tensor])
 
@@ -58,9 +59,6 @@ class Route:
         return self.backend in ("c", "triton")
 
 
-_WITHOUT_C = Route("foreach", "the C kernels can't be built")
-
-
 def choose(
     param: Tensor,
     grad: Tensor,
@@ -84,8 +82,11 @@ def choose(
     if shared:
         return Route("single", "its memory overlaps another parameter's")
     route = _for_device(param.device, label, settings.backend)
+    if route.is_kernel and not all(map(layout.has_storage, (param, grad))):
+        return Route("single", "it or its gradient is wrapped by torch.func")
     if route.is_kernel and (obstacle := _obstacle(param, grad, variant, precision, settings)):
-        return Route("single", obstacle)
+        # On a GPU, a launch for each operation on each tensor would take most of the time.
+        return Route("single" if param.is_cpu else "foreach", obstacle)
     return route
 
 
@@ -123,7 +124,7 @@ def _for_device(device: torch.device, label: str, backend: str) -> Route:
         return Route("c", "it was asked for")
     interpreted = device.type == "cpu" and os.environ.get("TRITON_INTERPRET") == "1"
     if backend != "c" and (device.type == "cuda" or interpreted):
-        if importlib.util.find_spec("triton") is None:
+        if not _has_triton():
             raise RuntimeError("the Triton back end needs the triton package: install it, or use foreach=True")
         return Route("triton", "it was asked for")
     takes = {"c": "CPU tensors", "triton": "GPU tensors, or CPU tensors under TRITON_INTERPRET=1"}
@@ -132,30 +133,42 @@ def _for_device(device: torch.device, label: str, backend: str) -> Route:
 
 
 def _fastest(device: torch.device) -> Route:
-    if device.type == "cuda" and TRITON_IS_PROVEN and importlib.util.find_spec("triton"):
-        return Route("triton", "it is the fastest on a GPU")
-    if device.type != "cpu":
+    if device.type == "cpu":
+        try:
+            library.toolchain()
+        except BuildError as error:
+            give_up("c", error)
+        return _unless_failed(Route("c", "it is the fastest on a CPU"), "C")
+    if device.type != "cuda":
         return Route("foreach", f"it is the default on {device.type}")
-    if os.environ.get("CC") in _c_failures:
-        return _WITHOUT_C
-    try:
-        library.toolchain()
-    except library.BuildError as error:
-        return without_c(error)
-    return Route("c", "it is the fastest on a CPU")
+    if torch.version.hip:
+        return Route("foreach", "the Triton kernels have not been run on AMD's GPUs")
+    if torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:
+        return Route("foreach", "this GPU is too old for Triton")
+    if not _has_triton():
+        return Route("foreach", "the triton package is not installed")
+    if os.environ.get("TRITON_INTERPRET") == "1":
+        return Route("foreach", "Triton's interpreter can't reach a GPU")
+    return _unless_failed(Route("triton", "it is the fastest on a GPU"), "Triton")
 
 
-def without_c(error: library.BuildError) -> Route:
-    """Has "auto" give up on the C kernels, and warns the first time."""
-    if os.environ.get("CC") not in _c_failures:
-        _c_failures.add(os.environ.get("CC"))
+def _has_triton() -> bool:
+    return importlib.util.find_spec("triton") is not None
+
+
+def _unless_failed(route: Route, language: str) -> Route:
+    has_failed = (route.backend, os.environ.get("CC")) in _failures
+    return Route("foreach", f"the {language} kernels can't be built") if has_failed else route
+
+
+def give_up(backend: str, error: BuildError) -> None:
+    """Has "auto" pass over a back end from now on, and warns the first time."""
+    if (failure := (backend, os.environ.get("CC"))) not in _failures:
+        _failures.add(failure)
         warnings.warn(f"optdsl is using torch operations, which are slower: {error}", stacklevel=2)
-    return _WITHOUT_C
 
 
 def _obstacle(param: Tensor, grad: Tensor, variant: Variant, precision: Precision, settings: Settings) -> str | None:
-    if not all(map(layout.has_storage, (param, grad))):
-        return "it or its gradient is wrapped by torch.func"
     if any(tensor.is_conj() or tensor.is_neg() for tensor in (param, grad)):
         return "it or its gradient is a lazily conjugated or negated view"
     if param.is_contiguous() and grad.is_contiguous():

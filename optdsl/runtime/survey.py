@@ -19,6 +19,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.c import library
+from optdsl.runtime.errors import BuildError
 
 _FACTS = attrgetter("shape", "dtype", "device")
 _USUAL_WORDS = 10  # What the facts of a tensor with four axes take.
@@ -36,7 +37,7 @@ def surveyor() -> Surveyor:
     """The fastest at hand. Each raises RuntimeError or TypeError for anything that is not a strided tensor."""
     try:
         return _compiled(library.toolchain()) or in_python
-    except library.BuildError:
+    except BuildError:
         return in_python
 
 
@@ -66,7 +67,7 @@ def _compiled(tools: library.Toolchain) -> Surveyor | None:
     table = _Exchange.from_address(unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api"))
     if table.major != 1 or not table.describe:
         return None
-    built = tools.build((Path(library.__file__).parent / "survey.c").read_text(encoding="utf-8"), {})
+    built = tools.start((Path(library.__file__).parent / "survey.c").read_text(encoding="utf-8"), {}).wait()
     address, number = ctypes.c_void_p, ctypes.c_int64
     # A function of this type keeps the GIL, and raises the exception that it leaves set.
     prototype = ctypes.PYFUNCTYPE(number, address, ctypes.py_object, number, address, address, number)

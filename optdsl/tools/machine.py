@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 
 from optdsl.runtime.c import library
+from optdsl.runtime.errors import BuildError
 from optdsl.tools import console
 from optdsl.tools.console import CommandError, UsageError
 from optdsl.tools.inputs import BACKENDS
@@ -47,7 +48,7 @@ def _obstacle(backend: str, device: torch.device, interpreted: bool) -> str | No
             return "it needs --device cpu"
         try:
             library.toolchain()
-        except library.BuildError as error:
+        except BuildError as error:
             return str(error)
     if backend == "triton":
         if importlib.util.find_spec("triton") is None:

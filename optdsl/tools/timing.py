@@ -23,14 +23,18 @@ def floor_step(params: Sequence[Tensor]) -> Step:
     return lambda: torch._foreach_add_(values, grads, alpha=-1e-6)
 
 
-def time_steps(steps: Mapping[str, Step], device: torch.device | str, seconds: float) -> dict[str, float]:
+def time_steps(
+    steps: Mapping[str, Step], device: torch.device | str, seconds: float, before: Step = lambda: None
+) -> dict[str, float]:
     """The median seconds of each step, after two to warm up, over about `seconds` in all.
 
-    The steps take turns, so that a change in the machine's speed touches them all alike.
+    The steps take turns, so that a change in the machine's speed touches them all alike. `before` runs ahead of
+    each, and is not timed.
     """
     on_gpu = torch.device(device).type == "cuda"
 
     def once(step: Step) -> float:
+        before()
         start = time.perf_counter()
         step()
         if on_gpu:

@@ -12,7 +12,8 @@ import pytest
 import optdsl
 from optdsl.compiler import generate
 from optdsl.frontend import analyse, source_from_text
-from tests.support.catalogue import BACKENDS, ROOT, spec_from_text
+from tests.support.catalogue import ROOT, spec_from_text
+from tests.support.device import BACKENDS
 from tests.support.oracle import Oracle, backends_of, make_params
 
 # How each role declares a name, and computes it. Every name then adds to the update, with its own weight.

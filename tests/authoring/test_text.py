@@ -9,7 +9,8 @@ import pytest
 from benchmarks.build_scaling import built_bytes, stacked_adafactor
 from optdsl.cli import main
 from optdsl.frontend import analyse, read_source
-from tests.support.catalogue import BACKENDS, Spec
+from tests.support.catalogue import Spec
+from tests.support.device import BACKENDS
 from tests.support.oracle import Oracle, make_params
 
 # If any of this were run or compiled, it would leave a file or fail.

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support.catalogue import BACKENDS, QUICK_BACKENDS, SPECS
+from tests.support.catalogue import SPECS
+from tests.support.device import BACKENDS, DEVICE, KERNELS, QUICK_BACKENDS
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, random, set_grads, snapshot, train
 
 pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
@@ -18,7 +19,7 @@ LAYOUTS = {
 
 
 def laid_out(layout, values):
-    base = torch.full((50,), GUARD, dtype=values.dtype)
+    base = values.new_full((50,), GUARD)
     return base, LAYOUTS[layout](base).copy_(values)
 
 
@@ -106,14 +107,14 @@ def test_one_tensor_does_not_affect_another(spec, backend):
     assert_identical(snapshot(together)[0], snapshot(alone)[0])
 
 
-@pytest.mark.parametrize("backend", ["c", "triton"])
+@pytest.mark.parametrize("backend", KERNELS)
 def test_a_step_that_the_scaler_skips_changes_nothing(spec, backend):
     scaled, plain = (
         spec.cls(make_params([(3, 4)]), **spec.busy_options, fused=True, backend=backend) for _ in range(2)
     )
     scaled.preinitialize()
-    param, scaler = params_of(scaled)[0], torch.amp.GradScaler("cpu", init_scale=1024.0)
-    scaler.scale(torch.ones(()))
+    param, scaler = params_of(scaled)[0], torch.amp.GradScaler(DEVICE, init_scale=1024.0)
+    scaler.scale(torch.ones((), device=DEVICE))
     for step in (None, 0, None, 1):
         set_grads([param], step or 0)
         param.grad *= torch.inf if step is None else scaler.get_scale()
@@ -132,7 +133,7 @@ def test_sparse_gradients_are_right_or_refused(spec, sparse_dims):
         oracle = Oracle(spec, spec.cls(make_params([(6, 3)]), **options))
         param = params_of(oracle.optimizer)[0]
         for step in range(3):
-            dense = random((6, 3), step + 1) * (torch.arange(6) % 3 == step)[:, None]
+            dense = random((6, 3), step + 1) * (torch.arange(6, device=DEVICE) % 3 == step)[:, None]
             halves = (dense / 2).to_sparse(sparse_dims)
             # Not coalesced: each row is named twice.
             indices, values = halves.indices().repeat(1, 2), torch.cat([halves.values()] * 2)

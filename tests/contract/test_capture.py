@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.catalogue import BY_STEM, SPECS
+from tests.support.device import DEVICE
 from tests.support.oracle import make_params, params_of, random, snapshot
 from tests.support.replay import HostRead, Recorder
 
@@ -13,7 +14,7 @@ each_form = pytest.mark.parametrize("backend", ["single", "foreach"])
 def check_replay(cls, shapes, options, dtype=torch.float64, steps=7):
     """Records the very first step, so that first values and early branches must be selects too."""
     captured, eager = (
-        cls(make_params(shapes, dtype), **options | {"lr": torch.tensor(0.05), "capturable": capturable})
+        cls(make_params(shapes, dtype), **options | {"lr": torch.tensor(0.05, device=DEVICE), "capturable": capturable})
         for capturable in (True, False)
     )
     captured.preinitialize()
@@ -50,7 +51,7 @@ def test_stochastic_rounding_draws_new_bits_in_each_replay(backend):
 
 @each_form
 def test_a_condition_on_a_tensor_option_becomes_a_select(backend):
-    check_replay(BY_STEM["adamax"].cls, [(5,)], {"backend": backend, "weight_decay": torch.tensor(0.25)})
+    check_replay(BY_STEM["adamax"].cls, [(5,)], {"backend": backend, "weight_decay": torch.tensor(0.25, device=DEVICE)})
 
 
 @each_form

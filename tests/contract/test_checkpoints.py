@@ -6,7 +6,8 @@ import io
 import pytest
 import torch
 
-from tests.support.catalogue import QUICK_BACKENDS, SPECS
+from tests.support.catalogue import SPECS
+from tests.support.device import NATIVE, QUICK_BACKENDS
 from tests.support.oracle import assert_identical, backends_of, make_params, params_of, snapshot, train
 
 pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
@@ -33,7 +34,7 @@ def resume(target, source):
 
 def test_a_run_passes_through_every_back_end(spec):
     optimizer = train(build(spec, backend="single"), 2)
-    for turn, backend in enumerate(["c", "foreach", "triton", "single"]):
+    for turn, backend in enumerate([NATIVE, "foreach", "triton", "single"]):
         optimizer = train(resume(build(spec, backend=backend), optimizer), 1, start=2 + turn)
         assert backends_of(optimizer) == {backend}
     torch.testing.assert_close(snapshot(optimizer), snapshot(train(build(spec), 6)), rtol=1e-9, atol=1e-12)

@@ -3,7 +3,8 @@
 import pytest
 import torch
 
-from tests.support.catalogue import BACKENDS, QUICK_BACKENDS, SPECS
+from tests.support.catalogue import SPECS
+from tests.support.device import BACKENDS, QUICK_BACKENDS
 from tests.support.oracle import SHAPES, Oracle, backends_of, make_params, params_of, set_grads
 
 pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.catalogue import BACKENDS, QUICK_BACKENDS, SPECS
+from tests.support.catalogue import SPECS
+from tests.support.device import BACKENDS, DEVICE, QUICK_BACKENDS
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, set_grads, snapshot, train
 
 pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
@@ -132,7 +133,7 @@ def test_the_users_modes_have_no_effect(spec, backend):
         set_grads(params_of(optimizer), step)
         torch.set_default_dtype(torch.bfloat16)
         try:
-            with torch.device("meta"), torch.autocast("cpu"), torch.inference_mode(step == 0):
+            with torch.device("meta"), torch.autocast(DEVICE), torch.inference_mode(step == 0):
                 optimizer.step()
         finally:
             torch.set_default_dtype(torch.float32)
@@ -150,7 +151,7 @@ def test_a_refused_step_writes_nothing(spec, backend, fault):
     if fault == "option":
         optimizer.param_groups[1]["lr"] = "fast"
     elif fault == "gradient":
-        last.grad.data = torch.zeros(2, dtype=last.dtype)
+        last.grad.data = last.new_zeros(2)
     else:
         optimizer.state[last][max(optimizer.state[last], key=lambda key: optimizer.state[last][key].numel())].resize_(2)
     before = snapshot(optimizer)

@@ -64,6 +64,17 @@ def test_shards_follow_the_whole(stem, backend):
     twins.check()
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("stem", ["every_fold", "adafactor", "adamw", "lamb"])
+@on_ranks
+def test_shards_on_a_gpu(stem):
+    spec = spec_named(stem)
+    twins = Twins(spec.cls, layouts_for(spec, [*LAYOUTS, on("line", (1030, 520), Shard(0))]), **spec.busy_options)
+    follow(twins, 3)
+    assert backends_of(twins.sharded) == {"triton"}
+    twins.check()
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stem", ["every_fold", "hf_adafactor"])
 @on_ranks

@@ -16,6 +16,8 @@ import torch
 import torch.distributed as dist
 from torch.distributed.device_mesh import DeviceMesh
 
+from tests.support.device import DEVICE
+
 RANKS = 4
 TIMEOUT = 150
 LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
@@ -87,7 +89,9 @@ def _serve(rank, pipe, folder):
     timeout = timedelta(seconds=TIMEOUT)
     dist.init_process_group("gloo", init_method=f"file://{folder}/store", rank=rank, world_size=RANKS, timeout=timeout)
     for name, ranks in _LAYOUTS.items():
-        MESHES[name] = DeviceMesh("cpu", ranks, mesh_dim_names=("outer", "inner") if name == "grid" else None)
+        axes = ("outer", "inner") if name == "grid" else ("only",)
+        # All ranks share one GPU, which NCCL would refuse.
+        MESHES[name] = DeviceMesh(DEVICE, ranks, mesh_dim_names=axes, backend_override=(("gloo", None),) * len(axes))
     while True:
         module, name, arguments = pipe.recv()
         try:

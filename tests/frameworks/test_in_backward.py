@@ -8,7 +8,7 @@ import torch
 import optdsl
 from optdsl.optim import Adafactor, AdamW
 from optdsl.tools.timing import peak_bytes
-from tests.support.catalogue import QUICK_BACKENDS
+from tests.support.device import QUICK_BACKENDS
 from tests.support.oracle import assert_identical, params_of, random, snapshot
 
 

@@ -202,7 +202,7 @@ def test_stochastic_bits_are_those_of_the_cpu(spec, backend, device):
         train(spec.cls(params_on(where, [(4099,), (40, 64)], torch.bfloat16), lr=0.5, momentum=0.5, backend=how), 3)
         for where, how in ((device, backend), ("cpu", "single"))
     )
-    torch.testing.assert_close(snapshot(ours), snapshot(reference), rtol=0, atol=0, check_device=False)
+    assert_identical(snapshot(ours), snapshot(reference))
 
 
 @cases(named("adafactor"), ["triton"])

@@ -8,7 +8,8 @@ import torch
 from torch.testing._internal.common_optimizers import optim_db
 
 from optdsl.optim import Muon
-from tests.support.catalogue import BACKENDS, BY_STEM, QUICK_BACKENDS
+from tests.support.catalogue import BY_STEM
+from tests.support.device import BACKENDS, QUICK_BACKENDS
 from tests.support.oracle import Oracle, assert_identical, backends_of, make_params, params_of, snapshot, train
 
 SHAPES = [(12, 20), (20, 12), (12, 20), (8, 8), (1, 9)]

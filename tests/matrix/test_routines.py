@@ -8,7 +8,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from optdsl import interpret
 from optdsl.optim import Muon
 from optdsl.runtime.launch import routines
-from tests.support.catalogue import BACKENDS, BY_STEM, QUICK_BACKENDS, spec_from_text
+from tests.support.catalogue import BY_STEM, spec_from_text
+from tests.support.device import BACKENDS, QUICK_BACKENDS
 from tests.support.oracle import Oracle, backends_of, make_params, set_grads, train
 from tests.support.replay import Recorder
 

@@ -7,7 +7,7 @@ import torch
 
 import optdsl
 from optdsl import optim
-from tests.support.catalogue import BACKENDS
+from tests.support.device import BACKENDS
 
 F16, BF16 = torch.float16, torch.bfloat16
 

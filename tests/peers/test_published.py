@@ -12,7 +12,7 @@ import pytorch_optimizer
 import torch
 
 from optdsl import optim
-from tests.support.catalogue import QUICK_BACKENDS
+from tests.support.device import QUICK_BACKENDS
 from tests.support.oracle import make_params, params_of, random, train
 
 SHAPES = [(), (7,), (5, 19), (3, 4, 5), (2, 3, 3, 3)]

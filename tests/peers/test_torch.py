@@ -10,7 +10,8 @@ import transformers.optimization
 from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_db
 
 import optdsl.optim
-from tests.support.catalogue import BACKENDS, QUICK_BACKENDS, SPECS
+from tests.support.catalogue import SPECS
+from tests.support.device import BACKENDS, QUICK_BACKENDS
 from tests.support.oracle import SHAPES, make_params, params_of, set_grads, snapshot, train
 
 TABLE = {info.optim_cls.__name__: info for info in optim_db if hasattr(optdsl.optim, info.optim_cls.__name__)}

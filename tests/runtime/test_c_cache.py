@@ -20,9 +20,9 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scri
 def forget():
     """As a new process would start."""
     library._search.cache_clear()
-    library._libraries.clear()
+    library._start.cache_clear()
     survey._compiled.cache_clear()
-    routing._c_failures.clear()
+    routing._failures.clear()
 
 
 @pytest.fixture(autouse=True)

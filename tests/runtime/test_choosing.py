@@ -5,6 +5,7 @@ import torch
 
 import optdsl
 from optdsl.optim import SGD, Adafactor, Adam
+from optdsl.runtime import routing
 from optdsl.runtime.launch.c import CLauncher
 from optdsl.runtime.launch.foreach import ForeachLauncher
 from optdsl.runtime.launch.single import SingleLauncher
@@ -108,6 +109,22 @@ def test_other_devices_take_foreach():
     assert backends_of(Adam([param])) == {"foreach"}
     with pytest.raises(RuntimeError, match="parameter 0 is on meta, and backend='c' takes CPU tensors"):
         Adam([param], backend="c").plan()
+
+
+@pytest.mark.parametrize(
+    ("capability", "hip", "interpret", "backend"),
+    [
+        ((8, 0), None, "0", "triton"),
+        ((7, 5), None, "0", "foreach"),
+        ((9, 4), "7.0", "0", "foreach"),
+        ((9, 0), None, "1", "foreach"),
+    ],
+)
+def test_the_default_for_each_kind_of_gpu(monkeypatch, capability, hip, interpret, backend):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
+    monkeypatch.setattr(torch.version, "hip", hip)
+    monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    assert routing._fastest(torch.device("cuda")).backend == backend
 
 
 def test_parameters_that_share_memory_are_stepped_in_turn(ran):

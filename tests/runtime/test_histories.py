@@ -11,7 +11,7 @@ from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import optdsl
 from optdsl.optim import SGD, Adagrad, Adam, Muon
-from tests.support.catalogue import QUICK_BACKENDS
+from tests.support.device import QUICK_BACKENDS
 
 
 def ones(*shape):

@@ -9,7 +9,7 @@ import torch
 import optdsl
 from optdsl.optim import SGD, Adafactor, Adagrad, Adam, AdamW, HFAdafactor
 from optdsl.runtime.launch.single import SingleLauncher
-from tests.support.catalogue import QUICK_BACKENDS
+from tests.support.device import QUICK_BACKENDS
 from tests.support.oracle import assert_identical, make_params, params_of, random, set_grads, snapshot, train
 
 

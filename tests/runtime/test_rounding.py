@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import optdsl
-from tests.support.catalogue import BACKENDS
+from tests.support.device import BACKENDS
 from tests.support.oracle import assert_identical, random
 from tests.support.replay import Recorder
 

@@ -7,7 +7,6 @@ import torch
 
 from optdsl.optim import SGD, Adam
 from optdsl.runtime import survey
-from optdsl.runtime.launch import work
 from tests.support.oracle import assert_identical, make_params, params_of, set_grads, snapshot, train
 
 
@@ -15,7 +14,7 @@ from tests.support.oracle import assert_identical, make_params, params_of, set_g
 def surveyor(request, monkeypatch):
     chosen = survey.surveyor() if request.param == "c" else survey.in_python
     assert (chosen is survey.in_python) == (request.param == "python")
-    monkeypatch.setattr(work, "surveyor", lambda: chosen)
+    monkeypatch.setattr(survey, "surveyor", lambda: chosen)
     return chosen
 
 

@@ -8,7 +8,8 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, rule
 
-from tests.support.catalogue import BACKENDS, SPECS
+from tests.support.catalogue import SPECS
+from tests.support.device import BACKENDS
 from tests.support.oracle import Oracle, params_of, random
 
 ANY_BACKEND = st.sampled_from(BACKENDS)

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from tests.search.random_specs import OPTIONS, specs
 from tests.support.catalogue import spec_from_text
+from tests.support.device import KERNELS, NATIVE
 from tests.support.oracle import Oracle, make_params, set_grads
 
 MATRICES = [(1, 1), (5, 1), (3, 7), (2, 20, 17), (3, 2, 2, 3)]
@@ -19,8 +20,7 @@ FORMS = {
         *({"backend": backend, "capturable": capturable} for backend in ("single", "foreach") for capturable in (0, 1)),
         {"differentiable": True},
     ],
-    "c": [{"backend": "c"}],
-    "triton": [{"backend": "triton"}],
+    **{backend: [{"backend": backend}] for backend in KERNELS},
 }
 # Building a kernel takes most of a second.
 SHARE = {"torch": 1.6, "c": 0.5, "triton": 0.4}
@@ -35,12 +35,12 @@ def test_random_specs(family):
         note(text)
         with warnings.catch_warnings(action="ignore"):
             spec = spec_from_text(text)
-        shapes = (MATRICES if has_axes else [(), (9,), (3, 4)]) + LARGE * (family == "c") + special
+        shapes = (MATRICES if has_axes else [(), (9,), (3, 4)]) + LARGE * (family == NATIVE) + special
         for form in FORMS[family]:
             params = [param.detach() for param in make_params(shapes)]
             oracle = Oracle(spec, spec.cls(params, **options, **form))
             for step in range(3):
-                if step == 1 and flips and family != "c":
+                if step == 1 and flips and family != NATIVE:
                     oracle.optimizer.param_groups[0].update(fast=not options["fast"], decay=0.4, cap=0.5)
                 set_grads(params, step)
                 oracle.resync()

@@ -7,7 +7,8 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from tests.support.catalogue import BACKENDS, SPECS
+from tests.support.catalogue import SPECS
+from tests.support.device import BACKENDS
 from tests.support.oracle import Oracle, random
 
 GUARD = 77.0
@@ -31,7 +32,7 @@ def embed(draw, values, guarded, plain=False):
     for axis in reversed(order):
         strides[axis], reach = reach, reach * (values.shape[axis] + gaps[axis])
     offset = draw(st.integers(1, 17))
-    base = torch.full((offset + reach + 16,), GUARD, dtype=values.dtype)
+    base = values.new_full((offset + reach + 16,), GUARD)
     is_guard = torch.ones_like(base, dtype=torch.bool)
     is_guard.as_strided(values.shape, strides, offset).fill_(False)
     guarded.append((base, is_guard))

@@ -13,9 +13,6 @@ from optdsl.ir import Program
 from optdsl.tools.trials import busiest, changes
 
 ROOT = Path(__file__).resolve().parents[2]
-BACKENDS = ("single", "foreach", "c", "triton")
-# Triton's interpreter is slow, so what is not about kernels leaves it out.
-QUICK_BACKENDS = ("single", "foreach", "c")
 
 
 @dataclass(frozen=True, eq=False)

@@ -4,7 +4,8 @@ import numpy as np
 import torch
 
 from optdsl.tools import oracle
-from optdsl.tools.oracle import TOLERANCE, as_array, make_params, params_of, random, scale_of, set_grads
+from optdsl.tools.oracle import TOLERANCE, as_array, params_of, scale_of, set_grads
+from tests.support.device import DEVICE
 
 __all__ = [
     "SHAPES",
@@ -39,6 +40,14 @@ SHAPES = [
 ]
 
 
+def random(shape, seed, dtype=torch.float64):
+    return oracle.random(shape, seed, dtype).to(DEVICE)
+
+
+def make_params(shapes, dtype=torch.float64, device=DEVICE):
+    return oracle.make_params(shapes, dtype, device)
+
+
 def train(optimizer, steps, start=0):
     for step in range(start, start + steps):
         set_grads(params_of(optimizer), step)
@@ -47,11 +56,11 @@ def train(optimizer, steps, start=0):
 
 
 def snapshot(optimizer):
-    """Copies of every parameter and state."""
+    """Copies of every parameter and state, on the CPU, since back ends keep their scalars in different places."""
     return [
-        {"param": param.detach().clone(), **{k: torch.as_tensor(v).clone() for k, v in state.items()}}
+        {key: torch.as_tensor(value).to("cpu", copy=True) for key, value in tensors.items()}
         for param in params_of(optimizer)
-        for state in [optimizer.state.get(param, {})]
+        for tensors in [{"param": param.detach(), **optimizer.state.get(param, {})}]
     ]
 
 

@@ -58,6 +58,7 @@ def launches_of(case):
         mock.patch.object(routing, "_for_device", return_value=routing.Route("triton", "a test asked for it")),
         mock.patch.object(launcher, "_check_device"),
         mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
+        mock.patch.object(Launch, "load"),
         mock.patch.object(Launch, "run", lambda launch: launches.append(launch)),
     ):
         optimizer.step()

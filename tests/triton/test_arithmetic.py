@@ -71,7 +71,8 @@ def awkward_floats():
     """Ties, their neighbours, the edges of both 16-bit ranges, and NaNs whose payload could carry."""
     words = [0x3F808000, 0x3F818000, 0x3F807FFF, 0x3F808001, 0x7F7FFFFF, 0x00008000, 0x00018000, 0x7FFFFFFF, -1]
     edges = torch.tensor([*SPECIAL, 65519.0, 65520.0, 3e-8, 1 + 2**-11, 1e-40])
-    return torch.cat([torch.tensor(words, dtype=torch.int32).view(torch.float32), edges, random((5000,), 0).float()])
+    ordinary = random((5000,), 0, torch.float32).cpu()
+    return torch.cat([torch.tensor(words, dtype=torch.int32).view(torch.float32), edges, ordinary])
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -79,7 +80,7 @@ def test_rounding_to_nearest(dtype, device):
     values = awkward_floats()
     start = torch.zeros_like(values, dtype=dtype)
     optimizer, _ = stepped(quiet_spec(COPIES), start, values, device, rounding="nearest")
-    assert_identical(snapshot(optimizer)[0]["param"].cpu(), values.to(dtype))
+    assert_identical(snapshot(optimizer)[0]["param"], values.to(dtype))
 
 
 def test_every_bfloat16_is_loaded_exactly(device):
@@ -100,4 +101,4 @@ def test_stochastic_bits_are_those_of_the_reference(rule, shape, device):
         for optimizer in (ours, reference):
             next(iter(optimizer.state.values()))["step"].fill_(step - 1)
             optimizer.step()
-        assert_identical({key: value.cpu() for key, value in snapshot(ours)[0].items()}, snapshot(reference)[0])
+        assert_identical(snapshot(ours), snapshot(reference))

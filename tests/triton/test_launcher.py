@@ -1,12 +1,15 @@
 """What the launcher asks of the device, and what it reads again at every step."""
 
+import operator
 import os
 import subprocess
 import sys
+from unittest import mock
 
 import pytest
 import torch
 
+from optdsl.runtime.triton import launcher
 from optdsl.tools.workloads import WORKLOADS
 from tests.support.catalogue import BY_STEM, ROOT
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, set_grads, snapshot, train
@@ -81,8 +84,37 @@ def test_alignment_is_decided_at_every_step():
 
 
 def test_only_the_last_strip_of_a_ragged_tensor_goes_without_vectors():
-    _, *sweeps = launches_for(ADAMW, [(5 * 2048 + 3,)])
+    _, *sweeps = launches_for(ADAMW, [(5 * 1024 + 3,)])
     assert [(launch.arguments[3].vector, launch.programs) for launch in sweeps] == [(4, 5), (1, 1)]
+
+
+def test_only_what_has_changed_is_uploaded_again():
+    optimizer = train(ADAMW.cls(make_params([(64,)]), backend="triton"), 1)
+    (param,), scratch = params_of(optimizer), torch.empty(1024, dtype=torch.uint8)
+
+    def changes():
+        old = launches[-1].arguments
+        with mock.patch.object(torch, "empty", return_value=scratch):
+            launches[:] = launches_of(optimizer)
+        return [
+            name
+            for name, *pair in zip(("table", "programs", "numbers"), old, launches[-1].arguments, strict=False)
+            if operator.is_not(*pair)
+        ]
+
+    launches = launches_of(optimizer)
+    assert changes() == ["table"]  # The scratch has moved.
+    assert changes() == []
+    optimizer.param_groups[0]["lr"] = 0.5
+    assert changes() == ["numbers"]
+    param.grad = param.grad.clone()
+    assert changes() == ["table"]
+    with mock.patch.object(launcher, "current_stream", return_value=1):
+        assert changes() == ["table", "programs", "numbers"]
+        with mock.patch.object(launcher, "is_capturing", return_value=True):
+            assert changes() == changes() == ["table", "programs", "numbers"]
+        # Nor does an eager step take what a graph has captured.
+        assert changes() == ["table", "programs", "numbers"]
 
 
 def test_tensors_that_have_moved_are_followed():

@@ -1,6 +1,5 @@
 """Which addresses the kernels touch, and how many bytes they move."""
 
-import dataclasses
 import math
 
 import numpy as np
@@ -90,7 +89,7 @@ def test_bytes_moved_are_near_the_least(spec):
 
 def last_program_of(launch):
     table, programs, *rest = launch.arguments
-    return dataclasses.replace(launch, programs=1, arguments=(table, programs[2 * launch.programs - 2 :], *rest))
+    return launch._replace(programs=1, arguments=(table, programs[2 * launch.programs - 2 :], *rest), loaded=None)
 
 
 @pytest.mark.parametrize(

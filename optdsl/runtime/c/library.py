@@ -10,8 +10,8 @@ import shlex
 import shutil
 import subprocess
 import sys
-import threading
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -19,6 +19,7 @@ from pathlib import Path
 import torch
 
 from optdsl.runtime.c import cache as library_cache
+from optdsl.runtime.errors import BuildError
 
 _HEADERS = Path(__file__).parent
 _ADVICE = "Install gcc or clang (`apt install gcc`, or `xcode-select --install` on macOS), or name one in CC."
@@ -47,39 +48,39 @@ _TUNINGS = (
 _PROBE = "#include <math.h>\n#include <stdatomic.h>\ndouble probe(double x) { return sqrt(x); }\n"
 
 
-class BuildError(RuntimeError):
-    """The C kernels can't be built."""
-
-
 @dataclass(frozen=True)
 class Toolchain:
     command: tuple[str, ...]
     identity: str  # Of the compiler and the processor: a home may be shared by different machines.
 
-    def build(self, source: str, defines: Mapping[str, object]) -> ctypes.CDLL:
-        """The library for `source`, from the cache if it is there."""
-        built = _library(self, source, _as_flags(defines))
+    def start(self, source: str, defines: Mapping[str, object]) -> Build:
+        """Builds the library for `source` in the background, unless the cache has it."""
+        return _start(self, source, tuple(f"-D{name}={value}" for name, value in defines.items()))
+
+
+@dataclass(frozen=True)
+class Build:
+    # The library, or why it can't be had. A failure is remembered too, so that no step waits for it again.
+    outcome: Future[ctypes.CDLL | str]
+
+    def wait(self) -> ctypes.CDLL:
+        built = self.outcome.result()
         if isinstance(built, str):
             raise BuildError(f"{built} {_ADVICE}")
         return built
 
-    def build_each(self, source: str, choices: Sequence[Mapping[str, object]]) -> list[ctypes.CDLL]:
-        """A library for each choice of defines. Those that this process lacks are built side by side."""
-        missing = {(self, source, _as_flags(defines)) for defines in choices} - _libraries.keys()
-        builders = [threading.Thread(target=_library, args=each) for each in missing if len(missing) > 1]
-        for builder in builders:
-            builder.start()
-        for builder in builders:
-            builder.join()
-        return [self.build(source, defines) for defines in choices]
+
+@cache
+def _start(tools: Toolchain, source: str, defines: tuple[str, ...]) -> Build:
+    builder = ThreadPoolExecutor(1)
+    outcome = builder.submit(_load, tools, source, defines)
+    builder.shutdown(wait=False)
+    return Build(outcome)
 
 
-# Each library, or why it can't be had. A failure is remembered too, so that no step waits for it again.
-_libraries: dict[tuple[Toolchain, str, tuple[str, ...]], ctypes.CDLL | str] = {}
-
-
-def _as_flags(defines: Mapping[str, object]) -> tuple[str, ...]:
-    return tuple(f"-D{name}={value}" for name, value in defines.items())
+# A child has none of the threads that were building.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_start.cache_clear)
 
 
 def toolchain() -> Toolchain:
@@ -105,17 +106,11 @@ def _search(chosen: str, extra: str, path: str) -> Toolchain | str:
             continue
         for tuning in _TUNINGS:
             found = Toolchain((program, *arguments, *_REQUIRED, *tuning, *shlex.split(extra)), identity)
-            probe = _library(found, _PROBE, ())
+            probe = _load(found, _PROBE, ())
             if not isinstance(probe, str):
                 return found
             problem = probe
     return f"{problem} {_ADVICE}"
-
-
-def _library(tools: Toolchain, source: str, defines: tuple[str, ...]) -> ctypes.CDLL | str:
-    if (tools, source, defines) not in _libraries:
-        _libraries[tools, source, defines] = _load(tools, source, defines)
-    return _libraries[tools, source, defines]
 
 
 def _load(tools: Toolchain, source: str, defines: tuple[str, ...]) -> ctypes.CDLL | str:
@@ -137,8 +132,15 @@ def _compile(command: Sequence[str], source: str, output: Path) -> None:
 
 def _run(command: Sequence[str], folder: Path | None = None) -> str:
     try:
+        # In a session of its own, so that Ctrl-C doesn't end it and pass for a broken compiler.
         result = subprocess.run(
-            command, cwd=folder, stdin=subprocess.DEVNULL, capture_output=True, text=True, errors="replace"
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            start_new_session=True,
         )
     except OSError as error:
         raise BuildError(f"{command[0]} could not be run: {error}.") from error

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -61,21 +62,28 @@ class Call(ctypes.Structure):
 
 
 class CLauncher(Launcher):
+    """It starts its builds when it is made, and waits for them when it is bound, so all of a step's run together."""
+
     def __init__(self, work: Work) -> None:
         super().__init__(work)
-        forms: dict[Form, list[int]] = {}
+        self._members: dict[Form, list[int]] = {}
         for member in range(len(work.shapes)):
-            forms.setdefault(form_of(work, member), []).append(member)
-        libraries = library.toolchain().build_each(work.rule.c_source, [_defines(work, form) for form in forms])
-        self.kernels = list(map(self._kernel, forms, libraries, forms.values()))
+            self._members.setdefault(form_of(work, member), []).append(member)
+        tools = library.toolchain()
+        self._builds = {form: tools.start(work.rule.c_source, _defines(work, form)) for form in self._members}
         self._addresses = b""
 
-    def _kernel(self, form: Form, built: ctypes.CDLL, members: list[int]) -> Kernel:
-        return Kernel(self.work, built, members)
+    @cached_property
+    def kernels(self) -> Sequence[Kernel]:
+        return [Kernel(self.work, built, members) for _, built, members in self._libraries()]
+
+    def _libraries(self) -> list[tuple[Form, ctypes.CDLL, list[int]]]:
+        return [(form, build.wait(), self._members[form]) for form, build in self._builds.items()]
 
     def bind(self, batch: Batch) -> Callable[[], None]:
         if (found := batch.survey.addresses.tobytes()) != self._addresses:
-            addresses = batch.addresses(self.work)
+            # Forgotten first, in case only some of the kernels come to point at the new ones.
+            addresses, self._addresses = batch.addresses(self.work), b""
             for kernel in self.kernels:
                 kernel.point_at(addresses)
             self._addresses = found

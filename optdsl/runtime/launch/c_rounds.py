@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import ctypes
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from functools import cached_property
 from itertools import accumulate, pairwise
 
 import torch
 from torch import Tensor
 
-from optdsl.runtime.launch.c import CLauncher, Form, Kernel
+from optdsl.runtime.launch.c import CLauncher, Kernel
 from optdsl.runtime.launch.work import Batch, Partials, Work, merged
 from optdsl.runtime.ops import level_shape
 
 
 class CRoundsLauncher(CLauncher):
-    def _kernel(self, form: Form, built: ctypes.CDLL, members: list[int]) -> Kernel:
-        return PausingKernel(self.work, built, members, form.batched)
+    @cached_property
+    def kernels(self) -> Sequence[PausingKernel]:
+        return [PausingKernel(self.work, built, members, form.batched) for form, built, members in self._libraries()]
 
     def bind_rounds(self, batch: Batch) -> Iterator[Partials]:
         self.bind(batch)
-        return merged(kernel.run_rounds() for kernel in self.kernels if isinstance(kernel, PausingKernel))
+        return merged(kernel.run_rounds() for kernel in self.kernels)
 
 
 class PausingKernel(Kernel):

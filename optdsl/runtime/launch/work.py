@@ -17,7 +17,7 @@ from optdsl.runtime import ops
 from optdsl.runtime.precision import Precision
 from optdsl.runtime.rule import GroupValues, Rule, Variant
 from optdsl.runtime.sharding.shard import Shard
-from optdsl.runtime.survey import Survey, surveyor
+from optdsl.runtime.survey import Survey, Surveyor
 
 # For each fold of a round that is in use, by name: where the totals over each of the bucket's shards lie.
 Partials = dict[str, dict[int, Tensor]]
@@ -90,6 +90,7 @@ class Batch:
     values: GroupValues  # Its numbers may be 0-d float64 tensors on the device, but never for C.
     steps: list[Tensor]
     slots: list[list[Tensor] | None]  # Parameters, gradients, and each state, or None for one not in use.
+    surveyor: Surveyor
     skip: Tensor | None = None  # GradScaler's `found_inf`: where it is nonzero, nothing may change.
     only_named_rows: bool = False
 
@@ -100,7 +101,7 @@ class Batch:
 
     @cached_property
     def survey(self) -> Survey:
-        return surveyor()(self.tensors)
+        return self.surveyor(self.tensors)
 
     def addresses(self, work: Work) -> npt.NDArray[np.int64]:
         """For kernels. A row for each parameter: its `step`, and then its slots, with 0 for one not in use."""

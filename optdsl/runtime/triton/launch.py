@@ -1,17 +1,32 @@
 """One launch of one kernel. Every launch goes through `Launch.run`, so a recorder need wrap only that."""
 
 import threading
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 import triton
 from torch import Tensor
 
+from optdsl.runtime.errors import BuildError
 from optdsl.runtime.triton.device import INTERPRETED
 
 # The interpreter keeps the running program in global variables.
 _interpreter = threading.Lock()
+
+
+@contextmanager
+def building() -> Iterator[None]:
+    """Around calls that start Triton's driver or compile. Their errors have no common type."""
+    try:
+        yield
+    except Exception as error:
+        raise BuildError(
+            f"Triton could not build its kernels: {error}\nBeside a GPU that it supports, it needs a C compiler and "
+            "Python's headers (`apt install gcc python3-dev`)."
+        ) from error
 
 
 def options_for(threads: int) -> dict[str, Any]:
@@ -23,8 +38,12 @@ def options_for(threads: int) -> dict[str, Any]:
     return options | {"enable_reflect_ftz": False} if target.backend == "cuda" else options
 
 
-@dataclass(frozen=True)
-class Launch:
+def current_stream(device: int) -> int:
+    stream: int = 0 if INTERPRETED else triton.runtime.driver.active.get_current_stream(device)
+    return stream
+
+
+class Launch(NamedTuple):
     kernel: Any
     programs: int
     arguments: tuple[Any, ...]
@@ -32,13 +51,24 @@ class Launch:
     # The kernel finds it by address, so the launch has to keep it alive.
     scratch: Tensor
     round: int
+    stream: int | None = None  # By default the current one.
+    # What `load` gave for the same kernel and number of programs. It spares Triton's search for the compiled kernel.
+    loaded: Callable[..., None] | None = None
 
     def compile(self) -> Any:
         return self.kernel.warmup(*self.arguments, grid=(self.programs,), **self.options)
 
-    def run(self) -> None:
+    def load(self) -> Callable[..., None]:
+        """Compiles the kernel for the current device. The result takes the arguments, and a `stream`."""
         if INTERPRETED:
-            with _interpreter, np.errstate(all="ignore"):
-                self.kernel[(self.programs,)](*self.arguments)
-        else:
-            self.kernel[(self.programs,)](*self.arguments, **self.options)
+            return partial(_interpret, self.kernel[(self.programs,)])
+        loaded: Callable[..., None] = self.compile()[self.programs, 1, 1]
+        return loaded
+
+    def run(self) -> None:
+        (self.loaded or self.load())(*self.arguments, stream=self.stream)
+
+
+def _interpret(kernel: Callable[..., None], *arguments: Any, stream: int | None) -> None:
+    with _interpreter, np.errstate(all="ignore"):
+        kernel(*arguments)

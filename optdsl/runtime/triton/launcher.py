@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -9,12 +10,13 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.launch.work import Batch, Launcher, Work
+from optdsl.runtime.options import is_capturing
 from optdsl.runtime.triton import tiling
 from optdsl.runtime.triton.device import INTERPRETED
-from optdsl.runtime.triton.launch import Launch
+from optdsl.runtime.triton.launch import Launch, current_stream
 from optdsl.runtime.triton.pipeline import Pipelines
 from optdsl.runtime.triton.plan import Plan
-from optdsl.runtime.triton.upload import upload
+from optdsl.runtime.triton.upload import Queue, Resident, upload
 
 
 class TritonLauncher(Launcher):
@@ -24,13 +26,15 @@ class TritonLauncher(Launcher):
         super().__init__(work)
         _check_device(work.device)
         self.plans = plans_for(work)
+        self._addresses = b""
+        self._numbers: Resident[Tensor] = Resident()
 
     def bind(self, batch: Batch) -> Callable[[], None]:
-        launches = [launch for each in self._launches(batch) for launch in each]
+        launches = self._launches(batch)
 
         def update() -> None:
             with self._on_device():
-                for launch in launches:
+                for launch in chain(*launches):
                     launch.run()
 
         return update
@@ -40,23 +44,31 @@ class TritonLauncher(Launcher):
 
     def _launches(self, batch: Batch) -> list[list[Launch]]:
         """Those of each plan."""
-        addresses = batch.addresses(self.work)
         with self._on_device():
-            numbers = self._numbers(batch)
-            return [plan.bind(addresses, numbers) for plan in self.plans]
+            if (found := batch.survey.addresses.tobytes()) != self._addresses:
+                # Forgotten first, in case only some of the plans come to point at the new ones.
+                addresses, self._addresses = batch.addresses(self.work), b""
+                for plan in self.plans:
+                    plan.point_at(addresses)
+                self._addresses = found
+            queue = Queue(current_stream(self.work.device.index), is_capturing())
+            numbers = self._numbers_of(batch, queue)
+            return [plan.bind(numbers, queue) for plan in self.plans]
 
     def _on_device(self) -> AbstractContextManager[Any]:
         """Triton launches on the current device, whichever holds the arguments."""
-        return nullcontext() if INTERPRETED else torch.cuda.device(self.work.device)
+        return nullcontext() if INTERPRETED else torch.cuda.device(self.work.device.index)
 
-    def _numbers(self, batch: Batch) -> Tensor:
+    def _numbers_of(self, batch: Batch, queue: Queue) -> Tensor:
         """Those that are tensors are copied on the device, so that a graph's replay follows them."""
         values = (0.0 if batch.skip is None else batch.skip, *batch.values[len(self.work.flags) :])
-        known = np.array([0.0 if isinstance(value, Tensor) else value for value in values], np.float64)
+        tensors = {index: value for index, value in enumerate(values) if isinstance(value, Tensor)}
+        known = np.array([0.0 if index in tensors else value for index, value in enumerate(values)], np.float64)
+        if not tensors:
+            return self._numbers.get(queue, known.tobytes(), lambda: upload(known, self.work.device))
         numbers = upload(known, self.work.device)
-        for index, value in enumerate(values):
-            if isinstance(value, Tensor):
-                numbers[index].copy_(value.detach().reshape(()), non_blocking=True)
+        for index, value in tensors.items():
+            numbers[index].copy_(value.detach().reshape(()), non_blocking=True)
         return numbers
 
 

@@ -17,7 +17,6 @@ BATCH, ROWS, COLUMNS = map(tl.constexpr, range(3))
 WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = map(tl.constexpr, range(3, 7))
 # The tiles in one program's strip, the stream of random bits, and the address of `step`.
 TILES, STREAM, STEP = map(tl.constexpr, range(7, 10))
-TILE = tl.constexpr(2048)  # The elements in each of those tiles.
 # Generated code numbers the rest from 0: the addresses of the slots and of the buffers, then `param.shape[i]`.
 FIELDS = tl.constexpr(10)
 

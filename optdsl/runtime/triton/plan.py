@@ -3,8 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
-from itertools import accumulate
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,12 +13,12 @@ from torch import Tensor
 
 from optdsl.runtime.launch.work import Work
 from optdsl.runtime.triton import folds
-from optdsl.runtime.triton.launch import Launch, options_for
+from optdsl.runtime.triton.launch import Launch, building, options_for
 from optdsl.runtime.triton.layout import ALIGNMENT, Form
 from optdsl.runtime.triton.pipeline import Kernel, Level, Pipeline, holds
 from optdsl.runtime.triton.table import Ints, Table
-from optdsl.runtime.triton.tiling import FLAT_WITHOUT_VECTORS, LOOP_SHAPES, Shape, Tiling
-from optdsl.runtime.triton.upload import upload
+from optdsl.runtime.triton.tiling import LOOP_SHAPES, Shape, Tiling
+from optdsl.runtime.triton.upload import Queue, Resident, upload
 
 _DTYPES = {
     torch.float64: tl.float64,
@@ -40,12 +39,17 @@ class _Grid:
     options: dict[str, Any]
 
 
-# A launch, as its round, its kernel, its grid, and the arguments that follow the form.
-_Call = tuple[int, Any, _Grid, tuple[Any, ...]]
+class _Call(NamedTuple):
+    """What stays the same in a launch from step to step."""
+
+    round: int
+    kernel: Any
+    grid: _Grid
+    constants: tuple[Any, ...]  # The arguments that follow the form.
 
 
 class Plan:
-    """It holds no device memory. Each step has its own table and scratch, so a CUDA graph owns all it uses."""
+    """It keeps only tables on the device. Each step has its own scratch, which is free between steps."""
 
     def __init__(self, work: Work, pipeline: Pipeline, tilings: Mapping[int, Tiling], is_small: bool) -> None:
         self.is_small = is_small
@@ -56,36 +60,58 @@ class Plan:
         self.table = Table(work, tilings, self._rounds, pipeline.fields)
         # The columns of a row of addresses that point to arrays.
         self._arrays = [1, 2, *(at for at, each in enumerate(work.variant.states, 3) if each.level != "tensor")]
-        self._aligned: bytes | None = None
+        self._aligned = b""
         self._calls: list[_Call] = []
+        self._loaded: list[Any] = []
+        self._table: Resident[Tensor] = Resident()
+        self._programs: Resident[list[Tensor]] = Resident()
 
-    def bind(self, addresses: Ints, numbers: Tensor) -> list[Launch]:
-        """`addresses` has a row for every tensor of the bucket. What is new is compiled now, before any write."""
-        addresses = addresses[self._members]
-        aligned = ~(addresses[:, self._arrays] % ALIGNMENT.value).any(axis=1)
-        is_new = aligned.tobytes() != self._aligned
-        calls = list(self._arrange(aligned)) if is_new else self._calls
+    def point_at(self, addresses: Ints) -> None:
+        """`addresses` has a row for every tensor of the bucket. Their alignment decides which kernels run."""
+        self._addresses = addresses[self._members]
+        self._key = self._addresses.tobytes()
+        aligned = np.bitwise_or.reduce(self._addresses[:, self._arrays], axis=1) % ALIGNMENT.value == 0
+        if aligned.tobytes() != self._aligned:
+            with building():
+                # Shards may be empty.
+                self._calls = [call for call in self._arrange(aligned) if call.grid.size]
+            self._aligned, self._loaded = aligned.tobytes(), [None] * len(self._calls)
 
-        scratch = torch.empty(self.table.scratch_bytes, dtype=torch.uint8, device=self._work.device)
-        grids = list(dict.fromkeys(grid for _, _, grid, _ in calls))
-        blocks = [self.table.filled(addresses, scratch.data_ptr()), *(grid.pairs for grid in grids)]
-        table, *pairs = _upload_together(blocks, self._work.device)
-        programs = {grid: words.view(torch.int32) for grid, words in zip(grids, pairs, strict=True)}
+    def bind(self, numbers: Tensor, queue: Queue) -> list[Launch]:
+        """What is new is compiled now, before any write."""
+        device = self._work.device
+        scratch = torch.empty(self.table.scratch_bytes, dtype=torch.uint8, device=device)
+        start = scratch.data_ptr()
+        table = self._table.get(
+            queue, (self._key, start), lambda: upload(self.table.filled(self._addresses, start), device)
+        )
+        programs = self._programs.get(queue, self._aligned, self._upload_programs)
         launches = [
-            Launch(kernel, grid.size, (table, programs[grid], numbers, grid.form, *rest), grid.options, scratch, at)
-            for at, kernel, grid, rest in calls
-            if grid.size  # Shards may be empty.
+            Launch(
+                kernel,
+                grid.size,
+                (table, pairs, numbers, grid.form, *rest),
+                grid.options,
+                scratch,
+                at,
+                queue.stream,
+                run,
+            )
+            for (at, kernel, grid, rest), pairs, run in zip(self._calls, programs, self._loaded, strict=True)
         ]
-        if is_new:
-            for launch in launches:
-                launch.compile()
-            self._aligned, self._calls = aligned.tobytes(), calls
+        if None in self._loaded:
+            with building():
+                self._loaded = [launch.load() for launch in launches]
         return launches
 
-    def totals_in(
-        self,
-        scratch: Tensor,
-    ) -> Iterator[dict[int, Tensor]]:
+    def _upload_programs(self) -> list[Tensor]:
+        """Those of each call, in one copy. Each starts aligned, since Triton compiles for a pointer's alignment."""
+        grids = list(dict.fromkeys(call.grid for call in self._calls))
+        blocks = [np.pad(grid.pairs, (0, len(grid.pairs) % 2)).view(np.int32) for grid in grids]
+        parts = upload(np.concatenate(blocks), self._work.device).split_with_sizes(list(map(len, blocks)))
+        return [parts[grids.index(call.grid)] for call in self._calls]
+
+    def totals_in(self, scratch: Tensor) -> Iterator[dict[int, Tensor]]:
         """For each fold that is in use, in order, a view of each tensor's totals."""
         for fold in (fold for kernels in self._rounds for kernel in kernels for fold in kernel.folds):
             spans = zip(self._members.tolist(), self.table.spans_of(fold), strict=True)
@@ -107,10 +133,11 @@ class Plan:
         for at, (kernels, round_totals) in enumerate(zip(self._rounds, self.table.totals, strict=True)):
             for kernel in kernels:
                 flags = tuple(bool(self._flags[name]) for name in kernel.flags)
-                yield from ((at, kernel.function, grid, flags) for grid in grids[kernel.level])
+                yield from (_Call(at, kernel.function, grid, flags) for grid in grids[kernel.level])
             for totals in round_totals:
                 owners, numbers = _numbered(totals.programs)
-                yield at, folds.combine, self._grid(_COMBINING, totals.starts[owners], numbers), (totals.operator,)
+                grid = self._grid(_COMBINING, totals.starts[owners], numbers)
+                yield _Call(at, folds.combine, grid, (totals.operator,))
 
     def _loop(self, level: Level) -> _Grid:
         shape, starts = LOOP_SHAPES[level], self.table.starts
@@ -133,10 +160,9 @@ class Plan:
                 # One long row is ragged in its last strip only.
                 whole_vectors |= numbers < counts[owners] - 1
             wide = aligned[owners] & whole_vectors
-            narrow = shape if self._work.variant.has_axes else FLAT_WITHOUT_VECTORS
-            for chosen, tile, width in ((wide, shape, vector), (~wide, narrow, 1)):
+            for chosen, width in ((wide, vector), (~wide, 1)):
                 if chosen.any():
-                    yield self._grid(tile, self.table.starts[owners[chosen]], numbers[chosen], width)
+                    yield self._grid(shape, self.table.starts[owners[chosen]], numbers[chosen], width)
 
     def _grid(self, shape: Shape, starts: Ints, numbers: Ints, vector: int = 1) -> _Grid:
         precision = self._work.precision
@@ -152,12 +178,3 @@ def _numbered(counts: Ints) -> tuple[Ints, Ints]:
     """For `counts[i]` programs of each `i`: every program's `i`, and its number among those."""
     owners = np.repeat(np.arange(len(counts)), counts)
     return owners, np.arange(len(owners)) - (np.cumsum(counts) - counts)[owners]
-
-
-def _upload_together(blocks: list[Ints], device: torch.device) -> tuple[Tensor, ...]:
-    """In one copy. Each block starts aligned, since Triton would compile again for a pointer that isn't."""
-    sizes = [len(block) + len(block) % 2 for block in blocks]
-    words = np.zeros(sum(sizes), np.int64)
-    for block, start in zip(blocks, accumulate(sizes, initial=0), strict=False):
-        words[start : start + len(block)] = block
-    return upload(words, device).split_with_sizes(sizes)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from optdsl.runtime.triton import device
-from optdsl.runtime.triton.layout import BATCH, COLUMNS, ROWS, TILE, TILES
+from optdsl.runtime.triton.layout import BATCH, COLUMNS, ROWS, TILES
 
 
 class Place(NamedTuple):
@@ -147,7 +147,7 @@ def locate_flat(table: tl.tensor, programs: tl.tensor, form: tl.constexpr) -> St
     """The host gives a strip with a ragged end to a kernel without vectors, so no element is left out."""
     entry, number = assignment(table, programs)
     numel = _in_vectors(tl.load(entry + COLUMNS), form)
-    tiles = tl.load(entry + TILES) * (TILE // form.columns)
+    tiles = tl.load(entry + TILES)
     start = number * tiles * form.columns
     return Stretch(entry, number, tl.minimum(tiles, (numel - start - 1) // form.columns + 1), start, numel)
 

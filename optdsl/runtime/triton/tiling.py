@@ -3,19 +3,17 @@
 import math
 from typing import NamedTuple
 
-from optdsl.runtime.triton.layout import TILE
-
 Sizes = tuple[int, int, int]  # Matrices, rows and columns.
 
-_TILE: int = TILE.value
+# On an H200, tiles of 2,048 were as fast in float32, and up to a fifth slower in bfloat16.
+_TILE = 1024
 # Each shape in use costs a launch for each sweep, so there are few. The earlier ones read longer runs.
 _FLAT = (1, 1, _TILE)
-_MATRIX_TILES = ((1, 8, 256), (1, 64, 32), (1, 256, 8), (1, 512, 4), _FLAT)
-# A strip of 16 of the first makes partial results that are 1.2% of its size.
-_LONGEST_STRIP, _LONGEST_FLAT_STRIP = 16, 8
+_MATRIX_TILES = ((1, 4, 256), (1, 32, 32), (1, 128, 8), (1, 256, 4), _FLAT)
+# A strip of 32 of the first makes partial results that are 1.2% of its size.
+_LONGEST_STRIP, _LONGEST_FLAT_STRIP = 32, 8
 _FEWEST_PROGRAMS = 16
 
-_SMALL_TILE = 1024
 _SMALL_SIDES = (1, 4, 8, 16, 64, 256)
 
 
@@ -36,9 +34,6 @@ LOOP_SHAPES = {
     "column": Shape((1, 1, 256), 128, False, True),
 }
 
-# Without vectors each element takes registers for its own addresses, and a thread of a smaller program may have more.
-FLAT_WITHOUT_VECTORS = Shape((1, 1, _TILE // 2), 256, False, True)
-
 
 class Tiling(NamedTuple):
     """How a tensor is swept: each program takes a strip of `tiles`, and covers `span` with them."""
@@ -51,7 +46,7 @@ class Tiling(NamedTuple):
 def flat(sizes: Sizes) -> Tiling:
     """For a rule without axes, which sees one long row. Four elements for each thread leave room for many states."""
     tiles = _strip(sizes, _FLAT, _LONGEST_FLAT_STRIP)
-    return Tiling(Shape(_FLAT, 512, False, True), tiles, (1, 1, tiles * _TILE))
+    return Tiling(Shape(_FLAT, 256, False, True), tiles, (1, 1, tiles * _TILE))
 
 
 def by_matrix(sizes: Sizes) -> Tiling:
@@ -59,15 +54,15 @@ def by_matrix(sizes: Sizes) -> Tiling:
     busy = (tile for tile in _MATRIX_TILES if 2 * math.prod(sizes) > _TILE * _count(sizes, tile))
     tile = next(busy, None) or min(_MATRIX_TILES, key=lambda tile: _count(sizes, tile))
     tiles = _strip(sizes, tile, _LONGEST_STRIP)
-    return Tiling(Shape(tile, 256, True, True), tiles, (1, tiles * tile[1], tile[2]))
+    return Tiling(Shape(tile, 128, True, True), tiles, (1, tiles * tile[1], tile[2]))
 
 
 def of_small_matrices(sizes: Sizes) -> Tiling | None:
     """A tile that holds several whole matrices, or None if this is no batch of small ones."""
     rows, columns = (next((side for side in _SMALL_SIDES if side >= size), size) for size in sizes[1:])
-    if sizes[0] <= 1 or max(rows, columns) > _SMALL_SIDES[-1] or rows * columns > _SMALL_TILE:
+    if sizes[0] <= 1 or max(rows, columns) > _SMALL_SIDES[-1] or rows * columns > _TILE:
         return None
-    tile = (_SMALL_TILE // (rows * columns), rows, columns)
+    tile = (_TILE // (rows * columns), rows, columns)
     return Tiling(Shape(tile, 128, rows > 1, columns > 1), 1, tile)
 
 

@@ -1,6 +1,7 @@
 """Copies a step's tables to the device, without waiting for it."""
 
-from typing import Any
+from collections.abc import Callable, Hashable
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import torch
 from numpy.typing import NDArray
@@ -8,8 +9,17 @@ from torch import Tensor
 
 from optdsl.runtime.options import is_capturing
 
+Value = TypeVar("Value")
+
 # A graph copies from these at every replay, and nothing tells us when it is destroyed.
 _read_by_graphs: list[Tensor] = []
+
+
+class Queue(NamedTuple):
+    """Where a step's work goes."""
+
+    stream: int
+    is_captured: bool
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
@@ -25,3 +35,18 @@ def upload(values: NDArray[Any], device: torch.device) -> Tensor:
     if is_capturing():
         _read_by_graphs.append(pinned)
     return pinned.to(device, non_blocking=True)
+
+
+class Resident(Generic[Value]):
+    """An upload that later steps use again, until its key or their stream changes. Kernels only read it."""
+
+    def __init__(self) -> None:
+        self._held: tuple[Hashable, Value] | None = None
+
+    def get(self, queue: Queue, key: Hashable, make: Callable[[], Value]) -> Value:
+        # A graph may outlive what is held here, and what it captures is not copied until it is replayed.
+        if queue.is_captured:
+            return make()
+        if self._held is None or self._held[0] != (queue.stream, key):
+            self._held = (queue.stream, key), make()
+        return self._held[1]
