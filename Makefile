@@ -46,7 +46,7 @@ bench: setup
 	$(PIP) --quiet -e '.[bench]'
 	$(BIN)/python -m benchmarks.steps --compile --out docs/step-times.md
 
-# With GPU_PYTHON=python3 it uses an environment that already has a GPU build of torch, pytest and the examples' needs.
+# With GPU_PYTHON=python3 it uses an environment that already has a GPU build of torch, and the `dev` extra.
 GPU_PYTHON ?= $(BIN)/python
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),setup)
 	PYTHONPATH=.:generated:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check

@@ -4,6 +4,7 @@ import platform
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from importlib.metadata import version
 from pathlib import Path
 
 import torch
@@ -13,6 +14,7 @@ from benchmarks.cases import Case
 SECTIONS = {
     "adafactor": "Adafactor",
     "fused": "Beside torch's fused kernels",
+    "changing": "With a new rate, and gradients at new addresses, in every step",
     "catalogue": "The rest of the catalogue",
     "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",
     "rounding": "bfloat16 with stochastic rounding, beside bfloat16 rounded to nearest",
@@ -22,27 +24,39 @@ BANDWIDTH_TARGET = 0.8
 
 METHOD = """\
 Each time is the median of a whole `step()` with default arguments, over at least five steps after a warm-up. The
-contestants of a row take turns in one process. **Speed** is the fastest peer's time over optdsl's. The **floor** is
+contestants of a row take turns in one process. **Speed** is the fastest peer's time over optdsl's. {limits}
+**Extra** is the peak of torch's allocator during a step, beyond the state, as a share of the parameters. **Target** is
+for the speed if it ends in ×, and else for the bandwidth; it is judged before rounding. The page on commands lists the
+[workloads](cli.md#bench)."""
+CPU_LIMITS = """\
+The **floor** is
 `torch._foreach_add_(params, grads, alpha=-lr)` in float32, which moves 12 bytes for each element. **Bandwidth** is the
 bytes that the schedule's sweeps move in a second, as a share of the floor's; it passes 100% where a tensor stays in the
-cache between sweeps. **Extra** is the peak of torch's allocator during a step, beyond the state, as a share of the
-parameters. **Target** is for the speed if it ends in ×, and else for the bandwidth; it is judged before rounding. The
-page on commands lists the [workloads](cli.md#bench)."""
+cache between sweeps."""
+GPU_LIMITS = """\
+A step starts on an idle
+GPU and ends when that has finished, so it counts the host's work too. **Queued** is optdsl's time between two events
+behind other work, where the host runs ahead as it does in training, and the speed by that measure. **Bandwidth** is the
+bytes that the schedule's sweeps move in a second of that time, as a share of what a large copy moves."""
 
 
 @dataclass(frozen=True)
 class Result:
     case: Case
     times: dict[str, float]
+    queued: dict[str, float]  # Only on a GPU.
     floor: float
     bytes_moved: int
-    bandwidth: float
+    limit: float  # The bytes in a second that the bandwidth is a share of.
     extra: dict[str, float]
 
     @property
     def speed(self) -> float | None:
-        peers = [seconds for label, seconds in self.times.items() if label != "optdsl"]
-        return min(peers) / self.times["optdsl"] if peers else None
+        return _speed(self.times)
+
+    @property
+    def bandwidth(self) -> float:
+        return self.bytes_moved / (self.queued or self.times)["optdsl"] / self.limit
 
     @property
     def verdict(self) -> str:
@@ -53,59 +67,70 @@ class Result:
         return ""
 
 
+def _speed(times: dict[str, float]) -> float | None:
+    peers = [seconds for label, seconds in times.items() if label != "optdsl"]
+    return min(peers) / times["optdsl"] if peers else None
+
+
 def _milliseconds(seconds: float) -> str:
     return f"{1e3 * seconds:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
 
 
-def _cells(result: Result) -> list[str]:
+def _cells(result: Result) -> dict[str, str]:
     case, ours = result.case, result.times["optdsl"]
     peers = [
         f"{label} {_milliseconds(seconds)}" + (f" ({result.extra[label]:.0%} extra)" if label in result.extra else "")
         for label, seconds in result.times.items()
         if label != "optdsl"
     ]
-    return [
-        f"{case.name} {case.options.get('backend', '')}".strip(),
-        case.workload,
-        _milliseconds(ours),
-        ", ".join(peers),
-        f"{result.speed:.2f}×" if result.speed else "",
-        f"{ours / result.floor:.2f}",
-        f"{result.bytes_moved / ours / 1e9:.1f} GB/s, {result.bandwidth:.0%}",
-        f"{result.extra['optdsl']:.1%}",
-        result.verdict,
-    ]
+    if result.queued:
+        speed = _speed(result.queued)
+        detail = {"Queued, ms": _milliseconds(result.queued["optdsl"]) + (f", {speed:.2f}×" if speed else "")}
+    else:
+        detail = {"Floors": f"{ours / result.floor:.2f}"}
+    rate = result.bandwidth * result.limit / 1e9
+    return {
+        "Optimizer": f"{case.name} {case.options.get('backend', '')}".strip(),
+        "Workload": case.workload,
+        "optdsl, ms": _milliseconds(ours),
+        "Peers, ms": ", ".join(peers),
+        "Speed": f"{result.speed:.2f}×" if result.speed else "",
+        **detail,
+        "Bandwidth": f"{rate:,.{0 if rate >= 100 else 1}f} GB/s, {result.bandwidth:.0%}",
+        "Extra": f"{result.extra['optdsl']:.1%}",
+        "Target": result.verdict,
+    }
 
 
 def line(result: Result) -> str:
-    name, workload, ours, peers, speed, floors, bandwidth, extra, verdict = _cells(result)
-    return f"{name} on {workload}: {ours} ms [{peers}] {speed}, {floors} floors, {bandwidth}, {extra} extra; {verdict}"
+    (_, name), (_, workload), *cells = _cells(result).items()
+    return f"{name} on {workload} | " + " | ".join(f"{column}: {cell}" for column, cell in cells if cell)
 
 
 def hardware(device: str) -> str:
-    if device != "cpu":
-        return torch.cuda.get_device_name(device)
     info = Path("/proc/cpuinfo")
     model = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
-    vectors = torch.backends.cpu.get_cpu_capability()
-    return f"{model[1] if model else platform.machine()} ({vectors}), {torch.get_num_threads()} threads"
+    processor = model[1] if model else platform.machine()
+    if device != "cpu":
+        return f"{torch.cuda.get_device_name(device)} (host: {processor})"
+    return f"{processor} ({torch.backends.cpu.get_cpu_capability()}), {torch.get_num_threads()} threads"
 
 
 def write(path: Path, results: Sequence[Result], device: str) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     chart = path.with_suffix(".png")
     _plot(chart, results, hardware(device))
-    lines = [
-        "# Step times",
-        "",
-        f"Written by `python -m benchmarks.steps` on {hardware(device)}, with torch {torch.__version__}.",
-    ]
-    lines += ["", f"![Speed beside the fastest peer]({chart.name})", "", METHOD]
-    columns = ["Optimizer", "Workload", "optdsl, ms", "Peers, ms", "Speed", "Floors", "Bandwidth", "Extra", "Target"]
+    on_gpu = device != "cpu"
+    command = "python -m benchmarks.steps" + f" --device {device}" * on_gpu
+    versions = f"torch {torch.__version__}" + (f" and Triton {version('triton')}" if on_gpu else "")
+    lines = [f"# Step times on a {'GPU' if on_gpu else 'CPU'}", ""]
+    lines += [f"Written by `{command}` on {hardware(device)}, with {versions}.", ""]
+    lines += [f"![Speed beside the fastest peer]({chart.name})", ""]
+    lines += [METHOD.format(limits=GPU_LIMITS if on_gpu else CPU_LIMITS)]
     for section, title in SECTIONS.items():
         if rows := [_cells(result) for result in results if result.case.section == section]:
             lines += ["", f"## {title}", ""]
-            lines += [f"| {' | '.join(row)} |" for row in (columns, ["---"] * len(columns), *rows)]
+            lines += [f"| {' | '.join(row)} |" for row in (rows[0], ["---"] * len(rows[0]), *map(dict.values, rows))]
     path.write_text("\n".join(lines) + "\n", encoding="utf-8")
 
 

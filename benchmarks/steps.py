@@ -6,6 +6,7 @@ python -m benchmarks.steps [SECTION ...] [--optimizer NAME] [--workload NAME] [-
 import argparse
 import gc
 import warnings
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
@@ -14,7 +15,8 @@ import torch
 
 import optdsl.optim
 from benchmarks import report
-from benchmarks.cases import Case, Factory, all_cases, compiling_peers
+from benchmarks.cases import Case, all_cases, compiling_peers
+from benchmarks.gpu_timing import copier
 from benchmarks.report import Result
 from optdsl.compiler import units_of
 from optdsl.frontend import analyse, read_source
@@ -34,10 +36,18 @@ def _bytes_per_element(name: str, rank: int, dtype: str) -> int:
     return sum(sweep.bytes_per_element for sweep in Costs(program, unit, {}, dtype).sweeps)
 
 
-def _started(factory: Factory, params: list[torch.nn.Parameter]) -> timing.Step:
-    step = factory(params).step
-    step()
-    return step
+def _unsettler(params: Sequence[torch.nn.Parameter], optimizers: Iterable[torch.optim.Optimizer]) -> timing.Step:
+    """Changes the rate, as a scheduler does, and moves every gradient, as `zero_grad()` may."""
+    spares = {param: param.grad.clone() for param in params if param.grad is not None}
+
+    def unsettle() -> None:
+        for param, spare in spares.items():
+            assert param.grad is not None
+            spares[param], param.grad = param.grad, spare
+        for optimizer in optimizers:
+            optimizer.param_groups[0]["lr"] *= 0.99999
+
+    return unsettle
 
 
 def measure(case: Case, device: str, seconds: float) -> Result:
@@ -49,19 +59,35 @@ def measure(case: Case, device: str, seconds: float) -> Result:
     ours.preinitialize()
     # The first step allocates the scratch that the kernels keep, so it shows their peak.
     extra = {"optdsl": timing.peak_bytes(ours.step, device)}
-    steps: dict[str, timing.Step] = {"optdsl": ours.step}
-    steps |= {label: _started(peer, by_dtype[case.peer_dtype]) for label, peer in case.peers.items()}
+    peers = {label: peer(by_dtype[case.peer_dtype]) for label, peer in case.peers.items()}
+    for peer in peers.values():
+        peer.step()
     if case.section == "adafactor":
-        extra |= {label: timing.peak_bytes(steps[label], device) for label in case.peers}
-    times = timing.time_steps({**steps, "floor": timing.floor_step(params)}, device, seconds)
+        extra |= {label: timing.peak_bytes(peer.step, device) for label, peer in peers.items()}
+    steps = {label: each.step for label, each in {"optdsl": ours, **peers}.items()}
+    before = _unsettler(own, [ours, *peers.values()]) if case.section == "changing" else lambda: None
+    times = timing.time_steps({**steps, "floor": timing.floor_step(params)}, device, seconds, before)
     floor = times.pop("floor")
+
     dtype = str(case.dtype).removeprefix("torch.")
     moved = sum(param.numel() * _bytes_per_element(case.name, param.ndim, dtype) for param in own)
-    floor_rate = sum(param.numel() for param in params) * timing.FLOOR_BYTES_PER_FLOAT32 / floor
+    if device == "cpu":
+        queued, limit = {}, sum(param.numel() for param in params) * timing.FLOOR_BYTES_PER_FLOAT32 / floor
+    else:
+        queued = {label: copier(device).queued_seconds(step, times[label], before) for label, step in steps.items()}
+        limit = copier(device).bytes_per_second
     size = sum(param.nbytes for param in own)
-    return Result(
-        case, times, floor, moved, moved / times["optdsl"] / floor_rate, {k: v / size for k, v in extra.items()}
-    )
+    return Result(case, times, queued, floor, moved, limit, {label: each / size for label, each in extra.items()})
+
+
+def measure_each(cases: Iterable[Case], device: str, seconds: float) -> list[Result]:
+    results = []
+    for case in cases:
+        results.append(measure(case, device, seconds))
+        print(report.line(results[-1]), flush=True)
+        # Optimizers and their bound steps form cycles, and each holds up to a few gigabytes.
+        gc.collect()
+    return results
 
 
 def main() -> None:
@@ -85,13 +111,9 @@ def main() -> None:
         and case.name in (arguments.optimizer or [case.name])
         and case.workload in (arguments.workload or WORKLOADS)
     ]
-    results = []
-    for case in cases:
-        peers = case.peers | (compiling_peers(case) if arguments.compile else {})
-        results.append(measure(replace(case, peers=peers), arguments.device, arguments.seconds))
-        print(report.line(results[-1]), flush=True)
-        # Optimizers and their bound steps form cycles, and each holds up to a few gigabytes.
-        gc.collect()
+    if arguments.compile:
+        cases = [replace(case, peers=case.peers | compiling_peers(case)) for case in cases]
+    results = measure_each(cases, arguments.device, arguments.seconds)
     if arguments.out:
         report.write(arguments.out, results, arguments.device)
         print(f"wrote {arguments.out}")
