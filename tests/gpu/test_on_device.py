@@ -10,7 +10,7 @@ import gc
 import pytest
 import torch
 
-from tests.support.catalogue import BY_STEM, SPECS
+from tests.support.catalogue import BY_STEM, SPECS, spec_from_text
 from tests.support.oracle import (
     SHAPES,
     Oracle,
@@ -210,6 +210,20 @@ def test_two_runs_give_the_same_bits(spec, backend, device):
     shapes = LARGE if device == "cuda" else SMALL
     first, second = (train(spec.cls(params_on(device, shapes, torch.float32), backend=backend), 3) for _ in range(2))
     assert_identical(snapshot(first), snapshot(second))
+
+
+@pytest.mark.gpu
+def test_a_differentiable_step_mixes_scalars_with_arrays():
+    spec = spec_from_text(
+        """
+optimizer Blend:
+    state weight = 0.25
+    update:
+        weight = 0.5 * weight + 0.1
+        param = param - lerp(grad, step / 3, weight)
+"""
+    )
+    Oracle(spec, spec.cls([random((5,), 0)], differentiable=True)).follow(2)
 
 
 @pytest.mark.gpu

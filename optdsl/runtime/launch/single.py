@@ -45,7 +45,8 @@ class SingleLauncher(Launcher):
         self, values: GroupValues, step: Tensor, tensors: list[Any], stream: int, index: Tensor | None = None
     ) -> None:
         storage = self._storage
-        count = step.item() + 1 if self._eager else step.detach() + 1
+        # Not every operator on a GPU takes scalars that are tensors on the host.
+        count = step.item() + 1 if self._eager else step.detach().to(self.work.device) + 1
         views = [
             tensor if tensor is None or at in storage.scalars else storage.view(at, tensor)
             for at, tensor in enumerate(tensors)
@@ -69,7 +70,7 @@ class SingleLauncher(Launcher):
             # The general form may compute a side that reads a state which does not exist, and then drop it.
             return torch.zeros_like(views[0], dtype=self.work.precision.work) if self._general else None
         if at in self._storage.scalars:
-            return view.item() if self._eager else view.clone()
+            return view.item() if self._eager else view.to(self.work.device, copy=True)
         loaded = self._storage.load(view)
         # Autograd keeps the old values, and one result may be another's old value, so the stores must spare them.
         return loaded.clone() if self._general and loaded is view and at != 1 else loaded
