@@ -123,7 +123,7 @@ def write(path: Path, results: Sequence[Result], device: str) -> None:
     on_gpu = device != "cpu"
     command = "python -m benchmarks.steps" + f" --device {device}" * on_gpu
     versions = f"torch {torch.__version__}" + (f" and Triton {version('triton')}" if on_gpu else "")
-    lines = [f"# Step times on a {'GPU' if on_gpu else 'CPU'}", ""]
+    lines = ["# Step times" + " on a GPU" * on_gpu, ""]
     lines += [f"Written by `{command}` on {hardware(device)}, with {versions}.", ""]
     lines += [f"![Speed beside the fastest peer]({chart.name})", ""]
     lines += [METHOD.format(limits=GPU_LIMITS if on_gpu else CPU_LIMITS)]

@@ -12,14 +12,20 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal
 
 import torch
 from torch import Tensor
 
+from optdsl.runtime.planner import Group, buckets_for, with_positions
+from optdsl.runtime.rule import Rule
+from optdsl.runtime.sharding import dtensors
+
 if TYPE_CHECKING:
     from optdsl.runtime.optimizer import GeneratedOptimizer
-    from optdsl.runtime.rule import Rule
+
+# The operator takes neither shards nor sparse gradients.
+Form = Literal["eager", "in place", "on copies"]
 
 _optimizers: weakref.WeakValueDictionary[int, GeneratedOptimizer] = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -27,8 +33,9 @@ _handles = itertools.count()
 _library = torch.library.Library("optdsl", "DEF")
 # Inductor's time grows as the parameters times the arguments, so `skipped` lists the few without a gradient.
 _ARGUMENTS = "Tensor[] grads, int[] skipped, Tensor[] tensors, float[] numbers, str kinds, SymInt handle"
-# They keep state that the graph can't see, so the graph's own capture must leave them out.
-_TAGS = (torch.Tag.cudagraph_unsafe,)
+# They keep state that the graph can't see, so the graph's own capture must leave them out. Exact strides, the default,
+# would have Inductor trace them twice.
+_TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_fixed_stride_order)
 _library.define(f"step(Tensor(a!)[] params, {_ARGUMENTS}) -> ()", tags=_TAGS)
 torch.library.register_fake("optdsl::step", lambda *arguments: None, lib=_library)
 # Inductor can't lower an operator that takes complex tensors and writes in place. This one returns updated copies.
@@ -37,31 +44,44 @@ torch.library.register_fake("optdsl::stepped", lambda params, *rest: list(map(to
 
 
 def register(optimizer: GeneratedOptimizer) -> int:
+    # Marking imports Dynamo, which is slow, and which an optimizer imports in any case.
+    torch.compiler.assume_constant_result(type(optimizer)._compiled_form)
     handle = next(_handles)
     _optimizers[handle] = optimizer
     return handle
 
 
-def trace_step(groups: Sequence[dict[str, Any]], rule: Rule, handle: int) -> bool:
-    """Puts the step in the graph, and tells whether it could.
+def choose_form(rule: Rule, groups: Sequence[Group]) -> Form:
+    """It runs on the real tensors, once for each compilation, which is far quicker than tracing it.
 
-    The operator has no derivative, and takes neither shards nor sparse gradients. Dynamo traces this function, so it
-    goes over the parameters once, and calls nothing for each.
+    Dynamo's guards on the operator's arguments see to it that the answer stays true.
     """
-    if any(group.get("differentiable") for group in groups):
-        return False
-    params, grads, skipped = [], [], []
-    has_complex = False
-    for position, param in enumerate([param for group in groups for param in group["params"]]):
-        grad = param.grad
-        if grad is None:
-            skipped.append(position)
-        elif grad.is_sparse or hasattr(type(param), "to_local"):
-            return False
-        else:
-            params.append(param)
-            grads.append(grad)
-            has_complex |= param.dtype.is_complex
+    grads = [[param.grad for param in group["params"]] for group in groups]
+    params = [param for group in groups for param in group["params"]]
+    if any(map(dtensors.is_dtensor, params)) or any(
+        grad is not None and grad.is_sparse for grad in itertools.chain(*grads)
+    ):
+        return "eager"
+    # So that the C compiler works while torch's does. What can't be planned is left for the step to refuse.
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):
+        for (group, position), each in zip(with_positions(groups), grads, strict=True):
+            buckets_for(rule, group, each, position)
+    return "on copies" if any(param.is_complex() for param in params) else "in place"
+
+
+def trace_step(form: Form, rule: Rule, groups: Sequence[Group], handle: int) -> None:
+    """Dynamo traces this, so it does as little as it can for each parameter."""
+    params: list[Tensor] = []
+    grads: list[Tensor] = []
+    skipped: list[int] = []
+    for group in groups:
+        for param in group["params"]:
+            grad = param.grad
+            if grad is None:
+                skipped.append(len(params) + len(skipped))
+            else:
+                params += [param]
+                grads += [grad]
     # The traced code may have changed an option, and such a change reaches the group only after the graph has run.
     values = [value for group in groups for name in _option_names(rule) for value in _members(group[name])]
     kinds = [_kind(value) for value in values]
@@ -69,12 +89,11 @@ def trace_step(groups: Sequence[dict[str, Any]], rule: Rule, handle: int) -> boo
     numbers = [float(value) for value, kind in zip(values, kinds, strict=True) if kind == "number"]
     arguments = params, grads, skipped, tensors, numbers, "\n".join(kinds), handle
     with torch.no_grad():
-        if has_complex:
+        if form == "on copies":
             for param, updated in zip(params, torch.ops.optdsl.stepped(*arguments), strict=True):
                 param.copy_(updated)
         elif params:
             torch.ops.optdsl.step(*arguments)
-    return True
 
 
 def _option_names(rule: Rule) -> list[str]:

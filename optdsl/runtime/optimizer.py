@@ -110,9 +110,18 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         groups = self.param_groups
         if not torch.compiler.is_compiling():
             _untraced(GeneratedOptimizer._update)(self, groups)
-        elif self._state_was_traced or not compiled.trace_step(groups, self.rule, self._handle):
+        elif (
+            self._state_was_traced
+            or any(group.get("differentiable") for group in groups)
+            or (form := self._compiled_form()) == "eager"
+        ):
             torch.compiler.disable(self._update)(groups)
+        else:
+            compiled.trace_step(form, self.rule, groups, self._handle)
         return loss
+
+    def _compiled_form(self) -> compiled.Form:
+        return compiled.choose_form(self.rule, self.param_groups)
 
     def _update(self, groups: Sequence[Group], grads: Grads | None = None) -> None:
         if grads is None:

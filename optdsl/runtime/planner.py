@@ -108,11 +108,7 @@ class Planner:
         skip: Tensor | None,
     ) -> tuple[list[Bucket], list[Update | None]]:
         """Plans one group afresh, and stages its state in `step`."""
-        buckets = [
-            (ShardedBucket if treatment.is_dtensor else Bucket)(treatment, indices, group["params"], position)
-            for treatment, indices in assign(self._rule, group, grads, position, grad_scale).items()
-        ]
-        earlier = len(step.staged)
+        buckets, earlier = buckets_for(self._rule, group, grads, position, grad_scale), len(step.staged)
         staging = step.stage(group, position, {bucket.treatment: bucket.indices for bucket in buckets})
         updates = []
         for bucket in buckets:
@@ -125,3 +121,13 @@ class Planner:
                 del step.staged[earlier:]
                 return self._plan(step, group, grads, position, grad_scale, skip)
         return buckets, updates
+
+
+def buckets_for(
+    rule: Rule, group: Group, grads: Sequence[Tensor | None], position: int, grad_scale: Tensor | None = None
+) -> list[Bucket]:
+    """Making them changes no tensor, and starts to build any C kernels that they need."""
+    return [
+        (ShardedBucket if treatment.is_dtensor else Bucket)(treatment, indices, group["params"], position)
+        for treatment, indices in assign(rule, group, grads, position, grad_scale).items()
+    ]
