@@ -1,8 +1,10 @@
 """Times the first step with an empty kernel cache, and shows how a step grows with ten times the work."""
 
+import argparse
 import os
 import tempfile
 import time
+from concurrent.futures import ProcessPoolExecutor
 
 import torch
 
@@ -17,26 +19,35 @@ SIZES = {
 }
 
 
+def first_step(name: str, workload: str, device: str) -> float:
+    optimizer = getattr(optdsl.optim, name)(make_params(workload, torch.float32, device))
+    with tempfile.TemporaryDirectory() as cache:
+        os.environ.update(OPTDSL_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
+        start = time.perf_counter()
+        optimizer.step()
+        return time.perf_counter() - start
+
+
 def main() -> None:
-    for name, workload in (("Adafactor", "gpt2"), ("Adafactor", "resnet50"), ("AdamW", "gpt2"), ("CAME", "gpt2")):
-        optimizer = getattr(optdsl.optim, name)(make_params(workload, torch.float32, "cpu"))
-        with tempfile.TemporaryDirectory() as cache:
-            # A flag of its own keeps this process from reusing a library that it has loaded already.
-            os.environ.update(OPTDSL_CACHE_DIR=cache, OPTDSL_CFLAGS=f"-DCOLD_{workload}_{name}")
-            start = time.perf_counter()
-            optimizer.step()
-            print(f"{name} on {workload}: first step in {time.perf_counter() - start:.2f} s")
-    del os.environ["OPTDSL_CACHE_DIR"], os.environ["OPTDSL_CFLAGS"]
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", default="cpu")
+    device = parser.parse_args().device
+    # Each has a process of its own, which has loaded no kernel yet.
+    with ProcessPoolExecutor(1, max_tasks_per_child=1) as pool:
+        for name, workload in (("Adafactor", "gpt2"), ("Adafactor", "resnet50"), ("AdamW", "gpt2"), ("CAME", "gpt2")):
+            print(
+                f"{name} on {workload}: first step in {pool.submit(first_step, name, workload, device).result():.2f} s"
+            )
 
     for name in ("Adafactor", "AdamW"):
         for label, shapes in SIZES.items():
-            params = [torch.rand(shape) for shape in shapes]
+            params = [torch.rand(shape, device=device) for shape in shapes]
             for param in params:
                 param.grad = torch.rand_like(param)
             optimizer = getattr(optdsl.optim, name)(params)
             optimizer.preinitialize()
-            extra = timing.peak_bytes(optimizer.step, "cpu")
-            seconds = timing.time_steps({name: optimizer.step}, "cpu", 1)[name]
+            extra = timing.peak_bytes(optimizer.step, device)
+            seconds = timing.time_steps({name: optimizer.step}, device, 1)[name]
             print(f"{name} on {label}: {1e3 * seconds:.1f} ms, {extra / 1e3:.0f} kB extra")
 
 

@@ -86,19 +86,10 @@ class Plan:
             queue, (self._key, start), lambda: upload(self.table.filled(self._addresses, start), device)
         )
         programs = self._programs.get(queue, self._aligned, self._upload_programs)
-        launches = [
-            Launch(
-                kernel,
-                grid.size,
-                (table, pairs, numbers, grid.form, *rest),
-                grid.options,
-                scratch,
-                at,
-                queue.stream,
-                run,
-            )
-            for (at, kernel, grid, rest), pairs, run in zip(self._calls, programs, self._loaded, strict=True)
-        ]
+        launches = []
+        for (at, kernel, grid, constants), pairs, loaded in zip(self._calls, programs, self._loaded, strict=True):
+            arguments = (table, pairs, numbers, grid.form, *constants)
+            launches.append(Launch(kernel, grid.size, arguments, grid.options, scratch, at, queue.stream, loaded))
         if None in self._loaded:
             with building():
                 self._loaded = [launch.load() for launch in launches]
