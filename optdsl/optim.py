@@ -1,5 +1,7 @@
 """The bundled optimizers. Import them from here in place of `torch.optim`."""
 
+import sys
+
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 
 from optdsl_generated.adabelief import AdaBelief
@@ -57,3 +59,8 @@ __all__ = [
     "lr_scheduler",
     "swa_utils",
 ]
+
+# So that `from optdsl.optim.lr_scheduler import StepLR` and `from optdsl.optim.adamw import AdamW` work too.
+_PACKAGES = [each.rule.package for each in map(globals().__getitem__, __all__) if hasattr(each, "rule")]
+for _name in (lr_scheduler.__name__, swa_utils.__name__, Optimizer.__module__, *_PACKAGES):
+    sys.modules[f"{__name__}.{_name.rpartition('.')[2]}"] = sys.modules[_name]

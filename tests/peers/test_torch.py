@@ -55,6 +55,14 @@ def test_the_catalogue_is_exported():
     assert len(TABLE) == 12
 
 
+def test_imports_from_submodules():
+    from optdsl.optim.adamw import AdamW
+    from optdsl.optim.lr_scheduler import StepLR
+    from optdsl.optim.optimizer import Optimizer
+
+    assert (AdamW, StepLR, Optimizer) == (optdsl.optim.AdamW, torch.optim.lr_scheduler.StepLR, torch.optim.Optimizer)
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", PEERS)
 def test_each_step_follows_the_peer(name, backend):
