@@ -117,6 +117,7 @@ class Planner:
             except BuildError as error:
                 if bucket.treatment.settings.backend != "auto":
                     raise
+                # The next plan then takes another route.
                 routing.give_up(bucket.treatment.route.backend, error)
                 del step.staged[earlier:]
                 return self._plan(step, group, grads, position, grad_scale, skip)

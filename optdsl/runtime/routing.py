@@ -5,6 +5,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import warnings
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeVar
 
@@ -81,6 +82,8 @@ def choose(
         return Route("single", f"{unknown.__name__} is a tensor subclass that has not been registered")
     if shared:
         return Route("single", "its memory overlaps another parameter's")
+    if param.is_neg():
+        return Route("single", "it is a lazily negated view")
     route = _for_device(param.device, label, settings.backend)
     if route.is_kernel and not all(map(layout.has_storage, (param, grad))):
         return Route("single", "it or its gradient is wrapped by torch.func")
@@ -134,11 +137,7 @@ def _for_device(device: torch.device, label: str, backend: str) -> Route:
 
 def _fastest(device: torch.device) -> Route:
     if device.type == "cpu":
-        try:
-            library.toolchain()
-        except BuildError as error:
-            give_up("c", error)
-        return _unless_failed(Route("c", "it is the fastest on a CPU"), "C")
+        return _if_usable(Route("c", "it is the fastest on a CPU"), library.toolchain)
     if device.type != "cuda":
         return Route("foreach", f"it is the default on {device.type}")
     if torch.version.hip:
@@ -149,16 +148,28 @@ def _fastest(device: torch.device) -> Route:
         return Route("foreach", "the triton package is not installed")
     if os.environ.get("TRITON_INTERPRET") == "1":
         return Route("foreach", "Triton's interpreter can't reach a GPU")
-    return _unless_failed(Route("triton", "it is the fastest on a GPU"), "Triton")
+    return _if_usable(Route("triton", "it is the fastest on a GPU"), _import_triton)
 
 
 def _has_triton() -> bool:
     return importlib.util.find_spec("triton") is not None
 
 
-def _unless_failed(route: Route, language: str) -> Route:
-    has_failed = (route.backend, os.environ.get("CC")) in _failures
-    return Route("foreach", f"the {language} kernels can't be built") if has_failed else route
+def _import_triton() -> None:
+    try:
+        importlib.import_module("optdsl.runtime.triton.launcher")
+    except ImportError as error:
+        raise BuildError(f"Triton can't be imported: {error}") from error
+
+
+def _if_usable(route: Route, probe: Callable[[], object]) -> Route:
+    if (route.backend, os.environ.get("CC")) not in _failures:
+        try:
+            probe()
+            return route
+        except BuildError as error:
+            give_up(route.backend, error)
+    return Route("foreach", f"the {route.backend.title()} kernels can't be built")
 
 
 def give_up(backend: str, error: BuildError) -> None:
@@ -169,8 +180,8 @@ def give_up(backend: str, error: BuildError) -> None:
 
 
 def _obstacle(param: Tensor, grad: Tensor, variant: Variant, precision: Precision, settings: Settings) -> str | None:
-    if any(tensor.is_conj() or tensor.is_neg() for tensor in (param, grad)):
-        return "it or its gradient is a lazily conjugated or negated view"
+    if grad.is_conj() or grad.is_neg():
+        return "its gradient is a lazily conjugated or negated view"
     if param.is_contiguous() and grad.is_contiguous():
         return None
     if not layout.is_dense(param):

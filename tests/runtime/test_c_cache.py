@@ -3,6 +3,7 @@
 import multiprocessing
 import os
 import shutil
+import subprocess
 import sys
 import warnings
 
@@ -15,6 +16,28 @@ from optdsl.runtime.c import library
 from tests.support.oracle import backends_of
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scripts and fork")
+
+ONE_STEP = """
+import glob, os, sys, threading, torch
+from optdsl.optim import SGD
+from optdsl.runtime import compiled
+param = torch.ones(1)
+param.grad = torch.ones(1)
+optimizer = SGD([param], lr=0.25, backend="c")
+def step():
+    optimizer.step()
+    print(param.item())
+"""
+AFTER_THE_MAIN_THREAD = "threading.Thread(target=lambda: (threading.main_thread().join(), step())).start()"
+FORKS_DURING_A_BUILD = """
+compiled.start_builds(optimizer.rule, optimizer.param_groups)
+while threading.active_count() > 1 and not glob.glob(os.environ["OPTDSL_CACHE_DIR"] + "/building-*/*.c"):
+    pass
+if not os.fork():
+    sys.exit()
+os.wait()
+step()
+"""
 
 
 def forget():
@@ -91,6 +114,12 @@ def test_a_truncated_entry_is_rebuilt(cache, kept):
         os.truncate(entry, kept)
     in_new_processes(1)
     assert all(entry.stat().st_size > kept for entry in cache.iterdir())
+
+
+@pytest.mark.parametrize("start", [AFTER_THE_MAIN_THREAD, FORKS_DURING_A_BUILD], ids=["late", "fork"])
+def test_a_first_step_at_an_awkward_time(start):
+    result = subprocess.run([sys.executable, "-c", ONE_STEP + start], capture_output=True, text=True)
+    assert result.stdout == "0.75\n", result.stderr
 
 
 def test_a_home_that_cannot_be_written(monkeypatch, tmp_path):

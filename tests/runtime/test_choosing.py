@@ -1,5 +1,7 @@
 """Which back end serves a parameter."""
 
+import sys
+
 import pytest
 import torch
 
@@ -125,6 +127,24 @@ def test_the_default_for_each_kind_of_gpu(monkeypatch, capability, hip, interpre
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setenv("TRITON_INTERPRET", interpret)
     assert routing._fastest(torch.device("cuda")).backend == backend
+
+
+def test_a_triton_that_cannot_be_imported(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
+    monkeypatch.setattr(routing, "_failures", set())
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setitem(sys.modules, "optdsl.runtime.triton.launcher", None)
+    with pytest.warns(UserWarning, match="Triton can't be imported") as caught:
+        assert {routing._fastest(torch.device("cuda")).backend for _ in range(2)} == {"foreach"}
+    assert len(caught) == 1
+
+
+@pytest.mark.parametrize("backend", ["foreach", "c"])
+def test_a_lazily_negated_parameter(backend):
+    param = torch.full((3,), -1j).conj().imag
+    param.grad = torch.ones(3)
+    SGD([param], lr=0.25, backend=backend).step()
+    assert param.tolist() == [0.75] * 3
 
 
 def test_parameters_that_share_memory_are_stepped_in_turn(ran):

@@ -7,6 +7,7 @@ import contextlib
 import ctypes
 import hashlib
 import os
+import shutil
 import tempfile
 from collections.abc import Callable
 from pathlib import Path
@@ -27,10 +28,14 @@ def _load_in(folder: Path, key: str, build: Callable[[Path], None]) -> ctypes.CD
         with contextlib.suppress(OSError):
             if entry.name == _name(key, entry):
                 return ctypes.CDLL(str(entry))
-    with tempfile.TemporaryDirectory(dir=folder, prefix="building-") as workshop:
+    # A TemporaryDirectory would also be removed when a forked child exits.
+    workshop = tempfile.mkdtemp(dir=folder, prefix="building-")
+    try:
         built = Path(workshop, "kernels.so")
         build(built)
         entry = built.replace(folder / _name(key, built))
+    finally:
+        shutil.rmtree(workshop, ignore_errors=True)
     return ctypes.CDLL(str(entry))
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import ctypes
 import hashlib
 import os
@@ -10,8 +11,8 @@ import shlex
 import shutil
 import subprocess
 import sys
+import threading
 from collections.abc import Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass
 from functools import cache, partial
 from pathlib import Path
@@ -58,29 +59,27 @@ class Toolchain:
         return _start(self, source, tuple(f"-D{name}={value}" for name, value in defines.items()))
 
 
-@dataclass(frozen=True)
 class Build:
-    # The library, or why it can't be had. A failure is remembered too, so that no step waits for it again.
-    outcome: Future[ctypes.CDLL | str]
+    """A library that a thread is loading. Where there is no such thread, as after a fork, `wait` does the work."""
+
+    def __init__(self, tools: Toolchain, source: str, defines: tuple[str, ...]) -> None:
+        # The library, or why it can't be had. A failure is remembered too, so that no step waits for it again.
+        self._outcome = cache(partial(_load, tools, source, defines))
+        self._builder = threading.Thread(target=self._outcome, name="optdsl build")
+        # Python starts no thread while it shuts down.
+        with contextlib.suppress(RuntimeError):
+            self._builder.start()
 
     def wait(self) -> ctypes.CDLL:
-        built = self.outcome.result()
+        if self._builder.is_alive():
+            self._builder.join()
+        built = self._outcome()
         if isinstance(built, str):
             raise BuildError(f"{built} {_ADVICE}")
         return built
 
 
-@cache
-def _start(tools: Toolchain, source: str, defines: tuple[str, ...]) -> Build:
-    builder = ThreadPoolExecutor(1)
-    outcome = builder.submit(_load, tools, source, defines)
-    builder.shutdown(wait=False)
-    return Build(outcome)
-
-
-# A child has none of the threads that were building.
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start.cache_clear)
+_start = cache(Build)
 
 
 def toolchain() -> Toolchain:
