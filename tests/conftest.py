@@ -1,5 +1,6 @@
 """Flags and fixtures for the whole suite."""
 
+import gc
 import os
 from pathlib import Path
 
@@ -29,6 +30,8 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
+    # At the usual threshold, the collector goes over the objects of torch and the peers again and again.
+    gc.set_threshold(50_000)
     on_gpu = config.getoption("--gpu")
     if on_gpu and not torch.cuda.is_available():
         raise pytest.UsageError("--gpu needs a GPU, and a build of torch that can use it")
