@@ -19,13 +19,16 @@ from torch import Tensor
 
 from optdsl.runtime.planner import Group, buckets_for, with_positions
 from optdsl.runtime.rule import Rule
+from optdsl.runtime.settings import DEFAULTS
 from optdsl.runtime.sharding import dtensors
 
 if TYPE_CHECKING:
     from optdsl.runtime.optimizer import GeneratedOptimizer
 
-# The operator takes neither shards nor sparse gradients.
 Form = Literal["eager", "in place", "on copies"]
+
+# Traced code always sees capturable=True, which Dynamo sets for every optimizer.
+_LIVE_SETTINGS = [name for name in DEFAULTS if name != "capturable"]
 
 _optimizers: weakref.WeakValueDictionary[int, GeneratedOptimizer] = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -44,33 +47,38 @@ torch.library.register_fake("optdsl::stepped", lambda params, *rest: list(map(to
 
 
 def register(optimizer: GeneratedOptimizer) -> int:
-    # Marking imports Dynamo, which is slow, and which an optimizer imports in any case.
-    torch.compiler.assume_constant_result(type(optimizer)._compiled_form)
     handle = next(_handles)
     _optimizers[handle] = optimizer
     return handle
 
 
-def choose_form(rule: Rule, groups: Sequence[Group]) -> Form:
-    """It runs on the real tensors, once for each compilation, which is far quicker than tracing it.
+def outline(groups: Sequence[Group]) -> list[list[Any]]:
+    """What the operator takes from the live groups. Traced code that changes them does so only after the graph."""
+    return [[*map(id, group["params"]), *[group.get(name) for name in _LIVE_SETTINGS]] for group in groups]
 
-    Dynamo's guards on the operator's arguments see to it that the answer stays true.
-    """
-    grads = [[param.grad for param in group["params"]] for group in groups]
+
+def choose_form(groups: Sequence[Group], traced: list[list[Any]]) -> Form:
+    """`groups` are the live ones, and `traced` is the outline of those that the traced code has."""
     params = [param for group in groups for param in group["params"]]
-    if any(map(dtensors.is_dtensor, params)) or any(
-        grad is not None and grad.is_sparse for grad in itertools.chain(*grads)
-    ):
+    if traced != outline(groups) or any(map(dtensors.is_dtensor, params)):
         return "eager"
-    # So that the C compiler works while torch's does. What can't be planned is left for the step to refuse.
-    with contextlib.suppress(RuntimeError, TypeError, ValueError):
-        for (group, position), each in zip(with_positions(groups), grads, strict=True):
-            buckets_for(rule, group, each, position)
+    # The operator has no derivative.
+    if any(group.get("differentiable") for group in groups):
+        return "eager"
     return "on copies" if any(param.is_complex() for param in params) else "in place"
 
 
-def trace_step(form: Form, rule: Rule, groups: Sequence[Group], handle: int) -> None:
-    """Dynamo traces this, so it does as little as it can for each parameter."""
+def start_builds(rule: Rule, groups: Sequence[Group]) -> None:
+    """Has the C compiler work while torch's does. What can't be planned is left for the step to refuse."""
+    with contextlib.suppress(RuntimeError, TypeError, ValueError):
+        for group, position in with_positions(groups):
+            buckets_for(rule, group, [param.grad for param in group["params"]], position)
+
+
+def trace_step(form: Form, rule: Rule, groups: Sequence[Group], handle: int) -> bool:
+    """Puts the step in the graph, and tells whether it could. Dynamo traces this, so it does little for a parameter."""
+    if form == "eager":
+        return False
     params: list[Tensor] = []
     grads: list[Tensor] = []
     skipped: list[int] = []
@@ -79,6 +87,8 @@ def trace_step(form: Form, rule: Rule, groups: Sequence[Group], handle: int) -> 
             grad = param.grad
             if grad is None:
                 skipped.append(len(params) + len(skipped))
+            elif grad.is_sparse:
+                return False
             else:
                 params += [param]
                 grads += [grad]
@@ -94,6 +104,7 @@ def trace_step(form: Form, rule: Rule, groups: Sequence[Group], handle: int) -> 
                 param.copy_(updated)
         elif params:
             torch.ops.optdsl.step(*arguments)
+    return True
 
 
 def _option_names(rule: Rule) -> list[str]:

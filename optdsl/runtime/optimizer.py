@@ -38,12 +38,16 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     _state_was_traced = False
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+        # Compiled code may construct one, and the operator's handle must be to the real object.
+        torch.compiler.disable(self._construct)(params, defaults)
+
+    def _construct(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         defaults |= self.rule.pinned
         Settings.of(defaults)
         check_requirements(self.rule, defaults)
         self._markers: dict[Tensor, dict[str, Tensor]] = {}
         self._planner = Planner(self.rule)
-        self._handle = compiled.register(self)
+        self._register()
         super().__init__(params, defaults)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -53,7 +57,12 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         super().__setstate__(state)
         self._planner = Planner(self.rule)
         if "_handle" not in self.__dict__:
-            self._handle = compiled.register(self)
+            self._register()
+
+    def _register(self) -> None:
+        # No decorator, since it imports Dynamo, which is slow.
+        torch.compiler.assume_constant_result(GeneratedOptimizer._compiled_form)
+        self._handle = compiled.register(self)
 
     @property
     def state(self) -> defaultdict[Tensor, Any]:
@@ -65,6 +74,8 @@ class GeneratedOptimizer(torch.optim.Optimizer):
 
     @state.setter
     def state(self, state: defaultdict[Tensor, Any]) -> None:
+        if torch.compiler.is_dynamo_compiling():
+            torch.compiler.disable(self._note_traced_state)()
         self.__dict__["state"] = state
 
     def _note_traced_state(self) -> None:
@@ -110,18 +121,16 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         groups = self.param_groups
         if not torch.compiler.is_compiling():
             _untraced(GeneratedOptimizer._update)(self, groups)
-        elif (
-            self._state_was_traced
-            or any(group.get("differentiable") for group in groups)
-            or (form := self._compiled_form()) == "eager"
+        elif self._state_was_traced or not compiled.trace_step(
+            self._compiled_form(compiled.outline(groups)), self.rule, groups, self._handle
         ):
             torch.compiler.disable(self._update)(groups)
-        else:
-            compiled.trace_step(form, self.rule, groups, self._handle)
         return loss
 
-    def _compiled_form(self) -> compiled.Form:
-        return compiled.choose_form(self.rule, self.param_groups)
+    def _compiled_form(self, traced: list[list[Any]]) -> compiled.Form:
+        """Dynamo runs this for real, once for each compilation. Its guards on `traced` keep the answer true."""
+        compiled.start_builds(self.rule, self.param_groups)
+        return compiled.choose_form(self.param_groups, traced)
 
     def _update(self, groups: Sequence[Group], grads: Grads | None = None) -> None:
         if grads is None:

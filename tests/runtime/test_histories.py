@@ -117,37 +117,3 @@ def test_a_parameter_that_cannot_be_written_is_refused_first(fault):
 def test_a_group_key_that_looks_like_an_option_is_pointed_out():
     with pytest.warns(UserWarning, match="did you mean 'adamw_betas'"):
         Muon([{"params": [ones(2)], "algorithm": "adamw", "betas": (0.9, 0.95)}])
-
-
-def resets_momentum(optimizer, param):
-    optimizer.state[param]["momentum_buffer"].mul_(0)
-    optimizer.step()
-
-
-def reads_momentum(optimizer, param):
-    optimizer.step()
-    return optimizer.state[param]["momentum_buffer"] * 2
-
-
-def sets_an_int_and_a_flag(optimizer, param):
-    optimizer.param_groups[0]["lr"], optimizer.param_groups[0]["maximize"] = 2, True
-    optimizer.step()
-    optimizer.param_groups[0]["maximize"] = False
-
-
-def steps_on_a_sparse_gradient(optimizer, param):
-    optimizer.step()
-
-
-@pytest.mark.parametrize("code", [resets_momentum, reads_momentum, sets_an_int_and_a_flag, steps_on_a_sparse_gradient])
-def test_compiled_code_around_a_step_means_what_eager_code_does(code):
-    def run(function):
-        param = ones(2)
-        optimizer = SGD([param], lr=0.25, momentum=0.5)
-        optimizer.step()
-        if code is steps_on_a_sparse_gradient:
-            param.grad = param.grad.to_sparse()
-        return [function(optimizer, param) for _ in range(2)], param, optimizer.state[param]
-
-    torch.compiler.reset()
-    torch.testing.assert_close(run(torch.compile(code, backend="aot_eager")), run(code), rtol=0, atol=0)

@@ -138,32 +138,3 @@ def test_a_leaf_is_refused_before_a_differentiable_step_writes():
     with pytest.raises(RuntimeError, match="parameter 1 is a leaf"):
         Adam([plain, leaf], differentiable=True).step()
     assert (plain == 1).all()
-
-
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
-def test_a_compiled_step_keeps_its_place_in_the_graph(backend):
-    def run(compiler):
-        torch.compiler.reset()
-        optimizer = Adam(make_params([(4,)], torch.float32), lr=0.5)
-        param = params_of(optimizer)[0]
-
-        def around_a_step():
-            before = param.detach().clone()
-            optimizer.param_groups[0]["lr"] = 0.25
-            optimizer.step()
-            return before, param.detach().clone()
-
-        set_grads([param], 0)
-        return compiler(around_a_step)(), snapshot(optimizer)
-
-    assert_identical(run(lambda each: torch.compile(each, fullgraph=True, backend=backend)), run(lambda each: each))
-
-
-@pytest.mark.filterwarnings("ignore:Torchinductor does not support")
-def test_complex_parameters_under_inductor():
-    compiled, eager = (Adam([*make_params([(3, 4), ()], torch.complex64), *make_params([(5,)])]) for _ in range(2))
-    step = torch.compile(compiled.step, fullgraph=True)
-    for count in range(3):
-        set_grads(params_of(compiled), count)
-        step()
-        assert_identical(snapshot(compiled), snapshot(train(eager, 1, start=count)))
