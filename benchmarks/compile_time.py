@@ -4,11 +4,14 @@ python -m benchmarks.compile_time [OPTIMIZER ...]
 """
 
 import argparse
+import math
 import os
+import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 OPTIMIZERS = ("Adagrad", "Adam", "Adamax", "AdamW", "ASGD", "RMSprop", "Rprop", "Adafactor")
 DTYPES = ("float32", "complex64")
@@ -32,15 +35,15 @@ def first_compiled_step(library: str, name: str, dtype: str, layers: int) -> flo
     return time.perf_counter() - start
 
 
-def in_fresh_process(library: str, name: str, dtype: str, layers: int, limit: float) -> float | None:
-    """Seconds, with every cache empty, or None if the process is still running after `limit`."""
+def in_fresh_process(library: str, name: str, dtype: str, layers: int, limit: float) -> float:
+    """Seconds, with every cache empty, or infinity if the process is still running after `limit`."""
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"TORCHINDUCTOR_CACHE_DIR": cache, "OPTDSL_CACHE_DIR": cache, "TMPDIR": cache}
         command = [sys.executable, "-m", __spec__.name, name, "--dtype", dtype, f"--layers={layers}", "--one", library]
         try:
             return float(subprocess.check_output(command, env=environment, text=True, timeout=limit).split()[-1])
         except subprocess.TimeoutExpired:
-            return None
+            return math.inf
 
 
 def main() -> None:
@@ -49,6 +52,7 @@ def main() -> None:
     parser.add_argument("--dtype", choices=DTYPES, help="only this dtype")
     parser.add_argument("--layers", type=int, default=100)
     parser.add_argument("--limit", type=float, default=900, help="seconds after which a process is stopped")
+    parser.add_argument("--repeats", type=int, default=1, help="turns that each takes; the median is shown")
     parser.add_argument("--one", choices=("torch", "optdsl"), help="time one case in this process")
     arguments = parser.parse_args()
     if arguments.one:
@@ -59,12 +63,11 @@ def main() -> None:
         for dtype in [arguments.dtype] if arguments.dtype else DTYPES:
             # Neither library's Adafactor takes complex parameters.
             if (name, dtype) != ("Adafactor", "complex64"):
-                theirs, ours = (
-                    in_fresh_process(library, name, dtype, arguments.layers, arguments.limit)
-                    for library in ("torch", "optdsl")
-                )
-                cells = [f"{each:.1f} s" if each else f"stopped at {arguments.limit:.0f} s" for each in (theirs, ours)]
-                ratio = f"{theirs / ours:.1f}×" if theirs and ours else ""
+                run = partial(in_fresh_process, name=name, dtype=dtype, layers=arguments.layers, limit=arguments.limit)
+                turns = [(run("torch"), run("optdsl")) for _ in range(arguments.repeats)]
+                theirs, ours = map(statistics.median, zip(*turns, strict=True))
+                cells = [f"{each:.1f} s" if each < math.inf else "stopped" for each in (theirs, ours)]
+                ratio = f"{theirs / ours:.2f}×" if max(theirs, ours) < math.inf else ""
                 print(f"| {name} | {dtype} | {' | '.join(cells)} | {ratio} |", flush=True)
 
 
