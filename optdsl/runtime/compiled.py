@@ -12,6 +12,7 @@ import contextlib
 import itertools
 import weakref
 from collections.abc import Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -44,6 +45,10 @@ torch.library.register_fake("optdsl::step", lambda *arguments: None, lib=_librar
 # Inductor can't lower an operator that takes complex tensors and writes in place. This one returns updated copies.
 _library.define(f"stepped(Tensor[] params, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
 torch.library.register_fake("optdsl::stepped", lambda params, *rest: list(map(torch.empty_like, params)), lib=_library)
+# Never traced: `lone_step.py` puts it in the place of `step`. It updates the live parameters.
+_library.define(f"lone_step({_ARGUMENTS}) -> ()", tags=_TAGS)
+torch.library.register_fake("optdsl::lone_step", lambda *arguments: None, lib=_library)
+torch.fx.has_side_effect(torch.ops.optdsl.lone_step.default)
 
 
 def register(optimizer: GeneratedOptimizer) -> int:
@@ -123,7 +128,7 @@ def _members(option: Any) -> Sequence[Any]:
 
 
 def _run(
-    params: list[Tensor],
+    params: list[Tensor] | None,
     grads: list[Tensor],
     skipped: list[int],
     tensors: list[Tensor],
@@ -148,8 +153,12 @@ def _run(
     own = [param for group in groups for param in group["params"]]
     positions = sorted(set(range(len(own))).difference(skipped))
     flat = map(dict(zip(positions, grads, strict=True)).get, itertools.count())
-    with _standing_in([own[position] for position in positions], params):
+    stepped = [own[position] for position in positions]
+    with _standing_in(stepped, stepped if params is None else params):
         optimizer._update(groups, [list(itertools.islice(flat, len(group["params"]))) for group in groups])
+    if params is None:
+        # torch's operations count no writes inside an operator, and the graph counts only the declared ones.
+        torch.autograd.graph.increment_version(stepped)
 
 
 def _run_on_copies(params: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -160,6 +169,7 @@ def _run_on_copies(params: list[Tensor], *rest: Any) -> list[Tensor]:
 
 _library.impl("step", _run, "CompositeExplicitAutograd")
 _library.impl("stepped", _run_on_copies, "CompositeExplicitAutograd")
+_library.impl("lone_step", partial(_run, None), "CompositeExplicitAutograd")
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optdsl.runtime import checkpoint, compiled
+from optdsl.runtime import checkpoint, compiled, lone_step
 from optdsl.runtime.assignment import assign
 from optdsl.runtime.options import check_requirements, is_capturing, read_options, warn_of_near_misses
 from optdsl.runtime.plan import Assignment, Plan
@@ -130,6 +130,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     def _compiled_form(self, traced: list[list[Any]]) -> compiled.Form:
         """Dynamo runs this for real, once for each compilation. Its guards on `traced` keep the answer true."""
         compiled.start_builds(self.rule, self.param_groups)
+        lone_step.simplify_when_traced()
         return compiled.choose_form(self.param_groups, traced)
 
     def _update(self, groups: Sequence[Group], grads: Grads | None = None) -> None:

@@ -120,24 +120,24 @@ def test_a_step_runs_on_the_current_stream(cls):
 
 @each_class
 @pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
-def test_a_compiled_step(cls, mode):
+@pytest.mark.parametrize("is_alone", [False, True], ids=["among other work", "alone"])
+def test_a_compiled_step(cls, mode, is_alone):
     torch.compiler.reset()
     compiled, eager = (cls(make_params([(40, 300), (7,)]), lr=torch.tensor(0.05, device="cuda")) for _ in range(2))
 
-    @torch.compile(fullgraph=True, mode=mode)
-    def halve_and_step():
-        for param in compiled.param_groups[0]["params"]:
-            param.grad.mul_(0.5)
-        compiled.step()
+    def halve_and_step(optimizer):
+        if not is_alone:
+            for param in optimizer.param_groups[0]["params"]:
+                param.grad.mul_(0.5)
+        optimizer.step()
 
+    run_compiled = torch.compile(halve_and_step, fullgraph=True, mode=mode)
     for step in range(4):
         for optimizer in (compiled, eager):
             optimizer.param_groups[0]["lr"].mul_(0.5)
             set_grads(params_of(optimizer), step)
-        halve_and_step()
-        for param in params_of(eager):
-            param.grad.mul_(0.5)
-        eager.step()
+        run_compiled(compiled)
+        halve_and_step(eager)
         assert_identical(snapshot(compiled), snapshot(eager))
 
 

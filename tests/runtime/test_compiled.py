@@ -92,7 +92,10 @@ def makes_an_optimizer(optimizer, param):
         reads_momentum,
         sets_an_int_and_a_flag,
         steps_on_a_sparse_gradient,
-        replaces_the_state,
+        pytest.param(
+            replaces_the_state,
+            marks=pytest.mark.skipif(torch.__version__ < "2.13", reason="Dynamo can't assign to any optimizer"),
+        ),
         swaps_the_parameters,
         steps_one_parameter,
         changes_a_setting,

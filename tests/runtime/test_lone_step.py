@@ -1,0 +1,99 @@
+"""A graph that only steps is compiled without the parameters, and any other graph with them."""
+
+import pytest
+import torch
+from torch._dynamo.output_graph import OutputGraph
+from torch._dynamo.testing import CompileCounterWithBackend
+
+from optdsl.optim import SGD, Adam
+from tests.support.oracle import assert_identical, make_params, params_of, set_grads, snapshot, train
+
+
+def operators_used(code, make, compiler="aot_eager"):
+    """Checks that compiled `code` does what eager `code` does, over three steps."""
+    torch.compiler.reset()
+    compiled, eager, counter = make(), make(), CompileCounterWithBackend(compiler)
+    run_compiled = torch.compile(code, fullgraph=True, backend=counter)
+    for count in range(3):
+        set_grads(params_of(compiled), count)
+        set_grads(params_of(eager), count)
+        assert_identical((run_compiled(compiled), snapshot(compiled)), (code(eager), snapshot(eager)))
+    [module] = counter.graphs
+    return [str(node.target).split(".")[1] for node in module.graph.nodes if str(node.target).startswith("optdsl.")]
+
+
+def adam():
+    return Adam(make_params([(3, 4), (3, 4)], torch.float32), lr=torch.tensor(0.25))
+
+
+def adam_on_one_buffer():
+    flat = torch.linspace(-1, 1, 12)
+    return Adam([torch.nn.Parameter(view) for view in (flat[1:6], flat[6::2], flat[7::2])], lr=0.25)
+
+
+def only_steps(optimizer):
+    optimizer.step()
+
+
+def steps_and_drops_the_gradients(optimizer):
+    optimizer.step()
+    for param in optimizer.param_groups[0]["params"]:
+        param.grad = None
+
+
+def moves_a_gradient(optimizer):
+    first, second = optimizer.param_groups[0]["params"]
+    first.grad, second.grad = None, first.grad
+    optimizer.step()
+
+
+def reads_before(optimizer):
+    doubled = optimizer.param_groups[0]["params"][1].detach() * 2
+    optimizer.step()
+    return doubled
+
+
+def writes_after(optimizer):
+    optimizer.step()
+    optimizer.param_groups[0]["params"][1].detach().clamp_(min=0)
+
+
+def steps_twice(optimizer):
+    optimizer.step()
+    optimizer.step()
+
+
+@pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])
+@pytest.mark.parametrize("make", [adam, adam_on_one_buffer])
+def test_every_compiler_keeps_an_operator_that_writes_no_argument(make, compiler):
+    assert operators_used(only_steps, make, compiler) == ["lone_step"]
+
+
+@pytest.mark.parametrize(
+    ("code", "operators"),
+    [
+        (steps_and_drops_the_gradients, ["lone_step"]),
+        (moves_a_gradient, ["lone_step"]),
+        (reads_before, ["step"]),
+        (writes_after, ["step"]),
+        (steps_twice, ["step", "step"]),
+    ],
+)
+def test_parameters_stay_in_a_graph_with_other_work(code, operators):
+    assert operators_used(code, adam) == operators
+
+
+def test_a_torch_without_the_hook_gets_the_general_operator(monkeypatch):
+    monkeypatch.delattr(OutputGraph, "add_graph_finalizer")
+    assert operators_used(only_steps, adam) == ["step"]
+
+
+@pytest.mark.parametrize("backend", ["single", "foreach", "c"])
+def test_autograd_learns_that_the_parameters_changed(backend):
+    torch.compiler.reset()
+    param = torch.nn.Parameter(torch.ones(3))
+    optimizer = train(SGD([param], backend=backend), 1)
+    stale = param.square().sum()
+    torch.compile(optimizer.step, fullgraph=True)()
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        stale.backward()
