@@ -10,9 +10,9 @@ from __future__ import annotations
 import ast
 import contextlib
 import itertools
+import operator
 import weakref
-from collections.abc import Iterator, Sequence
-from functools import partial
+from collections.abc import Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any, Literal
 
 import torch
@@ -21,7 +21,6 @@ from torch import Tensor
 from optdsl.runtime.planner import Group, buckets_for, with_positions
 from optdsl.runtime.rule import Rule
 from optdsl.runtime.settings import DEFAULTS
-from optdsl.runtime.sharding import dtensors
 
 if TYPE_CHECKING:
     from optdsl.runtime.optimizer import GeneratedOptimizer
@@ -45,10 +44,13 @@ torch.library.register_fake("optdsl::step", lambda *arguments: None, lib=_librar
 # Inductor can't lower an operator that takes complex tensors and writes in place. This one returns updated copies.
 _library.define(f"stepped(Tensor[] params, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
 torch.library.register_fake("optdsl::stepped", lambda params, *rest: list(map(torch.empty_like, params)), lib=_library)
-# Never traced: `lone_step.py` puts it in the place of `step`. It updates the live parameters.
-_library.define(f"lone_step({_ARGUMENTS}) -> ()", tags=_TAGS)
+# The last two are not traced: `compiled_graph.py` puts them in. This one writes the live parameters, and no argument.
+# So it must be kept from being dropped as dead code and, by its last tag, from being run as a constant by freezing.
+_library.define(f"lone_step({_ARGUMENTS}) -> ()", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
 torch.library.register_fake("optdsl::lone_step", lambda *arguments: None, lib=_library)
 torch.fx.has_side_effect(torch.ops.optdsl.lone_step.default)
+_library.define("opaque_copy(Tensor tensor) -> Tensor")
+torch.library.register_fake("optdsl::opaque_copy", torch.empty_like, lib=_library)
 
 
 def register(optimizer: GeneratedOptimizer) -> int:
@@ -59,13 +61,21 @@ def register(optimizer: GeneratedOptimizer) -> int:
 
 def outline(groups: Sequence[Group]) -> list[list[Any]]:
     """What the operator takes from the live groups. Traced code that changes them does so only after the graph."""
-    return [[*map(id, group["params"]), *[group.get(name) for name in _LIVE_SETTINGS]] for group in groups]
+    return [[*map(id, group["params"]), *[_known(group.get(name)) for name in _LIVE_SETTINGS]] for group in groups]
+
+
+def _known(setting: Any) -> Any:
+    """Dynamo may have made a symbol of an integer, and `index` has it guard on the value."""
+    return operator.index(setting) if isinstance(setting, int) else setting
 
 
 def choose_form(groups: Sequence[Group], traced: list[list[Any]]) -> Form:
     """`groups` are the live ones, and `traced` is the outline of those that the traced code has."""
     params = [param for group in groups for param in group["params"]]
-    if traced != outline(groups) or any(map(dtensors.is_dtensor, params)):
+    if traced != outline(groups):
+        return "eager"
+    # A subclass that takes over dispatch, as DTensor does, may run the operator on other tensors, or more than once.
+    if any(type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ for param in params):
         return "eager"
     # The operator has no derivative.
     if any(group.get("differentiable") for group in groups):
@@ -128,14 +138,9 @@ def _members(option: Any) -> Sequence[Any]:
 
 
 def _run(
-    params: list[Tensor] | None,
-    grads: list[Tensor],
-    skipped: list[int],
-    tensors: list[Tensor],
-    numbers: list[float],
-    kinds: str,
-    handle: int,
+    grads: list[Tensor], skipped: list[int], tensors: list[Tensor], numbers: list[float], kinds: str, handle: int
 ) -> None:
+    """Steps the live parameters, with the graph's gradients and options."""
     optimizer = _optimizers[handle]
     lists: dict[str, Iterator[Any]] = {"tensor": iter(tensors), "number": iter(numbers)}
     pending = iter(kinds.split("\n"))
@@ -150,30 +155,47 @@ def _run(
             live = group[name]
             group[name] = tuple(map(as_traced, live)) if isinstance(live, tuple | list) else as_traced(live)
 
-    own = [param for group in groups for param in group["params"]]
-    positions = sorted(set(range(len(own))).difference(skipped))
-    flat = map(dict(zip(positions, grads, strict=True)).get, itertools.count())
-    stepped = [own[position] for position in positions]
-    with _standing_in(stepped, stepped if params is None else params):
-        optimizer._update(groups, [list(itertools.islice(flat, len(group["params"]))) for group in groups])
-    if params is None:
-        # torch's operations count no writes inside an operator, and the graph counts only the declared ones.
-        torch.autograd.graph.increment_version(stepped)
+    flat = map(dict(zip(_stepped(handle, skipped), grads, strict=True)).get, itertools.count())
+    optimizer._update(groups, [list(itertools.islice(flat, len(group["params"]))) for group in groups])
+
+
+def _stepped(handle: int, skipped: list[int]) -> dict[int, Tensor]:
+    """The live parameters that have a gradient in the graph, by position."""
+    params = dict(enumerate(param for group in _optimizers[handle].param_groups for param in group["params"]))
+    for position in skipped:
+        del params[position]
+    return params
+
+
+def _run_in_place(params: list[Tensor], grads: list[Tensor], skipped: list[int], *rest: Any) -> None:
+    with _standing_in(_stepped(rest[-1], skipped).values(), params):
+        _run(grads, skipped, *rest)
 
 
 def _run_on_copies(params: list[Tensor], *rest: Any) -> list[Tensor]:
-    copies = [torch.empty_like(param).copy_(param) for param in params]
-    _run(copies, *rest)
+    copies = list(map(_copy, params))
+    _run_in_place(copies, *rest)
     return copies
 
 
-_library.impl("step", _run, "CompositeExplicitAutograd")
+def _run_alone(grads: list[Tensor], skipped: list[int], *rest: Any) -> None:
+    _run(grads, skipped, *rest)
+    # torch's operations count no writes inside an operator, and the graph counts only the declared ones.
+    torch.autograd.graph.increment_version(_stepped(rest[-1], skipped).values())
+
+
+def _copy(tensor: Tensor) -> Tensor:
+    return torch.empty_like(tensor).copy_(tensor)
+
+
+_library.impl("step", _run_in_place, "CompositeExplicitAutograd")
 _library.impl("stepped", _run_on_copies, "CompositeExplicitAutograd")
-_library.impl("lone_step", partial(_run, None), "CompositeExplicitAutograd")
+_library.impl("lone_step", _run_alone, "CompositeExplicitAutograd")
+_library.impl("opaque_copy", _copy, "CompositeExplicitAutograd")
 
 
 @contextlib.contextmanager
-def _standing_in(own: list[Tensor], given: list[Tensor]) -> Iterator[None]:
+def _standing_in(own: Iterable[Tensor], given: list[Tensor]) -> Iterator[None]:
     """The graph may hand over a copy of a parameter, while it still needs the old value. State is keyed by `own`."""
     swapped = [(param, param.data, copy) for param, copy in zip(own, given, strict=True) if param is not copy]
     try:

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 from types import TracebackType
 
+import torch
 from torch import Tensor
 
 from optdsl.runtime.optimizer import GeneratedOptimizer
@@ -15,8 +16,10 @@ class StepInBackward:
 
     def __init__(self, optimizer: GeneratedOptimizer) -> None:
         self._optimizer = optimizer
+        # A backward pass inside compiled code would have Dynamo trace the hooks.
+        step = torch.compiler.disable(self._step)
         self._hooks = [
-            param.register_post_accumulate_grad_hook(partial(self._step, number, index))
+            param.register_post_accumulate_grad_hook(partial(step, number, index))
             for number, group in enumerate(optimizer.param_groups)
             for index, param in enumerate(group["params"])
             if param.requires_grad

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from optdsl.runtime import checkpoint, compiled, lone_step
+from optdsl.runtime import checkpoint, compiled, compiled_graph
 from optdsl.runtime.assignment import assign
 from optdsl.runtime.options import check_requirements, is_capturing, read_options, warn_of_near_misses
 from optdsl.runtime.plan import Assignment, Plan
@@ -61,7 +61,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
 
     def _register(self) -> None:
         # No decorator, since it imports Dynamo, which is slow.
-        torch.compiler.assume_constant_result(GeneratedOptimizer._compiled_form)
+        torch.compiler.assume_constant_result(GeneratedOptimizer._prepare_to_compile)
         self._handle = compiled.register(self)
 
     @property
@@ -122,15 +122,15 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         if not torch.compiler.is_compiling():
             _untraced(GeneratedOptimizer._update)(self, groups)
         elif self._state_was_traced or not compiled.trace_step(
-            self._compiled_form(compiled.outline(groups)), self.rule, groups, self._handle
+            self._prepare_to_compile(compiled.outline(groups)), self.rule, groups, self._handle
         ):
             torch.compiler.disable(self._update)(groups)
         return loss
 
-    def _compiled_form(self, traced: list[list[Any]]) -> compiled.Form:
-        """Dynamo runs this for real, once for each compilation. Its guards on `traced` keep the answer true."""
+    def _prepare_to_compile(self, traced: list[list[Any]]) -> compiled.Form:
+        """Dynamo runs this for real, once for each compilation. Its guards on `traced` keep the form right."""
         compiled.start_builds(self.rule, self.param_groups)
-        lone_step.simplify_when_traced()
+        compiled_graph.edit_when_traced()
         return compiled.choose_form(self.param_groups, traced)
 
     def _update(self, groups: Sequence[Group], grads: Grads | None = None) -> None:

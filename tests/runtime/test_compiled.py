@@ -4,7 +4,10 @@ from collections import defaultdict
 
 import pytest
 import torch
+from torch._dynamo.testing import CompileCounter
+from torch.testing._internal.two_tensor import TwoTensor
 
+import optdsl
 from optdsl.optim import SGD, Adam
 from tests.support.oracle import assert_identical, make_params, params_of, set_grads, snapshot, train
 
@@ -164,3 +167,31 @@ def test_a_scaler_drives_a_compiled_step():
         scaler.update()
         values.append(param.item())
     assert values == [0.75, 0.75, 0.5]
+
+
+def test_dynamic_shapes_make_symbols_of_the_rate_and_the_seed():
+    torch.compiler.reset()
+    compiled, eager = (SGD(make_params([(40,)], torch.bfloat16), rounding_seed=7) for _ in range(2))
+    step = torch.compile(compiled.step, dynamic=True, fullgraph=True, backend="aot_eager")
+    for count in range(3):
+        for optimizer in (compiled, eager):
+            optimizer.param_groups[0].update(lr=0.25 / (count + 1), rounding_seed=7 + count)
+        set_grads(params_of(compiled), count)
+        step()
+        assert_identical(snapshot(compiled), snapshot(train(eager, 1, start=count)))
+
+
+def test_a_subclass_that_runs_each_operator_twice_is_stepped_once():
+    torch.compiler.reset()
+    param = torch.nn.Parameter(TwoTensor(torch.ones(1), torch.ones(1)))
+    param.grad = TwoTensor(torch.ones(1), torch.ones(1))
+    torch.compile(SGD([param], lr=0.25).step, backend="aot_eager")()
+    assert (param.a.item(), param.b.item()) == (0.75, 0.75)
+
+
+def test_steps_in_a_backward_pass_are_not_traced():
+    torch.compiler.reset()
+    param, counter = torch.nn.Parameter(torch.ones(2)), CompileCounter()
+    with optdsl.step_in_backward(SGD([param], lr=0.25, backend="single")):
+        torch.compile(lambda: param.sum().backward(), backend=counter)()
+    assert (param.tolist(), counter.frame_count) == ([0.75, 0.75], 1)

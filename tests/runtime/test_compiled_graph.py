@@ -1,4 +1,4 @@
-"""A graph that only steps is compiled without the parameters, and any other graph with them."""
+"""A graph that only steps is compiled without the parameters. Any other has them, and keeps copies of them apart."""
 
 import pytest
 import torch
@@ -14,10 +14,13 @@ def operators_used(code, make, compiler="aot_eager"):
     torch.compiler.reset()
     compiled, eager, counter = make(), make(), CompileCounterWithBackend(compiler)
     run_compiled = torch.compile(code, fullgraph=True, backend=counter)
+    results, expected = [], []
     for count in range(3):
         set_grads(params_of(compiled), count)
         set_grads(params_of(eager), count)
-        assert_identical((run_compiled(compiled), snapshot(compiled)), (code(eager), snapshot(eager)))
+        results.append(run_compiled(compiled))
+        expected.append(code(eager))
+        assert_identical((results, snapshot(compiled)), (expected, snapshot(eager)))
     [module] = counter.graphs
     return [str(node.target).split(".")[1] for node in module.graph.nodes if str(node.target).startswith("optdsl.")]
 
@@ -63,6 +66,27 @@ def steps_twice(optimizer):
     optimizer.step()
 
 
+def returns_what_is_no_copy(optimizer):
+    first, second = optimizer.param_groups[0]["params"]
+    optimizer.step()
+    return first.detach(), torch.vmap(torch.amax)(second.detach())
+
+
+def returns_copies(optimizer):
+    first, second = (param.detach() for param in optimizer.param_groups[0]["params"])
+    optimizer.step()
+    kept = torch.empty_like(second)
+    kept[:] = second
+    return first[1].clone(), kept
+
+
+def returns_a_copy_from_between_steps(optimizer):
+    optimizer.step()
+    kept = optimizer.param_groups[0]["params"][0].detach().clone()
+    optimizer.step()
+    return kept
+
+
 @pytest.mark.parametrize("compiler", ["eager", "aot_eager", "inductor"])
 @pytest.mark.parametrize("make", [adam, adam_on_one_buffer])
 def test_every_compiler_keeps_an_operator_that_writes_no_argument(make, compiler):
@@ -77,10 +101,34 @@ def test_every_compiler_keeps_an_operator_that_writes_no_argument(make, compiler
         (reads_before, ["step"]),
         (writes_after, ["step"]),
         (steps_twice, ["step", "step"]),
+        (returns_what_is_no_copy, ["step"]),
     ],
 )
 def test_parameters_stay_in_a_graph_with_other_work(code, operators):
     assert operators_used(code, adam) == operators
+
+
+@pytest.mark.parametrize(
+    ("code", "operators"),
+    [
+        (returns_copies, ["step", "opaque_copy", "opaque_copy"]),
+        (returns_a_copy_from_between_steps, ["step", "opaque_copy", "step"]),
+    ],
+)
+def test_later_steps_leave_a_returned_copy_alone(code, operators):
+    assert operators_used(code, adam, "inductor") == operators
+
+
+def test_freezing_does_not_take_a_step_while_it_compiles():
+    torch.compiler.reset()
+    param = torch.nn.Parameter(torch.zeros(1))
+    param.grad = torch.ones(1)
+    torch._dynamo.mark_static_address(param.grad, guard=True)
+    step = torch.compile(SGD([param], lr=1.0).step, fullgraph=True)
+    with torch._inductor.config.patch(freezing=True), torch.no_grad():
+        step()
+        step()
+    assert param.item() == -2
 
 
 def test_a_torch_without_the_hook_gets_the_general_operator(monkeypatch):
