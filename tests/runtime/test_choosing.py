@@ -126,6 +126,8 @@ def test_the_default_for_each_kind_of_gpu(monkeypatch, capability, hip, interpre
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: capability)
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setenv("TRITON_INTERPRET", interpret)
+    # A real import now would leave the kernels outside the interpreter for every later test.
+    monkeypatch.setattr(routing, "_import_triton", lambda: None)
     assert routing._fastest(torch.device("cuda")).backend == backend
 
 
