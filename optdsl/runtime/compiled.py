@@ -138,9 +138,9 @@ def _members(option: Any) -> Sequence[Any]:
 
 
 def _run(
-    grads: list[Tensor], skipped: list[int], tensors: list[Tensor], numbers: list[float], kinds: str, handle: int
+    positions: Iterable[int], grads: list[Tensor], tensors: list[Tensor], numbers: list[float], kinds: str, handle: int
 ) -> None:
-    """Steps the live parameters, with the graph's gradients and options."""
+    """Steps the live parameters at `positions`, with the graph's gradients and options."""
     optimizer = _optimizers[handle]
     lists: dict[str, Iterator[Any]] = {"tensor": iter(tensors), "number": iter(numbers)}
     pending = iter(kinds.split("\n"))
@@ -155,7 +155,7 @@ def _run(
             live = group[name]
             group[name] = tuple(map(as_traced, live)) if isinstance(live, tuple | list) else as_traced(live)
 
-    flat = map(dict(zip(_stepped(handle, skipped), grads, strict=True)).get, itertools.count())
+    flat = map(dict(zip(positions, grads, strict=True)).get, itertools.count())
     optimizer._update(groups, [list(itertools.islice(flat, len(group["params"]))) for group in groups])
 
 
@@ -168,8 +168,9 @@ def _stepped(handle: int, skipped: list[int]) -> dict[int, Tensor]:
 
 
 def _run_in_place(params: list[Tensor], grads: list[Tensor], skipped: list[int], *rest: Any) -> None:
-    with _standing_in(_stepped(rest[-1], skipped).values(), params):
-        _run(grads, skipped, *rest)
+    stepped = _stepped(handle=rest[-1], skipped=skipped)
+    with _standing_in(stepped.values(), params):
+        _run(stepped.keys(), grads, *rest)
 
 
 def _run_on_copies(params: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -179,9 +180,10 @@ def _run_on_copies(params: list[Tensor], *rest: Any) -> list[Tensor]:
 
 
 def _run_alone(grads: list[Tensor], skipped: list[int], *rest: Any) -> None:
-    _run(grads, skipped, *rest)
+    stepped = _stepped(handle=rest[-1], skipped=skipped)
+    _run(stepped.keys(), grads, *rest)
     # torch's operations count no writes inside an operator, and the graph counts only the declared ones.
-    torch.autograd.graph.increment_version(_stepped(rest[-1], skipped).values())
+    torch.autograd.graph.increment_version(stepped.values())
 
 
 def _copy(tensor: Tensor) -> Tensor:

@@ -129,9 +129,11 @@ class GeneratedOptimizer(torch.optim.Optimizer):
 
     def _prepare_to_compile(self, traced: list[list[Any]]) -> compiled.Form:
         """Dynamo runs this for real, once for each compilation. Its guards on `traced` keep the form right."""
-        compiled.start_builds(self.rule, self.param_groups)
-        compiled_graph.edit_when_traced()
-        return compiled.choose_form(self.param_groups, traced)
+        form = compiled.choose_form(self.param_groups, traced)
+        if form != "eager":
+            compiled.start_builds(self.rule, self.param_groups)
+            compiled_graph.edit_when_traced()
+        return form
 
     def _update(self, groups: Sequence[Group], grads: Grads | None = None) -> None:
         if grads is None:
