@@ -38,7 +38,7 @@ test-long: setup
 lint: setup
 	$(BIN)/optdsl build specs/*.opt --check
 	$(BIN)/ruff check .
-	$(BIN)/ruff format --check --exclude generated .
+	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 

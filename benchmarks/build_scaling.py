@@ -8,7 +8,7 @@ import re
 import timeit
 from functools import partial
 
-from optdsl import resources
+from optdsl.common import resources
 from optdsl.compiler import generate
 from optdsl.frontend import analyse, source_from_text
 

@@ -18,9 +18,9 @@ from benchmarks import report
 from benchmarks.cases import Case, all_cases, compiling_peers
 from benchmarks.gpu_timing import copier
 from benchmarks.report import Result
+from optdsl.common.resources import folder
 from optdsl.compiler import units_of
 from optdsl.frontend import analyse, read_source
-from optdsl.resources import folder
 from optdsl.tools import timing
 from optdsl.tools.costs import Costs
 from optdsl.tools.workloads import WORKLOADS, make_params

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
-from optdsl import resources
+from optdsl.common import resources
 from optdsl.frontend import analyse, read_source
 from optdsl.ir import Program
 

@@ -9,8 +9,8 @@ import signal
 import sys
 from collections.abc import Sequence
 
+from optdsl.common.output import OutputError
 from optdsl.diagnostics import SpecError
-from optdsl.output import OutputError
 from optdsl.tools import console
 
 # Each is a module of `optdsl.tools`, with `add_arguments` and `run`.

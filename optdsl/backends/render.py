@@ -4,8 +4,8 @@ from functools import cache
 
 import jinja2
 
-from optdsl import resources
 from optdsl.backends.text import docstring_text, literal
+from optdsl.common import resources
 
 
 @cache

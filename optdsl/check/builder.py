@@ -7,9 +7,9 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 
-from optdsl import limits
 from optdsl.check.values import real
-from optdsl.diagnostics import Log
+from optdsl.diagnostics import Log, limits
+from optdsl.diagnostics.source import Span
 from optdsl.ir import (
     Assign,
     Const,
@@ -29,7 +29,6 @@ from optdsl.ir import (
     static_part,
 )
 from optdsl.ir.conditions import Conditions
-from optdsl.source import Span
 
 
 @dataclass

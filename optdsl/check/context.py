@@ -5,15 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from optdsl import limits
 from optdsl.check import options, values
 from optdsl.check.names import Resolution
 from optdsl.check.outline import Outline
 from optdsl.check.values import Value
-from optdsl.diagnostics import Log
+from optdsl.diagnostics import Log, limits
+from optdsl.diagnostics.source import Span
 from optdsl.ir import Field, Level
 from optdsl.ir.routines import Routine
-from optdsl.source import Span
 from optdsl.syntax import tree
 
 

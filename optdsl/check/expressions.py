@@ -9,15 +9,14 @@ from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import pairwise
 
-from optdsl import limits
 from optdsl.check import values
 from optdsl.check.builder import Builder
 from optdsl.check.context import Context, Frame, Place, Unset
 from optdsl.check.values import Symbol, Value
 from optdsl.check.vocabulary import GIVEN, SCALARS
-from optdsl.diagnostics import AlreadyReported, error
+from optdsl.diagnostics import AlreadyReported, error, limits
+from optdsl.diagnostics.source import Span
 from optdsl.ir import Const, Expr, Given, Op, OptionIs, OptionValue, State, Type, children, op
-from optdsl.source import Span
 from optdsl.syntax import tree
 
 

@@ -6,10 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import PurePath
 
-from optdsl import limits
 from optdsl.check.placement import check_placement
-from optdsl.diagnostics import Log, did_you_mean, error
-from optdsl.source import Source
+from optdsl.diagnostics import Log, did_you_mean, error, limits
+from optdsl.diagnostics.source import Source
 from optdsl.syntax import parse, tree
 
 # Gives the file for a module's name and the file that imports it, or None if there is none.

@@ -8,8 +8,8 @@ from optdsl.check import options
 from optdsl.check.modules import Module
 from optdsl.check.vocabulary import check_declarable
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
+from optdsl.diagnostics.source import Span
 from optdsl.ir import Option
-from optdsl.source import Span
 from optdsl.syntax import tree
 
 # The constructor and the parameter groups of every torch optimizer already use these.

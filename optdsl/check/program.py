@@ -9,8 +9,8 @@ from optdsl.check.outline import outline_of
 from optdsl.check.routines import routines_of
 from optdsl.check.variants import variants_of
 from optdsl.diagnostics import Log, whole_file
+from optdsl.diagnostics.source import Source
 from optdsl.ir import Call, Program, Reduce, Variant, walk
-from optdsl.source import Source
 
 
 def check(source: Source, find: Finder, log: Log) -> Program | None:

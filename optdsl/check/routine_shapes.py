@@ -7,8 +7,8 @@ from dataclasses import dataclass
 
 from optdsl.check.values import COMPARISONS
 from optdsl.diagnostics import error
+from optdsl.diagnostics.source import Span
 from optdsl.ir.routines import Apply, Let, Local, Number, Repeat, Routine, Size, Sort, Steps, Term, Total, When
-from optdsl.source import Span
 
 Shape = tuple[int, int]
 # A matrix is known by its shape, and a condition by its value. None is a number, or a condition on options.

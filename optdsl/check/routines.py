@@ -4,15 +4,14 @@ from collections.abc import Mapping
 from dataclasses import replace
 from functools import reduce
 
-from optdsl import limits
 from optdsl.check import values
 from optdsl.check.names import Resolution
 from optdsl.check.routine_shapes import check_shapes
 from optdsl.check.vocabulary import BUILTINS
-from optdsl.diagnostics import AlreadyReported, Log, error
+from optdsl.diagnostics import AlreadyReported, Log, error, limits
+from optdsl.diagnostics.source import Span
 from optdsl.ir import OPERATORS, REDUCTIONS
 from optdsl.ir.routines import Apply, Let, Local, Number, Repeat, Routine, Size, Sort, Step, Steps, Term, Total, When
-from optdsl.source import Span
 from optdsl.syntax import tree
 
 _OUTSIDE = "do this in the update, before or after the call"

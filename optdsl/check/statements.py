@@ -14,8 +14,8 @@ from optdsl.check.routine_calls import call_routine
 from optdsl.check.values import Symbol, Value
 from optdsl.check.vocabulary import TENSORS
 from optdsl.diagnostics import AlreadyReported, error
+from optdsl.diagnostics.source import Span
 from optdsl.ir import Const, Expr, Level, Type, Var, children, join
-from optdsl.source import Span
 from optdsl.syntax import tree
 
 # Where a function's result is kept in its scope. It is a keyword, so it can't be a name of the author's.

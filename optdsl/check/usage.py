@@ -2,11 +2,10 @@
 
 from itertools import islice
 
-from optdsl import limits
 from optdsl.check.modules import Module
 from optdsl.check.names import Resolution, assigned
 from optdsl.check.outline import Outline
-from optdsl.diagnostics import Log, did_you_mean
+from optdsl.diagnostics import Log, did_you_mean, limits
 from optdsl.ir import Const, Program
 from optdsl.syntax import tree
 

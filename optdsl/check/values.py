@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from optdsl.diagnostics import did_you_mean, error, listing
+from optdsl.diagnostics.source import Span
 from optdsl.ir import Const, Expr, Field, Op, OptionIs, OptionValue, Select, Setting, Type, op
-from optdsl.source import Span
 
 ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow"}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Hashable, Iterable, Sequence
 from math import prod
 
-from optdsl import limits
+from optdsl.diagnostics import limits
 from optdsl.ir.expressions import Const, Expr, Op, OptionIs, Select, Var, children
 from optdsl.ir.operators import Type
 from optdsl.ir.program import Field

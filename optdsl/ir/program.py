@@ -11,10 +11,10 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from optdsl.diagnostics.source import Source, Span
 from optdsl.ir.expressions import Call, Const, Expr, Var, variables
 from optdsl.ir.levels import Level
 from optdsl.ir.routines import Routine
-from optdsl.source import Source, Span
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from enum import Enum
 
-from optdsl.source import Span
+from optdsl.diagnostics.source import Span
 
 
 class Sort(Enum):

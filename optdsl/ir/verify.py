@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from optdsl.interface import GRAD_SCALE
+from optdsl.common.interface import GRAD_SCALE
 from optdsl.ir.conditions import Claim, Conditions
 from optdsl.ir.expressions import (
     Broadcast,

@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from optdsl.interface import GRAD_SCALE
+from optdsl.common.interface import GRAD_SCALE
 from optdsl.ir import (
     Assign,
     Const,

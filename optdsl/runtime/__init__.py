@@ -1,5 +1,6 @@
 """What generated code needs. Nothing here imports the compiler, or knows an optimizer by name."""
 
+from optdsl.runtime.interface import check_interface
 from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.runtime.routing import register_tensor_type
 from optdsl.runtime.rule import (
@@ -15,7 +16,6 @@ from optdsl.runtime.rule import (
     Rule,
     State,
     Variant,
-    check_interface,
     read_beside,
 )
 

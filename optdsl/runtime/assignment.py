@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.interface import GRAD_SCALE
+from optdsl.common.interface import GRAD_SCALE
 from optdsl.runtime import layout, routing
 from optdsl.runtime.options import is_capturing, read_options
 from optdsl.runtime.precision import Precision, precision_for

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.interface import GRAD_SCALE
+from optdsl.common.interface import GRAD_SCALE
 from optdsl.runtime.assignment import describe, label_of
 from optdsl.runtime.options import read_options
 from optdsl.runtime.planner import Group, with_positions

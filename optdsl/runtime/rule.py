@@ -9,22 +9,10 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from optdsl.interface import INTERFACE
-
 # Each option by name, with tuple options taken apart, and the given names that are the same for a group.
 Options = Mapping[str, Any]
 # A variant's named tuple of what depends on options alone: its flags, and then its numbers.
 GroupValues = tuple[Any, ...]
-
-
-def check_interface(interface: int, file: str) -> None:
-    """A generated package calls this before it imports anything else."""
-    if interface != INTERFACE:
-        folder = Path(file).parent
-        raise ImportError(
-            f"{folder} was generated for optdsl's runtime interface {interface}, and this optdsl has interface "
-            f"{INTERFACE}. Rebuild it: optdsl build {folder / 'spec' / folder.name}.opt -o {folder.parent}"
-        )
 
 
 def read_beside(file: str, name: str) -> str:

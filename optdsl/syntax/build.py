@@ -5,9 +5,8 @@ from typing import Any
 
 from lark import Token, Tree
 
-from optdsl import limits
-from optdsl.diagnostics import Log, error
-from optdsl.source import Source, Span
+from optdsl.diagnostics import Log, error, limits
+from optdsl.diagnostics.source import Source, Span
 from optdsl.syntax import literals, tree
 from optdsl.syntax.lines import Line, span_of
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from lark import Token
 
 from optdsl.diagnostics import Log
-from optdsl.source import Source, Span
+from optdsl.diagnostics.source import Source, Span
 from optdsl.syntax.literals import plain_text
 
 DECLARATIONS = ("optimizer", "option", "pin", "require", "state", "report", "accept", "update")

@@ -5,7 +5,7 @@ import re
 from inspect import cleandoc
 
 from optdsl.diagnostics import error
-from optdsl.source import Span
+from optdsl.diagnostics.source import Span
 
 # Characters that some later reader would take for a line break, or that reorder the text around them.
 _CONTROLS = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069]")

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from lark import Token, Tree, UnexpectedToken
 
 from optdsl.diagnostics import Log
-from optdsl.source import Source
+from optdsl.diagnostics.source import Source
 from optdsl.syntax import tree
 from optdsl.syntax.build import TreeBuilder
 from optdsl.syntax.lines import Line, read_lines, span_of, token_at

@@ -6,7 +6,7 @@ import unicodedata
 from lark import Token
 
 from optdsl.diagnostics import did_you_mean
-from optdsl.source import Source, Span
+from optdsl.diagnostics.source import Source, Span
 from optdsl.syntax.lines import CLOSERS, DECLARATIONS, HEADERS, Line, span_of
 
 Explanation = tuple[Span, str, str]

@@ -1,22 +1,15 @@
-"""Builds Lark's parser, and keeps its tables, which take longer to make than a spec takes to check.
+"""Builds Lark's parser. Its tables take longer to make than a spec takes to check, so they are cached."""
 
-They are kept beside this package's bytecode. Whoever can write there can already run code in this process,
-which is not true of the temporary folder in which Lark's own cache would keep its pickle.
-"""
-
-import os
-import zlib
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
-from importlib.util import cache_from_source
 from pathlib import Path
 
 import lark
 from lark import Lark, Token
 from lark.lark import PostLex
 
-from optdsl import resources
+from optdsl.common import resources
+from optdsl.common.folders import in_cache
 
 
 class _KeepEveryToken(PostLex):
@@ -30,29 +23,13 @@ class _KeepEveryToken(PostLex):
 
 @cache
 def lark_parser() -> Lark:
-    return load_or_build(Path(cache_from_source(__file__)).parent)
+    # Lark's own choice of folder is one that others can write to, and it keeps a pickle there.
+    return in_cache(load_or_build)
 
 
 def load_or_build(folder: Path) -> Lark:
-    grammar = (resources.folder("grammars") / "optdsl.lark").read_bytes()
-    recipe = zlib.crc32(grammar + Path(__file__).read_bytes())
-    path = folder / f"grammar.lark-{lark.__version__}.{recipe:08x}.pickle"
-    # A damaged pickle can raise anything.
-    with suppress(Exception), path.open("rb") as file:
-        return Lark.load(file)
-    parser = Lark(grammar.decode(), parser="lalr", lexer="basic", postlex=_KeepEveryToken(), propagate_positions=True)
-    with suppress(OSError):  # The package may be installed read-only.
-        _save(parser, path)
-    return parser
-
-
-def _save(parser: Lark, path: Path) -> None:
-    """Another process never sees half of the file."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    draft = path.with_suffix(f".{os.urandom(8).hex()}")
-    try:
-        with draft.open("xb") as file:
-            parser.save(file)
-        draft.replace(path)
-    finally:
-        draft.unlink(missing_ok=True)
+    """Lark builds the tables again if the file is damaged, or is for another grammar."""
+    grammar = (resources.folder("grammars") / "optdsl.lark").read_text(encoding="utf-8")
+    tables = str(folder / f"parser-{lark.__version__}.pickle")
+    options = {"lexer": "basic", "postlex": _KeepEveryToken(), "propagate_positions": True}
+    return Lark(grammar, parser="lalr", cache=tables, **options)

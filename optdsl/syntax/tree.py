@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 
-from optdsl.source import Span
+from optdsl.diagnostics.source import Span
 
 
 @dataclass(frozen=True, eq=False, repr=False)

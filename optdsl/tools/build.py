@@ -5,11 +5,11 @@ import keyword
 import sys
 from pathlib import Path
 
-from optdsl import output, project
+from optdsl.common import output
+from optdsl.common.output import Changes, OutputError
 from optdsl.compiler import generate
 from optdsl.diagnostics import SpecError
-from optdsl.output import Changes, OutputError
-from optdsl.tools import console
+from optdsl.tools import console, project
 from optdsl.tools.reading import read_spec
 
 

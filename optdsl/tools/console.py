@@ -1,16 +1,17 @@
 """How the commands talk: results on standard output, and errors and progress on standard error."""
 
-import os
-import shutil
 import sys
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Sequence
 from typing import TextIO
+
+from rich.console import Console
+from rich.live import Live
+from rich.style import Style
+from rich.text import Text
 
 from optdsl.diagnostics import Diagnostic, SpecError
 
-_STYLES = {"bold": "1", "red": "1;31", "green": "32", "yellow": "1;33"}
-_ERASE_LINE = "\r\x1b[K"
+_STYLES = {"bold": "bold", "red": "bold red", "green": "green", "yellow": "bold yellow"}
 
 
 class CommandError(Exception):
@@ -21,16 +22,13 @@ class UsageError(CommandError):
     """The command line is wrong in a way that shows only once the spec has been read."""
 
 
-def _is_terminal(stream: TextIO) -> bool:
-    return stream.isatty() and os.environ.get("TERM") != "dumb"
-
-
 def has_colour(stream: TextIO) -> bool:
-    return not os.environ.get("NO_COLOR") and (bool(os.environ.get("FORCE_COLOR")) or _is_terminal(stream))
+    console = Console(file=stream)
+    return console.color_system is not None and not console.no_color
 
 
 def paint(text: str, style: str, stream: TextIO | None = None) -> str:
-    return f"\x1b[{_STYLES[style]}m{text}\x1b[0m" if has_colour(stream or sys.stdout) else text
+    return Style.parse(_STYLES[style]).render(text) if has_colour(stream or sys.stdout) else text
 
 
 def error(message: object) -> None:
@@ -45,17 +43,10 @@ def diagnose(fault: Diagnostic | SpecError) -> None:
     print(fault.render(colour=has_colour(sys.stderr)), file=sys.stderr)
 
 
-@contextmanager
-def progress(message: str) -> Iterator[None]:
+def progress(message: str) -> Live:
     """Shows what is being waited for, on a terminal only, and erases it afterwards."""
-    shown = _is_terminal(sys.stderr)
-    if shown:
-        print(f"{message} ..."[: shutil.get_terminal_size().columns - 1], end="", file=sys.stderr, flush=True)
-    try:
-        yield
-    finally:
-        if shown:
-            print(_ERASE_LINE, end="", file=sys.stderr, flush=True)
+    text = Text(f"{message} ...", no_wrap=True)
+    return Live(text, console=Console(stderr=True), transient=True, auto_refresh=False, redirect_stdout=False)
 
 
 def table(rows: Sequence[Sequence[str]], align: str) -> list[str]:

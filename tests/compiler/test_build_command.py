@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from optdsl.cli import main
+from optdsl.common.interface import INTERFACE
 from tests.support.catalogue import ROOT
 
 
@@ -127,9 +128,9 @@ print(f"{param.mean():.5f}", [name for name in ("lark", "optdsl.compiler") if na
     assert python(code).stdout == "0.50000 []\n"
 
 
-def test_a_folder_for_another_interface_says_how_to_rebuild_it(monkeypatch):
+def test_a_folder_from_a_later_release_says_how_to_rebuild_it(monkeypatch):
     main(["build", "adafactor.opt", "-o", "old"])
-    edit("old/adafactor/__init__.py", "check_interface(1,", "check_interface(0,")
+    edit("old/adafactor/__init__.py", f"check_interface({INTERFACE},", f"check_interface({INTERFACE + 1},")
     monkeypatch.syspath_prepend(".")
     with pytest.raises(ImportError, match=r"Rebuild it: optdsl build .*old/adafactor/spec/adafactor\.opt"):
         __import__("old.adafactor")

@@ -5,7 +5,8 @@ from textwrap import dedent, indent
 import numpy as np
 import pytest
 
-from optdsl import interpret, resources
+from optdsl import interpret
+from optdsl.common import resources
 from optdsl.diagnostics import SpecError
 from optdsl.frontend import analyse, read_source, source_from_text
 from optdsl.ir import Program

@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from optdsl import resources
+from optdsl.common import resources
 from optdsl.diagnostics import SpecError
 from optdsl.frontend import analyse, read_source
 from tests.frontend.support import failure, spec

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import pytest
 
-from optdsl import resources
+from optdsl.common import resources
 from optdsl.diagnostics import SpecError
 from optdsl.frontend import analyse, read_source, source_from_text
 from optdsl.syntax import tables
@@ -158,10 +158,11 @@ def test_checking_runs_nothing(tmp_path):
     assert not witness.exists()
 
 
-def test_damaged_or_unwritable_parser_tables_are_built_again(tmp_path):
+def test_damaged_or_unwritable_parser_tables_are_built_again(tmp_path, monkeypatch):
     tables.load_or_build(tmp_path)
     (saved,) = tmp_path.iterdir()
     saved.write_bytes(saved.read_bytes()[:1000])
     assert tables.load_or_build(tmp_path).rules
     assert saved.stat().st_size > 1000
-    assert tables.load_or_build(saved / "not a folder").rules
+    monkeypatch.setenv("OPTDSL_CACHE_DIR", str(saved / "not a folder"))
+    assert tables.lark_parser.__wrapped__().rules

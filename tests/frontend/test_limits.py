@@ -11,8 +11,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from optdsl import limits
-from optdsl.diagnostics import SpecError
+from optdsl.diagnostics import SpecError, limits
 from optdsl.frontend import analyse, source_from_text
 from optdsl.ir.printer import format_program
 from optdsl.ir.verify import verify

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from optdsl import limits
 from optdsl.check.vocabulary import BUILTINS, PROVIDED
+from optdsl.diagnostics import limits
 from optdsl.frontend import analyse, find_on_disk, source_from_text
 from optdsl.ir.verify import verify
 from tests.frontend.support import checked, failure, run, spec

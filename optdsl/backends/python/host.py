@@ -6,7 +6,7 @@ from optdsl.backends.names import Namespace
 from optdsl.backends.python.infix import ATOM, COMPARISON, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import literal, python_comment
-from optdsl.interface import GRAD_SCALE
+from optdsl.common.interface import GRAD_SCALE
 from optdsl.ir import Assign, Expr, Given, Load, OptionIs, OptionValue, Program, Type, Var, walk
 
 

@@ -1,0 +1,1 @@
+"""What both the compiler and the runtime use. It imports neither."""
