@@ -35,16 +35,18 @@ def first_shard(whole: tuple[int, ...], axes: Mapping[str, int | None], mesh: Ma
 
 
 def collectives(rule: Rule, shards: Iterable[Shard]) -> list[int]:
-    """The bytes in each all-reduce of a step, if every fold of the rule is in use."""
+    """The bytes in each all-reduce of a step, if every reduction of the rule is in use."""
     sizes: Counter[tuple[int, Peers, bool]] = Counter()
     for shard in shards:
         variant = rule.variant_for(len(shard.whole))
         for number, each in enumerate(variant.rounds if variant else ()):
-            for fold in each.folds:
-                count = 1 if fold.level == "tensor" else math.prod(level_shape(shard.shape, fold.level))
-                for peers in shard.peers_for(fold):
+            for reduction in each.reductions:
+                count = 1 if reduction.level == "tensor" else math.prod(level_shape(shard.shape, reduction.level))
+                for peers in shard.peers_for(reduction):
                     # Totals are float64, and a maximum or a minimum has a second one that flags NaN.
-                    sizes[number, peers, fold.operator == "sum"] += count * (8 if fold.operator == "sum" else 16)
+                    sizes[number, peers, reduction.operator == "sum"] += count * (
+                        8 if reduction.operator == "sum" else 16
+                    )
     return list(sizes.values())
 
 

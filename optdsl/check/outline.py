@@ -1,4 +1,4 @@
-"""Sorts an optimizer's declarations, and applies a variant's changes to those of its base."""
+"""Sorts an optimizer's declarations, and applies a derived optimizer's changes to those of its base."""
 
 from __future__ import annotations
 
@@ -55,7 +55,7 @@ def outline_of(optimizer: tree.Optimizer, module: Module, log: Log) -> Outline:
         check_declarable(optimizer.name)
         _check_not_generated(optimizer.name, _TAKEN_BESIDE_THE_CLASS)
     outline = Outline(_lineage(optimizer, module))
-    (root, _), *variants = outline.lineage
+    (root, _), *derived = outline.lineage
     for statement in root.body:
         with log.catching():
             _declare(outline, statement)
@@ -66,9 +66,9 @@ def outline_of(optimizer: tree.Optimizer, module: Module, log: Log) -> Outline:
                 _check_new_name(outline, statement.name)
     if outline.update is None:
         log.error(root.name.span, f"'{root.name.text}' has no update", "add 'update:' and the rule below it")
-    for variant, _ in variants:
+    for each, _ in derived:
         changed: set[str] = set()
-        for statement in variant.body:
+        for statement in each.body:
             if isinstance(statement, tree.Option | tree.Pin):
                 with log.catching():
                     _change(outline, statement, changed)
@@ -138,14 +138,14 @@ def _change(outline: Outline, statement: tree.Option | tree.Pin, changed: set[st
     name = statement.name
     option = outline.options.get(name.text)
     if option is None:
-        advice = did_you_mean(name.text, outline.options, "a variant can only change the options of its base")
+        advice = did_you_mean(name.text, outline.options, "a derived optimizer can only change the options of its base")
         raise error(name.span, f"the base has no option '{name.text}'", advice)
     if name.text in changed:
-        raise error(name.span, f"this variant already sets '{name.text}'", "remove one of the two")
+        raise error(name.span, f"this optimizer already sets '{name.text}'", "remove one of the two")
     if option.pinned:
         raise error(name.span, f"the base pins '{name.text}'", "start from the optimizer that leaves it free")
     if isinstance(statement, tree.Option) and statement.members:
-        raise error(name.span, "a variant can't change an option's type", f"write 'option {name.text} = ...'")
+        raise error(name.span, "a derived optimizer can't change an option's type", f"write 'option {name.text} = ...'")
     changed.add(name.text)
     outline.options[name.text] = replace(
         option,

@@ -9,7 +9,7 @@ _Kinds = tuple[type[tree.Statement], ...]
 _IN_FILE: _Kinds = (tree.Import, tree.Function, tree.Optimizer)
 _IN_GUARD: _Kinds = (tree.State, tree.Require, tree.If)
 _IN_OPTIMIZER: _Kinds = (*_IN_GUARD, tree.Option, tree.Report, tree.Accept, tree.Update)
-_IN_VARIANT: _Kinds = (tree.Option, tree.Pin, tree.Require)
+_IN_DERIVED: _Kinds = (tree.Option, tree.Pin, tree.Require)
 _IN_UPDATE: _Kinds = (tree.Assign, tree.If)
 _IN_FUNCTION: _Kinds = (*_IN_UPDATE, tree.For, tree.Return)
 
@@ -25,7 +25,7 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Report: ("'report'", _DECLARED),
     tree.Accept: ("'accept'", _DECLARED),
     tree.Update: ("'update'", _DECLARED),
-    tree.Pin: ("'pin'", "it belongs in a variant: 'optimizer Name(Base):'"),
+    tree.Pin: ("'pin'", "it belongs in a derived optimizer: 'optimizer Name(Base):'"),
     tree.Assign: ("an assignment", "move it under 'update:', or declare an 'option' or a 'state'"),
     tree.If: ("'if'", "it belongs in an optimizer or a function"),
     tree.For: ("a loop", "the update runs once for each parameter; to iterate on a matrix, put the loop in a 'def'"),
@@ -41,15 +41,15 @@ def check_placement(file: tree.Block, log: Log) -> None:
                     log.error(statement.span, *for_unused_value(statement.value))
                 case _ if not isinstance(statement, allowed):
                     what, advice = _HOMES[type(statement)]
-                    if allowed is _IN_VARIANT:
-                        advice = "a variant can only set defaults, pin options and add requirements"
+                    if allowed is _IN_DERIVED:
+                        advice = "a derived optimizer can only set defaults, pin options and add requirements"
                     log.error(statement.span, f"{what} can't be {place}", advice)
                 case tree.Function() | tree.For():
                     check(statement.body, _IN_FUNCTION, "in a function")
                 case tree.Optimizer(base=None):
                     check(statement.body, _IN_OPTIMIZER, "among the declarations")
                 case tree.Optimizer():
-                    check(statement.body, _IN_VARIANT, "in a variant")
+                    check(statement.body, _IN_DERIVED, "in a derived optimizer")
                 case tree.Update():
                     check(statement.body, _IN_UPDATE, "in the update")
                 case tree.If() if allowed is _IN_OPTIMIZER:

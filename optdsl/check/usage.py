@@ -25,8 +25,8 @@ def warn_of_unused_code(module: Module, resolution: Resolution, log: Log) -> Non
 
 
 def warn_of_unused_declarations(outline: Outline, program: Program, resolution: Resolution, log: Log) -> None:
-    (optimizer, _), *variants = outline.lineage
-    if variants or outline.update is None:  # A base's warnings are given when its own file is checked.
+    (optimizer, _), *derived = outline.lineage
+    if derived or outline.update is None:  # A base's warnings are given when its own file is checked.
         return
     reads = resolution.reads[optimizer]
     targets = {name.text for name in assigned(outline.update.body)}

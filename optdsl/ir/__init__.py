@@ -22,7 +22,7 @@ from optdsl.ir.expressions import (
     walk,
 )
 from optdsl.ir.levels import Level, join
-from optdsl.ir.operators import FOLDS, OPERATORS, REDUCTIONS, Type
+from optdsl.ir.operators import BASIC_REDUCTIONS, OPERATORS, REDUCTIONS, Type
 from optdsl.ir.program import (
     Assign,
     Field,
@@ -42,7 +42,7 @@ from optdsl.ir.program import (
 )
 
 __all__ = [
-    "FOLDS",
+    "BASIC_REDUCTIONS",
     "OPERATORS",
     "REDUCTIONS",
     "Assign",

@@ -32,5 +32,5 @@ OPERATORS: dict[str, Signature] = {
 }
 
 # Partial results of these combine with the same operator. The passes rewrite the others into them.
-FOLDS = ("sum", "amax", "amin")
-REDUCTIONS = (*FOLDS, "mean", "rms", "norm")
+BASIC_REDUCTIONS = ("sum", "amax", "amin")
+REDUCTIONS = (*BASIC_REDUCTIONS, "mean", "rms", "norm")

@@ -106,7 +106,7 @@ Setting = float | int | bool | str | None
 
 @dataclass(frozen=True)
 class Option:
-    """A key of each parameter group. Unless a variant has pinned it, it is a constructor argument too."""
+    """A key of each parameter group. Unless the spec pins it, it is a constructor argument too."""
 
     name: str
     fields: tuple[Field, ...]

@@ -1,4 +1,4 @@
-"""Rewrites reductions as folds, whose partial results combine, and common powers as cheaper operators."""
+"""Rewrites reductions as sums and extremes, whose partial results combine, and powers as cheaper operators."""
 
 from dataclasses import replace
 

@@ -73,7 +73,7 @@ class State:
 
 
 @dataclass(frozen=True)
-class Fold:
+class Reduction:
     """A reduction to `level`. Shards that split an axis which it `reduces` must combine their totals."""
 
     name: str
@@ -85,16 +85,16 @@ class Fold:
 
 @dataclass(frozen=True)
 class Round:
-    """Some loops of the schedule, and the folds that they make. Only later rounds read those."""
+    """Some loops of the schedule, and the reductions that they make. Only later rounds read those."""
 
     loops: int
-    folds: tuple[Fold, ...] = ()
+    reductions: tuple[Reduction, ...] = ()
     # The phases that the form for small matrices runs in its place. If no round has any, shards can't use that form.
     phases: int = 0
 
-    def folds_of(self, small_form: bool) -> list[Fold]:
-        """The folds that leave totals in memory."""
-        return [fold for fold in self.folds if fold.level == "tensor" or not small_form]
+    def reductions_of(self, small_form: bool) -> list[Reduction]:
+        """The reductions that leave totals in memory."""
+        return [reduction for reduction in self.reductions if reduction.level == "tensor" or not small_form]
 
 
 @dataclass(frozen=True)

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 from optdsl.ir import Level, Load, Variant, needed, static_part
 from optdsl.schedule.fuse import fuse_unit_matrices
-from optdsl.schedule.loops import Fetch, Fold, Keep, Loop, Phase, Schedule, Statement
+from optdsl.schedule.loops import Fetch, Keep, Loop, Phase, Reduction, Schedule, Statement
 from optdsl.schedule.phases import split_into_phases
 from optdsl.schedule.place import is_flag, keep_for, place
 
 __all__ = [
     "Fetch",
-    "Fold",
     "Keep",
     "Loop",
     "Phase",
+    "Reduction",
     "Schedule",
     "Statement",
     "fuse_unit_matrices",

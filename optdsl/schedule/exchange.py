@@ -1,11 +1,11 @@
-"""A schedule as the shards of a tensor run it: round by round, exchanging the totals of folds in between."""
+"""A schedule as the shards of a tensor run it: round by round, exchanging the totals of reductions in between."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import combinations, groupby
 
 from optdsl.ir import Assign, Level, Reduce, Store
-from optdsl.schedule.loops import Fetch, Fold, Loop, Schedule
+from optdsl.schedule.loops import Fetch, Loop, Reduction, Schedule
 
 
 @dataclass(frozen=True)
@@ -15,8 +15,8 @@ class Round:
     loops: Sequence[Loop]
 
     @property
-    def folds(self) -> list[Fold]:
-        return [fold for loop in self.loops for fold in loop.folds]
+    def reductions(self) -> list[Reduction]:
+        return [reduction for loop in self.loops for reduction in loop.reductions]
 
     @property
     def stores(self) -> list[Store]:
@@ -24,12 +24,12 @@ class Round:
 
     @property
     def body(self) -> list[Assign]:
-        """A fold is a reduction here, over the shard at hand."""
+        """Each reduction covers the shard at hand."""
         statements = (statement for loop in self.loops for statement in loop.body)
         return [
-            _as_reduction(each) if isinstance(each, Fold) else each
+            _as_assignment(each) if isinstance(each, Reduction) else each
             for each in statements
-            if isinstance(each, Assign | Fold)
+            if isinstance(each, Assign | Reduction)
         ]
 
     @property
@@ -50,12 +50,17 @@ def phases_by_round(schedule: Schedule) -> list[int]:
     They are all 0 if there are no phases, or if those make or need the totals in another order.
     """
     rounds = rounds_of(schedule)
-    round_of = {fold.var: at for at, each in enumerate(rounds) for fold in each.folds if fold.var.level is Level.TENSOR}
+    round_of = {
+        reduction.var: at
+        for at, each in enumerate(rounds)
+        for reduction in each.reductions
+        if reduction.var.level is Level.TENSOR
+    }
     phase_of = {
-        fold.var: at
+        reduction.var: at
         for at, phase in enumerate(schedule.phases)
-        for fold in Round(phase.loops).folds
-        if fold.var.level is Level.TENSOR
+        for reduction in Round(phase.loops).reductions
+        if reduction.var.level is Level.TENSOR
     }
     if list(phase_of) != list(round_of) or any(
         phase_of[first] < phase_of[second] and round_of[first] == round_of[second]
@@ -67,12 +72,12 @@ def phases_by_round(schedule: Schedule) -> list[int]:
     return [end - start for start, end in zip([0, *ends], ends, strict=False)]
 
 
-def reduced_axes(fold: Fold) -> tuple[str, ...]:
-    """Which of the batch, the rows and the columns a fold runs over."""
-    gone = fold.operand.level.value - fold.var.level.value
+def reduced_axes(reduction: Reduction) -> tuple[str, ...]:
+    """Which of the batch, the rows and the columns a reduction runs over."""
+    gone = reduction.operand.level.value - reduction.var.level.value
     return tuple(axis for axis in ("batch", "rows", "columns") if axis in gone)
 
 
-def _as_reduction(fold: Fold) -> Assign:
-    axis = None if fold.var.level is Level.TENSOR else -1 if "columns" in reduced_axes(fold) else -2
-    return Assign(fold.var, Reduce(fold.operator, fold.operand, axis), fold.guard)
+def _as_assignment(reduction: Reduction) -> Assign:
+    axis = None if reduction.var.level is Level.TENSOR else -1 if "columns" in reduced_axes(reduction) else -2
+    return Assign(reduction.var, Reduce(reduction.operator, reduction.operand, axis), reduction.guard)

@@ -1,11 +1,11 @@
 """Fuses a phase for a batch of 1×1 matrices, such as the weight of a pointwise convolution.
 
-There each element is a whole row, column and matrix, so a fold within a matrix is its one term, and no loop needs to
-wait for another.
+There each element is a whole row, column and matrix, so a reduction within a matrix is its one term, and no loop
+needs to wait for another.
 """
 
 from optdsl.ir import Assign, Level, Store, Var
-from optdsl.schedule.loops import Fetch, Fold, Loop, Phase, Statement
+from optdsl.schedule.loops import Fetch, Loop, Phase, Reduction, Statement
 
 
 def fuse_unit_matrices(phase: Phase) -> Phase:
@@ -15,10 +15,10 @@ def fuse_unit_matrices(phase: Phase) -> Phase:
     stores: list[Store] = []
     for statement in (statement for loop in phase.loops for statement in loop.body):
         match statement:
-            case Fold(var, _, term, guard) if not var.level.is_scalar:
+            case Reduction(var, _, term, guard) if not var.level.is_scalar:
                 body[var] = Assign(var, term, guard)
             # A later loop fetches an array, or computes it again, only after an earlier one has assigned it.
-            case Assign(var) | Fetch(var) | Fold(var):
+            case Assign(var) | Fetch(var) | Reduction(var):
                 body.setdefault(var, statement)
             case Store():
                 stores.append(statement)

@@ -14,7 +14,7 @@ def _tests(guard: Guard) -> list[Var]:
 
 @dataclass(frozen=True)
 class Fetch:
-    """Brings in a group value from the host, or from its buffer a value that another loop kept or folded."""
+    """Brings in a group value from the host, or from its buffer a value that another loop kept or reduced."""
 
     var: Var
     guard: Guard = ()
@@ -37,10 +37,10 @@ class Keep:
 
 
 @dataclass(frozen=True)
-class Fold:
+class Reduction:
     """Makes partial results for `var`, by `sum`, `amax` or `amin`. The same operator combines them.
 
-    The level of `var`, beside the loop's, tells what is folded. Loops of later rounds may fetch the total.
+    The level of `var`, beside the loop's, tells what is reduced. Loops of later rounds may fetch the total.
     """
 
     var: Var
@@ -53,7 +53,7 @@ class Fold:
         return [*_tests(self.guard), *variables(self.operand)]
 
 
-Statement = Assign | Fetch | Keep | Fold | Store
+Statement = Assign | Fetch | Keep | Reduction | Store
 
 
 @dataclass(frozen=True)
@@ -61,7 +61,7 @@ class Loop:
     """One pass over the values of a level, which are independent of each other.
 
     Its guards are all static. Bool group values are never fetched: they are the kernel's compile-time flags.
-    The loops of one round need no fold of that round, so shards exchange partial results between rounds.
+    The loops of one round need no reduction of that round, so shards exchange partial results between rounds.
     """
 
     level: Level
@@ -77,8 +77,8 @@ class Loop:
         return [statement for statement in self.body if isinstance(statement, Keep)]
 
     @property
-    def folds(self) -> list[Fold]:
-        return [statement for statement in self.body if isinstance(statement, Fold)]
+    def reductions(self) -> list[Reduction]:
+        return [statement for statement in self.body if isinstance(statement, Reduction)]
 
     @property
     def stores(self) -> list[Store]:
@@ -93,7 +93,7 @@ class Loop:
     @property
     def runs_when(self) -> tuple[Guard, ...]:
         """The loop has an effect if any of these holds."""
-        guards = [each.guard for each in self.body if isinstance(each, Keep | Fold | Store)]
+        guards = [each.guard for each in self.body if isinstance(each, Keep | Reduction | Store)]
         return ((),) if () in guards else tuple(dict.fromkeys(guards))
 
 
@@ -102,7 +102,7 @@ class Phase:
     """Work that needs nothing from any other matrix of the batch, after the scalars that it needs.
 
     A kernel runs all of `loops` on a few whole matrices at a time, so their buffers never leave it. Only
-    folds to the tensor level do.
+    reductions to the tensor level do.
     """
 
     scalars: Loop

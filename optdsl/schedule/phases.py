@@ -1,7 +1,7 @@
 """The form of a schedule for batches of small matrices.
 
-Only a fold to the tensor level makes one matrix wait for the others, so only such a fold ends a phase. Row and
-column values are computed again in each phase that needs them, as element values are in each sweep.
+Only a reduction to the tensor level makes one matrix wait for the others, so only such a reduction ends a phase.
+Row and column values are computed again in each phase that needs them, as element values are in each sweep.
 """
 
 from collections.abc import Sequence
@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from optdsl.ir import Assign, Guard, Level, Load, Store, Var, needed
 from optdsl.schedule.loops import Phase
 from optdsl.schedule.place import keep_for, make_loop, place
-from optdsl.schedule.rounds import earliest, is_fold, working_level
+from optdsl.schedule.rounds import earliest, is_reduction, working_level
 
 
 def split_into_phases(body: Sequence[Assign], stores: Sequence[Store], guards: dict[Var, Guard]) -> list[Phase]:
@@ -23,11 +23,11 @@ def split_into_phases(body: Sequence[Assign], stores: Sequence[Store], guards: d
 
     phases = []
     for at in range(count):
-        folds = [total for total in totals if number[total.var] == at]
+        reductions = [total for total in totals if number[total.var] == at]
         later = [var for total in totals if number[total.var] > at for var in total.reads]
-        wanted = [var for fold in folds for var in fold.reads]
+        wanted = [var for reduction in reductions for var in reduction.reads]
         due = array_stores if at >= last else _early_stores(arrays, array_stores, wanted, later)
-        statements = [*needed(arrays, [*wanted, *(store.var for store in due)]), *folds]
+        statements = [*needed(arrays, [*wanted, *(store.var for store in due)]), *reductions]
         loops = place(statements, due, guards)
         arrays, array_stores = _reloading(arrays, due), [store for store in array_stores if store not in due]
 
@@ -41,7 +41,7 @@ def split_into_phases(body: Sequence[Assign], stores: Sequence[Store], guards: d
 
 
 def _ends_phase(statement: Assign) -> bool:
-    return is_fold(statement) and statement.var.level is Level.TENSOR
+    return is_reduction(statement) and statement.var.level is Level.TENSOR
 
 
 def _early_stores(arrays: list[Assign], stores: list[Store], wanted: list[Var], later: list[Var]) -> list[Store]:

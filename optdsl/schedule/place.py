@@ -5,8 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from optdsl.ir import Assign, Guard, Level, Load, Reduce, Store, Type, Var, needed
-from optdsl.schedule.loops import Fetch, Fold, Keep, Loop, Statement
-from optdsl.schedule.rounds import assign_rounds, is_fold, working_level
+from optdsl.schedule.loops import Fetch, Keep, Loop, Reduction, Statement
+from optdsl.schedule.rounds import assign_rounds, is_reduction, working_level
 
 _Place = tuple[int, Level]
 
@@ -18,7 +18,7 @@ def place(body: Sequence[Assign], stores: Sequence[Store], guards: dict[Var, Gua
     holds the old values, so no sweep reads a rounded or a half-updated one.
     """
     rounds = assign_rounds(body)
-    ready = {statement.var: rounds[statement.var] + is_fold(statement) for statement in body}
+    ready = {statement.var: rounds[statement.var] + is_reduction(statement) for statement in body}
     elements = [statement for statement in body if statement.var.level is Level.ELEMENT]
     small_loads = [each for each in body if isinstance(each.value, Load) and each.var.level is not Level.ELEMENT]
 
@@ -61,7 +61,7 @@ def make_loop(
 ) -> Loop:
     """A loop that fetches what its statements read and do not assign."""
     body: list[Statement] = [
-        Fold(each.var, each.value.name, each.value.operand, each.guard) if isinstance(each.value, Reduce) else each
+        Reduction(each.var, each.value.name, each.value.operand, each.guard) if isinstance(each.value, Reduce) else each
         for each in statements
     ]
     body += stores

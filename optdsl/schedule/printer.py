@@ -2,7 +2,7 @@
 
 from optdsl.ir import Assign, Store
 from optdsl.ir.printer import format_assign, format_expr, format_guard
-from optdsl.schedule.loops import Fetch, Fold, Keep, Loop, Schedule, Statement
+from optdsl.schedule.loops import Fetch, Keep, Loop, Reduction, Schedule, Statement
 
 
 def format_schedule(schedule: Schedule) -> str:
@@ -28,8 +28,8 @@ def _line(statement: Statement) -> str:
             text = f"fetch {format_expr(var)}"
         case Keep(var):
             text = f"keep {format_expr(var)}"
-        case Fold(var, operator, operand):
-            text = f"fold {format_expr(var)}: {var.level} = {operator} of {format_expr(operand)}"
+        case Reduction(var, operator, operand):
+            text = f"reduction {format_expr(var)}: {var.level} = {operator} of {format_expr(operand)}"
         case Store(slot, var):
             text = f"store {slot} = {format_expr(var)}"
     return f"{text}  when {format_guard(statement.guard)}" if statement.guard else text

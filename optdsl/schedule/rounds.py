@@ -1,11 +1,11 @@
-"""Decides in which round each value is computed. A new round starts where a value needs a finished fold."""
+"""Decides in which round each value is computed. A new round starts where a value needs a finished reduction."""
 
 from collections.abc import Callable, Sequence
 
 from optdsl.ir import Assign, Level, Load, Reduce, Var, needed
 
 
-def is_fold(statement: Assign) -> bool:
+def is_reduction(statement: Assign) -> bool:
     return isinstance(statement.value, Reduce)
 
 
@@ -28,43 +28,43 @@ def earliest(
 
 
 def assign_rounds(body: Sequence[Assign]) -> dict[Var, int]:
-    """Runs everything as early as it can, except a fold over elements that has time to spare.
+    """Runs everything as early as it can, except a reduction over elements that has time to spare.
 
-    Such a fold joins the sweep to which it adds the fewest reads, and the latest of those, which leaves what
+    Such a reduction joins the sweep to which it adds the fewest reads, and the latest of those, which leaves what
     it read in the cache for the next sweep.
     """
-    rounds = earliest(body, is_fold)
+    rounds = earliest(body, is_reduction)
     latest = _latest(body, rounds)
-    folds = [each for each in body if is_fold(each) and working_level(each) is Level.ELEMENT]
-    reads = {fold.var: _slots_read(body, fold) for fold in folds}
+    reductions = [each for each in body if is_reduction(each) and working_level(each) is Level.ELEMENT]
+    reads = {reduction.var: _slots_read(body, reduction) for reduction in reductions}
     sweeps: dict[int, set[str]] = {}
-    for fold in folds:
-        if rounds[fold.var] == latest[fold.var]:
-            sweeps.setdefault(rounds[fold.var], set()).update(reads[fold.var])
+    for reduction in reductions:
+        if rounds[reduction.var] == latest[reduction.var]:
+            sweeps.setdefault(rounds[reduction.var], set()).update(reads[reduction.var])
 
     delayed: dict[Var, int] = {}
-    for fold in folds:
-        var = fold.var
+    for reduction in reductions:
+        var = reduction.var
         costs = [(len(reads[var] - read), -at) for at, read in sweeps.items() if rounds[var] <= at <= latest[var]]
         delayed[var] = -min(costs)[1] if costs else rounds[var]
         sweeps.setdefault(delayed[var], set()).update(reads[var])
         if delayed[var] != rounds[var]:
-            rounds = earliest(body, is_fold, delayed)
+            rounds = earliest(body, is_reduction, delayed)
     return rounds
 
 
 def _latest(body: Sequence[Assign], rounds: dict[Var, int]) -> dict[Var, int]:
     """The last round in which each statement can run without adding a round."""
-    last = max((rounds[each.var] + is_fold(each) for each in body), default=0)
+    last = max((rounds[each.var] + is_reduction(each) for each in body), default=0)
     due: dict[Var, int] = {}
     latest: dict[Var, int] = {}
     for statement in reversed(body):
-        latest[statement.var] = due.get(statement.var, last) - is_fold(statement)
+        latest[statement.var] = due.get(statement.var, last) - is_reduction(statement)
         for var in statement.reads:
             due[var] = min(due.get(var, last), latest[statement.var])
     return latest
 
 
-def _slots_read(body: Sequence[Assign], fold: Assign) -> set[str]:
+def _slots_read(body: Sequence[Assign], reduction: Assign) -> set[str]:
     elements = [statement for statement in body if statement.var.level is Level.ELEMENT]
-    return {each.value.slot for each in needed(elements, fold.reads) if isinstance(each.value, Load)}
+    return {each.value.slot for each in needed(elements, reduction.reads) if isinstance(each.value, Load)}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from optdsl import interpret
 from optdsl.backends.unit import Unit
 from optdsl.ir import Formula, Guard, Level, Program, State, Var, needed
-from optdsl.schedule import Fold, Loop
+from optdsl.schedule import Loop, Reduction
 from optdsl.tools.trials import Options
 
 # Of a parameter or its gradient, and of full-size state, which is float32 beside float16.
@@ -16,7 +16,7 @@ SIZES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 4), "float64": (8
 class Sweep:
     reads: list[str]
     writes: list[str]
-    folds: list[Fold]
+    reductions: list[Reduction]
     bytes_per_element: int
 
 
@@ -69,5 +69,5 @@ class Costs:
         stored = {store.slot for store in loop.stores if self.holds(store.guard)}
         full_size = [slot for slot, level in self.unit.slots.items() if level is Level.ELEMENT]
         reads, writes = ([slot for slot in full_size if slot in slots] for slots in (loaded, stored))
-        folds = [fold for fold in loop.folds if self.holds(fold.guard)]
-        return Sweep(reads, writes, folds, sum(map(self.size_of, [*reads, *writes])))
+        reductions = [reduction for reduction in loop.reductions if self.holds(reduction.guard)]
+        return Sweep(reads, writes, reductions, sum(map(self.size_of, [*reads, *writes])))

@@ -46,8 +46,8 @@ def _stages(costs: Costs) -> Iterator[str]:
     yield f"{counted(len(sweeps), 'stage')}: the kernels move {total} bytes per element"
     rows: list[tuple[str, ...]] = [("stage", "bytes", "reads", "writes", "reduces")]
     for number, sweep in enumerate(sweeps, 1):
-        folds = [f"{fold.var.name} per {fold.var.level}" for fold in sweep.folds]
-        lists = (", ".join(names) or "-" for names in (sweep.reads, sweep.writes, folds))
+        reductions = [f"{reduction.var.name} per {reduction.var.level}" for reduction in sweep.reductions]
+        lists = (", ".join(names) or "-" for names in (sweep.reads, sweep.writes, reductions))
         rows.append((str(number), str(sweep.bytes_per_element), *lists))
     yield from table(rows, ">><<<")
     yield from (f"Between them, {name} runs as torch operations, which are not counted." for name in costs.routines)

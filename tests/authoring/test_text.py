@@ -24,7 +24,7 @@ AWKWARD = {
     "a last trigraph": "what??/",
     "an encoding": "-*- coding: nothing -*-",
     "line ends of other kinds": f"a\x0c{RUN}\x0b{RUN}\x1c{RUN}\x85{RUN}\u2028{RUN}\u202e",
-    "code": "math.inf ops.x each.y torch.z tiles.w -> Any: Folded( (, [",
+    "code": "math.inf ops.x each.y torch.z tiles.w -> Any: Reduced( (, [",
 }
 SPEC = """# {text}
 def halved(x):

@@ -49,7 +49,7 @@ def test_an_installed_copy(tmp_path, source):
         site,
         requirement,
     )
-    # A variant, so the bundled spec that it builds on must have been installed too.
+    # A derived optimizer, so the bundled spec that it builds on must have been installed too.
     shutil.copy(ROOT / "specs/adamw.opt", tmp_path / "mine.opt")
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     run(site / "bin/optdsl", "build", "mine.opt", **outside)

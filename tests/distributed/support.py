@@ -14,9 +14,9 @@ from tests.support.oracle import params_of, random
 
 BACKENDS = ("single", "foreach", "c")
 
-# Every operator of a fold, along every axis, from every level, with sizes and guarded state of each level.
-EVERY_FOLD = """
-optimizer EveryFold:
+# Every operator of a reduction, along every axis, from every level, with sizes and guarded state of each level.
+EVERY_REDUCTION = """
+optimizer EveryReduction:
     option lr: float = 0.1
     option wide: bool = False
 
@@ -44,7 +44,7 @@ optimizer EveryFold:
 
 @functools.cache
 def spec_named(stem):
-    return spec_from_text(EVERY_FOLD) if stem == "every_fold" else BY_STEM[stem]
+    return spec_from_text(EVERY_REDUCTION) if stem == "every_reduction" else BY_STEM[stem]
 
 
 class Placed(NamedTuple):

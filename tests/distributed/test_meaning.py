@@ -53,7 +53,7 @@ def follow(twins, steps):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("stem", ["every_fold", *(spec.stem for spec in SPECS)])
+@pytest.mark.parametrize("stem", ["every_reduction", *(spec.stem for spec in SPECS)])
 @on_ranks
 def test_shards_follow_the_whole(stem, backend):
     spec = spec_named(stem)
@@ -65,7 +65,7 @@ def test_shards_follow_the_whole(stem, backend):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("stem", ["every_fold", "adafactor", "adamw", "lamb"])
+@pytest.mark.parametrize("stem", ["every_reduction", "adafactor", "adamw", "lamb"])
 @on_ranks
 def test_shards_on_a_gpu(stem):
     spec = spec_named(stem)
@@ -76,7 +76,7 @@ def test_shards_on_a_gpu(stem):
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("stem", ["every_fold", "hf_adafactor"])
+@pytest.mark.parametrize("stem", ["every_reduction", "hf_adafactor"])
 @on_ranks
 def test_with_guarded_state_left_out(stem, backend):
     spec = spec_named(stem)
@@ -90,12 +90,12 @@ def test_shards_in_the_special_forms_of_the_c_kernels():
     """Wide rows, and many matrices of one size. The last two shapes leave a shard empty, in another form."""
     shapes = {(5, 1100): 1, (7, 300): 0, (3, 7300, 3, 3): 0, (3, 66000, 1, 1): 0}
     layouts = [on("line", shape, Shard(axis)) for shape, axis in shapes.items()]
-    twins = Twins(spec_named("every_fold").cls, layouts, backend="c")
+    twins = Twins(spec_named("every_reduction").cls, layouts, backend="c")
     follow(twins, 2)
     twins.check()
 
 
-@pytest.mark.parametrize("stem", ["adafactor", "every_fold", "nadam"])
+@pytest.mark.parametrize("stem", ["adafactor", "every_reduction", "nadam"])
 @on_ranks
 def test_triton_on_shards(stem):
     """Its interpreter is slow, so it takes few tensors, and the whole ones take torch operations."""
@@ -154,7 +154,7 @@ def test_ranks_may_take_different_back_ends():
 @on_ranks
 def test_nan_in_one_shard_reaches_the_maxima_and_minima_of_all(backend):
     for row in (0, 7):
-        twins = Twins(spec_named("every_fold").cls, [on("line", (8, 3), Shard(0))], backend=backend)
+        twins = Twins(spec_named("every_reduction").cls, [on("line", (8, 3), Shard(0))], backend=backend)
         twins.set_grads(
             0, lambda grad, row=row: grad.index_put((torch.tensor(row), torch.tensor(1)), grad.new_tensor(torch.nan))
         )
@@ -179,7 +179,7 @@ def test_random_bits_follow_the_index_in_the_whole_tensor(backend):
 
 @pytest.mark.parametrize("backend", BACKENDS)
 @on_ranks
-def test_random_bits_in_a_rule_with_folds(backend):
+def test_random_bits_in_a_rule_with_reductions(backend):
     layouts = [on("line", (41, 50), Shard(0)), on("line", (50, 41), Shard(1)), on("grid", (41, 50), Shard(0), Shard(1))]
     twins = Twins(Adafactor, layouts, torch.bfloat16, backend=backend)
     follow(twins, 1)

@@ -123,7 +123,7 @@ def test_imports_cannot_form_a_cycle(tmp_path):
         analyse(source)
 
 
-def test_a_variant_of_a_variant_pins_tuples_and_drops_dead_state():
+def test_an_optimizer_derived_twice_pins_tuples_and_drops_dead_state():
     program = checked(
         "from adamw import AdamW\n"
         "optimizer Mine(AdamW):\n"

@@ -27,8 +27,8 @@ def built(monkeypatch):
 
 
 @pytest.mark.parametrize("shapes", FORMS)
-def test_every_fold(shapes, built):
-    spec = local_spec("folds")
+def test_every_reduction(shapes, built):
+    spec = local_spec("reductions")
     Oracle(spec, spec.cls(make_params(shapes), num_warps=True, backend="c")).follow(3, resync=True)
     rows, columns = shapes[0][-2:]
     assert built == {c.Form(wide=True) if rows * columns > c.SMALL_MATRIX else c.Form(True, False, rows, columns)}

@@ -71,8 +71,8 @@ def test_every_tile_and_dtype(target, dtype, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("target", ["sm_90", "gfx942"])
 @pytest.mark.parametrize("dtype", ["float64", "float32"])
-def test_every_operator_and_fold(target, dtype, tmp_path):
-    folds = case(SPEC_FOLDER / "folds.opt", target, [(64, 512), (8, 3, 3)], dtype, num_warps=True)
-    check([folds], tmp_path)
+def test_every_operator_and_reduction(target, dtype, tmp_path):
+    reductions = case(SPEC_FOLDER / "reductions.opt", target, [(64, 512), (8, 3, 3)], dtype, num_warps=True)
+    check([reductions], tmp_path)
     # A thread's 4 elements of 18 float64 states take 144 registers, and each of 512 threads has 128.
     check([case(SPEC_FOLDER / "operators.opt", target, [(768,)], dtype)], tmp_path, dtype != "float64")

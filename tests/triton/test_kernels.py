@@ -6,9 +6,9 @@ import pytest
 import torch
 import triton.language as tl
 
-from optdsl.runtime.triton.folds import combine
 from optdsl.runtime.triton.launch import Launch, options_for
 from optdsl.runtime.triton.layout import Form
+from optdsl.runtime.triton.reductions import combine
 from tests.support.catalogue import BY_STEM, SPECS
 from tests.support.oracle import SHAPES, Oracle, assert_identical, backends_of, random, set_grads, snapshot, train
 from tests.triton.support import each_device, local_spec, params_on, quick_for
@@ -17,7 +17,7 @@ pytestmark = each_device
 
 # Several programs each, with ragged edges: for each tile, for batches, and for each kind of small matrix.
 TILED = [(19, 520), (130, 40), (600, 8), (700, 3), (1, 4100), (2, 40, 30), (70, 3, 3), (1100, 1, 1), (5, 50, 3)]
-# Strips of several tiles with a short last one, and folds of many parts.
+# Strips of several tiles with a short last one, and reductions of many parts.
 STRIPS = [(269, 256), (4200, 16), (9, 8500), (300_001,), (3, 300, 130), (130, 17, 17), (40, 200, 3, 3)]
 
 
@@ -54,14 +54,14 @@ def test_large_shapes_in_each_dtype(stem, dtype, device):
         pytest.param([*TILED, *STRIPS[:3]], {"num_warps": True}, marks=pytest.mark.slow),
     ],
 )
-def test_every_fold(shapes, options, device):
-    follow(local_spec("folds"), params_on(device, shapes), **options)
+def test_every_reduction(shapes, options, device):
+    follow(local_spec("reductions"), params_on(device, shapes), **options)
 
 
 @pytest.mark.parametrize("shape", [(9, 300), (3, 3, 3)])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
-def test_folds_pass_on_what_is_not_finite(shape, value, device):
-    spec, params = local_spec("folds"), params_on(device, [shape])
+def test_reductions_pass_on_what_is_not_finite(shape, value, device):
+    spec, params = local_spec("reductions"), params_on(device, [shape])
     oracle = Oracle(spec, spec.cls(params, backend="triton"))
     set_grads(params, 0)
     params[0].grad.view(-1)[-2] = value

@@ -17,14 +17,17 @@ from tests.triton.watch import Access, Trace, in_reverse, watching
 pytestmark = interpreted
 
 SHAPES = [(), (4099,), (19, 300), (300, 8), (2, 40, 30), (70, 3, 3)]
-WITH_FOLDS = [*quick_for(KERNELS_ONLY, "adafactor", "adamw"), pytest.param(local_spec("folds"), id="folds")]
+WITH_REDUCTIONS = [
+    *quick_for(KERNELS_ONLY, "adafactor", "adamw"),
+    pytest.param(local_spec("reductions"), id="reductions"),
+]
 
 
 def optimizer_of(spec):
     return spec.cls(make_params(spec.shapes(SHAPES), torch.float32), **spec.busy_options, backend="triton")
 
 
-@pytest.mark.parametrize("spec", WITH_FOLDS)
+@pytest.mark.parametrize("spec", WITH_REDUCTIONS)
 def test_programs_stay_in_bounds_and_apart(spec):
     with watching() as traces:
         optimizer = train(optimizer_of(spec), 1)

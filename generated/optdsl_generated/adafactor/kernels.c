@@ -67,8 +67,8 @@ static void each_element(const View *view, int64_t job_number)
             sum_square_param += op_square(param);
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 
@@ -209,9 +209,9 @@ static void each_element(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = folded(SUM, column_sum_square_grad_at[i], op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
@@ -236,7 +236,7 @@ static void each_row(const View *view, int64_t job_number)
             column_sum_row_var_terms[i] = row_var;
             row_var_at[i] = row_var;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
     }
 }
 
@@ -332,8 +332,8 @@ static void each_element_2(const View *view, int64_t job_number)
             sum_square_param += op_square(param);
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 
@@ -490,9 +490,9 @@ static void each_element(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = folded(SUM, column_sum_square_grad_at[i], op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
@@ -517,7 +517,7 @@ static void each_row(const View *view, int64_t job_number)
             column_sum_row_var_terms[i] = row_var;
             row_var_at[i] = row_var;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
     }
 }
 
@@ -613,8 +613,8 @@ static void each_element_2(const View *view, int64_t job_number)
             sum_square_param += op_square(param);
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 
@@ -647,7 +647,7 @@ static void each_row_3(const View *view, int64_t job_number)
             row_var_at_2[i] = row_var;
             column_sum_row_var_terms[i] = row_var;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
     }
 }
 
@@ -863,8 +863,8 @@ static void each_element(const View *view, int64_t job_number)
             row_var_at[i] = row_var;
             col_var_at[i] = col_var;
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 

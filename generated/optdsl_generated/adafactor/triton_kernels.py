@@ -12,8 +12,8 @@ addresses of the parameter, the gradient, each state, and the buffers that `VARI
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, folds, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Folded, Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.triton import device, reductions, memory, ops, rounding, tiles
+from optdsl.runtime.triton.pipeline import Reduced, Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -46,8 +46,8 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     unscale = memory.number(numbers, 0, form.work)
     weight = memory.load_scalar(entry, 4, form.work)
     one_over_floor = memory.number(numbers, 2, form.work)
-    sum_square_param = folds.start("sum", form)
-    sum_square_direction = folds.start("sum", form)
+    sum_square_param = reductions.start("sum", form)
+    sum_square_direction = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, form)
@@ -61,10 +61,10 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
         variance = ops.lerp(variance, ops.square(grad), weight)
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
-        sum_square_param = folds.add("sum", sum_square_param, ops.square(param), at_element)
-        sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+        sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -152,7 +152,7 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     row_sum_square_grad_partials = memory.array(entry, 10, form.work, form)
     column_sum_square_grad_partials = memory.array(entry, 12, form.work, form)
     unscale = memory.number(numbers, 0, form.work)
-    column_sum_square_grad = folds.start("sum", form)
+    column_sum_square_grad = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, form)
@@ -162,9 +162,9 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        folds.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
-        column_sum_square_grad = folds.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    folds.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
+        reductions.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
+        column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
+    reductions.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -186,7 +186,7 @@ def matrix_row_1(table, programs, numbers, form: tl.constexpr):
     row_var = memory.load(row_var_ptr, at_row, form)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
     memory.store(row_var_buffer, at_row, row_var)
-    folds.write(column_sum_row_var_partials, "sum", "matrix", tile, row_var, at_row)
+    reductions.write(column_sum_row_var_partials, "sum", "matrix", tile, row_var, at_row)
     memory.finish_reading()
     memory.store(row_var_ptr, at_row, row_var)
 
@@ -270,8 +270,8 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     unscale = memory.number(numbers, 0, form.work)
     rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_column, form)
     one_over_floor = memory.number(numbers, 3, form.work)
-    sum_square_param = folds.start("sum", form)
-    sum_square_direction = folds.start("sum", form)
+    sum_square_param = reductions.start("sum", form)
+    sum_square_direction = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, form)
@@ -286,10 +286,10 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
             grad = ops.neg(grad)
         scale = rsqrt_row_share * rsqrt_col_var
         direction = grad * ops.minimum(scale, one_over_floor)
-        sum_square_param = folds.add("sum", sum_square_param, ops.square(param), at_element)
-        sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+        sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -398,11 +398,11 @@ def matrix_small_matrices_0(
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = folds.along("sum", ops.square(grad), at_element, -1)
-    column_sum_square_grad = folds.along("sum", ops.square(grad), at_element, -2)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1)
+    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2)
     row_var = memory.load(row_var_ptr, at_row, form)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
-    column_sum_row_var = folds.along("sum", row_var, at_row, -2)
+    column_sum_row_var = reductions.along("sum", row_var, at_row, -2)
     col_var = memory.load(col_var_ptr, at_column, form)
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
@@ -413,8 +413,8 @@ def matrix_small_matrices_0(
     param = memory.load(param_ptr, at_element, form)
     scale = rsqrt_row_share * rsqrt_col_var
     direction = grad * ops.minimum(scale, one_over_floor)
-    folds.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
-    folds.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
+    reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
+    reductions.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
     memory.finish_reading()
     memory.store(row_var_ptr, at_row, row_var)
     memory.store(col_var_ptr, at_column, col_var)
@@ -465,7 +465,7 @@ def matrix_small_matrices_1(
     size = memory.load_scalar(entry, 13, form.work)
     param_divisor = memory.load_scalar(entry, 14, form.work)
     row_var = memory.load(row_var_ptr, at_row, form)
-    column_sum_row_var = folds.along("sum", row_var, at_row, -2)
+    column_sum_row_var = reductions.along("sum", row_var, at_row, -2)
     col_var = memory.load(col_var_ptr, at_column, form)
     rsqrt_col_var = ops.rsqrt(col_var)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
@@ -504,9 +504,9 @@ VARIANTS = {
                         vector_element_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_param", "tensor", field=6, operator="sum"),
-                            Folded("sum_square_direction", "tensor", field=8, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=6, operator="sum"),
+                            Reduced("sum_square_direction", "tensor", field=8, operator="sum"),
                         ),
                     ),
                 ),
@@ -544,9 +544,9 @@ VARIANTS = {
                         matrix_element_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("row_sum_square_grad", "row", field=9, operator="sum"),
-                            Folded("column_sum_square_grad", "column", field=11, operator="sum"),
+                        reductions=(
+                            Reduced("row_sum_square_grad", "row", field=9, operator="sum"),
+                            Reduced("column_sum_square_grad", "column", field=11, operator="sum"),
                         ),
                     ),
                 ),
@@ -557,8 +557,8 @@ VARIANTS = {
                         keeps=(
                             Kept("row_var", "row", field=13),
                         ),
-                        folds=(
-                            Folded("column_sum_row_var", "matrix", field=14, operator="sum"),
+                        reductions=(
+                            Reduced("column_sum_row_var", "matrix", field=14, operator="sum"),
                         ),
                     ),
                     Kernel(
@@ -588,9 +588,9 @@ VARIANTS = {
                         matrix_element_2,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_param", "tensor", field=19, operator="sum"),
-                            Folded("sum_square_direction", "tensor", field=21, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=19, operator="sum"),
+                            Reduced("sum_square_direction", "tensor", field=21, operator="sum"),
                         ),
                     ),
                 ),
@@ -626,9 +626,9 @@ VARIANTS = {
                         matrix_small_matrices_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_param", "tensor", field=9, operator="sum"),
-                            Folded("sum_square_direction", "tensor", field=11, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=9, operator="sum"),
+                            Reduced("sum_square_direction", "tensor", field=11, operator="sum"),
                         ),
                     ),
                 ),

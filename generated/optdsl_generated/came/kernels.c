@@ -54,7 +54,7 @@ static void each_element(const View *view, int64_t job_number)
             real direction = grad * op_rsqrt(exp_avg_sq);
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 
@@ -194,9 +194,9 @@ static void each_element(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = folded(SUM, column_sum_square_grad_at[i], op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
@@ -223,7 +223,7 @@ static void each_row(const View *view, int64_t job_number)
             column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
             exp_avg_sq_row_at[i] = exp_avg_sq_row;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
 }
 
@@ -315,7 +315,7 @@ static void each_element_2(const View *view, int64_t job_number)
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 
@@ -366,9 +366,9 @@ static void each_element_3(const View *view, int64_t job_number)
             exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
             real instability = op_square(direction - exp_avg);
             if (WIDE) row_sum_instability += instability; else row_sum_instability_terms[i] = instability;
-            column_sum_instability_at[i] = folded(SUM, column_sum_instability_at[i], instability);
+            column_sum_instability_at[i] = combined(SUM, column_sum_instability_at[i], instability);
         }
-        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability_terms, job, tile);
     }
     finish_columns(SUM, column_sum_instability_terms, ARRAY(BUFFER_column_sum_instability), job);
 }
@@ -395,7 +395,7 @@ static void each_row_3(const View *view, int64_t job_number)
             column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
             exp_avg_res_row_at[i] = exp_avg_res_row;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
     }
 }
 
@@ -620,9 +620,9 @@ static void each_element(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = folded(SUM, column_sum_square_grad_at[i], op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
@@ -649,7 +649,7 @@ static void each_row(const View *view, int64_t job_number)
             column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
             exp_avg_sq_row_at[i] = exp_avg_sq_row;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
 }
 
@@ -741,7 +741,7 @@ static void each_element_2(const View *view, int64_t job_number)
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 
@@ -768,7 +768,7 @@ static void each_row_3(const View *view, int64_t job_number)
             exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
             column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
 }
 
@@ -862,9 +862,9 @@ static void each_element_3(const View *view, int64_t job_number)
             exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
             real instability = op_square(direction - exp_avg);
             if (WIDE) row_sum_instability += instability; else row_sum_instability_terms[i] = instability;
-            column_sum_instability_at[i] = folded(SUM, column_sum_instability_at[i], instability);
+            column_sum_instability_at[i] = combined(SUM, column_sum_instability_at[i], instability);
         }
-        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability_terms, job, tile);
     }
     finish_columns(SUM, column_sum_instability_terms, ARRAY(BUFFER_column_sum_instability), job);
 }
@@ -891,7 +891,7 @@ static void each_row_5(const View *view, int64_t job_number)
             column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
             exp_avg_res_row_at[i] = exp_avg_res_row;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
     }
 }
 
@@ -1126,7 +1126,7 @@ static void each_element(const View *view, int64_t job_number)
             exp_avg_sq_row_at[i] = exp_avg_sq_row;
             exp_avg_sq_col_at[i] = exp_avg_sq_col;
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 

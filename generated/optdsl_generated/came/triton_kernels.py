@@ -12,8 +12,8 @@ addresses of the parameter, the gradient, each state, and the buffers that `VARI
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, folds, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Folded, Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.triton import device, reductions, memory, ops, rounding, tiles
+from optdsl.runtime.triton.pipeline import Reduced, Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -41,7 +41,7 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     beta2 = memory.number(numbers, 1, form.work)
     one_minus_beta2 = memory.number(numbers, 2, form.work)
     eps1 = memory.number(numbers, 3, form.work)
-    sum_square_direction = folds.start("sum", form)
+    sum_square_direction = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, form)
@@ -53,8 +53,8 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
         exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
-        sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -149,7 +149,7 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     row_sum_square_grad_partials = memory.array(entry, 11, form.work, form)
     column_sum_square_grad_partials = memory.array(entry, 13, form.work, form)
     unscale = memory.number(numbers, 0, form.work)
-    column_sum_square_grad = folds.start("sum", form)
+    column_sum_square_grad = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, form)
@@ -159,9 +159,9 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        folds.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
-        column_sum_square_grad = folds.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    folds.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
+        reductions.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
+        column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
+    reductions.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -185,7 +185,7 @@ def matrix_row_1(table, programs, numbers, form: tl.constexpr):
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row)
-    folds.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
+    reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
     memory.finish_reading()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
 
@@ -267,7 +267,7 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, 0, form.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, form)
-    sum_square_direction = folds.start("sum", form)
+    sum_square_direction = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, form)
@@ -281,8 +281,8 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
             grad = ops.neg(grad)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
-        sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -316,7 +316,7 @@ def matrix_element_3(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, form)
     direction_divisor = memory.load_scalar(entry, 22, form.work)
     one_minus_beta1 = memory.number(numbers, 5, form.work)
-    column_sum_instability = folds.start("sum", form)
+    column_sum_instability = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, form)
@@ -334,9 +334,9 @@ def matrix_element_3(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
         direction = ops.div(direction, direction_divisor)
         exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
         instability = ops.square(direction - exp_avg)
-        folds.write(row_sum_instability_partials, "sum", "row", tile, instability, at_element)
-        column_sum_instability = folds.add("sum", column_sum_instability, instability, at_element)
-    folds.finish(column_sum_instability_partials, "sum", "column", strip, column_sum_instability)
+        reductions.write(row_sum_instability_partials, "sum", "row", tile, instability, at_element)
+        column_sum_instability = reductions.add("sum", column_sum_instability, instability, at_element)
+    reductions.finish(column_sum_instability_partials, "sum", "column", strip, column_sum_instability)
 
 
 @triton.jit
@@ -360,7 +360,7 @@ def matrix_row_4(table, programs, numbers, form: tl.constexpr):
     exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, form)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
     memory.store(exp_avg_res_row_buffer, at_row, exp_avg_res_row)
-    folds.write(column_sum_exp_avg_res_row_partials, "sum", "matrix", tile, exp_avg_res_row, at_row)
+    reductions.write(column_sum_exp_avg_res_row_partials, "sum", "matrix", tile, exp_avg_res_row, at_row)
     memory.finish_reading()
     memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row)
 
@@ -530,11 +530,11 @@ def matrix_small_matrices_0(
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = folds.along("sum", ops.square(grad), at_element, -1)
-    column_sum_square_grad = folds.along("sum", ops.square(grad), at_element, -2)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1)
+    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
-    column_sum_exp_avg_sq_row = folds.along("sum", exp_avg_sq_row, at_row, -2)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
@@ -544,7 +544,7 @@ def matrix_small_matrices_0(
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
-    folds.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
+    reductions.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
     memory.finish_reading()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
@@ -601,7 +601,7 @@ def matrix_small_matrices_1(
     one_minus_lr_times_weight_decay = memory.number(numbers, 9, form.work)
     lr = memory.number(numbers, 10, form.work)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
-    column_sum_exp_avg_sq_row = folds.along("sum", exp_avg_sq_row, at_row, -2)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
@@ -619,11 +619,11 @@ def matrix_small_matrices_1(
     direction = ops.div(direction, direction_divisor)
     exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
     instability = ops.square(direction - exp_avg)
-    row_sum_instability = folds.along("sum", instability, at_element, -1)
-    column_sum_instability = folds.along("sum", instability, at_element, -2)
+    row_sum_instability = reductions.along("sum", instability, at_element, -1)
+    column_sum_instability = reductions.along("sum", instability, at_element, -2)
     exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, form)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
-    column_sum_exp_avg_res_row = folds.along("sum", exp_avg_res_row, at_row, -2)
+    column_sum_exp_avg_res_row = reductions.along("sum", exp_avg_res_row, at_row, -2)
     exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, form)
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_instability, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
@@ -661,8 +661,8 @@ VARIANTS = {
                         vector_element_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_direction", "tensor", field=5, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_direction", "tensor", field=5, operator="sum"),
                         ),
                     ),
                 ),
@@ -697,9 +697,9 @@ VARIANTS = {
                         matrix_element_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("row_sum_square_grad", "row", field=10, operator="sum"),
-                            Folded("column_sum_square_grad", "column", field=12, operator="sum"),
+                        reductions=(
+                            Reduced("row_sum_square_grad", "row", field=10, operator="sum"),
+                            Reduced("column_sum_square_grad", "column", field=12, operator="sum"),
                         ),
                     ),
                 ),
@@ -710,8 +710,8 @@ VARIANTS = {
                         keeps=(
                             Kept("exp_avg_sq_row", "row", field=14),
                         ),
-                        folds=(
-                            Folded("column_sum_exp_avg_sq_row", "matrix", field=15, operator="sum"),
+                        reductions=(
+                            Reduced("column_sum_exp_avg_sq_row", "matrix", field=15, operator="sum"),
                         ),
                     ),
                     Kernel(
@@ -741,8 +741,8 @@ VARIANTS = {
                         matrix_element_2,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_direction", "tensor", field=20, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_direction", "tensor", field=20, operator="sum"),
                         ),
                     ),
                 ),
@@ -758,9 +758,9 @@ VARIANTS = {
                         matrix_element_3,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("row_sum_instability", "row", field=23, operator="sum"),
-                            Folded("column_sum_instability", "column", field=25, operator="sum"),
+                        reductions=(
+                            Reduced("row_sum_instability", "row", field=23, operator="sum"),
+                            Reduced("column_sum_instability", "column", field=25, operator="sum"),
                         ),
                     ),
                 ),
@@ -771,8 +771,8 @@ VARIANTS = {
                         keeps=(
                             Kept("exp_avg_res_row", "row", field=27),
                         ),
-                        folds=(
-                            Folded("column_sum_exp_avg_res_row", "matrix", field=28, operator="sum"),
+                        reductions=(
+                            Reduced("column_sum_exp_avg_res_row", "matrix", field=28, operator="sum"),
                         ),
                     ),
                     Kernel(
@@ -819,8 +819,8 @@ VARIANTS = {
                         matrix_small_matrices_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_direction", "tensor", field=10, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_direction", "tensor", field=10, operator="sum"),
                         ),
                     ),
                 ),

@@ -67,7 +67,7 @@ static void each_element(const View *view, int64_t job_number)
             bool agrees = op_sign(exp_avg) * op_sign(grad) > (real)0.0;
             count += agrees ? (real)1.0 : (real)0.0;
         }
-        fold_tensor(SUM, SCALARS(BUFFER_count), job, count);
+        reduce_tensor(SUM, SCALARS(BUFFER_count), job, count);
     }
 }
 

@@ -88,7 +88,9 @@ RULE = runtime.Rule(
             group_values=any_group,
             flags=("is_scaled", "maximize", "rescale_is_share", "has_weight_decay"),
             rounds=(
-                runtime.Round(loops=2, folds=(runtime.Fold("count", "sum", "tensor", ("batch", "rows", "columns")),)),
+                runtime.Round(
+                    loops=2, reductions=(runtime.Reduction("count", "sum", "tensor", ("batch", "rows", "columns")),)
+                ),
                 runtime.Round(loops=2),
             ),
         ),

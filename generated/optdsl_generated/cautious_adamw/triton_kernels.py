@@ -12,8 +12,8 @@ addresses of the parameter, the gradient, each state, and the buffers that `VARI
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, folds, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Folded, Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.triton import device, reductions, memory, ops, rounding, tiles
+from optdsl.runtime.triton.pipeline import Reduced, Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -47,7 +47,7 @@ def any_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.co
     count_partials = memory.array(entry, 9, form.work, form)
     unscale = memory.number(numbers, 0, form.work)
     one_minus_beta1 = memory.number(numbers, 1, form.work)
-    count = folds.start("sum", form)
+    count = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, form)
@@ -60,8 +60,8 @@ def any_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.co
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         # The signs are multiplied, because the product of two small values can underflow to zero.
         agrees = ops.sign(exp_avg) * ops.sign(grad) > 0.0
-        count = folds.add("sum", count, agrees.to(form.work), at_element)
-    folds.finish(count_partials, "sum", "tensor", strip, count)
+        count = reductions.add("sum", count, agrees.to(form.work), at_element)
+    reductions.finish(count_partials, "sum", "tensor", strip, count)
 
 
 @triton.jit
@@ -160,8 +160,8 @@ VARIANTS = {
                         any_element_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("count", "tensor", field=8, operator="sum"),
+                        reductions=(
+                            Reduced("count", "tensor", field=8, operator="sum"),
                         ),
                     ),
                 ),

@@ -87,8 +87,8 @@ static void each_element(const View *view, int64_t job_number)
             real direction = grad * op_rsqrt(exp_avg_sq);
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 
@@ -279,9 +279,9 @@ static void each_element(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = folded(SUM, column_sum_square_grad_at[i], op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
@@ -308,7 +308,7 @@ static void each_row(const View *view, int64_t job_number)
             column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
             exp_avg_sq_row_at[i] = exp_avg_sq_row;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
 }
 
@@ -403,8 +403,8 @@ static void each_element_2(const View *view, int64_t job_number)
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 
@@ -609,9 +609,9 @@ static void each_element(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = folded(SUM, column_sum_square_grad_at[i], op_square(grad));
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
-        WIDE ? fold_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : fold_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
@@ -638,7 +638,7 @@ static void each_row(const View *view, int64_t job_number)
             column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
             exp_avg_sq_row_at[i] = exp_avg_sq_row;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
 }
 
@@ -733,8 +733,8 @@ static void each_element_2(const View *view, int64_t job_number)
             sum_square_param += op_square(param);
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 
@@ -778,7 +778,7 @@ static void each_row_3(const View *view, int64_t job_number)
             exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
             column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
         }
-        fold_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
 }
 
@@ -1028,8 +1028,8 @@ static void each_element(const View *view, int64_t job_number)
             exp_avg_sq_row_at[i] = exp_avg_sq_row;
             exp_avg_sq_col_at[i] = exp_avg_sq_col;
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 

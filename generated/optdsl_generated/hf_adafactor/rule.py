@@ -210,9 +210,9 @@ RULE = runtime.Rule(
             rounds=(
                 runtime.Round(
                     loops=2,
-                    folds=(
-                        runtime.Fold("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
-                        runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    reductions=(
+                        runtime.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                        runtime.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
                     ),
                 ),
                 runtime.Round(loops=2),
@@ -243,17 +243,19 @@ RULE = runtime.Rule(
             rounds=(
                 runtime.Round(
                     loops=2,
-                    folds=(
-                        runtime.Fold("row_sum_square_grad", "sum", "row", ("columns",)),
-                        runtime.Fold("column_sum_square_grad", "sum", "column", ("rows",)),
+                    reductions=(
+                        runtime.Reduction("row_sum_square_grad", "sum", "row", ("columns",)),
+                        runtime.Reduction("column_sum_square_grad", "sum", "column", ("rows",)),
                     ),
                 ),
-                runtime.Round(loops=2, folds=(runtime.Fold("column_sum_exp_avg_sq_row", "sum", "matrix", ("rows",)),)),
+                runtime.Round(
+                    loops=2, reductions=(runtime.Reduction("column_sum_exp_avg_sq_row", "sum", "matrix", ("rows",)),)
+                ),
                 runtime.Round(
                     loops=3,
-                    folds=(
-                        runtime.Fold("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
-                        runtime.Fold("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    reductions=(
+                        runtime.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                        runtime.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
                     ),
                     phases=1,
                 ),

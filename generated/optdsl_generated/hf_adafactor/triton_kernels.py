@@ -12,8 +12,8 @@ addresses of the parameter, the gradient, each state, and the buffers that `VARI
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, folds, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Folded, Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.triton import device, reductions, memory, ops, rounding, tiles
+from optdsl.runtime.triton.pipeline import Reduced, Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -59,8 +59,8 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     one_minus_weight = memory.load_scalar(entry, 8, form.work)
     weight = memory.load_scalar(entry, 7, form.work)
     eps1 = memory.number(numbers, 4, form.work)
-    sum_square_param = folds.start("sum", form)
-    sum_square_direction = folds.start("sum", form)
+    sum_square_param = reductions.start("sum", form)
+    sum_square_direction = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, form)
@@ -71,12 +71,12 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
         if MAXIMIZE:
             grad = ops.neg(grad)
         exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
-        sum_square_param = folds.add("sum", sum_square_param, ops.square(param), at_element)
+        sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
-        sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -208,7 +208,7 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     row_sum_square_grad_partials = memory.array(entry, 13, form.work, form)
     column_sum_square_grad_partials = memory.array(entry, 15, form.work, form)
     unscale = memory.number(numbers, 0, form.work)
-    column_sum_square_grad = folds.start("sum", form)
+    column_sum_square_grad = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, form)
@@ -218,9 +218,9 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        folds.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
-        column_sum_square_grad = folds.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    folds.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
+        reductions.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
+        column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
+    reductions.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -244,7 +244,7 @@ def matrix_row_1(table, programs, numbers, form: tl.constexpr):
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row)
-    folds.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
+    reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
     memory.finish_reading()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
 
@@ -327,8 +327,8 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, 0, form.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, form)
-    sum_square_param = folds.start("sum", form)
-    sum_square_direction = folds.start("sum", form)
+    sum_square_param = reductions.start("sum", form)
+    sum_square_direction = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, form)
@@ -341,12 +341,12 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        sum_square_param = folds.add("sum", sum_square_param, ops.square(param), at_element)
+        sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
-        sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -498,11 +498,11 @@ def matrix_small_matrices_0(
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = folds.along("sum", ops.square(grad), at_element, -1)
-    column_sum_square_grad = folds.along("sum", ops.square(grad), at_element, -2)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1)
+    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
-    column_sum_exp_avg_sq_row = folds.along("sum", exp_avg_sq_row, at_row, -2)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
@@ -512,8 +512,8 @@ def matrix_small_matrices_0(
     param = memory.load(param_ptr, at_element, form)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
-    folds.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
-    folds.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
+    reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
+    reductions.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
     memory.finish_reading()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
@@ -582,7 +582,7 @@ def matrix_small_matrices_1(
     if HAS_WEIGHT_DECAY:
         param_factor = memory.load_scalar(entry, 17, form.work)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
-    column_sum_exp_avg_sq_row = folds.along("sum", exp_avg_sq_row, at_row, -2)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
@@ -632,9 +632,9 @@ VARIANTS = {
                         vector_element_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_param", "tensor", field=9, operator="sum"),
-                            Folded("sum_square_direction", "tensor", field=11, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=9, operator="sum"),
+                            Reduced("sum_square_direction", "tensor", field=11, operator="sum"),
                         ),
                     ),
                 ),
@@ -677,9 +677,9 @@ VARIANTS = {
                         matrix_element_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("row_sum_square_grad", "row", field=12, operator="sum"),
-                            Folded("column_sum_square_grad", "column", field=14, operator="sum"),
+                        reductions=(
+                            Reduced("row_sum_square_grad", "row", field=12, operator="sum"),
+                            Reduced("column_sum_square_grad", "column", field=14, operator="sum"),
                         ),
                     ),
                 ),
@@ -690,8 +690,8 @@ VARIANTS = {
                         keeps=(
                             Kept("exp_avg_sq_row", "row", field=16),
                         ),
-                        folds=(
-                            Folded("column_sum_exp_avg_sq_row", "matrix", field=17, operator="sum"),
+                        reductions=(
+                            Reduced("column_sum_exp_avg_sq_row", "matrix", field=17, operator="sum"),
                         ),
                     ),
                     Kernel(
@@ -721,9 +721,9 @@ VARIANTS = {
                         matrix_element_2,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_param", "tensor", field=22, operator="sum"),
-                            Folded("sum_square_direction", "tensor", field=24, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=22, operator="sum"),
+                            Reduced("sum_square_direction", "tensor", field=24, operator="sum"),
                         ),
                     ),
                 ),
@@ -764,9 +764,9 @@ VARIANTS = {
                         matrix_small_matrices_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_param", "tensor", field=12, operator="sum"),
-                            Folded("sum_square_direction", "tensor", field=14, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=12, operator="sum"),
+                            Reduced("sum_square_direction", "tensor", field=14, operator="sum"),
                         ),
                     ),
                 ),

@@ -90,8 +90,8 @@ static void each_element(const View *view, int64_t job_number)
             sum_square_param += op_square(param);
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 

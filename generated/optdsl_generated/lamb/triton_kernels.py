@@ -12,8 +12,8 @@ addresses of the parameter, the gradient, each state, and the buffers that `VARI
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, folds, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Folded, Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.triton import device, reductions, memory, ops, rounding, tiles
+from optdsl.runtime.triton.pipeline import Reduced, Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -67,8 +67,8 @@ def any_element_0(
     sqrt_correction2 = memory.load_scalar(entry, 5, form.work)
     eps = memory.number(numbers, 5, form.work)
     weight_decay = memory.number(numbers, 6, form.work)
-    sum_square_param = folds.start("sum", form)
-    sum_square_direction = folds.start("sum", form)
+    sum_square_param = reductions.start("sum", form)
+    sum_square_direction = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, form)
@@ -88,10 +88,10 @@ def any_element_0(
         else:
             grad = direction
         direction = grad
-        sum_square_param = folds.add("sum", sum_square_param, ops.square(param), at_element)
-        sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+        sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -190,9 +190,9 @@ VARIANTS = {
                         any_element_0,
                         "element",
                         flags=("is_scaled", "maximize", "has_weight_decay"),
-                        folds=(
-                            Folded("sum_square_param", "tensor", field=6, operator="sum"),
-                            Folded("sum_square_direction", "tensor", field=8, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=6, operator="sum"),
+                            Reduced("sum_square_direction", "tensor", field=8, operator="sum"),
                         ),
                     ),
                 ),

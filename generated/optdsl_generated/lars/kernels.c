@@ -119,8 +119,8 @@ static void each_element(const View *view, int64_t job_number)
             sum_square_param += op_square(param);
             sum_square_grad += op_square(grad);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_grad), job, sum_square_grad);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_grad), job, sum_square_grad);
     }
 }
 

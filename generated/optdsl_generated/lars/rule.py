@@ -142,9 +142,9 @@ RULE = runtime.Rule(
             rounds=(
                 runtime.Round(
                     loops=2,
-                    folds=(
-                        runtime.Fold("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
-                        runtime.Fold("sum_square_grad", "sum", "tensor", ("batch", "rows", "columns")),
+                    reductions=(
+                        runtime.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                        runtime.Reduction("sum_square_grad", "sum", "tensor", ("batch", "rows", "columns")),
                     ),
                 ),
                 runtime.Round(loops=2),

@@ -12,8 +12,8 @@ addresses of the parameter, the gradient, each state, and the buffers that `VARI
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, folds, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Folded, Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.triton import device, reductions, memory, ops, rounding, tiles
+from optdsl.runtime.triton.pipeline import Reduced, Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -93,8 +93,8 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
     sum_square_param_partials = memory.array(entry, 4, form.work, form)
     sum_square_grad_partials = memory.array(entry, 6, form.work, form)
     unscale = memory.number(numbers, 0, form.work)
-    sum_square_param = folds.start("sum", form)
-    sum_square_grad = folds.start("sum", form)
+    sum_square_param = reductions.start("sum", form)
+    sum_square_grad = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, form)
@@ -104,10 +104,10 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        sum_square_param = folds.add("sum", sum_square_param, ops.square(param), at_element)
-        sum_square_grad = folds.add("sum", sum_square_grad, ops.square(grad), at_element)
-    folds.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    folds.finish(sum_square_grad_partials, "sum", "tensor", strip, sum_square_grad)
+        sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
+        sum_square_grad = reductions.add("sum", sum_square_grad, ops.square(grad), at_element)
+    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_grad_partials, "sum", "tensor", strip, sum_square_grad)
 
 
 @triton.jit
@@ -208,9 +208,9 @@ VARIANTS = {
                         matrix_element_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_param", "tensor", field=3, operator="sum"),
-                            Folded("sum_square_grad", "tensor", field=5, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=3, operator="sum"),
+                            Reduced("sum_square_grad", "tensor", field=5, operator="sum"),
                         ),
                     ),
                 ),

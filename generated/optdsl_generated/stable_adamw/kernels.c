@@ -71,7 +71,7 @@ static void each_element(const View *view, int64_t job_number)
             real direction = grad / op_max(root, eps);
             sum_square_direction += op_square(direction);
         }
-        fold_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
 }
 

@@ -12,8 +12,8 @@ addresses of the parameter, the gradient, each state, and the buffers that `VARI
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, folds, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Folded, Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.triton import device, reductions, memory, ops, rounding, tiles
+from optdsl.runtime.triton.pipeline import Reduced, Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -51,7 +51,7 @@ def any_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.co
     one_minus_weight = memory.load_scalar(entry, 6, form.work)
     weight = memory.load_scalar(entry, 5, form.work)
     eps = memory.number(numbers, 5, form.work)
-    sum_square_direction = folds.start("sum", form)
+    sum_square_direction = reductions.start("sum", form)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, form)
@@ -65,8 +65,8 @@ def any_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.co
         # The paper compares the squares, but the square of a small eps underflows.
         root = ops.sqrt(exp_avg_sq)
         direction = ops.div(grad, ops.maximum(root, eps))
-        sum_square_direction = folds.add("sum", sum_square_direction, ops.square(direction), at_element)
-    folds.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -158,8 +158,8 @@ VARIANTS = {
                         any_element_0,
                         "element",
                         flags=("is_scaled", "maximize"),
-                        folds=(
-                            Folded("sum_square_direction", "tensor", field=8, operator="sum"),
+                        reductions=(
+                            Reduced("sum_square_direction", "tensor", field=8, operator="sum"),
                         ),
                     ),
                 ),

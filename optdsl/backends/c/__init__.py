@@ -9,7 +9,7 @@ from optdsl.backends.names import Namespace
 from optdsl.backends.render import render
 from optdsl.backends.unit import Unit
 from optdsl.ir import Level, Program, Var
-from optdsl.schedule import Fold, Keep, Loop, Phase, fuse_unit_matrices
+from optdsl.schedule import Keep, Loop, Phase, Reduction, fuse_unit_matrices
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ class _Function:
 class _Buffer:
     name: str
     level: str
-    fold: str
+    reduction: str
     loop: int
     is_used: str
 
@@ -72,11 +72,11 @@ def _kernel(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence[
     for index, (_, loop) in enumerate(loops):
         for writer in loop.body:
             # Phases may compute one value again, into the same buffer.
-            if isinstance(writer, Keep | Fold) and writer.var not in buffers:
+            if isinstance(writer, Keep | Reduction) and writer.var not in buffers:
                 buffers[writer.var] = _Buffer(
                     name=f"BUFFER_{buffer_names.fresh(writer.var.name)}",
                     level=writer.var.level.name,
-                    fold=writer.operator.upper() if isinstance(writer, Fold) else "KEPT",
+                    reduction=writer.operator.upper() if isinstance(writer, Reduction) else "KEPT",
                     loop=index,
                     is_used=condition(unit, [writer.guard]),
                 )

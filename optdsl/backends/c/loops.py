@@ -11,7 +11,7 @@ from optdsl.backends.names import Namespace
 from optdsl.backends.text import c_comment
 from optdsl.backends.unit import Unit
 from optdsl.ir import Assign, Expr, Given, Guard, Level, Load, Store, Type, Var
-from optdsl.schedule import Fetch, Fold, Keep, Loop, Statement, is_flag
+from optdsl.schedule import Fetch, Keep, Loop, Reduction, Statement, is_flag
 
 _GIVENS = {
     "step": "*view->entry->step",
@@ -85,7 +85,7 @@ class LoopPrinter:
         value = f"{condition(self.unit, [fetch.guard])} ? {cast}{source} : 0" if fetch.guard else cast + source
         return f"const {self.type_of(var)} {self.names[var]} = {value};"
 
-    def effect(self, statement: Keep | Fold | Store) -> str:
+    def effect(self, statement: Keep | Reduction | Store) -> str:
         if isinstance(statement, Store):
             return f"{self.load(statement.slot)} = {self.names[statement.var]};"
         return f"SCALARS({self.buffers[statement.var]})[0] = {self.names[statement.var]};"

@@ -8,7 +8,7 @@ from optdsl.backends import flow
 from optdsl.backends.c.loops import LoopPrinter, condition
 from optdsl.backends.unit import Unit
 from optdsl.ir import Guard, Level, Store, Var
-from optdsl.schedule import Fetch, Fold, Keep, Loop
+from optdsl.schedule import Fetch, Keep, Loop, Reduction
 
 
 class SweepPrinter(LoopPrinter):
@@ -105,7 +105,7 @@ class SweepPrinter(LoopPrinter):
         (self._before_tile if along_rows else self._before_job).append(f"const real *{pointer} = {value};")
         return f"{pointer}[WIDE ? 0 : i]" if var.level is Level.ROW else f"{pointer}[i]"
 
-    def effect(self, statement: Keep | Fold | Store) -> str:
+    def effect(self, statement: Keep | Reduction | Store) -> str:
         match statement:
             case Keep(var):
                 kept = self._pointer(self.names[var], "real", f"ARRAY({self.buffers[var]}) + tile.start")
@@ -114,8 +114,8 @@ class SweepPrinter(LoopPrinter):
                 return f"{self._slot(slot)} = store_{self._format(slot)}({self.names[var]}, {self._noise(slot)});"
             case Store(slot, var):
                 return f"{self._slot(slot)} = {self.names[var]};"
-            case Fold():
-                return self._fold(statement)
+            case Reduction():
+                return self._reduce(statement)
 
     def _noise(self, slot: str) -> str:
         pair, half = divmod(self.unit.rounding_slots[slot], 2)
@@ -127,36 +127,38 @@ class SweepPrinter(LoopPrinter):
             self._words[pair] = f"random_word(first_index + i, {key})"
         return f"{self._words[pair]} {'>> 16' if half else '& 0xffff'}"
 
-    def _fold(self, fold: Fold) -> str:
-        operator, buffer, term = fold.operator.upper(), self.buffers[fold.var], self.spell(fold.operand)
-        if fold.var.level is Level.TENSOR and fold.operator == "sum":
-            total = self._sum(fold)
-            self._after_tile.append(self._when(fold.guard, f"fold_tensor(SUM, SCALARS({buffer}), job, {total});"))
-            return f"{total} += {term};"
-        room = self._room(f"{fold.var.name}_terms")
-        if fold.var.level is Level.COLUMN:
-            arguments = f"({operator}, {room}, ARRAY({buffer}), job);"
-            self._before_job.append(self._when(fold.guard, f"start_columns{arguments}"))
-            self._after_job.append(self._when(fold.guard, f"finish_columns{arguments}"))
-            total = self._pointer(
-                fold.var.name, "real", f"columns_of({room}, band_of(ARRAY({buffer}), job), job, tile)"
+    def _reduce(self, reduction: Reduction) -> str:
+        operator, buffer, term = reduction.operator.upper(), self.buffers[reduction.var], self.spell(reduction.operand)
+        if reduction.var.level is Level.TENSOR and reduction.operator == "sum":
+            total = self._sum(reduction)
+            self._after_tile.append(
+                self._when(reduction.guard, f"reduce_tensor(SUM, SCALARS({buffer}), job, {total});")
             )
-            return f"{total} = folded({operator}, {total}, {term});"
-        if fold.var.level is Level.TENSOR:
-            finish = f"fold_tensor({operator}, SCALARS({buffer}), job, fold_run({operator}, {room}, tile.size));"
+            return f"{total} += {term};"
+        room = self._room(f"{reduction.var.name}_terms")
+        if reduction.var.level is Level.COLUMN:
+            arguments = f"({operator}, {room}, ARRAY({buffer}), job);"
+            self._before_job.append(self._when(reduction.guard, f"start_columns{arguments}"))
+            self._after_job.append(self._when(reduction.guard, f"finish_columns{arguments}"))
+            total = self._pointer(
+                reduction.var.name, "real", f"columns_of({room}, band_of(ARRAY({buffer}), job), job, tile)"
+            )
+            return f"{total} = combined({operator}, {total}, {term});"
+        if reduction.var.level is Level.TENSOR:
+            finish = f"reduce_tensor({operator}, SCALARS({buffer}), job, reduce_run({operator}, {room}, tile.size));"
         else:
-            finish = f"fold_rows({operator}, ARRAY({buffer}), {room}, job, tile);"
+            finish = f"reduce_rows({operator}, ARRAY({buffer}), {room}, job, tile);"
         gather = f"{room}[i] = {term};"
-        if fold.var.level is Level.ROW and fold.operator == "sum":
-            total = self._sum(fold)
-            finish = f"WIDE ? fold_row(SUM, ARRAY({buffer}), {total}, job, tile) : {finish}"
+        if reduction.var.level is Level.ROW and reduction.operator == "sum":
+            total = self._sum(reduction)
+            finish = f"WIDE ? reduce_row(SUM, ARRAY({buffer}), {total}, job, tile) : {finish}"
             gather = f"if (WIDE) {total} += {term}; else {gather}"
-        self._after_tile.append(self._when(fold.guard, finish))
+        self._after_tile.append(self._when(reduction.guard, finish))
         return gather
 
-    def _sum(self, fold: Fold) -> str:
+    def _sum(self, reduction: Reduction) -> str:
         """A variable that sums over one tile."""
-        total = self.namespace.fresh(fold.var.name)
+        total = self.namespace.fresh(reduction.var.name)
         self._sums.append(total)
         self._before_tile.append(f"real {total} = 0;")
         return total

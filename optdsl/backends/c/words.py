@@ -10,9 +10,9 @@ _KEYWORDS = """
 _STANDARD = "errno i386 int64_t linux math_errhandling uint32_t uintptr_t unix"
 _LOCALS = "first_index i job job_number position real tile view"
 _FUNCTIONS = """
-    band_of columns_of finish_columns first_tile fold_row fold_rows fold_run fold_tensor folded from_bf16 from_f16
-    from_f32 from_f64 job_at next_tile position_of random_key random_word size_of spread_columns spread_matrices
-    spread_rows start_columns to_bf16 to_f16 to_f32 to_f64 whole_of
+    band_of columns_of finish_columns first_tile reduce_row reduce_rows reduce_run reduce_tensor combined from_bf16
+    from_f16 from_f32 from_f64 job_at next_tile position_of random_key random_word size_of spread_columns
+    spread_matrices spread_rows start_columns to_bf16 to_f16 to_f32 to_f64 whole_of
 """
 
 RESERVED = frozenset(

@@ -161,16 +161,19 @@ def _guard(unit: Unit, state: State) -> str | None:
 def _rounds(unit: Unit) -> str:
     names, rounds = kept_names(unit), []
     for each, phases in zip(rounds_of(unit.schedule), phases_by_round(unit.schedule), strict=True):
-        folds = [
+        reductions = [
             _call(
-                "runtime.Fold",
-                *map(literal, (names[fold.var], fold.operator, str(fold.var.level), reduced_axes(fold))),
-                guard=_unless((), tuple((unit.group_values[test.var], test.holds) for test in fold.guard)),
+                "runtime.Reduction",
+                *map(
+                    literal,
+                    (names[reduction.var], reduction.operator, str(reduction.var.level), reduced_axes(reduction)),
+                ),
+                guard=_unless((), tuple((unit.group_values[test.var], test.holds) for test in reduction.guard)),
             )
-            for fold in each.folds
+            for reduction in each.reductions
         ]
-        listed = _tuple(folds) if folds else None
-        rounds.append(_call("runtime.Round", loops=len(each.loops), folds=listed, phases=phases or None))
+        listed = _tuple(reductions) if reductions else None
+        rounds.append(_call("runtime.Round", loops=len(each.loops), reductions=listed, phases=phases or None))
     return _tuple(rounds)
 
 

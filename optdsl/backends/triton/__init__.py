@@ -13,8 +13,8 @@ from optdsl.ir import Program
 
 __all__ = ["print_triton"]
 
-_HELPERS = ("device", "folds", "memory", "ops", "rounding", "tiles")
-_TERMS = ("Folded", "Kept", "Kernel", "Pipeline", "Pipelines")
+_HELPERS = ("device", "reductions", "memory", "ops", "rounding", "tiles")
+_TERMS = ("Reduced", "Kept", "Kernel", "Pipeline", "Pipelines")
 
 
 def print_triton(program: Program, units: Sequence[Unit]) -> str:

@@ -6,7 +6,7 @@ from optdsl.backends.flow import indented
 from optdsl.backends.text import literal
 from optdsl.backends.triton.pipeline import Kernel, Pipeline
 from optdsl.ir import Guard
-from optdsl.schedule import Fold, Keep
+from optdsl.schedule import Keep, Reduction
 
 
 def describe(variants: Mapping[str, Sequence[Pipeline]]) -> list[str]:
@@ -32,7 +32,7 @@ def _kernel(pipeline: Pipeline, kernel: Kernel) -> list[str]:
     arguments = [[kernel.name], [literal(str(loop.level))]]
     if kernel.flags:
         arguments.append([f"flags={literal(tuple(pipeline.unit.group_values[var] for var in kernel.flags))}"])
-    for name, buffers in (("keeps", loop.keeps), ("folds", loop.folds)):
+    for name, buffers in (("keeps", loop.keeps), ("reductions", loop.reductions)):
         if buffers:
             arguments.append(_listing(f"{name}=(", ([_buffer(pipeline, each)] for each in buffers)))
     if kernel is not pipeline.kernels[0] and loop.runs_when != ((),):
@@ -42,14 +42,14 @@ def _kernel(pipeline: Pipeline, kernel: Kernel) -> list[str]:
     return _listing("Kernel(", arguments)
 
 
-def _buffer(pipeline: Pipeline, statement: Keep | Fold) -> str:
+def _buffer(pipeline: Pipeline, statement: Keep | Reduction) -> str:
     var = statement.var
     arguments = [literal(var.name), literal(str(var.level)), f"field={pipeline.fields[var]}"]
-    if isinstance(statement, Fold):
+    if isinstance(statement, Reduction):
         arguments.append(f"operator={literal(statement.operator)}")
     if statement.guard:
         arguments.append(f"guard={literal(_guard(pipeline, statement.guard))}")
-    return f"{'Folded' if isinstance(statement, Fold) else 'Kept'}({', '.join(arguments)})"
+    return f"{'Reduced' if isinstance(statement, Reduction) else 'Kept'}({', '.join(arguments)})"
 
 
 def _guard(pipeline: Pipeline, guard: Guard) -> tuple[tuple[str, bool], ...]:

@@ -72,7 +72,7 @@ class Expressions:
             case Const(value):
                 return self._constant(value), ATOM
             case Broadcast(operand):
-                # Stores and folds spread a value over their own lanes.
+                # Stores and reductions spread a value over their own lanes.
                 return self._spell(operand)
             case Select(test, then, otherwise):
                 return f"tl.where({self(test)}, {self(then)}, {self(otherwise)})", ATOM

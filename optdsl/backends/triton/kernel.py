@@ -10,15 +10,15 @@ from optdsl.backends.triton.expressions import Expressions
 from optdsl.backends.triton.pipeline import Kernel, Pipeline
 from optdsl.backends.wrap import wrap
 from optdsl.ir import Assign, Expr, Given, Level, Load, Reduce, Store, Type, Var
-from optdsl.schedule import Fetch, Fold, Keep, Statement, is_flag
+from optdsl.schedule import Fetch, Keep, Reduction, Statement, is_flag
 
 _RESERVED = PYTHON_WORDS | {
-    *("device", "float", "folds", "memory", "ops", "rounding", "tiles", "tl"),
+    *("device", "float", "reductions", "memory", "ops", "rounding", "tiles", "tl"),
     *("entry", "form", "index", "numbers", "programs", "seed", "strip", "table", "tile"),
     *(f"at_{level}" for level in Level),
     "interpreter_semantic",  # Triton's interpreter writes this name into every assignment.
 }
-# What varies down a strip. All else is fetched before it, or folded after it.
+# What varies down a strip. All else is fetched before it, or reduced after it.
 _PER_TILE = (Level.ROW, Level.ELEMENT)
 
 
@@ -62,8 +62,12 @@ class _Printer:
         # No other name is in capitals, and neither is any that Triton's launch code keeps for itself.
         capitals = Namespace({"i", "o"})
         self._names |= {var: capitals.fresh(identifier(var.name).lower()).upper() for var in kernel.flags}
-        carried = [fold for fold in kernel.loop.folds if kernel.is_sweep and fold.var.level not in _PER_TILE]
-        self._running = {fold.var: self._namespace.fresh(fold.var.name) for fold in carried}
+        carried = [
+            reduction
+            for reduction in kernel.loop.reductions
+            if kernel.is_sweep and reduction.var.level not in _PER_TILE
+        ]
+        self._running = {reduction.var: self._namespace.fresh(reduction.var.name) for reduction in carried}
 
     def print(self) -> Function:
         kernel = self._kernel
@@ -89,7 +93,7 @@ class _Printer:
         return [*lines, *work]
 
     def _sweep(self, before: list[str], work: list[str]) -> list[str]:
-        carried = [fold for fold in self._kernel.loop.folds if fold.var in self._running]
+        carried = [reduction for reduction in self._kernel.loop.reductions if reduction.var in self._running]
         starts, ends = self._lines(carried, self._start), self._lines(carried, self._end)
         if self._unit.has_axes:
             opening = [*self._opening("strip", "locate"), *self._locate("strip", (Level.MATRIX, Level.COLUMN))]
@@ -129,21 +133,23 @@ class _Printer:
                 return [self._store(slot, var)]
         values = f"{self._spell(statement.operand)}, {self._at(statement.operand.level)}"
         if statement.var not in self._running:
-            return [f"folds.write({self._destination(statement)}, tile, {values})"]
+            return [f"reductions.write({self._destination(statement)}, tile, {values})"]
         running = self._running[statement.var]
-        return [f'{running} = folds.add("{statement.operator}", {running}, {values})']
+        return [f'{running} = reductions.add("{statement.operator}", {running}, {values})']
 
-    def _start(self, fold: Statement) -> list[str]:
-        assert isinstance(fold, Fold)
-        return [f'{self._running[fold.var]} = folds.start("{fold.operator}", form)']
+    def _start(self, reduction: Statement) -> list[str]:
+        assert isinstance(reduction, Reduction)
+        return [f'{self._running[reduction.var]} = reductions.start("{reduction.operator}", form)']
 
-    def _end(self, fold: Statement) -> list[str]:
-        assert isinstance(fold, Fold)
-        return [f"folds.finish({self._destination(fold)}, strip, {self._running[fold.var]})"]
+    def _end(self, reduction: Statement) -> list[str]:
+        assert isinstance(reduction, Reduction)
+        return [f"reductions.finish({self._destination(reduction)}, strip, {self._running[reduction.var]})"]
 
-    def _destination(self, fold: Fold) -> str:
-        partials = self._pointer(self._pipeline.fields[fold.var] + 1, f"{fold.var.name}_partials", "form.work")
-        return f'{partials}, "{fold.operator}", "{fold.var.level}"'
+    def _destination(self, reduction: Reduction) -> str:
+        partials = self._pointer(
+            self._pipeline.fields[reduction.var] + 1, f"{reduction.var.name}_partials", "form.work"
+        )
+        return f'{partials}, "{reduction.operator}", "{reduction.var.level}"'
 
     def _leaf(self, expr: Expr) -> str:
         match expr:
@@ -157,7 +163,7 @@ class _Printer:
                 field = self._pipeline.field_count + self._unit.shape_axes.index(axis)
                 return f"memory.word(entry, {field}).to(tl.float64)"
             case Reduce(operator, operand, axis):
-                return f'folds.along("{operator}", {self._spell(operand)}, {self._at(operand.level)}, {axis})'
+                return f'reductions.along("{operator}", {self._spell(operand)}, {self._at(operand.level)}, {axis})'
         raise AssertionError(f"a kernel can't compute {expr}")
 
     def _fetch(self, var: Var) -> str:
@@ -182,7 +188,7 @@ class _Printer:
 
     def _array(self, home: str | Var, level: Level) -> str:
         if isinstance(home, Var):
-            name, dtype = f"{home.name}_buffer", "tl.float64" if home in self._pipeline.folded else "form.work"
+            name, dtype = f"{home.name}_buffer", "tl.float64" if home in self._pipeline.reduced else "form.work"
         elif level is Level.ELEMENT and home not in self._unit.scratch_slots:
             name, dtype = f"{home}_ptr", f"form.{home if home in ('param', 'grad') else 'state'}"
         else:

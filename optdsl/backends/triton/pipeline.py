@@ -6,7 +6,7 @@ from itertools import groupby
 
 from optdsl.backends.unit import Unit
 from optdsl.ir import Assign, Level, Reduce, Store, Var
-from optdsl.schedule import Fetch, Fold, Keep, Loop, Phase, Statement, is_flag
+from optdsl.schedule import Fetch, Keep, Loop, Phase, Reduction, Statement, is_flag
 
 
 @dataclass(frozen=True)
@@ -35,23 +35,23 @@ class Pipeline:
         return [list(kernels) for _, kernels in groupby(self.kernels, lambda kernel: kernel.loop.round)]
 
     @cached_property
-    def folded(self) -> set[Var]:
-        return {fold.var for kernel in self.kernels for fold in kernel.loop.folds}
+    def reduced(self) -> set[Var]:
+        return {reduction.var for kernel in self.kernels for reduction in kernel.loop.reductions}
 
     @cached_property
     def fields(self) -> dict[str | Var, int]:
-        """Each slot and each buffer has a field for its address. A fold has a second one for its partials."""
+        """Each slot and each buffer has a field for its address. A reduction has a second one for its partials."""
         fields: dict[str | Var, int] = {slot: field for field, slot in enumerate(self.unit.slots)}
         field = len(fields)
         for statement in (each for kernel in self.kernels for each in kernel.loop.body):
-            if isinstance(statement, Keep | Fold):
+            if isinstance(statement, Keep | Reduction):
                 fields[statement.var] = field
-                field += 1 + isinstance(statement, Fold)
+                field += 1 + isinstance(statement, Reduction)
         return fields
 
     @property
     def field_count(self) -> int:
-        return len(self.fields) + len(self.folded)
+        return len(self.fields) + len(self.reduced)
 
 
 def pipelines_of(unit: Unit) -> list[Pipeline]:
@@ -83,10 +83,10 @@ def _in_one_program(phase: Phase) -> Loop:
         match statement:
             case Store():
                 stores.append(statement)
-            case Fold(var, operator, operand, guard) if var.level is not Level.TENSOR:
+            case Reduction(var, operator, operand, guard) if var.level is not Level.TENSOR:
                 axis = -1 if operand.level.has_axis(-1) and not var.level.has_axis(-1) else -2
                 defined[var] = Assign(var, Reduce(operator, operand, axis), guard)
-            case Assign() | Fetch() | Fold():
+            case Assign() | Fetch() | Reduction():
                 defined.setdefault(statement.var, statement)
     body = sorted(defined.values(), key=lambda statement: not isinstance(statement, Fetch))
     return Loop(Level.ELEMENT, phase.scalars.round, (*body, *stores))

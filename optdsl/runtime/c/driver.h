@@ -46,7 +46,7 @@ static int64_t jobs_of(Shape shape, Level level)
 static int64_t partials_of(Shape shape, const Buffer *buffer)
 {
     const Level from = loops[buffer->loop].level;
-    if (buffer->fold == KEPT || jobs_of(shape, from) == 0)
+    if (buffer->op == KEPT || jobs_of(shape, from) == 0)
         return 1;
     if (buffer->level == TENSOR)
         return jobs_of(shape, from);
@@ -103,8 +103,8 @@ static void run_job(const View *view, int pass, int64_t index, char *room)
         *view->entry->step += 1;
     for (int number = 0; number < BUFFERS; number++) {
         const Buffer *buffer = &buffers[number];
-        if (buffer->level == TENSOR && buffer->fold != KEPT && loops[buffer->loop].pass == pass)
-            SCALARS(number)[index] = identity_of(buffer->fold);
+        if (buffer->level == TENSOR && buffer->op != KEPT && loops[buffer->loop].pass == pass)
+            SCALARS(number)[index] = identity_of(buffer->op);
     }
     if (BATCHED && loop->level != TENSOR)
         run_blocks(view, pass, index, room);
@@ -113,14 +113,14 @@ static void run_job(const View *view, int pass, int64_t index, char *room)
 }
 
 /* An empty shard has no terms, but it may have totals, which other shards complete. */
-static void fold_nothing(const View *view, int number)
+static void reduce_nothing(const View *view, int number)
 {
     const Buffer *buffer = &buffers[number];
     if (buffer->level == TENSOR)
-        SCALARS(number)[0] = identity_of(buffer->fold);
+        SCALARS(number)[0] = identity_of(buffer->op);
     else
         for (int64_t value = 0; value < size_of(shape_at(view->shape, buffer->level)); value++)
-            ARRAY(number)[value] = (real)identity_of(buffer->fold);
+            ARRAY(number)[value] = (real)identity_of(buffer->op);
 }
 
 /* Combines the partials of a pass in float64, in order, leaving each total in the place of its first partial. */
@@ -128,21 +128,21 @@ static void combine(const View *view, int pass)
 {
     for (int number = 0; number < BUFFERS; number++) {
         const Buffer *buffer = &buffers[number];
-        if (buffer->fold == KEPT || loops[buffer->loop].pass != pass || !buffer->is_used || is_in_block(buffer))
+        if (buffer->op == KEPT || loops[buffer->loop].pass != pass || !buffer->is_used || is_in_block(buffer))
             continue;
         if (jobs_of(view->shape, loops[buffer->loop].level) == 0)
-            fold_nothing(view, number);
+            reduce_nothing(view, number);
         const int64_t partials = partials_of(view->shape, buffer);
         if (buffer->level == TENSOR) {
             for (int64_t partial = 1; partial < partials; partial++)
-                SCALARS(number)[0] = folded64(buffer->fold, SCALARS(number)[0], SCALARS(number)[partial]);
+                SCALARS(number)[0] = combined64(buffer->op, SCALARS(number)[0], SCALARS(number)[partial]);
             continue;
         }
         const int64_t size = partials > 1 ? size_of(shape_at(view->shape, buffer->level)) : 0;
         for (int64_t value = 0; value < size; value++) {
             double total = ARRAY(number)[value];
             for (int64_t partial = 1; partial < partials; partial++)
-                total = folded64(buffer->fold, total, ARRAY(number)[partial * size + value]);
+                total = combined64(buffer->op, total, ARRAY(number)[partial * size + value]);
             ARRAY(number)[value] = (real)total;
         }
     }
@@ -246,13 +246,13 @@ EXPORT int64_t optdsl_passes_before(int phase)
     return PASSES;
 }
 
-/* Where in the scratch a shared tensor has the totals of a fold, after any call that lays the scratch out, even one
- * that runs no pass. Folds that leave totals there are numbered in the order of the loops. */
-EXPORT int64_t optdsl_totals_offset(const Call *call, int tensor, int fold)
+/* Where in the scratch a shared tensor has the totals of a reduction, after any call that lays the scratch out, even one
+ * that runs no pass. Reductions that leave totals there are numbered in the order of the loops. */
+EXPORT int64_t optdsl_totals_offset(const Call *call, int tensor, int reduction)
 {
     const View *views = (const View *)(pieces((uintptr_t)call->scratch, CACHE_LINE) * CACHE_LINE);
     int number = 0;
-    while (number < BUFFERS && (buffers[number].fold == KEPT || is_in_block(&buffers[number]) || fold-- > 0))
+    while (number < BUFFERS && (buffers[number].op == KEPT || is_in_block(&buffers[number]) || reduction-- > 0))
         number++;
     return (char *)views[tensor].buffer[number] - call->scratch;
 }

@@ -2,7 +2,7 @@
  *
  * A tile is at most TILE values that lie side by side: whole rows if they are short, or else part of one. So the
  * body of every loop is flat and vectorises, whatever the shape. Row and column values are spread to the tile's
- * length before it, and the terms of row and column folds are folded after it.
+ * length before it, and the terms of row and column reductions are reduced after it.
  *
  * Jobs and tiles follow from the shape alone, and partial results combine in a fixed order. That is why results
  * do not depend on the number of threads.
@@ -217,7 +217,7 @@ INLINE const real *spread_matrices(real *room, const real *values, const Job *jo
 /* The rows that a full tile has of each of its matrices. */
 INLINE int64_t rows_of_each(const Job *job) { return BATCHED ? job->shape.rows : job->tile_rows; }
 
-/* Whether a tile's column values repeat. If not, they are read and folded where they lie in their buffer. */
+/* Whether a tile's column values repeat. If not, they are read and reduced where they lie in their buffer. */
 INLINE bool columns_repeat(const Job *job) { return rows_of_each(job) > 1; }
 
 SPREADER void spread_columns(real *restrict room, const real *restrict values, const Job *job)
@@ -240,20 +240,20 @@ INLINE real *columns_of(real *room, real *values, const Job *job, Tile tile)
     return columns_repeat(job) ? room : values + job->matrix * job->shape.columns + tile.column;
 }
 
-/* Folding. A row's partials lie one for each strip, a column's one for each band, and a tensor's one for each job. */
+/* Reducing. A row's partials lie one for each strip, a column's one for each band, and a tensor's one for each job. */
 
-INLINE double identity_of(Operator fold) { return fold == SUM ? 0 : fold == AMAX ? -INFINITY : INFINITY; }
-INLINE real folded(Operator fold, real a, real b) { return fold == SUM ? a + b : fold == AMAX ? op_max(a, b) : op_min(a, b); }
+INLINE double identity_of(Operator op) { return op == SUM ? 0 : op == AMAX ? -INFINITY : INFINITY; }
+INLINE real combined(Operator op, real a, real b) { return op == SUM ? a + b : op == AMAX ? op_max(a, b) : op_min(a, b); }
 
-INLINE double folded64(Operator fold, double a, double b)
+INLINE double combined64(Operator op, double a, double b)
 {
-    return fold == SUM ? a + b : fold == AMAX ? op64_max(a, b) : op64_min(a, b);
+    return op == SUM ? a + b : op == AMAX ? op64_max(a, b) : op64_min(a, b);
 }
 
-INLINE real fold_run(Operator fold, const real *terms, int count)
+INLINE real reduce_run(Operator op, const real *terms, int count)
 {
     enum { CHAINS = 4 * LANES }; /* Independent ones hide the latency of an addition. */
-    real total = (real)identity_of(fold);
+    real total = (real)identity_of(op);
     int done = 0;
     if (count >= CHAINS) {
         real lanes[CHAINS];
@@ -261,14 +261,14 @@ INLINE real fold_run(Operator fold, const real *terms, int count)
         for (done = CHAINS; done + CHAINS <= count; done += CHAINS)
 #pragma omp simd
             for (int lane = 0; lane < CHAINS; lane++)
-                lanes[lane] = folded(fold, lanes[lane], terms[done + lane]);
+                lanes[lane] = combined(op, lanes[lane], terms[done + lane]);
         for (int lane = 0; lane < LANES; lane++) {
-            const real low = folded(fold, lanes[lane], lanes[lane + LANES]);
-            total = folded(fold, total, folded(fold, low, folded(fold, lanes[lane + 2 * LANES], lanes[lane + 3 * LANES])));
+            const real low = combined(op, lanes[lane], lanes[lane + LANES]);
+            total = combined(op, total, combined(op, low, combined(op, lanes[lane + 2 * LANES], lanes[lane + 3 * LANES])));
         }
     }
     for (; done < count; done++)
-        total = folded(fold, total, terms[done]);
+        total = combined(op, total, terms[done]);
     return total;
 }
 
@@ -278,17 +278,17 @@ INLINE real *rows_of(real *partials, const Job *job, Tile tile)
 }
 
 /* For a tile that lies in one row. */
-INLINE void fold_row(Operator fold, real *partials, real term, const Job *job, Tile tile)
+INLINE void reduce_row(Operator op, real *partials, real term, const Job *job, Tile tile)
 {
     real *total = rows_of(partials, job, tile);
-    *total = tile.column == job->column ? term : folded(fold, *total, term);
+    *total = tile.column == job->column ? term : combined(op, *total, term);
 }
 
 /* Uses up `terms`. */
-INLINE void fold_rows(Operator fold, real *partials, real *terms, const Job *job, Tile tile)
+INLINE void reduce_rows(Operator op, real *partials, real *terms, const Job *job, Tile tile)
 {
     if (!BATCHED && tile.rows == 1) {
-        fold_row(fold, partials, fold_run(fold, terms, tile.width), job, tile);
+        reduce_row(op, partials, reduce_run(op, terms, tile.width), job, tile);
         return;
     }
     real *restrict totals = rows_of(partials, job, tile);
@@ -298,18 +298,18 @@ INLINE void fold_rows(Operator fold, real *partials, real *terms, const Job *job
             real total = terms[row * tile.width];
 #pragma GCC unroll 8
             for (int column = 1; column < tile.width; column++)
-                total = folded(fold, total, terms[row * tile.width + column]);
+                total = combined(op, total, terms[row * tile.width + column]);
             totals[row] = total;
         }
         return;
     }
-    /* Folding neighbours halves short rows for the whole tile at once, which vectorises where rows would not. */
+    /* Combining neighbours halves short rows for the whole tile at once, which vectorises where rows would not. */
     real spare[TILE / 2], *halves = spare;
     int width = tile.width;
     for (; width % 2 == 0 && width < 8 * LANES; width /= 2) {
 #pragma omp simd
         for (int64_t i = 0; i < tile.rows * width / 2; i++)
-            halves[i] = folded(fold, terms[2 * i], terms[2 * i + 1]);
+            halves[i] = combined(op, terms[2 * i], terms[2 * i + 1]);
         real *used = terms;
         terms = halves, halves = used;
     }
@@ -317,7 +317,7 @@ INLINE void fold_rows(Operator fold, real *partials, real *terms, const Job *job
         memcpy(totals, terms, tile.rows * sizeof(real));
     else
         for (int row = 0; row < tile.rows; row++)
-            totals[row] = fold_run(fold, terms + row * width, width);
+            totals[row] = reduce_run(op, terms + row * width, width);
 }
 
 INLINE real *band_of(real *partials, const Job *job)
@@ -325,15 +325,15 @@ INLINE real *band_of(real *partials, const Job *job)
     return partials + job->band * job->shape.batch * job->shape.columns;
 }
 
-INLINE void start_columns(Operator fold, real *room, real *partials, const Job *job)
+INLINE void start_columns(Operator op, real *room, real *partials, const Job *job)
 {
     real *totals = columns_of(room, band_of(partials, job), job, first_tile(job));
     const int64_t count = job->tile_rows * (job->end_column - job->column);
     for (int64_t i = 0; i < count; i++)
-        totals[i] = (real)identity_of(fold);
+        totals[i] = (real)identity_of(op);
 }
 
-INLINE void finish_columns(Operator fold, const real *room, real *partials, const Job *job)
+INLINE void finish_columns(Operator op, const real *room, real *partials, const Job *job)
 {
     if (!columns_repeat(job))
         return;
@@ -349,7 +349,7 @@ INLINE void finish_columns(Operator fold, const real *room, real *partials, cons
                 for (int64_t row = 1; row < rows; row++)
 #pragma omp simd
                     for (int lane = 0; lane < lanes; lane++)
-                        run[lane] = folded(fold, run[lane], room[row * width + done + lane]);
+                        run[lane] = combined(op, run[lane], room[row * width + done + lane]);
                 memcpy(totals + done, run, lanes * sizeof(real));
             }
         return;
@@ -358,14 +358,14 @@ INLINE void finish_columns(Operator fold, const real *room, real *partials, cons
         for (int64_t column = 0; column < width; column++) {
             double total = room[column];
             for (int64_t row = 1; row < rows; row++)
-                total = folded64(fold, total, room[row * width + column]);
+                total = combined64(op, total, room[row * width + column]);
             totals[column] = (real)total;
         }
 }
 
-INLINE void fold_tensor(Operator fold, double *partials, const Job *job, real term)
+INLINE void reduce_tensor(Operator op, double *partials, const Job *job, real term)
 {
-    partials[job->index] = folded64(fold, partials[job->index], term);
+    partials[job->index] = combined64(op, partials[job->index], term);
 }
 
 /* What the generated file tells the driver. */
@@ -379,7 +379,7 @@ typedef struct {
 
 typedef struct {
     Level level;
-    Operator fold;
+    Operator op;
     int loop; /* The one that writes it. */
     bool is_used;
 } Buffer;

@@ -38,16 +38,23 @@ class PausingKernel(Kernel):
         else:
             bounds = list(accumulate((each.loops for each in rounds), initial=0))
         self._passes = list(pairwise(bounds))
-        self._folds = [each.folds_of(batched) for each in rounds]
+        self._reductions = [each.reductions_of(batched) for each in rounds]
         self._partials: list[Partials] = []
 
     def share(self, count: int, threads: int) -> None:
         super().share(self.call.count, threads)
         self.run(0, 0)
-        numbers = {fold: number for number, fold in enumerate(fold for folds in self._folds for fold in folds)}
+        numbers = {
+            reduction: number
+            for number, reduction in enumerate(reduction for reductions in self._reductions for reduction in reductions)
+        }
         self._partials = [
-            {fold.name: self._totals(numbers[fold], fold.level) for fold in folds if self._work.holds(fold.guard)}
-            for folds in self._folds
+            {
+                reduction.name: self._totals(numbers[reduction], reduction.level)
+                for reduction in reductions
+                if self._work.holds(reduction.guard)
+            }
+            for reductions in self._reductions
         ]
 
     def run_rounds(self) -> Iterator[Partials]:
@@ -55,12 +62,12 @@ class PausingKernel(Kernel):
             self.run(*passes)
             yield partials
 
-    def _totals(self, fold: int, level: str) -> dict[int, Tensor]:
-        """For each tensor, a view of where a fold leaves its totals."""
+    def _totals(self, reduction: int, level: str) -> dict[int, Tensor]:
+        """For each tensor, a view of where a reduction leaves its totals."""
         dtype = torch.float64 if level == "tensor" else self._work.precision.work
         views = {}
         for row, member in enumerate(self._members.tolist()):
-            start = self._library.optdsl_totals_offset(ctypes.byref(self.call), row, fold)
+            start = self._library.optdsl_totals_offset(ctypes.byref(self.call), row, reduction)
             count = 1 if level == "tensor" else math.prod(level_shape(self._work.shapes[member], level))
             views[member] = self._scratch[start : start + count * dtype.itemsize].view(dtype)
         return views

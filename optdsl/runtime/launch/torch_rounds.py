@@ -42,9 +42,9 @@ class Shards:
             return torch.stack(slot)
         return [self._storage.load(self._storage.view(at, tensor)) for tensor in slot]
 
-    def totals(self, fold: str) -> Iterator[tuple[int, Tensor]]:
+    def totals(self, reduction: str) -> Iterator[tuple[int, Tensor]]:
         """Each member's. Those that are scalars lie in one vector, and these are views of it."""
-        return zip(self._members, self.kept[fold], strict=True)
+        return zip(self._members, self.kept[reduction], strict=True)
 
     def store(self, stores: Stores) -> None:
         arrays = []
@@ -80,7 +80,9 @@ class TorchRoundsLauncher(Launcher):
             for shards in each_chunk:
                 shards.store(function(batch.values, shards.steps, shards))
             yield {
-                fold.name: {member: total for shards in each_chunk for member, total in shards.totals(fold.name)}
-                for fold in each.folds
-                if self.work.holds(fold.guard)
+                reduction.name: {
+                    member: total for shards in each_chunk for member, total in shards.totals(reduction.name)
+                }
+                for reduction in each.reductions
+                if self.work.holds(reduction.guard)
             }

@@ -19,7 +19,7 @@ from optdsl.runtime.rule import GroupValues, Rule, Variant
 from optdsl.runtime.sharding.shard import Shard
 from optdsl.runtime.survey import Survey, Surveyor
 
-# For each fold of a round that is in use, by name: where the totals over each of the bucket's shards lie.
+# For each reduction of a round that is in use, by name: where the totals over each of the bucket's shards lie.
 Partials = dict[str, dict[int, Tensor]]
 
 _BEYOND_ANY_OFFSET = 1 << 42
@@ -62,7 +62,7 @@ class Work:
         return self.shards[member].indices(self.device) if self.shards and self.stochastic else None
 
     def allows_small_form(self, member: int) -> bool:
-        """That form finishes the folds within a matrix on the spot, and must pause when other ranks do."""
+        """That form finishes the reductions within a matrix on the spot, and must pause when other ranks do."""
         if not (self.shards and self.shards[member].cuts):
             return True
         return not self.shards[member].splits_matrices and any(each.phases for each in self.variant.rounds)

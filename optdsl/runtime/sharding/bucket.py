@@ -18,7 +18,7 @@ from optdsl.runtime.launch.torch_rounds import TorchRoundsLauncher
 from optdsl.runtime.launch.work import Batch, Launcher, Work
 from optdsl.runtime.routing import is_plain
 from optdsl.runtime.sharding import dtensors
-from optdsl.runtime.sharding.exchange import Rounds, peers_by_fold, totals_of
+from optdsl.runtime.sharding.exchange import Rounds, peers_by_reduction, totals_of
 from optdsl.runtime.sharding.routines import GatheringLauncher
 
 _PLACING = attrgetter("shape", "placements", "device_mesh")
@@ -30,7 +30,7 @@ class ShardedBucket(Bucket):
         self._positions = [first_position + index for index in indices]
         self._arrays = {0, 1, *(at for at, each in enumerate(treatment.variant.states, 2) if each.level != "tensor")}
         super().__init__(treatment, indices, params, first_position)
-        self._peers = peers_by_fold(treatment.variant, self._shards)
+        self._peers = peers_by_reduction(treatment.variant, self._shards)
         # An empty shard's address is null, and stays so.
         self._addressed = all(is_plain(dtensors.local(params[index])) for index in indices)
 

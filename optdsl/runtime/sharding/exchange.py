@@ -1,4 +1,4 @@
-"""Completes folds across ranks, with the totals of all tensors packed together."""
+"""Completes reductions across ranks, with the totals of all tensors packed together."""
 
 from __future__ import annotations
 
@@ -12,15 +12,15 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optdsl.runtime.launch.work import Partials
-from optdsl.runtime.rule import Fold, Round, Variant
+from optdsl.runtime.rule import Reduction, Round, Variant
 from optdsl.runtime.sharding import dtensors
 from optdsl.runtime.sharding.shard import Peers, Shard
 
 
 class Total(NamedTuple):
-    """One shard's result of one fold. The exchange replaces it in place with that of the whole tensor."""
+    """One shard's result of one reduction. The exchange replaces it in place with that of the whole tensor."""
 
-    # The parameter's position and the fold's. Ranks agree on this, however each has bucketed its tensors.
+    # The parameter's position and the reduction's. Ranks agree on this, however each has bucketed its tensors.
     order: tuple[int, int]
     operator: str
     peers: tuple[Peers, ...]
@@ -31,20 +31,24 @@ class Total(NamedTuple):
 Rounds = Iterator[list[Total]]
 
 
-def peers_by_fold(variant: Variant, shards: Sequence[Shard]) -> dict[Fold, list[tuple[Peers, ...]]]:
-    """For each fold, the ranks with which each shard must combine its total."""
-    return {fold: [shard.peers_for(fold) for shard in shards] for each in variant.rounds for fold in each.folds}
+def peers_by_reduction(variant: Variant, shards: Sequence[Shard]) -> dict[Reduction, list[tuple[Peers, ...]]]:
+    """For each reduction, the ranks with which each shard must combine its total."""
+    return {
+        reduction: [shard.peers_for(reduction) for shard in shards]
+        for each in variant.rounds
+        for reduction in each.reductions
+    }
 
 
 def totals_of(
-    each: Round, partials: Partials, positions: Sequence[int], peers: dict[Fold, list[tuple[Peers, ...]]]
+    each: Round, partials: Partials, positions: Sequence[int], peers: dict[Reduction, list[tuple[Peers, ...]]]
 ) -> list[Total]:
     """Those of a round's results that other ranks have a part of."""
     return [
-        Total((positions[member], number), fold.operator, peers[fold][member], values)
-        for number, fold in enumerate(each.folds)
-        for member, values in partials.get(fold.name, {}).items()
-        if peers[fold][member]
+        Total((positions[member], number), reduction.operator, peers[reduction][member], values)
+        for number, reduction in enumerate(each.reductions)
+        for member, values in partials.get(reduction.name, {}).items()
+        if peers[reduction][member]
     ]
 
 
@@ -89,7 +93,7 @@ def _unpack(packed: Tensor, values: list[Tensor]) -> None:
 
 
 def _all_reduce(packed: Tensor, operator: Any, peers: Peers) -> Tensor:
-    # Peers hold the same part of every axis that the fold keeps, so if one has no values, none has.
+    # Peers hold the same part of every axis that the reduction keeps, so if one has no values, none has.
     if not packed.numel():
         return packed
     sent = packed if packed.device.type == peers.device_type else packed.to(peers.device_type)

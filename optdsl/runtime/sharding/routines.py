@@ -9,7 +9,7 @@ from optdsl.runtime.launch.routines import RoutineLauncher
 from optdsl.runtime.launch.torch_rounds import TorchRoundsLauncher
 from optdsl.runtime.launch.work import Batch, Work
 from optdsl.runtime.rule import Cut, GroupValues
-from optdsl.runtime.sharding.exchange import Rounds, gather, peers_by_fold, run_together, totals_of
+from optdsl.runtime.sharding.exchange import Rounds, gather, peers_by_reduction, run_together, totals_of
 
 
 class GatheringLauncher(RoutineLauncher):
@@ -29,7 +29,7 @@ class _PartLauncher(TorchRoundsLauncher):
 
     def __init__(self, work: Work) -> None:
         super().__init__(work, one_by_one=False)
-        self._peers = peers_by_fold(work.variant, work.shards)
+        self._peers = peers_by_reduction(work.variant, work.shards)
 
     def bind(self, batch: Batch) -> Callable[[], None]:
         return partial(run_together, [self._rounds(batch)])

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.runtime.rule import Fold
+from optdsl.runtime.rule import Reduction
 
 
 @dataclass(frozen=True)
@@ -34,10 +34,10 @@ class Shard:
         """The same shard of a complex tensor that is seen as pairs of reals."""
         return replace(self, whole=(*self.whole, 2), shape=(*self.shape, 2), offsets=(*self.offsets, 0))
 
-    def peers_for(self, fold: Fold) -> tuple[Peers, ...]:
-        """Who holds the rest of a fold's terms. Along an axis that it doesn't reduce, others hold other values."""
+    def peers_for(self, reduction: Reduction) -> tuple[Peers, ...]:
+        """Who holds the rest of a reduction's terms. Along an axis that it doesn't reduce, others hold other values."""
         roles = {len(self.whole) - 1: "columns", len(self.whole) - 2: "rows"}
-        return tuple(peers for axis, peers in self.cuts if roles.get(axis, "batch") in fold.reduces)
+        return tuple(peers for axis, peers in self.cuts if roles.get(axis, "batch") in reduction.reduces)
 
     @property
     def splits_matrices(self) -> bool:

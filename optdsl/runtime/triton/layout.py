@@ -1,6 +1,6 @@
 """What the host and the kernels agree on. Every kernel takes `table`, `programs`, `numbers` and a `Form`.
 
-- `table` holds int64 words: an entry for each tensor, and then one for each fold that has to be combined.
+- `table` holds int64 words: an entry for each tensor, and then one for each reduction that has to be combined.
 - `programs` holds two int32 for each program: where its entry starts, and which part of it the program takes.
 - `numbers` holds float64: whether to skip the step, and then the variant's group values.
 
@@ -20,7 +20,7 @@ TILES, STREAM, STEP = map(tl.constexpr, range(7, 10))
 # Generated code numbers the rest from 0: the addresses of the slots and of the buffers, then `param.shape[i]`.
 FIELDS = tl.constexpr(10)
 
-# The words of a fold's entry: two addresses, how many partial results make a total, and how many totals.
+# The words of a reduction's entry: two addresses, how many partial results make a total, and how many totals.
 PARTIALS, TOTALS, PARTS, WIDTH = map(tl.constexpr, range(4))
 # With more parts than this, a program combines few totals and many parts at a time.
 FEW_PARTS = tl.constexpr(32)

@@ -24,8 +24,8 @@ class Kept:
 
 
 @dataclass(frozen=True)
-class Folded:
-    """The result of a fold. `field` holds the address of its totals, and the next that of its partials."""
+class Reduced:
+    """The result of a reduction. `field` holds the address of its totals, and the next that of its partials."""
 
     name: str
     level: Level
@@ -42,13 +42,13 @@ class Kernel:
     level: Level
     flags: tuple[str, ...] = ()
     keeps: tuple[Kept, ...] = ()
-    folds: tuple[Folded, ...] = ()
+    reductions: tuple[Reduced, ...] = ()
     runs_when: tuple[Guard, ...] = ((),)
 
 
 @dataclass(frozen=True)
 class Pipeline:
-    """One step, in rounds. A round's folds are combined after it. `fields` counts the addresses."""
+    """One step, in rounds. A round's reductions are combined after it. `fields` counts the addresses."""
 
     fields: int
     rounds: tuple[tuple[Kernel, ...], ...]

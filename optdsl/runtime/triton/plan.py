@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from optdsl.runtime.launch.work import Work
-from optdsl.runtime.triton import folds
+from optdsl.runtime.triton import reductions
 from optdsl.runtime.triton.launch import Launch, building, options_for
 from optdsl.runtime.triton.layout import ALIGNMENT, Form
 from optdsl.runtime.triton.pipeline import Kernel, Level, Pipeline, holds
@@ -103,9 +103,11 @@ class Plan:
         return [parts[grids.index(call.grid)] for call in self._calls]
 
     def totals_in(self, scratch: Tensor) -> Iterator[dict[int, Tensor]]:
-        """For each fold that is in use, in order, a view of each tensor's totals."""
-        for fold in (fold for kernels in self._rounds for kernel in kernels for fold in kernel.folds):
-            spans = zip(self._members.tolist(), self.table.spans_of(fold), strict=True)
+        """For each reduction that is in use, in order, a view of each tensor's totals."""
+        for reduction in (
+            reduction for kernels in self._rounds for kernel in kernels for reduction in kernel.reductions
+        ):
+            spans = zip(self._members.tolist(), self.table.spans_of(reduction), strict=True)
             yield {member: scratch[start:end].view(torch.float64) for member, (start, end) in spans}
 
     def _in_use(self, kernels: tuple[Kernel, ...]) -> Iterator[Kernel]:
@@ -114,7 +116,7 @@ class Plan:
                 yield replace(
                     kernel,
                     keeps=tuple(each for each in kernel.keeps if holds(each.guard, self._flags)),
-                    folds=tuple(each for each in kernel.folds if holds(each.guard, self._flags)),
+                    reductions=tuple(each for each in kernel.reductions if holds(each.guard, self._flags)),
                 )
 
     def _arrange(self, aligned: NDArray[np.bool_]) -> Iterator[_Call]:
@@ -128,7 +130,7 @@ class Plan:
             for totals in round_totals:
                 owners, numbers = _numbered(totals.programs)
                 grid = self._grid(_COMBINING, totals.starts[owners], numbers)
-                yield _Call(at, folds.combine, grid, (totals.operator,))
+                yield _Call(at, reductions.combine, grid, (totals.operator,))
 
     def _loop(self, level: Level) -> _Grid:
         shape, starts = LOOP_SHAPES[level], self.table.starts

@@ -22,5 +22,7 @@ class TritonRoundsLauncher(TritonLauncher):
                 for launch in launches:
                     if start <= launch.round < end:
                         launch.run()
-            names = [fold.name for fold in each.folds_of(plan.is_small) if self.work.holds(fold.guard)]
+            names = [
+                reduction.name for reduction in each.reductions_of(plan.is_small) if self.work.holds(reduction.guard)
+            ]
             yield dict(zip(names, islice(totals, len(names)), strict=True))

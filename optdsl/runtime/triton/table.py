@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 
 from optdsl.runtime.launch.work import Work
 from optdsl.runtime.triton import layout
-from optdsl.runtime.triton.pipeline import Folded, Kernel, Level
+from optdsl.runtime.triton.pipeline import Kernel, Level, Reduced
 from optdsl.runtime.triton.tiling import LOOP_SHAPES, Tiling
 
 Ints = NDArray[np.int64]
@@ -27,11 +27,11 @@ _ALIGNMENT, _FIELDS = layout.ALIGNMENT.value, layout.FIELDS.value
 
 @dataclass(frozen=True)
 class Totals:
-    """The folds of one round that share an operator. Their totals lie together, in these bytes of scratch."""
+    """The reductions of one round that share an operator. Their totals lie together, in these bytes of scratch."""
 
     operator: str
     in_scratch: slice
-    # Where each fold's entry starts in the table, and how many programs combine it.
+    # Where each reduction's entry starts in the table, and how many programs combine it.
     starts: Ints
     programs: Ints
 
@@ -49,7 +49,7 @@ class Table:
         self._entries = np.stack([_entry(work, *each, fields) for each in tilings.items()])
         self.starts = np.arange(0, self._entries.size, self._entries.shape[1], dtype=np.int64)
         self._buffers = slice(_FIELDS + 2 + len(work.variant.states), _FIELDS + fields)
-        self._fold_entries = np.empty((0, 4), np.int64)
+        self._reduction_entries = np.empty((0, 4), np.int64)
 
         self.scratch_bytes = max(map(self._place_partials, rounds))
         self.totals = [self._place_totals(kernels) for kernels in rounds]
@@ -64,23 +64,23 @@ class Table:
 
     def filled(self, addresses: Ints, scratch: int) -> Ints:
         """The words for one step. Each row of `addresses` has a tensor's `step`, and then its slots."""
-        entries, fold_entries = self._entries.copy(), self._fold_entries.copy()
+        entries, reduction_entries = self._entries.copy(), self._reduction_entries.copy()
         entries[:, layout.STEP.value : self._buffers.start] = addresses
         entries[:, self._buffers] += scratch
-        fold_entries[:, : layout.PARTS.value] += scratch
-        return np.concatenate([entries, fold_entries], axis=None)
+        reduction_entries[:, : layout.PARTS.value] += scratch
+        return np.concatenate([entries, reduction_entries], axis=None)
 
-    def spans_of(self, fold: Folded) -> list[tuple[int, int]]:
-        """For each tensor, the bytes of scratch at which a fold's totals start and end."""
-        starts = self._entries[:, _FIELDS + fold.field]
-        return list(zip(starts.tolist(), (starts + 8 * self._count(fold.level)).tolist(), strict=True))
+    def spans_of(self, reduction: Reduced) -> list[tuple[int, int]]:
+        """For each tensor, the bytes of scratch at which a reduction's totals start and end."""
+        starts = self._entries[:, _FIELDS + reduction.field]
+        return list(zip(starts.tolist(), (starts + 8 * self._count(reduction.level)).tolist(), strict=True))
 
     def _count(self, level: Level) -> Ints:
         counts: Ints = np.where(_AXES[level], self.sizes, 1).prod(axis=1)
         return counts
 
-    def _parts(self, kernel: Kernel, fold: Folded) -> Ints:
-        parts: Ints = np.where(_AXES[fold.level], 1, self.programs(kernel.level)).prod(axis=1)
+    def _parts(self, kernel: Kernel, reduction: Reduced) -> Ints:
+        parts: Ints = np.where(_AXES[reduction.level], 1, self.programs(kernel.level)).prod(axis=1)
         return parts
 
     def _allocate(self, sizes: Ints) -> Ints:
@@ -90,27 +90,27 @@ class Table:
     def _place_partials(self, kernels: Sequence[Kernel]) -> int:
         end = 0
         for kernel in kernels:
-            for fold in kernel.folds:
-                sizes = self._parts(kernel, fold) * self._count(fold.level) * self._itemsize
-                self._entries[:, _FIELDS + fold.field + 1], end = _packed(sizes, end)
+            for reduction in kernel.reductions:
+                sizes = self._parts(kernel, reduction) * self._count(reduction.level) * self._itemsize
+                self._entries[:, _FIELDS + reduction.field + 1], end = _packed(sizes, end)
         return end
 
     def _place_totals(self, kernels: Sequence[Kernel]) -> list[Totals]:
-        by_operator: dict[str, list[tuple[Kernel, Folded]]] = {}
+        by_operator: dict[str, list[tuple[Kernel, Reduced]]] = {}
         for kernel in kernels:
-            for fold in kernel.folds:
-                by_operator.setdefault(fold.operator, []).append((kernel, fold))
+            for reduction in kernel.reductions:
+                by_operator.setdefault(reduction.operator, []).append((kernel, reduction))
         return [self._pack_totals(*each) for each in by_operator.items()]
 
-    def _pack_totals(self, operator: str, folds: Sequence[tuple[Kernel, Folded]]) -> Totals:
-        first_byte, first_word = self.scratch_bytes, self._entries.size + self._fold_entries.size
+    def _pack_totals(self, operator: str, reductions: Sequence[tuple[Kernel, Reduced]]) -> Totals:
+        first_byte, first_word = self.scratch_bytes, self._entries.size + self._reduction_entries.size
         blocks = []
-        for kernel, fold in folds:
-            field, width = _FIELDS + fold.field, self._count(fold.level)
+        for kernel, reduction in reductions:
+            field, width = _FIELDS + reduction.field, self._count(reduction.level)
             totals = self._entries[:, field] = self._allocate(8 * width)
-            blocks.append(np.stack([self._entries[:, field + 1], totals, self._parts(kernel, fold), width], 1))
+            blocks.append(np.stack([self._entries[:, field + 1], totals, self._parts(kernel, reduction), width], 1))
         entries = np.concatenate(blocks)
-        self._fold_entries = np.concatenate([self._fold_entries, entries])
+        self._reduction_entries = np.concatenate([self._reduction_entries, entries])
         is_deep = entries[:, layout.PARTS.value] > layout.FEW_PARTS.value
         lanes = np.where(is_deep, layout.DEEP_WIDTH.value, layout.SHALLOW_WIDTH.value)
         starts = first_word + np.arange(0, entries.size, entries.shape[1], dtype=np.int64)

@@ -67,7 +67,7 @@ def add(operator: tl.constexpr, running: tl.tensor, values: tl.tensor, at: Place
 
 @device.function
 def along(operator: tl.constexpr, values: tl.tensor, at: Place, axis: tl.constexpr) -> tl.tensor:
-    """The finished fold along axis -1 or -2, of a tile that holds whole matrices."""
+    """The finished reduction along axis -1 or -2, of a tile that holds whole matrices."""
     return _reduce(operator, _masked(operator, values, at), 3 + axis)
 
 
@@ -75,7 +75,7 @@ def along(operator: tl.constexpr, values: tl.tensor, at: Place, axis: tl.constex
 def write(
     partials: tl.tensor, operator: tl.constexpr, level: tl.constexpr, tile: Tile, values: tl.tensor, at: Place
 ) -> None:
-    """Folds the values of one tile to `level`, as this program's part."""
+    """Reduces the values of one tile to `level`, as this program's part."""
     finish(partials, operator, level, tile, _masked(operator, values, at))
 
 
@@ -89,7 +89,7 @@ def finish(partials: tl.tensor, operator: tl.constexpr, level: tl.constexpr, til
         part = partials + tile.down * tile.batch * tile.columns
         memory.store(part, tiles.at_column(tile), _reduce(operator, values, 1))
     elif level == "matrix":
-        # It is folded from rows or from columns, so one of the two positions is 0.
+        # It is reduced from rows or from columns, so one of the two positions is 0.
         part = partials + (tile.down + tile.across) * tile.batch
         memory.store(part, tiles.at_matrix(tile), _reduce(operator, _reduce(operator, values, 2), 1))
     else:
@@ -117,7 +117,7 @@ def _combine(
 def combine(
     table: tl.tensor, programs: tl.tensor, numbers: tl.tensor, form: tl.constexpr, operator: tl.constexpr
 ) -> None:
-    """Makes the totals of one round's folds, for all tensors."""
+    """Makes the totals of one round's reductions, for all tensors."""
     if memory.is_skipped(numbers):
         return
     entry, number = tiles.assignment(table, programs)
