@@ -2,6 +2,7 @@
 
 import keyword
 import re
+import symtable
 import unicodedata
 from collections.abc import Iterable
 
@@ -38,3 +39,13 @@ def _ascii(character: str) -> str:
     if "LETTER" in words[:-1]:
         return words[words.index("LETTER") + 1].lower().replace("lamda", "lambda")
     return f"u{ord(character):x}"
+
+
+def names_read(lines: Iterable[str]) -> set[str]:
+    """What some Python statements read and never assign, which is what has to be imported or defined for them."""
+    module = symtable.symtable("\n".join(lines), "<generated>", "exec")
+    scopes, names = [module], set()
+    for scope in scopes:
+        scopes += scope.get_children()
+        names |= {each.get_name() for each in scope.get_symbols() if each.is_referenced() and each.is_global()}
+    return names - {each.get_name() for each in module.get_symbols() if each.is_assigned()}

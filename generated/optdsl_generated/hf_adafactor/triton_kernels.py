@@ -12,8 +12,8 @@ addresses of the parameter, the gradient, each state, and the buffers that `VARI
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, reductions, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Reduced, Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.triton import device, memory, ops, reductions, rounding, tiles
+from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
 
 
 @triton.jit

@@ -30,7 +30,8 @@ def condition(unit: Unit, guards: Sequence[Guard]) -> str:
         " && ".join(f"{'' if test.holds else '!'}{flag_name(unit, test.var)}" for test in guard) or "true"
         for guard in guards
     ]
-    return " || ".join(f"({each})" if "&&" in each and len(guards) > 1 else each for each in alternatives) or "false"
+    pairs = zip(alternatives, guards, strict=True)
+    return " || ".join(f"({text})" if len(guard) > 1 and len(guards) > 1 else text for text, guard in pairs) or "false"
 
 
 class LoopPrinter:

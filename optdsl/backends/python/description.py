@@ -3,9 +3,9 @@
 from collections.abc import Sequence
 
 from optdsl.backends.flow import indented
-from optdsl.backends.names import Namespace
+from optdsl.backends.names import Namespace, names_read
 from optdsl.backends.python.host import HostCode
-from optdsl.backends.python.module import RESERVED, modules_used, routine_names
+from optdsl.backends.python.module import RESERVED, routine_names
 from optdsl.backends.render import render
 from optdsl.backends.text import literal
 from optdsl.backends.unit import Unit
@@ -83,7 +83,7 @@ class _Description:
             reports=_tuple(reports) if reports else None,
         )
         code = "\n\n\n".join("\n".join(wrap(lines)) for lines in [*self._definitions, [f"RULE = {rule}"]])
-        return render("package/rule.py", name=program.name, code=code, uses=modules_used(code))
+        return render("package/rule.py", name=program.name, code=code, uses=names_read([code]))
 
     def _function(self, name: str, formula: Formula) -> str:
         code = HostCode(self._program, formula.body)

@@ -52,10 +52,15 @@ class ForeachPrinter(InPlacePrinter):
         if name == "sum_of_squares":
             totals = f"each.sum_of_squares({values}{'' if axis is None else f', axis={axis}'})"
         else:
-            totals = f"each.apply(torch.{name}, {values}{'' if axis is None else f', dim={axis}, keepdim=True'})"
+            totals = (
+                f"each.apply({self.reducer(name)}, {values}{'' if axis is None else f', dim={axis}, keepdim=True'})"
+            )
         if axis is None:
             totals = f"each.{'stack' if self.capturable else 'read'}({totals})"
         return [*self._pending, f"{self.names[statement.var]} = {totals}"]
+
+    def reducer(self, name: str) -> str:
+        return f"torch.{name}"
 
     def copy(self, array: Array) -> str:
         return f"each.apply(torch.clone, {self.names[array.var]})"

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-import re
 from dataclasses import dataclass, replace
 
 from optdsl.backends import flow
-from optdsl.backends.names import Namespace
+from optdsl.backends.names import Namespace, names_read
 from optdsl.backends.python.description import group_type
 from optdsl.backends.python.infix import ATOM, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
@@ -73,7 +72,7 @@ class UpdatePrinter:
         body = list(flow.python_lines(blocks, self.names.__getitem__, lambda statement: lines[id(statement)]))
         results = [self._result_or_none(store) for store in self.statements if isinstance(store, Store)]
         body.append(f"return ({', '.join(results)}{',' if len(results) == 1 else ''})")
-        if any(re.search(r"\blike\b", line) for line in body if not line.lstrip().startswith("#")):
+        if "like" in names_read(body):
             body.insert(0, f"like = {self.names[self.arguments['param']]}  # For its shape, dtype and device.")
         return Function(wrap([self._signature()]), self.doc, wrap(body, indent=4))
 

@@ -7,7 +7,7 @@ from optdsl.backends.python.infix import ATOM, COMPARISON, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import literal, python_comment
 from optdsl.common.interface import GRAD_SCALE
-from optdsl.ir import Assign, Expr, Given, Load, OptionIs, OptionValue, Program, Type, Var, walk
+from optdsl.ir import Assign, Expr, Given, Load, Op, OptionIs, OptionValue, Program, Type, Var, walk
 
 
 def may_be_tensors(program: Program, body: Sequence[Assign]) -> set[Expr]:
@@ -39,6 +39,8 @@ class HostCode:
         match expr:
             case Var():
                 return self._names[expr], ATOM
+            case Op("not", (OptionIs(name, None),)):
+                return f"options[{literal(name)}] is not None", COMPARISON
             case OptionIs(name, value):
                 return (
                     f"options[{literal(name)}] {'is' if value is None else '=='} {literal(value)}",

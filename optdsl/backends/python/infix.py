@@ -3,7 +3,7 @@
 from collections.abc import Callable
 
 from optdsl.backends.text import literal
-from optdsl.ir import Const, Expr, Op, Select
+from optdsl.ir import Const, Expr, Op, OptionIs, Select
 
 CONDITIONAL, OR, AND, NOT, COMPARISON, BIT_OR, BIT_AND, SUM, PRODUCT, SIGN, ATOM = range(11)
 
@@ -50,10 +50,9 @@ class Infix:
                 return f"-{self(operand, ATOM)}", SIGN
             case Op("abs", (operand,)):
                 return f"abs({self(operand)})", ATOM
+            case Op("not", (OptionIs(_, None),)):
+                return self._leaf(expr)
             case Op("not", (operand,)) if self._is_plain(operand):
-                text, precedence = self._spell(operand)
-                if precedence == COMPARISON and text.endswith(" is None"):
-                    return text.removesuffix("None") + "not None", COMPARISON
                 return f"not {self(operand, BIT_OR)}", NOT
             case Op("div", (left, Const(divisor) as right)) if divisor != 0:
                 return f"{self(left, PRODUCT)} / {self(right, SIGN)}", PRODUCT

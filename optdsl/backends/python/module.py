@@ -1,6 +1,4 @@
-"""What the generated Python modules share: their imports, and the names that a spec's values must avoid."""
-
-import re
+"""What the generated Python modules share: the names that a spec's values must avoid."""
 
 from optdsl.backends.names import PYTHON_WORDS, Namespace
 from optdsl.ir import Program
@@ -17,9 +15,3 @@ def routine_names(program: Program) -> dict[Routine, str]:
     """The function of each routine in `routines.py`."""
     namespace = routine_namespace()
     return {routine: namespace.fresh(routine.name) for routine in program.routines}
-
-
-def modules_used(code: str) -> set[str]:
-    """Which of `each`, `math`, `matrices`, `ops` and `torch` the code mentions, outside its comments and strings."""
-    bare = re.sub(r""""(?:\\.|[^"\\\n])*"|#.*""", "", code)
-    return set(re.findall(r"(?<![\w.])(each|math|matrices|ops|torch)\.", bare))

@@ -1,6 +1,6 @@
 """Prints `optimizer.py`: the class that users import."""
 
-from optdsl.backends.python.module import modules_used
+from optdsl.backends.names import names_read
 from optdsl.backends.render import render
 from optdsl.backends.text import literal, wrapped
 from optdsl.backends.wrap import wrap
@@ -21,7 +21,7 @@ def print_optimizer(program: Program) -> str:
         arguments=arguments,
         option_docs=[line for option in options for line in _entry(option.name, _option_doc(option))],
         state_docs=[line for name, doc in states.items() for line in _entry(name, doc)],
-        uses=modules_used("\n".join(arguments)),
+        uses=names_read(literal(option.default) for option in options),
     )
 
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator, Sequence
 
 from optdsl.backends.flow import indented
-from optdsl.backends.names import Namespace
+from optdsl.backends.names import Namespace, names_read
 from optdsl.backends.python.function import Function
 from optdsl.backends.python.infix import ATOM, CONDITIONAL, Infix, Spelling
-from optdsl.backends.python.module import modules_used, routine_names, routine_namespace
+from optdsl.backends.python.module import routine_names, routine_namespace
 from optdsl.backends.render import render
 from optdsl.backends.text import python_comment
 from optdsl.backends.wrap import wrap
@@ -19,8 +19,7 @@ _TYPES = {Sort.MATRIX: "Tensor", Sort.NUMBER: "float", Sort.TRUTH: "bool"}
 def print_routines(program: Program) -> str:
     names = routine_names(program)
     functions = [_Printer(routine, routine_namespace()).print(name) for routine, name in names.items()]
-    code = "\n".join(line for function in functions for line in function.body)
-    uses = modules_used(code)
+    uses = names_read(line for function in functions for line in function.body)
     return render("torch/routines.py", name=program.name, functions=functions, uses=uses)
 
 

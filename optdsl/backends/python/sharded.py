@@ -3,12 +3,10 @@
 Element values are computed again in each round, as in the kernels, so none is held while shards exchange totals.
 """
 
-import re
 from collections.abc import Sequence
 
 from optdsl.backends import flow
-from optdsl.backends.names import Namespace
-from optdsl.backends.python.calls import Node
+from optdsl.backends.names import Namespace, names_read
 from optdsl.backends.python.description import group_type, kept_names
 from optdsl.backends.python.foreach import ForeachPrinter
 from optdsl.backends.python.function import Function
@@ -51,10 +49,9 @@ class RoundPrinter(ForeachPrinter):
         axis = "" if given.axis is None else f", {given.axis}"
         return f"each.sizes(ops.{given.name}, shards.wholes{axis}, on_device=True)"
 
-    def reduction(self, statement: Assign, name: str, operand: Node, axis: int | None) -> list[str]:
+    def reducer(self, name: str) -> str:
         # torch refuses the largest of no values, which is what an empty shard has.
-        *lines, total = super().reduction(statement, name, operand, axis)
-        return [*lines, re.sub(r"\btorch\.(amax|amin)\b", r"ops.\1", total)]
+        return super().reducer(name) if name == "sum" else f"ops.{name}"
 
     def print(self) -> Function:
         self._prepare()
@@ -68,7 +65,7 @@ class RoundPrinter(ForeachPrinter):
         ]
         results = (f"{literal(store.slot)}: {self._result_or_none(store)}" for store in self._round.stores)
         body.append(f"return {{{', '.join(results)}}}")
-        if any(re.search(r"\blike\b", line) for line in body if not line.lstrip().startswith("#")):
+        if "like" in names_read(body):
             body.insert(0, "like = shards.like")
         return Function(wrap([self._signature()]), "", wrap(body, indent=4))
 

@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 
+from optdsl.backends.names import names_read
 from optdsl.backends.python.description import group_type
 from optdsl.backends.python.foreach import ForeachPrinter
 from optdsl.backends.python.function import UpdatePrinter
 from optdsl.backends.python.general import GeneralPrinter
-from optdsl.backends.python.module import modules_used
 from optdsl.backends.python.sharded import round_printers
 from optdsl.backends.python.single import SinglePrinter
 from optdsl.backends.render import render
@@ -35,7 +35,7 @@ def print_sharded(program: Program, units: Sequence[Unit]) -> str:
 
 def _module(form: str, program: Program, units: Sequence[Unit], printers: Iterable[UpdatePrinter]) -> str:
     functions = [printer.print() for printer in printers]
-    uses = modules_used("\n".join(line for function in functions for line in function.body))
+    uses = names_read(line for function in functions for line in function.body)
     return render(
         f"torch/{form}.py",
         name=program.name,
