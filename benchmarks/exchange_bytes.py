@@ -9,8 +9,7 @@ from collections.abc import Iterable, Mapping, Sequence
 
 from optdsl import optim
 from optdsl.runtime import Rule
-from optdsl.runtime.ops import level_shape
-from optdsl.runtime.sharding.shard import Peers, Shard
+from optdsl.runtime.model.view import Peers, View, level_shape
 
 WIDTH, HIDDEN, KEYS, VOCABULARY, LAYERS = 8192, 28672, 1024, 128256, 80
 # Each tensor's shape, and the axis that tensor parallelism splits.
@@ -26,22 +25,22 @@ MODEL = [*LAYER * LAYERS, *[((VOCABULARY, WIDTH), 0)] * 2, ((WIDTH,), None)]
 MESHES = {"FSDP2 over 512": {"data": 512}, "FSDP2 over 64, tensor parallel over 8": {"data": 64, "tensor": 8}}
 
 
-def first_shard(whole: tuple[int, ...], axes: Mapping[str, int | None], mesh: Mapping[str, int]) -> Shard:
+def first_shard(whole: tuple[int, ...], axes: Mapping[str, int | None], mesh: Mapping[str, int]) -> View:
     """Rank 0's shard, which is the largest. `axes` tells which axis each mesh axis splits."""
-    cuts = [(axis, name) for name in mesh if (axis := axes[name]) is not None]
-    parts = [math.prod(mesh[name] for axis, name in cuts if axis == each) for each in range(len(whole))]
+    splits = [(axis, name) for name in mesh if (axis := axes[name]) is not None]
+    parts = [math.prod(mesh[name] for axis, name in splits if axis == each) for each in range(len(whole))]
     shape = tuple(-(-size // count) for size, count in zip(whole, parts, strict=True))
-    return Shard(whole, shape, (0,) * len(whole), tuple((axis, Peers(name, "cpu")) for axis, name in cuts))
+    return View(whole, shape, (0,) * len(whole), tuple((axis, Peers(name, "cpu")) for axis, name in splits))
 
 
-def collectives(rule: Rule, shards: Iterable[Shard]) -> list[int]:
+def collectives(rule: Rule, shards: Iterable[View]) -> list[int]:
     """The bytes in each all-reduce of a step, if every reduction of the rule is in use."""
     sizes: Counter[tuple[int, Peers, bool]] = Counter()
     for shard in shards:
         variant = rule.variant_for(len(shard.whole))
-        for number, each in enumerate(variant.rounds if variant else ()):
+        for number, each in enumerate(variant.last.rounds if variant else ()):
             for reduction in each.reductions:
-                count = 1 if reduction.level == "tensor" else math.prod(level_shape(shard.shape, reduction.level))
+                count = math.prod(level_shape(shard.shape, reduction.level))
                 for peers in shard.peers_for(reduction):
                     # Totals are float64, and a maximum or a minimum has a second one that flags NaN.
                     sizes[number, peers, reduction.operator == "sum"] += count * (

@@ -7,7 +7,7 @@ if TYPE_CHECKING:
     from optdsl.diagnostics import SpecError
     from optdsl.loading import load, loads
     from optdsl.runtime import register_tensor_type
-    from optdsl.runtime.in_backward import step_in_backward
+    from optdsl.runtime.integrations.in_backward import step_in_backward
 
 __all__ = ["SpecError", "load", "loads", "register_tensor_type", "step_in_backward"]
 
@@ -17,7 +17,7 @@ _HOMES = {
     "load": "optdsl.loading",
     "loads": "optdsl.loading",
     "register_tensor_type": "optdsl.runtime",
-    "step_in_backward": "optdsl.runtime.in_backward",
+    "step_in_backward": "optdsl.runtime.integrations.in_backward",
 }
 
 

@@ -7,23 +7,24 @@ from functools import cached_property
 
 from optdsl.backends.names import PYTHON_WORDS, Namespace
 from optdsl.ir import Call, Given, Level, Load, Reduce, Var, Variant, walk
-from optdsl.passes.split import Cut
+from optdsl.passes.split import RoutineCall
 from optdsl.schedule import Schedule, is_flag
 
 
 @dataclass(frozen=True)
 class Unit:
     checked: Variant  # As the checker left it.
-    variant: Variant  # After the passes, and cut at any calls.
+    variant: Variant  # After the passes, and split at any calls.
     schedule: Schedule
     # A variant that calls matrix routines is printed in parts, which share the group values of the `whole`.
     whole: Variant
     # The last part stands for the variant. It has each call, with its slot and the part that comes before it.
-    cuts: tuple[tuple[Cut, Unit], ...] = ()
+    calls: tuple[tuple[RoutineCall, Unit], ...] = ()
+    is_last: bool = True
 
     @property
     def parts(self) -> list[Unit]:
-        return [*(before for _, before in self.cuts), self]
+        return [*(before for _, before in self.calls), self]
 
     @property
     def name(self) -> str:
@@ -56,11 +57,6 @@ class Unit:
         """The tensors of one parameter, in the order in which every back end takes them."""
         states = {state.name: state.level for state in self.variant.states}
         return {"param": Level.ELEMENT, "grad": Level.ELEMENT, **states}
-
-    @cached_property
-    def scratch_slots(self) -> set[str]:
-        """The full-size slots that have the working dtype, and so are never rounded."""
-        return {state.name for state in self.variant.states if state.is_scratch}
 
     @cached_property
     def rounding_slots(self) -> dict[str, int]:

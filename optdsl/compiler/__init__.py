@@ -25,8 +25,8 @@ def units_of(program: Program) -> list[Unit]:
 
 
 def _unit(checked: Variant, lowered: Variant) -> Unit:
-    cuts, last = split(lowered)
-    before = tuple((cut, Unit(checked, cut.before, schedule(cut.before), lowered)) for cut in cuts)
+    calls, last = split(lowered)
+    before = tuple((call, Unit(checked, call.before, schedule(call.before), lowered, is_last=False)) for call in calls)
     return Unit(checked, last, schedule(last), lowered, before)
 
 
@@ -41,7 +41,7 @@ def generate(program: Program, spec_path: str) -> dict[str, str]:
         "single.py": print_single(program, parts),
         "foreach.py": print_foreach(program, parts),
         "general.py": print_general(program, parts),
-        "kernels.c": print_c(program, parts),
+        "kernels.c": print_c(program, units),
         "triton_kernels.py": print_triton(program, parts),
     }
     if in_rounds := [part for part in parts if not part.is_elementwise]:

@@ -60,8 +60,7 @@ class State:
     """A key of `optimizer.state[p]`. It exists once its guard, which is static, has held.
 
     The `Load` of a new state gives `first`, which is assigned earlier in the body. A `squeezed` row or
-    column state is stored without its reduced axis. A scratch slot, which only a pass makes, lasts for one update
-    and has the working dtype.
+    column state is stored without its reduced axis.
     """
 
     name: str
@@ -70,7 +69,6 @@ class State:
     guard: Guard = ()
     squeezed: bool = False
     doc: str = ""
-    is_scratch: bool = False
 
 
 @dataclass(frozen=True)

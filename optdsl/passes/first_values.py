@@ -2,7 +2,7 @@
 
 A constant first value is written when the state is allocated, and needs nothing here. Any other is selected
 inside the first update that uses the state. Without a guard, that is the update at step 1. A guarded state
-can be born later, so it gets a marker: a hidden scalar state that holds 1 until an update clears it. Both
+can be born later, so it gets a hidden scalar state, which holds 1 until an update clears it. Both
 tests live beside the parameter, so they stay right under graph replay and when a step is skipped.
 """
 
@@ -31,7 +31,7 @@ from optdsl.ir import (
 from optdsl.passes.fresh import Fresh
 
 
-def marker_name(state: str) -> str:
+def tracker_name(state: str) -> str:
     return f"<{state} is new>"
 
 
@@ -56,11 +56,11 @@ def take_first_values(variant: Variant) -> Variant:
     def test_for_new(state: State) -> Var:
         if not state.guard:
             return bind(f"{state.name}_is_new", op("eq", Given("step"), Const(1.0)), ())
-        marker, name = marker_name(state.name), f"{state.name}_unused"
-        unused = bind(name, Load(marker, Level.TENSOR), state.guard)
-        states.append(State(marker, Level.TENSOR, Const(1.0), state.guard))
+        tracker, name = tracker_name(state.name), f"{state.name}_unused"
+        unused = bind(name, Load(tracker, Level.TENSOR), state.guard)
+        states.append(State(tracker, Level.TENSOR, Const(1.0), state.guard))
         answer = bind(f"{state.name}_is_new", op("ne", unused, Const(0.0)), state.guard)
-        stores.append(Store(marker, bind(name, Broadcast(Const(0.0), Level.TENSOR), state.guard), state.guard))
+        stores.append(Store(tracker, bind(name, Broadcast(Const(0.0), Level.TENSOR), state.guard), state.guard))
         return answer
 
     for statement in variant.body:

@@ -1,4 +1,4 @@
-"""Cuts a lowered variant at its calls of matrix routines, into parts that every back end can print.
+"""Splits a lowered variant at its calls of matrix routines, into parts that every back end can print.
 
 Each call gets a scratch slot, of the parameter's shape and the working dtype. The part before the call stores the
 routine's matrix there, and changes nothing else. The runtime replaces that with the result, which later parts
@@ -14,19 +14,19 @@ from optdsl.passes.prune import prune
 
 
 @dataclass(frozen=True)
-class Cut:
+class RoutineCall:
     call: Call
     scratch: State
     before: Variant
 
 
-def split(variant: Variant) -> tuple[list[Cut], Variant]:
-    """The cuts in order, and the last part. Without a call, that is the variant itself."""
+def split(variant: Variant) -> tuple[list[RoutineCall], Variant]:
+    """The calls in order, and the last part. Without a call, that is the variant itself."""
     calls = {each: each.value for each in variant.body if isinstance(each.value, Call)}
     if not calls:
         return [], variant
     scratches = {
-        statement: State(f"<{call.name} {number}>", Level.ELEMENT, Const(0.0), statement.guard, is_scratch=True)
+        statement: State(f"<{call.name} {number}>", Level.ELEMENT, Const(0.0), statement.guard)
         for number, (statement, call) in enumerate(calls.items(), 1)
     }
     body = [
@@ -34,12 +34,12 @@ def split(variant: Variant) -> tuple[list[Cut], Variant]:
         for each in variant.body
     ]
     whole = replace(variant, states=(*variant.states, *scratches.values()), body=tuple(body))
-    cuts = []
+    parted = []
     for number, (statement, call) in enumerate(calls.items(), 1):
         scratch = scratches[statement]
         store = Store(scratch.name, call.operands[0], scratch.guard)
-        cuts.append(Cut(call, scratch, _part(whole, f"{variant.name}_before_{number}", [store])))
-    return cuts, _part(whole, variant.name, list(variant.stores))
+        parted.append(RoutineCall(call, scratch, _part(whole, f"{variant.name}_before_{number}", [store])))
+    return parted, _part(whole, variant.name, list(variant.stores))
 
 
 def _part(whole: Variant, name: str, stores: list[Store]) -> Variant:

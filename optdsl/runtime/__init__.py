@@ -1,39 +1,9 @@
-"""What generated code needs. Nothing here imports the compiler, or knows an optimizer by name."""
+"""What generated code needs. Nothing here knows an optimizer by name."""
 
+from optdsl.runtime.backends.torch import each, matrices, ops
 from optdsl.runtime.interface import check_interface
+from optdsl.runtime.model.memory import register_tensor_type
+from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.optimizer import GeneratedOptimizer
-from optdsl.runtime.routing import register_tensor_type
-from optdsl.runtime.rule import (
-    Cut,
-    Field,
-    Option,
-    Options,
-    Part,
-    Reduction,
-    Report,
-    Requirement,
-    Round,
-    Rule,
-    State,
-    Variant,
-    read_beside,
-)
 
-__all__ = [
-    "Cut",
-    "Field",
-    "GeneratedOptimizer",
-    "Option",
-    "Options",
-    "Part",
-    "Reduction",
-    "Report",
-    "Requirement",
-    "Round",
-    "Rule",
-    "State",
-    "Variant",
-    "check_interface",
-    "read_beside",
-    "register_tensor_type",
-]
+__all__ = ["GeneratedOptimizer", "Rule", "check_interface", "each", "matrices", "ops", "register_tensor_type"]

@@ -7,6 +7,7 @@ from optdsl.schedule.fuse import fuse_unit_matrices
 from optdsl.schedule.loops import Fetch, Keep, Loop, Phase, Reduction, Schedule, Statement
 from optdsl.schedule.phases import split_into_phases
 from optdsl.schedule.place import is_flag, keep_for, place
+from optdsl.schedule.transpose import transposed
 
 __all__ = [
     "Fetch",
@@ -19,6 +20,7 @@ __all__ = [
     "fuse_unit_matrices",
     "is_flag",
     "schedule",
+    "transposed",
 ]
 
 

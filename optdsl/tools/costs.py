@@ -42,7 +42,7 @@ class Costs:
     @property
     def routines(self) -> list[str]:
         """The matrix routines that run between the sweeps."""
-        return [cut.call.name for cut, _ in self.unit.cuts if self.holds(cut.scratch.guard)]
+        return [each.call.name for each, _ in self.unit.calls if self.holds(each.scratch.guard)]
 
     def size_of(self, slot: str) -> int:
         """The bytes in one value of a slot."""

@@ -6,8 +6,8 @@ from collections.abc import Sequence
 
 import torch
 
-from optdsl.runtime.c import library
-from optdsl.runtime.errors import BuildError
+from optdsl.runtime.backends.c import toolchain
+from optdsl.runtime.model.errors import BuildError
 from optdsl.tools import console
 from optdsl.tools.console import CommandError, UsageError
 from optdsl.tools.inputs import BACKENDS
@@ -47,7 +47,7 @@ def _obstacle(backend: str, device: torch.device, interpreted: bool) -> str | No
         if device.type != "cpu":
             return "it needs --device cpu"
         try:
-            library.toolchain()
+            toolchain.find()
         except BuildError as error:
             return str(error)
     if backend == "triton":

@@ -87,7 +87,10 @@ def likely_names():
 
 def other_names():
     """Every identifier in generated code, in the C headers, and among Python's built-ins."""
-    headers = (code_of(path.read_text(encoding="utf-8")) for path in (ROOT / "optdsl" / "runtime" / "c").glob("*.h"))
+    headers = (
+        code_of(path.read_text(encoding="utf-8"))
+        for path in (ROOT / "optdsl" / "runtime" / "backends" / "c").glob("*.h")
+    )
     return identifiers(*headers, *generated().values(), *dir(builtins)) - likely_names()
 
 

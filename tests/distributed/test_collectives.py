@@ -61,7 +61,7 @@ def test_elementwise_rules_take_none():
 @on_ranks
 def test_maxima_and_minima_share_one_in_each_round():
     twins = Twins(spec_named("every_reduction").cls, [on("line", (8, 6), Shard(0))] * 3, foreach=True)
-    rounds = [each.reductions for each in twins.sharded.rule.variants[0].rounds]
+    rounds = [each.reductions for each in twins.sharded.rule.variants[0].last.rounds]
     kinds = [
         {reduction.operator == "sum" for reduction in reductions if "rows" in reduction.reduces and not reduction.guard}
         for reductions in rounds

@@ -9,7 +9,7 @@ from torch.distributed.tensor import DTensor, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
 from optdsl.optim import Adafactor, AdamW
-from optdsl.runtime.launch.c import Kernel
+from optdsl.runtime.backends.c.backend import Library
 from tests.distributed.support import BACKENDS, Placed, Twins, first_on_rank_zero, held, is_in, on, spec_named
 from tests.distributed.world import on_ranks
 from tests.support.catalogue import SPECS
@@ -86,8 +86,8 @@ def test_with_guarded_state_left_out(stem, backend):
 
 
 @on_ranks
-def test_shards_in_the_special_forms_of_the_c_kernels():
-    """Wide rows, and many matrices of one size. The last two shapes leave a shard empty, in another form."""
+def test_shards_in_the_specializations_of_the_c_kernels():
+    """Wide rows, and many matrices of one size. The last two shapes leave a shard empty, in another specialization."""
     shapes = {(5, 1100): 1, (7, 300): 0, (3, 7300, 3, 3): 0, (3, 66000, 1, 1): 0}
     layouts = [on("line", shape, Shard(axis)) for shape, axis in shapes.items()]
     twins = Twins(spec_named("every_reduction").cls, layouts, backend="c")
@@ -142,9 +142,9 @@ def test_ranks_may_take_different_back_ends():
     for step in range(2):
         twins.set_grads(step)
         if backend == "auto":
-            # The kernels leave a gradient that lies column by column to torch operations.
+            # The kernels leave a lazily negated gradient to torch operations.
             grad = twins.params[0].grad
-            twins.params[0].grad = DTensor.from_local(held(grad).T.contiguous().T, grad.device_mesh, grad.placements)
+            twins.params[0].grad = DTensor.from_local(torch._neg_view(-held(grad)), grad.device_mesh, grad.placements)
             assert backends_of(twins.sharded) == {"c", "single"}
         twins.step()
     twins.check()
@@ -238,7 +238,7 @@ def test_autograd_sees_that_a_parameter_changed(cls, backend):
 @on_ranks
 def test_small_matrices_take_their_own_kernel_unless_they_are_split(axis, passes):
     twins = Twins(Adafactor, [on("line", (300, 40, 4, 3), Shard(axis))], maximize=True, backend="c")
-    with mock.patch.object(Kernel, "run", autospec=True, side_effect=Kernel.run) as run:
+    with mock.patch.object(Library, "run", autospec=True, side_effect=Library.run) as run:
         twins.train(1)
-    assert run.call_args.args[0].passes == passes
+    assert run.call_args.args[0]._code.optdsl_passes() == passes
     twins.check()

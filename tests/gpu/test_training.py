@@ -50,7 +50,7 @@ def in_a_new_process(code, **environment):
 
 
 def test_each_tensor_gets_the_fastest_that_can_serve_it():
-    params = [*make_params([(4, 6)]), *make_params([(4, 6)], device="cpu"), random((6, 4), 1).t()]
+    params = [*make_params([(4, 6)]), *make_params([(4, 6)], device="cpu"), random((4, 12), 1)[:, :6]]
     optimizer = Adafactor(params)
     assert [(each.backend, each.names) for each in optimizer.plan()] == [
         ("triton", (0,)),

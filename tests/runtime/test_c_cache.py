@@ -10,9 +10,9 @@ import warnings
 import pytest
 import torch
 
-from optdsl.optim import SGD
-from optdsl.runtime import routing, survey
-from optdsl.runtime.c import library
+from optdsl.optim import SGD, Adafactor
+from optdsl.runtime.backends.c import toolchain
+from optdsl.runtime.plan import fingerprint, routing
 from tests.support.oracle import backends_of
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scripts and fork")
@@ -20,7 +20,7 @@ pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scri
 ONE_STEP = """
 import glob, os, sys, threading, torch
 from optdsl.optim import SGD
-from optdsl.runtime import compiled
+from optdsl.runtime.plan.inputs import Inputs
 param = torch.ones(1)
 param.grad = torch.ones(1)
 optimizer = SGD([param], lr=0.25, backend="c")
@@ -30,7 +30,7 @@ def step():
 """
 AFTER_THE_MAIN_THREAD = "threading.Thread(target=lambda: (threading.main_thread().join(), step())).start()"
 FORKS_DURING_A_BUILD = """
-compiled.start_builds(optimizer.rule, optimizer.param_groups)
+optimizer._optdsl.start_builds(Inputs(optimizer.param_groups, None))
 while threading.active_count() > 1 and not glob.glob(os.environ["OPTDSL_CACHE_DIR"] + "/building-*/*.c"):
     pass
 if not os.fork():
@@ -42,10 +42,10 @@ step()
 
 def forget():
     """As a new process would start."""
-    library._search.cache_clear()
-    library._start.cache_clear()
-    survey._compiled.cache_clear()
-    routing._failures.clear()
+    toolchain._search.cache_clear()
+    toolchain._start.cache_clear()
+    fingerprint._compiled.cache_clear()
+    routing.warn_once.cache_clear()
 
 
 @pytest.fixture(autouse=True)
@@ -104,7 +104,7 @@ def test_a_second_start_builds_nothing(compiler, cache):
 
 def test_several_processes_start_at_once(cache):
     in_new_processes(4)
-    assert [entry.suffix for entry in cache.iterdir()] == [".so"] * 3  # The probe, the survey and the kernel.
+    assert [entry.suffix for entry in cache.iterdir()] == [".so"] * 3  # The probe, the fingerprints and the kernel.
 
 
 @pytest.mark.parametrize("kept", [0, 5000])
@@ -142,7 +142,7 @@ def test_another_processor_gets_its_own_entries(monkeypatch, cache):
     step()
     first = set(cache.iterdir())
     forget()
-    monkeypatch.setattr(library, "_processor", lambda: "another")
+    monkeypatch.setattr(toolchain, "_processor", lambda: "another")
     step()
     assert len(set(cache.iterdir()) - first) == len(first)
 
@@ -165,3 +165,18 @@ def test_without_a_working_compiler(monkeypatch, compiler, fault):
     assert len(caught) == 1
     with pytest.raises(RuntimeError, match="Install gcc or clang"):
         step("c")
+
+
+def test_a_failed_build_costs_only_the_tensors_that_need_it(compiler):
+    """The transposed matrix gets its first gradient late, when the plan is cached."""
+    compiler('case "$*" in *TRANSPOSED=1*) echo broken >&2; exit 3;; esac')
+    vector, plain, transposed = torch.ones(3), torch.ones(3, 4, dtype=torch.float64), torch.ones(4, 3).t()
+    optimizer = Adafactor([vector, plain, transposed], lr=0.25)
+    vector.grad, plain.grad = torch.ones_like(vector), torch.ones_like(plain)
+    optimizer.step()
+    vector.grad, plain.grad, transposed.grad = None, None, torch.ones_like(transposed)
+    with pytest.warns(UserWarning, match="using torch operations.*broken"):
+        optimizer.step()
+    assert all((param == 0.75).all() for param in (vector, plain, transposed))
+    assert [(each.backend, each.names) for each in optimizer.plan()] == [("c", (0, 1)), ("foreach", (2,))]
+    assert step("auto") == {"c"}

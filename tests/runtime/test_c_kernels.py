@@ -1,5 +1,6 @@
 """The C kernels: their threads, their stages and their memory."""
 
+import ctypes
 import os
 import shutil
 import subprocess
@@ -10,8 +11,8 @@ import pytest
 import torch
 
 from optdsl.optim import SGD, Adafactor, AdamW
-from optdsl.runtime.c import library
-from optdsl.runtime.launch.c import CLauncher
+from optdsl.runtime.backends.c import toolchain
+from optdsl.runtime.backends.c.backend import Library
 from optdsl.tools.timing import peak_bytes
 from optdsl.tools.workloads import WORKLOADS
 from tests.support.catalogue import ROOT
@@ -50,18 +51,22 @@ def test_addresses_change_no_bit():
 
 @pytest.mark.skipif(sys.platform != "linux", reason="torch's OpenMP runtime is known only on Linux")
 def test_it_finds_torchs_threads():
-    assert library.parallel_entry()
+    assert toolchain.parallel_entry()
 
 
 def test_each_pass_can_run_alone(monkeypatch):
-    def one_at_a_time(self, batch):
-        for kernel in self.kernels:
-            kernel.share(kernel.call.count, 2)
-            for number in range(kernel.passes):
-                kernel.run(number, number + 1)
+    def one_at_a_time(self):
+        call = self._call
+        call.shared, call.threads = call.count, 2
+        scratch = torch.empty(self._code.optdsl_scratch_bytes(ctypes.byref(call)), dtype=torch.uint8)
+        call.scratch = scratch.data_ptr()
+        for call.first_pass in range(self._code.optdsl_passes()):
+            call.end_pass = call.first_pass + 1
+            self._code.optdsl_run(ctypes.byref(call))
+        yield []
 
     expected = run()
-    monkeypatch.setattr(CLauncher, "run", one_at_a_time)
+    monkeypatch.setattr(Library, "run", one_at_a_time)
     assert_identical(run(), expected)
 
 
@@ -117,7 +122,10 @@ shapes += [(7300, 3, 3), (66000, 1, 1)]
 for spec in SPECS:
     if {chosen}:
         for dtype in {dtypes}:
-            train(spec.cls(make_params(spec.shapes(shapes), dtype), **spec.busy_options, backend="c"), 2)
+            params = make_params(spec.shapes(shapes), dtype)
+            # The same again, with their axes in memory in the opposite order.
+            params += [each.detach().transpose(0, -1).contiguous().transpose(0, -1) for each in params[4:9:2]]
+            train(spec.cls(params, **spec.busy_options, backend="c"), 2)
 print("clean")
 """
 

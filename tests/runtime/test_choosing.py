@@ -7,10 +7,11 @@ import torch
 
 import optdsl
 from optdsl.optim import SGD, Adafactor, Adam
-from optdsl.runtime import routing
-from optdsl.runtime.launch.c import CLauncher
-from optdsl.runtime.launch.foreach import ForeachLauncher
-from optdsl.runtime.launch.single import SingleLauncher
+from optdsl.runtime.backends.c.backend import CBackend
+from optdsl.runtime.backends.torch.foreach import ForeachBackend
+from optdsl.runtime.backends.torch.single import SingleBackend
+from optdsl.runtime.backends.triton.backend import TritonBackend
+from optdsl.runtime.plan import routing
 from tests.support.oracle import backends_of, make_params, set_grads, snapshot, train
 
 
@@ -18,13 +19,14 @@ from tests.support.oracle import backends_of, make_params, set_grads, snapshot, 
 def ran(monkeypatch):
     """For each back end, the parameters that it really updated."""
     served = {}
-    for name, launcher in {"single": SingleLauncher, "foreach": ForeachLauncher, "c": CLauncher}.items():
+    for backend in (SingleBackend, ForeachBackend, CBackend):
 
-        def run(self, batch, name=name, original=launcher.run):
-            served.setdefault(name, set()).update(map(id, batch.slots[0]))
-            original(self, batch)
+        def bind(self, batch, original=backend.bind):
+            for partials in original(self, batch):
+                served.setdefault(self.name, set()).update(map(id, batch.tensors["param"]))
+                yield partials
 
-        monkeypatch.setattr(launcher, "run", run)
+        monkeypatch.setattr(backend, "bind", bind)
     return served
 
 
@@ -96,14 +98,14 @@ def test_the_default_for_each_kind_of_tensor(ran):
 
 
 def test_the_plan_names_parameters_and_changes_nothing():
-    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3).to(memory_format=torch.channels_last))
+    model = torch.nn.Sequential(torch.nn.Conv2d(2, 2, 3))
+    model[0].weight.data = torch.ones(2, 2, 3, 4)[..., :3]
     optimizer = Adafactor(model.named_parameters())
     assert str(optimizer.plan()).splitlines() == [
-        "group 0: single for 1 parameter (0.weight), because the kernels need rows to be contiguous",
+        "group 0: single for 1 parameter (0.weight), because the parameter has gaps in memory",
         "group 0: c for 1 parameter (0.bias), because it is the fastest on a CPU",
     ]
     assert not optimizer.state
-    assert backends_of(Adam(model.parameters())) == {"c"}
 
 
 def test_other_devices_take_foreach():
@@ -127,17 +129,17 @@ def test_the_default_for_each_kind_of_gpu(monkeypatch, capability, hip, interpre
     monkeypatch.setattr(torch.version, "hip", hip)
     monkeypatch.setenv("TRITON_INTERPRET", interpret)
     # A real import now would leave the kernels outside the interpreter for every later test.
-    monkeypatch.setattr(routing, "_import_triton", lambda: None)
-    assert routing._fastest(torch.device("cuda")).backend == backend
+    monkeypatch.setattr(TritonBackend, "check_tools", lambda: None)
+    assert routing.fastest(torch.device("cuda")).backend.name == backend
 
 
 def test_a_triton_that_cannot_be_imported(monkeypatch):
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: (9, 0))
-    monkeypatch.setattr(routing, "_failures", set())
+    routing.warn_once.cache_clear()
     monkeypatch.setenv("TRITON_INTERPRET", "0")
-    monkeypatch.setitem(sys.modules, "optdsl.runtime.triton.launcher", None)
+    monkeypatch.setitem(sys.modules, "optdsl.runtime.backends.triton.launcher", None)
     with pytest.warns(UserWarning, match="Triton can't be imported") as caught:
-        assert {routing._fastest(torch.device("cuda")).backend for _ in range(2)} == {"foreach"}
+        assert {routing.fastest(torch.device("cuda")).backend.name for _ in range(2)} == {"foreach"}
     assert len(caught) == 1
 
 

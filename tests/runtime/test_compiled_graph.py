@@ -131,9 +131,11 @@ def test_freezing_does_not_take_a_step_while_it_compiles():
     assert param.item() == -2
 
 
-def test_a_torch_without_the_hook_gets_the_general_operator(monkeypatch):
+def test_a_torch_without_the_hook_steps_eagerly(monkeypatch):
     monkeypatch.delattr(OutputGraph, "add_graph_finalizer")
-    assert operators_used(only_steps, adam) == ["step"]
+    torch.compiler.reset()
+    compiled, eager, run_compiled = train(adam(), 1), train(adam(), 1), torch.compile(returns_copies)
+    assert_identical([run_compiled(compiled) for _ in range(2)], [returns_copies(eager) for _ in range(2)])
 
 
 @pytest.mark.parametrize("backend", ["single", "foreach", "c"])

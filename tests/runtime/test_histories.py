@@ -52,12 +52,23 @@ def test_unused_state_moves_to_a_new_parameter_and_frees_the_old():
     assert old() is None
 
 
-def test_a_distributed_checkpoint_gets_unused_state_and_a_peer_does_not():
-    model = torch.nn.Linear(2, 2, bias=False)
-    optimizer = SGD(model.parameters(), momentum=0.5)
+@pytest.mark.parametrize(("dampening", "is_saved"), [(0, True), (0.5, False)])
+def test_unused_state_is_saved_unless_it_would_mislead_a_peer(dampening, is_saved):
+    optimizer = SGD([ones(2, 2)], momentum=0.5, dampening=dampening)
     optimizer.preinitialize()
-    assert get_optimizer_state_dict(model, optimizer)["state"]["weight"]["momentum_buffer"].shape == (2, 2)
-    assert optimizer.state_dict()["state"][0]["momentum_buffer"] is None
+    assert (optimizer.state_dict()["state"][0]["momentum_buffer"] is not None) == is_saved
+
+
+@pytest.mark.parametrize("asker", ["torch", "a trainer"])
+def test_state_that_was_asked_for_can_be_loaded_into(asker):
+    model = torch.nn.Linear(2, 2, bias=False)
+    optimizer = SGD(model.parameters(), lr=0, momentum=0.5, dampening=0.5)
+    if asker == "torch":
+        get_optimizer_state_dict(model, optimizer)
+    else:
+        model.weight.grad = torch.zeros(2, 2)
+        optimizer.step()
+    assert optimizer.state_dict()["state"][0]["momentum_buffer"].shape == (2, 2)
 
 
 def test_asking_for_state_spoils_nothing_when_the_rate_has_another_name():

@@ -8,7 +8,7 @@ import torch
 
 import optdsl
 from optdsl.optim import SGD, Adafactor, Adagrad, Adam, AdamW, HFAdafactor
-from optdsl.runtime.launch.single import SingleLauncher
+from optdsl.runtime.backends.torch.single import SingleBackend
 from tests.support.device import QUICK_BACKENDS
 from tests.support.oracle import assert_identical, make_params, params_of, random, set_grads, snapshot, train
 
@@ -85,13 +85,13 @@ def test_hooks_see_checkpoints_in_their_final_form():
     ],
 )
 def test_sparse_gradients_touch_only_their_rows_where_the_rule_allows(monkeypatch, cls, options, rows):
-    touched, original = [], SingleLauncher.update_one
+    touched, original = [], SingleBackend.update_one
 
-    def update_one(self, values, step, tensors, *rest):
-        touched.append(len(tensors[0]))
-        original(self, values, step, tensors, *rest)
+    def update_one(self, batch, place, tensors, *rest):
+        touched.append(len(tensors[1]))
+        original(self, batch, place, tensors, *rest)
 
-    monkeypatch.setattr(SingleLauncher, "update_one", update_one)
+    monkeypatch.setattr(SingleBackend, "update_one", update_one)
     table = torch.nn.Embedding(1000, 4, sparse=True)
     table(torch.tensor([3, 700, 3])).sum().backward()
     cls(table.parameters(), **options).step()

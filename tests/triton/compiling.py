@@ -18,9 +18,8 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 import optdsl
-from optdsl.runtime import routing
-from optdsl.runtime.triton import launcher
-from optdsl.runtime.triton.launch import Launch
+from optdsl.runtime.backends.triton.backend import TritonBackend
+from optdsl.runtime.backends.triton.launch import Launch
 
 TARGETS = {
     "sm_80": GPUTarget("cuda", 80, 32),
@@ -52,11 +51,13 @@ def launches_of(case):
     params = [torch.zeros(shape, dtype=dtype) for shape in case["shapes"]]
     for param in params:
         param.grad = torch.ones_like(param)
+        if order := case.get("order"):
+            param.data = torch.empty_permuted(param.shape, order, dtype=dtype)
     optimizer = optdsl.load(case["spec"])(params, backend="triton", **case["options"])
     launches = []
     with (
-        mock.patch.object(routing, "_for_device", return_value=routing.Route("triton", "a test asked for it")),
-        mock.patch.object(launcher, "_check_device"),
+        mock.patch.object(TritonBackend, "can_run_on"),
+        mock.patch("optdsl.runtime.backends.triton.launch.check_device"),
         mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
         mock.patch.object(Launch, "load"),
         mock.patch.object(Launch, "run", lambda launch: launches.append(launch)),
@@ -94,12 +95,12 @@ def amd_facts(kernel):
 
 
 def facts(launch):
-    kernel, form = launch.compile(), launch.arguments[3]
+    kernel, config = launch.compile(), launch.arguments[3]
     ir = kernel.asm["ttir"]
     return {
         "name": kernel.name,
-        "tile": [form.matrices, form.rows, form.columns],
-        "vector": form.vector,
+        "tile": [config.matrices, config.rows, config.columns],
+        "vector": config.vector,
         "atomics": "tt.atomic" in ir,
         "offset_types": sorted(set(re.findall(r"tt\.addptr .*: tensor<\S*ptr<b?f\d+>>, tensor<\S*x(i\d+)>", ir))),
         **(nvidia_facts(kernel) if "ptx" in kernel.asm else amd_facts(kernel)),

@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from optdsl.runtime.triton.device import INTERPRETED
-from optdsl.runtime.triton.launch import Launch
+from optdsl.runtime.backends.triton.device import INTERPRETED
+from optdsl.runtime.backends.triton.launch import Launch
 from tests.support.catalogue import SPECS, spec_from_text
 from tests.support.oracle import random
 from tests.support.replay import Recorder

@@ -6,9 +6,9 @@ import pytest
 import torch
 import triton.language as tl
 
-from optdsl.runtime.triton.launch import Launch, options_for
-from optdsl.runtime.triton.layout import Form
-from optdsl.runtime.triton.reductions import combine
+from optdsl.runtime.backends.triton.launch import Launch, options_for
+from optdsl.runtime.backends.triton.layout import Config
+from optdsl.runtime.backends.triton.reductions import combine
 from tests.support.catalogue import BY_STEM, SPECS
 from tests.support.oracle import SHAPES, Oracle, assert_identical, backends_of, random, set_grads, snapshot, train
 from tests.triton.support import each_device, local_spec, params_on, quick_for
@@ -76,8 +76,8 @@ def test_partials_are_combined_in_float64(operator, parts, width, device):
     totals = torch.zeros(width + 1, dtype=torch.float64, device=device)
     table = torch.tensor([partials.data_ptr(), totals.data_ptr(), parts, width], device=device)
     programs = torch.tensor([0, 0, 0, 1], dtype=torch.int32, device=device)
-    form = Form(*[tl.float32] * 4, False, 1, 1, 1, False, False, 1)
-    Launch(combine, 2, (table, programs, totals.new_zeros(1), form, operator), options_for(128), totals, 0).run()
+    config = Config(tl.float32, (), False, 1, 1, 1, False, False, 1)
+    Launch(combine, 2, (table, programs, totals.new_zeros(1), config, operator), options_for(128), totals, 0).run()
     torch.testing.assert_close(totals[:-1], getattr(partials.double(), operator)(0), rtol=1e-14, atol=1e-14)
     assert totals[-1] == 0
 

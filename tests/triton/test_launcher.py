@@ -9,7 +9,7 @@ from unittest import mock
 import pytest
 import torch
 
-from optdsl.runtime.triton import launcher
+from optdsl.runtime.backends.triton import backend, launch
 from optdsl.tools.workloads import WORKLOADS
 from tests.support.catalogue import BY_STEM, ROOT
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, set_grads, snapshot, train
@@ -52,20 +52,20 @@ def test_a_loop_whose_guards_fail_is_not_launched():
 def test_scratch_is_under_two_percent_on_gpt2():
     params = untouched(WORKLOADS["gpt2"])
     launches = launches_of(ADAFACTOR.cls(params, backend="triton"))
-    tensors = [tensor for launch in launches for tensor in (launch.scratch, *launch.arguments[:3])]
+    tensors = [tensor for one in launches for tensor in (one.scratch, *one.arguments[:3])]
     used = {tensor.untyped_storage().data_ptr(): tensor.untyped_storage().nbytes() for tensor in tensors}
     assert sum(used.values()) < 0.02 * sum(param.nbytes for param in params)
 
 
 @pytest.mark.parametrize(("shape", "programs"), [((50257, 768), 1000), ((8, 4096), 16), ((4096, 8), 16)])
 def test_a_matrix_is_spread_over_busy_programs(shape, programs):
-    sweeps = [launch for launch in launches_for(ADAFACTOR, [shape]) if "element" in name_of(launch)]
+    sweeps = [one for one in launches_for(ADAFACTOR, [shape]) if "element" in name_of(one)]
     assert len(sweeps) == 3
-    for launch in sweeps:
-        form = launch.arguments[3]
-        assert launch.programs >= programs
-        assert form.vector == 4
-        assert form.rows <= shape[0] and shape[1] % form.columns == 0
+    for one in sweeps:
+        config = one.arguments[3]
+        assert one.programs >= programs
+        assert config.vector == 4
+        assert config.rows <= shape[0] and shape[1] % config.columns == 0
 
 
 def test_small_matrices_have_no_row_or_column_buffers():
@@ -85,7 +85,7 @@ def test_alignment_is_decided_at_every_step():
 
 def test_only_the_last_strip_of_a_ragged_tensor_goes_without_vectors():
     _, *sweeps = launches_for(ADAMW, [(5 * 1024 + 3,)])
-    assert [(launch.arguments[3].vector, launch.programs) for launch in sweeps] == [(4, 5), (1, 1)]
+    assert [(one.arguments[3].vector, one.programs) for one in sweeps] == [(4, 5), (1, 1)]
 
 
 def test_only_what_has_changed_is_uploaded_again():
@@ -109,9 +109,9 @@ def test_only_what_has_changed_is_uploaded_again():
     assert changes() == ["numbers"]
     param.grad = param.grad.clone()
     assert changes() == ["table"]
-    with mock.patch.object(launcher, "current_stream", return_value=1):
+    with mock.patch.object(launch, "current_stream", return_value=1):
         assert changes() == ["table", "programs", "numbers"]
-        with mock.patch.object(launcher, "is_capturing", return_value=True):
+        with mock.patch.object(backend, "is_capturing", return_value=True):
             assert changes() == changes() == ["table", "programs", "numbers"]
         # Nor does an eager step take what a graph has captured.
         assert changes() == ["table", "programs", "numbers"]

@@ -7,8 +7,7 @@ import pytest
 import torch
 
 from optdsl.compiler import units_of
-from optdsl.runtime.assignment import assign
-from optdsl.runtime.triton.launch import Launch
+from optdsl.runtime.backends.triton.launch import Launch
 from tests.support.catalogue import BY_STEM
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, set_grads, snapshot, train
 from tests.triton.support import KERNELS_ONLY, interpreted, launches_of, local_spec, name_of, quick_for, untouched
@@ -32,7 +31,7 @@ def test_programs_stay_in_bounds_and_apart(spec):
     with watching() as traces:
         optimizer = train(optimizer_of(spec), 1)
     params = params_of(optimizer)
-    states = (*optimizer.state.values(), *optimizer._markers.values())
+    states = (*optimizer.state.values(), *optimizer._optdsl.hidden.values())
     written = [*params, *(tensor for state in states for tensor in state.values())]
     assert traces
     for trace in traces:
@@ -67,8 +66,8 @@ def test_no_scratch_is_read_before_it_is_written(monkeypatch):
 def least_bytes(spec, optimizer, rank):
     """For each float32 element: what the schedule's sweeps have to load and store."""
     unit = next(unit for unit in units_of(spec.program) if unit.variant.serves(rank))
-    (treatment,) = assign(optimizer.rule, optimizer.param_groups[0], [params_of(optimizer)[0].grad], 0)
-    flags = dict(zip(unit.flags, treatment.flags, strict=True))
+    (member,) = optimizer._optdsl.plans[None].members.values()
+    flags = dict(zip(unit.flags, member.key.flag_values, strict=True))
 
     def holds(guard):
         return all(flags[test.var] == test.holds for test in guard)

@@ -7,7 +7,7 @@ from unittest import mock
 import numpy as np
 from triton.runtime.interpreter import interpreter_builder as builder
 
-from optdsl.runtime.triton.launch import Launch
+from optdsl.runtime.backends.triton.launch import Launch
 
 
 @dataclass(frozen=True)

@@ -6,53 +6,62 @@
 /* Adadelta on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The any variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_square_avg, SLOT_acc_delta, SLOTS };
 enum {
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_square_avg FORMAT_2
+#define FORMAT_acc_delta FORMAT_3
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real weight_decay = (real)view->group[1];
-    const real rho = (real)view->group[2];
-    const real one_minus_rho = (real)view->group[3];
-    const real eps = (real)view->group[4];
-    const real lr = (real)view->group[5];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
-    const uint32_t key_2 = random_key(view->entry->stream, 1, *view->entry->step);
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real weight_decay = (real)frame->group[1];
+    const real rho = (real)frame->group[2];
+    const real one_minus_rho = (real)frame->group[3];
+    const real eps = (real)frame->group[4];
+    const real lr = (real)frame->group[5];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_square_avg) square_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_acc_delta) acc_delta_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *square_avg_at = SLOT_AT(State, SLOT_square_avg, position);
-        State *acc_delta_at = SLOT_AT(State, SLOT_acc_delta, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_square_avg) *square_avg_at = open_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
+        STORED(FORMAT_acc_delta) *acc_delta_at = open_tile(acc_delta_room, sizeof *acc_delta_room, frame, SLOT_acc_delta, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real square_avg = load_state(square_avg_at[i]);
-            real acc_delta = load_state(acc_delta_at[i]);
+            real square_avg = LOAD(FORMAT_square_avg, square_avg_at[i]);
+            real acc_delta = LOAD(FORMAT_acc_delta, acc_delta_at[i]);
             if (FLAG_has_weight_decay) {
                 grad = grad + weight_decay * param;
             }
@@ -60,10 +69,13 @@ static void each_element(const View *view, int64_t job_number)
             real delta = op_sqrt(acc_delta + eps) / op_sqrt(square_avg + eps) * grad;
             acc_delta = rho * acc_delta + one_minus_rho * op_square(delta);
             param = param - lr * delta;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            square_avg_at[i] = store_state(square_avg, random_word(first_index + i, key) >> 16);
-            acc_delta_at[i] = store_state(acc_delta, random_word(first_index + i, key_2) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            square_avg_at[i] = STORE(FORMAT_square_avg, square_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            acc_delta_at[i] = STORE(FORMAT_acc_delta, acc_delta, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
+        close_tile(acc_delta_room, sizeof *acc_delta_room, frame, SLOT_acc_delta, position, tile.size);
     }
 }
 

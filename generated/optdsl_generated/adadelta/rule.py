@@ -7,8 +7,8 @@
 
 from typing import NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class AnyGroup(NamedTuple):
@@ -25,7 +25,7 @@ class AnyGroup(NamedTuple):
     lr: float
 
 
-def any_group(options: runtime.Options) -> AnyGroup:
+def any_group(options: model.Options) -> AnyGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -38,32 +38,32 @@ def any_group(options: runtime.Options) -> AnyGroup:
     return AnyGroup(is_scaled, maximize, has_weight_decay, unscale, weight_decay, rho, one_minus_rho, eps, lr)
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="Adadelta",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("rho", (runtime.Field("rho", "float"),)),
-        runtime.Option("eps", (runtime.Field("eps", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("rho", (model.Field("rho", "float"),)),
+        model.Option("eps", (model.Field("eps", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(
-            lambda options: (0.0 <= options["rho"]) & (options["rho"] <= 1.0), "0 <= rho <= 1", ("rho",)
-        ),
-        runtime.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(lambda options: (0.0 <= options["rho"]) & (options["rho"] <= 1.0), "0 <= rho <= 1", ("rho",)),
+        model.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="any",
             ranks=(0,),
             and_above=True,
-            states=(runtime.State("square_avg", "element"), runtime.State("acc_delta", "element")),
+            states=(model.State("square_avg", "element"), model.State("acc_delta", "element")),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
+            number_count=6,
+            last=model.Part("any"),
             is_elementwise=True,
         ),
     ),

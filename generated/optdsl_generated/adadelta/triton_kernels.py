@@ -6,22 +6,22 @@
 """Adadelta as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kernel, Pipeline, Pipelines
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
 
 
@@ -30,38 +30,41 @@ def any_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    square_avg_ptr = memory.array(entry, 2, form.state, form)
-    acc_delta_ptr = memory.array(entry, 3, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    square_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    acc_delta_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    weight_decay = memory.number(numbers, 1, form.work)
-    rho = memory.number(numbers, 2, form.work)
-    one_minus_rho = memory.number(numbers, 3, form.work)
-    eps = memory.number(numbers, 4, form.work)
-    lr = memory.number(numbers, 5, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight_decay = memory.number(numbers, entry, 1, config.work)
+    rho = memory.number(numbers, entry, 2, config.work)
+    one_minus_rho = memory.number(numbers, entry, 3, config.work)
+    eps = memory.number(numbers, entry, 4, config.work)
+    lr = memory.number(numbers, entry, 5, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        square_avg = memory.load(square_avg_ptr, at_element, form)
-        acc_delta = memory.load(acc_delta_ptr, at_element, form)
+        square_avg = memory.load(square_avg_ptr, at_param, config)
+        acc_delta = memory.load(acc_delta_ptr, at_param, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         square_avg = rho * square_avg + one_minus_rho * ops.square(grad)
@@ -69,12 +72,12 @@ def any_element_0(
         acc_delta = rho * acc_delta + one_minus_rho * ops.square(delta)
         param = param - lr * delta
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(square_avg_ptr, at_element, square_avg, seed, 1, form)
-        memory.store_elements(acc_delta_ptr, at_element, acc_delta, seed, 2, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(square_avg_ptr, at_param, square_avg, seed, at_index, 1, config)
+        memory.store_elements(acc_delta_ptr, at_param, acc_delta, seed, at_index, 2, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=4,

@@ -6,10 +6,10 @@
 /* Adafactor on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The vector variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_variance, SLOTS };
 enum {
@@ -22,45 +22,51 @@ enum {
     BUFFER_param_divisor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_variance FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double beta2_decay = view->group[1];
-    double step = *view->entry->step;
+    const double beta2_decay = frame->group[1];
+    double step = *frame->entry->step;
     SCALARS(BUFFER_step)[0] = step;
     double weight = op64_pow(step, beta2_decay);
     SCALARS(BUFFER_weight)[0] = weight;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real one_over_floor = (real)view->group[2];
+    const real one_over_floor = (real)frame->group[2];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_variance) variance_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        const State *variance_at = SLOT_AT(State, SLOT_variance, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_variance) *variance_at = open_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real variance = load_state(variance_at[i]);
+            real variance = LOAD(FORMAT_variance, variance_at[i]);
             variance = op_lerp(variance, op_square(grad), weight);
             real scale = op_rsqrt(variance);
             real direction = grad * op_min(scale, one_over_floor);
@@ -72,55 +78,61 @@ static void each_element(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
-    const double lr = view->group[3];
+    const double lr = frame->group[3];
     const double step = SCALARS(BUFFER_step)[0];
-    const double eps2 = view->group[4];
+    const double eps2 = frame->group[4];
     const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
-    const double d = view->group[5];
+    const double d = frame->group[5];
     double size = op64_min(lr, op64_rsqrt(step)) * op64_max(eps2, op64_sqrt(sum_square_param / numel));
     SCALARS(BUFFER_size)[0] = size;
     double param_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / d);
     SCALARS(BUFFER_param_divisor)[0] = param_divisor;
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real one_over_floor = (real)view->group[2];
-    const real one_minus_lr_times_weight_decay = (real)view->group[6];
+    const real one_over_floor = (real)frame->group[2];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[6];
     const real size = (real)SCALARS(BUFFER_size)[0];
     const real param_divisor = (real)SCALARS(BUFFER_param_divisor)[0];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_variance) variance_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *variance_at = SLOT_AT(State, SLOT_variance, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_variance) *variance_at = open_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real variance = load_state(variance_at[i]);
+            real variance = LOAD(FORMAT_variance, variance_at[i]);
             variance = op_lerp(variance, op_square(grad), weight);
             real scale = op_rsqrt(variance);
             real direction = grad * op_min(scale, one_over_floor);
             param = param * one_minus_lr_times_weight_decay - size * direction / param_divisor;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            variance_at[i] = store_state(variance, random_word(first_index + i, key) >> 16);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            variance_at[i] = STORE(FORMAT_variance, variance, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
     }
 }
 
@@ -146,7 +158,7 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The matrix variant. */
-#if VARIANT == 1 && !BATCHED
+#if VARIANT == 1 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_row_var, SLOT_col_var, SLOTS };
 enum {
@@ -168,40 +180,43 @@ enum {
     BUFFER_param_divisor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9 };
+enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double beta2_decay = view->group[1];
-    double step = *view->entry->step;
+    const double beta2_decay = frame->group[1];
+    double step = *frame->entry->step;
     SCALARS(BUFFER_step)[0] = step;
     double weight = op64_pow(step, beta2_decay);
     SCALARS(BUFFER_weight)[0] = weight;
-    double columns = (double)whole_of(view).columns;
+    double columns = (double)whole_of(frame).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)whole_of(view).rows;
+    double rows = (double)whole_of(frame).rows;
     SCALARS(BUFFER_rows)[0] = rows;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     _Alignas(64) real row_sum_square_grad_terms[ROOM];
     _Alignas(64) real column_sum_square_grad_terms[ROOM];
     start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
         #pragma omp simd reduction(+ : row_sum_square_grad)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -216,14 +231,14 @@ static void each_element(const View *view, int64_t job_number)
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
-static void each_row(const View *view, int64_t job_number)
+static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
-    const real columns = (real)whole_of(view).columns;
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real columns = (real)whole_of(frame).columns;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     _Alignas(64) real column_sum_row_var_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
+        const int64_t position = position_of(frame, ROW, tile);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
         real *row_var_at_2 = ARRAY(BUFFER_row_var) + tile.start;
@@ -240,13 +255,13 @@ static void each_row(const View *view, int64_t job_number)
     }
 }
 
-static void each_column(const View *view, int64_t job_number)
+static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real rows = (real)whole_of(frame).rows;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
+        const int64_t position = position_of(frame, COLUMN, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         real *rsqrt_col_var_at = ARRAY(BUFFER_rsqrt_col_var) + tile.start;
@@ -262,11 +277,11 @@ static void each_column(const View *view, int64_t job_number)
     }
 }
 
-static void each_matrix(const View *view, int64_t job_number)
+static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
-    const real floor = (real)view->group[2];
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    const real floor = (real)frame->group[2];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
@@ -279,9 +294,9 @@ static void each_matrix(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_2(const View *view, int64_t job_number)
+static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     _Alignas(64) real row_share_divisor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
@@ -299,28 +314,30 @@ static void each_row_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_over_floor = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_over_floor = (real)frame->group[3];
     _Alignas(64) real rsqrt_row_share_room[ROOM];
     _Alignas(64) real rsqrt_col_var_room[ROOM];
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
+        const int64_t position = position_of(frame, ELEMENT, tile);
         const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
-        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
             real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
             real rsqrt_col_var = rsqrt_col_var_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -337,46 +354,49 @@ static void each_element_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
-    const double lr = view->group[4];
+    const double lr = frame->group[4];
     const double step = SCALARS(BUFFER_step)[0];
-    const double eps2 = view->group[5];
+    const double eps2 = frame->group[5];
     const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
-    const double d = view->group[6];
+    const double d = frame->group[6];
     double size = op64_min(lr, op64_rsqrt(step)) * op64_max(eps2, op64_sqrt(sum_square_param / numel));
     SCALARS(BUFFER_size)[0] = size;
     double param_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / d);
     SCALARS(BUFFER_param_divisor)[0] = param_divisor;
 }
 
-static void each_element_3(const View *view, int64_t job_number)
+static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_over_floor = (real)view->group[3];
-    const real one_minus_lr_times_weight_decay = (real)view->group[7];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_over_floor = (real)frame->group[3];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[7];
     const real size = (real)SCALARS(BUFFER_size)[0];
     const real param_divisor = (real)SCALARS(BUFFER_param_divisor)[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     _Alignas(64) real rsqrt_row_share_room[ROOM];
     _Alignas(64) real rsqrt_col_var_room[ROOM];
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
             real rsqrt_col_var = rsqrt_col_var_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -386,8 +406,9 @@ static void each_element_3(const View *view, int64_t job_number)
             real scale = rsqrt_row_share * rsqrt_col_var;
             real direction = grad * op_min(scale, one_over_floor);
             param = param * one_minus_lr_times_weight_decay - size * direction / param_divisor;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
     }
 }
 
@@ -426,8 +447,8 @@ static const Buffer buffers[BUFFERS + 1] = {
 #include "driver.h"
 #endif
 
-/* The matrix variant, for a batch of small matrices. */
-#if VARIANT == 1 && BATCHED && ROWS * COLUMNS != 1
+/* The matrix variant, for transposed matrices. */
+#if VARIANT == 1 && PART == 0 && TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_row_var, SLOT_col_var, SLOTS };
 enum {
@@ -449,62 +470,65 @@ enum {
     BUFFER_param_divisor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 13, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double beta2_decay = view->group[1];
-    double step = *view->entry->step;
+    const double beta2_decay = frame->group[1];
+    double step = *frame->entry->step;
     SCALARS(BUFFER_step)[0] = step;
     double weight = op64_pow(step, beta2_decay);
     SCALARS(BUFFER_weight)[0] = weight;
-    double columns = (double)whole_of(view).columns;
+    double columns = (double)whole_of(frame).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)whole_of(view).rows;
+    double rows = (double)whole_of(frame).rows;
     SCALARS(BUFFER_rows)[0] = rows;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
     _Alignas(64) real column_sum_square_grad_terms[ROOM];
-    start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        real row_sum_square_grad = 0;
-        real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_square_grad)
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
+        real column_sum_square_grad = 0;
+        #pragma omp simd reduction(+ : column_sum_square_grad)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+            if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad_terms, job, tile);
     }
-    finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
+    finish_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
 }
 
-static void each_row(const View *view, int64_t job_number)
+static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
-    const real columns = (real)whole_of(view).columns;
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real columns = (real)whole_of(frame).columns;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     _Alignas(64) real column_sum_row_var_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
+        const int64_t position = position_of(frame, COLUMN, tile);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
         real *row_var_at_2 = ARRAY(BUFFER_row_var) + tile.start;
@@ -521,13 +545,13 @@ static void each_row(const View *view, int64_t job_number)
     }
 }
 
-static void each_column(const View *view, int64_t job_number)
+static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real rows = (real)whole_of(frame).rows;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
+        const int64_t position = position_of(frame, ROW, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         real *rsqrt_col_var_at = ARRAY(BUFFER_rsqrt_col_var) + tile.start;
@@ -543,11 +567,11 @@ static void each_column(const View *view, int64_t job_number)
     }
 }
 
-static void each_matrix(const View *view, int64_t job_number)
+static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
-    const real floor = (real)view->group[2];
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    const real floor = (real)frame->group[2];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
@@ -560,13 +584,13 @@ static void each_matrix(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_2(const View *view, int64_t job_number)
+static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
     _Alignas(64) real row_share_divisor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
-        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
+        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), COLUMN, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
@@ -580,28 +604,30 @@ static void each_row_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_over_floor = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_over_floor = (real)frame->group[3];
     _Alignas(64) real rsqrt_row_share_room[ROOM];
+    spread_columns(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job);
     _Alignas(64) real rsqrt_col_var_room[ROOM];
-    spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
-        const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
-        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const real *rsqrt_row_share_at = columns_of(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job, tile);
+        const real *rsqrt_col_var_at = spread_rows(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), ELEMENT, tile);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
-            real rsqrt_col_var = rsqrt_col_var_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real rsqrt_row_share = rsqrt_row_share_at[i];
+            real rsqrt_col_var = rsqrt_col_var_at[WIDE ? 0 : i];
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -618,60 +644,224 @@ static void each_element_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
-    const double lr = view->group[4];
+    const double lr = frame->group[4];
     const double step = SCALARS(BUFFER_step)[0];
-    const double eps2 = view->group[5];
+    const double eps2 = frame->group[5];
     const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
-    const double d = view->group[6];
+    const double d = frame->group[6];
     double size = op64_min(lr, op64_rsqrt(step)) * op64_max(eps2, op64_sqrt(sum_square_param / numel));
     SCALARS(BUFFER_size)[0] = size;
     double param_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / d);
     SCALARS(BUFFER_param_divisor)[0] = param_divisor;
 }
 
-static void each_row_3(const View *view, int64_t job_number)
+static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_over_floor = (real)frame->group[3];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[7];
+    const real size = (real)SCALARS(BUFFER_size)[0];
+    const real param_divisor = (real)SCALARS(BUFFER_param_divisor)[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) real rsqrt_row_share_room[ROOM];
+    spread_columns(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job);
+    _Alignas(64) real rsqrt_col_var_room[ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const real *rsqrt_row_share_at = columns_of(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job, tile);
+        const real *rsqrt_col_var_at = spread_rows(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), ELEMENT, tile);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real rsqrt_row_share = rsqrt_row_share_at[i];
+            real rsqrt_col_var = rsqrt_col_var_at[WIDE ? 0 : i];
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+            param = param * one_minus_lr_times_weight_decay - size * direction / param_divisor;
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, true, each_element},
+    {2, COLUMN, true, each_column},
+    {3, ROW, true, each_row},
+    {4, MATRIX, true, each_matrix},
+    {5, COLUMN, true, each_column_2},
+    {6, ELEMENT, true, each_element_2},
+    {7, TENSOR, true, each_tensor_2},
+    {8, ELEMENT, true, each_element_3},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_weight] = {TENSOR, KEPT, 0, true},
+    [BUFFER_columns] = {TENSOR, KEPT, 0, true},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, true},
+    [BUFFER_numel] = {TENSOR, KEPT, 0, true},
+    [BUFFER_row_sum_square_grad] = {COLUMN, SUM, 1, true},
+    [BUFFER_column_sum_square_grad] = {ROW, SUM, 1, true},
+    [BUFFER_row_var] = {COLUMN, KEPT, 2, true},
+    [BUFFER_column_sum_row_var] = {MATRIX, SUM, 2, true},
+    [BUFFER_rsqrt_col_var] = {ROW, KEPT, 3, true},
+    [BUFFER_row_share_divisor] = {MATRIX, KEPT, 4, true},
+    [BUFFER_rsqrt_row_share] = {COLUMN, KEPT, 5, true},
+    [BUFFER_sum_square_param] = {TENSOR, SUM, 6, true},
+    [BUFFER_sum_square_direction] = {TENSOR, SUM, 6, true},
+    [BUFFER_size] = {TENSOR, KEPT, 7, true},
+    [BUFFER_param_divisor] = {TENSOR, KEPT, 7, true},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix variant, for a batch of small matrices. */
+#if VARIANT == 1 && PART == 0 && BATCHED && ROWS * COLUMNS != 1
+
+enum { SLOT_param, SLOT_grad, SLOT_row_var, SLOT_col_var, SLOTS };
+enum {
+    BUFFER_step,
+    BUFFER_weight,
+    BUFFER_columns,
+    BUFFER_rows,
+    BUFFER_numel,
+    BUFFER_row_sum_square_grad,
+    BUFFER_column_sum_square_grad,
+    BUFFER_row_var,
+    BUFFER_column_sum_row_var,
+    BUFFER_rsqrt_col_var,
+    BUFFER_row_share_divisor,
+    BUFFER_rsqrt_row_share,
+    BUFFER_sum_square_param,
+    BUFFER_sum_square_direction,
+    BUFFER_size,
+    BUFFER_param_divisor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 13, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double beta2_decay = frame->group[1];
+    double step = *frame->entry->step;
+    SCALARS(BUFFER_step)[0] = step;
+    double weight = op64_pow(step, beta2_decay);
+    SCALARS(BUFFER_weight)[0] = weight;
+    double columns = (double)whole_of(frame).columns;
+    SCALARS(BUFFER_columns)[0] = columns;
+    double rows = (double)whole_of(frame).rows;
+    SCALARS(BUFFER_rows)[0] = rows;
+    double numel = (double)size_of(frame->entry->whole);
+    SCALARS(BUFFER_numel)[0] = numel;
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        real row_sum_square_grad = 0;
+        real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
+        #pragma omp simd reduction(+ : row_sum_square_grad)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+        }
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+    }
+    finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real columns = (real)whole_of(frame).columns;
+    const real weight = (real)SCALARS(BUFFER_weight)[0];
     _Alignas(64) real column_sum_row_var_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
-        const real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
+        const int64_t position = position_of(frame, ROW, tile);
+        const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
+        real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
         real *row_var_at_2 = ARRAY(BUFFER_row_var) + tile.start;
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
             real row_var = row_var_at[i];
+            row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
             row_var_at_2[i] = row_var;
             column_sum_row_var_terms[i] = row_var;
+            row_var_at[i] = row_var;
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
     }
 }
 
-static void each_column_2(const View *view, int64_t job_number)
+static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    const real weight = (real)SCALARS(BUFFER_weight)[0];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
-        const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
+        const int64_t position = position_of(frame, COLUMN, tile);
+        const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
+        real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         real *rsqrt_col_var_at = ARRAY(BUFFER_rsqrt_col_var) + tile.start;
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
             real col_var = col_var_at[i];
+            col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
             real rsqrt_col_var = op_rsqrt(col_var);
             rsqrt_col_var_at[i] = rsqrt_col_var;
+            col_var_at[i] = col_var;
         }
     }
 }
 
-static void each_matrix_2(const View *view, int64_t job_number)
+static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
-    const real floor = (real)view->group[2];
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    const real floor = (real)frame->group[2];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
@@ -684,9 +874,9 @@ static void each_matrix_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_4(const View *view, int64_t job_number)
+static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     _Alignas(64) real row_share_divisor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
@@ -704,31 +894,160 @@ static void each_row_4(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_3(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_over_floor = (real)view->group[3];
-    const real one_minus_lr_times_weight_decay = (real)view->group[7];
-    const real size = (real)SCALARS(BUFFER_size)[0];
-    const real param_divisor = (real)SCALARS(BUFFER_param_divisor)[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_over_floor = (real)frame->group[3];
     _Alignas(64) real rsqrt_row_share_room[ROOM];
     _Alignas(64) real rsqrt_col_var_room[ROOM];
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
         const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        real sum_square_param = 0;
+        real sum_square_direction = 0;
+        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
+            real rsqrt_col_var = rsqrt_col_var_at[i];
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = rsqrt_row_share * rsqrt_col_var;
+            real direction = grad * op_min(scale, one_over_floor);
+            sum_square_param += op_square(param);
+            sum_square_direction += op_square(direction);
+        }
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+    }
+}
+
+static void each_tensor_2(const Frame *frame, int64_t job_number)
+{
+    const double lr = frame->group[4];
+    const double step = SCALARS(BUFFER_step)[0];
+    const double eps2 = frame->group[5];
+    const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
+    const double numel = SCALARS(BUFFER_numel)[0];
+    const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
+    const double d = frame->group[6];
+    double size = op64_min(lr, op64_rsqrt(step)) * op64_max(eps2, op64_sqrt(sum_square_param / numel));
+    SCALARS(BUFFER_size)[0] = size;
+    double param_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / d);
+    SCALARS(BUFFER_param_divisor)[0] = param_divisor;
+}
+
+static void each_row_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real column_sum_row_var_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ROW, tile);
+        const real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
+        real *row_var_at_2 = ARRAY(BUFFER_row_var) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_var = row_var_at[i];
+            row_var_at_2[i] = row_var;
+            column_sum_row_var_terms[i] = row_var;
+        }
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_row_var), column_sum_row_var_terms, job, tile);
+    }
+}
+
+static void each_column_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, COLUMN, tile);
+        const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
+        real *rsqrt_col_var_at = ARRAY(BUFFER_rsqrt_col_var) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real col_var = col_var_at[i];
+            real rsqrt_col_var = op_rsqrt(col_var);
+            rsqrt_col_var_at[i] = rsqrt_col_var;
+        }
+    }
+}
+
+static void each_matrix_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    const real floor = (real)frame->group[2];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
+        real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_row_var = column_sum_row_var_at[i];
+            real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+            row_share_divisor_at[i] = row_share_divisor;
+        }
+    }
+}
+
+static void each_row_4(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real row_share_divisor_room[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
+        const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
+        real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_var = row_var_at[i];
+            real row_share_divisor = row_share_divisor_at[i];
+            /* Normalise the rows first: row_var * col_var can overflow. */
+            real row_share = row_var / row_share_divisor;
+            real rsqrt_row_share = op_rsqrt(row_share);
+            rsqrt_row_share_at[i] = rsqrt_row_share;
+        }
+    }
+}
+
+static void each_element_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_over_floor = (real)frame->group[3];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[7];
+    const real size = (real)SCALARS(BUFFER_size)[0];
+    const real param_divisor = (real)SCALARS(BUFFER_param_divisor)[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) real rsqrt_row_share_room[ROOM];
+    _Alignas(64) real rsqrt_col_var_room[ROOM];
+    spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
+        const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
             real rsqrt_col_var = rsqrt_col_var_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -738,8 +1057,9 @@ static void each_element_3(const View *view, int64_t job_number)
             real scale = rsqrt_row_share * rsqrt_col_var;
             real direction = grad * op_min(scale, one_over_floor);
             param = param * one_minus_lr_times_weight_decay - size * direction / param_divisor;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
     }
 }
 
@@ -783,7 +1103,7 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The matrix variant, for a batch of 1 by 1 matrices. */
-#if VARIANT == 1 && ROWS * COLUMNS == 1
+#if VARIANT == 1 && PART == 0 && ROWS * COLUMNS == 1
 
 enum { SLOT_param, SLOT_grad, SLOT_row_var, SLOT_col_var, SLOTS };
 enum {
@@ -798,45 +1118,49 @@ enum {
     BUFFER_param_divisor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double beta2_decay = view->group[1];
-    double step = *view->entry->step;
+    const double beta2_decay = frame->group[1];
+    double step = *frame->entry->step;
     SCALARS(BUFFER_step)[0] = step;
     double weight = op64_pow(step, beta2_decay);
     SCALARS(BUFFER_weight)[0] = weight;
-    double columns = (double)whole_of(view).columns;
+    double columns = (double)whole_of(frame).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)whole_of(view).rows;
+    double rows = (double)whole_of(frame).rows;
     SCALARS(BUFFER_rows)[0] = rows;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real columns = (real)whole_of(view).columns;
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real columns = (real)whole_of(frame).columns;
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real rows = (real)whole_of(view).rows;
-    const real floor = (real)view->group[2];
-    const real one_over_floor = (real)view->group[3];
+    const real rows = (real)whole_of(frame).rows;
+    const real floor = (real)frame->group[2];
+    const real one_over_floor = (real)frame->group[3];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
         real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
-        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -855,7 +1179,7 @@ static void each_element(const View *view, int64_t job_number)
             /* Normalise the rows first: row_var * col_var can overflow. */
             real row_share = row_var / row_share_divisor;
             real rsqrt_row_share = op_rsqrt(row_share);
-            real param = load_param(param_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
             real scale = rsqrt_row_share * rsqrt_col_var;
             real direction = grad * op_min(scale, one_over_floor);
             sum_square_param += op_square(param);
@@ -868,39 +1192,42 @@ static void each_element(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
-    const double lr = view->group[4];
+    const double lr = frame->group[4];
     const double step = SCALARS(BUFFER_step)[0];
-    const double eps2 = view->group[5];
+    const double eps2 = frame->group[5];
     const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
-    const double d = view->group[6];
+    const double d = frame->group[6];
     double size = op64_min(lr, op64_rsqrt(step)) * op64_max(eps2, op64_sqrt(sum_square_param / numel));
     SCALARS(BUFFER_size)[0] = size;
     double param_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / d);
     SCALARS(BUFFER_param_divisor)[0] = param_divisor;
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real rows = (real)whole_of(view).rows;
-    const real floor = (real)view->group[2];
-    const real unscale = (real)view->group[0];
-    const real one_over_floor = (real)view->group[3];
-    const real one_minus_lr_times_weight_decay = (real)view->group[7];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    const real floor = (real)frame->group[2];
+    const real unscale = (real)frame->group[0];
+    const real one_over_floor = (real)frame->group[3];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[7];
     const real size = (real)SCALARS(BUFFER_size)[0];
     const real param_divisor = (real)SCALARS(BUFFER_param_divisor)[0];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
         const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real row_var = row_var_at[i];
@@ -911,8 +1238,8 @@ static void each_element_2(const View *view, int64_t job_number)
             /* Normalise the rows first: row_var * col_var can overflow. */
             real row_share = row_var / row_share_divisor;
             real rsqrt_row_share = op_rsqrt(row_share);
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -922,8 +1249,9 @@ static void each_element_2(const View *view, int64_t job_number)
             real scale = rsqrt_row_share * rsqrt_col_var;
             real direction = grad * op_min(scale, one_over_floor);
             param = param * one_minus_lr_times_weight_decay - size * direction / param_divisor;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
     }
 }
 

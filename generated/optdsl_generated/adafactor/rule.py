@@ -7,8 +7,8 @@
 
 from typing import NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class VectorGroup(NamedTuple):
@@ -25,7 +25,7 @@ class VectorGroup(NamedTuple):
     one_minus_lr_times_weight_decay: float
 
 
-def vector_group(options: runtime.Options) -> VectorGroup:
+def vector_group(options: model.Options) -> VectorGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -56,7 +56,7 @@ class MatrixGroup(NamedTuple):
     one_minus_lr_times_weight_decay: float
 
 
-def matrix_group(options: runtime.Options) -> MatrixGroup:
+def matrix_group(options: model.Options) -> MatrixGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -72,78 +72,84 @@ def matrix_group(options: runtime.Options) -> MatrixGroup:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="Adafactor",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("beta2_decay", (runtime.Field("beta2_decay", "float"),)),
-        runtime.Option(
-            "eps", (runtime.Field("eps1", "float", optional=True), runtime.Field("eps2", "float")), is_tuple=True
-        ),
-        runtime.Option("d", (runtime.Field("d", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("beta2_decay", (model.Field("beta2_decay", "float"),)),
+        model.Option("eps", (model.Field("eps1", "float", optional=True), model.Field("eps2", "float")), is_tuple=True),
+        model.Option("d", (model.Field("d", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(lambda options: options["beta2_decay"] <= 0.0, "beta2_decay <= 0", ("beta2_decay",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(lambda options: options["beta2_decay"] <= 0.0, "beta2_decay <= 0", ("beta2_decay",)),
+        model.Requirement(
             lambda options: (options["eps1"] is None) | (ops.or_nan(options["eps1"]) >= 0.0),
             "eps1 is None or eps1 >= 0",
             ("eps1",),
         ),
-        runtime.Requirement(lambda options: options["eps2"] >= 0.0, "eps2 >= 0", ("eps2",)),
-        runtime.Requirement(lambda options: options["d"] >= 1.0, "d >= 1", ("d",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(lambda options: options["eps2"] >= 0.0, "eps2 >= 0", ("eps2",)),
+        model.Requirement(lambda options: options["d"] >= 1.0, "d >= 1", ("d",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="vector",
             ranks=(0, 1),
             and_above=False,
-            states=(runtime.State("variance", "element"),),
+            states=(model.State("variance", "element"),),
             group_values=vector_group,
             flags=("is_scaled", "maximize"),
-            rounds=(
-                runtime.Round(
-                    loops=2,
-                    reductions=(
-                        runtime.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
-                        runtime.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+            number_count=7,
+            last=model.Part(
+                "vector",
+                rounds=(
+                    model.Round(
+                        loops=2,
+                        reductions=(
+                            model.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                            model.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                        ),
                     ),
+                    model.Round(loops=2),
                 ),
-                runtime.Round(loops=2),
             ),
         ),
-        runtime.Variant(
+        model.Variant(
             name="matrix",
             ranks=(2,),
             and_above=True,
-            states=(runtime.State("row_var", "row"), runtime.State("col_var", "column")),
+            states=(model.State("row_var", "row"), model.State("col_var", "column")),
             group_values=matrix_group,
             flags=("is_scaled", "maximize"),
-            has_axes=True,
-            rounds=(
-                runtime.Round(
-                    loops=2,
-                    reductions=(
-                        runtime.Reduction("row_sum_square_grad", "sum", "row", ("columns",)),
-                        runtime.Reduction("column_sum_square_grad", "sum", "column", ("rows",)),
+            number_count=8,
+            last=model.Part(
+                "matrix",
+                has_axes=True,
+                rounds=(
+                    model.Round(
+                        loops=2,
+                        reductions=(
+                            model.Reduction("row_sum_square_grad", "sum", "row", ("columns",)),
+                            model.Reduction("column_sum_square_grad", "sum", "column", ("rows",)),
+                        ),
                     ),
-                ),
-                runtime.Round(
-                    loops=2, reductions=(runtime.Reduction("column_sum_row_var", "sum", "matrix", ("rows",)),)
-                ),
-                runtime.Round(
-                    loops=3,
-                    reductions=(
-                        runtime.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
-                        runtime.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    model.Round(
+                        loops=2, reductions=(model.Reduction("column_sum_row_var", "sum", "matrix", ("rows",)),)
                     ),
-                    phases=1,
+                    model.Round(
+                        loops=3,
+                        reductions=(
+                            model.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                            model.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                        ),
+                        phases=1,
+                    ),
+                    model.Round(loops=2, phases=1),
                 ),
-                runtime.Round(loops=2, phases=1),
             ),
         ),
     ),

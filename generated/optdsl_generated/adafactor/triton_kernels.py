@@ -6,24 +6,24 @@
 """Adafactor as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
 
 
 @triton.jit
-def vector_tensor_0(table, programs, numbers, form: tl.constexpr):
+def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2_decay = memory.number(numbers, 1, tl.float64)
+    beta2_decay = memory.number(numbers, entry, 1, tl.float64)
     memory.store_scalar(entry, 3, step)
     weight = ops.power(step, beta2_decay)
     memory.store_scalar(entry, 4, weight)
@@ -32,32 +32,34 @@ def vector_tensor_0(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    variance_ptr = memory.array(entry, 2, form.state, form)
-    sum_square_param_partials = memory.array(entry, 7, form.work, form)
-    sum_square_direction_partials = memory.array(entry, 9, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    weight = memory.load_scalar(entry, 4, form.work)
-    one_over_floor = memory.number(numbers, 2, form.work)
-    sum_square_param = reductions.start("sum", form)
-    sum_square_direction = reductions.start("sum", form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    variance_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    sum_square_param_partials = memory.array(entry, 7, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 9, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight = memory.load_scalar(entry, 4, config.work)
+    one_over_floor = memory.number(numbers, entry, 2, config.work)
+    sum_square_param = reductions.start("sum", config)
+    sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        variance = memory.load(variance_ptr, at_element, form)
+        variance = memory.load(variance_ptr, at_param, config)
         variance = ops.lerp(variance, ops.square(grad), weight)
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
@@ -68,18 +70,18 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 
 @triton.jit
-def vector_tensor_1(table, programs, numbers, form: tl.constexpr):
+def vector_tensor_1(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
-    lr = memory.number(numbers, 3, tl.float64)
+    entry = tiles.entries(table, programs, config)
+    lr = memory.number(numbers, entry, 3, tl.float64)
     step = memory.load_scalar(entry, 3, tl.float64)
-    eps2 = memory.number(numbers, 4, tl.float64)
+    eps2 = memory.number(numbers, entry, 4, tl.float64)
     sum_square_param = memory.load_scalar(entry, 6, tl.float64)
     numel = memory.load_scalar(entry, 5, tl.float64)
     sum_square_direction = memory.load_scalar(entry, 8, tl.float64)
-    d = memory.number(numbers, 5, tl.float64)
+    d = memory.number(numbers, entry, 5, tl.float64)
     size = ops.minimum(lr, ops.rsqrt(step)) * ops.maximum(eps2, ops.sqrt(ops.div(sum_square_param, numel)))
     memory.store_scalar(entry, 10, size)
     param_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), d))
@@ -87,49 +89,52 @@ def vector_tensor_1(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def vector_element_1(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def vector_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    variance_ptr = memory.array(entry, 2, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    variance_ptr = memory.array(entry, 2, config.dtypes[2], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    weight = memory.load_scalar(entry, 4, form.work)
-    one_over_floor = memory.number(numbers, 2, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 6, form.work)
-    size = memory.load_scalar(entry, 10, form.work)
-    param_divisor = memory.load_scalar(entry, 11, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight = memory.load_scalar(entry, 4, config.work)
+    one_over_floor = memory.number(numbers, entry, 2, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 6, config.work)
+    size = memory.load_scalar(entry, 10, config.work)
+    param_divisor = memory.load_scalar(entry, 11, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        variance = memory.load(variance_ptr, at_element, form)
+        variance = memory.load(variance_ptr, at_param, config)
         variance = ops.lerp(variance, ops.square(grad), weight)
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(variance_ptr, at_element, variance, seed, 1, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(variance_ptr, at_param, variance, seed, at_index, 1, config)
 
 
 @triton.jit
-def matrix_tensor_0(table, programs, numbers, form: tl.constexpr):
+def matrix_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2_decay = memory.number(numbers, 1, tl.float64)
+    beta2_decay = memory.number(numbers, entry, 1, tl.float64)
     memory.store_scalar(entry, 4, step)
     weight = ops.power(step, beta2_decay)
     memory.store_scalar(entry, 5, weight)
@@ -142,22 +147,23 @@ def matrix_tensor_0(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    row_sum_square_grad_partials = memory.array(entry, 10, form.work, form)
-    column_sum_square_grad_partials = memory.array(entry, 12, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    column_sum_square_grad = reductions.start("sum", form)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    row_sum_square_grad_partials = memory.array(entry, 10, config.work, config)
+    column_sum_square_grad_partials = memory.array(entry, 12, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -168,22 +174,22 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 
 @triton.jit
-def matrix_row_1(table, programs, numbers, form: tl.constexpr):
+def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     """For each row, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_var_ptr = memory.array(entry, 2, form.work, form)
-    row_sum_square_grad_buffer = memory.array(entry, 9, tl.float64, form)
-    row_var_buffer = memory.array(entry, 13, form.work, form)
-    column_sum_row_var_partials = memory.array(entry, 15, form.work, form)
+    row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    row_sum_square_grad_buffer = memory.array(entry, 9, tl.float64, config)
+    row_var_buffer = memory.array(entry, 13, config.work, config)
+    column_sum_row_var_partials = memory.array(entry, 15, config.work, config)
     at_row = tiles.at_row(tile)
 
-    columns = memory.load_scalar(entry, 6, form.work)
-    weight = memory.load_scalar(entry, 5, form.work)
-    row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, form)
-    row_var = memory.load(row_var_ptr, at_row, form)
+    columns = memory.load_scalar(entry, 6, config.work)
+    weight = memory.load_scalar(entry, 5, config.work)
+    row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
+    row_var = memory.load(row_var_ptr, at_row, config)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
     memory.store(row_var_buffer, at_row, row_var)
     reductions.write(column_sum_row_var_partials, "sum", "matrix", tile, row_var, at_row)
@@ -192,21 +198,21 @@ def matrix_row_1(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_column_1(table, programs, numbers, form: tl.constexpr):
+def matrix_column_1(table, programs, numbers, config: tl.constexpr):
     """For each column, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    col_var_ptr = memory.array(entry, 3, form.work, form)
-    column_sum_square_grad_buffer = memory.array(entry, 11, tl.float64, form)
-    rsqrt_col_var_buffer = memory.array(entry, 16, form.work, form)
+    col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    column_sum_square_grad_buffer = memory.array(entry, 11, tl.float64, config)
+    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
     at_column = tiles.at_column(tile)
 
-    column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, form)
-    rows = memory.load_scalar(entry, 7, form.work)
-    weight = memory.load_scalar(entry, 5, form.work)
-    col_var = memory.load(col_var_ptr, at_column, form)
+    column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, config)
+    rows = memory.load_scalar(entry, 7, config.work)
+    weight = memory.load_scalar(entry, 5, config.work)
+    col_var = memory.load(col_var_ptr, at_column, config)
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
     memory.store(rsqrt_col_var_buffer, at_column, rsqrt_col_var)
@@ -215,38 +221,38 @@ def matrix_column_1(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_matrix_2(table, programs, numbers, form: tl.constexpr):
+def matrix_matrix_2(table, programs, numbers, config: tl.constexpr):
     """For each matrix, in round 2."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_row_var_buffer = memory.array(entry, 14, tl.float64, form)
-    row_share_divisor_buffer = memory.array(entry, 17, form.work, form)
+    column_sum_row_var_buffer = memory.array(entry, 14, tl.float64, config)
+    row_share_divisor_buffer = memory.array(entry, 17, config.work, config)
     at_matrix = tiles.at_matrix(tile)
 
-    column_sum_row_var = memory.load(column_sum_row_var_buffer, at_matrix, form)
-    rows = memory.load_scalar(entry, 7, form.work)
-    floor = memory.number(numbers, 2, form.work)
+    column_sum_row_var = memory.load(column_sum_row_var_buffer, at_matrix, config)
+    rows = memory.load_scalar(entry, 7, config.work)
+    floor = memory.number(numbers, entry, 2, config.work)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
     memory.store(row_share_divisor_buffer, at_matrix, row_share_divisor)
 
 
 @triton.jit
-def matrix_row_2(table, programs, numbers, form: tl.constexpr):
+def matrix_row_2(table, programs, numbers, config: tl.constexpr):
     """For each row, in round 2."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_var_buffer = memory.array(entry, 13, form.work, form)
-    row_share_divisor_buffer = memory.array(entry, 17, form.work, form)
-    rsqrt_row_share_buffer = memory.array(entry, 18, form.work, form)
+    row_var_buffer = memory.array(entry, 13, config.work, config)
+    row_share_divisor_buffer = memory.array(entry, 17, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_row = tiles.at_row(tile)
 
-    row_share_divisor = memory.load(row_share_divisor_buffer, at_matrix, form)
-    row_var = memory.load(row_var_buffer, at_row, form)
+    row_share_divisor = memory.load(row_share_divisor_buffer, at_matrix, config)
+    row_var = memory.load(row_var_buffer, at_row, config)
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
@@ -254,32 +260,34 @@ def matrix_row_2(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 2."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    rsqrt_col_var_buffer = memory.array(entry, 16, form.work, form)
-    rsqrt_row_share_buffer = memory.array(entry, 18, form.work, form)
-    sum_square_param_partials = memory.array(entry, 20, form.work, form)
-    sum_square_direction_partials = memory.array(entry, 22, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    sum_square_param_partials = memory.array(entry, 20, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 22, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, 0, form.work)
-    rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_column, form)
-    one_over_floor = memory.number(numbers, 3, form.work)
-    sum_square_param = reductions.start("sum", form)
-    sum_square_direction = reductions.start("sum", form)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_column, config)
+    one_over_floor = memory.number(numbers, entry, 3, config.work)
+    sum_square_param = reductions.start("sum", config)
+    sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -293,18 +301,18 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 
 @triton.jit
-def matrix_tensor_3(table, programs, numbers, form: tl.constexpr):
+def matrix_tensor_3(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 3."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
-    lr = memory.number(numbers, 4, tl.float64)
+    entry = tiles.entries(table, programs, config)
+    lr = memory.number(numbers, entry, 4, tl.float64)
     step = memory.load_scalar(entry, 4, tl.float64)
-    eps2 = memory.number(numbers, 5, tl.float64)
+    eps2 = memory.number(numbers, entry, 5, tl.float64)
     sum_square_param = memory.load_scalar(entry, 19, tl.float64)
     numel = memory.load_scalar(entry, 8, tl.float64)
     sum_square_direction = memory.load_scalar(entry, 21, tl.float64)
-    d = memory.number(numbers, 6, tl.float64)
+    d = memory.number(numbers, entry, 6, tl.float64)
     size = ops.minimum(lr, ops.rsqrt(step)) * ops.maximum(eps2, ops.sqrt(ops.div(sum_square_param, numel)))
     memory.store_scalar(entry, 23, size)
     param_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), d))
@@ -312,32 +320,35 @@ def matrix_tensor_3(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_element_3(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 3."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    rsqrt_col_var_buffer = memory.array(entry, 16, form.work, form)
-    rsqrt_row_share_buffer = memory.array(entry, 18, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, 0, form.work)
-    rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_column, form)
-    one_over_floor = memory.number(numbers, 3, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 7, form.work)
-    size = memory.load_scalar(entry, 23, form.work)
-    param_divisor = memory.load_scalar(entry, 24, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_column, config)
+    one_over_floor = memory.number(numbers, entry, 3, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
+    size = memory.load_scalar(entry, 23, config.work)
+    param_divisor = memory.load_scalar(entry, 24, config.work)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -346,17 +357,17 @@ def matrix_element_3(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
 
 
 @triton.jit
-def matrix_small_tensor_0(table, programs, numbers, form: tl.constexpr):
+def matrix_small_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2_decay = memory.number(numbers, 1, tl.float64)
+    beta2_decay = memory.number(numbers, entry, 1, tl.float64)
     memory.store_scalar(entry, 4, step)
     weight = ops.power(step, beta2_decay)
     memory.store_scalar(entry, 5, weight)
@@ -370,47 +381,49 @@ def matrix_small_tensor_0(table, programs, numbers, form: tl.constexpr):
 
 @triton.jit
 def matrix_small_matrices_0(
-    table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
 ):
     """For a few whole matrices at a time, in phase 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    row_var_ptr = memory.array(entry, 2, form.work, form)
-    col_var_ptr = memory.array(entry, 3, form.work, form)
-    sum_square_param_partials = memory.array(entry, 10, form.work, form)
-    sum_square_direction_partials = memory.array(entry, 12, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    sum_square_param_partials = memory.array(entry, 10, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 12, config.work, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
+    at_param = tiles.at_param(table, entry, at_element, config)
+    at_grad = tiles.at_grad(table, entry, at_element, config)
 
-    unscale = memory.number(numbers, 0, form.work)
-    columns = memory.load_scalar(entry, 6, form.work)
-    weight = memory.load_scalar(entry, 5, form.work)
-    rows = memory.load_scalar(entry, 7, form.work)
-    floor = memory.number(numbers, 2, form.work)
-    one_over_floor = memory.number(numbers, 3, form.work)
-    grad = memory.load(grad_ptr, at_element, form)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    columns = memory.load_scalar(entry, 6, config.work)
+    weight = memory.load_scalar(entry, 5, config.work)
+    rows = memory.load_scalar(entry, 7, config.work)
+    floor = memory.number(numbers, entry, 2, config.work)
+    one_over_floor = memory.number(numbers, entry, 3, config.work)
+    grad = memory.load(grad_ptr, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1)
     column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2)
-    row_var = memory.load(row_var_ptr, at_row, form)
+    row_var = memory.load(row_var_ptr, at_row, config)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
     column_sum_row_var = reductions.along("sum", row_var, at_row, -2)
-    col_var = memory.load(col_var_ptr, at_column, form)
+    col_var = memory.load(col_var_ptr, at_column, config)
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    param = memory.load(param_ptr, at_element, form)
+    param = memory.load(param_ptr, at_param, config)
     scale = rsqrt_row_share * rsqrt_col_var
     direction = grad * ops.minimum(scale, one_over_floor)
     reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
@@ -421,18 +434,18 @@ def matrix_small_matrices_0(
 
 
 @triton.jit
-def matrix_small_tensor_1(table, programs, numbers, form: tl.constexpr):
+def matrix_small_tensor_1(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
-    lr = memory.number(numbers, 4, tl.float64)
+    entry = tiles.entries(table, programs, config)
+    lr = memory.number(numbers, entry, 4, tl.float64)
     step = memory.load_scalar(entry, 4, tl.float64)
-    eps2 = memory.number(numbers, 5, tl.float64)
+    eps2 = memory.number(numbers, entry, 5, tl.float64)
     sum_square_param = memory.load_scalar(entry, 9, tl.float64)
     numel = memory.load_scalar(entry, 8, tl.float64)
     sum_square_direction = memory.load_scalar(entry, 11, tl.float64)
-    d = memory.number(numbers, 6, tl.float64)
+    d = memory.number(numbers, entry, 6, tl.float64)
     size = ops.minimum(lr, ops.rsqrt(step)) * ops.maximum(eps2, ops.sqrt(ops.div(sum_square_param, numel)))
     memory.store_scalar(entry, 13, size)
     param_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), d))
@@ -441,39 +454,42 @@ def matrix_small_tensor_1(table, programs, numbers, form: tl.constexpr):
 
 @triton.jit
 def matrix_small_matrices_1(
-    table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
 ):
     """For a few whole matrices at a time, in phase 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    row_var_ptr = memory.array(entry, 2, form.work, form)
-    col_var_ptr = memory.array(entry, 3, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
+    at_param = tiles.at_param(table, entry, at_element, config)
+    at_grad = tiles.at_grad(table, entry, at_element, config)
+    at_index = tiles.at_index(table, entry, at_element, config)
 
-    rows = memory.load_scalar(entry, 7, form.work)
-    floor = memory.number(numbers, 2, form.work)
-    unscale = memory.number(numbers, 0, form.work)
-    one_over_floor = memory.number(numbers, 3, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 7, form.work)
-    size = memory.load_scalar(entry, 13, form.work)
-    param_divisor = memory.load_scalar(entry, 14, form.work)
-    row_var = memory.load(row_var_ptr, at_row, form)
+    rows = memory.load_scalar(entry, 7, config.work)
+    floor = memory.number(numbers, entry, 2, config.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_over_floor = memory.number(numbers, entry, 3, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
+    size = memory.load_scalar(entry, 13, config.work)
+    param_divisor = memory.load_scalar(entry, 14, config.work)
+    row_var = memory.load(row_var_ptr, at_row, config)
     column_sum_row_var = reductions.along("sum", row_var, at_row, -2)
-    col_var = memory.load(col_var_ptr, at_column, form)
+    col_var = memory.load(col_var_ptr, at_column, config)
     rsqrt_col_var = ops.rsqrt(col_var)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    param = memory.load(param_ptr, at_element, form)
-    grad = memory.load(grad_ptr, at_element, form)
+    param = memory.load(param_ptr, at_param, config)
+    grad = memory.load(grad_ptr, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -482,10 +498,249 @@ def matrix_small_matrices_1(
     direction = grad * ops.minimum(scale, one_over_floor)
     param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
     memory.finish_reading()
-    memory.store_elements(param_ptr, at_element, param, seed, 0, form)
+    memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
 
 
-VARIANTS = {
+@triton.jit
+def matrix_transposed_tensor_0(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    beta2_decay = memory.number(numbers, entry, 1, tl.float64)
+    memory.store_scalar(entry, 4, step)
+    weight = ops.power(step, beta2_decay)
+    memory.store_scalar(entry, 5, weight)
+    columns = memory.size(entry, "columns")
+    memory.store_scalar(entry, 6, columns)
+    rows = memory.size(entry, "rows")
+    memory.store_scalar(entry, 7, rows)
+    numel = memory.size(entry, "numel")
+    memory.store_scalar(entry, 8, numel)
+
+
+@triton.jit
+def matrix_transposed_element_0(
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    row_sum_square_grad_partials = memory.array(entry, 10, config.work, config)
+    column_sum_square_grad_partials = memory.array(entry, 12, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    row_sum_square_grad = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
+        reductions.write(column_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
+    reductions.finish(row_sum_square_grad_partials, "sum", "column", strip, row_sum_square_grad)
+
+
+@triton.jit
+def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
+    """For each column, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    row_sum_square_grad_buffer = memory.array(entry, 9, tl.float64, config)
+    row_var_buffer = memory.array(entry, 13, config.work, config)
+    column_sum_row_var_partials = memory.array(entry, 15, config.work, config)
+    at_column = tiles.at_column(tile)
+
+    row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
+    columns = memory.load_scalar(entry, 6, config.work)
+    weight = memory.load_scalar(entry, 5, config.work)
+    row_var = memory.load(row_var_ptr, at_column, config)
+    row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
+    memory.store(row_var_buffer, at_column, row_var)
+    reductions.write(column_sum_row_var_partials, "sum", "matrix", tile, row_var, at_column)
+    memory.finish_reading()
+    memory.store(row_var_ptr, at_column, row_var)
+
+
+@triton.jit
+def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
+    """For each row, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    column_sum_square_grad_buffer = memory.array(entry, 11, tl.float64, config)
+    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
+    at_row = tiles.at_row(tile)
+
+    rows = memory.load_scalar(entry, 7, config.work)
+    weight = memory.load_scalar(entry, 5, config.work)
+    column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_row, config)
+    col_var = memory.load(col_var_ptr, at_row, config)
+    col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
+    rsqrt_col_var = ops.rsqrt(col_var)
+    memory.store(rsqrt_col_var_buffer, at_row, rsqrt_col_var)
+    memory.finish_reading()
+    memory.store(col_var_ptr, at_row, col_var)
+
+
+@triton.jit
+def matrix_transposed_matrix_2(table, programs, numbers, config: tl.constexpr):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    column_sum_row_var_buffer = memory.array(entry, 14, tl.float64, config)
+    row_share_divisor_buffer = memory.array(entry, 17, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    column_sum_row_var = memory.load(column_sum_row_var_buffer, at_matrix, config)
+    rows = memory.load_scalar(entry, 7, config.work)
+    floor = memory.number(numbers, entry, 2, config.work)
+    row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
+    memory.store(row_share_divisor_buffer, at_matrix, row_share_divisor)
+
+
+@triton.jit
+def matrix_transposed_column_2(table, programs, numbers, config: tl.constexpr):
+    """For each column, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_var_buffer = memory.array(entry, 13, config.work, config)
+    row_share_divisor_buffer = memory.array(entry, 17, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+    at_column = tiles.at_column(tile)
+
+    row_var = memory.load(row_var_buffer, at_column, config)
+    row_share_divisor = memory.load(row_share_divisor_buffer, at_matrix, config)
+    # Normalise the rows first: row_var * col_var can overflow.
+    row_share = ops.div(row_var, row_share_divisor)
+    rsqrt_row_share = ops.rsqrt(row_share)
+    memory.store(rsqrt_row_share_buffer, at_column, rsqrt_row_share)
+
+
+@triton.jit
+def matrix_transposed_element_2(
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+):
+    """For each element, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    sum_square_param_partials = memory.array(entry, 20, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 22, config.work, config)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_column, config)
+    one_over_floor = memory.number(numbers, entry, 3, config.work)
+    sum_square_param = reductions.start("sum", config)
+    sum_square_direction = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        scale = rsqrt_row_share * rsqrt_col_var
+        direction = grad * ops.minimum(scale, one_over_floor)
+        sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+
+
+@triton.jit
+def matrix_transposed_tensor_3(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 3."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    lr = memory.number(numbers, entry, 4, tl.float64)
+    step = memory.load_scalar(entry, 4, tl.float64)
+    eps2 = memory.number(numbers, entry, 5, tl.float64)
+    sum_square_param = memory.load_scalar(entry, 19, tl.float64)
+    numel = memory.load_scalar(entry, 8, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, 21, tl.float64)
+    d = memory.number(numbers, entry, 6, tl.float64)
+    size = ops.minimum(lr, ops.rsqrt(step)) * ops.maximum(eps2, ops.sqrt(ops.div(sum_square_param, numel)))
+    memory.store_scalar(entry, 23, size)
+    param_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), d))
+    memory.store_scalar(entry, 24, param_divisor)
+
+
+@triton.jit
+def matrix_transposed_element_3(
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+):
+    """For each element, in round 3."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_column, config)
+    one_over_floor = memory.number(numbers, entry, 3, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
+    size = memory.load_scalar(entry, 23, config.work)
+    param_divisor = memory.load_scalar(entry, 24, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        scale = rsqrt_row_share * rsqrt_col_var
+        direction = grad * ops.minimum(scale, one_over_floor)
+        param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
+        memory.finish_reading()
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+
+
+PARTS = {
     "vector": Pipelines(
         general=Pipeline(
             fields=12,
@@ -642,6 +897,88 @@ VARIANTS = {
                         ),
                     ),
                     Kernel(matrix_small_matrices_1, "element", flags=("is_scaled", "maximize")),
+                ),
+            ),
+        ),
+        transposed=Pipeline(
+            fields=25,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_transposed_tensor_0,
+                        "tensor",
+                        keeps=(
+                            Kept("step", "tensor", field=4),
+                            Kept("weight", "tensor", field=5),
+                            Kept("columns", "tensor", field=6),
+                            Kept("rows", "tensor", field=7),
+                            Kept("numel", "tensor", field=8),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_element_0,
+                        "element",
+                        flags=("is_scaled", "maximize"),
+                        reductions=(
+                            Reduced("row_sum_square_grad", "column", field=9, operator="sum"),
+                            Reduced("column_sum_square_grad", "row", field=11, operator="sum"),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_column_1,
+                        "column",
+                        keeps=(
+                            Kept("row_var", "column", field=13),
+                        ),
+                        reductions=(
+                            Reduced("column_sum_row_var", "matrix", field=14, operator="sum"),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_row_1,
+                        "row",
+                        keeps=(
+                            Kept("rsqrt_col_var", "row", field=16),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_matrix_2,
+                        "matrix",
+                        keeps=(
+                            Kept("row_share_divisor", "matrix", field=17),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_column_2,
+                        "column",
+                        keeps=(
+                            Kept("rsqrt_row_share", "column", field=18),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_element_2,
+                        "element",
+                        flags=("is_scaled", "maximize"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=19, operator="sum"),
+                            Reduced("sum_square_direction", "tensor", field=21, operator="sum"),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_tensor_3,
+                        "tensor",
+                        keeps=(
+                            Kept("size", "tensor", field=23),
+                            Kept("param_divisor", "tensor", field=24),
+                        ),
+                    ),
+                    Kernel(matrix_transposed_element_3, "element", flags=("is_scaled", "maximize")),
                 ),
             ),
         ),

@@ -6,10 +6,10 @@
 /* Adagrad on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The any variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_sum, SLOTS };
 enum {
@@ -17,57 +17,66 @@ enum {
     BUFFER_step_size,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_sum FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double lr = view->group[3];
-    const double lr_decay = view->group[4];
-    double step = *view->entry->step;
+    const double lr = frame->group[3];
+    const double lr_decay = frame->group[4];
+    double step = *frame->entry->step;
     bool sum_is_new = step == 1.0;
     SCALARS(BUFFER_sum_is_new)[0] = sum_is_new;
     double step_size = lr / (1.0 + (step - 1.0) * lr_decay);
     SCALARS(BUFFER_step_size)[0] = step_size;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const bool sum_is_new = (bool)SCALARS(BUFFER_sum_is_new)[0];
-    const real initial_sum = (real)view->group[1];
-    const real weight_decay = (real)view->group[2];
+    const real initial_sum = (real)frame->group[1];
+    const real weight_decay = (real)frame->group[2];
     const real step_size = (real)SCALARS(BUFFER_step_size)[0];
-    const real eps = (real)view->group[5];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    const real eps = (real)frame->group[5];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_sum) sum_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *sum_at = SLOT_AT(State, SLOT_sum, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_sum) *sum_at = open_tile(sum_room, sizeof *sum_room, frame, SLOT_sum, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real sum = load_state(sum_at[i]);
+            real sum = LOAD(FORMAT_sum, sum_at[i]);
             sum = sum_is_new ? initial_sum : sum;
             if (FLAG_has_weight_decay) {
                 grad = grad + weight_decay * param;
             }
             sum = sum + op_square(grad);
             param = param - step_size * grad / (op_sqrt(sum) + eps);
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            sum_at[i] = store_state(sum, random_word(first_index + i, key) >> 16);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            sum_at[i] = STORE(FORMAT_sum, sum, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(sum_room, sizeof *sum_room, frame, SLOT_sum, position, tile.size);
     }
 }
 

@@ -7,8 +7,8 @@
 
 from typing import Any, NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class AnyGroup(NamedTuple):
@@ -25,7 +25,7 @@ class AnyGroup(NamedTuple):
     eps: float
 
 
-def any_group(options: runtime.Options) -> AnyGroup:
+def any_group(options: model.Options) -> AnyGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -38,42 +38,44 @@ def any_group(options: runtime.Options) -> AnyGroup:
     return AnyGroup(is_scaled, maximize, has_weight_decay, unscale, initial_sum, weight_decay, lr, lr_decay, eps)
 
 
-def _any_spares_rows(options: runtime.Options) -> Any:
+def _any_spares_rows(options: model.Options) -> Any:
     has_weight_decay = options["weight_decay"] != 0.0
     grad_is_zero = ops.negation(has_weight_decay)
     return grad_is_zero
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="Adagrad",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("lr_decay", (runtime.Field("lr_decay", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
-        runtime.Option("initial_accumulator_value", (runtime.Field("initial_accumulator_value", "float"),)),
-        runtime.Option("eps", (runtime.Field("eps", "float"),)),
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("lr_decay", (model.Field("lr_decay", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
+        model.Option("initial_accumulator_value", (model.Field("initial_accumulator_value", "float"),)),
+        model.Option("eps", (model.Field("eps", "float"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(lambda options: options["lr_decay"] >= 0.0, "lr_decay >= 0", ("lr_decay",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(lambda options: options["lr_decay"] >= 0.0, "lr_decay >= 0", ("lr_decay",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(
             lambda options: options["initial_accumulator_value"] >= 0.0,
             "initial_accumulator_value >= 0",
             ("initial_accumulator_value",),
         ),
-        runtime.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
+        model.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="any",
             ranks=(0,),
             and_above=True,
-            states=(runtime.State("sum", "element", starts_late=True, first="initial_sum"),),
+            states=(model.State("sum", "element", starts_late=True, first="initial_sum"),),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
+            number_count=6,
+            last=model.Part("any"),
             only_named_rows_change=_any_spares_rows,
             is_elementwise=True,
         ),

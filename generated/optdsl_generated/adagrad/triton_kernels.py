@@ -6,25 +6,25 @@
 """Adagrad as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, 3, tl.float64)
-    lr_decay = memory.number(numbers, 4, tl.float64)
+    lr = memory.number(numbers, entry, 3, tl.float64)
+    lr_decay = memory.number(numbers, entry, 4, tl.float64)
     sum_is_new = step == 1.0
     memory.store_scalar(entry, 3, sum_is_new)
     step_size = ops.div(lr, 1.0 + (step - 1.0) * lr_decay)
@@ -36,47 +36,50 @@ def any_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    sum_ptr = memory.array(entry, 2, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    sum_ptr = memory.array(entry, 2, config.dtypes[2], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    sum_is_new = memory.load_scalar(entry, 3, form.work) != 0
-    initial_sum = memory.number(numbers, 1, form.work)
-    weight_decay = memory.number(numbers, 2, form.work)
-    step_size = memory.load_scalar(entry, 4, form.work)
-    eps = memory.number(numbers, 5, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    sum_is_new = memory.load_scalar(entry, 3, config.work) != 0
+    initial_sum = memory.number(numbers, entry, 1, config.work)
+    weight_decay = memory.number(numbers, entry, 2, config.work)
+    step_size = memory.load_scalar(entry, 4, config.work)
+    eps = memory.number(numbers, entry, 5, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        sum = memory.load(sum_ptr, at_element, form)
+        sum = memory.load(sum_ptr, at_param, config)
         sum = tl.where(sum_is_new, initial_sum, sum)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         sum = sum + ops.square(grad)
         param = param - ops.div(step_size * grad, ops.sqrt(sum) + eps)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(sum_ptr, at_element, sum, seed, 1, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(sum_ptr, at_param, sum, seed, at_index, 1, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=5,

@@ -7,8 +7,8 @@
 
 from typing import NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class AnyGroup(NamedTuple):
@@ -32,7 +32,7 @@ class AnyGroup(NamedTuple):
     one_plus_lr_times_weight_decay: float
 
 
-def any_group(options: runtime.Options) -> AnyGroup:
+def any_group(options: model.Options) -> AnyGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -69,48 +69,50 @@ def any_group(options: runtime.Options) -> AnyGroup:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="Adan",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option(
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option(
             "betas",
-            (runtime.Field("beta1", "float"), runtime.Field("beta2", "float"), runtime.Field("beta3", "float")),
+            (model.Field("beta1", "float"), model.Field("beta2", "float"), model.Field("beta3", "float")),
             is_tuple=True,
         ),
-        runtime.Option("eps", (runtime.Field("eps", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
-        runtime.Option("no_prox", (runtime.Field("no_prox", "bool"),)),
+        model.Option("eps", (model.Field("eps", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
+        model.Option("no_prox", (model.Field("no_prox", "bool"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(
             lambda options: (0.0 <= options["beta1"]) & (options["beta1"] < 1.0), "0 <= beta1 < 1", ("beta1",)
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (0.0 <= options["beta2"]) & (options["beta2"] < 1.0), "0 <= beta2 < 1", ("beta2",)
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (0.0 <= options["beta3"]) & (options["beta3"] < 1.0), "0 <= beta3 < 1", ("beta3",)
         ),
-        runtime.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="any",
             ranks=(0,),
             and_above=True,
             states=(
-                runtime.State("exp_avg", "element"),
-                runtime.State("exp_avg_diff", "element"),
-                runtime.State("exp_avg_sq", "element"),
-                runtime.State("prev_grad", "element"),
+                model.State("exp_avg", "element"),
+                model.State("exp_avg_diff", "element"),
+                model.State("exp_avg_sq", "element"),
+                model.State("prev_grad", "element"),
             ),
             group_values=any_group,
             flags=("is_scaled", "maximize", "condition", "has_weight_decay"),
+            number_count=12,
+            last=model.Part("any"),
             is_elementwise=True,
         ),
     ),

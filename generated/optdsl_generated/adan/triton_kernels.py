@@ -6,28 +6,28 @@
 """Adan as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, 6, tl.float64)
-    beta1 = memory.number(numbers, 7, tl.float64)
-    lr_times_beta2 = memory.number(numbers, 8, tl.float64)
-    beta2 = memory.number(numbers, 5, tl.float64)
-    beta3 = memory.number(numbers, 3, tl.float64)
+    lr = memory.number(numbers, entry, 6, tl.float64)
+    beta1 = memory.number(numbers, entry, 7, tl.float64)
+    lr_times_beta2 = memory.number(numbers, entry, 8, tl.float64)
+    beta2 = memory.number(numbers, entry, 5, tl.float64)
+    beta3 = memory.number(numbers, entry, 3, tl.float64)
     step_is_one = step == 1.0
     memory.store_scalar(entry, 6, step_is_one)
     average_size = ops.div(lr, 1.0 - ops.power(beta1, step))
@@ -43,52 +43,55 @@ def any_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     CONDITION: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_diff_ptr = memory.array(entry, 3, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 4, form.state, form)
-    prev_grad_ptr = memory.array(entry, 5, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_diff_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    exp_avg_sq_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    prev_grad_ptr = memory.array(entry, 5, config.dtypes[5], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    step_is_one = memory.load_scalar(entry, 6, form.work) != 0
-    one_minus_beta1 = memory.number(numbers, 1, form.work)
-    one_minus_beta2 = memory.number(numbers, 2, form.work)
-    beta3 = memory.number(numbers, 3, form.work)
-    one_minus_beta3 = memory.number(numbers, 4, form.work)
-    beta2 = memory.number(numbers, 5, form.work)
-    sqrt_one_minus_beta3_to_step = memory.load_scalar(entry, 9, form.work)
-    eps = memory.number(numbers, 9, form.work)
-    average_size = memory.load_scalar(entry, 7, form.work)
-    diff_size = memory.load_scalar(entry, 8, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 10, form.work)
-    one_plus_lr_times_weight_decay = memory.number(numbers, 11, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    step_is_one = memory.load_scalar(entry, 6, config.work) != 0
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    beta3 = memory.number(numbers, entry, 3, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, 4, config.work)
+    beta2 = memory.number(numbers, entry, 5, config.work)
+    sqrt_one_minus_beta3_to_step = memory.load_scalar(entry, 9, config.work)
+    eps = memory.number(numbers, entry, 9, config.work)
+    average_size = memory.load_scalar(entry, 7, config.work)
+    diff_size = memory.load_scalar(entry, 8, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 10, config.work)
+    one_plus_lr_times_weight_decay = memory.number(numbers, entry, 11, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
-        exp_avg_diff = memory.load(exp_avg_diff_ptr, at_element, form)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
-        prev_grad = memory.load(prev_grad_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg_diff = memory.load(exp_avg_diff_ptr, at_param, config)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        prev_grad = memory.load(prev_grad_ptr, at_param, config)
         diff = grad - prev_grad
-        diff = tl.where(step_is_one, ops.constant(0.0, form.work), diff)
+        diff = tl.where(step_is_one, ops.constant(0.0, config.work), diff)
         prev_grad = grad
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_diff = ops.lerp(exp_avg_diff, diff, one_minus_beta2)
@@ -102,14 +105,14 @@ def any_element_0(
         else:
             param = ops.div(param - change, one_plus_lr_times_weight_decay)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
-        memory.store_elements(exp_avg_diff_ptr, at_element, exp_avg_diff, seed, 2, form)
-        memory.store_elements(exp_avg_sq_ptr, at_element, exp_avg_sq, seed, 3, form)
-        memory.store_elements(prev_grad_ptr, at_element, prev_grad, seed, 4, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_diff_ptr, at_param, exp_avg_diff, seed, at_index, 2, config)
+        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 3, config)
+        memory.store_elements(prev_grad_ptr, at_param, prev_grad, seed, at_index, 4, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=10,

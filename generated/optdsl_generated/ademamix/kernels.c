@@ -6,10 +6,10 @@
 /* AdEMAMix on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The any variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_slow, SLOT_exp_avg_sq, SLOTS };
 enum {
@@ -19,35 +19,40 @@ enum {
     BUFFER_sqrt_one_minus_beta2_to_step,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_slow FORMAT_3
+#define FORMAT_exp_avg_sq FORMAT_4
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double alpha = view->group[1];
-    const double alpha_warmup = view->group[2];
-    const double alpha_2 = view->group[3];
-    const double one_over_log_beta1 = view->group[4];
-    const double one_over_log_beta3 = view->group[5];
-    const double beta3_warmup = view->group[6];
-    const double beta3 = view->group[7];
-    const double beta3_2 = view->group[8];
-    const double beta1 = view->group[12];
-    const double beta2 = view->group[10];
+    const double alpha = frame->group[1];
+    const double alpha_warmup = frame->group[2];
+    const double alpha_2 = frame->group[3];
+    const double one_over_log_beta1 = frame->group[4];
+    const double one_over_log_beta3 = frame->group[5];
+    const double beta3_warmup = frame->group[6];
+    const double beta3 = frame->group[7];
+    const double beta3_2 = frame->group[8];
+    const double beta1 = frame->group[12];
+    const double beta2 = frame->group[10];
     double step = 0;
     double alpha_3 = 0;
     double half_life = 0;
     double beta3_3 = 0;
     if (FLAG_has_alpha_warmup) {
-        step = *view->entry->step;
+        step = *frame->entry->step;
         alpha_3 = alpha * op64_min(step / alpha_warmup, 1.0);
     } else {
         alpha_3 = alpha_2;
     }
     SCALARS(BUFFER_alpha)[0] = alpha_3;
     if (FLAG_has_beta3_warmup) {
-        step = *view->entry->step;
+        step = *frame->entry->step;
         /* The half-life, which is in proportion to 1 / log(beta), grows linearly. */
         half_life = op64_lerp(one_over_log_beta1, one_over_log_beta3, op64_min(step / beta3_warmup, 1.0));
         beta3_3 = op64_min(op64_exp(1.0 / half_life), beta3);
@@ -56,50 +61,56 @@ static void each_tensor(const View *view, int64_t job_number)
     }
     double one_minus_beta3 = 1.0 - beta3_3;
     SCALARS(BUFFER_one_minus_beta3)[0] = one_minus_beta3;
-    step = *view->entry->step;
+    step = *frame->entry->step;
     double one_minus_beta1_to_step = 1.0 - op64_pow(beta1, step);
     SCALARS(BUFFER_one_minus_beta1_to_step)[0] = one_minus_beta1_to_step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_minus_beta1 = (real)view->group[9];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[9];
     const real one_minus_beta3 = (real)SCALARS(BUFFER_one_minus_beta3)[0];
-    const real beta2 = (real)view->group[10];
-    const real one_minus_beta2 = (real)view->group[11];
+    const real beta2 = (real)frame->group[10];
+    const real one_minus_beta2 = (real)frame->group[11];
     const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
     const real alpha = (real)SCALARS(BUFFER_alpha)[0];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
-    const real eps = (real)view->group[13];
-    const real one_minus_lr_times_weight_decay = (real)view->group[14];
-    const real lr = (real)view->group[15];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
-    const uint32_t key_2 = random_key(view->entry->stream, 1, *view->entry->step);
+    const real eps = (real)frame->group[13];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[14];
+    const real lr = (real)frame->group[15];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_slow) exp_avg_slow_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
-        State *exp_avg_slow_at = SLOT_AT(State, SLOT_exp_avg_slow, position);
-        State *exp_avg_sq_at = SLOT_AT(State, SLOT_exp_avg_sq, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_slow) *exp_avg_slow_at = open_tile(exp_avg_slow_room, sizeof *exp_avg_slow_room, frame, SLOT_exp_avg_slow, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
-            real exp_avg_slow = load_state(exp_avg_slow_at[i]);
-            real exp_avg_sq = load_state(exp_avg_sq_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+            real exp_avg_slow = LOAD(FORMAT_exp_avg_slow, exp_avg_slow_at[i]);
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
             exp_avg_slow = op_lerp(exp_avg_slow, grad, one_minus_beta3);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
@@ -109,11 +120,15 @@ static void each_element(const View *view, int64_t job_number)
                 param = one_minus_lr_times_weight_decay * param;
             }
             param = param - lr * mixture / denom;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
-            exp_avg_slow_at[i] = store_state(exp_avg_slow, random_word(first_index + i, key_2) & 0xffff);
-            exp_avg_sq_at[i] = store_state(exp_avg_sq, random_word(first_index + i, key_2) >> 16);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            exp_avg_slow_at[i] = STORE(FORMAT_exp_avg_slow, exp_avg_slow, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+            exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(exp_avg_slow_room, sizeof *exp_avg_slow_room, frame, SLOT_exp_avg_slow, position, tile.size);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
     }
 }
 

@@ -7,16 +7,16 @@
 
 from typing import Any, NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
-def _any_needs_alpha_warmup(options: runtime.Options) -> Any:
+def _any_needs_alpha_warmup(options: model.Options) -> Any:
     has_alpha_warmup = options["alpha_warmup"] is not None
     return options["alpha_warmup"] is None and has_alpha_warmup
 
 
-def _any_needs_beta3_warmup(options: runtime.Options) -> Any:
+def _any_needs_beta3_warmup(options: model.Options) -> Any:
     has_beta3_warmup = options["beta3_warmup"] is not None
     return options["beta3_warmup"] is None and has_beta3_warmup
 
@@ -47,7 +47,7 @@ class AnyGroup(NamedTuple):
     lr: float
 
 
-def any_group(options: runtime.Options) -> AnyGroup:
+def any_group(options: model.Options) -> AnyGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -94,60 +94,62 @@ def any_group(options: runtime.Options) -> AnyGroup:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="AdEMAMix",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option(
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option(
             "betas",
-            (runtime.Field("beta1", "float"), runtime.Field("beta2", "float"), runtime.Field("beta3", "float")),
+            (model.Field("beta1", "float"), model.Field("beta2", "float"), model.Field("beta3", "float")),
             is_tuple=True,
         ),
-        runtime.Option("alpha", (runtime.Field("alpha", "float"),)),
-        runtime.Option("beta3_warmup", (runtime.Field("beta3_warmup", "int", optional=True),)),
-        runtime.Option("alpha_warmup", (runtime.Field("alpha_warmup", "int", optional=True),)),
-        runtime.Option("eps", (runtime.Field("eps", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
+        model.Option("alpha", (model.Field("alpha", "float"),)),
+        model.Option("beta3_warmup", (model.Field("beta3_warmup", "int", optional=True),)),
+        model.Option("alpha_warmup", (model.Field("alpha_warmup", "int", optional=True),)),
+        model.Option("eps", (model.Field("eps", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(
             lambda options: (0.0 <= options["beta1"]) & (options["beta1"] < 1.0), "0 <= beta1 < 1", ("beta1",)
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (0.0 <= options["beta2"]) & (options["beta2"] < 1.0), "0 <= beta2 < 1", ("beta2",)
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (0.0 <= options["beta3"]) & (options["beta3"] < 1.0), "0 <= beta3 < 1", ("beta3",)
         ),
-        runtime.Requirement(lambda options: options["alpha"] >= 0.0, "alpha >= 0", ("alpha",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["alpha"] >= 0.0, "alpha >= 0", ("alpha",)),
+        model.Requirement(
             lambda options: options["beta3_warmup"] is None or ops.or_nan(options["beta3_warmup"]) > 0.0,
             "beta3_warmup is None or beta3_warmup > 0",
             ("beta3_warmup",),
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: options["alpha_warmup"] is None or ops.or_nan(options["alpha_warmup"]) > 0.0,
             "alpha_warmup is None or alpha_warmup > 0",
             ("alpha_warmup",),
         ),
-        runtime.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="any",
             ranks=(0,),
             and_above=True,
             states=(
-                runtime.State("exp_avg", "element"),
-                runtime.State("exp_avg_slow", "element"),
-                runtime.State("exp_avg_sq", "element"),
+                model.State("exp_avg", "element"),
+                model.State("exp_avg_slow", "element"),
+                model.State("exp_avg_sq", "element"),
             ),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_alpha_warmup", "has_beta3_warmup", "has_weight_decay"),
+            number_count=16,
+            last=model.Part("any"),
             none_misuses={"alpha_warmup": _any_needs_alpha_warmup, "beta3_warmup": _any_needs_beta3_warmup},
             is_elementwise=True,
         ),

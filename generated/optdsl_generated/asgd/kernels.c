@@ -6,10 +6,10 @@
 /* ASGD on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The any variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_eta, SLOT_mu, SLOT_ax, SLOTS };
 enum {
@@ -18,19 +18,22 @@ enum {
     BUFFER_one_minus_lambd_times_eta,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_ax FORMAT_4
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double initial_eta = view->group[1];
-    const double lambd = view->group[3];
-    const double lr = view->group[4];
-    const double lambd_times_lr = view->group[5];
-    const double alpha = view->group[6];
-    const double t0 = view->group[7];
-    double step = *view->entry->step;
+    const double initial_eta = frame->group[1];
+    const double lambd = frame->group[3];
+    const double lr = frame->group[4];
+    const double lambd_times_lr = frame->group[5];
+    const double alpha = frame->group[6];
+    const double t0 = frame->group[7];
+    double step = *frame->entry->step;
     bool eta_is_new = step == 1.0;
     double eta = *SLOT_AT(double, SLOT_eta, 0);
     /* The step size of the next update. */
@@ -47,40 +50,46 @@ static void each_tensor(const View *view, int64_t job_number)
     *SLOT_AT(double, SLOT_mu, 0) = mu;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real weight_decay = (real)view->group[2];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real weight_decay = (real)frame->group[2];
     const real one_minus_lambd_times_eta = (real)SCALARS(BUFFER_one_minus_lambd_times_eta)[0];
     const real eta = (real)SCALARS(BUFFER_eta)[0];
     const real mu = (real)SCALARS(BUFFER_mu)[0];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_ax) ax_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *ax_at = SLOT_AT(State, SLOT_ax, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_ax) *ax_at = open_tile(ax_room, sizeof *ax_room, frame, SLOT_ax, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real ax = load_state(ax_at[i]);
+            real ax = LOAD(FORMAT_ax, ax_at[i]);
             if (FLAG_has_weight_decay) {
                 grad = grad + weight_decay * param;
             }
             param = one_minus_lambd_times_eta * param - eta * grad;
             ax = op_lerp(ax, param, mu);
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            ax_at[i] = store_state(ax, random_word(first_index + i, key) >> 16);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            ax_at[i] = STORE(FORMAT_ax, ax, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(ax_room, sizeof *ax_room, frame, SLOT_ax, position, tile.size);
     }
 }
 

@@ -7,8 +7,8 @@
 
 from typing import NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class AnyGroup(NamedTuple):
@@ -27,7 +27,7 @@ class AnyGroup(NamedTuple):
     t0: float
 
 
-def any_group(options: runtime.Options) -> AnyGroup:
+def any_group(options: model.Options) -> AnyGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -44,33 +44,35 @@ def any_group(options: runtime.Options) -> AnyGroup:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="ASGD",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("lambd", (runtime.Field("lambd", "float"),)),
-        runtime.Option("alpha", (runtime.Field("alpha", "float"),)),
-        runtime.Option("t0", (runtime.Field("t0", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("lambd", (model.Field("lambd", "float"),)),
+        model.Option("alpha", (model.Field("alpha", "float"),)),
+        model.Option("t0", (model.Field("t0", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="any",
             ranks=(0,),
             and_above=True,
             states=(
-                runtime.State("eta", "tensor", starts_late=True, first="initial_eta"),
-                runtime.State("mu", "tensor", fill=1.0),
-                runtime.State("ax", "element"),
+                model.State("eta", "tensor", starts_late=True, first="initial_eta"),
+                model.State("mu", "tensor", fill=1.0),
+                model.State("ax", "element"),
             ),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
+            number_count=8,
+            last=model.Part("any"),
             is_elementwise=True,
         ),
     ),

@@ -6,29 +6,29 @@
 """ASGD as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    initial_eta = memory.number(numbers, 1, tl.float64)
-    lambd = memory.number(numbers, 3, tl.float64)
-    lr = memory.number(numbers, 4, tl.float64)
-    lambd_times_lr = memory.number(numbers, 5, tl.float64)
-    alpha = memory.number(numbers, 6, tl.float64)
-    t0 = memory.number(numbers, 7, tl.float64)
+    initial_eta = memory.number(numbers, entry, 1, tl.float64)
+    lambd = memory.number(numbers, entry, 3, tl.float64)
+    lr = memory.number(numbers, entry, 4, tl.float64)
+    lambd_times_lr = memory.number(numbers, entry, 5, tl.float64)
+    alpha = memory.number(numbers, entry, 6, tl.float64)
+    t0 = memory.number(numbers, entry, 7, tl.float64)
     eta_is_new = step == 1.0
     eta = memory.load_scalar(entry, 2, tl.float64)
     # The step size of the next update.
@@ -51,45 +51,48 @@ def any_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    ax_ptr = memory.array(entry, 4, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    ax_ptr = memory.array(entry, 4, config.dtypes[4], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    weight_decay = memory.number(numbers, 2, form.work)
-    one_minus_lambd_times_eta = memory.load_scalar(entry, 7, form.work)
-    eta = memory.load_scalar(entry, 5, form.work)
-    mu = memory.load_scalar(entry, 6, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight_decay = memory.number(numbers, entry, 2, config.work)
+    one_minus_lambd_times_eta = memory.load_scalar(entry, 7, config.work)
+    eta = memory.load_scalar(entry, 5, config.work)
+    mu = memory.load_scalar(entry, 6, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        ax = memory.load(ax_ptr, at_element, form)
+        ax = memory.load(ax_ptr, at_param, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         param = one_minus_lambd_times_eta * param - eta * grad
         ax = ops.lerp(ax, param, mu)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(ax_ptr, at_element, ax, seed, 1, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(ax_ptr, at_param, ax, seed, at_index, 1, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=8,

@@ -6,10 +6,10 @@
 /* CAME on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The vector variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOTS };
 enum {
@@ -18,38 +18,44 @@ enum {
     BUFFER_direction_divisor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real beta2 = (real)view->group[1];
-    const real one_minus_beta2 = (real)view->group[2];
-    const real eps1 = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real beta2 = (real)frame->group[1];
+    const real one_minus_beta2 = (real)frame->group[2];
+    const real eps1 = (real)frame->group[3];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        const State *exp_avg_sq_at = SLOT_AT(State, SLOT_exp_avg_sq, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg_sq = load_state(exp_avg_sq_at[i]);
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
             real direction = grad * op_rsqrt(exp_avg_sq);
             sum_square_direction += op_square(direction);
@@ -58,47 +64,52 @@ static void each_element(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double clip_threshold = view->group[4];
+    const double clip_threshold = frame->group[4];
     double direction_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / clip_threshold);
     SCALARS(BUFFER_direction_divisor)[0] = direction_divisor;
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real beta2 = (real)view->group[1];
-    const real one_minus_beta2 = (real)view->group[2];
-    const real eps1 = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real beta2 = (real)frame->group[1];
+    const real one_minus_beta2 = (real)frame->group[2];
+    const real eps1 = (real)frame->group[3];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
-    const real one_minus_beta1 = (real)view->group[5];
-    const real one_minus_lr_times_weight_decay = (real)view->group[6];
-    const real lr = (real)view->group[7];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
-    const uint32_t key_2 = random_key(view->entry->stream, 1, *view->entry->step);
+    const real one_minus_beta1 = (real)frame->group[5];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[6];
+    const real lr = (real)frame->group[7];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
-        State *exp_avg_sq_at = SLOT_AT(State, SLOT_exp_avg_sq, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
-            real exp_avg_sq = load_state(exp_avg_sq_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
             real direction = grad * op_rsqrt(exp_avg_sq);
             direction = direction / direction_divisor;
@@ -108,10 +119,13 @@ static void each_element_2(const View *view, int64_t job_number)
                 param = one_minus_lr_times_weight_decay * param;
             }
             param = param - lr * change;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
-            exp_avg_sq_at[i] = store_state(exp_avg_sq, random_word(first_index + i, key_2) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
     }
 }
 
@@ -133,7 +147,7 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The matrix variant. */
-#if VARIANT == 1 && !BATCHED
+#if VARIANT == 1 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq_row, SLOT_exp_avg_sq_col, SLOT_exp_avg_res_row, SLOT_exp_avg_res_col, SLOTS };
 enum {
@@ -158,35 +172,39 @@ enum {
     BUFFER_row_scale_2,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 14, PASSES = 14 };
+enum { SHAPE_AXES = 0, LOOPS = 14, PASSES = 14, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    double columns = (double)whole_of(view).columns;
+    double columns = (double)whole_of(frame).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)whole_of(view).rows;
+    double rows = (double)whole_of(frame).rows;
     SCALARS(BUFFER_rows)[0] = rows;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     _Alignas(64) real row_sum_square_grad_terms[ROOM];
     _Alignas(64) real column_sum_square_grad_terms[ROOM];
     start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
         #pragma omp simd reduction(+ : row_sum_square_grad)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -201,16 +219,16 @@ static void each_element(const View *view, int64_t job_number)
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
-static void each_row(const View *view, int64_t job_number)
+static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
-    const real beta2 = (real)view->group[1];
-    const real one_minus_beta2 = (real)view->group[2];
-    const real columns = (real)whole_of(view).columns;
-    const real eps1 = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real beta2 = (real)frame->group[1];
+    const real one_minus_beta2 = (real)frame->group[2];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps1 = (real)frame->group[3];
     _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
+        const int64_t position = position_of(frame, ROW, tile);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
@@ -227,15 +245,15 @@ static void each_row(const View *view, int64_t job_number)
     }
 }
 
-static void each_column(const View *view, int64_t job_number)
+static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
-    const real beta2 = (real)view->group[1];
-    const real one_minus_beta2 = (real)view->group[2];
-    const real rows = (real)whole_of(view).rows;
-    const real eps1 = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real beta2 = (real)frame->group[1];
+    const real one_minus_beta2 = (real)frame->group[2];
+    const real rows = (real)whole_of(frame).rows;
+    const real eps1 = (real)frame->group[3];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
+        const int64_t position = position_of(frame, COLUMN, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
@@ -251,10 +269,10 @@ static void each_column(const View *view, int64_t job_number)
     }
 }
 
-static void each_matrix(const View *view, int64_t job_number)
+static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
@@ -267,9 +285,9 @@ static void each_matrix(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_2(const View *view, int64_t job_number)
+static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     _Alignas(64) real row_scale_factor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
@@ -287,24 +305,25 @@ static void each_row_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     _Alignas(64) real row_scale_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
+        const int64_t position = position_of(frame, ELEMENT, tile);
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
             real row_scale = row_scale_at[WIDE ? 0 : i];
             real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -319,47 +338,49 @@ static void each_element_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double clip_threshold = view->group[4];
+    const double clip_threshold = frame->group[4];
     double direction_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / clip_threshold);
     SCALARS(BUFFER_direction_divisor)[0] = direction_divisor;
 }
 
-static void each_element_3(const View *view, int64_t job_number)
+static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
-    const real one_minus_beta1 = (real)view->group[5];
+    const real one_minus_beta1 = (real)frame->group[5];
     _Alignas(64) real row_scale_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
     _Alignas(64) real row_sum_instability_terms[ROOM];
     _Alignas(64) real column_sum_instability_terms[ROOM];
     start_columns(SUM, column_sum_instability_terms, ARRAY(BUFFER_column_sum_instability), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
+        const int64_t position = position_of(frame, ELEMENT, tile);
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        const State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real row_sum_instability = 0;
         real *column_sum_instability_at = columns_of(column_sum_instability_terms, band_of(ARRAY(BUFFER_column_sum_instability), job), job, tile);
         #pragma omp simd reduction(+ : row_sum_instability)
         for (int i = 0; i < tile.size; i++) {
             real row_scale = row_scale_at[WIDE ? 0 : i];
             real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             /* x comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             direction = direction / direction_divisor;
@@ -373,16 +394,16 @@ static void each_element_3(const View *view, int64_t job_number)
     finish_columns(SUM, column_sum_instability_terms, ARRAY(BUFFER_column_sum_instability), job);
 }
 
-static void each_row_3(const View *view, int64_t job_number)
+static void each_row_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
-    const real beta3 = (real)view->group[6];
-    const real one_minus_beta3 = (real)view->group[7];
-    const real columns = (real)whole_of(view).columns;
-    const real eps2 = (real)view->group[8];
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real beta3 = (real)frame->group[6];
+    const real one_minus_beta3 = (real)frame->group[7];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps2 = (real)frame->group[8];
     _Alignas(64) real column_sum_exp_avg_res_row_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
+        const int64_t position = position_of(frame, ROW, tile);
         const real *row_sum_instability_at = ARRAY(BUFFER_row_sum_instability) + tile.start;
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_row_at_2 = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
@@ -399,15 +420,15 @@ static void each_row_3(const View *view, int64_t job_number)
     }
 }
 
-static void each_column_2(const View *view, int64_t job_number)
+static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
-    const real beta3 = (real)view->group[6];
-    const real one_minus_beta3 = (real)view->group[7];
-    const real rows = (real)whole_of(view).rows;
-    const real eps2 = (real)view->group[8];
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real beta3 = (real)frame->group[6];
+    const real one_minus_beta3 = (real)frame->group[7];
+    const real rows = (real)whole_of(frame).rows;
+    const real eps2 = (real)frame->group[8];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
+        const int64_t position = position_of(frame, COLUMN, tile);
         const real *column_sum_instability_at = ARRAY(BUFFER_column_sum_instability) + tile.start;
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         real *rsqrt_exp_avg_res_col_at = ARRAY(BUFFER_rsqrt_exp_avg_res_col) + tile.start;
@@ -423,10 +444,10 @@ static void each_column_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_matrix_2(const View *view, int64_t job_number)
+static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
@@ -439,9 +460,9 @@ static void each_matrix_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_4(const View *view, int64_t job_number)
+static void each_row_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     _Alignas(64) real row_scale_factor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), ROW, tile);
@@ -459,46 +480,50 @@ static void each_row_4(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_4(const View *view, int64_t job_number)
+static void each_element_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
-    const real one_minus_beta1 = (real)view->group[5];
-    const real one_minus_lr_times_weight_decay = (real)view->group[9];
-    const real lr = (real)view->group[10];
+    const real one_minus_beta1 = (real)frame->group[5];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[9];
+    const real lr = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     _Alignas(64) real row_scale_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
     _Alignas(64) real row_scale_2_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_res_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job);
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
         const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), ELEMENT, tile);
         const real *rsqrt_exp_avg_res_col_at = columns_of(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job, tile);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real row_scale = row_scale_at[WIDE ? 0 : i];
             real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
             real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
             real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             /* x comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             direction = direction / direction_divisor;
@@ -509,9 +534,11 @@ static void each_element_4(const View *view, int64_t job_number)
                 param = one_minus_lr_times_weight_decay * param;
             }
             param = param - lr * change;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
     }
 }
 
@@ -558,8 +585,8 @@ static const Buffer buffers[BUFFERS + 1] = {
 #include "driver.h"
 #endif
 
-/* The matrix variant, for a batch of small matrices. */
-#if VARIANT == 1 && BATCHED && ROWS * COLUMNS != 1
+/* The matrix variant, for transposed matrices. */
+#if VARIANT == 1 && PART == 0 && TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq_row, SLOT_exp_avg_sq_col, SLOT_exp_avg_res_row, SLOT_exp_avg_res_col, SLOTS };
 enum {
@@ -584,59 +611,63 @@ enum {
     BUFFER_row_scale_2,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 18, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 14, PASSES = 14, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    double columns = (double)whole_of(view).columns;
+    double columns = (double)whole_of(frame).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)whole_of(view).rows;
+    double rows = (double)whole_of(frame).rows;
     SCALARS(BUFFER_rows)[0] = rows;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
     _Alignas(64) real column_sum_square_grad_terms[ROOM];
-    start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        real row_sum_square_grad = 0;
-        real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_square_grad)
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
+        real column_sum_square_grad = 0;
+        #pragma omp simd reduction(+ : column_sum_square_grad)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+            if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad_terms, job, tile);
     }
-    finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
+    finish_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
 }
 
-static void each_row(const View *view, int64_t job_number)
+static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
-    const real beta2 = (real)view->group[1];
-    const real one_minus_beta2 = (real)view->group[2];
-    const real columns = (real)whole_of(view).columns;
-    const real eps1 = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real beta2 = (real)frame->group[1];
+    const real one_minus_beta2 = (real)frame->group[2];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps1 = (real)frame->group[3];
     _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
+        const int64_t position = position_of(frame, COLUMN, tile);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
@@ -653,15 +684,15 @@ static void each_row(const View *view, int64_t job_number)
     }
 }
 
-static void each_column(const View *view, int64_t job_number)
+static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
-    const real beta2 = (real)view->group[1];
-    const real one_minus_beta2 = (real)view->group[2];
-    const real rows = (real)whole_of(view).rows;
-    const real eps1 = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real beta2 = (real)frame->group[1];
+    const real one_minus_beta2 = (real)frame->group[2];
+    const real rows = (real)whole_of(frame).rows;
+    const real eps1 = (real)frame->group[3];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
+        const int64_t position = position_of(frame, ROW, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
@@ -677,10 +708,10 @@ static void each_column(const View *view, int64_t job_number)
     }
 }
 
-static void each_matrix(const View *view, int64_t job_number)
+static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
@@ -693,12 +724,12 @@ static void each_matrix(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_2(const View *view, int64_t job_number)
+static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
     _Alignas(64) real row_scale_factor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), COLUMN, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
         #pragma omp simd
@@ -713,24 +744,25 @@ static void each_row_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     _Alignas(64) real row_scale_room[ROOM];
+    spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
-    spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
-        const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real grad = load_grad(grad_at[i]);
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -745,140 +777,72 @@ static void each_element_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double clip_threshold = view->group[4];
+    const double clip_threshold = frame->group[4];
     double direction_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / clip_threshold);
     SCALARS(BUFFER_direction_divisor)[0] = direction_divisor;
 }
 
-static void each_row_3(const View *view, int64_t job_number)
+static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
-    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
-        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
-        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-        }
-        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
-    }
-}
-
-static void each_column_2(const View *view, int64_t job_number)
-{
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
-        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-        }
-    }
-}
-
-static void each_matrix_2(const View *view, int64_t job_number)
-{
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
-        real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
-        }
-    }
-}
-
-static void each_row_4(const View *view, int64_t job_number)
-{
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
-    _Alignas(64) real row_scale_factor_room[ROOM];
-    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
-        const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            row_scale_at[i] = row_scale;
-        }
-    }
-}
-
-static void each_element_3(const View *view, int64_t job_number)
-{
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
-    const real one_minus_beta1 = (real)view->group[5];
+    const real one_minus_beta1 = (real)frame->group[5];
     _Alignas(64) real row_scale_room[ROOM];
+    spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
-    spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
     _Alignas(64) real row_sum_instability_terms[ROOM];
+    start_columns(SUM, row_sum_instability_terms, ARRAY(BUFFER_row_sum_instability), job);
     _Alignas(64) real column_sum_instability_terms[ROOM];
-    start_columns(SUM, column_sum_instability_terms, ARRAY(BUFFER_column_sum_instability), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
-        const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        const State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
-        real row_sum_instability = 0;
-        real *column_sum_instability_at = columns_of(column_sum_instability_terms, band_of(ARRAY(BUFFER_column_sum_instability), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_instability)
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        real *row_sum_instability_at = columns_of(row_sum_instability_terms, band_of(ARRAY(BUFFER_row_sum_instability), job), job, tile);
+        real column_sum_instability = 0;
+        #pragma omp simd reduction(+ : column_sum_instability)
         for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real grad = load_grad(grad_at[i]);
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             /* x comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             direction = direction / direction_divisor;
             exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
             real instability = op_square(direction - exp_avg);
-            if (WIDE) row_sum_instability += instability; else row_sum_instability_terms[i] = instability;
-            column_sum_instability_at[i] = combined(SUM, column_sum_instability_at[i], instability);
+            row_sum_instability_at[i] = combined(SUM, row_sum_instability_at[i], instability);
+            if (WIDE) column_sum_instability += instability; else column_sum_instability_terms[i] = instability;
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_instability), column_sum_instability, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_instability), column_sum_instability_terms, job, tile);
     }
-    finish_columns(SUM, column_sum_instability_terms, ARRAY(BUFFER_column_sum_instability), job);
+    finish_columns(SUM, row_sum_instability_terms, ARRAY(BUFFER_row_sum_instability), job);
 }
 
-static void each_row_5(const View *view, int64_t job_number)
+static void each_column_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
-    const real beta3 = (real)view->group[6];
-    const real one_minus_beta3 = (real)view->group[7];
-    const real columns = (real)whole_of(view).columns;
-    const real eps2 = (real)view->group[8];
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real beta3 = (real)frame->group[6];
+    const real one_minus_beta3 = (real)frame->group[7];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps2 = (real)frame->group[8];
     _Alignas(64) real column_sum_exp_avg_res_row_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
+        const int64_t position = position_of(frame, COLUMN, tile);
         const real *row_sum_instability_at = ARRAY(BUFFER_row_sum_instability) + tile.start;
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_row_at_2 = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
@@ -895,15 +859,15 @@ static void each_row_5(const View *view, int64_t job_number)
     }
 }
 
-static void each_column_3(const View *view, int64_t job_number)
+static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
-    const real beta3 = (real)view->group[6];
-    const real one_minus_beta3 = (real)view->group[7];
-    const real rows = (real)whole_of(view).rows;
-    const real eps2 = (real)view->group[8];
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real beta3 = (real)frame->group[6];
+    const real one_minus_beta3 = (real)frame->group[7];
+    const real rows = (real)whole_of(frame).rows;
+    const real eps2 = (real)frame->group[8];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
+        const int64_t position = position_of(frame, ROW, tile);
         const real *column_sum_instability_at = ARRAY(BUFFER_column_sum_instability) + tile.start;
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         real *rsqrt_exp_avg_res_col_at = ARRAY(BUFFER_rsqrt_exp_avg_res_col) + tile.start;
@@ -919,10 +883,10 @@ static void each_column_3(const View *view, int64_t job_number)
     }
 }
 
-static void each_matrix_3(const View *view, int64_t job_number)
+static void each_matrix_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
@@ -935,9 +899,518 @@ static void each_matrix_3(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_6(const View *view, int64_t job_number)
+static void each_column_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    _Alignas(64) real row_scale_factor_room[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), COLUMN, tile);
+        const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
+        real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_res_row = exp_avg_res_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+            row_scale_at[i] = row_scale;
+        }
+    }
+}
+
+static void each_element_4(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
+    const real one_minus_beta1 = (real)frame->group[5];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[9];
+    const real lr = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) real row_scale_room[ROOM];
+    spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
+    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    _Alignas(64) real row_scale_2_room[ROOM];
+    spread_columns(row_scale_2_room, ARRAY(BUFFER_row_scale_2), job);
+    _Alignas(64) real rsqrt_exp_avg_res_col_room[ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
+        const real *row_scale_2_at = columns_of(row_scale_2_room, ARRAY(BUFFER_row_scale_2), job, tile);
+        const real *rsqrt_exp_avg_res_col_at = spread_rows(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), ELEMENT, tile);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+            real row_scale_2 = row_scale_2_at[i];
+            real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[WIDE ? 0 : i];
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real change = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
+            if (FLAG_has_weight_decay) {
+                param = one_minus_lr_times_weight_decay * param;
+            }
+            param = param - lr * change;
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, true, each_element},
+    {2, COLUMN, true, each_column},
+    {3, ROW, true, each_row},
+    {4, MATRIX, true, each_matrix},
+    {5, COLUMN, true, each_column_2},
+    {6, ELEMENT, true, each_element_2},
+    {7, TENSOR, true, each_tensor_2},
+    {8, ELEMENT, true, each_element_3},
+    {9, COLUMN, true, each_column_3},
+    {10, ROW, true, each_row_2},
+    {11, MATRIX, true, each_matrix_2},
+    {12, COLUMN, true, each_column_4},
+    {13, ELEMENT, true, each_element_4},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_columns] = {TENSOR, KEPT, 0, true},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, true},
+    [BUFFER_numel] = {TENSOR, KEPT, 0, true},
+    [BUFFER_row_sum_square_grad] = {COLUMN, SUM, 1, true},
+    [BUFFER_column_sum_square_grad] = {ROW, SUM, 1, true},
+    [BUFFER_exp_avg_sq_row] = {COLUMN, KEPT, 2, true},
+    [BUFFER_column_sum_exp_avg_sq_row] = {MATRIX, SUM, 2, true},
+    [BUFFER_rsqrt_exp_avg_sq_col] = {ROW, KEPT, 3, true},
+    [BUFFER_row_scale_factor] = {MATRIX, KEPT, 4, true},
+    [BUFFER_row_scale] = {COLUMN, KEPT, 5, true},
+    [BUFFER_sum_square_direction] = {TENSOR, SUM, 6, true},
+    [BUFFER_direction_divisor] = {TENSOR, KEPT, 7, true},
+    [BUFFER_row_sum_instability] = {COLUMN, SUM, 8, true},
+    [BUFFER_column_sum_instability] = {ROW, SUM, 8, true},
+    [BUFFER_exp_avg_res_row] = {COLUMN, KEPT, 9, true},
+    [BUFFER_column_sum_exp_avg_res_row] = {MATRIX, SUM, 9, true},
+    [BUFFER_rsqrt_exp_avg_res_col] = {ROW, KEPT, 10, true},
+    [BUFFER_row_scale_factor_2] = {MATRIX, KEPT, 11, true},
+    [BUFFER_row_scale_2] = {COLUMN, KEPT, 12, true},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix variant, for a batch of small matrices. */
+#if VARIANT == 1 && PART == 0 && BATCHED && ROWS * COLUMNS != 1
+
+enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq_row, SLOT_exp_avg_sq_col, SLOT_exp_avg_res_row, SLOT_exp_avg_res_col, SLOTS };
+enum {
+    BUFFER_columns,
+    BUFFER_rows,
+    BUFFER_numel,
+    BUFFER_row_sum_square_grad,
+    BUFFER_column_sum_square_grad,
+    BUFFER_exp_avg_sq_row,
+    BUFFER_column_sum_exp_avg_sq_row,
+    BUFFER_rsqrt_exp_avg_sq_col,
+    BUFFER_row_scale_factor,
+    BUFFER_row_scale,
+    BUFFER_sum_square_direction,
+    BUFFER_direction_divisor,
+    BUFFER_row_sum_instability,
+    BUFFER_column_sum_instability,
+    BUFFER_exp_avg_res_row,
+    BUFFER_column_sum_exp_avg_res_row,
+    BUFFER_rsqrt_exp_avg_res_col,
+    BUFFER_row_scale_factor_2,
+    BUFFER_row_scale_2,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 18, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    double columns = (double)whole_of(frame).columns;
+    SCALARS(BUFFER_columns)[0] = columns;
+    double rows = (double)whole_of(frame).rows;
+    SCALARS(BUFFER_rows)[0] = rows;
+    double numel = (double)size_of(frame->entry->whole);
+    SCALARS(BUFFER_numel)[0] = numel;
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        real row_sum_square_grad = 0;
+        real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
+        #pragma omp simd reduction(+ : row_sum_square_grad)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+        }
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+    }
+    finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real beta2 = (real)frame->group[1];
+    const real one_minus_beta2 = (real)frame->group[2];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps1 = (real)frame->group[3];
+    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ROW, tile);
+        const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
+        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
+        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
+            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        }
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
+    }
+}
+
+static void each_column(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real beta2 = (real)frame->group[1];
+    const real one_minus_beta2 = (real)frame->group[2];
+    const real rows = (real)whole_of(frame).rows;
+    const real eps1 = (real)frame->group[3];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, COLUMN, tile);
+        const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
+        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
+        real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
+            real exp_avg_sq_col = exp_avg_sq_col_at[i];
+            exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            exp_avg_sq_col_at[i] = exp_avg_sq_col;
+        }
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
+        real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
+        }
+    }
+}
+
+static void each_row_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real row_scale_factor_room[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+        const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+            row_scale_at[i] = row_scale;
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) real row_scale_room[ROOM];
+    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+        const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        real sum_square_direction = 0;
+        #pragma omp simd reduction(+ : sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale = row_scale_at[WIDE ? 0 : i];
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            sum_square_direction += op_square(direction);
+        }
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+    }
+}
+
+static void each_tensor_2(const Frame *frame, int64_t job_number)
+{
+    const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
+    const double numel = SCALARS(BUFFER_numel)[0];
+    const double clip_threshold = frame->group[4];
+    double direction_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / clip_threshold);
+    SCALARS(BUFFER_direction_divisor)[0] = direction_divisor;
+}
+
+static void each_row_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ROW, tile);
+        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
+        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+        }
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
+    }
+}
+
+static void each_column_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, COLUMN, tile);
+        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
+        real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real exp_avg_sq_col = exp_avg_sq_col_at[i];
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+        }
+    }
+}
+
+static void each_matrix_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
+        real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
+        }
+    }
+}
+
+static void each_row_4(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real row_scale_factor_room[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+        const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+            row_scale_at[i] = row_scale;
+        }
+    }
+}
+
+static void each_element_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
+    const real one_minus_beta1 = (real)frame->group[5];
+    _Alignas(64) real row_scale_room[ROOM];
+    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_instability_terms[ROOM];
+    _Alignas(64) real column_sum_instability_terms[ROOM];
+    start_columns(SUM, column_sum_instability_terms, ARRAY(BUFFER_column_sum_instability), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+        const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        real row_sum_instability = 0;
+        real *column_sum_instability_at = columns_of(column_sum_instability_terms, band_of(ARRAY(BUFFER_column_sum_instability), job), job, tile);
+        #pragma omp simd reduction(+ : row_sum_instability)
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale = row_scale_at[WIDE ? 0 : i];
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            real instability = op_square(direction - exp_avg);
+            if (WIDE) row_sum_instability += instability; else row_sum_instability_terms[i] = instability;
+            column_sum_instability_at[i] = combined(SUM, column_sum_instability_at[i], instability);
+        }
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability_terms, job, tile);
+    }
+    finish_columns(SUM, column_sum_instability_terms, ARRAY(BUFFER_column_sum_instability), job);
+}
+
+static void each_row_5(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real beta3 = (real)frame->group[6];
+    const real one_minus_beta3 = (real)frame->group[7];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps2 = (real)frame->group[8];
+    _Alignas(64) real column_sum_exp_avg_res_row_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ROW, tile);
+        const real *row_sum_instability_at = ARRAY(BUFFER_row_sum_instability) + tile.start;
+        real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
+        real *exp_avg_res_row_at_2 = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_instability = row_sum_instability_at[i];
+            real exp_avg_res_row = exp_avg_res_row_at[i];
+            exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
+            exp_avg_res_row_at_2[i] = exp_avg_res_row;
+            column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
+            exp_avg_res_row_at[i] = exp_avg_res_row;
+        }
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
+    }
+}
+
+static void each_column_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real beta3 = (real)frame->group[6];
+    const real one_minus_beta3 = (real)frame->group[7];
+    const real rows = (real)whole_of(frame).rows;
+    const real eps2 = (real)frame->group[8];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, COLUMN, tile);
+        const real *column_sum_instability_at = ARRAY(BUFFER_column_sum_instability) + tile.start;
+        real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
+        real *rsqrt_exp_avg_res_col_at = ARRAY(BUFFER_rsqrt_exp_avg_res_col) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_instability = column_sum_instability_at[i];
+            real exp_avg_res_col = exp_avg_res_col_at[i];
+            exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
+            real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
+            rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
+            exp_avg_res_col_at[i] = exp_avg_res_col;
+        }
+    }
+}
+
+static void each_matrix_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
+        real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
+        }
+    }
+}
+
+static void each_row_6(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     _Alignas(64) real row_scale_factor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), ROW, tile);
@@ -955,46 +1428,50 @@ static void each_row_6(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_4(const View *view, int64_t job_number)
+static void each_element_4(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
-    const real one_minus_beta1 = (real)view->group[5];
-    const real one_minus_lr_times_weight_decay = (real)view->group[9];
-    const real lr = (real)view->group[10];
+    const real one_minus_beta1 = (real)frame->group[5];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[9];
+    const real lr = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     _Alignas(64) real row_scale_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
     _Alignas(64) real row_scale_2_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_res_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job);
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
         const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), ELEMENT, tile);
         const real *rsqrt_exp_avg_res_col_at = columns_of(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job, tile);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real row_scale = row_scale_at[WIDE ? 0 : i];
             real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
             real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
             real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             /* x comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             direction = direction / direction_divisor;
@@ -1005,9 +1482,11 @@ static void each_element_4(const View *view, int64_t job_number)
                 param = one_minus_lr_times_weight_decay * param;
             }
             param = param - lr * change;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
     }
 }
 
@@ -1059,7 +1538,7 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The matrix variant, for a batch of 1 by 1 matrices. */
-#if VARIANT == 1 && ROWS * COLUMNS == 1
+#if VARIANT == 1 && PART == 0 && ROWS * COLUMNS == 1
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq_row, SLOT_exp_avg_sq_col, SLOT_exp_avg_res_row, SLOT_exp_avg_res_col, SLOTS };
 enum {
@@ -1070,38 +1549,42 @@ enum {
     BUFFER_direction_divisor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    double columns = (double)whole_of(view).columns;
+    double columns = (double)whole_of(frame).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)whole_of(view).rows;
+    double rows = (double)whole_of(frame).rows;
     SCALARS(BUFFER_rows)[0] = rows;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real beta2 = (real)view->group[1];
-    const real one_minus_beta2 = (real)view->group[2];
-    const real columns = (real)whole_of(view).columns;
-    const real eps1 = (real)view->group[3];
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real beta2 = (real)frame->group[1];
+    const real one_minus_beta2 = (real)frame->group[2];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps1 = (real)frame->group[3];
+    const real rows = (real)whole_of(frame).rows;
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -1130,39 +1613,43 @@ static void each_element(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double clip_threshold = view->group[4];
+    const double clip_threshold = frame->group[4];
     double direction_divisor = op64_max(1.0, op64_sqrt(sum_square_direction / numel) / clip_threshold);
     SCALARS(BUFFER_direction_divisor)[0] = direction_divisor;
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real rows = (real)whole_of(view).rows;
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    const real unscale = (real)frame->group[0];
     const real direction_divisor = (real)SCALARS(BUFFER_direction_divisor)[0];
-    const real one_minus_beta1 = (real)view->group[5];
-    const real beta3 = (real)view->group[6];
-    const real one_minus_beta3 = (real)view->group[7];
-    const real columns = (real)whole_of(view).columns;
-    const real eps2 = (real)view->group[8];
-    const real one_minus_lr_times_weight_decay = (real)view->group[9];
-    const real lr = (real)view->group[10];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    const real one_minus_beta1 = (real)frame->group[5];
+    const real beta3 = (real)frame->group[6];
+    const real one_minus_beta3 = (real)frame->group[7];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps2 = (real)frame->group[8];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[9];
+    const real lr = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
@@ -1173,14 +1660,14 @@ static void each_element_2(const View *view, int64_t job_number)
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             /* x comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             direction = direction / direction_divisor;
@@ -1198,7 +1685,7 @@ static void each_element_2(const View *view, int64_t job_number)
             /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
             /* underflow. */
             row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-            real param = load_param(param_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
             /* x comes first: the two scales of an idle row and column can overflow together. */
             real change = exp_avg * row_scale * rsqrt_exp_avg_res_col;
             if (FLAG_has_weight_decay) {
@@ -1207,9 +1694,11 @@ static void each_element_2(const View *view, int64_t job_number)
             param = param - lr * change;
             exp_avg_res_row_at[i] = exp_avg_res_row;
             exp_avg_res_col_at[i] = exp_avg_res_col;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
     }
 }
 

@@ -7,8 +7,8 @@
 
 from typing import NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class VectorGroup(NamedTuple):
@@ -27,7 +27,7 @@ class VectorGroup(NamedTuple):
     lr: float
 
 
-def vector_group(options: runtime.Options) -> VectorGroup:
+def vector_group(options: model.Options) -> VectorGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -73,7 +73,7 @@ class MatrixGroup(NamedTuple):
     lr: float
 
 
-def matrix_group(options: runtime.Options) -> MatrixGroup:
+def matrix_group(options: model.Options) -> MatrixGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -106,98 +106,106 @@ def matrix_group(options: runtime.Options) -> MatrixGroup:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="CAME",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("eps", (runtime.Field("eps1", "float"), runtime.Field("eps2", "float")), is_tuple=True),
-        runtime.Option("clip_threshold", (runtime.Field("clip_threshold", "float"),)),
-        runtime.Option(
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("eps", (model.Field("eps1", "float"), model.Field("eps2", "float")), is_tuple=True),
+        model.Option("clip_threshold", (model.Field("clip_threshold", "float"),)),
+        model.Option(
             "betas",
-            (runtime.Field("beta1", "float"), runtime.Field("beta2", "float"), runtime.Field("beta3", "float")),
+            (model.Field("beta1", "float"), model.Field("beta2", "float"), model.Field("beta3", "float")),
             is_tuple=True,
         ),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(lambda options: options["eps1"] >= 0.0, "eps1 >= 0", ("eps1",)),
-        runtime.Requirement(lambda options: options["eps2"] >= 0.0, "eps2 >= 0", ("eps2",)),
-        runtime.Requirement(lambda options: options["clip_threshold"] > 0.0, "clip_threshold > 0", ("clip_threshold",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(lambda options: options["eps1"] >= 0.0, "eps1 >= 0", ("eps1",)),
+        model.Requirement(lambda options: options["eps2"] >= 0.0, "eps2 >= 0", ("eps2",)),
+        model.Requirement(lambda options: options["clip_threshold"] > 0.0, "clip_threshold > 0", ("clip_threshold",)),
+        model.Requirement(
             lambda options: (0.0 <= options["beta1"]) & (options["beta1"] < 1.0), "0 <= beta1 < 1", ("beta1",)
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (0.0 <= options["beta2"]) & (options["beta2"] < 1.0), "0 <= beta2 < 1", ("beta2",)
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (0.0 <= options["beta3"]) & (options["beta3"] < 1.0), "0 <= beta3 < 1", ("beta3",)
         ),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="vector",
             ranks=(0, 1),
             and_above=False,
-            states=(runtime.State("exp_avg", "element"), runtime.State("exp_avg_sq", "element")),
+            states=(model.State("exp_avg", "element"), model.State("exp_avg_sq", "element")),
             group_values=vector_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
-            rounds=(
-                runtime.Round(
-                    loops=2,
-                    reductions=(
-                        runtime.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+            number_count=8,
+            last=model.Part(
+                "vector",
+                rounds=(
+                    model.Round(
+                        loops=2,
+                        reductions=(
+                            model.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                        ),
                     ),
+                    model.Round(loops=2),
                 ),
-                runtime.Round(loops=2),
             ),
         ),
-        runtime.Variant(
+        model.Variant(
             name="matrix",
             ranks=(2,),
             and_above=True,
             states=(
-                runtime.State("exp_avg", "element"),
-                runtime.State("exp_avg_sq_row", "row", squeezed=True),
-                runtime.State("exp_avg_sq_col", "column", squeezed=True),
-                runtime.State("exp_avg_res_row", "row", squeezed=True),
-                runtime.State("exp_avg_res_col", "column", squeezed=True),
+                model.State("exp_avg", "element"),
+                model.State("exp_avg_sq_row", "row", squeezed=True),
+                model.State("exp_avg_sq_col", "column", squeezed=True),
+                model.State("exp_avg_res_row", "row", squeezed=True),
+                model.State("exp_avg_res_col", "column", squeezed=True),
             ),
             group_values=matrix_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
-            has_axes=True,
-            rounds=(
-                runtime.Round(
-                    loops=2,
-                    reductions=(
-                        runtime.Reduction("row_sum_square_grad", "sum", "row", ("columns",)),
-                        runtime.Reduction("column_sum_square_grad", "sum", "column", ("rows",)),
+            number_count=11,
+            last=model.Part(
+                "matrix",
+                has_axes=True,
+                rounds=(
+                    model.Round(
+                        loops=2,
+                        reductions=(
+                            model.Reduction("row_sum_square_grad", "sum", "row", ("columns",)),
+                            model.Reduction("column_sum_square_grad", "sum", "column", ("rows",)),
+                        ),
                     ),
-                ),
-                runtime.Round(
-                    loops=2, reductions=(runtime.Reduction("column_sum_exp_avg_sq_row", "sum", "matrix", ("rows",)),)
-                ),
-                runtime.Round(
-                    loops=3,
-                    reductions=(
-                        runtime.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    model.Round(
+                        loops=2, reductions=(model.Reduction("column_sum_exp_avg_sq_row", "sum", "matrix", ("rows",)),)
                     ),
-                    phases=1,
-                ),
-                runtime.Round(
-                    loops=2,
-                    reductions=(
-                        runtime.Reduction("row_sum_instability", "sum", "row", ("columns",)),
-                        runtime.Reduction("column_sum_instability", "sum", "column", ("rows",)),
+                    model.Round(
+                        loops=3,
+                        reductions=(
+                            model.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                        ),
+                        phases=1,
                     ),
+                    model.Round(
+                        loops=2,
+                        reductions=(
+                            model.Reduction("row_sum_instability", "sum", "row", ("columns",)),
+                            model.Reduction("column_sum_instability", "sum", "column", ("rows",)),
+                        ),
+                    ),
+                    model.Round(
+                        loops=2, reductions=(model.Reduction("column_sum_exp_avg_res_row", "sum", "matrix", ("rows",)),)
+                    ),
+                    model.Round(loops=3, phases=1),
                 ),
-                runtime.Round(
-                    loops=2, reductions=(runtime.Reduction("column_sum_exp_avg_res_row", "sum", "matrix", ("rows",)),)
-                ),
-                runtime.Round(loops=3, phases=1),
             ),
         ),
     ),

@@ -6,51 +6,53 @@
 """CAME as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
 
 
 @triton.jit
-def vector_tensor_0(table, programs, numbers, form: tl.constexpr):
+def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
     numel = memory.size(entry, "numel")
     memory.store_scalar(entry, 4, numel)
 
 
 @triton.jit
-def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
-    sum_square_direction_partials = memory.array(entry, 6, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    beta2 = memory.number(numbers, 1, form.work)
-    one_minus_beta2 = memory.number(numbers, 2, form.work)
-    eps1 = memory.number(numbers, 3, form.work)
-    sum_square_direction = reductions.start("sum", form)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    sum_square_direction_partials = memory.array(entry, 6, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    beta2 = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    eps1 = memory.number(numbers, entry, 3, config.work)
+    sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
@@ -58,14 +60,14 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 
 @triton.jit
-def vector_tensor_1(table, programs, numbers, form: tl.constexpr):
+def vector_tensor_1(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     sum_square_direction = memory.load_scalar(entry, 5, tl.float64)
     numel = memory.load_scalar(entry, 4, tl.float64)
-    clip_threshold = memory.number(numbers, 4, tl.float64)
+    clip_threshold = memory.number(numbers, entry, 4, tl.float64)
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
     memory.store_scalar(entry, 7, direction_divisor)
 
@@ -75,40 +77,43 @@ def vector_element_1(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    beta2 = memory.number(numbers, 1, form.work)
-    one_minus_beta2 = memory.number(numbers, 2, form.work)
-    eps1 = memory.number(numbers, 3, form.work)
-    direction_divisor = memory.load_scalar(entry, 7, form.work)
-    one_minus_beta1 = memory.number(numbers, 5, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 6, form.work)
-    lr = memory.number(numbers, 7, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    beta2 = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    eps1 = memory.number(numbers, entry, 3, config.work)
+    direction_divisor = memory.load_scalar(entry, 7, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 6, config.work)
+    lr = memory.number(numbers, entry, 7, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         direction = ops.div(direction, direction_divisor)
@@ -118,17 +123,17 @@ def vector_element_1(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
-        memory.store_elements(exp_avg_sq_ptr, at_element, exp_avg_sq, seed, 2, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
 @triton.jit
-def matrix_tensor_0(table, programs, numbers, form: tl.constexpr):
+def matrix_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
     columns = memory.size(entry, "columns")
     memory.store_scalar(entry, 7, columns)
@@ -139,22 +144,23 @@ def matrix_tensor_0(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    row_sum_square_grad_partials = memory.array(entry, 11, form.work, form)
-    column_sum_square_grad_partials = memory.array(entry, 13, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    column_sum_square_grad = reductions.start("sum", form)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    row_sum_square_grad_partials = memory.array(entry, 11, config.work, config)
+    column_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -165,24 +171,24 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 
 @triton.jit
-def matrix_row_1(table, programs, numbers, form: tl.constexpr):
+def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     """For each row, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_ptr = memory.array(entry, 3, form.work, form)
-    row_sum_square_grad_buffer = memory.array(entry, 10, tl.float64, form)
-    exp_avg_sq_row_buffer = memory.array(entry, 14, form.work, form)
-    column_sum_exp_avg_sq_row_partials = memory.array(entry, 16, form.work, form)
+    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    row_sum_square_grad_buffer = memory.array(entry, 10, tl.float64, config)
+    exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
+    column_sum_exp_avg_sq_row_partials = memory.array(entry, 16, config.work, config)
     at_row = tiles.at_row(tile)
 
-    beta2 = memory.number(numbers, 1, form.work)
-    one_minus_beta2 = memory.number(numbers, 2, form.work)
-    columns = memory.load_scalar(entry, 7, form.work)
-    eps1 = memory.number(numbers, 3, form.work)
-    row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, form)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
+    beta2 = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    columns = memory.load_scalar(entry, 7, config.work)
+    eps1 = memory.number(numbers, entry, 3, config.work)
+    row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row)
     reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
@@ -191,23 +197,23 @@ def matrix_row_1(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_column_1(table, programs, numbers, form: tl.constexpr):
+def matrix_column_1(table, programs, numbers, config: tl.constexpr):
     """For each column, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_col_ptr = memory.array(entry, 4, form.work, form)
-    column_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, form)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, form.work, form)
+    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    column_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     at_column = tiles.at_column(tile)
 
-    beta2 = memory.number(numbers, 1, form.work)
-    one_minus_beta2 = memory.number(numbers, 2, form.work)
-    column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, form)
-    rows = memory.load_scalar(entry, 8, form.work)
-    eps1 = memory.number(numbers, 3, form.work)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
+    beta2 = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, config)
+    rows = memory.load_scalar(entry, 8, config.work)
+    eps1 = memory.number(numbers, entry, 3, config.work)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col)
@@ -216,37 +222,37 @@ def matrix_column_1(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_matrix_2(table, programs, numbers, form: tl.constexpr):
+def matrix_matrix_2(table, programs, numbers, config: tl.constexpr):
     """For each matrix, in round 2."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 15, tl.float64, form)
-    row_scale_factor_buffer = memory.array(entry, 18, form.work, form)
+    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 15, tl.float64, config)
+    row_scale_factor_buffer = memory.array(entry, 18, config.work, config)
     at_matrix = tiles.at_matrix(tile)
 
-    column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, form)
-    rows = memory.load_scalar(entry, 8, form.work)
+    column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
+    rows = memory.load_scalar(entry, 8, config.work)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
 
 
 @triton.jit
-def matrix_row_2(table, programs, numbers, form: tl.constexpr):
+def matrix_row_2(table, programs, numbers, config: tl.constexpr):
     """For each row, in round 2."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_buffer = memory.array(entry, 14, form.work, form)
-    row_scale_factor_buffer = memory.array(entry, 18, form.work, form)
-    row_scale_buffer = memory.array(entry, 19, form.work, form)
+    exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, 18, config.work, config)
+    row_scale_buffer = memory.array(entry, 19, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_row = tiles.at_row(tile)
 
-    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, form)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_row, form)
+    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_row, config)
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
@@ -254,27 +260,28 @@ def matrix_row_2(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 2."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, form.work, form)
-    row_scale_buffer = memory.array(entry, 19, form.work, form)
-    sum_square_direction_partials = memory.array(entry, 21, form.work, form)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
+    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 21, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, 0, form.work)
-    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, form)
-    sum_square_direction = reductions.start("sum", form)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
+    sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        row_scale = memory.load(row_scale_buffer, at_row, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        row_scale = memory.load(row_scale_buffer, at_row, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -286,49 +293,51 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 
 @triton.jit
-def matrix_tensor_3(table, programs, numbers, form: tl.constexpr):
+def matrix_tensor_3(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 3."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     sum_square_direction = memory.load_scalar(entry, 20, tl.float64)
     numel = memory.load_scalar(entry, 9, tl.float64)
-    clip_threshold = memory.number(numbers, 4, tl.float64)
+    clip_threshold = memory.number(numbers, entry, 4, tl.float64)
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
     memory.store_scalar(entry, 22, direction_divisor)
 
 
 @triton.jit
-def matrix_element_3(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 3."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, form.work, form)
-    row_scale_buffer = memory.array(entry, 19, form.work, form)
-    row_sum_instability_partials = memory.array(entry, 24, form.work, form)
-    column_sum_instability_partials = memory.array(entry, 26, form.work, form)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
+    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    row_sum_instability_partials = memory.array(entry, 24, config.work, config)
+    column_sum_instability_partials = memory.array(entry, 26, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, 0, form.work)
-    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, form)
-    direction_divisor = memory.load_scalar(entry, 22, form.work)
-    one_minus_beta1 = memory.number(numbers, 5, form.work)
-    column_sum_instability = reductions.start("sum", form)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
+    direction_divisor = memory.load_scalar(entry, 22, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
+    column_sum_instability = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        row_scale = memory.load(row_scale_buffer, at_row, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        row_scale = memory.load(row_scale_buffer, at_row, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -340,24 +349,24 @@ def matrix_element_3(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 
 @triton.jit
-def matrix_row_4(table, programs, numbers, form: tl.constexpr):
+def matrix_row_4(table, programs, numbers, config: tl.constexpr):
     """For each row, in round 4."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_res_row_ptr = memory.array(entry, 5, form.work, form)
-    row_sum_instability_buffer = memory.array(entry, 23, tl.float64, form)
-    exp_avg_res_row_buffer = memory.array(entry, 27, form.work, form)
-    column_sum_exp_avg_res_row_partials = memory.array(entry, 29, form.work, form)
+    exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
+    row_sum_instability_buffer = memory.array(entry, 23, tl.float64, config)
+    exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
+    column_sum_exp_avg_res_row_partials = memory.array(entry, 29, config.work, config)
     at_row = tiles.at_row(tile)
 
-    beta3 = memory.number(numbers, 6, form.work)
-    one_minus_beta3 = memory.number(numbers, 7, form.work)
-    columns = memory.load_scalar(entry, 7, form.work)
-    eps2 = memory.number(numbers, 8, form.work)
-    row_sum_instability = memory.load(row_sum_instability_buffer, at_row, form)
-    exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, form)
+    beta3 = memory.number(numbers, entry, 6, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
+    columns = memory.load_scalar(entry, 7, config.work)
+    eps2 = memory.number(numbers, entry, 8, config.work)
+    row_sum_instability = memory.load(row_sum_instability_buffer, at_row, config)
+    exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
     memory.store(exp_avg_res_row_buffer, at_row, exp_avg_res_row)
     reductions.write(column_sum_exp_avg_res_row_partials, "sum", "matrix", tile, exp_avg_res_row, at_row)
@@ -366,23 +375,23 @@ def matrix_row_4(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_column_4(table, programs, numbers, form: tl.constexpr):
+def matrix_column_4(table, programs, numbers, config: tl.constexpr):
     """For each column, in round 4."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_res_col_ptr = memory.array(entry, 6, form.work, form)
-    column_sum_instability_buffer = memory.array(entry, 25, tl.float64, form)
-    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, form.work, form)
+    exp_avg_res_col_ptr = memory.array(entry, 6, config.dtypes[6], config)
+    column_sum_instability_buffer = memory.array(entry, 25, tl.float64, config)
+    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
     at_column = tiles.at_column(tile)
 
-    beta3 = memory.number(numbers, 6, form.work)
-    one_minus_beta3 = memory.number(numbers, 7, form.work)
-    column_sum_instability = memory.load(column_sum_instability_buffer, at_column, form)
-    rows = memory.load_scalar(entry, 8, form.work)
-    eps2 = memory.number(numbers, 8, form.work)
-    exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, form)
+    beta3 = memory.number(numbers, entry, 6, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
+    column_sum_instability = memory.load(column_sum_instability_buffer, at_column, config)
+    rows = memory.load_scalar(entry, 8, config.work)
+    eps2 = memory.number(numbers, entry, 8, config.work)
+    exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, config)
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_instability, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
     memory.store(rsqrt_exp_avg_res_col_buffer, at_column, rsqrt_exp_avg_res_col)
@@ -391,37 +400,37 @@ def matrix_column_4(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_matrix_5(table, programs, numbers, form: tl.constexpr):
+def matrix_matrix_5(table, programs, numbers, config: tl.constexpr):
     """For each matrix, in round 5."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_exp_avg_res_row_buffer = memory.array(entry, 28, tl.float64, form)
-    row_scale_factor_buffer = memory.array(entry, 31, form.work, form)
+    column_sum_exp_avg_res_row_buffer = memory.array(entry, 28, tl.float64, config)
+    row_scale_factor_buffer = memory.array(entry, 31, config.work, config)
     at_matrix = tiles.at_matrix(tile)
 
-    column_sum_exp_avg_res_row = memory.load(column_sum_exp_avg_res_row_buffer, at_matrix, form)
-    rows = memory.load_scalar(entry, 8, form.work)
+    column_sum_exp_avg_res_row = memory.load(column_sum_exp_avg_res_row_buffer, at_matrix, config)
+    rows = memory.load_scalar(entry, 8, config.work)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_res_row, rows))
     memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
 
 
 @triton.jit
-def matrix_row_5(table, programs, numbers, form: tl.constexpr):
+def matrix_row_5(table, programs, numbers, config: tl.constexpr):
     """For each row, in round 5."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_res_row_buffer = memory.array(entry, 27, form.work, form)
-    row_scale_factor_buffer = memory.array(entry, 31, form.work, form)
-    row_scale_buffer = memory.array(entry, 32, form.work, form)
+    exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, 31, config.work, config)
+    row_scale_buffer = memory.array(entry, 32, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_row = tiles.at_row(tile)
 
-    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, form)
-    exp_avg_res_row = memory.load(exp_avg_res_row_buffer, at_row, form)
+    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
+    exp_avg_res_row = memory.load(exp_avg_res_row_buffer, at_row, config)
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
@@ -433,46 +442,49 @@ def matrix_element_5(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 5."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, form.work, form)
-    row_scale_buffer = memory.array(entry, 19, form.work, form)
-    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, form.work, form)
-    row_scale_buffer_2 = memory.array(entry, 32, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
+    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
+    row_scale_buffer_2 = memory.array(entry, 32, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, 0, form.work)
-    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, form)
-    direction_divisor = memory.load_scalar(entry, 22, form.work)
-    one_minus_beta1 = memory.number(numbers, 5, form.work)
-    rsqrt_exp_avg_res_col = memory.load(rsqrt_exp_avg_res_col_buffer, at_column, form)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 9, form.work)
-    lr = memory.number(numbers, 10, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
+    direction_divisor = memory.load_scalar(entry, 22, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
+    rsqrt_exp_avg_res_col = memory.load(rsqrt_exp_avg_res_col_buffer, at_column, config)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
+    lr = memory.number(numbers, entry, 10, config.work)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        row_scale = memory.load(row_scale_buffer, at_row, form)
-        row_scale_2 = memory.load(row_scale_buffer_2, at_row, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        row_scale = memory.load(row_scale_buffer, at_row, config)
+        row_scale_2 = memory.load(row_scale_buffer_2, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -483,16 +495,16 @@ def matrix_element_5(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
 
 
 @triton.jit
-def matrix_small_tensor_0(table, programs, numbers, form: tl.constexpr):
+def matrix_small_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
     columns = memory.size(entry, "columns")
     memory.store_scalar(entry, 7, columns)
@@ -504,38 +516,39 @@ def matrix_small_tensor_0(table, programs, numbers, form: tl.constexpr):
 
 @triton.jit
 def matrix_small_matrices_0(
-    table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
 ):
     """For a few whole matrices at a time, in phase 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_sq_row_ptr = memory.array(entry, 3, form.work, form)
-    exp_avg_sq_col_ptr = memory.array(entry, 4, form.work, form)
-    sum_square_direction_partials = memory.array(entry, 11, form.work, form)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    sum_square_direction_partials = memory.array(entry, 11, config.work, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
+    at_grad = tiles.at_grad(table, entry, at_element, config)
 
-    unscale = memory.number(numbers, 0, form.work)
-    beta2 = memory.number(numbers, 1, form.work)
-    one_minus_beta2 = memory.number(numbers, 2, form.work)
-    columns = memory.load_scalar(entry, 7, form.work)
-    eps1 = memory.number(numbers, 3, form.work)
-    rows = memory.load_scalar(entry, 8, form.work)
-    grad = memory.load(grad_ptr, at_element, form)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    beta2 = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    columns = memory.load_scalar(entry, 7, config.work)
+    eps1 = memory.number(numbers, entry, 3, config.work)
+    rows = memory.load_scalar(entry, 8, config.work)
+    grad = memory.load(grad_ptr, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1)
     column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
@@ -551,14 +564,14 @@ def matrix_small_matrices_0(
 
 
 @triton.jit
-def matrix_small_tensor_1(table, programs, numbers, form: tl.constexpr):
+def matrix_small_tensor_1(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     sum_square_direction = memory.load_scalar(entry, 10, tl.float64)
     numel = memory.load_scalar(entry, 9, tl.float64)
-    clip_threshold = memory.number(numbers, 4, tl.float64)
+    clip_threshold = memory.number(numbers, entry, 4, tl.float64)
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
     memory.store_scalar(entry, 12, direction_divisor)
 
@@ -568,52 +581,55 @@ def matrix_small_matrices_1(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For a few whole matrices at a time, in phase 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_sq_row_ptr = memory.array(entry, 3, form.work, form)
-    exp_avg_sq_col_ptr = memory.array(entry, 4, form.work, form)
-    exp_avg_res_row_ptr = memory.array(entry, 5, form.work, form)
-    exp_avg_res_col_ptr = memory.array(entry, 6, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
+    exp_avg_res_col_ptr = memory.array(entry, 6, config.dtypes[6], config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
+    at_param = tiles.at_param(table, entry, at_element, config)
+    at_grad = tiles.at_grad(table, entry, at_element, config)
+    at_index = tiles.at_index(table, entry, at_element, config)
 
-    rows = memory.load_scalar(entry, 8, form.work)
-    unscale = memory.number(numbers, 0, form.work)
-    direction_divisor = memory.load_scalar(entry, 12, form.work)
-    one_minus_beta1 = memory.number(numbers, 5, form.work)
-    beta3 = memory.number(numbers, 6, form.work)
-    one_minus_beta3 = memory.number(numbers, 7, form.work)
-    columns = memory.load_scalar(entry, 7, form.work)
-    eps2 = memory.number(numbers, 8, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 9, form.work)
-    lr = memory.number(numbers, 10, form.work)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
+    rows = memory.load_scalar(entry, 8, config.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    direction_divisor = memory.load_scalar(entry, 12, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
+    beta3 = memory.number(numbers, entry, 6, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
+    columns = memory.load_scalar(entry, 7, config.work)
+    eps2 = memory.number(numbers, entry, 8, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
+    lr = memory.number(numbers, entry, 10, config.work)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    grad = memory.load(grad_ptr, at_element, form)
+    grad = memory.load(grad_ptr, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    exp_avg = memory.load(exp_avg_ptr, at_element, form)
+    exp_avg = memory.load(exp_avg_ptr, at_param, config)
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     direction = ops.div(direction, direction_divisor)
@@ -621,17 +637,17 @@ def matrix_small_matrices_1(
     instability = ops.square(direction - exp_avg)
     row_sum_instability = reductions.along("sum", instability, at_element, -1)
     column_sum_instability = reductions.along("sum", instability, at_element, -2)
-    exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, form)
+    exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
     column_sum_exp_avg_res_row = reductions.along("sum", exp_avg_res_row, at_row, -2)
-    exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, form)
+    exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, config)
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_instability, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_res_row, rows))
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
-    param = memory.load(param_ptr, at_element, form)
+    param = memory.load(param_ptr, at_param, config)
     # x comes first: the two scales of an idle row and column can overflow together.
     change = exp_avg * row_scale * rsqrt_exp_avg_res_col
     if HAS_WEIGHT_DECAY:
@@ -640,11 +656,388 @@ def matrix_small_matrices_1(
     memory.finish_reading()
     memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row)
     memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col)
-    memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-    memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
+    memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+    memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
 
 
-VARIANTS = {
+@triton.jit
+def matrix_transposed_tensor_0(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.advance_step(entry)
+    columns = memory.size(entry, "columns")
+    memory.store_scalar(entry, 7, columns)
+    rows = memory.size(entry, "rows")
+    memory.store_scalar(entry, 8, rows)
+    numel = memory.size(entry, "numel")
+    memory.store_scalar(entry, 9, numel)
+
+
+@triton.jit
+def matrix_transposed_element_0(
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    row_sum_square_grad_partials = memory.array(entry, 11, config.work, config)
+    column_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    row_sum_square_grad = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
+        reductions.write(column_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
+    reductions.finish(row_sum_square_grad_partials, "sum", "column", strip, row_sum_square_grad)
+
+
+@triton.jit
+def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
+    """For each column, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    row_sum_square_grad_buffer = memory.array(entry, 10, tl.float64, config)
+    exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
+    column_sum_exp_avg_sq_row_partials = memory.array(entry, 16, config.work, config)
+    at_column = tiles.at_column(tile)
+
+    beta2 = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
+    columns = memory.load_scalar(entry, 7, config.work)
+    eps1 = memory.number(numbers, entry, 3, config.work)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_column, config)
+    exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
+    memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row)
+    reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_column)
+    memory.finish_reading()
+    memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row)
+
+
+@triton.jit
+def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
+    """For each row, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    column_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
+    at_row = tiles.at_row(tile)
+
+    beta2 = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    rows = memory.load_scalar(entry, 8, config.work)
+    eps1 = memory.number(numbers, entry, 3, config.work)
+    column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_row, config)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_row, config)
+    exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
+    rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
+    memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col)
+    memory.finish_reading()
+    memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col)
+
+
+@triton.jit
+def matrix_transposed_matrix_2(table, programs, numbers, config: tl.constexpr):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 15, tl.float64, config)
+    row_scale_factor_buffer = memory.array(entry, 18, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
+    rows = memory.load_scalar(entry, 8, config.work)
+    row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
+    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
+
+
+@triton.jit
+def matrix_transposed_column_2(table, programs, numbers, config: tl.constexpr):
+    """For each column, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, 18, config.work, config)
+    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+    at_column = tiles.at_column(tile)
+
+    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_column, config)
+    # The roots come first: an idle row holds only an epsilon, and its share of the mean can
+    # underflow.
+    row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
+    memory.store(row_scale_buffer, at_column, row_scale)
+
+
+@triton.jit
+def matrix_transposed_element_2(
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+):
+    """For each element, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
+    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 21, config.work, config)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    row_scale = memory.load(row_scale_buffer, at_column, config)
+    sum_square_direction = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        # x comes first: the two scales of an idle row and column can overflow together.
+        direction = grad * row_scale * rsqrt_exp_avg_sq_col
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+
+
+@triton.jit
+def matrix_transposed_tensor_3(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 3."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    sum_square_direction = memory.load_scalar(entry, 20, tl.float64)
+    numel = memory.load_scalar(entry, 9, tl.float64)
+    clip_threshold = memory.number(numbers, entry, 4, tl.float64)
+    direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
+    memory.store_scalar(entry, 22, direction_divisor)
+
+
+@triton.jit
+def matrix_transposed_element_3(
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+):
+    """For each element, in round 3."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
+    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    row_sum_instability_partials = memory.array(entry, 24, config.work, config)
+    column_sum_instability_partials = memory.array(entry, 26, config.work, config)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    row_scale = memory.load(row_scale_buffer, at_column, config)
+    direction_divisor = memory.load_scalar(entry, 22, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
+    row_sum_instability = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        # x comes first: the two scales of an idle row and column can overflow together.
+        direction = grad * row_scale * rsqrt_exp_avg_sq_col
+        direction = ops.div(direction, direction_divisor)
+        exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
+        instability = ops.square(direction - exp_avg)
+        row_sum_instability = reductions.add("sum", row_sum_instability, instability, at_element)
+        reductions.write(column_sum_instability_partials, "sum", "row", tile, instability, at_element)
+    reductions.finish(row_sum_instability_partials, "sum", "column", strip, row_sum_instability)
+
+
+@triton.jit
+def matrix_transposed_column_4(table, programs, numbers, config: tl.constexpr):
+    """For each column, in round 4."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
+    row_sum_instability_buffer = memory.array(entry, 23, tl.float64, config)
+    exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
+    column_sum_exp_avg_res_row_partials = memory.array(entry, 29, config.work, config)
+    at_column = tiles.at_column(tile)
+
+    beta3 = memory.number(numbers, entry, 6, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
+    row_sum_instability = memory.load(row_sum_instability_buffer, at_column, config)
+    columns = memory.load_scalar(entry, 7, config.work)
+    eps2 = memory.number(numbers, entry, 8, config.work)
+    exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_column, config)
+    exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
+    memory.store(exp_avg_res_row_buffer, at_column, exp_avg_res_row)
+    reductions.write(column_sum_exp_avg_res_row_partials, "sum", "matrix", tile, exp_avg_res_row, at_column)
+    memory.finish_reading()
+    memory.store(exp_avg_res_row_ptr, at_column, exp_avg_res_row)
+
+
+@triton.jit
+def matrix_transposed_row_4(table, programs, numbers, config: tl.constexpr):
+    """For each row, in round 4."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    exp_avg_res_col_ptr = memory.array(entry, 6, config.dtypes[6], config)
+    column_sum_instability_buffer = memory.array(entry, 25, tl.float64, config)
+    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
+    at_row = tiles.at_row(tile)
+
+    beta3 = memory.number(numbers, entry, 6, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
+    rows = memory.load_scalar(entry, 8, config.work)
+    eps2 = memory.number(numbers, entry, 8, config.work)
+    column_sum_instability = memory.load(column_sum_instability_buffer, at_row, config)
+    exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_row, config)
+    exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_instability, rows) + eps2)
+    rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
+    memory.store(rsqrt_exp_avg_res_col_buffer, at_row, rsqrt_exp_avg_res_col)
+    memory.finish_reading()
+    memory.store(exp_avg_res_col_ptr, at_row, exp_avg_res_col)
+
+
+@triton.jit
+def matrix_transposed_matrix_5(table, programs, numbers, config: tl.constexpr):
+    """For each matrix, in round 5."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    column_sum_exp_avg_res_row_buffer = memory.array(entry, 28, tl.float64, config)
+    row_scale_factor_buffer = memory.array(entry, 31, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    column_sum_exp_avg_res_row = memory.load(column_sum_exp_avg_res_row_buffer, at_matrix, config)
+    rows = memory.load_scalar(entry, 8, config.work)
+    row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_res_row, rows))
+    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
+
+
+@triton.jit
+def matrix_transposed_column_5(table, programs, numbers, config: tl.constexpr):
+    """For each column, in round 5."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, 31, config.work, config)
+    row_scale_buffer = memory.array(entry, 32, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+    at_column = tiles.at_column(tile)
+
+    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
+    exp_avg_res_row = memory.load(exp_avg_res_row_buffer, at_column, config)
+    # The roots come first: an idle row holds only an epsilon, and its share of the mean can
+    # underflow.
+    row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
+    memory.store(row_scale_buffer, at_column, row_scale)
+
+
+@triton.jit
+def matrix_transposed_element_5(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For each element, in round 5."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
+    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
+    row_scale_buffer_2 = memory.array(entry, 32, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    row_scale = memory.load(row_scale_buffer, at_column, config)
+    direction_divisor = memory.load_scalar(entry, 22, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
+    row_scale_2 = memory.load(row_scale_buffer_2, at_column, config)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
+    lr = memory.number(numbers, entry, 10, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
+        rsqrt_exp_avg_res_col = memory.load(rsqrt_exp_avg_res_col_buffer, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        # x comes first: the two scales of an idle row and column can overflow together.
+        direction = grad * row_scale * rsqrt_exp_avg_sq_col
+        direction = ops.div(direction, direction_divisor)
+        exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
+        # x comes first: the two scales of an idle row and column can overflow together.
+        change = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col
+        if HAS_WEIGHT_DECAY:
+            param = one_minus_lr_times_weight_decay * param
+        param = param - lr * change
+        memory.finish_reading()
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+
+
+PARTS = {
     "vector": Pipelines(
         general=Pipeline(
             fields=8,
@@ -833,6 +1226,128 @@ VARIANTS = {
                         ),
                     ),
                     Kernel(matrix_small_matrices_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
+                ),
+            ),
+        ),
+        transposed=Pipeline(
+            fields=33,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_transposed_tensor_0,
+                        "tensor",
+                        keeps=(
+                            Kept("columns", "tensor", field=7),
+                            Kept("rows", "tensor", field=8),
+                            Kept("numel", "tensor", field=9),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_element_0,
+                        "element",
+                        flags=("is_scaled", "maximize"),
+                        reductions=(
+                            Reduced("row_sum_square_grad", "column", field=10, operator="sum"),
+                            Reduced("column_sum_square_grad", "row", field=12, operator="sum"),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_column_1,
+                        "column",
+                        keeps=(
+                            Kept("exp_avg_sq_row", "column", field=14),
+                        ),
+                        reductions=(
+                            Reduced("column_sum_exp_avg_sq_row", "matrix", field=15, operator="sum"),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_row_1,
+                        "row",
+                        keeps=(
+                            Kept("rsqrt_exp_avg_sq_col", "row", field=17),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_matrix_2,
+                        "matrix",
+                        keeps=(
+                            Kept("row_scale_factor", "matrix", field=18),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_column_2,
+                        "column",
+                        keeps=(
+                            Kept("row_scale", "column", field=19),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_element_2,
+                        "element",
+                        flags=("is_scaled", "maximize"),
+                        reductions=(
+                            Reduced("sum_square_direction", "tensor", field=20, operator="sum"),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_tensor_3,
+                        "tensor",
+                        keeps=(
+                            Kept("direction_divisor", "tensor", field=22),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_element_3,
+                        "element",
+                        flags=("is_scaled", "maximize"),
+                        reductions=(
+                            Reduced("row_sum_instability", "column", field=23, operator="sum"),
+                            Reduced("column_sum_instability", "row", field=25, operator="sum"),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_column_4,
+                        "column",
+                        keeps=(
+                            Kept("exp_avg_res_row", "column", field=27),
+                        ),
+                        reductions=(
+                            Reduced("column_sum_exp_avg_res_row", "matrix", field=28, operator="sum"),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_row_4,
+                        "row",
+                        keeps=(
+                            Kept("rsqrt_exp_avg_res_col", "row", field=30),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_matrix_5,
+                        "matrix",
+                        keeps=(
+                            Kept("row_scale_factor", "matrix", field=31),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_column_5,
+                        "column",
+                        keeps=(
+                            Kept("row_scale", "column", field=32),
+                        ),
+                    ),
+                    Kernel(matrix_transposed_element_5, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
                 ),
             ),
         ),

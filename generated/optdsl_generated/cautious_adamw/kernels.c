@@ -6,10 +6,10 @@
 /* CautiousAdamW on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The any variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOTS };
 enum {
@@ -21,47 +21,53 @@ enum {
     BUFFER_step_size,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double beta2 = view->group[2];
+    const double beta2 = frame->group[2];
     double numel = 0;
     if (FLAG_rescale_is_share) {
-        numel = (double)size_of(view->entry->whole);
+        numel = (double)size_of(frame->entry->whole);
         SCALARS(BUFFER_numel)[0] = numel;
     } else {
-        numel = (double)size_of(view->entry->whole);
+        numel = (double)size_of(frame->entry->whole);
         SCALARS(BUFFER_numel_2)[0] = numel;
     }
-    double step = *view->entry->step;
+    double step = *frame->entry->step;
     SCALARS(BUFFER_step)[0] = step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_minus_beta1 = (real)view->group[1];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        const State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real count = 0;
         #pragma omp simd reduction(+ : count)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
             /* The signs are multiplied, because the product of two small values can underflow to zero. */
             bool agrees = op_sign(exp_avg) * op_sign(grad) > (real)0.0;
@@ -71,13 +77,13 @@ static void each_element(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double count = SCALARS(BUFFER_count)[0];
     const double numel = FLAG_rescale_is_share ? SCALARS(BUFFER_numel)[0] : 0;
     const double numel_2 = !FLAG_rescale_is_share ? SCALARS(BUFFER_numel_2)[0] : 0;
-    const double lr = view->group[4];
-    const double beta1 = view->group[5];
+    const double lr = frame->group[4];
+    const double beta1 = frame->group[5];
     const double step = SCALARS(BUFFER_step)[0];
     double share = 0;
     if (FLAG_rescale_is_share) {
@@ -89,38 +95,43 @@ static void each_tensor_2(const View *view, int64_t job_number)
     SCALARS(BUFFER_step_size)[0] = step_size;
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_minus_beta1 = (real)view->group[1];
-    const real beta2 = (real)view->group[2];
-    const real one_minus_beta2 = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    const real beta2 = (real)frame->group[2];
+    const real one_minus_beta2 = (real)frame->group[3];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
-    const real eps = (real)view->group[6];
-    const real one_minus_lr_times_weight_decay = (real)view->group[7];
+    const real eps = (real)frame->group[6];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[7];
     const real step_size = (real)SCALARS(BUFFER_step_size)[0];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
-    const uint32_t key_2 = random_key(view->entry->stream, 1, *view->entry->step);
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
-        State *exp_avg_sq_at = SLOT_AT(State, SLOT_exp_avg_sq, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
-            real exp_avg_sq = load_state(exp_avg_sq_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
             /* The signs are multiplied, because the product of two small values can underflow to zero. */
@@ -130,10 +141,13 @@ static void each_element_2(const View *view, int64_t job_number)
                 param = one_minus_lr_times_weight_decay * param;
             }
             param = param - step_size * ((agrees ? (real)1.0 : (real)0.0) * exp_avg) / denom;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
-            exp_avg_sq_at[i] = store_state(exp_avg_sq, random_word(first_index + i, key_2) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
     }
 }
 

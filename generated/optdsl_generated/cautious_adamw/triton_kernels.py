@@ -6,24 +6,24 @@
 """CautiousAdamW as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr, RESCALE_IS_SHARE: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr, RESCALE_IS_SHARE: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, 2, tl.float64)
+    beta2 = memory.number(numbers, entry, 2, tl.float64)
     if RESCALE_IS_SHARE:
         numel = memory.size(entry, "numel")
         memory.store_scalar(entry, 4, numel)
@@ -36,47 +36,49 @@ def any_tensor_0(table, programs, numbers, form: tl.constexpr, RESCALE_IS_SHARE:
 
 
 @triton.jit
-def any_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    count_partials = memory.array(entry, 9, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_beta1 = memory.number(numbers, 1, form.work)
-    count = reductions.start("sum", form)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    count_partials = memory.array(entry, 9, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    count = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         # The signs are multiplied, because the product of two small values can underflow to zero.
         agrees = ops.sign(exp_avg) * ops.sign(grad) > 0.0
-        count = reductions.add("sum", count, agrees.to(form.work), at_element)
+        count = reductions.add("sum", count, agrees.to(config.work), at_element)
     reductions.finish(count_partials, "sum", "tensor", strip, count)
 
 
 @triton.jit
-def any_tensor_1(table, programs, numbers, form: tl.constexpr, RESCALE_IS_SHARE: tl.constexpr):
+def any_tensor_1(table, programs, numbers, config: tl.constexpr, RESCALE_IS_SHARE: tl.constexpr):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     count = memory.load_scalar(entry, 8, tl.float64)
     if RESCALE_IS_SHARE:
         numel = memory.load_scalar(entry, 4, tl.float64)
     else:
         numel = memory.load_scalar(entry, 5, tl.float64)
-    lr = memory.number(numbers, 4, tl.float64)
-    beta1 = memory.number(numbers, 5, tl.float64)
+    lr = memory.number(numbers, entry, 4, tl.float64)
+    beta1 = memory.number(numbers, entry, 5, tl.float64)
     step = memory.load_scalar(entry, 6, tl.float64)
     if RESCALE_IS_SHARE:
         share = ops.maximum(ops.div(count, numel), ops.constant(0.001, tl.float64))
@@ -91,40 +93,43 @@ def any_element_1(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_beta1 = memory.number(numbers, 1, form.work)
-    beta2 = memory.number(numbers, 2, form.work)
-    one_minus_beta2 = memory.number(numbers, 3, form.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 7, form.work)
-    eps = memory.number(numbers, 6, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 7, form.work)
-    step_size = memory.load_scalar(entry, 10, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    beta2 = memory.number(numbers, entry, 2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 7, config.work)
+    eps = memory.number(numbers, entry, 6, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
+    step_size = memory.load_scalar(entry, 10, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         # The signs are multiplied, because the product of two small values can underflow to zero.
@@ -132,14 +137,14 @@ def any_element_1(
         denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
-        param = param - ops.div(step_size * (agrees.to(form.work) * exp_avg), denom)
+        param = param - ops.div(step_size * (agrees.to(config.work) * exp_avg), denom)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
-        memory.store_elements(exp_avg_sq_ptr, at_element, exp_avg_sq, seed, 2, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=11,

@@ -6,10 +6,10 @@
 /* HFAdafactor on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The vector variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_v_RMS, SLOTS };
 enum {
@@ -23,65 +23,72 @@ enum {
     BUFFER_param_factor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double size = view->group[1];
-    const double decay_rate = view->group[3];
+    const double size = frame->group[1];
+    const double decay_rate = frame->group[3];
     double step = 0;
     double size_2 = 0;
     double size_bound = 0;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
     if (FLAG_relative_step) {
         if (FLAG_warmup_init) {
-            step = *view->entry->step;
+            step = *frame->entry->step;
             size_2 = 1e-06 * step;
             size_bound = size_2;
         } else {
             size_bound = 0.01;
         }
-        step = *view->entry->step;
+        step = *frame->entry->step;
         size_2 = op64_min(size_bound, op64_rsqrt(step));
     } else {
         size_2 = size;
     }
     SCALARS(BUFFER_size)[0] = size_2;
-    step = *view->entry->step;
+    step = *frame->entry->step;
     double weight = op64_pow(step, decay_rate);
     SCALARS(BUFFER_weight)[0] = weight;
     double one_minus_weight = 1.0 - weight;
     SCALARS(BUFFER_one_minus_weight)[0] = one_minus_weight;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real eps1 = (real)view->group[4];
+    const real eps1 = (real)frame->group[4];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        const State *exp_avg_sq_at = SLOT_AT(State, SLOT_exp_avg_sq, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg_sq = load_state(exp_avg_sq_at[i]);
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             sum_square_param += op_square(param);
             exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (op_square(grad) + eps1);
             real direction = grad * op_rsqrt(exp_avg_sq);
@@ -92,15 +99,15 @@ static void each_element(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double eps2 = view->group[2];
+    const double eps2 = frame->group[2];
     const double size = SCALARS(BUFFER_size)[0];
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
-    const double clip_threshold = view->group[5];
-    const double weight_decay = view->group[8];
+    const double clip_threshold = frame->group[5];
+    const double weight_decay = frame->group[8];
     double size_2 = 0;
     double param_factor = 0;
     double v_RMS = op64_sqrt(sum_square_param / numel);
@@ -118,31 +125,36 @@ static void each_tensor_2(const View *view, int64_t job_number)
     *SLOT_AT(double, SLOT_v_RMS, 0) = v_RMS;
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real eps1 = (real)view->group[4];
+    const real eps1 = (real)frame->group[4];
     const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
-    const real beta1 = (real)view->group[6];
-    const real one_minus_beta1 = (real)view->group[7];
+    const real beta1 = (real)frame->group[6];
+    const real one_minus_beta1 = (real)frame->group[7];
     const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
-    const uint32_t key_2 = random_key(view->entry->stream, 1, *view->entry->step);
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
-        State *exp_avg_sq_at = SLOT_AT(State, SLOT_exp_avg_sq, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real exp_avg = 0;
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -150,9 +162,9 @@ static void each_element_2(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_has_beta1) {
-                exp_avg = load_state(exp_avg_at[i]);
+                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             }
-            real exp_avg_sq = load_state(exp_avg_sq_at[i]);
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (op_square(grad) + eps1);
             real direction = grad * op_rsqrt(exp_avg_sq);
             real change = change_factor * direction;
@@ -164,12 +176,15 @@ static void each_element_2(const View *view, int64_t job_number)
                 param = param_factor * param;
             }
             param = param - change;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
             if (FLAG_has_beta1) {
-                exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
-            exp_avg_sq_at[i] = store_state(exp_avg_sq, random_word(first_index + i, key_2) & 0xffff);
+            exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
     }
 }
 
@@ -196,7 +211,7 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The matrix variant. */
-#if VARIANT == 1 && !BATCHED
+#if VARIANT == 1 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq_row, SLOT_exp_avg_sq_col, SLOT_v_RMS, SLOTS };
 enum {
@@ -219,59 +234,63 @@ enum {
     BUFFER_param_factor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9 };
+enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double size = view->group[1];
-    const double decay_rate = view->group[3];
+    const double size = frame->group[1];
+    const double decay_rate = frame->group[3];
     double step = 0;
     double size_2 = 0;
     double size_bound = 0;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
     if (FLAG_relative_step) {
         if (FLAG_warmup_init) {
-            step = *view->entry->step;
+            step = *frame->entry->step;
             size_2 = 1e-06 * step;
             size_bound = size_2;
         } else {
             size_bound = 0.01;
         }
-        step = *view->entry->step;
+        step = *frame->entry->step;
         size_2 = op64_min(size_bound, op64_rsqrt(step));
     } else {
         size_2 = size;
     }
     SCALARS(BUFFER_size)[0] = size_2;
-    step = *view->entry->step;
+    step = *frame->entry->step;
     double weight = op64_pow(step, decay_rate);
     SCALARS(BUFFER_weight)[0] = weight;
     double one_minus_weight = 1.0 - weight;
     SCALARS(BUFFER_one_minus_weight)[0] = one_minus_weight;
-    double columns = (double)whole_of(view).columns;
+    double columns = (double)whole_of(frame).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)whole_of(view).rows;
+    double rows = (double)whole_of(frame).rows;
     SCALARS(BUFFER_rows)[0] = rows;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     _Alignas(64) real row_sum_square_grad_terms[ROOM];
     _Alignas(64) real column_sum_square_grad_terms[ROOM];
     start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
         #pragma omp simd reduction(+ : row_sum_square_grad)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -286,16 +305,16 @@ static void each_element(const View *view, int64_t job_number)
     finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
 }
 
-static void each_row(const View *view, int64_t job_number)
+static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real columns = (real)whole_of(view).columns;
-    const real eps1 = (real)view->group[4];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps1 = (real)frame->group[4];
     _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
+        const int64_t position = position_of(frame, ROW, tile);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
@@ -312,15 +331,15 @@ static void each_row(const View *view, int64_t job_number)
     }
 }
 
-static void each_column(const View *view, int64_t job_number)
+static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real rows = (real)whole_of(view).rows;
-    const real eps1 = (real)view->group[4];
+    const real rows = (real)whole_of(frame).rows;
+    const real eps1 = (real)frame->group[4];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
+        const int64_t position = position_of(frame, COLUMN, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
@@ -336,10 +355,10 @@ static void each_column(const View *view, int64_t job_number)
     }
 }
 
-static void each_matrix(const View *view, int64_t job_number)
+static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
@@ -352,9 +371,9 @@ static void each_matrix(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_2(const View *view, int64_t job_number)
+static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     _Alignas(64) real row_scale_factor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
@@ -371,27 +390,29 @@ static void each_row_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     _Alignas(64) real row_scale_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
+        const int64_t position = position_of(frame, ELEMENT, tile);
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
             real row_scale = row_scale_at[WIDE ? 0 : i];
             real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -408,15 +429,15 @@ static void each_element_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double eps2 = view->group[2];
+    const double eps2 = frame->group[2];
     const double size = SCALARS(BUFFER_size)[0];
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
-    const double clip_threshold = view->group[5];
-    const double weight_decay = view->group[8];
+    const double clip_threshold = frame->group[5];
+    const double weight_decay = frame->group[8];
     double size_2 = 0;
     double param_factor = 0;
     double v_RMS = op64_sqrt(sum_square_param / numel);
@@ -434,33 +455,37 @@ static void each_tensor_2(const View *view, int64_t job_number)
     *SLOT_AT(double, SLOT_v_RMS, 0) = v_RMS;
 }
 
-static void each_element_3(const View *view, int64_t job_number)
+static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
-    const real beta1 = (real)view->group[6];
-    const real one_minus_beta1 = (real)view->group[7];
+    const real beta1 = (real)frame->group[6];
+    const real one_minus_beta1 = (real)frame->group[7];
     const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
     _Alignas(64) real row_scale_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real exp_avg = 0;
             real row_scale = row_scale_at[WIDE ? 0 : i];
             real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -468,7 +493,7 @@ static void each_element_3(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_has_beta1) {
-                exp_avg = load_state(exp_avg_at[i]);
+                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             }
             /* The gradient comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
@@ -481,11 +506,13 @@ static void each_element_3(const View *view, int64_t job_number)
                 param = param_factor * param;
             }
             param = param - change;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
             if (FLAG_has_beta1) {
-                exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
     }
 }
 
@@ -525,8 +552,8 @@ static const Buffer buffers[BUFFERS + 1] = {
 #include "driver.h"
 #endif
 
-/* The matrix variant, for a batch of small matrices. */
-#if VARIANT == 1 && BATCHED && ROWS * COLUMNS != 1
+/* The matrix variant, for transposed matrices. */
+#if VARIANT == 1 && PART == 0 && TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq_row, SLOT_exp_avg_sq_col, SLOT_v_RMS, SLOTS };
 enum {
@@ -549,83 +576,87 @@ enum {
     BUFFER_param_factor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 13, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double size = view->group[1];
-    const double decay_rate = view->group[3];
+    const double size = frame->group[1];
+    const double decay_rate = frame->group[3];
     double step = 0;
     double size_2 = 0;
     double size_bound = 0;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
     if (FLAG_relative_step) {
         if (FLAG_warmup_init) {
-            step = *view->entry->step;
+            step = *frame->entry->step;
             size_2 = 1e-06 * step;
             size_bound = size_2;
         } else {
             size_bound = 0.01;
         }
-        step = *view->entry->step;
+        step = *frame->entry->step;
         size_2 = op64_min(size_bound, op64_rsqrt(step));
     } else {
         size_2 = size;
     }
     SCALARS(BUFFER_size)[0] = size_2;
-    step = *view->entry->step;
+    step = *frame->entry->step;
     double weight = op64_pow(step, decay_rate);
     SCALARS(BUFFER_weight)[0] = weight;
     double one_minus_weight = 1.0 - weight;
     SCALARS(BUFFER_one_minus_weight)[0] = one_minus_weight;
-    double columns = (double)whole_of(view).columns;
+    double columns = (double)whole_of(frame).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)whole_of(view).rows;
+    double rows = (double)whole_of(frame).rows;
     SCALARS(BUFFER_rows)[0] = rows;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    start_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
     _Alignas(64) real column_sum_square_grad_terms[ROOM];
-    start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        real row_sum_square_grad = 0;
-        real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_square_grad)
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
+        real column_sum_square_grad = 0;
+        #pragma omp simd reduction(+ : column_sum_square_grad)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+            if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
         }
-        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad_terms, job, tile);
     }
-    finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
+    finish_columns(SUM, row_sum_square_grad_terms, ARRAY(BUFFER_row_sum_square_grad), job);
 }
 
-static void each_row(const View *view, int64_t job_number)
+static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real columns = (real)whole_of(view).columns;
-    const real eps1 = (real)view->group[4];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps1 = (real)frame->group[4];
     _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
+        const int64_t position = position_of(frame, COLUMN, tile);
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
@@ -642,15 +673,15 @@ static void each_row(const View *view, int64_t job_number)
     }
 }
 
-static void each_column(const View *view, int64_t job_number)
+static void each_row(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real rows = (real)whole_of(view).rows;
-    const real eps1 = (real)view->group[4];
+    const real rows = (real)whole_of(frame).rows;
+    const real eps1 = (real)frame->group[4];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
+        const int64_t position = position_of(frame, ROW, tile);
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
@@ -666,10 +697,10 @@ static void each_column(const View *view, int64_t job_number)
     }
 }
 
-static void each_matrix(const View *view, int64_t job_number)
+static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
@@ -682,12 +713,12 @@ static void each_matrix(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_2(const View *view, int64_t job_number)
+static void each_column_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
     _Alignas(64) real row_scale_factor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), COLUMN, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
         #pragma omp simd
@@ -701,36 +732,38 @@ static void each_row_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     _Alignas(64) real row_scale_room[ROOM];
+    spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
-    spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
-        const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
+            sum_square_param += op_square(param);
             /* The gradient comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            sum_square_param += op_square(param);
             sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
@@ -738,15 +771,15 @@ static void each_element_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double eps2 = view->group[2];
+    const double eps2 = frame->group[2];
     const double size = SCALARS(BUFFER_size)[0];
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
-    const double clip_threshold = view->group[5];
-    const double weight_decay = view->group[8];
+    const double clip_threshold = frame->group[5];
+    const double weight_decay = frame->group[8];
     double size_2 = 0;
     double param_factor = 0;
     double v_RMS = op64_sqrt(sum_square_param / numel);
@@ -764,44 +797,252 @@ static void each_tensor_2(const View *view, int64_t job_number)
     *SLOT_AT(double, SLOT_v_RMS, 0) = v_RMS;
 }
 
-static void each_row_3(const View *view, int64_t job_number)
+static void each_element_3(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
+    const real beta1 = (real)frame->group[6];
+    const real one_minus_beta1 = (real)frame->group[7];
+    const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) real row_scale_room[ROOM];
+    spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
+    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
+        const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real exp_avg = 0;
+            real row_scale = row_scale_at[i];
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_beta1) {
+                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+            }
+            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            real change = change_factor * direction;
+            if (FLAG_has_beta1) {
+                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                change = exp_avg;
+            }
+            if (FLAG_has_weight_decay) {
+                param = param_factor * param;
+            }
+            param = param - change;
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            if (FLAG_has_beta1) {
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, true, each_element},
+    {2, COLUMN, true, each_column},
+    {3, ROW, true, each_row},
+    {4, MATRIX, true, each_matrix},
+    {5, COLUMN, true, each_column_2},
+    {6, ELEMENT, true, each_element_2},
+    {7, TENSOR, true, each_tensor_2},
+    {8, ELEMENT, true, each_element_3},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_numel] = {TENSOR, KEPT, 0, true},
+    [BUFFER_size] = {TENSOR, KEPT, 0, true},
+    [BUFFER_weight] = {TENSOR, KEPT, 0, true},
+    [BUFFER_one_minus_weight] = {TENSOR, KEPT, 0, true},
+    [BUFFER_columns] = {TENSOR, KEPT, 0, true},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, true},
+    [BUFFER_row_sum_square_grad] = {COLUMN, SUM, 1, true},
+    [BUFFER_column_sum_square_grad] = {ROW, SUM, 1, true},
+    [BUFFER_exp_avg_sq_row] = {COLUMN, KEPT, 2, true},
+    [BUFFER_column_sum_exp_avg_sq_row] = {MATRIX, SUM, 2, true},
+    [BUFFER_rsqrt_exp_avg_sq_col] = {ROW, KEPT, 3, true},
+    [BUFFER_row_scale_factor] = {MATRIX, KEPT, 4, true},
+    [BUFFER_row_scale] = {COLUMN, KEPT, 5, true},
+    [BUFFER_sum_square_param] = {TENSOR, SUM, 6, true},
+    [BUFFER_sum_square_direction] = {TENSOR, SUM, 6, true},
+    [BUFFER_change_factor] = {TENSOR, KEPT, 7, true},
+    [BUFFER_param_factor] = {TENSOR, KEPT, 7, FLAG_has_weight_decay},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix variant, for a batch of small matrices. */
+#if VARIANT == 1 && PART == 0 && BATCHED && ROWS * COLUMNS != 1
+
+enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq_row, SLOT_exp_avg_sq_col, SLOT_v_RMS, SLOTS };
+enum {
+    BUFFER_numel,
+    BUFFER_size,
+    BUFFER_weight,
+    BUFFER_one_minus_weight,
+    BUFFER_columns,
+    BUFFER_rows,
+    BUFFER_row_sum_square_grad,
+    BUFFER_column_sum_square_grad,
+    BUFFER_exp_avg_sq_row,
+    BUFFER_column_sum_exp_avg_sq_row,
+    BUFFER_rsqrt_exp_avg_sq_col,
+    BUFFER_row_scale_factor,
+    BUFFER_row_scale,
+    BUFFER_sum_square_param,
+    BUFFER_sum_square_direction,
+    BUFFER_change_factor,
+    BUFFER_param_factor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 13, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double size = frame->group[1];
+    const double decay_rate = frame->group[3];
+    double step = 0;
+    double size_2 = 0;
+    double size_bound = 0;
+    double numel = (double)size_of(frame->entry->whole);
+    SCALARS(BUFFER_numel)[0] = numel;
+    if (FLAG_relative_step) {
+        if (FLAG_warmup_init) {
+            step = *frame->entry->step;
+            size_2 = 1e-06 * step;
+            size_bound = size_2;
+        } else {
+            size_bound = 0.01;
+        }
+        step = *frame->entry->step;
+        size_2 = op64_min(size_bound, op64_rsqrt(step));
+    } else {
+        size_2 = size;
+    }
+    SCALARS(BUFFER_size)[0] = size_2;
+    step = *frame->entry->step;
+    double weight = op64_pow(step, decay_rate);
+    SCALARS(BUFFER_weight)[0] = weight;
+    double one_minus_weight = 1.0 - weight;
+    SCALARS(BUFFER_one_minus_weight)[0] = one_minus_weight;
+    double columns = (double)whole_of(frame).columns;
+    SCALARS(BUFFER_columns)[0] = columns;
+    double rows = (double)whole_of(frame).rows;
+    SCALARS(BUFFER_rows)[0] = rows;
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_grad_terms[ROOM];
+    _Alignas(64) real column_sum_square_grad_terms[ROOM];
+    start_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        real row_sum_square_grad = 0;
+        real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
+        #pragma omp simd reduction(+ : row_sum_square_grad)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
+        }
+        WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
+    }
+    finish_columns(SUM, column_sum_square_grad_terms, ARRAY(BUFFER_column_sum_square_grad), job);
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
+    const real weight = (real)SCALARS(BUFFER_weight)[0];
+    const real columns = (real)whole_of(frame).columns;
+    const real eps1 = (real)frame->group[4];
     _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ROW, tile);
-        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
+        const int64_t position = position_of(frame, ROW, tile);
+        const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
+        real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_grad = row_sum_square_grad_at[i];
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
             exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
             column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
 }
 
-static void each_column_2(const View *view, int64_t job_number)
+static void each_column(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, COLUMN, job_number)};
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
+    const real weight = (real)SCALARS(BUFFER_weight)[0];
+    const real rows = (real)whole_of(frame).rows;
+    const real eps1 = (real)frame->group[4];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, COLUMN, tile);
-        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
+        const int64_t position = position_of(frame, COLUMN, tile);
+        const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
+        real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
+            real column_sum_square_grad = column_sum_square_grad_at[i];
             real exp_avg_sq_col = exp_avg_sq_col_at[i];
+            exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
             real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
             rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            exp_avg_sq_col_at[i] = exp_avg_sq_col;
         }
     }
 }
 
-static void each_matrix_2(const View *view, int64_t job_number)
+static void each_matrix(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, MATRIX, job_number)};
-    const real rows = (real)whole_of(view).rows;
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
@@ -814,9 +1055,9 @@ static void each_matrix_2(const View *view, int64_t job_number)
     }
 }
 
-static void each_row_4(const View *view, int64_t job_number)
+static void each_row_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ROW, job_number)};
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     _Alignas(64) real row_scale_factor_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
@@ -833,33 +1074,171 @@ static void each_row_4(const View *view, int64_t job_number)
     }
 }
 
-static void each_element_3(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
-    const real beta1 = (real)view->group[6];
-    const real one_minus_beta1 = (real)view->group[7];
-    const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     _Alignas(64) real row_scale_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        real sum_square_param = 0;
+        real sum_square_direction = 0;
+        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale = row_scale_at[WIDE ? 0 : i];
+            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            sum_square_param += op_square(param);
+            sum_square_direction += op_square(direction);
+        }
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
+        reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
+    }
+}
+
+static void each_tensor_2(const Frame *frame, int64_t job_number)
+{
+    const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
+    const double numel = SCALARS(BUFFER_numel)[0];
+    const double eps2 = frame->group[2];
+    const double size = SCALARS(BUFFER_size)[0];
+    const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
+    const double clip_threshold = frame->group[5];
+    const double weight_decay = frame->group[8];
+    double size_2 = 0;
+    double param_factor = 0;
+    double v_RMS = op64_sqrt(sum_square_param / numel);
+    if (FLAG_scale_parameter) {
+        size_2 = op64_max(eps2, v_RMS) * size;
+    } else {
+        size_2 = size;
+    }
+    double change_factor = size_2 / op64_max(1.0, op64_sqrt(sum_square_direction / numel) / clip_threshold);
+    SCALARS(BUFFER_change_factor)[0] = change_factor;
+    if (FLAG_has_weight_decay) {
+        param_factor = 1.0 - size_2 * weight_decay;
+        SCALARS(BUFFER_param_factor)[0] = param_factor;
+    }
+    *SLOT_AT(double, SLOT_v_RMS, 0) = v_RMS;
+}
+
+static void each_row_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real column_sum_exp_avg_sq_row_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ROW, tile);
+        const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
+        real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+        }
+        reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
+    }
+}
+
+static void each_column_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, COLUMN, tile);
+        const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
+        real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real exp_avg_sq_col = exp_avg_sq_col_at[i];
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+        }
+    }
+}
+
+static void each_matrix_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
+        real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
+        }
+    }
+}
+
+static void each_row_4(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real row_scale_factor_room[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
+        const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
+        real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+            row_scale_at[i] = row_scale;
+        }
+    }
+}
+
+static void each_element_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
+    const real beta1 = (real)frame->group[6];
+    const real one_minus_beta1 = (real)frame->group[7];
+    const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) real row_scale_room[ROOM];
+    _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
+    spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
+        const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real exp_avg = 0;
             real row_scale = row_scale_at[WIDE ? 0 : i];
             real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -867,7 +1246,7 @@ static void each_element_3(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_has_beta1) {
-                exp_avg = load_state(exp_avg_at[i]);
+                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             }
             /* The gradient comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
@@ -880,11 +1259,13 @@ static void each_element_3(const View *view, int64_t job_number)
                 param = param_factor * param;
             }
             param = param - change;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
             if (FLAG_has_beta1) {
-                exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
     }
 }
 
@@ -929,7 +1310,7 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The matrix variant, for a batch of 1 by 1 matrices. */
-#if VARIANT == 1 && ROWS * COLUMNS == 1
+#if VARIANT == 1 && PART == 0 && ROWS * COLUMNS == 1
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq_row, SLOT_exp_avg_sq_col, SLOT_v_RMS, SLOTS };
 enum {
@@ -945,64 +1326,69 @@ enum {
     BUFFER_param_factor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double size = view->group[1];
-    const double decay_rate = view->group[3];
+    const double size = frame->group[1];
+    const double decay_rate = frame->group[3];
     double step = 0;
     double size_2 = 0;
     double size_bound = 0;
-    double numel = (double)size_of(view->entry->whole);
+    double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
     if (FLAG_relative_step) {
         if (FLAG_warmup_init) {
-            step = *view->entry->step;
+            step = *frame->entry->step;
             size_2 = 1e-06 * step;
             size_bound = size_2;
         } else {
             size_bound = 0.01;
         }
-        step = *view->entry->step;
+        step = *frame->entry->step;
         size_2 = op64_min(size_bound, op64_rsqrt(step));
     } else {
         size_2 = size;
     }
     SCALARS(BUFFER_size)[0] = size_2;
-    step = *view->entry->step;
+    step = *frame->entry->step;
     double weight = op64_pow(step, decay_rate);
     SCALARS(BUFFER_weight)[0] = weight;
     double one_minus_weight = 1.0 - weight;
     SCALARS(BUFFER_one_minus_weight)[0] = one_minus_weight;
-    double columns = (double)whole_of(view).columns;
+    double columns = (double)whole_of(frame).columns;
     SCALARS(BUFFER_columns)[0] = columns;
-    double rows = (double)whole_of(view).rows;
+    double rows = (double)whole_of(frame).rows;
     SCALARS(BUFFER_rows)[0] = rows;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const real one_minus_weight = (real)SCALARS(BUFFER_one_minus_weight)[0];
     const real weight = (real)SCALARS(BUFFER_weight)[0];
-    const real columns = (real)whole_of(view).columns;
-    const real eps1 = (real)view->group[4];
-    const real rows = (real)whole_of(view).rows;
+    const real columns = (real)whole_of(frame).columns;
+    const real eps1 = (real)frame->group[4];
+    const real rows = (real)whole_of(frame).rows;
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
         for (int i = 0; i < tile.size; i++) {
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -1020,7 +1406,7 @@ static void each_element(const View *view, int64_t job_number)
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
             /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            real param = load_param(param_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
             /* The gradient comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
             sum_square_param += op_square(param);
@@ -1033,15 +1419,15 @@ static void each_element(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double eps2 = view->group[2];
+    const double eps2 = frame->group[2];
     const double size = SCALARS(BUFFER_size)[0];
     const double sum_square_direction = SCALARS(BUFFER_sum_square_direction)[0];
-    const double clip_threshold = view->group[5];
-    const double weight_decay = view->group[8];
+    const double clip_threshold = frame->group[5];
+    const double weight_decay = frame->group[8];
     double size_2 = 0;
     double param_factor = 0;
     double v_RMS = op64_sqrt(sum_square_param / numel);
@@ -1059,24 +1445,28 @@ static void each_tensor_2(const View *view, int64_t job_number)
     *SLOT_AT(double, SLOT_v_RMS, 0) = v_RMS;
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real rows = (real)whole_of(view).rows;
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real rows = (real)whole_of(frame).rows;
+    const real unscale = (real)frame->group[0];
     const real change_factor = (real)SCALARS(BUFFER_change_factor)[0];
-    const real beta1 = (real)view->group[6];
-    const real one_minus_beta1 = (real)view->group[7];
+    const real beta1 = (real)frame->group[6];
+    const real one_minus_beta1 = (real)frame->group[7];
     const real param_factor = FLAG_has_weight_decay ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real exp_avg = 0;
@@ -1087,8 +1477,8 @@ static void each_element_2(const View *view, int64_t job_number)
             real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
             /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
             real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -1096,7 +1486,7 @@ static void each_element_2(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_has_beta1) {
-                exp_avg = load_state(exp_avg_at[i]);
+                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             }
             /* The gradient comes first: the two scales of an idle row and column can overflow together. */
             real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
@@ -1109,11 +1499,13 @@ static void each_element_2(const View *view, int64_t job_number)
                 param = param_factor * param;
             }
             param = param - change;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
             if (FLAG_has_beta1) {
-                exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
     }
 }
 

@@ -7,11 +7,11 @@
 
 from typing import Any, NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
-def _report_lr(options: runtime.Options) -> Any:
+def _report_lr(options: model.Options) -> Any:
     v_RMS = options["RMS"]
     relative_step = options["relative_step"]
     size = ops.minimum(1e-06 * options["step"] if options["warmup_init"] else 0.01, ops.rsqrt(options["step"]))
@@ -23,12 +23,12 @@ def _report_lr(options: runtime.Options) -> Any:
     return size_5
 
 
-def _vector_needs_lr(options: runtime.Options) -> Any:
+def _vector_needs_lr(options: model.Options) -> Any:
     relative_step = options["relative_step"]
     return options["lr"] is None and not relative_step
 
 
-def _vector_needs_beta1(options: runtime.Options) -> Any:
+def _vector_needs_beta1(options: model.Options) -> Any:
     has_beta1 = options["beta1"] is not None
     return options["beta1"] is None and has_beta1
 
@@ -54,7 +54,7 @@ class VectorGroup(NamedTuple):
     weight_decay: float
 
 
-def vector_group(options: runtime.Options) -> VectorGroup:
+def vector_group(options: model.Options) -> VectorGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -91,12 +91,12 @@ def vector_group(options: runtime.Options) -> VectorGroup:
     )
 
 
-def _matrix_needs_lr(options: runtime.Options) -> Any:
+def _matrix_needs_lr(options: model.Options) -> Any:
     relative_step = options["relative_step"]
     return options["lr"] is None and not relative_step
 
 
-def _matrix_needs_beta1(options: runtime.Options) -> Any:
+def _matrix_needs_beta1(options: model.Options) -> Any:
     has_beta1 = options["beta1"] is not None
     return options["beta1"] is None and has_beta1
 
@@ -122,7 +122,7 @@ class MatrixGroup(NamedTuple):
     weight_decay: float
 
 
-def matrix_group(options: runtime.Options) -> MatrixGroup:
+def matrix_group(options: model.Options) -> MatrixGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -159,42 +159,42 @@ def matrix_group(options: runtime.Options) -> MatrixGroup:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="HFAdafactor",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float", optional=True),)),
-        runtime.Option("eps", (runtime.Field("eps1", "float"), runtime.Field("eps2", "float")), is_tuple=True),
-        runtime.Option("clip_threshold", (runtime.Field("clip_threshold", "float"),)),
-        runtime.Option("decay_rate", (runtime.Field("decay_rate", "float"),)),
-        runtime.Option("beta1", (runtime.Field("beta1", "float", optional=True),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
-        runtime.Option("scale_parameter", (runtime.Field("scale_parameter", "bool"),)),
-        runtime.Option("relative_step", (runtime.Field("relative_step", "bool"),)),
-        runtime.Option("warmup_init", (runtime.Field("warmup_init", "bool"),)),
+        model.Option("lr", (model.Field("lr", "float", optional=True),)),
+        model.Option("eps", (model.Field("eps1", "float"), model.Field("eps2", "float")), is_tuple=True),
+        model.Option("clip_threshold", (model.Field("clip_threshold", "float"),)),
+        model.Option("decay_rate", (model.Field("decay_rate", "float"),)),
+        model.Option("beta1", (model.Field("beta1", "float", optional=True),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
+        model.Option("scale_parameter", (model.Field("scale_parameter", "bool"),)),
+        model.Option("relative_step", (model.Field("relative_step", "bool"),)),
+        model.Option("warmup_init", (model.Field("warmup_init", "bool"),)),
     ),
     requirements=(
-        runtime.Requirement(
+        model.Requirement(
             lambda options: not options["relative_step"] or options["lr"] is None,
             "lr is None, when relative_step",
             ("relative_step", "lr"),
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: not options["warmup_init"] or options["relative_step"],
             "relative_step, when warmup_init",
             ("warmup_init", "relative_step"),
         ),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="vector",
             ranks=(0, 1),
             and_above=False,
             states=(
-                runtime.State("exp_avg", "element", guard=(("has_beta1", True),), guard_fields=("beta1",)),
-                runtime.State("exp_avg_sq", "element"),
-                runtime.State("RMS", "tensor", is_read=False),
+                model.State("exp_avg", "element", guard=(("has_beta1", True),), guard_fields=("beta1",)),
+                model.State("exp_avg_sq", "element"),
+                model.State("RMS", "tensor", is_read=False),
             ),
             group_values=vector_group,
             flags=(
@@ -206,27 +206,31 @@ RULE = runtime.Rule(
                 "scale_parameter",
                 "has_weight_decay",
             ),
-            none_misuses={"lr": _vector_needs_lr, "beta1": _vector_needs_beta1},
-            rounds=(
-                runtime.Round(
-                    loops=2,
-                    reductions=(
-                        runtime.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
-                        runtime.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+            number_count=9,
+            last=model.Part(
+                "vector",
+                rounds=(
+                    model.Round(
+                        loops=2,
+                        reductions=(
+                            model.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                            model.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                        ),
                     ),
+                    model.Round(loops=2),
                 ),
-                runtime.Round(loops=2),
             ),
+            none_misuses={"lr": _vector_needs_lr, "beta1": _vector_needs_beta1},
         ),
-        runtime.Variant(
+        model.Variant(
             name="matrix",
             ranks=(2,),
             and_above=True,
             states=(
-                runtime.State("exp_avg", "element", guard=(("has_beta1", True),), guard_fields=("beta1",)),
-                runtime.State("exp_avg_sq_row", "row", squeezed=True),
-                runtime.State("exp_avg_sq_col", "column", squeezed=True),
-                runtime.State("RMS", "tensor", is_read=False),
+                model.State("exp_avg", "element", guard=(("has_beta1", True),), guard_fields=("beta1",)),
+                model.State("exp_avg_sq_row", "row", squeezed=True),
+                model.State("exp_avg_sq_col", "column", squeezed=True),
+                model.State("RMS", "tensor", is_read=False),
             ),
             group_values=matrix_group,
             flags=(
@@ -238,30 +242,34 @@ RULE = runtime.Rule(
                 "scale_parameter",
                 "has_weight_decay",
             ),
-            none_misuses={"lr": _matrix_needs_lr, "beta1": _matrix_needs_beta1},
-            has_axes=True,
-            rounds=(
-                runtime.Round(
-                    loops=2,
-                    reductions=(
-                        runtime.Reduction("row_sum_square_grad", "sum", "row", ("columns",)),
-                        runtime.Reduction("column_sum_square_grad", "sum", "column", ("rows",)),
+            number_count=9,
+            last=model.Part(
+                "matrix",
+                has_axes=True,
+                rounds=(
+                    model.Round(
+                        loops=2,
+                        reductions=(
+                            model.Reduction("row_sum_square_grad", "sum", "row", ("columns",)),
+                            model.Reduction("column_sum_square_grad", "sum", "column", ("rows",)),
+                        ),
                     ),
-                ),
-                runtime.Round(
-                    loops=2, reductions=(runtime.Reduction("column_sum_exp_avg_sq_row", "sum", "matrix", ("rows",)),)
-                ),
-                runtime.Round(
-                    loops=3,
-                    reductions=(
-                        runtime.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
-                        runtime.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                    model.Round(
+                        loops=2, reductions=(model.Reduction("column_sum_exp_avg_sq_row", "sum", "matrix", ("rows",)),)
                     ),
-                    phases=1,
+                    model.Round(
+                        loops=3,
+                        reductions=(
+                            model.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                            model.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                        ),
+                        phases=1,
+                    ),
+                    model.Round(loops=2, phases=1),
                 ),
-                runtime.Round(loops=2, phases=1),
             ),
+            none_misuses={"lr": _matrix_needs_lr, "beta1": _matrix_needs_beta1},
         ),
     ),
-    reports=(runtime.Report("lr", _report_lr),),
+    reports=(model.Report("lr", _report_lr),),
 )

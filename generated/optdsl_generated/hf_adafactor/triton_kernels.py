@@ -6,27 +6,27 @@
 """HFAdafactor as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
 
 
 @triton.jit
 def vector_tensor_0(
-    table, programs, numbers, form: tl.constexpr, RELATIVE_STEP: tl.constexpr, WARMUP_INIT: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, RELATIVE_STEP: tl.constexpr, WARMUP_INIT: tl.constexpr
 ):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    size = memory.number(numbers, 1, tl.float64)
-    decay_rate = memory.number(numbers, 3, tl.float64)
+    size = memory.number(numbers, entry, 1, tl.float64)
+    decay_rate = memory.number(numbers, entry, 3, tl.float64)
     numel = memory.size(entry, "numel")
     memory.store_scalar(entry, 5, numel)
     if RELATIVE_STEP:
@@ -44,33 +44,35 @@ def vector_tensor_0(
 
 
 @triton.jit
-def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
-    sum_square_param_partials = memory.array(entry, 10, form.work, form)
-    sum_square_direction_partials = memory.array(entry, 12, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_weight = memory.load_scalar(entry, 8, form.work)
-    weight = memory.load_scalar(entry, 7, form.work)
-    eps1 = memory.number(numbers, 4, form.work)
-    sum_square_param = reductions.start("sum", form)
-    sum_square_direction = reductions.start("sum", form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    sum_square_param_partials = memory.array(entry, 10, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 12, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_weight = memory.load_scalar(entry, 8, config.work)
+    weight = memory.load_scalar(entry, 7, config.work)
+    eps1 = memory.number(numbers, entry, 4, config.work)
+    sum_square_param = reductions.start("sum", config)
+    sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
@@ -81,19 +83,19 @@ def vector_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 @triton.jit
 def vector_tensor_1(
-    table, programs, numbers, form: tl.constexpr, SCALE_PARAMETER: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, SCALE_PARAMETER: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
 ):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     sum_square_param = memory.load_scalar(entry, 9, tl.float64)
     numel = memory.load_scalar(entry, 5, tl.float64)
-    eps2 = memory.number(numbers, 2, tl.float64)
+    eps2 = memory.number(numbers, entry, 2, tl.float64)
     size = memory.load_scalar(entry, 6, tl.float64)
     sum_square_direction = memory.load_scalar(entry, 11, tl.float64)
-    clip_threshold = memory.number(numbers, 5, tl.float64)
-    weight_decay = memory.number(numbers, 8, tl.float64)
+    clip_threshold = memory.number(numbers, entry, 5, tl.float64)
+    weight_decay = memory.number(numbers, entry, 8, tl.float64)
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if SCALE_PARAMETER:
         size = ops.maximum(eps2, v_RMS) * size
@@ -113,43 +115,46 @@ def vector_element_1(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_BETA1: tl.constexpr,
 ):
     """For each element, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_weight = memory.load_scalar(entry, 8, form.work)
-    weight = memory.load_scalar(entry, 7, form.work)
-    eps1 = memory.number(numbers, 4, form.work)
-    change_factor = memory.load_scalar(entry, 13, form.work)
-    beta1 = memory.number(numbers, 6, form.work)
-    one_minus_beta1 = memory.number(numbers, 7, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_weight = memory.load_scalar(entry, 8, config.work)
+    weight = memory.load_scalar(entry, 7, config.work)
+    eps1 = memory.number(numbers, entry, 4, config.work)
+    change_factor = memory.load_scalar(entry, 13, config.work)
+    beta1 = memory.number(numbers, entry, 6, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
     if HAS_WEIGHT_DECAY:
-        param_factor = memory.load_scalar(entry, 14, form.work)
+        param_factor = memory.load_scalar(entry, 14, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_BETA1:
-            exp_avg = memory.load(exp_avg_ptr, at_element, form)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+            exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         change = change_factor * direction
@@ -160,23 +165,23 @@ def vector_element_1(
             param = param_factor * param
         param = param - change
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
-        memory.store_elements(exp_avg_sq_ptr, at_element, exp_avg_sq, seed, 2, form)
+            memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
 @triton.jit
 def matrix_tensor_0(
-    table, programs, numbers, form: tl.constexpr, RELATIVE_STEP: tl.constexpr, WARMUP_INIT: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, RELATIVE_STEP: tl.constexpr, WARMUP_INIT: tl.constexpr
 ):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    size = memory.number(numbers, 1, tl.float64)
-    decay_rate = memory.number(numbers, 3, tl.float64)
+    size = memory.number(numbers, entry, 1, tl.float64)
+    decay_rate = memory.number(numbers, entry, 3, tl.float64)
     numel = memory.size(entry, "numel")
     memory.store_scalar(entry, 6, numel)
     if RELATIVE_STEP:
@@ -198,22 +203,23 @@ def matrix_tensor_0(
 
 
 @triton.jit
-def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    row_sum_square_grad_partials = memory.array(entry, 13, form.work, form)
-    column_sum_square_grad_partials = memory.array(entry, 15, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    column_sum_square_grad = reductions.start("sum", form)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    row_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
+    column_sum_square_grad_partials = memory.array(entry, 15, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -224,24 +230,24 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 
 @triton.jit
-def matrix_row_1(table, programs, numbers, form: tl.constexpr):
+def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     """For each row, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_ptr = memory.array(entry, 3, form.work, form)
-    row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, form)
-    exp_avg_sq_row_buffer = memory.array(entry, 16, form.work, form)
-    column_sum_exp_avg_sq_row_partials = memory.array(entry, 18, form.work, form)
+    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
+    exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
+    column_sum_exp_avg_sq_row_partials = memory.array(entry, 18, config.work, config)
     at_row = tiles.at_row(tile)
 
-    one_minus_weight = memory.load_scalar(entry, 9, form.work)
-    weight = memory.load_scalar(entry, 8, form.work)
-    columns = memory.load_scalar(entry, 10, form.work)
-    eps1 = memory.number(numbers, 4, form.work)
-    row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, form)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
+    one_minus_weight = memory.load_scalar(entry, 9, config.work)
+    weight = memory.load_scalar(entry, 8, config.work)
+    columns = memory.load_scalar(entry, 10, config.work)
+    eps1 = memory.number(numbers, entry, 4, config.work)
+    row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row)
     reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
@@ -250,23 +256,23 @@ def matrix_row_1(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_column_1(table, programs, numbers, form: tl.constexpr):
+def matrix_column_1(table, programs, numbers, config: tl.constexpr):
     """For each column, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_col_ptr = memory.array(entry, 4, form.work, form)
-    column_sum_square_grad_buffer = memory.array(entry, 14, tl.float64, form)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, form.work, form)
+    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    column_sum_square_grad_buffer = memory.array(entry, 14, tl.float64, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
     at_column = tiles.at_column(tile)
 
-    one_minus_weight = memory.load_scalar(entry, 9, form.work)
-    weight = memory.load_scalar(entry, 8, form.work)
-    column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, form)
-    rows = memory.load_scalar(entry, 11, form.work)
-    eps1 = memory.number(numbers, 4, form.work)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
+    one_minus_weight = memory.load_scalar(entry, 9, config.work)
+    weight = memory.load_scalar(entry, 8, config.work)
+    column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, config)
+    rows = memory.load_scalar(entry, 11, config.work)
+    eps1 = memory.number(numbers, entry, 4, config.work)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col)
@@ -275,68 +281,70 @@ def matrix_column_1(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def matrix_matrix_2(table, programs, numbers, form: tl.constexpr):
+def matrix_matrix_2(table, programs, numbers, config: tl.constexpr):
     """For each matrix, in round 2."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 17, tl.float64, form)
-    row_scale_factor_buffer = memory.array(entry, 20, form.work, form)
+    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 17, tl.float64, config)
+    row_scale_factor_buffer = memory.array(entry, 20, config.work, config)
     at_matrix = tiles.at_matrix(tile)
 
-    column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, form)
-    rows = memory.load_scalar(entry, 11, form.work)
+    column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
+    rows = memory.load_scalar(entry, 11, config.work)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
 
 
 @triton.jit
-def matrix_row_2(table, programs, numbers, form: tl.constexpr):
+def matrix_row_2(table, programs, numbers, config: tl.constexpr):
     """For each row, in round 2."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_buffer = memory.array(entry, 16, form.work, form)
-    row_scale_factor_buffer = memory.array(entry, 20, form.work, form)
-    row_scale_buffer = memory.array(entry, 21, form.work, form)
+    exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, 20, config.work, config)
+    row_scale_buffer = memory.array(entry, 21, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_row = tiles.at_row(tile)
 
-    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, form)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_row, form)
+    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_row, config)
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
     memory.store(row_scale_buffer, at_row, row_scale)
 
 
 @triton.jit
-def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 2."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, form.work, form)
-    row_scale_buffer = memory.array(entry, 21, form.work, form)
-    sum_square_param_partials = memory.array(entry, 23, form.work, form)
-    sum_square_direction_partials = memory.array(entry, 25, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
+    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    sum_square_param_partials = memory.array(entry, 23, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 25, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, 0, form.work)
-    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, form)
-    sum_square_param = reductions.start("sum", form)
-    sum_square_direction = reductions.start("sum", form)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
+    sum_square_param = reductions.start("sum", config)
+    sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        row_scale = memory.load(row_scale_buffer, at_row, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        row_scale = memory.load(row_scale_buffer, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -351,19 +359,19 @@ def matrix_element_2(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 @triton.jit
 def matrix_tensor_3(
-    table, programs, numbers, form: tl.constexpr, SCALE_PARAMETER: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, SCALE_PARAMETER: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
 ):
     """For each tensor, in round 3."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     sum_square_param = memory.load_scalar(entry, 22, tl.float64)
     numel = memory.load_scalar(entry, 6, tl.float64)
-    eps2 = memory.number(numbers, 2, tl.float64)
+    eps2 = memory.number(numbers, entry, 2, tl.float64)
     size = memory.load_scalar(entry, 7, tl.float64)
     sum_square_direction = memory.load_scalar(entry, 24, tl.float64)
-    clip_threshold = memory.number(numbers, 5, tl.float64)
-    weight_decay = memory.number(numbers, 8, tl.float64)
+    clip_threshold = memory.number(numbers, entry, 5, tl.float64)
+    weight_decay = memory.number(numbers, entry, 8, tl.float64)
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if SCALE_PARAMETER:
         size = ops.maximum(eps2, v_RMS) * size
@@ -383,45 +391,48 @@ def matrix_element_3(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_BETA1: tl.constexpr,
 ):
     """For each element, in round 3."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate(table, programs, form)
+    strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, form.work, form)
-    row_scale_buffer = memory.array(entry, 21, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
+    row_scale_buffer = memory.array(entry, 21, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, 0, form.work)
-    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, form)
-    change_factor = memory.load_scalar(entry, 26, form.work)
-    beta1 = memory.number(numbers, 6, form.work)
-    one_minus_beta1 = memory.number(numbers, 7, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
+    change_factor = memory.load_scalar(entry, 26, config.work)
+    beta1 = memory.number(numbers, entry, 6, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
     if HAS_WEIGHT_DECAY:
-        param_factor = memory.load_scalar(entry, 27, form.work)
+        param_factor = memory.load_scalar(entry, 27, config.work)
 
     for index in device.times(strip.tiles):
-        tile = tiles.below(strip, index, form)
+        tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        row_scale = memory.load(row_scale_buffer, at_row, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        row_scale = memory.load(row_scale_buffer, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_BETA1:
-            exp_avg = memory.load(exp_avg_ptr, at_element, form)
+            exp_avg = memory.load(exp_avg_ptr, at_param, config)
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         change = change_factor * direction
@@ -432,22 +443,22 @@ def matrix_element_3(
             param = param_factor * param
         param = param - change
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
+            memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
 
 
 @triton.jit
 def matrix_small_tensor_0(
-    table, programs, numbers, form: tl.constexpr, RELATIVE_STEP: tl.constexpr, WARMUP_INIT: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, RELATIVE_STEP: tl.constexpr, WARMUP_INIT: tl.constexpr
 ):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    size = memory.number(numbers, 1, tl.float64)
-    decay_rate = memory.number(numbers, 3, tl.float64)
+    size = memory.number(numbers, entry, 1, tl.float64)
+    decay_rate = memory.number(numbers, entry, 3, tl.float64)
     numel = memory.size(entry, "numel")
     memory.store_scalar(entry, 6, numel)
     if RELATIVE_STEP:
@@ -470,46 +481,48 @@ def matrix_small_tensor_0(
 
 @triton.jit
 def matrix_small_matrices_0(
-    table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
 ):
     """For a few whole matrices at a time, in phase 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_sq_row_ptr = memory.array(entry, 3, form.work, form)
-    exp_avg_sq_col_ptr = memory.array(entry, 4, form.work, form)
-    sum_square_param_partials = memory.array(entry, 13, form.work, form)
-    sum_square_direction_partials = memory.array(entry, 15, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    sum_square_param_partials = memory.array(entry, 13, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 15, config.work, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
+    at_param = tiles.at_param(table, entry, at_element, config)
+    at_grad = tiles.at_grad(table, entry, at_element, config)
 
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_weight = memory.load_scalar(entry, 9, form.work)
-    weight = memory.load_scalar(entry, 8, form.work)
-    columns = memory.load_scalar(entry, 10, form.work)
-    eps1 = memory.number(numbers, 4, form.work)
-    rows = memory.load_scalar(entry, 11, form.work)
-    grad = memory.load(grad_ptr, at_element, form)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_weight = memory.load_scalar(entry, 9, config.work)
+    weight = memory.load_scalar(entry, 8, config.work)
+    columns = memory.load_scalar(entry, 10, config.work)
+    eps1 = memory.number(numbers, entry, 4, config.work)
+    rows = memory.load_scalar(entry, 11, config.work)
+    grad = memory.load(grad_ptr, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1)
     column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    param = memory.load(param_ptr, at_element, form)
+    param = memory.load(param_ptr, at_param, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
@@ -521,19 +534,19 @@ def matrix_small_matrices_0(
 
 @triton.jit
 def matrix_small_tensor_1(
-    table, programs, numbers, form: tl.constexpr, SCALE_PARAMETER: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
+    table, programs, numbers, config: tl.constexpr, SCALE_PARAMETER: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
 ):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     sum_square_param = memory.load_scalar(entry, 12, tl.float64)
     numel = memory.load_scalar(entry, 6, tl.float64)
-    eps2 = memory.number(numbers, 2, tl.float64)
+    eps2 = memory.number(numbers, entry, 2, tl.float64)
     size = memory.load_scalar(entry, 7, tl.float64)
     sum_square_direction = memory.load_scalar(entry, 14, tl.float64)
-    clip_threshold = memory.number(numbers, 5, tl.float64)
-    weight_decay = memory.number(numbers, 8, tl.float64)
+    clip_threshold = memory.number(numbers, entry, 5, tl.float64)
+    weight_decay = memory.number(numbers, entry, 8, tl.float64)
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if SCALE_PARAMETER:
         size = ops.maximum(eps2, v_RMS) * size
@@ -553,49 +566,52 @@ def matrix_small_matrices_1(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_BETA1: tl.constexpr,
 ):
     """For a few whole matrices at a time, in phase 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    tile = tiles.locate(table, programs, form)
+    tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_sq_row_ptr = memory.array(entry, 3, form.work, form)
-    exp_avg_sq_col_ptr = memory.array(entry, 4, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
+    at_param = tiles.at_param(table, entry, at_element, config)
+    at_grad = tiles.at_grad(table, entry, at_element, config)
+    at_index = tiles.at_index(table, entry, at_element, config)
 
-    rows = memory.load_scalar(entry, 11, form.work)
-    unscale = memory.number(numbers, 0, form.work)
-    change_factor = memory.load_scalar(entry, 16, form.work)
-    beta1 = memory.number(numbers, 6, form.work)
-    one_minus_beta1 = memory.number(numbers, 7, form.work)
+    rows = memory.load_scalar(entry, 11, config.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    change_factor = memory.load_scalar(entry, 16, config.work)
+    beta1 = memory.number(numbers, entry, 6, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
     if HAS_WEIGHT_DECAY:
-        param_factor = memory.load_scalar(entry, 17, form.work)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, form)
+        param_factor = memory.load_scalar(entry, 17, config.work)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, form)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    param = memory.load(param_ptr, at_element, form)
-    grad = memory.load(grad_ptr, at_element, form)
+    param = memory.load(param_ptr, at_param, config)
+    grad = memory.load(grad_ptr, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     if HAS_BETA1:
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     change = change_factor * direction
@@ -606,12 +622,293 @@ def matrix_small_matrices_1(
         param = param_factor * param
     param = param - change
     memory.finish_reading()
-    memory.store_elements(param_ptr, at_element, param, seed, 0, form)
+    memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
     if HAS_BETA1:
-        memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
 
 
-VARIANTS = {
+@triton.jit
+def matrix_transposed_tensor_0(
+    table, programs, numbers, config: tl.constexpr, RELATIVE_STEP: tl.constexpr, WARMUP_INIT: tl.constexpr
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    size = memory.number(numbers, entry, 1, tl.float64)
+    decay_rate = memory.number(numbers, entry, 3, tl.float64)
+    numel = memory.size(entry, "numel")
+    memory.store_scalar(entry, 6, numel)
+    if RELATIVE_STEP:
+        if WARMUP_INIT:
+            size = ops.constant(1e-06, tl.float64) * step
+            size_bound = size
+        else:
+            size_bound = ops.constant(0.01, tl.float64)
+        size = ops.minimum(size_bound, ops.rsqrt(step))
+    memory.store_scalar(entry, 7, size)
+    weight = ops.power(step, decay_rate)
+    memory.store_scalar(entry, 8, weight)
+    one_minus_weight = 1.0 - weight
+    memory.store_scalar(entry, 9, one_minus_weight)
+    columns = memory.size(entry, "columns")
+    memory.store_scalar(entry, 10, columns)
+    rows = memory.size(entry, "rows")
+    memory.store_scalar(entry, 11, rows)
+
+
+@triton.jit
+def matrix_transposed_element_0(
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    row_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
+    column_sum_square_grad_partials = memory.array(entry, 15, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    row_sum_square_grad = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
+        reductions.write(column_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
+    reductions.finish(row_sum_square_grad_partials, "sum", "column", strip, row_sum_square_grad)
+
+
+@triton.jit
+def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
+    """For each column, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
+    exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
+    column_sum_exp_avg_sq_row_partials = memory.array(entry, 18, config.work, config)
+    at_column = tiles.at_column(tile)
+
+    one_minus_weight = memory.load_scalar(entry, 9, config.work)
+    weight = memory.load_scalar(entry, 8, config.work)
+    row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
+    columns = memory.load_scalar(entry, 10, config.work)
+    eps1 = memory.number(numbers, entry, 4, config.work)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_column, config)
+    exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
+    memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row)
+    reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_column)
+    memory.finish_reading()
+    memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row)
+
+
+@triton.jit
+def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
+    """For each row, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    column_sum_square_grad_buffer = memory.array(entry, 14, tl.float64, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
+    at_row = tiles.at_row(tile)
+
+    one_minus_weight = memory.load_scalar(entry, 9, config.work)
+    weight = memory.load_scalar(entry, 8, config.work)
+    rows = memory.load_scalar(entry, 11, config.work)
+    eps1 = memory.number(numbers, entry, 4, config.work)
+    column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_row, config)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_row, config)
+    exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
+    rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
+    memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col)
+    memory.finish_reading()
+    memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col)
+
+
+@triton.jit
+def matrix_transposed_matrix_2(table, programs, numbers, config: tl.constexpr):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 17, tl.float64, config)
+    row_scale_factor_buffer = memory.array(entry, 20, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
+    rows = memory.load_scalar(entry, 11, config.work)
+    row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
+    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
+
+
+@triton.jit
+def matrix_transposed_column_2(table, programs, numbers, config: tl.constexpr):
+    """For each column, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, 20, config.work, config)
+    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+    at_column = tiles.at_column(tile)
+
+    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_column, config)
+    # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
+    row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
+    memory.store(row_scale_buffer, at_column, row_scale)
+
+
+@triton.jit
+def matrix_transposed_element_2(
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+):
+    """For each element, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
+    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    sum_square_param_partials = memory.array(entry, 23, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 25, config.work, config)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    row_scale = memory.load(row_scale_buffer, at_column, config)
+    sum_square_param = reductions.start("sum", config)
+    sum_square_direction = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
+        # The gradient comes first: the two scales of an idle row and column can overflow together.
+        direction = grad * row_scale * rsqrt_exp_avg_sq_col
+        sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+
+
+@triton.jit
+def matrix_transposed_tensor_3(
+    table, programs, numbers, config: tl.constexpr, SCALE_PARAMETER: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
+):
+    """For each tensor, in round 3."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    sum_square_param = memory.load_scalar(entry, 22, tl.float64)
+    numel = memory.load_scalar(entry, 6, tl.float64)
+    eps2 = memory.number(numbers, entry, 2, tl.float64)
+    size = memory.load_scalar(entry, 7, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, 24, tl.float64)
+    clip_threshold = memory.number(numbers, entry, 5, tl.float64)
+    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
+    if SCALE_PARAMETER:
+        size = ops.maximum(eps2, v_RMS) * size
+    change_factor = ops.div(
+        size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
+    )
+    memory.store_scalar(entry, 26, change_factor)
+    if HAS_WEIGHT_DECAY:
+        param_factor = 1.0 - size * weight_decay
+        memory.store_scalar(entry, 27, param_factor)
+    memory.finish_reading()
+    memory.store_scalar(entry, 5, v_RMS)
+
+
+@triton.jit
+def matrix_transposed_element_3(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_BETA1: tl.constexpr,
+):
+    """For each element, in round 3."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
+    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    row_scale = memory.load(row_scale_buffer, at_column, config)
+    change_factor = memory.load_scalar(entry, 26, config.work)
+    beta1 = memory.number(numbers, entry, 6, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
+    if HAS_WEIGHT_DECAY:
+        param_factor = memory.load_scalar(entry, 27, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        if HAS_BETA1:
+            exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        # The gradient comes first: the two scales of an idle row and column can overflow together.
+        direction = grad * row_scale * rsqrt_exp_avg_sq_col
+        change = change_factor * direction
+        if HAS_BETA1:
+            exp_avg = beta1 * exp_avg + one_minus_beta1 * change
+            change = exp_avg
+        if HAS_WEIGHT_DECAY:
+            param = param_factor * param
+        param = param - change
+        memory.finish_reading()
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        if HAS_BETA1:
+            memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+
+
+PARTS = {
     "vector": Pipelines(
         general=Pipeline(
             fields=15,
@@ -782,6 +1079,95 @@ VARIANTS = {
                     ),
                     Kernel(
                         matrix_small_matrices_1,
+                        "element",
+                        flags=("has_weight_decay", "is_scaled", "maximize", "has_beta1"),
+                    ),
+                ),
+            ),
+        ),
+        transposed=Pipeline(
+            fields=28,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_transposed_tensor_0,
+                        "tensor",
+                        flags=("relative_step", "warmup_init"),
+                        keeps=(
+                            Kept("numel", "tensor", field=6),
+                            Kept("size", "tensor", field=7),
+                            Kept("weight", "tensor", field=8),
+                            Kept("one_minus_weight", "tensor", field=9),
+                            Kept("columns", "tensor", field=10),
+                            Kept("rows", "tensor", field=11),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_element_0,
+                        "element",
+                        flags=("is_scaled", "maximize"),
+                        reductions=(
+                            Reduced("row_sum_square_grad", "column", field=12, operator="sum"),
+                            Reduced("column_sum_square_grad", "row", field=14, operator="sum"),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_column_1,
+                        "column",
+                        keeps=(
+                            Kept("exp_avg_sq_row", "column", field=16),
+                        ),
+                        reductions=(
+                            Reduced("column_sum_exp_avg_sq_row", "matrix", field=17, operator="sum"),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_row_1,
+                        "row",
+                        keeps=(
+                            Kept("rsqrt_exp_avg_sq_col", "row", field=19),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_matrix_2,
+                        "matrix",
+                        keeps=(
+                            Kept("row_scale_factor", "matrix", field=20),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_column_2,
+                        "column",
+                        keeps=(
+                            Kept("row_scale", "column", field=21),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_element_2,
+                        "element",
+                        flags=("is_scaled", "maximize"),
+                        reductions=(
+                            Reduced("sum_square_param", "tensor", field=22, operator="sum"),
+                            Reduced("sum_square_direction", "tensor", field=24, operator="sum"),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_transposed_tensor_3,
+                        "tensor",
+                        flags=("scale_parameter", "has_weight_decay"),
+                        keeps=(
+                            Kept("change_factor", "tensor", field=26),
+                            Kept("param_factor", "tensor", field=27, guard=(("has_weight_decay", True),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_transposed_element_3,
                         "element",
                         flags=("has_weight_decay", "is_scaled", "maximize", "has_beta1"),
                     ),

@@ -7,11 +7,11 @@
 
 from typing import Any, NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
-def _any_needs_max_param_norm(options: runtime.Options) -> Any:
+def _any_needs_max_param_norm(options: model.Options) -> Any:
     has_max_param_norm = options["max_param_norm"] is not None
     return options["max_param_norm"] is None and has_max_param_norm
 
@@ -35,7 +35,7 @@ class AnyGroup(NamedTuple):
     lr: float
 
 
-def any_group(options: runtime.Options) -> AnyGroup:
+def any_group(options: model.Options) -> AnyGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -68,53 +68,57 @@ def any_group(options: runtime.Options) -> AnyGroup:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="LAMB",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("betas", (runtime.Field("beta1", "float"), runtime.Field("beta2", "float")), is_tuple=True),
-        runtime.Option("eps", (runtime.Field("eps", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
-        runtime.Option("debias", (runtime.Field("debias", "bool"),)),
-        runtime.Option("max_param_norm", (runtime.Field("max_param_norm", "float", optional=True),)),
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("betas", (model.Field("beta1", "float"), model.Field("beta2", "float")), is_tuple=True),
+        model.Option("eps", (model.Field("eps", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
+        model.Option("debias", (model.Field("debias", "bool"),)),
+        model.Option("max_param_norm", (model.Field("max_param_norm", "float", optional=True),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(
             lambda options: (0.0 <= options["beta1"]) & (options["beta1"] < 1.0), "0 <= beta1 < 1", ("beta1",)
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (0.0 <= options["beta2"]) & (options["beta2"] < 1.0), "0 <= beta2 < 1", ("beta2",)
         ),
-        runtime.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(
             lambda options: (options["max_param_norm"] is None) | (ops.or_nan(options["max_param_norm"]) > 0.0),
             "max_param_norm is None or max_param_norm > 0",
             ("max_param_norm",),
         ),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="any",
             ranks=(0,),
             and_above=True,
-            states=(runtime.State("exp_avg", "element"), runtime.State("exp_avg_sq", "element")),
+            states=(model.State("exp_avg", "element"), model.State("exp_avg_sq", "element")),
             group_values=any_group,
             flags=("is_scaled", "maximize", "debias", "has_weight_decay", "has_max_param_norm"),
-            none_misuses={"max_param_norm": _any_needs_max_param_norm},
-            rounds=(
-                runtime.Round(
-                    loops=2,
-                    reductions=(
-                        runtime.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
-                        runtime.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+            number_count=9,
+            last=model.Part(
+                "any",
+                rounds=(
+                    model.Round(
+                        loops=2,
+                        reductions=(
+                            model.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                            model.Reduction("sum_square_direction", "sum", "tensor", ("batch", "rows", "columns")),
+                        ),
                     ),
+                    model.Round(loops=2),
                 ),
-                runtime.Round(loops=2),
             ),
+            none_misuses={"max_param_norm": _any_needs_max_param_norm},
         ),
     ),
 )

@@ -6,25 +6,25 @@
 """LAMB as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr, DEBIAS: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr, DEBIAS: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta1 = memory.number(numbers, 4, tl.float64)
-    beta2 = memory.number(numbers, 2, tl.float64)
+    beta1 = memory.number(numbers, entry, 4, tl.float64)
+    beta2 = memory.number(numbers, entry, 2, tl.float64)
     if DEBIAS:
         correction1 = 1.0 - ops.power(beta1, step)
     else:
@@ -43,43 +43,45 @@ def any_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
-    sum_square_param_partials = memory.array(entry, 7, form.work, form)
-    sum_square_direction_partials = memory.array(entry, 9, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_beta1 = memory.number(numbers, 1, form.work)
-    beta2 = memory.number(numbers, 2, form.work)
-    one_minus_beta2 = memory.number(numbers, 3, form.work)
-    correction1 = memory.load_scalar(entry, 4, form.work)
-    sqrt_correction2 = memory.load_scalar(entry, 5, form.work)
-    eps = memory.number(numbers, 5, form.work)
-    weight_decay = memory.number(numbers, 6, form.work)
-    sum_square_param = reductions.start("sum", form)
-    sum_square_direction = reductions.start("sum", form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    sum_square_param_partials = memory.array(entry, 7, config.work, config)
+    sum_square_direction_partials = memory.array(entry, 9, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    beta2 = memory.number(numbers, entry, 2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
+    correction1 = memory.load_scalar(entry, 4, config.work)
+    sqrt_correction2 = memory.load_scalar(entry, 5, config.work)
+    eps = memory.number(numbers, entry, 5, config.work)
+    weight_decay = memory.number(numbers, entry, 6, config.work)
+    sum_square_param = reductions.start("sum", config)
+    sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         direction = ops.div(ops.div(exp_avg, correction1), ops.div(ops.sqrt(exp_avg_sq), sqrt_correction2) + eps)
@@ -95,15 +97,15 @@ def any_element_0(
 
 
 @triton.jit
-def any_tensor_1(table, programs, numbers, form: tl.constexpr, HAS_MAX_PARAM_NORM: tl.constexpr):
+def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_MAX_PARAM_NORM: tl.constexpr):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     sum_square_param = memory.load_scalar(entry, 6, tl.float64)
-    max_param_norm = memory.number(numbers, 7, tl.float64)
+    max_param_norm = memory.number(numbers, entry, 7, tl.float64)
     sum_square_direction = memory.load_scalar(entry, 8, tl.float64)
-    lr = memory.number(numbers, 8, tl.float64)
+    lr = memory.number(numbers, entry, 8, tl.float64)
     param_norm = ops.sqrt(sum_square_param)
     if HAS_MAX_PARAM_NORM:
         param_norm = ops.minimum(param_norm, max_param_norm)
@@ -121,41 +123,44 @@ def any_element_1(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_beta1 = memory.number(numbers, 1, form.work)
-    beta2 = memory.number(numbers, 2, form.work)
-    one_minus_beta2 = memory.number(numbers, 3, form.work)
-    correction1 = memory.load_scalar(entry, 4, form.work)
-    sqrt_correction2 = memory.load_scalar(entry, 5, form.work)
-    eps = memory.number(numbers, 5, form.work)
-    weight_decay = memory.number(numbers, 6, form.work)
-    lr_times_trust = memory.load_scalar(entry, 10, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    beta2 = memory.number(numbers, entry, 2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
+    correction1 = memory.load_scalar(entry, 4, config.work)
+    sqrt_correction2 = memory.load_scalar(entry, 5, config.work)
+    eps = memory.number(numbers, entry, 5, config.work)
+    weight_decay = memory.number(numbers, entry, 6, config.work)
+    lr_times_trust = memory.load_scalar(entry, 10, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         direction = ops.div(ops.div(exp_avg, correction1), ops.div(ops.sqrt(exp_avg_sq), sqrt_correction2) + eps)
@@ -166,12 +171,12 @@ def any_element_1(
         direction = grad
         param = param - lr_times_trust * direction
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
-        memory.store_elements(exp_avg_sq_ptr, at_element, exp_avg_sq, seed, 2, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=11,

@@ -6,42 +6,49 @@
 /* LARS on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The vector variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOTS };
 enum {
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real momentum = (real)view->group[1];
-    const real one_minus_dampening = (real)view->group[2];
-    const real lr = (real)view->group[3];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real momentum = (real)frame->group[1];
+    const real one_minus_dampening = (real)frame->group[2];
+    const real lr = (real)frame->group[3];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *momentum_buffer_at = SLOT_AT(State, SLOT_momentum_buffer, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real momentum_buffer = 0;
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -49,7 +56,7 @@ static void each_element(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_has_momentum) {
-                momentum_buffer = load_state(momentum_buffer_at[i]);
+                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
                 momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad;
                 if (FLAG_nesterov) {
                     grad = grad + momentum * momentum_buffer;
@@ -58,11 +65,13 @@ static void each_element(const View *view, int64_t job_number)
                 }
             }
             param = param - lr * grad;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
             if (FLAG_has_momentum) {
-                momentum_buffer_at[i] = store_state(momentum_buffer, random_word(first_index + i, key) >> 16);
+                momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
     }
 }
 
@@ -79,7 +88,7 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The matrix variant. */
-#if VARIANT == 1 && !BATCHED
+#if VARIANT == 1 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOTS };
 enum {
@@ -88,28 +97,33 @@ enum {
     BUFFER_trust,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4 };
+enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_grad = 0;
         #pragma omp simd reduction(+ : sum_square_param, sum_square_grad)
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -124,12 +138,12 @@ static void each_element(const View *view, int64_t job_number)
     }
 }
 
-static void each_tensor_2(const View *view, int64_t job_number)
+static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double sum_square_param = SCALARS(BUFFER_sum_square_param)[0];
     const double sum_square_grad = SCALARS(BUFFER_sum_square_grad)[0];
-    const double weight_decay = view->group[1];
-    const double trust_coefficient = view->group[2];
+    const double weight_decay = frame->group[1];
+    const double trust_coefficient = frame->group[2];
     double param_norm = op64_sqrt(sum_square_param);
     double grad = op64_sqrt(sum_square_grad);
     if (FLAG_has_weight_decay) {
@@ -143,27 +157,31 @@ static void each_tensor_2(const View *view, int64_t job_number)
     SCALARS(BUFFER_trust)[0] = trust;
 }
 
-static void each_element_2(const View *view, int64_t job_number)
+static void each_element_2(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real weight_decay = (real)view->group[1];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real weight_decay = (real)frame->group[1];
     const real trust = (real)SCALARS(BUFFER_trust)[0];
-    const real momentum = (real)view->group[3];
-    const real one_minus_dampening = (real)view->group[4];
-    const real lr = (real)view->group[5];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
+    const real momentum = (real)frame->group[3];
+    const real one_minus_dampening = (real)frame->group[4];
+    const real lr = (real)frame->group[5];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *momentum_buffer_at = SLOT_AT(State, SLOT_momentum_buffer, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real momentum_buffer = 0;
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -171,7 +189,7 @@ static void each_element_2(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_has_momentum) {
-                momentum_buffer = load_state(momentum_buffer_at[i]);
+                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
             }
             if (FLAG_has_weight_decay) {
                 grad = grad + weight_decay * param;
@@ -186,11 +204,13 @@ static void each_element_2(const View *view, int64_t job_number)
                 }
             }
             param = param - lr * grad;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
             if (FLAG_has_momentum) {
-                momentum_buffer_at[i] = store_state(momentum_buffer, random_word(first_index + i, key) >> 16);
+                momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
     }
 }
 

@@ -7,8 +7,8 @@
 
 from typing import NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class VectorGroup(NamedTuple):
@@ -24,7 +24,7 @@ class VectorGroup(NamedTuple):
     lr: float
 
 
-def vector_group(options: runtime.Options) -> VectorGroup:
+def vector_group(options: model.Options) -> VectorGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -52,7 +52,7 @@ class MatrixGroup(NamedTuple):
     lr: float
 
 
-def matrix_group(options: runtime.Options) -> MatrixGroup:
+def matrix_group(options: model.Options) -> MatrixGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -79,75 +79,77 @@ def matrix_group(options: runtime.Options) -> MatrixGroup:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="LARS",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("momentum", (runtime.Field("momentum", "float"),)),
-        runtime.Option("dampening", (runtime.Field("dampening", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
-        runtime.Option("nesterov", (runtime.Field("nesterov", "bool"),)),
-        runtime.Option("trust_coefficient", (runtime.Field("trust_coefficient", "float"),)),
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("momentum", (model.Field("momentum", "float"),)),
+        model.Option("dampening", (model.Field("dampening", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
+        model.Option("nesterov", (model.Field("nesterov", "bool"),)),
+        model.Option("trust_coefficient", (model.Field("trust_coefficient", "float"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(lambda options: options["momentum"] >= 0.0, "momentum >= 0", ("momentum",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(lambda options: options["momentum"] >= 0.0, "momentum >= 0", ("momentum",)),
+        model.Requirement(
             lambda options: (0.0 <= options["dampening"]) & (options["dampening"] <= 1.0),
             "0 <= dampening <= 1",
             ("dampening",),
         ),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(
             lambda options: options["trust_coefficient"] >= 0.0, "trust_coefficient >= 0", ("trust_coefficient",)
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (not options["nesterov"]) | (options["momentum"] > 0.0),
             "momentum > 0, when nesterov",
             ("nesterov", "momentum"),
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (not options["nesterov"]) | (options["dampening"] == 0.0),
             "dampening == 0, when nesterov",
             ("nesterov", "dampening"),
         ),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="vector",
             ranks=(0, 1),
             and_above=False,
             states=(
-                runtime.State(
-                    "momentum_buffer", "element", guard=(("has_momentum", True),), guard_fields=("momentum",)
-                ),
+                model.State("momentum_buffer", "element", guard=(("has_momentum", True),), guard_fields=("momentum",)),
             ),
             group_values=vector_group,
             flags=("is_scaled", "maximize", "has_momentum", "nesterov"),
+            number_count=4,
+            last=model.Part("vector"),
             is_elementwise=True,
         ),
-        runtime.Variant(
+        model.Variant(
             name="matrix",
             ranks=(2,),
             and_above=True,
             states=(
-                runtime.State(
-                    "momentum_buffer", "element", guard=(("has_momentum", True),), guard_fields=("momentum",)
-                ),
+                model.State("momentum_buffer", "element", guard=(("has_momentum", True),), guard_fields=("momentum",)),
             ),
             group_values=matrix_group,
             flags=("is_scaled", "maximize", "has_momentum", "has_weight_decay", "nesterov"),
-            rounds=(
-                runtime.Round(
-                    loops=2,
-                    reductions=(
-                        runtime.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
-                        runtime.Reduction("sum_square_grad", "sum", "tensor", ("batch", "rows", "columns")),
+            number_count=6,
+            last=model.Part(
+                "matrix",
+                rounds=(
+                    model.Round(
+                        loops=2,
+                        reductions=(
+                            model.Reduction("sum_square_param", "sum", "tensor", ("batch", "rows", "columns")),
+                            model.Reduction("sum_square_grad", "sum", "tensor", ("batch", "rows", "columns")),
+                        ),
                     ),
+                    model.Round(loops=2),
                 ),
-                runtime.Round(loops=2),
             ),
         ),
     ),

@@ -6,22 +6,22 @@
 """LARS as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
 
 
 @triton.jit
-def vector_tensor_0(table, programs, numbers, form: tl.constexpr):
+def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
 
 
@@ -30,36 +30,39 @@ def vector_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_MOMENTUM: tl.constexpr,
     NESTEROV: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    momentum_buffer_ptr = memory.array(entry, 2, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    momentum = memory.number(numbers, 1, form.work)
-    one_minus_dampening = memory.number(numbers, 2, form.work)
-    lr = memory.number(numbers, 3, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    momentum = memory.number(numbers, entry, 1, config.work)
+    one_minus_dampening = memory.number(numbers, entry, 2, config.work)
+    lr = memory.number(numbers, entry, 3, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_MOMENTUM:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_element, form)
+            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
             momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad
             if NESTEROV:
                 grad = grad + momentum * momentum_buffer
@@ -67,39 +70,41 @@ def vector_element_0(
                 grad = momentum_buffer
         param = param - lr * grad
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_ptr, at_element, momentum_buffer, seed, 1, form)
+            memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
 
 
 @triton.jit
-def matrix_tensor_0(table, programs, numbers, form: tl.constexpr):
+def matrix_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
 
 
 @triton.jit
-def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    sum_square_param_partials = memory.array(entry, 4, form.work, form)
-    sum_square_grad_partials = memory.array(entry, 6, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    sum_square_param = reductions.start("sum", form)
-    sum_square_grad = reductions.start("sum", form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    sum_square_param_partials = memory.array(entry, 4, config.work, config)
+    sum_square_grad_partials = memory.array(entry, 6, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    sum_square_param = reductions.start("sum", config)
+    sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -111,15 +116,15 @@ def matrix_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl
 
 
 @triton.jit
-def matrix_tensor_1(table, programs, numbers, form: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr):
+def matrix_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     sum_square_param = memory.load_scalar(entry, 3, tl.float64)
     sum_square_grad = memory.load_scalar(entry, 5, tl.float64)
-    weight_decay = memory.number(numbers, 1, tl.float64)
-    trust_coefficient = memory.number(numbers, 2, tl.float64)
+    weight_decay = memory.number(numbers, entry, 1, tl.float64)
+    trust_coefficient = memory.number(numbers, entry, 2, tl.float64)
     param_norm = ops.sqrt(sum_square_param)
     grad = ops.sqrt(sum_square_grad)
     if HAS_WEIGHT_DECAY:
@@ -137,7 +142,7 @@ def matrix_element_1(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_MOMENTUM: tl.constexpr,
@@ -145,31 +150,34 @@ def matrix_element_1(
     NESTEROV: tl.constexpr,
 ):
     """For each element, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    momentum_buffer_ptr = memory.array(entry, 2, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    weight_decay = memory.number(numbers, 1, form.work)
-    trust = memory.load_scalar(entry, 7, form.work)
-    momentum = memory.number(numbers, 3, form.work)
-    one_minus_dampening = memory.number(numbers, 4, form.work)
-    lr = memory.number(numbers, 5, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight_decay = memory.number(numbers, entry, 1, config.work)
+    trust = memory.load_scalar(entry, 7, config.work)
+    momentum = memory.number(numbers, entry, 3, config.work)
+    one_minus_dampening = memory.number(numbers, entry, 4, config.work)
+    lr = memory.number(numbers, entry, 5, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_MOMENTUM:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_element, form)
+            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         grad = trust * grad
@@ -181,12 +189,12 @@ def matrix_element_1(
                 grad = momentum_buffer
         param = param - lr * grad
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_ptr, at_element, momentum_buffer, seed, 1, form)
+            memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
 
 
-VARIANTS = {
+PARTS = {
     "vector": Pipelines(
         general=Pipeline(
             fields=3,

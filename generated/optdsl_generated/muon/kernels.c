@@ -6,10 +6,10 @@
 /* Muon on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The rank0_1_3_up variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOTS };
 enum {
@@ -17,54 +17,63 @@ enum {
     BUFFER_lr_over_one_minus_beta1_to_step,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double beta2 = view->group[3];
-    const double lr = view->group[6];
-    const double beta1 = view->group[7];
-    double step = *view->entry->step;
+    const double beta2 = frame->group[3];
+    const double lr = frame->group[6];
+    const double beta1 = frame->group[7];
+    double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
     double lr_over_one_minus_beta1_to_step = lr / (1.0 - op64_pow(beta1, step));
     SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0] = lr_over_one_minus_beta1_to_step;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_minus_lr_times_weight_decay = (real)view->group[1];
-    const real one_minus_beta1 = (real)view->group[2];
-    const real beta2 = (real)view->group[3];
-    const real one_minus_beta2 = (real)view->group[4];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_beta1 = (real)frame->group[2];
+    const real beta2 = (real)frame->group[3];
+    const real one_minus_beta2 = (real)frame->group[4];
     const real sqrt_one_minus_beta2_to_step = (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0];
-    const real adamw_eps = (real)view->group[5];
+    const real adamw_eps = (real)frame->group[5];
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
-    const uint32_t key_2 = random_key(view->entry->stream, 1, *view->entry->step);
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
-        State *exp_avg_sq_at = SLOT_AT(State, SLOT_exp_avg_sq, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
-            real exp_avg_sq = load_state(exp_avg_sq_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             if (FLAG_has_weight_decay) {
                 param = one_minus_lr_times_weight_decay * param;
             }
@@ -72,10 +81,13 @@ static void each_element(const View *view, int64_t job_number)
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
             real denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + adamw_eps;
             param = param - lr_over_one_minus_beta1_to_step * exp_avg / denom;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
-            exp_avg_sq_at[i] = store_state(exp_avg_sq, random_word(first_index + i, key_2) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
     }
 }
 
@@ -94,36 +106,45 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The rank2_before_1 variant. */
-#if VARIANT == 1 && !BATCHED
+#if VARIANT == 1 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_orthogonalized_1, SLOTS };
 enum {
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_3
+#define FORMAT_exp_avg_sq FORMAT_4
+#define FORMAT_orthogonalized_1 FORMAT_5
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_minus_momentum = (real)view->group[2];
-    const real momentum = (real)view->group[3];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_momentum = (real)frame->group[2];
+    const real momentum = (real)frame->group[3];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_orthogonalized_1) orthogonalized_1__room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        const State *momentum_buffer_at = SLOT_AT(State, SLOT_momentum_buffer, position);
-        real *orthogonalized_1__at = SLOT_AT(real, SLOT_orthogonalized_1, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_orthogonalized_1) *orthogonalized_1__at = open_tile(orthogonalized_1__room, sizeof *orthogonalized_1__room, frame, SLOT_orthogonalized_1, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real momentum_buffer = 0;
             real direction = 0;
-            real grad = load_grad(grad_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -131,16 +152,17 @@ static void each_element(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_algorithm_is_muon) {
-                momentum_buffer = load_state(momentum_buffer_at[i]);
+                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
                 momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
                 if (FLAG_nesterov) {
                     direction = op_lerp(grad, momentum_buffer, momentum);
                 } else {
                     direction = momentum_buffer;
                 }
-                orthogonalized_1__at[i] = direction;
+                orthogonalized_1__at[i] = STORE(FORMAT_orthogonalized_1, direction, 0);
             }
         }
+        close_tile(orthogonalized_1__room, sizeof *orthogonalized_1__room, frame, SLOT_orthogonalized_1, position, tile.size);
     }
 }
 
@@ -157,7 +179,7 @@ static const Buffer buffers[BUFFERS + 1] = {
 #endif
 
 /* The rank2 variant. */
-#if VARIANT == 2 && !BATCHED
+#if VARIANT == 1 && PART == 1 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_orthogonalized_1, SLOTS };
 enum {
@@ -166,15 +188,21 @@ enum {
     BUFFER_lr_over_one_minus_beta1_to_step,
     BUFFERS
 };
-enum { SHAPE_AXES = 2, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 2, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_3
+#define FORMAT_exp_avg_sq FORMAT_4
+#define FORMAT_orthogonalized_1 FORMAT_5
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double lr = view->group[9];
-    const double beta2 = view->group[11];
-    const double beta1 = view->group[14];
+    const double lr = frame->group[9];
+    const double beta2 = frame->group[11];
+    const double beta1 = frame->group[14];
     double shape_0 = 0;
     double shape_1 = 0;
     double ratio = 0;
@@ -184,18 +212,18 @@ static void each_tensor(const View *view, int64_t job_number)
     double lr_over_one_minus_beta1_to_step = 0;
     if (FLAG_algorithm_is_muon) {
         if (FLAG_adjust_lr_fn_is_match_rms_adamw) {
-            shape_0 = (double)view->entry->shape[0];
-            shape_1 = (double)view->entry->shape[1];
+            shape_0 = (double)frame->entry->fields[SLOTS + 0];
+            shape_1 = (double)frame->entry->fields[SLOTS + 1];
             ratio = 0.2 * op64_sqrt(op64_max(shape_0, shape_1));
         } else {
-            shape_0 = (double)view->entry->shape[0];
-            shape_1 = (double)view->entry->shape[1];
+            shape_0 = (double)frame->entry->fields[SLOTS + 0];
+            shape_1 = (double)frame->entry->fields[SLOTS + 1];
             ratio = op64_sqrt(op64_max(1.0, shape_0 / shape_1));
         }
         lr_times_ratio = lr * ratio;
         SCALARS(BUFFER_lr_times_ratio)[0] = lr_times_ratio;
     } else {
-        step = *view->entry->step;
+        step = *frame->entry->step;
         sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
         SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
         lr_over_one_minus_beta1_to_step = lr / (1.0 - op64_pow(beta1, step));
@@ -203,30 +231,37 @@ static void each_tensor(const View *view, int64_t job_number)
     }
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_minus_lr_times_weight_decay = (real)view->group[1];
-    const real one_minus_momentum = (real)view->group[2];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_momentum = (real)frame->group[2];
     const real lr_times_ratio = FLAG_algorithm_is_muon ? (real)SCALARS(BUFFER_lr_times_ratio)[0] : 0;
-    const real one_minus_beta1 = (real)view->group[10];
-    const real beta2 = (real)view->group[11];
-    const real one_minus_beta2 = (real)view->group[12];
+    const real one_minus_beta1 = (real)frame->group[10];
+    const real beta2 = (real)frame->group[11];
+    const real one_minus_beta2 = (real)frame->group[12];
     const real sqrt_one_minus_beta2_to_step = !FLAG_algorithm_is_muon ? (real)SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] : 0;
-    const real adamw_eps = (real)view->group[13];
+    const real adamw_eps = (real)frame->group[13];
     const real lr_over_one_minus_beta1_to_step = !FLAG_algorithm_is_muon ? (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0] : 0;
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
-    const uint32_t key_2 = random_key(view->entry->stream, 1, *view->entry->step);
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_orthogonalized_1) orthogonalized_1__room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *momentum_buffer_at = SLOT_AT(State, SLOT_momentum_buffer, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
-        State *exp_avg_sq_at = SLOT_AT(State, SLOT_exp_avg_sq, position);
-        const real *orthogonalized_1__at = SLOT_AT(real, SLOT_orthogonalized_1, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_orthogonalized_1) *orthogonalized_1__at = open_tile(orthogonalized_1__room, sizeof *orthogonalized_1__room, frame, SLOT_orthogonalized_1, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
             real momentum_buffer = 0;
@@ -234,8 +269,8 @@ static void each_element(const View *view, int64_t job_number)
             real exp_avg_sq = 0;
             real direction = 0;
             real denom = 0;
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
@@ -243,17 +278,17 @@ static void each_element(const View *view, int64_t job_number)
                 grad = -grad;
             }
             if (FLAG_algorithm_is_muon) {
-                momentum_buffer = load_state(momentum_buffer_at[i]);
+                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
             } else {
-                exp_avg = load_state(exp_avg_at[i]);
-                exp_avg_sq = load_state(exp_avg_sq_at[i]);
+                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             }
             if (FLAG_has_weight_decay) {
                 param = one_minus_lr_times_weight_decay * param;
             }
             if (FLAG_algorithm_is_muon) {
                 momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                direction = orthogonalized_1__at[i];
+                direction = LOAD(FORMAT_orthogonalized_1, orthogonalized_1__at[i]);
                 param = param - lr_times_ratio * direction;
             } else {
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
@@ -261,14 +296,18 @@ static void each_element(const View *view, int64_t job_number)
                 denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + adamw_eps;
                 param = param - lr_over_one_minus_beta1_to_step * exp_avg / denom;
             }
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
             if (FLAG_algorithm_is_muon) {
-                momentum_buffer_at[i] = store_state(momentum_buffer, random_word(first_index + i, key) >> 16);
+                momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             } else {
-                exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key_2) & 0xffff);
-                exp_avg_sq_at[i] = store_state(exp_avg_sq, random_word(first_index + i, key_2) >> 16);
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
             }
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
     }
 }
 

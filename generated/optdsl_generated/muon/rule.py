@@ -7,8 +7,8 @@
 
 from typing import NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class Rank013UpGroup(NamedTuple):
@@ -27,7 +27,7 @@ class Rank013UpGroup(NamedTuple):
     beta1: float
 
 
-def rank0_1_3_up_group(options: runtime.Options) -> Rank013UpGroup:
+def rank0_1_3_up_group(options: model.Options) -> Rank013UpGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -81,7 +81,7 @@ class Rank2Group(NamedTuple):
     beta1: float
 
 
-def rank2_group(options: runtime.Options) -> Rank2Group:
+def rank2_group(options: model.Options) -> Rank2Group:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -130,46 +130,44 @@ def rank2_group(options: runtime.Options) -> Rank2Group:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="Muon",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
-        runtime.Option("momentum", (runtime.Field("momentum", "float"),)),
-        runtime.Option("nesterov", (runtime.Field("nesterov", "bool"),)),
-        runtime.Option(
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
+        model.Option("momentum", (model.Field("momentum", "float"),)),
+        model.Option("nesterov", (model.Field("nesterov", "bool"),)),
+        model.Option(
             "ns_coefficients",
-            (runtime.Field("a", "float"), runtime.Field("b", "float"), runtime.Field("c", "float")),
+            (model.Field("a", "float"), model.Field("b", "float"), model.Field("c", "float")),
             is_tuple=True,
         ),
-        runtime.Option("eps", (runtime.Field("eps", "float"),)),
-        runtime.Option("ns_steps", (runtime.Field("ns_steps", "int"),)),
-        runtime.Option(
+        model.Option("eps", (model.Field("eps", "float"),)),
+        model.Option("ns_steps", (model.Field("ns_steps", "int"),)),
+        model.Option(
             "adjust_lr_fn",
-            (runtime.Field("adjust_lr_fn", "choice", optional=True, choices=("original", "match_rms_adamw")),),
+            (model.Field("adjust_lr_fn", "choice", optional=True, choices=("original", "match_rms_adamw")),),
         ),
-        runtime.Option("ns_bfloat16", (runtime.Field("ns_bfloat16", "bool"),)),
-        runtime.Option("algorithm", (runtime.Field("algorithm", "choice", choices=("muon", "adamw")),)),
-        runtime.Option(
-            "adamw_betas", (runtime.Field("beta1", "float"), runtime.Field("beta2", "float")), is_tuple=True
-        ),
-        runtime.Option("adamw_eps", (runtime.Field("adamw_eps", "float"),)),
+        model.Option("ns_bfloat16", (model.Field("ns_bfloat16", "bool"),)),
+        model.Option("algorithm", (model.Field("algorithm", "choice", choices=("muon", "adamw")),)),
+        model.Option("adamw_betas", (model.Field("beta1", "float"), model.Field("beta2", "float")), is_tuple=True),
+        model.Option("adamw_eps", (model.Field("adamw_eps", "float"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
-        runtime.Requirement(lambda options: options["momentum"] >= 0.0, "momentum >= 0", ("momentum",)),
-        runtime.Requirement(lambda options: options["ns_steps"] < 100.0, "ns_steps < 100", ("ns_steps",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(lambda options: options["momentum"] >= 0.0, "momentum >= 0", ("momentum",)),
+        model.Requirement(lambda options: options["ns_steps"] < 100.0, "ns_steps < 100", ("ns_steps",)),
+        model.Requirement(
             lambda options: (0.0 <= options["beta1"]) & (options["beta1"] < 1.0), "0 <= beta1 < 1", ("beta1",)
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (0.0 <= options["beta2"]) & (options["beta2"] < 1.0), "0 <= beta2 < 1", ("beta2",)
         ),
-        runtime.Requirement(lambda options: options["adamw_eps"] >= 0.0, "adamw_eps >= 0", ("adamw_eps",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["adamw_eps"] >= 0.0, "adamw_eps >= 0", ("adamw_eps",)),
+        model.Requirement(
             lambda options: options["ndim"] == 2.0 or options["algorithm"] == "adamw",
             "param.ndim == 2 or algorithm == \"adamw\"",
             ("algorithm",),
@@ -177,25 +175,27 @@ RULE = runtime.Rule(
         ),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="rank0_1_3_up",
             ranks=(0, 1, 3),
             and_above=True,
-            states=(runtime.State("exp_avg", "element"), runtime.State("exp_avg_sq", "element")),
+            states=(model.State("exp_avg", "element"), model.State("exp_avg_sq", "element")),
             group_values=rank0_1_3_up_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
+            number_count=8,
+            last=model.Part("rank0_1_3_up"),
             is_elementwise=True,
         ),
-        runtime.Variant(
+        model.Variant(
             name="rank2",
             ranks=(2,),
             and_above=False,
             states=(
-                runtime.State(
+                model.State(
                     "momentum_buffer", "element", guard=(("algorithm_is_muon", True),), guard_fields=("algorithm",)
                 ),
-                runtime.State("exp_avg", "element", guard=(("algorithm_is_muon", False),), guard_fields=("algorithm",)),
-                runtime.State(
+                model.State("exp_avg", "element", guard=(("algorithm_is_muon", False),), guard_fields=("algorithm",)),
+                model.State(
                     "exp_avg_sq", "element", guard=(("algorithm_is_muon", False),), guard_fields=("algorithm",)
                 ),
             ),
@@ -209,18 +209,17 @@ RULE = runtime.Rule(
                 "in_bfloat16",
                 "adjust_lr_fn_is_match_rms_adamw",
             ),
-            shape_axes=(0, 1),
-            rounds=(runtime.Round(loops=2),),
-            cuts=(
-                runtime.Cut(
-                    before=runtime.Part("rank2_before_1", rounds=(runtime.Round(loops=2),)),
+            number_count=15,
+            last=model.Part("rank2", shape_axes=(0, 1), rounds=(model.Round(loops=2),)),
+            calls=(
+                model.RoutineCall(
+                    before=model.Part("rank2_before_1", is_last=False, rounds=(model.Round(loops=2),)),
                     slot="<orthogonalized 1>",
                     routine="orthogonalized",
                     arguments=("a", "b", "c", "steps", "eps", "in_bfloat16"),
                     guard=(("algorithm_is_muon", True),),
                 ),
             ),
-            last=runtime.Part("rank2", shape_axes=(0, 1), rounds=(runtime.Round(loops=2),)),
         ),
     ),
 )

@@ -6,26 +6,26 @@
 """Muon as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
-def rank0_1_3_up_tensor_0(table, programs, numbers, form: tl.constexpr):
+def rank0_1_3_up_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, 3, tl.float64)
-    lr = memory.number(numbers, 6, tl.float64)
-    beta1 = memory.number(numbers, 7, tl.float64)
+    beta2 = memory.number(numbers, entry, 3, tl.float64)
+    lr = memory.number(numbers, entry, 6, tl.float64)
+    beta1 = memory.number(numbers, entry, 7, tl.float64)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(beta2, step))
     memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - ops.power(beta1, step))
@@ -37,40 +37,43 @@ def rank0_1_3_up_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 1, form.work)
-    one_minus_beta1 = memory.number(numbers, 2, form.work)
-    beta2 = memory.number(numbers, 3, form.work)
-    one_minus_beta2 = memory.number(numbers, 4, form.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, form.work)
-    adamw_eps = memory.number(numbers, 5, form.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 5, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 2, config.work)
+    beta2 = memory.number(numbers, entry, 3, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 4, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
+    adamw_eps = memory.number(numbers, entry, 5, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 5, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
@@ -78,18 +81,18 @@ def rank0_1_3_up_element_0(
         denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + adamw_eps
         param = param - ops.div(lr_over_one_minus_beta1_to_step * exp_avg, denom)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
-        memory.store_elements(exp_avg_sq_ptr, at_element, exp_avg_sq, seed, 2, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
 @triton.jit
-def rank2_before_1_tensor_0(table, programs, numbers, form: tl.constexpr):
+def rank2_before_1_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
-    memory.advance_step(entry)
+    entry = tiles.entries(table, programs, config)
+    memory.next_step(entry)
 
 
 @triton.jit
@@ -97,33 +100,35 @@ def rank2_before_1_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     ALGORITHM_IS_MUON: tl.constexpr,
     NESTEROV: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    momentum_buffer_ptr = memory.array(entry, 2, form.state, form)
-    orthogonalized_1__ptr = memory.array(entry, 5, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_momentum = memory.number(numbers, 2, form.work)
-    momentum = memory.number(numbers, 3, form.work)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    orthogonalized_1__ptr = memory.array(entry, 5, config.dtypes[5], config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
+    momentum = memory.number(numbers, entry, 3, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if ALGORITHM_IS_MUON:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_element, form)
+            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
             if NESTEROV:
                 direction = ops.lerp(grad, momentum_buffer, momentum)
@@ -131,7 +136,7 @@ def rank2_before_1_element_0(
                 direction = momentum_buffer
         memory.finish_reading()
         if ALGORITHM_IS_MUON:
-            memory.store(orthogonalized_1__ptr, at_element, direction)
+            memory.store(orthogonalized_1__ptr, at_param, direction)
 
 
 @triton.jit
@@ -139,18 +144,18 @@ def rank2_tensor_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     ALGORITHM_IS_MUON: tl.constexpr,
     ADJUST_LR_FN_IS_MATCH_RMS_ADAMW: tl.constexpr,
 ):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, 9, tl.float64)
-    beta2 = memory.number(numbers, 11, tl.float64)
-    beta1 = memory.number(numbers, 14, tl.float64)
+    lr = memory.number(numbers, entry, 9, tl.float64)
+    beta2 = memory.number(numbers, entry, 11, tl.float64)
+    beta1 = memory.number(numbers, entry, 14, tl.float64)
     if ALGORITHM_IS_MUON:
         if ADJUST_LR_FN_IS_MATCH_RMS_ADAMW:
             shape_0 = memory.word(entry, 9).to(tl.float64)
@@ -174,56 +179,59 @@ def rank2_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     ALGORITHM_IS_MUON: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    momentum_buffer_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_ptr = memory.array(entry, 3, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 4, form.state, form)
-    orthogonalized_1__ptr = memory.array(entry, 5, form.work, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    exp_avg_sq_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    orthogonalized_1__ptr = memory.array(entry, 5, config.dtypes[5], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 1, form.work)
-    one_minus_momentum = memory.number(numbers, 2, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
+    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
     if ALGORITHM_IS_MUON:
-        lr_times_ratio = memory.load_scalar(entry, 6, form.work)
-    one_minus_beta1 = memory.number(numbers, 10, form.work)
-    beta2 = memory.number(numbers, 11, form.work)
-    one_minus_beta2 = memory.number(numbers, 12, form.work)
+        lr_times_ratio = memory.load_scalar(entry, 6, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 10, config.work)
+    beta2 = memory.number(numbers, entry, 11, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 12, config.work)
     if not ALGORITHM_IS_MUON:
-        sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 7, form.work)
-    adamw_eps = memory.number(numbers, 13, form.work)
+        sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 7, config.work)
+    adamw_eps = memory.number(numbers, entry, 13, config.work)
     if not ALGORITHM_IS_MUON:
-        lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 8, form.work)
+        lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 8, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if ALGORITHM_IS_MUON:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_element, form)
+            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
         else:
-            exp_avg = memory.load(exp_avg_ptr, at_element, form)
-            exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+            exp_avg = memory.load(exp_avg_ptr, at_param, config)
+            exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         if ALGORITHM_IS_MUON:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            direction = memory.load(orthogonalized_1__ptr, at_element, form)
+            direction = memory.load(orthogonalized_1__ptr, at_param, config)
             param = param - lr_times_ratio * direction
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
@@ -231,15 +239,15 @@ def rank2_element_0(
             denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + adamw_eps
             param = param - ops.div(lr_over_one_minus_beta1_to_step * exp_avg, denom)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if ALGORITHM_IS_MUON:
-            memory.store_elements(momentum_buffer_ptr, at_element, momentum_buffer, seed, 1, form)
+            memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
         else:
-            memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 2, form)
-            memory.store_elements(exp_avg_sq_ptr, at_element, exp_avg_sq, seed, 3, form)
+            memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 2, config)
+            memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 3, config)
 
 
-VARIANTS = {
+PARTS = {
     "rank0_1_3_up": Pipelines(
         general=Pipeline(
             fields=6,

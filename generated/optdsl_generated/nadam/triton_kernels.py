@@ -6,27 +6,27 @@
 """NAdam as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta1 = memory.number(numbers, 6, tl.float64)
-    momentum_decay = memory.number(numbers, 7, tl.float64)
-    lr = memory.number(numbers, 8, tl.float64)
-    beta2 = memory.number(numbers, 4, tl.float64)
+    beta1 = memory.number(numbers, entry, 6, tl.float64)
+    momentum_decay = memory.number(numbers, entry, 7, tl.float64)
+    lr = memory.number(numbers, entry, 8, tl.float64)
+    beta2 = memory.number(numbers, entry, 4, tl.float64)
     mu_product = memory.load_scalar(entry, 2, tl.float64)
     mu = beta1 * (1.0 - 0.5 * ops.power(ops.constant(0.96, tl.float64), step * momentum_decay))
     count = step + 1.0
@@ -47,7 +47,7 @@ def any_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     DECOUPLED_WEIGHT_DECAY: tl.constexpr,
@@ -55,36 +55,39 @@ def any_element_0(
     HAS_WEIGHT_DECAY_2: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 3, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 4, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    exp_avg_sq_ptr = memory.array(entry, 4, config.dtypes[4], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, 1, form.work)
-    weight_decay = memory.number(numbers, 2, form.work)
-    one_minus_beta1 = memory.number(numbers, 3, form.work)
-    beta2 = memory.number(numbers, 4, form.work)
-    one_minus_beta2 = memory.number(numbers, 5, form.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 7, form.work)
-    eps = memory.number(numbers, 9, form.work)
-    grad_size = memory.load_scalar(entry, 5, form.work)
-    average_size = memory.load_scalar(entry, 6, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
+    weight_decay = memory.number(numbers, entry, 2, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 3, config.work)
+    beta2 = memory.number(numbers, entry, 4, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 7, config.work)
+    eps = memory.number(numbers, entry, 9, config.work)
+    grad_size = memory.load_scalar(entry, 5, config.work)
+    average_size = memory.load_scalar(entry, 6, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         if DECOUPLED_WEIGHT_DECAY:
             if HAS_WEIGHT_DECAY:
                 param = one_minus_lr_times_weight_decay * param
@@ -97,12 +100,12 @@ def any_element_0(
         denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         param = param - ops.div(grad_size * grad, denom) - ops.div(average_size * exp_avg, denom)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
-        memory.store_elements(exp_avg_sq_ptr, at_element, exp_avg_sq, seed, 2, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=8,

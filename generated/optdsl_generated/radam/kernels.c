@@ -6,10 +6,10 @@
 /* RAdam on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The any variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOTS };
 enum {
@@ -18,18 +18,22 @@ enum {
     BUFFER_param_factor,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double lr = view->group[6];
-    const double beta1 = view->group[7];
-    const double beta2 = view->group[4];
-    const double rho_inf = view->group[8];
-    const double rectifier_factor = view->group[9];
-    double step = *view->entry->step;
+    const double lr = frame->group[6];
+    const double beta1 = frame->group[7];
+    const double beta2 = frame->group[4];
+    const double rho_inf = frame->group[8];
+    const double rectifier_factor = frame->group[9];
+    double step = *frame->entry->step;
     double step_size = lr / (1.0 - op64_pow(beta1, step));
     SCALARS(BUFFER_step_size)[0] = step_size;
     double correction = 1.0 - op64_pow(beta2, step);
@@ -41,40 +45,45 @@ static void each_tensor(const View *view, int64_t job_number)
     SCALARS(BUFFER_param_factor)[0] = param_factor;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
-    const real one_minus_lr_times_weight_decay = (real)view->group[1];
-    const real weight_decay = (real)view->group[2];
-    const real one_minus_beta1 = (real)view->group[3];
-    const real beta2 = (real)view->group[4];
-    const real one_minus_beta2 = (real)view->group[5];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real weight_decay = (real)frame->group[2];
+    const real one_minus_beta1 = (real)frame->group[3];
+    const real beta2 = (real)frame->group[4];
+    const real one_minus_beta2 = (real)frame->group[5];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
-    const real eps = (real)view->group[10];
+    const real eps = (real)frame->group[10];
     const real step_size = (real)SCALARS(BUFFER_step_size)[0];
     const bool condition = (bool)SCALARS(BUFFER_condition)[0];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
-    const uint32_t key_2 = random_key(view->entry->stream, 1, *view->entry->step);
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *exp_avg_at = SLOT_AT(State, SLOT_exp_avg, position);
-        State *exp_avg_sq_at = SLOT_AT(State, SLOT_exp_avg_sq, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real exp_avg = load_state(exp_avg_at[i]);
-            real exp_avg_sq = load_state(exp_avg_sq_at[i]);
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             if (FLAG_decoupled_weight_decay) {
                 if (FLAG_has_weight_decay) {
                     param = one_minus_lr_times_weight_decay * param;
@@ -89,10 +98,13 @@ static void each_element(const View *view, int64_t job_number)
             real param_2 = param - param_factor * exp_avg / (op_sqrt(exp_avg_sq) + eps);
             param = param - step_size * exp_avg;
             param = condition ? param_2 : param;
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            exp_avg_at[i] = store_state(exp_avg, random_word(first_index + i, key) >> 16);
-            exp_avg_sq_at[i] = store_state(exp_avg_sq, random_word(first_index + i, key_2) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
     }
 }
 

@@ -7,8 +7,8 @@
 
 from typing import NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class AnyGroup(NamedTuple):
@@ -28,7 +28,7 @@ class AnyGroup(NamedTuple):
     lr: float
 
 
-def any_group(options: runtime.Options) -> AnyGroup:
+def any_group(options: model.Options) -> AnyGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -57,39 +57,39 @@ def any_group(options: runtime.Options) -> AnyGroup:
     )
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="RMSprop",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("alpha", (runtime.Field("alpha", "float"),)),
-        runtime.Option("eps", (runtime.Field("eps", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
-        runtime.Option("momentum", (runtime.Field("momentum", "float"),)),
-        runtime.Option("centered", (runtime.Field("centered", "bool"),)),
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("alpha", (model.Field("alpha", "float"),)),
+        model.Option("eps", (model.Field("eps", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
+        model.Option("momentum", (model.Field("momentum", "float"),)),
+        model.Option("centered", (model.Field("centered", "bool"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(lambda options: options["alpha"] >= 0.0, "alpha >= 0", ("alpha",)),
-        runtime.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
-        runtime.Requirement(lambda options: options["momentum"] >= 0.0, "momentum >= 0", ("momentum",)),
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(lambda options: options["alpha"] >= 0.0, "alpha >= 0", ("alpha",)),
+        model.Requirement(lambda options: options["eps"] >= 0.0, "eps >= 0", ("eps",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(lambda options: options["momentum"] >= 0.0, "momentum >= 0", ("momentum",)),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="any",
             ranks=(0,),
             and_above=True,
             states=(
-                runtime.State("square_avg", "element"),
-                runtime.State(
-                    "momentum_buffer", "element", guard=(("has_momentum", True),), guard_fields=("momentum",)
-                ),
-                runtime.State("grad_avg", "element", guard=(("centered", True),), guard_fields=("centered",)),
+                model.State("square_avg", "element"),
+                model.State("momentum_buffer", "element", guard=(("has_momentum", True),), guard_fields=("momentum",)),
+                model.State("grad_avg", "element", guard=(("centered", True),), guard_fields=("centered",)),
             ),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_momentum", "centered", "has_weight_decay"),
+            number_count=7,
+            last=model.Part("any"),
             is_elementwise=True,
         ),
     ),

@@ -6,22 +6,22 @@
 """RMSprop as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kernel, Pipeline, Pipelines
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
 
 
@@ -30,7 +30,7 @@ def any_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
     HAS_MOMENTUM: tl.constexpr,
@@ -38,37 +38,40 @@ def any_element_0(
     HAS_WEIGHT_DECAY: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    square_avg_ptr = memory.array(entry, 2, form.state, form)
-    momentum_buffer_ptr = memory.array(entry, 3, form.state, form)
-    grad_avg_ptr = memory.array(entry, 4, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    square_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    momentum_buffer_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    grad_avg_ptr = memory.array(entry, 4, config.dtypes[4], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    weight_decay = memory.number(numbers, 1, form.work)
-    alpha = memory.number(numbers, 2, form.work)
-    one_minus_alpha = memory.number(numbers, 3, form.work)
-    eps = memory.number(numbers, 4, form.work)
-    momentum = memory.number(numbers, 5, form.work)
-    lr = memory.number(numbers, 6, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight_decay = memory.number(numbers, entry, 1, config.work)
+    alpha = memory.number(numbers, entry, 2, config.work)
+    one_minus_alpha = memory.number(numbers, entry, 3, config.work)
+    eps = memory.number(numbers, entry, 4, config.work)
+    momentum = memory.number(numbers, entry, 5, config.work)
+    lr = memory.number(numbers, entry, 6, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        square_avg = memory.load(square_avg_ptr, at_element, form)
+        square_avg = memory.load(square_avg_ptr, at_param, config)
         if HAS_MOMENTUM:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_element, form)
+            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
         if CENTERED:
-            grad_avg = memory.load(grad_avg_ptr, at_element, form)
+            grad_avg = memory.load(grad_avg_ptr, at_param, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         square_avg = alpha * square_avg + one_minus_alpha * ops.square(grad)
@@ -85,15 +88,15 @@ def any_element_0(
         else:
             param = param - ops.div(lr * grad, denom)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(square_avg_ptr, at_element, square_avg, seed, 1, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(square_avg_ptr, at_param, square_avg, seed, at_index, 1, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_ptr, at_element, momentum_buffer, seed, 2, form)
+            memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 2, config)
         if CENTERED:
-            memory.store_elements(grad_avg_ptr, at_element, grad_avg, seed, 3, form)
+            memory.store_elements(grad_avg_ptr, at_param, grad_avg, seed, at_index, 3, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=5,

@@ -6,58 +6,67 @@
 /* Rprop on a CPU.
  *
  * The runtime builds one of the sections below at a time, for the dtypes and the FLAG_ values in use. The
- * headers are in optdsl/runtime/c. */
+ * headers are in optdsl/runtime/backends/c. */
 
 /* The any variant. */
-#if VARIANT == 0 && !BATCHED
+#if VARIANT == 0 && PART == 0 && !BATCHED && !TRANSPOSED
 
 enum { SLOT_param, SLOT_grad, SLOT_prev, SLOT_step_size, SLOTS };
 enum {
     BUFFER_step_size_is_new,
     BUFFERS
 };
-enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2 };
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_prev FORMAT_2
+#define FORMAT_step_size FORMAT_3
 
 #include "tiles.h"
 
-static void each_tensor(const View *view, int64_t job_number)
+static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    double step = *view->entry->step;
+    double step = *frame->entry->step;
     bool step_size_is_new = step == 1.0;
     SCALARS(BUFFER_step_size_is_new)[0] = step_size_is_new;
 }
 
-static void each_element(const View *view, int64_t job_number)
+static void each_element(const Frame *frame, int64_t job_number)
 {
-    const Job *job = (Job[]){job_at(view, ELEMENT, job_number)};
-    const real unscale = (real)view->group[0];
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
     const bool step_size_is_new = (bool)SCALARS(BUFFER_step_size_is_new)[0];
-    const real initial_step_size = (real)view->group[1];
-    const real eta_minus = (real)view->group[2];
-    const real eta_plus = (real)view->group[3];
-    const real min_step_size = (real)view->group[4];
-    const real max_step_size = (real)view->group[5];
-    const uint32_t key = random_key(view->entry->stream, 0, *view->entry->step);
-    const uint32_t key_2 = random_key(view->entry->stream, 1, *view->entry->step);
+    const real initial_step_size = (real)frame->group[1];
+    const real eta_minus = (real)frame->group[2];
+    const real eta_plus = (real)frame->group[3];
+    const real min_step_size = (real)frame->group[4];
+    const real max_step_size = (real)frame->group[5];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_prev) prev_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_step_size) step_size_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
-        const int64_t position = position_of(view, ELEMENT, tile);
-        const uint32_t first_index = (uint32_t)(view->entry->first_index + position);
-        Param *param_at = SLOT_AT(Param, SLOT_param, position);
-        const Grad *grad_at = SLOT_AT(Grad, SLOT_grad, position);
-        State *prev_at = SLOT_AT(State, SLOT_prev, position);
-        State *step_size_at = SLOT_AT(State, SLOT_step_size, position);
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_prev) *prev_at = open_tile(prev_room, sizeof *prev_room, frame, SLOT_prev, position, tile.size);
+        STORED(FORMAT_step_size) *step_size_at = open_tile(step_size_room, sizeof *step_size_room, frame, SLOT_step_size, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
-            real param = load_param(param_at[i]);
-            real grad = load_grad(grad_at[i]);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
                 grad = grad * unscale;
             }
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real prev = load_state(prev_at[i]);
-            real step_size = load_state(step_size_at[i]);
+            real prev = LOAD(FORMAT_prev, prev_at[i]);
+            real step_size = LOAD(FORMAT_step_size, step_size_at[i]);
             step_size = step_size_is_new ? initial_step_size : step_size;
             /* The signs are multiplied, because the product of two small gradients can underflow to zero. */
             real agreement = op_sign(grad) * op_sign(prev);
@@ -70,10 +79,13 @@ static void each_element(const View *view, int64_t job_number)
             /* An element that has overshot rests for one update. */
             prev = agreement_below_zero ? (real)0.0 : grad;
             param = param - step_size * op_sign(prev);
-            param_at[i] = store_param(param, random_word(first_index + i, key) & 0xffff);
-            prev_at[i] = store_state(prev, random_word(first_index + i, key) >> 16);
-            step_size_at[i] = store_state(step_size, random_word(first_index + i, key_2) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            prev_at[i] = STORE(FORMAT_prev, prev, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            step_size_at[i] = STORE(FORMAT_step_size, step_size, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(prev_room, sizeof *prev_room, frame, SLOT_prev, position, tile.size);
+        close_tile(step_size_room, sizeof *step_size_room, frame, SLOT_step_size, position, tile.size);
     }
 }
 

@@ -7,8 +7,8 @@
 
 from typing import NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class AnyGroup(NamedTuple):
@@ -24,7 +24,7 @@ class AnyGroup(NamedTuple):
     max_step_size: float
 
 
-def any_group(options: runtime.Options) -> AnyGroup:
+def any_group(options: model.Options) -> AnyGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -36,41 +36,39 @@ def any_group(options: runtime.Options) -> AnyGroup:
     return AnyGroup(is_scaled, maximize, unscale, initial_step_size, eta_minus, eta_plus, min_step_size, max_step_size)
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="Rprop",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option(
-            "etas", (runtime.Field("eta_minus", "float"), runtime.Field("eta_plus", "float")), is_tuple=True
-        ),
-        runtime.Option(
-            "step_sizes",
-            (runtime.Field("min_step_size", "float"), runtime.Field("max_step_size", "float")),
-            is_tuple=True,
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("etas", (model.Field("eta_minus", "float"), model.Field("eta_plus", "float")), is_tuple=True),
+        model.Option(
+            "step_sizes", (model.Field("min_step_size", "float"), model.Field("max_step_size", "float")), is_tuple=True
         ),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(
             lambda options: (0.0 < options["eta_minus"]) & (options["eta_minus"] < 1.0),
             "0 < eta_minus < 1",
             ("eta_minus",),
         ),
-        runtime.Requirement(lambda options: options["eta_plus"] > 1.0, "eta_plus > 1", ("eta_plus",)),
+        model.Requirement(lambda options: options["eta_plus"] > 1.0, "eta_plus > 1", ("eta_plus",)),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="any",
             ranks=(0,),
             and_above=True,
             states=(
-                runtime.State("prev", "element"),
-                runtime.State("step_size", "element", starts_late=True, first="initial_step_size"),
+                model.State("prev", "element"),
+                model.State("step_size", "element", starts_late=True, first="initial_step_size"),
             ),
             group_values=any_group,
             flags=("is_scaled", "maximize"),
+            number_count=6,
+            last=model.Part("any"),
             is_elementwise=True,
         ),
     ),

@@ -6,76 +6,79 @@
 """Rprop as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
     step_size_is_new = step == 1.0
     memory.store_scalar(entry, 4, step_size_is_new)
 
 
 @triton.jit
-def any_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    prev_ptr = memory.array(entry, 2, form.state, form)
-    step_size_ptr = memory.array(entry, 3, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    prev_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    step_size_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    step_size_is_new = memory.load_scalar(entry, 4, form.work) != 0
-    initial_step_size = memory.number(numbers, 1, form.work)
-    eta_minus = memory.number(numbers, 2, form.work)
-    eta_plus = memory.number(numbers, 3, form.work)
-    min_step_size = memory.number(numbers, 4, form.work)
-    max_step_size = memory.number(numbers, 5, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    step_size_is_new = memory.load_scalar(entry, 4, config.work) != 0
+    initial_step_size = memory.number(numbers, entry, 1, config.work)
+    eta_minus = memory.number(numbers, entry, 2, config.work)
+    eta_plus = memory.number(numbers, entry, 3, config.work)
+    min_step_size = memory.number(numbers, entry, 4, config.work)
+    max_step_size = memory.number(numbers, entry, 5, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        prev = memory.load(prev_ptr, at_element, form)
-        step_size = memory.load(step_size_ptr, at_element, form)
+        prev = memory.load(prev_ptr, at_param, config)
+        step_size = memory.load(step_size_ptr, at_param, config)
         step_size = tl.where(step_size_is_new, initial_step_size, step_size)
         # The signs are multiplied, because the product of two small gradients can underflow to zero.
         agreement = ops.sign(grad) * ops.sign(prev)
         agreement_above_zero = agreement > 0.0
         agreement_below_zero = agreement < 0.0
-        factor = tl.where(agreement_below_zero, eta_minus, ops.constant(1.0, form.work))
+        factor = tl.where(agreement_below_zero, eta_minus, ops.constant(1.0, config.work))
         factor = tl.where(agreement_above_zero, eta_plus, factor)
         step_size = ops.minimum(ops.maximum(factor * step_size, min_step_size), max_step_size)
         agreement_below_zero = agreement < 0.0
         # An element that has overshot rests for one update.
-        prev = tl.where(agreement_below_zero, ops.constant(0.0, form.work), grad)
+        prev = tl.where(agreement_below_zero, ops.constant(0.0, config.work), grad)
         param = param - step_size * ops.sign(prev)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(prev_ptr, at_element, prev, seed, 1, form)
-        memory.store_elements(step_size_ptr, at_element, step_size, seed, 2, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(prev_ptr, at_param, prev, seed, at_index, 1, config)
+        memory.store_elements(step_size_ptr, at_param, step_size, seed, at_index, 2, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=5,

@@ -7,8 +7,8 @@
 
 from typing import Any, NamedTuple
 
-from optdsl import runtime
 from optdsl.runtime import ops
+from optdsl.runtime.model import rule as model
 
 
 class AnyGroup(NamedTuple):
@@ -26,7 +26,7 @@ class AnyGroup(NamedTuple):
     lr: float
 
 
-def any_group(options: runtime.Options) -> AnyGroup:
+def any_group(options: model.Options) -> AnyGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
@@ -51,7 +51,7 @@ def any_group(options: runtime.Options) -> AnyGroup:
     )
 
 
-def _any_spares_rows(options: runtime.Options) -> Any:
+def _any_spares_rows(options: model.Options) -> Any:
     has_momentum = options["momentum"] != 0.0
     has_weight_decay = options["weight_decay"] != 0.0
     grad_is_zero = ops.negation(has_weight_decay)
@@ -60,56 +60,58 @@ def _any_spares_rows(options: runtime.Options) -> Any:
     return grad_is_zero_2 & (ops.negation(has_momentum) | momentum_buffer_is_unchanged)
 
 
-RULE = runtime.Rule(
+RULE = model.Rule(
     name="SGD",
     package=str(__package__),
-    c_source=runtime.read_beside(__file__, "kernels.c"),
+    c_source=model.read_beside(__file__, "kernels.c"),
     options=(
-        runtime.Option("lr", (runtime.Field("lr", "float"),)),
-        runtime.Option("momentum", (runtime.Field("momentum", "float"),)),
-        runtime.Option("dampening", (runtime.Field("dampening", "float"),)),
-        runtime.Option("weight_decay", (runtime.Field("weight_decay", "float"),)),
-        runtime.Option("nesterov", (runtime.Field("nesterov", "bool"),)),
+        model.Option("lr", (model.Field("lr", "float"),)),
+        model.Option("momentum", (model.Field("momentum", "float"),)),
+        model.Option("dampening", (model.Field("dampening", "float"),)),
+        model.Option("weight_decay", (model.Field("weight_decay", "float"),)),
+        model.Option("nesterov", (model.Field("nesterov", "bool"),)),
     ),
     requirements=(
-        runtime.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
-        runtime.Requirement(lambda options: options["momentum"] >= 0.0, "momentum >= 0", ("momentum",)),
-        runtime.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
-        runtime.Requirement(
+        model.Requirement(lambda options: options["lr"] >= 0.0, "lr >= 0", ("lr",)),
+        model.Requirement(lambda options: options["momentum"] >= 0.0, "momentum >= 0", ("momentum",)),
+        model.Requirement(lambda options: options["weight_decay"] >= 0.0, "weight_decay >= 0", ("weight_decay",)),
+        model.Requirement(
             lambda options: (not options["nesterov"]) | (options["momentum"] > 0.0),
             "momentum > 0, when nesterov",
             ("nesterov", "momentum"),
         ),
-        runtime.Requirement(
+        model.Requirement(
             lambda options: (not options["nesterov"]) | (options["dampening"] == 0.0),
             "dampening == 0, when nesterov",
             ("nesterov", "dampening"),
         ),
     ),
     variants=(
-        runtime.Variant(
+        model.Variant(
             name="any",
             ranks=(0,),
             and_above=True,
             states=(
-                runtime.State(
+                model.State(
                     "momentum_buffer",
                     "element",
                     asked_if_new=True,
                     guard=(("has_momentum", True),),
                     guard_fields=("momentum",),
                 ),
-                runtime.State(
+                model.State(
                     "<momentum_buffer is new>",
                     "tensor",
                     fill=1.0,
                     guard=(("has_momentum", True),),
                     guard_fields=("momentum",),
-                    marks="momentum_buffer",
+                    tracks="momentum_buffer",
                 ),
             ),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_momentum", "has_weight_decay", "nesterov"),
+            number_count=5,
+            last=model.Part("any"),
             only_named_rows_change=_any_spares_rows,
             is_elementwise=True,
         ),

@@ -6,22 +6,22 @@
 """SGD as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr, HAS_MOMENTUM: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_MOMENTUM: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
     if HAS_MOMENTUM:
         momentum_buffer_unused = memory.load_scalar(entry, 3, tl.float64)
@@ -38,7 +38,7 @@ def any_element_0(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     HAS_MOMENTUM: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
@@ -46,32 +46,35 @@ def any_element_0(
     NESTEROV: tl.constexpr,
 ):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    momentum_buffer_ptr = memory.array(entry, 2, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    weight_decay = memory.number(numbers, 1, form.work)
-    momentum = memory.number(numbers, 2, form.work)
-    one_minus_dampening = memory.number(numbers, 3, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight_decay = memory.number(numbers, entry, 1, config.work)
+    momentum = memory.number(numbers, entry, 2, config.work)
+    one_minus_dampening = memory.number(numbers, entry, 3, config.work)
     if HAS_MOMENTUM:
-        momentum_buffer_is_new = memory.load_scalar(entry, 4, form.work) != 0
-    lr = memory.number(numbers, 4, form.work)
+        momentum_buffer_is_new = memory.load_scalar(entry, 4, config.work) != 0
+    lr = memory.number(numbers, entry, 4, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_MOMENTUM:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_element, form)
+            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         if HAS_MOMENTUM:
@@ -84,12 +87,12 @@ def any_element_0(
                 grad = momentum_buffer
         param = param - lr * grad
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_ptr, at_element, momentum_buffer, seed, 1, form)
+            memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=5,

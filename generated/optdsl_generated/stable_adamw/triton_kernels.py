@@ -6,27 +6,27 @@
 """StableAdamW as Triton kernels, each of which serves many tensors in one launch.
 
 A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `VARIANTS` lists at the end.
+addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
 """
 
 import triton
 import triton.language as tl
 
-from optdsl.runtime.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
+from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
 
 
 @triton.jit
-def any_tensor_0(table, programs, numbers, form: tl.constexpr):
+def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     """For each tensor, in round 0."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
+    entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    one_minus_beta1 = memory.number(numbers, 1, tl.float64)
-    beta1 = memory.number(numbers, 2, tl.float64)
-    one_minus_beta2 = memory.number(numbers, 3, tl.float64)
-    beta2 = memory.number(numbers, 4, tl.float64)
+    one_minus_beta1 = memory.number(numbers, entry, 1, tl.float64)
+    beta1 = memory.number(numbers, entry, 2, tl.float64)
+    one_minus_beta2 = memory.number(numbers, entry, 3, tl.float64)
+    beta2 = memory.number(numbers, entry, 4, tl.float64)
     exp_avg_weight = ops.div(one_minus_beta1, 1.0 - ops.power(beta1, step))
     memory.store_scalar(entry, 4, exp_avg_weight)
     weight = ops.div(one_minus_beta2, 1.0 - ops.power(beta2, step))
@@ -38,29 +38,31 @@ def any_tensor_0(table, programs, numbers, form: tl.constexpr):
 
 
 @triton.jit
-def any_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
+def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr):
     """For each element, in round 0."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
-    sum_square_direction_partials = memory.array(entry, 9, form.work, form)
-    unscale = memory.number(numbers, 0, form.work)
-    one_minus_weight = memory.load_scalar(entry, 6, form.work)
-    weight = memory.load_scalar(entry, 5, form.work)
-    eps = memory.number(numbers, 5, form.work)
-    sum_square_direction = reductions.start("sum", form)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    sum_square_direction_partials = memory.array(entry, 9, config.work, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_weight = memory.load_scalar(entry, 6, config.work)
+    weight = memory.load_scalar(entry, 5, config.work)
+    eps = memory.number(numbers, entry, 5, config.work)
+    sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * ops.square(grad)
         # The paper compares the squares, but the square of a small eps underflows.
         root = ops.sqrt(exp_avg_sq)
@@ -70,15 +72,15 @@ def any_element_0(table, programs, numbers, form: tl.constexpr, IS_SCALED: tl.co
 
 
 @triton.jit
-def any_tensor_1(table, programs, numbers, form: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr):
+def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr):
     """For each tensor, in round 1."""
     if memory.is_skipped(numbers):
         return
-    entry = tiles.entries(table, programs, form)
-    lr = memory.number(numbers, 6, tl.float64)
+    entry = tiles.entries(table, programs, config)
+    lr = memory.number(numbers, entry, 6, tl.float64)
     sum_square_direction = memory.load_scalar(entry, 8, tl.float64)
     numel = memory.load_scalar(entry, 7, tl.float64)
-    weight_decay = memory.number(numbers, 7, tl.float64)
+    weight_decay = memory.number(numbers, entry, 7, tl.float64)
     step_size = ops.div(lr, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0)))
     memory.store_scalar(entry, 10, step_size)
     if HAS_WEIGHT_DECAY:
@@ -91,40 +93,43 @@ def any_element_1(
     table,
     programs,
     numbers,
-    form: tl.constexpr,
+    config: tl.constexpr,
     HAS_WEIGHT_DECAY: tl.constexpr,
     IS_SCALED: tl.constexpr,
     MAXIMIZE: tl.constexpr,
 ):
     """For each element, in round 1."""
-    if memory.is_skipped(numbers):
+    if memory.is_idle(table, programs, numbers):
         return
-    strip = tiles.locate_flat(table, programs, form)
+    strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, form.param, form)
-    grad_ptr = memory.array(entry, 1, form.grad, form)
-    exp_avg_ptr = memory.array(entry, 2, form.state, form)
-    exp_avg_sq_ptr = memory.array(entry, 3, form.state, form)
+    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
+    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, 0, form.work)
-    exp_avg_weight = memory.load_scalar(entry, 4, form.work)
-    one_minus_weight = memory.load_scalar(entry, 6, form.work)
-    weight = memory.load_scalar(entry, 5, form.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    exp_avg_weight = memory.load_scalar(entry, 4, config.work)
+    one_minus_weight = memory.load_scalar(entry, 6, config.work)
+    weight = memory.load_scalar(entry, 5, config.work)
     if HAS_WEIGHT_DECAY:
-        param_factor = memory.load_scalar(entry, 11, form.work)
-    step_size = memory.load_scalar(entry, 10, form.work)
-    eps = memory.number(numbers, 5, form.work)
+        param_factor = memory.load_scalar(entry, 11, config.work)
+    step_size = memory.load_scalar(entry, 10, config.work)
+    eps = memory.number(numbers, entry, 5, config.work)
 
     for index in device.times(strip.tiles):
-        at_element = tiles.at_flat(strip, index, form)
-        param = memory.load(param_ptr, at_element, form)
-        grad = memory.load(grad_ptr, at_element, form)
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.at_param(table, entry, at_element, config)
+        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_index = tiles.at_index(table, entry, at_element, config)
+        param = memory.load(param_ptr, at_param, config)
+        grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_element, form)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_element, form)
+        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
         exp_avg = ops.lerp(exp_avg, grad, exp_avg_weight)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * ops.square(grad)
         # The paper compares the squares, but the square of a small eps underflows.
@@ -133,12 +138,12 @@ def any_element_1(
             param = param_factor * param
         param = param - ops.div(step_size * exp_avg, root + eps)
         memory.finish_reading()
-        memory.store_elements(param_ptr, at_element, param, seed, 0, form)
-        memory.store_elements(exp_avg_ptr, at_element, exp_avg, seed, 1, form)
-        memory.store_elements(exp_avg_sq_ptr, at_element, exp_avg_sq, seed, 2, form)
+        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
-VARIANTS = {
+PARTS = {
     "any": Pipelines(
         general=Pipeline(
             fields=12,

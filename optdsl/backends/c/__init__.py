@@ -1,15 +1,15 @@
-"""Prints `kernels.c`. The headers in `optdsl/runtime/c` hold the tiling, the threads and the number formats."""
+"""Prints `kernels.c`. The headers in `optdsl/runtime/backends/c` hold the tiling, threads and number formats."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from optdsl.backends.c.loops import LoopPrinter, condition
-from optdsl.backends.c.sweeps import SweepPrinter
+from optdsl.backends.c.sweeps import SweepPrinter, format_name
 from optdsl.backends.names import Namespace
 from optdsl.backends.render import render
 from optdsl.backends.unit import Unit
 from optdsl.ir import Level, Program, Var
-from optdsl.schedule import Keep, Loop, Phase, Reduction, fuse_unit_matrices
+from optdsl.schedule import Keep, Loop, Phase, Reduction, fuse_unit_matrices, transposed
 
 
 @dataclass(frozen=True)
@@ -31,7 +31,7 @@ class _Buffer:
 
 
 @dataclass(frozen=True)
-class _Kernel:
+class _Section:
     """What one build of the file compiles."""
 
     title: str
@@ -39,32 +39,36 @@ class _Kernel:
     slots: list[str]
     shape_axes: int
     passes: int
+    advances_step: int
+    formats: dict[str, int]
     buffers: list[_Buffer]
     functions: list[_Function]
 
 
 def print_c(program: Program, units: Sequence[Unit]) -> str:
-    kernels = []
+    sections = []
     for number, unit in enumerate(units):
-        title, chosen, phases = f"The {unit.name} variant", f"VARIANT == {number}", unit.schedule.phases
-        kernels.append(_kernel(unit, title, f"{chosen} && !BATCHED", [[loop] for loop in unit.schedule.loops]))
-        if phases:
-            forms = {
-                "small": ("BATCHED && ROWS * COLUMNS != 1", phases),
-                "1 by 1": ("ROWS * COLUMNS == 1", tuple(map(fuse_unit_matrices, phases))),
-            }
-            kernels += [
-                _kernel(unit, f"{title}, for a batch of {size} matrices", f"{chosen} && {test}", _passes(each))
-                for size, (test, each) in forms.items()
-            ]
-    return render("c/kernels.c", name=program.name, kernels=kernels)
+        for place, part in enumerate(unit.parts):
+            title, chosen = f"The {part.name} variant", f"VARIANT == {number} && PART == {place}"
+            sections += [_section(part, title + kind, f"{chosen} && {test}", each) for kind, test, each in _kinds(part)]
+    return render("c/kernels.c", name=program.name, sections=sections)
+
+
+def _kinds(unit: Unit) -> Iterator[tuple[str, str, Sequence[Sequence[Loop]]]]:
+    """For each kind of tensor: its name, the condition that picks it, and its passes."""
+    loops, phases = unit.schedule.loops, unit.schedule.phases
+    yield "", "!BATCHED && !TRANSPOSED", [[loop] for loop in loops]
+    if phases:
+        yield ", for transposed matrices", "TRANSPOSED", [[transposed(loop)] for loop in loops]
+        yield ", for a batch of small matrices", "BATCHED && ROWS * COLUMNS != 1", _passes(phases)
+        yield ", for a batch of 1 by 1 matrices", "ROWS * COLUMNS == 1", _passes([*map(fuse_unit_matrices, phases)])
 
 
 def _passes(phases: Sequence[Phase]) -> list[Sequence[Loop]]:
     return [loops for phase in phases for loops in ([phase.scalars], phase.loops) if loops]
 
 
-def _kernel(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence[Loop]]) -> _Kernel:
+def _section(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence[Loop]]) -> _Section:
     loops = [(pass_number, loop) for pass_number, each in enumerate(passes) for loop in each]
     slot_names, buffer_names, function_names = Namespace(()), Namespace(()), Namespace(())
     slots = {slot: f"SLOT_{slot_names.fresh(slot)}" for slot in unit.slots}
@@ -91,12 +95,14 @@ def _kernel(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence[
         )
         for pass_number, loop in loops
     ]
-    return _Kernel(
+    return _Section(
         title=title,
         condition=chosen_when,
         slots=list(slots.values()),
         shape_axes=len(unit.shape_axes),
         passes=len(passes),
+        advances_step=int(unit.is_last),
+        formats={format_name(slots[slot]): at for at, slot in enumerate(slots) if unit.slots[slot] is Level.ELEMENT},
         buffers=list(buffers.values()),
         functions=functions,
     )

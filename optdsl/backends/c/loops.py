@@ -14,9 +14,8 @@ from optdsl.ir import Assign, Expr, Given, Guard, Level, Load, Store, Type, Var
 from optdsl.schedule import Fetch, Keep, Loop, Reduction, Statement, is_flag
 
 _GIVENS = {
-    "step": "*view->entry->step",
-    "numel": "(double)size_of(view->entry->whole)",
-    **{name: f"(double)whole_of(view).{name}" for name in ("batch", "rows", "columns")},
+    "numel": "(double)size_of(frame->entry->whole)",
+    **{name: f"(double)whole_of(frame).{name}" for name in ("batch", "rows", "columns")},
 }
 
 
@@ -63,10 +62,12 @@ class LoopPrinter:
         match expr:
             case Var():
                 return self.names[expr]
+            case Given("step"):
+                return "*frame->entry->step" if self.unit.is_last else "(*frame->entry->step + 1)"
             case Given(name, None):
                 return _GIVENS[name]
             case Given(_, int(axis)):
-                return f"(double)view->entry->shape[{self.unit.shape_axes.index(axis)}]"
+                return f"(double)frame->entry->fields[SLOTS + {self.unit.shape_axes.index(axis)}]"
             case Load(slot):
                 return self.load(slot)
         raise AssertionError(f"a kernel can't compute {expr}")
@@ -77,9 +78,9 @@ class LoopPrinter:
     def fetch_scalar(self, fetch: Fetch) -> str:
         var = fetch.var
         if var.level is Level.GROUP:
-            source = f"view->group[{self.unit.numbers.index(var)}]"
+            source = f"frame->group[{self.unit.numbers.index(var)}]"
         elif var in self._sides:
-            source = f"whole_of(view).{self._sides[var]}"
+            source = f"whole_of(frame).{self._sides[var]}"
         else:
             source = f"SCALARS({self.buffers[var]})[0]"
         cast = "" if self.type_of(var) == "double" else f"({self.type_of(var)})"

@@ -11,6 +11,11 @@ from optdsl.ir import Guard, Level, Store, Var
 from optdsl.schedule import Fetch, Keep, Loop, Reduction
 
 
+def format_name(slot: str) -> str:
+    """The macro for the format of a slot, given the name of its number."""
+    return slot.replace("SLOT", "FORMAT", 1)
+
+
 class SweepPrinter(LoopPrinter):
     """Printing the body gathers what must run before and after it, for each job and for each tile."""
 
@@ -29,8 +34,8 @@ class SweepPrinter(LoopPrinter):
 
     def print(self) -> list[str]:
         body = self.body()
-        position = f"const int64_t position = position_of(view, {self.loop.level.name}, tile);"
-        index = "const uint32_t first_index = (uint32_t)(view->entry->first_index + position);"
+        position = f"const int64_t position = position_of(frame, {self.loop.level.name}, tile);"
+        index = "const uint32_t first_index = index_tile(indices, frame, position, tile.size);"
         tile = [
             *([position] if self._slot_pointers else []),
             *([index] if self._words else []),
@@ -42,8 +47,9 @@ class SweepPrinter(LoopPrinter):
             *self._after_tile,
         ]
         return [
-            f"const Job *job = (Job[]){{job_at(view, {self.loop.level.name}, job_number)}};",
+            f"const Job *job = (Job[]){{job_at(frame, {self.loop.level.name}, job_number)}};",
             *self.scalar_fetches(),
+            *(["_Alignas(64) uint32_t indices[STRIDED_ROOM];"] if self._words else []),
             *self._before_job,
             "for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {",
             *flow.indented(tile),
@@ -70,21 +76,24 @@ class SweepPrinter(LoopPrinter):
 
     def _format(self, slot: str) -> str | None:
         """How a slot is stored, unless that is as `real`."""
-        if self.unit.slots[slot] is not Level.ELEMENT or slot in self.unit.scratch_slots:
-            return None
-        return slot if slot in ("param", "grad") else "state"
+        return format_name(self.slots[slot]) if self.unit.slots[slot] is Level.ELEMENT else None
 
     def _slot(self, slot: str) -> str:
-        if slot not in self._slot_pointers:
-            kind = (self._format(slot) or "").title() or "real"
-            constant = "" if any(store.slot == slot for store in self.loop.stores) else "const "
-            self._slot_pointers[slot] = self._pointer(
-                slot, constant + kind, f"SLOT_AT({kind}, {self.slots[slot]}, position)"
-            )
+        if slot in self._slot_pointers:
+            return self._slot_pointers[slot]
+        is_stored, number = any(store.slot == slot for store in self.loop.stores), self.slots[slot]
+        kind, address = "real", f"SLOT_AT(real, {number}, position)"
+        if stored := self._format(slot):
+            kind, room = f"STORED({stored})", self.namespace.fresh(f"{slot}_room")
+            arguments = f"({room}, sizeof *{room}, frame, {number}, position, tile.size)"
+            address = f"open_tile{arguments}"
+            self._before_job.append(f"_Alignas(64) {kind} {room}[STRIDED_ROOM];")
+            self._after_tile += [f"close_tile{arguments};"] if is_stored else []
+        self._slot_pointers[slot] = self._pointer(slot, kind if is_stored else f"const {kind}", address)
         return self._slot_pointers[slot]
 
     def load(self, slot: str) -> str:
-        return f"load_{self._format(slot)}({self._slot(slot)})" if self._format(slot) else self._slot(slot)
+        return f"LOAD({stored}, {self._slot(slot)})" if (stored := self._format(slot)) else self._slot(slot)
 
     def fetch_array(self, var: Var) -> str:
         name, buffer, guard = self.names[var], f"ARRAY({self.buffers[var]})", self._fetches[var].guard
@@ -110,8 +119,9 @@ class SweepPrinter(LoopPrinter):
             case Keep(var):
                 kept = self._pointer(self.names[var], "real", f"ARRAY({self.buffers[var]}) + tile.start")
                 return f"{kept} = {self.names[var]};"
-            case Store(slot, var) if self._format(slot):
-                return f"{self._slot(slot)} = store_{self._format(slot)}({self.names[var]}, {self._noise(slot)});"
+            case Store(slot, var) if stored := self._format(slot):
+                noise = self._noise(slot) if self.unit.is_last else "0"
+                return f"{self._slot(slot)} = STORE({stored}, {self.names[var]}, {noise});"
             case Store(slot, var):
                 return f"{self._slot(slot)} = {self.names[var]};"
             case Reduction():
@@ -122,9 +132,9 @@ class SweepPrinter(LoopPrinter):
         if pair not in self._words:
             key = self.namespace.fresh("key")
             self._before_job.append(
-                f"const uint32_t {key} = random_key(view->entry->stream, {pair}, *view->entry->step);"
+                f"const uint32_t {key} = random_key(frame->entry->stream, {pair}, *frame->entry->step);"
             )
-            self._words[pair] = f"random_word(first_index + i, {key})"
+            self._words[pair] = f"random_word(STRIDED ? indices[i] : first_index + i, {key})"
         return f"{self._words[pair]} {'>> 16' if half else '& 0xffff'}"
 
     def _reduce(self, reduction: Reduction) -> str:

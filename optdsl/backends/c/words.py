@@ -7,12 +7,12 @@ _KEYWORDS = """
     float for goto if inline int long nullptr register restrict return short signed sizeof static static_assert
     struct switch thread_local true typedef typeof typeof_unqual union unsigned void volatile while
 """
-_STANDARD = "errno i386 int64_t linux math_errhandling uint32_t uintptr_t unix"
-_LOCALS = "first_index i job job_number position real tile view"
+_STANDARD = "errno i386 int64_t linux math_errhandling size_t uint32_t uintptr_t unix"
+_LOCALS = "first_index i indices job job_number position real tile frame"
 _FUNCTIONS = """
-    band_of columns_of finish_columns first_tile reduce_row reduce_rows reduce_run reduce_tensor combined from_bf16
-    from_f16 from_f32 from_f64 job_at next_tile position_of random_key random_word size_of spread_columns
-    spread_matrices spread_rows start_columns to_bf16 to_f16 to_f32 to_f64 whole_of
+    band_of close_tile columns_of combined finish_columns first_tile from_bf16 from_f16 from_f32 from_f64 index_tile
+    job_at next_tile open_tile position_of random_key random_word reduce_row reduce_rows reduce_run reduce_tensor
+    size_of spread_columns spread_matrices spread_rows start_columns to_bf16 to_f16 to_f32 to_f64 whole_of
 """
 
 RESERVED = frozenset(

@@ -11,10 +11,10 @@ from optdsl.backends.text import literal
 from optdsl.backends.unit import Unit
 from optdsl.backends.wrap import wrap
 from optdsl.ir import Const, Formula, Given, Option, OptionIs, OptionValue, Program, State, Var, needed, walk
-from optdsl.passes.first_values import asked_if_new, marker_name
+from optdsl.passes.first_values import asked_if_new, tracker_name
 from optdsl.passes.none_uses import none_misuses
 from optdsl.passes.sparsity import only_named_rows_change
-from optdsl.passes.split import Cut
+from optdsl.passes.split import RoutineCall
 from optdsl.schedule import is_flag
 from optdsl.schedule.exchange import phases_by_round, reduced_axes, rounds_of
 
@@ -51,14 +51,14 @@ def _unless(default: object, value: object) -> str | None:
 class _Description:
     def __init__(self, program: Program) -> None:
         self._program = program
-        self._namespace = Namespace({*RESERVED, "runtime"})
+        self._namespace = Namespace({*RESERVED, "model"})
         self._definitions: list[list[str]] = []
 
     def print(self, units: Sequence[Unit]) -> str:
         program = self._program
         requirements = [
             _call(
-                "runtime.Requirement",
+                "model.Requirement",
                 self._function("meets_requirement", each.holds),
                 literal(each.text),
                 literal(each.fields),
@@ -67,15 +67,15 @@ class _Description:
             for each in program.requirements
         ]
         reports = [
-            _call("runtime.Report", literal(each.name), self._function(f"report_{each.name}", each.value))
+            _call("model.Report", literal(each.name), self._function(f"report_{each.name}", each.value))
             for each in program.reports
         ]
         pinned = [f"{literal(each.name)}: {literal(each.default)}" for each in program.options if each.pinned]
         rule = _call(
-            "runtime.Rule",
+            "model.Rule",
             name=literal(program.name),
             package="str(__package__)",
-            c_source='runtime.read_beside(__file__, "kernels.c")',
+            c_source='model.read_beside(__file__, "kernels.c")',
             options=_tuple([_option(option) for option in program.options]),
             requirements=_tuple(requirements),
             variants=_tuple([self._variant(unit) for unit in units]),
@@ -91,7 +91,7 @@ class _Description:
             return f"lambda options: {code.spell(formula.result)}"
         name = "_" + self._namespace.fresh(name)
         body = indented([*code.lines, f"return {code.spell(formula.result)}"])
-        self._definitions.append([f"def {name}(options: runtime.Options) -> Any:", *body])
+        self._definitions.append([f"def {name}(options: model.Options) -> Any:", *body])
         return name
 
     def _group_values(self, unit: Unit) -> str:
@@ -101,7 +101,7 @@ class _Description:
         self._definitions.append([f"class {kind}(NamedTuple):", *indented([doc, "", *fields])])
         code = HostCode(self._program, needed(unit.whole.body, values))
         result = f"return {_call(kind, *map(code.spell, values))}"
-        self._definitions.append([f"def {name}(options: runtime.Options) -> {kind}:", *indented([*code.lines, result])])
+        self._definitions.append([f"def {name}(options: model.Options) -> {kind}:", *indented([*code.lines, result])])
         return name
 
     def _variant(self, unit: Unit) -> str:
@@ -113,44 +113,43 @@ class _Description:
         sparse = self._program.accepts_sparse
         reads_ndim = any(Given("ndim") in walk(statement.value) for statement in unit.checked.body)
         return _call(
-            "runtime.Variant",
+            "model.Variant",
             name=literal(unit.name),
             ranks=literal(unit.variant.ranks),
             and_above=unit.variant.and_above,
             states=_tuple([_state(unit, state) for state in unit.whole.states]),
             group_values=self._group_values(unit),
             flags=literal(tuple(unit.group_values[flag] for flag in unit.flags)),
+            number_count=len(unit.numbers),
+            last=_part(unit),
             none_misuses=f"{{{', '.join(misuses)}}}" if misuses else None,
             only_named_rows_change=(
                 self._function(f"{unit.name}_spares_rows", only_named_rows_change(unit.checked)) if sparse else None
             ),
             is_elementwise=_unless(False, unit.is_elementwise),
-            has_axes=_unless(False, any(part.has_axes for part in unit.parts)),
             reads_ndim=_unless(False, reads_ndim),
-            shape_axes=_unless((), tuple(unit.shape_axes)),
-            rounds=None if unit.is_elementwise else _rounds(unit),
-            cuts=_tuple([self._cut(*each) for each in unit.cuts]) if unit.cuts else None,
-            last=_part(unit) if unit.cuts else None,
+            calls=_tuple([self._routine_call(*each) for each in unit.calls]) if unit.calls else None,
         )
 
-    def _cut(self, cut: Cut, before: Unit) -> str:
+    def _routine_call(self, call: RoutineCall, before: Unit) -> str:
         return _call(
-            "runtime.Cut",
+            "model.RoutineCall",
             before=_part(before),
-            slot=literal(cut.scratch.name),
-            routine=literal(routine_names(self._program)[cut.call.routine]),
-            arguments=literal(tuple(before.group_values[var] for var in cut.call.operands[1:])),
-            guard=_guard(before, cut.scratch),
+            slot=literal(call.scratch.name),
+            routine=literal(routine_names(self._program)[call.call.routine]),
+            arguments=literal(tuple(before.group_values[var] for var in call.call.operands[1:])),
+            guard=_guard(before, call.scratch),
         )
 
 
 def _part(unit: Unit) -> str:
     return _call(
-        "runtime.Part",
+        "model.Part",
         literal(unit.name),
+        is_last=_unless(True, unit.is_last),
         has_axes=_unless(False, unit.has_axes),
         shape_axes=_unless((), tuple(unit.shape_axes)),
-        rounds=_rounds(unit),
+        rounds=None if unit.is_elementwise else _rounds(unit),
     )
 
 
@@ -163,7 +162,7 @@ def _rounds(unit: Unit) -> str:
     for each, phases in zip(rounds_of(unit.schedule), phases_by_round(unit.schedule), strict=True):
         reductions = [
             _call(
-                "runtime.Reduction",
+                "model.Reduction",
                 *map(
                     literal,
                     (names[reduction.var], reduction.operator, str(reduction.var.level), reduced_axes(reduction)),
@@ -173,14 +172,14 @@ def _rounds(unit: Unit) -> str:
             for reduction in each.reductions
         ]
         listed = _tuple(reductions) if reductions else None
-        rounds.append(_call("runtime.Round", loops=len(each.loops), reductions=listed, phases=phases or None))
+        rounds.append(_call("model.Round", loops=len(each.loops), reductions=listed, phases=phases or None))
     return _tuple(rounds)
 
 
 def _option(option: Option) -> str:
     fields = [
         _call(
-            "runtime.Field",
+            "model.Field",
             literal(field.name),
             literal(field.kind),
             optional=_unless(False, field.optional),
@@ -188,16 +187,16 @@ def _option(option: Option) -> str:
         )
         for field in option.fields
     ]
-    return _call("runtime.Option", literal(option.name), _tuple(fields), is_tuple=_unless(False, option.is_tuple))
+    return _call("model.Option", literal(option.name), _tuple(fields), is_tuple=_unless(False, option.is_tuple))
 
 
 def _state(unit: Unit, state: State) -> str:
     tests = needed(unit.whole.body, (test.var for test in state.guard))
     nodes = (node for statement in tests for node in walk(statement.value))
     fields = dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs))
-    marked = (other.name for other in unit.checked.states if marker_name(other.name) == state.name)
+    tracked = (other.name for other in unit.checked.states if tracker_name(other.name) == state.name)
     return _call(
-        "runtime.State",
+        "model.State",
         literal(state.name),
         literal(str(state.level)),
         fill=_unless(0.0, state.first.value if isinstance(state.first, Const) else 0.0),
@@ -208,5 +207,5 @@ def _state(unit: Unit, state: State) -> str:
         squeezed=_unless(False, state.squeezed),
         guard=_guard(unit, state),
         guard_fields=_unless((), tuple(fields)),
-        marks=_unless(None, next(marked, None)),
+        tracks=_unless(None, next(tracked, None)),
     )

@@ -1,4 +1,4 @@
-"""Prints an expression with Python's operators and `optdsl.runtime.ops`, which take numbers and tensors alike."""
+"""Prints an expression with Python's operators and the runtime's `ops`, which take numbers and tensors alike."""
 
 from collections.abc import Callable
 

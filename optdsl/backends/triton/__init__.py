@@ -18,10 +18,10 @@ _TERMS = {"Kept", "Kernel", "Pipeline", "Pipelines", "Reduced"}
 
 
 def print_triton(program: Program, units: Sequence[Unit]) -> str:
-    variants = {unit.name: pipelines_of(unit) for unit in units}
-    pipelines = [pipeline for each in variants.values() for pipeline in each]
+    parts = {unit.name: pipelines_of(unit) for unit in units}
+    pipelines = [pipeline for each in parts.values() for pipeline in each]
     kernels = [print_kernel(pipeline, kernel) for pipeline in pipelines for kernel in pipeline.kernels]
-    description = wrap(describe(variants))
+    description = wrap(describe(parts))
     uses = names_read([*(line for kernel in kernels for line in kernel.body), *description])
     return render(
         "triton/kernels.py",

@@ -1,4 +1,4 @@
-"""Prints what the launcher needs to know of the kernels, in the terms of `optdsl.runtime.triton.pipeline`."""
+"""Prints what the launcher needs to know of the kernels, in the terms of `optdsl.runtime.backends.triton.pipeline`."""
 
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -9,11 +9,9 @@ from optdsl.ir import Guard
 from optdsl.schedule import Keep, Reduction
 
 
-def describe(variants: Mapping[str, Sequence[Pipeline]]) -> list[str]:
-    entries = (
-        _listing(f"{literal(name)}: Pipelines(", map(_pipeline, pipelines)) for name, pipelines in variants.items()
-    )
-    return _listing("VARIANTS = {", entries, "}")
+def describe(parts: Mapping[str, Sequence[Pipeline]]) -> list[str]:
+    entries = (_listing(f"{literal(name)}: Pipelines(", map(_pipeline, pipelines)) for name, pipelines in parts.items())
+    return _listing("PARTS = {", entries, "}")
 
 
 def _listing(opening: str, items: Iterable[list[str]], closing: str = ")") -> list[str]:

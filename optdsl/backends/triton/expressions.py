@@ -1,4 +1,4 @@
-"""Prints an expression with Triton's operators and `optdsl.runtime.triton.ops`."""
+"""Prints an expression with Triton's operators and `optdsl.runtime.backends.triton.ops`."""
 
 import math
 from collections.abc import Callable

@@ -12,10 +12,12 @@ from optdsl.backends.wrap import wrap
 from optdsl.ir import Assign, Expr, Given, Level, Load, Reduce, Store, Type, Var
 from optdsl.schedule import Fetch, Keep, Reduction, Statement, is_flag
 
+# Where the elements of a tile lie in memory, and in the row-major order of the whole tensor.
+_MAPS = ("param", "grad", "index")
 _RESERVED = PYTHON_WORDS | {
     *("device", "float", "reductions", "memory", "ops", "rounding", "tiles", "tl"),
-    *("entry", "form", "index", "numbers", "programs", "seed", "strip", "table", "tile"),
-    *(f"at_{level}" for level in Level),
+    *("entry", "config", "index", "numbers", "programs", "seed", "strip", "table", "tile"),
+    *(f"at_{place}" for place in (*Level, *_MAPS)),
     "interpreter_semantic",  # Triton's interpreter writes this name into every assignment.
 }
 # What varies down a strip. All else is fetched before it, or reduced after it.
@@ -36,14 +38,14 @@ def print_kernel(pipeline: Pipeline, kernel: Kernel) -> Function:
 class _Printer:
     def __init__(self, pipeline: Pipeline, kernel: Kernel) -> None:
         self._pipeline, self._unit, self._kernel = pipeline, pipeline.unit, kernel
-        self._dtype = "tl.float64" if kernel.loop.level is Level.TENSOR else "form.work"
+        self._dtype = "tl.float64" if kernel.loop.level is Level.TENSOR else "config.work"
         self._spell = Expressions(self._dtype, self._leaf)
         self._advances_step = kernel is pipeline.kernels[0]
         self._namespace = Namespace(_RESERVED | {"step"} if self._advances_step else _RESERVED)
         # These are noted as the statements are spelled, and then printed above them.
         self._pointers: dict[int, tuple[str, str]] = {}
         self._places: set[Level] = set()
-        self._needs_seed = False
+        self._maps: set[str] = set()
 
         statements = flow.branch(kernel.loop.body, is_flag)
         steps = {each.var for each in statements if isinstance(each, Assign) and each.value == Given("step")}
@@ -76,20 +78,23 @@ class _Printer:
         if self._stores:
             work += ["memory.finish_reading()", *self._lines(self._stores, self._statement)]
         body = self._sweep(before, work) if kernel.is_sweep else self._single_tile([*before, *work])
-        constants = ("form", *(self._names[var] for var in kernel.flags))
+        constants = ("config", *(self._names[var] for var in kernel.flags))
         arguments = ", ".join(f"{name}: tl.constexpr" for name in constants)
+        # A loop over tensors has one in each lane, and masks those without a gradient.
+        idle = "is_skipped(numbers)" if kernel.loop.level is Level.TENSOR else "is_idle(table, programs, numbers)"
         return Function(
             wrap([f"def {kernel.name}(table, programs, numbers, {arguments}):"]),
             kernel.doc,
-            wrap(["if memory.is_skipped(numbers):", "    return", *body], indent=4),
+            wrap([f"if memory.{idle}:", "    return", *body], indent=4),
         )
 
     def _single_tile(self, work: list[str]) -> list[str]:
         if self._kernel.loop.level is not Level.TENSOR:
-            return [*self._opening("tile", "locate"), *self._locate("tile", list(Level)), "", *work]
-        lines = ["entry = tiles.entries(table, programs, form)"]
+            return [*self._opening("tile", "locate"), *self._locate("tile", list(Level)), *self._map(), "", *work]
+        lines = ["entry = tiles.entries(table, programs, config)"]
         if self._advances_step:
-            lines.append(f"{'step = ' if self._reads_step else ''}memory.advance_step(entry)")
+            function = "advance_step" if self._unit.is_last else "next_step"
+            lines.append(f"{'step = ' if self._reads_step else ''}memory.{function}(entry)")
         return [*lines, *work]
 
     def _sweep(self, before: list[str], work: list[str]) -> list[str]:
@@ -97,24 +102,29 @@ class _Printer:
         starts, ends = self._lines(carried, self._start), self._lines(carried, self._end)
         if self._unit.has_axes:
             opening = [*self._opening("strip", "locate"), *self._locate("strip", (Level.MATRIX, Level.COLUMN))]
-            tile = ["tile = tiles.below(strip, index, form)", *self._locate("tile", _PER_TILE)]
+            tile = ["tile = tiles.below(strip, index, config)", *self._locate("tile", _PER_TILE)]
         else:
             opening = self._opening("strip", "locate_flat")
-            tile = ["at_element = tiles.at_flat(strip, index, form)"]
-        loop = ["for index in device.times(strip.tiles):", *flow.indented([*tile, *work])]
+            tile = ["at_element = tiles.at_flat(strip, index, config)"]
+        loop = ["for index in device.times(strip.tiles):", *flow.indented([*tile, *self._map(), *work])]
         return [*opening, *before, *starts, "", *loop, *ends]
 
     def _opening(self, tile: str, locate: str) -> list[str]:
         pointers = sorted(self._pointers.items())
         return [
-            f"{tile} = tiles.{locate}(table, programs, form)",
+            f"{tile} = tiles.{locate}(table, programs, config)",
             f"entry = {tile}.entry",
-            *(f"{name} = memory.array(entry, {field}, {dtype}, form)" for field, (name, dtype) in pointers),
-            *(["seed = rounding.seed_of(entry)"] if self._needs_seed else []),
+            *(f"{name} = memory.array(entry, {field}, {dtype}, config)" for field, (name, dtype) in pointers),
+            *(["seed = rounding.seed_of(entry)"] if "index" in self._maps else []),
         ]
 
     def _locate(self, tile: str, levels: Sequence[Level]) -> list[str]:
         return [f"at_{level} = tiles.at_{level}({tile})" for level in levels if level in self._places]
+
+    def _map(self) -> list[str]:
+        return [
+            f"at_{name} = tiles.at_{name}(table, entry, at_element, config)" for name in _MAPS if name in self._maps
+        ]
 
     def _lines(self, statements: Sequence[Statement], spell: Callable[[Statement], list[str]]) -> list[str]:
         return list(flow.python_lines(flow.nest(statements), self._names.__getitem__, spell))
@@ -139,7 +149,7 @@ class _Printer:
 
     def _start(self, reduction: Statement) -> list[str]:
         assert isinstance(reduction, Reduction)
-        return [f'{self._running[reduction.var]} = reductions.start("{reduction.operator}", form)']
+        return [f'{self._running[reduction.var]} = reductions.start("{reduction.operator}", config)']
 
     def _end(self, reduction: Statement) -> list[str]:
         assert isinstance(reduction, Reduction)
@@ -147,7 +157,7 @@ class _Printer:
 
     def _destination(self, reduction: Reduction) -> str:
         partials = self._pointer(
-            self._pipeline.fields[reduction.var] + 1, f"{reduction.var.name}_partials", "form.work"
+            self._pipeline.fields[reduction.var] + 1, f"{reduction.var.name}_partials", "config.work"
         )
         return f'{partials}, "{reduction.operator}", "{reduction.var.level}"'
 
@@ -168,37 +178,42 @@ class _Printer:
 
     def _fetch(self, var: Var) -> str:
         if var.level is Level.GROUP:
-            return f"memory.number(numbers, {self._unit.numbers.index(var)}, {self._dtype})"
+            return f"memory.number(numbers, entry, {self._unit.numbers.index(var)}, {self._dtype})"
         return self._load(var, var.level)
 
     def _load(self, home: str | Var, level: Level) -> str:
         """`home` is a slot, or a variable that has a buffer."""
         if level is Level.TENSOR:
             return f"memory.load_scalar(entry, {self._pipeline.fields[home]}, {self._dtype})"
-        return f"memory.load({self._array(home, level)}, {self._at(level)}, form)"
+        return f"memory.load({self._array(home, level)}, {self._place(home, level)}, config)"
 
     def _store(self, home: str | Var, var: Var) -> str:
         if var.level is Level.TENSOR:
             return f"memory.store_scalar(entry, {self._pipeline.fields[home]}, {self._names[var]})"
-        arguments = f"{self._array(home, var.level)}, {self._at(var.level)}, {self._names[var]}"
-        if isinstance(home, Var) or var.level is not Level.ELEMENT or home in self._unit.scratch_slots:
+        arguments = f"{self._array(home, var.level)}, {self._place(home, var.level)}, {self._names[var]}"
+        if isinstance(home, Var) or var.level is not Level.ELEMENT or not self._unit.is_last:
             return f"memory.store({arguments})"
-        self._needs_seed = True
-        return f"memory.store_elements({arguments}, seed, {self._unit.rounding_slots[home]}, form)"
+        self._maps.add("index")
+        return f"memory.store_elements({arguments}, seed, at_index, {self._unit.rounding_slots[home]}, config)"
 
     def _array(self, home: str | Var, level: Level) -> str:
         if isinstance(home, Var):
-            name, dtype = f"{home.name}_buffer", "tl.float64" if home in self._pipeline.reduced else "form.work"
-        elif level is Level.ELEMENT and home not in self._unit.scratch_slots:
-            name, dtype = f"{home}_ptr", f"form.{home if home in ('param', 'grad') else 'state'}"
+            name, dtype = f"{home.name}_buffer", "tl.float64" if home in self._pipeline.reduced else "config.work"
         else:
-            name, dtype = f"{home}_ptr", "form.work"
+            name, dtype = f"{home}_ptr", f"config.dtypes[{self._pipeline.fields[home]}]"
         return self._pointer(self._pipeline.fields[home], name, dtype)
 
     def _pointer(self, field: int, name: str, dtype: str) -> str:
         if field not in self._pointers:
             self._pointers[field] = self._namespace.fresh(name), dtype
         return self._pointers[field][0]
+
+    def _place(self, home: str | Var, level: Level) -> str:
+        place = self._at(level)
+        if level is Level.ELEMENT:
+            self._maps.add(name := "grad" if home == "grad" else "param")
+            place = f"at_{name}"
+        return place
 
     def _at(self, level: Level) -> str:
         self._places.add(level)

@@ -6,7 +6,7 @@ from itertools import groupby
 
 from optdsl.backends.unit import Unit
 from optdsl.ir import Assign, Level, Reduce, Store, Var
-from optdsl.schedule import Fetch, Keep, Loop, Phase, Reduction, Statement, is_flag
+from optdsl.schedule import Fetch, Keep, Loop, Phase, Reduction, Statement, is_flag, transposed
 
 
 @dataclass(frozen=True)
@@ -55,17 +55,18 @@ class Pipeline:
 
 
 def pipelines_of(unit: Unit) -> list[Pipeline]:
-    """The general form, and then that for batches of small matrices if the schedule has one."""
+    """That for any tensor and, if the rule has axes, those for batches of small matrices and for transposed ones."""
     general = [_kernel(unit.name, loop) for loop in unit.schedule.loops]
     small = []
     for number, phase in enumerate(unit.schedule.phases):
         doc = f"For a few whole matrices at a time, in phase {number}."
         small.append(_kernel(f"{unit.name}_small", phase.scalars))
         small.append(Kernel(f"{unit.name}_small_matrices_{number}", doc, _in_one_program(phase)))
-    forms = {"general": general, "small": small}
+    turned = [_kernel(f"{unit.name}_transposed", transposed(loop)) for loop in unit.schedule.loops if small]
+    kinds = {"general": general, "small": small, "transposed": turned}
     return [
         Pipeline(name, unit, (kernels[0], *(each for each in kernels[1:] if each.loop.runs_when)))
-        for name, kernels in forms.items()
+        for name, kernels in kinds.items()
         if kernels
     ]
 

@@ -1,0 +1,123 @@
+"""What a back end is, and what it is handed."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import numpy.typing as npt
+import torch
+from torch import Tensor
+
+from optdsl.runtime.model.rule import Flags, GroupValues, Part, Rule, Variant
+from optdsl.runtime.model.slots import Slots
+from optdsl.runtime.model.view import View, Walk
+
+Ints = npt.NDArray[np.int64]
+
+
+@dataclass(frozen=True, eq=False)
+class Work:
+    """One part of a rule, and the views that it is to run on. It stays the same from step to step."""
+
+    rule: Rule
+    variant: Variant
+    part: Part
+    device: torch.device
+    slots: Slots
+    flags: Flags
+    capturable: bool
+    differentiable: bool
+    pauses: bool  # Whether it stops after each round, for its totals to be completed.
+    views: Sequence[View]
+
+    @property
+    def stochastic(self) -> bool:
+        return self.slots.stochastic and self.part.is_last
+
+    @cached_property
+    def walks(self) -> list[Walk]:
+        return [view.walk(self.part.has_axes, self.stochastic) for view in self.views]
+
+    def may_take_whole_matrices(self, lane: int) -> bool:
+        """Phases finish the reductions within a matrix on the spot, and must pause when other ranks do."""
+        view = self.views[lane]
+        if self.walks[lane].transposed or any(axis >= len(view.whole) - 2 for axis, _ in view.splits):
+            return False
+        return not view.splits or any(each.phases for each in self.part.rounds)
+
+
+@dataclass
+class Scalars:
+    """A row for each parameter group. Only the rows that a batch names are up to date."""
+
+    options: list[dict[str, Any]]
+    values: list[GroupValues]
+    # The values that follow the flags, for kernels. A row of `on_device` has tensors, which are 0 here.
+    numbers: npt.NDArray[np.float64]
+    on_device: set[int]
+
+
+class Batch(NamedTuple):
+    """The tensors of one step, for the views that have a gradient. A back end keeps none of them."""
+
+    lanes: Ints  # Each parameter's place in `Work.views`, in rising order.
+    positions: Ints  # Its place in the optimizer.
+    rows: Ints  # Its row of `scalars`.
+    streams: Ints  # Its stream of random bits.
+    tensors: dict[str, list[Tensor]]  # For each slot that is in use.
+    addresses: Ints  # For kernels: a row for each of `Slots.all`, with 0 for a slot that is not in use.
+    scalars: Scalars
+    skip: Tensor | None  # GradScaler's `found_inf`: where it is nonzero, nothing may change.
+
+
+class Partials(NamedTuple):
+    """Flat views of where a reduction has left its totals, for the parameters at `places` in the batch."""
+
+    number: int  # Among the reductions of its round.
+    places: Ints
+    values: Sequence[Tensor]
+
+
+# Each `next` does the work up to the next pause, or all of it.
+Run = Iterator[list[Partials]]
+
+
+class Backend(ABC):
+    """Runs one part of a rule on some tensors. It knows nothing of the order of a step, or of ranks."""
+
+    name: ClassVar[str]
+    # Whether it works on addresses. Its parameters are then dense, and their full-size slots lie as they do.
+    is_kernel: ClassVar[bool] = False
+    # Whether it reads scalars, `Batch.skip` among them, on the device. If not, a skipped step never reaches it.
+    reads_on_device: ClassVar[bool] = False
+    can_capture: ClassVar[bool] = True
+    # For kernels: the type of device that they are for, and what they take, in words.
+    device_type: ClassVar[str] = ""
+    takes: ClassVar[str] = ""
+
+    def __init__(self, work: Work) -> None:
+        """It may start a build, and does not wait for one."""
+        self.work = work
+
+    @classmethod
+    def can_run_on(cls, device: torch.device) -> bool:
+        return device.type == cls.device_type
+
+    @staticmethod
+    def objection(device: torch.device) -> str | None:
+        """Why "auto" should pass it over on a device that it is for."""
+        return None
+
+    @staticmethod
+    def check_tools() -> None:
+        """Raises BuildError if what builds its kernels is missing."""
+        return
+
+    @abstractmethod
+    def bind(self, batch: Batch) -> Run:
+        """It may refuse, and writes nothing. The run applies the part, and the last part advances `step`."""

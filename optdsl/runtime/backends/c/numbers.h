@@ -1,0 +1,124 @@
+/* Number formats, rounding and the language's operators.
+ *
+ * The build defines each slot's FORMAT_ as f32, f64, bf16 or f16, and REAL_IS_DOUBLE and STOCHASTIC as 0 or 1.
+ * Everything here is free of branches once inlined, so that the loops that use it vectorise. */
+
+#include <math.h>
+#include <stdbool.h>
+#include <stdint.h>
+#include <string.h>
+
+#define INLINE static inline __attribute__((always_inline, unused))
+#define PASTE_(a, b) a##b
+#define PASTE(a, b) PASTE_(a, b)
+
+#if REAL_IS_DOUBLE
+typedef double real;
+#else
+typedef float real;
+#endif
+
+typedef float Stored_f32;
+typedef double Stored_f64;
+typedef uint16_t Stored_bf16;
+typedef uint16_t Stored_f16;
+
+INLINE uint32_t bits_of(float value)
+{
+    uint32_t bits;
+    memcpy(&bits, &value, sizeof bits);
+    return bits;
+}
+
+INLINE float float_of(uint32_t bits)
+{
+    float value;
+    memcpy(&value, &bits, sizeof value);
+    return value;
+}
+
+INLINE real from_f32(float stored) { return stored; }
+INLINE real from_f64(double stored) { return (real)stored; }
+INLINE real from_bf16(uint16_t stored) { return float_of((uint32_t)stored << 16); }
+
+INLINE real from_f16(uint16_t stored)
+{
+    const int32_t magnitude = stored & 0x7fff;
+    const uint32_t rebias = magnitude >= 0x7c00 ? 224u << 23 : 112u << 23; /* Infinities and NaN keep all ones. */
+    const uint32_t normal = ((uint32_t)magnitude << 13) + rebias;
+    const uint32_t subnormal = bits_of((float)magnitude * 0x1p-24f);
+    return float_of((magnitude < 0x400 ? subnormal : normal) | (uint32_t)(stored & 0x8000) << 16);
+}
+
+/* `noise` is 16 random bits, which only bfloat16 uses. */
+INLINE float to_f32(real value, uint32_t noise) { return (void)noise, (float)value; }
+INLINE double to_f64(real value, uint32_t noise) { return (void)noise, value; }
+
+INLINE uint16_t to_bf16(real value, uint32_t noise)
+{
+    const float single = (float)value;
+    const uint32_t bits = bits_of(single);
+    const uint32_t nudge = STOCHASTIC ? noise : 0x7fff + (bits >> 16 & 1);
+    return (uint16_t)((single != single ? 0x7fc00000 : bits + nudge) >> 16);
+}
+
+INLINE uint16_t to_f16(real value, uint32_t noise)
+{
+    (void)noise;
+    const uint32_t bits = bits_of((float)value);
+    const int32_t magnitude = bits & 0x7fffffff;
+    /* Adding 0.5 has the processor round to a multiple of 2^-24, the spacing of float16's subnormals. */
+    const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
+    const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
+    const uint32_t finite = magnitude < 113 << 23 ? subnormal : normal;
+    const uint32_t beyond = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+    return (uint16_t)((magnitude < 143 << 23 ? finite : beyond) | (bits >> 16 & 0x8000));
+}
+
+#define STORED(format) PASTE(Stored_, format)
+#define LOAD(format, stored) PASTE(from_, format)(stored)
+#define STORE(format, value, noise) PASTE(to_, format)(value, noise)
+
+/* The generator that optdsl/runtime/model/rounding.py defines. One word serves a pair of slots. */
+INLINE uint32_t mix_bits(uint32_t x, uint32_t key)
+{
+    x = (x ^ x >> 16) * 0x7feb352du;
+    x = (x ^ x >> 15 ^ key) * 0x846ca68bu;
+    return x ^ x >> 16;
+}
+
+INLINE uint32_t random_key(int64_t stream, uint32_t pair, double step)
+{
+    return mix_bits(mix_bits((uint32_t)stream + 0x9e3779b9u * pair, 0) ^ (uint32_t)(int64_t)step, 0);
+}
+
+INLINE uint32_t random_word(uint32_t index, uint32_t key) { return mix_bits(index + key, key); }
+
+/* min and max pass NaN on, the sign of NaN is 0, and lerp is exact at both ends. */
+#define DEFINE_OPERATORS(T, prefix, f)                                              \
+    INLINE T prefix##_abs(T x) { return fabs##f(x); }                               \
+    INLINE T prefix##_sign(T x) { return (x > 0 ? (T)1 : 0) - (x < 0 ? (T)1 : 0); } \
+    INLINE T prefix##_square(T x) { return x * x; }                                 \
+    INLINE T prefix##_sqrt(T x) { return sqrt##f(x); }                              \
+    INLINE T prefix##_rsqrt(T x) { return 1 / sqrt##f(x); }                         \
+    INLINE T prefix##_exp(T x) { return exp##f(x); }                                \
+    INLINE T prefix##_log(T x) { return log##f(x); }                                \
+    INLINE T prefix##_tanh(T x) { return tanh##f(x); }                              \
+    INLINE T prefix##_floor(T x) { return floor##f(x); }                            \
+    INLINE T prefix##_pow(T x, T y) { return pow##f(x, y); }                        \
+    INLINE T prefix##_atan2(T x, T y) { return atan2##f(x, y); }                    \
+    INLINE T prefix##_min(T x, T y) { return y != y ? y : y < x ? y : x; }          \
+    INLINE T prefix##_max(T x, T y) { return y != y ? y : y > x ? y : x; }          \
+    INLINE T prefix##_lerp(T x, T y, T weight)                                      \
+    {                                                                               \
+        const bool near = fabs##f(weight) < (T)0.5;                                 \
+        return (near ? x : y) + (near ? weight : weight - 1) * (y - x);             \
+    }
+
+/* Arrays are computed in `real`, by op_min and its kin, and scalars in double, by op64_min and its kin. */
+DEFINE_OPERATORS(double, op64, )
+#if REAL_IS_DOUBLE
+DEFINE_OPERATORS(double, op, )
+#else
+DEFINE_OPERATORS(float, op, f)
+#endif

@@ -1,0 +1,184 @@
+"""Finds the system's C compiler, and builds libraries with it."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import hashlib
+import os
+import platform
+import shlex
+import shutil
+import subprocess
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache, partial
+from importlib.resources import files
+from pathlib import Path
+
+import torch
+
+from optdsl.runtime.backends.c import cache as library_cache
+from optdsl.runtime.model.errors import BuildError
+
+_HEADERS = Path(str(files(__package__)))
+_ADVICE = "Install gcc or clang (`apt install gcc`, or `xcode-select --install` on macOS), or name one in CC."
+
+# No -ffast-math: it breaks NaN handling, and can make the whole process flush subnormals. No contraction: a
+# loop's vector body and its tail must round alike.
+_REQUIRED = (
+    "-std=c11",
+    "-O2",
+    "-shared",
+    "-fPIC",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-ffp-contract=off",
+)
+# The first that the compiler takes. Peeling a loop for alignment would make sums depend on addresses.
+_GCC = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
+_TUNINGS = (
+    ("-march=native", "-fopenmp-simd", *_GCC),
+    ("-march=native", "-fopenmp-simd"),
+    ("-mcpu=native", "-fopenmp-simd"),
+    ("-march=native", *_GCC),
+    ("-fopenmp-simd",),
+    (),
+)
+_PROBE = "#include <math.h>\n#include <stdatomic.h>\ndouble probe(double x) { return sqrt(x); }\n"
+
+
+@dataclass(frozen=True)
+class Toolchain:
+    command: tuple[str, ...]
+    identity: str  # Of the compiler and the processor: a home may be shared by different machines.
+
+
+class Build:
+    """A library that a thread is loading. Where there is no such thread, as after a fork, `wait` does the work."""
+
+    def __init__(self, tools: Toolchain | str, source: str, defines: tuple[str, ...]) -> None:
+        # The library, or why it can't be had. A failure is remembered too, so that no step waits for it again.
+        self._outcome = cache(partial(_load, tools, source, defines))
+        self._builder = threading.Thread(target=self._outcome, name="optdsl build")
+        # Python starts no thread while it shuts down.
+        with contextlib.suppress(RuntimeError):
+            self._builder.start()
+
+    def wait(self) -> ctypes.CDLL:
+        if self._builder.is_alive():
+            self._builder.join()
+        built = self._outcome()
+        if isinstance(built, str):
+            raise BuildError(f"{built} {_ADVICE}")
+        return built
+
+
+_start = cache(Build)
+
+
+def start(source: str, defines: Mapping[str, object]) -> Build:
+    """Builds the library for `source` in the background, unless the cache has it."""
+    return _start(_found(), source, tuple(f"-D{name}={value}" for name, value in defines.items()))
+
+
+def find() -> Toolchain:
+    if isinstance(found := _found(), str):
+        raise BuildError(f"{found} {_ADVICE}")
+    return found
+
+
+def _found() -> Toolchain | str:
+    """The compiler that CC names, or else the system's. OPTDSL_CFLAGS adds flags."""
+    return _search(*(os.environ.get(name, "") for name in ("CC", "OPTDSL_CFLAGS", "PATH")))
+
+
+@cache
+def _search(chosen: str, extra: str, path: str) -> Toolchain | str:
+    """A toolchain that works, or why there is none."""
+    candidates = [shlex.split(chosen)] if chosen.strip() else [["cc"], ["gcc"], ["clang"]]
+    problem = f"the C compiler '{chosen}' was not found." if chosen.strip() else "no C compiler was found."
+    for name, *arguments in candidates:
+        if (program := shutil.which(name)) is None:
+            continue
+        try:
+            identity = f"{os.path.realpath(program)}\n{_run([program, *arguments, '--version'])}\n{_processor()}"
+        except BuildError as error:
+            problem = str(error)
+            continue
+        for tuning in _TUNINGS:
+            found = Toolchain((program, *arguments, *_REQUIRED, *tuning, *shlex.split(extra)), identity)
+            probe = _load(found, _PROBE, ())
+            if not isinstance(probe, str):
+                return found
+            problem = probe
+    return problem
+
+
+def _load(tools: Toolchain | str, source: str, defines: tuple[str, ...]) -> ctypes.CDLL | str:
+    if isinstance(tools, str):
+        return tools
+    command = [*tools.command, *defines]
+    key = hashlib.sha256("\0".join([tools.identity, *command, _headers(), source]).encode()).hexdigest()[:32]
+    try:
+        return library_cache.load(key, partial(_compile, command, source))
+    except BuildError as error:
+        return str(error)
+    except OSError as error:
+        return f"a library built by {command[0]} could not be stored or loaded: {error}."
+
+
+def _compile(command: Sequence[str], source: str, output: Path) -> None:
+    file = output.with_suffix(".c")
+    file.write_text(source, encoding="utf-8")
+    _run([*command, f"-I{_HEADERS}", file.name, "-o", output.name, "-lm"], output.parent)
+
+
+def _run(command: Sequence[str], folder: Path | None = None) -> str:
+    try:
+        # In a session of its own, so that Ctrl-C doesn't end it and pass for a broken compiler.
+        result = subprocess.run(
+            command,
+            cwd=folder,
+            stdin=subprocess.DEVNULL,
+            capture_output=True,
+            text=True,
+            errors="replace",
+            start_new_session=True,
+        )
+    except OSError as error:
+        raise BuildError(f"{command[0]} could not be run: {error}.") from error
+    if result.returncode:
+        raise BuildError(f"{command[0]} failed with status {result.returncode}: {result.stderr.strip()[:2000]}")
+    return result.stdout
+
+
+@cache
+def _headers() -> str:
+    return "".join(header.read_text(encoding="utf-8") for header in sorted(_HEADERS.glob("*.h")))
+
+
+def _processor() -> str:
+    facts = [platform.machine()]
+    if sys.platform == "linux" and os.path.exists("/proc/cpuinfo"):
+        with open("/proc/cpuinfo", encoding="utf-8", errors="replace") as lines:
+            kinds = ("model name", "flags", "Features", "CPU part", "isa")
+            facts += sorted({line for line in lines if line.startswith(kinds)})
+    elif sys.platform == "darwin":
+        facts.append(_run(["/usr/sbin/sysctl", "-n", "machdep.cpu.brand_string"]))
+    else:
+        facts += [platform.processor(), platform.node()]
+    return "".join(facts)
+
+
+@cache
+def parallel_entry() -> int | None:
+    """The address of `GOMP_parallel` in the OpenMP runtime that torch uses, if it has one."""
+    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
+        try:
+            return ctypes.cast(ctypes.CDLL(str(library)).GOMP_parallel, ctypes.c_void_p).value
+        except (OSError, AttributeError):
+            continue
+    return None

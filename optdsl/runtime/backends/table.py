@@ -1,0 +1,55 @@
+"""The table through which kernels find their tensors: an entry of int64 words for each view."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backends.base import Batch, Ints, Work
+from optdsl.runtime.model.view import Axes, as_matrices
+
+# The sizes of the walk; those of the whole tensor, which a spec's sizes mean; and the row-major index of the first
+# element in that.
+BATCH, ROWS, COLUMNS, WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = range(7)
+# Where each of the walk's `Axes` starts in the list of all of them, or 0 if it has none. Then a back end's own word.
+PARAM_AXES, GRAD_AXES, INDEX_AXES, SPARE = range(7, 11)
+# Written in each step: where the group's numbers start, the stream of random bits, and the address of `step`.
+GROUP, STREAM, STEP = range(11, 14)
+# Generated code numbers the rest from 0: the addresses of the other slots and of any buffers, then `param.shape[i]`.
+FIELDS = 14
+
+
+def entries_of(work: Work, lanes: Sequence[int], fields: int) -> tuple[Ints, Ints]:
+    """The entries, with 0 for what a step writes, and the list of axes. In that, a size of 0 ends each `Axes`."""
+    starts: dict[Axes, int] = {(): 0}
+    axes, entries, blank = [(0, 0)], [], [0] * (FIELDS - SPARE + fields)
+    for lane in lanes:
+        view, walk = work.views[lane], work.walks[lane]
+        for each in (maps := (walk.param, walk.grad, walk.index)):
+            if each not in starts:
+                starts[each] = len(axes)
+                axes += [*each, (0, 0)]
+        sides = [view.whole[axis] for axis in work.part.shape_axes]
+        entries.append(
+            [*walk.sizes, *as_matrices(view.whole), view.first_index, *map(starts.get, maps), *blank, *sides]
+        )
+    return np.array(entries, np.int64), np.array(axes, np.int64)
+
+
+def words_of(batch: Batch) -> Ints:
+    """For each parameter, its entry's words from GROUP to the last slot."""
+    return np.vstack([batch.rows * batch.scalars.numbers.shape[1], batch.streams, batch.addresses]).T
+
+
+def places_of(lanes: Ints, work: Work, batch: Batch) -> Ints:
+    """Where each of `lanes` is in the batch, or -1 for one that has no gradient."""
+    places = np.full(len(work.views), -1)
+    places[batch.lanes] = np.arange(len(batch.lanes))
+    return places[lanes]
+
+
+def views_in(scratch: Tensor, starts: Ints, counts: Ints, dtype: torch.dtype) -> Sequence[Tensor]:
+    """`counts[i]` values from each byte `starts[i]`."""
+    bounds = np.stack([starts // dtype.itemsize, starts // dtype.itemsize + counts], axis=1)
+    return scratch.view(dtype).tensor_split(bounds.ravel().tolist())[1::2]

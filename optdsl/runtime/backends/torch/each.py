@@ -1,0 +1,65 @@
+"""What generated foreach code needs beside `torch._foreach_*`.
+
+There a scalar is a number, a 0-d tensor, or a float64 vector with one entry for each parameter of the chunk.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backends.torch import ops
+from optdsl.runtime.backends.torch.ops import Value
+
+
+def numbers(value: Value, like: Sequence[Tensor]) -> Any:
+    """A scalar on the host, as the number or list of numbers that a foreach operator takes."""
+    return value.to(like[0].dtype).tolist() if isinstance(value, Tensor) else ops.fit(value, like[0])
+
+
+def operands(value: Value, like: Sequence[Tensor]) -> Any:
+    """The same for a scalar that may be on the device, which is never read."""
+    return tensors(value, like) if isinstance(value, Tensor) else ops.fit(value, like[0])
+
+
+def tensors(value: Value, like: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A scalar as one 0-d tensor for each parameter."""
+    value = ops.tensor(value, like[0]).to(like[0].device)
+    return value.unbind() if value.ndim else [value] * len(like)
+
+
+def apply(function: Callable[..., Tensor], *lists: Sequence[Tensor], **keywords: Any) -> list[Tensor]:
+    """For the operators that have no foreach form."""
+    return [function(*operands, **keywords) for operands in zip(*lists, strict=True)]
+
+
+def spread(values: Sequence[Tensor], like: Sequence[Tensor], level: str) -> list[Tensor]:
+    return apply(ops.spread, values, like, level=level)
+
+
+def sum_of_squares(values: list[Tensor], axis: int | None = None) -> list[Tensor]:
+    if axis is None and values[0].is_cuda:
+        # One launch, and a GPU sums in a tree, which doesn't drift.
+        return list(torch._foreach_pow(torch._foreach_norm(values), 2))
+    return apply(ops.sum_of_squares, values, axis=axis)
+
+
+def read(totals: list[Tensor]) -> Tensor:
+    """Brings one total for each parameter to the host, waiting for the device once."""
+    return torch.stack(totals).cpu().double()
+
+
+def stack(totals: list[Tensor]) -> Tensor:
+    return torch.stack(totals).double()
+
+
+def sizes(size: Callable[..., float], like: Sequence[Tensor], *axis: int, on_device: bool = False) -> Value:
+    values = [size(param, *axis) for param in like]
+    if len(set(values)) == 1:
+        return values[0]
+    if not on_device:
+        return torch.tensor(values, dtype=torch.float64, device="cpu")
+    # Fills, because a copy from the host can't be captured.
+    filled = {value: torch.full((), value, dtype=torch.float64, device=like[0].device) for value in set(values)}
+    return torch.stack([filled[value] for value in values])

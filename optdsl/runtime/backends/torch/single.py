@@ -1,0 +1,92 @@
+"""The single-tensor back end. It also serves what no other can: autograd, sparse gradients and empty tensors."""
+
+from functools import partial
+from itertools import repeat
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backends.base import Batch, Run
+from optdsl.runtime.backends.torch import ops
+from optdsl.runtime.backends.torch.common import TorchBackend
+from optdsl.runtime.backends.torch.rounds import in_rounds
+from optdsl.runtime.backends.torch.sparse import update_sparse
+from optdsl.runtime.model.slots import Slot
+
+
+class SingleBackend(TorchBackend):
+    name = "single"
+
+    def bind(self, batch: Batch) -> Run:
+        work = self.work
+        if work.pauses:
+            return in_rounds(self, batch, [[place] for place in range(len(batch.lanes))])
+        # The general form works out of place, and selects on every condition that could be a tensor.
+        self._general = work.differentiable or None in work.flags.values()
+        self._eager = not (self._general or work.capturable)
+        suffix = "_capturable" if work.capturable and not self._general else ""
+        module = work.rule.module("general" if self._general else "single")
+        self._update = getattr(module, f"update_{work.part.name}{suffix}")
+        return self._run(batch)
+
+    def _run(self, batch: Batch) -> Run:
+        slots = self.work.slots
+        columns = [batch.tensors.get(slot.name, repeat(None)) for slot in slots.all]
+        rows = zip(map(batch.scalars.values.__getitem__, batch.rows.tolist()), *columns, strict=False)
+        if 0 in self.work.views[0].whole:
+            for values, step, _, _, *states in rows:
+                self._count_only(values, step, states)
+        elif batch.tensors["grad"][0].layout != torch.strided:
+            for place, (_, *tensors) in enumerate(rows):
+                update_sparse(self.work, batch, place, tensors, partial(self.update_one, batch, place))
+        elif self._eager and self.is_direct and not slots.matrices and all(s.level != "tensor" for s in slots.states):
+            # The usual case, with the least Python for each tensor.
+            for values, step, param, grad, *states in rows:
+                count = step.item() + 1
+                results = self._update(values, count, param, grad, *states)
+                for stored, value in zip((param, *states), results, strict=True):
+                    if value is not stored and stored is not None:
+                        stored.copy_(value)
+                step.fill_(count)
+        else:
+            for place, (_, *tensors) in enumerate(rows):
+                self.update_one(batch, place, tensors)
+        yield []
+
+    def update_one(self, batch: Batch, place: int, tensors: list[Any], index: Tensor | None = None) -> None:
+        """`tensors` has one for each slot, or None. `index` is for a selection of a parameter's elements."""
+        slots, step = self.work.slots.all, tensors[0]
+        # Not every operator on a GPU takes scalars that are tensors on the host.
+        count = step.item() + 1 if self._eager else step.detach().to(self.work.device) + 1
+        stored = [
+            (slot, tensor if tensor is None or slot.level == "tensor" else slot.as_argument(tensor))
+            for slot, tensor in zip(slots, tensors, strict=True)
+        ]
+        arguments = [self._argument(slot, tensor, like=stored[1][1]) for slot, tensor in stored[1:]]
+        results = self._update(batch.scalars.values[batch.rows[place]], count, *arguments)
+        noise = self.noise(batch, place, count, index)
+        for (slot, tensor), value in zip((stored[1], *stored[3:], stored[0]), (*results, count), strict=True):
+            if tensor is None or value is tensor or slot.name not in self.written:
+                continue
+            if isinstance(value, Tensor):
+                slot.format.store(tensor, value, noise, slot.number)
+            else:
+                tensor.fill_(value)
+
+    def _argument(self, slot: Slot, tensor: Tensor | None, like: Tensor) -> Any:
+        if tensor is None:
+            # The general form may compute a side that reads a state which does not exist, and then drop it.
+            return torch.zeros_like(like, dtype=self.work.slots.work) if self._general else None
+        if slot.level == "tensor":
+            return tensor.item() if self._eager else tensor.to(self.work.device, copy=True)
+        loaded = slot.format.load(tensor, self.work.slots.work)
+        # Autograd keeps the old values, and one result may be another's old value, so the stores must spare them.
+        return loaded.clone() if self._general and loaded is tensor and slot.name != "grad" else loaded
+
+    def _count_only(self, values: Any, step: Tensor, states: list[Any]) -> None:
+        """For a tensor without elements. Its smaller states take their first values, and keep them."""
+        for state, tensor in zip(self.work.variant.states, states, strict=False):
+            if tensor is not None and state.first and state.level != "element":
+                tensor.copy_(torch.where(step == 0, ops.tensor(getattr(values, state.first), tensor), tensor))
+        step.add_(1.0)

@@ -1,0 +1,41 @@
+"""A sparse gradient: the rows that it names are gathered if the rule leaves the rest alone, or else it is filled in."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backends.base import Batch, Work
+from optdsl.runtime.state.allocation import fill
+
+
+def update_sparse(work: Work, batch: Batch, place: int, tensors: list[Any], update: Callable[..., None]) -> None:
+    """`tensors` has one for each slot, or None, and `update` takes such a list with a dense gradient."""
+    variant, row = work.variant, batch.rows[place]
+    held = dict(zip((slot.name for slot in work.slots.all), tensors, strict=True))
+    grad = held["grad"].to_sparse().coalesce()
+    full_size = [state for state in variant.states if state.level == "element" and held[state.name] is not None]
+    late = [state for state in full_size if state.starts_late]
+    spares_rows = variant.only_named_rows_change and variant.only_named_rows_change(batch.scalars.options[row])
+    # A rule that reads the parameter's size would read that of the gathered rows.
+    if not (spares_rows and variant.is_elementwise and all(state.first for state in late) and grad.sparse_dim()):
+        update(list((held | {"grad": grad.to_dense()}).values()))
+        return
+    for state in late:
+        if next((held[each.name] for each in variant.states if each.tracks == state.name), held["step"] == 0):
+            fill(held[state.name], float(getattr(batch.scalars.values[row], str(state.first))))
+    rows = tuple(grad.indices())
+    gathered = {name: held[name][rows] for name in ("param", *(state.name for state in full_size))}
+    index = _element_indices(grad) if work.stochastic else None
+    update(list((held | gathered | {"grad": grad.values()}).values()), index)
+    for name, values in gathered.items():
+        held[name].index_put_(rows, values)
+
+
+def _element_indices(grad: Tensor) -> Tensor:
+    """The row-major index in the whole tensor of each value of a coalesced gradient."""
+    starts = sum(index * math.prod(grad.shape[axis + 1 :]) for axis, index in enumerate(grad.indices()))
+    within = torch.arange(math.prod(grad.shape[grad.sparse_dim() :]), device=grad.device)
+    return torch.as_tensor(starts, device=grad.device)[:, None] + within

@@ -1,0 +1,103 @@
+"""The Triton back end. Triton is slow to import, and absent on macOS and Windows, so that waits until it is used."""
+
+import importlib.util
+import os
+from functools import cache
+from itertools import chain
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backends import table
+from optdsl.runtime.backends.base import Backend, Batch, Run, Work
+from optdsl.runtime.backends.triton import tiling
+from optdsl.runtime.backends.triton.upload import Queue, Resident, upload
+from optdsl.runtime.model.errors import BuildError
+from optdsl.runtime.model.options import is_capturing
+
+# The oldest generation of NVIDIA's GPUs that Triton supports.
+_OLDEST_CAPABILITY = (8, 0)
+
+
+class TritonBackend(Backend):
+    name, device_type, takes = "triton", "cuda", "GPU tensors, or CPU tensors under TRITON_INTERPRET=1"
+    is_kernel = reads_on_device = True
+
+    def __init__(self, work: Work) -> None:
+        from optdsl.runtime.backends.triton import launch, launcher
+
+        super().__init__(work)
+        launch.check_device(work.device)
+        pipelines = work.rule.module("triton_kernels").PARTS[work.part.name]
+        tilings: dict[str, dict[int, tiling.Tiling]] = {"general": {}, "small": {}, "transposed": {}}
+        for lane, walk in enumerate(work.walks):
+            if (
+                pipelines.small
+                and work.may_take_whole_matrices(lane)
+                and (small := tiling.of_small_matrices(walk.sizes))
+            ):
+                tilings["small"][lane] = small
+            else:
+                tile = tiling.by_matrix if work.part.has_axes else tiling.flat
+                tilings["transposed" if walk.transposed else "general"][lane] = tile(walk.sizes)
+        self._launch, self._numbers = launch, Resident[Tensor]()
+        self._launchers = [
+            launcher.Launcher(work, getattr(pipelines, name), each, name == "small")
+            for name, each in tilings.items()
+            if each
+        ]
+
+    @classmethod
+    def can_run_on(cls, device: torch.device) -> bool:
+        return device.type == "cuda" or (device.type == "cpu" and _is_interpreted())
+
+    @staticmethod
+    def objection(device: torch.device) -> str | None:
+        if torch.version.hip:
+            return "the Triton kernels have not been run on AMD's GPUs"
+        if torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:
+            return "this GPU is too old for Triton"
+        if not _is_installed():
+            return "the triton package is not installed"
+        return "Triton's interpreter can't reach a GPU" if _is_interpreted() else None
+
+    @staticmethod
+    def check_tools() -> None:
+        if not _is_installed():
+            raise BuildError("the Triton back end needs the triton package: install it, or use foreach=True")
+        try:
+            importlib.import_module("optdsl.runtime.backends.triton.launcher")
+        except ImportError as error:
+            raise BuildError(f"Triton can't be imported: {error}") from error
+
+    def bind(self, batch: Batch) -> Run:
+        with self._launch.on_device(self.work.device):
+            queue = Queue(self._launch.current_stream(self.work.device.index), is_capturing())
+            words, numbers = table.words_of(batch), self._numbers_of(batch, queue)
+            runs = [run for launcher in self._launchers if (run := launcher.bind(batch, words, numbers, queue))]
+        return (list(chain(*partials)) for partials in zip(*runs, strict=True))
+
+    def _numbers_of(self, batch: Batch, queue: Queue) -> Tensor:
+        """Those that are tensors are copied on the device, so that a graph's replay follows them."""
+        scalars, device = batch.scalars, self.work.device
+        known, width = np.append(0.0, scalars.numbers), scalars.numbers.shape[1]
+        values: dict[int, Any] = {0: batch.skip}
+        for row in scalars.on_device.intersection(batch.rows.tolist()):
+            values |= enumerate(scalars.values[row][len(self.work.flags) :], 1 + row * width)
+        if not (tensors := {index: value for index, value in values.items() if isinstance(value, Tensor)}):
+            return self._numbers.get(queue, known.tobytes(), lambda: upload(known, device))
+        numbers = upload(known, device)
+        for index, value in tensors.items():
+            numbers[index].copy_(value.detach().reshape(()), non_blocking=True)
+        return numbers
+
+
+def _is_interpreted() -> bool:
+    return os.environ.get("TRITON_INTERPRET") == "1"
+
+
+@cache
+def _is_installed() -> bool:
+    return importlib.util.find_spec("triton") is not None

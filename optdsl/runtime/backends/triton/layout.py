@@ -1,0 +1,50 @@
+"""What the host and the kernels agree on. Every kernel takes `table`, `programs`, `numbers` and a `Config`.
+
+- `table` holds int64 words: an entry for each tensor, one for each reduction that has to be combined, and the axes.
+  The entry of a tensor without a gradient has 0 for STEP, and its programs do nothing.
+- `programs` holds two int32 for each program: where its entry starts, and which part of it the program takes.
+- `numbers` holds float64: whether to skip the step, and then each group's values.
+
+Device code imports the constants by name. Triton's cache of kernels would miss a change to `layout.ROWS`.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from optdsl.runtime.backends import table
+
+# The words of a tensor's entry. TILES is how many of them one program's strip has.
+BATCH, ROWS, COLUMNS, WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = map(tl.constexpr, range(table.PARAM_AXES))
+PARAM_AXES, GRAD_AXES, INDEX_AXES, TILES = map(tl.constexpr, range(table.PARAM_AXES, table.GROUP))
+GROUP, STREAM, STEP, FIELDS = map(tl.constexpr, (table.GROUP, table.STREAM, table.STEP, table.FIELDS))
+
+# The words of a reduction's entry: two addresses, how many partial results make a total, and how many totals.
+PARTIALS, TOTALS, PARTS, WIDTH = map(tl.constexpr, range(4))
+# With more parts than this, a program combines few totals and many parts at a time.
+FEW_PARTS = tl.constexpr(32)
+DEEP_WIDTH, SHALLOW_WIDTH, COMBINED_AT_ONCE = map(tl.constexpr, (8, 256, 1024))
+
+ALIGNMENT = tl.constexpr(16)
+
+
+class Config(NamedTuple):
+    """What a kernel is compiled for, beside the flags of its rule."""
+
+    work: tl.dtype
+    dtypes: tuple[tl.dtype, ...]  # Of each slot, by its field.
+    stochastic: bool
+    # The shape of a tile.
+    matrices: int
+    rows: int
+    columns: int
+    # An axis that is absent has size 1, whatever the entry says.
+    has_rows: bool
+    has_columns: bool
+    # If above 1, every array is aligned, and the size of the last axis present is a multiple of this.
+    vector: int
+    # How many axes each of the walk's maps has, and the integers that can count through them.
+    param_axes: int = 0
+    grad_axes: int = 0
+    index_axes: int = 0
+    counter: tl.dtype = tl.uint32

@@ -1,0 +1,117 @@
+"""On the device: the one place where kernels load and store, and so where dtypes and rounding apply."""
+
+import triton.language as tl
+
+from optdsl.runtime.backends.triton import device, rounding, tiles
+from optdsl.runtime.backends.triton.layout import ALIGNMENT, FIELDS, GROUP, STEP, WHOLE_BATCH, WHOLE_COLUMNS, WHOLE_ROWS
+from optdsl.runtime.backends.triton.rounding import Seed
+from optdsl.runtime.backends.triton.tiles import Place
+
+
+@device.function
+def is_skipped(numbers: tl.tensor) -> tl.tensor:
+    return tl.load(numbers) != 0
+
+
+@device.function
+def has_gradient(entry: tl.tensor) -> tl.tensor:
+    return tl.load(entry + STEP) != 0
+
+
+@device.function
+def is_idle(table: tl.tensor, programs: tl.tensor, numbers: tl.tensor) -> tl.tensor:
+    """For a program that works on one tensor."""
+    entry, _ = tiles.assignment(table, programs)
+    return is_skipped(numbers) | (tl.load(entry + STEP) == 0)
+
+
+@device.function
+def number(numbers: tl.tensor, entry: tl.tensor, index: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return device.uniform(tl.load(numbers + tl.load(entry + GROUP) + (1 + index)).to(dtype))
+
+
+@device.function
+def size(entry: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    """The whole tensor's `batch`, `rows`, `columns` or `numel`."""
+    if name == "batch":
+        count = tl.load(entry + WHOLE_BATCH)
+    elif name == "rows":
+        count = tl.load(entry + WHOLE_ROWS)
+    elif name == "columns":
+        count = tl.load(entry + WHOLE_COLUMNS)
+    else:
+        count = tl.load(entry + WHOLE_BATCH) * tl.load(entry + WHOLE_ROWS)
+        count *= tl.load(entry + WHOLE_COLUMNS)
+    return count.to(tl.float64)
+
+
+@device.function
+def word(entry: tl.tensor, field: tl.constexpr) -> tl.tensor:
+    return tl.load(entry + (FIELDS + field))
+
+
+@device.function
+def finish_reading() -> None:
+    """Stands before stores. The thread that replaces a value need not be the only one that reads it."""
+    tl.debug_barrier()
+
+
+@device.function
+def next_step(entry: tl.tensor) -> tl.tensor:
+    return tl.load(tl.load(entry + STEP).to(tl.pointer_type(tl.float64)), has_gradient(entry), 0.0) + 1.0
+
+
+@device.function
+def advance_step(entry: tl.tensor) -> tl.tensor:
+    step = next_step(entry)
+    finish_reading()
+    tl.store(tl.load(entry + STEP).to(tl.pointer_type(tl.float64)), step, has_gradient(entry))
+    return step
+
+
+@device.function
+def load_scalar(entry: tl.tensor, field: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    address = word(entry, field).to(tl.pointer_type(tl.float64))
+    return device.uniform(tl.load(address, has_gradient(entry), 0.0).to(dtype))
+
+
+@device.function
+def store_scalar(entry: tl.tensor, field: tl.constexpr, value: tl.tensor) -> None:
+    tl.store(word(entry, field).to(tl.pointer_type(tl.float64)), value.to(tl.float64), has_gradient(entry))
+
+
+@device.function
+def array(entry: tl.tensor, field: tl.constexpr, dtype: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+    pointer = word(entry, field).to(tl.pointer_type(dtype))
+    if config.vector > 1:
+        pointer = tl.multiple_of(pointer, ALIGNMENT)
+    return pointer
+
+
+@device.function
+def load(pointer: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
+    """In the working dtype. A lane outside the mask holds anything."""
+    value = tl.load(pointer + at.offsets, at.mask)
+    if value.dtype == tl.bfloat16:
+        value = rounding.widen(value)
+    return value.to(config.work)
+
+
+@device.function
+def store(pointer: tl.tensor, at: Place, value: tl.tensor, random_bits: tl.tensor = None) -> None:
+    if pointer.dtype.element_ty == tl.bfloat16:
+        value = rounding.narrow(value.to(tl.float32), random_bits)
+    elif pointer.dtype.element_ty == tl.float16:
+        value = value.to(tl.float32).to(tl.float16)
+    tl.store(pointer + at.offsets, value.to(pointer.dtype.element_ty), at.mask)
+
+
+@device.function
+def store_elements(
+    pointer: tl.tensor, at: Place, value: tl.tensor, seed: Seed, index: Place, slot: tl.constexpr, config: tl.constexpr
+) -> None:
+    """For the parameter and its full-size state. `slot` chooses their random bits."""
+    if config.stochastic and pointer.dtype.element_ty == tl.bfloat16:
+        store(pointer, at, value, rounding.noise(seed, slot, index.offsets))
+    else:
+        store(pointer, at, value)

@@ -1,0 +1,56 @@
+"""How a generated module describes its kernels to the launcher."""
+
+from dataclasses import dataclass
+from typing import Any, Literal
+
+from optdsl.runtime.model.rule import Guard, Level
+
+
+@dataclass(frozen=True)
+class Kept:
+    """A buffer for a value that one kernel computes and later ones read. `field` holds its address."""
+
+    name: str
+    level: Level
+    field: int
+    guard: Guard = ()
+
+
+@dataclass(frozen=True)
+class Reduced:
+    """The result of a reduction. `field` holds the address of its totals, and the next that of its partials."""
+
+    name: str
+    level: Level
+    field: int
+    operator: Literal["sum", "amax", "amin"]
+    guard: Guard = ()
+
+
+@dataclass(frozen=True)
+class Kernel:
+    """One loop of the schedule. It takes `flags` after the usual arguments, and runs if any guard holds."""
+
+    function: Any
+    level: Level
+    flags: tuple[str, ...] = ()
+    keeps: tuple[Kept, ...] = ()
+    reductions: tuple[Reduced, ...] = ()
+    runs_when: tuple[Guard, ...] = ((),)
+
+
+@dataclass(frozen=True)
+class Pipeline:
+    """One step, in rounds. A round's reductions are combined after it. `fields` counts the addresses."""
+
+    fields: int
+    rounds: tuple[tuple[Kernel, ...], ...]
+
+
+@dataclass(frozen=True)
+class Pipelines:
+    """A part's kernels: for any tensor and, if it has axes, for batches of small matrices and for transposed ones."""
+
+    general: Pipeline
+    small: Pipeline | None = None
+    transposed: Pipeline | None = None

@@ -1,0 +1,127 @@
+"""On the device: `sum`, `amax` and `amin`, without atomics and in a fixed order.
+
+Each program writes its own partial results, in the working dtype. `combine` then makes float64 totals of them.
+"""
+
+import triton
+import triton.language as tl
+
+from optdsl.runtime.backends.triton import device, memory, ops, tiles
+from optdsl.runtime.backends.triton.layout import (
+    COMBINED_AT_ONCE,
+    DEEP_WIDTH,
+    FEW_PARTS,
+    PARTIALS,
+    PARTS,
+    SHALLOW_WIDTH,
+    TOTALS,
+    WIDTH,
+)
+from optdsl.runtime.backends.triton.tiles import Place, Tile
+
+
+@device.function
+def _identity(operator: tl.constexpr, shape: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
+    return tl.full(shape, 0.0 if operator == "sum" else float("inf" if operator == "amin" else "-inf"), dtype)
+
+
+@device.function
+def _masked(operator: tl.constexpr, values: tl.tensor, at: Place) -> tl.tensor:
+    """It also spreads a value of a coarser level over the lanes of `at`."""
+    return tl.where(at.mask, values, _identity(operator, (), values.dtype))
+
+
+@device.function
+def _reduce(operator: tl.constexpr, values: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    if operator == "sum":
+        result = tl.sum(values, axis, keep_dims=True)
+    else:
+        # Triton's own max and min pass over NaN.
+        is_nan = values != values
+        known = tl.where(is_nan, 0.0, values)
+        result = tl.max(known, axis, keep_dims=True) if operator == "amax" else tl.min(known, axis, keep_dims=True)
+        result = tl.where(tl.max(is_nan.to(tl.int32), axis, keep_dims=True) > 0, float("nan"), result)
+    return result
+
+
+@device.function
+def start(operator: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+    """A running result for each lane, to carry down a strip."""
+    # Triton 3.6 can't put an attribute of a constexpr straight into a tuple.
+    rows: tl.constexpr = config.rows
+    columns: tl.constexpr = config.columns
+    return _identity(operator, (1, rows, columns), config.work)
+
+
+@device.function
+def add(operator: tl.constexpr, running: tl.tensor, values: tl.tensor, at: Place) -> tl.tensor:
+    values = _masked(operator, values, at)
+    if operator == "sum":
+        running += values
+    elif operator == "amax":
+        running = ops.maximum(running, values)
+    else:
+        running = ops.minimum(running, values)
+    return running
+
+
+@device.function
+def along(operator: tl.constexpr, values: tl.tensor, at: Place, axis: tl.constexpr) -> tl.tensor:
+    """The finished reduction along axis -1 or -2, of a tile that holds whole matrices."""
+    return _reduce(operator, _masked(operator, values, at), 3 + axis)
+
+
+@device.function
+def write(
+    partials: tl.tensor, operator: tl.constexpr, level: tl.constexpr, tile: Tile, values: tl.tensor, at: Place
+) -> None:
+    """Reduces the values of one tile to `level`, as this program's part."""
+    finish(partials, operator, level, tile, _masked(operator, values, at))
+
+
+@device.function
+def finish(partials: tl.tensor, operator: tl.constexpr, level: tl.constexpr, tile: Tile, values: tl.tensor) -> None:
+    """The same for running results. `partials` holds an array of `level` for each part."""
+    if level == "row":
+        part = partials + tile.across * tile.batch * tile.rows
+        memory.store(part, tiles.at_row(tile), _reduce(operator, values, 2))
+    elif level == "column":
+        part = partials + tile.down * tile.batch * tile.columns
+        memory.store(part, tiles.at_column(tile), _reduce(operator, values, 1))
+    elif level == "matrix":
+        # It is reduced from rows or from columns, so one of the two positions is 0.
+        part = partials + (tile.down + tile.across) * tile.batch
+        memory.store(part, tiles.at_matrix(tile), _reduce(operator, _reduce(operator, values, 2), 1))
+    else:
+        tl.store(partials + tile.number + tl.full((1, 1, 1), 0, tl.int32), _reduce(operator, values, None))
+
+
+@device.function
+def _combine(
+    entry: tl.tensor, number: tl.tensor, lanes: tl.constexpr, operator: tl.constexpr, config: tl.constexpr
+) -> None:
+    depth: tl.constexpr = COMBINED_AT_ONCE // lanes
+    partials = tl.load(entry + PARTIALS).to(tl.pointer_type(config.work))
+    totals = tl.load(entry + TOTALS).to(tl.pointer_type(tl.float64))
+    parts, width = tl.load(entry + PARTS), tl.load(entry + WIDTH)
+    total = number * lanes + tl.arange(0, lanes)[None, :]
+    running = _identity(operator, (depth, lanes), tl.float64)
+    for index in device.times((parts - 1) // depth + 1):
+        part = tl.arange(0, depth)[:, None] + index * depth
+        at = Place(part * width + total, (part < parts) & (total < width))
+        running = add(operator, running, memory.load(partials, at, config).to(tl.float64), at)
+    tl.store(totals + total, _reduce(operator, running, 0), total < width)
+
+
+@triton.jit  # type: ignore[untyped-decorator]
+def combine(
+    table: tl.tensor, programs: tl.tensor, numbers: tl.tensor, config: tl.constexpr, operator: tl.constexpr
+) -> None:
+    """Makes the totals of one round's reductions, for all tensors."""
+    if memory.is_skipped(numbers):
+        return
+    entry, number = tiles.assignment(table, programs)
+    if tl.load(entry + PARTS) > FEW_PARTS:
+        _combine(entry, number, DEEP_WIDTH, operator, config)
+    else:
+        _combine(entry, number, SHALLOW_WIDTH, operator, config)

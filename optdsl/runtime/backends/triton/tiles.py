@@ -1,0 +1,189 @@
+"""On the device: which values a program works on.
+
+A tile has the axes (matrix, row, column), and a value of a coarser level has size 1 on the axes that it
+lacks. A sweep's program takes a strip of tiles, one below the other. All offsets are 64-bit.
+"""
+
+from typing import NamedTuple
+
+import triton.language as tl
+
+from optdsl.runtime.backends.triton import device
+from optdsl.runtime.backends.triton.layout import BATCH, COLUMNS, GRAD_AXES, INDEX_AXES, PARAM_AXES, ROWS, TILES
+
+
+class Place(NamedTuple):
+    """Where a tile's values of one level lie in an array of that level, and which lanes hold one."""
+
+    offsets: tl.tensor
+    mask: tl.tensor
+
+
+class Tile(NamedTuple):
+    entry: tl.tensor
+    # Its program's number within the tensor, and that program's position within the matrix.
+    number: tl.tensor
+    down: tl.tensor
+    across: tl.tensor
+    # How many tiles the program takes.
+    tiles: tl.tensor
+    batch: tl.tensor
+    rows: tl.tensor
+    columns: tl.tensor
+    # The index of each lane.
+    matrix: tl.tensor
+    row: tl.tensor
+    column: tl.tensor
+
+
+class Stretch(NamedTuple):
+    """A strip of a tensor whose rule has no use for rows and columns."""
+
+    entry: tl.tensor
+    number: tl.tensor
+    tiles: tl.tensor
+    start: tl.tensor
+    numel: tl.tensor
+
+
+@device.function
+def entries(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """One tensor for each lane. Spare lanes repeat the last, and so store the same values again."""
+    return table + tl.load(programs + 2 * (tl.program_id(0) * config.columns + tl.arange(0, config.columns)))
+
+
+@device.function
+def assignment(table: tl.tensor, programs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
+    """This program's entry, and its number among the programs of that entry."""
+    pair = programs + 2 * tl.program_id(0)
+    return table + tl.load(pair), tl.load(pair + 1).to(tl.int64)
+
+
+@device.function
+def _in_vectors(size: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Shows the compiler that a mask never splits a vector, which it must know to use wide loads."""
+    return size // config.vector * config.vector
+
+
+@device.function
+def locate(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> Tile:
+    """This program's first tile."""
+    entry, number = assignment(table, programs)
+    one = tl.full((), 1, tl.int64)
+    batch = tl.load(entry + BATCH)
+    rows = tl.load(entry + ROWS) if config.has_rows else one
+    columns = tl.load(entry + COLUMNS) if config.has_columns else one
+    tiles = tl.load(entry + TILES) if config.has_rows and config.has_columns else one
+    if config.has_columns:
+        columns = _in_vectors(columns, config)
+    elif config.has_rows:
+        rows = _in_vectors(rows, config)
+    else:
+        batch = _in_vectors(batch, config)
+
+    programs_across = (columns - 1) // config.columns + 1
+    programs_down = (rows - 1) // (tiles * config.rows) + 1
+    across = number % programs_across
+    down = number // programs_across % programs_down
+    top = down * tiles * config.rows
+    first_matrix = number // (programs_across * programs_down) * config.matrices
+    return Tile(
+        entry,
+        number,
+        down,
+        across,
+        tl.minimum(tiles, (rows - top - 1) // config.rows + 1),
+        batch,
+        rows,
+        columns,
+        first_matrix + tl.arange(0, config.matrices)[:, None, None],
+        top + tl.arange(0, config.rows)[None, :, None],
+        across * config.columns + tl.arange(0, config.columns)[None, None, :],
+    )
+
+
+@device.function
+def below(first: Tile, index: tl.tensor, config: tl.constexpr) -> Tile:
+    """The tile that is `index` tiles further down the strip."""
+    return Tile(
+        first.entry,
+        first.number,
+        first.down,
+        first.across,
+        first.tiles,
+        first.batch,
+        first.rows,
+        first.columns,
+        first.matrix,
+        first.row + index * config.rows,
+        first.column,
+    )
+
+
+@device.function
+def at_matrix(tile: Tile) -> Place:
+    return Place(tile.matrix, tile.matrix < tile.batch)
+
+
+@device.function
+def at_row(tile: Tile) -> Place:
+    return Place(tile.matrix * tile.rows + tile.row, (tile.matrix < tile.batch) & (tile.row < tile.rows))
+
+
+@device.function
+def at_column(tile: Tile) -> Place:
+    mask = (tile.matrix < tile.batch) & (tile.column < tile.columns)
+    return Place(tile.matrix * tile.columns + tile.column, mask)
+
+
+@device.function
+def at_element(tile: Tile) -> Place:
+    rows = at_row(tile)
+    return Place(rows.offsets * tile.columns + tile.column, rows.mask & (tile.column < tile.columns))
+
+
+@device.function
+def locate_flat(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> Stretch:
+    """The host gives a strip with a ragged end to a kernel without vectors, so no element is left out."""
+    entry, number = assignment(table, programs)
+    numel = _in_vectors(tl.load(entry + COLUMNS), config)
+    tiles = tl.load(entry + TILES)
+    start = number * tiles * config.columns
+    return Stretch(entry, number, tl.minimum(tiles, (numel - start - 1) // config.columns + 1), start, numel)
+
+
+@device.function
+def at_flat(strip: Stretch, index: tl.tensor, config: tl.constexpr) -> Place:
+    offsets = strip.start + index * config.columns + tl.arange(0, config.columns)[None, None, :]
+    return Place(offsets, offsets < strip.numel)
+
+
+@device.function
+def _mapped(table: tl.tensor, start: tl.tensor, count: tl.constexpr, at: Place, config: tl.constexpr) -> Place:
+    """Where the elements of a walk lie, given the word that leads to `count` axes."""
+    offsets = at.offsets
+    if count > 0:
+        axes = table + tl.load(start)
+        rest = offsets.to(config.counter)
+        offsets = tl.zeros_like(offsets)
+        for axis in tl.static_range(count - 1):
+            size = tl.load(axes + 2 * axis).to(config.counter)
+            offsets += (rest % size).to(tl.int64) * tl.load(axes + (2 * axis + 1))
+            rest = rest // size
+        offsets += rest.to(tl.int64) * tl.load(axes + (2 * count - 1))
+    return Place(offsets, at.mask)
+
+
+@device.function
+def at_param(table: tl.tensor, entry: tl.tensor, at: Place, config: tl.constexpr) -> Place:
+    return _mapped(table, entry + PARAM_AXES, config.param_axes, at, config)
+
+
+@device.function
+def at_grad(table: tl.tensor, entry: tl.tensor, at: Place, config: tl.constexpr) -> Place:
+    return _mapped(table, entry + GRAD_AXES, config.grad_axes, at, config)
+
+
+@device.function
+def at_index(table: tl.tensor, entry: tl.tensor, at: Place, config: tl.constexpr) -> Place:
+    return _mapped(table, entry + INDEX_AXES, config.index_axes, at, config)

@@ -1,0 +1,1 @@
+"""Shards as views, and the collectives that complete their reductions."""

@@ -1,0 +1,131 @@
+"""Reads DTensors. Their module is slow to import, and until it is, none exists."""
+
+from __future__ import annotations
+
+import math
+import sys
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.model.view import Peers, View
+
+_MODULE = "torch.distributed.tensor"
+
+
+def api() -> Any:
+    return sys.modules[_MODULE]
+
+
+def is_dtensor(tensor: object) -> bool:
+    return type(tensor) is not Tensor and _MODULE in sys.modules and isinstance(tensor, api().DTensor)
+
+
+def open_all(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Any]] | None:
+    """The local tensors, and what equals only for those of one shape and placing. None unless all are DTensors.
+
+    Their public methods would run Python for each tensor in each step.
+    """
+    if not all(issubclass(each, api().DTensor) for each in set(map(type, tensors))):
+        return None
+    return list(map(attrgetter("_local_tensor"), tensors)), list(map(attrgetter("_spec"), tensors))
+
+
+def local(tensor: Any) -> Any:
+    """A DTensor's shard, or any other tensor itself."""
+    return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def peers_of(mesh: Any) -> dict[int, Peers]:
+    """For each axis of a mesh that has more than one rank."""
+    return {axis: Peers(mesh.get_group(axis), mesh.device_type) for axis in range(mesh.ndim) if mesh.size(axis) > 1}
+
+
+def split_factor(placement: Any) -> int | None:
+    """FSDP2 gives a placement one when it splits what tensor parallelism has split into that many parts."""
+    return getattr(placement, "split_factor", None)
+
+
+def split_axis(placement: Any, ndim: int) -> int | None:
+    """The axis of the tensor that a placement splits, if it does."""
+    splits = type(placement) is api().Shard or split_factor(placement) is not None
+    return placement.dim % ndim if splits else None
+
+
+def placed_alike(tensor: Any, mesh: Any, placements: Sequence[Any]) -> bool:
+    def meaning(placement: Any) -> Any:
+        axis = split_axis(placement, tensor.ndim)
+        return placement if axis is None else (axis, split_factor(placement))
+
+    return tensor.device_mesh == mesh and list(map(meaning, tensor.placements)) == list(map(meaning, placements))
+
+
+def open_pair(param: Any, grad: Any, label: str) -> tuple[View, Tensor, Tensor]:
+    """The view, and the local tensors, of a parameter and its gradient."""
+    if not (is_dtensor(param) and is_dtensor(grad)):
+        raise RuntimeError(f"of {label} and its gradient, only one is a DTensor")
+    view = view_of(param, label)
+    if grad.device_mesh != param.device_mesh:
+        raise RuntimeError(f"{label} is on {param.device_mesh}, but its gradient is on {grad.device_mesh}")
+    if not placed_alike(grad, param.device_mesh, param.placements):
+        raise RuntimeError(
+            f"{label} is placed as {param.placements}, but its gradient as {grad.placements}: "
+            "before the step, set param.grad = param.grad.redistribute(placements=param.placements)"
+        )
+    if local(grad).layout != torch.strided:
+        raise RuntimeError(f"{label} is a DTensor with a sparse gradient, which is not supported")
+    return view, local(param), local(grad)
+
+
+def view_of(tensor: Any, label: str) -> View:
+    """Refuses a placement under which this rank holds anything but a box of the tensor's values."""
+    view = locate(tuple(tensor.shape), tensor.device_mesh, tensor.placements, label)
+    if (held := tuple(local(tensor).shape)) != view.shape:
+        raise RuntimeError(
+            f"{label} has shape {view.whole} and is placed as {tensor.placements}, "
+            f"so this rank should hold a shard of shape {view.shape}, but it holds {held}"
+        )
+    return view
+
+
+def locate(whole: tuple[int, ...], mesh: Any, placements: Sequence[Any], label: str) -> View:
+    coordinate = mesh.get_coordinate()
+    if coordinate is None:
+        raise RuntimeError(f"{label} is on {mesh}, which leaves this rank out")
+    axes = [split_axis(placement, len(whole)) for placement in placements]
+    for mesh_axis, (placement, axis) in enumerate(zip(placements, axes, strict=True)):
+        if axis is None and not placement.is_replicate():
+            raise RuntimeError(f"{label} has the placement {placement!r}; only Shard and Replicate are supported")
+        if axis is not None and split_factor(placement) is not None:
+            sharers = [each for each in range(mesh.ndim) if axes[each] == axis]
+            _check_strided(mesh, placements, mesh_axis, sharers, whole[axis], label)
+
+    shape, offsets = list(whole), [0] * len(whole)
+    # Mesh axes split from left to right, as `torch.chunk` does, but a strided one splits last.
+    for mesh_axis in sorted(range(mesh.ndim), key=lambda each: split_factor(placements[each]) is not None):
+        if (axis := axes[mesh_axis]) is not None:
+            chunk = -(-shape[axis] // mesh.size(mesh_axis))
+            start = min(chunk * coordinate[mesh_axis], shape[axis])
+            shape[axis], offsets[axis] = min(chunk, shape[axis] - start), offsets[axis] + start
+    splits = ((axis, peers) for at, peers in peers_of(mesh).items() if (axis := axes[at]) is not None)
+    return View(whole, tuple(shape), tuple(offsets), tuple(splits), tuple(placements))
+
+
+def _check_strided(
+    mesh: Any, placements: Sequence[Any], mesh_axis: int, sharers: Sequence[int], size: int, label: str
+) -> None:
+    """`sharers` are all the mesh axes that split this axis of the tensor, whose size is `size`."""
+    later = [each for each in sharers if each > mesh_axis]
+    is_only = sum(split_factor(placements[each]) is not None for each in sharers) == 1
+    if not is_only or split_factor(placements[mesh_axis]) != math.prod(map(mesh.size, later)):
+        raise RuntimeError(
+            f"{label} is placed as {tuple(placements)}; a strided shard is supported only in the form that "
+            "FSDP2 over tensor parallelism gives it"
+        )
+    if size % (parts := math.prod(map(mesh.size, sharers))):
+        raise RuntimeError(
+            f"{label} is placed as {tuple(placements)}; a strided shard must be even, and {parts} doesn't divide {size}"
+        )

@@ -1,0 +1,1 @@
+"""Ways of taking a step other than a plain call of `step()`."""

@@ -1,0 +1,130 @@
+"""What depends on the code around a step, and so needs Dynamo's own view of it. torch has no public way to get that."""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, UntypedStorage, fx
+
+# For each optimizer, the last compilation that used its state after its step, and so had to start again.
+_restarted: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+
+
+def watch(optimizer: Any) -> bool:
+    """Call it while Dynamo traces a step. It tells whether the graph may hold that step.
+
+    Not if the traced code uses the state, which the operator changes unseen. Nor if torch lacks these hooks.
+    """
+    try:
+        from torch._dynamo.exc import RestartAnalysis
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        tracer = InstructionTranslator.current_tx()
+        # The log is what one compilation keeps when it starts again.
+        output, compilation = tracer.output, tracer.speculation_log
+        if _restarted.get(optimizer) is compilation or _uses_state(output, optimizer):
+            return False
+
+        def check(optimizer: Any, module: fx.GraphModule) -> None:
+            if _uses_state(output, optimizer):
+                _restarted[optimizer] = compilation
+                raise RestartAnalysis(restart_reason="compiled code uses an optimizer's state after its step")
+
+        output.add_graph_finalizer(partial(check, optimizer))
+        if _edit not in output.register_finalizer_fns:
+            output.add_graph_finalizer(_edit)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def _uses_state(output: Any, optimizer: Any) -> bool:
+    states = [optimizer.state, *optimizer.state.values()]
+    tensors = (value for state in states[1:] for value in state.values() if isinstance(value, Tensor))
+    return not output.side_effects.id_to_variable.keys().isdisjoint(map(id, (*states, *tensors)))
+
+
+def _edit(module: fx.GraphModule) -> None:
+    work = list(filter(_is_work, module.graph.nodes))
+    for position, node in enumerate(work):
+        if node.target is torch.ops.optdsl.step:
+            if len(work) == 1:
+                _drop_parameters(module, node)
+            else:
+                _keep_copies_apart(module.graph, node, work[position + 1 :])
+    module.recompile()
+
+
+def _is_work(node: fx.Node) -> bool:
+    """Whether it may touch a tensor."""
+    if node.op == "output":
+        return bool(node.all_input_nodes)
+    return node.op not in ("placeholder", "get_attr") and node.target is not torch._C._set_grad_enabled
+
+
+def _drop_parameters(module: fx.GraphModule, step: fx.Node) -> None:
+    """The step declares what it writes so that other work is ordered around it, and here there is none.
+
+    That declaration is most of the compiler's time for each parameter, and the part that outgrows their number.
+    """
+    graph = module.graph
+    step.target, step.args = torch.ops.optdsl.lone_step.default, step.args[1:]
+    # The module's parameters would still be inputs to the back end, used or not.
+    attributes = graph.find_nodes(op="get_attr")
+    for node in attributes:
+        if not node.users:
+            graph.erase_node(node)
+    for name in {node.target for node in attributes} - {node.target for node in graph.find_nodes(op="get_attr")}:
+        delattr(module, name)
+
+
+def _keep_copies_apart(graph: fx.Graph, step: fx.Node, later: list[fx.Node]) -> None:
+    """Inductor drops a copy of what an operator wrote, and returns the parameter itself, which the next step changes.
+
+    So each parameter that may be so returned is written once more, from a copy that Inductor can't see through.
+    """
+    params: list[fx.Node] = []
+    fx.map_arg(step.args[0], params.append)
+    returned = _copied_to_outputs(params, later)
+    with graph.inserting_before(step.next):
+        for param in params:
+            if _storages(param) & returned:
+                copy = graph.call_function(torch.ops.optdsl.opaque_copy.default, (param,))
+                write = graph.call_method("copy_", (param, copy))
+                copy.meta["example_value"] = torch.empty_like(param.meta["example_value"])
+                write.meta["example_value"] = param.meta["example_value"]
+
+
+def _copied_to_outputs(params: list[fx.Node], later: list[fx.Node]) -> set[UntypedStorage]:
+    """The parameters' storages that an output may be a copy of. Any work may copy between tensors of one size."""
+    own = _storages(*params)
+    origins = defaultdict(set, {storage: {storage} for storage in own})
+    for node in later:
+        if node.op == "output":
+            return set().union(*(origins[storage] for storage in _storages(*node.all_input_nodes) - own))
+        alike = defaultdict(set)
+        for each in (node, *node.all_input_nodes):
+            for storage, size in _tensors(each):
+                alike[size].add(storage)
+        for storages in alike.values():
+            merged = set().union(*(origins[storage] for storage in storages))
+            origins.update(dict.fromkeys(storages, merged))
+    return set()
+
+
+def _tensors(node: fx.Node) -> Iterator[tuple[UntypedStorage, str]]:
+    """Each result's storage and size. The size is text, since comparing symbolic ones would add guards."""
+    value = node.meta.get("example_value")
+    for each in value if isinstance(value, tuple | list) else [value]:
+        if isinstance(each, Tensor):
+            # Sparse tensors have no storage, and nor have the wrappers of torch.func.
+            with contextlib.suppress(RuntimeError):
+                yield each.untyped_storage(), str(each.numel())
+
+
+def _storages(*nodes: fx.Node) -> set[UntypedStorage]:
+    return {storage for node in nodes for storage, _ in _tensors(node)}

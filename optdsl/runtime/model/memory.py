@@ -1,0 +1,93 @@
+"""Questions about how tensors lie in memory."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import TypeVar
+
+import torch
+from torch import Tensor
+
+TensorType = TypeVar("TensorType", bound=type[Tensor])
+
+_plain_types: set[type] = {Tensor, torch.nn.Parameter}
+
+
+def register_tensor_type(cls: TensorType) -> TensorType:
+    """Lets the fast back ends serve a subclass of `torch.Tensor`. It also works as a class decorator.
+
+    This promises that an instance holds its own values, in its own storage, as a plain tensor does. The
+    kernels write to that memory directly, past `__torch_function__` and `__torch_dispatch__`.
+    """
+    if not (isinstance(cls, type) and issubclass(cls, Tensor)):
+        raise TypeError(f"register_tensor_type takes a subclass of torch.Tensor, not {cls!r}")
+    _plain_types.add(cls)
+    return cls
+
+
+def registered_count() -> int:
+    """Grows with each registration, which makes earlier choices stale."""
+    return len(_plain_types)
+
+
+def is_plain(tensor: Tensor) -> bool:
+    return type(tensor) in _plain_types
+
+
+def is_dense(tensor: Tensor) -> bool:
+    """Whether its elements fill one stretch of memory, in some order of the axes."""
+    if tensor.is_contiguous():
+        return True
+    expected = 1
+    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
+        if size != 1 and stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def same_order(first: Tensor, second: Tensor) -> bool:
+    """Whether two tensors of one shape have the same strides, on the axes where those matter."""
+    strides = zip(first.shape, first.stride(), second.stride(), strict=True)
+    return all(size == 1 or left == right for size, left, right in strides)
+
+
+def repeats_elements(tensor: Tensor) -> bool:
+    return any(size > 1 and stride == 0 for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+
+
+def has_address(tensor: Tensor) -> bool:
+    """False too for a sparse tensor, and for the wrappers that `torch.func` passes off as plain tensors."""
+    try:
+        return is_plain(tensor) and not tensor.is_meta and tensor.data_ptr() >= 0
+    except RuntimeError:
+        return False
+
+
+def lacks_memory(tensor: Tensor) -> bool:
+    """Whether its storage has been shrunk under it, as FSDP does to free a parameter."""
+    if not (tensor.numel() and has_address(tensor)):
+        return False
+    return tensor.untyped_storage().nbytes() < int(tensor.storage_offset()) * tensor.element_size() + _extent(tensor)
+
+
+def overlapping(tensors: Mapping[int, Tensor]) -> set[int]:
+    """The keys of the tensors that are listed twice, or whose stretch of memory meets another's."""
+    counts = Counter(map(id, tensors.values()))
+    found = {key for key, tensor in tensors.items() if counts[id(tensor)] > 1}
+    spans = (
+        (each.data_ptr(), _extent(each), key) for key, each in tensors.items() if has_address(each) and each.numel()
+    )
+    end, owner = 0, -1
+    for start, extent, key in sorted(spans):
+        if start < end:
+            found |= {key, owner}
+        if start + extent > end:
+            end, owner = start + extent, key
+    return found
+
+
+def _extent(tensor: Tensor) -> int:
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
+    return (last + 1) * tensor.element_size()

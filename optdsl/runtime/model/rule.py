@@ -1,0 +1,194 @@
+"""How a generated folder describes its optimizer to the runtime."""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from types import ModuleType
+from typing import Any, Literal
+
+from torch import Tensor
+
+# Each option by name, with tuple options taken apart, and the given names that are the same for a group.
+Options = Mapping[str, Any]
+# A variant's named tuple of what depends on options alone: its flags, and then its numbers.
+GroupValues = tuple[Any, ...]
+# The truth of each condition on options, or None where it depends on a tensor that can't be read.
+Flags = Mapping[str, bool | None]
+# Flags, with the value that each must have.
+Guard = tuple[tuple[str, bool], ...]
+Level = Literal["tensor", "matrix", "row", "column", "element"]
+
+
+def holds(guard: Guard, flags: Flags) -> bool | None:
+    tests = [None if flags[name] is None else flags[name] == value for name, value in guard]
+    return False if False in tests else None if None in tests else True
+
+
+def read_beside(file: str, name: str) -> str:
+    return Path(file).with_name(name).read_text(encoding="utf-8")
+
+
+@dataclass(frozen=True)
+class Field:
+    """An option that holds one value, or a member of a tuple option."""
+
+    name: str
+    kind: Literal["float", "int", "bool", "choice"]
+    optional: bool = False
+    choices: tuple[str, ...] = ()
+
+
+@dataclass(frozen=True)
+class Option:
+    name: str
+    fields: tuple[Field, ...]
+    is_tuple: bool = False
+
+
+@dataclass(frozen=True)
+class Requirement:
+    holds: Callable[[Options], Any]
+    text: str
+    fields: tuple[str, ...]
+    on_rank: bool = False
+
+
+@dataclass(frozen=True)
+class Report:
+    """A number for logging. Its function finds `step` and the scalar states among its options."""
+
+    name: str
+    value: Callable[[Options], Any]
+
+
+@dataclass(frozen=True)
+class State:
+    name: str
+    level: Level
+    # What it is allocated with.
+    fill: float = 0.0
+    # Whether its first update replaces that, and with which group value, if it is one.
+    starts_late: bool = False
+    first: str | None = None
+    # Whether the rule reads its old value, and whether it asks if the state is new.
+    is_read: bool = True
+    asked_if_new: bool = False
+    squeezed: bool = False
+    # It is created once these flags have these values. They depend on `guard_fields`.
+    guard: Guard = ()
+    guard_fields: tuple[str, ...] = ()
+    # For a hidden scalar that holds 1 until a guarded state is first used: the name of that state.
+    tracks: str | None = None
+
+
+@dataclass(frozen=True)
+class Reduction:
+    """A reduction to `level`. Shards that split an axis which it `reduces` must combine their totals."""
+
+    name: str
+    operator: Literal["sum", "amax", "amin"]
+    level: Level
+    reduces: tuple[Literal["batch", "rows", "columns"], ...]
+    guard: Guard = ()
+
+    def leaves_totals(self, in_phases: bool) -> bool:
+        """A phase finishes those within a matrix on the spot."""
+        return self.level == "tensor" or not in_phases
+
+
+@dataclass(frozen=True)
+class Round:
+    """Some loops of the schedule, and the reductions that they make. Only later rounds read those."""
+
+    loops: int
+    reductions: tuple[Reduction, ...] = ()
+    # The phases that run in its place on small matrices. If no round has any, shards can't take phases.
+    phases: int = 0
+
+    def in_use(self, flags: Flags, in_phases: bool = False) -> list[tuple[int, Reduction]]:
+        """Those that leave totals in memory, each with its number."""
+        numbered = enumerate(self.reductions)
+        return [(at, each) for at, each in numbered if holds(each.guard, flags) and each.leaves_totals(in_phases)]
+
+
+@dataclass(frozen=True)
+class Part:
+    """Generated code for some of a variant's work. Only the last changes the parameter and its state."""
+
+    name: str
+    is_last: bool = True
+    has_axes: bool = False
+    shape_axes: tuple[int, ...] = ()
+    # How shards take it together. An elementwise rule has none.
+    rounds: tuple[Round, ...] = ()
+
+
+@dataclass(frozen=True)
+class RoutineCall:
+    """A call of a matrix routine, made when its guard holds."""
+
+    before: Part  # It writes the routine's matrix to `slot`.
+    slot: str
+    routine: str
+    arguments: tuple[str, ...]  # The group values that follow the matrix.
+    guard: Guard = ()
+
+
+@dataclass(frozen=True, eq=False)
+class Variant:
+    """The update for some ranks."""
+
+    name: str
+    ranks: tuple[int, ...]
+    and_above: bool
+    states: tuple[State, ...]
+    group_values: Callable[[Options], GroupValues]
+    flags: tuple[str, ...]
+    number_count: int
+    last: Part
+    # For each optional option: whether the update would do arithmetic on its None.
+    none_misuses: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)
+    # Present if the spec accepts sparse gradients: whether the rows that one doesn't name stay as they are.
+    only_named_rows_change: Callable[[Options], Any] | None = None
+    is_elementwise: bool = False
+    reads_ndim: bool = False
+    calls: tuple[RoutineCall, ...] = ()
+
+    @property
+    def parts(self) -> list[Part]:
+        return [*(call.before for call in self.calls), self.last]
+
+
+@dataclass(frozen=True, eq=False)
+class Rule:
+    name: str
+    package: str
+    # Read when the package is imported, so that a rebuild can't pair this description with other kernels.
+    c_source: str = field(repr=False)
+    options: tuple[Option, ...]
+    requirements: tuple[Requirement, ...]
+    variants: tuple[Variant, ...]
+    pinned: Mapping[str, Any] = field(default_factory=dict)
+    reports: tuple[Report, ...] = ()
+
+    @cached_property
+    def options_in_groups(self) -> tuple[Option, ...]:
+        """The spec's own, and those that every rule has."""
+        return *self.options, Option("maximize", (Field("maximize", "bool"),))
+
+    def variant_for(self, rank: int) -> Variant | None:
+        serving = (each for each in self.variants if rank in each.ranks or (each.and_above and rank > each.ranks[-1]))
+        return next(serving, None)
+
+    def variant_serving(self, param: Tensor, label: str) -> Variant:
+        if (variant := self.variant_for(param.ndim)) is None:
+            raise ValueError(f"{self.name} has no rule for {label}, which has shape {tuple(param.shape)}")
+        return variant
+
+    def module(self, name: str) -> ModuleType:
+        """A back end's module. Each is imported on first use, so that Triton is needed only to run it."""
+        return importlib.import_module(f"{self.package}.{name}")

@@ -1,0 +1,134 @@
+"""How a rule sees a tensor: its sizes, its layout in memory, and which part of the whole this rank holds."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.model.rule import Reduction
+
+Shape = tuple[int, ...]
+# The size and stride of each axis, innermost first, that lead from a position in a walk to an offset. Where the
+# two are equal there are none.
+Axes = tuple[tuple[int, int], ...]
+
+REDUCED_AXES = {"element": (), "row": (-1,), "column": (-2,), "matrix": (-1, -2)}
+# No back end takes a batch of matrices that are larger than this several at a time.
+_SMALL_MATRIX = 1024
+
+
+def level_shape(shape: Shape, level: str) -> Shape:
+    """The shape of a value of `level`, for a parameter of `shape`."""
+    if level == "tensor":
+        return ()
+    return tuple(1 if axis - len(shape) in REDUCED_AXES[level] else size for axis, size in enumerate(shape))
+
+
+def as_matrices(shape: Shape) -> tuple[int, int, int]:
+    *batch, rows, columns = (1, 1, *shape)
+    return math.prod(batch), rows, columns
+
+
+class Peers(NamedTuple):
+    """The ranks along one axis of a mesh, and the kind of device on which they communicate."""
+
+    group: Any
+    device_type: str
+
+
+class Walk(NamedTuple):
+    """The order in which a kernel visits the elements: as a row-major batch of matrices of `sizes`."""
+
+    sizes: tuple[int, int, int]
+    transposed: bool  # Whether its rows are the tensor's columns.
+    param: Axes  # To the memory of the parameter, and of every full-size slot but the gradient.
+    grad: Axes
+    index: Axes  # To the row-major index in the whole tensor, from which random bits are drawn.
+
+
+@dataclass(frozen=True)
+class View:
+    """A box within the whole tensor. It may be empty."""
+
+    whole: Shape
+    shape: Shape
+    offsets: Shape
+    # For each mesh axis that splits the tensor: the axis that it splits, and the ranks that hold the parts.
+    splits: tuple[tuple[int, Peers], ...] = ()
+    # With these, two views that are equal on one rank are equal on all.
+    placements: tuple[Any, ...] = ()
+    # Only kernels need them. None stand for row-major order.
+    strides: Shape = ()
+    grad_strides: Shape = ()
+
+    def laid_out(self, param: Tensor, grad: Tensor) -> View:
+        strides, grad_strides = (() if each.is_contiguous() else each.stride() for each in (param, grad))
+        return replace(self, strides=strides, grad_strides=grad_strides) if strides or grad_strides else self
+
+    def as_pairs(self) -> View:
+        """The view of a complex tensor as pairs of reals."""
+        strides = (each and (*(2 * stride for stride in each), 1) for each in (self.strides, self.grad_strides))
+        return View((*self.whole, 2), (*self.shape, 2), (*self.offsets, 0), self.splits, self.placements, *strides)
+
+    def walk(self, has_axes: bool, stochastic: bool) -> Walk:
+        return _walk(self.shape, self.strides, self.grad_strides, self.whole if stochastic else None, has_axes)
+
+    def peers_for(self, reduction: Reduction) -> tuple[Peers, ...]:
+        """Who holds the rest of its terms. Along an axis that it doesn't reduce, others hold other values."""
+        roles = {len(self.whole) - 1: "columns", len(self.whole) - 2: "rows"}
+        return tuple(peers for axis, peers in self.splits if roles.get(axis, "batch") in reduction.reduces)
+
+    @property
+    def first_index(self) -> int:
+        """The row-major index of its first element in the whole tensor."""
+        return sum(offset * stride for offset, stride in zip(self.offsets, _row_major(self.whole), strict=True))
+
+    def indices(self, device: torch.device) -> Tensor | None:
+        """The row-major index of each of its elements in the whole tensor, unless it is that tensor."""
+        if not self.splits:
+            return None
+        dtype = torch.int32 if math.prod(self.whole) < 2**31 else torch.int64
+        index = torch.zeros((), dtype=dtype, device=device)
+        for whole, size, offset in zip(self.whole, self.shape, self.offsets, strict=True):
+            index = index[..., None] * whole + torch.arange(offset, offset + size, dtype=dtype, device=device)
+        return index
+
+    def part_of(self, whole: Tensor) -> Tensor:
+        return whole[..., *(slice(at, at + size) for at, size in zip(self.offsets, self.shape, strict=True))]
+
+
+@lru_cache(maxsize=4096)
+def _walk(shape: Shape, strides: Shape, grad_strides: Shape, whole: Shape | None, has_axes: bool) -> Walk:
+    """It follows the parameter's memory as far as the rule allows."""
+    strides, order = strides or _row_major(shape), list(range(len(shape)))
+    batch, rows, columns = sizes = as_matrices(shape)
+    swapped, transposed = [*order[:-2], *order[:-3:-1]], False
+    is_large = batch == 1 or rows * columns > _SMALL_MATRIX
+    if not has_axes:
+        order, sizes = sorted(order, key=lambda axis: -strides[axis]), (1, 1, math.prod(shape))
+    elif transposed := is_large and bool(_axes(order, shape, strides)) and not _axes(swapped, shape, strides):
+        order, sizes = swapped, (batch, columns, rows)
+    maps = strides, grad_strides or _row_major(shape), strides if whole is None else _row_major(whole)
+    param, grad, index = (_axes(order, shape, each) for each in maps)
+    return Walk(sizes, transposed, param, grad, () if whole is None else index)
+
+
+def _axes(order: Sequence[int], shape: Shape, strides: Shape) -> Axes:
+    """Axes that run on into each other become one."""
+    axes = [(1, 1)]
+    for size, stride in ((shape[axis], strides[axis]) for axis in reversed(order) if shape[axis] != 1):
+        if stride == math.prod(axes[-1]):
+            axes[-1] = axes[-1][0] * size, axes[-1][1]
+        else:
+            axes.append((size, stride))
+    return () if len(axes) == 1 or 0 in shape else tuple(axis for axis in axes if axis[0] != 1)
+
+
+def _row_major(shape: Shape) -> Shape:
+    return tuple(math.prod(shape[axis + 1 :]) for axis in range(len(shape)))

@@ -1,0 +1,1 @@
+"""What runs where and in which order, and when that has to be decided again."""

@@ -1,0 +1,115 @@
+"""A bucket: parameters that one back end updates together, and the check that they still are as planned."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from functools import cached_property
+from itertools import chain
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from torch import Tensor
+
+from optdsl.runtime.backends.base import Batch, Ints
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.plan import fingerprint
+from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.plan.members import BucketKey, Member
+from optdsl.runtime.plan.scalars import ScalarTable
+
+_BEYOND_ANY_OFFSET = 1 << 42
+
+
+class Reading(NamedTuple):
+    """Some members' tensors as they are now. Each of these has a row for each slot in use."""
+
+    tensors: dict[str, list[Tensor]]
+    addresses: Ints
+    fingerprints: Ints
+    placings: list[list[Any]]  # Only for the slots that are DTensors.
+
+
+def read(key: BucketKey, positions: list[int], inputs: Inputs, reader: fingerprint.Reader) -> Reading | None:
+    """None if a state has gone, or a DTensor has become something else."""
+    visible, placings = _pick(inputs.visible, positions), []
+    tensors = {"step": visible, "param": _pick(inputs.params, positions), "grad": _pick(inputs.grads, positions)}
+    for slot in (key.slots.step, *key.states):
+        states = _pick(inputs.hidden, positions) if slot.is_hidden else visible
+        try:
+            tensors[slot.name] = list(map(itemgetter(slot.name), states))
+        except KeyError:
+            return None
+    for slot in (key.slots.param, key.slots.grad, *key.states) if key.is_dtensor else ():
+        if slot.level != "tensor":
+            if (opened := dtensors.open_all(tensors[slot.name])) is None:
+                return None
+            tensors[slot.name] = opened[0]
+            placings.append(opened[1])
+    flat = list(chain(*tensors.values()))
+    addresses, fingerprints = reader(flat).reshape(2, len(tensors), -1)
+    # A parameter that has moved may have come to overlap another.
+    fingerprints[1] ^= addresses[1]
+    if key.is_addressed and any(negated := list(map(Tensor.is_neg, tensors["grad"]))):
+        fingerprints[2] ^= negated
+    if key.is_addressed and key.slots.param.format.is_complex and fingerprints.all():
+        fingerprints ^= 2 * np.reshape(list(map(Tensor.is_conj, flat)), fingerprints.shape)
+    return Reading(tensors, addresses, fingerprints, placings)
+
+
+def reader_for(key: BucketKey) -> fingerprint.Reader:
+    return fingerprint.reader() if key.is_addressed else fingerprint.without_addresses
+
+
+class Bucket:
+    """It holds no tensor of the user's, so state that is moved or dropped between steps is really freed."""
+
+    def __init__(self, key: BucketKey, members: Sequence[Member]) -> None:
+        self.key, self.members = key, members
+        facts = np.array([(each.position, each.group, each.stream) for each in members]).T
+        self.positions, self._streams = facts[0].copy(), facts[2].copy()
+        groups, self._rows = np.unique(facts[1], return_inverse=True)
+        self._table = ScalarTable(key, groups.tolist())
+        self._fingerprints = np.array([each.fingerprints for each in members], np.int64).T
+        self._placings = list(zip(*(each.placings for each in members), strict=True))
+        in_use = (key.slots.step, key.slots.param, key.slots.grad, *key.states)
+        self._slots_in_use = np.array([key.slots.all.index(slot) for slot in in_use])
+        self._checked_addresses = b""
+
+    @cached_property
+    def _reader(self) -> fingerprint.Reader:
+        return reader_for(self.key)
+
+    def gather(self, inputs: Inputs, lanes: Ints) -> Batch | list[int]:
+        """The batch of the members at `lanes`, or else the positions of those that have to be planned again."""
+        positions, rows = self.positions[lanes], self._rows[lanes]
+        listed: list[int] = positions.tolist()
+        found = read(self.key, listed, inputs, self._reader) if self._table.refresh(inputs, rows) else None
+        if found is None or found.placings != [_pick(each, lanes.tolist()) for each in self._placings]:
+            return listed
+        if found.fingerprints.tobytes() != (expected := self._fingerprints[:, lanes]).tobytes():
+            return list(positions[(found.fingerprints != expected).any(axis=0)].tolist())
+        addresses = np.zeros((len(self.key.slots.all), len(lanes)), np.int64)
+        if self.key.backend.is_kernel:
+            self._refuse_freed(found)
+            addresses[self._slots_in_use] = found.addresses
+        scalars = self._table.scalars
+        return Batch(lanes, positions, rows, self._streams[lanes], found.tensors, addresses, scalars, inputs.skip)
+
+    def _refuse_freed(self, found: Reading) -> None:
+        """A freed storage is at address 0, so a view of it is at its own offset."""
+        if found.addresses.min() >= _BEYOND_ANY_OFFSET or found.addresses.tobytes() == self._checked_addresses:
+            return
+        for (name, tensors), addresses in zip(found.tensors.items(), found.addresses, strict=True):
+            offsets = np.multiply(list(map(Tensor.storage_offset, tensors)), tensors[0].element_size())
+            # An empty shard has no memory, and needs none.
+            for place in np.flatnonzero((addresses <= offsets) & np.array(list(map(Tensor.numel, tensors)), bool)):
+                what, shape = {"param": "data", "grad": "gradient"}.get(name, name), found.tensors["param"][place].shape
+                raise RuntimeError(
+                    f"the {what} of a parameter of shape {tuple(shape)} has no memory: its storage has been freed"
+                )
+        self._checked_addresses = found.addresses.tobytes()
+
+
+def _pick(items: Sequence[Any], places: list[int]) -> list[Any]:
+    return list(map(items.__getitem__, places))

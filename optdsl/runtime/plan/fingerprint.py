@@ -1,0 +1,86 @@
+"""A tensor's fingerprint is a 64-bit hash of its type, shape, strides, dtype and device.
+
+Every step takes that of every parameter, gradient and state. From Python this costs more than the update of a small
+tensor, so it is done in C where it can be.
+"""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable
+from functools import cache, partial
+from importlib.resources import files
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backends.base import Ints
+from optdsl.runtime.backends.c import toolchain
+from optdsl.runtime.model.errors import BuildError
+
+# It gives a row of addresses and a row of fingerprints. Both are 0 for what it can't read.
+Reader = Callable[[list[Any]], Ints]
+
+_FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout")
+
+
+def reader() -> Reader:
+    """The fastest at hand, for strided tensors."""
+    try:
+        return _compiled(toolchain.find()) or in_python
+    except BuildError:
+        return in_python
+
+
+def in_python(tensors: list[Any]) -> Ints:
+    try:
+        facts = zip(map(_FACTS, tensors), map(Tensor.stride, tensors), strict=True)
+        return np.array([list(map(Tensor.data_ptr, tensors)), list(map(hash, facts))], np.int64)
+    except (AttributeError, RuntimeError, TypeError):  # Something is no tensor, or has no storage.
+        return np.zeros((2, len(tensors)), np.int64)
+
+
+def without_addresses(tensors: list[Any]) -> Ints:
+    """For tensors of any kind, which only torch's operations will touch."""
+    found = np.zeros((2, len(tensors)), np.int64)
+    if all(issubclass(each, Tensor) for each in set(map(type, tensors))):
+        found[1] = list(map(hash, map(_FACTS, tensors)))
+    return found
+
+
+class _Exchange(ctypes.Structure):
+    """The start of DLPack's `DLPackExchangeAPI`."""
+
+    _fields_ = (
+        ("major", ctypes.c_uint32),
+        ("minor", ctypes.c_uint32),
+        ("older_table", ctypes.c_void_p),
+        ("owning_functions", ctypes.c_void_p * 3),
+        ("describe", ctypes.c_void_p),
+    )
+
+
+@cache
+def _compiled(tools: toolchain.Toolchain) -> Reader | None:
+    capsule, address = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), ctypes.c_void_p
+    if capsule is None:
+        return None
+    unwrap = ctypes.PYFUNCTYPE(address, ctypes.py_object, ctypes.c_char_p)
+    table = _Exchange.from_address(unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api"))
+    if table.major != 1 or not table.describe:
+        return None
+    built = toolchain.start(files(__package__).joinpath("fingerprint.c").read_text(encoding="utf-8"), {}).wait()
+    # A function of this type keeps the GIL.
+    read = ctypes.PYFUNCTYPE(None, address, ctypes.py_object, ctypes.c_int64, address)(("optdsl_read", built))
+    names = ("PyList_GetItem", "PyObject_Type", "Py_DecRef", "PyErr_Clear")
+    readers = (address * 5)(*(ctypes.cast(getattr(ctypes.pythonapi, name), address) for name in names), table.describe)
+    return partial(_in_c, partial(read, readers))
+
+
+def _in_c(read: Callable[..., None], tensors: list[Any]) -> Ints:
+    found = np.empty((2, len(tensors)), np.int64)
+    read(tensors, len(tensors), found.ctypes.data)
+    return found

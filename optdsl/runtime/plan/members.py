@@ -1,0 +1,203 @@
+"""Decides, without changing anything, how each parameter is to be updated."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Iterator
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backends.base import Backend
+from optdsl.runtime.backends.torch.foreach import ForeachBackend
+from optdsl.runtime.backends.torch.single import SingleBackend
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.model import memory
+from optdsl.runtime.model.options import Group, given_names, is_capturing, read_options
+from optdsl.runtime.model.rounding import stream_of
+from optdsl.runtime.model.rule import Flags, GroupValues, Options, RoutineCall, Rule, Variant, holds
+from optdsl.runtime.model.settings import Settings
+from optdsl.runtime.model.slots import Slot, Slots, slots_for
+from optdsl.runtime.model.view import View
+from optdsl.runtime.plan import routing
+from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.plan.routing import Route
+
+# Ranks gather stack by stack, so nothing that may differ between them can choose the back end.
+_GATHERED = Route(ForeachBackend, "its shards are gathered for a matrix routine")
+
+
+@dataclass(frozen=True)
+class BucketKey:
+    """All that decides which code updates a parameter. Those that agree in it form a bucket, whatever their groups."""
+
+    rule: Rule
+    variant: Variant
+    settings: Settings
+    route: Route
+    device: torch.device
+    slots: Slots
+    ndim: int | None  # Only if the rule reads it.
+    is_sparse: bool
+    is_empty: bool
+    is_dtensor: bool
+    is_addressed: bool  # Whether its tensors are plain memory.
+    pauses: bool  # Whether it is a shard whose update depends on the rest of its tensor.
+    flag_values: tuple[bool | None, ...] = ()
+    apart: Hashable = None  # What else its members must share.
+
+    @property
+    def backend(self) -> type[Backend]:
+        return SingleBackend if self.is_empty else self.route.backend
+
+    @property
+    def capturable(self) -> bool:
+        return self.settings.capturable and self.route.backend.can_capture and not self.is_sparse
+
+    @property
+    def scalars_on_device(self) -> bool:
+        return self.capturable or self.pauses or self.route.backend.reads_on_device
+
+    @property
+    def build(self) -> Hashable:
+        """What a failure to build is remembered by."""
+        return self.route.backend, self.slots, self.device, self.flag_values
+
+    @cached_property
+    def flags(self) -> Flags:
+        return dict(zip(self.variant.flags, self.flag_values, strict=True))
+
+    @cached_property
+    def states(self) -> list[Slot]:
+        """Those whose guards hold."""
+        return [slot for slot in self.slots.states if holds(slot.state.guard, self.flags)]
+
+    @cached_property
+    def calls(self) -> list[RoutineCall]:
+        """Those that are made. Where a condition can't be read, both of its sides are computed."""
+        calls = () if self.is_empty else self.variant.calls
+        return [call for call in calls if holds(call.guard, self.flags) is not False]
+
+    def givens(self, grad_scale: Tensor | None) -> dict[str, Any]:
+        scale = None if grad_scale is None else self.read_tensor("grad_scale", grad_scale)
+        return given_names(self.slots.machine_eps, self.ndim, scale)
+
+    def read_tensor(self, name: str, value: Tensor) -> float | Tensor:
+        """What becomes of an option that holds a tensor."""
+        stays_on_device = self.route.backend.reads_on_device and value.device.type != "cpu"
+        if not (self.capturable or self.settings.differentiable or stays_on_device):
+            return float(value.detach())
+        if value.device != self.device and is_capturing():
+            raise RuntimeError(f"{name} is on {value.device}: to follow it, a captured step needs it on {self.device}")
+        return value.to(self.device, torch.float64).reshape(())
+
+    def group_values(self, options: Options) -> tuple[GroupValues, tuple[bool | None, ...]]:
+        """The variant's group values, and its flags, with None for one that can't be read."""
+        for name, is_misused in self.variant.none_misuses.items():
+            misused = options[name] is None and is_misused(options)
+            # If it rests on a tensor that can't be read, both sides are computed.
+            if (self.capturable and isinstance(misused, Tensor)) or misused:
+                raise TypeError(f"{self.rule.name}: {name} is None, but with these options the update uses it")
+        values: Any = self.variant.group_values(options)
+        flags = values[: len(self.variant.flags)]
+        if set(map(type, flags)) == {bool}:
+            return values, flags
+        if self.settings.differentiable or not self.capturable:
+            flags = tuple(map(bool, flags))
+            values = values._replace(**dict(zip(self.variant.flags, flags, strict=True)))
+        return values, tuple(None if isinstance(flag, Tensor) else flag for flag in flags)
+
+    def under(self, group: Group, grad_scale: Tensor | None, failures: Collection[Hashable]) -> BucketKey:
+        """Itself with the flags that the group's options give."""
+        options = read_options(self.rule, group, self.read_tensor) | self.givens(grad_scale)
+        settled = replace(self, flag_values=self.group_values(options)[1])
+        if settled.pauses and settled.calls and self.route != _GATHERED:
+            return replace(self, route=_GATHERED).under(group, grad_scale, failures)
+        if settled.build in failures and self.settings.backend == "auto":
+            return replace(self, route=routing.instead_of(self.route.backend)).under(group, grad_scale, failures)
+        if None not in settled.flag_values:
+            return settled
+        settled._refuse_unread_flags(options)
+        return replace(settled, route=Route(SingleBackend, "a condition depends on a tensor option that can't be read"))
+
+    def _refuse_unread_flags(self, options: Options) -> None:
+        name, advice = self.rule.name, "must be a number, not a tensor"
+        for state in self.variant.states:
+            if holds(state.guard, self.flags) is None:
+                names = " and ".join(name for name in state.guard_fields if isinstance(options[name], Tensor))
+                raise RuntimeError(
+                    f"{name}: {names} decides whether the state '{state.name}' exists, "
+                    f"so with capturable=True it {advice}"
+                )
+        if self.pauses:
+            raise RuntimeError(
+                f"{name}: with capturable=True and sharded parameters, an option that a condition depends on {advice}"
+            )
+        for call in self.calls:
+            if unread := [each for each in call.arguments if self.flags.get(each, False) is None]:
+                raise RuntimeError(
+                    f"{name}: the condition '{unread[0]}' of {call.routine} depends on a tensor option, "
+                    f"so with capturable=True that option {advice}"
+                )
+
+
+class Member(NamedTuple):
+    """A parameter in a plan."""
+
+    position: int
+    group: int
+    key: BucketKey
+    view: View
+    stream: int
+    shares_memory: bool
+    # What its tensors must still be like: for each slot in use a fingerprint, and for each DTensor its placing.
+    fingerprints: tuple[int, ...] = ()
+    placings: tuple[Any, ...] = ()
+
+
+def sharing_memory(inputs: Inputs, positions: Iterable[int]) -> set[int]:
+    return memory.overlapping({position: dtensors.local(inputs.params[position]) for position in positions})
+
+
+def assign(
+    rule: Rule, inputs: Inputs, positions: Iterable[int], shared: Collection[int], failures: Collection[Hashable]
+) -> Iterator[Member]:
+    """The parameters at `positions` have gradients. The memory of those in `shared` meets another's."""
+    settings: dict[int, Settings] = {}
+    settled: dict[tuple[int, BucketKey], BucketKey] = {}
+    for position in positions:
+        number, is_shared = inputs.group_of(position), position in shared
+        chosen = settings.get(number) or settings.setdefault(number, Settings.of(inputs.groups[number]))
+        param, grad = inputs.params[position], inputs.grads[position]
+        open_key, view = _key_of(rule, param, grad, inputs.label(position), chosen, is_shared)
+        if (key := settled.get((number, open_key))) is None:
+            key = settled[number, open_key] = open_key.under(inputs.groups[number], inputs.grad_scale, failures)
+        if key.backend.is_kernel:
+            view = view.laid_out(dtensors.local(param), dtensors.local(grad))
+        if key.slots.param.format.is_complex:
+            view = view.as_pairs()
+        # Those that share memory are stepped in turn, and a routine takes a stack of one shape and one group.
+        if is_shared or key.calls:
+            key = replace(key, apart=position if is_shared else (number, view))
+        stream = stream_of(chosen.rounding_seed, inputs.start + position) if key.slots.stochastic else 0
+        yield Member(position, number, key, view, stream, is_shared)
+
+
+def _key_of(rule: Rule, param: Any, grad: Any, label: str, settings: Settings, shared: bool) -> tuple[BucketKey, View]:
+    """The key has no flags yet. Ranks agree on whether it pauses, and may differ in its route."""
+    variant, whole = rule.variant_serving(param, label), tuple(param.shape)
+    slots, view = slots_for(variant, param, grad, label, settings), View(whole, whole, (0,) * len(whole))
+    if is_dtensor := dtensors.is_dtensor(param) or dtensors.is_dtensor(grad):
+        view, param, grad = dtensors.open_pair(param, grad, label)
+        if settings.differentiable:
+            raise RuntimeError(f"{label} is a DTensor, which differentiable=True does not support")
+    pauses = bool(view.splits) and not variant.is_elementwise and 0 not in whole
+    if pauses and shared:
+        raise RuntimeError(f"{label} is sharded and shares memory with another parameter: pass each one once")
+    route = routing.choose(param, grad, label, variant, settings, shared)
+    is_ordinary = param.device.type in ("cpu", "cuda") and not settings.differentiable
+    is_addressed = is_ordinary and memory.has_address(param) and memory.has_address(grad)
+    facts = len(whole) if variant.reads_ndim else None, grad.layout != torch.strided, 0 in whole, is_dtensor
+    return BucketKey(rule, variant, settings, route, param.device, slots, *facts, is_addressed, pauses), view

@@ -1,0 +1,119 @@
+"""The plan of a whole optimizer. It is cached: each step checks its tensors, and plans again those that changed."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Hashable, Iterable, Mapping
+
+import numpy as np
+import torch
+
+from optdsl.runtime.backends.base import Batch
+from optdsl.runtime.model import memory
+from optdsl.runtime.model.options import is_capturing
+from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.plan.buckets import Bucket, read, reader_for
+from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.plan.members import BucketKey, Member, assign, sharing_memory
+from optdsl.runtime.plan.stages import RoutineStage, Stage, Step, in_order, stages_of
+from optdsl.runtime.state.sharded import allocator_for
+
+
+class Plan:
+    """Its members are the parameters that have had a gradient. A step runs it on those that have one now."""
+
+    def __init__(self, inputs: Inputs, members: Mapping[int, Member], earlier: Plan | None = None) -> None:
+        """It takes over the buckets of an `earlier` plan that have stayed the same."""
+        self._outline, self.members = _outline(inputs), members
+        self._is_unplanned = np.ones(len(inputs.params), np.bool_)
+        self._is_unplanned[list(members)] = False
+        known = {bucket.key: (bucket, stages) for bucket, stages in earlier._stages.items()} if earlier else {}
+        self._stages: dict[Bucket, list[Stage]] = {}
+        for key, alike in _by_key(members[position] for position in sorted(members)).items():
+            bucket, stages = known.get(key, (None, []))
+            if bucket is None or list(map(id, bucket.members)) != list(map(id, alike)):
+                stages = stages_of(bucket := Bucket(key, alike))
+            self._stages[bucket] = stages
+        self.stages = in_order(self._stages)
+        self._buffer_sizes: dict[Hashable, int] = {}
+        for stack in (stage.stack for stage in self.stages if isinstance(stage, RoutineStage)):
+            for name, size in stack.buffer_sizes.items():
+                self._buffer_sizes[name] = max(size, self._buffer_sizes.get(name, 0))
+
+    def prepare(self, rule: Rule, inputs: Inputs, failures: Collection[Hashable]) -> tuple[Plan, Step]:
+        """Itself or its successor, and the step's checked tensors. State that is needed is staged in `inputs`."""
+        plan = self if self._outline == _outline(inputs) else Plan(inputs, self._unmoved(inputs), self)
+        batches, stale = plan._gather(inputs)
+        if stale:
+            plan = Plan(inputs, plan._planned_again(rule, inputs, stale, failures), plan)
+            batches, stale = plan._gather(inputs)
+        if stale:
+            raise RuntimeError(f"{inputs.label(stale[0])} or its group changed while its step was being planned")
+        if is_capturing() and not all(bucket.key.capturable for bucket in batches):
+            raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
+        return plan, Step(batches, plan._buffer_sizes)
+
+    def without(self, inputs: Inputs, build: Hashable) -> Plan:
+        """The plan of the members that don't need these kernels."""
+        return Plan(inputs, {at: each for at, each in self.members.items() if each.key.build != build}, self)
+
+    def _gather(self, inputs: Inputs) -> tuple[dict[Bucket, Batch], list[int]]:
+        batches, stale = {}, (inputs.present & self._is_unplanned).nonzero()[0].tolist()
+        for bucket in self._stages:
+            if len(lanes := inputs.present[bucket.positions].nonzero()[0]):
+                if isinstance(found := bucket.gather(inputs, lanes), Batch):
+                    batches[bucket] = found
+                else:
+                    stale += found
+        return batches, stale
+
+    def _unmoved(self, inputs: Inputs) -> dict[int, Member]:
+        """The members that are still at their positions, and in their groups."""
+        types, ids, _ = self._outline
+        same = (at for at, (old, new) in enumerate(zip(ids, inputs.ids, strict=False)) if old == new)
+        kept = (self.members[at] for at in same if at in self.members and types == memory.registered_count())
+        return {each.position: each for each in kept if each.group == inputs.group_of(each.position)}
+
+    def _planned_again(
+        self, rule: Rule, inputs: Inputs, stale: list[int], failures: Collection[Hashable]
+    ) -> dict[int, Member]:
+        shared = sharing_memory(inputs, {*self.members, *stale})
+        members = {at: each for at, each in self.members.items() if each.shares_memory == (at in shared)}
+        positions = {*stale, *(at for at in self.members.keys() - members.keys() if inputs.present[at])}
+        # A parameter that is listed twice has one state.
+        positions |= {at for at in shared if inputs.present[at]}
+        planned = list(assign(rule, inputs, sorted(positions), shared, failures))
+        stage_state(inputs, planned)
+        for key, alike in _by_key(planned).items():
+            found = read(key, [each.position for each in alike], inputs, reader_for(key))
+            assert found is not None
+            for at, (member, fingerprints) in enumerate(zip(alike, found.fingerprints.T.tolist(), strict=True)):
+                placings = tuple(each[at] for each in found.placings)
+                members[member.position] = member._replace(fingerprints=tuple(fingerprints), placings=placings)
+        return members
+
+
+def stage_state(inputs: Inputs, members: Iterable[Member]) -> None:
+    """Allocates and converts the state that these need."""
+    capturing = is_capturing()
+    for position, _, key, *_ in members:
+        old, label = inputs.state_of(position), inputs.label(position)
+        with torch.set_grad_enabled(key.settings.differentiable):
+            allocator = allocator_for(inputs.params[position], label, key.slots, key.scalars_on_device)
+            new = allocator.complete(old, key.states)
+        if capturing and any(value is not old.get(name) for name, value in new.items()):
+            raise RuntimeError(
+                f"the state of {label} would be created inside a CUDA graph, and reset by every replay: "
+                "call preinitialize(), or take a step, before capture"
+            )
+        inputs.stage(position, key.slots, new)
+
+
+def _outline(inputs: Inputs) -> tuple[int, list[int], list[int]]:
+    return memory.registered_count(), inputs.ids, inputs.group_starts
+
+
+def _by_key(members: Iterable[Member]) -> dict[BucketKey, list[Member]]:
+    alike: dict[BucketKey, list[Member]] = {}
+    for member in members:
+        alike.setdefault(member.key, []).append(member)
+    return alike

@@ -1,0 +1,114 @@
+"""Chooses the back end for each parameter, and says why."""
+
+from __future__ import annotations
+
+import warnings
+from functools import cache
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backends.base import Backend
+from optdsl.runtime.backends.c.backend import CBackend
+from optdsl.runtime.backends.torch.foreach import ForeachBackend
+from optdsl.runtime.backends.torch.single import SingleBackend
+from optdsl.runtime.backends.triton.backend import TritonBackend
+from optdsl.runtime.model import memory
+from optdsl.runtime.model.errors import BuildError
+from optdsl.runtime.model.rule import Variant
+from optdsl.runtime.model.settings import Settings
+
+_KERNELS: tuple[type[Backend], ...] = (CBackend, TritonBackend)
+
+
+class Route(NamedTuple):
+    backend: type[Backend]
+    reason: str
+
+
+def choose(param: Tensor, grad: Tensor, label: str, variant: Variant, settings: Settings, shared: bool) -> Route:
+    """`shared` tells that the parameter's memory meets another's."""
+    _refuse_what_none_can_serve(param, grad, label, variant, settings)
+    if settings.differentiable:
+        return Route(SingleBackend, "autograd passes through the single-tensor path")
+    if settings.backend == "single":
+        return Route(SingleBackend, "it was asked for")
+    if grad.layout != torch.strided:
+        return Route(SingleBackend, "the gradient is sparse")
+    unknown = next((type(tensor) for tensor in (param, grad) if not memory.is_plain(tensor)), None)
+    if unknown is not None and settings.backend != "foreach":
+        return Route(SingleBackend, f"{unknown.__name__} is a tensor subclass that has not been registered")
+    if shared:
+        return Route(SingleBackend, "its memory overlaps another parameter's")
+    if param.is_neg():
+        return Route(SingleBackend, "it is a lazily negated view")
+    route = fastest(param.device) if settings.backend == "auto" else _asked_for(settings.backend, param.device, label)
+    if not route.backend.is_kernel:
+        return route
+    if not (memory.has_address(param) and memory.has_address(grad)):
+        return Route(SingleBackend, "it or its gradient is wrapped by torch.func")
+    # On a GPU, a launch for each operation on each tensor would take most of the time.
+    fallback = SingleBackend if param.is_cpu else ForeachBackend
+    if grad.is_conj() or grad.is_neg():
+        return Route(fallback, "its gradient is a lazily conjugated or negated view")
+    return route if memory.is_dense(param) else Route(fallback, "the parameter has gaps in memory")
+
+
+def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant: Variant, settings: Settings) -> None:
+    if param.layout != torch.strided:
+        raise RuntimeError(f"{label} has layout {param.layout}; parameters must be dense")
+    if (grad.shape, grad.device) != (param.shape, param.device):
+        raise RuntimeError(
+            f"{label} has shape {tuple(param.shape)} on {param.device}, "
+            f"but its gradient has shape {tuple(grad.shape)} on {grad.device}"
+        )
+    if param.numel() and memory.repeats_elements(param):
+        raise RuntimeError(f"{label} is an expanded view, whose elements share memory: clone it")
+    if param.is_conj():
+        raise RuntimeError(f"{label} is a lazily conjugated view, which can't be written: use resolve_conj()")
+    if memory.lacks_memory(param) or memory.lacks_memory(grad):
+        raise RuntimeError(f"{label} or its gradient has no memory: its storage has been freed")
+    if settings.differentiable and param.is_leaf and param.requires_grad:
+        raise RuntimeError(f"{label} is a leaf, which autograd lets no differentiable step change: pass a clone")
+    if param.is_complex() and not variant.is_elementwise:
+        raise RuntimeError(f"{label} is complex, and this rule is not elementwise, so it has no meaning there")
+    if grad.layout != torch.strided and variant.only_named_rows_change is None:
+        raise RuntimeError(f"{label} has a sparse gradient, which this optimizer does not accept")
+    if grad.layout != torch.strided and settings.capturable and param.device.type != "cpu":
+        raise RuntimeError(f"{label} has a sparse gradient, whose size a captured step can't follow")
+
+
+def _asked_for(name: str, device: torch.device, label: str) -> Route:
+    if name == "foreach":
+        return Route(ForeachBackend, "it was asked for")
+    meant = [backend for backend in _KERNELS if name in (backend.name, "fused")]
+    for backend in meant:
+        if backend.can_run_on(device):
+            backend.check_tools()
+            return Route(backend, "it was asked for")
+    asked, takes = ("fused=True", "CPU and GPU tensors") if name == "fused" else (f"backend={name!r}", meant[0].takes)
+    raise RuntimeError(f"{label} is on {device}, and {asked} takes {takes}")
+
+
+def fastest(device: torch.device) -> Route:
+    backend = next((each for each in _KERNELS if each.device_type == device.type), None)
+    if backend is None:
+        return Route(ForeachBackend, f"it is the default on {device.type}")
+    if objection := backend.objection(device):
+        return Route(ForeachBackend, objection)
+    try:
+        backend.check_tools()
+    except BuildError as error:
+        warn_once(str(error))
+        return instead_of(backend)
+    return Route(backend, f"it is the fastest on a {'CPU' if device.type == 'cpu' else 'GPU'}")
+
+
+def instead_of(backend: type[Backend]) -> Route:
+    return Route(ForeachBackend, f"the {backend.name.title()} kernels can't be built")
+
+
+@cache
+def warn_once(failure: str) -> None:
+    warnings.warn(f"optdsl is using torch operations, which are slower: {failure}", stacklevel=2)

@@ -1,0 +1,1 @@
+"""Allocates state, keeps it, and saves and loads it."""

@@ -1,0 +1,114 @@
+"""Allocates a parameter's state, and brings state that exists into the form that the back ends need."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from dataclasses import dataclass
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.model import memory
+from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.slots import Slot, Slots
+
+
+@dataclass(frozen=True)
+class Allocator:
+    """For one parameter."""
+
+    param: Any
+    label: str
+    slots: Slots
+    scalars_on_device: bool
+
+    def complete(self, old: Mapping[str, Any], wanted: Collection[Slot], *, copy: bool = False) -> dict[str, Tensor]:
+        """`step` and the `wanted` states: from `old` where it has them, and new otherwise.
+
+        `old` holds the hidden states too. It is left as it is, and with `copy` the result shares no memory with it.
+        """
+        old = {key: value for key, value in old.items() if value is not None or key == "step"}
+        # torch's SGD and Muon count no steps.
+        count = old["step"] if old.get("step") is not None else any(slot.name in old for slot in self.slots.states)
+        new = {"step": self._conformed(self.slots.step, count, copy)}
+        for slot in wanted:
+            if slot.is_hidden:
+                new[slot.name] = self._is_new(slot, old, new)
+            elif slot.name in old:
+                new[slot.name] = self._conformed(slot, old[slot.name], copy)
+            elif old and not slot.state.guard and new["step"] != 0:
+                raise StateError(f"the state of {self.label} has been stepped, but lacks '{slot.name}'")
+            else:
+                new[slot.name] = fill(self._empty(slot), slot.state.fill)
+        return new
+
+    def _is_new(self, slot: Slot, old: Mapping[str, Any], new: Mapping[str, Tensor]) -> Tensor:
+        """1 while the state that it tracks is unused. Values that someone else has put there count as a use."""
+        tracked = next(each for each in self.slots.states if each.name == slot.state.tracks)
+        if tracked.name not in old:
+            return fill(self._empty(slot), 1.0)
+        if slot.name in old and self.scalars_on_device:
+            return self._conformed(slot, old[slot.name], copy=False)
+        claimed, held = old[slot.name] if slot.name in old else new["step"] == 0, new[tracked.name]
+        is_unused = claimed.is_meta or (
+            bool(claimed) and (held.is_meta or torch.equal(held, fill(torch.empty_like(held), tracked.state.fill)))
+        )
+        return fill(self._empty(slot), float(is_unused))
+
+    def _device(self, slot: Slot) -> torch.device:
+        return torch.device("cpu" if slot.level == "tensor" and not self.scalars_on_device else self.param.device)
+
+    def _empty(self, slot: Slot) -> Tensor:
+        dtype, device = slot.format.tensor_dtype, self._device(slot)
+        # An inference tensor could not be updated by a later step outside that mode.
+        with torch.inference_mode(False):
+            if slot.level == "element":
+                return torch.empty_like(self.param, dtype=dtype, device=device)
+            if slot.level == "tensor":
+                return torch.empty((), dtype=dtype, device=device)
+            empty: Tensor = self.param.new_empty(slot.shape(self.param.shape), dtype=dtype, device=device)
+            return empty
+
+    def _check_shape(self, slot: Slot, value: Tensor) -> tuple[int, ...]:
+        shape = slot.shape(self.param.shape)
+        if value.shape != shape and not (slot.level == "tensor" and value.numel() == 1):
+            raise StateError(
+                f"state '{slot.name}' of {self.label} has shape {tuple(value.shape)}, where {shape} is needed"
+            )
+        return shape
+
+    def _conformed(self, slot: Slot, value: Any, copy: bool) -> Tensor:
+        if not isinstance(value, Tensor):
+            if slot.level == "tensor" and isinstance(value, Real):
+                return fill(self._empty(slot), float(value))
+            raise StateError(f"state '{slot.name}' of {self.label} must be a tensor, not {type(value).__name__}")
+        shape, dtype = self._check_shape(slot, value), slot.format.tensor_dtype
+        # torch casts scalar state to the parameter's dtype on loading, so it may have become complex.
+        if value.is_complex() and slot.level == "tensor":
+            value, copy = value.real, True
+        if value.is_complex() != dtype.is_complex:
+            raise StateError(f"state '{slot.name}' of {self.label} has dtype {value.dtype}, where {dtype} is needed")
+        is_alike = (value.dtype, value.device, value.shape) == (dtype, self._device(slot), shape)
+        if not copy and is_alike and self._lies_well(slot, value):
+            return value
+        dense = value if value.layout == torch.strided else value.to_dense()
+        return self._empty(slot).copy_(dense.reshape(shape))
+
+    def _lies_well(self, slot: Slot, value: Tensor) -> bool:
+        """A kernel finds the parameter and its full-size state at one offset."""
+        if value.layout != torch.strided or value.is_conj() or value.is_neg():
+            return False
+        if slot.level != "element":
+            return value.is_contiguous()
+        return memory.same_order(value, self.param) if memory.is_dense(self.param) else memory.is_dense(value)
+
+
+def fill(state: Tensor, value: float) -> Tensor:
+    """Fills a state, both parts of a complex one, rounding a number that is too large to infinity."""
+    parts = torch.view_as_real(state) if state.is_complex() else state
+    if abs(value) > torch.finfo(parts.dtype).max:
+        value *= float("inf")
+    parts.fill_(value)
+    return state

@@ -1,0 +1,72 @@
+"""The state of a DTensor: DTensors that are split wherever they share an axis with their parameter."""
+
+from __future__ import annotations
+
+from collections.abc import Collection, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.slots import Slot, Slots
+from optdsl.runtime.model.view import level_shape
+from optdsl.runtime.state.allocation import Allocator
+
+
+class ShardedAllocator(Allocator):
+    """Scalar state stays a plain tensor, which every rank keeps alike. Nothing here communicates."""
+
+    def complete(self, old: Mapping[str, Any], wanted: Collection[Slot], *, copy: bool = False) -> dict[str, Tensor]:
+        dtensors.view_of(self.param, self.label)
+        arrays = [slot for slot in wanted if slot.level != "tensor"]
+        held = {each.name: self._local(each, old[each.name]) for each in arrays if old.get(each.name) is not None}
+        plain = Allocator(dtensors.local(self.param), self.label, self.slots, self.scalars_on_device)
+        new = plain.complete({**old, **held}, wanted, copy=copy)
+        for slot in arrays:
+            is_unchanged = new[slot.name] is held.get(slot.name) and dtensors.is_dtensor(old[slot.name])
+            new[slot.name] = old[slot.name] if is_unchanged else self._placed(slot, new[slot.name])
+        return new
+
+    def _placements(self, slot: Slot) -> list[Any]:
+        ndim = self.param.ndim
+        varies = [size > 1 for size in level_shape((2,) * ndim, slot.level)]
+        placements = []
+        for placement in self.param.placements:
+            axis, factor = dtensors.split_axis(placement, ndim), dtensors.split_factor(placement)
+            if axis is None or not varies[axis]:
+                placements.append(dtensors.api().Replicate())
+                continue
+            axis -= varies[:axis].count(False) if slot.state.squeezed else 0
+            placements.append(type(placement)(axis) if factor is None else type(placement)(axis, split_factor=factor))
+        return placements
+
+    def _local(self, slot: Slot, value: Any) -> Any:
+        """This rank's part of a state that is placed as it should be, or that is whole, as in a full checkpoint."""
+        if not isinstance(value, Tensor):
+            return value
+        shape = self._check_shape(slot, value)
+        mesh, placements = self.param.device_mesh, self._placements(slot)
+        if not dtensors.is_dtensor(value):
+            return dtensors.locate(shape, mesh, placements, self.label).part_of(value).clone()
+        if not dtensors.placed_alike(value, mesh, placements):
+            raise StateError(
+                f"state '{slot.name}' of {self.label} is placed as {value.placements} on {value.device_mesh}, "
+                f"where {tuple(placements)} on {mesh} is needed"
+            )
+        return dtensors.local(value)
+
+    def _placed(self, slot: Slot, local: Tensor) -> Tensor:
+        shape = torch.Size(slot.shape(self.param.shape))
+        stride = self.param.stride() if slot.level == "element" else torch.empty(shape, device="meta").stride()
+        with torch.inference_mode(False):
+            placed: Tensor = dtensors.api().DTensor.from_local(
+                local, self.param.device_mesh, self._placements(slot), shape=shape, stride=stride
+            )
+            # An offloaded parameter is not on its mesh's device, which is where `from_local` puts a tensor.
+            return placed.to(local.device)
+
+
+def allocator_for(param: Tensor, label: str, slots: Slots, scalars_on_device: bool) -> Allocator:
+    return (ShardedAllocator if dtensors.is_dtensor(param) else Allocator)(param, label, slots, scalars_on_device)
