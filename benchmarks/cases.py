@@ -7,6 +7,7 @@ from functools import partial
 import torch
 
 import optdsl.optim
+from benchmarks import changes
 
 Factory = Callable[..., torch.optim.Optimizer]
 
@@ -21,6 +22,19 @@ class Case:
     options: dict[str, object] = field(default_factory=dict)
     dtype: torch.dtype = torch.float32
     peer_dtype: torch.dtype = torch.float32
+    detail: str = ""  # In words, what the fields below do.
+    # Lays out each of optdsl's parameters and gradients. The peers' stay row-major.
+    layout: Callable[[torch.Tensor], torch.Tensor] | None = None
+    change: changes.Change = changes.nothing
+    group_for_each: bool = False
+
+
+def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.contiguous(memory_format=torch.channels_last) if tensor.ndim == 4 else tensor
+
+
+def _transposed(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor.mT.contiguous().mT if tensor.ndim == 2 else tensor
 
 
 def _torch_paths(name: str) -> dict[str, Factory]:
@@ -45,7 +59,7 @@ def _compiled(cls: Factory, params: list[torch.nn.Parameter]) -> torch.optim.Opt
 
 def compiling_peers(case: Case) -> dict[str, Factory]:
     """Each takes minutes to start, so only the rows with a target on gpt2 get them, and AdamW for the fused ones."""
-    has_them = case.workload == "gpt2" and case.section != "changing" and case.dtype == torch.float32
+    has_them = case.workload == "gpt2" and case.section not in ("changing", "layouts") and case.dtype == torch.float32
     if not has_them or case.name not in ("Adafactor", "AdamW", "RAdam", "Adamax"):
         return {}
     import heavyball
@@ -67,14 +81,26 @@ def all_cases(on_gpu: bool) -> list[Case]:
         peers = _torch_paths(name) if on_gpu and name == "Adagrad" else fused
         cases += [Case("fused", name, load, peers, 1.0) for load in ("gpt2", "lora", "tiny", "resnet50")]
 
-    if on_gpu:
-        # The Triton launcher uploads only what has changed since the last step, which flatters it in the other rows.
-        usual = [case for case in cases if case.name in ("Adafactor", "AdamW") and case.workload in ("gpt2", "tiny")]
+    # What has not changed since the last step is not worked out or uploaded again, which flatters the other rows.
+    for case in [case for case in cases if case.name in ("Adafactor", "AdamW") and case.workload in ("gpt2", "tiny")]:
         # Hugging Face's Adafactor has no rate to change.
-        cases += [
-            replace(case, section="changing", peers={k: v for k, v in case.peers.items() if k.startswith("torch")})
-            for case in usual
-        ]
+        peers = {label: peer for label, peer in case.peers.items() if label.startswith("torch")}
+        cases.append(replace(case, section="changing", peers=peers, change=changes.new_rates_and_gradients))
+
+    halves = torch.bfloat16, torch.bfloat16
+    row_major: dict[str, Factory] = {"optdsl row-major": optdsl.optim.AdamW}
+    cases.append(
+        Case("layouts", "AdamW", "resnet50", row_major, 0.85, {}, *halves, "bfloat16, channels_last", _channels_last)
+    )
+    row_major = {"optdsl row-major": optdsl.optim.Adafactor}
+    cases.append(Case("layouts", "Adafactor", "gpt2", row_major, 0.7, detail="transposed", layout=_transposed))
+
+    small = partial(Case, "irregular", "AdamW", "experts", {"torch fused": partial(torch.optim.AdamW, fused=True)})
+    cases += [
+        small(1.5, detail="one gradient None every other step", change=changes.one_gradient_comes_and_goes),
+        small(1.5, detail="a random half of the gradients None", change=changes.random_half_of_the_gradients),
+        small(3.0, detail="200 groups with new rates", change=changes.new_rates, group_for_each=True),
+    ]
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases} | {"Muon"}
@@ -87,11 +113,10 @@ def all_cases(on_gpu: bool) -> list[Case]:
         own: dict[str, Factory] = {"optdsl float32": getattr(optdsl.optim, name)}
         cases.append(Case("bfloat16", name, "gpt2", own, 1.0, dtype=torch.bfloat16))
 
-    halves = {"dtype": torch.bfloat16, "peer_dtype": torch.bfloat16}
     nearest: dict[str, Factory] = {"torch fused": partial(torch.optim.AdamW, fused=True)}
-    cases.append(Case("rounding", "AdamW", "gpt2", nearest, None, {}, **halves))
+    cases.append(Case("rounding", "AdamW", "gpt2", nearest, None, {}, *halves))
     nearest = {"optdsl nearest": partial(optdsl.optim.AdamW, backend="foreach", rounding="nearest")}
-    cases.append(Case("rounding", "AdamW", "lora", nearest, None, {"backend": "foreach"}, **halves))
+    cases.append(Case("rounding", "AdamW", "lora", nearest, None, {"backend": "foreach"}, *halves))
 
     for name in ("AdamW", "Adafactor"):
         for backend, (label, peer) in zip(("single", "foreach"), _torch_paths(name).items(), strict=True):

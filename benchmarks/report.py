@@ -15,6 +15,8 @@ SECTIONS = {
     "adafactor": "Adafactor",
     "fused": "Beside torch's fused kernels",
     "changing": "With a new rate, and gradients at new addresses, in every step",
+    "layouts": "Other layouts, beside optdsl's own step on row-major tensors",
+    "irregular": "Missing gradients, and many groups",
     "catalogue": "The rest of the catalogue",
     "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",
     "rounding": "bfloat16 with stochastic rounding, beside bfloat16 rounded to nearest",
@@ -91,7 +93,7 @@ def _cells(result: Result) -> dict[str, str]:
     rate = result.bandwidth * result.limit / 1e9
     return {
         "Optimizer": f"{case.name} {case.options.get('backend', '')}".strip(),
-        "Workload": case.workload,
+        "Workload": ", ".join(filter(None, (case.workload, case.detail))),
         "optdsl, ms": _milliseconds(ours),
         "Peers, ms": ", ".join(peers),
         "Speed": f"{result.speed:.2f}×" if result.speed else "",

@@ -6,10 +6,11 @@ python -m benchmarks.steps [SECTION ...] [--optimizer NAME] [--workload NAME] [-
 import argparse
 import gc
 import warnings
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable
 from dataclasses import replace
 from functools import cache
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -36,36 +37,34 @@ def _bytes_per_element(name: str, rank: int, dtype: str) -> int:
     return sum(sweep.bytes_per_element for sweep in Costs(program, unit, {}, dtype).sweeps)
 
 
-def _unsettler(params: Sequence[torch.nn.Parameter], optimizers: Iterable[torch.optim.Optimizer]) -> timing.Step:
-    """Changes the rate, as a scheduler does, and moves every gradient, as `zero_grad()` may."""
-    spares = {param: param.grad.clone() for param in params if param.grad is not None}
-
-    def unsettle() -> None:
-        for param, spare in spares.items():
-            assert param.grad is not None
-            spares[param], param.grad = param.grad, spare
-        for optimizer in optimizers:
-            optimizer.param_groups[0]["lr"] *= 0.99999
-
-    return unsettle
+def _laid_out(param: torch.nn.Parameter, layout: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Parameter:
+    assert param.grad is not None
+    copy = torch.nn.Parameter(layout(param.detach().clone()))
+    copy.grad = layout(param.grad.clone())
+    return copy
 
 
 def measure(case: Case, device: str, seconds: float) -> Result:
+    def grouped(params: list[torch.nn.Parameter]) -> list[Any]:
+        return [{"params": [param]} for param in params] if case.group_for_each else params
+
     by_dtype = {
         dtype: make_params(case.workload, dtype, device) for dtype in {torch.float32, case.dtype, case.peer_dtype}
     }
     params, own = by_dtype[torch.float32], by_dtype[case.dtype]
-    ours = getattr(optdsl.optim, case.name)(own, **case.options)
+    if case.layout:
+        own = [_laid_out(param, case.layout) for param in own]
+    ours = getattr(optdsl.optim, case.name)(grouped(own), **case.options)
     ours.preinitialize()
     # The first step allocates the scratch that the kernels keep, so it shows their peak.
     extra = {"optdsl": timing.peak_bytes(ours.step, device)}
-    peers = {label: peer(by_dtype[case.peer_dtype]) for label, peer in case.peers.items()}
+    peers = {label: peer(grouped(by_dtype[case.peer_dtype])) for label, peer in case.peers.items()}
     for peer in peers.values():
         peer.step()
     if case.section == "adafactor":
         extra |= {label: timing.peak_bytes(peer.step, device) for label, peer in peers.items()}
     steps = {label: each.step for label, each in {"optdsl": ours, **peers}.items()}
-    before = _unsettler(own, [ours, *peers.values()]) if case.section == "changing" else lambda: None
+    before = case.change(own, [ours, *peers.values()])
     times = timing.time_steps({**steps, "floor": timing.floor_step(params)}, device, seconds, before)
     floor = times.pop("floor")
 

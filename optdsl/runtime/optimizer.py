@@ -1,7 +1,5 @@
 """The base class of every generated optimizer."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, ClassVar, TypeVar, overload
@@ -207,4 +205,4 @@ def _reports(rule: Rule, group: Group, state: Mapping[str, Any]) -> dict[str, fl
     scalars = (each for variant in rule.variants for each in variant.states if each.level == "tensor")
     known = {each.name: float(state.get(each.name, each.fill)) for each in scalars}
     options = read_options(rule, group) | known | {"step": float(state.get("step", 0))}
-    return {report.name: float(report.value(options)) for report in rule.reports}
+    return {name: float(value(options)) for name, value in rule.reports.items()}

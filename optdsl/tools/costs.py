@@ -49,7 +49,7 @@ class Costs:
         param, state = SIZES[self.dtype]
         if slot in ("param", "grad"):
             return param
-        if slot in self.unit.scratch_slots:
+        if any(slot == call.scratch.name for call, _ in self.unit.calls):
             return max(state, 4)
         return {Level.ELEMENT: state, Level.TENSOR: 8}.get(self.unit.slots[slot], max(state, 4))
 

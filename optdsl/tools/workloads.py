@@ -33,6 +33,7 @@ WORKLOADS: dict[str, list[Shape]] = {
     "gpt2": _gpt2(),
     "lora": [(8, 4096), (4096, 8)] * 112,
     "tiny": [(10, 10), (10,)] * 100,
+    "experts": [(8, 8)] * 200,
     "resnet50": _resnet50(),
     # Widths that no vector length divides.
     "odd": [(1021, 769), (333, 3001), (5003, 7), (30011, 37), (96, 48, 5, 5), (769,)] * 8,

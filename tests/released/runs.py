@@ -14,7 +14,7 @@ from optdsl.cli import main
 BUNDLED = ("sgd", "adamw", "adafactor", "muon")
 BOTH, HALF = (torch.float32, torch.bfloat16), (torch.bfloat16,)
 # Each run's class, dtypes and options. The last bits of a long sum or a matrix product depend on the processor, so
-# rules that have one train in bfloat16, which rounds those away.
+# rules that have one train in bfloat16, which rounds those away, and keep in float32 only sums that are exact.
 RUNS = {
     "sgd": ("released_folders.sgd:SGD", BOTH, {"lr": 0.1, "momentum": 0.9, "dampening": 0.5}),
     "adamw": ("released_folders.adamw:AdamW", BOTH, {"lr": 0.1, "amsgrad": True, "rounding_seed": 7}),
@@ -24,7 +24,7 @@ RUNS = {
     "loaded": ("specs/mine.opt", BOTH, {}),
     "bundled_rprop": ("optdsl.optim:Rprop", BOTH, {}),
     "bundled_nadam": ("optdsl.optim:NAdam", BOTH, {"lr": 0.1}),
-    "bundled_came": ("optdsl.optim:CAME", HALF, {"lr": 0.1}),
+    "bundled_adan": ("optdsl.optim:Adan", BOTH, {"lr": 0.1}),
 }
 
 

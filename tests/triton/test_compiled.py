@@ -54,6 +54,13 @@ def test_adafactor_and_adamw(tmp_path):
     check([*cases, bundled(adamw, "sm_90", [(768,), (769,)], "bfloat16")], tmp_path)
 
 
+def test_other_layouts(tmp_path):
+    """The gradients are row-major, and the parameters are not."""
+    channels_last = bundled(BY_STEM["adamw"], "sm_90", [(64, 32, 3, 3)], "bfloat16") | {"order": [0, 2, 3, 1]}
+    transposed = bundled(BY_STEM["adafactor"], "gfx942", [(64, 512)]) | {"order": [1, 0]}
+    check([channels_last, transposed], tmp_path)
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize("spec", SPECS, ids=repr)
 def test_every_spec(spec, tmp_path):

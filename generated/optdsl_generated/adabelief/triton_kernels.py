@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -28,11 +29,11 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, RECTIFY: tl.con
     beta2 = memory.number(numbers, entry, 4, tl.float64)
     rho_inf = memory.number(numbers, entry, 9, tl.float64)
     rectifier_factor = memory.number(numbers, entry, 10, tl.float64)
-    step_size = ops.div(lr, 1.0 - ops.power(beta1, step))
+    step_size = ops.div(lr, 1.0 - library.pow(beta1, step))
     memory.store_scalar(entry, 5, step_size)
-    correction = 1.0 - ops.power(beta2, step)
+    correction = 1.0 - library.pow(beta2, step)
     if RECTIFY:
-        rho = rho_inf - ops.div(2.0 * step * ops.power(beta2, step), correction)
+        rho = rho_inf - ops.div(2.0 * step * library.pow(beta2, step), correction)
         condition = rho >= 5.0
         memory.store_scalar(entry, 6, condition)
         rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, rectifier_factor * rho))
@@ -85,9 +86,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -117,7 +118,7 @@ def any_element_0(
             param = tl.where(condition, param_2, param)
         else:
             param = param - ops.div(step_size * exp_avg, ops.div(ops.sqrt(variance), sqrt_correction) + eps)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_var_ptr, at_param, exp_avg_var, seed, at_index, 2, config)
@@ -136,10 +137,10 @@ PARTS = {
                         "tensor",
                         flags=("rectify",),
                         keeps=(
-                            Kept("step_size", "tensor", field=5),
-                            Kept("condition", "tensor", field=6, guard=(("rectify", True),)),
-                            Kept("param_factor", "tensor", field=7, guard=(("rectify", True),)),
-                            Kept("sqrt_correction", "tensor", field=8, guard=(("rectify", False),)),
+                            Buffer("step_size", "tensor", field=5),
+                            Buffer("condition", "tensor", field=6, guard=(("rectify", True),)),
+                            Buffer("param_factor", "tensor", field=7, guard=(("rectify", True),)),
+                            Buffer("sqrt_correction", "tensor", field=8, guard=(("rectify", False),)),
                         ),
                     ),
                     Kernel(

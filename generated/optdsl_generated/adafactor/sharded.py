@@ -22,7 +22,7 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
     variance = shards.load("variance")
     weight = ops.power(step, group.beta2_decay)
-    numel = each.sizes(ops.numel, shards.wholes, on_device=True)
+    numel = each.sizes(shards.wholes, "numel", on_device=True)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -73,9 +73,9 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
 def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
     weight = ops.power(step, group.beta2_decay)
-    columns = each.sizes(ops.columns, shards.wholes, on_device=True)
-    rows = each.sizes(ops.rows, shards.wholes, on_device=True)
-    numel = each.sizes(ops.numel, shards.wholes, on_device=True)
+    columns = each.sizes(shards.wholes, "columns", on_device=True)
+    rows = each.sizes(shards.wholes, "rows", on_device=True)
+    numel = each.sizes(shards.wholes, "numel", on_device=True)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -25,9 +26,9 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
     step = memory.advance_step(entry)
     beta2_decay = memory.number(numbers, entry, 1, tl.float64)
     memory.store_scalar(entry, 3, step)
-    weight = ops.power(step, beta2_decay)
+    weight = library.pow(step, beta2_decay)
     memory.store_scalar(entry, 4, weight)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 5, numel)
 
 
@@ -51,8 +52,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -108,9 +109,9 @@ def vector_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -122,7 +123,7 @@ def vector_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(variance_ptr, at_param, variance, seed, at_index, 1, config)
 
@@ -136,13 +137,13 @@ def matrix_tensor_0(table, programs, numbers, config: tl.constexpr):
     step = memory.advance_step(entry)
     beta2_decay = memory.number(numbers, entry, 1, tl.float64)
     memory.store_scalar(entry, 4, step)
-    weight = ops.power(step, beta2_decay)
+    weight = library.pow(step, beta2_decay)
     memory.store_scalar(entry, 5, weight)
-    columns = memory.size(entry, "columns")
+    columns = memory.size(entry, 2)
     memory.store_scalar(entry, 6, columns)
-    rows = memory.size(entry, "rows")
+    rows = memory.size(entry, 1)
     memory.store_scalar(entry, 7, rows)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 8, numel)
 
 
@@ -162,7 +163,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -193,7 +194,7 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
     memory.store(row_var_buffer, at_row, row_var)
     reductions.write(column_sum_row_var_partials, "sum", "matrix", tile, row_var, at_row)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(row_var_ptr, at_row, row_var)
 
 
@@ -216,7 +217,7 @@ def matrix_column_1(table, programs, numbers, config: tl.constexpr):
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
     memory.store(rsqrt_col_var_buffer, at_column, rsqrt_col_var)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(col_var_ptr, at_column, col_var)
 
 
@@ -283,8 +284,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
@@ -343,9 +344,9 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
@@ -356,7 +357,7 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         scale = rsqrt_row_share * rsqrt_col_var
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
 
 
@@ -369,13 +370,13 @@ def matrix_small_tensor_0(table, programs, numbers, config: tl.constexpr):
     step = memory.advance_step(entry)
     beta2_decay = memory.number(numbers, entry, 1, tl.float64)
     memory.store_scalar(entry, 4, step)
-    weight = ops.power(step, beta2_decay)
+    weight = library.pow(step, beta2_decay)
     memory.store_scalar(entry, 5, weight)
-    columns = memory.size(entry, "columns")
+    columns = memory.size(entry, 2)
     memory.store_scalar(entry, 6, columns)
-    rows = memory.size(entry, "rows")
+    rows = memory.size(entry, 1)
     memory.store_scalar(entry, 7, rows)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 8, numel)
 
 
@@ -397,8 +398,8 @@ def matrix_small_matrices_0(
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
-    at_param = tiles.at_param(table, entry, at_element, config)
-    at_grad = tiles.at_grad(table, entry, at_element, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
 
     unscale = memory.number(numbers, entry, 0, config.work)
     columns = memory.load_scalar(entry, 6, config.work)
@@ -428,7 +429,7 @@ def matrix_small_matrices_0(
     direction = grad * ops.minimum(scale, one_over_floor)
     reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
     reductions.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(row_var_ptr, at_row, row_var)
     memory.store(col_var_ptr, at_column, col_var)
 
@@ -469,9 +470,9 @@ def matrix_small_matrices_1(
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
-    at_param = tiles.at_param(table, entry, at_element, config)
-    at_grad = tiles.at_grad(table, entry, at_element, config)
-    at_index = tiles.at_index(table, entry, at_element, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_index = tiles.mapped(table, entry, 2, at_element, config)
 
     rows = memory.load_scalar(entry, 7, config.work)
     floor = memory.number(numbers, entry, 2, config.work)
@@ -497,7 +498,7 @@ def matrix_small_matrices_1(
     scale = rsqrt_row_share * rsqrt_col_var
     direction = grad * ops.minimum(scale, one_over_floor)
     param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
 
 
@@ -510,13 +511,13 @@ def matrix_transposed_tensor_0(table, programs, numbers, config: tl.constexpr):
     step = memory.advance_step(entry)
     beta2_decay = memory.number(numbers, entry, 1, tl.float64)
     memory.store_scalar(entry, 4, step)
-    weight = ops.power(step, beta2_decay)
+    weight = library.pow(step, beta2_decay)
     memory.store_scalar(entry, 5, weight)
-    columns = memory.size(entry, "columns")
+    columns = memory.size(entry, 2)
     memory.store_scalar(entry, 6, columns)
-    rows = memory.size(entry, "rows")
+    rows = memory.size(entry, 1)
     memory.store_scalar(entry, 7, rows)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 8, numel)
 
 
@@ -538,7 +539,7 @@ def matrix_transposed_element_0(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -569,7 +570,7 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
     memory.store(row_var_buffer, at_column, row_var)
     reductions.write(column_sum_row_var_partials, "sum", "matrix", tile, row_var, at_column)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(row_var_ptr, at_column, row_var)
 
 
@@ -592,7 +593,7 @@ def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
     memory.store(rsqrt_col_var_buffer, at_row, rsqrt_col_var)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(col_var_ptr, at_row, col_var)
 
 
@@ -661,8 +662,8 @@ def matrix_transposed_element_2(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
@@ -723,9 +724,9 @@ def matrix_transposed_element_3(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
@@ -736,7 +737,7 @@ def matrix_transposed_element_3(
         scale = rsqrt_row_share * rsqrt_col_var
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
 
 
@@ -750,9 +751,9 @@ PARTS = {
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("step", "tensor", field=3),
-                            Kept("weight", "tensor", field=4),
-                            Kept("numel", "tensor", field=5),
+                            Buffer("step", "tensor", field=3),
+                            Buffer("weight", "tensor", field=4),
+                            Buffer("numel", "tensor", field=5),
                         ),
                     ),
                     Kernel(
@@ -760,8 +761,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=6, operator="sum"),
-                            Reduced("sum_square_direction", "tensor", field=8, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=6, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=8, operator="sum"),
                         ),
                     ),
                 ),
@@ -770,8 +771,8 @@ PARTS = {
                         vector_tensor_1,
                         "tensor",
                         keeps=(
-                            Kept("size", "tensor", field=10),
-                            Kept("param_divisor", "tensor", field=11),
+                            Buffer("size", "tensor", field=10),
+                            Buffer("param_divisor", "tensor", field=11),
                         ),
                     ),
                     Kernel(vector_element_1, "element", flags=("is_scaled", "maximize")),
@@ -788,11 +789,11 @@ PARTS = {
                         matrix_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("step", "tensor", field=4),
-                            Kept("weight", "tensor", field=5),
-                            Kept("columns", "tensor", field=6),
-                            Kept("rows", "tensor", field=7),
-                            Kept("numel", "tensor", field=8),
+                            Buffer("step", "tensor", field=4),
+                            Buffer("weight", "tensor", field=5),
+                            Buffer("columns", "tensor", field=6),
+                            Buffer("rows", "tensor", field=7),
+                            Buffer("numel", "tensor", field=8),
                         ),
                     ),
                     Kernel(
@@ -800,8 +801,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("row_sum_square_grad", "row", field=9, operator="sum"),
-                            Reduced("column_sum_square_grad", "column", field=11, operator="sum"),
+                            Buffer("row_sum_square_grad", "row", field=9, operator="sum"),
+                            Buffer("column_sum_square_grad", "column", field=11, operator="sum"),
                         ),
                     ),
                 ),
@@ -810,17 +811,17 @@ PARTS = {
                         matrix_row_1,
                         "row",
                         keeps=(
-                            Kept("row_var", "row", field=13),
+                            Buffer("row_var", "row", field=13),
                         ),
                         reductions=(
-                            Reduced("column_sum_row_var", "matrix", field=14, operator="sum"),
+                            Buffer("column_sum_row_var", "matrix", field=14, operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_column_1,
                         "column",
                         keeps=(
-                            Kept("rsqrt_col_var", "column", field=16),
+                            Buffer("rsqrt_col_var", "column", field=16),
                         ),
                     ),
                 ),
@@ -829,14 +830,14 @@ PARTS = {
                         matrix_matrix_2,
                         "matrix",
                         keeps=(
-                            Kept("row_share_divisor", "matrix", field=17),
+                            Buffer("row_share_divisor", "matrix", field=17),
                         ),
                     ),
                     Kernel(
                         matrix_row_2,
                         "row",
                         keeps=(
-                            Kept("rsqrt_row_share", "row", field=18),
+                            Buffer("rsqrt_row_share", "row", field=18),
                         ),
                     ),
                     Kernel(
@@ -844,8 +845,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=19, operator="sum"),
-                            Reduced("sum_square_direction", "tensor", field=21, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=19, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=21, operator="sum"),
                         ),
                     ),
                 ),
@@ -854,8 +855,8 @@ PARTS = {
                         matrix_tensor_3,
                         "tensor",
                         keeps=(
-                            Kept("size", "tensor", field=23),
-                            Kept("param_divisor", "tensor", field=24),
+                            Buffer("size", "tensor", field=23),
+                            Buffer("param_divisor", "tensor", field=24),
                         ),
                     ),
                     Kernel(matrix_element_3, "element", flags=("is_scaled", "maximize")),
@@ -870,11 +871,11 @@ PARTS = {
                         matrix_small_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("step", "tensor", field=4),
-                            Kept("weight", "tensor", field=5),
-                            Kept("columns", "tensor", field=6),
-                            Kept("rows", "tensor", field=7),
-                            Kept("numel", "tensor", field=8),
+                            Buffer("step", "tensor", field=4),
+                            Buffer("weight", "tensor", field=5),
+                            Buffer("columns", "tensor", field=6),
+                            Buffer("rows", "tensor", field=7),
+                            Buffer("numel", "tensor", field=8),
                         ),
                     ),
                     Kernel(
@@ -882,8 +883,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=9, operator="sum"),
-                            Reduced("sum_square_direction", "tensor", field=11, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=9, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=11, operator="sum"),
                         ),
                     ),
                 ),
@@ -892,8 +893,8 @@ PARTS = {
                         matrix_small_tensor_1,
                         "tensor",
                         keeps=(
-                            Kept("size", "tensor", field=13),
-                            Kept("param_divisor", "tensor", field=14),
+                            Buffer("size", "tensor", field=13),
+                            Buffer("param_divisor", "tensor", field=14),
                         ),
                     ),
                     Kernel(matrix_small_matrices_1, "element", flags=("is_scaled", "maximize")),
@@ -908,11 +909,11 @@ PARTS = {
                         matrix_transposed_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("step", "tensor", field=4),
-                            Kept("weight", "tensor", field=5),
-                            Kept("columns", "tensor", field=6),
-                            Kept("rows", "tensor", field=7),
-                            Kept("numel", "tensor", field=8),
+                            Buffer("step", "tensor", field=4),
+                            Buffer("weight", "tensor", field=5),
+                            Buffer("columns", "tensor", field=6),
+                            Buffer("rows", "tensor", field=7),
+                            Buffer("numel", "tensor", field=8),
                         ),
                     ),
                     Kernel(
@@ -920,8 +921,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("row_sum_square_grad", "column", field=9, operator="sum"),
-                            Reduced("column_sum_square_grad", "row", field=11, operator="sum"),
+                            Buffer("row_sum_square_grad", "column", field=9, operator="sum"),
+                            Buffer("column_sum_square_grad", "row", field=11, operator="sum"),
                         ),
                     ),
                 ),
@@ -930,17 +931,17 @@ PARTS = {
                         matrix_transposed_column_1,
                         "column",
                         keeps=(
-                            Kept("row_var", "column", field=13),
+                            Buffer("row_var", "column", field=13),
                         ),
                         reductions=(
-                            Reduced("column_sum_row_var", "matrix", field=14, operator="sum"),
+                            Buffer("column_sum_row_var", "matrix", field=14, operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_row_1,
                         "row",
                         keeps=(
-                            Kept("rsqrt_col_var", "row", field=16),
+                            Buffer("rsqrt_col_var", "row", field=16),
                         ),
                     ),
                 ),
@@ -949,14 +950,14 @@ PARTS = {
                         matrix_transposed_matrix_2,
                         "matrix",
                         keeps=(
-                            Kept("row_share_divisor", "matrix", field=17),
+                            Buffer("row_share_divisor", "matrix", field=17),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_column_2,
                         "column",
                         keeps=(
-                            Kept("rsqrt_row_share", "column", field=18),
+                            Buffer("rsqrt_row_share", "column", field=18),
                         ),
                     ),
                     Kernel(
@@ -964,8 +965,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=19, operator="sum"),
-                            Reduced("sum_square_direction", "tensor", field=21, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=19, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=21, operator="sum"),
                         ),
                     ),
                 ),
@@ -974,8 +975,8 @@ PARTS = {
                         matrix_transposed_tensor_3,
                         "tensor",
                         keeps=(
-                            Kept("size", "tensor", field=23),
-                            Kept("param_divisor", "tensor", field=24),
+                            Buffer("size", "tensor", field=23),
+                            Buffer("param_divisor", "tensor", field=24),
                         ),
                     ),
                     Kernel(matrix_transposed_element_3, "element", flags=("is_scaled", "maximize")),

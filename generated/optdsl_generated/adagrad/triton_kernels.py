@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -59,9 +59,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -74,7 +74,7 @@ def any_element_0(
             grad = grad + weight_decay * param
         sum = sum + ops.square(grad)
         param = param - ops.div(step_size * grad, ops.sqrt(sum) + eps)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(sum_ptr, at_param, sum, seed, at_index, 1, config)
 
@@ -89,8 +89,8 @@ PARTS = {
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("sum_is_new", "tensor", field=3),
-                            Kept("step_size", "tensor", field=4),
+                            Buffer("sum_is_new", "tensor", field=3),
+                            Buffer("step_size", "tensor", field=4),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

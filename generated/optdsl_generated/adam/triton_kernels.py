@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -26,9 +27,9 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     lr = memory.number(numbers, entry, 6, tl.float64)
     beta1 = memory.number(numbers, entry, 7, tl.float64)
     beta2 = memory.number(numbers, entry, 4, tl.float64)
-    step_size = ops.div(lr, 1.0 - ops.power(beta1, step))
+    step_size = ops.div(lr, 1.0 - library.pow(beta1, step))
     memory.store_scalar(entry, 5, step_size)
-    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(beta2, step))
+    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 6, sqrt_one_minus_beta2_to_step)
 
 
@@ -68,9 +69,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -96,7 +97,7 @@ def any_element_0(
             second_moment = exp_avg_sq
         denom = ops.div(ops.sqrt(second_moment), sqrt_one_minus_beta2_to_step) + eps
         param = param - ops.div(step_size * exp_avg, denom)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
@@ -114,8 +115,8 @@ PARTS = {
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("step_size", "tensor", field=5),
-                            Kept("sqrt_one_minus_beta2_to_step", "tensor", field=6),
+                            Buffer("step_size", "tensor", field=5),
+                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=6),
                         ),
                     ),
                     Kernel(

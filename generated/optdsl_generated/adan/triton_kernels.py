@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -30,11 +31,11 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     beta3 = memory.number(numbers, entry, 3, tl.float64)
     step_is_one = step == 1.0
     memory.store_scalar(entry, 6, step_is_one)
-    average_size = ops.div(lr, 1.0 - ops.power(beta1, step))
+    average_size = ops.div(lr, 1.0 - library.pow(beta1, step))
     memory.store_scalar(entry, 7, average_size)
-    diff_size = ops.div(lr_times_beta2, 1.0 - ops.power(beta2, step))
+    diff_size = ops.div(lr_times_beta2, 1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 8, diff_size)
-    sqrt_one_minus_beta3_to_step = ops.sqrt(1.0 - ops.power(beta3, step))
+    sqrt_one_minus_beta3_to_step = ops.sqrt(1.0 - library.pow(beta3, step))
     memory.store_scalar(entry, 9, sqrt_one_minus_beta3_to_step)
 
 
@@ -77,9 +78,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -104,7 +105,7 @@ def any_element_0(
             param = param - change
         else:
             param = ops.div(param - change, one_plus_lr_times_weight_decay)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_diff_ptr, at_param, exp_avg_diff, seed, at_index, 2, config)
@@ -122,10 +123,10 @@ PARTS = {
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("step_is_one", "tensor", field=6),
-                            Kept("average_size", "tensor", field=7),
-                            Kept("diff_size", "tensor", field=8),
-                            Kept("sqrt_one_minus_beta3_to_step", "tensor", field=9),
+                            Buffer("step_is_one", "tensor", field=6),
+                            Buffer("average_size", "tensor", field=7),
+                            Buffer("diff_size", "tensor", field=8),
+                            Buffer("sqrt_one_minus_beta3_to_step", "tensor", field=9),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "condition", "has_weight_decay")),

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -43,14 +44,14 @@ def any_tensor_0(
     if HAS_BETA3_WARMUP:
         # The half-life, which is in proportion to 1 / log(beta), grows linearly.
         half_life = ops.lerp(one_over_log_beta1, one_over_log_beta3, ops.minimum(ops.div(step, beta3_warmup), 1.0))
-        beta3 = ops.minimum(ops.exp(ops.div(1.0, half_life)), beta3)
+        beta3 = ops.minimum(library.exp(ops.div(1.0, half_life)), beta3)
     else:
         beta3 = beta3_2
     one_minus_beta3 = 1.0 - beta3
     memory.store_scalar(entry, 6, one_minus_beta3)
-    one_minus_beta1_to_step = 1.0 - ops.power(beta1, step)
+    one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
     memory.store_scalar(entry, 7, one_minus_beta1_to_step)
-    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(beta2, step))
+    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 8, sqrt_one_minus_beta2_to_step)
 
 
@@ -89,9 +90,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -109,7 +110,7 @@ def any_element_0(
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         param = param - ops.div(lr * mixture, denom)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_slow_ptr, at_param, exp_avg_slow, seed, at_index, 2, config)
@@ -127,10 +128,10 @@ PARTS = {
                         "tensor",
                         flags=("has_alpha_warmup", "has_beta3_warmup"),
                         keeps=(
-                            Kept("alpha", "tensor", field=5),
-                            Kept("one_minus_beta3", "tensor", field=6),
-                            Kept("one_minus_beta1_to_step", "tensor", field=7),
-                            Kept("sqrt_one_minus_beta2_to_step", "tensor", field=8),
+                            Buffer("alpha", "tensor", field=5),
+                            Buffer("one_minus_beta3", "tensor", field=6),
+                            Buffer("one_minus_beta1_to_step", "tensor", field=7),
+                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=8),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

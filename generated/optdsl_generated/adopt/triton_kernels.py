@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_CLIP_EXPONE
     condition = step == 1.0
     memory.store_scalar(entry, 4, condition)
     if HAS_CLIP_EXPONENT:
-        bound = ops.power(step - 1.0, clip_exponent)
+        bound = library.pow(step - 1.0, clip_exponent)
         memory.store_scalar(entry, 5, bound)
         neg_bound = ops.neg(bound)
         memory.store_scalar(entry, 6, neg_bound)
@@ -71,9 +72,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -98,7 +99,7 @@ def any_element_0(
         param = tl.where(condition, param, param_2)
         exp_avg = tl.where(condition, exp_avg, exp_avg_2)
         exp_avg_sq = tl.where(condition, exp_avg_sq_2, exp_avg_sq)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
@@ -115,9 +116,9 @@ PARTS = {
                         "tensor",
                         flags=("has_clip_exponent",),
                         keeps=(
-                            Kept("condition", "tensor", field=4),
-                            Kept("bound", "tensor", field=5, guard=(("has_clip_exponent", True),)),
-                            Kept("neg_bound", "tensor", field=6, guard=(("has_clip_exponent", True),)),
+                            Buffer("condition", "tensor", field=4),
+                            Buffer("bound", "tensor", field=5, guard=(("has_clip_exponent", True),)),
+                            Buffer("neg_bound", "tensor", field=6, guard=(("has_clip_exponent", True),)),
                         ),
                     ),
                     Kernel(

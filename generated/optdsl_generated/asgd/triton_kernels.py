@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -39,9 +40,9 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     memory.store_scalar(entry, 6, mu)
     one_minus_lambd_times_eta = 1.0 - lambd * eta
     memory.store_scalar(entry, 7, one_minus_lambd_times_eta)
-    eta = ops.div(lr, ops.power(1.0 + lambd_times_lr * step, alpha))
+    eta = ops.div(lr, library.pow(1.0 + lambd_times_lr * step, alpha))
     mu = ops.div(1.0, ops.maximum(1.0, step - t0))
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store_scalar(entry, 2, eta)
     memory.store_scalar(entry, 3, mu)
 
@@ -73,9 +74,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -87,7 +88,7 @@ def any_element_0(
             grad = grad + weight_decay * param
         param = one_minus_lambd_times_eta * param - eta * grad
         ax = ops.lerp(ax, param, mu)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(ax_ptr, at_param, ax, seed, at_index, 1, config)
 
@@ -102,9 +103,9 @@ PARTS = {
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("eta", "tensor", field=5),
-                            Kept("mu", "tensor", field=6),
-                            Kept("one_minus_lambd_times_eta", "tensor", field=7),
+                            Buffer("eta", "tensor", field=5),
+                            Buffer("mu", "tensor", field=6),
+                            Buffer("one_minus_lambd_times_eta", "tensor", field=7),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

@@ -20,7 +20,7 @@ from .rule import MatrixGroup, VectorGroup
 def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
     exp_avg_sq = shards.load("exp_avg_sq")
-    numel = each.sizes(ops.numel, shards.wholes, on_device=True)
+    numel = each.sizes(shards.wholes, "numel", on_device=True)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -70,9 +70,9 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
 
 def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
-    columns = each.sizes(ops.columns, shards.wholes, on_device=True)
-    rows = each.sizes(ops.rows, shards.wholes, on_device=True)
-    numel = each.sizes(ops.numel, shards.wholes, on_device=True)
+    columns = each.sizes(shards.wholes, "columns", on_device=True)
+    rows = each.sizes(shards.wholes, "rows", on_device=True)
+    numel = each.sizes(shards.wholes, "numel", on_device=True)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:

@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -23,7 +23,7 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 4, numel)
 
 
@@ -45,8 +45,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -103,9 +103,9 @@ def vector_element_1(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -122,7 +122,7 @@ def vector_element_1(
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
@@ -135,11 +135,11 @@ def matrix_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    columns = memory.size(entry, "columns")
+    columns = memory.size(entry, 2)
     memory.store_scalar(entry, 7, columns)
-    rows = memory.size(entry, "rows")
+    rows = memory.size(entry, 1)
     memory.store_scalar(entry, 8, rows)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 9, numel)
 
 
@@ -159,7 +159,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -192,7 +192,7 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row)
     reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
 
 
@@ -217,7 +217,7 @@ def matrix_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
 
 
@@ -279,7 +279,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -329,8 +329,8 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -370,7 +370,7 @@ def matrix_row_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
     memory.store(exp_avg_res_row_buffer, at_row, exp_avg_res_row)
     reductions.write(column_sum_exp_avg_res_row_partials, "sum", "matrix", tile, exp_avg_res_row, at_row)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row)
 
 
@@ -395,7 +395,7 @@ def matrix_column_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_instability, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
     memory.store(rsqrt_exp_avg_res_col_buffer, at_column, rsqrt_exp_avg_res_col)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col)
 
 
@@ -473,9 +473,9 @@ def matrix_element_5(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         row_scale_2 = memory.load(row_scale_buffer_2, at_row, config)
         param = memory.load(param_ptr, at_param, config)
@@ -494,7 +494,7 @@ def matrix_element_5(
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
 
@@ -506,11 +506,11 @@ def matrix_small_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    columns = memory.size(entry, "columns")
+    columns = memory.size(entry, 2)
     memory.store_scalar(entry, 7, columns)
-    rows = memory.size(entry, "rows")
+    rows = memory.size(entry, 1)
     memory.store_scalar(entry, 8, rows)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 9, numel)
 
 
@@ -530,7 +530,7 @@ def matrix_small_matrices_0(
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
-    at_grad = tiles.at_grad(table, entry, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
 
     unscale = memory.number(numbers, entry, 0, config.work)
     beta2 = memory.number(numbers, entry, 1, config.work)
@@ -558,7 +558,7 @@ def matrix_small_matrices_0(
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     reductions.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
 
@@ -602,9 +602,9 @@ def matrix_small_matrices_1(
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
-    at_param = tiles.at_param(table, entry, at_element, config)
-    at_grad = tiles.at_grad(table, entry, at_element, config)
-    at_index = tiles.at_index(table, entry, at_element, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_index = tiles.mapped(table, entry, 2, at_element, config)
 
     rows = memory.load_scalar(entry, 8, config.work)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -653,7 +653,7 @@ def matrix_small_matrices_1(
     if HAS_WEIGHT_DECAY:
         param = one_minus_lr_times_weight_decay * param
     param = param - lr * change
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row)
     memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col)
     memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
@@ -667,11 +667,11 @@ def matrix_transposed_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    columns = memory.size(entry, "columns")
+    columns = memory.size(entry, 2)
     memory.store_scalar(entry, 7, columns)
-    rows = memory.size(entry, "rows")
+    rows = memory.size(entry, 1)
     memory.store_scalar(entry, 8, rows)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 9, numel)
 
 
@@ -693,7 +693,7 @@ def matrix_transposed_element_0(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -726,7 +726,7 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row)
     reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_column)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row)
 
 
@@ -751,7 +751,7 @@ def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col)
 
 
@@ -815,7 +815,7 @@ def matrix_transposed_element_2(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -867,8 +867,8 @@ def matrix_transposed_element_3(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -908,7 +908,7 @@ def matrix_transposed_column_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
     memory.store(exp_avg_res_row_buffer, at_column, exp_avg_res_row)
     reductions.write(column_sum_exp_avg_res_row_partials, "sum", "matrix", tile, exp_avg_res_row, at_column)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_column, exp_avg_res_row)
 
 
@@ -933,7 +933,7 @@ def matrix_transposed_row_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_instability, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
     memory.store(rsqrt_exp_avg_res_col_buffer, at_row, rsqrt_exp_avg_res_col)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_res_col_ptr, at_row, exp_avg_res_col)
 
 
@@ -1011,9 +1011,9 @@ def matrix_transposed_element_5(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         rsqrt_exp_avg_res_col = memory.load(rsqrt_exp_avg_res_col_buffer, at_row, config)
         param = memory.load(param_ptr, at_param, config)
@@ -1032,7 +1032,7 @@ def matrix_transposed_element_5(
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
 
@@ -1047,7 +1047,7 @@ PARTS = {
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("numel", "tensor", field=4),
+                            Buffer("numel", "tensor", field=4),
                         ),
                     ),
                     Kernel(
@@ -1055,7 +1055,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_direction", "tensor", field=5, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=5, operator="sum"),
                         ),
                     ),
                 ),
@@ -1064,7 +1064,7 @@ PARTS = {
                         vector_tensor_1,
                         "tensor",
                         keeps=(
-                            Kept("direction_divisor", "tensor", field=7),
+                            Buffer("direction_divisor", "tensor", field=7),
                         ),
                     ),
                     Kernel(vector_element_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -1081,9 +1081,9 @@ PARTS = {
                         matrix_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("columns", "tensor", field=7),
-                            Kept("rows", "tensor", field=8),
-                            Kept("numel", "tensor", field=9),
+                            Buffer("columns", "tensor", field=7),
+                            Buffer("rows", "tensor", field=8),
+                            Buffer("numel", "tensor", field=9),
                         ),
                     ),
                     Kernel(
@@ -1091,8 +1091,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("row_sum_square_grad", "row", field=10, operator="sum"),
-                            Reduced("column_sum_square_grad", "column", field=12, operator="sum"),
+                            Buffer("row_sum_square_grad", "row", field=10, operator="sum"),
+                            Buffer("column_sum_square_grad", "column", field=12, operator="sum"),
                         ),
                     ),
                 ),
@@ -1101,17 +1101,17 @@ PARTS = {
                         matrix_row_1,
                         "row",
                         keeps=(
-                            Kept("exp_avg_sq_row", "row", field=14),
+                            Buffer("exp_avg_sq_row", "row", field=14),
                         ),
                         reductions=(
-                            Reduced("column_sum_exp_avg_sq_row", "matrix", field=15, operator="sum"),
+                            Buffer("column_sum_exp_avg_sq_row", "matrix", field=15, operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_column_1,
                         "column",
                         keeps=(
-                            Kept("rsqrt_exp_avg_sq_col", "column", field=17),
+                            Buffer("rsqrt_exp_avg_sq_col", "column", field=17),
                         ),
                     ),
                 ),
@@ -1120,14 +1120,14 @@ PARTS = {
                         matrix_matrix_2,
                         "matrix",
                         keeps=(
-                            Kept("row_scale_factor", "matrix", field=18),
+                            Buffer("row_scale_factor", "matrix", field=18),
                         ),
                     ),
                     Kernel(
                         matrix_row_2,
                         "row",
                         keeps=(
-                            Kept("row_scale", "row", field=19),
+                            Buffer("row_scale", "row", field=19),
                         ),
                     ),
                     Kernel(
@@ -1135,7 +1135,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_direction", "tensor", field=20, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=20, operator="sum"),
                         ),
                     ),
                 ),
@@ -1144,7 +1144,7 @@ PARTS = {
                         matrix_tensor_3,
                         "tensor",
                         keeps=(
-                            Kept("direction_divisor", "tensor", field=22),
+                            Buffer("direction_divisor", "tensor", field=22),
                         ),
                     ),
                     Kernel(
@@ -1152,8 +1152,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("row_sum_instability", "row", field=23, operator="sum"),
-                            Reduced("column_sum_instability", "column", field=25, operator="sum"),
+                            Buffer("row_sum_instability", "row", field=23, operator="sum"),
+                            Buffer("column_sum_instability", "column", field=25, operator="sum"),
                         ),
                     ),
                 ),
@@ -1162,17 +1162,17 @@ PARTS = {
                         matrix_row_4,
                         "row",
                         keeps=(
-                            Kept("exp_avg_res_row", "row", field=27),
+                            Buffer("exp_avg_res_row", "row", field=27),
                         ),
                         reductions=(
-                            Reduced("column_sum_exp_avg_res_row", "matrix", field=28, operator="sum"),
+                            Buffer("column_sum_exp_avg_res_row", "matrix", field=28, operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_column_4,
                         "column",
                         keeps=(
-                            Kept("rsqrt_exp_avg_res_col", "column", field=30),
+                            Buffer("rsqrt_exp_avg_res_col", "column", field=30),
                         ),
                     ),
                 ),
@@ -1181,14 +1181,14 @@ PARTS = {
                         matrix_matrix_5,
                         "matrix",
                         keeps=(
-                            Kept("row_scale_factor", "matrix", field=31),
+                            Buffer("row_scale_factor", "matrix", field=31),
                         ),
                     ),
                     Kernel(
                         matrix_row_5,
                         "row",
                         keeps=(
-                            Kept("row_scale", "row", field=32),
+                            Buffer("row_scale", "row", field=32),
                         ),
                     ),
                     Kernel(matrix_element_5, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -1203,9 +1203,9 @@ PARTS = {
                         matrix_small_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("columns", "tensor", field=7),
-                            Kept("rows", "tensor", field=8),
-                            Kept("numel", "tensor", field=9),
+                            Buffer("columns", "tensor", field=7),
+                            Buffer("rows", "tensor", field=8),
+                            Buffer("numel", "tensor", field=9),
                         ),
                     ),
                     Kernel(
@@ -1213,7 +1213,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_direction", "tensor", field=10, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=10, operator="sum"),
                         ),
                     ),
                 ),
@@ -1222,7 +1222,7 @@ PARTS = {
                         matrix_small_tensor_1,
                         "tensor",
                         keeps=(
-                            Kept("direction_divisor", "tensor", field=12),
+                            Buffer("direction_divisor", "tensor", field=12),
                         ),
                     ),
                     Kernel(matrix_small_matrices_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -1237,9 +1237,9 @@ PARTS = {
                         matrix_transposed_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("columns", "tensor", field=7),
-                            Kept("rows", "tensor", field=8),
-                            Kept("numel", "tensor", field=9),
+                            Buffer("columns", "tensor", field=7),
+                            Buffer("rows", "tensor", field=8),
+                            Buffer("numel", "tensor", field=9),
                         ),
                     ),
                     Kernel(
@@ -1247,8 +1247,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("row_sum_square_grad", "column", field=10, operator="sum"),
-                            Reduced("column_sum_square_grad", "row", field=12, operator="sum"),
+                            Buffer("row_sum_square_grad", "column", field=10, operator="sum"),
+                            Buffer("column_sum_square_grad", "row", field=12, operator="sum"),
                         ),
                     ),
                 ),
@@ -1257,17 +1257,17 @@ PARTS = {
                         matrix_transposed_column_1,
                         "column",
                         keeps=(
-                            Kept("exp_avg_sq_row", "column", field=14),
+                            Buffer("exp_avg_sq_row", "column", field=14),
                         ),
                         reductions=(
-                            Reduced("column_sum_exp_avg_sq_row", "matrix", field=15, operator="sum"),
+                            Buffer("column_sum_exp_avg_sq_row", "matrix", field=15, operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_row_1,
                         "row",
                         keeps=(
-                            Kept("rsqrt_exp_avg_sq_col", "row", field=17),
+                            Buffer("rsqrt_exp_avg_sq_col", "row", field=17),
                         ),
                     ),
                 ),
@@ -1276,14 +1276,14 @@ PARTS = {
                         matrix_transposed_matrix_2,
                         "matrix",
                         keeps=(
-                            Kept("row_scale_factor", "matrix", field=18),
+                            Buffer("row_scale_factor", "matrix", field=18),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_column_2,
                         "column",
                         keeps=(
-                            Kept("row_scale", "column", field=19),
+                            Buffer("row_scale", "column", field=19),
                         ),
                     ),
                     Kernel(
@@ -1291,7 +1291,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_direction", "tensor", field=20, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=20, operator="sum"),
                         ),
                     ),
                 ),
@@ -1300,7 +1300,7 @@ PARTS = {
                         matrix_transposed_tensor_3,
                         "tensor",
                         keeps=(
-                            Kept("direction_divisor", "tensor", field=22),
+                            Buffer("direction_divisor", "tensor", field=22),
                         ),
                     ),
                     Kernel(
@@ -1308,8 +1308,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("row_sum_instability", "column", field=23, operator="sum"),
-                            Reduced("column_sum_instability", "row", field=25, operator="sum"),
+                            Buffer("row_sum_instability", "column", field=23, operator="sum"),
+                            Buffer("column_sum_instability", "row", field=25, operator="sum"),
                         ),
                     ),
                 ),
@@ -1318,17 +1318,17 @@ PARTS = {
                         matrix_transposed_column_4,
                         "column",
                         keeps=(
-                            Kept("exp_avg_res_row", "column", field=27),
+                            Buffer("exp_avg_res_row", "column", field=27),
                         ),
                         reductions=(
-                            Reduced("column_sum_exp_avg_res_row", "matrix", field=28, operator="sum"),
+                            Buffer("column_sum_exp_avg_res_row", "matrix", field=28, operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_row_4,
                         "row",
                         keeps=(
-                            Kept("rsqrt_exp_avg_res_col", "row", field=30),
+                            Buffer("rsqrt_exp_avg_res_col", "row", field=30),
                         ),
                     ),
                 ),
@@ -1337,14 +1337,14 @@ PARTS = {
                         matrix_transposed_matrix_5,
                         "matrix",
                         keeps=(
-                            Kept("row_scale_factor", "matrix", field=31),
+                            Buffer("row_scale_factor", "matrix", field=31),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_column_5,
                         "column",
                         keeps=(
-                            Kept("row_scale", "column", field=32),
+                            Buffer("row_scale", "column", field=32),
                         ),
                     ),
                     Kernel(matrix_transposed_element_5, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

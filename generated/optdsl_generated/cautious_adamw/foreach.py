@@ -39,12 +39,12 @@ def update_any(
     torch._foreach_mul_(scratch, scratch_2)
     agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
-    count = each.read(each.apply(torch.sum, scratch))
+    count = each.stack(each.apply(torch.sum, scratch), "cpu")
     if group.rescale_is_share:
-        numel = each.sizes(ops.numel, like)
+        numel = each.sizes(like, "numel")
         share = ops.maximum(ops.div(count, numel), 0.001)
     else:
-        numel = each.sizes(ops.numel, like)
+        numel = each.sizes(like, "numel")
         share = ops.div(count + 1.0, numel)
     step_size = ops.div(ops.div(group.lr, 1.0 - ops.power(group.beta1, step)), share)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
@@ -87,10 +87,10 @@ def update_any_capturable(
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
     count = each.stack(each.apply(torch.sum, scratch))
     if group.rescale_is_share:
-        numel = each.sizes(ops.numel, like, on_device=True)
+        numel = each.sizes(like, "numel", on_device=True)
         share = ops.maximum(ops.div(count, numel), 0.001)
     else:
-        numel = each.sizes(ops.numel, like, on_device=True)
+        numel = each.sizes(like, "numel", on_device=True)
         share = ops.div(count + 1.0, numel)
     step_size = ops.div(ops.div(group.lr, 1.0 - ops.power(group.beta1, step)), share)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))

@@ -22,9 +22,9 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
     exp_avg = shards.load("exp_avg")
     if group.rescale_is_share:
-        numel = each.sizes(ops.numel, shards.wholes, on_device=True)
+        numel = each.sizes(shards.wholes, "numel", on_device=True)
     else:
-        numel = each.sizes(ops.numel, shards.wholes, on_device=True)
+        numel = each.sizes(shards.wholes, "numel", on_device=True)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -25,13 +26,13 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, RESCALE_IS_SHAR
     step = memory.advance_step(entry)
     beta2 = memory.number(numbers, entry, 2, tl.float64)
     if RESCALE_IS_SHARE:
-        numel = memory.size(entry, "numel")
+        numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
         memory.store_scalar(entry, 4, numel)
     else:
-        numel = memory.size(entry, "numel")
+        numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
         memory.store_scalar(entry, 5, numel)
     memory.store_scalar(entry, 6, step)
-    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(beta2, step))
+    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 7, sqrt_one_minus_beta2_to_step)
 
 
@@ -51,8 +52,8 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -84,7 +85,7 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, RESCALE_IS_SHAR
         share = ops.maximum(ops.div(count, numel), ops.constant(0.001, tl.float64))
     else:
         share = ops.div(count + 1.0, numel)
-    step_size = ops.div(ops.div(lr, 1.0 - ops.power(beta1, step)), share)
+    step_size = ops.div(ops.div(lr, 1.0 - library.pow(beta1, step)), share)
     memory.store_scalar(entry, 10, step_size)
 
 
@@ -119,9 +120,9 @@ def any_element_1(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -138,7 +139,7 @@ def any_element_1(
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         param = param - ops.div(step_size * (agrees.to(config.work) * exp_avg), denom)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
@@ -155,10 +156,10 @@ PARTS = {
                         "tensor",
                         flags=("rescale_is_share",),
                         keeps=(
-                            Kept("numel", "tensor", field=4, guard=(("rescale_is_share", True),)),
-                            Kept("numel", "tensor", field=5, guard=(("rescale_is_share", False),)),
-                            Kept("step", "tensor", field=6),
-                            Kept("sqrt_one_minus_beta2_to_step", "tensor", field=7),
+                            Buffer("numel", "tensor", field=4, guard=(("rescale_is_share", True),)),
+                            Buffer("numel", "tensor", field=5, guard=(("rescale_is_share", False),)),
+                            Buffer("step", "tensor", field=6),
+                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=7),
                         ),
                     ),
                     Kernel(
@@ -166,7 +167,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("count", "tensor", field=8, operator="sum"),
+                            Buffer("count", "tensor", field=8, operator="sum"),
                         ),
                     ),
                 ),
@@ -176,7 +177,7 @@ PARTS = {
                         "tensor",
                         flags=("rescale_is_share",),
                         keeps=(
-                            Kept("step_size", "tensor", field=10),
+                            Buffer("step_size", "tensor", field=10),
                         ),
                     ),
                     Kernel(any_element_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

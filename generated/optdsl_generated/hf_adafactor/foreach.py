@@ -31,8 +31,8 @@ def update_vector(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    sum_square_param = each.read(each.sum_of_squares(param))
-    numel = each.sizes(ops.numel, like)
+    sum_square_param = each.stack(each.sum_of_squares(param), "cpu")
+    numel = each.sizes(like, "numel")
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -53,7 +53,7 @@ def update_vector(
     torch._foreach_add_(exp_avg_sq, scratch, alpha=each.numbers(weight, exp_avg_sq))
     direction = torch._foreach_rsqrt(exp_avg_sq)
     torch._foreach_mul_(direction, grad)
-    sum_square_direction = each.read(each.sum_of_squares(direction))
+    sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     )
@@ -85,8 +85,8 @@ def update_matrix(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    sum_square_param = each.read(each.sum_of_squares(param))
-    numel = each.sizes(ops.numel, like)
+    sum_square_param = each.stack(each.sum_of_squares(param), "cpu")
+    numel = each.sizes(like, "numel")
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -102,13 +102,13 @@ def update_matrix(
     weight = ops.power(step, group.decay_rate)
     one_minus_weight = 1.0 - weight
     row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    columns = each.sizes(ops.columns, like)
+    columns = each.sizes(like, "columns")
     torch._foreach_mul_(exp_avg_sq_row, each.numbers(one_minus_weight, exp_avg_sq_row))
     torch._foreach_div_(row_sum_square_grad, each.numbers(columns, row_sum_square_grad))
     torch._foreach_add_(row_sum_square_grad, each.numbers(group.eps1, row_sum_square_grad))
     torch._foreach_add_(exp_avg_sq_row, row_sum_square_grad, alpha=each.numbers(weight, exp_avg_sq_row))
     column_sum_square_grad = each.sum_of_squares(grad, axis=-2)
-    rows = each.sizes(ops.rows, like)
+    rows = each.sizes(like, "rows")
     torch._foreach_mul_(exp_avg_sq_col, each.numbers(one_minus_weight, exp_avg_sq_col))
     torch._foreach_div_(column_sum_square_grad, each.numbers(rows, column_sum_square_grad))
     torch._foreach_add_(column_sum_square_grad, each.numbers(group.eps1, column_sum_square_grad))
@@ -124,7 +124,7 @@ def update_matrix(
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = torch._foreach_mul(grad, row_scale)
     torch._foreach_mul_(direction, rsqrt_exp_avg_sq_col)
-    sum_square_direction = each.read(each.sum_of_squares(direction))
+    sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     )
@@ -157,7 +157,7 @@ def update_vector_capturable(
     if group.maximize:
         grad = torch._foreach_neg(grad)
     sum_square_param = each.stack(each.sum_of_squares(param))
-    numel = each.sizes(ops.numel, like, on_device=True)
+    numel = each.sizes(like, "numel", on_device=True)
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -214,7 +214,7 @@ def update_matrix_capturable(
     if group.maximize:
         grad = torch._foreach_neg(grad)
     sum_square_param = each.stack(each.sum_of_squares(param))
-    numel = each.sizes(ops.numel, like, on_device=True)
+    numel = each.sizes(like, "numel", on_device=True)
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -230,14 +230,14 @@ def update_matrix_capturable(
     weight = ops.power(step, group.decay_rate)
     one_minus_weight = 1.0 - weight
     row_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    columns = each.sizes(ops.columns, like, on_device=True)
+    columns = each.sizes(like, "columns", on_device=True)
     torch._foreach_mul_(exp_avg_sq_row, each.operands(one_minus_weight, exp_avg_sq_row))
     torch._foreach_div_(row_sum_square_grad, each.operands(columns, row_sum_square_grad))
     torch._foreach_add_(row_sum_square_grad, each.operands(group.eps1, row_sum_square_grad))
     torch._foreach_mul_(row_sum_square_grad, each.operands(weight, row_sum_square_grad))
     torch._foreach_add_(exp_avg_sq_row, row_sum_square_grad)
     column_sum_square_grad = each.sum_of_squares(grad, axis=-2)
-    rows = each.sizes(ops.rows, like, on_device=True)
+    rows = each.sizes(like, "rows", on_device=True)
     torch._foreach_mul_(exp_avg_sq_col, each.operands(one_minus_weight, exp_avg_sq_col))
     torch._foreach_div_(column_sum_square_grad, each.operands(rows, column_sum_square_grad))
     torch._foreach_add_(column_sum_square_grad, each.operands(group.eps1, column_sum_square_grad))

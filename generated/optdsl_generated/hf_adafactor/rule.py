@@ -271,5 +271,5 @@ RULE = model.Rule(
             none_misuses={"lr": _matrix_needs_lr, "beta1": _matrix_needs_beta1},
         ),
     ),
-    reports=(model.Report("lr", _report_lr),),
+    reports={"lr": _report_lr},
 )

@@ -21,7 +21,7 @@ def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
     param = shards.load("param")
     grad = shards.load("grad")
     exp_avg_sq = shards.load("exp_avg_sq")
-    numel = each.sizes(ops.numel, shards.wholes, on_device=True)
+    numel = each.sizes(shards.wholes, "numel", on_device=True)
     if group.relative_step:
         if group.warmup_init:
             size = 1e-06 * step
@@ -101,7 +101,7 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
 
 def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
-    numel = each.sizes(ops.numel, shards.wholes, on_device=True)
+    numel = each.sizes(shards.wholes, "numel", on_device=True)
     if group.relative_step:
         if group.warmup_init:
             size = 1e-06 * step
@@ -113,8 +113,8 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         size = group.size
     weight = ops.power(step, group.decay_rate)
     one_minus_weight = 1.0 - weight
-    columns = each.sizes(ops.columns, shards.wholes, on_device=True)
-    rows = each.sizes(ops.rows, shards.wholes, on_device=True)
+    columns = each.sizes(shards.wholes, "columns", on_device=True)
+    rows = each.sizes(shards.wholes, "rows", on_device=True)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:

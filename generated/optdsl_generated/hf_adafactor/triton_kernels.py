@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -27,7 +28,7 @@ def vector_tensor_0(
     step = memory.advance_step(entry)
     size = memory.number(numbers, entry, 1, tl.float64)
     decay_rate = memory.number(numbers, entry, 3, tl.float64)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 5, numel)
     if RELATIVE_STEP:
         if WARMUP_INIT:
@@ -37,7 +38,7 @@ def vector_tensor_0(
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
     memory.store_scalar(entry, 6, size)
-    weight = ops.power(step, decay_rate)
+    weight = library.pow(step, decay_rate)
     memory.store_scalar(entry, 7, weight)
     one_minus_weight = 1.0 - weight
     memory.store_scalar(entry, 8, one_minus_weight)
@@ -64,8 +65,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -106,7 +107,7 @@ def vector_tensor_1(
     if HAS_WEIGHT_DECAY:
         param_factor = 1.0 - size * weight_decay
         memory.store_scalar(entry, 14, param_factor)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store_scalar(entry, 4, v_RMS)
 
 
@@ -143,9 +144,9 @@ def vector_element_1(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -164,7 +165,7 @@ def vector_element_1(
         if HAS_WEIGHT_DECAY:
             param = param_factor * param
         param = param - change
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_BETA1:
             memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
@@ -182,7 +183,7 @@ def matrix_tensor_0(
     step = memory.advance_step(entry)
     size = memory.number(numbers, entry, 1, tl.float64)
     decay_rate = memory.number(numbers, entry, 3, tl.float64)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 6, numel)
     if RELATIVE_STEP:
         if WARMUP_INIT:
@@ -192,13 +193,13 @@ def matrix_tensor_0(
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
     memory.store_scalar(entry, 7, size)
-    weight = ops.power(step, decay_rate)
+    weight = library.pow(step, decay_rate)
     memory.store_scalar(entry, 8, weight)
     one_minus_weight = 1.0 - weight
     memory.store_scalar(entry, 9, one_minus_weight)
-    columns = memory.size(entry, "columns")
+    columns = memory.size(entry, 2)
     memory.store_scalar(entry, 10, columns)
-    rows = memory.size(entry, "rows")
+    rows = memory.size(entry, 1)
     memory.store_scalar(entry, 11, rows)
 
 
@@ -218,7 +219,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -251,7 +252,7 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row)
     reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
 
 
@@ -276,7 +277,7 @@ def matrix_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
 
 
@@ -340,8 +341,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
@@ -382,7 +383,7 @@ def matrix_tensor_3(
     if HAS_WEIGHT_DECAY:
         param_factor = 1.0 - size * weight_decay
         memory.store_scalar(entry, 27, param_factor)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store_scalar(entry, 5, v_RMS)
 
 
@@ -421,9 +422,9 @@ def matrix_element_3(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
@@ -442,7 +443,7 @@ def matrix_element_3(
         if HAS_WEIGHT_DECAY:
             param = param_factor * param
         param = param - change
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_BETA1:
             memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
@@ -459,7 +460,7 @@ def matrix_small_tensor_0(
     step = memory.advance_step(entry)
     size = memory.number(numbers, entry, 1, tl.float64)
     decay_rate = memory.number(numbers, entry, 3, tl.float64)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 6, numel)
     if RELATIVE_STEP:
         if WARMUP_INIT:
@@ -469,13 +470,13 @@ def matrix_small_tensor_0(
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
     memory.store_scalar(entry, 7, size)
-    weight = ops.power(step, decay_rate)
+    weight = library.pow(step, decay_rate)
     memory.store_scalar(entry, 8, weight)
     one_minus_weight = 1.0 - weight
     memory.store_scalar(entry, 9, one_minus_weight)
-    columns = memory.size(entry, "columns")
+    columns = memory.size(entry, 2)
     memory.store_scalar(entry, 10, columns)
-    rows = memory.size(entry, "rows")
+    rows = memory.size(entry, 1)
     memory.store_scalar(entry, 11, rows)
 
 
@@ -497,8 +498,8 @@ def matrix_small_matrices_0(
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
-    at_param = tiles.at_param(table, entry, at_element, config)
-    at_grad = tiles.at_grad(table, entry, at_element, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
 
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_weight = memory.load_scalar(entry, 9, config.work)
@@ -527,7 +528,7 @@ def matrix_small_matrices_0(
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
     reductions.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
 
@@ -557,7 +558,7 @@ def matrix_small_tensor_1(
     if HAS_WEIGHT_DECAY:
         param_factor = 1.0 - size * weight_decay
         memory.store_scalar(entry, 17, param_factor)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store_scalar(entry, 5, v_RMS)
 
 
@@ -586,9 +587,9 @@ def matrix_small_matrices_1(
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile)
-    at_param = tiles.at_param(table, entry, at_element, config)
-    at_grad = tiles.at_grad(table, entry, at_element, config)
-    at_index = tiles.at_index(table, entry, at_element, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_index = tiles.mapped(table, entry, 2, at_element, config)
 
     rows = memory.load_scalar(entry, 11, config.work)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -621,7 +622,7 @@ def matrix_small_matrices_1(
     if HAS_WEIGHT_DECAY:
         param = param_factor * param
     param = param - change
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
     if HAS_BETA1:
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
@@ -638,7 +639,7 @@ def matrix_transposed_tensor_0(
     step = memory.advance_step(entry)
     size = memory.number(numbers, entry, 1, tl.float64)
     decay_rate = memory.number(numbers, entry, 3, tl.float64)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 6, numel)
     if RELATIVE_STEP:
         if WARMUP_INIT:
@@ -648,13 +649,13 @@ def matrix_transposed_tensor_0(
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
     memory.store_scalar(entry, 7, size)
-    weight = ops.power(step, decay_rate)
+    weight = library.pow(step, decay_rate)
     memory.store_scalar(entry, 8, weight)
     one_minus_weight = 1.0 - weight
     memory.store_scalar(entry, 9, one_minus_weight)
-    columns = memory.size(entry, "columns")
+    columns = memory.size(entry, 2)
     memory.store_scalar(entry, 10, columns)
-    rows = memory.size(entry, "rows")
+    rows = memory.size(entry, 1)
     memory.store_scalar(entry, 11, rows)
 
 
@@ -676,7 +677,7 @@ def matrix_transposed_element_0(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -709,7 +710,7 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row)
     reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_column)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row)
 
 
@@ -734,7 +735,7 @@ def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col)
 
 
@@ -800,8 +801,8 @@ def matrix_transposed_element_2(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
@@ -842,7 +843,7 @@ def matrix_transposed_tensor_3(
     if HAS_WEIGHT_DECAY:
         param_factor = 1.0 - size * weight_decay
         memory.store_scalar(entry, 27, param_factor)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store_scalar(entry, 5, v_RMS)
 
 
@@ -881,9 +882,9 @@ def matrix_transposed_element_3(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
@@ -902,7 +903,7 @@ def matrix_transposed_element_3(
         if HAS_WEIGHT_DECAY:
             param = param_factor * param
         param = param - change
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_BETA1:
             memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
@@ -919,10 +920,10 @@ PARTS = {
                         "tensor",
                         flags=("relative_step", "warmup_init"),
                         keeps=(
-                            Kept("numel", "tensor", field=5),
-                            Kept("size", "tensor", field=6),
-                            Kept("weight", "tensor", field=7),
-                            Kept("one_minus_weight", "tensor", field=8),
+                            Buffer("numel", "tensor", field=5),
+                            Buffer("size", "tensor", field=6),
+                            Buffer("weight", "tensor", field=7),
+                            Buffer("one_minus_weight", "tensor", field=8),
                         ),
                     ),
                     Kernel(
@@ -930,8 +931,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=9, operator="sum"),
-                            Reduced("sum_square_direction", "tensor", field=11, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=9, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=11, operator="sum"),
                         ),
                     ),
                 ),
@@ -941,8 +942,8 @@ PARTS = {
                         "tensor",
                         flags=("scale_parameter", "has_weight_decay"),
                         keeps=(
-                            Kept("change_factor", "tensor", field=13),
-                            Kept("param_factor", "tensor", field=14, guard=(("has_weight_decay", True),)),
+                            Buffer("change_factor", "tensor", field=13),
+                            Buffer("param_factor", "tensor", field=14, guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
@@ -962,12 +963,12 @@ PARTS = {
                         "tensor",
                         flags=("relative_step", "warmup_init"),
                         keeps=(
-                            Kept("numel", "tensor", field=6),
-                            Kept("size", "tensor", field=7),
-                            Kept("weight", "tensor", field=8),
-                            Kept("one_minus_weight", "tensor", field=9),
-                            Kept("columns", "tensor", field=10),
-                            Kept("rows", "tensor", field=11),
+                            Buffer("numel", "tensor", field=6),
+                            Buffer("size", "tensor", field=7),
+                            Buffer("weight", "tensor", field=8),
+                            Buffer("one_minus_weight", "tensor", field=9),
+                            Buffer("columns", "tensor", field=10),
+                            Buffer("rows", "tensor", field=11),
                         ),
                     ),
                     Kernel(
@@ -975,8 +976,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("row_sum_square_grad", "row", field=12, operator="sum"),
-                            Reduced("column_sum_square_grad", "column", field=14, operator="sum"),
+                            Buffer("row_sum_square_grad", "row", field=12, operator="sum"),
+                            Buffer("column_sum_square_grad", "column", field=14, operator="sum"),
                         ),
                     ),
                 ),
@@ -985,17 +986,17 @@ PARTS = {
                         matrix_row_1,
                         "row",
                         keeps=(
-                            Kept("exp_avg_sq_row", "row", field=16),
+                            Buffer("exp_avg_sq_row", "row", field=16),
                         ),
                         reductions=(
-                            Reduced("column_sum_exp_avg_sq_row", "matrix", field=17, operator="sum"),
+                            Buffer("column_sum_exp_avg_sq_row", "matrix", field=17, operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_column_1,
                         "column",
                         keeps=(
-                            Kept("rsqrt_exp_avg_sq_col", "column", field=19),
+                            Buffer("rsqrt_exp_avg_sq_col", "column", field=19),
                         ),
                     ),
                 ),
@@ -1004,14 +1005,14 @@ PARTS = {
                         matrix_matrix_2,
                         "matrix",
                         keeps=(
-                            Kept("row_scale_factor", "matrix", field=20),
+                            Buffer("row_scale_factor", "matrix", field=20),
                         ),
                     ),
                     Kernel(
                         matrix_row_2,
                         "row",
                         keeps=(
-                            Kept("row_scale", "row", field=21),
+                            Buffer("row_scale", "row", field=21),
                         ),
                     ),
                     Kernel(
@@ -1019,8 +1020,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=22, operator="sum"),
-                            Reduced("sum_square_direction", "tensor", field=24, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=22, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=24, operator="sum"),
                         ),
                     ),
                 ),
@@ -1030,8 +1031,8 @@ PARTS = {
                         "tensor",
                         flags=("scale_parameter", "has_weight_decay"),
                         keeps=(
-                            Kept("change_factor", "tensor", field=26),
-                            Kept("param_factor", "tensor", field=27, guard=(("has_weight_decay", True),)),
+                            Buffer("change_factor", "tensor", field=26),
+                            Buffer("param_factor", "tensor", field=27, guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
@@ -1049,12 +1050,12 @@ PARTS = {
                         "tensor",
                         flags=("relative_step", "warmup_init"),
                         keeps=(
-                            Kept("numel", "tensor", field=6),
-                            Kept("size", "tensor", field=7),
-                            Kept("weight", "tensor", field=8),
-                            Kept("one_minus_weight", "tensor", field=9),
-                            Kept("columns", "tensor", field=10),
-                            Kept("rows", "tensor", field=11),
+                            Buffer("numel", "tensor", field=6),
+                            Buffer("size", "tensor", field=7),
+                            Buffer("weight", "tensor", field=8),
+                            Buffer("one_minus_weight", "tensor", field=9),
+                            Buffer("columns", "tensor", field=10),
+                            Buffer("rows", "tensor", field=11),
                         ),
                     ),
                     Kernel(
@@ -1062,8 +1063,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=12, operator="sum"),
-                            Reduced("sum_square_direction", "tensor", field=14, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=12, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=14, operator="sum"),
                         ),
                     ),
                 ),
@@ -1073,8 +1074,8 @@ PARTS = {
                         "tensor",
                         flags=("scale_parameter", "has_weight_decay"),
                         keeps=(
-                            Kept("change_factor", "tensor", field=16),
-                            Kept("param_factor", "tensor", field=17, guard=(("has_weight_decay", True),)),
+                            Buffer("change_factor", "tensor", field=16),
+                            Buffer("param_factor", "tensor", field=17, guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
@@ -1094,12 +1095,12 @@ PARTS = {
                         "tensor",
                         flags=("relative_step", "warmup_init"),
                         keeps=(
-                            Kept("numel", "tensor", field=6),
-                            Kept("size", "tensor", field=7),
-                            Kept("weight", "tensor", field=8),
-                            Kept("one_minus_weight", "tensor", field=9),
-                            Kept("columns", "tensor", field=10),
-                            Kept("rows", "tensor", field=11),
+                            Buffer("numel", "tensor", field=6),
+                            Buffer("size", "tensor", field=7),
+                            Buffer("weight", "tensor", field=8),
+                            Buffer("one_minus_weight", "tensor", field=9),
+                            Buffer("columns", "tensor", field=10),
+                            Buffer("rows", "tensor", field=11),
                         ),
                     ),
                     Kernel(
@@ -1107,8 +1108,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("row_sum_square_grad", "column", field=12, operator="sum"),
-                            Reduced("column_sum_square_grad", "row", field=14, operator="sum"),
+                            Buffer("row_sum_square_grad", "column", field=12, operator="sum"),
+                            Buffer("column_sum_square_grad", "row", field=14, operator="sum"),
                         ),
                     ),
                 ),
@@ -1117,17 +1118,17 @@ PARTS = {
                         matrix_transposed_column_1,
                         "column",
                         keeps=(
-                            Kept("exp_avg_sq_row", "column", field=16),
+                            Buffer("exp_avg_sq_row", "column", field=16),
                         ),
                         reductions=(
-                            Reduced("column_sum_exp_avg_sq_row", "matrix", field=17, operator="sum"),
+                            Buffer("column_sum_exp_avg_sq_row", "matrix", field=17, operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_row_1,
                         "row",
                         keeps=(
-                            Kept("rsqrt_exp_avg_sq_col", "row", field=19),
+                            Buffer("rsqrt_exp_avg_sq_col", "row", field=19),
                         ),
                     ),
                 ),
@@ -1136,14 +1137,14 @@ PARTS = {
                         matrix_transposed_matrix_2,
                         "matrix",
                         keeps=(
-                            Kept("row_scale_factor", "matrix", field=20),
+                            Buffer("row_scale_factor", "matrix", field=20),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_column_2,
                         "column",
                         keeps=(
-                            Kept("row_scale", "column", field=21),
+                            Buffer("row_scale", "column", field=21),
                         ),
                     ),
                     Kernel(
@@ -1151,8 +1152,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=22, operator="sum"),
-                            Reduced("sum_square_direction", "tensor", field=24, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=22, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=24, operator="sum"),
                         ),
                     ),
                 ),
@@ -1162,8 +1163,8 @@ PARTS = {
                         "tensor",
                         flags=("scale_parameter", "has_weight_decay"),
                         keeps=(
-                            Kept("change_factor", "tensor", field=26),
-                            Kept("param_factor", "tensor", field=27, guard=(("has_weight_decay", True),)),
+                            Buffer("change_factor", "tensor", field=26),
+                            Buffer("param_factor", "tensor", field=27, guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(

@@ -50,11 +50,11 @@ def update_any(
     else:
         grad = direction
     direction = grad
-    sum_square_param = each.read(each.sum_of_squares(param))
+    sum_square_param = each.stack(each.sum_of_squares(param), "cpu")
     param_norm = ops.sqrt(sum_square_param)
     if group.has_max_param_norm:
         param_norm = ops.minimum(param_norm, group.max_param_norm)
-    sum_square_direction = each.read(each.sum_of_squares(direction))
+    sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
     direction_norm = ops.sqrt(sum_square_direction)
     trust_test = (param_norm == 0.0) | (direction_norm == 0.0)
     trust = ops.div(param_norm, direction_norm)

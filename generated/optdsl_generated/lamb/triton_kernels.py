@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -26,12 +27,12 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, DEBIAS: tl.cons
     beta1 = memory.number(numbers, entry, 4, tl.float64)
     beta2 = memory.number(numbers, entry, 2, tl.float64)
     if DEBIAS:
-        correction1 = 1.0 - ops.power(beta1, step)
+        correction1 = 1.0 - library.pow(beta1, step)
     else:
         correction1 = ops.constant(1.0, tl.float64)
     memory.store_scalar(entry, 4, correction1)
     if DEBIAS:
-        correction2 = 1.0 - ops.power(beta2, step)
+        correction2 = 1.0 - library.pow(beta2, step)
     else:
         correction2 = ops.constant(1.0, tl.float64)
     sqrt_correction2 = ops.sqrt(correction2)
@@ -72,8 +73,8 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -150,9 +151,9 @@ def any_element_1(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -170,7 +171,7 @@ def any_element_1(
             grad = direction
         direction = grad
         param = param - lr_times_trust * direction
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
@@ -187,8 +188,8 @@ PARTS = {
                         "tensor",
                         flags=("debias",),
                         keeps=(
-                            Kept("correction1", "tensor", field=4),
-                            Kept("sqrt_correction2", "tensor", field=5),
+                            Buffer("correction1", "tensor", field=4),
+                            Buffer("sqrt_correction2", "tensor", field=5),
                         ),
                     ),
                     Kernel(
@@ -196,8 +197,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "has_weight_decay"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=6, operator="sum"),
-                            Reduced("sum_square_direction", "tensor", field=8, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=6, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=8, operator="sum"),
                         ),
                     ),
                 ),
@@ -207,7 +208,7 @@ PARTS = {
                         "tensor",
                         flags=("has_max_param_norm",),
                         keeps=(
-                            Kept("lr_times_trust", "tensor", field=10),
+                            Buffer("lr_times_trust", "tensor", field=10),
                         ),
                     ),
                     Kernel(any_element_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

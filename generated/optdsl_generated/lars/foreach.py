@@ -42,9 +42,9 @@ def update_matrix(
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
-    sum_square_param = each.read(each.sum_of_squares(param))
+    sum_square_param = each.stack(each.sum_of_squares(param), "cpu")
     param_norm = ops.sqrt(sum_square_param)
-    sum_square_grad = each.read(each.sum_of_squares(grad))
+    sum_square_grad = each.stack(each.sum_of_squares(grad), "cpu")
     grad_2 = ops.sqrt(sum_square_grad)
     if group.has_weight_decay:
         grad_2 = grad_2 + group.weight_decay * param_norm

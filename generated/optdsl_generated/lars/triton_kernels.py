@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -52,9 +52,9 @@ def vector_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -69,7 +69,7 @@ def vector_element_0(
             else:
                 grad = momentum_buffer
         param = param - lr * grad
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_MOMENTUM:
             memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
@@ -101,8 +101,8 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -167,9 +167,9 @@ def matrix_element_1(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -188,7 +188,7 @@ def matrix_element_1(
             else:
                 grad = momentum_buffer
         param = param - lr * grad
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_MOMENTUM:
             memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
@@ -217,8 +217,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_param", "tensor", field=3, operator="sum"),
-                            Reduced("sum_square_grad", "tensor", field=5, operator="sum"),
+                            Buffer("sum_square_param", "tensor", field=3, operator="sum"),
+                            Buffer("sum_square_grad", "tensor", field=5, operator="sum"),
                         ),
                     ),
                 ),
@@ -228,7 +228,7 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Kept("trust", "tensor", field=7),
+                            Buffer("trust", "tensor", field=7),
                         ),
                     ),
                     Kernel(

@@ -88,12 +88,12 @@ def update_rank2(
     if group.algorithm_is_muon:
         torch._foreach_lerp_(momentum_buffer, grad, each.numbers(group.one_minus_momentum, momentum_buffer))
         if group.adjust_lr_fn_is_match_rms_adamw:
-            shape_0 = each.sizes(ops.shape, like, 0)
-            shape_1 = each.sizes(ops.shape, like, 1)
+            shape_0 = each.sizes(like, 0)
+            shape_1 = each.sizes(like, 1)
             ratio = 0.2 * ops.sqrt(ops.maximum(shape_0, shape_1))
         else:
-            shape_0 = each.sizes(ops.shape, like, 0)
-            shape_1 = each.sizes(ops.shape, like, 1)
+            shape_0 = each.sizes(like, 0)
+            shape_1 = each.sizes(like, 1)
             ratio = ops.sqrt(ops.maximum(1.0, ops.div(shape_0, shape_1)))
         lr_times_ratio = group.lr * ratio
         scratch = torch._foreach_mul(direction, each.numbers(lr_times_ratio, direction))
@@ -188,12 +188,12 @@ def update_rank2_capturable(
     if group.algorithm_is_muon:
         torch._foreach_lerp_(momentum_buffer, grad, each.operands(group.one_minus_momentum, momentum_buffer))
         if group.adjust_lr_fn_is_match_rms_adamw:
-            shape_0 = each.sizes(ops.shape, like, 0, on_device=True)
-            shape_1 = each.sizes(ops.shape, like, 1, on_device=True)
+            shape_0 = each.sizes(like, 0, on_device=True)
+            shape_1 = each.sizes(like, 1, on_device=True)
             ratio = 0.2 * ops.sqrt(ops.maximum(shape_0, shape_1))
         else:
-            shape_0 = each.sizes(ops.shape, like, 0, on_device=True)
-            shape_1 = each.sizes(ops.shape, like, 1, on_device=True)
+            shape_0 = each.sizes(like, 0, on_device=True)
+            shape_1 = each.sizes(like, 1, on_device=True)
             ratio = ops.sqrt(ops.maximum(1.0, ops.div(shape_0, shape_1)))
         lr_times_ratio = group.lr * ratio
         scratch = torch._foreach_mul(direction, each.operands(lr_times_ratio, direction))

@@ -76,12 +76,12 @@ def update_rank2(
     if group.algorithm_is_muon:
         momentum_buffer = ops.lerp(momentum_buffer, grad, group.one_minus_momentum)
         if group.adjust_lr_fn_is_match_rms_adamw:
-            shape_0 = ops.shape(like, 0)
-            shape_1 = ops.shape(like, 1)
+            shape_0 = ops.size(like, 0)
+            shape_1 = ops.size(like, 1)
             ratio = 0.2 * ops.sqrt(ops.maximum(shape_0, shape_1))
         else:
-            shape_0 = ops.shape(like, 0)
-            shape_1 = ops.shape(like, 1)
+            shape_0 = ops.size(like, 0)
+            shape_1 = ops.size(like, 1)
             ratio = ops.sqrt(ops.maximum(1.0, ops.div(shape_0, shape_1)))
         lr_times_ratio = group.lr * ratio
         param = param - lr_times_ratio * direction

@@ -44,12 +44,12 @@ def rank2_round_0(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
     direction = shards.load("<orthogonalized 1>")
     if group.algorithm_is_muon:
         if group.adjust_lr_fn_is_match_rms_adamw:
-            shape_0 = each.sizes(ops.shape, shards.wholes, 0, on_device=True)
-            shape_1 = each.sizes(ops.shape, shards.wholes, 1, on_device=True)
+            shape_0 = each.sizes(shards.wholes, 0, on_device=True)
+            shape_1 = each.sizes(shards.wholes, 1, on_device=True)
             ratio = 0.2 * ops.sqrt(ops.maximum(shape_0, shape_1))
         else:
-            shape_0 = each.sizes(ops.shape, shards.wholes, 0, on_device=True)
-            shape_1 = each.sizes(ops.shape, shards.wholes, 1, on_device=True)
+            shape_0 = each.sizes(shards.wholes, 0, on_device=True)
+            shape_1 = each.sizes(shards.wholes, 1, on_device=True)
             ratio = ops.sqrt(ops.maximum(1.0, ops.div(shape_0, shape_1)))
         lr_times_ratio = group.lr * ratio
     else:

@@ -79,12 +79,12 @@ def update_rank2(
     if group.algorithm_is_muon:
         momentum_buffer.lerp_(grad, ops.fit(group.one_minus_momentum, like))
         if group.adjust_lr_fn_is_match_rms_adamw:
-            shape_0 = ops.shape(like, 0)
-            shape_1 = ops.shape(like, 1)
+            shape_0 = ops.size(like, 0)
+            shape_1 = ops.size(like, 1)
             ratio = 0.2 * ops.sqrt(ops.maximum(shape_0, shape_1))
         else:
-            shape_0 = ops.shape(like, 0)
-            shape_1 = ops.shape(like, 1)
+            shape_0 = ops.size(like, 0)
+            shape_1 = ops.size(like, 1)
             ratio = ops.sqrt(ops.maximum(1.0, ops.div(shape_0, shape_1)))
         lr_times_ratio = group.lr * ratio
         param.add_(direction, alpha=ops.fit(-lr_times_ratio, like))
@@ -164,12 +164,12 @@ def update_rank2_capturable(
     if group.algorithm_is_muon:
         momentum_buffer.lerp_(grad, ops.fit(group.one_minus_momentum, like))
         if group.adjust_lr_fn_is_match_rms_adamw:
-            shape_0 = ops.shape(like, 0)
-            shape_1 = ops.shape(like, 1)
+            shape_0 = ops.size(like, 0)
+            shape_1 = ops.size(like, 1)
             ratio = 0.2 * ops.sqrt(ops.maximum(shape_0, shape_1))
         else:
-            shape_0 = ops.shape(like, 0)
-            shape_1 = ops.shape(like, 1)
+            shape_0 = ops.size(like, 0)
+            shape_1 = ops.size(like, 1)
             ratio = ops.sqrt(ops.maximum(1.0, ops.div(shape_0, shape_1)))
         lr_times_ratio = group.lr * ratio
         param.sub_(direction.mul(lr_times_ratio))

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -26,9 +27,9 @@ def rank0_1_3_up_tensor_0(table, programs, numbers, config: tl.constexpr):
     beta2 = memory.number(numbers, entry, 3, tl.float64)
     lr = memory.number(numbers, entry, 6, tl.float64)
     beta1 = memory.number(numbers, entry, 7, tl.float64)
-    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(beta2, step))
+    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
-    lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - ops.power(beta1, step))
+    lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
     memory.store_scalar(entry, 5, lr_over_one_minus_beta1_to_step)
 
 
@@ -63,9 +64,9 @@ def rank0_1_3_up_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -80,7 +81,7 @@ def rank0_1_3_up_element_0(
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + adamw_eps
         param = param - ops.div(lr_over_one_minus_beta1_to_step * exp_avg, denom)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
@@ -120,8 +121,8 @@ def rank2_before_1_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -134,7 +135,7 @@ def rank2_before_1_element_0(
                 direction = ops.lerp(grad, momentum_buffer, momentum)
             else:
                 direction = momentum_buffer
-        memory.finish_reading()
+        tl.debug_barrier()
         if ALGORITHM_IS_MUON:
             memory.store(orthogonalized_1__ptr, at_param, direction)
 
@@ -168,9 +169,9 @@ def rank2_tensor_0(
         lr_times_ratio = lr * ratio
         memory.store_scalar(entry, 6, lr_times_ratio)
     else:
-        sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(beta2, step))
+        sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
         memory.store_scalar(entry, 7, sqrt_one_minus_beta2_to_step)
-        lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - ops.power(beta1, step))
+        lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
         memory.store_scalar(entry, 8, lr_over_one_minus_beta1_to_step)
 
 
@@ -213,9 +214,9 @@ def rank2_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -238,7 +239,7 @@ def rank2_element_0(
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
             denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + adamw_eps
             param = param - ops.div(lr_over_one_minus_beta1_to_step * exp_avg, denom)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if ALGORITHM_IS_MUON:
             memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
@@ -257,8 +258,8 @@ PARTS = {
                         rank0_1_3_up_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("sqrt_one_minus_beta2_to_step", "tensor", field=4),
-                            Kept("lr_over_one_minus_beta1_to_step", "tensor", field=5),
+                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
+                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=5),
                         ),
                     ),
                     Kernel(rank0_1_3_up_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -292,11 +293,11 @@ PARTS = {
                         "tensor",
                         flags=("algorithm_is_muon", "adjust_lr_fn_is_match_rms_adamw"),
                         keeps=(
-                            Kept("lr_times_ratio", "tensor", field=6, guard=(("algorithm_is_muon", True),)),
-                            Kept(
+                            Buffer("lr_times_ratio", "tensor", field=6, guard=(("algorithm_is_muon", True),)),
+                            Buffer(
                                 "sqrt_one_minus_beta2_to_step", "tensor", field=7, guard=(("algorithm_is_muon", False),)
                             ),
-                            Kept(
+                            Buffer(
                                 "lr_over_one_minus_beta1_to_step",
                                 "tensor",
                                 field=8,

@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -28,17 +29,17 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     lr = memory.number(numbers, entry, 8, tl.float64)
     beta2 = memory.number(numbers, entry, 4, tl.float64)
     mu_product = memory.load_scalar(entry, 2, tl.float64)
-    mu = beta1 * (1.0 - 0.5 * ops.power(ops.constant(0.96, tl.float64), step * momentum_decay))
+    mu = beta1 * (1.0 - 0.5 * library.pow(ops.constant(0.96, tl.float64), step * momentum_decay))
     count = step + 1.0
-    mu_next = beta1 * (1.0 - 0.5 * ops.power(ops.constant(0.96, tl.float64), count * momentum_decay))
+    mu_next = beta1 * (1.0 - 0.5 * library.pow(ops.constant(0.96, tl.float64), count * momentum_decay))
     mu_product = mu_product * mu
     grad_size = ops.div(lr * (1.0 - mu), 1.0 - mu_product)
     memory.store_scalar(entry, 5, grad_size)
     average_size = ops.div(lr * mu_next, 1.0 - mu_product * mu_next)
     memory.store_scalar(entry, 6, average_size)
-    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(beta2, step))
+    sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 7, sqrt_one_minus_beta2_to_step)
-    memory.finish_reading()
+    tl.debug_barrier()
     memory.store_scalar(entry, 2, mu_product)
 
 
@@ -77,9 +78,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -99,7 +100,7 @@ def any_element_0(
         # The root comes first: exp_avg_sq over a small correction can overflow.
         denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         param = param - ops.div(grad_size * grad, denom) - ops.div(average_size * exp_avg, denom)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
@@ -115,9 +116,9 @@ PARTS = {
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("grad_size", "tensor", field=5),
-                            Kept("average_size", "tensor", field=6),
-                            Kept("sqrt_one_minus_beta2_to_step", "tensor", field=7),
+                            Buffer("grad_size", "tensor", field=5),
+                            Buffer("average_size", "tensor", field=6),
+                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=7),
                         ),
                     ),
                     Kernel(

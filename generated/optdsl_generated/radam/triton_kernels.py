@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -28,10 +29,10 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     beta2 = memory.number(numbers, entry, 4, tl.float64)
     rho_inf = memory.number(numbers, entry, 8, tl.float64)
     rectifier_factor = memory.number(numbers, entry, 9, tl.float64)
-    step_size = ops.div(lr, 1.0 - ops.power(beta1, step))
+    step_size = ops.div(lr, 1.0 - library.pow(beta1, step))
     memory.store_scalar(entry, 4, step_size)
-    correction = 1.0 - ops.power(beta2, step)
-    rho = rho_inf - ops.div(2.0 * step * ops.power(beta2, step), correction)
+    correction = 1.0 - library.pow(beta2, step)
+    rho = rho_inf - ops.div(2.0 * step * library.pow(beta2, step), correction)
     condition = rho > 5.0
     memory.store_scalar(entry, 5, condition)
     rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, rectifier_factor * rho))
@@ -74,9 +75,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -96,7 +97,7 @@ def any_element_0(
         param_2 = param - ops.div(param_factor * exp_avg, ops.sqrt(exp_avg_sq) + eps)
         param = param - step_size * exp_avg
         param = tl.where(condition, param_2, param)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
@@ -112,9 +113,9 @@ PARTS = {
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("step_size", "tensor", field=4),
-                            Kept("condition", "tensor", field=5),
-                            Kept("param_factor", "tensor", field=6),
+                            Buffer("step_size", "tensor", field=4),
+                            Buffer("condition", "tensor", field=5),
+                            Buffer("param_factor", "tensor", field=6),
                         ),
                     ),
                     Kernel(

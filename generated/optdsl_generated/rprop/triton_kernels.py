@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -49,9 +49,9 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -72,7 +72,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         # An element that has overshot rests for one update.
         prev = tl.where(agreement_below_zero, ops.constant(0.0, config.work), grad)
         param = param - step_size * ops.sign(prev)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(prev_ptr, at_param, prev, seed, at_index, 1, config)
         memory.store_elements(step_size_ptr, at_param, step_size, seed, at_index, 2, config)
@@ -88,7 +88,7 @@ PARTS = {
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("step_size_is_new", "tensor", field=4),
+                            Buffer("step_size_is_new", "tensor", field=4),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize")),

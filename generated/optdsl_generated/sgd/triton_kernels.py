@@ -13,7 +13,7 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_MOMENTUM: t
         momentum_buffer_is_new = momentum_buffer_unused != 0.0
         momentum_buffer_unused = ops.constant(0.0, tl.float64)
         memory.store_scalar(entry, 4, momentum_buffer_is_new)
-    memory.finish_reading()
+    tl.debug_barrier()
     if HAS_MOMENTUM:
         memory.store_scalar(entry, 3, momentum_buffer_unused)
 
@@ -64,9 +64,9 @@ def any_element_0(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -86,7 +86,7 @@ def any_element_0(
             else:
                 grad = momentum_buffer
         param = param - lr * grad
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         if HAS_MOMENTUM:
             memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
@@ -103,7 +103,7 @@ PARTS = {
                         "tensor",
                         flags=("has_momentum",),
                         keeps=(
-                            Kept("momentum_buffer_is_new", "tensor", field=4, guard=(("has_momentum", True),)),
+                            Buffer("momentum_buffer_is_new", "tensor", field=4, guard=(("has_momentum", True),)),
                         ),
                     ),
                     Kernel(

@@ -40,8 +40,8 @@ def update_any(
     root = torch._foreach_sqrt(exp_avg_sq)
     scratch = torch._foreach_clamp_min(root, each.numbers(group.eps, root))
     direction = torch._foreach_div(grad, scratch)
-    sum_square_direction = each.read(each.sum_of_squares(direction))
-    numel = each.sizes(ops.numel, like)
+    sum_square_direction = each.stack(each.sum_of_squares(direction), "cpu")
+    numel = each.sizes(like, "numel")
     step_size = ops.div(group.lr, ops.maximum(1.0, ops.sqrt(ops.div(sum_square_direction, numel)) / 1.0))
     if group.has_weight_decay:
         param_factor = 1.0 - step_size * group.weight_decay
@@ -79,7 +79,7 @@ def update_any_capturable(
     scratch = torch._foreach_clamp_min(root, each.operands(group.eps, root))
     direction = torch._foreach_div(grad, scratch)
     sum_square_direction = each.stack(each.sum_of_squares(direction))
-    numel = each.sizes(ops.numel, like, on_device=True)
+    numel = each.sizes(like, "numel", on_device=True)
     step_size = ops.div(group.lr, ops.maximum(1.0, ops.sqrt(ops.div(sum_square_direction, numel)) / 1.0))
     if group.has_weight_decay:
         param_factor = 1.0 - step_size * group.weight_decay

@@ -23,7 +23,7 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     exp_avg_weight = ops.div(group.one_minus_beta1, 1.0 - ops.power(group.beta1, step))
     weight = ops.div(group.one_minus_beta2, 1.0 - ops.power(group.beta2, step))
     one_minus_weight = 1.0 - weight
-    numel = each.sizes(ops.numel, shards.wholes, on_device=True)
+    numel = each.sizes(shards.wholes, "numel", on_device=True)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:

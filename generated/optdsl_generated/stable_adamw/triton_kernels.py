@@ -13,7 +13,8 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kept, Kernel, Pipeline, Pipelines, Reduced
+from optdsl.runtime.backends.triton.device import library
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
 @triton.jit
@@ -27,13 +28,13 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
     beta1 = memory.number(numbers, entry, 2, tl.float64)
     one_minus_beta2 = memory.number(numbers, entry, 3, tl.float64)
     beta2 = memory.number(numbers, entry, 4, tl.float64)
-    exp_avg_weight = ops.div(one_minus_beta1, 1.0 - ops.power(beta1, step))
+    exp_avg_weight = ops.div(one_minus_beta1, 1.0 - library.pow(beta1, step))
     memory.store_scalar(entry, 4, exp_avg_weight)
-    weight = ops.div(one_minus_beta2, 1.0 - ops.power(beta2, step))
+    weight = ops.div(one_minus_beta2, 1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 5, weight)
     one_minus_weight = 1.0 - weight
     memory.store_scalar(entry, 6, one_minus_weight)
-    numel = memory.size(entry, "numel")
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 7, numel)
 
 
@@ -55,8 +56,8 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
@@ -119,9 +120,9 @@ def any_element_1(
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.at_param(table, entry, at_element, config)
-        at_grad = tiles.at_grad(table, entry, at_element, config)
-        at_index = tiles.at_index(table, entry, at_element, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
         param = memory.load(param_ptr, at_param, config)
         grad = memory.load(grad_ptr, at_grad, config)
         if IS_SCALED:
@@ -137,7 +138,7 @@ def any_element_1(
         if HAS_WEIGHT_DECAY:
             param = param_factor * param
         param = param - ops.div(step_size * exp_avg, root + eps)
-        memory.finish_reading()
+        tl.debug_barrier()
         memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
         memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
         memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
@@ -153,10 +154,10 @@ PARTS = {
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Kept("exp_avg_weight", "tensor", field=4),
-                            Kept("weight", "tensor", field=5),
-                            Kept("one_minus_weight", "tensor", field=6),
-                            Kept("numel", "tensor", field=7),
+                            Buffer("exp_avg_weight", "tensor", field=4),
+                            Buffer("weight", "tensor", field=5),
+                            Buffer("one_minus_weight", "tensor", field=6),
+                            Buffer("numel", "tensor", field=7),
                         ),
                     ),
                     Kernel(
@@ -164,7 +165,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Reduced("sum_square_direction", "tensor", field=8, operator="sum"),
+                            Buffer("sum_square_direction", "tensor", field=8, operator="sum"),
                         ),
                     ),
                 ),
@@ -174,8 +175,8 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Kept("step_size", "tensor", field=10),
-                            Kept("param_factor", "tensor", field=11, guard=(("has_weight_decay", True),)),
+                            Buffer("step_size", "tensor", field=10),
+                            Buffer("param_factor", "tensor", field=11, guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(any_element_1, "element", flags=("has_weight_decay", "is_scaled", "maximize")),

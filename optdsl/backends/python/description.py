@@ -67,8 +67,7 @@ class _Description:
             for each in program.requirements
         ]
         reports = [
-            _call("model.Report", literal(each.name), self._function(f"report_{each.name}", each.value))
-            for each in program.reports
+            f"{literal(each.name)}: {self._function(f'report_{each.name}', each.value)}" for each in program.reports
         ]
         pinned = [f"{literal(each.name)}: {literal(each.default)}" for each in program.options if each.pinned]
         rule = _call(
@@ -80,7 +79,7 @@ class _Description:
             requirements=_tuple(requirements),
             variants=_tuple([self._variant(unit) for unit in units]),
             pinned=f"{{{', '.join(pinned)}}}" if pinned else None,
-            reports=_tuple(reports) if reports else None,
+            reports=f"{{{', '.join(reports)}}}" if reports else None,
         )
         code = "\n\n\n".join("\n".join(wrap(lines)) for lines in [*self._definitions, [f"RULE = {rule}"]])
         return render("package/rule.py", name=program.name, code=code, uses=names_read([code]))

@@ -3,6 +3,7 @@
 from itertools import count
 
 from optdsl.backends.python.calls import Array, AsReal, Function, Method, Node, Scalar, Spread
+from optdsl.backends.python.function import which_size
 from optdsl.backends.python.in_place import InPlacePrinter, fits_any_dtype
 from optdsl.backends.unit import Unit
 from optdsl.ir import Assign, Const, Expr, Given, Reduce, Var, variables, walk
@@ -34,8 +35,7 @@ class ForeachPrinter(InPlacePrinter):
         return not any(map(self._differs_by_parameter, walk(expr)))
 
     def size(self, given: Given) -> str:
-        arguments = [f"ops.{given.name}", "like", *([] if given.axis is None else [str(given.axis)])]
-        return f"each.sizes({', '.join(arguments)}{', on_device=True' if self.capturable else ''})"
+        return f"each.sizes(like, {which_size(given)}{', on_device=True' if self.capturable else ''})"
 
     def array(self, statement: Assign, node: Node) -> list[str]:
         target = self.names[statement.var]
@@ -56,7 +56,7 @@ class ForeachPrinter(InPlacePrinter):
                 f"each.apply({self.reducer(name)}, {values}{'' if axis is None else f', dim={axis}, keepdim=True'})"
             )
         if axis is None:
-            totals = f"each.{'stack' if self.capturable else 'read'}({totals})"
+            totals = f"each.stack({totals})" if self.capturable else f'each.stack({totals}, "cpu")'
         return [*self._pending, f"{self.names[statement.var]} = {totals}"]
 
     def reducer(self, name: str) -> str:

@@ -16,6 +16,11 @@ from optdsl.ir import Assign, Broadcast, Expr, Given, Level, Load, Store, Var
 from optdsl.schedule import Statement
 
 
+def which_size(given: Given) -> str:
+    """How `ops.size` is asked for it."""
+    return f'"{given.name}"' if given.axis is None else str(given.axis)
+
+
 @dataclass(frozen=True)
 class Function:
     signature: list[str]
@@ -53,7 +58,7 @@ class UpdatePrinter:
         return self.names[store.var]
 
     def size(self, given: Given) -> str:
-        return f"ops.{given.name}(like{'' if given.axis is None else f', {given.axis}'})"
+        return f"ops.size(like, {which_size(given)})"
 
     def leaf(self, expr: Expr) -> Spelling:
         match expr:

@@ -9,7 +9,7 @@ from optdsl.backends import flow
 from optdsl.backends.names import Namespace, names_read
 from optdsl.backends.python.description import group_type, kept_names
 from optdsl.backends.python.foreach import ForeachPrinter
-from optdsl.backends.python.function import Function
+from optdsl.backends.python.function import Function, which_size
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import literal
 from optdsl.backends.unit import Unit
@@ -46,8 +46,7 @@ class RoundPrinter(ForeachPrinter):
         self._fetched = [fetch.var for fetch in self._round.fetches if fetch.var not in self._steps]
 
     def size(self, given: Given) -> str:
-        axis = "" if given.axis is None else f", {given.axis}"
-        return f"each.sizes(ops.{given.name}, shards.wholes{axis}, on_device=True)"
+        return f"each.sizes(shards.wholes, {which_size(given)}, on_device=True)"
 
     def reducer(self, name: str) -> str:
         # torch refuses the largest of no values, which is what an empty shard has.

@@ -14,7 +14,7 @@ from optdsl.ir import Program
 __all__ = ["print_triton"]
 
 _HELPERS = {"device", "memory", "ops", "reductions", "rounding", "tiles"}
-_TERMS = {"Kept", "Kernel", "Pipeline", "Pipelines", "Reduced"}
+_TERMS = {"Buffer", "Kernel", "Pipeline", "Pipelines"}
 
 
 def print_triton(program: Program, units: Sequence[Unit]) -> str:
@@ -29,5 +29,6 @@ def print_triton(program: Program, units: Sequence[Unit]) -> str:
         kernels=kernels,
         description="\n".join(description),
         helpers=sorted(uses & _HELPERS),
+        uses_library="library" in uses,
         terms=sorted(uses & _TERMS),
     )

@@ -47,7 +47,7 @@ def _buffer(pipeline: Pipeline, statement: Keep | Reduction) -> str:
         arguments.append(f"operator={literal(statement.operator)}")
     if statement.guard:
         arguments.append(f"guard={literal(_guard(pipeline, statement.guard))}")
-    return f"{'Reduced' if isinstance(statement, Reduction) else 'Kept'}({', '.join(arguments)})"
+    return f"Buffer({', '.join(arguments)})"
 
 
 def _guard(pipeline: Pipeline, guard: Guard) -> tuple[tuple[str, bool], ...]:

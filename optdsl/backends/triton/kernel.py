@@ -14,8 +14,9 @@ from optdsl.schedule import Fetch, Keep, Reduction, Statement, is_flag
 
 # Where the elements of a tile lie in memory, and in the row-major order of the whole tensor.
 _MAPS = ("param", "grad", "index")
+_SIDES = ("batch", "rows", "columns")
 _RESERVED = PYTHON_WORDS | {
-    *("device", "float", "reductions", "memory", "ops", "rounding", "tiles", "tl"),
+    *("device", "float", "library", "reductions", "memory", "ops", "rounding", "tiles", "tl"),
     *("entry", "config", "index", "numbers", "programs", "seed", "strip", "table", "tile"),
     *(f"at_{place}" for place in (*Level, *_MAPS)),
     "interpreter_semantic",  # Triton's interpreter writes this name into every assignment.
@@ -76,7 +77,8 @@ class _Printer:
         before = self._lines(self._before, self._statement)
         work = self._lines(self._work, self._statement)
         if self._stores:
-            work += ["memory.finish_reading()", *self._lines(self._stores, self._statement)]
+            # The thread that replaces a value need not be the only one that reads it.
+            work += ["tl.debug_barrier()", *self._lines(self._stores, self._statement)]
         body = self._sweep(before, work) if kernel.is_sweep else self._single_tile([*before, *work])
         constants = ("config", *(self._names[var] for var in kernel.flags))
         arguments = ", ".join(f"{name}: tl.constexpr" for name in constants)
@@ -123,7 +125,9 @@ class _Printer:
 
     def _map(self) -> list[str]:
         return [
-            f"at_{name} = tiles.at_{name}(table, entry, at_element, config)" for name in _MAPS if name in self._maps
+            f"at_{name} = tiles.mapped(table, entry, {at}, at_element, config)"
+            for at, name in enumerate(_MAPS)
+            if name in self._maps
         ]
 
     def _lines(self, statements: Sequence[Statement], spell: Callable[[Statement], list[str]]) -> list[str]:
@@ -167,8 +171,10 @@ class _Printer:
                 return self._names[expr]
             case Load(slot, level):
                 return self._load(slot, level)
+            case Given("numel", None):
+                return f"({' * '.join(self._leaf(Given(side)) for side in _SIDES)})"
             case Given(name, None):
-                return f'memory.size(entry, "{name}")'
+                return f"memory.size(entry, {_SIDES.index(name)})"
             case Given(_, int(axis)):
                 field = self._pipeline.field_count + self._unit.shape_axes.index(axis)
                 return f"memory.word(entry, {field}).to(tl.float64)"

@@ -1,7 +1,5 @@
 """What a back end is, and what it is handed."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -18,6 +16,8 @@ from optdsl.runtime.model.slots import Slots
 from optdsl.runtime.model.view import View, Walk
 
 Ints = npt.NDArray[np.int64]
+# The columns of `Batch.words`: where the group's numbers start, the stream of random bits, and then the addresses.
+NUMBERS, STREAM, FIRST_ADDRESS = range(3)
 
 
 @dataclass(frozen=True, eq=False)
@@ -68,9 +68,8 @@ class Batch(NamedTuple):
     lanes: Ints  # Each parameter's place in `Work.views`, in rising order.
     positions: Ints  # Its place in the optimizer.
     rows: Ints  # Its row of `scalars`.
-    streams: Ints  # Its stream of random bits.
+    words: Ints  # A row for each parameter. It has an address for each of `Slots.all`, or 0 for one not in use.
     tensors: dict[str, list[Tensor]]  # For each slot that is in use.
-    addresses: Ints  # For kernels: a row for each of `Slots.all`, with 0 for a slot that is not in use.
     scalars: Scalars
     skip: Tensor | None  # GradScaler's `found_inf`: where it is nonzero, nothing may change.
 

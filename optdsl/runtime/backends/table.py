@@ -14,7 +14,7 @@ from optdsl.runtime.model.view import Axes, as_matrices
 BATCH, ROWS, COLUMNS, WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = range(7)
 # Where each of the walk's `Axes` starts in the list of all of them, or 0 if it has none. Then a back end's own word.
 PARAM_AXES, GRAD_AXES, INDEX_AXES, SPARE = range(7, 11)
-# Written in each step: where the group's numbers start, the stream of random bits, and the address of `step`.
+# From here to the last slot, each step writes `Batch.words`.
 GROUP, STREAM, STEP = range(11, 14)
 # Generated code numbers the rest from 0: the addresses of the other slots and of any buffers, then `param.shape[i]`.
 FIELDS = 14
@@ -26,20 +26,14 @@ def entries_of(work: Work, lanes: Sequence[int], fields: int) -> tuple[Ints, Int
     axes, entries, blank = [(0, 0)], [], [0] * (FIELDS - SPARE + fields)
     for lane in lanes:
         view, walk = work.views[lane], work.walks[lane]
-        for each in (maps := (walk.param, walk.grad, walk.index)):
+        for each in (maps := (walk.param, walk.grad, walk.row_major)):
             if each not in starts:
                 starts[each] = len(axes)
                 axes += [*each, (0, 0)]
         sides = [view.whole[axis] for axis in work.part.shape_axes]
-        entries.append(
-            [*walk.sizes, *as_matrices(view.whole), view.first_index, *map(starts.get, maps), *blank, *sides]
-        )
+        sizes = *walk.sizes, *as_matrices(view.whole)
+        entries.append([*sizes, view.first_index, *map(starts.get, maps), *blank, *sides])
     return np.array(entries, np.int64), np.array(axes, np.int64)
-
-
-def words_of(batch: Batch) -> Ints:
-    """For each parameter, its entry's words from GROUP to the last slot."""
-    return np.vstack([batch.rows * batch.scalars.numbers.shape[1], batch.streams, batch.addresses]).T
 
 
 def places_of(lanes: Ints, work: Work, batch: Batch) -> Ints:

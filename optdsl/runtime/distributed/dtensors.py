@@ -1,7 +1,5 @@
 """Reads DTensors. Their module is slow to import, and until it is, none exists."""
 
-from __future__ import annotations
-
 import math
 import sys
 from collections.abc import Sequence

@@ -1,7 +1,5 @@
 """Completes reductions across ranks, with the totals of all tensors packed together."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from itertools import chain
 from typing import Any, NamedTuple

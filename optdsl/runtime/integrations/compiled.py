@@ -5,8 +5,6 @@ parameters, the gradients and the float options, which is what orders the step a
 stays behind a handle.
 """
 
-from __future__ import annotations
-
 import ast
 import contextlib
 import itertools
@@ -153,12 +151,9 @@ def _run(
 
 def _stepped(handle: int, skipped: list[int]) -> dict[int, Tensor]:
     """The live parameters that have a gradient in the graph, by position."""
-    params = dict(
-        enumerate(itertools.chain.from_iterable(group["params"] for group in _optimizers[handle].param_groups))
-    )
-    for position in skipped:
-        del params[position]
-    return params
+    groups = _optimizers[handle].param_groups
+    params = dict(enumerate(itertools.chain.from_iterable(group["params"] for group in groups)))
+    return {position: params[position] for position in sorted(params.keys() - skipped)}
 
 
 def _run_in_place(params: list[Tensor], grads: list[Tensor], skipped: list[int], *rest: Any) -> None:

@@ -32,6 +32,7 @@ def watch(optimizer: Any) -> bool:
         def check(optimizer: Any, module: fx.GraphModule) -> None:
             if _uses_state(output, optimizer):
                 _restarted[optimizer] = compilation
+                compilation.clear()
                 raise RestartAnalysis(restart_reason="compiled code uses an optimizer's state after its step")
 
         output.add_graph_finalizer(partial(check, optimizer))

@@ -1,7 +1,6 @@
 """Steps each parameter during the backward pass, so that the gradients never all exist at once."""
 
-from __future__ import annotations
-
+from contextlib import ExitStack
 from functools import partial
 from operator import itemgetter
 from typing import Any
@@ -13,44 +12,10 @@ from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.state.store import StateStore
 
 
-class StepInBackward:
+class StepInBackward(ExitStack):
     """What `step_in_backward` returns. `remove()`, or leaving its `with` block, restores ordinary steps."""
 
-    def __init__(self, optimizer: Any) -> None:
-        self._optimizer = optimizer
-        # A backward pass inside compiled code would have Dynamo trace the hooks.
-        step = torch.compiler.disable(self._step)
-        self._hooks = [
-            param.register_post_accumulate_grad_hook(partial(step, number, index))
-            for number, group in enumerate(optimizer.param_groups)
-            for index, param in enumerate(group["params"])
-            if param.requires_grad
-        ]
-
-    def _step(self, number: int, index: int, param: Tensor) -> None:
-        """Updates one parameter of one group, as a whole step would."""
-        optimizer, executor = self._optimizer, self._optimizer._optdsl
-        group = optimizer.param_groups[number]
-        if index >= len(group["params"]) or group["params"][index] is not param:
-            raise RuntimeError("the optimizer's parameters have changed: remove step_in_backward, and call it again")
-        position = sum(map(len, map(itemgetter("params"), optimizer.param_groups[:number]))) + index
-        alone = group | {key: group[key][index : index + 1] for key in ("params", "param_names") if key in group}
-        with executor.lock:
-            executor.run(Inputs([alone], StateStore(optimizer.state, executor.hidden), start=position), position)
-        # torch's schedulers look for this, and warn that step() was not called if it is missing.
-        optimizer._opt_called = True
-        param.grad = None
-
-    def remove(self) -> None:
-        for hook in self._hooks:
-            hook.remove()
-        self._optimizer._optdsl.plans.clear()
-
-    def __enter__(self) -> StepInBackward:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.remove()
+    remove = ExitStack.close
 
 
 def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
@@ -61,4 +26,25 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
     """
     if not hasattr(optimizer, "_optdsl"):
         raise TypeError(f"step_in_backward takes an optimizer that optdsl built, not {type(optimizer).__name__}")
-    return StepInBackward(optimizer)
+    # A backward pass inside compiled code would have Dynamo trace the hooks.
+    hooks, step = StepInBackward(), torch.compiler.disable(_step)
+    hooks.callback(optimizer._optdsl.plans.clear)
+    for number, group in enumerate(optimizer.param_groups):
+        for index, param in enumerate(group["params"]):
+            if param.requires_grad:
+                hooks.enter_context(param.register_post_accumulate_grad_hook(partial(step, optimizer, number, index)))
+    return hooks
+
+
+def _step(optimizer: Any, number: int, index: int, param: Tensor) -> None:
+    """Updates one parameter of one group, as a whole step would."""
+    executor, group = optimizer._optdsl, optimizer.param_groups[number]
+    if index >= len(group["params"]) or group["params"][index] is not param:
+        raise RuntimeError("the optimizer's parameters have changed: remove step_in_backward, and call it again")
+    position = sum(map(len, map(itemgetter("params"), optimizer.param_groups[:number]))) + index
+    alone = group | {key: group[key][index : index + 1] for key in ("params", "param_names") if key in group}
+    with executor.lock:
+        executor.run(Inputs([alone], StateStore(optimizer.state, executor.hidden), start=position), position)
+    # torch's schedulers look for this, and warn that step() was not called if it is missing.
+    optimizer._opt_called = True
+    param.grad = None

@@ -1,5 +1,6 @@
 """Questions about how tensors lie in memory."""
 
+import math
 from collections import Counter
 from collections.abc import Mapping
 from typing import TypeVar
@@ -9,7 +10,8 @@ from torch import Tensor
 
 TensorType = TypeVar("TensorType", bound=type[Tensor])
 
-_plain_types: set[type] = {Tensor, torch.nn.Parameter}
+# It only grows, and each registration makes earlier plans stale.
+plain_types: set[type] = {Tensor, torch.nn.Parameter}
 
 
 def register_tensor_type(cls: TensorType) -> TensorType:
@@ -20,29 +22,18 @@ def register_tensor_type(cls: TensorType) -> TensorType:
     """
     if not (isinstance(cls, type) and issubclass(cls, Tensor)):
         raise TypeError(f"register_tensor_type takes a subclass of torch.Tensor, not {cls!r}")
-    _plain_types.add(cls)
+    plain_types.add(cls)
     return cls
 
 
-def registered_count() -> int:
-    """Grows with each registration, which makes earlier choices stale."""
-    return len(_plain_types)
-
-
 def is_plain(tensor: Tensor) -> bool:
-    return type(tensor) in _plain_types
+    return type(tensor) in plain_types
 
 
 def is_dense(tensor: Tensor) -> bool:
     """Whether its elements fill one stretch of memory, in some order of the axes."""
-    if tensor.is_contiguous():
-        return True
-    expected = 1
-    for stride, size in sorted(zip(tensor.stride(), tensor.shape, strict=True)):
-        if size != 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+    axes = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size != 1)
+    return tensor.is_contiguous() or [stride for stride, _ in axes] == [1, *map(math.prod, axes[:-1])]
 
 
 def same_order(first: Tensor, second: Tensor) -> bool:

@@ -1,7 +1,5 @@
 """How a generated folder describes its optimizer to the runtime."""
 
-from __future__ import annotations
-
 import importlib
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -55,14 +53,6 @@ class Requirement:
     text: str
     fields: tuple[str, ...]
     on_rank: bool = False
-
-
-@dataclass(frozen=True)
-class Report:
-    """A number for logging. Its function finds `step` and the scalar states among its options."""
-
-    name: str
-    value: Callable[[Options], Any]
 
 
 @dataclass(frozen=True)
@@ -173,7 +163,8 @@ class Rule:
     requirements: tuple[Requirement, ...]
     variants: tuple[Variant, ...]
     pinned: Mapping[str, Any] = field(default_factory=dict)
-    reports: tuple[Report, ...] = ()
+    # Numbers for logging. Their functions find `step` and the scalar states among their options.
+    reports: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)
 
     @cached_property
     def options_in_groups(self) -> tuple[Option, ...]:

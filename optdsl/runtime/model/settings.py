@@ -15,12 +15,7 @@ REAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
 # These three spell one choice, so a group that sets one of them inherits none.
 CHOICE_DEFAULTS: dict[str, Any] = {"foreach": None, "fused": None, "backend": "auto"}
 # These belong to the live optimizer: a checkpoint holds these defaults, and loading leaves them alone.
-LIVE_DEFAULTS: dict[str, Any] = {
-    **CHOICE_DEFAULTS,
-    "capturable": False,
-    "differentiable": False,
-    "state_dtype": None,
-}
+LIVE_DEFAULTS: dict[str, Any] = {**CHOICE_DEFAULTS, "capturable": False, "differentiable": False, "state_dtype": None}
 DEFAULTS: dict[str, Any] = {**LIVE_DEFAULTS, "rounding": "auto", "rounding_seed": 0}
 
 
@@ -40,11 +35,7 @@ class Settings:
     @staticmethod
     def of(group: Mapping[str, Any]) -> Settings:
         given = {name: group.get(name, default) for name, default in DEFAULTS.items()}
-        for name, allowed in (
-            ("backend", BACKENDS),
-            ("rounding", ROUNDINGS),
-            ("state_dtype", (None, *REAL_DTYPES)),
-        ):
+        for name, allowed in (("backend", BACKENDS), ("rounding", ROUNDINGS), ("state_dtype", (None, *REAL_DTYPES))):
             if given[name] not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {given[name]!r}")
         if not isinstance(given["rounding_seed"], int):
@@ -53,14 +44,9 @@ class Settings:
         differentiable = bool(given["differentiable"])
         if differentiable and backend in ("fused", "c", "triton"):
             raise ConflictError("autograd can't pass through a kernel: drop differentiable=True or the back end")
-        return Settings(
-            backend=backend,
-            capturable=bool(given["capturable"]),
-            differentiable=differentiable,
-            state_dtype=given["state_dtype"],
-            stochastic=given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable),
-            rounding_seed=given["rounding_seed"],
-        )
+        stochastic = given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable)
+        storage = given["state_dtype"], stochastic, given["rounding_seed"]
+        return Settings(backend, bool(given["capturable"]), differentiable, *storage)
 
 
 def _chosen(backend: str, foreach: bool | None, fused: bool | None) -> str:

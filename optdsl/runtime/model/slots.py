@@ -1,7 +1,5 @@
 """The tensors that a rule reads and writes for one parameter, and how each is stored."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cache, cached_property
 

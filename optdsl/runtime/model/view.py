@@ -49,7 +49,7 @@ class Walk(NamedTuple):
     transposed: bool  # Whether its rows are the tensor's columns.
     param: Axes  # To the memory of the parameter, and of every full-size slot but the gradient.
     grad: Axes
-    index: Axes  # To the row-major index in the whole tensor, from which random bits are drawn.
+    row_major: Axes  # To the index in the whole tensor, from which random bits are drawn.
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,8 @@ class View:
         return index
 
     def part_of(self, whole: Tensor) -> Tensor:
-        return whole[..., *(slice(at, at + size) for at, size in zip(self.offsets, self.shape, strict=True))]
+        box: Any = ..., *(slice(at, at + size) for at, size in zip(self.offsets, self.shape, strict=True))
+        return whole[box]
 
 
 @lru_cache(maxsize=4096)

@@ -1,17 +1,14 @@
 """A bucket: parameters that one back end updates together, and the check that they still are as planned."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence
-from functools import cached_property
-from itertools import chain
-from operator import itemgetter
+from collections.abc import Callable, Sequence
+from functools import cached_property, reduce
+from operator import iadd, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
 
-from optdsl.runtime.backends.base import Batch, Ints
+from optdsl.runtime.backends.base import FIRST_ADDRESS, NUMBERS, STREAM, Batch, Ints
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.plan import fingerprint
 from optdsl.runtime.plan.inputs import Inputs
@@ -32,21 +29,21 @@ class Reading(NamedTuple):
 
 def read(key: BucketKey, positions: list[int], inputs: Inputs, reader: fingerprint.Reader) -> Reading | None:
     """None if a state has gone, or a DTensor has become something else."""
-    visible, placings = _pick(inputs.visible, positions), []
-    tensors = {"step": visible, "param": _pick(inputs.params, positions), "grad": _pick(inputs.grads, positions)}
-    for slot in (key.slots.step, *key.states):
-        states = _pick(inputs.hidden, positions) if slot.is_hidden else visible
-        try:
-            tensors[slot.name] = list(map(itemgetter(slot.name), states))
-        except KeyError:
-            return None
+    pick, placings = _picker(positions), []
+    visible = pick(inputs.visible)
+    tensors = {"step": visible, "param": pick(inputs.params), "grad": pick(inputs.grads)}
+    try:
+        for slot in (key.slots.step, *key.states):
+            tensors[slot.name] = list(map(itemgetter(slot.name), pick(inputs.hidden) if slot.is_hidden else visible))
+    except KeyError:
+        return None
     for slot in (key.slots.param, key.slots.grad, *key.states) if key.is_dtensor else ():
         if slot.level != "tensor":
             if (opened := dtensors.open_all(tensors[slot.name])) is None:
                 return None
             tensors[slot.name] = opened[0]
             placings.append(opened[1])
-    flat = list(chain(*tensors.values()))
+    flat: list[Tensor] = reduce(iadd, tensors.values(), [])
     addresses, fingerprints = reader(flat).reshape(2, len(tensors), -1)
     # A parameter that has moved may have come to overlap another.
     fingerprints[1] ^= addresses[1]
@@ -66,14 +63,16 @@ class Bucket:
 
     def __init__(self, key: BucketKey, members: Sequence[Member]) -> None:
         self.key, self.members = key, members
-        facts = np.array([(each.position, each.group, each.stream) for each in members]).T
-        self.positions, self._streams = facts[0].copy(), facts[2].copy()
-        groups, self._rows = np.unique(facts[1], return_inverse=True)
+        self.positions = np.array([each.position for each in members])
+        groups, self._rows = np.unique([each.group for each in members], return_inverse=True)
+        self._words = np.zeros((len(members), FIRST_ADDRESS + len(key.slots.all)), np.int64)
+        self._words[:, NUMBERS] = self._rows * key.variant.number_count
+        self._words[:, STREAM] = [each.stream for each in members]
         self._table = ScalarTable(key, groups.tolist())
-        self._fingerprints = np.array([each.fingerprints for each in members], np.int64).T
-        self._placings = list(zip(*(each.placings for each in members), strict=True))
+        self._fingerprints = np.array([each.fingerprints for each in members], np.int64).T.copy()
+        self._placings = list(map(list, zip(*(each.placings for each in members), strict=True)))
         in_use = (key.slots.step, key.slots.param, key.slots.grad, *key.states)
-        self._slots_in_use = np.array([key.slots.all.index(slot) for slot in in_use])
+        self._slots_in_use = np.array([FIRST_ADDRESS + key.slots.all.index(slot) for slot in in_use])
         self._checked_addresses = b""
 
     @cached_property
@@ -85,16 +84,15 @@ class Bucket:
         positions, rows = self.positions[lanes], self._rows[lanes]
         listed: list[int] = positions.tolist()
         found = read(self.key, listed, inputs, self._reader) if self._table.refresh(inputs, rows) else None
-        if found is None or found.placings != [_pick(each, lanes.tolist()) for each in self._placings]:
+        if found is None or found.placings != [_picker(lanes.tolist())(each) for each in self._placings]:
             return listed
-        if found.fingerprints.tobytes() != (expected := self._fingerprints[:, lanes]).tobytes():
+        if found.fingerprints.tobytes() != (expected := self._fingerprints.take(lanes, axis=1)).tobytes():
             return list(positions[(found.fingerprints != expected).any(axis=0)].tolist())
-        addresses = np.zeros((len(self.key.slots.all), len(lanes)), np.int64)
         if self.key.backend.is_kernel:
             self._refuse_freed(found)
-            addresses[self._slots_in_use] = found.addresses
-        scalars = self._table.scalars
-        return Batch(lanes, positions, rows, self._streams[lanes], found.tensors, addresses, scalars, inputs.skip)
+        words = self._words.take(lanes, axis=0)
+        words.T[self._slots_in_use] = found.addresses
+        return Batch(lanes, positions, rows, words, found.tensors, self._table.scalars, inputs.skip)
 
     def _refuse_freed(self, found: Reading) -> None:
         """A freed storage is at address 0, so a view of it is at its own offset."""
@@ -111,5 +109,8 @@ class Bucket:
         self._checked_addresses = found.addresses.tobytes()
 
 
-def _pick(items: Sequence[Any], places: list[int]) -> list[Any]:
-    return list(map(items.__getitem__, places))
+def _picker(places: list[int]) -> Callable[[list[Any]], list[Any]]:
+    """`places` rise."""
+    if places[-1] - places[0] == len(places) - 1:
+        return itemgetter(slice(places[0], places[-1] + 1))
+    return lambda items: list(itemgetter(*places)(items))

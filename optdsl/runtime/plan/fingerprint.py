@@ -4,8 +4,6 @@ Every step takes that of every parameter, gradient and state. From Python this c
 tensor, so it is done in C where it can be.
 """
 
-from __future__ import annotations
-
 import ctypes
 from collections.abc import Callable
 from functools import cache, partial
@@ -51,32 +49,22 @@ def without_addresses(tensors: list[Any]) -> Ints:
     return found
 
 
-class _Exchange(ctypes.Structure):
-    """The start of DLPack's `DLPackExchangeAPI`."""
-
-    _fields_ = (
-        ("major", ctypes.c_uint32),
-        ("minor", ctypes.c_uint32),
-        ("older_table", ctypes.c_void_p),
-        ("owning_functions", ctypes.c_void_p * 3),
-        ("describe", ctypes.c_void_p),
-    )
-
-
 @cache
 def _compiled(tools: toolchain.Toolchain) -> Reader | None:
     capsule, address = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), ctypes.c_void_p
     if capsule is None:
         return None
     unwrap = ctypes.PYFUNCTYPE(address, ctypes.py_object, ctypes.c_char_p)
-    table = _Exchange.from_address(unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api"))
-    if table.major != 1 or not table.describe:
+    table = unwrap(("PyCapsule_GetPointer", ctypes.pythonapi))(capsule, b"dlpack_exchange_api")
+    # A `DLPackExchangeAPI` starts with its version, an older table, three other functions, and the one that we need.
+    major, describe = ctypes.c_uint32.from_address(table).value, (address * 5).from_address(table + 8)[4]
+    if major != 1 or not describe:
         return None
     built = toolchain.start(files(__package__).joinpath("fingerprint.c").read_text(encoding="utf-8"), {}).wait()
     # A function of this type keeps the GIL.
     read = ctypes.PYFUNCTYPE(None, address, ctypes.py_object, ctypes.c_int64, address)(("optdsl_read", built))
     names = ("PyList_GetItem", "PyObject_Type", "Py_DecRef", "PyErr_Clear")
-    readers = (address * 5)(*(ctypes.cast(getattr(ctypes.pythonapi, name), address) for name in names), table.describe)
+    readers = (address * 5)(*(ctypes.cast(getattr(ctypes.pythonapi, name), address) for name in names), describe)
     return partial(_in_c, partial(read, readers))
 
 

@@ -4,7 +4,7 @@ from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate, chain, repeat
-from operator import attrgetter, is_not, itemgetter
+from operator import attrgetter, is_, is_not, itemgetter
 from typing import Any
 
 import numpy as np
@@ -52,6 +52,8 @@ class Inputs:
         return self._look_up(self.store.hidden)
 
     def _look_up(self, states: Mapping[Tensor, Any]) -> list[Any]:
+        if len(states) == len(self.params) and all(map(is_, states, self.params)):
+            return list(states.values())
         # A tensor's hash is a Python function, so a few parameters are looked up by it, and many by their ids.
         if 8 * len(self.params) < len(states):
             return list(map(states.get, self.params, repeat({})))

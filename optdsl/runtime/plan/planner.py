@@ -70,7 +70,7 @@ class Plan:
         """The members that are still at their positions, and in their groups."""
         types, ids, _ = self._outline
         same = (at for at, (old, new) in enumerate(zip(ids, inputs.ids, strict=False)) if old == new)
-        kept = (self.members[at] for at in same if at in self.members and types == memory.registered_count())
+        kept = (self.members[at] for at in same if at in self.members and types == len(memory.plain_types))
         return {each.position: each for each in kept if each.group == inputs.group_of(each.position)}
 
     def _planned_again(
@@ -109,7 +109,7 @@ def stage_state(inputs: Inputs, members: Iterable[Member]) -> None:
 
 
 def _outline(inputs: Inputs) -> tuple[int, list[int], list[int]]:
-    return memory.registered_count(), inputs.ids, inputs.group_starts
+    return len(memory.plain_types), inputs.ids, inputs.group_starts
 
 
 def _by_key(members: Iterable[Member]) -> dict[BucketKey, list[Member]]:

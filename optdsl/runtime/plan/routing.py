@@ -1,7 +1,5 @@
 """Chooses the back end for each parameter, and says why."""
 
-from __future__ import annotations
-
 import warnings
 from functools import cache
 from typing import NamedTuple

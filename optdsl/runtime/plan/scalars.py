@@ -35,7 +35,7 @@ class ScalarTable:
 
     def refresh(self, inputs: Inputs, rows: Ints) -> bool:
         """Brings `rows` up to date, unless a group's settings or flags are no longer the bucket's."""
-        key, options, wanted = self._key, self.scalars.options, set(rows.tolist())
+        key, options, wanted = self._key, self.scalars.options, set(rows.tolist()) if len(self._groups) > 1 else {0}
         groups = list(map(inputs.groups.__getitem__, self._groups))
         try:
             cells = list(chain.from_iterable(map(self._get_cells, groups)))

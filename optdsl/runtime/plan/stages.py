@@ -14,7 +14,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backends.base import Batch, Ints, Partials, Work
+from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Partials, Work
 from optdsl.runtime.distributed import exchange
 from optdsl.runtime.model.rule import Part, RoutineCall
 from optdsl.runtime.model.view import Peers
@@ -57,11 +57,12 @@ class Stack:
         key, size = self.bucket.key, self.count * math.prod(self.bucket.members[0].view.shape)
         return {(call.slot, key.device, key.slots.work): size for call in key.calls}
 
-    def matrices(self, step: Step, slot: str) -> Tensor | None:
+    def length(self, step: Step) -> int:
+        return min(self.count, len(step.batches[self.bucket].lanes) - self.start) if self.bucket in step.batches else 0
+
+    def matrices(self, step: Step, slot: str) -> Tensor:
         """Each lies in memory as its parameter does."""
-        key, view, batch = self.bucket.key, self.bucket.members[0].view, step.batches.get(self.bucket)
-        if batch is None or (number := min(self.count, len(batch.lanes) - self.start)) <= 0:
-            return None
+        key, view, number = self.bucket.key, self.bucket.members[0].view, self.length(step)
         if (name := (slot, key.device, key.slots.work)) not in step.buffers:
             step.buffers[name] = torch.empty(step.buffer_sizes[name], dtype=key.slots.work, device=key.device)
         stack = step.buffers[name][: number * math.prod(view.shape)].view(number, *view.shape)
@@ -69,22 +70,14 @@ class Stack:
 
     def batch(self, step: Step) -> Batch | None:
         key, whole, taken = self.bucket.key, step.batches.get(self.bucket), slice(self.start, self.start + self.count)
-        if whole is None or not len(lanes := np.arange(len(whole.lanes[taken]))):
+        if whole is None or not len(words := whole.words[taken].copy()):
             return None
-        tensors, addresses = (
-            {name: each[taken] for name, each in whole.tensors.items()},
-            whole.addresses[:, taken].copy(),
-        )
-        for at, slot in enumerate(key.slots.all):
-            if (
-                any(call.slot == slot.name for call in key.calls)
-                and (stack := self.matrices(step, slot.name)) is not None
-            ):
-                tensors[slot.name] = list(map(stack.__getitem__, range(len(lanes))))
-                if key.backend.is_kernel:
-                    addresses[at] = list(map(Tensor.data_ptr, tensors[slot.name]))
-        facts = (each[taken] for each in (whole.positions, whole.rows, whole.streams))
-        return Batch(lanes, *facts, tensors, addresses, whole.scalars, whole.skip)  # type: ignore[call-arg, arg-type]
+        tensors = {name: each[taken] for name, each in whole.tensors.items()}
+        for at, slot in enumerate(key.slots.all, FIRST_ADDRESS):
+            if any(call.slot == slot.name for call in key.calls):
+                tensors[slot.name] = list(map(self.matrices(step, slot.name).__getitem__, range(len(words))))
+                words[:, at] = list(map(Tensor.data_ptr, tensors[slot.name])) if key.backend.is_kernel else 0
+        return Batch(np.arange(len(words)), whole.positions[taken], whole.rows[taken], words, tensors, *whole[-2:])
 
 
 class Job:
@@ -160,8 +153,8 @@ class RoutineStage:
     stack: Stack
     call: RoutineCall
 
-    def bind(self, step: Step) -> Command:
-        return partial(self._apply, step)
+    def bind(self, step: Step) -> Command | None:
+        return partial(self._apply, step) if self.stack.length(step) > 0 else None
 
     def _apply(self, step: Step) -> None:
         bucket = self.stack.bucket
@@ -170,8 +163,7 @@ class RoutineStage:
             torch.set_grad_enabled(key.settings.differentiable),
             torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext(),
         ):
-            if (stack := self.stack.matrices(step, self.call.slot)) is None:
-                return
+            stack = self.stack.matrices(step, self.call.slot)
             # The routine gets a copy, which it or autograd may hold on to.
             wholes = exchange.gather(stack, view) if view.splits else stack.clone(memory_format=torch.contiguous_format)
             arguments = (getattr(step.batches[bucket].scalars.values[0], name) for name in self.call.arguments)

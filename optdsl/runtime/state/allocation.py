@@ -1,7 +1,5 @@
 """Allocates a parameter's state, and brings state that exists into the form that the back ends need."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 from numbers import Real

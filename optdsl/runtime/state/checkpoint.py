@@ -1,7 +1,5 @@
 """Saves state in a form that torch's and Hugging Face's classes load, and loads theirs."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import Any
@@ -54,14 +52,14 @@ def _unused(
 def _passes_for_used(rule: Rule, variant: Variant, values: GroupValues) -> bool:
     """Whether a peer, which takes any tensor for a state in use, would make the right first update. It is tried."""
 
-    def first_update(is_new: bool) -> list[Tensor]:
+    def first_update(is_new: bool) -> list[Any]:
         arrays = [("tensor", 1.0), ("element", 1.5), ("element", -0.75)]
         arrays += [(each.level, is_new if each.tracks else each.fill) for each in variant.states]
         arrays += [("element", 0.5)] * len(variant.calls)
-        shape, made = (1,) * max(variant.ranks[0], 1), {"dtype": torch.float64, "device": "cpu"}
-        tensors = [torch.full(level_shape(shape, level), value, **made) for level, value in arrays]  # type: ignore[call-overload]
+        like = torch.empty((1,) * max(variant.ranks[0], 1), dtype=torch.float64, device="cpu")
+        tensors = [like.new_full(level_shape(like.shape, level), value) for level, value in arrays]
         results = getattr(rule.module("general"), f"update_{variant.last.name}")(values, *tensors)
-        return [torch.as_tensor(each).tolist() for each in results if each is not None]  # type: ignore[misc]
+        return [torch.as_tensor(each).tolist() for each in results if each is not None]
 
     return first_update(True) == first_update(False)
 

@@ -1,7 +1,5 @@
 """The state of a DTensor: DTensors that are split wherever they share an axis with their parameter."""
 
-from __future__ import annotations
-
 from collections.abc import Collection, Mapping
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The C back end: one call of each library in a step, over a table of addresses."""
 
-from __future__ import annotations
-
 import ctypes
 import math
 from collections.abc import Iterator
@@ -42,7 +40,7 @@ class Specialization(NamedTuple):
 def specialization_of(work: Work, lane: int) -> Specialization:
     """It depends on that tensor alone, so its company in a step changes no bit of its result."""
     walk = work.walks[lane]
-    (batch, rows, columns), strided = walk.sizes, bool(walk.param or walk.grad or walk.index)
+    (batch, rows, columns), strided = walk.sizes, bool(walk.param or walk.grad or walk.row_major)
     if batch > 1 and rows * columns <= SMALL_MATRIX and work.may_take_whole_matrices(lane):
         exact = (rows, columns) if batch * rows * columns >= WORTH_A_BUILD else (0, 0)
         return Specialization(True, False, *exact, strided=strided)
@@ -65,8 +63,7 @@ class CBackend(Backend):
         toolchain.find()
 
     def bind(self, batch: Batch) -> Run:
-        words = table.words_of(batch)
-        runs = [library.run() for library in self.libraries if library.point_at(batch, words)]
+        runs = [library.run() for library in self.libraries if library.point_at(batch)]
         return (list(chain(*partials)) for partials in zip(*runs, strict=True))
 
 
@@ -99,14 +96,13 @@ class Library:
         built.optdsl_scratch_bytes.restype = ctypes.c_int64
         return built
 
-    def point_at(self, batch: Batch, words: Ints) -> bool:
+    def point_at(self, batch: Batch) -> bool:
         """Takes this step's tensors and numbers, and tells whether any of the tensors is its own."""
         if (selected := (batch.lanes.tobytes(), torch.get_num_threads())) != self._selected:
             self._selected = None
             self._select(batch)
             self._selected = selected
-        self._table[:, table.GROUP : table.GROUP + words.shape[1]] = words[self._places]
-        self._call.numbers = batch.scalars.numbers.ctypes.data
+        self._table[:, table.GROUP : table.GROUP + batch.words.shape[1]] = batch.words.take(self._places, axis=0)
         return bool(len(self._table))
 
     def _select(self, batch: Batch) -> None:
@@ -115,6 +111,7 @@ class Library:
         self._places, self._table, sizes = (each[self._present] for each in (places, self._entries, self._sizes))
         if not len(sizes):
             return
+        call.numbers = batch.scalars.numbers.ctypes.data
         call.table, call.count, total = self._table.ctypes.data, len(sizes), sizes.sum()
         call.threads = torch.get_num_threads() if call.parallel and total >= 2 * _ELEMENTS_PER_THREAD else 1
         # Whole tensors make the best use of the cache, so only one that would unbalance the threads is split. But

@@ -9,18 +9,11 @@ import hashlib
 import shutil
 import tempfile
 from collections.abc import Callable
-from functools import partial
 from pathlib import Path
 
-from optdsl.common.folders import in_cache
 
-
-def load(key: str, build: Callable[[Path], None]) -> ctypes.CDLL:
+def load(key: str, build: Callable[[Path], None], folder: Path) -> ctypes.CDLL:
     """The library for `key`. If there is none, `build` is asked to write it to a path."""
-    return in_cache(partial(_load_in, key, build))
-
-
-def _load_in(key: str, build: Callable[[Path], None], folder: Path) -> ctypes.CDLL:
     for entry in folder.glob(f"{key}-*.so"):
         with contextlib.suppress(OSError):
             if entry.name == _name(key, entry):

@@ -1,7 +1,5 @@
 """Finds the system's C compiler, and builds libraries with it."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import hashlib
@@ -20,6 +18,7 @@ from pathlib import Path
 
 import torch
 
+from optdsl.common.folders import in_cache
 from optdsl.runtime.backends.c import cache as library_cache
 from optdsl.runtime.model.errors import BuildError
 
@@ -28,15 +27,7 @@ _ADVICE = "Install gcc or clang (`apt install gcc`, or `xcode-select --install` 
 
 # No -ffast-math: it breaks NaN handling, and can make the whole process flush subnormals. No contraction: a
 # loop's vector body and its tail must round alike.
-_REQUIRED = (
-    "-std=c11",
-    "-O2",
-    "-shared",
-    "-fPIC",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-    "-ffp-contract=off",
-)
+_REQUIRED = ("-std=c11", "-O2", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
 # The first that the compiler takes. Peeling a loop for alignment would make sums depend on addresses.
 _GCC = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
 _TUNINGS = (
@@ -123,7 +114,7 @@ def _load(tools: Toolchain | str, source: str, defines: tuple[str, ...]) -> ctyp
     command = [*tools.command, *defines]
     key = hashlib.sha256("\0".join([tools.identity, *command, _headers(), source]).encode()).hexdigest()[:32]
     try:
-        return library_cache.load(key, partial(_compile, command, source))
+        return in_cache(partial(library_cache.load, key, partial(_compile, command, source)))
     except BuildError as error:
         return str(error)
     except OSError as error:
@@ -137,17 +128,10 @@ def _compile(command: Sequence[str], source: str, output: Path) -> None:
 
 
 def _run(command: Sequence[str], folder: Path | None = None) -> str:
+    # In a session of its own, so that Ctrl-C doesn't end it and pass for a broken compiler.
+    run = partial(subprocess.run, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
     try:
-        # In a session of its own, so that Ctrl-C doesn't end it and pass for a broken compiler.
-        result = subprocess.run(
-            command,
-            cwd=folder,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            start_new_session=True,
-        )
+        result = run(command, cwd=folder, text=True, errors="replace")
     except OSError as error:
         raise BuildError(f"{command[0]} could not be run: {error}.") from error
     if result.returncode:

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backends.base import Backend, Batch
+from optdsl.runtime.backends.base import STREAM, Backend, Batch
 from optdsl.runtime.model.rounding import Noise
 from optdsl.runtime.model.slots import Slot
 
@@ -60,7 +60,7 @@ class TorchBackend(Backend):
         if not self.work.stochastic:
             return None
         index = self.work.views[batch.lanes[place]].indices(self.work.device) if index is None else index
-        return Noise(int(batch.streams[place]), step, index)
+        return Noise(int(batch.words[place, STREAM]), step, index)
 
     def store_chunk(self, batch: Batch, chunk: list[int], step: Any, results: Iterable[tuple[Slot, Any]]) -> None:
         """A scalar, such as `step`, is one value for the whole chunk or a vector."""

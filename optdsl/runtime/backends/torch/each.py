@@ -45,17 +45,12 @@ def sum_of_squares(values: list[Tensor], axis: int | None = None) -> list[Tensor
     return apply(ops.sum_of_squares, values, axis=axis)
 
 
-def read(totals: list[Tensor]) -> Tensor:
-    """Brings one total for each parameter to the host, waiting for the device once."""
-    return torch.stack(totals).cpu().double()
+def stack(totals: list[Tensor], device: str | None = None) -> Tensor:
+    return torch.stack(totals).to(device).double()
 
 
-def stack(totals: list[Tensor]) -> Tensor:
-    return torch.stack(totals).double()
-
-
-def sizes(size: Callable[..., float], like: Sequence[Tensor], *axis: int, on_device: bool = False) -> Value:
-    values = [size(param, *axis) for param in like]
+def sizes(like: Sequence[Tensor], which: str | int, on_device: bool = False) -> Value:
+    values = [ops.size(param, which) for param in like]
     if len(set(values)) == 1:
         return values[0]
     if not on_device:

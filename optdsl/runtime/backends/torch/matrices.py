@@ -1,5 +1,7 @@
 """Products and reductions for generated matrix routines. Each works on every matrix of a 3-d stack by itself."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
@@ -27,32 +29,19 @@ def _suits_blas(factor: ops.Value) -> bool:
     return not isinstance(factor, Tensor) and 0 < abs(factor) <= torch.finfo(torch.bfloat16).max
 
 
-def _axes(axis: int | None) -> tuple[int, ...]:
-    return (-2, -1) if axis is None else (axis,)
+def _of_each_matrix(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    return lambda x, axis=(-2, -1): reduce(x, axis, keepdim=True)
 
 
-def sum(x: Tensor, axis: int | None = None) -> Tensor:
-    return x.sum(_axes(axis), keepdim=True)
+sum, mean, amax, amin = map(_of_each_matrix, (torch.sum, torch.mean, torch.amax, torch.amin))
 
 
-def mean(x: Tensor, axis: int | None = None) -> Tensor:
-    return x.mean(_axes(axis), keepdim=True)
+def norm(x: Tensor, *axis: int) -> Tensor:
+    return _root(sum(_widened(x).square(), *axis)).to(x.dtype)
 
 
-def amax(x: Tensor, axis: int | None = None) -> Tensor:
-    return x.amax(_axes(axis), keepdim=True)
-
-
-def amin(x: Tensor, axis: int | None = None) -> Tensor:
-    return x.amin(_axes(axis), keepdim=True)
-
-
-def norm(x: Tensor, axis: int | None = None) -> Tensor:
-    return _root(sum(_widened(x).square(), axis)).to(x.dtype)
-
-
-def rms(x: Tensor, axis: int | None = None) -> Tensor:
-    return _root(mean(_widened(x).square(), axis)).to(x.dtype)
+def rms(x: Tensor, *axis: int) -> Tensor:
+    return _root(mean(_widened(x).square(), *axis)).to(x.dtype)
 
 
 def _widened(x: Tensor) -> Tensor:

@@ -13,11 +13,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.model.view import REDUCED_AXES, level_shape
+from optdsl.runtime.model.view import REDUCED_AXES, as_matrices, level_shape
 
 Value = Any  # A number, a truth value or a tensor.
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
+_SIDES = ("batch", "rows", "columns")
 
 
 def _lifted(
@@ -133,24 +134,11 @@ amax = _extreme(torch.amax, -math.inf)
 amin = _extreme(torch.amin, math.inf)
 
 
-def batch(param: Tensor) -> float:
-    return float(math.prod(param.shape[:-2]))
-
-
-def rows(param: Tensor) -> float:
-    return float(param.shape[-2] if param.ndim >= 2 else 1)
-
-
-def columns(param: Tensor) -> float:
-    return float(param.shape[-1])
-
-
-def numel(param: Tensor) -> float:
-    return float(param.numel())
-
-
-def shape(param: Tensor, axis: int) -> float:
-    return float(param.shape[axis])
+def size(param: Tensor, which: str | int) -> float:
+    """That of an axis, or the "batch", "rows", "columns" or "numel"."""
+    if isinstance(which, int):
+        return float(param.shape[which])
+    return float(param.numel() if which == "numel" else as_matrices(param.shape)[_SIDES.index(which)])
 
 
 # torch.norm adds its terms one after another, so it drifts on long runs, and is slow across rows. torch.sum

@@ -2,7 +2,7 @@
 
 import importlib.util
 import os
-from functools import cache
+import sys
 from itertools import chain
 from typing import Any
 
@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backends import table
 from optdsl.runtime.backends.base import Backend, Batch, Run, Work
 from optdsl.runtime.backends.triton import tiling
 from optdsl.runtime.backends.triton.upload import Queue, Resident, upload
@@ -33,21 +32,15 @@ class TritonBackend(Backend):
         pipelines = work.rule.module("triton_kernels").PARTS[work.part.name]
         tilings: dict[str, dict[int, tiling.Tiling]] = {"general": {}, "small": {}, "transposed": {}}
         for lane, walk in enumerate(work.walks):
-            if (
-                pipelines.small
-                and work.may_take_whole_matrices(lane)
-                and (small := tiling.of_small_matrices(walk.sizes))
-            ):
+            small = pipelines.small and work.may_take_whole_matrices(lane) and tiling.of_small_matrices(walk.sizes)
+            if small:
                 tilings["small"][lane] = small
             else:
                 tile = tiling.by_matrix if work.part.has_axes else tiling.flat
                 tilings["transposed" if walk.transposed else "general"][lane] = tile(walk.sizes)
         self._launch, self._numbers = launch, Resident[Tensor]()
-        self._launchers = [
-            launcher.Launcher(work, getattr(pipelines, name), each, name == "small")
-            for name, each in tilings.items()
-            if each
-        ]
+        in_use = ((getattr(pipelines, name), each, name == "small") for name, each in tilings.items() if each)
+        self._launchers = [launcher.Launcher(work, *each) for each in in_use]
 
     @classmethod
     def can_run_on(cls, device: torch.device) -> bool:
@@ -59,24 +52,22 @@ class TritonBackend(Backend):
             return "the Triton kernels have not been run on AMD's GPUs"
         if torch.cuda.get_device_capability(device) < _OLDEST_CAPABILITY:
             return "this GPU is too old for Triton"
-        if not _is_installed():
+        if "triton" not in sys.modules and importlib.util.find_spec("triton") is None:
             return "the triton package is not installed"
         return "Triton's interpreter can't reach a GPU" if _is_interpreted() else None
 
     @staticmethod
     def check_tools() -> None:
-        if not _is_installed():
-            raise BuildError("the Triton back end needs the triton package: install it, or use foreach=True")
         try:
             importlib.import_module("optdsl.runtime.backends.triton.launcher")
         except ImportError as error:
-            raise BuildError(f"Triton can't be imported: {error}") from error
+            raise BuildError(f"Triton can't be imported: {error}. Install it, or use foreach=True") from error
 
     def bind(self, batch: Batch) -> Run:
         with self._launch.on_device(self.work.device):
             queue = Queue(self._launch.current_stream(self.work.device.index), is_capturing())
-            words, numbers = table.words_of(batch), self._numbers_of(batch, queue)
-            runs = [run for launcher in self._launchers if (run := launcher.bind(batch, words, numbers, queue))]
+            numbers = self._numbers_of(batch, queue)
+            runs = [run for launcher in self._launchers if (run := launcher.bind(batch, numbers, queue))]
         return (list(chain(*partials)) for partials in zip(*runs, strict=True))
 
     def _numbers_of(self, batch: Batch, queue: Queue) -> Tensor:
@@ -96,8 +87,3 @@ class TritonBackend(Backend):
 
 def _is_interpreted() -> bool:
     return os.environ.get("TRITON_INTERPRET") == "1"
-
-
-@cache
-def _is_installed() -> bool:
-    return importlib.util.find_spec("triton") is not None

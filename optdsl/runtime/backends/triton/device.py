@@ -49,7 +49,7 @@ def _with_numpy(ufunc: np.ufunc) -> Callable[..., tl.tensor]:
 
 
 # For a spec's values that are the same in every lane.
-uniform = function(_as_block if INTERPRETED else _as_it_is)
+uniform = _as_block if INTERPRETED else function(_as_it_is)
 # `range` for a count that is known only on the device.
 times: Callable[[tl.tensor], range] = _python_range if INTERPRETED else tl.range
 

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from optdsl.runtime.backends import table
-from optdsl.runtime.backends.base import Batch, Ints, Partials, Run, Work
+from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Partials, Run, Work
 from optdsl.runtime.backends.triton import reductions
 from optdsl.runtime.backends.triton.launch import Launch, building, on_device, options_for
 from optdsl.runtime.backends.triton.layout import ALIGNMENT, Config
@@ -21,13 +22,9 @@ from optdsl.runtime.backends.triton.scratch import Table
 from optdsl.runtime.backends.triton.tiling import LOOP_SHAPES, Shape, Tiling
 from optdsl.runtime.backends.triton.upload import Queue, Resident, upload
 from optdsl.runtime.model.rule import Level, holds
+from optdsl.runtime.model.settings import REAL_DTYPES
 
-_DTYPES = {
-    torch.float64: tl.float64,
-    torch.float32: tl.float32,
-    torch.bfloat16: tl.bfloat16,
-    torch.float16: tl.float16,
-}
+_DTYPES = {dtype: getattr(tl, str(dtype).removeprefix("torch.")) for dtype in REAL_DTYPES}
 _COMBINING = Shape((1, 1, 1), 128, False, False)
 
 
@@ -62,21 +59,19 @@ class Launcher:
         self._kinds = list(kinds)
         self._rounds = [list(self._in_use(kernels)) for kernels in pipeline.rounds]
         self._table = Table(work, tilings, self._rounds, pipeline.fields)
-        self._arrays = [
-            table.STEP - table.GROUP + at for at, each in enumerate(work.slots.all) if each.level != "tensor"
-        ]
+        self._arrays = [at for at, each in enumerate(work.slots.all, FIRST_ADDRESS) if each.level != "tensor"]
         self._aligned = np.ones(len(tilings), np.bool_)
         self._calls: list[_Call] = []
         self._loaded: list[Any] = []
         self._uploaded_table: Resident[Tensor] = Resident()
         self._uploaded_programs: Resident[list[Tensor]] = Resident()
 
-    def bind(self, batch: Batch, words: Ints, numbers: Tensor, queue: Queue) -> Run | None:
+    def bind(self, batch: Batch, numbers: Tensor, queue: Queue) -> Run | None:
         """None if none of its tensors has a gradient. What is new is compiled now, before any write."""
         places, device = table.places_of(self._lanes, self._work, batch), self._work.device
         if not len(present := (places >= 0).nonzero()[0]):
             return None
-        words = words[places[present]]
+        words = batch.words[places[present]]
         # Alignment decides which kernels run. A tensor without a gradient keeps its last.
         aligned = self._aligned.copy()
         aligned[present] = np.bitwise_or.reduce(words[:, self._arrays], axis=1) % ALIGNMENT.value == 0
@@ -87,9 +82,8 @@ class Launcher:
             self._aligned, self._loaded = aligned, [None] * len(self._calls)
         scratch = torch.empty(self._table.scratch_bytes, dtype=torch.uint8, device=device)
         key = present.tobytes(), words.tobytes(), scratch.data_ptr()
-        entries = self._uploaded_table.get(
-            queue, key, lambda: upload(self._table.filled(present, words, key[2]), device)
-        )
+        filled = partial(self._table.filled, present, words, scratch.data_ptr())
+        entries = self._uploaded_table.get(queue, key, lambda: upload(filled(), device))
         programs = self._uploaded_programs.get(queue, aligned.tobytes(), self._upload_programs)
         launches = []
         for (at, kernel, grid, constants), pairs, loaded in zip(self._calls, programs, self._loaded, strict=True):
@@ -125,11 +119,9 @@ class Launcher:
     def _in_use(self, kernels: tuple[Kernel, ...]) -> Iterator[Kernel]:
         for kernel in kernels:
             if any(holds(guard, self._work.flags) for guard in kernel.runs_when):
-                yield replace(
-                    kernel,
-                    keeps=tuple(each for each in kernel.keeps if holds(each.guard, self._work.flags)),
-                    reductions=tuple(each for each in kernel.reductions if holds(each.guard, self._work.flags)),
-                )
+                keeps = tuple(each for each in kernel.keeps if holds(each.guard, self._work.flags))
+                reduced = tuple(each for each in kernel.reductions if holds(each.guard, self._work.flags))
+                yield replace(kernel, keeps=keeps, reductions=reduced)
 
     def _arrange(self, aligned: NDArray[np.bool_]) -> Iterator[_Call]:
         """Each launch in order."""
@@ -165,19 +157,16 @@ class Launcher:
             if not self._work.part.has_axes:
                 # One long row is ragged in its last strip only.
                 whole_vectors |= numbers < counts[owners] - 1
-            wide = aligned[owners] & whole_vectors & (maps[0] == 0)
+            wide = aligned[owners] & whole_vectors & (maps[0][0] == 0)
             for chosen, width in ((wide, vector), (~wide, 1)):
                 if chosen.any():
                     yield self._grid(shape, self._table.starts[owners[chosen]], numbers[chosen], width, maps)
 
     def _grid(self, shape: Shape, starts: Ints, numbers: Ints, vector: int = 1, maps: tuple[Any, ...] = ()) -> _Grid:
         slots = self._work.slots
-        formats = (
-            _DTYPES[slots.work],
-            tuple(_DTYPES[slot.format.dtype] for slot in slots.all[1:]),
-            self._work.stochastic,
-        )
-        config = Config(*formats, *shape.sizes, shape.has_rows, shape.has_columns, vector, *maps)
+        dtypes = tuple(_DTYPES[slot.format.dtype] for slot in slots.all[1:])
+        tile = *shape.sizes, shape.has_rows, shape.has_columns
+        config = Config(_DTYPES[slots.work], dtypes, self._work.stochastic, *tile, vector, *maps)
         pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()
         # Each thread needs a whole vector.
         threads = min(shape.threads, math.prod(shape.sizes) // vector) if vector > 1 else shape.threads
@@ -185,10 +174,10 @@ class Launcher:
 
 
 def _maps_of(work: Work, lane: int) -> tuple[Any, ...]:
-    """The last four of `Config`. A GPU divides 32-bit integers several times as fast."""
+    """The last two of `Config`. A GPU divides 32-bit integers several times as fast."""
     walk = work.walks[lane]
-    counts = len(walk.param), len(walk.grad), len(walk.index)
-    return *counts, tl.int64 if any(counts) and math.prod(walk.sizes) >= 2**32 else tl.uint32
+    counts = len(walk.param), len(walk.grad), len(walk.row_major)
+    return counts, tl.int64 if any(counts) and math.prod(walk.sizes) >= 2**32 else tl.uint32
 
 
 def _numbered(counts: Ints) -> tuple[Ints, Ints]:

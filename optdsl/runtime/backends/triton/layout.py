@@ -19,12 +19,6 @@ BATCH, ROWS, COLUMNS, WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = map(tl.con
 PARAM_AXES, GRAD_AXES, INDEX_AXES, TILES = map(tl.constexpr, range(table.PARAM_AXES, table.GROUP))
 GROUP, STREAM, STEP, FIELDS = map(tl.constexpr, (table.GROUP, table.STREAM, table.STEP, table.FIELDS))
 
-# The words of a reduction's entry: two addresses, how many partial results make a total, and how many totals.
-PARTIALS, TOTALS, PARTS, WIDTH = map(tl.constexpr, range(4))
-# With more parts than this, a program combines few totals and many parts at a time.
-FEW_PARTS = tl.constexpr(32)
-DEEP_WIDTH, SHALLOW_WIDTH, COMBINED_AT_ONCE = map(tl.constexpr, (8, 256, 1024))
-
 ALIGNMENT = tl.constexpr(16)
 
 
@@ -44,7 +38,5 @@ class Config(NamedTuple):
     # If above 1, every array is aligned, and the size of the last axis present is a multiple of this.
     vector: int
     # How many axes each of the walk's maps has, and the integers that can count through them.
-    param_axes: int = 0
-    grad_axes: int = 0
-    index_axes: int = 0
+    axes: tuple[int, int, int] = (0, 0, 0)
     counter: tl.dtype = tl.uint32

@@ -3,7 +3,7 @@
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, rounding, tiles
-from optdsl.runtime.backends.triton.layout import ALIGNMENT, FIELDS, GROUP, STEP, WHOLE_BATCH, WHOLE_COLUMNS, WHOLE_ROWS
+from optdsl.runtime.backends.triton.layout import ALIGNMENT, FIELDS, GROUP, STEP, WHOLE_BATCH
 from optdsl.runtime.backends.triton.rounding import Seed
 from optdsl.runtime.backends.triton.tiles import Place
 
@@ -27,33 +27,18 @@ def is_idle(table: tl.tensor, programs: tl.tensor, numbers: tl.tensor) -> tl.ten
 
 @device.function
 def number(numbers: tl.tensor, entry: tl.tensor, index: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    return device.uniform(tl.load(numbers + tl.load(entry + GROUP) + (1 + index)).to(dtype))
+    return device.uniform(tl.load(numbers + (tl.load(entry + GROUP) + (1 + index))).to(dtype))
 
 
 @device.function
-def size(entry: tl.tensor, name: tl.constexpr) -> tl.tensor:
-    """The whole tensor's `batch`, `rows`, `columns` or `numel`."""
-    if name == "batch":
-        count = tl.load(entry + WHOLE_BATCH)
-    elif name == "rows":
-        count = tl.load(entry + WHOLE_ROWS)
-    elif name == "columns":
-        count = tl.load(entry + WHOLE_COLUMNS)
-    else:
-        count = tl.load(entry + WHOLE_BATCH) * tl.load(entry + WHOLE_ROWS)
-        count *= tl.load(entry + WHOLE_COLUMNS)
-    return count.to(tl.float64)
+def size(entry: tl.tensor, axis: tl.constexpr) -> tl.tensor:
+    """The whole tensor's matrices, rows or columns."""
+    return tl.load(entry + (WHOLE_BATCH + axis)).to(tl.float64)
 
 
 @device.function
 def word(entry: tl.tensor, field: tl.constexpr) -> tl.tensor:
     return tl.load(entry + (FIELDS + field))
-
-
-@device.function
-def finish_reading() -> None:
-    """Stands before stores. The thread that replaces a value need not be the only one that reads it."""
-    tl.debug_barrier()
 
 
 @device.function
@@ -64,7 +49,7 @@ def next_step(entry: tl.tensor) -> tl.tensor:
 @device.function
 def advance_step(entry: tl.tensor) -> tl.tensor:
     step = next_step(entry)
-    finish_reading()
+    tl.debug_barrier()  # Every thread has read it.
     tl.store(tl.load(entry + STEP).to(tl.pointer_type(tl.float64)), step, has_gradient(entry))
     return step
 

@@ -3,7 +3,6 @@
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device
-from optdsl.runtime.backends.triton.device import library
 
 
 @device.function
@@ -59,28 +58,3 @@ def lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
     """Measures from the nearer end, so that both ends are exact."""
     near_start = tl.abs(weight) < 0.5
     return tl.where(near_start, start, end) - tl.where(near_start, neg(weight), 1.0 - weight) * (end - start)
-
-
-@device.function
-def exp(x: tl.tensor) -> tl.tensor:
-    return library.exp(x)
-
-
-@device.function
-def log(x: tl.tensor) -> tl.tensor:
-    return library.log(x)
-
-
-@device.function
-def tanh(x: tl.tensor) -> tl.tensor:
-    return library.tanh(x)
-
-
-@device.function
-def power(base: tl.tensor, exponent: tl.tensor) -> tl.tensor:
-    return library.pow(base, exponent)
-
-
-@device.function
-def atan2(y: tl.tensor, x: tl.tensor) -> tl.tensor:
-    return library.atan2(y, x)

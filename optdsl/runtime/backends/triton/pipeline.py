@@ -1,29 +1,19 @@
 """How a generated module describes its kernels to the launcher."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
 from optdsl.runtime.model.rule import Guard, Level
 
 
 @dataclass(frozen=True)
-class Kept:
-    """A buffer for a value that one kernel computes and later ones read. `field` holds its address."""
+class Buffer:
+    """A value that one kernel computes and later ones read. `field` holds its address."""
 
     name: str
     level: Level
     field: int
-    guard: Guard = ()
-
-
-@dataclass(frozen=True)
-class Reduced:
-    """The result of a reduction. `field` holds the address of its totals, and the next that of its partials."""
-
-    name: str
-    level: Level
-    field: int
-    operator: Literal["sum", "amax", "amin"]
+    operator: str = ""  # Of a reduction. The next field then holds the address of its partials.
     guard: Guard = ()
 
 
@@ -34,8 +24,8 @@ class Kernel:
     function: Any
     level: Level
     flags: tuple[str, ...] = ()
-    keeps: tuple[Kept, ...] = ()
-    reductions: tuple[Reduced, ...] = ()
+    keeps: tuple[Buffer, ...] = ()
+    reductions: tuple[Buffer, ...] = ()
     runs_when: tuple[Guard, ...] = ((),)
 
 

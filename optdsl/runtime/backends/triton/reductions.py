@@ -7,17 +7,13 @@ import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, tiles
-from optdsl.runtime.backends.triton.layout import (
-    COMBINED_AT_ONCE,
-    DEEP_WIDTH,
-    FEW_PARTS,
-    PARTIALS,
-    PARTS,
-    SHALLOW_WIDTH,
-    TOTALS,
-    WIDTH,
-)
 from optdsl.runtime.backends.triton.tiles import Place, Tile
+
+# The words of a reduction's entry: two addresses, how many partial results make a total, and how many totals.
+PARTIALS, TOTALS, PARTS, WIDTH = map(tl.constexpr, range(4))
+# With more parts than this, a program combines few totals and many parts at a time.
+FEW_PARTS = tl.constexpr(32)
+DEEP_WIDTH, SHALLOW_WIDTH, COMBINED_AT_ONCE = map(tl.constexpr, (8, 256, 1024))
 
 
 @device.function

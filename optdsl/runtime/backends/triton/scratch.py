@@ -9,8 +9,8 @@ from torch import Tensor
 
 from optdsl.runtime.backends import table
 from optdsl.runtime.backends.base import Ints, Work
-from optdsl.runtime.backends.triton import layout
-from optdsl.runtime.backends.triton.pipeline import Kernel, Reduced
+from optdsl.runtime.backends.triton import layout, reductions
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel
 from optdsl.runtime.backends.triton.tiling import LOOP_SHAPES, Tiling
 from optdsl.runtime.model.rule import Level
 
@@ -67,10 +67,10 @@ class Table:
         entries, reduction_entries = self._entries.copy(), self._reduction_entries.copy()
         entries[present, table.GROUP : self._buffers.start] = words
         entries[:, self._buffers] += scratch
-        reduction_entries[:, : layout.PARTS.value] += scratch
+        reduction_entries[:, : reductions.PARTS.value] += scratch
         return np.concatenate([entries, reduction_entries, self._axes], axis=None)
 
-    def totals_in(self, scratch: Tensor, reduction: Reduced, present: Ints) -> Sequence[Tensor]:
+    def totals_in(self, scratch: Tensor, reduction: Buffer, present: Ints) -> Sequence[Tensor]:
         starts, counts = self._entries[present, _FIELDS + reduction.field], self._count(reduction.level)[present]
         return table.views_in(scratch, starts, counts, torch.float64)
 
@@ -78,7 +78,7 @@ class Table:
         counts: Ints = np.where(_AXES[level], self.sizes, 1).prod(axis=1)
         return counts
 
-    def _parts(self, kernel: Kernel, reduction: Reduced) -> Ints:
+    def _parts(self, kernel: Kernel, reduction: Buffer) -> Ints:
         parts: Ints = np.where(_AXES[reduction.level], 1, self.programs(kernel.level)).prod(axis=1)
         return parts
 
@@ -95,25 +95,25 @@ class Table:
         return end
 
     def _place_totals(self, kernels: Sequence[Kernel]) -> list[Combining]:
-        by_operator: dict[str, list[tuple[Kernel, Reduced]]] = {}
+        by_operator: dict[str, list[tuple[Kernel, Buffer]]] = {}
         for kernel in kernels:
             for reduction in kernel.reductions:
                 by_operator.setdefault(reduction.operator, []).append((kernel, reduction))
         return [self._pack_totals(*each) for each in by_operator.items()]
 
-    def _pack_totals(self, operator: str, reductions: Sequence[tuple[Kernel, Reduced]]) -> Combining:
+    def _pack_totals(self, operator: str, alike: Sequence[tuple[Kernel, Buffer]]) -> Combining:
         first_word = self._entries.size + self._reduction_entries.size
         blocks = []
-        for kernel, reduction in reductions:
+        for kernel, reduction in alike:
             field, width = _FIELDS + reduction.field, self._count(reduction.level)
             totals = self._entries[:, field] = self._allocate(8 * width)
             blocks.append(np.stack([self._entries[:, field + 1], totals, self._parts(kernel, reduction), width], 1))
         entries = np.concatenate(blocks)
         self._reduction_entries = np.concatenate([self._reduction_entries, entries])
-        is_deep = entries[:, layout.PARTS.value] > layout.FEW_PARTS.value
-        lanes = np.where(is_deep, layout.DEEP_WIDTH.value, layout.SHALLOW_WIDTH.value)
+        is_deep = entries[:, reductions.PARTS.value] > reductions.FEW_PARTS.value
+        lanes = np.where(is_deep, reductions.DEEP_WIDTH.value, reductions.SHALLOW_WIDTH.value)
         starts = first_word + np.arange(0, entries.size, entries.shape[1], dtype=np.int64)
-        programs = -(-entries[:, layout.WIDTH.value] // lanes)
+        programs = -(-entries[:, reductions.WIDTH.value] // lanes)
         return Combining(operator, starts, programs)
 
 

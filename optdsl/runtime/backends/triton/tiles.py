@@ -9,7 +9,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device
-from optdsl.runtime.backends.triton.layout import BATCH, COLUMNS, GRAD_AXES, INDEX_AXES, PARAM_AXES, ROWS, TILES
+from optdsl.runtime.backends.triton.layout import BATCH, COLUMNS, PARAM_AXES, ROWS, TILES
 
 
 class Place(NamedTuple):
@@ -159,11 +159,12 @@ def at_flat(strip: Stretch, index: tl.tensor, config: tl.constexpr) -> Place:
 
 
 @device.function
-def _mapped(table: tl.tensor, start: tl.tensor, count: tl.constexpr, at: Place, config: tl.constexpr) -> Place:
-    """Where the elements of a walk lie, given the word that leads to `count` axes."""
+def mapped(table: tl.tensor, entry: tl.tensor, which: tl.constexpr, at: Place, config: tl.constexpr) -> Place:
+    """Where the elements of a walk lie: in the parameter, in the gradient, or in row-major order."""
+    count: tl.constexpr = config.axes[which]
     offsets = at.offsets
     if count > 0:
-        axes = table + tl.load(start)
+        axes = table + tl.load(entry + (PARAM_AXES + which))
         rest = offsets.to(config.counter)
         offsets = tl.zeros_like(offsets)
         for axis in tl.static_range(count - 1):
@@ -172,18 +173,3 @@ def _mapped(table: tl.tensor, start: tl.tensor, count: tl.constexpr, at: Place, 
             rest = rest // size
         offsets += rest.to(tl.int64) * tl.load(axes + (2 * count - 1))
     return Place(offsets, at.mask)
-
-
-@device.function
-def at_param(table: tl.tensor, entry: tl.tensor, at: Place, config: tl.constexpr) -> Place:
-    return _mapped(table, entry + PARAM_AXES, config.param_axes, at, config)
-
-
-@device.function
-def at_grad(table: tl.tensor, entry: tl.tensor, at: Place, config: tl.constexpr) -> Place:
-    return _mapped(table, entry + GRAD_AXES, config.grad_axes, at, config)
-
-
-@device.function
-def at_index(table: tl.tensor, entry: tl.tensor, at: Place, config: tl.constexpr) -> Place:
-    return _mapped(table, entry + INDEX_AXES, config.index_axes, at, config)

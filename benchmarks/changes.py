@@ -1,0 +1,57 @@
+"""What happens to an optimizer between two timed steps. Each function prepares a change, and returns it."""
+
+import random
+from collections.abc import Callable, Sequence
+from itertools import cycle
+
+import torch
+
+from optdsl.tools.timing import Step
+
+Params = Sequence[torch.nn.Parameter]
+Optimizers = Sequence[torch.optim.Optimizer]
+Change = Callable[[Params, Optimizers], Step]
+
+
+def nothing(params: Params, optimizers: Optimizers) -> Step:
+    return lambda: None
+
+
+def new_rates(params: Params, optimizers: Optimizers) -> Step:
+    """As a scheduler gives."""
+
+    def change() -> None:
+        for optimizer in optimizers:
+            for group in optimizer.param_groups:
+                group["lr"] *= 0.99999
+
+    return change
+
+
+def new_rates_and_gradients(params: Params, optimizers: Optimizers) -> Step:
+    """Every gradient is another tensor at another address, as after `zero_grad()`."""
+    spares, schedule = [param.grad.clone() for param in params if param.grad is not None], new_rates(params, optimizers)
+
+    def change() -> None:
+        for at, param in enumerate(params):
+            assert param.grad is not None
+            spares[at], param.grad = param.grad.detach(), spares[at]
+        schedule()
+
+    return change
+
+
+def one_gradient_comes_and_goes(params: Params, optimizers: Optimizers) -> Step:
+    grads = cycle([None, params[0].grad])
+    return lambda: setattr(params[0], "grad", next(grads))
+
+
+def random_half_of_the_gradients(params: Params, optimizers: Optimizers) -> Step:
+    grads, generator = [param.grad for param in params], random.Random(0)
+
+    def change() -> None:
+        chosen = set(generator.sample(range(len(params)), len(params) // 2))
+        for at, param in enumerate(params):
+            param.grad = grads[at] if at in chosen else None
+
+    return change
