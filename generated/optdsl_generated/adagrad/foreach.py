@@ -27,7 +27,7 @@ def update_any(
         grad = torch._foreach_neg(grad)
     sum_is_new = step == 1.0
     if sum_is_new:
-        sum = each.spread(each.tensors(group.initial_sum, like), like, "element")
+        sum = each.apply(ops.spread, each.tensors(group.initial_sum, like), like, level="element")
     if group.has_weight_decay:
         grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     torch._foreach_addcmul_(sum, grad, grad)

@@ -34,7 +34,7 @@ def update_any(
         grad = torch._foreach_neg(grad)
     step_is_one = step == 1.0
     if step_is_one:
-        diff = each.spread(each.tensors(0.0, like), like, "element")
+        diff = each.apply(ops.spread, each.tensors(0.0, like), like, level="element")
     else:
         diff = torch._foreach_sub(grad, prev_grad)
     prev_grad = grad

@@ -12,7 +12,7 @@ returns their new values for the runtime to store. A scalar that differs between
 import torch
 from torch import Tensor
 
-from optdsl.runtime import each
+from optdsl.runtime import each, ops
 
 from .rule import AnyGroup
 
@@ -27,7 +27,7 @@ def update_any(
         grad = torch._foreach_neg(grad)
     step_size_is_new = step == 1.0
     if step_size_is_new:
-        step_size = each.spread(each.tensors(group.initial_step_size, like), like, "element")
+        step_size = each.apply(ops.spread, each.tensors(group.initial_step_size, like), like, level="element")
     # The signs are multiplied, because the product of two small gradients can underflow to zero.
     agreement = torch._foreach_sign(grad)
     scratch = torch._foreach_sign(prev)

@@ -84,7 +84,7 @@ class ForeachPrinter(InPlacePrinter):
             case Function(name, arguments):
                 call = f"each.apply(torch.{name}, {', '.join(map(self._as_tensors, arguments))})"
             case Spread(operand, level):
-                call = f'each.spread({self._as_tensors(operand)}, like, "{level}")'
+                call = f'each.apply(ops.spread, {self._as_tensors(operand)}, like, level="{level}")'
             case AsReal(operand):
                 call = f"each.apply(torch.Tensor.to, {self._compute(operand)}, dtype=like[0].dtype)"
         name = into or self._scratch()

@@ -105,7 +105,7 @@ class Backend(ABC):
 
     @classmethod
     def can_run_on(cls, device: torch.device) -> bool:
-        return device.type == cls.device_type
+        return cls.device_type in (device.type, "")
 
     @staticmethod
     def objection(device: torch.device) -> str | None:

@@ -21,11 +21,9 @@ class OptionTypeError(TypeError, ValueError):
     """torch raises either type for such a mistake, depending on the optimizer, so handlers of both work."""
 
 
-def on_host(name: str, value: Tensor) -> float:
-    return float(value.detach())
-
-
-def read_options(rule: Rule, group: Group, read_tensor: TensorReader = on_host) -> dict[str, Any]:
+def read_options(
+    rule: Rule, group: Group, read_tensor: TensorReader = lambda _, x: float(x.detach())
+) -> dict[str, Any]:
     options: dict[str, Any] = {}
     for option in rule.options_in_groups:
         if option.name not in group and option.name != "maximize":
@@ -37,13 +35,13 @@ def read_options(rule: Rule, group: Group, read_tensor: TensorReader = on_host) 
 def read_option(rule: Rule, option: Option, value: Any, options: dict[str, Any], read_tensor: TensorReader) -> None:
     """Adds it to `options`, or each of its members if it is a tuple."""
     if not option.is_tuple:
-        value = (value,)
-    elif not _is_sequence(value) or len(value) != len(option.fields):
+        options[option.name] = _converted(rule, option.fields[0], value, read_tensor)
+        return
+    if not _is_sequence(value) or len(value) != len(option.fields):
         names = ", ".join(field.name for field in option.fields)
         raise OptionTypeError(f"{rule.name}: {option.name} must be a tuple ({names}), not {value!r}")
     for field, member in zip(option.fields, value, strict=True):
-        plain = type(member) is float and field.kind == "float"
-        options[field.name] = member if plain else _converted(rule, field, member, read_tensor)
+        options[field.name] = _converted(rule, field, member, read_tensor)
 
 
 def given_names(machine_eps: float, ndim: int | None, grad_scale: float | Tensor | None = None) -> dict[str, Any]:
@@ -64,8 +62,8 @@ def _is_sequence(value: Any) -> bool:
 
 
 def _converted(rule: Rule, field: Field, value: Any, read_tensor: TensorReader) -> Any:
-    if value is None and field.optional:
-        return None
+    if (type(value) is float and field.kind == "float") or (value is None and field.optional):
+        return value
     if field.kind == "choice":
         if isinstance(value, str) and value in field.choices:
             return value

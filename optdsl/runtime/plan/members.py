@@ -102,8 +102,6 @@ class BucketKey:
                 raise TypeError(f"{self.rule.name}: {name} is None, but with these options the update uses it")
         values: Any = self.variant.group_values(options)
         flags = values[: len(self.variant.flags)]
-        if set(map(type, flags)) == {bool}:
-            return values, flags
         if self.settings.differentiable or not self.capturable:
             flags = tuple(map(bool, flags))
             values = values._replace(**dict(zip(self.variant.flags, flags, strict=True)))

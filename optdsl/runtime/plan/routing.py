@@ -78,9 +78,7 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
 
 
 def _asked_for(name: str, device: torch.device, label: str) -> Route:
-    if name == "foreach":
-        return Route(ForeachBackend, "it was asked for")
-    meant = [backend for backend in _KERNELS if name in (backend.name, "fused")]
+    meant = [backend for backend in (ForeachBackend, *_KERNELS) if name == backend.name] or _KERNELS
     for backend in meant:
         if backend.can_run_on(device):
             backend.check_tools()

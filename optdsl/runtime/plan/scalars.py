@@ -1,9 +1,9 @@
 """Keeps a bucket's table of scalars up to date. Python runs only for the options that have changed."""
 
 from collections.abc import Sequence
-from itertools import chain, compress, count, repeat
+from itertools import chain, compress, count, cycle, repeat
 from numbers import Real
-from operator import is_not, itemgetter
+from operator import is_, is_not, itemgetter
 from typing import Any
 
 import numpy as np
@@ -44,39 +44,42 @@ class ScalarTable:
             for group in groups:
                 read_options(key.rule, group, key.read_tensor)
             cells = list(chain.from_iterable(map(self._get_cells, groups)))
-        checked = None
+        checked, width = None, len(self._options)
         for at in list(compress(count(), map(is_not, cells, self._cells))):
-            row, column = divmod(at, len(self._options))
-            if row not in wanted:
+            if (row := at // width) not in wanted:
                 continue
-            if option := self._options[column]:
+            cell = cells[at]
+            if option := self._options[at % width]:
                 self._dirty.add(row)
-                read_option(key.rule, option, cells[at], options[row], key.read_tensor)
-            elif row != checked:
-                if Settings.of(groups[row]) != key.settings:
-                    return False
-                checked = row
-            self._cells[at] = cells[at] if _is_immutable(cells[at]) else _UNREAD
+                read_option(key.rule, option, cell, options[row], key.read_tensor)
+            elif row != checked and Settings.of(groups[checked := row]) != key.settings:
+                return False
+            self._cells[at] = cell if type(cell) is float or _is_immutable(cell) else _UNREAD
         if inputs.grad_scale is not None or self._was_scaled:
             givens, self._was_scaled = key.givens(inputs.grad_scale), inputs.grad_scale is not None
             for each in options:
                 each.update(givens)
             self._dirty.update(range(len(groups)))
-        return all(map(self._compute, self._dirty & wanted))
+        return not self._dirty or self._compute(list(self._dirty & wanted))
 
-    def _compute(self, row: int) -> bool:
-        key, scalars = self._key, self.scalars
-        scalars.values[row], flags = key.group_values(scalars.options[row])
-        if flags != key.flag_values:
-            return False
+    def _compute(self, rows: list[int]) -> bool:
+        key, scalars, flag_count = self._key, self.scalars, len(self._key.flag_values)
+        values = list(map(key.variant.group_values, map(scalars.options.__getitem__, rows)))
+        flags = chain(*map(itemgetter(slice(flag_count)), values))
+        is_plain = not key.variant.none_misuses and all(map(is_, flags, cycle(key.flag_values)))
+        for row, each in zip(rows, values, strict=True):
+            scalars.values[row], settled = (each, None) if is_plain else key.group_values(scalars.options[row])
+            if not is_plain and settled != key.flag_values:
+                return False
         if key.route.backend.is_kernel:
-            numbers = scalars.values[row][len(flags) :]
-            scalars.on_device.discard(row)
-            if key.route.backend.reads_on_device and any(map(isinstance, numbers, repeat(Tensor))):
-                scalars.on_device.add(row)
-                numbers = tuple(0.0 if isinstance(each, Tensor) else each for each in numbers)
-            scalars.numbers[row] = numbers
-        self._dirty.discard(row)
+            numbers = list(chain(*map(itemgetter(slice(flag_count, None)), values)))
+            width, reads_on_device = key.variant.number_count, key.route.backend.reads_on_device
+            scalars.on_device.difference_update(rows)
+            for at in compress(count(), map(isinstance, numbers, repeat(Tensor))) if reads_on_device else ():
+                scalars.on_device.add(rows[at // width])
+                numbers[at] = 0.0
+            scalars.numbers[rows] = np.array(numbers, np.float64).reshape(len(rows), width)
+        self._dirty.difference_update(rows)
         return True
 
 

@@ -34,10 +34,6 @@ def apply(function: Callable[..., Tensor], *lists: Sequence[Tensor], **keywords:
     return [function(*operands, **keywords) for operands in zip(*lists, strict=True)]
 
 
-def spread(values: Sequence[Tensor], like: Sequence[Tensor], level: str) -> list[Tensor]:
-    return apply(ops.spread, values, like, level=level)
-
-
 def sum_of_squares(values: list[Tensor], axis: int | None = None) -> list[Tensor]:
     if axis is None and values[0].is_cuda:
         # One launch, and a GPU sums in a tree, which doesn't drift.
