@@ -164,8 +164,30 @@ def test_parameters_that_share_memory_are_stepped_in_turn(ran):
     assert set(ran) == {"single"}
 
 
-def test_a_freed_gradient_is_refused():
-    optimizer = train(Adam(make_params([(3,), (4,)])), 1)
+def test_a_parameter_that_is_listed_twice_follows_torch():
+    def run(cls):
+        param = torch.zeros(1)
+        param.grad = torch.ones(1)
+        with pytest.warns(UserWarning, match="duplicate"):
+            optimizer = cls([param, param], lr=1, momentum=0.9, foreach=False)
+        return [(optimizer.step(), param.item()) for _ in range(3)]
+
+    assert run(SGD) == run(torch.optim.SGD)
+
+
+def test_an_overlap_counts_only_while_both_have_a_gradient(ran):
+    base = torch.zeros(6)
+    optimizer = SGD([base, part := base[:2]])
+    for both in (True, False, True):
+        base.grad, part.grad = torch.ones(6), torch.ones(2) if both else None
+        ran.clear()
+        optimizer.step()
+        assert set(ran) == {"single" if both else "c"}
+
+
+@pytest.mark.parametrize("backend", ["single", "foreach", "c"])
+def test_a_freed_gradient_is_refused(backend):
+    optimizer = train(Adam(make_params([(3,), (4,)]), backend=backend), 1)
     before = snapshot(optimizer)
     optimizer.param_groups[0]["params"][1].grad.untyped_storage().resize_(0)
     with pytest.raises(RuntimeError, match="storage has been freed"):

@@ -14,7 +14,7 @@ from tests.support.oracle import assert_identical, make_params, params_of, set_g
 def reader(request, monkeypatch):
     chosen = fingerprint.reader() if request.param == "c" else fingerprint.in_python
     assert (chosen is fingerprint.in_python) == (request.param == "python")
-    monkeypatch.setattr(fingerprint, "reader", lambda: chosen)
+    monkeypatch.setattr(fingerprint, "reader", lambda is_addressed: chosen)
     return chosen
 
 

@@ -131,3 +131,42 @@ def test_two_threads_step_one_optimizer(backend):
     finally:
         sys.setswitchinterval(interval)
     assert torch.cat(params).unique().tolist() == [-200]
+
+
+def test_a_refused_option_leaves_no_trace():
+    optimizer, plain = (train(AdamW(make_params([(3,)])), 1) for _ in range(2))
+    group = optimizer.param_groups[0]
+    betas, group["betas"] = group["betas"], (0.1, None)
+    with pytest.raises(TypeError):
+        optimizer.step()
+    group["betas"] = betas
+    assert_identical(*(snapshot(train(each, 1, start=1)) for each in (optimizer, plain)))
+
+
+def test_a_group_without_gradients_is_not_read():
+    optimizer = train(with_groups(AdamW, 2, groups=2), 1)
+    params_of(optimizer)[1].grad = None
+    del optimizer.param_groups[1]["lr"]
+    optimizer.step()
+    assert [state["step"] for state in optimizer.state.values()] == [2, 1]
+
+
+def test_a_group_may_change_while_its_step_is_planned():
+    class Restless(dict):
+        """As if another thread changed it between any two reads."""
+
+        def __getitem__(self, key):
+            self["weight_decay"] = random.choice([0.0, 0.1])
+            return super().__getitem__(key)
+
+    random.seed(0)
+    optimizer = train(AdamW([Restless(params=make_params([(3,)]))]), 20)
+    assert [state["step"] for state in optimizer.state.values()] == [20]
+
+
+def test_a_learned_rate_gets_its_gradient_under_no_grad():
+    param, lr = torch.ones(2, requires_grad=True).clone(), torch.tensor(0.1, requires_grad=True)
+    param.grad = torch.ones(2)
+    with torch.no_grad():
+        SGD([param], lr=lr, weight_decay=0.5, differentiable=True).step()
+    assert torch.autograd.grad(param.sum(), lr)[0] == pytest.approx(-3.0)

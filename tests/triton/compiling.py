@@ -53,6 +53,7 @@ def launches_of(case):
         param.grad = torch.ones_like(param)
         if order := case.get("order"):
             param.data = torch.empty_permuted(param.shape, order, dtype=dtype)
+            param.grad = torch.ones_like(param.grad if case.get("row_major_gradient") else param)
     optimizer = optdsl.load(case["spec"])(params, backend="triton", **case["options"])
     launches = []
     with (

@@ -55,10 +55,9 @@ def test_adafactor_and_adamw(tmp_path):
 
 
 def test_other_layouts(tmp_path):
-    """The gradients are row-major, and the parameters are not."""
     channels_last = bundled(BY_STEM["adamw"], "sm_90", [(64, 32, 3, 3)], "bfloat16") | {"order": [0, 2, 3, 1]}
     transposed = bundled(BY_STEM["adafactor"], "gfx942", [(64, 512)]) | {"order": [1, 0]}
-    check([channels_last, transposed], tmp_path)
+    check([channels_last | {"row_major_gradient": True}, transposed], tmp_path)
 
 
 @pytest.mark.slow

@@ -6,6 +6,7 @@ from operator import iadd, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import FIRST_ADDRESS, NUMBERS, STREAM, Batch, Ints
@@ -54,10 +55,6 @@ def read(key: BucketKey, positions: list[int], inputs: Inputs, reader: fingerpri
     return Reading(tensors, addresses, fingerprints, placings)
 
 
-def reader_for(key: BucketKey) -> fingerprint.Reader:
-    return fingerprint.reader() if key.is_addressed else fingerprint.without_addresses
-
-
 class Bucket:
     """It holds no tensor of the user's, so state that is moved or dropped between steps is really freed."""
 
@@ -77,18 +74,19 @@ class Bucket:
 
     @cached_property
     def _reader(self) -> fingerprint.Reader:
-        return reader_for(self.key)
+        return fingerprint.reader(self.key.is_addressed)
 
     def gather(self, inputs: Inputs, lanes: Ints) -> Batch | list[int]:
         """The batch of the members at `lanes`, or else the positions of those that have to be planned again."""
         positions, rows = self.positions[lanes], self._rows[lanes]
         listed: list[int] = positions.tolist()
-        found = read(self.key, listed, inputs, self._reader) if self._table.refresh(inputs, rows) else None
+        with torch.set_grad_enabled(self.key.settings.differentiable):
+            found = read(self.key, listed, inputs, self._reader) if self._table.refresh(inputs, rows) else None
         if found is None or found.placings != [_picker(lanes.tolist())(each) for each in self._placings]:
             return listed
         if found.fingerprints.tobytes() != (expected := self._fingerprints.take(lanes, axis=1)).tobytes():
             return list(positions[(found.fingerprints != expected).any(axis=0)].tolist())
-        if self.key.backend.is_kernel:
+        if self.key.is_addressed:
             self._refuse_freed(found)
         words = self._words.take(lanes, axis=0)
         words.T[self._slots_in_use] = found.addresses

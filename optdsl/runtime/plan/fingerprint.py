@@ -25,10 +25,10 @@ Reader = Callable[[list[Any]], Ints]
 _FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout")
 
 
-def reader() -> Reader:
-    """The fastest at hand, for strided tensors."""
+def reader(is_addressed: bool = True) -> Reader:
+    """The fastest at hand."""
     try:
-        return _compiled(toolchain.find()) or in_python
+        return (_compiled(toolchain.find()) or in_python) if is_addressed else without_addresses
     except BuildError:
         return in_python
 

@@ -11,7 +11,8 @@ from optdsl.runtime.backends.base import Batch
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.plan.buckets import Bucket, read, reader_for
+from optdsl.runtime.plan import fingerprint
+from optdsl.runtime.plan.buckets import Bucket, read
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import BucketKey, Member, assign, sharing_memory
 from optdsl.runtime.plan.stages import RoutineStage, Stage, Step, in_order, stages_of
@@ -26,6 +27,7 @@ class Plan:
         self._outline, self.members = _outline(inputs), members
         self._is_unplanned = np.ones(len(inputs.params), np.bool_)
         self._is_unplanned[list(members)] = False
+        self._overlapping = sharing_memory(inputs, members)
         known = {bucket.key: (bucket, stages) for bucket, stages in earlier._stages.items()} if earlier else {}
         self._stages: dict[Bucket, list[Stage]] = {}
         for key, alike in _by_key(members[position] for position in sorted(members)).items():
@@ -43,9 +45,11 @@ class Plan:
         """Itself or its successor, and the step's checked tensors. State that is needed is staged in `inputs`."""
         plan = self if self._outline == _outline(inputs) else Plan(inputs, self._unmoved(inputs), self)
         batches, stale = plan._gather(inputs)
-        if stale:
-            plan = Plan(inputs, plan._planned_again(rule, inputs, stale, failures), plan)
-            batches, stale = plan._gather(inputs)
+        for _ in range(3):
+            if stale:
+                inputs.groups = list(map(dict, inputs.groups))  # Another thread may be changing them.
+                plan = Plan(inputs, plan._planned_again(rule, inputs, stale, failures), plan)
+                batches, stale = plan._gather(inputs)
         if stale:
             raise RuntimeError(f"{inputs.label(stale[0])} or its group changed while its step was being planned")
         if is_capturing() and not all(bucket.key.capturable for bucket in batches):
@@ -58,6 +62,9 @@ class Plan:
 
     def _gather(self, inputs: Inputs) -> tuple[dict[Bucket, Batch], list[int]]:
         batches, stale = {}, (inputs.present & self._is_unplanned).nonzero()[0].tolist()
+        if contested := [at for at in self._overlapping if inputs.present[at]]:
+            shared = sharing_memory(inputs, contested)
+            stale += [at for at in contested if self.members[at].shares_memory != (at in shared)]
         for bucket in self._stages:
             if len(lanes := inputs.present[bucket.positions].nonzero()[0]):
                 if isinstance(found := bucket.gather(inputs, lanes), Batch):
@@ -76,15 +83,13 @@ class Plan:
     def _planned_again(
         self, rule: Rule, inputs: Inputs, stale: list[int], failures: Collection[Hashable]
     ) -> dict[int, Member]:
-        shared = sharing_memory(inputs, {*self.members, *stale})
-        members = {at: each for at, each in self.members.items() if each.shares_memory == (at in shared)}
-        positions = {*stale, *(at for at in self.members.keys() - members.keys() if inputs.present[at])}
-        # A parameter that is listed twice has one state.
-        positions |= {at for at in shared if inputs.present[at]}
+        members, shared = dict(self.members), sharing_memory(inputs, inputs.present.nonzero()[0].tolist())
+        # Each listing of a parameter that is listed twice must find the same state.
+        positions = {*stale, *shared}
         planned = list(assign(rule, inputs, sorted(positions), shared, failures))
         stage_state(inputs, planned)
         for key, alike in _by_key(planned).items():
-            found = read(key, [each.position for each in alike], inputs, reader_for(key))
+            found = read(key, [each.position for each in alike], inputs, fingerprint.reader(key.is_addressed))
             assert found is not None
             for at, (member, fingerprints) in enumerate(zip(alike, found.fingerprints.T.tolist(), strict=True)):
                 placings = tuple(each[at] for each in found.placings)

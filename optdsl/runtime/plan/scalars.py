@@ -1,5 +1,6 @@
 """Keeps a bucket's table of scalars up to date. Python runs only for the options that have changed."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, compress, count, cycle, repeat
 from numbers import Real
@@ -40,15 +41,14 @@ class ScalarTable:
         try:
             cells = list(chain.from_iterable(map(self._get_cells, groups)))
         except KeyError:  # A setting may be left out, and `read_options` names an option that is.
-            groups = [{"maximize": False, **DEFAULTS, **group} for group in groups]
-            for group in groups:
-                read_options(key.rule, group, key.read_tensor)
-            cells = list(chain.from_iterable(map(self._get_cells, groups)))
+            for row in wanted:
+                read_options(key.rule, groups[row], key.read_tensor)
+            cells = list(chain(*(self._get_cells(defaultdict(bool, DEFAULTS | dict(each))) for each in groups)))
         checked, width = None, len(self._options)
         for at in list(compress(count(), map(is_not, cells, self._cells))):
             if (row := at // width) not in wanted:
                 continue
-            cell = cells[at]
+            cell, self._cells[at] = cells[at], _UNREAD
             if option := self._options[at % width]:
                 self._dirty.add(row)
                 read_option(key.rule, option, cell, options[row], key.read_tensor)
