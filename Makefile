@@ -33,6 +33,7 @@ test: setup
 
 # The tests that are too long or too large for CI, and a deeper random search. It needs about 12 GB of memory.
 test-long: setup
+	DS_BUILD_OPS=0 $(PIP) --quiet -e '.[long]'
 	OPTDSL_SEARCH=long $(BIN)/pytest -q --slow
 
 lint: setup

@@ -19,7 +19,7 @@ def stacked_adafactor(copies: int, chained: bool = False) -> str:
     Side by side, the copies all start from the same parameter. Chained, each starts from the one before.
     """
     text = (resources.folder("specs") / "adafactor.opt").read_text(encoding="utf-8")
-    declarations, update = text.rpartition('"""\n')[2].split("    update:\n")
+    declarations, update = text.partition("replaces torch.optim.Adafactor\n")[2].split("    update:\n")
     names = {*re.findall(r"(\w+)(?:: float|: \(| = )", re.sub("#.*", "", declarations + update))} - {"param", "float"}
     own_name = re.compile(rf"\b({'|'.join(names)})\b")
     if not chained:

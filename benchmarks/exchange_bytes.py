@@ -46,6 +46,9 @@ def collectives(rule: Rule, shards: Iterable[View]) -> list[int]:
                     sizes[number, peers, reduction.operator == "sum"] += count * (
                         8 if reduction.operator == "sum" else 16
                     )
+    # The first on each mesh axis has three more numbers, by which the ranks check that they have the same gradients.
+    first = min((number for number, _, _ in sizes), default=0)
+    sizes.update({(first, peers, True): 24 for _, peers, _ in sizes})
     return list(sizes.values())
 
 

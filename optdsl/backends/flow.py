@@ -11,6 +11,9 @@ from optdsl.backends.names import Namespace
 from optdsl.ir import Assign, Guard, Select, Test, Var
 from optdsl.schedule import Fetch, Statement
 
+# Looking through more identifiers of one name would make the time grow faster than the spec.
+_REUSED_NAMES = 6
+
 
 @dataclass(frozen=True)
 class If:
@@ -56,7 +59,7 @@ class Liveness:
 
     def is_read_after(self, var: Var, index: int, guard: Guard = ()) -> bool:
         """Whether a later statement may read `var` in a run in which `guard` holds."""
-        return any(at > index and not exclusive(guard, when) for at, when in self._reads[var])
+        return any(at > index and not exclusive(guard, when) for at, when in reversed(self._reads[var]))
 
 
 def name_variables(
@@ -89,7 +92,8 @@ def name_variables(
             held[:] = [holder for holder in held if liveness.is_read_after(holder, places[0][0])]
         free = (name for name, held in options.items() if not any(overwrites(var, holder) for holder in held))
         names[var] = next(free, None) or namespace.fresh(var.name)
-        options.setdefault(names[var], []).append(var)
+        if names[var] in options or len(options) < _REUSED_NAMES:
+            options.setdefault(names[var], []).append(var)
     return names
 
 

@@ -15,13 +15,13 @@ class Namespace:
 
     def __init__(self, reserved: Iterable[str]) -> None:
         self._taken = set(reserved)
+        self._numbers: dict[str, int] = {}
 
     def fresh(self, wanted: str) -> str:
         base = name = identifier(wanted)
-        number = 1
         while name in self._taken:
-            number += 1
-            name = f"{base}_{number}"
+            self._numbers[base] = self._numbers.get(base, 1) + 1
+            name = f"{base}_{self._numbers[base]}"
         self._taken.add(name)
         return name
 

@@ -7,8 +7,11 @@ from functools import cached_property
 
 from optdsl.backends.names import PYTHON_WORDS, Namespace
 from optdsl.ir import Call, Given, Level, Load, Reduce, Var, Variant, walk
+from optdsl.passes.first_values import asked_if_new
 from optdsl.passes.split import RoutineCall
+from optdsl.passes.squares import holding_squares
 from optdsl.schedule import Schedule, is_flag
+from optdsl.schedule.exchange import Round, rounds_of
 
 
 @dataclass(frozen=True)
@@ -42,12 +45,12 @@ class Unit:
         namespace = Namespace({*PYTHON_WORDS, "count", "index"})
         return {var: namespace.fresh(var.name) for var in ordered}
 
-    @property
+    @cached_property
     def flags(self) -> list[Var]:
         """The truth values that specialise a kernel."""
         return [var for var in self.group_values if is_flag(var)]
 
-    @property
+    @cached_property
     def numbers(self) -> list[Var]:
         """The values that a kernel is given at every step, as an array of float64 in this order."""
         return [var for var in self.group_values if not is_flag(var)]
@@ -65,6 +68,26 @@ class Unit:
         return {slot: number for number, slot in enumerate(stored)}
 
     @cached_property
+    def rounds(self) -> list[Round]:
+        return rounds_of(self.schedule)
+
+    @cached_property
+    def kept_names(self) -> dict[Var, str]:
+        """A distinct name for each value that one round of the schedule leaves for a later one."""
+        namespace, fetched = Namespace(()), dict.fromkeys(fetch.var for each in self.rounds for fetch in each.fetches)
+        return {var: namespace.fresh(var.name) for var in fetched}
+
+    @cached_property
+    def steps(self) -> set[Var]:
+        return {each.var for each in self.variant.body if each.value == Given("step")}
+
+    @cached_property
+    def sides(self) -> dict[Var, str]:
+        """The variables that hold the number of rows or of columns."""
+        givens = {each.var: each.value.name for each in self.variant.body if isinstance(each.value, Given)}
+        return {var: name for var, name in givens.items() if name in ("rows", "columns")}
+
+    @cached_property
     def givens(self) -> set[Given]:
         nodes = (node for statement in self.variant.body for node in walk(statement.value))
         return {node for node in nodes if isinstance(node, Given)}
@@ -74,11 +97,19 @@ class Unit:
         """The `i` of each `param.shape[i]` that the rule reads. A kernel's table holds them in this order."""
         return sorted(given.axis for given in self.givens if given.axis is not None)
 
-    @property
+    @cached_property
+    def asked_if_new(self) -> set[str]:
+        return asked_if_new(self.checked)
+
+    @cached_property
+    def holding_squares(self) -> set[str]:
+        return holding_squares(self.checked)
+
+    @cached_property
     def loaded(self) -> set[str]:
         return {statement.value.slot for statement in self.variant.body if isinstance(statement.value, Load)}
 
-    @property
+    @cached_property
     def has_axes(self) -> bool:
         """Whether the rule tells rows from columns."""
         levels = {*self.slots.values(), *(statement.var.level for statement in self.variant.body)}

@@ -29,6 +29,7 @@ _FACTS = ("param", "param.ndim", "param.numel", "param.shape", "machine_eps")
 
 UPDATE = Place("the update", (*_FACTS, "grad", "step", "state", "is_new"), "")
 REQUIREMENT = Place("a requirement", ("param.ndim",), "it may read only options and param.ndim")
+ALIAS = Place("a condition on an alias", (), "it may read only options")
 STATE_GUARD = Place("a condition on state", ("param.ndim",), "it may read only options and param.ndim")
 STATE_SHAPE = Place("the shape of a state", (*_FACTS, "grad", "step", "state"), "make it from param")
 FIRST_VALUE = Place(

@@ -63,7 +63,9 @@ class ExpressionElaborator(ABC):
                     return self._fact(node)
                 case tree.Call():
                     return self.call(node, name)
-            raise error(node.span, "a tuple is not a number", "a tuple can only follow 'in', or be a default")
+            raise error(
+                node.span, "a tuple is not a number", "a tuple can only follow 'in' or 'return', or be a default"
+            )
 
     def expr(self, node: tree.Expression, name: str | None = None) -> Expr:
         return values.computable(self.value(node, name), node.span)

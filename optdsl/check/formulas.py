@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 
-from optdsl.check.context import REPORT, REQUIREMENT, Context
+from optdsl.check.context import ALIAS, REPORT, REQUIREMENT, Context
 from optdsl.check.outline import Rule
 from optdsl.check.statements import Elaborator
+from optdsl.check.values import negation
 from optdsl.diagnostics import error
 from optdsl.ir import (
+    Alias,
     Const,
     Expr,
     Formula,
@@ -37,6 +39,17 @@ def requirements_of(context: Context) -> dict[Rule, Requirement]:
     return requirements
 
 
+def aliases_of(context: Context) -> tuple[Alias, ...]:
+    aliases = []
+    for statement, rule in context.outline.aliases.items():
+        with context.log.catching():
+            elaborator = Elaborator(context, None, ALIAS)
+            applies = _formula(elaborator, negation(elaborator.test(rule.test)))
+            assert isinstance(statement.value, tree.Name)
+            aliases.append(Alias(statement.name.text, statement.value.text, applies))
+    return tuple(aliases)
+
+
 def rules_out(context: Context, rule: Rule, rank: int) -> bool:
     """Whether a rule refuses this rank whatever the options are."""
     with context.log.catching():
@@ -65,7 +78,9 @@ def _requirement(context: Context, rule: Rule) -> Requirement:
         raise error(rule.span, "this requirement can never hold", "it is false whatever the caller passes")
     nodes = [node for root in (*(line.value for line in holds.body), holds.result) for node in walk(root)]
     fields = dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs))
-    return Requirement(holds, rule.text, tuple(fields), on_rank=Given("ndim") in nodes)
+    if Given("ndim") in nodes and not rule.binds_groups:
+        raise error(rule.span, "the constructor's arguments say nothing of rank", "write 'require'")
+    return Requirement(holds, rule.text, tuple(fields), Given("ndim") in nodes, rule.binds_groups)
 
 
 def _report(context: Context, report: tree.Report, scalars: list[str]) -> Report:

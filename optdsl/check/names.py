@@ -56,7 +56,8 @@ def resolve(modules: Iterable[Module], outline: Outline | None, log: Log) -> Res
 
 
 def assigned(block: tree.Block) -> list[tree.Name]:
-    return [statement.name for statement in tree.flatten(block) if isinstance(statement, tree.Assign)]
+    statements = (each for each in tree.flatten(block) if isinstance(each, tree.Assign | tree.Unpack))
+    return [name for each in statements for name in (each.names if isinstance(each, tree.Unpack) else (each.name,))]
 
 
 def _needs_routine(node: tree.Expression | tree.Statement) -> bool:
@@ -140,7 +141,7 @@ class _Resolver:
                     self._reads = reads
                 case tree.If():
                     self._expression(statement.test)
-                case tree.Assign() | tree.State() | tree.Report() | tree.Return():
+                case tree.Assign() | tree.Unpack() | tree.State() | tree.Report() | tree.Return():
                     self._expression(statement.value)
 
     def _expression(self, node: tree.Expression) -> None:

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 
 from optdsl.check import options
 from optdsl.check.modules import Module
-from optdsl.check.vocabulary import check_declarable
+from optdsl.check.vocabulary import PROVIDED, check_declarable
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Option
+from optdsl.ir import Option, Peer
 from optdsl.syntax import tree
 
 # The constructor and the parameter groups of every torch optimizer already use these.
@@ -27,6 +28,7 @@ class Rule:
     test: tree.Expression
     text: str
     span: Span
+    binds_groups: bool = True
 
 
 @dataclass
@@ -44,6 +46,9 @@ class Outline:
     reports: dict[str, tree.Report] = field(default_factory=dict)
     update: tree.Update | None = None
     sparse: tree.Accept | None = None
+    # Each with a rule that holds where the alias does not apply.
+    aliases: dict[tree.Alias, Rule] = field(default_factory=dict)
+    peer: Peer | None = None
 
     @property
     def declarations(self) -> tree.Block:
@@ -73,7 +78,13 @@ def outline_of(optimizer: tree.Optimizer, module: Module, log: Log) -> Outline:
                 with log.catching():
                     _change(outline, statement, changed)
     for ancestor, _ in outline.lineage:
-        outline.rules += _rules(ancestor.body)
+        for statement, around in _guarded(ancestor.body):
+            with log.catching():
+                _add_rule(outline, statement, around)
+    for statement in optimizer.body:
+        if isinstance(statement, tree.Replaces):
+            with log.catching():
+                outline.peer = _peer(statement, is_second=outline.peer is not None)
     return outline
 
 
@@ -155,21 +166,46 @@ def _change(outline: Outline, statement: tree.Option | tree.Pin, changed: set[st
     )
 
 
-def _rules(block: tree.Block, around: tuple[tuple[tree.If, bool], ...] = ()) -> list[Rule]:
-    rules = []
+def _peer(statement: tree.Replaces, is_second: bool) -> Peer:
+    if is_second:
+        raise error(statement.span, "an optimizer replaces one class", "remove one of the two")
+    call = statement.value if isinstance(statement.value, tree.Call) else None
+    positional = [each.text if isinstance(each, tree.Name) else "" for _, each in call.arguments] if call else []
+    if not set(positional) <= set(PROVIDED) or len(set(positional)) < len(positional):
+        advice = "list those that torch's class takes by position, each once: replaces torch.optim.Adagrad(foreach)"
+        raise error(statement.value.span, "only arguments that every optimizer has can stand here", advice)
+    match call.callee if call else statement.value:
+        case tree.Attribute(owner=tree.Attribute(owner=tree.Name(text="torch"), name=tree.Name(text="optim"))) as path:
+            return Peer(path.name.text, tuple(positional))
+    raise error(statement.value.span, "a spec can replace only a class of torch", "write 'replaces torch.optim.Name'")
+
+
+_Around = tuple[tuple[tree.If, bool], ...]
+
+
+def _guarded(block: tree.Block, around: _Around = ()) -> Iterator[tuple[tree.Require | tree.Alias, _Around]]:
     for statement in block:
         if isinstance(statement, tree.If):
-            rules += _rules(statement.then, (*around, (statement, True)))
-            rules += _rules(statement.otherwise, (*around, (statement, False)))
-        elif isinstance(statement, tree.Require):
-            rules.append(_rule(statement, around))
-    return rules
+            yield from _guarded(statement.then, (*around, (statement, True)))
+            yield from _guarded(statement.otherwise, (*around, (statement, False)))
+        elif isinstance(statement, tree.Require | tree.Alias):
+            yield statement, around
 
 
-def _rule(statement: tree.Require, around: tuple[tuple[tree.If, bool], ...]) -> Rule:
-    test = statement.test
+def _add_rule(outline: Outline, statement: tree.Require | tree.Alias, around: _Around) -> None:
+    if isinstance(statement, tree.Require):
+        rule = _under(around, Rule(statement.test, statement.text, statement.test.span, statement.binds_groups))
+        outline.rules.append(rule)
+    elif isinstance(statement.value, tree.Name) and statement.value.text in outline.options:
+        outline.aliases[statement] = _under(around, Rule(tree.Literal(statement.span, False), "", statement.span))
+    else:
+        raise error(statement.value.span, "an alias stands for an option", "write 'alias key = option'")
+
+
+def _under(around: _Around, rule: Rule) -> Rule:
+    test = rule.test
     for branch, holds in reversed(around):
         span = branch.test.span
         test = tree.Binary(span, tree.Unary(span, "not", branch.test) if holds else branch.test, "or", test, span)
     conditions = [branch.text if holds else f"not ({branch.text})" for branch, holds in around]
-    return Rule(test, ", when ".join([statement.text, *conditions]), statement.test.span)
+    return replace(rule, test=test, text=", when ".join([rule.text, *conditions]))

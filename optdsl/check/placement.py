@@ -7,10 +7,10 @@ from optdsl.syntax import tree
 _Kinds = tuple[type[tree.Statement], ...]
 
 _IN_FILE: _Kinds = (tree.Import, tree.Function, tree.Optimizer)
-_IN_GUARD: _Kinds = (tree.State, tree.Require, tree.If)
-_IN_OPTIMIZER: _Kinds = (*_IN_GUARD, tree.Option, tree.Report, tree.Accept, tree.Update)
-_IN_DERIVED: _Kinds = (tree.Option, tree.Pin, tree.Require)
-_IN_UPDATE: _Kinds = (tree.Assign, tree.If)
+_IN_GUARD: _Kinds = (tree.State, tree.Require, tree.Alias, tree.If)
+_IN_OPTIMIZER: _Kinds = (*_IN_GUARD, tree.Option, tree.Report, tree.Accept, tree.Update, tree.Replaces)
+_IN_DERIVED: _Kinds = (tree.Option, tree.Pin, tree.Require, tree.Replaces)
+_IN_UPDATE: _Kinds = (tree.Assign, tree.Unpack, tree.If)
 _IN_FUNCTION: _Kinds = (*_IN_UPDATE, tree.For, tree.Return)
 
 _AT_TOP = "move it to the top level of the file"
@@ -27,6 +27,9 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Update: ("'update'", _DECLARED),
     tree.Pin: ("'pin'", "it belongs in a derived optimizer: 'optimizer Name(Base):'"),
     tree.Assign: ("an assignment", "move it under 'update:', or declare an 'option' or a 'state'"),
+    tree.Unpack: ("an assignment", "move it under 'update:'"),
+    tree.Alias: ("'alias'", _DECLARED),
+    tree.Replaces: ("'replaces'", _DECLARED),
     tree.If: ("'if'", "it belongs in an optimizer or a function"),
     tree.For: ("a loop", "the update runs once for each parameter; to iterate on a matrix, put the loop in a 'def'"),
     tree.Return: ("'return'", "only a function returns; an update assigns to 'param'"),

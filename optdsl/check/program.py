@@ -2,7 +2,7 @@
 
 from optdsl.check import usage
 from optdsl.check.context import Context
-from optdsl.check.formulas import reports_of, requirements_of
+from optdsl.check.formulas import aliases_of, reports_of, requirements_of
 from optdsl.check.modules import Finder, load
 from optdsl.check.names import resolve
 from optdsl.check.outline import outline_of
@@ -50,6 +50,8 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
         variants=variants,
         reports=reports_of(context, variants),
         accepts_sparse=outline.sparse is not None,
+        aliases=aliases_of(context),
+        peer=outline.peer,
         sources=sources,
     )
 

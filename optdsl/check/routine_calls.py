@@ -22,8 +22,9 @@ def call_routine(
     if elaborator.place is not UPDATE:
         raise error(call.span, f"{elaborator.place.what} can't call a matrix routine", "call it in the update")
     if static_part(builder.side.guard) != builder.side.guard:
-        message = "a matrix routine can't be called under a condition on the step or on data"
-        raise error(call.span, message, "call it before the 'if'")
+        message = "a matrix routine can't be called under a condition on a size, the step or data"
+        advice = "call it before the 'if', or compare x.shape[-2] and x.shape[-1] inside the routine"
+        raise error(call.span, message, advice)
     elaborator.need_axis(-2, f"'{routine.name}'", call.span)
 
     first, *others = routine.parameters

@@ -74,6 +74,8 @@ class _Translator:
                 if _turns(statement) > limits.LOOP_COUNT:
                     raise error(statement.over.span, f"these nested loops repeat more than {limits.LOOP_COUNT:,} times")
                 return loop
+            case tree.Unpack():
+                raise error(statement.span, "a matrix routine can't call a function of the spec", _OUTSIDE)
             case tree.Return():
                 advice = "assign the result to a name, and return that at the end"
                 raise error(statement.span, "a matrix routine returns only on its last line", advice)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from itertools import chain, count, takewhile
 
 from optdsl.check import values
 from optdsl.check.builder import Branch, Side
@@ -18,7 +19,8 @@ from optdsl.diagnostics.source import Span
 from optdsl.ir import Const, Expr, Level, Type, Var, children, join
 from optdsl.syntax import tree
 
-# Where a function's result is kept in its scope. It is a keyword, so it can't be a name of the author's.
+# Where a function's result is kept in its scope. It is a keyword, so it can't be a name of the author's. Further
+# results are under "return 1" and so on.
 _RESULT = "return"
 
 
@@ -51,12 +53,21 @@ class Elaborator(ExpressionElaborator):
                 return
 
     def call(self, node: tree.Call, name: str | None) -> Value:
+        return self._results(node, name, 1)[0]
+
+    def _results(self, node: tree.Call, name: str | None, wanted: int) -> list[Value]:
+        if len(results := self._inline(node, name)) != wanted:
+            message = f"this gives {len(results)} value{'s' * (len(results) > 1)}, and {wanted} would fit here"
+            raise error(node.span, message, "assign each to a name of its own: 'a, b = f(x)'" * (wanted == 1))
+        return results
+
+    def _inline(self, node: tree.Call, name: str | None) -> list[Value]:
         callee = self.context.resolution.calls[node]
         function = callee.function
         if isinstance(function, str):
-            return call_builtin(self, node, function, callee.arguments, name)
+            return [call_builtin(self, node, function, callee.arguments, name)]
         if function in self.context.routines:
-            return call_routine(self, node, self.context.routines[function], callee.arguments, name)
+            return [call_routine(self, node, self.context.routines[function], callee.arguments, name)]
         if function in self.context.resolution.routines:
             raise AlreadyReported
         scope: Scope = {key: self._argument(key, argument) for key, argument in callee.arguments.items()}
@@ -66,12 +77,12 @@ class Elaborator(ExpressionElaborator):
         try:
             with self.nested(node.span):
                 self.block(function.body)
-            result = self.frame.scope.get(_RESULT, Unset())
+            results = [self.frame.scope[key] for key in _result_keys(self.frame.scope)]
         finally:
             self.frame, self._result_name = caller
-        if isinstance(result, Unset):
+        if not results or any(isinstance(each, Unset) for each in results):
             raise AlreadyReported
-        return result
+        return [each for each in results if not isinstance(each, Unset)]
 
     def _argument(self, name: str, node: tree.Expression) -> Value:
         """An option is passed as itself, so that the function can test it for None or for a choice."""
@@ -83,7 +94,12 @@ class Elaborator(ExpressionElaborator):
         with self.context.log.catching(self.frame.called_from), self.nested(statement.span):
             match statement:
                 case tree.Assign():
-                    self._assign(statement)
+                    self._assign(statement.name, statement)
+                case tree.Unpack(names=names):
+                    if statement.value in self.context.resolution.broken:
+                        raise AlreadyReported
+                    for name, result in zip(names, self._unpacked(statement), strict=True):
+                        self._assign(name, statement, result)
                 case tree.If():
                     self._branch(statement)
                 case tree.Return():
@@ -93,25 +109,31 @@ class Elaborator(ExpressionElaborator):
         if tree.contains((statement,), tree.Return):
             self.frame.scope[_RESULT] = Unset()
 
-    def _assign(self, statement: tree.Assign) -> None:
-        name = statement.name.text
-        state = self.state(statement.name)
-        value = self.expr(statement.value, name)
+    def _unpacked(self, statement: tree.Unpack) -> list[Expr]:
+        results = self._results(statement.value, None, len(statement.names))
+        return [values.computable(each, statement.value.span) for each in results]
+
+    def _assign(self, target: tree.Name, statement: tree.Assign | tree.Unpack, value: Expr | None = None) -> None:
+        name = target.text
+        state = self.state(target)
+        value = value or self.expr(statement.value, name)
         if state or name in TENSORS:
             value = values.real(value)
         condition = self.frame.branch_level
         if state and not state.level.covers(condition):
             message = f"state '{name}' has one value per {state.level}, but this condition varies per {condition}"
-            raise error(statement.name.span, message, "assign it outside the 'if', or reduce the condition")
+            raise error(target.span, message, "assign it outside the 'if', or reduce the condition")
         if state and not state.level.covers(value.level):
             self.widened[name] = statement.value.span
         self.frame.scope[name] = self._named(name, value, statement.span, statement.comment)
 
     def _return(self, statement: tree.Return) -> None:
-        value = self.expr(statement.value, self._result_name)
-        if statement.comment or _size(value) > _LARGEST_UNNAMED_RESULT:
-            value = self._named(self._result_name, value, statement.span, statement.comment)
-        self.frame.scope[_RESULT] = value
+        nodes = statement.value.items if isinstance(statement.value, tree.Tuple) else (statement.value,)
+        for at, node in enumerate(nodes):
+            value = self.expr(node, self._result_name)
+            if statement.comment or _size(value) > _LARGEST_UNNAMED_RESULT:
+                value = self._named(self._result_name, value, statement.span, statement.comment)
+            self.frame.scope[f"{_RESULT} {at}" if at else _RESULT] = value
 
     def _named(self, name: str, value: Expr, span: Span, comment: str = "") -> Expr:
         if isinstance(value, Const) and value.type is Type.BOOL:
@@ -145,8 +167,12 @@ class Elaborator(ExpressionElaborator):
 
     def _merge(self, branch: Branch, then: Scope, otherwise: Scope) -> None:
         selections = {}
-        has_returned = _RESULT in then or _RESULT in otherwise
-        for name in [_RESULT] if has_returned else then | otherwise:
+        returned = _result_keys(then), _result_keys(otherwise)
+        is_sound = Unset() not in (then.get(_RESULT), otherwise.get(_RESULT))
+        if all(returned) and is_sound and returned[0] != returned[1]:
+            message = f"one side of this returns {len(returned[0])} and the other {len(returned[1])} values"
+            raise error(branch.span, message, "return as many on every path")
+        for name in max(returned, key=len) or then | otherwise:
             a, b = then.get(name, Unset(branch.span)), otherwise.get(name, Unset(branch.span))
             if a is b:
                 self.frame.scope[name] = a
@@ -162,7 +188,11 @@ class Elaborator(ExpressionElaborator):
             self.frame.scope[name] = self.builder.assign(self._spelling(name), selection, branch.span, "", under)
 
     def _spelling(self, name: str) -> str:
-        return self._result_name if name == _RESULT else name
+        return self._result_name if name.partition(" ")[0] == _RESULT else name
+
+
+def _result_keys(scope: Scope) -> list[str]:
+    return list(takewhile(scope.__contains__, chain([_RESULT], (f"{_RESULT} {at}" for at in count(1)))))
 
 
 # A small result joins its caller's expression. A larger one is named, which bounds the depth of any tree.

@@ -31,8 +31,8 @@ def cache_folder() -> Path:
         raise FileNotFoundError("this user has no home")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
     status = folder.stat()
-    # Whoever can write here can run code in this process.
-    if hasattr(os, "geteuid") and (status.st_uid != os.geteuid() or status.st_mode & 0o022):
+    # Whoever can write here can run code in this process, which root can anyway.
+    if hasattr(os, "geteuid") and (status.st_uid not in (0, os.geteuid()) or status.st_mode & 0o022):
         raise PermissionError(f"{folder} is not private")
     return folder
 

@@ -37,6 +37,13 @@ def apply(routine: Routine, operands: Sequence[Array], exact: bool) -> Array:
     return results
 
 
+def _total(term: Total, x: Array) -> Array:
+    """A norm is taken of values that are scaled by a power of two, so that its squares stay in range."""
+    peak = np.abs(x).max(term.axis, keepdims=True, initial=0.0)
+    scale = np.ldexp(0.5, np.frexp(peak)[1]) if term.name in ("norm", "rms") else 1.0
+    return np.atleast_2d(REDUCTIONS[term.name](x / scale, term.axis) * scale)
+
+
 def _to_bfloat16(x: Array) -> Array:
     """To the nearest, and on a tie the even one, by way of float32 as torch does."""
     single = np.asarray(x, np.float32)
@@ -70,7 +77,7 @@ class _Frame:
                 return _Value(np.float64(self.value(term.operand).data.shape[term.axis]))
             case Total():
                 operand = self.value(term.operand)
-                return self._rounded(np.atleast_2d(REDUCTIONS[term.name](operand.data, term.axis)), operand.is_bfloat16)
+                return self._rounded(_total(term, operand.data), operand.is_bfloat16)
             case Apply("select", (test, then, otherwise)):
                 return self.value(then if self.value(test).data else otherwise)
             case Apply():

@@ -24,11 +24,13 @@ from optdsl.ir.expressions import (
 from optdsl.ir.levels import Level, join
 from optdsl.ir.operators import BASIC_REDUCTIONS, OPERATORS, REDUCTIONS, Type
 from optdsl.ir.program import (
+    Alias,
     Assign,
     Field,
     Formula,
     Guard,
     Option,
+    Peer,
     Program,
     Report,
     Requirement,
@@ -45,6 +47,7 @@ __all__ = [
     "BASIC_REDUCTIONS",
     "OPERATORS",
     "REDUCTIONS",
+    "Alias",
     "Assign",
     "Broadcast",
     "Call",
@@ -61,6 +64,7 @@ __all__ = [
     "Option",
     "OptionIs",
     "OptionValue",
+    "Peer",
     "Program",
     "Reduce",
     "Report",

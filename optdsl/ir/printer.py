@@ -85,7 +85,9 @@ def format_program(program: Program) -> str:
     if program.accepts_sparse:
         lines.append("  accept sparse")
     for requirement in program.requirements:
-        lines += _indented(_formula("require", requirement.holds))
+        lines += _indented(_formula("require" if requirement.binds_groups else "expect", requirement.holds))
+    for alias in program.aliases:
+        lines += _indented(_formula(f"alias {alias.key} = {alias.option} when", alias.applies))
     for report in program.reports:
         lines += _indented(_formula(f"report {report.name} =", report.value))
     for variant in program.variants:

@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
 from optdsl.diagnostics.source import Source, Span
@@ -37,7 +38,7 @@ class Assign:
     comment: str = ""
     span: Span | None = field(default=None, compare=False, repr=False)
 
-    @property
+    @cached_property
     def reads(self) -> list[Var]:
         return [*(test.var for test in self.guard), *variables(self.value)]
 
@@ -49,10 +50,11 @@ class Store:
     slot: str
     var: Var
     guard: Guard = ()
+    only_if: Var | None = None  # Where this scalar is false, the slot already holds the value.
 
     @property
     def reads(self) -> list[Var]:
-        return [*(test.var for test in self.guard), self.var]
+        return [*(test.var for test in self.guard), self.var, *filter(None, [self.only_if])]
 
 
 @dataclass(frozen=True)
@@ -130,6 +132,24 @@ class Requirement:
     text: str
     fields: tuple[str, ...]
     on_rank: bool
+    binds_groups: bool = True
+
+
+@dataclass(frozen=True)
+class Alias:
+    """A key under which a group may give an option."""
+
+    key: str
+    option: str
+    applies: Formula
+
+
+@dataclass(frozen=True)
+class Peer:
+    """The class of `torch.optim` that a spec stands for, and the settings that it takes by position."""
+
+    name: str
+    positional: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True)
@@ -152,6 +172,8 @@ class Program:
     variants: tuple[Variant, ...]
     reports: tuple[Report, ...] = ()
     accepts_sparse: bool = False
+    aliases: tuple[Alias, ...] = ()
+    peer: Peer | None = None
     sources: tuple[Source, ...] = field(default=(), compare=False, repr=False)
 
     @property

@@ -72,6 +72,9 @@ def take_first_values(variant: Variant) -> Variant:
         if isinstance(state.first, Var):
             stored = bind(state.name, statement.value, state.guard)
             statement = replace(statement, value=Select(is_new[state.name], state.first, stored))
+            # A full-size state that is never assigned is written once.
+            if state.level is Level.ELEMENT and (store := Store(state.name, statement.var, state.guard)) in stores:
+                stores[stores.index(store)] = replace(store, only_if=is_new[state.name])
         body.append(statement)
     return replace(variant, states=tuple(states), body=tuple(body), stores=tuple(stores))
 

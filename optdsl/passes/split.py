@@ -29,10 +29,14 @@ def split(variant: Variant) -> tuple[list[RoutineCall], Variant]:
         statement: State(f"<{call.name} {number}>", Level.ELEMENT, Const(0.0), statement.guard)
         for number, (statement, call) in enumerate(calls.items(), 1)
     }
-    body = [
-        replace(each, value=Load(scratches[each].name, Level.ELEMENT)) if each in scratches else each
-        for each in variant.body
-    ]
+    body, fresh = [], Fresh(variant.body)
+    for statement in variant.body:
+        # The slot has a variable of its own, since the result may be assigned to the name of another slot.
+        if scratch := scratches.get(statement) if isinstance(statement.value, Call) else None:
+            load = Load(scratch.name, Level.ELEMENT)
+            body.append(Assign(fresh(scratch.name, load), load, statement.guard))
+            statement = replace(statement, value=body[-1].var)
+        body.append(statement)
     whole = replace(variant, states=(*variant.states, *scratches.values()), body=tuple(body))
     parted = []
     for number, (statement, call) in enumerate(calls.items(), 1):

@@ -14,6 +14,7 @@ from optdsl.runtime.plan import routing
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import Member, assign, sharing_memory
 from optdsl.runtime.plan.planner import Plan, stage_state
+from optdsl.runtime.plan.shapes import GivenShapes
 from optdsl.runtime.plan.stages import KernelStage, Step
 
 
@@ -24,13 +25,19 @@ class Executor:
         self.rule, self.hidden, self.lock = rule, hidden, threading.RLock()
         # One for the whole optimizer, under None, and one for each position that steps during the backward pass.
         self.plans: dict[int | None, Plan] = {}
-        self.was_asked_for_state = False
+        self.shapes = GivenShapes(rule)
+        # Whether the state was made at a trainer's request, for a checkpoint to be loaded into, and is still unused.
+        self.is_template = False
         self._failures: set[Hashable] = set()
 
     def run(self, inputs: Inputs, position: int | None = None) -> None:
-        plan = self.plans.get(position) or Plan(inputs, {})
+        plan = self.plans.get(position) or Plan(self.rule, inputs, {})
         while True:
-            plan, step = plan.prepare(self.rule, inputs, self._failures)
+            try:
+                plan, step = plan.prepare(self.rule, inputs, self._failures)
+            except ValueError:  # A flat partition may also have a rank, or a state, that doesn't fit.
+                self.shapes.check(inputs.params, are_all=position is None)
+                raise
             if inputs.skip is not None and not _survives_skip(inputs, inputs.skip, step):
                 return
             commands = []
@@ -43,8 +50,10 @@ class Executor:
                     raise
                 routing.warn_once(str(error))
                 self._failures.add(key.build)
-                plan = plan.without(inputs, key.build)
-        self.plans[position] = plan
+                plan = plan.without(self.rule, inputs, key.build)
+        if plan is not self.plans.get(position):
+            self.shapes.check(inputs.params, are_all=position is None)
+        self.plans[position], self.is_template = plan, False
         inputs.commit()
         for bucket, batch in step.batches.items():
             # Autograd can't see a kernel's writes, and may have saved either a DTensor or its local tensor.
@@ -61,15 +70,17 @@ class Executor:
         positions = inputs.present.nonzero()[0].tolist()
         return list(assign(self.rule, inputs, positions, sharing_memory(inputs, positions), self._failures))
 
-    def allocate(self, inputs: Inputs) -> None:
-        stage_state(inputs, self.members(inputs))
+    def allocate(self, inputs: Inputs, as_template: bool = False) -> None:
+        self.shapes.check(inputs.params, are_all=True)
+        stage_state(inputs, self.members(inputs), as_template)
+        self.is_template = as_template
         inputs.commit()
         self.plans.clear()
 
     def start_builds(self, inputs: Inputs) -> None:
         """What can't be planned is left for the step to refuse."""
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
-            Plan(inputs, {member.position: member for member in self.members(inputs)})
+            Plan(self.rule, inputs, {member.position: member for member in self.members(inputs)})
 
 
 def _survives_skip(inputs: Inputs, skip: Tensor, step: Step) -> bool:

@@ -1,22 +1,24 @@
 """The base class of every generated optimizer."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, wraps
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
+from torch.utils._pytree import tree_map_only
 
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.integrations import compiled
 from optdsl.runtime.integrations.distributed_checkpoint import is_request_for_state
-from optdsl.runtime.model.options import Group, check_requirements, read_options, warn_of_near_misses
+from optdsl.runtime.model import arguments, memory
+from optdsl.runtime.model.options import Group, read_options
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.model.settings import CHOICE_DEFAULTS, Settings
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.summary import PlanSummary, summarize
-from optdsl.runtime.state import checkpoint
+from optdsl.runtime.state import saving
+from optdsl.runtime.state.loading import Import
 from optdsl.runtime.state.store import StateStore
 
 Loss = TypeVar("Loss")
@@ -39,9 +41,8 @@ class GeneratedOptimizer(torch.optim.Optimizer):
 
     def _optdsl_construct(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         self._optdsl_attach({})
-        defaults |= self._optdsl.rule.pinned
-        Settings.of(defaults)
-        check_requirements(self._optdsl.rule, defaults)
+        arguments.make_plain(self._optdsl.rule, defaults)
+        arguments.check(self._optdsl.rule, defaults, is_group=False)
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def _optdsl_attach(self, hidden: dict[Tensor, dict[str, Tensor]]) -> None:
@@ -67,8 +68,31 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             state = dict(state)
             # The second is the name in pickles of interface 1.
             self._optdsl_attach(state.pop("_optdsl_hidden" if "_optdsl_hidden" in state else "_markers", {}))
-        super().__setstate__(state)
+            self._optdsl_upgrade(state)
+        # Past the peer's, which would add its own options and convert `step`.
+        torch.optim.Optimizer.__setstate__(self, state)
         self._optdsl.plans.clear()
+
+    def _optdsl_upgrade(self, pickled: dict[str, Any]) -> None:
+        """The spec may have gained options since."""
+        for group in (pickled.get("defaults", {}), *pickled.get("param_groups", ())):
+            self._optdsl.shapes.add(group.get("params", ()))
+            for option in self._optdsl.rule.options:
+                group.setdefault(option.name, option.default)
+
+    def _patch_step_function(self) -> None:
+        """torch wraps the `step` of each class in the hooks, so a subclass that calls its parent's runs them twice."""
+        cls: Any = type(self)
+        if getattr(vars(cls).get("step"), "hooked", None) is not cls:
+            bare, hooked = cls.step, self.profile_hook_step(cls.step)
+
+            @wraps(bare)
+            def step(self: GeneratedOptimizer, *args: Any, **kwargs: Any) -> Any:
+                return (hooked if type(self) is cls else bare)(self, *args, **kwargs)
+
+            cls.step = step
+            cls.step.hooked = cls
+        super()._patch_step_function()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
@@ -76,21 +100,19 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         return bool(self.defaults.get("fused"))
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if isinstance(param_group, dict) and not param_group.keys().isdisjoint(CHOICE_DEFAULTS):
-            for name, default in CHOICE_DEFAULTS.items():
-                param_group.setdefault(name, default)
+        rule, shapes = self._optdsl.rule, self._optdsl.shapes
+        if isinstance(param_group, dict):
+            arguments.complete_group(rule, param_group, self.defaults)
         super().add_param_group(param_group)
-        rule = self._optdsl.rule
+        self.param_groups.pop()
         try:
-            Settings.of(param_group)
-            check_requirements(rule, param_group)
-            warn_of_near_misses(rule, param_group)
-            for name, value in rule.pinned.items():
-                if param_group[name] != value:
-                    raise ValueError(f"{rule.name} fixes {name} at {value!r}, so a group can't change it")
-        except Exception:
-            self.param_groups.pop()
+            arguments.check(rule, param_group, is_group=True)
+        except ValueError:  # A flat partition may have a rank that the rule refuses.
+            shapes.check(param_group["params"], are_all=False)
             raise
+        arguments.warn_of_near_misses(rule, param_group, self.param_groups)
+        shapes.add(param_group["params"])
+        self.param_groups.append(param_group)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -122,8 +144,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         with executor.lock:
             inputs = Inputs(groups, _store_of(self), grads)
             if is_request_for_state(executor.rule, inputs):
-                executor.allocate(inputs)
-                executor.was_asked_for_state = True
+                executor.allocate(inputs, as_template=True)
                 return
             # GradScaler sets these two around its call.
             inputs.grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
@@ -137,6 +158,12 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         """
         with self._optdsl.lock:
             self._optdsl.allocate(_expected_inputs(self))
+
+    def share_memory(self) -> None:
+        """Allocates all state, and moves it to shared memory, so that several processes can step it."""
+        self.preinitialize()
+        for state in (*self.state.values(), *self._optdsl.hidden.values()):
+            tree_map_only(Tensor, Tensor.share_memory_, state)
 
     def plan(self) -> PlanSummary:
         """Tells which back end serves which parameters, and why. It changes nothing.
@@ -163,22 +190,23 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         executor = self._optdsl
 
         def export(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            checkpoint.export(executor.rule, saved, self.param_groups, _store_of(self), executor.was_asked_for_state)
+            saving.export(executor.rule, saved, self.param_groups, _store_of(self), executor.is_template)
 
         with executor.lock, self.register_state_dict_post_hook(export, prepend=True):
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint in. One that doesn't fit is refused, and the optimizer stays as it was."""
-        imports: list[checkpoint.Import] = []
+        imports: list[Import] = []
 
         def check(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            imports.append(checkpoint.Import(self._optdsl.rule, saved, self.param_groups))
+            imports.append(Import(self._optdsl.rule, saved, self.param_groups, self._optdsl.is_template))
             # The base class would cast the state to each parameter's dtype, so it gets none.
             return {"state": imports[0].other_state, "param_groups": imports[0].groups}
 
         def install(_: torch.optim.Optimizer) -> None:
             imports[0].install(self.param_groups, _store_of(self))
+            self._optdsl.is_template = False
 
         with (
             self._optdsl.lock,
@@ -194,8 +222,7 @@ def _store_of(optimizer: GeneratedOptimizer) -> StateStore:
 
 def _expected_inputs(optimizer: GeneratedOptimizer) -> Inputs:
     def expected_grad(param: Tensor) -> Tensor | None:
-        is_frozen = isinstance(param, torch.nn.Parameter) and not param.requires_grad
-        return param if param.grad is None and not is_frozen else param.grad
+        return param if param.grad is None and not memory.is_frozen(param) else param.grad
 
     groups = optimizer.param_groups
     return Inputs(groups, _store_of(optimizer), [expected_grad(param) for group in groups for param in group["params"]])

@@ -6,7 +6,7 @@ from optdsl.ir import Level, Load, Variant, needed, static_part
 from optdsl.schedule.fuse import fuse_unit_matrices
 from optdsl.schedule.loops import Fetch, Keep, Loop, Phase, Reduction, Schedule, Statement
 from optdsl.schedule.phases import split_into_phases
-from optdsl.schedule.place import is_flag, keep_for, place
+from optdsl.schedule.place import is_flag, keeping, place
 from optdsl.schedule.transpose import transposed
 
 __all__ = [
@@ -33,7 +33,7 @@ def schedule(variant: Variant) -> Schedule:
     ]
     unchanged = {(each.value.slot, each.var) for each in body if isinstance(each.value, Load)}
     stores = [store for store in variant.stores if (store.slot, store.var) not in unchanged]
-    body = list(needed(body, (store.var for store in stores)))
+    body = list(needed(body, (var for store in stores for var in store.reads)))
     guards = {statement.var: statement.guard for statement in body}
 
     loops = place(body, stores, guards)
@@ -43,4 +43,4 @@ def schedule(variant: Variant) -> Schedule:
     levels = {*(each.var.level for each in variant.body), *(state.level for state in variant.states)}
     has_axes = not levels.isdisjoint((Level.MATRIX, Level.ROW, Level.COLUMN))
     phases = split_into_phases(body, stores, guards) if has_axes else []
-    return Schedule(tuple(keep_for(loop, loops) for loop in loops), tuple(phases))
+    return Schedule(keeping(loops, loops), tuple(phases))

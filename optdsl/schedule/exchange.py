@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from itertools import combinations, groupby
 
 from optdsl.ir import Assign, Level, Reduce, Store
@@ -22,7 +23,7 @@ class Round:
     def stores(self) -> list[Store]:
         return [store for loop in self.loops for store in loop.stores]
 
-    @property
+    @cached_property
     def body(self) -> list[Assign]:
         """Each reduction covers the shard at hand."""
         statements = (statement for loop in self.loops for statement in loop.body)
@@ -32,7 +33,7 @@ class Round:
             if isinstance(each, Assign | Reduction)
         ]
 
-    @property
+    @cached_property
     def fetches(self) -> list[Fetch]:
         """What it takes from earlier rounds."""
         own = {statement.var for statement in self.body}

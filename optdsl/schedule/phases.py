@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 from optdsl.ir import Assign, Guard, Level, Load, Store, Var, needed
 from optdsl.schedule.loops import Phase
-from optdsl.schedule.place import keep_for, make_loop, place
+from optdsl.schedule.place import keeping, make_loop, place
 from optdsl.schedule.rounds import earliest, is_reduction, working_level
 
 
@@ -34,10 +34,10 @@ def split_into_phases(body: Sequence[Assign], stores: Sequence[Store], guards: d
         scalars = [each for each in body if working_level(each) is Level.TENSOR and number[each.var] == at]
         scalar_stores = [store for store in stores if store.var.level.is_scalar and ready[store.var] == at]
         first = make_loop(Level.TENSOR, at, scalars, scalar_stores, guards)
-        phases.append(Phase(first, tuple(keep_for(loop, loops) for loop in loops)))
+        phases.append(Phase(first, keeping(loops, loops)))
 
     readers = [loop for phase in phases for loop in (phase.scalars, *phase.loops)]
-    return [Phase(keep_for(phase.scalars, readers), phase.loops) for phase in phases]
+    return list(map(Phase, keeping((each.scalars for each in phases), readers), (each.loops for each in phases)))
 
 
 def _ends_phase(statement: Assign) -> bool:

@@ -1,7 +1,7 @@
 """Builds loops from statements whose rounds are known."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
 from optdsl.ir import Assign, Guard, Level, Load, Reduce, Store, Type, Var, needed
@@ -75,12 +75,14 @@ def is_flag(var: Var) -> bool:
     return var.level is Level.GROUP and var.type is Type.BOOL
 
 
-def keep_for(loop: Loop, readers: Iterable[Loop]) -> Loop:
-    """Has `loop` keep each of its values that one of `readers` fetches."""
+def keeping(loops: Iterable[Loop], readers: Iterable[Loop]) -> tuple[Loop, ...]:
+    """Has each of `loops` keep those of its values that one of `readers` fetches."""
     wanted = {fetch.var for reader in readers for fetch in reader.fetches}
-    body: list[Statement] = []
-    for statement in loop.body:
-        body.append(statement)
-        if isinstance(statement, Assign) and statement.var in wanted:
-            body.append(Keep(statement.var, statement.guard))
-    return replace(loop, body=tuple(body))
+
+    def with_keeps(loop: Loop) -> Iterator[Statement]:
+        for statement in loop.body:
+            yield statement
+            if isinstance(statement, Assign) and statement.var in wanted:
+                yield Keep(statement.var, statement.guard)
+
+    return tuple(replace(loop, body=tuple(with_keeps(loop))) for loop in loops)

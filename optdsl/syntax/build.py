@@ -13,7 +13,7 @@ from optdsl.syntax.lines import Line, span_of
 # The grammar fixes what the children of each rule are, which no type can tell.
 Parsed = Tree[Any]
 
-_DEFINITIONS = {"pin": tree.Pin, "report": tree.Report, "state": tree.State}
+_DEFINITIONS = {"alias": tree.Alias, "pin": tree.Pin, "report": tree.Report, "state": tree.State}
 _WORDS = {"True": True, "False": False, "None": None}
 
 
@@ -30,10 +30,11 @@ class TreeBuilder:
         for child in children:
             if child.data != "pass" and _lone_string(child) is None:
                 with self._log.catching():
-                    statements.append(self._statement(child, depth + 1))
+                    statement = self._statement(child, depth + 1)
+                    statements += statement if isinstance(statement, list) else [statement]
         return tuple(statements)
 
-    def _statement(self, parsed: Parsed, depth: int) -> tree.Statement:
+    def _statement(self, parsed: Parsed, depth: int) -> tree.Statement | list[tree.Statement]:
         line = self._lines[parsed.meta.line]
         span, comment = self._span(parsed), "\n".join(line.comments).strip()
         if parsed.data in ("optimizer", "function", "update", "branch", "loop"):
@@ -60,10 +61,12 @@ class TreeBuilder:
                 members = tuple(self._member(*pair) for pair in pairs)
                 default = default and expression(default)
                 return tree.Option(span, comment, self._name(name), members, is_tuple, default)
-            case "pin" | "report" | "state" as kind, name, value:
+            case "alias" | "pin" | "report" | "state" as kind, name, value:
                 return _DEFINITIONS[kind](span, comment, self._name(name), expression(value))
-            case "require", test:
-                return tree.Require(span, comment, expression(test), _text(line, test))
+            case "require" | "expect" as word, test:
+                return tree.Require(span, comment, expression(test), _text(line, test), word == "require")
+            case "replaces", value:
+                return tree.Replaces(span, comment, expression(value))
             case "accept", what:
                 return tree.Accept(span, comment, self._name(what))
             case "update", body:
@@ -73,6 +76,8 @@ class TreeBuilder:
                 return tree.If(span, comment, expression(test), _text(line, test), *sides)
             case "loop", name, over, body:
                 return tree.For(span, comment, self._name(name), expression(over), self.block(body, depth))
+            case "assign", target, "=", value if "tuple" in (target.data, value.data):
+                return _several(span, comment, expression(target), expression(value))
             case "assign", target, operator, value:
                 return self._assign(span, comment, expression(target), operator, expression(value))
             case "return", value:
@@ -84,9 +89,7 @@ class TreeBuilder:
     def _assign(
         self, span: Span, comment: str, target: tree.Expression, operator: Token, value: tree.Expression
     ) -> tree.Assign:
-        if not isinstance(target, tree.Name):
-            advice = "write 'name = value'; to change some elements, use where(condition, new, old)"
-            raise error(target.span, "only a plain name can be assigned", advice)
+        target = _target(target)
         if operator != "=":
             old = tree.Name(target.span, target.text)
             value = tree.Binary(span, old, operator[:-1], value, span_of(self._source, operator))
@@ -153,6 +156,27 @@ class TreeBuilder:
         if depth > limits.NESTING:
             message = f"this is nested more than {limits.NESTING} deep"
             self._log.stop(span, message, "give its parts names, on lines of their own")
+
+
+def _target(node: tree.Expression) -> tree.Name:
+    if not isinstance(node, tree.Name):
+        advice = "write 'name = value'; to change some elements, use where(condition, new, old)"
+        raise error(node.span, "only a plain name can be assigned", advice)
+    return node
+
+
+def _several(span: Span, comment: str, targets: tree.Expression, value: tree.Expression) -> list[tree.Statement]:
+    """Every value is computed before any name changes, under a name that no spec can spell."""
+    names = tuple(map(_target, targets.items if isinstance(targets, tree.Tuple) else (targets,)))
+    if isinstance(value, tree.Call):
+        return [tree.Unpack(span, comment, names, value)]
+    items = value.items if isinstance(value, tree.Tuple) else (value,)
+    if len(items) != len(names):
+        advice = "give each name one value" + "; write decimals with '.'" * (len(items) > len(names))
+        raise error(value.span, f"there are {len(names)} on the left of '=', and {len(items)} on the right", advice)
+    held = [tree.Name(name.span, f"new {name.text}") for name in names]
+    pairs = [*zip(held, items, strict=True), *zip(names, held, strict=True)]
+    return [tree.Assign(span, "" if at else comment, *pair) for at, pair in enumerate(pairs)]
 
 
 def _unary(span: Span, operator: str, operand: tree.Expression) -> tree.Expression:

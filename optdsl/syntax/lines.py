@@ -10,7 +10,10 @@ from optdsl.diagnostics import Log
 from optdsl.diagnostics.source import Source, Span
 from optdsl.syntax.literals import plain_text
 
-DECLARATIONS = ("optimizer", "option", "pin", "require", "state", "report", "accept", "update")
+DECLARATIONS = (
+    *("optimizer", "replaces", "option", "pin", "alias", "require", "expect"),
+    *("state", "report", "accept", "update"),
+)
 HEADERS = ("IF", "ELIF", "ELSE", "FOR", "DEF", "_OPTIMIZER", "_UPDATE")
 CLOSERS = {"(": ")", "[": "]"}
 

@@ -56,6 +56,9 @@ _FORMS = {
     "_OPTION": "option name: float = 1.0",
     "_PIN": "pin name = value",
     "_REQUIRE": "require lr >= 0",
+    "_EXPECT": "expect lr >= 0",
+    "_ALIAS": "alias key = option",
+    "_REPLACES": "replaces torch.optim.Name",
     "_STATE": "state name = zeros(param)",
     "_REPORT": "report name = value",
     "_ACCEPT": "accept sparse",
@@ -129,16 +132,20 @@ def _out_of_place(line: Line, token: Token, expected: set[str]) -> tuple[str, st
     is_meant_as_name = token.type == "STRAY" or following == "=" or "NUMBER" not in expected
     if keyword.iskeyword(token) and "NAME" in expected and is_meant_as_name:
         return f"{word} is a Python keyword, and can't be a name", f"rename it, say to '{token}_'"
-    if first.type in _FORMS and first.type not in ("IF", "ELIF", "_REQUIRE") and "=" not in line.tokens[:index]:
+    if (
+        first.type in _FORMS
+        and first.type not in ("IF", "ELIF", "_REQUIRE", "_EXPECT")
+        and "=" not in line.tokens[:index]
+    ):
         return f"this {word} does not belong here", _form(line)
-    if token == "=" and first.type in ("IF", "ELIF", "_REQUIRE"):
+    if token == "=" and first.type in ("IF", "ELIF", "_REQUIRE", "_EXPECT"):
         return "'=' assigns, and can't be in a condition", "to compare, write '=='"
     if token == "=":
-        return "this '=' has no name to assign", "assign one name on each line; to compare, write '=='"
+        return "this '=' has no name to assign", "write one '=' on each line; to compare, write '=='"
     if token == "," and first.type == "_REQUIRE":
         return "'require' takes one rule and no message", "join rules with 'and'; the message is made for you"
     if token == ",":
-        return "this ',' does not belong here", "write decimals with '.', and assign one name on each line"
+        return "this ',' does not belong here", "write decimals with '.'"
     if token == "[":
         return "a spec has no lists", "write a tuple: (a, b)"
     if token in ("&", "|") and previous == token:

@@ -144,6 +144,10 @@ class Assign(Definition):
     """`x += y` is held as `x = x + y`."""
 
 
+class Alias(Definition):
+    pass
+
+
 class Pin(Definition):
     pass
 
@@ -158,10 +162,24 @@ class State(Definition):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Require(Statement):
-    """`text` is the test as written, on one line."""
+    """`text` is the test as written, on one line. An `expect` does not bind groups."""
 
     test: Expression
     text: str
+    binds_groups: bool = True
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Replaces(Statement):
+    value: Expression
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Unpack(Statement):
+    """`a, b = f(x)`. Where the values are written out, it is held as plain assignments."""
+
+    names: tuple[Name, ...]
+    value: Call
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -1,6 +1,6 @@
 """Finds the first place at which an optimizer parts from the interpreter."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from numbers import Real
 from typing import Any
 
@@ -8,14 +8,16 @@ import numpy as np
 from torch import Tensor
 
 from optdsl.interpret import Array
-from optdsl.tools.oracle import Oracle, as_array, params_of, scale_of, set_grads
+from optdsl.tools.oracle import Oracle, as_array, params_of, scale_of
 
 
-def first_difference(oracle: Oracle, steps: int, tolerance: float, is_peer: bool = False) -> str | None:
-    """Steps both on the same random gradients, and describes the first step, and state, in which they differ.
+def first_difference(
+    oracle: Oracle, set_grads: Callable[[list[Tensor], int], None], steps: int, tolerance: float, is_peer: bool = False
+) -> str | None:
+    """Steps both on the same gradients, and describes the first step, and state, in which they differ.
 
     A back end is held to every state, and each step starts from its values. A peer keeps its own course, and
-    is held to the states that it has under the same name.
+    is held to the states, and the keys of its group, that it has under the same name.
     """
     params = params_of(oracle.optimizer)
     for step in range(steps):
@@ -23,6 +25,9 @@ def first_difference(oracle: Oracle, steps: int, tolerance: float, is_peer: bool
         if not is_peer:
             oracle.resync()
         oracle.step()
+        for key, actual, expected in _group_pairs(oracle):
+            if how := _difference(actual, expected, tolerance, 0.0):
+                return f"step {step + 1}, the group's '{key}': {how}"
         # The largest tensors come first, as they are the most like real ones.
         for param in sorted(params, key=Tensor.numel, reverse=True):
             for key, actual, expected in _pairs(oracle, param, is_peer):
@@ -30,6 +35,13 @@ def first_difference(oracle: Oracle, steps: int, tolerance: float, is_peer: bool
                     what = "the parameter itself" if key == "param" else f"state '{key}'"
                     return f"step {step + 1}, {what}, for a parameter of shape {tuple(param.shape)}: {how}"
     return None
+
+
+def _group_pairs(oracle: Oracle) -> Iterator[tuple[str, Any, Array]]:
+    [group] = oracle.optimizer.param_groups
+    for key, expected in oracle.group_of(group).items():
+        if isinstance(expected, Real) and isinstance(group.get(key), Tensor | Real):
+            yield key, np.float64(as_array(group[key])), np.asarray(expected, np.float64)
 
 
 def _pairs(oracle: Oracle, param: Tensor, is_peer: bool) -> Iterator[tuple[str, Any, Array]]:
@@ -40,8 +52,10 @@ def _pairs(oracle: Oracle, param: Tensor, is_peer: bool) -> Iterator[tuple[str, 
         if not is_peer:
             yield key, as_array(actual), expected
         elif key != "step" and isinstance(actual, Tensor | Real):
-            # A peer may keep or drop axes of size 1.
-            yield key, np.squeeze(as_array(actual)), np.squeeze(expected)
+            # A peer may keep it flat, keep or drop axes of size 1, or let one number stand for all.
+            found = np.asarray(as_array(actual))
+            fits = found.size == expected.size or not found.ndim
+            yield key, np.resize(found, expected.shape) if fits else found, expected
     yield "param", as_array(param), oracle.values[param]
 
 

@@ -8,7 +8,7 @@ from optdsl.ir import Formula, Guard, Level, Program, State, Var, needed
 from optdsl.schedule import Loop, Reduction
 from optdsl.tools.trials import Options
 
-# Of a parameter or its gradient, and of full-size state, which is float32 beside float16.
+# Of a parameter or its gradient, and by default of full-size state, which is float32 beside float16.
 SIZES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 4), "float64": (8, 8)}
 
 
@@ -66,7 +66,7 @@ class Costs:
 
     def _sweep(self, loop: Loop) -> Sweep:
         loaded = {slot for slot, guard in loop.loads.items() if self.holds(guard)}
-        stored = {store.slot for store in loop.stores if self.holds(store.guard)}
+        stored = {store.slot for store in loop.stores if self.holds(store.guard) and not store.only_if}
         full_size = [slot for slot, level in self.unit.slots.items() if level is Level.ELEMENT]
         reads, writes = ([slot for slot in full_size if slot in slots] for slots in (loaded, stored))
         reductions = [reduction for reduction in loop.reductions if self.holds(reduction.guard)]

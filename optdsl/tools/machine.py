@@ -47,7 +47,8 @@ def _obstacle(backend: str, device: torch.device, interpreted: bool) -> str | No
         if device.type != "cpu":
             return "it needs --device cpu"
         try:
-            toolchain.find()
+            if not (found := toolchain.find()).command:
+                return found.identity
         except BuildError as error:
             return str(error)
     if backend == "triton":

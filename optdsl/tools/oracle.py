@@ -34,6 +34,13 @@ def set_grads(params: Iterable[Tensor], step: int) -> None:
         param.grad = random(param.shape, 1000 * (step + 1) + index, param.dtype).to(param.device)
 
 
+def set_grads_of_a_loss(params: Iterable[Tensor], step: int) -> None:
+    """Least squares with noisy targets. These gradients agree from step to step, which a rule may adapt to."""
+    for index, param in enumerate(params):
+        target = random(param.shape, 500 + index) + 0.3 * random(param.shape, 1000 * (step + 1) + index)
+        param.grad = param.detach() - target.to(param)
+
+
 def params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
@@ -74,9 +81,14 @@ class Oracle:
             if self.states.get(param):
                 self.states[param] = {key: as_array(self.optimizer.state[param][key]) for key in self.states[param]}
 
+    def group_of(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
+        """The interpreter's counterpart of one of the optimizer's groups."""
+        if self._options is not None:
+            return {each.name: each.default for each in self.program.options} | dict(self._options)
+        return {key: _on_host(value) for key, value in group.items() if key != "params"}
+
     def step(self) -> None:
         for group in self.optimizer.param_groups:
-            options = {key: _on_host(value) for key, value in group.items() if key != "params"}
             for param in group["params"]:
                 self.values.setdefault(param, as_array(param))
                 if param.grad is not None:
@@ -86,7 +98,7 @@ class Oracle:
                         self.values[param],
                         as_array(param.grad),
                         self.states.get(param, {}),
-                        options if self._options is None else self._options,
+                        self.group_of(group),
                         machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
                     )
                     self.values[param], self.states[param] = interpreted()

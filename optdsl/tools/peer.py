@@ -26,7 +26,18 @@ class Peer:
 
     def build(self, params: Sequence[torch.Tensor], options: Options) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = self.cls(params, **self.defaults | options)
+        if callable(train := getattr(optimizer, "train", None)):
+            train()
         return optimizer
+
+    def objection(self, params: Sequence[torch.Tensor], options: Options) -> str | None:
+        try:
+            self.build(params, options)
+        except ValueError as refusal:
+            return str(refusal)
+        except Exception:  # The trial reports it.
+            return None
+        return None
 
 
 def find_peer(name: str, program: Program, options: Options) -> Peer:

@@ -15,7 +15,7 @@ from optdsl.tools import console
 from optdsl.tools.comparison import first_difference
 from optdsl.tools.console import CommandError, counted, paint
 from optdsl.tools.hazards import hazards
-from optdsl.tools.oracle import TOLERANCE, Oracle, make_params
+from optdsl.tools.oracle import TOLERANCE, Oracle, make_params, set_grads, set_grads_of_a_loss
 from optdsl.tools.peer import Peer
 from optdsl.tools.trials import Options, objection, spelled, trials
 
@@ -37,6 +37,9 @@ class Verifier:
         ]:
             console.warning(f"{peer.name} has no argument named {listing(unmatched, 'or')}, so none is passed")
         for options, shapes in self._runnable(trials(self._program, fixed, only=peer.defaults)):
+            if options != fixed and (refusal := peer.objection(make_params(shapes), options)):
+                print(f"  {paint('skipped', 'yellow')} {peer.name}: {refusal}")
+                continue
             self._judge(peer.name, partial(self._peer_difference, peer, options, shapes, tolerance))
 
     def conclude(self) -> bool:
@@ -78,16 +81,19 @@ class Verifier:
         print(f"  {line}", flush=True)
 
     def _backend_difference(self, backend: str, options: Options, shapes: Sequence[Shape]) -> str | None:
-        for dtype in (torch.float64, torch.float32):
+        for dtype, grads in ((torch.float64, set_grads_of_a_loss), (torch.float32, set_grads)):
             optimizer = class_of(self._program)(make_params(shapes, dtype, self._device), **options, backend=backend)
             if detour := next((each for each in optimizer.plan() if each.backend != backend), None):
                 return f"{detour.backend} ran in its place, because {detour.reason}"
-            if fault := first_difference(Oracle(self._program, optimizer), self._steps, TOLERANCE[dtype]):
+            if fault := first_difference(Oracle(self._program, optimizer), grads, self._steps, TOLERANCE[dtype]):
                 return f"in {str(dtype).removeprefix('torch.')}, {fault}"
         return None
 
     def _peer_difference(
         self, peer: Peer, options: Options, shapes: Sequence[Shape], tolerance: float | None
     ) -> str | None:
-        oracle = Oracle(self._program, peer.build(make_params(shapes, device=self._device), options), options)
-        return first_difference(oracle, self._steps, tolerance or TOLERANCE[torch.float64], is_peer=True)
+        for grads, where in ((set_grads, ""), (set_grads_of_a_loss, "on a real loss, ")):
+            oracle = Oracle(self._program, peer.build(make_params(shapes, device=self._device), options), options)
+            if fault := first_difference(oracle, grads, self._steps, tolerance or TOLERANCE[torch.float64], True):
+                return where + fault
+        return None

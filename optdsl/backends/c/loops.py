@@ -49,9 +49,6 @@ class LoopPrinter:
         )
         self.names |= {flag: flag_name(unit, flag) for flag in unit.flags}
         self.spell = Speller(self.leaf, self.number_type)
-        # A library that is built for one size of matrix has these as constants.
-        givens = {each.var: each.value.name for each in unit.variant.body if isinstance(each.value, Given)}
-        self._sides = {var: name for var, name in givens.items() if name in ("rows", "columns")}
         self._declared: set[str] = set()
         self._declared_first: list[str] = []
 
@@ -79,8 +76,8 @@ class LoopPrinter:
         var = fetch.var
         if var.level is Level.GROUP:
             source = f"frame->group[{self.unit.numbers.index(var)}]"
-        elif var in self._sides:
-            source = f"whole_of(frame).{self._sides[var]}"
+        elif var in self.unit.sides:  # A library that is built for one size of matrix has these as constants.
+            source = f"whole_of(frame).{self.unit.sides[var]}"
         else:
             source = f"SCALARS({self.buffers[var]})[0]"
         cast = "" if self.type_of(var) == "double" else f"({self.type_of(var)})"

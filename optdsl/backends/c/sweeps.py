@@ -81,7 +81,7 @@ class SweepPrinter(LoopPrinter):
     def _slot(self, slot: str) -> str:
         if slot in self._slot_pointers:
             return self._slot_pointers[slot]
-        is_stored, number = any(store.slot == slot for store in self.loop.stores), self.slots[slot]
+        is_stored, number = any(each.slot == slot and not each.only_if for each in self.loop.stores), self.slots[slot]
         kind, address = "real", f"SLOT_AT(real, {number}, position)"
         if stored := self._format(slot):
             kind, room = f"STORED({stored})", self.namespace.fresh(f"{slot}_room")
@@ -91,6 +91,17 @@ class SweepPrinter(LoopPrinter):
             self._after_tile += [f"close_tile{arguments};"] if is_stored else []
         self._slot_pointers[slot] = self._pointer(slot, kind if is_stored else f"const {kind}", address)
         return self._slot_pointers[slot]
+
+    def _destination(self, store: Store) -> str:
+        """A store that is not needed goes to the stack, so the loop has no branch."""
+        if store.only_if is None:
+            return self._slot(store.slot)
+        test, room = self.names[store.only_if], self.namespace.fresh(f"new_{store.slot}_room")
+        kind = f"STORED({self._format(store.slot)})"
+        arguments = f"({room}, sizeof *{room}, frame, {self.slots[store.slot]}, position, tile.size)"
+        self._before_job.append(f"_Alignas(64) {kind} {room}[ROOM];")
+        self._after_tile.append(f"if ({test}) close_tile{arguments};")
+        return self._pointer(f"new_{store.slot}", kind, f"{test} ? open_tile{arguments} : {room}")
 
     def load(self, slot: str) -> str:
         return f"LOAD({stored}, {self._slot(slot)})" if (stored := self._format(slot)) else self._slot(slot)
@@ -121,7 +132,7 @@ class SweepPrinter(LoopPrinter):
                 return f"{kept} = {self.names[var]};"
             case Store(slot, var) if stored := self._format(slot):
                 noise = self._noise(slot) if self.unit.is_last else "0"
-                return f"{self._slot(slot)} = STORE({stored}, {self.names[var]}, {noise});"
+                return f"{self._destination(statement)} = STORE({stored}, {self.names[var]}, {noise});"
             case Store(slot, var):
                 return f"{self._slot(slot)} = {self.names[var]};"
             case Reduction():

@@ -10,24 +10,33 @@ from optdsl.backends.render import render
 from optdsl.backends.text import literal
 from optdsl.backends.unit import Unit
 from optdsl.backends.wrap import wrap
-from optdsl.ir import Const, Formula, Given, Option, OptionIs, OptionValue, Program, State, Var, needed, walk
-from optdsl.passes.first_values import asked_if_new, tracker_name
+from optdsl.ir import (
+    Assign,
+    Const,
+    Formula,
+    Given,
+    Level,
+    Option,
+    OptionIs,
+    OptionValue,
+    Program,
+    State,
+    Var,
+    needed,
+    static_part,
+    walk,
+)
+from optdsl.passes.divisors import zero_divisors
+from optdsl.passes.first_values import tracker_name
 from optdsl.passes.none_uses import none_misuses
 from optdsl.passes.sparsity import only_named_rows_change
 from optdsl.passes.split import RoutineCall
 from optdsl.schedule import is_flag
-from optdsl.schedule.exchange import phases_by_round, reduced_axes, rounds_of
+from optdsl.schedule.exchange import phases_by_round, reduced_axes
 
 
 def group_type(unit: Unit) -> str:
     return f"{unit.whole.name.title().replace('_', '')}Group"
-
-
-def kept_names(unit: Unit) -> dict[Var, str]:
-    """A distinct name for each value that one round of the schedule leaves for a later one."""
-    namespace = Namespace(())
-    fetched = dict.fromkeys(fetch.var for each in rounds_of(unit.schedule) for fetch in each.fetches)
-    return {var: namespace.fresh(var.name) for var in fetched}
 
 
 def print_rule(program: Program, units: Sequence[Unit]) -> str:
@@ -63,11 +72,16 @@ class _Description:
                 literal(each.text),
                 literal(each.fields),
                 on_rank=_unless(False, each.on_rank),
+                binds_groups=_unless(True, each.binds_groups),
             )
             for each in program.requirements
         ]
         reports = [
             f"{literal(each.name)}: {self._function(f'report_{each.name}', each.value)}" for each in program.reports
+        ]
+        aliases = [
+            _call("model.Alias", literal(each.key), literal(each.option), self._function("has_alias", each.applies))
+            for each in program.aliases
         ]
         pinned = [f"{literal(each.name)}: {literal(each.default)}" for each in program.options if each.pinned]
         rule = _call(
@@ -78,6 +92,8 @@ class _Description:
             options=_tuple([_option(option) for option in program.options]),
             requirements=_tuple(requirements),
             variants=_tuple([self._variant(unit) for unit in units]),
+            aliases=_tuple(aliases) if aliases else None,
+            peer=program.peer and literal(program.peer.name),
             pinned=f"{{{', '.join(pinned)}}}" if pinned else None,
             reports=f"{{{', '.join(reports)}}}" if reports else None,
         )
@@ -109,6 +125,13 @@ class _Description:
             f"{literal(name)}: {self._function(f'{unit.name}_needs_{name}', formula)}"
             for name, formula in none_misuses(unit.checked, optional).items()
         ]
+        divisors = [
+            _call(
+                "model.Divisor", literal(names), self._function("divides_by_zero", test), literal(_fields_in(test.body))
+            )
+            for names, test in zero_divisors(unit.checked).items()
+        ]
+        reads_step = any(Given("step") in walk(each.value) for each in unit.checked.body if not static_part(each.guard))
         sparse = self._program.accepts_sparse
         reads_ndim = any(Given("ndim") in walk(statement.value) for statement in unit.checked.body)
         return _call(
@@ -122,6 +145,8 @@ class _Description:
             number_count=len(unit.numbers),
             last=_part(unit),
             none_misuses=f"{{{', '.join(misuses)}}}" if misuses else None,
+            divisors=_tuple(divisors) if divisors else None,
+            reads_step=_unless(False, reads_step),
             only_named_rows_change=(
                 self._function(f"{unit.name}_spares_rows", only_named_rows_change(unit.checked)) if sparse else None
             ),
@@ -157,8 +182,8 @@ def _guard(unit: Unit, state: State) -> str | None:
 
 
 def _rounds(unit: Unit) -> str:
-    names, rounds = kept_names(unit), []
-    for each, phases in zip(rounds_of(unit.schedule), phases_by_round(unit.schedule), strict=True):
+    names, rounds = unit.kept_names, []
+    for each, phases in zip(unit.rounds, phases_by_round(unit.schedule), strict=True):
         reductions = [
             _call(
                 "model.Reduction",
@@ -186,13 +211,17 @@ def _option(option: Option) -> str:
         )
         for field in option.fields
     ]
-    return _call("model.Option", literal(option.name), _tuple(fields), is_tuple=_unless(False, option.is_tuple))
+    arguments = literal(option.name), _tuple(fields), literal(option.default)
+    return _call("model.Option", *arguments, is_tuple=_unless(False, option.is_tuple))
+
+
+def _fields_in(body: Sequence[Assign]) -> tuple[str, ...]:
+    nodes = (node for statement in body for node in walk(statement.value))
+    return tuple(dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs)))
 
 
 def _state(unit: Unit, state: State) -> str:
-    tests = needed(unit.whole.body, (test.var for test in state.guard))
-    nodes = (node for statement in tests for node in walk(statement.value))
-    fields = dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs))
+    fields = _fields_in(needed(unit.whole.body, (test.var for test in state.guard)))
     tracked = (other.name for other in unit.checked.states if tracker_name(other.name) == state.name)
     return _call(
         "model.State",
@@ -202,9 +231,10 @@ def _state(unit: Unit, state: State) -> str:
         starts_late=_unless(False, isinstance(state.first, Var)),
         first=_unless(None, unit.group_values.get(state.first) if isinstance(state.first, Var) else None),
         is_read=_unless(True, state.name in unit.loaded),
-        asked_if_new=_unless(False, state.name in asked_if_new(unit.checked)),
+        asked_if_new=_unless(False, state.name in unit.asked_if_new),
+        holds_squares=_unless(False, state.level is Level.ELEMENT and state.name in unit.holding_squares),
         squeezed=_unless(False, state.squeezed),
         guard=_guard(unit, state),
-        guard_fields=_unless((), tuple(fields)),
+        guard_fields=_unless((), fields),
         tracks=_unless(None, next(tracked, None)),
     )

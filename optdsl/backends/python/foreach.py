@@ -17,7 +17,7 @@ class ForeachPrinter(InPlacePrinter):
     def __init__(self, unit: Unit, capturable: bool) -> None:
         super().__init__(unit, capturable)
         self._per_parameter: set[Var] = set()
-        for statement in unit.variant.body:
+        for statement in () if capturable else unit.variant.body:
             if any(map(self._differs_by_parameter, walk(statement.value))):
                 self._per_parameter.add(statement.var)
         self._scratch_names: list[str] = []

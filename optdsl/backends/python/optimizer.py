@@ -9,19 +9,38 @@ from optdsl.ir import Field, Option, Program
 _ANNOTATIONS = {"float": "float | torch.Tensor", "int": "int", "bool": "bool"}
 
 
+# The arguments that every optimizer has, with their types and defaults.
+_PROVIDED = {
+    "maximize": "bool = False",
+    "foreach": "bool | None = None",
+    "fused": "bool | None = None",
+    "capturable": "bool = False",
+    "differentiable": "bool = False",
+    "backend": 'Literal["auto", "single", "foreach", "c", "triton"] = "auto"',
+    "state_dtype": "torch.dtype | str | None = None",
+    "rounding": 'Literal["auto", "stochastic", "nearest"] = "auto"',
+    "rounding_seed": "int = 0",
+}
+
+
 def print_optimizer(program: Program) -> str:
     options = [option for option in program.options if not option.pinned]
-    arguments = wrap([f"{each.name}: {_annotation(each)} = {literal(each.default)}," for each in options], indent=8)
+    declared = {each.name: f"{_annotation(each)} = {literal(each.default)}" for each in program.options} | _PROVIDED
+    positional = [*(option.name for option in options), *(program.peer.positional if program.peer else ())]
+    # A pinned option is taken too, so that one optimizer's `defaults` can make another.
+    named = [name for name in (*_PROVIDED, *declared) if name not in positional]
+    first, last = ([f"{name}: {declared[name]}," for name in dict.fromkeys(names)] for names in (positional, named))
     states = {state.name: state.doc for variant in program.variants for state in variant.states}
     return render(
         "package/optimizer.py",
         name=program.name,
+        peer=program.peer and program.peer.name,
         doc=program.doc or f"The {program.name} optimizer.",
-        options=[option.name for option in options],
-        arguments=arguments,
+        keys=list(dict.fromkeys([*(option.name for option in options), *_PROVIDED, *declared])),
+        arguments=wrap([*first, *["*,"] * bool(last), *last], indent=8),
         option_docs=[line for option in options for line in _entry(option.name, _option_doc(option))],
         state_docs=[line for name, doc in states.items() for line in _entry(name, doc)],
-        uses=names_read(literal(option.default) for option in options),
+        uses=names_read(literal(option.default) for option in program.options),
     )
 
 

@@ -41,6 +41,8 @@ class Ownership:
         slots = self.slots_under(var)
         if "grad" in slots or slots - {statement.var.name}:
             return False
+        for holders in map(self._holders.__getitem__, self._memory[var]):
+            holders -= {each for each in holders if not self._liveness.is_read_after(each, index - 1)}
         aliases = set().union(*(self._holders[each] for each in self._memory[var]))
         if not is_last and sum(read in aliases for read in variables(statement.value)) > 1:
             return False

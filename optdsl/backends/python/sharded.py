@@ -3,11 +3,9 @@
 Element values are computed again in each round, as in the kernels, so none is held while shards exchange totals.
 """
 
-from collections.abc import Sequence
-
 from optdsl.backends import flow
 from optdsl.backends.names import Namespace, names_read
-from optdsl.backends.python.description import group_type, kept_names
+from optdsl.backends.python.description import group_type
 from optdsl.backends.python.foreach import ForeachPrinter
 from optdsl.backends.python.function import Function, which_size
 from optdsl.backends.python.module import RESERVED
@@ -16,12 +14,10 @@ from optdsl.backends.unit import Unit
 from optdsl.backends.wrap import wrap
 from optdsl.ir import Assign, Given, Load, Store, Var
 from optdsl.schedule import Statement
-from optdsl.schedule.exchange import Round, rounds_of
 
 
 def round_printers(unit: Unit) -> list["RoundPrinter"]:
-    rounds = rounds_of(unit.schedule)
-    return [RoundPrinter(unit, rounds, number) for number in range(len(rounds))]
+    return [RoundPrinter(unit, number) for number in range(len(unit.rounds))]
 
 
 def _kept_slot(name: str) -> str:
@@ -32,15 +28,16 @@ def _kept_slot(name: str) -> str:
 class RoundPrinter(ForeachPrinter):
     """Prints `<variant>_round_<number>(group, step, shards)`, which returns the slots that the round stores."""
 
-    def __init__(self, unit: Unit, rounds: Sequence[Round], number: int) -> None:
+    def __init__(self, unit: Unit, number: int) -> None:
         super().__init__(unit, capturable=True)
         self.namespace = Namespace({*RESERVED, "shards"})
-        self._round, self._number, self._keys = rounds[number], number, kept_names(unit)
-        self._steps = {each.var for each in unit.variant.body if each.value == Given("step")}
+        self._round, self._number, self._keys = unit.rounds[number], number, unit.kept_names
+        self._steps = unit.steps
         self._body = [each for each in self._round.body if each.var not in self._steps]
-        wanted = {fetch.var for later in rounds[number + 1 :] for fetch in later.fetches}
         self._keeps = [
-            Store(_kept_slot(self._keys[each.var]), each.var, each.guard) for each in self._body if each.var in wanted
+            Store(_kept_slot(self._keys[each.var]), each.var, each.guard)
+            for each in self._body
+            if each.var in self._keys
         ]
         self._loads = {each.value.slot: each.var for each in self._body if isinstance(each.value, Load)}
         self._fetched = [fetch.var for fetch in self._round.fetches if fetch.var not in self._steps]

@@ -143,8 +143,8 @@ class _Printer:
                 return [f"{self._names[var]} = {self._fetch(var)}{' != 0' if var.type is Type.BOOL else ''}"]
             case Keep(var):
                 return [self._store(var, var)]
-            case Store(slot, var):
-                return [self._store(slot, var)]
+            case Store(slot, var, _, only_if):
+                return [self._store(slot, var, only_if)]
         values = f"{self._spell(statement.operand)}, {self._at(statement.operand.level)}"
         if statement.var not in self._running:
             return [f"reductions.write({self._destination(statement)}, tile, {values})"]
@@ -193,10 +193,12 @@ class _Printer:
             return f"memory.load_scalar(entry, {self._pipeline.fields[home]}, {self._dtype})"
         return f"memory.load({self._array(home, level)}, {self._place(home, level)}, config)"
 
-    def _store(self, home: str | Var, var: Var) -> str:
+    def _store(self, home: str | Var, var: Var, only_if: Var | None = None) -> str:
         if var.level is Level.TENSOR:
             return f"memory.store_scalar(entry, {self._pipeline.fields[home]}, {self._names[var]})"
-        arguments = f"{self._array(home, var.level)}, {self._place(home, var.level)}, {self._names[var]}"
+        place = self._place(home, var.level)
+        place = f"tiles.only_if({place}, {self._names[only_if]})" if only_if else place
+        arguments = f"{self._array(home, var.level)}, {place}, {self._names[var]}"
         if isinstance(home, Var) or var.level is not Level.ELEMENT or not self._unit.is_last:
             return f"memory.store({arguments})"
         self._maps.add("index")

@@ -89,6 +89,14 @@ def view_of(tensor: Any, label: str) -> View:
     return view
 
 
+def supported_view(tensor: Any) -> View | None:
+    """A step refuses the others, if they have a gradient."""
+    try:
+        return view_of(tensor, "it")
+    except RuntimeError:
+        return None
+
+
 def locate(whole: tuple[int, ...], mesh: Any, placements: Sequence[Any], label: str) -> View:
     coordinate = mesh.get_coordinate()
     if coordinate is None:

@@ -1,6 +1,7 @@
 """Completes reductions across ranks, with the totals of all tensors packed together."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.model import memory
 from optdsl.runtime.model.view import Peers, View
 
 
@@ -25,32 +27,93 @@ class Totals(NamedTuple):
     values: Sequence[Tensor]  # Each is flat.
 
 
-def complete(pending: Sequence[Totals]) -> None:
+# The ranks that exchange totals, and the device that holds them.
+Channel = tuple[Peers, torch.device]
+
+
+class Opening(NamedTuple):
+    """The first all-reduce of a step on one channel. Ranks agree on its kind and room, and should on its mark."""
+
+    is_sum: bool
+    room: int
+    mark: int
+
+
+class DisagreementError(RuntimeError):
+    pass
+
+
+_DISAGREEMENT = (
+    "the ranks that share these parameters have gradients for different ones, and this rule combines their shards. "
+    "Give a parameter a gradient on all of them or on none: a rank that did not use it can set zeros"
+)
+
+
+def complete(pending: Sequence[Totals], openings: Mapping[Channel, Opening]) -> None:
     """It takes one collective for each mesh axis, and a second if there is a maximum or a minimum."""
-    packs: dict[tuple[Peers, torch.device, bool], list[Totals]] = {}
+    packs: dict[tuple[Channel, bool], list[Totals]] = {}
     for totals in sorted(pending, key=lambda each: (each.positions.min(), each.number)):
         for peers in totals.peers:
-            packs.setdefault((peers, totals.values[0].device, totals.operator == "sum"), []).append(totals)
-    for (peers, _, is_sum), pack in packs.items():
-        numbers = np.repeat([each.number for each in pack], [len(each.values) for each in pack])
-        order = np.lexsort((numbers, np.concatenate([each.positions for each in pack])))
-        values = list(map(list(chain(*(each.values for each in pack))).__getitem__, order.tolist()))
-        # A minimum rides along with the maxima, negated.
-        minima = [list(each.values) for each in pack if each.operator == "amin"]
-        for each in minima:
-            torch._foreach_neg_(each)
-        # In float64, so that one buffer serves every dtype, and a sum over many ranks stays accurate.
-        packed = torch.cat(values).double()
-        packed = _all_reduce(packed, dist.ReduceOp.SUM, peers) if is_sum else _largest(packed, peers)
-        torch._foreach_copy_(values, packed.split_with_sizes(list(map(Tensor.numel, values))))
-        for each in minima:
-            torch._foreach_neg_(each)
+            packs.setdefault(((peers, totals.values[0].device), totals.operator == "sum"), []).append(totals)
+    # A fault is passed along the later axes of a mesh, so that every rank hears of it.
+    faults = None
+    for channel, opening in openings.items():
+        faults = _open(packs.pop((channel, opening.is_sum), []), channel, opening, faults)
+    if faults is not None and memory.has_values(faults):
+        if not faults.is_cpu:
+            torch._assert_async(faults == 0, _DISAGREEMENT)
+        elif faults:
+            raise DisagreementError(_DISAGREEMENT)
+    for ((peers, _), is_sum), pack in packs.items():
+        with _packed(pack) as packed:
+            packed.copy_(_combined(packed, is_sum, peers))
 
 
-def _largest(packed: Tensor, peers: Peers) -> Tensor:
-    """NaN travels as a flag, because a collective's maximum may drop it."""
+def _open(pack: Sequence[Totals], channel: Channel, opening: Opening, faults: Tensor | None) -> Tensor:
+    """Completes `pack`, after three more numbers: the faults found so far, the mark, and its negation."""
+    peers, device = channel
+    sent = torch.zeros(3 + opening.room, dtype=torch.float64, device=device)
+    sent[0], sent[1], sent[2] = 0 if faults is None else faults, opening.mark, -opening.mark
+    with _packed(pack) as packed:
+        # There is no room for a frozen parameter that was given a gradient by hand.
+        if fits := len(packed) <= opening.room:
+            sent[3 : 3 + len(packed)] = packed
+        found = _combined(sent, opening.is_sum, peers)
+        expected = opening.mark * (peers.group.size() if opening.is_sum else 1)
+        faults = found[0] + ((found[1] != expected) | (found[2] != -expected))
+        if fits or not faults:
+            packed.copy_(found[3 : 3 + len(packed)] if fits else _combined(packed, opening.is_sum, peers))
+    return faults
+
+
+@contextmanager
+def _packed(pack: Sequence[Totals]) -> Iterator[Tensor]:
+    """In float64, so that one buffer serves every dtype, and a sum over many ranks stays accurate."""
+    if not pack:
+        yield torch.empty(0, dtype=torch.float64, device="cpu")
+        return
+    # A minimum rides along with the maxima, negated.
+    values, minima = _in_order(pack), [list(each.values) for each in pack if each.operator == "amin"]
+    for each in minima:
+        torch._foreach_neg_(each)
+    yield (packed := torch.cat(values).double())
+    torch._foreach_copy_(values, packed.split_with_sizes(list(map(Tensor.numel, values))))
+    for each in minima:
+        torch._foreach_neg_(each)
+
+
+def _in_order(pack: Sequence[Totals]) -> list[Tensor]:
+    numbers = np.repeat([each.number for each in pack], [len(each.values) for each in pack])
+    order = np.lexsort((numbers, np.concatenate([each.positions for each in pack])))
+    return list(map(list(chain(*(each.values for each in pack))).__getitem__, order.tolist()))
+
+
+def _combined(packed: Tensor, is_sum: bool, peers: Peers) -> Tensor:
+    if is_sum:
+        return _all_reduce(packed, dist.ReduceOp.SUM, peers)
+    # NaN travels as a flag, because a collective's maximum may drop it.
     largest, is_nan = _all_reduce(torch.stack([packed, packed.isnan().double()]), dist.ReduceOp.MAX, peers)
-    return largest.masked_fill_(is_nan != 0, torch.nan)
+    return torch.where(is_nan != 0, torch.nan, largest)
 
 
 def _all_reduce(packed: Tensor, operator: Any, peers: Peers) -> Tensor:

@@ -1,14 +1,19 @@
 """Steps each parameter during the backward pass, so that the gradients never all exist at once."""
 
+import gc
+from collections.abc import Callable
 from contextlib import ExitStack
-from functools import partial
+from functools import cache, partial
 from operator import itemgetter
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor
+from torch.nn.parallel import DistributedDataParallel
 
 from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.plan.shapes import is_from_fsdp1
 from optdsl.runtime.state.store import StateStore
 
 
@@ -27,7 +32,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
     if not hasattr(optimizer, "_optdsl"):
         raise TypeError(f"step_in_backward takes an optimizer that optdsl built, not {type(optimizer).__name__}")
     # A backward pass inside compiled code would have Dynamo trace the hooks.
-    hooks, step = StepInBackward(), torch.compiler.disable(_step)
+    hooks, step = StepInBackward(), torch.compiler.disable(partial(_step, cache(partial(_check_ranks, optimizer))))
     hooks.callback(optimizer._optdsl.plans.clear)
     for number, group in enumerate(optimizer.param_groups):
         for index, param in enumerate(group["params"]):
@@ -36,8 +41,23 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
     return hooks
 
 
-def _step(optimizer: Any, number: int, index: int, param: Tensor) -> None:
+def _check_ranks(optimizer: Any) -> None:
+    """It waits for the first backward pass, by when the model is wrapped. DDP leaves no mark on its parameters."""
+    if not (dist.is_available() and dist.is_initialized()):
+        return
+    params = [param for group in optimizer.param_groups for param in group["params"]]
+    wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
+    averaged = {id(param) for each in wrappers for param in getattr(each, "_module_parameters", ())}
+    if any(id(param) in averaged or is_from_fsdp1(param) for param in params):
+        raise RuntimeError(
+            "step_in_backward would use each gradient before DDP or FSDP1 has averaged it over the ranks: "
+            "call optimizer.step() after the backward pass, or use FSDP2 (fully_shard)"
+        )
+
+
+def _step(check_ranks: Callable[[], None], optimizer: Any, number: int, index: int, param: Tensor) -> None:
     """Updates one parameter of one group, as a whole step would."""
+    check_ranks()
     executor, group = optimizer._optdsl, optimizer.param_groups[number]
     if index >= len(group["params"]) or group["params"][index] is not param:
         raise RuntimeError("the optimizer's parameters have changed: remove step_in_backward, and call it again")

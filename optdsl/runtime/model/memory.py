@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import torch
 from torch import Tensor
+from torch._subclasses.fake_tensor import is_fake
 
 TensorType = TypeVar("TensorType", bound=type[Tensor])
 
@@ -28,6 +29,11 @@ def register_tensor_type(cls: TensorType) -> TensorType:
 
 def is_plain(tensor: Tensor) -> bool:
     return type(tensor) in plain_types
+
+
+def is_frozen(param: Tensor) -> bool:
+    """A plain tensor may have its gradient set by hand."""
+    return isinstance(param, torch.nn.Parameter) and not param.requires_grad
 
 
 def is_dense(tensor: Tensor) -> bool:
@@ -52,6 +58,11 @@ def has_address(tensor: Tensor) -> bool:
         return is_plain(tensor) and not tensor.is_meta and tensor.data_ptr() >= 0
     except RuntimeError:
         return False
+
+
+def has_values(tensor: Tensor) -> bool:
+    """False on the meta device, and under FakeTensorMode."""
+    return not tensor.is_meta and (is_plain(tensor) or not is_fake(tensor))
 
 
 def lacks_memory(tensor: Tensor) -> bool:

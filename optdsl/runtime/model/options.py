@@ -1,7 +1,6 @@
 """Reads a spec's options from a parameter group, and checks them."""
 
-import warnings
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
@@ -10,11 +9,16 @@ import torch
 from torch import Tensor
 
 from optdsl.common.interface import GRAD_SCALE
-from optdsl.runtime.model.rule import Field, Option, Requirement, Rule
+from optdsl.runtime.model.rule import Divisor, Field, Option, Options, Rule
 
 Group = Mapping[str, Any]
 # What becomes of an option that holds a tensor, given its name.
 TensorReader = Callable[[str, Tensor], Any]
+_SOME_STEPS = (1.0, 2.0**20 + 1)
+
+
+class ZeroDivisorError(ZeroDivisionError, ValueError, RuntimeError):
+    """torch raises the first of these, and our other refusals are the others."""
 
 
 class OptionTypeError(TypeError, ValueError):
@@ -42,6 +46,14 @@ def read_option(rule: Rule, option: Option, value: Any, options: dict[str, Any],
         raise OptionTypeError(f"{rule.name}: {option.name} must be a tuple ({names}), not {value!r}")
     for field, member in zip(option.fields, value, strict=True):
         options[field.name] = _converted(rule, field, member, read_tensor)
+
+
+def refuse_zero_divisors(rule: Rule, divisors: Iterable[Divisor], options: Options) -> None:
+    """A divisor that is zero only in some steps, or that rests on a tensor which can't be read, is let through."""
+    for divisor in divisors:
+        if all(divisor.is_zero({**options, "step": step}) is True for step in _SOME_STEPS):
+            facts = " and ".join(rule.spelled(name, options) for name in divisor.names)
+            raise ZeroDivisorError(f"{rule.name}'s update would divide by zero, because {facts}")
 
 
 def given_names(machine_eps: float, ndim: int | None, grad_scale: float | Tensor | None = None) -> dict[str, Any]:
@@ -74,6 +86,8 @@ def _converted(rule: Rule, field: Field, value: Any, read_tensor: TensorReader) 
     elif isinstance(value, Tensor):
         if field.kind == "float" and value.numel() == 1 and not value.is_complex():
             return read_tensor(field.name, value)
+    elif isinstance(value, np.ndarray) and value.size == 1:
+        return _converted(rule, field, value.item(), read_tensor)
     elif isinstance(value, Real) and (field.kind == "float" or float(value).is_integer()):
         return float(value)
     found = f"a {value.dtype} tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
@@ -84,37 +98,6 @@ def _expected(field: Field) -> str:
     kinds = {"float": "a number or a one-element tensor", "int": "a whole number", "bool": "True or False"}
     expected = kinds.get(field.kind) or " or ".join(map(repr, field.choices))
     return f"{expected}, or None" if field.optional else expected
-
-
-def check_requirements(rule: Rule, group: Group) -> None:
-    """Raises a ValueError that names the option, the rule and the value."""
-    options = read_options(rule, group)
-    # A lazy module's parameters have no shape yet. A step refuses a rank that has no rule.
-    params = enumerate(group.get("params", ()))
-    ranks = {param.ndim: index for index, param in params if not torch.nn.parameter.is_lazy(param)}
-    for requirement in rule.requirements:
-        if not requirement.on_rank and not requirement.holds(options):
-            raise _broken(rule, requirement, options)
-        for rank, index in ranks.items() if requirement.on_rank else ():
-            if not requirement.holds({**options, "ndim": float(rank)}):
-                which = f"parameter '{group['param_names'][index]}'" if "param_names" in group else "a parameter"
-                raise _broken(rule, requirement, options, f"{which} has shape {tuple(group['params'][index].shape)}")
-
-
-def warn_of_near_misses(rule: Rule, group: Group) -> None:
-    """A group may hold keys of the user's own, but one that is the end of an option's name is likely a slip."""
-    names = [option.name for option in rule.options]
-    for key in group.keys() - {*names, "params"}:
-        for meant in (name for name in names if name.endswith(f"_{key}")):
-            warnings.warn(f"{rule.name} has no option '{key}', and ignores it: did you mean '{meant}'?", stacklevel=3)
-
-
-def _broken(rule: Rule, requirement: Requirement, options: dict[str, Any], *more: str) -> ValueError:
-    tuples = {field.name: option.name for option in rule.options if option.is_tuple for field in option.fields}
-    facts = [
-        f"{name}{f' (in {tuples[name]})' if name in tuples else ''} is {options[name]!r}" for name in requirement.fields
-    ]
-    return ValueError(f"{rule.name} requires {requirement.text}, but {' and '.join([*facts, *more]) or 'it fails'}")
 
 
 def is_capturing() -> bool:

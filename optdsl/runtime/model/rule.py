@@ -44,6 +44,7 @@ class Field:
 class Option:
     name: str
     fields: tuple[Field, ...]
+    default: Any
     is_tuple: bool = False
 
 
@@ -53,6 +54,25 @@ class Requirement:
     text: str
     fields: tuple[str, ...]
     on_rank: bool = False
+    binds_groups: bool = True
+
+
+@dataclass(frozen=True)
+class Alias:
+    """A key under which a group may give an option."""
+
+    key: str
+    option: str
+    applies: Callable[[Options], Any]
+
+
+@dataclass(frozen=True)
+class Divisor:
+    """Something that the update divides by, and that is made of `names` and `step` alone."""
+
+    names: tuple[str, ...]
+    is_zero: Callable[[Options], Any]
+    fields: tuple[str, ...]  # All that `is_zero` reads.
 
 
 @dataclass(frozen=True)
@@ -67,6 +87,7 @@ class State:
     # Whether the rule reads its old value, and whether it asks if the state is new.
     is_read: bool = True
     asked_if_new: bool = False
+    holds_squares: bool = False
     squeezed: bool = False
     # It is created once these flags have these values. They depend on `guard_fields`.
     guard: Guard = ()
@@ -142,6 +163,8 @@ class Variant:
     last: Part
     # For each optional option: whether the update would do arithmetic on its None.
     none_misuses: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)
+    divisors: tuple[Divisor, ...] = ()
+    reads_step: bool = False
     # Present if the spec accepts sparse gradients: whether the rows that one doesn't name stay as they are.
     only_named_rows_change: Callable[[Options], Any] | None = None
     is_elementwise: bool = False
@@ -162,6 +185,8 @@ class Rule:
     options: tuple[Option, ...]
     requirements: tuple[Requirement, ...]
     variants: tuple[Variant, ...]
+    aliases: tuple[Alias, ...] = ()
+    peer: str | None = None  # The class of `torch.optim` that it stands for.
     pinned: Mapping[str, Any] = field(default_factory=dict)
     # Numbers for logging. Their functions find `step` and the scalar states among their options.
     reports: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)
@@ -169,7 +194,23 @@ class Rule:
     @cached_property
     def options_in_groups(self) -> tuple[Option, ...]:
         """The spec's own, and those that every rule has."""
-        return *self.options, Option("maximize", (Field("maximize", "bool"),))
+        return *self.options, Option("maximize", (Field("maximize", "bool"),), False)
+
+    @cached_property
+    def state_names(self) -> set[str]:
+        return {state.name for variant in self.variants for state in variant.states}
+
+    @cached_property
+    def needs_whole_tensors(self) -> bool:
+        """Whether a slice of concatenated parameters would get another update than they do."""
+        first, *others = self.variants
+        by_rank = bool(others) or first.reads_ndim or any(each.on_rank for each in self.requirements)
+        return by_rank or not first.is_elementwise
+
+    def spelled(self, name: str, options: Options) -> str:
+        """A field and its value, for a message."""
+        within = (each.name for each in self.options if each.is_tuple and name in (f.name for f in each.fields))
+        return f"{name}{''.join(f' (in {each})' for each in within)} is {options[name]!r}"
 
     def variant_for(self, rank: int) -> Variant | None:
         serving = (each for each in self.variants if rank in each.ranks or (each.and_above and rank > each.ranks[-1]))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from typing import Any
 
 import torch
@@ -35,17 +36,22 @@ class Settings:
     @staticmethod
     def of(group: Mapping[str, Any]) -> Settings:
         given = {name: group.get(name, default) for name, default in DEFAULTS.items()}
+        if isinstance(dtype := given["state_dtype"], str):
+            given["state_dtype"] = vars(torch).get(dtype.removeprefix("torch."), dtype)
+        for name in ("foreach", "fused", "capturable", "differentiable"):
+            if isinstance(given[name], str):
+                raise ValueError(f"{name} must be True or False, not the string {given[name]!r}")
         for name, allowed in (("backend", BACKENDS), ("rounding", ROUNDINGS), ("state_dtype", (None, *REAL_DTYPES))):
             if given[name] not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {given[name]!r}")
-        if not isinstance(given["rounding_seed"], int):
+        if not isinstance(given["rounding_seed"], Integral):
             raise ValueError(f"rounding_seed must be an int, not {given['rounding_seed']!r}")
         backend = _chosen(given["backend"], given["foreach"], given["fused"])
         differentiable = bool(given["differentiable"])
         if differentiable and backend in ("fused", "c", "triton"):
             raise ConflictError("autograd can't pass through a kernel: drop differentiable=True or the back end")
         stochastic = given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable)
-        storage = given["state_dtype"], stochastic, given["rounding_seed"]
+        storage = given["state_dtype"], stochastic, int(given["rounding_seed"])
         return Settings(backend, bool(given["capturable"]), differentiable, *storage)
 
 

@@ -119,13 +119,19 @@ def _slots(
     state = state or (torch.float32 if real == torch.float16 else real)
     work = torch.float64 if torch.float64 in (real, state) else torch.float32
     formats = {"element": Format(state, is_complex), "tensor": Format(torch.float64)}
+    of_squares = formats | {"element": Format(torch.float32, is_complex)} if state == torch.float16 else formats
     numbers = {each: at for at, each in enumerate((each for each in variant.states if each.level == "element"), 1)}
     return Slots(
         step=Slot(State("step", "tensor"), formats["tensor"]),
         param=Slot(State("param", "element"), Format(real, is_complex)),
         grad=Slot(State("grad", "element"), Format(grad.to_real(), is_complex)),
         states=tuple(
-            Slot(each, formats.get(each.level, Format(work)), numbers.get(each, 0)) for each in variant.states
+            Slot(
+                each,
+                (of_squares if each.holds_squares else formats).get(each.level, Format(work)),
+                numbers.get(each, 0),
+            )
+            for each in variant.states
         ),
         matrices=tuple(Slot(State(call.slot, "element"), Format(work)) for call in variant.calls),
         work=work,

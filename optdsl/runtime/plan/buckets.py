@@ -97,7 +97,7 @@ class Bucket:
         if found.addresses.min() >= _BEYOND_ANY_OFFSET or found.addresses.tobytes() == self._checked_addresses:
             return
         for (name, tensors), addresses in zip(found.tensors.items(), found.addresses, strict=True):
-            offsets = np.multiply(list(map(Tensor.storage_offset, tensors)), tensors[0].element_size())
+            offsets = np.array(list(map(Tensor.storage_offset, tensors))) * tensors[0].element_size()
             # An empty shard has no memory, and needs none.
             for place in np.flatnonzero((addresses <= offsets) & np.array(list(map(Tensor.numel, tensors)), bool)):
                 what, shape = {"param": "data", "grad": "gradient"}.get(name, name), found.tensors["param"][place].shape

@@ -29,7 +29,10 @@ static uint64_t mixed(uint64_t hash, uint64_t word)
 }
 
 /* `found` gets the addresses and then the fingerprints. Both are 0 for what is not a strided tensor. */
-__attribute__((visibility("default"))) void optdsl_read(const Readers *readers, void *list, int64_t count, uint64_t *found)
+#ifdef _WIN32
+__declspec(dllexport)
+#endif
+void optdsl_read(const Readers *readers, void *list, int64_t count, uint64_t *found)
 {
     for (int64_t index = 0; index < count; index++) {
         void *tensor = readers->item(list, index), *type = readers->type(tensor);

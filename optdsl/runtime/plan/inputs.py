@@ -12,6 +12,7 @@ from torch import Tensor
 
 from optdsl.runtime.model.options import Group, label_of
 from optdsl.runtime.model.slots import Slots
+from optdsl.runtime.state import restarts
 from optdsl.runtime.state.store import StateStore
 
 
@@ -34,6 +35,7 @@ class Inputs:
         self.present = np.frombuffer(bytes(map(is_not, self.grads, repeat(None))), np.bool_)
         # State that has been allocated or converted for this step, by the parameter's id. No one sees it yet.
         self.staged: dict[int, tuple[Tensor, Slots, dict[str, Tensor]]] = {}
+        self.restarts: dict[int, int] = {}
 
     def group_of(self, position: int) -> int:
         return bisect_right(self.group_starts, position) - 1
@@ -72,5 +74,7 @@ class Inputs:
         """Puts the staged state in the optimizer."""
         for staged in self.staged.values():
             self.store.write(*staged)
+        for position, number in self.restarts.items():
+            restarts.record(self.params[position], self.store.visible[self.params[position]], number)
         if self.staged:
             self.store.drop_orphans()

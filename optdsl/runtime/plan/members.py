@@ -24,9 +24,11 @@ from optdsl.runtime.model.view import View
 from optdsl.runtime.plan import routing
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.routing import Route
+from optdsl.runtime.state import allocation, restarts
 
 # Ranks gather stack by stack, so nothing that may differ between them can choose the back end.
 _GATHERED = Route(ForeachBackend, "its shards are gathered for a matrix routine")
+_HOGWILD = Route(SingleBackend, "its step count is in shared memory, and is not float64")
 
 
 @dataclass(frozen=True)
@@ -43,6 +45,7 @@ class BucketKey:
     is_sparse: bool
     is_empty: bool
     is_dtensor: bool
+    is_fake: bool  # Under FakeTensorMode nothing can be read, as under capture.
     is_addressed: bool  # Whether its tensors are plain memory.
     pauses: bool  # Whether it is a shard whose update depends on the rest of its tensor.
     flag_values: tuple[bool | None, ...] = ()
@@ -54,7 +57,7 @@ class BucketKey:
 
     @property
     def capturable(self) -> bool:
-        return self.settings.capturable and self.route.backend.can_capture and not self.is_sparse
+        return (self.settings.capturable or self.is_fake) and self.route.backend.can_capture and not self.is_sparse
 
     @property
     def scalars_on_device(self) -> bool:
@@ -150,6 +153,7 @@ class Member(NamedTuple):
     view: View
     stream: int
     shares_memory: bool
+    restart: int | None  # None if it draws no random bits.
     # What its tensors must still be like: for each slot in use a fingerprint, and for each DTensor its placing.
     fingerprints: tuple[int, ...] = ()
     placings: tuple[Any, ...] = ()
@@ -170,6 +174,9 @@ def assign(
         chosen = settings.get(number) or settings.setdefault(number, Settings.of(inputs.groups[number]))
         param, grad = inputs.params[position], inputs.grads[position]
         open_key, view = _key_of(rule, param, grad, inputs.label(position), chosen, is_shared)
+        state = inputs.state_of(position)
+        if allocation.is_shared(step := state.get("step", 0)) and step.dtype != torch.float64:
+            open_key = replace(open_key, route=_HOGWILD)
         if (key := settled.get((number, open_key))) is None:
             key = settled[number, open_key] = open_key.under(inputs.groups[number], inputs.grad_scale, failures)
         if key.backend.is_kernel:
@@ -179,8 +186,9 @@ def assign(
         # Those that share memory are stepped in turn, and a routine takes a stack of one shape and one group.
         if is_shared or key.calls:
             key = replace(key, apart=position if is_shared else (number, view))
-        stream = stream_of(chosen.rounding_seed, inputs.start + position) if key.slots.stochastic else 0
-        yield Member(position, number, key, view, stream, is_shared)
+        restart = restarts.number_of(param, state) if key.slots.stochastic else None
+        stream = 0 if restart is None else stream_of(chosen.rounding_seed, inputs.start + position, restart)
+        yield Member(position, number, key, view, stream, is_shared, restart)
 
 
 def _key_of(rule: Rule, param: Any, grad: Any, label: str, settings: Settings, shared: bool) -> tuple[BucketKey, View]:
@@ -198,4 +206,5 @@ def _key_of(rule: Rule, param: Any, grad: Any, label: str, settings: Settings, s
     is_ordinary = param.device.type in ("cpu", "cuda") and not settings.differentiable
     is_addressed = is_ordinary and memory.has_address(param) and memory.has_address(grad)
     facts = len(whole) if variant.reads_ndim else None, grad.layout != torch.strided, 0 in whole, is_dtensor
-    return BucketKey(rule, variant, settings, route, param.device, slots, *facts, is_addressed, pauses), view
+    is_fake = not (param.is_meta or memory.has_values(param))
+    return BucketKey(rule, variant, settings, route, param.device, slots, *facts, is_fake, is_addressed, pauses), view

@@ -12,6 +12,7 @@ from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan import fingerprint
+from optdsl.runtime.plan.agreement import agreement_of
 from optdsl.runtime.plan.buckets import Bucket, read
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import BucketKey, Member, assign, sharing_memory
@@ -22,7 +23,7 @@ from optdsl.runtime.state.sharded import allocator_for
 class Plan:
     """Its members are the parameters that have had a gradient. A step runs it on those that have one now."""
 
-    def __init__(self, inputs: Inputs, members: Mapping[int, Member], earlier: Plan | None = None) -> None:
+    def __init__(self, rule: Rule, inputs: Inputs, members: Mapping[int, Member], earlier: Plan | None = None) -> None:
         """It takes over the buckets of an `earlier` plan that have stayed the same."""
         self._outline, self.members = _outline(inputs), members
         self._is_unplanned = np.ones(len(inputs.params), np.bool_)
@@ -35,7 +36,7 @@ class Plan:
             if bucket is None or list(map(id, bucket.members)) != list(map(id, alike)):
                 stages = stages_of(bucket := Bucket(key, alike))
             self._stages[bucket] = stages
-        self.stages = in_order(self._stages)
+        self.stages = in_order(self._stages, agreement_of(rule, inputs))
         self._buffer_sizes: dict[Hashable, int] = {}
         for stack in (stage.stack for stage in self.stages if isinstance(stage, RoutineStage)):
             for name, size in stack.buffer_sizes.items():
@@ -43,22 +44,22 @@ class Plan:
 
     def prepare(self, rule: Rule, inputs: Inputs, failures: Collection[Hashable]) -> tuple[Plan, Step]:
         """Itself or its successor, and the step's checked tensors. State that is needed is staged in `inputs`."""
-        plan = self if self._outline == _outline(inputs) else Plan(inputs, self._unmoved(inputs), self)
+        plan = self if self._outline == _outline(inputs) else Plan(rule, inputs, self._unmoved(inputs), self)
         batches, stale = plan._gather(inputs)
         for _ in range(3):
             if stale:
                 inputs.groups = list(map(dict, inputs.groups))  # Another thread may be changing them.
-                plan = Plan(inputs, plan._planned_again(rule, inputs, stale, failures), plan)
+                plan = Plan(rule, inputs, plan._planned_again(rule, inputs, stale, failures), plan)
                 batches, stale = plan._gather(inputs)
         if stale:
             raise RuntimeError(f"{inputs.label(stale[0])} or its group changed while its step was being planned")
         if is_capturing() and not all(bucket.key.capturable for bucket in batches):
             raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
-        return plan, Step(batches, plan._buffer_sizes)
+        return plan, Step(inputs, batches, plan._buffer_sizes)
 
-    def without(self, inputs: Inputs, build: Hashable) -> Plan:
+    def without(self, rule: Rule, inputs: Inputs, build: Hashable) -> Plan:
         """The plan of the members that don't need these kernels."""
-        return Plan(inputs, {at: each for at, each in self.members.items() if each.key.build != build}, self)
+        return Plan(rule, inputs, {at: each for at, each in self.members.items() if each.key.build != build}, self)
 
     def _gather(self, inputs: Inputs) -> tuple[dict[Bucket, Batch], list[int]]:
         batches, stale = {}, (inputs.present & self._is_unplanned).nonzero()[0].tolist()
@@ -88,6 +89,7 @@ class Plan:
         positions = {*stale, *shared}
         planned = list(assign(rule, inputs, sorted(positions), shared, failures))
         stage_state(inputs, planned)
+        inputs.restarts |= {each.position: each.restart for each in planned if each.restart is not None}
         for key, alike in _by_key(planned).items():
             found = read(key, [each.position for each in alike], inputs, fingerprint.reader(key.is_addressed))
             assert found is not None
@@ -97,8 +99,8 @@ class Plan:
         return members
 
 
-def stage_state(inputs: Inputs, members: Iterable[Member]) -> None:
-    """Allocates and converts the state that these need."""
+def stage_state(inputs: Inputs, members: Iterable[Member], as_template: bool = False) -> None:
+    """Allocates and converts the state that these need. A template can take float32 state from a checkpoint."""
     capturing = is_capturing()
     for position, _, key, *_ in members:
         old, label = inputs.state_of(position), inputs.label(position)
@@ -110,6 +112,8 @@ def stage_state(inputs: Inputs, members: Iterable[Member]) -> None:
                 f"the state of {label} would be created inside a CUDA graph, and reset by every replay: "
                 "call preinitialize(), or take a step, before capture"
             )
+        if as_template and key.settings.state_dtype is None:
+            new = {name: value.float() if value.dtype == torch.bfloat16 else value for name, value in new.items()}
         inputs.stage(position, key.slots, new)
 
 

@@ -78,13 +78,14 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
 
 
 def _asked_for(name: str, device: torch.device, label: str) -> Route:
-    meant = [backend for backend in (ForeachBackend, *_KERNELS) if name == backend.name] or _KERNELS
+    meant = [backend for backend in [ForeachBackend, *_KERNELS] if name == backend.name] or list(_KERNELS)
     for backend in meant:
         if backend.can_run_on(device):
             backend.check_tools()
             return Route(backend, "it was asked for")
-    asked, takes = ("fused=True", "CPU and GPU tensors") if name == "fused" else (f"backend={name!r}", meant[0].takes)
-    raise RuntimeError(f"{label} is on {device}, and {asked} takes {takes}")
+    if name == "fused":
+        return Route(ForeachBackend, f"there are no kernels for {device.type}")
+    raise RuntimeError(f"{label} is on {device}, and backend={name!r} takes {meant[0].takes}")
 
 
 def fastest(device: torch.device) -> Route:

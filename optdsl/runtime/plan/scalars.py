@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import Ints, Scalars
-from optdsl.runtime.model.options import read_option, read_options
+from optdsl.runtime.model.options import read_option, read_options, refuse_zero_divisors
 from optdsl.runtime.model.settings import DEFAULTS, Settings
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import BucketKey
@@ -31,6 +31,9 @@ class ScalarTable:
         self._cells: list[Any] = [_UNREAD] * (len(groups) * len(self._options))
         self._dirty: set[int] = set()
         self._was_scaled = False
+        fields = {name for each in key.variant.divisors for name in each.fields}
+        self._divides = {each.name for each in key.rule.options if any(f.name in fields for f in each.fields)}
+        self._suspect: set[int] = set()  # Rows in which a divisor may have become zero.
         numbers = np.zeros((len(groups), key.variant.number_count))
         self.scalars = Scalars([key.givens(None) for _ in groups], [()] * len(groups), numbers, set())
 
@@ -51,6 +54,8 @@ class ScalarTable:
             cell, self._cells[at] = cells[at], _UNREAD
             if option := self._options[at % width]:
                 self._dirty.add(row)
+                if option.name in self._divides:
+                    self._suspect.add(row)
                 read_option(key.rule, option, cell, options[row], key.read_tensor)
             elif row != checked and Settings.of(groups[checked := row]) != key.settings:
                 return False
@@ -60,6 +65,9 @@ class ScalarTable:
             for each in options:
                 each.update(givens)
             self._dirty.update(range(len(groups)))
+        for row in self._suspect & wanted:
+            refuse_zero_divisors(key.rule, key.variant.divisors, options[row])
+            self._suspect.remove(row)
         return not self._dirty or self._compute(list(self._dirty & wanted))
 
     def _compute(self, rows: list[int]) -> bool:

@@ -18,7 +18,9 @@ from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Partials, W
 from optdsl.runtime.distributed import exchange
 from optdsl.runtime.model.rule import Part, RoutineCall
 from optdsl.runtime.model.view import Peers
+from optdsl.runtime.plan.agreement import Agreement
 from optdsl.runtime.plan.buckets import Bucket
+from optdsl.runtime.plan.inputs import Inputs
 
 # The most elements in a stack, unless one parameter alone has more.
 CPU_STACK_ELEMENTS = 1 << 22
@@ -31,6 +33,7 @@ Command = Callable[[], object]
 class Step:
     """What the stages of one step share."""
 
+    inputs: Inputs
     batches: dict[Bucket, Batch]  # Of the buckets that have something to do.
     buffer_sizes: Mapping[Hashable, int]
     buffers: dict[Hashable, Tensor] = field(default_factory=dict)
@@ -85,7 +88,7 @@ class Job:
 
     def __init__(self, bucket: Bucket, part: Part, stack: Stack | None = None) -> None:
         self.bucket, self._stack, key = bucket, stack, bucket.key
-        views = [member.view for member in bucket.members[: stack and stack.count]]
+        views = [member.view for member in bucket.members[: stack.count if stack else None]]
         forms = key.capturable, key.settings.differentiable, key.pauses
         self._work = Work(key.rule, key.variant, part, key.device, key.slots, key.flags, *forms, views)
         self.backend = key.backend(self._work)
@@ -139,11 +142,25 @@ class KernelStage:
             totals += next(run)
 
 
+@dataclass(frozen=True)
 class ReductionStage:
-    """Completes all the totals that earlier stages have left."""
+    """Completes all the totals that earlier stages have left. The first of a step also checks the `agreement`."""
 
-    def bind(self, step: Step) -> Command:
-        return lambda: (exchange.complete(step.totals), step.totals.clear())
+    agreement: Agreement | None = None
+
+    def bind(self, step: Step) -> Command | None:
+        is_skipped = self.agreement and step.inputs.skip is not None and step.inputs.skip.item()
+        return None if is_skipped else partial(self._complete, step)
+
+    def _complete(self, step: Step) -> None:
+        try:
+            exchange.complete(step.totals, self.agreement.openings(step.inputs) if self.agreement else {})
+        except exchange.DisagreementError:
+            for bucket, batch in step.batches.items():
+                if bucket.key.pauses and not bucket.key.calls:
+                    torch._foreach_sub_(batch.tensors["step"], 1.0)
+            raise
+        step.totals.clear()
 
 
 @dataclass(frozen=True)
@@ -186,11 +203,16 @@ def stages_of(bucket: Bucket) -> list[Stage]:
     return stages
 
 
-def in_order(stages: Mapping[Bucket, Sequence[Stage]]) -> list[Stage]:
-    """Buckets that wait for no one run to their ends. The others then go round by round, sharing their collectives."""
+def in_order(stages: Mapping[Bucket, Sequence[Stage]], agreement: Agreement | None) -> list[Stage]:
+    """Buckets of shards go round by round, sharing their collectives. The others then run to their ends."""
     waiting = {bucket: each for bucket, each in stages.items() if bucket.key.pauses and not bucket.key.calls}
     alone = (each for bucket, each in stages.items() if bucket not in waiting)
-    return [*chain(*alone), *_together(list(waiting.values()), pause=True)]
+    together = list(_together(list(waiting.values()), pause=True))
+    if agreement:
+        pauses = [at for at, stage in enumerate(together) if isinstance(stage, ReductionStage)]
+        at = pauses[agreement.round] if agreement.round < len(pauses) else len(together)
+        together[at : at + 1] = [ReductionStage(agreement)]
+    return [*together, *chain(*alone)]
 
 
 def _together(jobs: Sequence[Sequence[Stage]], pause: bool) -> Iterator[Stage]:

@@ -36,7 +36,7 @@ class Allocator:
                 new[slot.name] = self._is_new(slot, old, new)
             elif slot.name in old:
                 new[slot.name] = self._conformed(slot, old[slot.name], copy)
-            elif old and not slot.state.guard and new["step"] != 0:
+            elif old and not slot.state.guard and memory.has_values(new["step"]) and new["step"] != 0:
                 raise StateError(f"the state of {self.label} has been stepped, but lacks '{slot.name}'")
             else:
                 new[slot.name] = fill(self._empty(slot), slot.state.fill)
@@ -50,8 +50,8 @@ class Allocator:
         if slot.name in old and self.scalars_on_device:
             return self._conformed(slot, old[slot.name], copy=False)
         claimed, held = old[slot.name] if slot.name in old else new["step"] == 0, new[tracked.name]
-        is_unused = claimed.is_meta or (
-            bool(claimed) and (held.is_meta or torch.equal(held, fill(torch.empty_like(held), tracked.state.fill)))
+        is_unused = not (memory.has_values(claimed) and memory.has_values(held)) or (
+            bool(claimed) and torch.equal(held, fill(torch.empty_like(held), tracked.state.fill))
         )
         return fill(self._empty(slot), float(is_unused))
 
@@ -77,7 +77,7 @@ class Allocator:
             )
         return shape
 
-    def _conformed(self, slot: Slot, value: Any, copy: bool) -> Tensor:
+    def _conformed(self, slot: Slot, value: object, copy: bool) -> Tensor:
         if not isinstance(value, Tensor):
             if slot.level == "tensor" and isinstance(value, Real):
                 return fill(self._empty(slot), float(value))
@@ -91,6 +91,15 @@ class Allocator:
         is_alike = (value.dtype, value.device, value.shape) == (dtype, self._device(slot), shape)
         if not copy and is_alike and self._lies_well(slot, value):
             return value
+        # Other processes may be stepping it too, as in Hogwild, and a copy would be this one's alone.
+        if not copy and is_shared(value) and value.device == self._device(slot):
+            if slot.level == "tensor" and value.is_floating_point():
+                return value
+            if is_shared(self.param):
+                raise StateError(
+                    f"state '{slot.name}' of {self.label} is in shared memory, but is not a {dtype} tensor laid out "
+                    "as its parameter is: pass state_dtype, or call share_memory() on this optimizer"
+                )
         dense = value if value.layout == torch.strided else value.to_dense()
         return self._empty(slot).copy_(dense.reshape(shape))
 
@@ -101,6 +110,10 @@ class Allocator:
         if slot.level != "element":
             return value.is_contiguous()
         return memory.same_order(value, self.param) if memory.is_dense(self.param) else memory.is_dense(value)
+
+
+def is_shared(value: Any) -> bool:
+    return isinstance(value, Tensor) and value.is_cpu and memory.has_address(value) and value.is_shared()
 
 
 def fill(state: Tensor, value: float) -> Tensor:

@@ -42,7 +42,7 @@ class ShardedAllocator(Allocator):
 
     def _local(self, slot: Slot, value: Any) -> Any:
         """This rank's part of a state that is placed as it should be, or that is whole, as in a full checkpoint."""
-        if not isinstance(value, Tensor):
+        if not issubclass(type(value), Tensor):
             return value
         shape = self._check_shape(slot, value)
         mesh, placements = self.param.device_mesh, self._placements(slot)

@@ -6,7 +6,11 @@
 #include <stdatomic.h>
 #include <stddef.h>
 
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
 #define EXPORT __attribute__((visibility("default")))
+#endif
 
 enum { CACHE_LINE = 64 };
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import ctypes
+import errno
 import hashlib
 import os
 import platform
@@ -24,10 +25,19 @@ from optdsl.runtime.model.errors import BuildError
 
 _HEADERS = Path(str(files(__package__)))
 _ADVICE = "Install gcc or clang (`apt install gcc`, or `xcode-select --install` on macOS), or name one in CC."
+_NOT_STORED = "the C kernels could not be stored or loaded"
 
 # No -ffast-math: it breaks NaN handling, and can make the whole process flush subnormals. No contraction: a
 # loop's vector body and its tail must round alike.
-_REQUIRED = ("-std=c11", "-O2", "-shared", "-fPIC", "-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_REQUIRED: tuple[str, ...] = (
+    "-std=c11",
+    "-O2",
+    "-shared",
+    "-fno-math-errno",
+    "-fno-trapping-math",
+    "-ffp-contract=off",
+)
+_REQUIRED += () if sys.platform == "win32" else ("-fPIC",)
 # The first that the compiler takes. Peeling a loop for alignment would make sums depend on addresses.
 _GCC = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
 _TUNINGS = (
@@ -43,8 +53,11 @@ _PROBE = "#include <math.h>\n#include <stdatomic.h>\ndouble probe(double x) { re
 
 @dataclass(frozen=True)
 class Toolchain:
+    """Without a `command` it has only the libraries in the cache, and `identity` tells why."""
+
     command: tuple[str, ...]
-    identity: str  # Of the compiler and the processor: a home may be shared by different machines.
+    identity: str
+    extra: str
 
 
 class Build:
@@ -63,7 +76,7 @@ class Build:
             self._builder.join()
         built = self._outcome()
         if isinstance(built, str):
-            raise BuildError(f"{built} {_ADVICE}")
+            raise BuildError(built)
         return built
 
 
@@ -77,7 +90,7 @@ def start(source: str, defines: Mapping[str, object]) -> Build:
 
 def find() -> Toolchain:
     if isinstance(found := _found(), str):
-        raise BuildError(f"{found} {_ADVICE}")
+        raise BuildError(found)
     return found
 
 
@@ -89,51 +102,72 @@ def _found() -> Toolchain | str:
 @cache
 def _search(chosen: str, extra: str, path: str) -> Toolchain | str:
     """A toolchain that works, or why there is none."""
-    candidates = [shlex.split(chosen)] if chosen.strip() else [["cc"], ["gcc"], ["clang"]]
+    candidates = [_words(chosen)] if chosen.strip() else [["cc"], ["gcc"], ["clang"]]
     problem = f"the C compiler '{chosen}' was not found." if chosen.strip() else "no C compiler was found."
     for name, *arguments in candidates:
         if (program := shutil.which(name)) is None:
             continue
         try:
-            identity = f"{os.path.realpath(program)}\n{_run([program, *arguments, '--version'])}\n{_processor()}"
+            identity = f"{os.path.realpath(program)}\n{_run([program, *arguments, '--version'])}"
         except BuildError as error:
             problem = str(error)
             continue
         for tuning in _TUNINGS:
-            found = Toolchain((program, *arguments, *_REQUIRED, *tuning, *shlex.split(extra)), identity)
+            found = Toolchain((program, *arguments, *_REQUIRED, *tuning, *_words(extra)), identity, extra)
             probe = _load(found, _PROBE, ())
             if not isinstance(probe, str):
                 return found
-            problem = probe
-    return problem
+            problem = probe.removesuffix(f" {_ADVICE}")
+            if probe.startswith(_NOT_STORED):
+                return probe
+    # An image may have been left with the kernels that it needs, and no compiler.
+    cached = Toolchain((), f"{problem} {_ADVICE}", extra)
+    return cached.identity if isinstance(_load(cached, _PROBE, ()), str) else cached
+
+
+def _words(text: str) -> list[str]:
+    """A command line, or the path of a program as it stands. On Windows a backslash escapes nothing."""
+    if shutil.which(text):
+        return [text]
+    return shlex.split(text.replace("\\", "\\\\") if sys.platform == "win32" else text)
 
 
 def _load(tools: Toolchain | str, source: str, defines: tuple[str, ...]) -> ctypes.CDLL | str:
     if isinstance(tools, str):
         return tools
-    command = [*tools.command, *defines]
-    key = hashlib.sha256("\0".join([tools.identity, *command, _headers(), source]).encode()).hexdigest()[:32]
+    # A home may be shared by different machines.
+    key = _digest(_processor(), tools.extra, *_REQUIRED, *defines, _headers(), source)
+    maker = _digest(tools.identity, *tools.command) if tools.command else "*"
     try:
-        return in_cache(partial(library_cache.load, key, partial(_compile, command, source)))
+        return in_cache(partial(library_cache.load, f"{key}-{maker}", partial(_compile, tools, defines, source)))
     except BuildError as error:
-        return str(error)
+        return f"{error} {_ADVICE}" if tools.command else str(error)
     except OSError as error:
-        return f"a library built by {command[0]} could not be stored or loaded: {error}."
+        return f"{_NOT_STORED}: {error}. OPTDSL_CACHE_DIR names another folder for them."
 
 
-def _compile(command: Sequence[str], source: str, output: Path) -> None:
+def _digest(*parts: str) -> str:
+    return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
+
+
+def _compile(tools: Toolchain, defines: Sequence[str], source: str, output: Path) -> None:
+    if not tools.command:
+        raise BuildError(f"the cache lacks these kernels, and {tools.identity}")
     file = output.with_suffix(".c")
     file.write_text(source, encoding="utf-8")
-    _run([*command, f"-I{_HEADERS}", file.name, "-o", output.name, "-lm"], output.parent)
+    _run([*tools.command, *defines, f"-I{_HEADERS}", file.name, "-o", output.name, "-lm"], output.parent)
 
 
 def _run(command: Sequence[str], folder: Path | None = None) -> str:
     # In a session of its own, so that Ctrl-C doesn't end it and pass for a broken compiler.
     run = partial(subprocess.run, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
     try:
-        result = run(command, cwd=folder, text=True, errors="replace")
+        result = run(command, cwd=folder, env=os.environ | {"LC_ALL": "C"}, text=True, errors="replace")
     except OSError as error:
         raise BuildError(f"{command[0]} could not be run: {error}.") from error
+    for code in (errno.ENOSPC, errno.EDQUOT) if result.returncode else ():
+        if os.strerror(code) in result.stderr:
+            raise OSError(code, os.strerror(code), str(folder))
     if result.returncode:
         raise BuildError(f"{command[0]} failed with status {result.returncode}: {result.stderr.strip()[:2000]}")
     return result.stdout
@@ -144,6 +178,7 @@ def _headers() -> str:
     return "".join(header.read_text(encoding="utf-8") for header in sorted(_HEADERS.glob("*.h")))
 
 
+@cache
 def _processor() -> str:
     facts = [platform.machine()]
     if sys.platform == "linux" and os.path.exists("/proc/cpuinfo"):
@@ -159,10 +194,13 @@ def _processor() -> str:
 
 @cache
 def parallel_entry() -> int | None:
-    """The address of `GOMP_parallel` in the OpenMP runtime that torch uses, if it has one."""
-    for library in (Path(torch.__file__).parent / "lib").glob("libtorch_cpu.*"):
-        try:
-            return ctypes.cast(ctypes.CDLL(str(library)).GOMP_parallel, ctypes.c_void_p).value
-        except (OSError, AttributeError):
-            continue
+    """The address of `GOMP_parallel` in the OpenMP runtime that torch uses, if it has one.
+
+    That is the one which the process finds first, since another may have been preloaded.
+    """
+    folder = Path(torch.__file__).parent / "lib"
+    names = [*map(str, folder.glob("libtorch_cpu.*")), *map(str, folder.glob("libiomp5md.dll"))]
+    for name in names if sys.platform == "win32" else (None, *names):
+        with contextlib.suppress(OSError, AttributeError):
+            return ctypes.cast(ctypes.CDLL(name).GOMP_parallel, ctypes.c_void_p).value
     return None

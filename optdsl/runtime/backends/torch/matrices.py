@@ -33,21 +33,24 @@ def _of_each_matrix(reduce: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, axis=(-2, -1): reduce(x, axis, keepdim=True)
 
 
-sum, mean, amax, amin = map(_of_each_matrix, (torch.sum, torch.mean, torch.amax, torch.amin))
+sum, mean = _of_each_matrix(torch.sum), _of_each_matrix(torch.mean)
+amax, amin = _of_each_matrix(torch.amax), _of_each_matrix(torch.amin)
 
 
 def norm(x: Tensor, *axis: int) -> Tensor:
-    return _root(sum(_widened(x).square(), *axis)).to(x.dtype)
+    return _root(sum, x, *axis)
 
 
 def rms(x: Tensor, *axis: int) -> Tensor:
-    return _root(mean(_widened(x).square(), *axis)).to(x.dtype)
+    return _root(mean, x, *axis)
 
 
-def _widened(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def _root(total: Tensor) -> Tensor:
-    """As with torch's norm, the gradient at zero is zero."""
-    return torch.sqrt(ops.only_where(total != 0, total))
+def _root(reduce: Callable[..., Tensor], x: Tensor, *axis: int) -> Tensor:
+    """The squares neither overflow nor underflow, because the values are first scaled, exactly, by a power of two."""
+    work = torch.promote_types(x.dtype, torch.float32)
+    peak = torch.maximum(amax(x.detach(), *axis), -amin(x.detach(), *axis)).to(work)
+    limits = torch.finfo(work)
+    scale = torch.exp2(peak.nan_to_num(1.0).clamp(limits.tiny, 1 / limits.tiny).log2().floor())
+    total = reduce((x / scale).square(), *axis)
+    # As with torch's norm, the gradient at zero is zero.
+    return (torch.sqrt(ops.only_where(total != 0, total)) * scale).to(x.dtype)

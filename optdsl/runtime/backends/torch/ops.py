@@ -7,6 +7,7 @@ host. A number that meets no tensor gives a number.
 import math
 import operator
 from collections.abc import Callable
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -41,13 +42,19 @@ def _lifted(
 
 
 def _tensors(operands: tuple[Value, ...]) -> list[Tensor]:
-    device = next(each.device for each in operands if isinstance(each, Tensor))
-    return [each if isinstance(each, Tensor) else _constant(each, torch.float64, device) for each in operands]
+    """Beside an array a number needs no more precision than that is computed in. Some devices have no float64."""
+    given = [each for each in operands if isinstance(each, Tensor)]
+    dtypes = [each.dtype for each in given if each.ndim and each.is_floating_point()]
+    dtype = reduce(torch.promote_types, dtypes, torch.float32) if dtypes else torch.float64
+    return [each if isinstance(each, Tensor) else _constant(each, dtype, given[0].device) for each in operands]
 
 
 def _constant(value: float, dtype: torch.dtype, device: torch.device) -> Tensor:
     # A fill, where torch.tensor would be a copy from the host, which a CUDA graph can't capture.
-    return torch.full((), value, dtype=torch.bool if isinstance(value, bool) else dtype, device=device)
+    if isinstance(value, bool):
+        return torch.full((), value, dtype=torch.bool, device=device)
+    overflows = dtype == torch.float32 and abs(value) > _FLOAT32_MAX
+    return torch.full((), value * math.inf if overflows else value, dtype=dtype, device=device)
 
 
 def _lerp(start: float, end: float, weight: float) -> float:
@@ -56,7 +63,7 @@ def _lerp(start: float, end: float, weight: float) -> float:
 
 def _lerp_tensors(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     dtypes = {each.dtype for each in (start, end, weight) if each.ndim}
-    dtype = dtypes.pop() if len(dtypes) == 1 else torch.float64
+    dtype = reduce(torch.promote_types, dtypes) if dtypes else torch.float64
     return torch.lerp(start.to(dtype), end.to(dtype), weight.to(dtype))
 
 
@@ -114,7 +121,7 @@ def tensor(value: Value, like: Tensor) -> Tensor:
     """A scalar as a tensor that goes with `like`."""
     if isinstance(value, Tensor):
         return value if value.dtype == torch.bool else value.to(like.dtype)
-    return _constant(value if isinstance(value, bool) else fit(value, like), like.dtype, like.device)
+    return _constant(value, like.dtype, like.device)
 
 
 def spread(value: Value, like: Tensor, level: str) -> Tensor:

@@ -143,6 +143,11 @@ def at_element(tile: Tile) -> Place:
 
 
 @device.function
+def only_if(at: Place, test: tl.tensor) -> Place:
+    return Place(at.offsets, at.mask & test)
+
+
+@device.function
 def locate_flat(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> Stretch:
     """The host gives a strip with a ragged end to a kernel without vectors, so no element is left out."""
     entry, number = assignment(table, programs)

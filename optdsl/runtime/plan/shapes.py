@@ -1,0 +1,55 @@
+"""Refuses flat partitions to a rule that needs whole tensors.
+
+FSDP1 and DeepSpeed's ZeRO hand the optimizer slices of concatenated parameters, as plain vectors. The signs are FSDP1's
+marks, and that the shapes which the optimizer was given have gone.
+"""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Sequence
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.view import Shape
+
+
+class GivenShapes:
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._shapes: dict[int, Shape] = {}
+
+    def add(self, params: Iterable[Tensor]) -> None:
+        self._shapes |= {id(each): tuple(each.shape) for each in params if not torch.nn.parameter.is_lazy(each)}
+
+    def check(self, params: Sequence[Tensor], are_all: bool) -> None:
+        """A tensor may be replaced by a copy, or be resized, as when a vocabulary grows."""
+        if not self._rule.needs_whole_tensors:
+            return
+        params = [each for each in params if not torch.nn.parameter.is_lazy(each)]
+        marked = [each for each in params if is_from_fsdp1(each)]
+        if marked and all(each.ndim == 1 for each in marked):
+            raise self._refusal("FSDP1 has flattened its parameters")
+        changed = [tuple(each.shape) for each in params if self._shapes.get(id(each)) != each.shape]
+        if not (changed and are_all):
+            return
+        given = Counter(self._shapes.values())
+        gone = given - Counter(tuple(each.shape) for each in params)
+        are_flat, sizes = all(each.ndim <= 1 for each in params), set(map(math.prod, gone))
+        for shape in changed if gone else ():
+            is_flat = are_flat and len(shape) == 1 and (shape not in given or max(map(len, gone)) > 1)
+            if is_flat or (shape not in given and math.prod(shape) in sizes):
+                raise self._refusal(f"one of shape {shape} has taken the place of one of shape {max(gone, key=len)}")
+
+    def _refusal(self, cause: str) -> StateError:
+        return StateError(
+            f"{self._rule.name} depends on each parameter's shape or totals, but {cause}. For the flat partitions of "
+            "FSDP1 and of DeepSpeed's ZeRO, use an elementwise rule. This one works with FSDP2 (fully_shard), with "
+            "DDP, and on copies of the same shape. If you changed the shape yourself, make a new optimizer."
+        )
+
+
+def is_from_fsdp1(param: Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")

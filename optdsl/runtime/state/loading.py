@@ -1,0 +1,189 @@
+"""Loads our checkpoints, and those of the peers. One that can't be continued exactly is refused whole."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import reduce
+from numbers import Real
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.distributed.exchange import on_any_rank
+from optdsl.runtime.model import memory
+from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.options import Group, label_of, read_options
+from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.settings import LIVE_DEFAULTS, Settings
+from optdsl.runtime.model.slots import Slots, slots_for
+from optdsl.runtime.state import peers
+from optdsl.runtime.state.sharded import allocator_for
+from optdsl.runtime.state.store import StateStore
+
+
+class _Entry(NamedTuple):
+    """A parameter that the checkpoint has state for."""
+
+    param: Tensor
+    label: str
+    state: dict[str, Any]
+
+
+class Import:
+    """A checkpoint that has been checked and copied. The optimizer is untouched until `install`."""
+
+    def __init__(self, rule: Rule, saved: Mapping[str, Any], groups: Sequence[Group], fills_template: bool) -> None:
+        self._rule, self._old_groups, self._fills_template = rule, groups, fills_template
+        if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
+            raise ValueError("this is not an optimizer's checkpoint: it needs 'state' and 'param_groups'")
+        sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))
+        if sizes != saved_sizes:
+            raise ValueError(f"the checkpoint's groups hold {saved_sizes} parameters, and this optimizer's {sizes}")
+
+        self._store = StateStore({}, {})
+        self.groups = [self._merged(*pair) for pair in zip(groups, saved["param_groups"], strict=True)]
+        self.other_state = dict(saved["state"])
+        entries = list(self._take_entries())
+        for key, state in self.other_state.items():
+            if isinstance(state, Mapping) and state and (str(key).isdigit() or "step" in state):
+                raise StateError(f"the checkpoint has state for parameter {key!r}, which is in none of its groups")
+        if fills_template:
+            self._mark_if_unused([entry for each in entries for entry in each])
+        for live, merged, members in zip(groups, self.groups, entries, strict=True):
+            merged["state_dtype"] = merged["state_dtype"] or self._dtype_that_holds(members, live, Settings.of(merged))
+            settings = Settings.of(merged)
+            for entry in members:
+                self._copy_state(entry, settings)
+
+    def _merged(self, live: Group, saved: Group) -> dict[str, Any]:
+        ours = [option.name for option in self._rule.options_in_groups] + ["rounding", "rounding_seed"]
+        saved = {key: value for key, value in saved.items() if not (key in ours and _is_left_out(value))}
+        self._refuse_group_of_another(saved)
+        merged = {name: live[name] for name in ours if name in live} | saved
+        merged |= {name: live.get(name, default) for name, default in LIVE_DEFAULTS.items()}
+        merged |= self._rule.pinned
+        read_options(self._rule, merged)
+        return merged
+
+    def _refuse_group_of_another(self, saved: Group) -> None:
+        """An option may be newer than the checkpoint, unless the peer needs it, or it has one of torch's instead."""
+        rule = self._rule
+        lacking = [each for each in rule.options if each.name not in saved and _is_numeric(each.default)]
+        if not lacking:
+            return
+        known, needed = {each.name for each in rule.options}, peers.keys_of(rule.peer).group if rule.peer else {}
+        foreign = [key for key in saved if key not in known and _is_numeric(peers.keys_of_all().group.get(key))]
+        if foreign or any(needed.get(each.name) for each in lacking):
+            has = f", and has {', '.join(foreign)}" if foreign else ""
+            names = ", ".join(each.name for each in lacking)
+            raise StateError(f"this checkpoint is not {rule.name}'s, but another optimizer's: it lacks {names}{has}")
+
+    def _take_entries(self) -> Iterator[list[_Entry]]:
+        """Those of each group. JSON makes strings of the keys."""
+        position = 0
+        for group, merged in zip(self._old_groups, self.groups, strict=True):
+            entries = []
+            for index, (param, key) in enumerate(zip(group["params"], merged["params"], strict=True)):
+                state = self.other_state.pop(key if key in self.other_state else str(key), None)
+                label = label_of(group, index, position + index)
+                if state is not None and not isinstance(state, Mapping):
+                    raise StateError(f"the state of {label} must be a dict, not {type(state).__name__}")
+                # torch's Adagrad gives state even to a frozen tensor of integers.
+                if state and (param.is_floating_point() or param.is_complex()):
+                    state = dict(state)
+                    if state.get("step") is None or _is_left_out(state["step"]):
+                        state["step"] = merged.get("step")  # Some libraries count for the whole group.
+                    entries.append(_Entry(param, label, state))
+            position += len(group["params"])
+            yield entries
+
+    def _mark_if_unused(self, entries: list[_Entry]) -> None:
+        """A template without `step` may have been saved before any step. It is then all zeros."""
+        uncounted = [entry for entry in entries if entry.state["step"] is None]
+        arrays = [dtensors.local(each) for entry in uncounted for each in entry.state.values() if torch.is_tensor(each)]
+        is_used = any(memory.has_values(each) and each.any() for each in arrays)
+        if uncounted and not on_any_rank(is_used, [entry.param for entry in uncounted]):
+            for entry in uncounted:
+                entry.state["step"] = 0
+
+    def _dtype_that_holds(self, entries: list[_Entry], group: Group, settings: Settings) -> torch.dtype | None:
+        """None if the default dtypes lose nothing. A template is wider than they are, so its values must tell."""
+        dtypes, loses = set(), False
+        for entry in entries:
+            for slot in self._slots(entry, settings).states:
+                value, step = dtensors.local(entry.state.get(slot.name)), entry.state["step"]
+                if slot.level != "element" or not isinstance(value, Tensor) or not memory.has_values(value):
+                    continue
+                dtypes.add(wide := torch.promote_types(slot.format.dtype, value.dtype.to_real()))
+                if wide != slot.format.dtype and not loses and not (torch.is_tensor(step) and not step.any()):
+                    loses = not self._fills_template or not _survives(value, slot.format.tensor_dtype)
+        if self._fills_template and any(param.dtype == torch.bfloat16 for param in group["params"]):
+            loses = on_any_rank(loses, group["params"])
+        return reduce(torch.promote_types, dtypes) if loses else None
+
+    def _slots(self, entry: _Entry, settings: Settings) -> Slots:
+        param, label, _ = entry
+        return slots_for(self._rule.variant_serving(param, label), param, param, label, settings)
+
+    def _copy_state(self, entry: _Entry, settings: Settings) -> None:
+        (param, label, saved), slots = entry, self._slots(entry, settings)
+        known = ["step", *(slot.name for slot in slots.states if not slot.is_hidden)]
+        others = {key: value for key, value in saved.items() if key not in known}
+        for key in others:
+            if key in self._rule.state_names or key in peers.keys_of_all().state:
+                raise StateError(
+                    f"the checkpoint has state '{key}' for {label}, whose keys are {', '.join(known)}: "
+                    "it is another optimizer's, or another model's"
+                )
+        is_used = any(saved.get(key) is not None for key in known)
+        if saved["step"] is None and is_used and self._rule.variant_serving(param, label).reads_step:
+            raise StateError(f"the checkpoint has no 'step' for {label}, on which {self._rule.name}'s update depends")
+        on_device = settings.capturable or (settings.backend in ("fused", "triton") and param.is_cuda)
+        wanted = [s for s in slots.states if not s.state.guard or saved.get(s.state.tracks or s.name) is not None]
+        with torch.no_grad():
+            state = allocator_for(param, label, slots, on_device).complete(saved, wanted, copy=True)
+            steps = state["step"].item() if memory.has_values(state["step"]) else 0.0
+            if not (steps >= 0 and float(steps).is_integer()):
+                raise StateError(f"state 'step' of {label} is {steps}, which is no count of steps")
+            others = tree_map_only(Tensor, lambda each: each.to(param.device if each.ndim else None, copy=True), others)
+        self._store.write(param, slots, state | others)
+
+    def install(self, groups: Sequence[dict[str, Any]], store: StateStore) -> None:
+        """Completes the load, once the base class has put copies of `self.groups` in place."""
+        store.visible.update(self._store.visible)
+        store.hidden.clear()
+        store.hidden.update(self._store.hidden)
+        taken: dict[int, float] = {}
+        for group, old in zip(groups, self._old_groups, strict=True):
+            for option in self._rule.options:
+                if option.is_tuple:
+                    pairs = zip(old[option.name], group[option.name], strict=True)
+                    group[option.name] = tuple(_keeping_identity(*pair, taken) for pair in pairs)
+                else:
+                    group[option.name] = _keeping_identity(old[option.name], group[option.name], taken)
+
+
+def _keeping_identity(live: Any, loaded: Any, taken: dict[int, float]) -> Any:
+    """A captured graph or a scheduler may hold a tensor option, so it takes the loaded value in place.
+
+    Groups may share one tensor. If the checkpoint gives them different values, only the first keeps it.
+    """
+    if not (isinstance(live, Tensor) and live.is_floating_point()) or loaded is None:
+        return loaded
+    with torch.no_grad():
+        value = float(loaded)
+        return (live if taken.setdefault(id(live), value) == value else live.clone()).fill_(value)
+
+
+def _is_left_out(value: Any) -> bool:
+    """What a template has in place of a key that it did not ask for."""
+    return isinstance(value, dict) and not value
+
+
+def _is_numeric(default: Any) -> bool:
+    return isinstance(default, Real | tuple) and not isinstance(default, bool)
+
+
+def _survives(value: Tensor, dtype: torch.dtype) -> bool:
+    return bool(((value.to(dtype) == value) | value.isnan()).all())
