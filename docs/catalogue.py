@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from pathlib import Path
 
+from optdsl import optim
 from optdsl.common import resources
 from optdsl.frontend import analyse, read_source
 from optdsl.ir import Program
@@ -18,7 +19,11 @@ def _entry(stem: str, program: Program) -> Iterator[str]:
             yield f"| `{option.name}` | `{option.default!r}` | {' '.join(option.doc.split())} |"
     levels = {state.name: str(state.level) for variant in program.variants for state in variant.states}
     states = ", ".join(f"`{name}` (per {level})" for name, level in levels.items())
-    yield from ("", f"State: `step`, {states}.{' It accepts sparse gradients.' if program.accepts_sparse else ''}")
+    notes = {
+        " It is elementwise.": not getattr(optim, program.name).rule.needs_whole_tensors,
+        " It accepts sparse gradients.": program.accepts_sparse,
+    }
+    yield from ("", f"State: `step`, {states}.{''.join(note for note, holds in notes.items() if holds)}")
 
 
 def page() -> str:

@@ -58,6 +58,28 @@ class Poisoned(Right):
     def decay(self, beta):
         return float("nan")
 
+class Adapting(Right):
+    # Its rate grows once the gradients keep their direction.
+    def step(self):
+        [group] = self.param_groups
+        param = group["params"][-1]
+        if self.count and torch.cosine_similarity(param.grad.flatten(), self.last.flatten(), 0) > 0.5:
+            group["lr"] *= 2
+        self.last = param.grad
+        super().step()
+
+class Flat(Right):
+    def train(self):
+        self.training = True
+
+    def step(self):
+        assert self.training
+        for param, state in self.state.items():
+            state[self.key] = state[self.key].view_as(param)
+        super().step()
+        for state in self.state.values():
+            state[self.key] = state[self.key].flatten()
+
 class Broken(Right):
     def step(self):
         raise RuntimeError("out of order")
@@ -200,7 +222,7 @@ def test_trials_take_each_branch_alone_and_together():
     assert {"lr": 0.05, "momentum": 0.3, "nesterov": True} in trials(BY_STEM["sgd"].program, {})
 
 
-@pytest.mark.parametrize("peer", ["momentum_peers:Right", "momentum_peers.py:Right"])
+@pytest.mark.parametrize("peer", ["momentum_peers:Right", "momentum_peers:Flat", "momentum_peers.py:Right"])
 def test_verify_passes_a_faithful_peer(run, peer):
     out, err = run(f"verify momentum.opt --backend single --against {peer}")
     assert (out.count(f"ok      {peer}"), err) == (2, "")
@@ -211,6 +233,7 @@ def test_verify_passes_a_faithful_peer(run, peer):
     [
         ("Late", "step 4, state 'velocity', for a parameter of shape (3, 1031): "),
         ("Renamed", "step 4, the parameter itself"),
+        ("Adapting", "on a real loss, step 2, the group's 'lr': it is 0.2, and the spec gives 0.1"),
         ("Poisoned", "it is nan"),
         ("Broken", "RuntimeError: out of order"),
     ],

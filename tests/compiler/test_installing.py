@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import sys
+import tomllib
 
 import pytest
 
@@ -54,3 +55,9 @@ def test_an_installed_copy(tmp_path, source):
     outside = {"cwd": tmp_path, "env": os.environ | {"PYTHONPATH": str(site)}}
     run(site / "bin/optdsl", "build", "mine.opt", **outside)
     assert run(sys.executable, "-c", USE, **outside) == "0.50000 generated\n0.50000 optdsl_generated\n"
+
+
+def test_triton_is_left_to_torch():
+    project = tomllib.loads((ROOT / "pyproject.toml").read_text(encoding="utf-8"))["project"]
+    assert not any("triton" in each for each in project["dependencies"])
+    assert project["optional-dependencies"]["triton"]

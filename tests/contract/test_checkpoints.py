@@ -1,14 +1,13 @@
 """Checkpoints move between back ends, and a bad one is refused whole."""
 
 import copy
-import io
 
 import pytest
 import torch
 
 from tests.support.catalogue import SPECS
 from tests.support.device import NATIVE, QUICK_BACKENDS
-from tests.support.oracle import assert_identical, backends_of, make_params, params_of, snapshot, train
+from tests.support.oracle import assert_identical, backends_of, make_params, params_of, resume, snapshot, train
 
 pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
 
@@ -16,20 +15,6 @@ pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
 def build(spec, dtype=torch.float64, **options):
     usual = {**spec.busy_options, "maximize": True} if dtype == torch.float64 else spec.with_lr
     return spec.cls(make_params(spec.shapes([(3, 4), (5,), (4, 2)]), dtype), **usual | options)
-
-
-def through_a_file(checkpoint):
-    file = io.BytesIO()
-    torch.save(checkpoint, file)
-    file.seek(0)
-    return torch.load(file, weights_only=True)
-
-
-def resume(target, source):
-    for param, saved in zip(params_of(target), params_of(source), strict=True):
-        param.data.copy_(saved.data)
-    target.load_state_dict(through_a_file(source.state_dict()))
-    return target
 
 
 def test_a_run_passes_through_every_back_end(spec):
@@ -89,7 +74,16 @@ def test_an_older_checkpoint_loads(spec):
     assert_identical(snapshot(train(target, 1, start=2)), snapshot(train(source, 1, start=2)))
 
 
-@pytest.mark.parametrize("fault", ["shape", "extra key", "missing key", "not a tensor", "count"])
+def test_what_others_keep_in_a_state_or_a_group_survives(spec):
+    source = train(build(spec), 1)
+    source.state[params_of(source)[0]].update(shadow=torch.arange(3), note="text")
+    source.param_groups[0].update(initial_lr=0.5, name="body")
+    saved = train(resume(build(spec), source), 1).state_dict()
+    assert saved["state"][0]["shadow"].tolist() == [0, 1, 2] and saved["state"][0]["note"] == "text"
+    assert saved["param_groups"][0].items() >= {"initial_lr": 0.5, "name": "body"}.items()
+
+
+@pytest.mark.parametrize("fault", ["shape", "key of another", "missing key", "not a tensor", "count"])
 def test_a_checkpoint_that_does_not_fit_is_refused_whole(spec, fault):
     optimizer = train(build(spec), 1)
     bad = copy.deepcopy(train(build(spec), 2).state_dict())
@@ -108,7 +102,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_whole(spec, fault):
     elif fault == "missing key" and always:
         del state[key := always[0]]
     else:
-        state[key := "mystery"] = torch.zeros(())
+        state[key := "acc_delta" if "step_size" in state else "step_size"] = torch.zeros(())
     before, rate = snapshot(optimizer), optimizer.param_groups[0]["lr"]
     with pytest.raises(ValueError, match=f"parameter {position}") as refusal:
         optimizer.load_state_dict(bad)

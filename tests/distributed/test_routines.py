@@ -54,7 +54,7 @@ def test_each_stack_is_gathered_once(algorithm, count):
     twins = Twins(Muon, LAYOUTS[:4], algorithm=algorithm, foreach=True).train(1)
     with Collectives() as collectives:
         twins.sharded.step()
-    assert len(collectives.sizes) == count
+    assert len(collectives.sizes) == 1 + count  # In the first, the ranks check that they have the same gradients.
 
 
 @on_ranks

@@ -72,6 +72,9 @@ def test_saved_on_two_ranks_and_resumed_on_one_and_on_three(stem, tmp_path):
     for step in range(2):
         twins.set_grads(step)
         twins.whole.step()
+    if stem == "sgd":  # Like torch's, its distributed checkpoint has no count. No result depends on one.
+        for state in twins.sharded.state.values():
+            state["step"].fill_(2)
     twins.train(2, start=2).check()
 
 
@@ -80,7 +83,7 @@ def test_saved_on_two_ranks_and_resumed_on_one_and_on_three(stem, tmp_path):
 def test_asking_for_state_before_the_first_step_spoils_nothing(stem):
     twins = Twins(spec_named(stem).cls, layouts_on("line"), **spec_named(stem).busy_options, foreach=True)
     state = get_optimizer_state_dict(model_of(twins), twins.sharded)["state"]
-    assert [each["step"] for each in state.values()] == [0] * len(twins.params)
+    assert [each.get("step", 0) for each in state.values()] == [0] * len(twins.params)
     twins.train(2).check()
 
 

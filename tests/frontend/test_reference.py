@@ -1,5 +1,6 @@
 """docs/language.md is true."""
 
+import contextlib
 import re
 from pathlib import Path
 
@@ -7,10 +8,14 @@ import numpy as np
 import pytest
 
 from optdsl.check.vocabulary import BUILTINS, PROVIDED
-from optdsl.diagnostics import limits
+from optdsl.diagnostics import SpecError, limits
 from optdsl.frontend import analyse, find_on_disk, source_from_text
 from optdsl.ir.verify import verify
+from optdsl.loading import class_of
 from tests.frontend.support import checked, failure, run, spec
+from tests.support.catalogue import ROOT, Spec
+from tests.support.device import BACKENDS
+from tests.support.oracle import Oracle, make_params
 
 PAGE = (Path(__file__).parents[2] / "docs" / "language.md").read_text(encoding="utf-8")
 EXAMPLES = re.findall(r"```opt\n(.*?)```", PAGE, re.DOTALL)
@@ -40,6 +45,21 @@ def test_an_example_checks_and_descends(text):
         for shape in [(), (3,), (2, 3)]:
             param, _ = run(analysis.program, np.ones(shape), [1, 2])
             assert ((param > 0.9) & (param < 1)).all()
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("page", ["README.md", "docs/language.md", "docs/tutorial.md"])
+def test_every_example_is_stepped(page, backend):
+    texts = re.findall(r"```opt\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
+    programs = []
+    for text in texts:
+        with contextlib.suppress(SpecError):  # The tutorial shows a mistake.
+            programs += filter(None, [analyse(source_from_text(text, "example.opt"), find).program])
+    assert programs
+    for program in programs:
+        example = Spec("example", program)
+        example.__dict__["cls"] = class_of(program)
+        Oracle(example, example.cls(make_params(example.shapes([(5,), (3, 4)])), backend=backend)).follow(2)
 
 
 def test_the_shapes_of_state():

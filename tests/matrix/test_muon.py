@@ -116,7 +116,7 @@ def test_one_instance_serves_a_whole_model(backend):
 
 def test_rank_is_checked_for_each_group():
     optimizer = Muon(make_params([(2, 2)]))
-    with pytest.raises(ValueError, match=r"algorithm is 'muon' and a parameter has shape \(3,\)"):
+    with pytest.raises(ValueError, match=r"algorithm is 'muon' and .* a parameter has shape \(3,\)"):
         optimizer.add_param_group({"params": make_params([(3,)])})
     optimizer.add_param_group({"params": make_params([(3,)]), "algorithm": "adamw"})
     assert len(optimizer.param_groups) == 2
@@ -150,3 +150,20 @@ def test_autograd_passes_through_the_iteration():
 
     scalars = (torch.tensor(value, dtype=torch.float64, requires_grad=True) for value in (0.1, 3.4))
     assert torch.autograd.gradcheck(stepped, (*make_params([(3, 2), (3, 2)]), *scalars))
+
+
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
+@pytest.mark.parametrize(("size", "eps"), [(1.0, 1e-7), (1e21, 1e-7), (1e-25, 1e-30), (0.0, 0.0)])
+def test_the_norm_neither_overflows_nor_underflows(size, eps, backend):
+    param = torch.zeros(4, 4)
+    param.grad = size * torch.eye(4)
+    Muon([param], lr=1, weight_decay=0, eps=eps, backend=backend).step()
+    torch.testing.assert_close(param, -0.8 * bool(size) * torch.eye(4), rtol=0.06, atol=0)
+
+
+def test_the_unclamped_spectral_rate():
+    moves = []
+    for name in ("original", "spectral_unclamped"):
+        param = torch.zeros(2, 8)
+        moves.append(params_of(train(Muon([param], adjust_lr_fn=name), 1))[0])
+    torch.testing.assert_close(moves[1], moves[0] * (2 / 8) ** 0.5)

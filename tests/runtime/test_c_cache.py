@@ -6,6 +6,7 @@ import shutil
 import subprocess
 import sys
 import warnings
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -21,6 +22,7 @@ ONE_STEP = """
 import glob, os, sys, threading, torch
 from optdsl.optim import SGD
 from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.state.store import StateStore
 param = torch.ones(1)
 param.grad = torch.ones(1)
 optimizer = SGD([param], lr=0.25, backend="c")
@@ -30,7 +32,7 @@ def step():
 """
 AFTER_THE_MAIN_THREAD = "threading.Thread(target=lambda: (threading.main_thread().join(), step())).start()"
 FORKS_DURING_A_BUILD = """
-optimizer._optdsl.start_builds(Inputs(optimizer.param_groups, None))
+optimizer._optdsl.start_builds(Inputs(optimizer.param_groups, StateStore({}, {})))
 while threading.active_count() > 1 and not glob.glob(os.environ["OPTDSL_CACHE_DIR"] + "/building-*/*.c"):
     pass
 if not os.fork():
@@ -180,3 +182,40 @@ def test_a_failed_build_costs_only_the_tensors_that_need_it(compiler):
     assert all((param == 0.75).all() for param in (vector, plain, transposed))
     assert [(each.backend, each.names) for each in optimizer.plan()] == [("c", (0, 1)), ("foreach", (2,))]
     assert step("auto") == {"c"}
+
+
+def test_a_warm_cache_needs_no_compiler(monkeypatch):
+    step()
+    forget()
+    monkeypatch.delenv("CC", raising=False)
+    monkeypatch.setenv("PATH", "")
+    with warnings.catch_warnings(action="error"):
+        assert step("auto") == step("c") == {"c"}
+
+
+def test_a_full_disk_is_named(compiler):
+    compiler('case "$*" in *shared*) echo "ld: No space left on device" >&2; exit 1;; esac')
+    with pytest.warns(UserWarning, match="No space left on device.*OPTDSL_CACHE_DIR") as caught:
+        assert step("auto") == {"foreach"}
+    assert "gcc" not in str(caught[0].message)
+
+
+def test_names_on_windows(monkeypatch):
+    monkeypatch.setattr(toolchain, "sys", windows := SimpleNamespace(platform="win32"))
+    monkeypatch.setattr(toolchain.library_cache, "sys", windows)
+    assert toolchain._words(r'"C:\Program Files\bin\gcc.exe" -m64') == [r"C:\Program Files\bin\gcc.exe", "-m64"]
+    assert toolchain._words(r"C:\mingw\bin\gcc.exe") == [r"C:\mingw\bin\gcc.exe"]
+    assert toolchain.library_cache._suffix() == ".dll"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="uses LD_PRELOAD")
+def test_a_preloaded_openmp_is_the_one_used(tmp_path):
+    (tmp_path / "omp.c").write_text("void GOMP_parallel(void (*work)(void *), void *data) { work(data); }")
+    subprocess.run(["cc", "-shared", "-fPIC", "omp.c", "-o", "libomp.so"], cwd=tmp_path, check=True)
+    script = (
+        "import ctypes, os; from optdsl.runtime.backends.c.toolchain import parallel_entry\n"
+        "preloaded = ctypes.CDLL(os.environ['LD_PRELOAD']).GOMP_parallel\n"
+        "print(parallel_entry() == ctypes.cast(preloaded, ctypes.c_void_p).value)"
+    )
+    environment = os.environ | {"LD_PRELOAD": str(tmp_path / "libomp.so")}
+    assert subprocess.check_output([sys.executable, "-c", script], env=environment, text=True) == "True\n"

@@ -127,4 +127,4 @@ def test_a_parameter_that_cannot_be_written_is_refused_first(fault):
 
 def test_a_group_key_that_looks_like_an_option_is_pointed_out():
     with pytest.warns(UserWarning, match="did you mean 'adamw_betas'"):
-        Muon([{"params": [ones(2)], "algorithm": "adamw", "betas": (0.9, 0.95)}])
+        Muon([{"params": [ones(2, 2)], "betas": (0.9, 0.95)}])

@@ -18,7 +18,7 @@ def test_a_broken_requirement_names_the_option_the_rule_and_the_value():
         Adam(make_params([(2,)]), betas=(0.9, 1.5))
 
 
-@pytest.mark.parametrize("group", [{"lr": -1}, {"betas": 0.9}, {"backend": "gpu"}, {"decoupled_weight_decay": False}])
+@pytest.mark.parametrize("group", [{"eps": -1}, {"betas": 0.9}, {"backend": "gpu"}, {"decoupled_weight_decay": False}])
 def test_a_bad_group_is_not_added(group):
     optimizer = AdamW(make_params([(2,)]))
     with pytest.raises(ValueError, match=next(iter(group))):

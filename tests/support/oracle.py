@@ -1,5 +1,7 @@
 """Assertions on top of the oracle that `optdsl verify` uses."""
 
+import io
+
 import numpy as np
 import torch
 
@@ -18,6 +20,7 @@ __all__ = [
     "make_params",
     "params_of",
     "random",
+    "resume",
     "set_grads",
     "snapshot",
     "train",
@@ -53,6 +56,17 @@ def train(optimizer, steps, start=0):
         set_grads(params_of(optimizer), step)
         optimizer.step()
     return optimizer
+
+
+def resume(target, source):
+    """Gives `target` the weights of `source`, and its checkpoint by way of a file."""
+    file = io.BytesIO()
+    torch.save(source.state_dict(), file)
+    file.seek(0)
+    for param, saved in zip(params_of(target), params_of(source), strict=True):
+        param.data.copy_(saved.data)
+    target.load_state_dict(torch.load(file, weights_only=True))
+    return target
 
 
 def snapshot(optimizer):

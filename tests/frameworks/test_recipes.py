@@ -1,0 +1,91 @@
+"""Each recipe gives what torch's optimizer would."""
+
+import shlex
+import sys
+
+import hydra
+import lightning
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+import transformers
+from lightning.pytorch.cli import LightningCLI
+from omegaconf import OmegaConf
+from torch.distributed.checkpoint import state_dict
+
+from optdsl.optim import AdamW
+from tests.support.oracle import assert_identical, params_of, random, resume, train
+from tests.support.recipes import follow, recipe
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
+
+
+def linear():
+    torch.manual_seed(0)
+    return torch.nn.Linear(5, 2)
+
+
+def test_trainer(tmp_path):
+    def trained(make):
+        torch.manual_seed(0)
+        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1))
+        data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (8, 6))]
+        options = {"learning_rate": 0.02, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "weight_decay": 0.1, "max_steps": 3}
+        args = transformers.TrainingArguments(tmp_path, **options, use_cpu=True, report_to=[], save_strategy="no")
+        make(model=model, args=args, data=data).train()
+        return model.state_dict()
+
+    ours = trained(lambda **names: follow("transformers", Trainer=transformers.Trainer, **names)["trainer"])
+    theirs = trained(lambda model, args, data: transformers.Trainer(model, args, train_dataset=data))
+    torch.testing.assert_close(ours, theirs)
+
+
+def test_hydra():
+    ours = train(hydra.utils.instantiate(OmegaConf.create(recipe("Hydra")), linear().parameters()), 2)
+    theirs = train(torch.optim.AdamW(linear().parameters(), lr=0.05, betas=(0.9, 0.95)), 2)
+    torch.testing.assert_close(params_of(ours), params_of(theirs))
+    assert resume(AdamW(linear().parameters()), ours).param_groups[0]["betas"] == (0.9, 0.95)
+
+
+def test_torchtitan(tmp_path):
+    first, second = (follow("torchtitan", **vars(state_dict) | {"dcp": dcp, "model": linear()}) for _ in range(2))
+    train(first["optimizer"], 2).zero_grad()
+    first["save"](tmp_path)
+    second["load"](tmp_path)
+    second["model"].load_state_dict(first["model"].state_dict())
+    assert_identical(*(params_of(train(each["optimizer"], 2, start=2)) for each in (first, second)))
+
+
+class Module(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.model, self.counts = linear(), []
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(random((12, 5), 0, torch.float32), 4)
+
+    def training_step(self, batch):
+        return self.model(batch).square().sum()
+
+    def on_train_batch_end(self, *_):
+        self.counts.append(self.optimizers().state[self.model.weight]["step"].item())
+
+
+def test_lightning_cli_and_the_state_behind_its_wrapper(monkeypatch):
+    def trained(command):
+        monkeypatch.setattr(sys, "argv", shlex.split(command)[1:])
+        return LightningCLI(Module, trainer_defaults={"max_epochs": 1, **QUIET}, save_config_callback=None)
+
+    ours, theirs = trained(recipe("LightningCLI")), trained(recipe("LightningCLI").replace("optdsl", "torch"))
+    assert type(ours.trainer.optimizers[0]) is AdamW and ours.model.counts == [1, 2, 3]
+    torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
+
+
+def test_fabric(tmp_path):
+    fabric, model = lightning.Fabric(accelerator="cpu"), linear()
+    wrapped, optimizer = fabric.setup(model, AdamW(model.parameters()))
+    fabric.save(tmp_path / "saved", {"model": wrapped, "optimizer": train(optimizer, 2)})
+    fabric.load(tmp_path / "saved", {"model": wrapped, "optimizer": train(optimizer, 1)})
+    assert optimizer.state[model.weight]["step"] == 2
+    torch.testing.assert_close(params_of(train(optimizer, 2, 2)), params_of(train(AdamW(linear().parameters()), 4)))
