@@ -21,7 +21,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 	touch $@ $(VENV)/.base
 
 build: setup
-	$(BIN)/optdsl build specs/*.opt
+	$(BIN)/optdsl build specs/*.opt specs/runtime/*.opt
 	$(BIN)/python docs/catalogue.py
 
 demo: $(VENV)/.base
@@ -37,7 +37,7 @@ test-long: setup
 	OPTDSL_SEARCH=long $(BIN)/pytest -q --slow
 
 lint: setup
-	$(BIN)/optdsl build specs/*.opt --check
+	$(BIN)/optdsl build specs/*.opt specs/runtime/*.opt --check
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

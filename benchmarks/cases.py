@@ -3,10 +3,13 @@
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import partial
+from pkgutil import resolve_name
+from typing import Any
 
 import torch
 
 import optdsl.optim
+import optdsl.wrappers
 from benchmarks import changes
 
 Factory = Callable[..., torch.optim.Optimizer]
@@ -27,6 +30,12 @@ class Case:
     layout: Callable[[torch.Tensor], torch.Tensor] | None = None
     change: changes.Change = changes.nothing
     group_for_each: bool = False
+
+    @property
+    def cls(self) -> Any:
+        *outer, inner = self.name.rstrip("]").split("[")
+        cls = getattr(optdsl.optim, inner)
+        return getattr(optdsl.wrappers, outer[0])[cls] if outer else cls
 
 
 def _channels_last(tensor: torch.Tensor) -> torch.Tensor:
@@ -50,6 +59,11 @@ def _hugging_face() -> dict[str, Factory]:
     return {"Hugging Face": Adafactor}
 
 
+def _installed(name: str, params: list[torch.nn.Parameter], **options: Any) -> Any:
+    """A peer's library is needed only for its own rows."""
+    return resolve_name(name)(params, **options)
+
+
 def _compiled(cls: Factory, params: list[torch.nn.Parameter]) -> torch.optim.Optimizer:
     torch.compiler.reset()
     optimizer = cls(params)
@@ -57,9 +71,40 @@ def _compiled(cls: Factory, params: list[torch.nn.Parameter]) -> torch.optim.Opt
     return optimizer
 
 
+def _clipped_adamw(params: list[torch.nn.Parameter], averages: bool = False) -> torch.optim.Optimizer:
+    """A usual loop's work between two passes."""
+    optimizer = torch.optim.AdamW(params, fused=True)
+    update, weights = optimizer.step, [param.detach() for param in params]
+    average = [each.clone() for each in weights if averages]
+
+    def step() -> None:
+        torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        update()
+        if averages:
+            torch._foreach_lerp_(average, weights, 1e-3)
+
+    optimizer.__dict__["step"] = step
+    return optimizer
+
+
+def _whole_updates() -> list[Case]:
+    case, clips = partial(Case, "whole", workload="gpt2"), {"max_grad_norm": 1}
+    averaged: dict[str, Factory] = {"torch, clipped and averaged": partial(_clipped_adamw, averages=True)}
+    paths: dict[str, Factory] = {
+        f"schedulefree {label}": partial(_installed, "schedulefree:AdamWScheduleFree", foreach=label == "foreach")
+        for label in ("loop", "foreach")
+    }
+    return [
+        case("AdamW", peers={"torch, clipped": _clipped_adamw}, target=1.25, options=clips, detail="clipped"),
+        case("EMA[AdamW]", peers=averaged, target=1.4, options=clips, detail="clipped"),
+        case("Prodigy", peers={"prodigyopt": partial(_installed, "prodigyopt:Prodigy")}, target=3.5),
+        case("AdamWScheduleFree", peers=paths, target=4.0),
+    ]
+
+
 def compiling_peers(case: Case) -> dict[str, Factory]:
     """Each takes minutes to start, so only the rows with a target on gpt2 get them, and AdamW for the fused ones."""
-    has_them = case.workload == "gpt2" and case.section not in ("changing", "layouts") and case.dtype == torch.float32
+    has_them = case.workload == "gpt2" and case.section in ("adafactor", "fused", "catalogue")
     if not has_them or case.name not in ("Adafactor", "AdamW", "RAdam", "Adamax"):
         return {}
     import heavyball
@@ -101,6 +146,8 @@ def all_cases(on_gpu: bool) -> list[Case]:
         small(1.5, detail="a random half of the gradients None", change=changes.random_half_of_the_gradients),
         small(3.0, detail="200 groups with new rates", change=changes.new_rates, group_for_each=True),
     ]
+
+    cases += _whole_updates()
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases} | {"Muon"}

@@ -17,12 +17,14 @@ SECTIONS = {
     "changing": "With a new rate, and gradients at new addresses, in every step",
     "layouts": "Other layouts, beside optdsl's own step on row-major tensors",
     "irregular": "Missing gradients, and many groups",
+    "whole": "Clipping, averaging, Prodigy and Schedule-Free",
     "catalogue": "The rest of the catalogue",
     "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",
     "rounding": "bfloat16 with stochastic rounding, beside bfloat16 rounded to nearest",
     "paths": "The single-tensor and foreach paths, beside torch's same path",
 }
 BANDWIDTH_TARGET = 0.8
+_CHARTED = ("adafactor", "fused", "whole", "catalogue")
 
 METHOD = """\
 Each time is the median of a whole `step()` with default arguments, over at least five steps after a warm-up. The
@@ -139,15 +141,19 @@ def write(path: Path, results: Sequence[Result], device: str) -> None:
 def _plot(path: Path, results: Sequence[Result], machine: str) -> None:
     import matplotlib.pyplot as plt
 
-    shown = [each for each in results if each.speed and each.case.section in ("adafactor", "fused", "catalogue")]
+    shown = [each for each in results if each.speed and each.case.section in _CHARTED]
     shown = [each for each in shown if each.case.workload == "gpt2" or each.case.name in ("Adafactor", "AdamW")]
-    labels = [f"{each.case.name}, {each.case.workload}" for each in shown]
+    labels = [", ".join(filter(None, (each.case.name, each.case.workload, each.case.detail))) for each in shown]
     figure, axes = plt.subplots(figsize=(7.5, 1.2 + 0.24 * len(shown)), layout="constrained")
     for is_fused, colour, peer in (
         (False, "#2b6cb0", "torch has no fused kernel"),
         (True, "#90b8e0", "torch has one"),
     ):
-        rows = [row for row, each in enumerate(shown) if (each.case.section == "fused") == is_fused]
+        rows = [
+            row
+            for row, each in enumerate(shown)
+            if (each.case.section == "fused" or "max_grad_norm" in each.case.options) == is_fused
+        ]
         if rows:
             bars = axes.barh(rows, [shown[row].speed or 0 for row in rows], color=colour, label=peer)
             axes.bar_label(bars, fmt="%.1f×", padding=3)

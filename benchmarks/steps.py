@@ -14,27 +14,27 @@ from typing import Any
 
 import torch
 
-import optdsl.optim
 from benchmarks import report
 from benchmarks.cases import Case, all_cases, compiling_peers
 from benchmarks.gpu_timing import copier
 from benchmarks.report import Result
-from optdsl.common.resources import folder
+from optdsl.common.interface import MAX_GRAD_NORM
 from optdsl.compiler import units_of
-from optdsl.frontend import analyse, read_source
+from optdsl.loading.wrappers import program_of
+from optdsl.passes.family import family_of
 from optdsl.tools import timing
 from optdsl.tools.costs import Costs
 from optdsl.tools.workloads import WORKLOADS, make_params
 
 
 @cache
-def _bytes_per_element(name: str, rank: int, dtype: str) -> int:
+def _bytes_per_element(cls: type, rank: int, dtype: str) -> int:
     """What the schedule's sweeps move, with default options."""
-    stem = getattr(optdsl.optim, name).rule.package.rpartition(".")[2]
-    program = analyse(read_source(folder("specs") / f"{stem}.opt")).program
-    assert program is not None
-    unit = next(unit for unit in units_of(program) if unit.variant.serves(rank))
-    return sum(sweep.bytes_per_element for sweep in Costs(program, unit, {}, dtype).sweeps)
+    family, total = family_of(program_of(cls)), 0
+    for member in (*family.measures, family):
+        unit = next(unit for unit in units_of(member) if unit.variant.serves(rank))
+        total += sum(sweep.bytes_per_element for sweep in Costs(member.program, unit, {}, dtype).sweeps)
+    return total
 
 
 def _laid_out(param: torch.nn.Parameter, layout: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Parameter:
@@ -54,11 +54,11 @@ def measure(case: Case, device: str, seconds: float) -> Result:
     params, own = by_dtype[torch.float32], by_dtype[case.dtype]
     if case.layout:
         own = [_laid_out(param, case.layout) for param in own]
-    ours = getattr(optdsl.optim, case.name)(grouped(own), **case.options)
+    ours = timing.in_training(case.cls(grouped(own), **case.options))
     ours.preinitialize()
     # The first step allocates the scratch that the kernels keep, so it shows their peak.
     extra = {"optdsl": timing.peak_bytes(ours.step, device)}
-    peers = {label: peer(grouped(by_dtype[case.peer_dtype])) for label, peer in case.peers.items()}
+    peers = {label: timing.in_training(peer(grouped(by_dtype[case.peer_dtype]))) for label, peer in case.peers.items()}
     for peer in peers.values():
         peer.step()
     if case.section == "adafactor":
@@ -69,7 +69,8 @@ def measure(case: Case, device: str, seconds: float) -> Result:
     floor = times.pop("floor")
 
     dtype = str(case.dtype).removeprefix("torch.")
-    moved = sum(param.numel() * _bytes_per_element(case.name, param.ndim, dtype) for param in own)
+    moved = sum(param.numel() * _bytes_per_element(case.cls, param.ndim, dtype) for param in own)
+    moved += sum(param.nbytes for param in own) * (MAX_GRAD_NORM in case.options)
     if device == "cpu":
         queued, limit = {}, sum(param.numel() for param in params) * timing.FLOOR_BYTES_PER_FLOAT32 / floor
     else:

@@ -14,13 +14,16 @@ PAGE = Path(__file__).with_suffix(".md")
 def _entry(stem: str, program: Program) -> Iterator[str]:
     yield from ("", f"## {program.name}", "", f"{program.doc} [Spec](../specs/{stem}.opt).", "")
     yield from ("| Option | Default | Meaning |", "|---|---|---|")
-    for option in program.options:
-        if not option.pinned:
-            yield f"| `{option.name}` | `{option.default!r}` | {' '.join(option.doc.split())} |"
+    for option in program.arguments:
+        yield f"| `{option.name}` | `{option.default!r}` | {' '.join(option.doc.split())} |"
     levels = {state.name: str(state.level) for variant in program.variants for state in variant.states}
     states = ", ".join(f"`{name}` (per {level})" for name, level in levels.items())
+    states += "".join(f", `{state.name}` (per {state.scope})" for state in program.shared)
+    methods = ", ".join(f"`{each.method}()`" for each in program.methods)
+    rule = getattr(optim, program.name).rule
     notes = {
-        " It is elementwise.": not getattr(optim, program.name).rule.needs_whole_tensors,
+        f" Methods: {methods}.": methods,
+        " It is elementwise.": not (rule.needs_whole_tensors or rule.measures),
         " It accepts sparse gradients.": program.accepts_sparse,
     }
     yield from ("", f"State: `step`, {states}.{''.join(note for note, holds in notes.items() if holds)}")

@@ -11,22 +11,32 @@ from optdsl_generated.adagrad import Adagrad
 from optdsl_generated.adam import Adam
 from optdsl_generated.adamax import Adamax
 from optdsl_generated.adamw import AdamW
+from optdsl_generated.adamw_schedule_free import AdamWScheduleFree
 from optdsl_generated.adan import Adan
 from optdsl_generated.ademamix import AdEMAMix
 from optdsl_generated.adopt import ADOPT
 from optdsl_generated.asgd import ASGD
 from optdsl_generated.came import CAME
 from optdsl_generated.cautious_adamw import CautiousAdamW
+from optdsl_generated.dadapt_adam import DAdaptAdam
+from optdsl_generated.grams import Grams
 from optdsl_generated.hf_adafactor import HFAdafactor
 from optdsl_generated.lamb import LAMB
+from optdsl_generated.laprop import LaProp
 from optdsl_generated.lars import LARS
 from optdsl_generated.lion import Lion
+from optdsl_generated.madgrad import MADGRAD
+from optdsl_generated.mars import MARS
 from optdsl_generated.muon import Muon
 from optdsl_generated.nadam import NAdam
+from optdsl_generated.prodigy import Prodigy
 from optdsl_generated.radam import RAdam
+from optdsl_generated.radam_schedule_free import RAdamScheduleFree
 from optdsl_generated.rmsprop import RMSprop
 from optdsl_generated.rprop import Rprop
 from optdsl_generated.sgd import SGD
+from optdsl_generated.sgd_schedule_free import SGDScheduleFree
+from optdsl_generated.sophia import Sophia
 from optdsl_generated.stable_adamw import StableAdamW
 
 # torch's own base class, schedulers and averaging are here too, so that `optim.lr_scheduler.StepLR` still resolves.
@@ -36,6 +46,8 @@ __all__ = [
     "CAME",
     "LAMB",
     "LARS",
+    "MADGRAD",
+    "MARS",
     "SGD",
     "AdEMAMix",
     "AdaBelief",
@@ -44,17 +56,25 @@ __all__ = [
     "Adagrad",
     "Adam",
     "AdamW",
+    "AdamWScheduleFree",
     "Adamax",
     "Adan",
     "CautiousAdamW",
+    "DAdaptAdam",
+    "Grams",
     "HFAdafactor",
+    "LaProp",
     "Lion",
     "Muon",
     "NAdam",
     "Optimizer",
+    "Prodigy",
     "RAdam",
+    "RAdamScheduleFree",
     "RMSprop",
     "Rprop",
+    "SGDScheduleFree",
+    "Sophia",
     "StableAdamW",
     "lr_scheduler",
     "swa_utils",

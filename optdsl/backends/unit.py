@@ -6,10 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from optdsl.backends.names import PYTHON_WORDS, Namespace
-from optdsl.ir import Call, Given, Level, Load, Reduce, Var, Variant, walk
-from optdsl.passes.first_values import asked_if_new
+from optdsl.ir import Call, Expr, Given, Guard, Indexed, Level, Load, Reduce, Var, Variant, static_part, walk
 from optdsl.passes.split import RoutineCall
-from optdsl.passes.squares import holding_squares
 from optdsl.schedule import Schedule, is_flag
 from optdsl.schedule.exchange import Round, rounds_of
 
@@ -23,7 +21,7 @@ class Unit:
     whole: Variant
     # The last part stands for the variant. It has each call, with its slot and the part that comes before it.
     calls: tuple[tuple[RoutineCall, Unit], ...] = ()
-    is_last: bool = True
+    advances: bool = True  # Whether it is the last part of the update, which counts the step and rounds stochastically.
 
     @property
     def parts(self) -> list[Unit]:
@@ -98,12 +96,14 @@ class Unit:
         return sorted(given.axis for given in self.givens if given.axis is not None)
 
     @cached_property
-    def asked_if_new(self) -> set[str]:
-        return asked_if_new(self.checked)
+    def sources(self) -> dict[str, Indexed]:
+        """The slots that are computed from the index, and not read from memory."""
+        return {state.name: state.source for state in self.variant.states if state.source}
 
-    @cached_property
-    def holding_squares(self) -> set[str]:
-        return holding_squares(self.checked)
+    @property
+    def writes(self) -> list[str]:
+        stored = {store.slot for loop in self.schedule.loops for store in loop.stores}
+        return [slot for slot in self.slots if slot in stored]
 
     @cached_property
     def loaded(self) -> set[str]:
@@ -115,9 +115,18 @@ class Unit:
         levels = {*self.slots.values(), *(statement.var.level for statement in self.variant.body)}
         return not levels <= {Level.GROUP, Level.TENSOR, Level.ELEMENT}
 
+    @cached_property
+    def looks_beyond(self) -> list[Guard]:
+        """The guard of each statement or state that makes an element's update depend on others, or on the shape."""
+
+        def looks(value: Expr) -> bool:
+            is_size = isinstance(value, Given) and value.level is Level.TENSOR and value.name != "step"
+            return is_size or isinstance(value, Reduce | Call)
+
+        plain = (Level.GROUP, Level.TENSOR, Level.ELEMENT)
+        found = [each for each in self.whole.body if looks(each.value) or each.var.level not in plain]
+        return [static_part(each.guard) for each in (*found, *(s for s in self.whole.states if s.level not in plain))]
+
     @property
     def is_elementwise(self) -> bool:
-        """Whether each element's update is blind to the others and to the shape."""
-        reduces = any(isinstance(statement.value, Reduce | Call) for statement in self.whole.body)
-        sized = any(given.level is Level.TENSOR and given.name != "step" for given in self.givens)
-        return not (reduces or sized or self.has_axes)
+        return not self.looks_beyond

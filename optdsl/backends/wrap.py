@@ -36,14 +36,15 @@ def _fit(line: str, width: int, bracketed: bool) -> list[str]:
     if end - start <= 1:
         return [line]
     inside = _fit(f"{margin}    {text[start + 1 : end]}", width, bracketed=True)
-    return [margin + text[: start + 1], *inside, margin + text[end:]]
+    return [margin + text[: start + 1], *inside, *_fit(margin + text[end:], width, bracketed=False)]
 
 
 def _outer_tokens(text: str) -> Iterator[tuple[str, int]]:
     """The brackets and separators that lie in no bracket or string."""
     depth = 0
     for token in _TOKENS.finditer(text):
-        mark = token.group()
+        if (mark := token.group()) in ")]}" and depth == 0:  # It closes a bracket of an earlier line.
+            continue
         depth -= mark in ")]}"
         if depth == 0 and mark[0] not in "\"'":
             yield mark, token.start()

@@ -23,8 +23,8 @@ _NAMES = {
     **dict.fromkeys(("self", "group", "state"), "write an option or a state by its own name"),
     **dict.fromkeys(("t", "k"), "the number of this update is called 'step'"),
     **dict.fromkeys(PROVIDED, "every optimizer has this argument, and a spec never reads it"),
-    "pi": "write the number itself",
-    "inf": "for infinity, write 1 / 0",
+    **dict.fromkeys(("pi", "π"), "write pi"),
+    **dict.fromkeys(("inf", "infinity", "Inf"), "write inf"),
     "true": "write 'True'",
     "false": "write 'False'",
     "none": "write 'None'",
@@ -48,6 +48,8 @@ _FUNCTIONS = {
     "size": "write param.shape[i]",
     **dict.fromkeys(("matmul", "mm", "bmm"), "write a @ b, in a 'def'"),
     **dict.fromkeys(("t", "transpose"), "write x.T, in a 'def'"),
+    "randn_like": "write randn(x)",
+    "isfinite": "write abs(x) < inf",
     "isnan": "write x != x",
 }
 

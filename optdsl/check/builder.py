@@ -22,13 +22,16 @@ from optdsl.ir import (
     Op,
     OptionIs,
     OptionValue,
+    Scope,
     Select,
+    Store,
     Test,
     Type,
     Var,
     static_part,
 )
 from optdsl.ir.conditions import Conditions
+from optdsl.ir.sharing import scope_of
 
 
 @dataclass
@@ -64,6 +67,8 @@ class Builder:
         self._known: dict[Var, Expr] = {}
         self._conditions = Conditions(fields)
         self._count = 0
+        self.scopes: dict[Var, Scope] = {}
+        self.terms: list[Store] = []
 
     def assign(self, name: str, value: Expr, span: Span | None, comment: str = "", under: Guard = ()) -> Var:
         """`under` adds tests to the guard in force."""
@@ -76,6 +81,7 @@ class Builder:
         guard = self.side.guard + tuple(test for test in under if test not in self.side.guard)
         self.side.body.append(Assign(var, value, guard, comment, span))
         self._conditions.define(var, value)
+        self.scopes[var] = scope_of(value, self.scopes)
         if isinstance(known := self.known(value), Const) or known == Given("ndim"):
             self._known[var] = known
         return var

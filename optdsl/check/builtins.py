@@ -2,6 +2,7 @@
 
 from functools import partial, reduce
 
+from optdsl.check import indexed, sharing
 from optdsl.check.context import FIRST_VALUE, STATE_SHAPE
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.vocabulary import BUILTINS
@@ -35,6 +36,12 @@ def call_builtin(
         case "bfloat16":
             advice = "use it in a function that has '@', '.T' or a loop; for stored values there is state_dtype"
             raise error(call.span, "only a matrix routine can lower its precision", advice)
+        case "randn":
+            return indexed.randn(elaborator, call, filled(elaborator, arguments, None)[1])
+        case "every":
+            return indexed.every(elaborator, arguments["n"])
+        case _ if "per" in arguments:
+            return sharing.total(elaborator, call, builtin, arguments)
         case _ if builtin in REDUCTIONS:
             return _reduction(elaborator, call, builtin, arguments)
     return Op(builtin, tuple(elaborator.real(arguments[name]) for name in BUILTINS[builtin].required))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -11,7 +12,7 @@ from optdsl.check.outline import Outline
 from optdsl.check.values import Value
 from optdsl.diagnostics import Log, limits
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Field, Level
+from optdsl.ir import Field, Level, Total
 from optdsl.ir.routines import Routine
 from optdsl.syntax import tree
 
@@ -27,13 +28,18 @@ class Place:
 
 _FACTS = ("param", "param.ndim", "param.numel", "param.shape", "machine_eps")
 
-UPDATE = Place("the update", (*_FACTS, "grad", "step", "state", "is_new"), "")
+UPDATE = Place("the update", (*_FACTS, "grad", "step", "state", "is_new", "per", "index"), "")
+METHOD = Place("a method", UPDATE.reads, "")
+IDLE = Place("the 'idle' block", (*_FACTS, "step", "state", "is_new", "index"), "its parameters have no gradient")
+BLOCKS = (UPDATE, METHOD, IDLE)
+CHECK = Place("a requirement in a block", (), "it may read only options and modes")
+SHARED_FIRST_VALUE = Place("the first value of a shared state", (), "it may read only options")
 REQUIREMENT = Place("a requirement", ("param.ndim",), "it may read only options and param.ndim")
-ALIAS = Place("a condition on an alias", (), "it may read only options")
+ALIAS = Place("a condition on this declaration", (), "it may read only options")
 STATE_GUARD = Place("a condition on state", ("param.ndim",), "it may read only options and param.ndim")
 STATE_SHAPE = Place("the shape of a state", (*_FACTS, "grad", "step", "state"), "make it from param")
 FIRST_VALUE = Place(
-    "a first value", _FACTS, "it may read param and options; for more, assign it under 'if is_new(name):'"
+    "a first value", (*_FACTS, "index"), "it may read param and options; for more, assign it under 'if is_new(name):'"
 )
 REPORT = Place("a report", ("step", "state"), "it may read options, step, and scalar state with no guard")
 
@@ -56,9 +62,13 @@ class Frame:
     """The update or a declaration, or one call of a function from there."""
 
     scope: Scope
-    called_from: Span | None = None
+    calls: tuple[Span, ...] = ()  # Those that lead here, outermost first.
     # The finest level among the conditions of the `if` statements that are open, the caller's included.
     branch_level: Level = Level.GROUP
+
+    @property
+    def called_from(self) -> Span | None:
+        return self.calls[0] if self.calls else None
 
 
 @dataclass
@@ -71,6 +81,10 @@ class Context:
     log: Log
     top_rank: int = 2
     work: int = field(default=0, init=False)
+    # Each call of these has one identity for all ranks and blocks. Its key is where it is, and how that was reached.
+    totals: dict[Hashable, Total] = field(default_factory=dict)
+    noises: dict[Hashable, int] = field(default_factory=dict)
+    strides: dict[str, None] = field(default_factory=dict)
 
     @cached_property
     def fields(self) -> dict[str, Field]:

@@ -4,14 +4,14 @@ from __future__ import annotations
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from contextlib import contextmanager
 from functools import partial, reduce
 from itertools import pairwise
 
 from optdsl.check import values
 from optdsl.check.builder import Builder
-from optdsl.check.context import Context, Frame, Place, Unset
+from optdsl.check.context import IDLE, METHOD, Context, Frame, Place, Unset
 from optdsl.check.values import Symbol, Value
 from optdsl.check.vocabulary import GIVEN, SCALARS
 from optdsl.diagnostics import AlreadyReported, error, limits
@@ -27,10 +27,12 @@ class ExpressionElaborator(ABC):
         self.context = context
         self.rank = rank
         self.depends_on_rank = False
-        self.place = place
+        self.place, self.is_between_steps = place, place in (METHOD, IDLE)
         self.builder = Builder(context.fields.values(), context.log)
         self.frame = Frame(dict(context.option_scope))
         self.states: dict[str, State] = {}
+        # The declared names that the code at hand can see.
+        self.declared: Collection[str] = {name for layer in context.outline.layers for name in layer.names}
         self._depth = 0
 
     @abstractmethod
@@ -118,10 +120,13 @@ class ExpressionElaborator(ABC):
             advice = f"put it under 'if param.ndim >= {least}:', or add 'require param.ndim >= {least}'"
             raise error(span, f"{what} needs a parameter of rank {least} or more", advice)
 
+    def is_declared(self, name: str, among: Collection[str]) -> bool:
+        return name in among and name in self.declared and name not in GIVEN and not self.frame.called_from
+
     def state(self, node: tree.Name) -> State | None:
         """The state that a name stands for, if any. It is an error to use one where it may not exist."""
         name = node.text
-        if self.frame.called_from or name not in self.context.outline.states or name in GIVEN:
+        if not self.is_declared(name, self.context.outline.states):
             return None
         self.allow("state", node.span, f"the state '{name}'")
         state = self.states.get(name)
@@ -142,9 +147,14 @@ class ExpressionElaborator(ABC):
 
     def _read(self, node: tree.Name) -> Value:
         name = node.text
+        if node in self.context.resolution.constants:
+            return Const(self.context.resolution.constants[node])
         if name in SCALARS:
             self.allow(name, node.span)
-            return Given(name)
+            # Outside the update it is the number of updates so far.
+            return op("sub", Given(name), Const(1.0)) if name == "step" and self.is_between_steps else Given(name)
+        if self.is_declared(name, self.context.outline.shared):
+            self.allow("state", node.span, f"the state '{name}'")
         if name in GIVEN and not self.frame.called_from:
             self.allow(name, node.span)
         self.state(node)

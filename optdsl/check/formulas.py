@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 
-from optdsl.check.context import ALIAS, REPORT, REQUIREMENT, Context
-from optdsl.check.outline import Rule
+from optdsl.check.context import ALIAS, CHECK, REPORT, REQUIREMENT, SHARED_FIRST_VALUE, Context, Place
+from optdsl.check.outline import Rule, rule_of
+from optdsl.check.sharing import declared_scope
 from optdsl.check.statements import Elaborator
 from optdsl.check.values import negation
 from optdsl.diagnostics import error
@@ -19,6 +20,8 @@ from optdsl.ir import (
     OptionValue,
     Report,
     Requirement,
+    Shared,
+    SharedState,
     State,
     Variant,
     needed,
@@ -43,11 +46,33 @@ def aliases_of(context: Context) -> tuple[Alias, ...]:
     aliases = []
     for statement, rule in context.outline.aliases.items():
         with context.log.catching():
-            elaborator = Elaborator(context, None, ALIAS)
-            applies = _formula(elaborator, negation(elaborator.test(rule.test)))
             assert isinstance(statement.value, tree.Name)
-            aliases.append(Alias(statement.name.text, statement.value.text, applies))
+            aliases.append(Alias(statement.name.text, statement.value.text, unless(context, rule)))
     return tuple(aliases)
+
+
+def unless(context: Context, rule: Rule) -> Formula:
+    elaborator = Elaborator(context, None, ALIAS)
+    return _formula(elaborator, negation(elaborator.test(rule.test)))
+
+
+def checks_of(context: Context, openings: Sequence[tree.Statement]) -> tuple[Requirement, ...]:
+    checks = []
+    for statement in openings:
+        if isinstance(statement, tree.Require):
+            with context.log.catching():
+                checks.append(_requirement(context, rule_of(statement), CHECK))
+    return tuple(checks)
+
+
+def shared_states_of(context: Context) -> tuple[SharedState, ...]:
+    states = []
+    for name, state in context.outline.shared.items():
+        with context.log.catching():
+            elaborator = Elaborator(context, None, SHARED_FIRST_VALUE)
+            first = _formula(elaborator, elaborator.real(state.value, name))
+            states.append(SharedState(name, declared_scope(state), first, state.comment))
+    return tuple(states)
 
 
 def rules_out(context: Context, rule: Rule, rank: int) -> bool:
@@ -71,8 +96,8 @@ def reports_of(context: Context, variants: Sequence[Variant]) -> tuple[Report, .
     return tuple(reports)
 
 
-def _requirement(context: Context, rule: Rule) -> Requirement:
-    elaborator = Elaborator(context, None, REQUIREMENT)
+def _requirement(context: Context, rule: Rule, place: Place = REQUIREMENT) -> Requirement:
+    elaborator = Elaborator(context, None, place)
     holds = _formula(elaborator, elaborator.test(rule.test))
     if holds.result == Const(False):
         raise error(rule.span, "this requirement can never hold", "it is false whatever the caller passes")
@@ -80,7 +105,7 @@ def _requirement(context: Context, rule: Rule) -> Requirement:
     fields = dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs))
     if Given("ndim") in nodes and not rule.binds_groups:
         raise error(rule.span, "the constructor's arguments say nothing of rank", "write 'require'")
-    return Requirement(holds, rule.text, tuple(fields), Given("ndim") in nodes, rule.binds_groups)
+    return Requirement(holds, rule.text, tuple(fields), Given("ndim") in nodes, rule.binds_groups, rule.advice)
 
 
 def _report(context: Context, report: tree.Report, scalars: list[str]) -> Report:
@@ -88,6 +113,8 @@ def _report(context: Context, report: tree.Report, scalars: list[str]) -> Report
     for name in scalars:
         elaborator.states[name] = State(name, Level.TENSOR, Const(0.0))
         elaborator.frame.scope[name] = elaborator.builder.assign(name, Load(name, Level.TENSOR), None)
+    for name, state in context.outline.shared.items():
+        elaborator.frame.scope[name] = Shared(name, declared_scope(state))
     result = elaborator.real(report.value, report.name.text)
     return Report(report.name.text, _formula(elaborator, result), report.comment)
 

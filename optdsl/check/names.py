@@ -6,10 +6,10 @@ from graphlib import CycleError, TopologicalSorter
 
 from optdsl.check import advice
 from optdsl.check.modules import Module
-from optdsl.check.outline import Outline
-from optdsl.check.vocabulary import BUILTINS, GIVEN, SCALARS, TENSORS, Signature, check_declarable
+from optdsl.check.outline import Ancestor, Outline
+from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN, SCALARS, TENSORS, Signature, check_declarable
 from optdsl.diagnostics import AlreadyReported, Log, SpecError, error
-from optdsl.ir import Given
+from optdsl.ir import REDUCTIONS, Given
 from optdsl.syntax import tree
 
 Owner = tree.Function | tree.Optimizer
@@ -34,6 +34,7 @@ class Resolution:
 
     calls: dict[tree.Call, Callee] = field(default_factory=dict)
     facts: dict[tree.Expression, Given] = field(default_factory=dict)
+    constants: dict[tree.Name, float] = field(default_factory=dict)
     broken: set[tree.Expression] = field(default_factory=set)
     reads: dict[Owner, set[str]] = field(default_factory=dict)
     routines: list[tree.Function] = field(default_factory=list)
@@ -50,14 +51,14 @@ def resolve(modules: Iterable[Module], outline: Outline | None, log: Log) -> Res
                 calls[function] = resolver.calls
     _refuse_recursion(calls, resolution, log)
     if outline:
-        for optimizer, module in outline.lineage:
-            _Resolver(optimizer, module, resolution, log).optimizer(optimizer, outline)
+        for each in outline.lineage:
+            _Resolver(each.optimizer, each.module, resolution, log).optimizer(each, outline)
     return resolution
 
 
 def assigned(block: tree.Block) -> list[tree.Name]:
-    statements = (each for each in tree.flatten(block) if isinstance(each, tree.Assign | tree.Unpack))
-    return [name for each in statements for name in (each.names if isinstance(each, tree.Unpack) else (each.name,))]
+    statements = (each for each in tree.flatten(block) if isinstance(each, tree.Assign | tree.Unpack | tree.For))
+    return [name for each in statements for name in ((each.name,) if isinstance(each, tree.Assign) else each.names)]
 
 
 def _needs_routine(node: tree.Expression | tree.Statement) -> bool:
@@ -99,15 +100,21 @@ class _Resolver:
             message = f"'{function.name.text}' can end without a result"
             self._log.error(function.name.span, message, "end every path with 'return value'")
 
-    def optimizer(self, optimizer: tree.Optimizer, outline: Outline) -> None:
+    def optimizer(self, ancestor: Ancestor, outline: Outline) -> None:
+        optimizer, own = ancestor.optimizer, ancestor.names
+        if optimizer.inner:
+            inner = {*outline.option_names, *outline.states, *outline.shared}.difference(own)
+            hint = "it sees param, grad and what it declares itself"
+            self._hidden = {name: (f"a wrapper can't read '{name}' of the rule that it wraps", hint) for name in inner}
         for name, option in outline.options.items():
-            if option.is_tuple:
+            if option.is_tuple and name in own:
                 members = ", ".join(member.name for member in option.fields)
                 self._hidden[name] = (f"'{name}' is a tuple", f"use its members by name: {members}")
-        self._visible = {*GIVEN, *outline.option_names, *outline.states} - self._hidden.keys()
+        self._visible = (declared := {*GIVEN, *own} - self._hidden.keys()).copy()
         self._statements(optimizer.body)
-        if outline.update and outline.update in optimizer.body:
-            self._body(outline.update.body)
+        for block in (each for layer in outline.layers if layer.optimizer is optimizer for each in layer.blocks):
+            self._visible = declared.copy()
+            self._body(block.body)
 
     def _body(self, block: tree.Block) -> None:
         names = assigned(block)
@@ -139,6 +146,8 @@ class _Resolver:
                     reads, self._reads = self._reads, set()
                     self._expression(statement.test)
                     self._reads = reads
+                case tree.For(over=tree.Tuple()):
+                    self._expression(statement.over)
                 case tree.If():
                     self._expression(statement.test)
                 case tree.Assign() | tree.Unpack() | tree.State() | tree.Report() | tree.Return():
@@ -160,7 +169,9 @@ class _Resolver:
         match node:
             case tree.Name(text=name):
                 self._reads.add(name)
-                if name not in self._visible:
+                if name in CONSTANTS and name not in self._visible and name not in self._hidden:
+                    self._resolution.constants[node] = CONSTANTS[name]
+                elif name not in self._visible:
                     explanation = self._hidden.get(name) or advice.for_unknown_name(name, self._visible)
                     raise error(node.span, *explanation)
             case tree.Tuple():
@@ -180,8 +191,13 @@ class _Resolver:
             case tree.Attribute() | tree.Subscript():
                 self._resolution.facts[node] = self._fact(node)
             case tree.Call():
-                self._expressions(*(argument for _, argument in node.arguments))
+                self._expressions(*(value for key, value in node.arguments if not self._is_scope(node, key)))
                 self._resolution.calls[node] = self._callee(node)
+
+    def _is_scope(self, call: tree.Call, keyword: tree.Name | None) -> bool:
+        """What follows `per=` in a reduction is a word, and no value."""
+        name = call.callee.text if isinstance(call.callee, tree.Name) else ""
+        return keyword is not None and keyword.text == "per" and name in REDUCTIONS and name not in self._module.homes
 
     def _fact(self, node: tree.Attribute | tree.Subscript) -> Given:
         match node:

@@ -1,5 +1,6 @@
 """The types and defaults of options."""
 
+from optdsl.check.vocabulary import CONSTANTS
 from optdsl.diagnostics import did_you_mean, error, listing
 from optdsl.ir import Field, Option, Setting
 from optdsl.syntax import tree
@@ -14,6 +15,11 @@ def declare(declaration: tree.Option) -> Option:
     fields = tuple(map(_field, declaration.members))
     default = default_of(declaration, fields, declaration.is_tuple)
     return Option(name.text, fields, declaration.is_tuple, default, doc=declaration.comment)
+
+
+def declare_mode(mode: tree.Mode) -> Option:
+    field = Field(mode.name.text, "bool")
+    return Option(field.name, (field,), False, _setting(mode.value, field), doc=mode.comment, is_mode=True)
 
 
 def default_of(
@@ -61,6 +67,11 @@ def _setting(node: tree.Expression, field: Field) -> Setting:
     if isinstance(node, tree.Tuple):
         advice = f"to declare a tuple, write 'option {field.name}: (a: float, b: float)'"
         raise error(node.span, f"'{field.name}' holds one value", advice)
+    match node:
+        case tree.Name(text="inf" | "pi") | tree.Unary(operator="-", operand=tree.Name(text="inf" | "pi")):
+            name = node.operand if isinstance(node, tree.Unary) else node
+            assert isinstance(name, tree.Name)
+            node = tree.Literal(node.span, CONSTANTS[name.text] * (1 if name is node else -1))
     if not isinstance(node, tree.Literal):
         advice = "write a number, True, False, None or a choice in quotes"
         raise error(node.span, f"the value of '{field.name}' must be written out", advice)

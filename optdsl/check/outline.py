@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from optdsl.check import options
+from optdsl.check.layers import Layer
 from optdsl.check.modules import Module
 from optdsl.check.vocabulary import PROVIDED, check_declarable
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
@@ -29,58 +31,49 @@ class Rule:
     text: str
     span: Span
     binds_groups: bool = True
+    advice: str = ""
+
+
+class Ancestor(NamedTuple):
+    """An optimizer that the spec is made of, and the options, modes and states that it can name."""
+
+    optimizer: tree.Optimizer
+    module: Module
+    names: Collection[str]
 
 
 @dataclass
 class Outline:
-    """`lineage` has the optimizer that holds the update first, and the spec's own last.
+    """`lineage` and `layers` have the innermost rule first, and the spec's own optimizer last.
 
-    `option_names` has every declared option and member, even one that a fault keeps out of `options`.
+    `option_names` has every declared option, member and mode, even one that a fault keeps out of `options`.
     """
 
-    lineage: list[tuple[tree.Optimizer, Module]]
+    lineage: list[Ancestor] = field(default_factory=list)
+    layers: list[Layer] = field(default_factory=list)
     options: dict[str, Option] = field(default_factory=dict)
     option_names: dict[str, tree.Name] = field(default_factory=dict)
     states: dict[str, tree.State] = field(default_factory=dict)
+    shared: dict[str, tree.State] = field(default_factory=dict)
     rules: list[Rule] = field(default_factory=list)
     reports: dict[str, tree.Report] = field(default_factory=dict)
-    update: tree.Update | None = None
-    sparse: tree.Accept | None = None
-    # Each with a rule that holds where the alias does not apply.
+    # Each of these has a rule that holds where it does not apply.
     aliases: dict[tree.Alias, Rule] = field(default_factory=dict)
+    partitions: Rule | None = None
+    probe: list[str] = field(default_factory=list)
     peer: Peer | None = None
 
     @property
-    def declarations(self) -> tree.Block:
-        return self.lineage[0][0].body
+    def modes(self) -> set[str]:
+        return {name for name, option in self.options.items() if option.is_mode}
 
 
 def outline_of(optimizer: tree.Optimizer, module: Module, log: Log) -> Outline:
     with log.catching():
         check_declarable(optimizer.name)
         _check_not_generated(optimizer.name, _TAKEN_BESIDE_THE_CLASS)
-    outline = Outline(_lineage(optimizer, module))
-    (root, _), *derived = outline.lineage
-    for statement in root.body:
-        with log.catching():
-            _declare(outline, statement)
-    for statement in tree.flatten(root.body):
-        if isinstance(statement, tree.State):
-            outline.states.setdefault(statement.name.text, statement)
-            with log.catching():
-                _check_new_name(outline, statement.name)
-    if outline.update is None:
-        log.error(root.name.span, f"'{root.name.text}' has no update", "add 'update:' and the rule below it")
-    for each, _ in derived:
-        changed: set[str] = set()
-        for statement in each.body:
-            if isinstance(statement, tree.Option | tree.Pin):
-                with log.catching():
-                    _change(outline, statement, changed)
-    for ancestor, _ in outline.lineage:
-        for statement, around in _guarded(ancestor.body):
-            with log.catching():
-                _add_rule(outline, statement, around)
+    outline = Outline()
+    _add(outline, optimizer, module, log)
     for statement in optimizer.body:
         if isinstance(statement, tree.Replaces):
             with log.catching():
@@ -88,48 +81,121 @@ def outline_of(optimizer: tree.Optimizer, module: Module, log: Log) -> Outline:
     return outline
 
 
-def _lineage(optimizer: tree.Optimizer, module: Module) -> list[tuple[tree.Optimizer, Module]]:
+def _add(outline: Outline, optimizer: tree.Optimizer, module: Module, log: Log) -> None:
     if optimizer.base is None:
-        return [(optimizer, module)]
-    name = optimizer.base.text
-    base, home = module.definition(name), module.homes.get(name, module)
+        names = _add_layer(outline, optimizer, log).names
+    elif optimizer.inner:
+        advice = "write its update, and call the inner rule there"
+        raise error(optimizer.base.span, "a wrapper can't be derived from another optimizer", advice)
+    else:
+        _add_base(outline, optimizer.base, module, log)
+        names, changed = {name for layer in outline.layers for name in layer.names}, set[str]()
+        for statement in optimizer.body:
+            if isinstance(statement, tree.Option | tree.Pin):
+                with log.catching():
+                    _change(outline, statement, changed)
+    outline.lineage.append(Ancestor(optimizer, module, names))
+    for statement, around in _guarded(optimizer.body):
+        with log.catching():
+            _add_rule(outline, statement, around)
+
+
+def _add_base(outline: Outline, base: tree.Base, module: Module, log: Log) -> None:
+    name = base.text
+    optimizer, home = module.definition(name), module.homes.get(name, module)
     if home is None:
         raise AlreadyReported
-    if not isinstance(base, tree.Optimizer) or base is optimizer:
+    if not isinstance(optimizer, tree.Optimizer) or home is module:
         advice = f"to start from another spec, add 'from {name.lower()} import {name}'; else leave out the base"
-        raise error(optimizer.base.span, f"'{name}' is not an imported optimizer", advice)
-    return [*_lineage(base, home), (optimizer, module)]
+        raise error(base.span, f"'{name}' is not an imported optimizer", advice)
+    if optimizer.inner and not base.inner:
+        raise error(base.span, f"'{name}' is a wrapper", f"say what it wraps, as in {name}[AdamW]")
+    if base.inner and not optimizer.inner:
+        raise error(base.span, f"'{name}' is not a wrapper", f"a wrapper is declared as 'optimizer {name}[Inner]:'")
+    if base.inner:
+        _add_base(outline, base.inner, module, log)
+    if any(optimizer is layer.optimizer for layer in outline.layers):
+        raise error(base.span, f"'{name}' already wraps this rule", "its options and states would have one name twice")
+    _add(outline, optimizer, home, log)
 
 
-def _declare(outline: Outline, statement: tree.Statement) -> None:
+def _add_layer(outline: Outline, optimizer: tree.Optimizer, log: Log) -> Layer:
+    outline.layers.append(layer := Layer(optimizer))
+    for statement in optimizer.body:
+        with log.catching():
+            _declare(outline, layer, statement)
+    for statement in tree.flatten(optimizer.body):
+        with log.catching():
+            if isinstance(statement, tree.State):
+                _declare_state(outline, layer, statement)
+            elif isinstance(statement, tree.Probe):
+                outline.probe.insert(0, layer.method_named(statement.method))
+    if layer.update is None:
+        log.error(optimizer.name.span, f"'{optimizer.name.text}' has no update", "add 'update:' and the rule below it")
+    layer.check_blocks(log)
+    return layer
+
+
+def _declare(outline: Outline, layer: Layer, statement: tree.Statement) -> None:
     match statement:
-        case tree.Option():
-            _declare_option(outline, statement)
+        case tree.Option() | tree.Mode():
+            _declare_option(outline, layer, statement)
         case tree.Report(name=name):
             if name.text in outline.reports:
                 raise error(name.span, f"'{name.text}' is already reported", "use another name")
             outline.reports[name.text] = statement
             check_declarable(name)
         case tree.Accept(what=what):
-            if what.text != "sparse":
-                raise error(what.span, f"a spec can't accept '{what.text}'", "there is only 'accept sparse'")
-            outline.sparse = statement
+            layer.accepts_sparse |= what.text == "sparse"
         case tree.Update():
-            if outline.update:
+            if layer.update:
                 raise error(statement.span, "an optimizer has one update", "join this to the one above")
-            outline.update = statement
+            layer.update = statement
+        case tree.Method():
+            layer.add_method(statement)
 
 
-def _declare_option(outline: Outline, statement: tree.Option) -> None:
-    members = [member.name for member in statement.members] if statement.is_tuple else []
-    for name in (statement.name, *members):
+def _declare_state(outline: Outline, layer: Layer, statement: tree.State) -> None:
+    name = statement.name
+    _claim(outline, layer, name)
+    if (
+        statement.is_shared and (name.text in outline.shared or name.text in outline.states)
+    ) or name.text in outline.shared:
+        raise error(name.span, f"state '{name.text}' is already declared", "use another name")
+    (outline.shared if statement.is_shared else outline.states).setdefault(name.text, statement)
+    _check_new_name(outline, name)
+    if statement.is_shared:
+        _check_key(name)
+        if statement not in layer.optimizer.body:
+            raise error(name.span, "a shared state can't be under an 'if'", "it is one number, so always declare it")
+
+
+def _claim(outline: Outline, layer: Layer, name: tree.Name) -> None:
+    layer.names.add(name.text)
+    for other in outline.layers[:-1]:
+        if name.text in other.names:
+            message = f"both {other.optimizer.name.text} and {layer.optimizer.name.text} declare '{name.text}'"
+            raise error(name.span, message, "a wrapper and its inner rule need different names: rename one")
+
+
+def _check_key(name: tree.Name) -> None:
+    if name.text in _TAKEN_BY_TORCH:
+        raise error(name.span, f"torch's optimizers already use '{name.text}'", "rename it")
+
+
+def _declare_option(outline: Outline, layer: Layer, statement: tree.Option | tree.Mode) -> None:
+    members = statement.members if isinstance(statement, tree.Option) and statement.is_tuple else ()
+    names = [statement.name, *(each.name for each in members)]
+    for name in names:
         outline.option_names.setdefault(name.text, name)
-    for name in (statement.name, *members):
+        layer.names.add(name.text)
+    for name in names:
+        _claim(outline, layer, name)
         _check_new_name(outline, name)
         _check_not_generated(name, _TAKEN_BESIDE_OPTIONS)
-    if statement.name.text in _TAKEN_BY_TORCH:
-        raise error(statement.name.span, f"torch's optimizers already use '{statement.name.text}'", "rename it")
-    outline.options[statement.name.text] = options.declare(statement)
+    _check_key(statement.name)
+    option = options.declare_mode(statement) if isinstance(statement, tree.Mode) else options.declare(statement)
+    outline.options[option.name] = option
 
 
 def _check_not_generated(name: tree.Name, taken: tuple[str, ...]) -> None:
@@ -148,8 +214,12 @@ def _check_new_name(outline: Outline, name: tree.Name) -> None:
 def _change(outline: Outline, statement: tree.Option | tree.Pin, changed: set[str]) -> None:
     name = statement.name
     option = outline.options.get(name.text)
-    if option is None:
-        advice = did_you_mean(name.text, outline.options, "a derived optimizer can only change the options of its base")
+    if option is None or option.is_mode:
+        advice = did_you_mean(
+            name.text,
+            outline.options.keys() - outline.modes,
+            "a derived optimizer can only change the options of its base",
+        )
         raise error(name.span, f"the base has no option '{name.text}'", advice)
     if name.text in changed:
         raise error(name.span, f"this optimizer already sets '{name.text}'", "remove one of the two")
@@ -181,25 +251,37 @@ def _peer(statement: tree.Replaces, is_second: bool) -> Peer:
 
 
 _Around = tuple[tuple[tree.If, bool], ...]
+_Guarded = tree.Require | tree.Alias | tree.Accept
 
 
-def _guarded(block: tree.Block, around: _Around = ()) -> Iterator[tuple[tree.Require | tree.Alias, _Around]]:
+def _guarded(block: tree.Block, around: _Around = ()) -> Iterator[tuple[_Guarded, _Around]]:
     for statement in block:
         if isinstance(statement, tree.If):
             yield from _guarded(statement.then, (*around, (statement, True)))
             yield from _guarded(statement.otherwise, (*around, (statement, False)))
-        elif isinstance(statement, tree.Require | tree.Alias):
+        elif isinstance(statement, _Guarded):
             yield statement, around
 
 
-def _add_rule(outline: Outline, statement: tree.Require | tree.Alias, around: _Around) -> None:
-    if isinstance(statement, tree.Require):
-        rule = _under(around, Rule(statement.test, statement.text, statement.test.span, statement.binds_groups))
-        outline.rules.append(rule)
-    elif isinstance(statement.value, tree.Name) and statement.value.text in outline.options:
-        outline.aliases[statement] = _under(around, Rule(tree.Literal(statement.span, False), "", statement.span))
-    else:
-        raise error(statement.value.span, "an alias stands for an option", "write 'alias key = option'")
+def rule_of(statement: tree.Require) -> Rule:
+    return Rule(statement.test, statement.text, statement.test.span, statement.binds_groups, statement.advice)
+
+
+def _add_rule(outline: Outline, statement: _Guarded, around: _Around) -> None:
+    elsewhere = _under(around, Rule(tree.Literal(statement.span, False), "", statement.span))
+    match statement:
+        case tree.Require():
+            outline.rules.append(_under(around, rule_of(statement)))
+        case tree.Accept(what=tree.Name(text="partitions")):
+            outline.partitions = elsewhere
+        case tree.Accept(what=what) if what.text != "sparse":
+            raise error(what.span, f"a spec can't accept '{what.text}'", "it can accept 'sparse' or 'partitions'")
+        case tree.Accept() if around:
+            raise error(statement.span, "'accept sparse' can't be under an 'if'", "move it out")
+        case tree.Alias(value=tree.Name(text=option)) if option in outline.options:
+            outline.aliases[statement] = elsewhere
+        case tree.Alias():
+            raise error(statement.value.span, "an alias stands for an option", "write 'alias key = option'")
 
 
 def _under(around: _Around, rule: Rule) -> Rule:

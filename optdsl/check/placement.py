@@ -7,10 +7,20 @@ from optdsl.syntax import tree
 _Kinds = tuple[type[tree.Statement], ...]
 
 _IN_FILE: _Kinds = (tree.Import, tree.Function, tree.Optimizer)
-_IN_GUARD: _Kinds = (tree.State, tree.Require, tree.Alias, tree.If)
-_IN_OPTIMIZER: _Kinds = (*_IN_GUARD, tree.Option, tree.Report, tree.Accept, tree.Update, tree.Replaces)
+_IN_GUARD: _Kinds = (tree.State, tree.Require, tree.Alias, tree.Accept, tree.If)
+_IN_OPTIMIZER: _Kinds = (
+    *_IN_GUARD,
+    tree.Option,
+    tree.Mode,
+    tree.Report,
+    tree.Replaces,
+    tree.Probe,
+    tree.Update,
+    tree.Method,
+)
 _IN_DERIVED: _Kinds = (tree.Option, tree.Pin, tree.Require, tree.Replaces)
 _IN_UPDATE: _Kinds = (tree.Assign, tree.Unpack, tree.If)
+_IN_BLOCK: _Kinds = (*_IN_UPDATE, tree.Require, tree.Invoke)
 _IN_FUNCTION: _Kinds = (*_IN_UPDATE, tree.For, tree.Return)
 
 _AT_TOP = "move it to the top level of the file"
@@ -25,6 +35,10 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Report: ("'report'", _DECLARED),
     tree.Accept: ("'accept'", _DECLARED),
     tree.Update: ("'update'", _DECLARED),
+    tree.Method: ("a method", _DECLARED),
+    tree.Mode: ("'mode'", _DECLARED),
+    tree.Probe: ("'probe'", _DECLARED),
+    tree.Invoke: ("a call on a line of its own", "it stands directly under 'update:', under no condition"),
     tree.Pin: ("'pin'", "it belongs in a derived optimizer: 'optimizer Name(Base):'"),
     tree.Assign: ("an assignment", "move it under 'update:', or declare an 'option' or a 'state'"),
     tree.Unpack: ("an assignment", "move it under 'update:'"),
@@ -53,8 +67,14 @@ def check_placement(file: tree.Block, log: Log) -> None:
                     check(statement.body, _IN_OPTIMIZER, "among the declarations")
                 case tree.Optimizer():
                     check(statement.body, _IN_DERIVED, "in a derived optimizer")
-                case tree.Update():
-                    check(statement.body, _IN_UPDATE, "in the update")
+                case tree.Update() | tree.Method():
+                    check(
+                        statement.body,
+                        _IN_BLOCK,
+                        "in the update" if isinstance(statement, tree.Update) else "in a method",
+                    )
+                case tree.If() if allowed is _IN_BLOCK:
+                    check(statement.then + statement.otherwise, _IN_UPDATE, f"under an 'if' {place}")
                 case tree.If() if allowed is _IN_OPTIMIZER:
                     check(statement.then + statement.otherwise, _IN_GUARD, "under an 'if' among declarations")
                 case tree.If():

@@ -1,8 +1,11 @@
 """The steps of checking, in order."""
 
+from dataclasses import replace
+
 from optdsl.check import usage
 from optdsl.check.context import Context
-from optdsl.check.formulas import aliases_of, reports_of, requirements_of
+from optdsl.check.formulas import aliases_of, checks_of, reports_of, requirements_of, shared_states_of, unless
+from optdsl.check.layers import in_order
 from optdsl.check.modules import Finder, load
 from optdsl.check.names import resolve
 from optdsl.check.outline import outline_of
@@ -10,7 +13,8 @@ from optdsl.check.routines import routines_of
 from optdsl.check.variants import variants_of
 from optdsl.diagnostics import Log, whole_file
 from optdsl.diagnostics.source import Source
-from optdsl.ir import Call, Program, Reduce, Variant, walk
+from optdsl.ir import Call, Expr, Level, Program, Reduce, Select, Variant, children, static_part
+from optdsl.syntax import tree
 
 
 def check(source: Source, find: Finder, log: Log) -> Program | None:
@@ -34,34 +38,62 @@ def check(source: Source, find: Finder, log: Log) -> Program | None:
 
 
 def _program(context: Context, sources: tuple[Source, ...]) -> Program:
-    outline = context.outline
-    optimizer, _ = outline.lineage[-1]
+    outline, optimizer = context.outline, context.outline.lineage[-1].optimizer
     requirements = requirements_of(context)
-    variants = variants_of(context, [rule for rule in requirements if requirements[rule].on_rank])
+    on_rank = [rule for rule in requirements if requirements[rule].on_rank]
+    variants = variants_of(context, on_rank)
     if not variants:
         context.log.error(optimizer.name.span, "the requirements rule out every rank", "loosen one on param.ndim")
-    if outline.sparse:
+    if accepts_sparse := all(layer.accepts_sparse for layer in outline.layers):
         _refuse_reductions(variants, context.log)
-    return Program(
+    names = dict.fromkeys(name for layer in outline.layers for name in layer.methods)
+    method_variants = {name: variants_of(context, on_rank, name) for name in names}
+    openings = [each for layer in outline.layers[::-1] if layer.update for each in layer.opening(layer.update)]
+    partitions = None
+    with context.log.catching():
+        partitions = outline.partitions and unless(context, outline.partitions)
+    common = Program(
         name=optimizer.name.text,
-        doc=next((ancestor.doc for ancestor, _ in reversed(outline.lineage) if ancestor.doc), ""),
+        doc=next((each.optimizer.doc for each in reversed(outline.lineage) if each.optimizer.doc), ""),
         options=tuple(outline.options.values()),
-        requirements=tuple(requirements.values()),
+        requirements=(),
         variants=variants,
+        accepts_sparse=accepts_sparse,
+        shared=shared_states_of(context),
+        totals=tuple(context.totals.values()),
+        partitions=partitions,
+    )
+    return replace(
+        common,
+        requirements=tuple(requirements.values()),
         reports=reports_of(context, variants),
-        accepts_sparse=outline.sparse is not None,
         aliases=aliases_of(context),
         peer=outline.peer,
+        checks=checks_of(context, openings),
+        opening=tuple(each.name.text for each in openings if isinstance(each, tree.Invoke)),
+        probe=tuple(outline.probe),
+        strides=tuple(context.strides),
+        methods=tuple(_method(context, common, *each) for each in method_variants.items()),
+        is_wrapper=optimizer.inner is not None,
         sources=sources,
     )
 
 
+def _method(context: Context, common: Program, name: str, variants: tuple[Variant, ...]) -> Program:
+    layers = in_order(context.outline.layers, name)
+    doc = "\n\n".join(filter(None, (layer.methods[name].doc for layer in layers)))
+    checks = checks_of(context, [each for layer in layers for each in layer.opening(layer.methods[name])])
+    return replace(common, doc=doc, variants=variants, checks=checks, method=name, advances=False)
+
+
 def _refuse_reductions(variants: tuple[Variant, ...], log: Log) -> None:
-    for variant in variants:
-        for statement in variant.body:
-            if statement.span and any(isinstance(node, Reduce | Call) for node in walk(statement.value)):
-                log.error(
-                    statement.span,
-                    "a rule that accepts sparse gradients can't reduce",
-                    "remove 'accept sparse'",
-                )
+    """Under a condition on options there may be one, and the gradient is then made dense."""
+    for statement in (each for variant in variants for each in variant.body if not static_part(each.guard)):
+        if statement.span and _always_reduces(statement.value):
+            log.error(statement.span, "a rule that accepts sparse gradients can't reduce", "remove 'accept sparse'")
+
+
+def _always_reduces(expr: Expr) -> bool:
+    if isinstance(expr, Select) and expr.test.level is Level.GROUP:
+        return _always_reduces(expr.then) and _always_reduces(expr.otherwise)
+    return isinstance(expr, Reduce | Call) or any(map(_always_reduces, children(expr)))

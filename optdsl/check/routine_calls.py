@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 
-from optdsl.check.context import UPDATE
+from optdsl.check.context import BLOCKS
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.routines import checked_count
 from optdsl.diagnostics import error
@@ -19,7 +19,7 @@ def call_routine(
     name: str | None,
 ) -> Var:
     builder = elaborator.builder
-    if elaborator.place is not UPDATE:
+    if elaborator.place not in BLOCKS:
         raise error(call.span, f"{elaborator.place.what} can't call a matrix routine", "call it in the update")
     if static_part(builder.side.guard) != builder.side.guard:
         message = "a matrix routine can't be called under a condition on a size, the step or data"

@@ -46,14 +46,32 @@ class _Translator:
         *body, last = function.body
         steps = self._steps(tuple(body))
         if not isinstance(last, tree.Return):
-            self._step(last)
+            self._unrolled(last)
             raise AlreadyReported
         result = self._of(Sort.MATRIX, last.value)
         parameters = (Local(p.text, self._sorts.get(p.text, Sort.NUMBER), p.span) for p in function.parameters)
         return Routine(function.name.text, tuple(parameters), steps, result, last.comment)
 
     def _steps(self, block: tree.Block) -> Steps:
-        return tuple(map(self._step, block))
+        return tuple(step for statement in block for step in self._unrolled(statement))
+
+    def _unrolled(self, statement: tree.Statement) -> Steps:
+        """A loop over a table is written out."""
+        if not (isinstance(statement, tree.For) and isinstance(statement.over, tree.Tuple)):
+            return (self._step(statement),)
+        if _turns(statement) > limits.LOOP_COUNT:
+            raise error(statement.over.span, f"this repeats more than {limits.LOOP_COUNT:,} times")
+        steps: list[Step] = []
+        for row in statement.over.items:
+            cells = row.items if isinstance(row, tree.Tuple) else (row,)
+            if len(cells) != len(statement.names):
+                raise error(row.span, f"this row has {len(cells)} numbers, and the loop {len(statement.names)} names")
+            for name, cell in zip(statement.names, cells, strict=True):
+                if not isinstance(cell, tree.Literal):
+                    raise error(cell.span, "a table holds numbers, written out")
+                steps.append(self._step(tree.Assign(cell.span, "", name, cell)))
+            steps += self._steps(statement.body)
+        return tuple(steps)
 
     def _step(self, statement: tree.Statement) -> Step:
         match statement:
@@ -82,8 +100,8 @@ class _Translator:
         raise AlreadyReported
 
     def _count(self, loop: tree.For) -> Number | Local:
-        if loop.name.text != "_":
-            raise error(loop.name.span, "a loop has no counter", "write 'for _ in range(count):'")
+        if [name.text for name in loop.names] != ["_"]:
+            raise error(loop.names[0].span, "a loop has no counter", "write 'for _ in range(count):'")
         match loop.over:
             case tree.Call(callee=tree.Name(text="range"), arguments=((None, count),)):
                 if isinstance(count, tree.Name) and count.text in self._arguments[1:]:
@@ -92,7 +110,9 @@ class _Translator:
                 if isinstance(count, tree.Literal) and type(count.value) is int:
                     return Number(checked_count(count.value, count.span))
                 raise error(count.span, "a loop's count is a whole number or an argument", "pass an int option")
-        raise error(loop.over.span, "a loop can only repeat", "write 'for _ in range(count):'")
+        raise error(
+            loop.over.span, "a loop can only repeat, or run over a table of numbers", "write 'for _ in range(count):'"
+        )
 
     def _of(self, sort: Sort, node: tree.Expression) -> Term:
         if isinstance(node, tree.Name) and node.text in self._arguments and sort is Sort.TRUTH:
@@ -113,6 +133,8 @@ class _Translator:
         if node in self._resolution.broken:
             raise AlreadyReported
         match node:
+            case tree.Name() if node in self._resolution.constants:
+                return Number(self._resolution.constants[node])
             case tree.Name(text=name):
                 if name not in self._sorts and name not in self._arguments:
                     raise error(node.span, f"'{name}' has no value yet", "assign it on an earlier line")
@@ -173,7 +195,7 @@ class _Translator:
                 return reduce(lambda a, b: _elementwise(name, span, a, b), map(self._real, arguments.values()))
             case "clamp" if len(arguments) > 1:
                 return self._clamp(arguments, span)
-            case _ if name in REDUCTIONS:
+            case _ if name in REDUCTIONS and "per" not in arguments:
                 axis = _axis(arguments["axis"]) if "axis" in arguments else None
                 return Total(name, self._of(Sort.MATRIX, arguments["x"]), axis)
             case _ if name in OPERATORS:
@@ -193,6 +215,8 @@ def _turns(statement: tree.Statement) -> int:
     match statement:
         case tree.If():
             return max(map(_turns, (*statement.then, *statement.otherwise)), default=1)
+        case tree.For(over=tree.Tuple(items=rows)):
+            return len(rows) * max(map(_turns, statement.body), default=1)
         case tree.For(over=tree.Call(arguments=((None, count),))):
             times = count.value if isinstance(count, tree.Literal) and isinstance(count.value, int) else 1
             return times * max(map(_turns, statement.body), default=1)

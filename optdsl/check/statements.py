@@ -8,10 +8,11 @@ from itertools import chain, count, takewhile
 from optdsl.check import values
 from optdsl.check.builder import Branch, Side
 from optdsl.check.builtins import call_builtin
-from optdsl.check.context import UPDATE, Context, Frame, Place, Scope, Unset
+from optdsl.check.context import BLOCKS, Context, Frame, Place, Scope, Unset
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.names import assigned
 from optdsl.check.routine_calls import call_routine
+from optdsl.check.sharing import check_assignment
 from optdsl.check.values import Symbol, Value
 from optdsl.check.vocabulary import TENSORS
 from optdsl.diagnostics import AlreadyReported, error
@@ -30,13 +31,14 @@ class Elaborator(ExpressionElaborator):
     def __init__(self, context: Context, rank: int | None, place: Place) -> None:
         super().__init__(context, rank, place)
         self.widened: dict[str, Span] = {}
+        self.last_assigned: dict[str, Span] = {}  # Of shared states and modes.
         self._result_name = ""
 
     def absent_state(self, node: tree.Name) -> Exception:
         line = self.context.outline.states[node.text].span.line
         if self.rank is None:
             return error(node.span, f"{self.place.what} can't read the state '{node.text}'", self.place.advice)
-        if self.place is not UPDATE:
+        if self.place not in BLOCKS:
             return error(node.span, f"state '{node.text}' is not declared yet", self.place.advice)
         message = f"state '{node.text}' does not exist here, for a parameter of rank {self.rank}"
         return error(node.span, message, f"use it under the condition that its declaration on line {line} has")
@@ -51,6 +53,9 @@ class Elaborator(ExpressionElaborator):
             self._attempt(statement)
             if isinstance(statement, tree.Return):
                 return
+
+    def invoke(self, statement: tree.Invoke) -> None:
+        """Only an update has these."""
 
     def call(self, node: tree.Call, name: str | None) -> Value:
         return self._results(node, name, 1)[0]
@@ -72,7 +77,7 @@ class Elaborator(ExpressionElaborator):
             raise AlreadyReported
         scope: Scope = {key: self._argument(key, argument) for key, argument in callee.arguments.items()}
         caller = self.frame, self._result_name
-        self.frame = Frame(scope, self.frame.called_from or node.span, self.frame.branch_level)
+        self.frame = Frame(scope, (*self.frame.calls, node.span), self.frame.branch_level)
         self._result_name = name or function.name.text
         try:
             with self.nested(node.span):
@@ -104,6 +109,8 @@ class Elaborator(ExpressionElaborator):
                     self._branch(statement)
                 case tree.Return():
                     self._return(statement)
+                case tree.Invoke():
+                    self.invoke(statement)
             return
         self.frame.scope |= {name.text: Unset() for name in assigned((statement,))}
         if tree.contains((statement,), tree.Return):
@@ -117,8 +124,12 @@ class Elaborator(ExpressionElaborator):
         name = target.text
         state = self.state(target)
         value = value or self.expr(statement.value, name)
-        if state or name in TENSORS:
+        is_shared = self.is_declared(name, self.context.outline.shared)
+        if state or is_shared or name in TENSORS:
             value = values.real(value)
+        if is_shared or self.is_declared(name, self.context.outline.modes):
+            check_assignment(self, target, value, statement.value.span)
+            self.last_assigned[name] = target.span
         condition = self.frame.branch_level
         if state and not state.level.covers(condition):
             message = f"state '{name}' has one value per {state.level}, but this condition varies per {condition}"
@@ -158,7 +169,7 @@ class Elaborator(ExpressionElaborator):
     @contextmanager
     def _side(self, side: Side, condition: Level) -> Iterator[Scope]:
         outer = self.frame
-        self.frame = Frame(dict(outer.scope), outer.called_from, join(outer.branch_level, condition))
+        self.frame = Frame(dict(outer.scope), outer.calls, join(outer.branch_level, condition))
         try:
             with self.builder.inside(side):
                 yield self.frame.scope
@@ -183,7 +194,7 @@ class Elaborator(ExpressionElaborator):
                 selections[name] = self.builder.selection(branch, self._spelling(name), *sides)
         self.builder.close(branch)
         for name, selection in selections.items():
-            state = None if self.frame.called_from else self.states.get(name)
+            state = self.states.get(name) if self.is_declared(name, self.states) else None
             under = state.guard if state else ()
             self.frame.scope[name] = self.builder.assign(self._spelling(name), selection, branch.span, "", under)
 

@@ -14,24 +14,26 @@ def warn_of_unused_code(module: Module, resolution: Resolution, log: Log) -> Non
     called = {
         call.callee.text for call in resolution.calls if _is_in(module, call) and isinstance(call.callee, tree.Name)
     }
-    base = module.optimizer and module.optimizer.base
+    bases = tree.walk(module.optimizer.base if module.optimizer else ())
+    called |= {base.text for base in bases if isinstance(base, tree.Base)}
     for statement in module.body:
         if isinstance(statement, tree.Import):
             for name in statement.names:
-                if name.text not in called and not (base and base.text == name.text):
+                if name.text not in called:
                     log.warn(name.span, f"'{name.text}' is imported but never used", "remove it")
         elif isinstance(statement, tree.Function):
             _unused_locals(statement.body, resolution.reads[statement], set(), log)
 
 
 def warn_of_unused_declarations(outline: Outline, program: Program, resolution: Resolution, log: Log) -> None:
-    (optimizer, _), *derived = outline.lineage
-    if derived or outline.update is None:  # A base's warnings are given when its own file is checked.
+    optimizer, layer = outline.lineage[0].optimizer, outline.layers[0]
+    if len(outline.lineage) > 1 or layer.update is None:  # A base's warnings are given when its own file is checked.
         return
     reads = resolution.reads[optimizer]
-    targets = {name.text for name in assigned(outline.update.body)}
+    bodies = tuple(statement for block in layer.blocks for statement in block.body)
+    targets = {name.text for name in assigned(bodies)}
     for field in program.fields:
-        if field.name not in reads:
+        if field.name not in reads and field.name not in outline.modes:
             log.warn(outline.option_names[field.name].span, f"option '{field.name}' is never used", "remove it")
     constant = {s.name for variant in program.variants for s in variant.states if isinstance(s.first, Const)}
     for name, state in outline.states.items():
@@ -39,9 +41,13 @@ def warn_of_unused_declarations(outline: Outline, program: Program, resolution: 
             log.warn(state.name.span, f"state '{name}' is never used", "remove it, or make it a plain name")
         elif name not in targets and name in constant:
             log.warn(state.name.span, f"state '{name}' is never assigned", "so it keeps its first value")
-    if "param" not in targets:
-        log.warn(outline.update.span, "this update never changes 'param'", "end it with 'param = param - ...'")
-    _unused_locals(outline.update.body, reads, {"param", *outline.states}, log)
+    for name, state in outline.shared.items():
+        if name not in targets:
+            log.warn(state.name.span, f"state '{name}' is never assigned", "so it keeps its first value")
+    if targets.isdisjoint(("param", *outline.shared)) and not program.is_wrapper:
+        log.warn(layer.update.span, "this update never changes 'param'", "end it with 'param = param - ...'")
+    stored = {"param", *outline.states, *outline.shared, *outline.modes}
+    _unused_locals(bodies, reads | ({"grad"} if program.is_wrapper else set()), stored, log)
 
 
 def _unused_locals(block: tree.Block, reads: set[str], stored: set[str], log: Log) -> None:

@@ -1,33 +1,58 @@
 """Elaborates the state and the update once for each rank, and merges the ranks that come out alike."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from optdsl.check import context as places
 from optdsl.check.builtins import filled
-from optdsl.check.context import Context, Unset
+from optdsl.check.context import Context, Frame, Scope, Unset
 from optdsl.check.formulas import rules_out
+from optdsl.check.layers import Layer, in_order
 from optdsl.check.outline import Rule
+from optdsl.check.sharing import declared_scope
 from optdsl.check.statements import Elaborator
 from optdsl.check.vocabulary import GIVEN, TENSORS
-from optdsl.diagnostics import AlreadyReported, error
-from optdsl.ir import Assign, Broadcast, Const, Expr, Guard, Level, Load, State, Store, Variant, join
+from optdsl.common.interface import IDLE
+from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
+from optdsl.diagnostics.source import Span
+from optdsl.ir import Assign, Broadcast, Const, Expr, Guard, Level, Load, Shared, State, Store, Variant, join
+from optdsl.ir.sharing import SharedValues
 from optdsl.syntax import tree
 
-_Code = tuple[tuple[State, ...], tuple[Assign, ...], tuple[Store, ...]]
+_Code = tuple[tuple[State, ...], tuple[Assign, ...], tuple[Store, ...], tuple[Store, ...], tuple[Store, ...]]
+_STORAGE = ("precise", "wide", "flat")
 
 
-def variants_of(context: Context, rules_on_rank: Sequence[Rule]) -> tuple[Variant, ...]:
+def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | None = None) -> tuple[Variant, ...]:
+    """Those of the update, or of a method."""
     ranks_of: dict[_Code, list[int]] = {}
+    assigned: dict[str, Span] = {}
     for_any_rank = None
     rank = 0
     while rank <= context.top_rank:  # Elaborating one rank can show that higher ones differ.
         if not any(rules_out(context, rule, rank) for rule in rules_on_rank):
-            elaborator = _RankElaborator(context, rank)
+            elaborator = _RankElaborator(context, rank, method)
             code: _Code = for_any_rank or elaborator.run()
             for_any_rank = None if elaborator.depends_on_rank else code
             ranks_of.setdefault(code, []).append(rank)
+            assigned |= elaborator.last_assigned
         rank += 1
-    return tuple(_variant(code, ranks, context.top_rank) for code, ranks in ranks_of.items())
+    variants = tuple(_variant(code, ranks, context.top_rank) for code, ranks in ranks_of.items())
+    _check_shared_alike(variants, assigned, context.log)
+    return variants
+
+
+def _check_shared_alike(variants: Sequence[Variant], assigned: dict[str, Span], log: Log) -> None:
+    values, results = SharedValues(), []
+    for variant in variants if assigned else ():
+        merged = values.add(variant)
+        results.append({store.slot: merged.get(store.var) for store in variant.shared})
+    for name, span in assigned.items():
+        if len({each.get(name) for each in results}) > 1:
+            message = f"all parameters share '{name}', but here it depends on a condition on rank"
+            log.error(
+                span, message, "put the condition inside a total, as in sum(x if param.ndim > 1 else 0, per=group)"
+            )
 
 
 def _variant(code: _Code, ranks: list[int], top_rank: int) -> Variant:
@@ -40,22 +65,59 @@ def _variant(code: _Code, ranks: list[int], top_rank: int) -> Variant:
 
 
 class _RankElaborator(Elaborator):
-    def __init__(self, context: Context, rank: int) -> None:
-        super().__init__(context, rank, places.UPDATE)
+    """Each layer has a scope of its own. `param` passes from one to the next."""
+
+    def __init__(self, context: Context, rank: int, method: str | None) -> None:
+        super().__init__(context, rank, {None: places.UPDATE, IDLE: places.IDLE}.get(method, places.METHOD))
+        self._method, self._layers = method, context.outline.layers
+        self._scopes: dict[Layer, Scope] = {}
+        self._layer = self._layers[0]
+        self._follows_mode = False
 
     def run(self) -> _Code:
-        for name in TENSORS:
-            self.frame.scope[name] = self.builder.assign(name, Load(name, Level.ELEMENT), None)
-        outline = self.context.outline
-        self._declare(outline.declarations)
-        if outline.update:
-            self.block(outline.update.body)
+        tensors: Scope = {name: self.builder.assign(name, Load(name, Level.ELEMENT), None) for name in TENSORS}
+        for layer in self._layers:
+            self._scopes[layer] = {name: each for name, each in self.frame.scope.items() if name in layer.names}
+        self.frame.scope = tensors
+        for layer in self._layers:
+            with self._inside(layer):
+                self._declare(layer.optimizer.body)
+        for layer in self._layers[-1:] if self._method is None else in_order(self._layers, self._method):
+            self._run_block(layer)
+        for layer, scope in self._scopes.items():
+            self.frame.scope |= {name: scope[name] for name in layer.names.difference(GIVEN) & scope.keys()}
         slots = [("param", Level.ELEMENT, ()), *((s.name, s.level, s.guard) for s in self.states.values())]
-        stores = []
+        stores, shared = [], []
         for slot in slots:
             with self.context.log.catching():
                 stores.append(self._store(*slot))
-        return tuple(self.states.values()), tuple(self.builder.side.body), tuple(stores)
+        for name in sorted(self.last_assigned):
+            if isinstance(value := self.frame.scope[name], Expr):
+                shared.append(Store(name, self.builder.bind(name, value, None)))
+        body = tuple(self.builder.side.body)
+        kept = {statement.var for statement in body}
+        terms = (term for term in self.builder.terms if term.var in kept)
+        return tuple(self.states.values()), body, tuple(stores), tuple(shared), tuple(terms)
+
+    def invoke(self, statement: tree.Invoke) -> None:
+        if self._method is None and self._layer.is_inner(statement) and (at := self._layers.index(self._layer)):
+            self._run_block(self._layers[at - 1])
+
+    def _run_block(self, layer: Layer) -> None:
+        if block := layer.update if self._method is None else layer.methods[self._method]:
+            with self._inside(layer):
+                self.block(block.body)
+
+    @contextmanager
+    def _inside(self, layer: Layer) -> Iterator[None]:
+        outer, scope = (self.frame, self._layer, self.declared), self._scopes[layer]
+        scope |= {name: self.frame.scope[name] for name in TENSORS}
+        self.frame, self._layer, self.declared = Frame(scope), layer, layer.names
+        try:
+            yield
+        finally:
+            self.frame, self._layer, self.declared = outer
+            self.frame.scope["param"] = scope["param"]
 
     def _declare(self, block: tree.Block) -> None:
         for statement in block:
@@ -71,6 +133,17 @@ class _RankElaborator(Elaborator):
                     self.frame.scope[failed.name.text] = Unset()
 
     def _declare_guarded(self, statement: tree.If) -> None:
+        names = {node.text for node in tree.walk(statement.test) if isinstance(node, tree.Name)}
+        outer, self._follows_mode = self._follows_mode, self._follows_mode or bool(names & self.context.outline.modes)
+        try:
+            if self._follows_mode and self._method:  # A method may be what changes the mode.
+                self._declare(statement.then + statement.otherwise)
+            else:
+                self._declare_sides(statement)
+        finally:
+            self._follows_mode = outer
+
+    def _declare_sides(self, statement: tree.If) -> None:
         with self.reading_as(places.STATE_GUARD):
             test = self.test(statement.test)
         decided = self.builder.decided(test)
@@ -86,10 +159,16 @@ class _RankElaborator(Elaborator):
 
     def _declare_state(self, statement: tree.State) -> None:
         name = statement.name.text
-        if name in self.states:
+        if statement.is_shared:
+            self.frame.scope[name] = self.builder.assign(name, Shared(name, declared_scope(statement)), statement.span)
+            return
+        for word in (each for each in statement.words if each.text not in _STORAGE):
+            advice = did_you_mean(word.text, [*_STORAGE, "per"], "to multiply, write '*'")
+            raise error(word.span, f"'{word.text}' can't close the declaration of a state", advice)
+        if name in self.states and name in self.frame.scope:
             advice = "declare it once; only conditions on param.ndim can give one name two forms"
             raise error(statement.name.span, f"state '{name}' is already declared", advice)
-        if name in GIVEN or name in self.frame.scope:
+        if name in GIVEN or name in self.frame.scope or name in self.states:
             raise AlreadyReported
         squeezed = self._arguments("squeeze", statement.value)
         level, first = self._first_value(squeezed["x"] if squeezed else statement.value, f"initial_{name}")
@@ -98,7 +177,10 @@ class _RankElaborator(Elaborator):
             raise error(statement.value.span, message, "leave out 'squeeze'")
         if not isinstance(first, Const):
             first = self.builder.bind(f"initial_{name}", first, statement.span)
-        self.states[name] = State(name, level, first, self.builder.side.guard, bool(squeezed), statement.comment)
+        words, guard = frozenset(word.text for word in statement.words), self.builder.side.guard
+        self.states[name] = State(
+            name, level, first, guard, bool(squeezed), statement.comment, words, self._follows_mode
+        )
         self.frame.scope[name] = self.builder.assign(name, Load(name, level), statement.span, statement.comment)
 
     def _first_value(self, node: tree.Expression, name: str) -> tuple[Level, Expr]:

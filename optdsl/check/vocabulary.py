@@ -1,6 +1,7 @@
 """The names that every spec has, and the names that none may take."""
 
 import keyword
+import math
 from dataclasses import dataclass
 
 from optdsl.diagnostics import error
@@ -10,6 +11,8 @@ from optdsl.syntax import tree
 TENSORS = ("param", "grad")
 SCALARS = ("step", "machine_eps")
 GIVEN = (*TENSORS, *SCALARS)
+# A spec's own name hides one of these.
+CONSTANTS = {"inf": math.inf, "pi": math.pi}
 
 PROVIDED = (
     "maximize",
@@ -38,14 +41,16 @@ class Signature:
 
 
 BUILTINS = {
-    **dict.fromkeys(("abs", "sign", "floor", "sqrt", "rsqrt", "exp", "log", "tanh"), Signature(("x",))),
+    **dict.fromkeys(("abs", "sign", "floor", "sqrt", "rsqrt", "exp", "log", "tanh", "sin", "cos"), Signature(("x",))),
     **dict.fromkeys(("min", "max"), Signature(("a", "b"), is_variadic=True)),
-    **dict.fromkeys(REDUCTIONS, Signature(("x",), ("axis",))),
+    **dict.fromkeys(REDUCTIONS, Signature(("x",), ("axis", "per"))),
     "atan2": Signature(("y", "x")),
     "clamp": Signature(("x",), ("min", "max")),
     "lerp": Signature(("start", "end", "weight")),
     "where": Signature(("condition", "a", "b")),
     "is_new": Signature(("state",)),
+    "randn": Signature(("x",)),
+    "every": Signature(("n",)),
     "zeros": Signature(("x",)),
     "full": Signature(("x", "value")),
     "squeeze": Signature(("x",)),

@@ -6,3 +6,18 @@ INTERFACE = 2
 
 # The option under which the runtime passes a loss scale to undo, or None. No spec can spell it.
 GRAD_SCALE = "<grad_scale>"
+
+MAX_GRAD_NORM = "max_grad_norm"
+
+# The name of the method that a step runs on the parameters that have no gradient.
+IDLE = "<idle>"
+
+# The pairs of slots, in the hash of random bits, from which `randn` draws.
+FIRST_NOISE = 1 << 16
+# `every` gets an element's index as two numbers that float32 holds exactly. This many bits are in the low one.
+LOW_INDEX_BITS = 12
+
+
+def has_state(name: str) -> str:
+    """The flag by which code that only reads a state is told whether it exists."""
+    return f"<has {name}>"

@@ -13,14 +13,15 @@ __all__ = ["Analysis", "Finder", "analyse", "find_on_disk", "read_source", "sour
 
 @dataclass(frozen=True)
 class Analysis:
-    """`program` is None for a file that holds only functions."""
+    """`program` is None for a file that holds only functions, or only a `wrapper`."""
 
     program: Program | None
     warnings: tuple[Diagnostic, ...]
+    wrapper: Program | None = None
 
 
 def analyse(source: Source, find: Finder = find_on_disk) -> Analysis:
     """Raises a SpecError with every error that was found."""
     log = Log()
     program = check(source, find, log)
-    return Analysis(program, log.warnings)
+    return Analysis(None, log.warnings, program) if program and program.is_wrapper else Analysis(program, log.warnings)

@@ -24,6 +24,8 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "exp": np.exp,
     "log": np.log,
     "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
     "floor": np.floor,
     "add": np.add,
     "sub": np.subtract,

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Literal
 
-from optdsl.ir.levels import Level, join
+from optdsl.ir.levels import Level, Scope, join
 from optdsl.ir.operators import OPERATORS, Type
 from optdsl.ir.routines import Routine
 
@@ -97,6 +98,29 @@ class IsNew:
 
 
 @dataclass(frozen=True)
+class Shared:
+    """What a shared state held before this step, or a total over many parameters. To a kernel it is a scalar."""
+
+    name: str
+    scope: Scope
+    level = Level.TENSOR
+    type = Type.REAL
+
+
+@dataclass(frozen=True)
+class Indexed:
+    """A function of each element's row-major index in the whole tensor.
+
+    "uniform" is noise in (0, 1), from stream `number`. "high" and "low" are the two parts of the index itself.
+    """
+
+    kind: Literal["uniform", "high", "low"]
+    number: int = 0
+    level = Level.ELEMENT
+    type = Type.REAL
+
+
+@dataclass(frozen=True)
 class Op:
     """An elementwise operator. Its operands broadcast."""
 
@@ -172,11 +196,20 @@ class Call:
         return self.routine.name
 
 
-Expr = Const | Var | OptionValue | OptionIs | Given | Load | IsNew | Op | Select | Broadcast | Reduce | Call
+Leaf = Const | Var | OptionValue | OptionIs | Given | Load | IsNew | Shared | Indexed
+Expr = Leaf | Op | Select | Broadcast | Reduce | Call
 
 
 def op(name: str, *operands: Expr) -> Op:
     return Op(name, operands)
+
+
+def size_at(level: Level) -> Expr:
+    """How many values of a level one parameter has."""
+    if level.is_scalar or level is Level.ELEMENT:
+        return Const(1.0) if level.is_scalar else Given("numel")
+    side = {Level.ROW: "rows", Level.COLUMN: "columns"}.get(level)
+    return op("mul", Given("batch"), Given(side)) if side else Given("batch")
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:

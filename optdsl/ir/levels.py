@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from enum import Enum
+from enum import Enum, IntEnum
 
 
 class Level(Enum):
@@ -36,6 +36,17 @@ class Level(Enum):
         if axis is None:
             return Level.GROUP if self is Level.GROUP else Level.TENSOR
         return Level(self.value - {_AXES[axis]})
+
+
+class Scope(IntEnum):
+    """Which parameters are sure to agree in a scalar, widest first."""
+
+    OPTIMIZER = 0
+    GROUP = 1
+    PARAMETER = 2
+
+    def __str__(self) -> str:
+        return self.name.lower()
 
 
 _AXES = {-1: "columns", -2: "rows"}

@@ -22,7 +22,7 @@ def _family(names: str, operands: tuple[Type, ...], result: Type) -> dict[str, S
 _B, _R = Type.BOOL, Type.REAL
 
 OPERATORS: dict[str, Signature] = {
-    **_family("neg abs sign square sqrt rsqrt exp log tanh floor", (_R,), _R),
+    **_family("neg abs sign square sqrt rsqrt exp log tanh sin cos floor", (_R,), _R),
     **_family("add sub mul div pow min max atan2", (_R, _R), _R),
     **_family("lerp", (_R, _R, _R), _R),
     **_family("lt le gt ge eq ne", (_R, _R), _B),

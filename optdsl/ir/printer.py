@@ -9,6 +9,7 @@ from optdsl.ir.expressions import (
     Const,
     Expr,
     Given,
+    Indexed,
     IsNew,
     Load,
     Op,
@@ -16,6 +17,7 @@ from optdsl.ir.expressions import (
     OptionValue,
     Reduce,
     Select,
+    Shared,
     Var,
 )
 from optdsl.ir.operators import Type
@@ -55,6 +57,10 @@ def format_expr(expr: Expr) -> str:
             return f"load({expr.slot})"
         case IsNew():
             return f"is_new({expr.state})"
+        case Shared():
+            return f"shared({expr.name}, {expr.scope})"
+        case Indexed():
+            return f"indexed({expr.kind}, {expr.number})"
         case Op() if expr.name in _INFIX:
             return f" {_INFIX[expr.name]} ".join(map(_operand, expr.operands))
         case Op() | Call():
@@ -90,10 +96,21 @@ def format_program(program: Program) -> str:
         lines += _indented(_formula(f"alias {alias.key} = {alias.option} when", alias.applies))
     for report in program.reports:
         lines += _indented(_formula(f"report {report.name} =", report.value))
+    for state in program.shared:
+        lines += _indented(_formula(f"state {state.name}: {state.scope} =", state.first))
+    lines += _indented(f"total {each.name}: {each.scope} = {each.operator} of terms" for each in program.totals)
+    for block in (program, *program.methods):
+        lines += [*["", f"method {block.method}"] * bool(block.method), *_block(block)]
+    return "\n".join(lines) + "\n"
+
+
+def _block(program: Program) -> list[str]:
+    lines = [line for check in program.checks for line in _indented(_formula("check", check.holds))]
+    lines += _indented(f"call {name}" for name in program.opening)
     for variant in program.variants:
         ranks = ", ".join(map(str, variant.ranks)) + "+" * variant.and_above
         lines += ["", f"variant {variant.name} (rank {ranks})", *_indented(_variant(variant))]
-    return "\n".join(lines) + "\n"
+    return lines
 
 
 def _operand(expr: Expr) -> str:
@@ -120,7 +137,8 @@ def _type(field: Field) -> str:
 def _option(option: Option) -> str:
     members = ", ".join(f"{field.name}: {_type(field)}" for field in option.fields)
     kind = f"({members})" if option.is_tuple else _type(option.fields[0])
-    return f"{'pin' if option.pinned else 'option'} {option.name}: {kind} = {option.default!r}"
+    word = "pin" if option.pinned else "mode" if option.is_mode else "option"
+    return f"{word} {option.name}: {kind} = {option.default!r}"
 
 
 def _formula(opening: str, formula: Formula) -> list[str]:
@@ -129,11 +147,12 @@ def _formula(opening: str, formula: Formula) -> list[str]:
 
 
 def _variant(variant: Variant) -> Iterator[str]:
+    lists = {"term": variant.terms, "store": variant.stores, "share": variant.shared}
     for state in variant.states:
         kind = f"squeezed {state.level}" if state.squeezed else str(state.level)
         yield f"state {state.name}: {kind} = {format_expr(state.first)}{_when(state.guard)}"
     for statement in variant.body:
         yield from (f"# {line}".rstrip() for line in statement.comment.splitlines())
         yield format_assign(statement)
-    for store in variant.stores:
-        yield f"store {store.slot} = {format_expr(store.var)}{_when(store.guard)}"
+    for word, store in ((word, store) for word, stores in lists.items() for store in stores):
+        yield f"{word} {store.slot} = {format_expr(store.var)}{_when(store.guard)}"

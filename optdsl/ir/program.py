@@ -13,8 +13,8 @@ from functools import cached_property
 from typing import Literal
 
 from optdsl.diagnostics.source import Source, Span
-from optdsl.ir.expressions import Call, Const, Expr, Var, variables
-from optdsl.ir.levels import Level
+from optdsl.ir.expressions import Call, Const, Expr, Indexed, Load, Shared, Var, variables, walk
+from optdsl.ir.levels import Level, Scope
 from optdsl.ir.routines import Routine
 
 
@@ -71,6 +71,15 @@ class State:
     guard: Guard = ()
     squeezed: bool = False
     doc: str = ""
+    words: frozenset[str] = frozenset()  # How it is stored: "precise", "wide" or "flat".
+    follows_mode: bool = False  # It exists only while a condition on a mode holds.
+    # What the update and the methods must agree on. `passes/family.py` finds these.
+    holds_squares: bool = False
+    asked_if_new: bool = False
+    is_tracked: bool = False  # Its first use need not be the first update.
+    # The passes add slots that are not kept: a parameter's term of a total, and values that follow from the index.
+    is_term: bool = False
+    source: Indexed | None = None
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,10 @@ class Variant:
     states: tuple[State, ...]
     body: tuple[Assign, ...]
     stores: tuple[Store, ...]
+    # The last values of the shared states and modes that it assigns.
+    shared: tuple[Store, ...] = ()
+    # Its term of each total, which counts where the guard holds. These guards need not be static.
+    terms: tuple[Store, ...] = ()
 
     def serves(self, rank: int) -> bool:
         return rank in self.ranks or (self.and_above and rank > self.ranks[-1])
@@ -114,6 +127,7 @@ class Option:
     default: Setting | tuple[Setting, ...]
     pinned: bool = False
     doc: str = ""
+    is_mode: bool = False  # No argument sets it, and methods do.
 
 
 @dataclass(frozen=True)
@@ -133,6 +147,7 @@ class Requirement:
     fields: tuple[str, ...]
     on_rank: bool
     binds_groups: bool = True
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -162,8 +177,30 @@ class Report:
 
 
 @dataclass(frozen=True)
+class SharedState:
+    """A number that is a key of each group."""
+
+    name: str
+    scope: Scope
+    first: Formula
+    doc: str = ""
+
+
+@dataclass(frozen=True)
+class Total:
+    """A reduction of one term from each parameter, which `Shared(name)` reads."""
+
+    name: str
+    operator: str
+    scope: Scope
+
+
+@dataclass(frozen=True)
 class Program:
-    """A checked spec. `sources` holds its own file first, and then every file that it needs to build."""
+    """A checked spec. `sources` holds its own file first, and then every file that it needs to build.
+
+    Each of `methods` is a program too, with the same options and states, and a block of its own in `variants`.
+    """
 
     name: str
     doc: str
@@ -174,11 +211,29 @@ class Program:
     accepts_sparse: bool = False
     aliases: tuple[Alias, ...] = ()
     peer: Peer | None = None
+    shared: tuple[SharedState, ...] = ()
+    totals: tuple[Total, ...] = ()
+    checks: tuple[Requirement, ...] = ()  # Those that open the block.
+    opening: tuple[str, ...] = ()  # The methods that a step calls first.
+    probe: tuple[str, ...] = ()  # Those that it calls between two evaluations of a closure.
+    partitions: Formula | None = None  # When the parameters may be flat partitions.
+    strides: tuple[str, ...] = ()  # The options that `every` is given.
+    methods: tuple[Program, ...] = ()
+    method: str | None = None  # Its own name, if it is one.
+    is_wrapper: bool = False
+    # Beside the options: what the runtime tells a program that `passes/family.py` has made.
+    given: tuple[Field, ...] = ()
+    advances: bool = True  # Whether it counts a step.
     sources: tuple[Source, ...] = field(default=(), compare=False, repr=False)
 
     @property
     def fields(self) -> list[Field]:
-        return [member for option in self.options for member in option.fields]
+        return [*(member for option in self.options for member in option.fields), *self.given]
+
+    @property
+    def arguments(self) -> list[Option]:
+        """The options that a caller can set."""
+        return [option for option in self.options if not (option.pinned or option.is_mode)]
 
     @property
     def routines(self) -> list[Routine]:
@@ -203,3 +258,18 @@ def needed(body: Sequence[Assign], wanted: Iterable[Var], known: Iterable[Var] =
 
 def static_part(guard: Guard) -> Guard:
     return tuple(test for test in guard if test.var.level is Level.GROUP)
+
+
+def shared_in(body: Sequence[Assign], wanted: Iterable[Var]) -> set[str]:
+    """The shared states and the totals that some variables are made from."""
+    nodes = (node for statement in needed(body, wanted) for node in walk(statement.value))
+    return {node.name for node in nodes if isinstance(node, Shared)}
+
+
+def reads_grad(block: Program) -> bool:
+    """The update counts as doing so."""
+    for variant in block.variants:
+        wanted = (var for store in (*variant.stores, *variant.terms) for var in store.reads)
+        if any(each.value == Load("grad", Level.ELEMENT) for each in needed(variant.body, wanted)):
+            return True
+    return block.method is None

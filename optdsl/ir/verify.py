@@ -45,7 +45,9 @@ def verify(program: Program) -> None:
         whole.expect(sum(v.serves(rank) for v in program.variants if v.ranks) < 2, f"two variants serve rank {rank}")
     for variant in program.variants:
         _Verifier(f"{program.name}, variant {variant.name}", fields).variant(variant)
-    for requirement in program.requirements:
+    for method in program.methods:
+        verify(method)
+    for requirement in (*program.requirements, *program.checks):
         verifier = _Verifier(f"{program.name}, require {requirement.text}", fields)
         verifier.formula(requirement.holds, Type.BOOL, Level.GROUP, ())
     everywhere = [
@@ -93,7 +95,9 @@ class _Verifier:
         for store in variant.stores:
             fits = (store.var.level, store.guard) == slots[store.slot] and store.var.type is Type.REAL
             self.expect(fits, f"the store of {store.slot} has the wrong level, type or guard")
+        for store in (*variant.stores, *variant.shared, *variant.terms):
             self._expr(store.var, _claims(store.guard))
+        self.expect(all(each.var.level.is_scalar for each in variant.shared + variant.terms), "an array is shared")
 
     def formula(self, formula: Formula, kind: Type, level: Level, states: Iterable[State]) -> None:
         self._states = {state.name: State(state.name, state.level, Const(0.0)) for state in states}

@@ -22,7 +22,7 @@ def redirect(file: str) -> None:
 
     The modules keep their names, so pickles of the class open. The folder itself is only read.
     """
-    program = _program_in(Path(file).parent)
+    program = program_in(Path(file).parent)
     files = generate(program, Path(program.sources[0].path).name)
     rebuilt = in_cache(partial(_write, files))
     for module in list(sys.modules.values()):
@@ -31,7 +31,7 @@ def redirect(file: str) -> None:
             module.__path__ = [str(rebuilt), str(Path(file).parent)]
 
 
-def _program_in(folder: Path) -> Program:
+def program_in(folder: Path) -> Program:
     """The folder may have been renamed, so its own spec is known as the one that imports all the others."""
     specs = sorted(spec for spec in folder.glob("spec/*.opt") if output.is_generated(spec.read_bytes()))
     try:

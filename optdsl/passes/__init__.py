@@ -2,27 +2,23 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 from optdsl.ir import Program, Variant
 from optdsl.ir.verify import verify
 from optdsl.passes.first_values import take_first_values
 from optdsl.passes.gradient import prepare_gradient
 from optdsl.passes.hoist import hoist
+from optdsl.passes.indexed import load_indexed
 from optdsl.passes.prune import prune
 from optdsl.passes.simplify import simplify
 
-PASSES: tuple[Callable[[Variant], Variant], ...] = (
-    prepare_gradient,
-    take_first_values,
-    simplify,
-    hoist,
-    prune,
-)
-
 
 def lower(program: Program) -> Program:
-    """Runs every pass. The result is what the schedule and the back ends read."""
-    for run in PASSES:
+    """Runs every pass on a member of a family. The result is what the schedule and the back ends read."""
+    first_values = partial(take_first_values, advances=program.advances)
+    passes: list[Callable[[Variant], Variant]] = [prepare_gradient, first_values, load_indexed, simplify, hoist, prune]
+    for run in passes:
         program = replace(program, variants=tuple(map(run, program.variants)))
         verify(program)
     return program

@@ -14,6 +14,7 @@ from optdsl.ir import (
     Expr,
     Formula,
     Given,
+    Indexed,
     IsNew,
     Level,
     Load,
@@ -21,6 +22,7 @@ from optdsl.ir import (
     OptionValue,
     Reduce,
     Select,
+    Shared,
     Var,
     Variant,
     needed,
@@ -91,7 +93,7 @@ class _Search:
         names: set[str] = set()
         for node in walk(expr):
             is_fact = isinstance(node, Given) and node.level is not Level.GROUP and node.name != "step"
-            if is_fact or isinstance(node, Load | IsNew | Broadcast | Reduce):
+            if is_fact or isinstance(node, Load | IsNew | Shared | Indexed | Broadcast | Reduce):
                 return None
             if isinstance(node, Var):
                 if node not in self._options:

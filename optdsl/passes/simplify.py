@@ -2,16 +2,9 @@
 
 from dataclasses import replace
 
-from optdsl.ir import Const, Expr, Given, Level, Op, Reduce, Select, Variant, op, rewrite
+from optdsl.ir import Const, Expr, Given, Level, Op, Reduce, Select, Variant, op, rewrite, size_at
 
 _POWERS = {2.0: "square", 0.5: "sqrt"}
-
-_SIZES: dict[Level, Expr] = {
-    Level.MATRIX: Given("batch"),
-    Level.ROW: op("mul", Given("batch"), Given("rows")),
-    Level.COLUMN: op("mul", Given("batch"), Given("columns")),
-    Level.ELEMENT: Given("numel"),
-}
 
 
 def simplify(variant: Variant) -> Variant:
@@ -39,5 +32,5 @@ def _simpler(node: Expr) -> Expr:
 
 def _count(reduction: Reduce) -> Expr:
     if reduction.axis is None:
-        return _SIZES[reduction.operand.level]
+        return size_at(reduction.operand.level)
     return Given("columns" if reduction.axis == -1 else "rows")

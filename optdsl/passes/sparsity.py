@@ -22,7 +22,7 @@ from optdsl.ir import (
 from optdsl.passes.fresh import Fresh
 from optdsl.passes.logic import FALSE, TRUE, all_of, any_of, as_condition, negation
 
-_KEEP_ZERO = {"neg", "abs", "sign", "square", "sqrt", "tanh", "floor"}
+_KEEP_ZERO = {"neg", "abs", "sign", "square", "sqrt", "tanh", "sin", "floor"}
 
 
 def only_named_rows_change(variant: Variant) -> Formula:

@@ -3,11 +3,11 @@
 import contextlib
 import threading
 from collections.abc import Hashable
-from functools import cache
 
 import torch
 from torch import Tensor
 
+from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import BuildError
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan import routing
@@ -23,23 +23,25 @@ class Executor:
 
     def __init__(self, rule: Rule, hidden: dict[Tensor, dict[str, Tensor]]) -> None:
         self.rule, self.hidden, self.lock = rule, hidden, threading.RLock()
-        # One for the whole optimizer, under None, and one for each position that steps during the backward pass.
-        self.plans: dict[int | None, Plan] = {}
-        self.shapes = GivenShapes(rule)
+        # One for each rule, under None, and one for each position that steps during the backward pass.
+        self.plans: dict[tuple[Rule, int | None], Plan] = {}
+        self.shapes = GivenShapes()
         # Whether the state was made at a trainer's request, for a checkpoint to be loaded into, and is still unused.
         self.is_template = False
         self._failures: set[Hashable] = set()
 
-    def run(self, inputs: Inputs, position: int | None = None) -> None:
-        plan = self.plans.get(position) or Plan(self.rule, inputs, {})
+    def run(self, rule: Rule, inputs: Inputs, position: int | None = None) -> Step | None:
+        """`rule` is the optimizer's update, or a method or a measure. None if the host has found the step skipped."""
+        cached = self.plans.get((rule, position))
+        plan = cached or Plan(rule, inputs, {})
         while True:
             try:
-                plan, step = plan.prepare(self.rule, inputs, self._failures)
+                plan, step = plan.prepare(rule, inputs, self._failures)
             except ValueError:  # A flat partition may also have a rank, or a state, that doesn't fit.
-                self.shapes.check(inputs.params, are_all=position is None)
+                self._check_shapes(rule, inputs, position)
                 raise
-            if inputs.skip is not None and not _survives_skip(inputs, inputs.skip, step):
-                return
+            if inputs.skip is not None and _must_read(inputs.skip, plan, step) and inputs.skip.item():
+                return None
             commands = []
             try:
                 for stage in plan.stages:
@@ -50,12 +52,16 @@ class Executor:
                     raise
                 routing.warn_once(str(error))
                 self._failures.add(key.build)
-                plan = plan.without(self.rule, inputs, key.build)
-        if plan is not self.plans.get(position):
-            self.shapes.check(inputs.params, are_all=position is None)
-        self.plans[position], self.is_template = plan, False
+                plan = plan.without(rule, inputs, key.build)
+        if plan is not cached:
+            self._check_shapes(rule, inputs, position)
+            if not plan.lacks_state:
+                self.plans[rule, position] = plan
+        self.is_template &= not rule.advances
         inputs.commit()
         for bucket, batch in step.batches.items():
+            if "param" not in bucket.key.variant.last.writes:
+                continue
             # Autograd can't see a kernel's writes, and may have saved either a DTensor or its local tensor.
             if bucket.key.backend.is_kernel:
                 torch.autograd.graph.increment_version(batch.tensors["param"])
@@ -64,6 +70,11 @@ class Executor:
         with torch.no_grad():
             for command in filter(None, commands):
                 command()
+        return step
+
+    def _check_shapes(self, rule: Rule, inputs: Inputs, position: int | None) -> None:
+        if not (inputs.are_partitions and rule.totals):
+            self.shapes.check(rule, inputs.params, are_all=position is None)
 
     def members(self, inputs: Inputs) -> list[Member]:
         """How a step would update the parameters that have a gradient. It changes nothing."""
@@ -71,7 +82,7 @@ class Executor:
         return list(assign(self.rule, inputs, positions, sharing_memory(inputs, positions), self._failures))
 
     def allocate(self, inputs: Inputs, as_template: bool = False) -> None:
-        self.shapes.check(inputs.params, are_all=True)
+        self.shapes.check(self.rule, inputs.params, are_all=True)
         stage_state(inputs, self.members(inputs), as_template)
         self.is_template = as_template
         inputs.commit()
@@ -83,10 +94,11 @@ class Executor:
             Plan(self.rule, inputs, {member.position: member for member in self.members(inputs)})
 
 
-def _survives_skip(inputs: Inputs, skip: Tensor, step: Step) -> bool:
-    """Drops the batches that must not run. Ranks must make the same collectives, so shards ask on the host too."""
-    is_skipped = cache(skip.item)
-    for bucket in list(step.batches):
-        if (bucket.key.pauses or not bucket.key.backend.reads_on_device) and is_skipped():
-            del step.batches[bucket]
-    return not (inputs.staged and skip.is_cpu and is_skipped())
+def _must_read(skip: Tensor, plan: Plan, step: Step) -> bool:
+    """Whether the host has to know if the step is skipped. Where that is free, a skipped step creates no state."""
+    inputs = step.inputs
+    if skip.is_cpu and (inputs.creates_state or plan.communicates):
+        return memory.has_values(skip)
+    if plan.communicates and not step.batches:
+        return not (inputs.waits or all(group.get("capturable") for group in inputs.groups))
+    return not all(bucket.key.skips_on_device for bucket in step.batches)

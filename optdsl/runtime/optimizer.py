@@ -1,7 +1,9 @@
 """The base class of every generated optimizer."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from functools import cache, wraps
+from operator import attrgetter
 from typing import Any, ClassVar, TypeVar, overload
 
 import torch
@@ -9,22 +11,35 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.utils._pytree import tree_map_only
 
+from optdsl.common.interface import MAX_GRAD_NORM
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.integrations import compiled
 from optdsl.runtime.integrations.distributed_checkpoint import is_request_for_state
 from optdsl.runtime.model import arguments, memory
-from optdsl.runtime.model.options import Group, read_options
+from optdsl.runtime.model.options import Group, max_grad_norm_of, read_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.summary import PlanSummary, summarize
-from optdsl.runtime.state import saving
+from optdsl.runtime.state import saving, shared
 from optdsl.runtime.state.loading import Import
 from optdsl.runtime.state.store import StateStore
+from optdsl.runtime.steps import order
+from optdsl.runtime.steps.clipping import Clipping
 
 Loss = TypeVar("Loss")
 
 # Where torch.compile gives up on a frame, it goes on to trace the functions that the frame calls.
 _untraced = cache(torch.compiler.disable)
+
+
+class _Reading:
+    """A property that gives way to an attribute of the same name. Compiled code breaks its graph to read it."""
+
+    def __init__(self, read: Callable[[Any], Any]) -> None:
+        self._read = read
+
+    def __get__(self, optimizer: Any, owner: type) -> Any:
+        return self if optimizer is None else _untraced(self._read)(optimizer)
 
 
 class GeneratedOptimizer(torch.optim.Optimizer):
@@ -34,6 +49,10 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     """
 
     rule: ClassVar[Rule]
+    _optdsl_hooked: ClassVar[type]  # The last class in the line whose `step` runs the hooks.
+    # Under `max_grad_norm`: the last step's norm before clipping, and how many steps were skipped for theirs.
+    grad_norm = _Reading(attrgetter("_optdsl_clipping.norm"))
+    skipped_steps = _Reading(lambda self: self._optdsl_clipping.counter(shared.home_of(self.param_groups)).clone())
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
         # Compiled code may construct one, and the operator's handle must be to the real object.
@@ -48,6 +67,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     def _optdsl_attach(self, hidden: dict[Tensor, dict[str, Tensor]]) -> None:
         rules = (vars(cls).get("rule") for cls in type(self).__mro__)
         self._optdsl = Executor(next(rule for rule in rules if isinstance(rule, Rule)), hidden)
+        self._optdsl_clipping = Clipping()
         self._optdsl_handle = compiled.register(self)
         # No decorator, since it imports Dynamo, which is slow.
         torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_prepare_to_compile)
@@ -60,7 +80,10 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             super().__setattr__(name, value)
 
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {"_optdsl_hidden": self._optdsl.hidden}
+        return super().__getstate__() | {
+            "_optdsl_hidden": self._optdsl.hidden,
+            "_optdsl_clipping": self._optdsl_clipping,
+        }
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """It also ends a `load_state_dict`."""
@@ -79,6 +102,8 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             self._optdsl.shapes.add(group.get("params", ()))
             for option in self._optdsl.rule.options:
                 group.setdefault(option.name, option.default)
+            if self._optdsl.rule.takes_max_grad_norm:
+                group.setdefault(MAX_GRAD_NORM, None)
 
     def _patch_step_function(self) -> None:
         """torch wraps the `step` of each class in the hooks, so a subclass that calls its parent's runs them twice."""
@@ -88,28 +113,33 @@ class GeneratedOptimizer(torch.optim.Optimizer):
 
             @wraps(bare)
             def step(self: GeneratedOptimizer, *args: Any, **kwargs: Any) -> Any:
-                return (hooked if type(self) is cls else bare)(self, *args, **kwargs)
+                return (hooked if self._optdsl_hooked is cls else bare)(self, *args, **kwargs)
 
             cls.step = step
-            cls.step.hooked = cls
+            cls.step.hooked = cls._optdsl_hooked = cls
         super()._patch_step_function()
 
     @property
     def _step_supports_amp_scaling(self) -> bool:
-        """Has GradScaler leave unscaling and skipping to the step. Lightning then refuses to clip gradients."""
-        return bool(self.defaults.get("fused"))
+        """Has GradScaler leave unscaling and skipping to the step. Lightning then refuses to clip gradients.
+
+        A step that opens with methods must be called even if it is skipped.
+        """
+        return bool(self.defaults.get("fused") or self._optdsl.rule.opening)
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
         rule, shapes = self._optdsl.rule, self._optdsl.shapes
         if isinstance(param_group, dict):
-            arguments.complete_group(rule, param_group, self.defaults)
+            arguments.complete_group(rule, param_group, self.defaults, self.param_groups)
         super().add_param_group(param_group)
         self.param_groups.pop()
         try:
             arguments.check(rule, param_group, is_group=True)
         except ValueError:  # A flat partition may have a rank that the rule refuses.
-            shapes.check(param_group["params"], are_all=False)
+            shapes.check(rule, param_group["params"], are_all=False)
             raise
+        max_grad_norm_of(rule, [*self.param_groups[:1], param_group])
+        shared.settle(rule, [*self.param_groups[:1], param_group])
         arguments.warn_of_near_misses(rule, param_group, self.param_groups)
         shapes.add(param_group["params"])
         self.param_groups.append(param_group)
@@ -123,7 +153,9 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Updates every parameter that has a gradient. A step that is refused changes nothing."""
         loss = None
-        if closure is not None:
+        if closure is not None and self._optdsl.rule.probe:
+            loss = _untraced(_probed)(self, closure)
+        elif closure is not None:
             with torch.enable_grad():
                 loss = closure()
         groups = self.param_groups
@@ -139,9 +171,10 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         """Dynamo runs this for real, once for each compilation. Its guards on `traced` keep the mode right."""
         return compiled.prepare(self, traced)
 
-    def _optdsl_update(self, groups: Sequence[Group], grads: list[Tensor | None] | None = None) -> None:
+    def _optdsl_update(self, groups: Sequence[dict[str, Any]], grads: list[Tensor | None] | None = None) -> None:
         executor = self._optdsl
         with executor.lock:
+            _settle(self, groups)
             inputs = Inputs(groups, _store_of(self), grads)
             if is_request_for_state(executor.rule, inputs):
                 executor.allocate(inputs, as_template=True)
@@ -149,7 +182,17 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             # GradScaler sets these two around its call.
             inputs.grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
             inputs.skip = found_inf if isinstance(found_inf, Tensor) else None
-            executor.run(inputs)
+            order.take_step(executor, self._optdsl_clipping, inputs, self.param_groups)
+
+    def _optdsl_call(self, method: str, zero_grad: bool = False) -> None:
+        _untraced(_call)(self, method)
+        if zero_grad:
+            self.zero_grad()
+
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        """Another thread may be stepping."""
+        with nullcontext() if torch.compiler.is_compiling() else self._optdsl.lock:
+            super().zero_grad(set_to_none)
 
     def preinitialize(self) -> None:
         """Allocates all state now, in place of at the first step. No later result changes.
@@ -157,12 +200,15 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         A frozen `nn.Parameter` gets none.
         """
         with self._optdsl.lock:
+            _settle(self, self.param_groups)
+            self._optdsl_clipping.counter(shared.home_of(self.param_groups))
             self._optdsl.allocate(_expected_inputs(self))
 
     def share_memory(self) -> None:
         """Allocates all state, and moves it to shared memory, so that several processes can step it."""
         self.preinitialize()
-        for state in (*self.state.values(), *self._optdsl.hidden.values()):
+        common = [group[each.name] for group in self.param_groups for each in self._optdsl.rule.shared]
+        for state in (*self.state.values(), *self._optdsl.hidden.values(), common):
             tree_map_only(Tensor, Tensor.share_memory_, state)
 
     def plan(self) -> PlanSummary:
@@ -220,6 +266,41 @@ def _store_of(optimizer: GeneratedOptimizer) -> StateStore:
     return StateStore(optimizer.state, optimizer._optdsl.hidden)
 
 
+def _settle(optimizer: GeneratedOptimizer, groups: Sequence[dict[str, Any]]) -> None:
+    """`groups` may be copies."""
+    if states := optimizer._optdsl.rule.shared:
+        shared.settle(optimizer._optdsl.rule, optimizer.param_groups)
+        for group, live in zip(groups, optimizer.param_groups, strict=True):
+            group.update({state.name: live[state.name] for state in states})
+
+
+def _call(optimizer: GeneratedOptimizer, method: str) -> None:
+    with optimizer._optdsl.lock:
+        _settle(optimizer, groups := optimizer.param_groups)
+        order.call_method(optimizer._optdsl, method, Inputs(groups, _store_of(optimizer)), groups)
+
+
+def _probed(optimizer: GeneratedOptimizer, closure: Callable[[], Loss]) -> Loss:
+    """Evaluates a closure before and after each method that is still to be called, and returns the first loss."""
+
+    def evaluated() -> Loss:
+        optimizer.zero_grad()
+        with torch.enable_grad():
+            return closure()
+
+    rule, loss = optimizer._optdsl.rule, evaluated()
+    try:
+        for method in rule.probe:
+            if order.would_change_a_mode(rule.methods[method], optimizer.param_groups):
+                _call(optimizer, method)
+                evaluated()
+    except BaseException:
+        for method in rule.opening:
+            _call(optimizer, method)
+        raise
+    return loss
+
+
 def _expected_inputs(optimizer: GeneratedOptimizer) -> Inputs:
     def expected_grad(param: Tensor) -> Tensor | None:
         return param if param.grad is None and not memory.is_frozen(param) else param.grad
@@ -231,5 +312,5 @@ def _expected_inputs(optimizer: GeneratedOptimizer) -> Inputs:
 def _reports(rule: Rule, group: Group, state: Mapping[str, Any]) -> dict[str, float]:
     scalars = (each for variant in rule.variants for each in variant.states if each.level == "tensor")
     known = {each.name: float(state.get(each.name, each.fill)) for each in scalars}
-    options = read_options(rule, group) | known | {"step": float(state.get("step", 0))}
+    options = read_options(rule, group) | known | shared.numbers_of(rule, group) | {"step": float(state.get("step", 0))}
     return {name: float(value(options)) for name, value in rule.reports.items()}

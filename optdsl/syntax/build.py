@@ -1,10 +1,11 @@
 """Turns Lark's parse tree into the syntax tree."""
 
 import unicodedata
-from typing import Any
+from typing import Any, cast
 
 from lark import Token, Tree
 
+from optdsl.common.interface import IDLE
 from optdsl.diagnostics import Log, error, limits
 from optdsl.diagnostics.source import Source, Span
 from optdsl.syntax import literals, tree
@@ -13,7 +14,7 @@ from optdsl.syntax.lines import Line, span_of
 # The grammar fixes what the children of each rule are, which no type can tell.
 Parsed = Tree[Any]
 
-_DEFINITIONS = {"alias": tree.Alias, "pin": tree.Pin, "report": tree.Report, "state": tree.State}
+_DEFINITIONS = {"alias": tree.Alias, "pin": tree.Pin, "report": tree.Report, "mode": tree.Mode}
 _WORDS = {"True": True, "False": False, "None": None}
 
 
@@ -37,7 +38,7 @@ class TreeBuilder:
     def _statement(self, parsed: Parsed, depth: int) -> tree.Statement | list[tree.Statement]:
         line = self._lines[parsed.meta.line]
         span, comment = self._span(parsed), "\n".join(line.comments).strip()
-        if parsed.data in ("optimizer", "function", "update", "branch", "loop"):
+        if parsed.data in ("optimizer", "function", "update", "method", "idle", "branch", "loop"):
             span = span_of(self._source, line.tokens[0], line.tokens[-1])
         self._limit(span, depth)
 
@@ -51,20 +52,30 @@ class TreeBuilder:
             case "function", name, names, body:
                 parameters = self._names(names) if names else ()
                 return tree.Function(span, comment, self._name(name), parameters, self.block(body, depth))
-            case "optimizer", name, base, body:
+            case "optimizer", name, inner, base, body:
                 doc = literals.docstring(_lone_string(body.children[0]) or "")
-                base = base and self._name(base)
-                return tree.Optimizer(span, comment, self._name(name), base, doc, self.block(body, depth))
+                inner, base = inner and self._name(inner), base and self._base(base, depth)
+                return tree.Optimizer(span, comment, self._name(name), inner, base, doc, self.block(body, depth))
             case "option", name, kind, default:
                 is_tuple = kind is not None and kind.data == "members"
                 pairs = [m.children for m in kind.children] if is_tuple else [(name, kind)] if kind else []
                 members = tuple(self._member(*pair) for pair in pairs)
                 default = default and expression(default)
                 return tree.Option(span, comment, self._name(name), members, is_tuple, default)
-            case "alias" | "pin" | "report" | "state" as kind, name, value:
+            case "alias" | "pin" | "report" | "mode" as kind, name, value:
                 return _DEFINITIONS[kind](span, comment, self._name(name), expression(value))
-            case "require" | "expect" as word, test:
-                return tree.Require(span, comment, expression(test), _text(line, test), word == "require")
+            case "state", name, value, *words:
+                return tree.State(span, comment, self._name(name), expression(value), tuple(map(self._name, words)))
+            case "require" | "expect" as word, test, advice:
+                advice = literals.string(advice) if advice else ""
+                return tree.Require(span, comment, expression(test), _text(line, test), word == "require", advice)
+            case "probe", method:
+                return tree.Probe(span, comment, self._name(method))
+            case "method", name, body:
+                doc = literals.docstring(_lone_string(body.children[0]) or "") or comment
+                return tree.Method(span, comment, self._name(name), doc, self.block(body, depth))
+            case "idle", body:
+                return tree.Method(span, comment, tree.Name(span, IDLE), "", self.block(body, depth))
             case "replaces", value:
                 return tree.Replaces(span, comment, expression(value))
             case "accept", what:
@@ -74,8 +85,8 @@ class TreeBuilder:
             case "branch", test, then, otherwise:
                 sides = self.block(then, depth), self.block(otherwise, depth) if otherwise else ()
                 return tree.If(span, comment, expression(test), _text(line, test), *sides)
-            case "loop", name, over, body:
-                return tree.For(span, comment, self._name(name), expression(over), self.block(body, depth))
+            case "loop", names, over, body:
+                return tree.For(span, comment, self._names(names), expression(over), self.block(body, depth))
             case "assign", target, "=", value if "tuple" in (target.data, value.data):
                 return _several(span, comment, expression(target), expression(value))
             case "assign", target, operator, value:
@@ -83,7 +94,10 @@ class TreeBuilder:
             case "return", value:
                 return tree.Return(span, comment, expression(value))
             case "bare", value:
-                return tree.Bare(span, comment, expression(value))
+                match node := expression(value):
+                    case tree.Call(callee=tree.Name() as callee, arguments=()):
+                        return tree.Invoke(span, comment, callee)
+                return tree.Bare(span, comment, node)
         raise AssertionError(f"the grammar has a statement that is not built: {parsed.data}")
 
     def _assign(
@@ -94,6 +108,12 @@ class TreeBuilder:
             old = tree.Name(target.span, target.text)
             value = tree.Binary(span, old, operator[:-1], value, span_of(self._source, operator))
         return tree.Assign(span, comment, target, value)
+
+    def _base(self, parsed: Parsed, depth: int) -> tree.Base:
+        token, inner = cast(list[Any], parsed.children)
+        name = self._name(token)
+        self._limit(name.span, depth)
+        return tree.Base(name.span, name.text, inner and self._base(inner, depth + 1))
 
     def _member(self, name: Token, kind: Parsed) -> tree.Member:
         tokens: list[Any] = kind.children[::2]

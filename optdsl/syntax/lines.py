@@ -12,9 +12,9 @@ from optdsl.syntax.literals import plain_text
 
 DECLARATIONS = (
     *("optimizer", "replaces", "option", "pin", "alias", "require", "expect"),
-    *("state", "report", "accept", "update"),
+    *("state", "mode", "report", "accept", "probe", "update", "method", "idle"),
 )
-HEADERS = ("IF", "ELIF", "ELSE", "FOR", "DEF", "_OPTIMIZER", "_UPDATE")
+HEADERS = ("IF", "ELIF", "ELSE", "FOR", "DEF", "_OPTIMIZER", "_UPDATE", "_METHOD", "_IDLE")
 CLOSERS = {"(": ")", "[": "]"}
 
 

@@ -28,7 +28,7 @@ _SIGNS = {
     "√": "write sqrt(x)",
     "∑": "write sum(x)",
     "∇": "the gradient is called 'grad'",
-    "∞": "for infinity, write 1 / 0",
+    "∞": "write 'inf'",
     ";": "put each statement on its own line",
     "?": "write 'a if condition else b'",
     "\\": "nothing may follow a backslash that continues a line",
@@ -63,6 +63,10 @@ _FORMS = {
     "_REPORT": "report name = value",
     "_ACCEPT": "accept sparse",
     "_UPDATE": "update:",
+    "_MODE": "mode name = False",
+    "_PROBE": "probe method_name",
+    "_METHOD": "method name:",
+    "_IDLE": "idle:",
 }
 
 
@@ -142,8 +146,8 @@ def _out_of_place(line: Line, token: Token, expected: set[str]) -> tuple[str, st
         return "'=' assigns, and can't be in a condition", "to compare, write '=='"
     if token == "=":
         return "this '=' has no name to assign", "write one '=' on each line; to compare, write '=='"
-    if token == "," and first.type == "_REQUIRE":
-        return "'require' takes one rule and no message", "join rules with 'and'; the message is made for you"
+    if previous == "," and first.type in ("_REQUIRE", "_EXPECT") and "STRING" in expected:
+        return f"'{first}' takes one rule, and then only advice in quotes", "join rules with 'and'"
     if token == ",":
         return "this ',' does not belong here", "write decimals with '.'"
     if token == "[":

@@ -107,9 +107,17 @@ class Function(Statement):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Base(Name):
+    """`Name`, or `Wrapper[Inner]`."""
+
+    inner: Base | None
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Optimizer(Statement):
     name: Name
-    base: Name | None
+    inner: Name | None  # What a wrapper calls the rule that it wraps.
+    base: Base | None
     doc: str
     body: Block
 
@@ -156,8 +164,17 @@ class Report(Definition):
     pass
 
 
-class State(Definition):
+class Mode(Definition):
     pass
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class State(Definition):
+    words: tuple[Name, ...]  # Those that close it, such as `per group`.
+
+    @property
+    def is_shared(self) -> bool:
+        return any(word.text == "per" for word in self.words)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -167,6 +184,7 @@ class Require(Statement):
     test: Expression
     text: str
     binds_groups: bool = True
+    advice: str = ""
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -193,6 +211,27 @@ class Update(Statement):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Method(Statement):
+    """The `idle` block is one too, with the name "<idle>"."""
+
+    name: Name
+    doc: str
+    body: Block
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Probe(Statement):
+    method: Name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Invoke(Statement):
+    """`name()` on a line of its own: a wrapper's inner rule, or a method."""
+
+    name: Name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class If(Statement):
     """An `elif` is an `If` that is the whole of `otherwise`."""
 
@@ -209,7 +248,7 @@ class If(Statement):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class For(Statement):
-    name: Name
+    names: tuple[Name, ...]
     over: Expression
     body: Block
 

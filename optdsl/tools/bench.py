@@ -1,7 +1,9 @@
 """`optdsl bench`: times the back ends of a spec, beside a peer if there is one."""
 
 import argparse
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any
 
 from optdsl.tools import console, inputs
 from optdsl.tools.console import CommandError, counted
@@ -48,9 +50,10 @@ def run(arguments: argparse.Namespace) -> int:
         with console.progress(f"preparing {name}"):
             try:
                 if name in backends:
-                    steps[name] = class_of(program)(params, **options, backend=name).step
+                    optimizer = class_of(program)(params, **options, backend=name)
+                    steps[name] = partial(_step, timing.in_training(optimizer), program.probe)
                 elif peer:
-                    steps[name] = peer.build(params, options).step
+                    steps[name] = timing.in_training(peer.build(params, options)).step
                 steps[name]()
             except Exception as error:  # A peer can raise anything.
                 raise CommandError(f"{name} can't step: {type(error).__name__}: {error}") from None
@@ -62,6 +65,11 @@ def run(arguments: argparse.Namespace) -> int:
     print(f"{program.name} with {spelled(options)}, on {arguments.workload} ({size}, {arguments.dtype}, {where})")
     print(*_table(times, peer.name if peer else backends[0]), sep="\n")
     return 0
+
+
+def _step(optimizer: Any, probe: Sequence[str]) -> None:
+    for method in (*probe, "step"):
+        getattr(optimizer, method)()
 
 
 def _table(times: Mapping[str, float], baseline: str) -> list[str]:

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from optdsl.interpret import Array
 from optdsl.tools.oracle import Oracle, as_array, params_of, scale_of
+from optdsl.tools.trials import calls_of
 
 
 def first_difference(
@@ -19,35 +20,35 @@ def first_difference(
     A back end is held to every state, and each step starts from its values. A peer keeps its own course, and
     is held to the states, and the keys of its group, that it has under the same name.
     """
-    params = params_of(oracle.optimizer)
-    for step in range(steps):
-        set_grads(params, step)
+    params, [group] = params_of(oracle.optimizer), oracle.optimizer.param_groups
+    options = {each.name: group[each.name] for each in oracle.program.options if each.name in group}
+    if not any(each.method == "train" for each in oracle.program.methods) and hasattr(oracle.optimizer, "train"):
+        oracle.optimizer.train()
+    for when, method in calls_of(oracle.program, steps):
+        set_grads(params, when - 1)
         if not is_peer:
             oracle.resync()
-        oracle.step()
-        for key, actual, expected in _group_pairs(oracle):
-            if how := _difference(actual, expected, tolerance, 0.0):
-                return f"step {step + 1}, the group's '{key}': {how}"
+        if method is None or hasattr(oracle.optimizer, method):
+            oracle.step() if method is None else oracle.call(method)
+        place = f"{method}() at step {when}" if method else f"step {when}"
+        # An option stays as it is, so a peer that changes one does something that the spec doesn't.
+        for key, value in (options | oracle.shared.get(0, {})).items():
+            is_number = isinstance(value, Real) and isinstance(group.get(key), Tensor | Real)
+            if is_number and (how := _difference(as_array(group[key]), np.asarray(value, np.float64), tolerance, 0.0)):
+                return f"{place}, the group's '{key}': {how}"
         # The largest tensors come first, as they are the most like real ones.
-        for param in sorted(params, key=Tensor.numel, reverse=True):
+        for param in sorted(oracle.values, key=Tensor.numel, reverse=True):
             for key, actual, expected in _pairs(oracle, param, is_peer):
                 if how := _difference(actual, expected, tolerance, oracle.slack[param, key]):
                     what = "the parameter itself" if key == "param" else f"state '{key}'"
-                    return f"step {step + 1}, {what}, for a parameter of shape {tuple(param.shape)}: {how}"
+                    return f"{place}, {what}, for a parameter of shape {tuple(param.shape)}: {how}"
     return None
-
-
-def _group_pairs(oracle: Oracle) -> Iterator[tuple[str, Any, Array]]:
-    [group] = oracle.optimizer.param_groups
-    for key, expected in oracle.group_of(group).items():
-        if isinstance(expected, Real) and isinstance(group.get(key), Tensor | Real):
-            yield key, np.float64(as_array(group[key])), np.asarray(expected, np.float64)
 
 
 def _pairs(oracle: Oracle, param: Tensor, is_peer: bool) -> Iterator[tuple[str, Any, Array]]:
     """The states come before the parameter, because a fault in one of them is the likelier cause."""
     state = oracle.optimizer.state.get(param, {})
-    for key, value in oracle.states[param].items():
+    for key, value in oracle.states.get(param, {}).items():
         actual, expected = state.get(key), np.asarray(value)
         if not is_peer:
             yield key, as_array(actual), expected
@@ -55,6 +56,8 @@ def _pairs(oracle: Oracle, param: Tensor, is_peer: bool) -> Iterator[tuple[str, 
             # A peer may keep it flat, keep or drop axes of size 1, or let one number stand for all.
             found = np.asarray(as_array(actual))
             fits = found.size == expected.size or not found.ndim
+            if not fits and oracle.program.strides:
+                continue  # It holds only some of the elements.
             yield key, np.resize(found, expected.shape) if fits else found, expected
     yield "param", as_array(param), oracle.values[param]
 

@@ -1,11 +1,14 @@
 """`optdsl explain`: shows what the compiler makes of a spec, and what that costs."""
 
 import argparse
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
+from optdsl.common.interface import IDLE
 from optdsl.compiler import units_of
 from optdsl.diagnostics import listing
-from optdsl.ir import Level, Variant
+from optdsl.ir import Level, Scope, Var, Variant
+from optdsl.ir.sharing import scope_of
+from optdsl.passes.family import family_of
 from optdsl.schedule.printer import format_schedule
 from optdsl.tools import inputs
 from optdsl.tools.console import counted, paint, table
@@ -24,13 +27,19 @@ def run(arguments: argparse.Namespace) -> int:
     program = read_optimizer(arguments.spec)
     options = inputs.chosen_options(program, arguments.set)
     print(f"{program.name} in {arguments.dtype}, with {spelled(options)}")
-    for unit in units_of(program):
-        costs = Costs(program, unit, options, arguments.dtype)
-        print(f"\n{paint(_ranks(unit.variant), 'bold')}")
-        for heading, *lines in (_stages(costs), _state(costs), _levels(unit.checked)):
-            print("", f"  {heading}", *(f"    {line}" for line in lines), sep="\n")
-        if arguments.schedule:
-            print(*(f"\n{format_schedule(part.schedule)}" for part in unit.parts), sep="", end="")
+    family = family_of(program)
+    for block in (family, *family.methods):
+        if method := block.program.method:
+            print(f"\n{paint('Parameters without a gradient' if method == IDLE else f'{method}()', 'bold')}")
+        for units in zip(*map(units_of, (*block.measures, block)), strict=True):
+            members = zip((*block.measures, block), units, strict=True)
+            costs = [Costs(member.program, unit, options, arguments.dtype) for member, unit in members]
+            print(f"\n{paint(_ranks(units[-1].variant), 'bold')}")
+            sections = [_stages(costs), *([] if method else [_state(costs[-1])]), _levels(units[-1].checked)]
+            for heading, *lines in sections:
+                print("", f"  {heading}", *(f"    {line}" for line in lines), sep="\n")
+            if arguments.schedule:
+                print(*(f"\n{format_schedule(part.schedule)}" for unit in units for part in unit.parts), sep="", end="")
     return 0
 
 
@@ -40,8 +49,9 @@ def _ranks(variant: Variant) -> str:
     return f"Parameters of rank {listing([*map(str, variant.ranks), *['more'] * variant.and_above], 'or')}"
 
 
-def _stages(costs: Costs) -> Iterator[str]:
-    sweeps = costs.sweeps
+def _stages(costs: Sequence[Costs]) -> Iterator[str]:
+    """Those of each measure, and then of the rest."""
+    sweeps, routines = [x for each in costs for x in each.sweeps], [x for each in costs for x in each.routines]
     total = sum(sweep.bytes_per_element for sweep in sweeps)
     yield f"{counted(len(sweeps), 'stage')}: the kernels move {total} bytes per element"
     rows: list[tuple[str, ...]] = [("stage", "bytes", "reads", "writes", "reduces")]
@@ -50,19 +60,24 @@ def _stages(costs: Costs) -> Iterator[str]:
         lists = (", ".join(names) or "-" for names in (sweep.reads, sweep.writes, reductions))
         rows.append((str(number), str(sweep.bytes_per_element), *lists))
     yield from table(rows, ">><<<")
-    yield from (f"Between them, {name} runs as torch operations, which are not counted." for name in costs.routines)
+    yield from (f"Between them, {name} runs as torch operations, which are not counted." for name in routines)
 
 
 def _state(costs: Costs) -> Iterator[str]:
     total = sum(costs.size_of(state.name) for state in costs.states if state.level is Level.ELEMENT)
     yield f"State: {total} bytes per element"
     rows = [(state.name, f"{costs.size_of(state.name)} bytes per {state.level}") for state in costs.states]
-    yield from table([*rows, ("step", "8 bytes per tensor")], "<<")
+    shared = [(state.name, f"8 bytes per {state.scope}") for state in costs.program.shared]
+    yield from table([*rows, ("step", "8 bytes per tensor"), *shared], "<<")
 
 
 def _levels(variant: Variant) -> Iterator[str]:
     yield "Values, by level"
-    names: dict[Level, dict[str, None]] = {level: {} for level in Level}
+    names: dict[str, dict[str, None]] = {str(level): {} for level in (Scope.OPTIMIZER, *Level)}
+    scopes: dict[Var, Scope] = {}
     for statement in variant.body:
-        names[statement.var.level][statement.var.name] = None
-    yield from table([(str(level), ", ".join(each)) for level, each in names.items() if each], "<<")
+        var = statement.var
+        scope = scopes[var] = scope_of(statement.value, scopes)
+        is_shared = var.level is Level.TENSOR and scope is not Scope.PARAMETER
+        names[str(scope if is_shared else var.level)][var.name] = None
+    yield from table([(level, ", ".join(each)) for level, each in names.items() if each], "<<")

@@ -7,7 +7,7 @@ import numpy as np
 from optdsl import interpret
 from optdsl.interpret import Array, Shape
 from optdsl.ir import Program
-from optdsl.tools.trials import Options
+from optdsl.tools.trials import Options, calls_of
 
 _ORDINARY = "ordinary values"
 
@@ -35,9 +35,9 @@ def _inputs(shape: Shape) -> Iterator[tuple[str, Array, Array]]:
 
 
 def _first_fault(program: Program, options: Options, param: Array, grad: Array, steps: int) -> str | None:
-    state: dict[str, Array] = {}
-    for step in range(1, steps + 1):
-        param, state = interpret.step(program, param, grad, state, options)
-        if not np.isfinite(param).all():
-            return f"step {step} gives {'NaN' if np.isnan(param).any() else 'infinity'}"
+    groups = [interpret.Group([one := interpret.Parameter(param, grad)], dict(options))]
+    for step, method in calls_of(program, steps):
+        interpret.run(program, groups, method)
+        if not np.isfinite(one.value).all():
+            return f"step {step} gives {'NaN' if np.isnan(one.value).any() else 'infinity'}"
     return None

@@ -45,7 +45,7 @@ def add_contestants(parser: argparse.ArgumentParser) -> None:
 def chosen_options(program: Program, settings: Sequence[tuple[str, Any]]) -> Options:
     """The values given with `--set`, once it is known that the optimizer takes them."""
     options = dict(settings)
-    names = [option.name for option in program.options if not option.pinned]
+    names = [option.name for option in program.arguments]
     for name in options:
         if name not in names:
             advice = did_you_mean(name, names, f"it has {listing(names or ['none'])}")

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from functools import partial
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from optdsl import interpret
 from optdsl.interpret import Array, Shape
 from optdsl.ir import Program
+from optdsl.runtime.model.rounding import stream_of
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -70,45 +71,65 @@ class Oracle:
         self.program, self.optimizer, self._options = program, optimizer, options
         self.values: dict[Tensor, Array] = {}
         self.states: dict[Tensor, dict[str, Any]] = {}
+        self.shared: dict[int, dict[str, Any]] = {}  # Each group's shared states and modes.
         # How far a parameter's "param", or a state of it, may stray because the rule has asked for bfloat16.
         self.slack: dict[tuple[Tensor, str], float] = defaultdict(float)
 
     def resync(self) -> None:
         """Starts again from what the optimizer has stored, so that rounding doesn't build up."""
         self.slack.clear()
+        self.shared.clear()
         for param in params_of(self.optimizer):
             self.values[param] = as_array(param)
             if self.states.get(param):
                 self.states[param] = {key: as_array(self.optimizer.state[param][key]) for key in self.states[param]}
 
-    def group_of(self, group: Mapping[str, Any]) -> Mapping[str, Any]:
-        """The interpreter's counterpart of one of the optimizer's groups."""
-        if self._options is not None:
-            return {each.name: each.default for each in self.program.options} | dict(self._options)
-        return {key: _on_host(value) for key, value in group.items() if key != "params"}
-
     def step(self) -> None:
-        for group in self.optimizer.param_groups:
-            for param in group["params"]:
-                self.values.setdefault(param, as_array(param))
-                if param.grad is not None:
-                    interpreted = partial(
-                        interpret.step,
-                        self.program,
-                        self.values[param],
-                        as_array(param.grad),
-                        self.states.get(param, {}),
-                        self.group_of(group),
-                        machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
-                    )
-                    self.values[param], self.states[param] = interpreted()
-                    if self.program.routines:
-                        self._allow_for_bfloat16(param, *interpreted(exact=True))
+        self._interpret(None)
         self.optimizer.step()
+
+    def call(self, method: str) -> None:
+        self._interpret(method)
+        getattr(self.optimizer, method)()
+
+    def _interpret(self, method: str | None) -> None:
+        params, program = params_of(self.optimizer), self.program
+        groups, exact = self._groups(), self._groups()
+        interpret.run(program, groups, method)
+        for param, result in zip(params, (each for group in groups for each in group.params), strict=True):
+            self.values[param] = result.value
+            if result.state or param in self.states:
+                self.states[param] = result.state
+        keys = [each.name for each in program.shared] + [each.name for each in program.options if each.is_mode]
+        for number, group in enumerate(groups):
+            settings = interpret.settings_of(program, group.options)
+            self.shared[number] = {key: settings[key] for key in keys}
+        if any(block.routines for block in (program, *program.methods)):
+            interpret.run(program, exact, method, exact=True)
+            for param, result in zip(params, (each for group in exact for each in group.params), strict=True):
+                self._allow_for_bfloat16(param, result.value, result.state)
+
+    def _groups(self) -> list[interpret.Group]:
+        groups, positions = [], count()
+        for number, group in enumerate(self.optimizer.param_groups):
+            options = {key: _on_host(value) for key, value in group.items() if key != "params"}
+            options = {**(options if self._options is None else self._options), **self.shared.get(number, {})}
+            members = [self._parameter(param, next(positions), options) for param in group["params"]]
+            groups.append(interpret.Group(members, options))
+        return groups
+
+    def _parameter(self, param: Tensor, position: int, options: Mapping[str, Any]) -> interpret.Parameter:
+        return interpret.Parameter(
+            self.values[param] if param in self.values else as_array(param),
+            as_array(param.grad),
+            self.states.get(param, {}),
+            machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
+            stream=stream_of(options.get("rounding_seed", 0), position),
+        )
 
     def _allow_for_bfloat16(self, param: Tensor, exact_param: Array, exact_state: Mapping[str, Any]) -> None:
         """A sum taken in another order may round the other way, and then errs about as much as rounding does."""
-        rounded = {"param": self.values[param], **self.states[param]}
+        rounded = {"param": self.values[param], **self.states.get(param, {})}
         for key, exact in {"param": exact_param, **exact_state}.items():
             with np.errstate(invalid="ignore"):
                 self.slack[param, key] += 2 * scale_of(np.asarray(rounded[key]) - exact)

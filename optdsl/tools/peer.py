@@ -26,8 +26,6 @@ class Peer:
 
     def build(self, params: Sequence[torch.Tensor], options: Options) -> torch.optim.Optimizer:
         optimizer: torch.optim.Optimizer = self.cls(params, **self.defaults | options)
-        if callable(train := getattr(optimizer, "train", None)):
-            train()
         return optimizer
 
     def objection(self, params: Sequence[torch.Tensor], options: Options) -> str | None:
@@ -47,7 +45,7 @@ def find_peer(name: str, program: Program, options: Options) -> Peer:
     named = {each.name for each in parameters if each.kind not in (each.VAR_KEYWORD, each.VAR_POSITIONAL)}
     # Beside named options, **kwargs tends to swallow the rest. Alone, it passes them on.
     takes_any = len(named) <= 1 and any(each.kind is each.VAR_KEYWORD for each in parameters)
-    defaults = {each.name: each.default for each in program.options if not each.pinned or each.name in named}
+    defaults = {each.name: each.default for each in program.options if each in program.arguments or each.name in named}
     peer = Peer(name, cls, {key: value for key, value in defaults.items() if takes_any or key in named})
     if missing := [key for key in options if key not in peer.defaults]:
         raise UsageError(f"{name} has no argument named {listing(missing, 'or')}")

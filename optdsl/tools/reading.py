@@ -17,7 +17,10 @@ def read_spec(path: Path) -> Analysis:
 
 
 def read_optimizer(path: Path) -> Program:
-    program = read_spec(path).program
-    if program is None:
+    analysis = read_spec(path)
+    if wrapper := analysis.wrapper:
+        advice = f"try it in a spec of its own: 'optimizer Mine({wrapper.name}[AdamW]): pass', with both imported"
+        raise error(whole_file(str(path)), "this file defines only a wrapper", advice)
+    if analysis.program is None:
         raise error(whole_file(str(path)), "this file defines no optimizer")
-    return program
+    return analysis.program

@@ -3,6 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -21,6 +22,13 @@ def floor_step(params: Sequence[Tensor]) -> Step:
     values = [param.detach() for param in params]
     grads = [param.grad for param in params if param.grad is not None]
     return lambda: torch._foreach_add_(values, grads, alpha=-1e-6)
+
+
+def in_training(optimizer: Any) -> Any:
+    """Some optimizers step only after `train()`."""
+    if hasattr(optimizer, "train"):
+        optimizer.train()
+    return optimizer
 
 
 def time_steps(

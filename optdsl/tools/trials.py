@@ -5,6 +5,7 @@ from itertools import combinations
 from typing import Any
 
 from optdsl import interpret
+from optdsl.common.interface import IDLE
 from optdsl.ir import Field, Option, Program
 
 Options = dict[str, Any]
@@ -34,7 +35,7 @@ def objection(program: Program, options: Options, rank: int | None = None) -> st
 
 def changes(program: Program) -> list[Change]:
     """Departures from the defaults that are likely to take another branch."""
-    free = (option for option in program.options if not (option.pinned or option.is_tuple))
+    free = (option for option in program.arguments if not option.is_tuple)
     return [(option.name, value) for option in free for value in _other_values(option)]
 
 
@@ -64,6 +65,18 @@ def trials(program: Program, fixed: Options, only: Collection[str] | None = None
             found.append(busiest(program, start, large_lr))
     found.append(busiest(program, fixed, candidates))
     return [each for index, each in enumerate(found) if each not in found[:index] and not objection(program, each)]
+
+
+def calls_of(program: Program, steps: int) -> list[tuple[int, str | None]]:
+    """A run as a trainer would make it: the number of each step, and a method or None for the step itself."""
+    names = [str(each.method) for each in program.methods if each.method != IDLE]
+    start = [name for name in names if name == "train"]
+    others = [name for name in names if name not in (*start, *program.probe, *program.opening)]
+    calls: list[tuple[int, str | None]] = [(1, name) for name in start]
+    for step in range(1, steps + 1):
+        calls += [(step, name) for name in (*program.probe, None)]
+        calls += [(step, name) for other in others for name in (other, *start) if step == max(steps - 1, 1)]
+    return calls
 
 
 def spelled(options: Options) -> str:

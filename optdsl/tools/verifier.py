@@ -32,9 +32,7 @@ class Verifier:
                 self._judge(backend, partial(self._backend_difference, backend, options, shapes))
 
     def try_peer(self, peer: Peer, fixed: Options, tolerance: float | None) -> None:
-        if unmatched := [
-            each.name for each in self._program.options if not (each.pinned or each.name in peer.defaults)
-        ]:
+        if unmatched := [each.name for each in self._program.arguments if each.name not in peer.defaults]:
             console.warning(f"{peer.name} has no argument named {listing(unmatched, 'or')}, so none is passed")
         for options, shapes in self._runnable(trials(self._program, fixed, only=peer.defaults)):
             if options != fixed and (refusal := peer.objection(make_params(shapes), options)):

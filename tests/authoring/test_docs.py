@@ -15,7 +15,7 @@ from tests.support.catalogue import ROOT
 FILES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 PAGES = {name: path.read_text(encoding="utf-8") for name, path in FILES.items()}
 # A `py` block is a fragment. tests/frontend/test_reference.py runs the language reference.
-WITH_EXAMPLES = ("README", "tutorial", "cli", "architecture", "optimizers", "frameworks")
+WITH_EXAMPLES = ("README", "tutorial", "cli", "architecture", "optimizers", "frameworks", "clipping-and-averaging")
 
 
 def printed_by(command, capsys):
@@ -38,11 +38,12 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("NO_COLOR", "1")
     blocks = re.findall(r"^```(opt|python|console)\n(.*?)^```", PAGES[page], re.DOTALL | re.MULTILINE)
     assert blocks
+    names = {}
     for kind, text in blocks:
         if file := re.match(r"# (\w+\.(?:opt|py))\n", text):
             Path(file[1]).write_text(text, encoding="utf-8")
         elif kind == "python":
-            exec(text, {})
+            exec(text, names)
         else:
             assert text.startswith("$ ")
             for command, shown in re.findall(r"^\$ (.*)\n((?:(?!\$ ).*\n)*)", text, re.MULTILINE):
@@ -53,7 +54,8 @@ def test_the_examples_run(page, tmp_path, monkeypatch, capsys):
 
 @pytest.mark.parametrize("page", PAGES)
 def test_the_files_that_are_named_exist(page):
-    links = [FILES[page].parent / link for link in re.findall(r"\]\(([^#)]+)", PAGES[page])]
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", PAGES[page], flags=re.DOTALL)
+    links = [FILES[page].parent / link for link in re.findall(r"\]\(([^#)]+)", prose)]
     paths = [ROOT / path for path in re.findall(r"`((?:optdsl|templates|tests|benchmarks)/[\w/.]*)`", PAGES[page])]
     assert [path for path in (*links, *paths) if not path.exists()] == []
 

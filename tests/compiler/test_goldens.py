@@ -10,6 +10,7 @@ from optdsl import interpret
 from optdsl.compiler import generate, units_of
 from optdsl.ir.printer import format_program
 from optdsl.passes import lower
+from optdsl.passes.family import family_of
 from optdsl.schedule.printer import format_schedule
 from tests.support.catalogue import BY_STEM, ROOT, SPECS
 
@@ -19,7 +20,7 @@ each_spec = pytest.mark.parametrize("spec", SPECS, ids=repr)
 
 @each_spec
 def test_lowered_ir(spec, golden):
-    golden(GOLDENS / f"{spec.stem}.ir", format_program(lower(spec.program)))
+    golden(GOLDENS / f"{spec.stem}.ir", format_program(lower(family_of(spec.program).program)))
 
 
 @each_spec

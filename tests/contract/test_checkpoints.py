@@ -102,6 +102,7 @@ def test_a_checkpoint_that_does_not_fit_is_refused_whole(spec, fault):
     elif fault == "missing key" and always:
         del state[key := always[0]]
     else:
+        del bad["param_groups"][0]["rounding_seed"]  # As torch's classes save it.
         state[key := "acc_delta" if "step_size" in state else "step_size"] = torch.zeros(())
     before, rate = snapshot(optimizer), optimizer.param_groups[0]["lr"]
     with pytest.raises(ValueError, match=f"parameter {position}") as refusal:

@@ -7,6 +7,7 @@ from functools import partial
 import adabelief_pytorch
 import came_pytorch
 import lion_pytorch
+import madgrad
 import pytest
 import pytorch_optimizer
 import torch
@@ -60,6 +61,14 @@ class Case:
         return "-".join([self.cls.__name__, *self.shared, *self.ours])
 
 
+def _plain_root(cls):
+    """Without the 1e-15 that pytorch_optimizer adds under the root."""
+    changed = type(
+        cls.__name__, (cls,), {"apply_ams_bound": staticmethod(partial(cls.apply_ams_bound, exp_avg_sq_eps=0))}
+    )
+    return partial(changed, foreach=False)
+
+
 _AdaBelief = partial(adabelief_pytorch.AdaBelief, print_change_log=False, rectify=False)
 _ADOPT = partial(pytorch_optimizer.ADOPT, clip_lambda=lambda step: (step - 1) ** 0.25)
 _AdEMAMix = partial(pytorch_optimizer.AdEMAMix, weight_decouple=True)
@@ -98,6 +107,16 @@ CASES = [
     Case(optim.Adan, pytorch_optimizer.Adan, DECAY, {"no_prox": True}, {"weight_decouple": True}),
     Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {}, {}, {"eps": 1e-6}),
     Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {**DECAY, "eps": 0.5, "betas": (0.5, 0.6)}),
+    Case(optim.Grams, pytorch_optimizer.Grams, {}),
+    Case(optim.Grams, pytorch_optimizer.Grams, {**DECAY, "betas": (0.5, 0.6), "eps": 0.1}),
+    Case(optim.LaProp, _plain_root(pytorch_optimizer.LaProp), {}),
+    Case(optim.LaProp, _plain_root(pytorch_optimizer.LaProp), {**DECAY, "betas": (0.5, 0.6), "eps": 0.1}),
+    Case(optim.MADGRAD, madgrad.MADGRAD, {}),
+    Case(optim.MADGRAD, madgrad.MADGRAD, {**DECAY, "momentum": 0, "eps": 1e-3}),
+    Case(optim.MADGRAD, madgrad.MADGRAD, {**DECAY, "decouple_decay": True}),
+    Case(optim.MARS, _plain_root(pytorch_optimizer.MARS), {}),
+    Case(optim.MARS, _plain_root(pytorch_optimizer.MARS), {**DECAY, "gamma": 0.5}, {"lr_1d_factor": 2}, {"lr_1d": 0.1}),
+    Case(optim.MARS, _plain_root(pytorch_optimizer.MARS), {"optimize_1d": True}),
     Case(optim.CautiousAdamW, partial(OnTorchAdam, finish=cautious_by_share), {"lr": 0.05}),
     # With no weight on its slow average, AdEMAMix is AdamW.
     Case(optim.CautiousAdamW, _AdEMAMix, DECAY, {"rescale": "count"}, {"alpha": 0, "cautious": True}),
@@ -121,7 +140,12 @@ def test_each_step_follows_the_peer(case, backend):
     for mine, peer in zip(params_of(ours), params_of(theirs), strict=True):
         # A key that both have means the same in both, so a checkpoint of one can't mislead the other.
         for key in (ours.state[mine].keys() & theirs.state[peer].keys()) - {"step"}:
-            torch.testing.assert_close(ours.state[mine][key], theirs.state[peer][key], rtol=1e-10, atol=1e-12)
+            torch.testing.assert_close(
+                ours.state[mine][key],
+                torch.as_tensor(theirs.state[peer][key], dtype=torch.float64),
+                rtol=1e-10,
+                atol=1e-12,
+            )
 
 
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
@@ -137,3 +161,20 @@ def test_a_warm_up_may_start_from_no_averaging():
     [param] = params_of(optimizer)
     # Half the way there, the half-life is half as long.
     torch.testing.assert_close(optimizer.state[param]["exp_avg_slow"], (1 - 0.99**2) * param.grad)
+
+
+@pytest.mark.parametrize("backend", QUICK_BACKENDS)
+def test_sophia_follows_the_paper(backend):
+    optimizer = optim.Sophia(make_params([(50,)]), lr=0.1, bs=8, update_period=2, backend=backend)
+    [param] = params_of(optimizer)
+    expected, average, hessian = param.detach().clone(), 0, 0
+    for step in range(6):
+        if step >= 4:
+            param.grad = sample = random((50,), step)
+            optimizer.update_hessian()
+        train(optimizer, 1, step)
+        if step in (0, 2, 4, 5):
+            hessian = 0.99 * hessian + 0.01 * (sample if step >= 4 else param.grad) ** 2
+        average = 0.965 * average + 0.035 * param.grad
+        expected = 0.99 * expected - 0.1 * average.sign() * (average.abs() / (0.32 * hessian + 1e-15)).clamp(max=1)
+    torch.testing.assert_close(param, expected, rtol=1e-11, atol=1e-12)

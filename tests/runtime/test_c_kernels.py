@@ -139,7 +139,11 @@ print("clean")
     ],
 )
 def test_the_sanitizers_find_nothing(tmp_path, chosen, dtypes):
-    runtime = subprocess.check_output(["gcc", "-print-file-name=libasan.so"], text=True).strip()
+    # The sanitizer needs C++'s library at once if anything throws, as a GPU build of torch does when it is imported.
+    names = ("libasan.so", "libstdc++.so.6")
+    runtime = " ".join(
+        subprocess.check_output(["gcc", f"-print-file-name={name}"], text=True).strip() for name in names
+    )
     environment = os.environ | {
         "CC": "gcc",
         "OPTDSL_CFLAGS": "-O1 -fsanitize=address,undefined,float-cast-overflow -fno-sanitize-recover=all",

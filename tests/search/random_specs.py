@@ -25,6 +25,8 @@ UNARY = (
     "sqrt(abs({}) + 0.1)",
     "rsqrt(abs({}) + 0.5)",
     "exp(tanh({}))",
+    "sin({})",
+    "cos(pi * tanh({}))",
     "log(abs({}) + 1)",
     "1 / (abs({}) + 0.5)",
     "({} > 0.2371)",
@@ -67,13 +69,14 @@ OPTIONS = st.fixed_dictionaries(
 
 
 class _Writer:
-    def __init__(self, draw, has_axes):
+    def __init__(self, draw, has_axes, is_sharing):
         self.draw = draw
         self.levels = (*ARRAYS, Level.TENSOR) if has_axes else (Level.ELEMENT, Level.TENSOR)
         self.has_axes = has_axes
         # Every name keeps one level, so that each line can be typed without following the branches.
         self.names = {"param": Level.ELEMENT, "grad": Level.ELEMENT}
         self.guarded = {}
+        self.is_sharing, self.shared = is_sharing, []
 
     def pick(self, choices):
         return self.draw(st.sampled_from(list(choices)))
@@ -85,7 +88,10 @@ class _Writer:
             return self.pick(["lr", "decay", "0.7", "(1 - lr)", "param.ndim / 4", "(0.2 if cap is None else cap)"])
         if kind in ("name", "reduce"):
             names = [name for name, own in self.names.items() if own is level]
+            if level is Level.ELEMENT and self.is_sharing:
+                names += ["randn(param)", "(1 * every(3))"]
             if level is Level.TENSOR:
+                names += self.shared
                 names += ["(step / 3)", "rsqrt(param.numel)"] + ["(1 / param.shape[-2])"] * self.has_axes
             can_reduce = level is not Level.ELEMENT and level.covers(floor)
             return (
@@ -117,7 +123,8 @@ class _Writer:
             self.pick(["mean", "rms", "amax", "amin", "sum", "norm"]),
             self.expression(source, max(depth - 1, 0), floor),
         )
-        call = f"{name}({operand}{'' if axis is None else f', axis={axis}'})"
+        per = self.pick(["", "", ", per=group", ", per=optimizer"]) if self.is_sharing else ""
+        call = f"{name}({operand}{per if axis is None else f', axis={axis}'})"
         return f"tanh({call} / 50)" if name in ("sum", "norm") else call
 
     def state(self, name):
@@ -133,6 +140,13 @@ class _Writer:
         guard = self.pick(STATIC)
         self.guarded[name] = guard, level
         return [f"if {guard}:", f"    state {name} = {first}"]
+
+    def shared_state(self, name):
+        """Its declaration, and a line that assigns it."""
+        scope, operand = self.pick(["group", "optimizer"]), self.expression(self.pick(self.levels), 1, Level.GROUP)
+        self.shared.append(name)
+        total = f"{self.pick(['mean', 'amax', 'amin', 'rms'])}({operand}, per={scope})"
+        return f"state {name} = lr per {scope}", f"{name} = lerp({name}, tanh({total}), 0.5)"
 
     def assignment(self, floor):
         name = self.pick(name for name, level in self.names.items() if level.covers(floor))
@@ -164,18 +178,24 @@ class _Writer:
 
 
 @st.composite
-def specs(draw):
-    """The text of a spec, and whether it needs matrices."""
-    writer = _Writer(draw, has_axes=draw(st.sampled_from([True, True, False])))
+def specs(draw, is_sharing=False):
+    """The text of a spec, and whether it needs matrices. One that `is_sharing` has totals, noise and a method."""
+    writer = _Writer(draw, has_axes=draw(st.sampled_from([True, True, False])), is_sharing=is_sharing)
     lines = ["require param.ndim >= 2"] * writer.has_axes
     lines += [line for number in range(draw(st.integers(1, 4))) for line in writer.state(f"s{number}")]
-    update = []
+    update, method = [], []
+    for number in range(draw(st.integers(1, 2)) if is_sharing else 0):
+        declaration, assignment = writer.shared_state(f"c{number}")
+        lines.append(declaration)
+        update.append(assignment)
+        method += writer.statement(1, Level.GROUP)
     for number in range(draw(st.integers(2, 6))):
         if draw(st.booleans()):
             level = writer.pick(writer.levels)
             update.append(f"t{number} = {writer.expression(level, 2, Level.GROUP)}")
             writer.names[f"t{number}"] = level
         update += writer.statement(2, Level.GROUP)
-    update.append(f"param = tanh(param - lr * ({' + '.join(list(writer.names)[1:])}))")
+    update.append(f"param = tanh(param - lr * ({' + '.join(list(writer.names)[1:] + writer.shared)}))")
     lines += ["update:", *(f"    {line}" for line in update)]
+    lines += ["method shake:", *(f"    {line}" for line in method)] * is_sharing
     return HEAD + "".join(f"    {line}\n" for line in lines), writer.has_axes

@@ -6,8 +6,9 @@ import pytest
 from hypothesis import given, note, settings
 from hypothesis import strategies as st
 
+from optdsl.wrappers import Lookahead
 from tests.search.random_specs import OPTIONS, specs
-from tests.support.catalogue import spec_from_text
+from tests.support.catalogue import spec_from_text, spec_of
 from tests.support.device import KERNELS, NATIVE
 from tests.support.oracle import Oracle, make_params, set_grads
 
@@ -45,6 +46,32 @@ def test_random_specs(family):
                 set_grads(params, step)
                 oracle.resync()
                 oracle.step()
+                oracle.check(1e-8, absolute=1e-9)
+
+    check()
+
+
+@pytest.mark.parametrize("family", FORMS)
+def test_random_specs_that_share(family):
+    @settings(max_examples=int(SHARE[family] / 2 * settings().max_examples))
+    @given(specs(is_sharing=True), OPTIONS, st.sampled_from([None, 3.0]), st.booleans())
+    def check(drawn, options, limit, is_wrapped):
+        text, has_axes = drawn
+        note(text)
+        with warnings.catch_warnings(action="ignore"):
+            spec = spec_from_text(text)
+        if is_wrapped:
+            spec = spec_of(Lookahead[spec.cls])
+            options = options | {"lookahead_steps": 2}
+        for form in FORMS[family]:
+            params = [param.detach() for param in make_params(MATRICES[1:] if has_axes else [(), (9,), (3, 4)])]
+            groups = [{"params": params[:2]}, {"params": params[2:], "fast": not options["fast"]}]
+            oracle = Oracle(spec, spec.cls(groups, **options, **form, max_grad_norm=limit))
+            for step, method in enumerate([None, "shake", None]):
+                set_grads(params, step)
+                params[0].grad = None if step == 2 else params[0].grad
+                oracle.resync()
+                oracle.call(method) if method else oracle.step()
                 oracle.check(1e-8, absolute=1e-9)
 
     check()

@@ -10,6 +10,7 @@ import torch
 import optdsl
 from optdsl.frontend import analyse, read_source, source_from_text
 from optdsl.ir import Program
+from optdsl.loading.wrappers import program_of
 from optdsl.tools.trials import busiest, changes
 
 ROOT = Path(__file__).resolve().parents[2]
@@ -25,11 +26,12 @@ class Spec:
 
     @cached_property
     def cls(self):
-        return getattr(importlib.import_module(f"optdsl_generated.{self.stem}"), self.program.name)
+        cls = getattr(importlib.import_module(f"optdsl_generated.{self.stem}"), self.program.name)
+        return _in_training(cls) if hasattr(cls, "train") else cls
 
     @property
     def is_elementwise(self):
-        return all(variant.is_elementwise for variant in self.cls.rule.variants)
+        return not self.cls.rule.measures and all(variant.is_elementwise for variant in self.cls.rule.variants)
 
     def accepts(self, options, shape=(2, 2)):
         try:
@@ -52,6 +54,23 @@ class Spec:
         """The fewest options under which `lr` is a number."""
         flags = [dict([change]) for change in changes(self.program)]
         return next(options for change in ({}, *flags) if self.accepts(options := {**change, "lr": 0.05}))
+
+
+def _in_training(cls):
+    """A subclass that can step at once. Pickle finds it here."""
+
+    def __init__(self, *arguments, **options):
+        cls.__init__(self, *arguments, **options)
+        self.train()
+
+    return globals().setdefault(cls.__name__, type(cls.__name__, (cls,), {"__init__": __init__}))
+
+
+def spec_of(cls):
+    """For a class that a wrapper has made."""
+    spec = Spec("wrapped", program_of(cls))
+    spec.__dict__["cls"] = cls
+    return spec
 
 
 def spec_from_text(text):

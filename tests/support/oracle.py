@@ -99,6 +99,10 @@ class Oracle(oracle.Oracle):
         super().__init__(spec.program, optimizer)
 
     def check(self, tolerance=None, absolute=0.0):
+        loosest = max(TOLERANCE[param.dtype.to_real()] for param in params_of(self.optimizer))
+        for number, expected in self.shared.items():
+            for key, value in expected.items():
+                assert_near(float(self.optimizer.param_groups[number][key]), value, tolerance or loosest, key, absolute)
         for index, param in enumerate(params_of(self.optimizer)):
             state, expected = self.optimizer.state.get(param, {}), self.states.get(param, {})
             coarsest = max(TOLERANCE[each.dtype.to_real()] for each in (param, *state.values()))

@@ -55,6 +55,7 @@ def launches_of(case):
             param.data = torch.empty_permuted(param.shape, order, dtype=dtype)
             param.grad = torch.ones_like(param.grad if case.get("row_major_gradient") else param)
     optimizer = optdsl.load(case["spec"])(params, backend="triton", **case["options"])
+    getattr(optimizer, "train", list)()
     launches = []
     with (
         mock.patch.object(TritonBackend, "can_run_on"),

@@ -54,6 +54,11 @@ def test_adafactor_and_adamw(tmp_path):
     check([*cases, bundled(adamw, "sm_90", [(768,), (769,)], "bfloat16")], tmp_path)
 
 
+def test_clipping_and_totals(tmp_path):
+    cases = [bundled(BY_STEM["prodigy"], "sm_90", [(64, 512)], "bfloat16", max_grad_norm=1, slice_p=3)]
+    check([*cases, bundled(BY_STEM["adamw_schedule_free"], "gfx942", [(64, 512)])], tmp_path)
+
+
 def test_other_layouts(tmp_path):
     channels_last = bundled(BY_STEM["adamw"], "sm_90", [(64, 32, 3, 3)], "bfloat16") | {"order": [0, 2, 3, 1]}
     transposed = bundled(BY_STEM["adafactor"], "gfx942", [(64, 512)]) | {"order": [1, 0]}

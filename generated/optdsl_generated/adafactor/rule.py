@@ -113,6 +113,7 @@ RULE = model.Rule(
             number_count=7,
             last=model.Part(
                 "vector",
+                writes=("param", "variance"),
                 rounds=(
                     model.Round(
                         loops=2,
@@ -136,6 +137,7 @@ RULE = model.Rule(
             number_count=8,
             last=model.Part(
                 "matrix",
+                writes=("param", "row_var", "col_var"),
                 has_axes=True,
                 rounds=(
                     model.Round(

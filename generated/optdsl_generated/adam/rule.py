@@ -124,13 +124,13 @@ RULE = model.Rule(
                 "is_scaled", "maximize", "amsgrad", "decoupled_weight_decay", "has_weight_decay", "has_weight_decay_2"
             ),
             number_count=9,
-            last=model.Part("any"),
+            last=model.Part("any", writes=("param", "exp_avg", "exp_avg_sq", "max_exp_avg_sq")),
             divisors=(
                 model.Divisor(("beta2",), _divides_by_zero, ("beta2",)),
                 model.Divisor(("beta1",), _divides_by_zero_2, ("beta1",)),
             ),
             reads_step=True,
-            is_elementwise=True,
+            looks_beyond=(),
         ),
     ),
     peer="Adam",

@@ -36,6 +36,7 @@ class AdamW(GeneratedOptimizer, torch.optim.AdamW):
         state_dtype: How full-size state is stored. By default as the parameter, but float32 for float16.
         rounding: How values are rounded to bfloat16. "auto" is stochastic, unless differentiable.
         rounding_seed: Seeds stochastic rounding, which leaves torch's generator alone.
+        max_grad_norm: Scales the gradients down to this norm, over all groups, as the step reads them.
 
     State:
         step: The number of updates so far.
@@ -64,6 +65,7 @@ class AdamW(GeneratedOptimizer, torch.optim.AdamW):
         state_dtype: torch.dtype | str | None = None,
         rounding: Literal["auto", "stochastic", "nearest"] = "auto",
         rounding_seed: int = 0,
+        max_grad_norm: float | None = None,
         decoupled_weight_decay: bool = True,
     ) -> None:
         super().__init__(
@@ -83,6 +85,7 @@ class AdamW(GeneratedOptimizer, torch.optim.AdamW):
                 "state_dtype": state_dtype,
                 "rounding": rounding,
                 "rounding_seed": rounding_seed,
+                "max_grad_norm": max_grad_norm,
                 "decoupled_weight_decay": decoupled_weight_decay,
             },
         )

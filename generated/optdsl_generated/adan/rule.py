@@ -146,7 +146,7 @@ RULE = model.Rule(
             group_values=any_group,
             flags=("is_scaled", "maximize", "condition", "has_weight_decay"),
             number_count=12,
-            last=model.Part("any"),
+            last=model.Part("any", writes=("param", "exp_avg", "exp_avg_diff", "exp_avg_sq", "prev_grad")),
             divisors=(
                 model.Divisor(("lr", "weight_decay"), _divides_by_zero, ("no_prox", "weight_decay", "lr")),
                 model.Divisor(("beta3",), _divides_by_zero_2, ("no_prox", "weight_decay", "beta3")),
@@ -154,7 +154,7 @@ RULE = model.Rule(
                 model.Divisor(("beta1",), _divides_by_zero_4, ("no_prox", "weight_decay", "beta1")),
             ),
             reads_step=True,
-            is_elementwise=True,
+            looks_beyond=(),
         ),
     ),
 )

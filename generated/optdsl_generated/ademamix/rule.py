@@ -162,14 +162,14 @@ RULE = model.Rule(
             group_values=any_group,
             flags=("is_scaled", "maximize", "condition", "condition_2", "has_weight_decay"),
             number_count=16,
-            last=model.Part("any"),
+            last=model.Part("any", writes=("param", "exp_avg", "exp_avg_slow", "exp_avg_sq")),
             none_misuses={"alpha_warmup": _any_needs_alpha_warmup, "beta3_warmup": _any_needs_beta3_warmup},
             divisors=(
                 model.Divisor(("beta2",), _divides_by_zero, ("beta2",)),
                 model.Divisor(("beta1",), _divides_by_zero_2, ("beta1",)),
             ),
             reads_step=True,
-            is_elementwise=True,
+            looks_beyond=(),
         ),
     ),
 )

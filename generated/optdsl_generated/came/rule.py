@@ -156,6 +156,7 @@ RULE = model.Rule(
             number_count=8,
             last=model.Part(
                 "vector",
+                writes=("param", "exp_avg", "exp_avg_sq"),
                 rounds=(
                     model.Round(
                         loops=2,
@@ -183,6 +184,7 @@ RULE = model.Rule(
             number_count=11,
             last=model.Part(
                 "matrix",
+                writes=("param", "exp_avg", "exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_res_row", "exp_avg_res_col"),
                 has_axes=True,
                 rounds=(
                     model.Round(

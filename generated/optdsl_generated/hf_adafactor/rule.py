@@ -215,6 +215,7 @@ RULE = model.Rule(
             number_count=9,
             last=model.Part(
                 "vector",
+                writes=("param", "exp_avg", "exp_avg_sq", "RMS"),
                 rounds=(
                     model.Round(
                         loops=2,
@@ -254,6 +255,7 @@ RULE = model.Rule(
             number_count=9,
             last=model.Part(
                 "matrix",
+                writes=("param", "exp_avg", "exp_avg_sq_row", "exp_avg_sq_col", "RMS"),
                 has_axes=True,
                 rounds=(
                     model.Round(

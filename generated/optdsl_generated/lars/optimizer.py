@@ -40,6 +40,7 @@ class LARS(GeneratedOptimizer):
         state_dtype: How full-size state is stored. By default as the parameter, but float32 for float16.
         rounding: How values are rounded to bfloat16. "auto" is stochastic, unless differentiable.
         rounding_seed: Seeds stochastic rounding, which leaves torch's generator alone.
+        max_grad_norm: Scales the gradients down to this norm, over all groups, as the step reads them.
 
     State:
         step: The number of updates so far.
@@ -67,6 +68,7 @@ class LARS(GeneratedOptimizer):
         state_dtype: torch.dtype | str | None = None,
         rounding: Literal["auto", "stochastic", "nearest"] = "auto",
         rounding_seed: int = 0,
+        max_grad_norm: float | None = None,
     ) -> None:
         super().__init__(
             params,
@@ -86,5 +88,6 @@ class LARS(GeneratedOptimizer):
                 "state_dtype": state_dtype,
                 "rounding": rounding,
                 "rounding_seed": rounding_seed,
+                "max_grad_norm": max_grad_norm,
             },
         )

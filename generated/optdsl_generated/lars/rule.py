@@ -135,8 +135,8 @@ RULE = model.Rule(
             group_values=vector_group,
             flags=("is_scaled", "maximize", "has_momentum", "nesterov"),
             number_count=4,
-            last=model.Part("vector"),
-            is_elementwise=True,
+            last=model.Part("vector", writes=("param", "momentum_buffer")),
+            looks_beyond=(),
         ),
         model.Variant(
             name="matrix",
@@ -150,6 +150,7 @@ RULE = model.Rule(
             number_count=6,
             last=model.Part(
                 "matrix",
+                writes=("param", "momentum_buffer"),
                 rounds=(
                     model.Round(
                         loops=2,

@@ -77,8 +77,8 @@ RULE = model.Rule(
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
             number_count=5,
-            last=model.Part("any"),
-            is_elementwise=True,
+            last=model.Part("any", writes=("param", "exp_avg")),
+            looks_beyond=(),
         ),
     ),
 )

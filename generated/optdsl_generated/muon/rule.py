@@ -226,13 +226,13 @@ RULE = model.Rule(
             group_values=rank0_1_3_up_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
             number_count=8,
-            last=model.Part("rank0_1_3_up"),
+            last=model.Part("rank0_1_3_up", writes=("param", "exp_avg", "exp_avg_sq")),
             divisors=(
                 model.Divisor(("beta1",), _divides_by_zero, ("beta1",)),
                 model.Divisor(("beta2",), _divides_by_zero_2, ("beta2",)),
             ),
             reads_step=True,
-            is_elementwise=True,
+            looks_beyond=(),
         ),
         model.Variant(
             name="rank2",
@@ -265,14 +265,35 @@ RULE = model.Rule(
                 "adjust_lr_fn_is_spectral_unclamped",
             ),
             number_count=15,
-            last=model.Part("rank2", shape_axes=(0, 1), rounds=(model.Round(loops=2),)),
+            last=model.Part(
+                "rank2",
+                writes=("param", "momentum_buffer", "exp_avg", "exp_avg_sq"),
+                shape_axes=(0, 1),
+                rounds=(model.Round(loops=2),),
+            ),
             divisors=(
                 model.Divisor(("beta1",), _divides_by_zero_3, ("algorithm", "use_muon", "beta1")),
                 model.Divisor(("beta2",), _divides_by_zero_4, ("algorithm", "use_muon", "beta2")),
             ),
+            looks_beyond=(
+                (("condition", True),),
+                (("condition", True), ("adjust_lr_fn_is_match_rms_adamw", True)),
+                (
+                    ("condition", True),
+                    ("adjust_lr_fn_is_match_rms_adamw", False),
+                    ("adjust_lr_fn_is_spectral_unclamped", True),
+                ),
+                (
+                    ("condition", True),
+                    ("adjust_lr_fn_is_match_rms_adamw", False),
+                    ("adjust_lr_fn_is_spectral_unclamped", False),
+                ),
+            ),
             calls=(
                 model.RoutineCall(
-                    before=model.Part("rank2_before_1", is_last=False, rounds=(model.Round(loops=2),)),
+                    before=model.Part(
+                        "rank2_before_1", writes=("<orthogonalized 1>",), advances=False, rounds=(model.Round(loops=2),)
+                    ),
                     slot="<orthogonalized 1>",
                     routine="orthogonalized",
                     arguments=("a", "b", "c", "steps", "eps", "in_bfloat16"),

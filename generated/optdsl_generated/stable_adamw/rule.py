@@ -100,6 +100,7 @@ RULE = model.Rule(
             number_count=8,
             last=model.Part(
                 "any",
+                writes=("param", "exp_avg", "exp_avg_sq"),
                 rounds=(
                     model.Round(
                         loops=2,

@@ -101,7 +101,7 @@ def _section(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence
         slots=list(slots.values()),
         shape_axes=len(unit.shape_axes),
         passes=len(passes),
-        advances_step=int(unit.is_last),
+        advances_step=int(unit.advances),
         formats={format_name(slots[slot]): at for at, slot in enumerate(slots) if unit.slots[slot] is Level.ELEMENT},
         buffers=list(buffers.values()),
         functions=functions,

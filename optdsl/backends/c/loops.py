@@ -60,7 +60,7 @@ class LoopPrinter:
             case Var():
                 return self.names[expr]
             case Given("step"):
-                return "*frame->entry->step" if self.unit.is_last else "(*frame->entry->step + 1)"
+                return "*frame->entry->step" if self.unit.advances else "(*frame->entry->step + 1)"
             case Given(name, None):
                 return _GIVENS[name]
             case Given(_, int(axis)):

@@ -7,7 +7,8 @@ from collections.abc import Mapping
 from optdsl.backends import flow
 from optdsl.backends.c.loops import LoopPrinter, condition
 from optdsl.backends.unit import Unit
-from optdsl.ir import Guard, Level, Store, Var
+from optdsl.common.interface import FIRST_NOISE
+from optdsl.ir import Given, Guard, Level, Store, Var
 from optdsl.schedule import Fetch, Keep, Loop, Reduction
 
 
@@ -30,6 +31,7 @@ class SweepPrinter(LoopPrinter):
         self._sums: list[str] = []
         self._slot_pointers: dict[str, str] = {}
         self._words: dict[int, str] = {}
+        self._reads_index = False
         self._fetches: dict[Var, Fetch] = {fetch.var: fetch for fetch in loop.fetches}
 
     def print(self) -> list[str]:
@@ -37,8 +39,8 @@ class SweepPrinter(LoopPrinter):
         position = f"const int64_t position = position_of(frame, {self.loop.level.name}, tile);"
         index = "const uint32_t first_index = index_tile(indices, frame, position, tile.size);"
         tile = [
-            *([position] if self._slot_pointers else []),
-            *([index] if self._words else []),
+            *([position] if self._slot_pointers or self._reads_index else []),
+            *([index] if self._reads_index else []),
             *self._before_tile,
             "#pragma omp simd" + (f" reduction(+ : {', '.join(self._sums)})" if self._sums else ""),
             "for (int i = 0; i < tile.size; i++) {",
@@ -49,7 +51,7 @@ class SweepPrinter(LoopPrinter):
         return [
             f"const Job *job = (Job[]){{job_at(frame, {self.loop.level.name}, job_number)}};",
             *self.scalar_fetches(),
-            *(["_Alignas(64) uint32_t indices[STRIDED_ROOM];"] if self._words else []),
+            *(["_Alignas(64) uint32_t indices[STRIDED_ROOM];"] if self._reads_index else []),
             *self._before_job,
             "for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {",
             *flow.indented(tile),
@@ -104,6 +106,9 @@ class SweepPrinter(LoopPrinter):
         return self._pointer(f"new_{store.slot}", kind, f"{test} ? open_tile{arguments} : {room}")
 
     def load(self, slot: str) -> str:
+        if source := self.unit.sources.get(slot):
+            word = self._word(FIRST_NOISE + source.number) if source.kind == "uniform" else self._index()
+            return f"from_{source.kind}({word})"
         return f"LOAD({stored}, {self._slot(slot)})" if (stored := self._format(slot)) else self._slot(slot)
 
     def fetch_array(self, var: Var) -> str:
@@ -131,7 +136,7 @@ class SweepPrinter(LoopPrinter):
                 kept = self._pointer(self.names[var], "real", f"ARRAY({self.buffers[var]}) + tile.start")
                 return f"{kept} = {self.names[var]};"
             case Store(slot, var) if stored := self._format(slot):
-                noise = self._noise(slot) if self.unit.is_last else "0"
+                noise = self._noise(slot) if self.unit.advances else "0"
                 return f"{self._destination(statement)} = STORE({stored}, {self.names[var]}, {noise});"
             case Store(slot, var):
                 return f"{self._slot(slot)} = {self.names[var]};"
@@ -140,13 +145,18 @@ class SweepPrinter(LoopPrinter):
 
     def _noise(self, slot: str) -> str:
         pair, half = divmod(self.unit.rounding_slots[slot], 2)
+        return f"{self._word(pair)} {'>> 16' if half else '& 0xffff'}"
+
+    def _word(self, pair: int) -> str:
         if pair not in self._words:
-            key = self.namespace.fresh("key")
-            self._before_job.append(
-                f"const uint32_t {key} = random_key(frame->entry->stream, {pair}, *frame->entry->step);"
-            )
-            self._words[pair] = f"random_word(STRIDED ? indices[i] : first_index + i, {key})"
-        return f"{self._words[pair]} {'>> 16' if half else '& 0xffff'}"
+            key, step = self.namespace.fresh("key"), self.leaf(Given("step"))
+            self._before_job.append(f"const uint32_t {key} = random_key(frame->entry->stream, {pair}, {step});")
+            self._words[pair] = f"random_word({self._index()}, {key})"
+        return self._words[pair]
+
+    def _index(self) -> str:
+        self._reads_index = True
+        return "STRIDED ? indices[i] : first_index + i"
 
     def _reduce(self, reduction: Reduction) -> str:
         operator, buffer, term = reduction.operator.upper(), self.buffers[reduction.var], self.spell(reduction.operand)

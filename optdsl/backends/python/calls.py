@@ -10,7 +10,7 @@ from optdsl.ir import Broadcast, Const, Expr, Level, Op, Select, Var, op
 # Operators that are methods of a tensor, with an in-place form and a foreach form.
 _METHODS = {
     **{name: name for name in ("neg", "abs", "sign", "square", "sqrt", "rsqrt", "exp", "log", "tanh", "floor")},
-    **{name: name for name in ("add", "sub", "mul", "div", "pow", "lerp")},
+    **{name: name for name in ("sin", "cos", "add", "sub", "mul", "div", "pow", "lerp")},
     "min": "clamp_max",
     "max": "clamp_min",
 }

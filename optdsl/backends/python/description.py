@@ -1,6 +1,6 @@
 """Prints `rule.py`: what the host computes from the options, and the rule as the runtime needs to know it."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from optdsl.backends.flow import indented
 from optdsl.backends.names import Namespace, names_read
@@ -13,21 +13,31 @@ from optdsl.backends.wrap import wrap
 from optdsl.ir import (
     Assign,
     Const,
+    Expr,
     Formula,
     Given,
+    Guard,
     Level,
     Option,
     OptionIs,
     OptionValue,
-    Program,
+    Requirement,
+    Scope,
     State,
+    Type,
     Var,
     needed,
+    op,
+    reads_grad,
+    shared_in,
     static_part,
     walk,
 )
 from optdsl.passes.divisors import zero_divisors
+from optdsl.passes.family import Family
 from optdsl.passes.first_values import tracker_name
+from optdsl.passes.idleness import changes_nothing
+from optdsl.passes.logic import FALSE
 from optdsl.passes.none_uses import none_misuses
 from optdsl.passes.sparsity import only_named_rows_change
 from optdsl.passes.split import RoutineCall
@@ -39,8 +49,17 @@ def group_type(unit: Unit) -> str:
     return f"{unit.whole.name.title().replace('_', '')}Group"
 
 
-def print_rule(program: Program, units: Sequence[Unit]) -> str:
-    return _Description(program).print(units)
+def print_rule(family: Family, units: Sequence[Unit]) -> str:
+    return _Description(family).print(units)
+
+
+def folders_of(family: Family) -> dict[str, Family]:
+    """Each measure and each method has a package of its own, inside that of its family."""
+    namespace = Namespace(())
+    measures = {f"measure_{number}": each for number, each in enumerate(family.measures, 1)}
+    return measures | {
+        namespace.fresh(f"method_{str(each.program.method).strip('<>')}"): each for each in family.methods
+    }
 
 
 def _call(function: str, *arguments: str, **keywords: object) -> str:
@@ -57,33 +76,29 @@ def _unless(default: object, value: object) -> str | None:
     return None if literal(value) == literal(default) else literal(value)
 
 
+def _dict(items: Iterable[tuple[str, str]]) -> str | None:
+    entries = [f"{literal(key)}: {value}" for key, value in items]
+    return f"{{{', '.join(entries)}}}" if entries else None
+
+
+def _listed(items: Iterable[str]) -> str | None:
+    return _tuple(found) if (found := list(items)) else None
+
+
 class _Description:
-    def __init__(self, program: Program) -> None:
-        self._program = program
+    def __init__(self, family: Family) -> None:
+        self._family, self._program = family, family.program
         self._namespace = Namespace({*RESERVED, "model"})
         self._definitions: list[list[str]] = []
 
     def print(self, units: Sequence[Unit]) -> str:
-        program = self._program
-        requirements = [
-            _call(
-                "model.Requirement",
-                self._function("meets_requirement", each.holds),
-                literal(each.text),
-                literal(each.fields),
-                on_rank=_unless(False, each.on_rank),
-                binds_groups=_unless(True, each.binds_groups),
-            )
-            for each in program.requirements
-        ]
-        reports = [
-            f"{literal(each.name)}: {self._function(f'report_{each.name}', each.value)}" for each in program.reports
-        ]
+        program, folders = self._program, folders_of(self._family)
+        requirements = list(map(self._requirement, program.requirements))
+        reports = [(each.name, self._function(f"report_{each.name}", each.value)) for each in program.reports]
         aliases = [
             _call("model.Alias", literal(each.key), literal(each.option), self._function("has_alias", each.applies))
             for each in program.aliases
         ]
-        pinned = [f"{literal(each.name)}: {literal(each.default)}" for each in program.options if each.pinned]
         rule = _call(
             "model.Rule",
             name=literal(program.name),
@@ -94,11 +109,73 @@ class _Description:
             variants=_tuple([self._variant(unit) for unit in units]),
             aliases=_tuple(aliases) if aliases else None,
             peer=program.peer and literal(program.peer.name),
-            pinned=f"{{{', '.join(pinned)}}}" if pinned else None,
-            reports=f"{{{', '.join(reports)}}}" if reports else None,
+            pinned=_dict((each.name, literal(each.default)) for each in program.options if each.pinned),
+            reports=_dict(reports),
+            checks=_listed(map(self._requirement, program.checks)),
+            **self._sharing(),
+            measures=_listed(folder for folder, each in folders.items() if each.totals),
+            methods=_dict((str(each.program.method), name) for name, each in folders.items() if not each.totals),
+            opening=_unless((), program.opening),
+            probe=_unless((), program.probe),
+            strides=_unless((), program.strides),
+            reads_grad=_unless(True, reads_grad(self._family.checked)),
         )
         code = "\n\n\n".join("\n".join(wrap(lines)) for lines in [*self._definitions, [f"RULE = {rule}"]])
-        return render("package/rule.py", name=program.name, code=code, uses=names_read([code]))
+        return render("package/rule.py", name=program.name, code=code, uses=names_read([code]), folders=sorted(folders))
+
+    def _requirement(self, requirement: Requirement) -> str:
+        return _call(
+            "model.Requirement",
+            self._function("meets_requirement", requirement.holds),
+            literal(requirement.text),
+            literal(requirement.fields),
+            on_rank=_unless(False, requirement.on_rank),
+            binds_groups=_unless(True, requirement.binds_groups),
+            advice=_unless("", requirement.advice),
+        )
+
+    def _sharing(self) -> dict[str, str | None]:
+        family, program = self._family, self._program
+        scopes, host = {state.name: state.scope for state in program.shared}, family.host
+        results = {name: var for name, var in family.results.items() if name in scopes}
+        common = needed(host, (var for name, var in results.items() if scopes[name] is Scope.OPTIMIZER))
+        firsts = [state.first for state in program.shared if state.scope is Scope.OPTIMIZER and state.name in results]
+        equal = _fields_in([*common, *(each for first in firsts for each in first.body)], [x.result for x in firsts])
+        of_groups = {total.name for total in program.totals if total.scope is Scope.GROUP}
+        read = family.reads
+        states = [
+            _call(
+                "model.SharedState",
+                *(literal(each.name), literal(str(each.scope)), self._function(f"first_{each.name}", each.first)),
+                is_read=_unless(True, each.name in read),
+                needs_gradients=_unless(
+                    False, each.name in results and bool(shared_in(host, [results[each.name]]) & of_groups)
+                ),
+            )
+            for each in program.shared
+        ]
+        totals = (_call("model.Total", *map(literal, (x.name, x.operator, str(x.scope)))) for x in family.totals)
+        return {
+            "shared": _listed(states),
+            "totals": _listed(totals),
+            "given": self._values("given", family.given),
+            "given_names": _unless((), tuple(family.given)),
+            "results": self._values("results", results),
+            "modes": self._values("modes", {name: var for name, var in family.results.items() if name not in scopes}),
+            "equal": _unless((), equal),
+            "partitions": program.partitions and self._function("takes_partitions", program.partitions),
+        }
+
+    def _values(self, name: str, values: Mapping[str, Var]) -> str | None:
+        if not values:
+            return None
+        code, name = HostCode(self._program, needed(self._family.host, values.values())), f"_{name}"
+        numbers = {
+            key: op("real", var) if var.type is Type.BOOL and name == "_given" else var for key, var in values.items()
+        }
+        body = [*code.lines, f"return {_dict((key, code.spell(each)) for key, each in numbers.items())}"]
+        self._definitions.append([f"def {name}(options: model.Options) -> dict[str, Any]:", *indented(body)])
+        return name
 
     def _function(self, name: str, formula: Formula) -> str:
         code = HostCode(self._program, formula.body)
@@ -122,7 +199,7 @@ class _Description:
     def _variant(self, unit: Unit) -> str:
         optional = {field.name for field in self._program.fields if field.optional}
         misuses = [
-            f"{literal(name)}: {self._function(f'{unit.name}_needs_{name}', formula)}"
+            (name, self._function(f"{unit.name}_needs_{name}", formula))
             for name, formula in none_misuses(unit.checked, optional).items()
         ]
         divisors = [
@@ -132,7 +209,13 @@ class _Description:
             for names, test in zero_divisors(unit.checked).items()
         ]
         reads_step = any(Given("step") in walk(each.value) for each in unit.checked.body if not static_part(each.guard))
-        sparse = self._program.accepts_sparse
+        program, spares = self._program, None
+        if program.accepts_sparse:
+            spares = only_named_rows_change(unit.checked) if program.advances else Formula((), FALSE)
+        beyond = dict.fromkeys(_flags(unit, guard) for guard in unit.looks_beyond)
+        idle = [
+            changes_nothing(unit.checked, each) for each in (False, True) if program.method and not self._family.totals
+        ]
         reads_ndim = any(Given("ndim") in walk(statement.value) for statement in unit.checked.body)
         return _call(
             "model.Variant",
@@ -144,13 +227,12 @@ class _Description:
             flags=literal(tuple(unit.group_values[flag] for flag in unit.flags)),
             number_count=len(unit.numbers),
             last=_part(unit),
-            none_misuses=f"{{{', '.join(misuses)}}}" if misuses else None,
-            divisors=_tuple(divisors) if divisors else None,
+            none_misuses=_dict(misuses),
+            divisors=_listed(divisors),
             reads_step=_unless(False, reads_step),
-            only_named_rows_change=(
-                self._function(f"{unit.name}_spares_rows", only_named_rows_change(unit.checked)) if sparse else None
-            ),
-            is_elementwise=_unless(False, unit.is_elementwise),
+            only_named_rows_change=self._function(f"{unit.name}_spares_rows", spares) if spares else None,
+            looks_beyond=None if () in beyond else literal(tuple(beyond)),
+            changes_nothing=_listed(self._function(f"{unit.name}_changes_nothing", each) for each in idle),
             reads_ndim=_unless(False, reads_ndim),
             calls=_tuple([self._routine_call(*each) for each in unit.calls]) if unit.calls else None,
         )
@@ -170,7 +252,8 @@ def _part(unit: Unit) -> str:
     return _call(
         "model.Part",
         literal(unit.name),
-        is_last=_unless(True, unit.is_last),
+        writes=literal(tuple(unit.writes)),
+        advances=_unless(True, unit.advances),
         has_axes=_unless(False, unit.has_axes),
         shape_axes=_unless((), tuple(unit.shape_axes)),
         rounds=None if unit.is_elementwise else _rounds(unit),
@@ -178,7 +261,11 @@ def _part(unit: Unit) -> str:
 
 
 def _guard(unit: Unit, state: State) -> str | None:
-    return _unless((), tuple((unit.group_values[test.var], test.holds) for test in state.guard))
+    return _unless((), _flags(unit, state.guard))
+
+
+def _flags(unit: Unit, guard: Guard) -> tuple[tuple[str, bool], ...]:
+    return tuple((unit.group_values[test.var], test.holds) for test in guard)
 
 
 def _rounds(unit: Unit) -> str:
@@ -191,7 +278,7 @@ def _rounds(unit: Unit) -> str:
                     literal,
                     (names[reduction.var], reduction.operator, str(reduction.var.level), reduced_axes(reduction)),
                 ),
-                guard=_unless((), tuple((unit.group_values[test.var], test.holds) for test in reduction.guard)),
+                guard=_unless((), _flags(unit, reduction.guard)),
             )
             for reduction in each.reductions
         ]
@@ -212,11 +299,13 @@ def _option(option: Option) -> str:
         for field in option.fields
     ]
     arguments = literal(option.name), _tuple(fields), literal(option.default)
-    return _call("model.Option", *arguments, is_tuple=_unless(False, option.is_tuple))
+    return _call(
+        "model.Option", *arguments, is_tuple=_unless(False, option.is_tuple), is_mode=_unless(False, option.is_mode)
+    )
 
 
-def _fields_in(body: Sequence[Assign]) -> tuple[str, ...]:
-    nodes = (node for statement in body for node in walk(statement.value))
+def _fields_in(body: Sequence[Assign], more: Sequence[Expr] = ()) -> tuple[str, ...]:
+    nodes = (node for root in (*(statement.value for statement in body), *more) for node in walk(root))
     return tuple(dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs)))
 
 
@@ -231,9 +320,13 @@ def _state(unit: Unit, state: State) -> str:
         starts_late=_unless(False, isinstance(state.first, Var)),
         first=_unless(None, unit.group_values.get(state.first) if isinstance(state.first, Var) else None),
         is_read=_unless(True, state.name in unit.loaded),
-        asked_if_new=_unless(False, state.name in unit.asked_if_new),
-        holds_squares=_unless(False, state.level is Level.ELEMENT and state.name in unit.holding_squares),
+        asked_if_new=_unless(False, state.asked_if_new),
+        holds_squares=_unless(False, state.level is Level.ELEMENT and state.holds_squares),
         squeezed=_unless(False, state.squeezed),
+        **{f"is_{word}": True for word in sorted(state.words)},
+        follows_mode=_unless(False, state.follows_mode),
+        is_term=_unless(False, state.is_term),
+        source=state.source and literal((state.source.kind, state.source.number)),
         guard=_guard(unit, state),
         guard_fields=_unless((), fields),
         tracks=_unless(None, next(tracked, None)),

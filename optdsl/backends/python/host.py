@@ -7,14 +7,15 @@ from optdsl.backends.python.infix import ATOM, COMPARISON, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import literal, python_comment
 from optdsl.common.interface import GRAD_SCALE
-from optdsl.ir import Assign, Expr, Given, Load, Op, OptionIs, OptionValue, Program, Type, Var, walk
+from optdsl.ir import Assign, Expr, Given, Load, Op, OptionIs, OptionValue, Program, Shared, Type, Var, walk
 
 
 def may_be_tensors(program: Program, body: Sequence[Assign]) -> set[Expr]:
-    """The float options, which may hold tensors, and the variables of `body` that depend on them."""
+    """The float options and shared values, which may be tensors, and the variables of `body` that depend on them."""
     names = [field.name for field in program.fields if field.kind == "float"]
     found: set[Expr] = {OptionValue(name, Type.REAL) for name in (*names, GRAD_SCALE)}
     for statement in body:
+        found.update(node for node in walk(statement.value) if isinstance(node, Shared))
         if not found.isdisjoint(walk(statement.value)):
             found.add(statement.var)
     return found
@@ -50,6 +51,6 @@ class HostCode:
                 return f"options[{literal(name)}] is True", COMPARISON
             case OptionValue(name) if name in self._optional:
                 return f"ops.or_nan(options[{literal(name)}])", ATOM
-            case OptionValue(name) | Given(name) | Load(name):
+            case OptionValue(name) | Given(name) | Load(name) | Shared(name):
                 return f"options[{literal(name)}]", ATOM
         raise AssertionError(f"the host can't compute {expr}")

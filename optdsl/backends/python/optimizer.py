@@ -4,7 +4,8 @@ from optdsl.backends.names import names_read
 from optdsl.backends.render import render
 from optdsl.backends.text import literal, wrapped
 from optdsl.backends.wrap import wrap
-from optdsl.ir import Field, Option, Program
+from optdsl.common.interface import IDLE, MAX_GRAD_NORM
+from optdsl.ir import Field, Option, Program, reads_grad
 
 _ANNOTATIONS = {"float": "float | torch.Tensor", "int": "int", "bool": "bool"}
 
@@ -24,11 +25,16 @@ _PROVIDED = {
 
 
 def print_optimizer(program: Program) -> str:
-    options = [option for option in program.options if not option.pinned]
-    declared = {each.name: f"{_annotation(each)} = {literal(each.default)}" for each in program.options} | _PROVIDED
+    options, methods = program.arguments, [each for each in program.methods if each.method != IDLE]
+    # A spec that has a key of this name keeps it.
+    clips = MAX_GRAD_NORM not in (each.name for each in (*program.options, *program.shared))
+    provided = _PROVIDED | ({MAX_GRAD_NORM: "float | None = None"} if clips else {})
+    declared = {
+        each.name: f"{_annotation(each)} = {literal(each.default)}" for each in program.options if not each.is_mode
+    } | provided
     positional = [*(option.name for option in options), *(program.peer.positional if program.peer else ())]
     # A pinned option is taken too, so that one optimizer's `defaults` can make another.
-    named = [name for name in (*_PROVIDED, *declared) if name not in positional]
+    named = [name for name in (*provided, *declared) if name not in positional]
     first, last = ([f"{name}: {declared[name]}," for name in dict.fromkeys(names)] for names in (positional, named))
     states = {state.name: state.doc for variant in program.variants for state in variant.states}
     return render(
@@ -36,10 +42,12 @@ def print_optimizer(program: Program) -> str:
         name=program.name,
         peer=program.peer and program.peer.name,
         doc=program.doc or f"The {program.name} optimizer.",
-        keys=list(dict.fromkeys([*(option.name for option in options), *_PROVIDED, *declared])),
+        keys=list(dict.fromkeys([*(option.name for option in options), *provided, *declared])),
         arguments=wrap([*first, *["*,"] * bool(last), *last], indent=8),
         option_docs=[line for option in options for line in _entry(option.name, _option_doc(option))],
         state_docs=[line for name, doc in states.items() for line in _entry(name, doc)],
+        clips=clips,
+        methods=[{"name": each.method, "doc": each.doc, "reads_grad": reads_grad(each)} for each in methods],
         uses=names_read(literal(option.default) for option in program.options),
     )
 

@@ -34,6 +34,8 @@ _OPERATORS = {
     "exp": _Operator("library.exp({})"),
     "log": _Operator("library.log({})"),
     "tanh": _Operator("library.tanh({})"),
+    "sin": _Operator("library.sin({})"),
+    "cos": _Operator("library.cos({})"),
     "floor": _Operator("tl.floor({})"),
     "add": _infix("+", SUM),
     "sub": _infix("-", SUM),

@@ -9,6 +9,7 @@ from optdsl.backends.text import python_comment
 from optdsl.backends.triton.expressions import Expressions
 from optdsl.backends.triton.pipeline import Kernel, Pipeline
 from optdsl.backends.wrap import wrap
+from optdsl.common.interface import FIRST_NOISE
 from optdsl.ir import Assign, Expr, Given, Level, Load, Reduce, Store, Type, Var
 from optdsl.schedule import Fetch, Keep, Reduction, Statement, is_flag
 
@@ -95,7 +96,7 @@ class _Printer:
             return [*self._opening("tile", "locate"), *self._locate("tile", list(Level)), *self._map(), "", *work]
         lines = ["entry = tiles.entries(table, programs, config)"]
         if self._advances_step:
-            function = "advance_step" if self._unit.is_last else "next_step"
+            function = "advance_step" if self._unit.advances else "next_step"
             lines.append(f"{'step = ' if self._reads_step else ''}memory.{function}(entry)")
         return [*lines, *work]
 
@@ -117,7 +118,11 @@ class _Printer:
             f"{tile} = tiles.{locate}(table, programs, config)",
             f"entry = {tile}.entry",
             *(f"{name} = memory.array(entry, {field}, {dtype}, config)" for field, (name, dtype) in pointers),
-            *(["seed = rounding.seed_of(entry)"] if "index" in self._maps else []),
+            *(
+                [f"seed = rounding.seed_of(entry{'' if self._unit.advances else ', 1'})"]
+                if "index" in self._maps
+                else []
+            ),
         ]
 
     def _locate(self, tile: str, levels: Sequence[Level]) -> list[str]:
@@ -169,6 +174,10 @@ class _Printer:
         match expr:
             case Var():
                 return self._names[expr]
+            case Load(slot, level) if source := self._unit.sources.get(slot):
+                self._maps.add("index")
+                self._at(level)
+                return f'rounding.indexed(seed, "{source.kind}", {FIRST_NOISE + source.number}, at_index, config)'
             case Load(slot, level):
                 return self._load(slot, level)
             case Given("numel", None):
@@ -199,7 +208,7 @@ class _Printer:
         place = self._place(home, var.level)
         place = f"tiles.only_if({place}, {self._names[only_if]})" if only_if else place
         arguments = f"{self._array(home, var.level)}, {place}, {self._names[var]}"
-        if isinstance(home, Var) or var.level is not Level.ELEMENT or not self._unit.is_last:
+        if isinstance(home, Var) or var.level is not Level.ELEMENT or not self._unit.advances:
             return f"memory.store({arguments})"
         self._maps.add("index")
         return f"memory.store_elements({arguments}, seed, at_index, {self._unit.rounding_slots[home]}, config)"

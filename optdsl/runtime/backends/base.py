@@ -37,11 +37,15 @@ class Work:
 
     @property
     def stochastic(self) -> bool:
-        return self.slots.stochastic and self.part.is_last
+        return self.slots.stochastic and self.part.advances
+
+    @property
+    def reads_index(self) -> bool:
+        return self.stochastic or self.variant.reads_index
 
     @cached_property
     def walks(self) -> list[Walk]:
-        return [view.walk(self.part.has_axes, self.stochastic) for view in self.views]
+        return [view.walk(self.part.has_axes, self.reads_index) for view in self.views]
 
     def may_take_whole_matrices(self, lane: int) -> bool:
         """Phases finish the reductions within a matrix on the spot, and must pause when other ranks do."""
@@ -71,7 +75,8 @@ class Batch(NamedTuple):
     words: Ints  # A row for each parameter. It has an address for each of `Slots.all`, or 0 for one not in use.
     tensors: dict[str, list[Tensor]]  # For each slot that is in use.
     scalars: Scalars
-    skip: Tensor | None  # GradScaler's `found_inf`: where it is nonzero, nothing may change.
+    skip: Tensor | None  # If it is nonzero, nothing may change.
+    terms: dict[str, Tensor]  # For each slot of terms, the vector that they lie in.
 
 
 class Partials(NamedTuple):
@@ -92,7 +97,7 @@ class Backend(ABC):
     name: ClassVar[str]
     # Whether it works on addresses. Its parameters are then dense, and their full-size slots lie as they do.
     is_kernel: ClassVar[bool] = False
-    # Whether it reads scalars, `Batch.skip` among them, on the device. If not, a skipped step never reaches it.
+    # Whether it reads scalars, `Batch.skip` among them, on the device. If not, it does only when capturable.
     reads_on_device: ClassVar[bool] = False
     can_capture: ClassVar[bool] = True
     # For kernels: the type of device that they are for, and what they take, in words.
@@ -119,4 +124,4 @@ class Backend(ABC):
 
     @abstractmethod
     def bind(self, batch: Batch) -> Run:
-        """It may refuse, and writes nothing. The run applies the part, and the last part advances `step`."""
+        """It may refuse, and writes nothing. The run applies the part, and advances `step` if that does."""

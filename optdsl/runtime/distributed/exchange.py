@@ -125,6 +125,13 @@ def _all_reduce(packed: Tensor, operator: Any, peers: Peers) -> Tensor:
     return sent.to(packed.device)
 
 
+def over_all_ranks(totals: Tensor, operator: str) -> Tensor:
+    """For flat partitions, which carry no mesh. NCCL takes only tensors on a GPU."""
+    peers = Peers(dist.group.WORLD, "cuda" if dist.get_backend() == "nccl" else totals.device.type)
+    sign = -1.0 if operator == "amin" else 1.0
+    return sign * _combined(sign * totals, operator == "sum", peers)
+
+
 def gather(stack: Tensor, view: View) -> Tensor:
     """The whole tensors of a stack of shards. A sum with zeros serves any placement."""
     wholes = stack.new_zeros((len(stack), *view.whole))

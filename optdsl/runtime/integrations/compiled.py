@@ -16,6 +16,7 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from optdsl.common.interface import MAX_GRAD_NORM
 from optdsl.runtime.integrations import compiled_graph
 from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule
@@ -26,7 +27,7 @@ from optdsl.runtime.state.store import StateStore
 Mode = Literal["eager", "in place", "on copies"]
 
 # Traced code always sees capturable=True, which Dynamo sets for every optimizer.
-_LIVE_SETTINGS = [name for name in DEFAULTS if name != "capturable"]
+_LIVE_SETTINGS = [name for name in (*DEFAULTS, MAX_GRAD_NORM) if name != "capturable"]
 
 _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -101,6 +102,8 @@ def trace_step(mode: Mode, rule: Rule, groups: Sequence[Group], handle: int) -> 
             else:
                 params += [param]
                 grads += [grad]
+    if skipped and rule.moves_idle_parameters:
+        return False
     # The traced code may have changed an option, and such a change reaches the group only after the graph has run.
     values = [value for group in groups for each in rule.options_in_groups for value in _members(group[each.name])]
     kinds = [_kind(value) for value in values]

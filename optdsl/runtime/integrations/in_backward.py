@@ -12,6 +12,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+from optdsl.runtime.model.arguments import check_call
+from optdsl.runtime.model.options import max_grad_norm_of
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.shapes import is_from_fsdp1
 from optdsl.runtime.state.store import StateStore
@@ -31,6 +33,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
     """
     if not hasattr(optimizer, "_optdsl"):
         raise TypeError(f"step_in_backward takes an optimizer that optdsl built, not {type(optimizer).__name__}")
+    _check_independent(optimizer)
     # A backward pass inside compiled code would have Dynamo trace the hooks.
     hooks, step = StepInBackward(), torch.compiler.disable(partial(_step, cache(partial(_check_ranks, optimizer))))
     hooks.callback(optimizer._optdsl.plans.clear)
@@ -39,6 +42,14 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
             if param.requires_grad:
                 hooks.enter_context(param.register_post_accumulate_grad_hook(partial(step, optimizer, number, index)))
     return hooks
+
+
+def _check_independent(optimizer: Any) -> None:
+    rule = optimizer._optdsl.rule
+    if max_grad_norm_of(rule, optimizer.param_groups[:1]):
+        raise RuntimeError("max_grad_norm needs all the gradients at once, which step_in_backward never has")
+    if not rule.steps_each_alone:
+        raise RuntimeError(f"{rule.name}'s parameters share state or totals, so step_in_backward can't step them apart")
 
 
 def _check_ranks(optimizer: Any) -> None:
@@ -58,13 +69,17 @@ def _check_ranks(optimizer: Any) -> None:
 def _step(check_ranks: Callable[[], None], optimizer: Any, number: int, index: int, param: Tensor) -> None:
     """Updates one parameter of one group, as a whole step would."""
     check_ranks()
+    _check_independent(optimizer)
     executor, group = optimizer._optdsl, optimizer.param_groups[number]
     if index >= len(group["params"]) or group["params"][index] is not param:
         raise RuntimeError("the optimizer's parameters have changed: remove step_in_backward, and call it again")
     position = sum(map(len, map(itemgetter("params"), optimizer.param_groups[:number]))) + index
     alone = group | {key: group[key][index : index + 1] for key in ("params", "param_names") if key in group}
     with executor.lock:
-        executor.run(Inputs([alone], StateStore(optimizer.state, executor.hidden), start=position), position)
+        check_call(executor.rule, [alone])
+        executor.run(
+            executor.rule, Inputs([alone], StateStore(optimizer.state, executor.hidden), start=position), position
+        )
     # torch's schedulers look for this, and warn that step() was not called if it is missing.
     optimizer._opt_called = True
     param.grad = None

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 
-from optdsl.runtime.model.options import Group, OptionTypeError, read_options
+from optdsl.common.interface import MAX_GRAD_NORM
+from optdsl.runtime.model.options import Group, OptionTypeError, max_grad_norm_of, read_options
 from optdsl.runtime.model.rule import Requirement, Rule
 from optdsl.runtime.model.settings import CHOICE_DEFAULTS, DEFAULTS, Settings
 
@@ -18,12 +19,14 @@ def plain(value: Any) -> Any:
     """What `torch.load(weights_only=True)` takes, in place of NumPy's types. A list is copied."""
     if isinstance(value, np.generic | np.ndarray):
         return tuple(value.tolist()) if value.ndim == 1 else value.tolist()
-    return type(value)(map(plain, value)) if type(value) in (tuple, list) else value
+    if type(value) in (tuple, list):
+        return type(value)(map(plain, value))
+    return value
 
 
 def make_plain(rule: Rule, group: dict[str, Any]) -> None:
     """Replaces the containers and numbers of configuration libraries."""
-    for name in group.keys() & {*DEFAULTS, *(option.name for option in rule.options_in_groups)}:
+    for name in group.keys() & {*DEFAULTS, MAX_GRAD_NORM, *(option.name for option in rule.options_in_groups)}:
         value = group[name].value if isinstance(group[name], Enum) else group[name]
         is_foreign = isinstance(value, Sequence) and not isinstance(value, str | list)
         group[name] = plain(tuple(value) if is_foreign else value)
@@ -31,24 +34,34 @@ def make_plain(rule: Rule, group: dict[str, Any]) -> None:
         group["state_dtype"] = Settings.of({"state_dtype": group["state_dtype"]}).state_dtype
 
 
-def complete_group(rule: Rule, group: dict[str, Any], defaults: Group) -> None:
+def complete_group(rule: Rule, group: dict[str, Any], defaults: Group, earlier: Sequence[Group]) -> None:
     """What must come before the defaults are filled in."""
+    for mode, first in rule.first_modes.items():
+        group.setdefault(mode, earlier[0].get(mode, first) if earlier else first)
     if not group.keys().isdisjoint(CHOICE_DEFAULTS):
         group |= {name: default for name, default in CHOICE_DEFAULTS.items() if name not in group}
-    for alias in rule.aliases:
-        is_set = alias.key in group and group[alias.key] is not defaults.get(alias.key)
-        if is_set and alias.option not in group and alias.applies(read_options(rule, {**defaults, **group})):
-            group[alias.option] = group[alias.key]
+    follow_aliases(rule, group, defaults)
     make_plain(rule, group)
+
+
+def follow_aliases(rule: Rule, group: dict[str, Any], defaults: Group) -> None:
+    for alias in rule.aliases:
+        if (
+            alias.key in group
+            and alias.option not in group
+            and alias.applies(read_options(rule, {**defaults, **group}))
+        ):
+            group[alias.option] = group[alias.key]
 
 
 def check(rule: Rule, group: Group, is_group: bool) -> None:
     """A broken requirement raises a ValueError that names the option, the rule and the value."""
     Settings.of(group)
+    max_grad_norm_of(rule, [group])
     for name, value in rule.pinned.items():
         if group[name] != value:
             raise OptionTypeError(f"{rule.name} fixes {name} at {value!r}, so it can't be {group[name]!r}")
-    options = read_options(rule, group)
+    options = read_options(rule, {**rule.first_modes, **group})
     # A lazy module's parameters have no shape yet. A step refuses a rank that has no rule.
     params = enumerate(group.get("params", ()))
     ranks = {param.ndim: index for index, param in params if not torch.nn.parameter.is_lazy(param)}
@@ -61,17 +74,29 @@ def check(rule: Rule, group: Group, is_group: bool) -> None:
                 raise _broken(rule, requirement, options, f"{which} has shape {tuple(group['params'][index].shape)}")
 
 
+def check_call(rule: Rule, groups: Sequence[Group]) -> None:
+    """The requirements that open an update or a method."""
+    for group in groups if rule.checks else ():
+        options = read_options(rule, group, lambda _, value: value)
+        for requirement in rule.checks:
+            if requirement.holds(options) is False:  # A tensor is not read.
+                raise RuntimeError(*_broken(rule, requirement, options).args)
+
+
 def _broken(rule: Rule, requirement: Requirement, options: Mapping[str, Any], *more: str) -> ValueError:
-    facts = [rule.spelled(name, options) for name in requirement.fields]
-    return ValueError(f"{rule.name} requires {requirement.text}, but {' and '.join([*facts, *more]) or 'it fails'}")
+    facts = " and ".join([*(rule.spelled(name, options) for name in requirement.fields), *more]) or "it fails"
+    advice = f": {requirement.advice}" if requirement.advice else ""
+    return ValueError(f"{rule.name} requires {requirement.text}, but {facts}{advice}")
 
 
 def warn_of_near_misses(rule: Rule, group: Group, earlier: Sequence[Group]) -> None:
     """A group may hold keys of the user's own, but one that is close to an option's name is likely a slip."""
-    names = [*(option.name for option in rule.options_in_groups), *DEFAULTS]
+    names = [*(option.name for option in rule.options_in_groups), *DEFAULTS, MAX_GRAD_NORM]
     members = {field.name: option.name for option in rule.options for field in option.fields}
     followed = [alias.key for alias in rule.aliases if alias.key in group and alias.applies(read_options(rule, group))]
-    for key in map(str, group.keys() - {*names, *followed, "params", "param_names"}):
+    for key in map(
+        str, group.keys() - {*names, *followed, *(each.name for each in rule.shared), "params", "param_names"}
+    ):
         close = difflib.get_close_matches(key.lower(), names, 1, cutoff=0.85)
         close += [name for name in names if name.endswith(f"_{key}") or sorted(name) == sorted(key)]
         meant = members.get(key) or next(iter(close), None)

@@ -1,14 +1,17 @@
 """Reads a spec's options from a parameter group, and checks them."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import repeat
 from numbers import Real
+from operator import is_, methodcaller
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.common.interface import GRAD_SCALE
+from optdsl.common.interface import GRAD_SCALE, MAX_GRAD_NORM
 from optdsl.runtime.model.rule import Divisor, Field, Option, Options, Rule
 
 Group = Mapping[str, Any]
@@ -56,9 +59,23 @@ def refuse_zero_divisors(rule: Rule, divisors: Iterable[Divisor], options: Optio
             raise ZeroDivisorError(f"{rule.name}'s update would divide by zero, because {facts}")
 
 
-def given_names(machine_eps: float, ndim: int | None, grad_scale: float | Tensor | None = None) -> dict[str, Any]:
-    """What group values may depend on beside the options."""
-    return {GRAD_SCALE: grad_scale, "machine_eps": machine_eps, "ndim": None if ndim is None else float(ndim)}
+def given_names(rule: Rule, machine_eps: float, ndim: int | None) -> dict[str, Any]:
+    """What group values may depend on beside the options. A step fills in the scale and the shared values."""
+    facts = {GRAD_SCALE: None, "machine_eps": machine_eps, "ndim": None if ndim is None else float(ndim)}
+    return facts | dict.fromkeys(rule.given_names, math.nan)
+
+
+def max_grad_norm_of(rule: Rule, groups: Sequence[Group]) -> float:
+    """0 if gradients are not measured."""
+    limits = list(map(methodcaller("get", MAX_GRAD_NORM), groups)) if rule.takes_max_grad_norm else []
+    if all(map(is_, limits, repeat(None))):
+        return 0.0
+    for limit in {id(each): each for each in limits}.values():
+        if limit is not None and not (isinstance(limit, Real) and not isinstance(limit, bool) and float(limit) >= 0):
+            raise OptionTypeError(f"{MAX_GRAD_NORM} must be a number that is 0 or more, or None, not {limit!r}")
+    if len(found := {float(limit or 0) for limit in set(limits)}) > 1:
+        raise ValueError(f"the norm is that of all groups, so they need one {MAX_GRAD_NORM}, and have {sorted(found)}")
+    return found.pop()
 
 
 def label_of(group: Group, index: int, position: int) -> str:

@@ -9,12 +9,16 @@ All arithmetic is on 32-bit words, and wraps:
 
 `index` is the element's row-major index, and `step` is 1 in the first update. Slot 0 is the parameter, and the
 full-size states follow in the order declared. The noise is added to the float32 bits, which are then cut.
+
+`randn` draws words in the same way, with numbers from FIRST_NOISE in place of `slot // 2`.
 """
 
 from typing import Any
 
 import torch
 from torch import Tensor
+
+from optdsl.common.interface import FIRST_NOISE, LOW_INDEX_BITS
 
 GOLDEN = 0x9E3779B9
 # The multipliers and shifts of the "lowbias32" integer hash.
@@ -42,6 +46,21 @@ class Noise:
         self._step = step.detach().to(torch.int64) if isinstance(step, Tensor) else int(step)
         self._words: dict[int, Tensor] = {}
 
+    def indexed(self, kind: str, number: int, like: Tensor) -> Tensor:
+        """A slot that follows from each element's index, in the shape and dtype of `like`."""
+        if kind == "uniform":
+            words = self._hash(FIRST_NOISE + number, like)
+            return (words >> 9).bitwise_and_(2**23 - 1).to(like.dtype).add_(0.5).mul_(2.0**-23)
+        shift, bits = (LOW_INDEX_BITS, 32 - LOW_INDEX_BITS) if kind == "high" else (0, LOW_INDEX_BITS)
+        return (self._indices(like) >> shift).bitwise_and_(2**bits - 1).to(like.dtype)
+
+    def _indices(self, like: Tensor) -> Tensor:
+        index = self._index
+        if index is None:
+            dtype = torch.int32 if like.numel() < 2**31 else torch.int64
+            index = torch.arange(like.numel(), dtype=dtype, device=like.device)
+        return index.to(torch.int32).view(like.shape)
+
     def bits(self, slot: int, like: Tensor) -> Tensor:
         """16 random bits for each element of `like`, in a new int32 tensor."""
         pair = slot // 2
@@ -53,11 +72,7 @@ class Noise:
     def _hash(self, pair: int, like: Tensor) -> Tensor:
         """`mix` on int32 tensors, which is twice as fast. Their shifts copy the sign bit, hence the masks."""
         key = _signed(mix(mix(self._stream + GOLDEN * pair) ^ self._step))
-        index = self._index
-        if index is None:
-            dtype = torch.int32 if like.numel() < 2**31 else torch.int64
-            index = torch.arange(like.numel(), dtype=dtype, device=like.device)
-        x: Tensor = index.to(torch.int32).view(like.shape) + key
+        x: Tensor = self._indices(like) + key
         x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(FIRST)
         x.bitwise_xor_((x >> 15).bitwise_and_(0x1FFFF)).bitwise_xor_(key).mul_(_signed(SECOND))
         return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))

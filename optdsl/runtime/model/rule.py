@@ -1,6 +1,9 @@
 """How a generated folder describes its optimizer to the runtime."""
 
+from __future__ import annotations
+
 import importlib
+import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -9,6 +12,8 @@ from types import ModuleType
 from typing import Any, Literal
 
 from torch import Tensor
+
+from optdsl.common.interface import IDLE, MAX_GRAD_NORM
 
 # Each option by name, with tuple options taken apart, and the given names that are the same for a group.
 Options = Mapping[str, Any]
@@ -19,6 +24,9 @@ Flags = Mapping[str, bool | None]
 # Flags, with the value that each must have.
 Guard = tuple[tuple[str, bool], ...]
 Level = Literal["tensor", "matrix", "row", "column", "element"]
+Scope = Literal["optimizer", "group"]
+# Some values by name, computed from options, shared states and totals.
+Values = Callable[[Options], dict[str, Any]]
 
 
 def holds(guard: Guard, flags: Flags) -> bool | None:
@@ -46,6 +54,7 @@ class Option:
     fields: tuple[Field, ...]
     default: Any
     is_tuple: bool = False
+    is_mode: bool = False  # No argument sets it, and methods do.
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ class Requirement:
     fields: tuple[str, ...]
     on_rank: bool = False
     binds_groups: bool = True
+    advice: str = ""
 
 
 @dataclass(frozen=True)
@@ -89,11 +99,41 @@ class State:
     asked_if_new: bool = False
     holds_squares: bool = False
     squeezed: bool = False
+    # The words that close its declaration.
+    is_precise: bool = False
+    is_wide: bool = False
+    is_flat: bool = False
+    follows_mode: bool = False  # It is dropped when its guard stops holding.
     # It is created once these flags have these values. They depend on `guard_fields`.
     guard: Guard = ()
     guard_fields: tuple[str, ...] = ()
     # For a hidden scalar that holds 1 until a guarded state is first used: the name of that state.
     tracks: str | None = None
+    # These two are not kept: a parameter's term of a total, and the kind and number of a function of the index.
+    is_term: bool = False
+    source: tuple[str, int] | None = None
+
+    @property
+    def is_kept(self) -> bool:
+        return not (self.is_term or self.source)
+
+
+@dataclass(frozen=True)
+class SharedState:
+    """A number that is a key of each group."""
+
+    name: str
+    scope: Scope
+    first: Callable[[Options], Any]
+    is_read: bool = True
+    needs_gradients: bool = False  # Whether it rests on a total over its group, and so waits for a gradient there.
+
+
+@dataclass(frozen=True)
+class Total:
+    name: str  # Also that of the slot of each parameter's term.
+    operator: Literal["sum", "amax", "amin"]
+    scope: Scope
 
 
 @dataclass(frozen=True)
@@ -128,10 +168,11 @@ class Round:
 
 @dataclass(frozen=True)
 class Part:
-    """Generated code for some of a variant's work. Only the last changes the parameter and its state."""
+    """Generated code for some of a variant's work. It changes the slots that it `writes`."""
 
     name: str
-    is_last: bool = True
+    writes: tuple[str, ...]
+    advances: bool = True  # Only the last part of the update counts the step, and rounds stochastically.
     has_axes: bool = False
     shape_axes: tuple[int, ...] = ()
     # How shards take it together. An elementwise rule has none.
@@ -167,7 +208,9 @@ class Variant:
     reads_step: bool = False
     # Present if the spec accepts sparse gradients: whether the rows that one doesn't name stay as they are.
     only_named_rows_change: Callable[[Options], Any] | None = None
-    is_elementwise: bool = False
+    looks_beyond: tuple[Guard, ...] = ((),)  # When an element's update depends on others, or on the shape.
+    # For a method: whether it would leave alone a parameter that has no state, and one that has.
+    changes_nothing: tuple[Callable[[Options], Any], ...] = ()
     reads_ndim: bool = False
     calls: tuple[RoutineCall, ...] = ()
 
@@ -175,9 +218,29 @@ class Variant:
     def parts(self) -> list[Part]:
         return [*(call.before for call in self.calls), self.last]
 
+    @cached_property
+    def only_read(self) -> frozenset[str]:
+        """The states that a method or a measure does without, where they don't exist."""
+        kept = (each.name for each in self.states if each.is_kept and each.tracks is None)
+        return frozenset(name for name in kept if name not in self.last.writes and not self.last.advances)
+
+    @cached_property
+    def reads_index(self) -> bool:
+        return any(state.source for state in self.states)
+
+    @property
+    def is_elementwise(self) -> bool:
+        """Whatever the options are."""
+        return not self.looks_beyond
+
+    def is_elementwise_under(self, flags: Flags) -> bool:
+        return all(holds(guard, flags) is False for guard in self.looks_beyond)
+
 
 @dataclass(frozen=True, eq=False)
 class Rule:
+    """An update. Each of its methods and measures is described in the same way."""
+
     name: str
     package: str
     # Read when the package is imported, so that a rebuild can't pair this description with other kernels.
@@ -190,6 +253,50 @@ class Rule:
     pinned: Mapping[str, Any] = field(default_factory=dict)
     # Numbers for logging. Their functions find `step` and the scalar states among their options.
     reports: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)
+    checks: tuple[Requirement, ...] = ()  # For each call.
+    shared: tuple[SharedState, ...] = ()
+    # They run first, in order. Each reads the parameters, and makes its `totals`.
+    measures: tuple[Rule, ...] = ()
+    totals: tuple[Total, ...] = ()
+    # The shared values that its variants take as they take options, and the shared states and modes that it leaves.
+    given: Values | None = None
+    given_names: tuple[str, ...] = ()
+    results: Values | None = None
+    modes: Values | None = None
+    equal: tuple[str, ...] = ()  # The options that all groups must agree in.
+    partitions: Callable[[Options], Any] | None = None  # Whether each rank has its own flat part of the parameters.
+    methods: Mapping[str, Rule] = field(default_factory=dict)
+    opening: tuple[str, ...] = ()  # The methods that a step calls first.
+    probe: tuple[str, ...] = ()  # Those that it calls between two evaluations of a closure.
+    strides: tuple[str, ...] = ()  # The options that `every` is given.
+    reads_grad: bool = True
+
+    def __post_init__(self) -> None:
+        known_rules.add(self)
+
+    @cached_property
+    def advances(self) -> bool:
+        return self.variants[0].last.advances
+
+    @cached_property
+    def takes_max_grad_norm(self) -> bool:
+        """Not if the spec has a key of that name itself."""
+        return MAX_GRAD_NORM not in (each.name for each in (*self.options, *self.shared))
+
+    @cached_property
+    def steps_each_alone(self) -> bool:
+        """Whether a parameter's update has nothing to do with the others."""
+        return not (self.measures or self.given or self.results or self.opening or IDLE in self.methods)
+
+    @property
+    def moves_idle_parameters(self) -> bool:
+        """Whether a step may write a parameter that has no gradient."""
+        called = [self.methods[name] for name in (*self.opening, IDLE) if name in self.methods]
+        return any("param" in variant.last.writes for method in called for variant in method.variants)
+
+    @cached_property
+    def first_modes(self) -> dict[str, Any]:
+        return {option.name: option.default for option in self.options if option.is_mode}
 
     @cached_property
     def options_in_groups(self) -> tuple[Option, ...]:
@@ -224,3 +331,7 @@ class Rule:
     def module(self, name: str) -> ModuleType:
         """A back end's module. Each is imported on first use, so that Triton is needed only to run it."""
         return importlib.import_module(f"{self.package}.{name}")
+
+
+# Those that have been imported, by which another rule's checkpoint can be told.
+known_rules: weakref.WeakSet[Rule] = weakref.WeakSet()

@@ -118,21 +118,19 @@ def _slots(
     # float16 can't hold the square of a gradient.
     state = state or (torch.float32 if real == torch.float16 else real)
     work = torch.float64 if torch.float64 in (real, state) else torch.float32
-    formats = {"element": Format(state, is_complex), "tensor": Format(torch.float64)}
-    of_squares = formats | {"element": Format(torch.float32, is_complex)} if state == torch.float16 else formats
+
+    def format_of(each: State) -> Format:
+        if each.level != "element" or each.source:
+            return Format(torch.float64 if each.level == "tensor" else work)
+        narrow = torch.float32 if each.holds_squares and state == torch.float16 else state
+        return Format(work if each.is_wide else narrow, is_complex)
+
     numbers = {each: at for at, each in enumerate((each for each in variant.states if each.level == "element"), 1)}
     return Slots(
-        step=Slot(State("step", "tensor"), formats["tensor"]),
+        step=Slot(State("step", "tensor"), Format(torch.float64)),
         param=Slot(State("param", "element"), Format(real, is_complex)),
         grad=Slot(State("grad", "element"), Format(grad.to_real(), is_complex)),
-        states=tuple(
-            Slot(
-                each,
-                (of_squares if each.holds_squares else formats).get(each.level, Format(work)),
-                numbers.get(each, 0),
-            )
-            for each in variant.states
-        ),
+        states=tuple(Slot(each, format_of(each), numbers.get(each, 0)) for each in variant.states),
         matrices=tuple(Slot(State(call.slot, "element"), Format(work)) for call in variant.calls),
         work=work,
         stochastic=stochastic and torch.bfloat16 in (real, state),

@@ -76,8 +76,8 @@ class View:
         strides = (each and (*(2 * stride for stride in each), 1) for each in (self.strides, self.grad_strides))
         return View((*self.whole, 2), (*self.shape, 2), (*self.offsets, 0), self.splits, self.placements, *strides)
 
-    def walk(self, has_axes: bool, stochastic: bool) -> Walk:
-        return _walk(self.shape, self.strides, self.grad_strides, self.whole if stochastic else None, has_axes)
+    def walk(self, has_axes: bool, reads_index: bool) -> Walk:
+        return _walk(self.shape, self.strides, self.grad_strides, self.whole if reads_index else None, has_axes)
 
     def peers_for(self, reduction: Reduction) -> tuple[Peers, ...]:
         """Who holds the rest of its terms. Along an axis that it doesn't reduce, others hold other values."""

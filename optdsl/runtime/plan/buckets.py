@@ -1,7 +1,7 @@
 """A bucket: parameters that one back end updates together, and the check that they still are as planned."""
 
 from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from functools import cached_property, partial, reduce
 from operator import iadd, itemgetter
 from typing import Any, NamedTuple
 
@@ -65,6 +65,7 @@ class Bucket:
         self._words = np.zeros((len(members), FIRST_ADDRESS + len(key.slots.all)), np.int64)
         self._words[:, NUMBERS] = self._rows * key.variant.number_count
         self._words[:, STREAM] = [each.stream for each in members]
+        self.groups: Ints = groups  # The number of the group in each row of the scalars.
         self._table = ScalarTable(key, groups.tolist())
         self._fingerprints = np.array([each.fingerprints for each in members], np.int64).T.copy()
         self._placings = list(map(list, zip(*(each.placings for each in members), strict=True)))
@@ -90,7 +91,24 @@ class Bucket:
             self._refuse_freed(found)
         words = self._words.take(lanes, axis=0)
         words.T[self._slots_in_use] = found.addresses
-        return Batch(lanes, positions, rows, words, found.tensors, self._table.scalars, inputs.skip)
+        batch = Batch(lanes, positions, rows, words, found.tensors, self._table.scalars, inputs.skip, {})
+        return self._with_terms(batch) if self.key.terms else batch
+
+    def _with_terms(self, batch: Batch) -> Batch:
+        """They last for one step. An empty tensor's stay at the reduction's identity."""
+        key, count = self.key, len(batch.lanes)
+        device = key.device if key.scalars_on_device else "cpu"
+        full = partial(torch.full, dtype=torch.float64, device=device)
+        for slot in key.terms:
+            if key.settings.differentiable:  # Autograd needs tensors that are no views.
+                batch.tensors[slot.name] = [full((), slot.state.fill) for _ in range(count)]
+                continue
+            row = batch.terms[slot.name] = full((count,), slot.state.fill)
+            if key.backend.is_kernel:
+                batch.words[:, FIRST_ADDRESS + key.slots.all.index(slot)] = row.data_ptr() + 8 * np.arange(count)
+            else:
+                batch.tensors[slot.name] = list(row.unbind())
+        return batch
 
     def _refuse_freed(self, found: Reading) -> None:
         """A freed storage is at address 0, so a view of it is at its own offset."""

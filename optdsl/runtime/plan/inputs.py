@@ -1,5 +1,7 @@
 """All that one step is given. It is gathered by `map`, which runs no Python for each tensor."""
 
+from __future__ import annotations
+
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -10,6 +12,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor
 
+from optdsl.common.interface import GRAD_SCALE
 from optdsl.runtime.model.options import Group, label_of
 from optdsl.runtime.model.slots import Slots
 from optdsl.runtime.state import restarts
@@ -22,9 +25,12 @@ class Inputs:
     A position counts through the parameters of `groups`, the first of which is at `start` in the whole optimizer.
     """
 
-    # GradScaler's scale, and its `found_inf`.
-    grad_scale: Tensor | None = None
+    # What gradients are divided by, and what is nonzero if nothing may change: from GradScaler, and from clipping.
+    grad_scale: float | Tensor | None = None
     skip: Tensor | None = None
+    shared: Sequence[Mapping[str, Any]] = ()  # For each group, the shared values that the rule is given.
+    waits = False  # Whether those depend on what the device is still computing.
+    are_partitions = False  # Whether the rule has been told that each rank has its own flat part of the parameters.
 
     def __init__(self, groups: Sequence[Group], store: StateStore, grads: list[Any] | None = None, start: int = 0):
         self.groups, self.store, self.start = list(groups), store, start
@@ -35,7 +41,18 @@ class Inputs:
         self.present = np.frombuffer(bytes(map(is_not, self.grads, repeat(None))), np.bool_)
         # State that has been allocated or converted for this step, by the parameter's id. No one sees it yet.
         self.staged: dict[int, tuple[Tensor, Slots, dict[str, Tensor]]] = {}
+        self.creates_state = False
         self.restarts: dict[int, int] = {}
+
+    def again(self, grads: list[Any] | None = None, groups: Sequence[Group] | None = None) -> Inputs:
+        """For another rule in the same step."""
+        other = Inputs(self.groups if groups is None else groups, self.store, self.grads if grads is None else grads)
+        other.grad_scale, other.skip, other.waits = self.grad_scale, self.skip, self.waits
+        other.are_partitions = self.are_partitions
+        return other
+
+    def givens(self, number: int) -> dict[str, Any]:
+        return {GRAD_SCALE: self.grad_scale, **(self.shared[number] if self.shared else {})}
 
     def group_of(self, position: int) -> int:
         return bisect_right(self.group_starts, position) - 1
@@ -66,8 +83,9 @@ class Inputs:
         staged = self.staged.get(self.ids[position])
         return staged[2] if staged else self.store.read(self.params[position])
 
-    def stage(self, position: int, slots: Slots, state: dict[str, Tensor]) -> None:
-        self.staged[self.ids[position]] = self.params[position], slots, state
+    def stage(self, position: int, slots: Slots, state: dict[str, Tensor], is_kept: bool) -> None:
+        if is_kept:
+            self.staged[self.ids[position]] = self.params[position], slots, state
         self.visible[position] = self.hidden[position] = state
 
     def commit(self) -> None:

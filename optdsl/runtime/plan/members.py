@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optdsl.common.interface import has_state
 from optdsl.runtime.backends.base import Backend
 from optdsl.runtime.backends.torch.foreach import ForeachBackend
 from optdsl.runtime.backends.torch.single import SingleBackend
@@ -48,6 +49,8 @@ class BucketKey:
     is_fake: bool  # Under FakeTensorMode nothing can be read, as under capture.
     is_addressed: bool  # Whether its tensors are plain memory.
     pauses: bool  # Whether it is a shard whose update depends on the rest of its tensor.
+    waits: bool  # Whether it is on a GPU, and takes values that are computed there.
+    missing: frozenset[str] = frozenset()  # Among the states that it only reads.
     flag_values: tuple[bool | None, ...] = ()
     apart: Hashable = None  # What else its members must share.
 
@@ -57,11 +60,17 @@ class BucketKey:
 
     @property
     def capturable(self) -> bool:
-        return (self.settings.capturable or self.is_fake) and self.route.backend.can_capture and not self.is_sparse
+        reads_nothing = self.settings.capturable or self.is_fake or self.waits
+        return reads_nothing and self.route.backend.can_capture and not self.is_sparse
 
     @property
     def scalars_on_device(self) -> bool:
         return self.capturable or self.pauses or self.route.backend.reads_on_device
+
+    @property
+    def skips_on_device(self) -> bool:
+        """Ranks must make the same collectives, so shards do only where all of them would."""
+        return self.capturable or (self.route.backend.reads_on_device and not self.pauses)
 
     @property
     def build(self) -> Hashable:
@@ -74,8 +83,22 @@ class BucketKey:
 
     @cached_property
     def states(self) -> list[Slot]:
-        """Those whose guards hold."""
-        return [slot for slot in self.slots.states if holds(slot.state.guard, self.flags)]
+        """Those that are kept, and whose guards hold."""
+        return [slot for slot in self.slots.states if slot.state.is_kept and holds(slot.state.guard, self.flags)]
+
+    @cached_property
+    def terms(self) -> list[Slot]:
+        return [slot for slot in self.slots.states if slot.state.is_term]
+
+    @cached_property
+    def keeps_state(self) -> bool:
+        """If not, any state that is made for it is dropped afterwards."""
+        return self.rule.advances or any(slot.name in self.variant.last.writes for slot in self.states)
+
+    @cached_property
+    def lacks_state(self) -> bool:
+        """Whether it does without a state that an update would create. The last flag of that guard tells of it."""
+        return any(each.name in self.missing and holds(each.guard[:-1], self.flags) for each in self.variant.states)
 
     @cached_property
     def calls(self) -> list[RoutineCall]:
@@ -83,9 +106,13 @@ class BucketKey:
         calls = () if self.is_empty else self.variant.calls
         return [call for call in calls if holds(call.guard, self.flags) is not False]
 
-    def givens(self, grad_scale: Tensor | None) -> dict[str, Any]:
-        scale = None if grad_scale is None else self.read_tensor("grad_scale", grad_scale)
-        return given_names(self.slots.machine_eps, self.ndim, scale)
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        existing = {has_state(name): name not in self.missing for name in self.variant.only_read}
+        return given_names(self.rule, self.slots.machine_eps, self.ndim) | existing
+
+    def read_givens(self, givens: Options) -> dict[str, Any]:
+        return {name: self.read_tensor(name, x) if isinstance(x, Tensor) else x for name, x in givens.items()}
 
     def read_tensor(self, name: str, value: Tensor) -> float | Tensor:
         """What becomes of an option that holds a tensor."""
@@ -110,14 +137,14 @@ class BucketKey:
             values = values._replace(**dict(zip(self.variant.flags, flags, strict=True)))
         return values, tuple(None if isinstance(flag, Tensor) else flag for flag in flags)
 
-    def under(self, group: Group, grad_scale: Tensor | None, failures: Collection[Hashable]) -> BucketKey:
+    def under(self, group: Group, givens: Options, failures: Collection[Hashable]) -> BucketKey:
         """Itself with the flags that the group's options give."""
-        options = read_options(self.rule, group, self.read_tensor) | self.givens(grad_scale)
+        options = read_options(self.rule, group, self.read_tensor) | self.facts | self.read_givens(givens)
         settled = replace(self, flag_values=self.group_values(options)[1])
         if settled.pauses and settled.calls and self.route != _GATHERED:
-            return replace(self, route=_GATHERED).under(group, grad_scale, failures)
+            return replace(self, route=_GATHERED).under(group, givens, failures)
         if settled.build in failures and self.settings.backend == "auto":
-            return replace(self, route=routing.instead_of(self.route.backend)).under(group, grad_scale, failures)
+            return replace(self, route=routing.instead_of(self.route.backend)).under(group, givens, failures)
         if None not in settled.flag_values:
             return settled
         settled._refuse_unread_flags(options)
@@ -173,25 +200,33 @@ def assign(
         number, is_shared = inputs.group_of(position), position in shared
         chosen = settings.get(number) or settings.setdefault(number, Settings.of(inputs.groups[number]))
         param, grad = inputs.params[position], inputs.grads[position]
-        open_key, view = _key_of(rule, param, grad, inputs.label(position), chosen, is_shared)
+        open_key, view = _key_of(rule, param, grad, inputs.label(position), chosen, is_shared, inputs.waits)
         state = inputs.state_of(position)
+        if missing := frozenset(name for name in open_key.variant.only_read if state.get(name) is None):
+            open_key = replace(open_key, missing=missing)
         if allocation.is_shared(step := state.get("step", 0)) and step.dtype != torch.float64:
             open_key = replace(open_key, route=_HOGWILD)
         if (key := settled.get((number, open_key))) is None:
-            key = settled[number, open_key] = open_key.under(inputs.groups[number], inputs.grad_scale, failures)
+            key = settled[number, open_key] = open_key.under(inputs.groups[number], inputs.givens(number), failures)
         if key.backend.is_kernel:
             view = view.laid_out(dtensors.local(param), dtensors.local(grad))
         if key.slots.param.format.is_complex:
+            if not key.variant.is_elementwise_under(key.flags):
+                message = "is complex, and this rule is not elementwise, so it has no meaning there"
+                raise RuntimeError(f"{inputs.label(position)} {message}")
             view = view.as_pairs()
         # Those that share memory are stepped in turn, and a routine takes a stack of one shape and one group.
         if is_shared or key.calls:
             key = replace(key, apart=position if is_shared else (number, view))
-        restart = restarts.number_of(param, state) if key.slots.stochastic else None
+        draws = key.variant.reads_index or (key.slots.stochastic and rule.advances)
+        restart = restarts.number_of(param, state) if draws else None
         stream = 0 if restart is None else stream_of(chosen.rounding_seed, inputs.start + position, restart)
         yield Member(position, number, key, view, stream, is_shared, restart)
 
 
-def _key_of(rule: Rule, param: Any, grad: Any, label: str, settings: Settings, shared: bool) -> tuple[BucketKey, View]:
+def _key_of(
+    rule: Rule, param: Any, grad: Any, label: str, settings: Settings, shared: bool, waits: bool
+) -> tuple[BucketKey, View]:
     """The key has no flags yet. Ranks agree on whether it pauses, and may differ in its route."""
     variant, whole = rule.variant_serving(param, label), tuple(param.shape)
     slots, view = slots_for(variant, param, grad, label, settings), View(whole, whole, (0,) * len(whole))
@@ -207,4 +242,16 @@ def _key_of(rule: Rule, param: Any, grad: Any, label: str, settings: Settings, s
     is_addressed = is_ordinary and memory.has_address(param) and memory.has_address(grad)
     facts = len(whole) if variant.reads_ndim else None, grad.layout != torch.strided, 0 in whole, is_dtensor
     is_fake = not (param.is_meta or memory.has_values(param))
-    return BucketKey(rule, variant, settings, route, param.device, slots, *facts, is_fake, is_addressed, pauses), view
+    return BucketKey(
+        rule,
+        variant,
+        settings,
+        route,
+        param.device,
+        slots,
+        *facts,
+        is_fake,
+        is_addressed,
+        pauses,
+        waits and param.is_cuda,
+    ), view

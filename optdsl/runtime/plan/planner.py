@@ -36,7 +36,8 @@ class Plan:
             if bucket is None or list(map(id, bucket.members)) != list(map(id, alike)):
                 stages = stages_of(bucket := Bucket(key, alike))
             self._stages[bucket] = stages
-        self.stages = in_order(self._stages, agreement_of(rule, inputs))
+        agreement = agreement_of(rule, inputs)
+        self.stages, self.communicates = in_order(self._stages, agreement), agreement is not None
         self._buffer_sizes: dict[Hashable, int] = {}
         for stack in (stage.stack for stage in self.stages if isinstance(stage, RoutineStage)):
             for name, size in stack.buffer_sizes.items():
@@ -57,6 +58,11 @@ class Plan:
             raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
         return plan, Step(inputs, batches, plan._buffer_sizes)
 
+    @property
+    def lacks_state(self) -> bool:
+        """If so, it can't tell when that state appears, and serves one call only."""
+        return any(bucket.key.lacks_state for bucket in self._stages)
+
     def without(self, rule: Rule, inputs: Inputs, build: Hashable) -> Plan:
         """The plan of the members that don't need these kernels."""
         return Plan(rule, inputs, {at: each for at, each in self.members.items() if each.key.build != build}, self)
@@ -76,9 +82,9 @@ class Plan:
 
     def _unmoved(self, inputs: Inputs) -> dict[int, Member]:
         """The members that are still at their positions, and in their groups."""
-        types, ids, _ = self._outline
+        kind, ids, _ = self._outline
         same = (at for at, (old, new) in enumerate(zip(ids, inputs.ids, strict=False)) if old == new)
-        kept = (self.members[at] for at in same if at in self.members and types == len(memory.plain_types))
+        kept = (self.members[at] for at in same if at in self.members and kind == _outline(inputs)[0])
         return {each.position: each for each in kept if each.group == inputs.group_of(each.position)}
 
     def _planned_again(
@@ -89,7 +95,8 @@ class Plan:
         positions = {*stale, *shared}
         planned = list(assign(rule, inputs, sorted(positions), shared, failures))
         stage_state(inputs, planned)
-        inputs.restarts |= {each.position: each.restart for each in planned if each.restart is not None}
+        if rule.advances:
+            inputs.restarts |= {each.position: each.restart for each in planned if each.restart is not None}
         for key, alike in _by_key(planned).items():
             found = read(key, [each.position for each in alike], inputs, fingerprint.reader(key.is_addressed))
             assert found is not None
@@ -107,18 +114,19 @@ def stage_state(inputs: Inputs, members: Iterable[Member], as_template: bool = F
         with torch.set_grad_enabled(key.settings.differentiable):
             allocator = allocator_for(inputs.params[position], label, key.slots, key.scalars_on_device)
             new = allocator.complete(old, key.states)
-        if capturing and any(value is not old.get(name) for name, value in new.items()):
+        inputs.creates_state |= key.keeps_state and not new.keys() <= old.keys()
+        if capturing and key.keeps_state and any(value is not old.get(name) for name, value in new.items()):
             raise RuntimeError(
                 f"the state of {label} would be created inside a CUDA graph, and reset by every replay: "
                 "call preinitialize(), or take a step, before capture"
             )
         if as_template and key.settings.state_dtype is None:
             new = {name: value.float() if value.dtype == torch.bfloat16 else value for name, value in new.items()}
-        inputs.stage(position, key.slots, new)
+        inputs.stage(position, key.slots, new, key.keeps_state)
 
 
-def _outline(inputs: Inputs) -> tuple[int, list[int], list[int]]:
-    return len(memory.plain_types), inputs.ids, inputs.group_starts
+def _outline(inputs: Inputs) -> tuple[Hashable, list[int], list[int]]:
+    return (len(memory.plain_types), inputs.waits), inputs.ids, inputs.group_starts
 
 
 def _by_key(members: Iterable[Member]) -> dict[BucketKey, list[Member]]:

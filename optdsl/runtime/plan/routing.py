@@ -69,8 +69,6 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
         raise RuntimeError(f"{label} or its gradient has no memory: its storage has been freed")
     if settings.differentiable and param.is_leaf and param.requires_grad:
         raise RuntimeError(f"{label} is a leaf, which autograd lets no differentiable step change: pass a clone")
-    if param.is_complex() and not variant.is_elementwise:
-        raise RuntimeError(f"{label} is complex, and this rule is not elementwise, so it has no meaning there")
     if grad.layout != torch.strided and variant.only_named_rows_change is None:
         raise RuntimeError(f"{label} has a sparse gradient, which this optimizer does not accept")
     if grad.layout != torch.strided and settings.capturable and param.device.type != "cpu":
@@ -78,7 +76,8 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
 
 
 def _asked_for(name: str, device: torch.device, label: str) -> Route:
-    meant = [backend for backend in [ForeachBackend, *_KERNELS] if name == backend.name] or list(_KERNELS)
+    named: list[type[Backend]] = [ForeachBackend, *_KERNELS]
+    meant = [backend for backend in named if name == backend.name] or list(_KERNELS)
     for backend in meant:
         if backend.can_run_on(device):
             backend.check_tools()

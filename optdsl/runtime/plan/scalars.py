@@ -35,7 +35,7 @@ class ScalarTable:
         self._divides = {each.name for each in key.rule.options if any(f.name in fields for f in each.fields)}
         self._suspect: set[int] = set()  # Rows in which a divisor may have become zero.
         numbers = np.zeros((len(groups), key.variant.number_count))
-        self.scalars = Scalars([key.givens(None) for _ in groups], [()] * len(groups), numbers, set())
+        self.scalars = Scalars([dict(key.facts) for _ in groups], [()] * len(groups), numbers, set())
 
     def refresh(self, inputs: Inputs, rows: Ints) -> bool:
         """Brings `rows` up to date, unless a group's settings or flags are no longer the bucket's."""
@@ -60,10 +60,11 @@ class ScalarTable:
             elif row != checked and Settings.of(groups[checked := row]) != key.settings:
                 return False
             self._cells[at] = cell if type(cell) is float or _is_immutable(cell) else _UNREAD
-        if inputs.grad_scale is not None or self._was_scaled:
-            givens, self._was_scaled = key.givens(inputs.grad_scale), inputs.grad_scale is not None
-            for each in options:
-                each.update(givens)
+        if inputs.grad_scale is not None or self._was_scaled or inputs.shared:
+            self._was_scaled = inputs.grad_scale is not None
+            common = None if inputs.shared else key.read_givens(inputs.givens(0))
+            for number, each in zip(self._groups, options, strict=True):
+                each.update(common or key.read_givens(inputs.givens(number)))
             self._dirty.update(range(len(groups)))
         for row in self._suspect & wanted:
             refuse_zero_divisors(key.rule, key.variant.divisors, options[row])

@@ -17,38 +17,44 @@ from optdsl.runtime.model.view import Shape
 
 
 class GivenShapes:
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
+    def __init__(self) -> None:
         self._shapes: dict[int, Shape] = {}
 
     def add(self, params: Iterable[Tensor]) -> None:
         self._shapes |= {id(each): tuple(each.shape) for each in params if not torch.nn.parameter.is_lazy(each)}
 
-    def check(self, params: Sequence[Tensor], are_all: bool) -> None:
+    def check(self, rule: Rule, params: Sequence[Tensor], are_all: bool) -> None:
         """A tensor may be replaced by a copy, or be resized, as when a vocabulary grows."""
-        if not self._rule.needs_whole_tensors:
+        if not rule.needs_whole_tensors:
             return
         params = [each for each in params if not torch.nn.parameter.is_lazy(each)]
         marked = [each for each in params if is_from_fsdp1(each)]
         if marked and all(each.ndim == 1 for each in marked):
-            raise self._refusal("FSDP1 has flattened its parameters")
-        changed = [tuple(each.shape) for each in params if self._shapes.get(id(each)) != each.shape]
+            raise _refusal(rule, "FSDP1 has flattened its parameters")
+        known = map(self._shapes.get, map(id, params))
+        changed = [tuple(each.shape) for each, old in zip(params, known, strict=True) if not _is_same_kind(old, each)]
         if not (changed and are_all):
             return
         given = Counter(self._shapes.values())
         gone = given - Counter(tuple(each.shape) for each in params)
         are_flat, sizes = all(each.ndim <= 1 for each in params), set(map(math.prod, gone))
         for shape in changed if gone else ():
-            is_flat = are_flat and len(shape) == 1 and (shape not in given or max(map(len, gone)) > 1)
+            is_flat = len(shape) == 1 and ((are_flat and shape not in given) or max(map(len, gone)) > 1)
             if is_flat or (shape not in given and math.prod(shape) in sizes):
-                raise self._refusal(f"one of shape {shape} has taken the place of one of shape {max(gone, key=len)}")
+                raise _refusal(rule, f"one of shape {shape} has taken the place of one of shape {max(gone, key=len)}")
 
-    def _refusal(self, cause: str) -> StateError:
-        return StateError(
-            f"{self._rule.name} depends on each parameter's shape or totals, but {cause}. For the flat partitions of "
-            "FSDP1 and of DeepSpeed's ZeRO, use an elementwise rule. This one works with FSDP2 (fully_shard), with "
-            "DDP, and on copies of the same shape. If you changed the shape yourself, make a new optimizer."
-        )
+
+def _is_same_kind(given: Shape | None, param: Tensor) -> bool:
+    """Whether a tensor is as it was given, or is a vector that has grown."""
+    return given is not None and (given == param.shape or (len(given) == param.ndim == 1 and param.numel() > given[0]))
+
+
+def _refusal(rule: Rule, cause: str) -> StateError:
+    return StateError(
+        f"{rule.name} depends on each parameter's shape or totals, but {cause}. For the flat partitions of FSDP1 and "
+        "of DeepSpeed's ZeRO, use an elementwise rule. This one works with FSDP2 (fully_shard), with DDP, and on "
+        "copies of the same shape. If you changed the shape yourself, make a new optimizer."
+    )
 
 
 def is_from_fsdp1(param: Tensor) -> bool:

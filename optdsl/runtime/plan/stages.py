@@ -80,7 +80,8 @@ class Stack:
             if any(call.slot == slot.name for call in key.calls):
                 tensors[slot.name] = list(map(self.matrices(step, slot.name).__getitem__, range(len(words))))
                 words[:, at] = list(map(Tensor.data_ptr, tensors[slot.name])) if key.backend.is_kernel else 0
-        return Batch(np.arange(len(words)), whole.positions[taken], whole.rows[taken], words, tensors, *whole[-2:])
+        lanes, positions, rows = np.arange(len(words)), whole.positions[taken], whole.rows[taken]
+        return whole._replace(lanes=lanes, positions=positions, rows=rows, words=words, tensors=tensors)
 
 
 class Job:
@@ -149,15 +150,14 @@ class ReductionStage:
     agreement: Agreement | None = None
 
     def bind(self, step: Step) -> Command | None:
-        is_skipped = self.agreement and step.inputs.skip is not None and step.inputs.skip.item()
-        return None if is_skipped else partial(self._complete, step)
+        return partial(self._complete, step)
 
     def _complete(self, step: Step) -> None:
         try:
             exchange.complete(step.totals, self.agreement.openings(step.inputs) if self.agreement else {})
         except exchange.DisagreementError:
             for bucket, batch in step.batches.items():
-                if bucket.key.pauses and not bucket.key.calls:
+                if bucket.key.pauses and bucket.key.rule.advances and not bucket.key.calls:
                     torch._foreach_sub_(batch.tensors["step"], 1.0)
             raise
         step.totals.clear()

@@ -36,7 +36,12 @@ class Allocator:
                 new[slot.name] = self._is_new(slot, old, new)
             elif slot.name in old:
                 new[slot.name] = self._conformed(slot, old[slot.name], copy)
-            elif old and not slot.state.guard and memory.has_values(new["step"]) and new["step"] != 0:
+            elif (
+                old
+                and not (slot.state.guard or slot.state.follows_mode)
+                and memory.has_values(new["step"])
+                and new["step"] != 0
+            ):
                 raise StateError(f"the state of {self.label} has been stepped, but lacks '{slot.name}'")
             else:
                 new[slot.name] = fill(self._empty(slot), slot.state.fill)

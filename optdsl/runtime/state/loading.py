@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
+from itertools import chain, repeat
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -9,15 +10,17 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
+from optdsl.common.interface import MAX_GRAD_NORM
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.exchange import on_any_rank
 from optdsl.runtime.model import memory
+from optdsl.runtime.model.arguments import follow_aliases
 from optdsl.runtime.model.errors import StateError
-from optdsl.runtime.model.options import Group, label_of, read_options
+from optdsl.runtime.model.options import Group, label_of, max_grad_norm_of, read_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import LIVE_DEFAULTS, Settings
 from optdsl.runtime.model.slots import Slots, slots_for
-from optdsl.runtime.state import peers
+from optdsl.runtime.state import modes, peers, restarts, shared
 from optdsl.runtime.state.sharded import allocator_for
 from optdsl.runtime.state.store import StateStore
 
@@ -42,7 +45,9 @@ class Import:
             raise ValueError(f"the checkpoint's groups hold {saved_sizes} parameters, and this optimizer's {sizes}")
 
         self._store = StateStore({}, {})
+        self._is_ours = all(isinstance(group.get("rounding_seed"), int) for group in saved["param_groups"])
         self.groups = [self._merged(*pair) for pair in zip(groups, saved["param_groups"], strict=True)]
+        self._pending_restarts = [group.pop(restarts.PENDING, ()) for group in self.groups]
         self.other_state = dict(saved["state"])
         entries = list(self._take_entries())
         for key, state in self.other_state.items():
@@ -52,27 +57,44 @@ class Import:
             self._mark_if_unused([entry for each in entries for entry in each])
         for live, merged, members in zip(groups, self.groups, entries, strict=True):
             merged["state_dtype"] = merged["state_dtype"] or self._dtype_that_holds(members, live, Settings.of(merged))
-            settings = Settings.of(merged)
+            self._check_shared(merged, is_stepped=any(entries))
             for entry in members:
-                self._copy_state(entry, settings)
+                self._copy_state(entry, merged)
 
     def _merged(self, live: Group, saved: Group) -> dict[str, Any]:
         ours = [option.name for option in self._rule.options_in_groups] + ["rounding", "rounding_seed"]
         saved = {key: value for key, value in saved.items() if not (key in ours and _is_left_out(value))}
+        if self._rule.takes_max_grad_norm:  # A run that did not clip may start to.
+            ours.append(MAX_GRAD_NORM)
+            saved = {key: value for key, value in saved.items() if key != MAX_GRAD_NORM or value not in (None, {})}
+        follow_aliases(self._rule, saved, live)
         self._refuse_group_of_another(saved)
         merged = {name: live[name] for name in ours if name in live} | saved
         merged |= {name: live.get(name, default) for name, default in LIVE_DEFAULTS.items()}
         merged |= self._rule.pinned
         read_options(self._rule, merged)
+        max_grad_norm_of(self._rule, [merged])
         return merged
+
+    def _check_shared(self, group: dict[str, Any], is_stepped: bool) -> None:
+        for state in self._rule.shared:
+            if group.get(state.name) is not None:
+                group[state.name] = shared.as_number(state, group[state.name])
+            elif is_stepped and state.is_read:
+                raise StateError(f"the checkpoint's groups lack '{state.name}', on which {self._rule.name} depends")
 
     def _refuse_group_of_another(self, saved: Group) -> None:
         """An option may be newer than the checkpoint, unless the peer needs it, or it has one of torch's instead."""
         rule = self._rule
         lacking = [each for each in rule.options if each.name not in saved and _is_numeric(each.default)]
+        known = {each.name for each in (*rule.options, *rule.shared)}
+        fitting = [names for names in peers.options_of_all() if names <= saved.keys() and not names <= known]
+        if (best := max(fitting, key=len, default=None)) and len(best) > len(known & saved.keys()):
+            names = ", ".join(sorted(best - known))
+            raise StateError(f"this checkpoint is not {rule.name}'s, but another optimizer's: it has {names}")
         if not lacking:
             return
-        known, needed = {each.name for each in rule.options}, peers.keys_of(rule.peer).group if rule.peer else {}
+        needed = peers.keys_of(rule.peer).group if rule.peer else {}
         foreign = [key for key in saved if key not in known and _is_numeric(peers.keys_of_all().group.get(key))]
         if foreign or any(needed.get(each.name) for each in lacking):
             has = f", and has {', '.join(foreign)}" if foreign else ""
@@ -126,12 +148,12 @@ class Import:
         param, label, _ = entry
         return slots_for(self._rule.variant_serving(param, label), param, param, label, settings)
 
-    def _copy_state(self, entry: _Entry, settings: Settings) -> None:
-        (param, label, saved), slots = entry, self._slots(entry, settings)
-        known = ["step", *(slot.name for slot in slots.states if not slot.is_hidden)]
+    def _copy_state(self, entry: _Entry, group: Group) -> None:
+        (param, label, saved), slots = entry, self._slots(entry, settings := Settings.of(group))
+        known = ["step", *(slot.name for slot in slots.states if slot.state.is_kept and not slot.is_hidden)]
         others = {key: value for key, value in saved.items() if key not in known}
         for key in others:
-            if key in self._rule.state_names or key in peers.keys_of_all().state:
+            if key in self._rule.state_names or (key in peers.keys_of_all().state and not self._is_ours):
                 raise StateError(
                     f"the checkpoint has state '{key}' for {label}, whose keys are {', '.join(known)}: "
                     "it is another optimizer's, or another model's"
@@ -140,7 +162,17 @@ class Import:
         if saved["step"] is None and is_used and self._rule.variant_serving(param, label).reads_step:
             raise StateError(f"the checkpoint has no 'step' for {label}, on which {self._rule.name}'s update depends")
         on_device = settings.capturable or (settings.backend in ("fused", "triton") and param.is_cuda)
-        wanted = [s for s in slots.states if not s.state.guard or saved.get(s.state.tracks or s.name) is not None]
+        kept = [slot for slot in slots.states if slot.state.is_kept]
+        wanted = [s for s in kept if not s.state.guard or saved.get(s.state.tracks or s.name) is not None]
+        for name in modes.states_in_force(self._rule, group, param) if saved["step"] else ():
+            if saved.get(name) is None:
+                raise StateError(
+                    f"the checkpoint lacks '{name}' for {label}, which its modes need. A distributed checkpoint loads "
+                    "only what is asked for: before asking, call the method that the saved optimizer had called last"
+                )
+        saved |= {
+            s.name: self._shaped(saved[s.name], param, group) for s in kept if s.state.is_flat and s.name in saved
+        }
         with torch.no_grad():
             state = allocator_for(param, label, slots, on_device).complete(saved, wanted, copy=True)
             steps = state["step"].item() if memory.has_values(state["step"]) else 0.0
@@ -149,13 +181,31 @@ class Import:
             others = tree_map_only(Tensor, lambda each: each.to(param.device if each.ndim else None, copy=True), others)
         self._store.write(param, slots, state | others)
 
+    def _shaped(self, value: Any, param: Tensor, group: Group) -> Any:
+        """A peer's flat state has all of the elements, or those that `every` picks, or one number for all."""
+        if not isinstance(value, Tensor) or value.shape == param.shape or value.ndim > 1 or dtensors.is_dtensor(value):
+            return value
+        for stride in (1, *(int(group[name]) for name in self._rule.strides)):
+            if value.shape in ((), (-(-param.numel() // stride),)):
+                whole = value.new_zeros(param.numel())
+                whole[::stride] = value
+                return whole.view(param.shape)
+        return value
+
     def install(self, groups: Sequence[dict[str, Any]], store: StateStore) -> None:
         """Completes the load, once the base class has put copies of `self.groups` in place."""
         store.visible.update(self._store.visible)
         store.hidden.clear()
         store.hidden.update(self._store.hidden)
+        for group, numbers in zip(groups, self._pending_restarts, strict=True):
+            for param, number in zip(group["params"], chain(numbers, repeat(0)), strict=False):
+                if not store.visible.get(param, {}).get("step"):
+                    restarts.expect(param, number)
+        shared.settle(self._rule, groups)
         taken: dict[int, float] = {}
         for group, old in zip(groups, self._old_groups, strict=True):
+            for state in self._rule.shared:
+                group[state.name] = _keeping_identity(old.get(state.name), group[state.name], taken)
             for option in self._rule.options:
                 if option.is_tuple:
                     pairs = zip(old[option.name], group[option.name], strict=True)
@@ -173,7 +223,7 @@ def _keeping_identity(live: Any, loaded: Any, taken: dict[int, float]) -> Any:
         return loaded
     with torch.no_grad():
         value = float(loaded)
-        return (live if taken.setdefault(id(live), value) == value else live.clone()).fill_(value)
+        return (live if taken.setdefault(id(live), value) == value else live.detach().clone()).fill_(value)
 
 
 def _is_left_out(value: Any) -> bool:

@@ -2,11 +2,15 @@
 
 import contextlib
 import inspect
+from collections.abc import Iterator
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
+
+from optdsl.runtime.model.rule import known_rules
+from optdsl.runtime.model.settings import DEFAULTS
 
 
 class Keys(NamedTuple):
@@ -30,11 +34,23 @@ def keys_of(name: str) -> Keys:
 
 
 @cache
-def keys_of_all() -> Keys:
-    """Those that some class has, among the classes that take a dense gradient and need no closure."""
+def _each_class() -> list[Keys]:
+    """But for those that take no dense gradient, or need a closure."""
     found = []
     for name in torch.optim.__all__:
         with contextlib.suppress(RuntimeError, TypeError):
             found.append(keys_of(name))
-    group = {key: value for each in found for key, value in each.group.items()}
-    return Keys(group, frozenset().union(*(each.state for each in found)))
+    return found
+
+
+@cache
+def keys_of_all() -> Keys:
+    """Those that some class has."""
+    group = {key: value for each in _each_class() for key, value in each.group.items()}
+    return Keys(group, frozenset().union(*(each.state for each in _each_class())))
+
+
+def options_of_all() -> Iterator[frozenset[str]]:
+    """The options of each of torch's classes, and of each rule that has been imported."""
+    yield from (frozenset(each.group.keys() - {*DEFAULTS, "maximize"}) for each in _each_class())
+    yield from (frozenset(option.name for option in rule.options) for rule in list(known_rules))

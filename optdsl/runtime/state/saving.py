@@ -6,14 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optdsl.common.interface import MAX_GRAD_NORM
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.arguments import plain
+from optdsl.runtime.model.arguments import make_plain, plain
 from optdsl.runtime.model.options import Group, given_names, read_options
 from optdsl.runtime.model.rule import GroupValues, Rule, Variant
 from optdsl.runtime.model.settings import DEFAULTS, LIVE_DEFAULTS, Settings
 from optdsl.runtime.model.slots import slots_for
 from optdsl.runtime.model.view import level_shape
-from optdsl.runtime.state import peers
+from optdsl.runtime.state import peers, restarts, shared
 from optdsl.runtime.state.allocation import fill
 from optdsl.runtime.state.store import StateStore
 
@@ -21,8 +22,16 @@ from optdsl.runtime.state.store import StateStore
 def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore, is_template: bool) -> None:
     """Rewrites what `torch.optim.Optimizer.state_dict` has packed. A template is for loading into."""
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
+        make_plain(rule, saved_group)
         saved_group.update({key: plain(value) for key, value in saved_group.items() if key != "params"} | LIVE_DEFAULTS)
+        saved_group.update(shared.numbers_of(rule, group))
+        if rule.takes_max_grad_norm and is_template and saved_group.get(MAX_GRAD_NORM) is None:
+            saved_group[MAX_GRAD_NORM] = {}  # Earlier releases saved none.
         needs_no_count = is_template and _narrow_to_peer(rule, saved_group)
+        if not is_template and any(
+            pending := [restarts.pending(each, store.visible.get(each)) for each in group["params"]]
+        ):
+            saved_group[restarts.PENDING] = pending
         for param, key in zip(group["params"], saved_group["params"], strict=True):
             if store.visible.get(param, {}).get("step") is not None and (variant := rule.variant_for(param.ndim)):
                 state = saved["state"][key] = dict(store.visible[param])
@@ -56,10 +65,12 @@ def _unused(
     is_new = {state.tracks: live.get(state.name) for state in variant.states}
     unused: dict[str, Any] = {}
     for state in (each for each in variant.states if each.starts_late or each.asked_if_new):
-        if live.get(state.name) is None or not (is_new.get(state.name) if state.guard else live.get("step") == 0):
+        if live.get(state.name) is None or not (
+            is_new.get(state.name) if state.name in is_new else live.get("step") == 0
+        ):
             continue
         slots = slots_for(variant, param, param, "a parameter", Settings.of(group))
-        values = variant.group_values(read_options(rule, group) | given_names(slots.machine_eps, param.ndim))
+        values = variant.group_values(read_options(rule, group) | given_names(rule, slots.machine_eps, param.ndim))
         if state.guard and (live["step"] != 0 or not (is_template or _passes_for_used(rule, variant, values))):
             # As in torch's SGD, this stands for a state that is yet to be created.
             unused[state.name] = None

@@ -163,5 +163,6 @@ def _defines(work: Work, specialization: Specialization) -> dict[str, object]:
         **{f"FORMAT_{at}": _FORMATS[slot.format.dtype] for at, slot in enumerate(slots.all[1:])},
         "REAL_IS_DOUBLE": int(slots.work == torch.float64),
         "STOCHASTIC": int(work.stochastic),
+        "READS_INDEX": int(work.reads_index),
         **{f"FLAG_{name}": int(bool(flag)) for name, flag in work.flags.items()},
     }

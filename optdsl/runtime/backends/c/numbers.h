@@ -94,6 +94,11 @@ INLINE uint32_t random_key(int64_t stream, uint32_t pair, double step)
 
 INLINE uint32_t random_word(uint32_t index, uint32_t key) { return mix_bits(index + key, key); }
 
+/* The slots that follow from an element's index, or from its random word. */
+INLINE real from_uniform(uint32_t word) { return ((real)(int32_t)(word >> 9) + (real)0.5) * (real)0x1p-23; }
+INLINE real from_high(uint32_t index) { return (real)(int32_t)(index >> 12); }
+INLINE real from_low(uint32_t index) { return (real)(int32_t)(index & 0xfff); }
+
 /* min and max pass NaN on, the sign of NaN is 0, and lerp is exact at both ends. */
 #define DEFINE_OPERATORS(T, prefix, f)                                              \
     INLINE T prefix##_abs(T x) { return fabs##f(x); }                               \
@@ -104,6 +109,8 @@ INLINE uint32_t random_word(uint32_t index, uint32_t key) { return mix_bits(inde
     INLINE T prefix##_exp(T x) { return exp##f(x); }                                \
     INLINE T prefix##_log(T x) { return log##f(x); }                                \
     INLINE T prefix##_tanh(T x) { return tanh##f(x); }                              \
+    INLINE T prefix##_sin(T x) { return sin##f(x); }                                \
+    INLINE T prefix##_cos(T x) { return cos##f(x); }                                \
     INLINE T prefix##_floor(T x) { return floor##f(x); }                            \
     INLINE T prefix##_pow(T x, T y) { return pow##f(x, y); }                        \
     INLINE T prefix##_atan2(T x, T y) { return atan2##f(x, y); }                    \

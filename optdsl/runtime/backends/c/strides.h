@@ -71,7 +71,7 @@ INLINE uint32_t index_tile(uint32_t *restrict room, const Frame *frame, int64_t 
 {
     static const Axis in_order[] = {{INT64_MAX, 1}, {0, 0}};
     const Entry *entry = frame->entry;
-    if (STRIDED && STOCHASTIC) {
+    if (STRIDED && READS_INDEX) {
         const Axis *axes = entry->axes[INDEX_AXES] ? frame->axes + entry->axes[INDEX_AXES] : in_order;
         const uint32_t stride = (uint32_t)axes->stride;
         EACH_RUN(axes, position, count) {

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from optdsl.runtime.backends.base import STREAM, Backend, Batch
 from optdsl.runtime.model.rounding import Noise
+from optdsl.runtime.model.rule import holds
 from optdsl.runtime.model.slots import Slot
 
 # A CPU gains from a chunk that stays in its cache, and a GPU from few launches.
@@ -28,16 +30,43 @@ class TorchBackend(Backend):
 
     @cached_property
     def written(self) -> set[str]:
-        """The slots that the part may change."""
-        slots = self.work.slots
-        return {slot.name for slot in slots.all if (slot in slots.matrices) != self.work.part.is_last}
+        return {*self.work.part.writes, *["step"] * self.work.part.advances}
 
     def counted(self, batch: Batch) -> list[Tensor]:
         """Each parameter's step, with this one included."""
-        if not self.work.part.is_last:
-            return list(torch._foreach_add(batch.tensors["step"], 1.0))
-        torch._foreach_add_(batch.tensors["step"], 1.0)
-        return batch.tensors["step"]
+        steps = batch.tensors["step"]
+        if not self.work.part.advances:
+            return list(torch._foreach_add(steps, 1.0))
+        if batch.skip is None or not self.work.capturable:
+            torch._foreach_add_(steps, 1.0)
+        else:
+            torch._foreach_add_(steps, [(batch.skip == 0).to(steps[0]).reshape(())] * len(steps))
+        return steps
+
+    @contextmanager
+    def unless_skipped(self, batch: Batch, places: Iterable[int]) -> Iterator[None]:
+        """A capturable step can't ask whether it is skipped. So it runs, and then puts the old values back if it is."""
+        if batch.skip is None or not self.work.capturable:
+            yield
+            return
+        written = [batch.tensors[name][place] for place in places for name in self.written & batch.tensors.keys()]
+        old, is_skipped = list(map(torch.clone, written)), (batch.skip != 0).to(self.work.device).reshape(())
+        yield
+        for tensor, value in zip(written, old, strict=True):
+            tensor.copy_(torch.where(is_skipped, value, tensor))
+
+    def indexed(
+        self, batch: Batch, slot: Slot, place: int, step: Any, like: Tensor, index: Tensor | None = None
+    ) -> Any:
+        """What a slot that follows from the index holds, if it is in use."""
+        if not slot.state.source or holds(slot.state.guard, self.work.flags) is False:
+            return None
+        like = like.new_empty((), dtype=self.work.slots.work).expand(like.shape)
+        return self._noise(batch, place, step, index).indexed(*slot.state.source, like)
+
+    def indexed_chunk(self, batch: Batch, slot: Slot, chunk: list[int], step: Any, like: list[Tensor]) -> list[Any]:
+        steps = step if isinstance(step, Tensor) else [step] * len(chunk)
+        return [self.indexed(batch, slot, *each) for each in zip(chunk, steps, like, strict=True)]
 
     def chunks(self, batch: Batch, keys: Iterable[Any]) -> Iterator[tuple[Any, list[int]]]:
         """The places in the batch that share a key, a few at a time so that temporaries stay bounded."""
@@ -57,8 +86,9 @@ class TorchBackend(Backend):
         return [math.prod(view.shape) for view in self.work.views]
 
     def noise(self, batch: Batch, place: int, step: float | Tensor, index: Tensor | None = None) -> Noise | None:
-        if not self.work.stochastic:
-            return None
+        return self._noise(batch, place, step, index) if self.work.stochastic else None
+
+    def _noise(self, batch: Batch, place: int, step: float | Tensor, index: Tensor | None) -> Noise:
         index = self.work.views[batch.lanes[place]].indices(self.work.device) if index is None else index
         return Noise(int(batch.words[place, STREAM]), step, index)
 

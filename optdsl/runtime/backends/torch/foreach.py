@@ -26,12 +26,13 @@ class ForeachBackend(TorchBackend):
         scalars = {"step": self.counted(batch)} | {
             slot.name: batch.tensors[slot.name]
             for slot in work.slots.states
-            if slot.level == "tensor" and slot.name in batch.tensors and (slot.state.is_read or not work.part.is_last)
+            if slot.level == "tensor" and slot.name in batch.tensors and (slot.state.is_read or not work.part.advances)
         }
         if work.capturable:
             for row, chunk in self.chunks(batch, rows):
                 stacked = {name: torch.stack([each[place] for place in chunk]) for name, each in scalars.items()}
-                self._update_chunk(batch, chunk, batch.scalars.values[row], stacked)
+                with self.unless_skipped(batch, chunk):
+                    self._update_chunk(batch, chunk, batch.scalars.values[row], stacked)
         else:
             # Parameters that agree in their group, step and scalar state share all that is computed from those.
             keys = zip(rows, *(torch.stack(each).tolist() for each in scalars.values()), strict=True)
@@ -40,8 +41,11 @@ class ForeachBackend(TorchBackend):
         yield []
 
     def _update_chunk(self, batch: Batch, chunk: list[int], values: GroupValues, scalars: dict[str, Any]) -> None:
-        slots, arguments, in_place = self.work.slots, [], {}
+        slots, arguments, in_place = self.work.slots, list[Any](), {}
         for slot in slots.all:
+            if slot.state.source:
+                arguments.append(self.indexed_chunk(batch, slot, chunk, scalars["step"], like=arguments[1]))
+                continue
             if slot.level == "tensor" or slot.name not in batch.tensors:
                 arguments.append(scalars.get(slot.name))
                 continue

@@ -75,6 +75,8 @@ rsqrt = _lifted(lambda x: 1 / math.sqrt(x), lambda x: 1 / np.sqrt(x), torch.rsqr
 exp = _lifted(math.exp, np.exp, torch.exp)
 log = _lifted(math.log, np.log, torch.log)
 tanh = _lifted(math.tanh, np.tanh, torch.tanh)
+sin = _lifted(math.sin, np.sin, torch.sin)
+cos = _lifted(math.cos, np.cos, torch.cos)
 atan2 = _lifted(math.atan2, np.arctan2, torch.atan2)
 floor = _lifted(lambda x: x if x == 0 else float(math.floor(x)), np.floor, torch.floor)
 sign = _lifted(lambda x: float((x > 0) - (x < 0)), np.sign, torch.sign)

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backends.base import Batch, Partials, Run, Work
+from optdsl.runtime.backends.base import Batch, Partials, Run
 from optdsl.runtime.backends.torch.common import TorchBackend
 
 # The new value of each slot that a round stores, by name.
@@ -17,8 +17,9 @@ Stores = dict[str, Any]
 class Shards:
     """A chunk's tensors in one step, as generated code sees them."""
 
-    def __init__(self, work: Work, batch: Batch, chunk: list[int]) -> None:
-        self._work, self._batch, self._chunk = work, batch, chunk
+    def __init__(self, backend: TorchBackend, batch: Batch, chunk: list[int], step: Tensor) -> None:
+        self._backend, self._batch, self._chunk, self.step = backend, batch, chunk, step
+        self._work = work = backend.work
         self.slots = {slot.name: slot for slot in work.slots.all}
         # What earlier rounds have left for later ones.
         self.kept: dict[str, Any] = {}
@@ -29,6 +30,8 @@ class Shards:
 
     def load(self, name: str) -> Any:
         """A slot in the working dtype, or None for a state that is not in use."""
+        if self.slots[name].state.source:
+            return self._backend.indexed_chunk(self._batch, self.slots[name], self._chunk, self.step, self.like)
         if name not in self._batch.tensors:
             return None
         slot, tensors = self.slots[name], [self._batch.tensors[name][place] for place in self._chunk]
@@ -46,14 +49,17 @@ class Shards:
 def in_rounds(backend: TorchBackend, batch: Batch, chunks: list[list[int]]) -> Run:
     """The parameters of a chunk share their group."""
     work, counted = backend.work, backend.counted(batch)
-    running = [(chunk, Shards(work, batch, chunk), torch.stack([counted[at] for at in chunk])) for chunk in chunks]
+    running = [(chunk, Shards(backend, batch, chunk, torch.stack([counted[at] for at in chunk]))) for chunk in chunks]
     for at, each in enumerate(work.part.rounds):
         function = getattr(work.rule.module("sharded"), f"{work.part.name}_round_{at}")
-        for chunk, shards, step in running:
-            stores = function(batch.scalars.values[batch.rows[chunk[0]]], step, shards)
-            backend.store_chunk(batch, chunk, step, ((shards.slots[name], value) for name, value in stores.items()))
+        for chunk, shards in running:
+            with backend.unless_skipped(batch, chunk):
+                stores = function(batch.scalars.values[batch.rows[chunk[0]]], shards.step, shards)
+                backend.store_chunk(
+                    batch, chunk, shards.step, zip(map(shards.slots.__getitem__, stores), stores.values(), strict=True)
+                )
         yield [
             Partials(number, np.array(chunk), shards.totals(reduction.name))
             for number, reduction in each.in_use(work.flags)
-            for chunk, shards, _ in running
+            for chunk, shards in running
         ]

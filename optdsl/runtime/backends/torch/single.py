@@ -1,6 +1,6 @@
 """The single-tensor back end. It also serves what no other can: autograd, sparse gradients and empty tensors."""
 
-from functools import partial
+from functools import cached_property, partial
 from itertools import repeat
 from typing import Any
 
@@ -35,13 +35,13 @@ class SingleBackend(TorchBackend):
         columns = [batch.tensors.get(slot.name, repeat(None)) for slot in slots.all]
         rows = zip(map(batch.scalars.values.__getitem__, batch.rows.tolist()), *columns, strict=False)
         if 0 in self.work.views[0].whole:
-            for values, step, _, _, *states in rows:
-                self._count_only(values, step, states)
+            for place, (values, step, _, _, *states) in enumerate(rows if self.work.part.advances else ()):
+                with self.unless_skipped(batch, [place]):
+                    self._count_only(values, step, states)
         elif batch.tensors["grad"][0].layout != torch.strided:
             for place, (_, *tensors) in enumerate(rows):
                 update_sparse(self.work, batch, place, tensors, partial(self.update_one, batch, place))
-        elif self._eager and self.is_direct and not slots.matrices and all(s.level != "tensor" for s in slots.states):
-            # The usual case, with the least Python for each tensor.
+        elif self._eager and self._is_usual:
             for values, step, param, grad, *states in rows:
                 count = step.item() + 1
                 results = self._update(values, count, param, grad, *states)
@@ -51,8 +51,16 @@ class SingleBackend(TorchBackend):
                 step.fill_(count)
         else:
             for place, (_, *tensors) in enumerate(rows):
-                self.update_one(batch, place, tensors)
+                with self.unless_skipped(batch, [place]):
+                    self.update_one(batch, place, tensors)
         yield []
+
+    @cached_property
+    def _is_usual(self) -> bool:
+        """If so, it takes the way with the least Python for each tensor."""
+        slots = self.work.slots
+        has_extras = slots.matrices or any(slot.level == "tensor" or slot.state.source for slot in slots.states)
+        return self.is_direct and self.work.part.advances and not has_extras
 
     def update_one(self, batch: Batch, place: int, tensors: list[Any], index: Tensor | None = None) -> None:
         """`tensors` has one for each slot, or None. `index` is for a selection of a parameter's elements."""
@@ -64,6 +72,9 @@ class SingleBackend(TorchBackend):
             for slot, tensor in zip(slots, tensors, strict=True)
         ]
         arguments = [self._argument(slot, tensor, like=stored[1][1]) for slot, tensor in stored[1:]]
+        for at, slot in enumerate(slots[1:] if self.work.variant.reads_index else ()):
+            if (values := self.indexed(batch, slot, place, count, stored[1][1], index)) is not None:
+                arguments[at] = values
         results = self._update(batch.scalars.values[batch.rows[place]], count, *arguments)
         noise = self.noise(batch, place, count, index)
         for (slot, tensor), value in zip((stored[1], *stored[3:], stored[0]), (*results, count), strict=True):

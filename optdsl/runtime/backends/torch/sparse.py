@@ -20,7 +20,12 @@ def update_sparse(work: Work, batch: Batch, place: int, tensors: list[Any], upda
     late = [state for state in full_size if state.starts_late]
     spares_rows = variant.only_named_rows_change and variant.only_named_rows_change(batch.scalars.options[row])
     # A rule that reads the parameter's size would read that of the gathered rows.
-    if not (spares_rows and variant.is_elementwise and all(state.first for state in late) and grad.sparse_dim()):
+    if not (
+        spares_rows
+        and variant.is_elementwise_under(work.flags)
+        and all(state.first for state in late)
+        and grad.sparse_dim()
+    ):
         update(list((held | {"grad": grad.to_dense()}).values()))
         return
     for state in late:
@@ -28,7 +33,7 @@ def update_sparse(work: Work, batch: Batch, place: int, tensors: list[Any], upda
             fill(held[state.name], float(getattr(batch.scalars.values[row], str(state.first))))
     rows = tuple(grad.indices())
     gathered = {name: held[name][rows] for name in ("param", *(state.name for state in full_size))}
-    index = _element_indices(grad) if work.stochastic else None
+    index = _element_indices(grad) if work.reads_index else None
     update(list((held | gathered | {"grad": grad.values()}).values()), index)
     for name, values in gathered.items():
         held[name].index_put_(rows, values)

@@ -54,7 +54,15 @@ uniform = _as_block if INTERPRETED else function(_as_it_is)
 times: Callable[[tl.tensor], range] = _python_range if INTERPRETED else tl.range
 
 # The vendor's math library, which torch's own kernels use too. The interpreter can't call it.
-_UFUNCS = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "pow": np.power, "atan2": np.arctan2}
+_UFUNCS = {
+    "exp": np.exp,
+    "log": np.log,
+    "tanh": np.tanh,
+    "sin": np.sin,
+    "cos": np.cos,
+    "pow": np.power,
+    "atan2": np.arctan2,
+}
 library: Any = (
     SimpleNamespace(**{name: _with_numpy(ufunc) for name, ufunc in _UFUNCS.items()}) if INTERPRETED else libdevice
 )

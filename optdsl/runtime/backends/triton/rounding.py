@@ -6,6 +6,7 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device
 from optdsl.runtime.backends.triton.layout import FIRST, STEP, STREAM
+from optdsl.runtime.backends.triton.tiles import Place
 from optdsl.runtime.model import rounding as reference
 
 _GOLDEN, _FIRST, _SECOND = map(tl.constexpr, (reference.GOLDEN, reference.FIRST, reference.SECOND))
@@ -20,8 +21,9 @@ class Seed(NamedTuple):
 
 
 @device.function
-def seed_of(entry: tl.tensor) -> Seed:
-    step = tl.load(tl.load(entry + STEP).to(tl.pointer_type(tl.float64)))
+def seed_of(entry: tl.tensor, ahead: tl.constexpr = 0) -> Seed:
+    """`ahead` is 1 where `step` has not been advanced."""
+    step = tl.load(tl.load(entry + STEP).to(tl.pointer_type(tl.float64))) + ahead
     stream, first_index = tl.load(entry + STREAM), tl.load(entry + FIRST)
     return Seed(stream.to(tl.uint32), step.to(tl.int64).to(tl.uint32), first_index.to(tl.uint32))
 
@@ -39,11 +41,27 @@ def _mix(x: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @device.function
+def _word(seed: Seed, pair: tl.constexpr, offsets: tl.tensor) -> tl.tensor:
+    key = _mix(_mix(_plus(seed.stream, _GOLDEN * pair % 2**32), 0) ^ seed.step, 0)
+    return _mix(_plus(offsets.to(tl.uint32), _plus(seed.first_index, key)), key)
+
+
+@device.function
 def noise(seed: Seed, slot: tl.constexpr, offsets: tl.tensor) -> tl.tensor:
     """16 random bits for each element. Two slots share a word, which the compiler then computes once."""
-    key = _mix(_mix(_plus(seed.stream, _GOLDEN * (slot // 2) % 2**32), 0) ^ seed.step, 0)
-    word = _mix(_plus(offsets.to(tl.uint32), _plus(seed.first_index, key)), key)
+    word = _word(seed, slot // 2, offsets)
     return word >> 16 if slot % 2 == 1 else word & 0xFFFF
+
+
+@device.function
+def indexed(seed: Seed, kind: tl.constexpr, pair: tl.constexpr, at: Place, config: tl.constexpr) -> tl.tensor:
+    """A slot that follows from each element's index."""
+    if kind == "uniform":
+        value = ((_word(seed, pair, at.offsets) >> 9).to(config.work) + 0.5) * 2.0**-23
+    else:
+        index = _plus(at.offsets.to(tl.uint32), seed.first_index)
+        value = (index >> 12 if kind == "high" else index & 0xFFF).to(config.work)
+    return value
 
 
 @device.function

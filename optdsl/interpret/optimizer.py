@@ -1,0 +1,149 @@
+"""The meaning of a step, or of a method, for all of an optimizer's parameters together."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from itertools import product
+from typing import Any
+
+import numpy as np
+
+from optdsl import ir
+from optdsl.common.interface import IDLE, MAX_GRAD_NORM
+from optdsl.interpret.arithmetic import REDUCTIONS, Array
+from optdsl.interpret.machine import Machine, settings_of
+
+
+@dataclass(eq=False)
+class Parameter:
+    """`state` is empty before the first update. `stream` seeds `randn`."""
+
+    value: Array
+    grad: Array | None = None
+    state: dict[str, Any] = field(default_factory=dict)
+    machine_eps: float = 2**-52
+    stream: int = 0
+
+
+@dataclass(eq=False)
+class Group:
+    """`options` holds the modes and shared states too. A missing key has its default or its first value."""
+
+    params: Sequence[Parameter]
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+# The parameters that a block runs on, each with its gradient.
+Gradients = Mapping[Parameter, Array]
+
+
+def run(program: ir.Program, groups: Sequence[Group], method: str | None = None, *, exact: bool = False) -> None:
+    """Takes a step, or calls a method, and puts the results in `groups`. No array is written in place."""
+    methods, params = {each.method: each for each in program.methods}, [p for group in groups for p in group.params]
+    block, grads = methods[method] if method else program, {p: p.grad for p in params if p.grad is not None}
+    for check, group in product(block.checks, groups):
+        if not Machine(settings_of(program, group.options), {}, {}, (), ()).result(check.holds):
+            raise RuntimeError(f"{program.name} requires {check.text}")
+    for name in block.opening:
+        run(program, groups, name, exact=exact)
+    limit = None if method else groups[0].options.get(MAX_GRAD_NORM)
+    if limit and MAX_GRAD_NORM not in settings_of(program, {}):
+        if not np.isfinite(norm := np.sqrt(sum(np.square(grad).sum() for grad in grads.values()))):
+            return
+        grads = {param: grad * min(1, limit / (norm + 1e-6)) for param, grad in grads.items()}
+    run_block(block, groups, grads if ir.reads_grad(block) else {each: each.value for each in params}, exact)
+    if method:
+        for group in groups:
+            for param in group.params:
+                _drop_state_of_other_modes(program, group, param)
+    elif IDLE in methods and grads:
+        run_block(
+            methods[IDLE], groups, {each: each.value for each in params if each.grad is None and each.state}, exact
+        )
+
+
+def run_block(block: ir.Program, groups: Sequence[Group], grads: Gradients, exact: bool) -> None:
+    """It is run again and again, each time with the totals of the run before, until those are right."""
+    totals = [dict.fromkeys((total.name for total in block.totals), np.nan) for _ in groups]
+    with np.errstate(all="ignore"):
+        for _ in range(len(block.totals) + 1):
+            runs = [list(_runs(block, *each, grads, exact)) for each in zip(groups, totals, strict=True)]
+            earlier, totals = totals, [{each.name: _total(each, own, runs) for each in block.totals} for own in runs]
+            if repr(earlier) == repr(totals):
+                break
+        for group, own, known in zip(groups, runs, totals, strict=True):
+            for param, variant, machine in own:
+                _store(block, param, variant, machine)
+            _store_shared(block, group, known, any_gradient=bool(grads), own_gradient=bool(own))
+
+
+_Run = tuple[Parameter, ir.Variant, Machine]
+
+
+def _runs(
+    block: ir.Program, group: Group, totals: Mapping[str, float], grads: Gradients, exact: bool
+) -> Iterator[_Run]:
+    for param in filter(grads.__contains__, group.params):
+        variant, grad = block.variant_for(param.value.ndim), grads[param]
+        if variant is None:
+            raise ValueError(f"{block.name} does not take a parameter of rank {param.value.ndim}")
+        slots = {**param.state, "param": param.value, "grad": -grad if group.options.get("maximize") else grad}
+        machine = Machine(
+            {**settings_of(block, group.options), **totals}, _givens(param), slots, variant.states, grad.shape, exact
+        )
+        machine.run(variant.body)
+        yield param, variant, machine
+
+
+def _givens(param: Parameter) -> dict[str, float]:
+    step = int(param.state.get("step", 0)) + 1
+    return {"step": step, "machine_eps": param.machine_eps, "ndim": param.value.ndim, "stream": param.stream}
+
+
+def _total(total: ir.Total, own: Sequence[_Run], runs: Sequence[Sequence[_Run]]) -> float:
+    counted = own if total.scope is ir.Scope.GROUP else [each for group in runs for each in group]
+    terms = [
+        machine.value(term.var)
+        for param, variant, machine in counted
+        for term in variant.terms
+        if term.slot == total.name and param.value.size and machine.holds(term.guard)
+    ]
+    return float(REDUCTIONS[total.operator](np.array(terms), None))
+
+
+def _store(block: ir.Program, param: Parameter, variant: ir.Variant, machine: Machine) -> None:
+    stores = [store for store in variant.stores if machine.holds(store.guard)]
+    if not block.advances:
+        values = {statement.var: statement.value for statement in variant.body}
+        stays = np.array_equal(machine.value(stores[0].var), param.value, equal_nan=True)
+        if stays and all(machine.is_untouched(store, values) for store in stores[1:]):
+            return
+        stores = [store for store in stores if values[store.var] != ir.Load(store.slot, store.var.level)]
+    stored = {
+        each.slot: machine.stored(each.slot, machine.value(each.var) if param.value.size else None) for each in stores
+    }
+    param.value = stored.pop("param", param.value)
+    if stored or block.advances:
+        param.state = {**param.state, **stored, "step": int(param.state.get("step", 0)) + block.advances}
+
+
+def _store_shared(
+    block: ir.Program, group: Group, totals: Mapping[str, float], any_gradient: bool, own_gradient: bool
+) -> None:
+    """Modes always change. A state waits for a gradient, and for one in its group if it rests on a total there."""
+    variant, settings = block.variants[0], settings_of(block, group.options)
+    of_group = {total.name for total in block.totals if total.scope is ir.Scope.GROUP}
+    for store in variant.shared:
+        body = ir.needed(variant.body, [store.var])
+        lacks_totals = not own_gradient and ir.shared_in(body, [store.var]) & of_group
+        if store.var.type is ir.Type.BOOL or (any_gradient and not lacks_totals):
+            machine = Machine({**settings, **totals}, {}, {}, (), ())
+            group.options[store.slot] = machine.result(ir.Formula(body, store.var))
+
+
+def _drop_state_of_other_modes(program: ir.Program, group: Group, param: Parameter) -> None:
+    variant = program.variant_for(param.value.ndim)
+    for state in (each for each in variant.states if each.follows_mode) if variant else ():
+        machine = Machine(settings_of(program, group.options), _givens(param), {}, (), ())
+        machine.run(ir.needed(variant.body if variant else (), (test.var for test in state.guard)))
+        if not machine.holds(state.guard):
+            param.state = {name: value for name, value in param.state.items() if name != state.name}

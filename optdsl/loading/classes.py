@@ -1,0 +1,84 @@
+"""Compiles a program and imports its class at once."""
+
+from __future__ import annotations
+
+import copyreg
+import hashlib
+import importlib.util
+import sys
+import threading
+from collections.abc import Mapping, Sequence
+from pathlib import Path, PurePath
+from typing import Any
+
+from optdsl.common import output
+from optdsl.common.folders import process_folder
+from optdsl.compiler import generate
+from optdsl.compiler.header import without_header
+from optdsl.diagnostics import error, whole_file
+from optdsl.diagnostics.source import Source
+from optdsl.frontend import analyse
+from optdsl.ir import Program
+
+_lock = threading.Lock()
+_classes: dict[str, type] = {}
+
+
+def class_of(program: Program) -> Any:
+    # Named by its content, so an edited spec is a new package, and the same spec is the same class.
+    digest = hashlib.sha256("\0".join(each.text for each in program.sources).encode()).hexdigest()[:16]
+    package = f"optdsl_loaded_{digest}"
+    with _lock:
+        if package not in _classes:
+            files = generate(program, PurePath(program.sources[0].path).name)
+            _import(package, {path: text for path, text in files.items() if not path.startswith("spec/")})
+            base = getattr(sys.modules[package], program.name)
+            members = {"__module__": base.__module__, "__doc__": base.__doc__, "_sources": program.sources}
+            _classes[package] = _LoadedClass(program.name, (base,), members)
+    return _classes[package]
+
+
+def _import(name: str, files: Mapping[str, str]) -> None:
+    """The package goes on disk, because tracebacks, debuggers and Triton read source from there."""
+    folder = process_folder() / name
+    output.apply([output.compare(folder, files)])
+    spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
+    assert spec is not None and spec.loader is not None
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    try:
+        spec.loader.exec_module(sys.modules[name])
+    except BaseException:
+        del sys.modules[name]
+        raise
+
+
+class _LoadedClass(type):
+    """Pickle names a class by its module, which another process lacks, unless its metaclass has a reducer."""
+
+
+def _reduce(cls: _LoadedClass) -> str | tuple[Any, ...]:
+    sources = vars(cls).get("_sources")
+    if sources is None:  # The user's own subclass.
+        return cls.__qualname__
+    return class_from, (sources,)
+
+
+def class_from(sources: Sequence[Source]) -> Any:
+    return class_of(program_from(sources))
+
+
+def program_from(sources: Sequence[Source]) -> Program:
+    """The first is the spec, and the others are all that it imports."""
+    main, *imported = sources
+    modules: dict[str, Source] = {}
+    for source in imported:
+        if without_header(modules.setdefault(Path(source.path).stem, source).text) != without_header(source.text):
+            raise error(
+                whole_file(source.path), f"two different files are called {Path(source.path).name}", "rename one"
+            )
+    program = analyse(main, lambda module, importer: modules.get(module)).program
+    assert program is not None
+    return program
+
+
+copyreg.pickle(_LoadedClass, _reduce)

@@ -1,0 +1,65 @@
+"""Applies a wrapper to a generated class, by compiling the two specs as one."""
+
+import hashlib
+import inspect
+import weakref
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from optdsl.diagnostics.source import Source
+from optdsl.ir import Program
+from optdsl.loading.classes import class_from, program_from
+from optdsl.loading.released import program_in
+
+
+@dataclass(frozen=True)
+class Wrapper:
+    """`Wrapper[AdamW]` is an optimizer class, which is compiled on first use."""
+
+    name: str
+    sources: tuple[Source, ...] = field(repr=False)
+
+    def __getitem__(self, inner: type) -> Any:
+        known = _applied.setdefault(inner, {}) if isinstance(inner, type) else {}
+        if self not in known:
+            known[self] = self._compile(inner)
+        return known[self]
+
+    def __call__(self, *arguments: Any, **options: Any) -> None:
+        raise TypeError(f"{self.name} wraps a class: write {self.name}[AdamW](params, ...)")
+
+    def _compile(self, inner: Any) -> Any:
+        sources, name = _sources_of(inner, self.name), inner.rule.name
+        outer, wrapped = _renamed(self.sources), _renamed(sources)
+        imports = (
+            f"from {Path(outer[0].path).stem} import {self.name}\nfrom {Path(wrapped[0].path).stem} import {name}\n"
+        )
+        text = f"{imports}\n\noptimizer {self.name}{name}({self.name}[{name}]):\n    pass\n"
+        return class_from([Source(f"{self.name}[{name}].opt", text), *outer, *wrapped])
+
+
+_applied: weakref.WeakKeyDictionary[type, dict[Wrapper, Any]] = weakref.WeakKeyDictionary()
+
+
+def program_of(cls: type) -> Program:
+    """The spec of a class that optdsl built."""
+    return program_from(_sources_of(cls, "program_of"))
+
+
+def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
+    own = vars(cls) if isinstance(cls, type) else {}
+    if "_sources" in own:
+        return tuple(own["_sources"])
+    if not hasattr(own.get("rule"), "package"):
+        advice = "subclass the result instead" if hasattr(cls, "rule") and own else "such as optdsl.optim.AdamW"
+        raise TypeError(f"{wrapper} wraps a class that optdsl built from a spec, and not {cls!r}: {advice}")
+    return program_in(Path(inspect.getfile(cls)).parent).sources
+
+
+def _renamed(sources: Sequence[Source]) -> list[Source]:
+    """The first file gets a name that is its alone, and that an import can spell."""
+    main, *imported = sources
+    digest = hashlib.sha256(main.text.encode()).hexdigest()[:8]
+    return [Source(str(Path(main.path).with_name(f"spec_{digest}.opt")), main.text), *imported]

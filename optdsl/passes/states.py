@@ -1,0 +1,35 @@
+"""Notes on each state what the update and the methods must agree on, since it decides how the state is kept."""
+
+from dataclasses import replace
+
+from optdsl.ir import Program, State, Variant
+from optdsl.passes.first_values import asked_if_new, assigned
+from optdsl.passes.squares import holding_squares
+
+
+def described(program: Program) -> Program:
+    of_methods = [variant for method in program.methods for variant in method.variants]
+    asked = set().union(*map(asked_if_new, (*program.variants, *of_methods)))
+    early = set().union(*map(assigned, of_methods))
+    squared_by_methods = set().union(*map(holding_squares, of_methods))
+    squares = {each.name: holding_squares(each) | squared_by_methods for each in program.variants}
+    if program.methods:  # A method's variants may divide the ranks otherwise.
+        squares = dict.fromkeys(
+            (each.name for each in (*program.variants, *of_methods)), set().union(*squares.values())
+        )
+
+    def state_of(state: State, variant: Variant) -> State:
+        return replace(
+            state,
+            holds_squares=state.name in squares[variant.name],
+            asked_if_new=state.name in asked,
+            is_tracked=bool(state.guard) or state.follows_mode or state.name in early,
+        )
+
+    def block_of(block: Program) -> Program:
+        variants = (
+            replace(each, states=tuple(state_of(state, each) for state in each.states)) for each in block.variants
+        )
+        return replace(block, variants=tuple(variants))
+
+    return replace(block_of(program), methods=tuple(map(block_of, program.methods)))

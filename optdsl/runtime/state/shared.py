@@ -1,0 +1,55 @@
+"""Shared state: 0-d float64 tensors in the groups, which are updated in place. A checkpoint holds numbers."""
+
+from collections.abc import Sequence
+from numbers import Real
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.model import memory
+from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.options import Group, is_capturing, read_options
+from optdsl.runtime.model.rule import Rule, SharedState
+
+
+def home_of(groups: Sequence[Group]) -> torch.device:
+    """Where shared values lie. Other devices may have no float64."""
+    first = next((dtensors.local(group["params"][0]) for group in groups if group["params"]), None)
+    return first.device if first is not None and first.is_cuda else torch.device("cpu")
+
+
+def settle(rule: Rule, groups: Sequence[dict[str, Any]]) -> None:
+    """Creates what is missing, and converts numbers. The first group's value stands for the optimizer's."""
+    home = home_of(groups)
+    for state in rule.shared:
+        for group in groups:
+            is_copy = state.scope == "optimizer" and group is not groups[0]
+            group[state.name] = groups[0][state.name] if is_copy else _settled(rule, state, group, home)
+
+
+def _settled(rule: Rule, state: SharedState, group: Group, home: torch.device) -> Tensor:
+    value = group.get(state.name)
+    if isinstance(value, Tensor) and (value.dtype, value.device, value.ndim) == (torch.float64, home, 0):
+        return value
+    if is_capturing():
+        raise RuntimeError(f"'{state.name}' would be reset by every replay: call preinitialize() before capture")
+    number = state.first(read_options(rule, group)) if value is None else as_number(state, value)
+    with torch.inference_mode(False):
+        return torch.full((), number, dtype=torch.float64, device=home)
+
+
+def as_number(state: SharedState, value: Any) -> float:
+    if not (isinstance(value, Real) or (isinstance(value, Tensor) and value.numel() == 1)):
+        raise StateError(f"the group's '{state.name}' must be a number, not {value!r}")
+    return float(value.detach() if isinstance(value, Tensor) else value)
+
+
+def numbers_of(rule: Rule, group: Group) -> dict[str, float]:
+    held = (state for state in rule.shared if state.name in group)
+    return {state.name: as_number(state, group[state.name]) for state in held if _can_read(group[state.name])}
+
+
+def _can_read(value: Any) -> bool:
+    return not isinstance(value, Tensor) or memory.has_values(value)

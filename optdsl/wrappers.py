@@ -1,0 +1,20 @@
+"""The bundled wrappers. `EMA[AdamW]` is an optimizer class, with the options of both."""
+
+from functools import cache
+from typing import Any
+
+from optdsl.common import resources
+from optdsl.loading import Wrapper, load
+
+__all__ = ["EMA", "SAM", "Lookahead"]
+
+EMA: Wrapper
+SAM: Wrapper
+Lookahead: Wrapper
+
+
+@cache
+def __getattr__(name: str) -> Any:
+    if name not in __all__:
+        raise AttributeError(f"module 'optdsl.wrappers' has no attribute '{name}'")
+    return load(resources.folder("specs") / f"{name.lower()}.opt")
