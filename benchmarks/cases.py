@@ -1,6 +1,6 @@
 """What the step benchmark compares: for each row, optdsl's optimizer, its peers and its target."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pkgutil import resolve_name
@@ -22,7 +22,7 @@ class Case:
     workload: str
     peers: dict[str, Factory]
     target: float | None = None  # How many times as fast as the fastest peer.
-    options: dict[str, object] = field(default_factory=dict)
+    options: Mapping[str, object] = field(default_factory=dict)
     dtype: torch.dtype = torch.float32
     peer_dtype: torch.dtype = torch.float32
     detail: str = ""  # In words, what the fields below do.
@@ -102,6 +102,20 @@ def _whole_updates() -> list[Case]:
     ]
 
 
+def _formats() -> list[Case]:
+    case = partial(Case, "formats", "AdamW", "gpt2")
+    coded = partial(case, options={"state_dtype": torch.int8}, detail="8-bit")
+    own: dict[str, Factory] = {"optdsl float32": optdsl.optim.AdamW}
+    exact: dict[str, object] = {"exact_weights": True}
+    return [
+        coded({"bitsandbytes": partial(_installed, "bitsandbytes.optim:AdamW8bit")}, 10.0),
+        coded({"torchao": partial(_installed, "torchao.optim:AdamW8bit")}, 1.0),
+        coded(own, 1 / 1.5),
+        case(own, None, exact, torch.bfloat16, detail="exact bfloat16"),
+        case(own, None, exact | {"state_dtype": torch.int8}, torch.bfloat16, detail="8-bit, exact bfloat16"),
+    ]
+
+
 def compiling_peers(case: Case) -> dict[str, Factory]:
     """Each takes minutes to start, so only the rows with a target on gpt2 get them, and AdamW for the fused ones."""
     has_them = case.workload == "gpt2" and case.section in ("adafactor", "fused", "catalogue")
@@ -147,7 +161,7 @@ def all_cases(on_gpu: bool) -> list[Case]:
         small(3.0, detail="200 groups with new rates", change=changes.new_rates, group_for_each=True),
     ]
 
-    cases += _whole_updates()
+    cases += _whole_updates() + _formats()
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases} | {"Muon"}

@@ -30,6 +30,8 @@ def main() -> int:
     REPORT.write_text(summary, encoding="utf-8")
 
     cases = [case for case in all_cases(on_gpu=True) if case.name in ("Adafactor", "AdamW") and case.section != "paths"]
+    # These libraries are not needed for anything else here.
+    cases = [case for case in cases if case.peers.keys().isdisjoint({"bitsandbytes", "torchao"})]
     report.write(REPORT, measure_each(cases, "cuda", 1), "cuda")
     with REPORT.open("a", encoding="utf-8") as file:
         file.write(summary)

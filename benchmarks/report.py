@@ -18,6 +18,7 @@ SECTIONS = {
     "layouts": "Other layouts, beside optdsl's own step on row-major tensors",
     "irregular": "Missing gradients, and many groups",
     "whole": "Clipping, averaging, Prodigy and Schedule-Free",
+    "formats": "8-bit state and exact weights",
     "catalogue": "The rest of the catalogue",
     "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",
     "rounding": "bfloat16 with stochastic rounding, beside bfloat16 rounded to nearest",
@@ -50,7 +51,7 @@ class Result:
     times: dict[str, float]
     queued: dict[str, float]  # Only on a GPU.
     floor: float
-    bytes_moved: int
+    bytes_moved: float
     limit: float  # The bytes in a second that the bandwidth is a share of.
     extra: dict[str, float]
 
@@ -65,7 +66,7 @@ class Result:
     @property
     def verdict(self) -> str:
         if self.case.target is not None and self.speed is not None:
-            return f"{self.case.target:g}×: {'met' if self.speed >= self.case.target else '**missed**'}"
+            return f"{self.case.target:.3g}×: {'met' if self.speed >= self.case.target else '**missed**'}"
         if self.case.section == "catalogue":
             return f"{BANDWIDTH_TARGET:.0%}: {'met' if self.bandwidth >= BANDWIDTH_TARGET else '**missed**'}"
         return ""

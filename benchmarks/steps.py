@@ -18,7 +18,7 @@ from benchmarks import report
 from benchmarks.cases import Case, all_cases, compiling_peers
 from benchmarks.gpu_timing import copier
 from benchmarks.report import Result
-from optdsl.common.interface import MAX_GRAD_NORM
+from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
 from optdsl.compiler import units_of
 from optdsl.loading.wrappers import program_of
 from optdsl.passes.family import family_of
@@ -28,12 +28,14 @@ from optdsl.tools.workloads import WORKLOADS, make_params
 
 
 @cache
-def _bytes_per_element(cls: type, rank: int, dtype: str) -> int:
+def _bytes_per_element(cls: type, rank: int, dtype: str, in_8_bits: bool, exact_weights: bool) -> float:
     """What the schedule's sweeps move, with default options."""
-    family, total = family_of(program_of(cls)), 0
+    family, total = family_of(program_of(cls)), 0.0
     for member in (*family.measures, family):
         unit = next(unit for unit in units_of(member) if unit.variant.serves(rank))
-        total += sum(sweep.bytes_per_element for sweep in Costs(member.program, unit, {}, dtype).sweeps)
+        total += sum(
+            sweep.bytes_per_element for sweep in Costs(member.program, unit, {}, dtype, in_8_bits, exact_weights).sweeps
+        )
     return total
 
 
@@ -68,8 +70,8 @@ def measure(case: Case, device: str, seconds: float) -> Result:
     times = timing.time_steps({**steps, "floor": timing.floor_step(params)}, device, seconds, before)
     floor = times.pop("floor")
 
-    dtype = str(case.dtype).removeprefix("torch.")
-    moved = sum(param.numel() * _bytes_per_element(case.cls, param.ndim, dtype) for param in own)
+    storage = str(case.dtype).removeprefix("torch."), "state_dtype" in case.options, EXACT_WEIGHTS in case.options
+    moved = sum(param.numel() * _bytes_per_element(case.cls, param.ndim, *storage) for param in own)
     moved += sum(param.nbytes for param in own) * (MAX_GRAD_NORM in case.options)
     if device == "cpu":
         queued, limit = {}, sum(param.numel() for param in params) * timing.FLOOR_BYTES_PER_FLOAT32 / floor

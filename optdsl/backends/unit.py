@@ -125,7 +125,8 @@ class Unit:
 
         plain = (Level.GROUP, Level.TENSOR, Level.ELEMENT)
         found = [each for each in self.whole.body if looks(each.value) or each.var.level not in plain]
-        return [static_part(each.guard) for each in (*found, *(s for s in self.whole.states if s.level not in plain))]
+        guards = [each.guard for each in found] + [each.guard for each in self.whole.states if each.level not in plain]
+        return list(map(static_part, guards))
 
     @property
     def is_elementwise(self) -> bool:

@@ -56,6 +56,18 @@ def unless(context: Context, rule: Rule) -> Formula:
     return _formula(elaborator, negation(elaborator.test(rule.test)))
 
 
+def precise_if(context: Context) -> tuple[tuple[str, Formula], ...]:
+    found = []
+    for name, state in (*context.outline.states.items(), *context.outline.shared.items()):
+        with context.log.catching():
+            if state.condition and state.words[-1].text != "precise":
+                raise error(state.words[-1].span, "only 'precise' can depend on a condition", "remove the 'if'")
+            if state.condition:
+                elaborator = Elaborator(context, None, ALIAS)
+                found.append((name, _formula(elaborator, elaborator.test(state.condition))))
+    return tuple(found)
+
+
 def checks_of(context: Context, openings: Sequence[tree.Statement]) -> tuple[Requirement, ...]:
     checks = []
     for statement in openings:

@@ -150,6 +150,8 @@ class _Resolver:
                     self._expression(statement.over)
                 case tree.If():
                     self._expression(statement.test)
+                case tree.State(condition=condition) if condition:
+                    self._expressions(statement.value, condition)
                 case tree.Assign() | tree.Unpack() | tree.State() | tree.Report() | tree.Return():
                     self._expression(statement.value)
 

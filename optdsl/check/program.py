@@ -4,7 +4,15 @@ from dataclasses import replace
 
 from optdsl.check import usage
 from optdsl.check.context import Context
-from optdsl.check.formulas import aliases_of, checks_of, reports_of, requirements_of, shared_states_of, unless
+from optdsl.check.formulas import (
+    aliases_of,
+    checks_of,
+    precise_if,
+    reports_of,
+    requirements_of,
+    shared_states_of,
+    unless,
+)
 from optdsl.check.layers import in_order
 from optdsl.check.modules import Finder, load
 from optdsl.check.names import resolve
@@ -51,7 +59,7 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
     openings = [each for layer in outline.layers[::-1] if layer.update for each in layer.opening(layer.update)]
     partitions = None
     with context.log.catching():
-        partitions = outline.partitions and unless(context, outline.partitions)
+        partitions = unless(context, outline.partitions) if outline.partitions else None
     common = Program(
         name=optimizer.name.text,
         doc=next((each.optimizer.doc for each in reversed(outline.lineage) if each.optimizer.doc), ""),
@@ -62,6 +70,7 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
         shared=shared_states_of(context),
         totals=tuple(context.totals.values()),
         partitions=partitions,
+        precise_if=precise_if(context),
     )
     return replace(
         common,

@@ -42,14 +42,14 @@ def total(elaborator: ExpressionElaborator, call: tree.Call, name: str, argument
         found = totals.setdefault((elaborator.frame.calls, call, what), new)
         value = Reduce(operator, term, None) if not term.level.is_scalar else Broadcast(term, Level.TENSOR)
         builder.terms.append(Store(found.name, builder.assign(f"own_{what}", value, call.span), builder.side.guard))
-        return Shared(found.name, found.scope)
+        return builder.assign(f"total_{what}", Shared(found.name, found.scope), call.span)
 
     if name in ("amax", "amin"):
         return combined(name, operand, name)
     result = combined("sum", op("square", operand) if name in ("rms", "norm") else operand, "sum")
     if name in ("mean", "rms"):
         result = op("div", result, combined("sum", size_at(operand.level), "count"))
-    return op("sqrt", result) if name in ("rms", "norm") else result
+    return builder.bind(f"total_{name}", op("sqrt", result) if name in ("rms", "norm") else result, call.span)
 
 
 def check_assignment(elaborator: ExpressionElaborator, target: tree.Name, value: Expr, span: Span) -> None:

@@ -177,7 +177,10 @@ class _RankElaborator(Elaborator):
             raise error(statement.value.span, message, "leave out 'squeeze'")
         if not isinstance(first, Const):
             first = self.builder.bind(f"initial_{name}", first, statement.span)
-        words, guard = frozenset(word.text for word in statement.words), self.builder.side.guard
+        words, guard = (
+            frozenset(word.text for word in statement.words[: -1 if statement.condition else None]),
+            self.builder.side.guard,
+        )
         self.states[name] = State(
             name, level, first, guard, bool(squeezed), statement.comment, words, self._follows_mode
         )

@@ -7,7 +7,8 @@ INTERFACE = 2
 # The option under which the runtime passes a loss scale to undo, or None. No spec can spell it.
 GRAD_SCALE = "<grad_scale>"
 
-MAX_GRAD_NORM = "max_grad_norm"
+# Arguments of every optimizer whose spec has no key of that name. Released specs may have one.
+MAX_GRAD_NORM, EXACT_WEIGHTS = "max_grad_norm", "exact_weights"
 
 # The name of the method that a step runs on the parameters that have no gradient.
 IDLE = "<idle>"

@@ -216,6 +216,7 @@ class Program:
     checks: tuple[Requirement, ...] = ()  # Those that open the block.
     opening: tuple[str, ...] = ()  # The methods that a step calls first.
     probe: tuple[str, ...] = ()  # Those that it calls between two evaluations of a closure.
+    precise_if: tuple[tuple[str, Formula], ...] = ()  # When each of these states is kept out of 8 bits.
     partitions: Formula | None = None  # When the parameters may be flat partitions.
     strides: tuple[str, ...] = ()  # The options that `every` is given.
     methods: tuple[Program, ...] = ()

@@ -84,7 +84,7 @@ def _block(checked: Program) -> Family:
 
     def member(made: Sequence[Total]) -> Family:
         """The measure for some totals, or with none the rest."""
-        variants, given = [], {}
+        variants, given = [], dict[str, Var]()
         for variant, own in zip(checked.variants, merged, strict=True):
             exports = {var: names[each] for var, each in own.items() if each in names}
             variant = replace(variant, body=tuple(_given(each, exports) for each in variant.body))

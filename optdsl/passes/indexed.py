@@ -25,9 +25,9 @@ from optdsl.passes.fresh import Fresh
 def load_indexed(variant: Variant) -> Variant:
     guards: dict[Indexed, Guard] = {}  # What all of its uses have in common.
     for statement in variant.body:
-        for node in (each for each in walk(statement.value) if isinstance(each, Indexed)):
-            common = guards.get(node, static_part(statement.guard))
-            guards[node] = tuple(test for test in common if test in statement.guard)
+        for source in (each for each in walk(statement.value) if isinstance(each, Indexed)):
+            common = guards.get(source, static_part(statement.guard))
+            guards[source] = tuple(test for test in common if test in statement.guard)
     body, states, stores = [], list(variant.states), list(variant.stores)
     fresh, loaded = Fresh(variant.body), dict[Indexed, Var]()
     for statement in variant.body if guards else ():

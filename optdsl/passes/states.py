@@ -1,8 +1,9 @@
 """Notes on each state what the update and the methods must agree on, since it decides how the state is kept."""
 
+import math
 from dataclasses import replace
 
-from optdsl.ir import Program, State, Variant
+from optdsl.ir import Const, Level, Program, State, Variant
 from optdsl.passes.first_values import asked_if_new, assigned
 from optdsl.passes.squares import holding_squares
 
@@ -21,6 +22,7 @@ def described(program: Program) -> Program:
     def state_of(state: State, variant: Variant) -> State:
         return replace(
             state,
+            words=state.words | ({"precise"} if state.level is Level.ELEMENT and not _starts_plainly(state) else set()),
             holds_squares=state.name in squares[variant.name],
             asked_if_new=state.name in asked,
             is_tracked=bool(state.guard) or state.follows_mode or state.name in early,
@@ -33,3 +35,8 @@ def described(program: Program) -> Program:
         return replace(block, variants=tuple(variants))
 
     return replace(block_of(program), methods=tuple(map(block_of, program.methods)))
+
+
+def _starts_plainly(state: State) -> bool:
+    """8 bits hold no infinity, and no copy of the parameter well enough."""
+    return math.isfinite(state.first.value) if isinstance(state.first, Const) else state.first.level is Level.GROUP

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.utils._pytree import tree_map_only
 
-from optdsl.common.interface import MAX_GRAD_NORM
+from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.integrations import compiled
 from optdsl.runtime.integrations.distributed_checkpoint import is_request_for_state
@@ -20,7 +20,7 @@ from optdsl.runtime.model.options import Group, max_grad_norm_of, read_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.summary import PlanSummary, summarize
-from optdsl.runtime.state import saving, shared
+from optdsl.runtime.state import saving, shared, weights
 from optdsl.runtime.state.loading import Import
 from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.steps import order
@@ -102,8 +102,9 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             self._optdsl.shapes.add(group.get("params", ()))
             for option in self._optdsl.rule.options:
                 group.setdefault(option.name, option.default)
-            if self._optdsl.rule.takes_max_grad_norm:
-                group.setdefault(MAX_GRAD_NORM, None)
+            group.update(
+                {key: value for key, value in {MAX_GRAD_NORM: None, EXACT_WEIGHTS: False}.items() if key not in group}
+            )
 
     def _patch_step_function(self) -> None:
         """torch wraps the `step` of each class in the hooks, so a subclass that calls its parent's runs them twice."""
@@ -218,6 +219,11 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         """
         inputs = _expected_inputs(self)
         return summarize(inputs, self._optdsl.members(inputs))
+
+    def float32_weights(self) -> dict[Tensor, Tensor]:
+        """A copy of each parameter's full value, which under `exact_weights` has more bits than the parameter."""
+        with self._optdsl.lock:
+            return weights.in_full(self._optdsl.rule, self.param_groups, _store_of(self))
 
     def report(self, param: Tensor) -> dict[str, float]:
         """The numbers that the spec reports for logging, such as a learning rate that it works out itself."""

@@ -65,7 +65,9 @@ class TreeBuilder:
             case "alias" | "pin" | "report" | "mode" as kind, name, value:
                 return _DEFINITIONS[kind](span, comment, self._name(name), expression(value))
             case "state", name, value, *words:
-                return tree.State(span, comment, self._name(name), expression(value), tuple(map(self._name, words)))
+                test = expression(words.pop().children[0]) if words and not isinstance(words[-1], Token) else None
+                names = tuple(map(self._name, words))
+                return tree.State(span, comment, self._name(name), expression(value), names, test)
             case "require" | "expect" as word, test, advice:
                 advice = literals.string(advice) if advice else ""
                 return tree.Require(span, comment, expression(test), _text(line, test), word == "require", advice)

@@ -171,6 +171,7 @@ class Mode(Definition):
 @dataclass(frozen=True, eq=False, repr=False)
 class State(Definition):
     words: tuple[Name, ...]  # Those that close it, such as `per group`.
+    condition: Expression | None = None  # Under which the last of them applies.
 
     @property
     def is_shared(self) -> bool:

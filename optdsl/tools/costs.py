@@ -10,6 +10,7 @@ from optdsl.tools.trials import Options
 
 # Of a parameter or its gradient, and by default of full-size state, which is float32 beside float16.
 SIZES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 4), "float64": (8, 8)}
+CODED_SIZE = 1 + 4 / 64
 
 
 @dataclass(frozen=True)
@@ -17,7 +18,7 @@ class Sweep:
     reads: list[str]
     writes: list[str]
     reductions: list[Reduction]
-    bytes_per_element: int
+    bytes_per_element: float
 
 
 @dataclass(frozen=True)
@@ -26,6 +27,8 @@ class Costs:
     unit: Unit
     options: Options
     dtype: str
+    in_8_bits: bool = False
+    exact_weights: bool = False
 
     @property
     def states(self) -> list[State]:
@@ -44,14 +47,22 @@ class Costs:
         """The matrix routines that run between the sweeps."""
         return [each.call.name for each, _ in self.unit.calls if self.holds(each.scratch.guard)]
 
-    def size_of(self, slot: str) -> int:
-        """The bytes in one value of a slot."""
+    @property
+    def remainder_size(self) -> int:
+        return 2 if self.exact_weights and SIZES[self.dtype][0] == 2 else 0
+
+    def size_of(self, slot: str) -> float:
+        """The bytes in one value of a slot, for a parameter that is large enough for 8 bits."""
         param, state = SIZES[self.dtype]
+        state = 4 if self.remainder_size else state
         if slot in ("param", "grad"):
-            return param
-        is_wide = any(state.name == slot and "wide" in state.words for state in self.unit.variant.states)
-        if is_wide or any(slot == call.scratch.name for call, _ in self.unit.calls):
+            return param + self.remainder_size * (slot == "param")
+        words = next((each.words for each in self.unit.variant.states if each.name == slot), ())
+        if "wide" in words or any(slot == call.scratch.name for call, _ in self.unit.calls):
             return max(state, 4)
+        if self.in_8_bits and self.unit.slots[slot] is Level.ELEMENT and "precise" not in words:
+            test = dict(self.program.precise_if).get(slot)
+            return state if test and interpret.evaluate(self.program, test, self.options) else CODED_SIZE
         return {Level.ELEMENT: state, Level.TENSOR: 8}.get(self.unit.slots[slot], max(state, 4))
 
     def holds(self, guard: Guard) -> bool:

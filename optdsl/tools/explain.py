@@ -20,6 +20,8 @@ from optdsl.tools.trials import spelled
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_spec(parser)
     parser.add_argument("--dtype", choices=SIZES, default="float32", help="of the parameters (default: %(default)s)")
+    parser.add_argument("--state-dtype", choices=["int8"], help="with 8-bit state, for parameters large enough")
+    parser.add_argument("--exact-weights", action="store_true", help="with exact_weights=True")
     parser.add_argument("--schedule", action="store_true", help="also print every loop, for all options")
 
 
@@ -27,13 +29,13 @@ def run(arguments: argparse.Namespace) -> int:
     program = read_optimizer(arguments.spec)
     options = inputs.chosen_options(program, arguments.set)
     print(f"{program.name} in {arguments.dtype}, with {spelled(options)}")
-    family = family_of(program)
+    family, storage = family_of(program), (arguments.dtype, bool(arguments.state_dtype), arguments.exact_weights)
     for block in (family, *family.methods):
         if method := block.program.method:
             print(f"\n{paint('Parameters without a gradient' if method == IDLE else f'{method}()', 'bold')}")
         for units in zip(*map(units_of, (*block.measures, block)), strict=True):
             members = zip((*block.measures, block), units, strict=True)
-            costs = [Costs(member.program, unit, options, arguments.dtype) for member, unit in members]
+            costs = [Costs(member.program, unit, options, *storage) for member, unit in members]
             print(f"\n{paint(_ranks(units[-1].variant), 'bold')}")
             sections = [_stages(costs), *([] if method else [_state(costs[-1])]), _levels(units[-1].checked)]
             for heading, *lines in sections:
@@ -53,20 +55,21 @@ def _stages(costs: Sequence[Costs]) -> Iterator[str]:
     """Those of each measure, and then of the rest."""
     sweeps, routines = [x for each in costs for x in each.sweeps], [x for each in costs for x in each.routines]
     total = sum(sweep.bytes_per_element for sweep in sweeps)
-    yield f"{counted(len(sweeps), 'stage')}: the kernels move {total} bytes per element"
+    yield f"{counted(len(sweeps), 'stage')}: the kernels move {total:g} bytes per element"
     rows: list[tuple[str, ...]] = [("stage", "bytes", "reads", "writes", "reduces")]
     for number, sweep in enumerate(sweeps, 1):
         reductions = [f"{reduction.var.name} per {reduction.var.level}" for reduction in sweep.reductions]
         lists = (", ".join(names) or "-" for names in (sweep.reads, sweep.writes, reductions))
-        rows.append((str(number), str(sweep.bytes_per_element), *lists))
+        rows.append((str(number), f"{sweep.bytes_per_element:g}", *lists))
     yield from table(rows, ">><<<")
     yield from (f"Between them, {name} runs as torch operations, which are not counted." for name in routines)
 
 
 def _state(costs: Costs) -> Iterator[str]:
     total = sum(costs.size_of(state.name) for state in costs.states if state.level is Level.ELEMENT)
-    yield f"State: {total} bytes per element"
-    rows = [(state.name, f"{costs.size_of(state.name)} bytes per {state.level}") for state in costs.states]
+    yield f"State: {total + costs.remainder_size:g} bytes per element"
+    rows = [(state.name, f"{costs.size_of(state.name):g} bytes per {state.level}") for state in costs.states]
+    rows += [("param:remainder", "2 bytes per element")] * bool(costs.remainder_size)
     shared = [(state.name, f"8 bytes per {state.scope}") for state in costs.program.shared]
     yield from table([*rows, ("step", "8 bytes per tensor"), *shared], "<<")
 

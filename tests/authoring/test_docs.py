@@ -15,7 +15,16 @@ from tests.support.catalogue import ROOT
 FILES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
 PAGES = {name: path.read_text(encoding="utf-8") for name, path in FILES.items()}
 # A `py` block is a fragment. tests/frontend/test_reference.py runs the language reference.
-WITH_EXAMPLES = ("README", "tutorial", "cli", "architecture", "optimizers", "frameworks", "clipping-and-averaging")
+WITH_EXAMPLES = (
+    "README",
+    "tutorial",
+    "cli",
+    "architecture",
+    "optimizers",
+    "frameworks",
+    "clipping-and-averaging",
+    "memory",
+)
 
 
 def printed_by(command, capsys):

@@ -81,7 +81,8 @@ def test_zeros_make_no_nan(spec, backend, dtype):
         params[2].grad[1] = params[2].grad[:, 2] = params[-1].grad[0] = 0
         oracle.resync()
         oracle.step()
-        oracle.check()
+        # A weight that starts at zero may stay among the subnormals, which lie this far apart.
+        oracle.check(absolute=torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
     assert all(param.isfinite().all() for param in params)
 
 
@@ -100,6 +101,8 @@ def test_a_gradient_of_another_dtype(spec, backend):
 
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
 def test_one_tensor_does_not_affect_another(spec, backend):
+    if spec.cls.rule.measures:
+        pytest.skip("its parameters share totals")
     alone = train(spec.cls(make_params([(2, 3)], torch.float32), **spec.with_lr, backend=backend), 2)
     others = make_params([(2, 3)], torch.bfloat16) + make_params([(2, 3)], torch.float32)
     others[1].data.fill_(torch.nan)

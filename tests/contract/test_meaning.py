@@ -84,11 +84,12 @@ def test_options_are_read_at_every_step(spec, form):
 def test_complex_parameters(spec, backend):
     params = make_params(spec.shapes([(), (7,), (3, 4)]), torch.complex128)
     optimizer = spec.cls(params, **spec.busy_options, maximize=True, backend=backend)
-    if spec.is_elementwise:
+    if spec.is_elementwise or spec.busy_options.get("algorithm") == "adamw":
         assert backends_of(optimizer) == {backend}
         Oracle(spec, optimizer).follow(2)
     else:
         set_grads(params, 0)
-        first = [spec.cls.rule.variant_for(param.ndim).is_elementwise for param in params].index(False)
+        rule = (*spec.cls.rule.measures, spec.cls.rule)[0]
+        first = [rule.variant_for(param.ndim).is_elementwise for param in params].index(False)
         with pytest.raises(RuntimeError, match=f"parameter {first} is complex"):
             optimizer.step()

@@ -37,4 +37,5 @@ def test_one_graph_follows_a_tensor_rate(spec):
         set_grads(params_of(compiled), count)
         step()
         assert_identical(snapshot(compiled), snapshot(train(eager, 1, start=count)))
-    assert counter.frame_count == 1
+        # Dynamo starts its first compilation again on finding a float64 scalar, which a shared state is.
+        assert counter.frame_count == 1 + bool(spec.program.shared)

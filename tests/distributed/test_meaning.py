@@ -58,7 +58,9 @@ def follow(twins, steps):
 def test_shards_follow_the_whole(stem, backend):
     spec = spec_named(stem)
     layouts = layouts_for(spec, LAYOUTS[2:5] if spec.is_elementwise else LAYOUTS)
-    twins = Twins(spec.cls, layouts, **spec.busy_options, maximize=True, backend=backend)
+    # With that option, the whole tensors would count as each rank's own.
+    options = {key: value for key, value in spec.busy_options.items() if key != "fsdp_in_use"}
+    twins = Twins(spec.cls, layouts, **options, maximize=True, backend=backend)
     follow(twins, 2)
     assert backends_of(twins.sharded) == {backend}
     twins.check()

@@ -70,7 +70,7 @@ def test_missing_gradients_and_new_rates_keep_the_plan(cls, backend):
             group["lr"] = optimizer.param_groups[0]["lr"] = chance.random() / 10
             optimizer.step()
         together.step()
-        plans.append(together._optdsl.plans[None])
+        plans.append(together._optdsl.plans[together.rule, None])
     assert_identical(snapshot(together), [snapshot(optimizer)[0] for optimizer in alone])
     assert all(plan is plans[0] for plan in plans)
 
@@ -99,7 +99,7 @@ def test_plans_that_are_out_of_date_are_freed_without_the_collector():
     gc.disable()
     try:
         for _ in range(5):
-            plan = optimizer._optdsl.plans[None]
+            plan = optimizer._optdsl.plans[optimizer.rule, None]
             old += map(weakref.ref, (plan, *(stage.job.bucket for stage in plan.stages)))
             optimizer.param_groups[0]["params"] += make_params([(3,)])
             train(optimizer, 1)

@@ -42,6 +42,12 @@ def test_what_a_total_counts(backend):
     assert matrix[0, 0].item() == pytest.approx(4 + math.sqrt(13))
 
 
+def test_a_total_may_stand_inside_any_expression():
+    text = spec("param -= grad / norm(grad, per=optimizer) * amax(step, per=group)")
+    params = params_of(train(optdsl.loads(text)([torch.zeros(3), torch.zeros(2, 2)], foreach=True), 1))
+    assert math.hypot(*map(torch.norm, params)) == pytest.approx(1)
+
+
 def test_shared_state_is_a_key_that_can_be_set_and_reported():
     text = spec("k += 1\nparam -= k * grad", "option start: float = 2\nstate k = start per group\nreport twice = 2 * k")
     optimizer = train(optdsl.loads(text)(make_params([(2,)]), foreach=True), 1)

@@ -81,6 +81,7 @@ def nvidia_facts(kernel):
         "spilled": int(stack),
         "wide_loads": len(re.findall(f"ld{wide}", ptx)),
         "wide_stores": len(re.findall(f"st{wide}", ptx)),
+        "moves_bytes": bool(re.search(r"(?:ld|st)\.global[.\w:]*\.[bus]8\b", ptx)),
         "inexact": sorted(set(re.findall(r"\b(?:div\.(?:full|approx)|sqrt\.approx|(?:div|sqrt)\.rn\.ftz)[.\w]*", ptx))),
     }
 
@@ -92,6 +93,7 @@ def amd_facts(kernel):
         "spilled": int(re.search(r"\.private_segment_fixed_size:\s+(\d+)", code)[1]),
         "wide_loads": len(re.findall(r"global_load_dwordx4", code)),
         "wide_stores": len(re.findall(r"global_store_dwordx4", code)),
+        "moves_bytes": bool(re.search(r"global_(?:load|store)_[us]?byte", code)),
         "inexact": [],
     }
 

@@ -43,7 +43,7 @@ def check(cases, tmp_path, fits_in_registers=True):
             assert not kernel["atomics"] and not kernel["inexact"], where
             assert set(kernel["offset_types"]) <= {"i64"}, where
             if kernel["vector"] > 1:
-                assert kernel["wide_loads"] > 0, where
+                assert kernel["wide_loads"] > 0 and not kernel["moves_bytes"], where
         last_sweep = [kernel for kernel in kernels if kernel["vector"] > 1][-1]
         assert last_sweep["wide_stores"] > 0, f"{last_sweep} of {each}"
 
@@ -59,6 +59,12 @@ def test_clipping_and_totals(tmp_path):
     check([*cases, bundled(BY_STEM["adamw_schedule_free"], "gfx942", [(64, 512)])], tmp_path)
 
 
+def test_8_bit_state_and_exact_weights(tmp_path):
+    both = {"state_dtype": "int8", "exact_weights": True}
+    cases = [bundled(BY_STEM["adamw"], "sm_90", [(64, 512), (64, 72)], "bfloat16", **both)]
+    check([*cases, bundled(BY_STEM["lion"], "gfx942", [(64, 512)], "float16", **both)], tmp_path)
+
+
 def test_other_layouts(tmp_path):
     channels_last = bundled(BY_STEM["adamw"], "sm_90", [(64, 32, 3, 3)], "bfloat16") | {"order": [0, 2, 3, 1]}
     transposed = bundled(BY_STEM["adafactor"], "gfx942", [(64, 512)]) | {"order": [1, 0]}
@@ -70,6 +76,7 @@ def test_other_layouts(tmp_path):
 def test_every_spec(spec, tmp_path):
     cases = [bundled(spec, target, ALIGNED, **spec.busy_options) for target in TARGETS]
     check([*cases, bundled(spec, "sm_90", [*ALIGNED, (769,)], "bfloat16")], tmp_path)
+    check([bundled(spec, "sm_90", ALIGNED, "bfloat16", state_dtype="int8", exact_weights=True)], tmp_path)
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from torch.utils._pytree import tree_leaves
 
 from optdsl.compiler import units_of
 from optdsl.runtime.backends.triton.launch import Launch
@@ -66,7 +67,7 @@ def test_no_scratch_is_read_before_it_is_written(monkeypatch):
 def least_bytes(spec, optimizer, rank):
     """For each float32 element: what the schedule's sweeps have to load and store."""
     unit = next(unit for unit in units_of(spec.program) if unit.variant.serves(rank))
-    (member,) = optimizer._optdsl.plans[None].members.values()
+    (member,) = optimizer._optdsl.plans[optimizer.rule, None].members.values()
     flags = dict(zip(unit.flags, member.key.flag_values, strict=True))
 
     def holds(guard):
@@ -87,6 +88,21 @@ def test_bytes_moved_are_near_the_least(spec):
     moved, least = sum(trace.bytes_moved for trace in traces) / math.prod(shape), least_bytes(spec, optimizer, 2)
     assert least <= moved <= 1.05 * least
     assert least == {"adafactor": 24, "adamw": 28}.get(spec.stem, least)
+
+
+@pytest.mark.parametrize(("stem", "shape"), [("adamw", (16, 4096)), ("adamw", (9, 1100)), ("came", (70, 70))])
+def test_8_bit_state_and_exact_weights(stem, shape):
+    options = {"state_dtype": "int8", "exact_weights": True, "backend": "triton"}
+    optimizer = BY_STEM[stem].cls(make_params([shape], torch.bfloat16), **options)
+    with watching() as traces:
+        [param] = params_of(train(optimizer, 1))
+    written = [param, *tree_leaves(optimizer.state_dict()["state"]), *optimizer.state[param].values()]
+    written = [each for each in written if type(each) in (torch.Tensor, torch.nn.Parameter)]
+    for trace in traces:
+        assert trace.races() == trace.strays([*written, trace.launch.scratch], stores=True) == 0
+    if shape == (16, 4096):
+        least = 2 * 4 + 2 + 2 * 2 * (1 + 4 / 64)
+        assert least <= sum(trace.bytes_moved for trace in traces) / param.numel() <= 1.01 * least
 
 
 def last_program_of(launch):

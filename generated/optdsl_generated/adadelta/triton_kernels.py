@@ -40,10 +40,10 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    square_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    acc_delta_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    square_avg_slot = memory.elements(entry, 2, config)
+    acc_delta_slot = memory.elements(entry, 3, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight_decay = memory.number(numbers, entry, 1, config.work)
@@ -57,14 +57,14 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        square_avg = memory.load(square_avg_ptr, at_param, config)
-        acc_delta = memory.load(acc_delta_ptr, at_param, config)
+        square_avg = memory.load_elements(square_avg_slot, at_param, config)
+        acc_delta = memory.load_elements(acc_delta_slot, at_param, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         square_avg = rho * square_avg + one_minus_rho * ops.square(grad)
@@ -72,9 +72,9 @@ def any_element_0(
         acc_delta = rho * acc_delta + one_minus_rho * ops.square(delta)
         param = param - lr * delta
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(square_avg_ptr, at_param, square_avg, seed, at_index, 1, config)
-        memory.store_elements(acc_delta_ptr, at_param, acc_delta, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(square_avg_slot, at_param, square_avg, seed, at_index, 1, config)
+        memory.store_elements(acc_delta_slot, at_param, acc_delta, seed, at_index, 2, config)
 
 
 PARTS = {

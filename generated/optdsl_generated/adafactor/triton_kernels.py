@@ -39,9 +39,9 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    variance_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    variance_slot = memory.elements(entry, 2, config)
     sum_square_param_partials = memory.array(entry, 7, config.work, config)
     sum_square_direction_partials = memory.array(entry, 9, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -54,13 +54,13 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        variance = memory.load(variance_ptr, at_param, config)
+        variance = memory.load_elements(variance_slot, at_param, config)
         variance = ops.lerp(variance, ops.square(grad), weight)
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
@@ -96,9 +96,9 @@ def vector_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    variance_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    variance_slot = memory.elements(entry, 2, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight = memory.load_scalar(entry, 4, config.work)
@@ -112,20 +112,20 @@ def vector_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        variance = memory.load(variance_ptr, at_param, config)
+        variance = memory.load_elements(variance_slot, at_param, config)
         variance = ops.lerp(variance, ops.square(grad), weight)
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(variance_ptr, at_param, variance, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(variance_slot, at_param, variance, seed, at_index, 1, config)
 
 
 @triton.jit
@@ -154,7 +154,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     row_sum_square_grad_partials = memory.array(entry, 10, config.work, config)
     column_sum_square_grad_partials = memory.array(entry, 12, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -164,7 +164,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -267,8 +267,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
     rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
     sum_square_param_partials = memory.array(entry, 20, config.work, config)
@@ -287,8 +287,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -327,8 +327,8 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
     rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
     seed = rounding.seed_of(entry)
@@ -348,8 +348,8 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -358,7 +358,7 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
 
 
 @triton.jit
@@ -389,8 +389,8 @@ def matrix_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
     col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
     sum_square_param_partials = memory.array(entry, 10, config.work, config)
@@ -407,7 +407,7 @@ def matrix_small_matrices_0(
     rows = memory.load_scalar(entry, 7, config.work)
     floor = memory.number(numbers, entry, 2, config.work)
     one_over_floor = memory.number(numbers, entry, 3, config.work)
-    grad = memory.load(grad_ptr, at_grad, config)
+    grad = memory.load_elements(grad_slot, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -424,7 +424,7 @@ def matrix_small_matrices_0(
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    param = memory.load(param_ptr, at_param, config)
+    param = memory.load_elements(param_slot, at_param, config)
     scale = rsqrt_row_share * rsqrt_col_var
     direction = grad * ops.minimum(scale, one_over_floor)
     reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
@@ -462,8 +462,8 @@ def matrix_small_matrices_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
     col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
     seed = rounding.seed_of(entry)
@@ -489,8 +489,8 @@ def matrix_small_matrices_1(
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    param = memory.load(param_ptr, at_param, config)
-    grad = memory.load(grad_ptr, at_grad, config)
+    param = memory.load_elements(param_slot, at_param, config)
+    grad = memory.load_elements(grad_slot, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -499,7 +499,7 @@ def matrix_small_matrices_1(
     direction = grad * ops.minimum(scale, one_over_floor)
     param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
     tl.debug_barrier()
-    memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+    memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
 
 
 @triton.jit
@@ -530,7 +530,7 @@ def matrix_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     row_sum_square_grad_partials = memory.array(entry, 10, config.work, config)
     column_sum_square_grad_partials = memory.array(entry, 12, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -540,7 +540,7 @@ def matrix_transposed_element_0(
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -645,8 +645,8 @@ def matrix_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
     rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
     sum_square_param_partials = memory.array(entry, 20, config.work, config)
@@ -665,8 +665,8 @@ def matrix_transposed_element_2(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -707,8 +707,8 @@ def matrix_transposed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
     rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
     seed = rounding.seed_of(entry)
@@ -728,8 +728,8 @@ def matrix_transposed_element_3(
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -738,7 +738,7 @@ def matrix_transposed_element_3(
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - ops.div(size * direction, param_divisor)
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
 
 
 PARTS = {

@@ -55,12 +55,12 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_diff_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    exp_avg_sq_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    prev_grad_ptr = memory.array(entry, 5, config.dtypes[5], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_diff_slot = memory.elements(entry, 3, config)
+    exp_avg_sq_slot = memory.elements(entry, 4, config)
+    prev_grad_slot = memory.elements(entry, 5, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     step_is_one = memory.load_scalar(entry, 6, config.work) != 0
@@ -81,16 +81,16 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_diff = memory.load(exp_avg_diff_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
-        prev_grad = memory.load(prev_grad_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_diff = memory.load_elements(exp_avg_diff_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        prev_grad = memory.load_elements(prev_grad_slot, at_param, config)
         diff = grad - prev_grad
         diff = tl.where(step_is_one, ops.constant(0.0, config.work), diff)
         prev_grad = grad
@@ -106,11 +106,11 @@ def any_element_0(
         else:
             param = ops.div(param - change, one_plus_lr_times_weight_decay)
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_diff_ptr, at_param, exp_avg_diff, seed, at_index, 2, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 3, config)
-        memory.store_elements(prev_grad_ptr, at_param, prev_grad, seed, at_index, 4, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_diff_slot, at_param, exp_avg_diff, seed, at_index, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 3, config)
+        memory.store_elements(prev_grad_slot, at_param, prev_grad, seed, at_index, 4, config)
 
 
 PARTS = {

@@ -34,8 +34,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
     sum_square_direction_partials = memory.array(entry, 6, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     beta2 = memory.number(numbers, entry, 1, config.work)
@@ -47,12 +47,12 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
@@ -87,10 +87,10 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     beta2 = memory.number(numbers, entry, 1, config.work)
@@ -106,14 +106,14 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         direction = ops.div(direction, direction_divisor)
@@ -123,9 +123,9 @@ def vector_element_1(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
 @triton.jit
@@ -150,7 +150,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     row_sum_square_grad_partials = memory.array(entry, 11, config.work, config)
     column_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -160,7 +160,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -266,7 +266,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
     sum_square_direction_partials = memory.array(entry, 21, config.work, config)
@@ -281,7 +281,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_element(tile)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -312,8 +312,8 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
     row_sum_instability_partials = memory.array(entry, 24, config.work, config)
@@ -332,12 +332,12 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -452,9 +452,9 @@ def matrix_element_5(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
     rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
@@ -478,13 +478,13 @@ def matrix_element_5(
         at_index = tiles.mapped(table, entry, 2, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         row_scale_2 = memory.load(row_scale_buffer_2, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -495,8 +495,8 @@ def matrix_element_5(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
 
 
 @triton.jit
@@ -523,7 +523,7 @@ def matrix_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
     sum_square_direction_partials = memory.array(entry, 11, config.work, config)
@@ -538,7 +538,7 @@ def matrix_small_matrices_0(
     columns = memory.load_scalar(entry, 7, config.work)
     eps1 = memory.number(numbers, entry, 3, config.work)
     rows = memory.load_scalar(entry, 8, config.work)
-    grad = memory.load(grad_ptr, at_grad, config)
+    grad = memory.load_elements(grad_slot, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -591,9 +591,9 @@ def matrix_small_matrices_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
     exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
@@ -624,12 +624,12 @@ def matrix_small_matrices_1(
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    grad = memory.load(grad_ptr, at_grad, config)
+    grad = memory.load_elements(grad_slot, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    exp_avg = memory.load(exp_avg_ptr, at_param, config)
+    exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     direction = ops.div(direction, direction_divisor)
@@ -647,7 +647,7 @@ def matrix_small_matrices_1(
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
-    param = memory.load(param_ptr, at_param, config)
+    param = memory.load_elements(param_slot, at_param, config)
     # x comes first: the two scales of an idle row and column can overflow together.
     change = exp_avg * row_scale * rsqrt_exp_avg_res_col
     if HAS_WEIGHT_DECAY:
@@ -656,8 +656,8 @@ def matrix_small_matrices_1(
     tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row)
     memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col)
-    memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-    memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+    memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+    memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
 
 
 @triton.jit
@@ -684,7 +684,7 @@ def matrix_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     row_sum_square_grad_partials = memory.array(entry, 11, config.work, config)
     column_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -694,7 +694,7 @@ def matrix_transposed_element_0(
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -802,7 +802,7 @@ def matrix_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
     sum_square_direction_partials = memory.array(entry, 21, config.work, config)
@@ -817,7 +817,7 @@ def matrix_transposed_element_2(
         at_element = tiles.at_element(tile)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -850,8 +850,8 @@ def matrix_transposed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
     row_sum_instability_partials = memory.array(entry, 24, config.work, config)
@@ -870,12 +870,12 @@ def matrix_transposed_element_3(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -990,9 +990,9 @@ def matrix_transposed_element_5(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
     rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
@@ -1016,13 +1016,13 @@ def matrix_transposed_element_5(
         at_index = tiles.mapped(table, entry, 2, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         rsqrt_exp_avg_res_col = memory.load(rsqrt_exp_avg_res_col_buffer, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -1033,8 +1033,8 @@ def matrix_transposed_element_5(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
 
 
 PARTS = {

@@ -43,8 +43,8 @@ def update_any(
         rate_times_one_minus_memory = rate * group.one_minus_memory
         torch._foreach_mul_(s, each.numbers(group.memory, s))
         torch._foreach_add_(s, grad, alpha=each.numbers(rate_times_one_minus_memory, s))
-    has_denominator_16 = group.has_denominator_16
-    has_denominator = has_denominator_16 != 0.0
+    has_denominator_18 = group.has_denominator_18
+    has_denominator = has_denominator_18 != 0.0
     if has_denominator:
         if group.decouple:
             if group.has_weight_decay_2:
@@ -90,8 +90,8 @@ def update_any_capturable(
         torch._foreach_mul_(s, each.operands(group.memory, s))
         scratch = torch._foreach_mul(grad, each.operands(rate_times_one_minus_memory, grad))
         torch._foreach_add_(s, scratch)
-    has_denominator_16 = group.has_denominator_16
-    has_denominator = has_denominator_16 != 0.0
+    has_denominator_18 = group.has_denominator_18
+    has_denominator = has_denominator_18 != 0.0
     if group.decouple:
         if group.has_weight_decay_2:
             param_factor = 1.0 - rate * group.weight_decay

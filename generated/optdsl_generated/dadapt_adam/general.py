@@ -34,8 +34,8 @@ def update_any(
     s = ops.where(group.has_lr, s_2, s)
     exp_avg = ops.where(group.has_lr, exp_avg_2, exp_avg)
     exp_avg_sq = ops.where(group.has_lr, exp_avg_sq_2, exp_avg_sq)
-    has_denominator_16 = group.has_denominator_16
-    has_denominator = has_denominator_16 != 0.0
+    has_denominator_18 = group.has_denominator_18
+    has_denominator = has_denominator_18 != 0.0
     if group.decouple:
         param_factor = 1.0 - ops.only_where(has_denominator, rate) * ops.only_where(has_denominator, group.weight_decay)
         param_2 = param_factor * ops.only_where(has_denominator, param)

@@ -34,7 +34,7 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double layer_scale = frame->group[3];
     const double one_minus_beta1 = frame->group[4];
     const double one_minus_memory = frame->group[8];
-    const double has_denominator_16 = frame->group[10];
+    const double has_denominator_18 = frame->group[10];
     const double weight_decay = frame->group[2];
     double exp_avg_factor = 0;
     double rate_times_one_minus_memory = 0;
@@ -46,8 +46,8 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         rate_times_one_minus_memory = rate * one_minus_memory;
         SCALARS(BUFFER_rate_times_one_minus_memory)[0] = rate_times_one_minus_memory;
     }
-    double has_denominator_16_2 = has_denominator_16;
-    bool has_denominator = has_denominator_16_2 != 0.0;
+    double has_denominator_18_2 = has_denominator_18;
+    bool has_denominator = has_denominator_18_2 != 0.0;
     SCALARS(BUFFER_has_denominator)[0] = has_denominator;
     if (FLAG_decouple) {
         if (FLAG_has_weight_decay_2) {

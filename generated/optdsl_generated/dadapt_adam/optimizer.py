@@ -43,10 +43,11 @@ class DAdaptAdam(GeneratedOptimizer):
         capturable: Make the step safe to capture in a CUDA graph.
         differentiable: Let autograd pass through the step.
         backend: Which code runs. "auto" takes the fastest that can serve each tensor.
-        state_dtype: How full-size state is stored. By default as the parameter, but float32 for float16.
+        state_dtype: How full-size state is stored, which may be torch.int8. By default it follows the parameter.
         rounding: How values are rounded to bfloat16. "auto" is stochastic, unless differentiable.
         rounding_seed: Seeds stochastic rounding, which leaves torch's generator alone.
         max_grad_norm: Scales the gradients down to this norm, over all groups, as the step reads them.
+        exact_weights: Keep 16 more bits of each 16-bit parameter, so that it is trained as a float32 one.
 
     State:
         step: The number of updates so far.
@@ -82,6 +83,7 @@ class DAdaptAdam(GeneratedOptimizer):
         rounding: Literal["auto", "stochastic", "nearest"] = "auto",
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
+        exact_weights: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -107,5 +109,6 @@ class DAdaptAdam(GeneratedOptimizer):
                 "rounding": rounding,
                 "rounding_seed": rounding_seed,
                 "max_grad_norm": max_grad_norm,
+                "exact_weights": exact_weights,
             },
         )

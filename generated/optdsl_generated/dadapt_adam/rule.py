@@ -34,7 +34,7 @@ class AnyGroup(NamedTuple):
     one_minus_beta2: float
     one_minus_memory: float
     memory: float
-    has_denominator_16: float
+    has_denominator_18: float
     eps: float
 
 
@@ -54,7 +54,7 @@ def any_group(options: model.Options) -> AnyGroup:
     beta2 = options["beta2"]
     one_minus_beta2 = 1.0 - options["beta2"]
     one_minus_memory = 1.0 - memory
-    has_denominator_16 = options["<has_denominator 16>"]
+    has_denominator_18 = options["<has_denominator 18>"]
     decouple = options["decouple"]
     has_weight_decay_2 = options["weight_decay"] != 0.0
     eps = options["eps"]
@@ -76,7 +76,7 @@ def any_group(options: model.Options) -> AnyGroup:
         one_minus_beta2,
         one_minus_memory,
         memory,
-        has_denominator_16,
+        has_denominator_18,
         eps,
     )
 
@@ -92,9 +92,10 @@ def _given(options: model.Options) -> dict[str, Any]:
         rate * ops.div(ops.sqrt(1.0 - ops.power(options["beta2"], count)), 1.0 - ops.power(options["beta1"], count))
     )
     rate_3 = rate_2 if use_bias_correction else rate
-    denominator = (1.0 - memory) * options["<total 2>"]
+    total_sum = options["<total 2>"]
+    denominator = (1.0 - memory) * total_sum
     has_denominator = denominator > 0.0
-    return {"<rate 9>": rate_3, "<has_denominator 16>": ops.real(has_denominator)}
+    return {"<rate 9>": rate_3, "<has_denominator 18>": ops.real(has_denominator)}
 
 
 def _results(options: model.Options) -> dict[str, Any]:
@@ -103,8 +104,10 @@ def _results(options: model.Options) -> dict[str, Any]:
     k = options["k"]
     memory = ops.sqrt(options["beta2"])
     count = k + 1.0
-    numerator = ops.lerp(options["<total 1>"], numerator_weighted, memory)
-    denominator = (1.0 - memory) * options["<total 2>"]
+    total_sum = options["<total 1>"]
+    numerator = ops.lerp(total_sum, numerator_weighted, memory)
+    total_sum_2 = options["<total 2>"]
+    denominator = (1.0 - memory) * total_sum_2
     has_denominator = denominator > 0.0
     d_2 = ops.maximum(d, ops.minimum(ops.div(numerator, denominator), d * options["growth_rate"]))
     d_3 = ops.where(has_denominator, d_2, d)
@@ -168,7 +171,7 @@ RULE = model.Rule(
         model.SharedState("k", "optimizer", lambda options: 0.0),
     ),
     given=_given,
-    given_names=("<rate 9>", "<has_denominator 16>"),
+    given_names=("<rate 9>", "<has_denominator 18>"),
     results=_results,
     equal=("beta2", "growth_rate", "d0"),
     partitions=lambda options: options["fsdp_in_use"],

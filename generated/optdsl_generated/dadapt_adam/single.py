@@ -35,8 +35,8 @@ def update_any(
         exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
         rate_times_one_minus_memory = rate * group.one_minus_memory
         s.mul_(group.memory).add_(grad, alpha=ops.fit(rate_times_one_minus_memory, like))
-    has_denominator_16 = group.has_denominator_16
-    has_denominator = has_denominator_16 != 0.0
+    has_denominator_18 = group.has_denominator_18
+    has_denominator = has_denominator_18 != 0.0
     if has_denominator:
         if group.decouple:
             if group.has_weight_decay_2:
@@ -66,8 +66,8 @@ def update_any_capturable(
         exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
         rate_times_one_minus_memory = rate * group.one_minus_memory
         s.mul_(group.memory).add_(grad.mul(rate_times_one_minus_memory))
-    has_denominator_16 = group.has_denominator_16
-    has_denominator = has_denominator_16 != 0.0
+    has_denominator_18 = group.has_denominator_18
+    has_denominator = has_denominator_18 != 0.0
     if group.decouple:
         if group.has_weight_decay_2:
             param_factor = 1.0 - rate * group.weight_decay

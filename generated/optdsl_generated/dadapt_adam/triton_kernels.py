@@ -35,7 +35,7 @@ def any_tensor_0(
     layer_scale = memory.number(numbers, entry, 3, tl.float64)
     one_minus_beta1 = memory.number(numbers, entry, 4, tl.float64)
     one_minus_memory = memory.number(numbers, entry, 8, tl.float64)
-    has_denominator_16 = memory.number(numbers, entry, 10, tl.float64)
+    has_denominator_18 = memory.number(numbers, entry, 10, tl.float64)
     weight_decay = memory.number(numbers, entry, 2, tl.float64)
     rate = rate_9
     if HAS_LR:
@@ -43,8 +43,8 @@ def any_tensor_0(
         memory.store_scalar(entry, 5, exp_avg_factor)
         rate_times_one_minus_memory = rate * one_minus_memory
         memory.store_scalar(entry, 6, rate_times_one_minus_memory)
-    has_denominator_16 = has_denominator_16
-    has_denominator = has_denominator_16 != 0.0
+    has_denominator_18 = has_denominator_18
+    has_denominator = has_denominator_18 != 0.0
     memory.store_scalar(entry, 7, has_denominator)
     if DECOUPLE:
         if HAS_WEIGHT_DECAY:
@@ -71,11 +71,11 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    s_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    exp_avg_sq_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    s_slot = memory.elements(entry, 2, config)
+    exp_avg_slot = memory.elements(entry, 3, config)
+    exp_avg_sq_slot = memory.elements(entry, 4, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight_decay = memory.number(numbers, entry, 2, config.work)
@@ -98,15 +98,15 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        s = memory.load(s_ptr, at_param, config)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        s = memory.load_elements(s_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         if NOT_DECOUPLE:
             if HAS_WEIGHT_DECAY_2:
                 grad = grad + weight_decay * param
@@ -125,10 +125,10 @@ def any_element_0(
             param_2 = param_2 - ops.div(exp_avg, ops.sqrt(exp_avg_sq) + eps)
         param = tl.where(has_denominator, param_2, param)
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(s_ptr, at_param, s, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 2, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 3, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(s_slot, at_param, s, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 3, config)
 
 
 PARTS = {

@@ -23,9 +23,9 @@ def any_group(options: model.Options) -> AnyGroup:
 
 
 def _results(options: model.Options) -> dict[str, Any]:
-    ordinary = options["<total 1>"]
-    large = options["<total 2>"]
-    norm = ops.sqrt(ordinary + ops.power(2.0, 160.0) * large)
+    total_sum = options["<total 1>"]
+    total_sum_2 = options["<total 2>"]
+    norm = ops.sqrt(total_sum + ops.power(2.0, 160.0) * total_sum_2)
     return {"norm": norm}
 
 

@@ -48,10 +48,10 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
@@ -67,14 +67,14 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         size = ops.div(tl.abs(exp_avg), ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps)
@@ -82,9 +82,9 @@ def any_element_0(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr_over_one_minus_beta1_to_step * size * ops.sign(grad)
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
 PARTS = {

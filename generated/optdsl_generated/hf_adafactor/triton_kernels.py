@@ -51,9 +51,9 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
     sum_square_param_partials = memory.array(entry, 10, config.work, config)
     sum_square_direction_partials = memory.array(entry, 12, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -67,13 +67,13 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
@@ -127,10 +127,10 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_weight = memory.load_scalar(entry, 8, config.work)
@@ -147,15 +147,15 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_BETA1:
-            exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         change = change_factor * direction
@@ -166,10 +166,10 @@ def vector_element_1(
             param = param_factor * param
         param = param - change
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
 @triton.jit
@@ -210,7 +210,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     row_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
     column_sum_square_grad_partials = memory.array(entry, 15, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -220,7 +220,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -325,8 +325,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
     row_scale_buffer = memory.array(entry, 21, config.work, config)
     sum_square_param_partials = memory.array(entry, 23, config.work, config)
@@ -344,8 +344,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -403,9 +403,9 @@ def matrix_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
     row_scale_buffer = memory.array(entry, 21, config.work, config)
     seed = rounding.seed_of(entry)
@@ -426,14 +426,14 @@ def matrix_element_3(
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_BETA1:
-            exp_avg = memory.load(exp_avg_ptr, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         change = change_factor * direction
@@ -444,9 +444,9 @@ def matrix_element_3(
             param = param_factor * param
         param = param - change
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
 
 
 @triton.jit
@@ -489,8 +489,8 @@ def matrix_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
     sum_square_param_partials = memory.array(entry, 13, config.work, config)
@@ -507,7 +507,7 @@ def matrix_small_matrices_0(
     columns = memory.load_scalar(entry, 10, config.work)
     eps1 = memory.number(numbers, entry, 4, config.work)
     rows = memory.load_scalar(entry, 11, config.work)
-    grad = memory.load(grad_ptr, at_grad, config)
+    grad = memory.load_elements(grad_slot, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -523,7 +523,7 @@ def matrix_small_matrices_0(
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    param = memory.load(param_ptr, at_param, config)
+    param = memory.load_elements(param_slot, at_param, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
@@ -578,9 +578,9 @@ def matrix_small_matrices_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
     seed = rounding.seed_of(entry)
@@ -605,14 +605,14 @@ def matrix_small_matrices_1(
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    param = memory.load(param_ptr, at_param, config)
-    grad = memory.load(grad_ptr, at_grad, config)
+    param = memory.load_elements(param_slot, at_param, config)
+    grad = memory.load_elements(grad_slot, at_grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     if HAS_BETA1:
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     change = change_factor * direction
@@ -623,9 +623,9 @@ def matrix_small_matrices_1(
         param = param_factor * param
     param = param - change
     tl.debug_barrier()
-    memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+    memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
     if HAS_BETA1:
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
 
 
 @triton.jit
@@ -668,7 +668,7 @@ def matrix_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     row_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
     column_sum_square_grad_partials = memory.array(entry, 15, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -678,7 +678,7 @@ def matrix_transposed_element_0(
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -785,8 +785,8 @@ def matrix_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
     row_scale_buffer = memory.array(entry, 21, config.work, config)
     sum_square_param_partials = memory.array(entry, 23, config.work, config)
@@ -804,8 +804,8 @@ def matrix_transposed_element_2(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -863,9 +863,9 @@ def matrix_transposed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
     row_scale_buffer = memory.array(entry, 21, config.work, config)
     seed = rounding.seed_of(entry)
@@ -886,14 +886,14 @@ def matrix_transposed_element_3(
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_BETA1:
-            exp_avg = memory.load(exp_avg_ptr, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         change = change_factor * direction
@@ -904,9 +904,9 @@ def matrix_transposed_element_3(
             param = param_factor * param
         param = param - change
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
 
 
 PARTS = {

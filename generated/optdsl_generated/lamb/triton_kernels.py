@@ -54,10 +54,10 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
     sum_square_param_partials = memory.array(entry, 7, config.work, config)
     sum_square_direction_partials = memory.array(entry, 9, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -75,14 +75,14 @@ def any_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         direction = ops.div(ops.div(exp_avg, correction1), ops.div(ops.sqrt(exp_avg_sq), sqrt_correction2) + eps)
@@ -134,10 +134,10 @@ def any_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
@@ -154,14 +154,14 @@ def any_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         direction = ops.div(ops.div(exp_avg, correction1), ops.div(ops.sqrt(exp_avg_sq), sqrt_correction2) + eps)
@@ -172,9 +172,9 @@ def any_element_1(
         direction = grad
         param = param - lr_times_trust * direction
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
 PARTS = {

@@ -35,10 +35,11 @@ class LaProp(GeneratedOptimizer):
         capturable: Make the step safe to capture in a CUDA graph.
         differentiable: Let autograd pass through the step.
         backend: Which code runs. "auto" takes the fastest that can serve each tensor.
-        state_dtype: How full-size state is stored. By default as the parameter, but float32 for float16.
+        state_dtype: How full-size state is stored, which may be torch.int8. By default it follows the parameter.
         rounding: How values are rounded to bfloat16. "auto" is stochastic, unless differentiable.
         rounding_seed: Seeds stochastic rounding, which leaves torch's generator alone.
         max_grad_norm: Scales the gradients down to this norm, over all groups, as the step reads them.
+        exact_weights: Keep 16 more bits of each 16-bit parameter, so that it is trained as a float32 one.
 
     State:
         step: The number of updates so far.
@@ -68,6 +69,7 @@ class LaProp(GeneratedOptimizer):
         rounding: Literal["auto", "stochastic", "nearest"] = "auto",
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
+        exact_weights: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -86,5 +88,6 @@ class LaProp(GeneratedOptimizer):
                 "rounding": rounding,
                 "rounding_seed": rounding_seed,
                 "max_grad_norm": max_grad_norm,
+                "exact_weights": exact_weights,
             },
         )

@@ -41,9 +41,9 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     momentum = memory.number(numbers, entry, 1, config.work)
@@ -55,14 +55,14 @@ def vector_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_MOMENTUM:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, config)
             momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad
             if NESTEROV:
                 grad = grad + momentum * momentum_buffer
@@ -70,9 +70,9 @@ def vector_element_0(
                 grad = momentum_buffer
         param = param - lr * grad
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
+            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, seed, at_index, 1, config)
 
 
 @triton.jit
@@ -91,8 +91,8 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     sum_square_param_partials = memory.array(entry, 4, config.work, config)
     sum_square_grad_partials = memory.array(entry, 6, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -103,8 +103,8 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -154,9 +154,9 @@ def matrix_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight_decay = memory.number(numbers, entry, 1, config.work)
@@ -170,14 +170,14 @@ def matrix_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_MOMENTUM:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         grad = trust * grad
@@ -189,9 +189,9 @@ def matrix_element_1(
                 grad = momentum_buffer
         param = param - lr * grad
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
+            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, seed, at_index, 1, config)
 
 
 PARTS = {

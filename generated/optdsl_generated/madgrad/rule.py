@@ -92,7 +92,12 @@ RULE = model.Rule(
                 model.State("grad_sum_sq", "element", holds_squares=True, is_precise=True),
                 model.State("s", "element", is_precise=True),
                 model.State(
-                    "x0", "element", starts_late=True, guard=(("has_momentum", True),), guard_fields=("momentum",)
+                    "x0",
+                    "element",
+                    starts_late=True,
+                    is_precise=True,
+                    guard=(("has_momentum", True),),
+                    guard_fields=("momentum",),
                 ),
                 model.State(
                     "<x0 is new>",

@@ -55,11 +55,11 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    grad_sum_sq_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    s_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    x0_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    grad_sum_sq_slot = memory.elements(entry, 2, config)
+    s_slot = memory.elements(entry, 3, config)
+    x0_slot = memory.elements(entry, 4, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     if HAS_MOMENTUM:
@@ -76,16 +76,16 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        grad_sum_sq = memory.load(grad_sum_sq_ptr, at_param, config)
-        s = memory.load(s_ptr, at_param, config)
+        grad_sum_sq = memory.load_elements(grad_sum_sq_slot, at_param, config)
+        s = memory.load_elements(s_slot, at_param, config)
         if HAS_MOMENTUM:
-            x0 = memory.load(x0_ptr, at_param, config)
+            x0 = memory.load_elements(x0_slot, at_param, config)
             x0 = tl.where(x0_is_new, param, x0)
         if NOT_DECOUPLE_DECAY:
             if HAS_WEIGHT_DECAY:
@@ -110,11 +110,11 @@ def any_element_0(
         else:
             param = moved
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(grad_sum_sq_ptr, at_param, grad_sum_sq, seed, at_index, 1, config)
-        memory.store_elements(s_ptr, at_param, s, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(grad_sum_sq_slot, at_param, grad_sum_sq, seed, at_index, 1, config)
+        memory.store_elements(s_slot, at_param, s, seed, at_index, 2, config)
         if HAS_MOMENTUM:
-            memory.store_elements(x0_ptr, tiles.only_if(at_param, x0_is_new), x0, seed, at_index, 3, config)
+            memory.store_elements(x0_slot, tiles.only_if(at_param, x0_is_new), x0, seed, at_index, 3, config)
 
 
 PARTS = {

@@ -45,8 +45,8 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    last_grad_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    grad_slot = memory.elements(entry, 1, config)
+    last_grad_slot = memory.elements(entry, 4, config)
     sum_square_corrected_partials = memory.array(entry, 7, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     corrected_factor = memory.number(numbers, entry, 1, config.work)
@@ -57,12 +57,12 @@ def vector_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        last_grad = memory.load(last_grad_ptr, at_param, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, config)
         if OPTIMIZE_1D:
             corrected = grad + corrected_factor * (grad - last_grad)
             sum_square_corrected = reductions.add("sum", sum_square_corrected, ops.square(corrected), at_element)
@@ -99,11 +99,11 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    last_grad_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    last_grad_slot = memory.elements(entry, 4, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     corrected_factor = memory.number(numbers, entry, 1, config.work)
@@ -122,15 +122,15 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
-        last_grad = memory.load(last_grad_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, config)
         if OPTIMIZE_1D:
             corrected = grad + corrected_factor * (grad - last_grad)
             corrected = ops.div(corrected, corrected_divisor)
@@ -144,10 +144,10 @@ def vector_element_1(
         param = param - rate * adam_direction
         last_grad = grad
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
-        memory.store_elements(last_grad_ptr, at_param, last_grad, seed, at_index, 3, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(last_grad_slot, at_param, last_grad, seed, at_index, 3, config)
 
 
 @triton.jit
@@ -170,8 +170,8 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    last_grad_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    grad_slot = memory.elements(entry, 1, config)
+    last_grad_slot = memory.elements(entry, 4, config)
     sum_square_corrected_partials = memory.array(entry, 7, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     corrected_factor = memory.number(numbers, entry, 1, config.work)
@@ -181,12 +181,12 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        last_grad = memory.load(last_grad_ptr, at_param, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, config)
         corrected = grad + corrected_factor * (grad - last_grad)
         sum_square_corrected = reductions.add("sum", sum_square_corrected, ops.square(corrected), at_element)
     reductions.finish(sum_square_corrected_partials, "sum", "tensor", strip, sum_square_corrected)
@@ -218,11 +218,11 @@ def matrix_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    last_grad_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    last_grad_slot = memory.elements(entry, 4, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     corrected_factor = memory.number(numbers, entry, 1, config.work)
@@ -240,15 +240,15 @@ def matrix_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
-        last_grad = memory.load(last_grad_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, config)
         corrected = grad + corrected_factor * (grad - last_grad)
         corrected = ops.div(corrected, corrected_divisor)
         exp_avg = ops.lerp(exp_avg, corrected, one_minus_first)
@@ -259,10 +259,10 @@ def matrix_element_1(
         param = param - rate * adam_direction
         last_grad = grad
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
-        memory.store_elements(last_grad_ptr, at_param, last_grad, seed, at_index, 3, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(last_grad_slot, at_param, last_grad, seed, at_index, 3, config)
 
 
 PARTS = {

@@ -48,10 +48,10 @@ def rank0_1_3_up_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
@@ -67,14 +67,14 @@ def rank0_1_3_up_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
@@ -82,9 +82,9 @@ def rank0_1_3_up_element_0(
         denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + adamw_eps
         param = param - ops.div(lr_over_one_minus_beta1_to_step * exp_avg, denom)
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
 
 
 @triton.jit
@@ -112,9 +112,9 @@ def rank2_before_1_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    orthogonalized_1__ptr = memory.array(entry, 5, config.dtypes[5], config)
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
+    orthogonalized_1__slot = memory.elements(entry, 5, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_momentum = memory.number(numbers, entry, 2, config.work)
     momentum = memory.number(numbers, entry, 3, config.work)
@@ -123,13 +123,13 @@ def rank2_before_1_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if CONDITION:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, config)
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
             if NESTEROV:
                 direction = ops.lerp(grad, momentum_buffer, momentum)
@@ -137,7 +137,7 @@ def rank2_before_1_element_0(
                 direction = momentum_buffer
         tl.debug_barrier()
         if CONDITION:
-            memory.store(orthogonalized_1__ptr, at_param, direction)
+            memory.store_nearest(orthogonalized_1__slot, at_param, direction, config)
 
 
 @triton.jit
@@ -197,12 +197,12 @@ def rank2_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    exp_avg_sq_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    orthogonalized_1__ptr = memory.array(entry, 5, config.dtypes[5], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
+    exp_avg_slot = memory.elements(entry, 3, config)
+    exp_avg_sq_slot = memory.elements(entry, 4, config)
+    orthogonalized_1__slot = memory.elements(entry, 5, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
@@ -223,22 +223,22 @@ def rank2_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if CONDITION:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, config)
         else:
-            exp_avg = memory.load(exp_avg_ptr, at_param, config)
-            exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         if CONDITION:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            orthogonalized_1 = memory.load(orthogonalized_1__ptr, at_param, config)
+            orthogonalized_1 = memory.load_elements(orthogonalized_1__slot, at_param, config)
             direction = orthogonalized_1
             param = param - lr_times_ratio * direction
         else:
@@ -247,12 +247,12 @@ def rank2_element_0(
             denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + adamw_eps
             param = param - ops.div(lr_over_one_minus_beta1_to_step * exp_avg, denom)
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
         if CONDITION:
-            memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
+            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, seed, at_index, 1, config)
         else:
-            memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 2, config)
-            memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 3, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 2, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 3, config)
 
 
 PARTS = {

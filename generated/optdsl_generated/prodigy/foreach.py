@@ -84,10 +84,10 @@ def update_any(
         s_factor = ops.div(d, group.d0) * s_factor
         torch._foreach_mul_(s, each.numbers(group.memory, s))
         torch._foreach_add_(s, sample, alpha=each.numbers(s_factor, s))
-    has_denominator_21 = group.has_denominator_21
-    has_denominator = has_denominator_21 != 0.0
+    has_denominator_22 = group.has_denominator_22
+    has_denominator = has_denominator_22 != 0.0
     if has_denominator:
-        d = group.d_26
+        d = group.d_27
         if group.decouple:
             if group.has_weight_decay_2:
                 param_factor = 1.0 - rate * group.weight_decay
@@ -178,9 +178,9 @@ def update_any_capturable(
         torch._foreach_mul_(s, each.operands(group.memory, s))
         scratch = torch._foreach_mul(sample, each.operands(s_factor, sample))
         torch._foreach_add_(s, scratch)
-    has_denominator_21 = group.has_denominator_21
-    has_denominator = has_denominator_21 != 0.0
-    d = group.d_26
+    has_denominator_22 = group.has_denominator_22
+    has_denominator = has_denominator_22 != 0.0
+    d = group.d_27
     if group.decouple:
         if group.has_weight_decay_2:
             param_factor = 1.0 - rate * group.weight_decay

@@ -60,9 +60,9 @@ def update_any(
     s = ops.where(group.has_lr, s_2, s)
     exp_avg_sq = ops.where(group.has_lr, exp_avg_sq_2, exp_avg_sq)
     exp_avg = ops.where(group.has_lr, exp_avg_2, exp_avg)
-    has_denominator_21 = group.has_denominator_21
-    has_denominator = has_denominator_21 != 0.0
-    d = ops.only_where(has_denominator, group.d_26)
+    has_denominator_22 = group.has_denominator_22
+    has_denominator = has_denominator_22 != 0.0
+    d = ops.only_where(has_denominator, group.d_27)
     if group.decouple:
         param_factor = 1.0 - ops.only_where(has_denominator, rate) * ops.only_where(has_denominator, group.weight_decay)
         param_2 = param_factor * ops.only_where(has_denominator, param)

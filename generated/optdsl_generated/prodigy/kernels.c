@@ -43,8 +43,8 @@ static void each_tensor(const Frame *frame, int64_t job_number)
     const double one_minus_beta1 = frame->group[6];
     const double one_minus_beta2 = frame->group[8];
     const double d0 = frame->group[10];
-    const double has_denominator_21 = frame->group[12];
-    const double d_26 = frame->group[13];
+    const double has_denominator_22 = frame->group[12];
+    const double d_27 = frame->group[13];
     const double weight_decay = frame->group[3];
     const double eps = frame->group[14];
     double d_times_one_minus_beta1 = 0;
@@ -72,10 +72,10 @@ static void each_tensor(const Frame *frame, int64_t job_number)
         s_factor = d / d0 * s_factor;
         SCALARS(BUFFER_s_factor)[0] = s_factor;
     }
-    double has_denominator_21_2 = has_denominator_21;
-    bool has_denominator = has_denominator_21_2 != 0.0;
+    double has_denominator_22_2 = has_denominator_22;
+    bool has_denominator = has_denominator_22_2 != 0.0;
     SCALARS(BUFFER_has_denominator)[0] = has_denominator;
-    d = d_26;
+    d = d_27;
     SCALARS(BUFFER_d)[0] = d;
     if (FLAG_decouple) {
         if (FLAG_has_weight_decay_2) {

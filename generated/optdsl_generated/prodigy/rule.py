@@ -39,8 +39,8 @@ class AnyGroup(NamedTuple):
     beta2: float
     d0: float
     memory: float
-    has_denominator_21: float
-    d_26: float
+    has_denominator_22: float
+    d_27: float
     eps: float
 
 
@@ -67,8 +67,8 @@ def any_group(options: model.Options) -> AnyGroup:
     one_minus_beta2 = 1.0 - options["beta2"]
     d0 = options["d0"]
     safeguard_warmup = options["safeguard_warmup"]
-    has_denominator_21 = options["<has_denominator 21>"]
-    d_26 = options["<d 26>"]
+    has_denominator_22 = options["<has_denominator 22>"]
+    d_27 = options["<d 27>"]
     decouple = options["decouple"]
     has_weight_decay_2 = options["weight_decay"] != 0.0
     eps = options["eps"]
@@ -95,8 +95,8 @@ def any_group(options: model.Options) -> AnyGroup:
         beta2,
         d0,
         memory,
-        has_denominator_21,
-        d_26,
+        has_denominator_22,
+        d_27,
         eps,
     )
 
@@ -114,16 +114,17 @@ def _given(options: model.Options) -> dict[str, Any]:
         rate * ops.div(ops.sqrt(1.0 - ops.power(options["beta2"], count)), 1.0 - ops.power(options["beta1"], count))
     )
     rate_3 = rate_2 if use_bias_correction else rate
-    numerator = memory * d_numerator + options["<total 1>"]
-    denominator = options["<total 2>"]
-    estimate = ops.div(options["d_coef"] * numerator, denominator)
-    has_denominator = denominator > 0.0
+    total_sum = options["<total 1>"]
+    numerator = memory * d_numerator + total_sum
+    total_sum_2 = options["<total 2>"]
+    estimate = ops.div(options["d_coef"] * numerator, total_sum_2)
+    has_denominator = total_sum_2 > 0.0
     condition = d == options["d0"]
     d_2 = ops.maximum(d, estimate)
     d_3 = ops.where(condition, d_2, d)
     d_max_2 = ops.maximum(d_max, estimate)
     d_4 = ops.minimum(d_max_2, d_3 * options["growth_rate"])
-    return {"<d 0>": d, "<rate 12>": rate_3, "<has_denominator 21>": ops.real(has_denominator), "<d 26>": d_4}
+    return {"<d 0>": d, "<rate 12>": rate_3, "<has_denominator 22>": ops.real(has_denominator), "<d 27>": d_4}
 
 
 def _results(options: model.Options) -> dict[str, Any]:
@@ -135,10 +136,11 @@ def _results(options: model.Options) -> dict[str, Any]:
     k = options["k"]
     memory = ops.sqrt(options["beta2"]) if options["beta3"] is None else ops.or_nan(options["beta3"])
     count = k + 1.0
-    numerator = memory * d_numerator + options["<total 1>"]
-    denominator = options["<total 2>"]
-    estimate = ops.div(options["d_coef"] * numerator, denominator)
-    has_denominator = denominator > 0.0
+    total_sum = options["<total 1>"]
+    numerator = memory * d_numerator + total_sum
+    total_sum_2 = options["<total 2>"]
+    estimate = ops.div(options["d_coef"] * numerator, total_sum_2)
+    has_denominator = total_sum_2 > 0.0
     condition = d == options["d0"]
     d_2 = ops.maximum(d, estimate)
     d_3 = ops.where(condition, d_2, d)
@@ -148,7 +150,7 @@ def _results(options: model.Options) -> dict[str, Any]:
     d_max_3 = ops.where(has_denominator, d_max_2, d_max)
     d_hat_2 = ops.where(has_denominator, estimate, d_hat)
     d_numerator_2 = ops.where(has_denominator, numerator, d_numerator)
-    d_denom_2 = ops.where(has_denominator, denominator, d_denom)
+    d_denom_2 = ops.where(has_denominator, total_sum_2, d_denom)
     k_2 = ops.where(has_denominator, count, k)
     return {"d": d_5, "d_denom": d_denom_2, "d_hat": d_hat_2, "d_max": d_max_3, "d_numerator": d_numerator_2, "k": k_2}
 
@@ -196,7 +198,7 @@ RULE = model.Rule(
             ranks=(0,),
             and_above=True,
             states=(
-                model.State("p0", "element", starts_late=True, is_flat=True),
+                model.State("p0", "element", starts_late=True, is_flat=True, is_precise=True),
                 model.State("s", "element", is_flat=True, is_precise=True),
                 model.State("exp_avg_sq", "element", holds_squares=True),
                 model.State("exp_avg", "element", guard=(("has_beta1", True),), guard_fields=("beta1",)),
@@ -234,7 +236,7 @@ RULE = model.Rule(
         model.SharedState("k", "optimizer", lambda options: 0.0),
     ),
     given=_given,
-    given_names=("<d 0>", "<rate 12>", "<has_denominator 21>", "<d 26>"),
+    given_names=("<d 0>", "<rate 12>", "<has_denominator 22>", "<d 27>"),
     results=_results,
     equal=("beta3", "beta2", "d_coef", "d0", "growth_rate"),
     partitions=lambda options: options["fsdp_in_use"],

@@ -67,10 +67,10 @@ def update_any(
             s_factor = rate
         s_factor = ops.div(d, group.d0) * s_factor
         s.mul_(group.memory).add_(sample, alpha=ops.fit(s_factor, like))
-    has_denominator_21 = group.has_denominator_21
-    has_denominator = has_denominator_21 != 0.0
+    has_denominator_22 = group.has_denominator_22
+    has_denominator = has_denominator_22 != 0.0
     if has_denominator:
-        d = group.d_26
+        d = group.d_27
         if group.decouple:
             if group.has_weight_decay_2:
                 param_factor = 1.0 - rate * group.weight_decay
@@ -131,9 +131,9 @@ def update_any_capturable(
             s_factor = rate
         s_factor = ops.div(d, group.d0) * s_factor
         s.mul_(group.memory).add_(sample.mul(s_factor))
-    has_denominator_21 = group.has_denominator_21
-    has_denominator = has_denominator_21 != 0.0
-    d = group.d_26
+    has_denominator_22 = group.has_denominator_22
+    has_denominator = has_denominator_22 != 0.0
+    d = group.d_27
     if group.decouple:
         if group.has_weight_decay_2:
             param_factor = 1.0 - rate * group.weight_decay

@@ -38,8 +38,8 @@ def any_tensor_0(
     one_minus_beta1 = memory.number(numbers, entry, 6, tl.float64)
     one_minus_beta2 = memory.number(numbers, entry, 8, tl.float64)
     d0 = memory.number(numbers, entry, 10, tl.float64)
-    has_denominator_21 = memory.number(numbers, entry, 12, tl.float64)
-    d_26 = memory.number(numbers, entry, 13, tl.float64)
+    has_denominator_22 = memory.number(numbers, entry, 12, tl.float64)
+    d_27 = memory.number(numbers, entry, 13, tl.float64)
     weight_decay = memory.number(numbers, entry, 3, tl.float64)
     eps = memory.number(numbers, entry, 14, tl.float64)
     d = d_0
@@ -59,10 +59,10 @@ def any_tensor_0(
             s_factor = rate
         s_factor = ops.div(d, d0) * s_factor
         memory.store_scalar(entry, 12, s_factor)
-    has_denominator_21 = has_denominator_21
-    has_denominator = has_denominator_21 != 0.0
+    has_denominator_22 = has_denominator_22
+    has_denominator = has_denominator_22 != 0.0
     memory.store_scalar(entry, 13, has_denominator)
-    d = d_26
+    d = d_27
     memory.store_scalar(entry, 14, d)
     if DECOUPLE:
         if HAS_WEIGHT_DECAY:
@@ -93,12 +93,12 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    p0_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    s_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    exp_avg_sq_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    exp_avg_ptr = memory.array(entry, 5, config.dtypes[5], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    p0_slot = memory.elements(entry, 2, config)
+    s_slot = memory.elements(entry, 3, config)
+    exp_avg_sq_slot = memory.elements(entry, 4, config)
+    exp_avg_slot = memory.elements(entry, 5, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     p0_is_new = memory.load_scalar(entry, 8, config.work) != 0
@@ -128,18 +128,18 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        p0 = memory.load(p0_ptr, at_param, config)
+        p0 = memory.load_elements(p0_slot, at_param, config)
         p0 = tl.where(p0_is_new, param, p0)
-        s = memory.load(s_ptr, at_param, config)
-        exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+        s = memory.load_elements(s_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         if HAS_BETA1:
-            exp_avg = memory.load(exp_avg_ptr, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
         if NOT_DECOUPLE:
             if HAS_WEIGHT_DECAY_2:
                 grad = grad + weight_decay * param
@@ -172,12 +172,12 @@ def any_element_0(
         param_2 = param_2 - ops.div(rate * chosen, ops.sqrt(exp_avg_sq) + d_times_eps)
         param = tl.where(has_denominator, param_2, param)
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(p0_ptr, tiles.only_if(at_param, p0_is_new), p0, seed, at_index, 1, config)
-        memory.store_elements(s_ptr, at_param, s, seed, at_index, 2, config)
-        memory.store_elements(exp_avg_sq_ptr, at_param, exp_avg_sq, seed, at_index, 3, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), p0, seed, at_index, 1, config)
+        memory.store_elements(s_slot, at_param, s, seed, at_index, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 3, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 4, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 4, config)
 
 
 PARTS = {

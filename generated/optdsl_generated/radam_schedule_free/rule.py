@@ -137,7 +137,8 @@ RULE = model.Rule(
             ranks=(0,),
             and_above=True,
             states=(
-                model.State("z", "element", starts_late=True), model.State("exp_avg_sq", "element", holds_squares=True)
+                model.State("z", "element", starts_late=True, is_precise=True),
+                model.State("exp_avg_sq", "element", holds_squares=True),
             ),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),

@@ -50,9 +50,9 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    momentum_buffer_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight_decay = memory.number(numbers, entry, 1, config.work)
@@ -67,14 +67,14 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_MOMENTUM:
-            momentum_buffer = memory.load(momentum_buffer_ptr, at_param, config)
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         if HAS_MOMENTUM:
@@ -87,9 +87,9 @@ def any_element_0(
                 grad = momentum_buffer
         param = param - lr * grad
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_ptr, at_param, momentum_buffer, seed, at_index, 1, config)
+            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, seed, at_index, 1, config)
 
 
 PARTS = {

@@ -95,7 +95,7 @@ RULE = model.Rule(
             name="any",
             ranks=(0,),
             and_above=True,
-            states=(model.State("z", "element", starts_late=True),),
+            states=(model.State("z", "element", starts_late=True, is_precise=True),),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
             number_count=5,

@@ -49,10 +49,10 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    exp_avg_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    hessian_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    hessian_slot = memory.elements(entry, 3, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
     beta2 = memory.number(numbers, entry, 2, config.work)
@@ -68,14 +68,14 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load(exp_avg_ptr, at_param, config)
-        hessian = memory.load(hessian_ptr, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        hessian = memory.load_elements(hessian_slot, at_param, config)
         hessian_2 = beta2 * hessian + one_minus_beta2 * ops.square(grad)
         hessian = tl.where(condition, hessian_2, hessian)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
@@ -89,9 +89,9 @@ def any_element_0(
             )
         )
         tl.debug_barrier()
-        memory.store_elements(param_ptr, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_ptr, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(hessian_ptr, at_param, hessian, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(hessian_slot, at_param, hessian, seed, at_index, 2, config)
 
 
 PARTS = {

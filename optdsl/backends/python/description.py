@@ -163,7 +163,8 @@ class _Description:
             "results": self._values("results", results),
             "modes": self._values("modes", {name: var for name, var in family.results.items() if name not in scopes}),
             "equal": _unless((), equal),
-            "partitions": program.partitions and self._function("takes_partitions", program.partitions),
+            "partitions": self._function("takes_partitions", program.partitions) if program.partitions else None,
+            "precise_if": _dict((name, self._function(f"{name}_is_precise", x)) for name, x in program.precise_if),
         }
 
     def _values(self, name: str, values: Mapping[str, Var]) -> str | None:

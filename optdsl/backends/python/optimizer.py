@@ -4,7 +4,7 @@ from optdsl.backends.names import names_read
 from optdsl.backends.render import render
 from optdsl.backends.text import literal, wrapped
 from optdsl.backends.wrap import wrap
-from optdsl.common.interface import IDLE, MAX_GRAD_NORM
+from optdsl.common.interface import EXACT_WEIGHTS, IDLE, MAX_GRAD_NORM
 from optdsl.ir import Field, Option, Program, reads_grad
 
 _ANNOTATIONS = {"float": "float | torch.Tensor", "int": "int", "bool": "bool"}
@@ -21,14 +21,15 @@ _PROVIDED = {
     "state_dtype": "torch.dtype | str | None = None",
     "rounding": 'Literal["auto", "stochastic", "nearest"] = "auto"',
     "rounding_seed": "int = 0",
+    MAX_GRAD_NORM: "float | None = None",
+    EXACT_WEIGHTS: "bool = False",
 }
 
 
 def print_optimizer(program: Program) -> str:
     options, methods = program.arguments, [each for each in program.methods if each.method != IDLE]
-    # A spec that has a key of this name keeps it.
-    clips = MAX_GRAD_NORM not in (each.name for each in (*program.options, *program.shared))
-    provided = _PROVIDED | ({MAX_GRAD_NORM: "float | None = None"} if clips else {})
+    own = {each.name for each in program.options} | {each.name for each in program.shared}
+    provided = {name: declaration for name, declaration in _PROVIDED.items() if name not in own}
     declared = {
         each.name: f"{_annotation(each)} = {literal(each.default)}" for each in program.options if not each.is_mode
     } | provided
@@ -46,7 +47,7 @@ def print_optimizer(program: Program) -> str:
         arguments=wrap([*first, *["*,"] * bool(last), *last], indent=8),
         option_docs=[line for option in options for line in _entry(option.name, _option_doc(option))],
         state_docs=[line for name, doc in states.items() for line in _entry(name, doc)],
-        clips=clips,
+        provided=provided,
         methods=[{"name": each.method, "doc": each.doc, "reads_grad": reads_grad(each)} for each in methods],
         uses=names_read(literal(option.default) for option in program.options),
     )

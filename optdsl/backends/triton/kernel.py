@@ -117,7 +117,7 @@ class _Printer:
         return [
             f"{tile} = tiles.{locate}(table, programs, config)",
             f"entry = {tile}.entry",
-            *(f"{name} = memory.array(entry, {field}, {dtype}, config)" for field, (name, dtype) in pointers),
+            *(f"{name} = memory.{opening}" for _, (name, opening) in pointers),
             *(
                 [f"seed = rounding.seed_of(entry{'' if self._unit.advances else ', 1'})"]
                 if "index" in self._maps
@@ -200,7 +200,8 @@ class _Printer:
         """`home` is a slot, or a variable that has a buffer."""
         if level is Level.TENSOR:
             return f"memory.load_scalar(entry, {self._pipeline.fields[home]}, {self._dtype})"
-        return f"memory.load({self._array(home, level)}, {self._place(home, level)}, config)"
+        function = "load_elements" if level is Level.ELEMENT else "load"
+        return f"memory.{function}({self._array(home, level)}, {self._place(home, level)}, config)"
 
     def _store(self, home: str | Var, var: Var, only_if: Var | None = None) -> str:
         if var.level is Level.TENSOR:
@@ -208,21 +209,28 @@ class _Printer:
         place = self._place(home, var.level)
         place = f"tiles.only_if({place}, {self._names[only_if]})" if only_if else place
         arguments = f"{self._array(home, var.level)}, {place}, {self._names[var]}"
-        if isinstance(home, Var) or var.level is not Level.ELEMENT or not self._unit.advances:
+        if isinstance(home, Var) or var.level is not Level.ELEMENT:
             return f"memory.store({arguments})"
+        if not self._unit.advances:
+            return f"memory.store_nearest({arguments}, config)"
         self._maps.add("index")
         return f"memory.store_elements({arguments}, seed, at_index, {self._unit.rounding_slots[home]}, config)"
 
     def _array(self, home: str | Var, level: Level) -> str:
+        dtype: str | None
         if isinstance(home, Var):
             name, dtype = f"{home.name}_buffer", "tl.float64" if home in self._pipeline.reduced else "config.work"
+        elif level is Level.ELEMENT:
+            name, dtype = f"{home}_slot", None
         else:
             name, dtype = f"{home}_ptr", f"config.dtypes[{self._pipeline.fields[home]}]"
         return self._pointer(self._pipeline.fields[home], name, dtype)
 
-    def _pointer(self, field: int, name: str, dtype: str) -> str:
+    def _pointer(self, field: int, name: str, dtype: str | None) -> str:
+        """A full-size slot has a format, in place of a dtype."""
         if field not in self._pointers:
-            self._pointers[field] = self._namespace.fresh(name), dtype
+            opening = f"array(entry, {field}, {dtype}, config)" if dtype else f"elements(entry, {field}, config)"
+            self._pointers[field] = self._namespace.fresh(name), opening
         return self._pointers[field][0]
 
     def _place(self, home: str | Var, level: Level) -> str:

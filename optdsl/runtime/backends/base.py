@@ -40,12 +40,16 @@ class Work:
         return self.slots.stochastic and self.part.advances
 
     @property
+    def rounds_floats_stochastically(self) -> bool:
+        return self.stochastic and any(slot.format.stochastic and not slot.is_coded for slot in self.slots.all)
+
+    @property
     def reads_index(self) -> bool:
         return self.stochastic or self.variant.reads_index
 
     @cached_property
     def walks(self) -> list[Walk]:
-        return [view.walk(self.part.has_axes, self.reads_index) for view in self.views]
+        return [view.walk(self.part.has_axes, self.reads_index, self.slots.has_blocks) for view in self.views]
 
     def may_take_whole_matrices(self, lane: int) -> bool:
         """Phases finish the reductions within a matrix on the spot, and must pause when other ranks do."""
@@ -72,7 +76,9 @@ class Batch(NamedTuple):
     lanes: Ints  # Each parameter's place in `Work.views`, in rising order.
     positions: Ints  # Its place in the optimizer.
     rows: Ints  # Its row of `scalars`.
-    words: Ints  # A row for each parameter. It has an address for each of `Slots.all`, or 0 for one not in use.
+    # A row for each parameter. It has an address for each of `Slots.all`, or 0 for one not in use. If any has an
+    # extra, the address of that follows for each but `step`.
+    words: Ints
     tensors: dict[str, list[Tensor]]  # For each slot that is in use.
     scalars: Scalars
     skip: Tensor | None  # If it is nonzero, nothing may change.

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backends.base import Batch, Ints, Work
+from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Work
 from optdsl.runtime.model.view import Axes, as_matrices
 
 # The sizes of the walk; those of the whole tensor, which a spec's sizes mean; and the row-major index of the first
@@ -17,6 +17,7 @@ PARAM_AXES, GRAD_AXES, INDEX_AXES, SPARE = range(7, 11)
 # From here to the last slot, each step writes `Batch.words`.
 GROUP, STREAM, STEP = range(11, 14)
 # Generated code numbers the rest from 0: the addresses of the other slots and of any buffers, then `param.shape[i]`.
+# If any slot has an extra, the addresses of those come last.
 FIELDS = 14
 
 
@@ -24,6 +25,7 @@ def entries_of(work: Work, lanes: Sequence[int], fields: int) -> tuple[Ints, Int
     """The entries, with 0 for what a step writes, and the list of axes. In that, a size of 0 ends each `Axes`."""
     starts: dict[Axes, int] = {(): 0}
     axes, entries, blank = [(0, 0)], [], [0] * (FIELDS - SPARE + fields)
+    extras = [0] * (len(work.slots.all) - 1 if work.slots.extras else 0)
     for lane in lanes:
         view, walk = work.views[lane], work.walks[lane]
         for each in (maps := (walk.param, walk.grad, walk.row_major)):
@@ -32,8 +34,15 @@ def entries_of(work: Work, lanes: Sequence[int], fields: int) -> tuple[Ints, Int
                 axes += [*each, (0, 0)]
         sides = [view.whole[axis] for axis in work.part.shape_axes]
         sizes = *walk.sizes, *as_matrices(view.whole)
-        entries.append([*sizes, view.first_index, *map(starts.get, maps), *blank, *sides])
+        entries.append([*sizes, view.first_index, *map(starts.get, maps), *blank, *sides, *extras])
     return np.array(entries, np.int64), np.array(axes, np.int64)
+
+
+def write_words(entries: Ints, rows: Ints | slice, words: Ints, work: Work) -> None:
+    usual = FIRST_ADDRESS + len(work.slots.all)
+    entries[rows, GROUP : GROUP + usual] = words[:, :usual]
+    if extras := words.shape[1] - usual:
+        entries[rows, -extras:] = words[:, usual:]
 
 
 def places_of(lanes: Ints, work: Work, batch: Batch) -> Ints:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.view import Peers, View
 
 _MODULE = "torch.distributed.tensor"
@@ -59,6 +60,27 @@ def placed_alike(tensor: Any, mesh: Any, placements: Sequence[Any]) -> bool:
         return placement if axis is None else (axis, split_factor(placement))
 
     return tensor.device_mesh == mesh and list(map(meaning, tensor.placements)) == list(map(meaning, placements))
+
+
+def placed(part: Tensor, shape: Sequence[int], mesh: Any, placements: Sequence[Any], stride: Any = None) -> Any:
+    """The DTensor of which this rank holds `part`."""
+    stride = stride or torch.empty(tuple(shape), device="meta").stride()
+    with torch.inference_mode(False):
+        tensor = api().DTensor.from_local(part, mesh, placements, shape=torch.Size(shape), stride=stride)
+        # An offloaded parameter is not on its mesh's device, which is where `from_local` puts a tensor.
+        return tensor.to(part.device)
+
+
+def own_part(value: Any, mesh: Any, placements: Sequence[Any], what: str) -> Any:
+    """Of a state that is placed as it should be, or that is whole, as in a full checkpoint."""
+    if not is_dtensor(value):
+        return locate(tuple(value.shape), mesh, placements, what).part_of(value).clone()
+    if not placed_alike(value, mesh, placements):
+        raise StateError(
+            f"{what} is placed as {value.placements} on {value.device_mesh}, "
+            f"where {tuple(placements)} on {mesh} is needed"
+        )
+    return local(value)
 
 
 def open_pair(param: Any, grad: Any, label: str) -> tuple[View, Tensor, Tensor]:

@@ -12,7 +12,7 @@ import torch
 from optdsl.common.interface import MAX_GRAD_NORM
 from optdsl.runtime.model.options import Group, OptionTypeError, max_grad_norm_of, read_options
 from optdsl.runtime.model.rule import Requirement, Rule
-from optdsl.runtime.model.settings import CHOICE_DEFAULTS, DEFAULTS, Settings
+from optdsl.runtime.model.settings import CHOICE_DEFAULTS, DEFAULTS, Settings, dtype_named
 
 
 def plain(value: Any) -> Any:
@@ -31,7 +31,7 @@ def make_plain(rule: Rule, group: dict[str, Any]) -> None:
         is_foreign = isinstance(value, Sequence) and not isinstance(value, str | list)
         group[name] = plain(tuple(value) if is_foreign else value)
     if "state_dtype" in group:
-        group["state_dtype"] = Settings.of({"state_dtype": group["state_dtype"]}).state_dtype
+        group["state_dtype"] = dtype_named(group["state_dtype"])
 
 
 def complete_group(rule: Rule, group: dict[str, Any], defaults: Group, earlier: Sequence[Group]) -> None:
@@ -56,7 +56,7 @@ def follow_aliases(rule: Rule, group: dict[str, Any], defaults: Group) -> None:
 
 def check(rule: Rule, group: Group, is_group: bool) -> None:
     """A broken requirement raises a ValueError that names the option, the rule and the value."""
-    Settings.of(group)
+    Settings.of(rule, group)
     max_grad_norm_of(rule, [group])
     for name, value in rule.pinned.items():
         if group[name] != value:

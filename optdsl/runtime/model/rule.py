@@ -265,6 +265,7 @@ class Rule:
     modes: Values | None = None
     equal: tuple[str, ...] = ()  # The options that all groups must agree in.
     partitions: Callable[[Options], Any] | None = None  # Whether each rank has its own flat part of the parameters.
+    precise_if: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)  # By the name of a state.
     methods: Mapping[str, Rule] = field(default_factory=dict)
     opening: tuple[str, ...] = ()  # The methods that a step calls first.
     probe: tuple[str, ...] = ()  # Those that it calls between two evaluations of a closure.
@@ -279,9 +280,13 @@ class Rule:
         return self.variants[0].last.advances
 
     @cached_property
+    def own_keys(self) -> frozenset[str]:
+        """Those of a group that the spec declares."""
+        return frozenset([each.name for each in self.options] + [each.name for each in self.shared])
+
+    @cached_property
     def takes_max_grad_norm(self) -> bool:
-        """Not if the spec has a key of that name itself."""
-        return MAX_GRAD_NORM not in (each.name for each in (*self.options, *self.shared))
+        return MAX_GRAD_NORM not in self.own_keys
 
     @cached_property
     def steps_each_alone(self) -> bool:

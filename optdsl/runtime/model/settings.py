@@ -4,20 +4,46 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from numbers import Integral
 from typing import Any
 
 import torch
 
+from optdsl.common.interface import EXACT_WEIGHTS
+from optdsl.runtime.model.options import read_options
+from optdsl.runtime.model.rule import Rule
+
 BACKENDS = ("auto", "single", "foreach", "c", "triton")
 ROUNDINGS = ("auto", "stochastic", "nearest")
 REAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+STATE_DTYPES = (None, *REAL_DTYPES, torch.int8)
 
 # These three spell one choice, so a group that sets one of them inherits none.
 CHOICE_DEFAULTS: dict[str, Any] = {"foreach": None, "fused": None, "backend": "auto"}
 # These belong to the live optimizer: a checkpoint holds these defaults, and loading leaves them alone.
-LIVE_DEFAULTS: dict[str, Any] = {**CHOICE_DEFAULTS, "capturable": False, "differentiable": False, "state_dtype": None}
+LIVE_DEFAULTS: dict[str, Any] = {
+    **CHOICE_DEFAULTS,
+    "capturable": False,
+    "differentiable": False,
+    "state_dtype": None,
+    EXACT_WEIGHTS: False,
+}
 DEFAULTS: dict[str, Any] = {**LIVE_DEFAULTS, "rounding": "auto", "rounding_seed": 0}
+
+
+@cache
+def defaults_for(rule: Rule) -> Mapping[str, Any]:
+    return {name: default for name, default in DEFAULTS.items() if name not in rule.own_keys}
+
+
+def live_defaults_for(rule: Rule) -> dict[str, Any]:
+    return {name: default for name, default in LIVE_DEFAULTS.items() if name not in rule.own_keys}
+
+
+def dtype_named(name: Any) -> Any:
+    """Configuration files can't hold a dtype."""
+    return vars(torch).get(name.removeprefix("torch."), name) if isinstance(name, str) else name
 
 
 class ConflictError(ValueError, RuntimeError):
@@ -32,16 +58,17 @@ class Settings:
     state_dtype: torch.dtype | None
     stochastic: bool
     rounding_seed: int
+    exact_weights: bool
+    precise: frozenset[str]  # The states that the options keep out of 8 bits.
 
     @staticmethod
-    def of(group: Mapping[str, Any]) -> Settings:
-        given = {name: group.get(name, default) for name, default in DEFAULTS.items()}
-        if isinstance(dtype := given["state_dtype"], str):
-            given["state_dtype"] = vars(torch).get(dtype.removeprefix("torch."), dtype)
-        for name in ("foreach", "fused", "capturable", "differentiable"):
+    def of(rule: Rule, group: Mapping[str, Any]) -> Settings:
+        given = DEFAULTS | {name: group[name] for name in defaults_for(rule) if name in group}
+        dtype = given["state_dtype"] = dtype_named(given["state_dtype"])
+        for name in ("foreach", "fused", "capturable", "differentiable", EXACT_WEIGHTS):
             if isinstance(given[name], str):
                 raise ValueError(f"{name} must be True or False, not the string {given[name]!r}")
-        for name, allowed in (("backend", BACKENDS), ("rounding", ROUNDINGS), ("state_dtype", (None, *REAL_DTYPES))):
+        for name, allowed in (("backend", BACKENDS), ("rounding", ROUNDINGS), ("state_dtype", STATE_DTYPES)):
             if given[name] not in allowed:
                 raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {given[name]!r}")
         if not isinstance(given["rounding_seed"], Integral):
@@ -50,8 +77,12 @@ class Settings:
         differentiable = bool(given["differentiable"])
         if differentiable and backend in ("fused", "c", "triton"):
             raise ConflictError("autograd can't pass through a kernel: drop differentiable=True or the back end")
+        if differentiable and (dtype == torch.int8 or given[EXACT_WEIGHTS]):
+            raise ConflictError("autograd can't pass through 8-bit state or exact weights: drop differentiable=True")
+        tests = rule.precise_if.items() if dtype == torch.int8 else ()
+        precise = frozenset(name for name, holds in tests if holds(read_options(rule, {**rule.first_modes, **group})))
         stochastic = given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable)
-        storage = given["state_dtype"], stochastic, int(given["rounding_seed"])
+        storage = dtype, stochastic, int(given["rounding_seed"]), bool(given[EXACT_WEIGHTS]), precise
         return Settings(backend, bool(given["capturable"]), differentiable, *storage)
 
 

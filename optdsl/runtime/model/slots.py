@@ -1,39 +1,19 @@
 """The tensors that a rule reads and writes for one parameter, and how each is stored."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, cached_property
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from optdsl.runtime.model.rounding import Noise, round_stochastically
+from optdsl.runtime.model import blocks
+from optdsl.runtime.model.formats import Blocks, Format, Split
 from optdsl.runtime.model.rule import Level, State, Variant
 from optdsl.runtime.model.settings import REAL_DTYPES, Settings
 from optdsl.runtime.model.view import Shape, level_shape
 
-
-@dataclass(frozen=True)
-class Format:
-    """How a slot's values are stored. A complex tensor counts as pairs of reals of `dtype`."""
-
-    dtype: torch.dtype
-    is_complex: bool = False
-
-    @property
-    def tensor_dtype(self) -> torch.dtype:
-        return self.dtype.to_complex() if self.is_complex else self.dtype
-
-    def load(self, stored: Tensor, work: torch.dtype) -> Tensor:
-        """The tensor itself if it has the working dtype, so that generated code updates it in place."""
-        return stored if stored.dtype == work else stored.to(work)
-
-    def store(self, stored: Tensor, value: Tensor, noise: Noise | None, number: int) -> None:
-        """`number` chooses the slot's own random bits."""
-        if noise is not None and self.dtype == torch.bfloat16:
-            if value.requires_grad:
-                stored = stored.copy_(value).detach()  # Autograd sees a plain cast.
-            value = round_stochastically(value, noise.bits(number, value))
-        stored.copy_(value)
+REMAINDER = "param:remainder"
 
 
 @dataclass(frozen=True)
@@ -56,6 +36,18 @@ class Slot:
     @cached_property
     def is_hidden(self) -> bool:
         return self.state.tracks is not None
+
+    @cached_property
+    def extra(self) -> "Slot | None":
+        """That of its format's second tensor. No spec can spell the name."""
+        if self.format.extra is None:
+            return None
+        name, dtype = self.format.extra
+        return Slot(State(f"{self.name}:{name}", "element"), Format(dtype))
+
+    @cached_property
+    def is_coded(self) -> bool:
+        return isinstance(self.format, Blocks)
 
     @cached_property
     def squeezed_axis(self) -> int | None:
@@ -87,12 +79,29 @@ class Slots:
     states: tuple[Slot, ...]
     matrices: tuple[Slot, ...]
     work: torch.dtype  # What arrays are computed in.
-    stochastic: bool  # Whether something is stored as bfloat16, and rounded stochastically.
 
     @cached_property
     def all(self) -> tuple[Slot, ...]:
         """In the order in which every back end takes them."""
         return self.step, self.param, self.grad, *self.states, *self.matrices
+
+    @cached_property
+    def extras(self) -> tuple[Slot, ...]:
+        return tuple(slot.extra for slot in self.all if slot.extra)
+
+    @cached_property
+    def remainders(self) -> tuple[Slot, ...]:
+        """The parameter's extra, if it has one. It is kept among the states."""
+        return (self.param.extra,) if self.param.extra else ()
+
+    @cached_property
+    def has_blocks(self) -> bool:
+        return any(slot.is_coded for slot in self.states)
+
+    @cached_property
+    def stochastic(self) -> bool:
+        """Whether an update draws random bits to store something."""
+        return any(slot.format.stochastic for slot in self.all)
 
     @property
     def machine_eps(self) -> float:
@@ -106,32 +115,40 @@ def slots_for(variant: Variant, param: Tensor, grad: Tensor, label: str, setting
         raise TypeError(f"{label} has dtype {param.dtype}, which a gradient of dtype {grad.dtype} doesn't fit")
     if param.dtype.is_complex and settings.state_dtype == torch.bfloat16:
         raise TypeError(f"{label} is complex, and there is no complex bfloat16 for state_dtype to mean")
-    return _slots(variant, param.dtype, grad.dtype, settings.state_dtype, settings.stochastic)
+    is_coded = settings.state_dtype == torch.int8 and blocks.suits(param.shape) and not param.dtype.is_complex
+    return _slots(variant, param.dtype, grad.dtype, is_coded, replace(settings, **_NOT_OF_FORMATS))
+
+
+_NOT_OF_FORMATS: dict[str, Any] = {"backend": "", "capturable": False, "differentiable": False, "rounding_seed": 0}
 
 
 @cache
-def _slots(
-    variant: Variant, param: torch.dtype, grad: torch.dtype, state: torch.dtype | None, stochastic: bool
-) -> Slots:
+def _slots(variant: Variant, param: torch.dtype, grad: torch.dtype, is_coded: bool, settings: Settings) -> Slots:
     """The one place where formats are chosen."""
     real, is_complex = param.to_real(), param.is_complex
+    is_split = settings.exact_weights and real.itemsize == 2 and not is_complex
     # float16 can't hold the square of a gradient.
-    state = state or (torch.float32 if real == torch.float16 else real)
+    usual = torch.float32 if real == torch.float16 or is_split else real
+    state = settings.state_dtype if settings.state_dtype in REAL_DTYPES else usual
     work = torch.float64 if torch.float64 in (real, state) else torch.float32
+
+    def floats(dtype: torch.dtype) -> Format:
+        return Format(dtype, is_complex, settings.stochastic and dtype == torch.bfloat16)
 
     def format_of(each: State) -> Format:
         if each.level != "element" or each.source:
             return Format(torch.float64 if each.level == "tensor" else work)
+        if is_coded and not (each.is_precise or each.is_wide or each.name in settings.precise):
+            return Blocks(torch.uint8, stochastic=True)
         narrow = torch.float32 if each.holds_squares and state == torch.float16 else state
-        return Format(work if each.is_wide else narrow, is_complex)
+        return floats(work if each.is_wide else narrow)
 
     numbers = {each: at for at, each in enumerate((each for each in variant.states if each.level == "element"), 1)}
     return Slots(
         step=Slot(State("step", "tensor"), Format(torch.float64)),
-        param=Slot(State("param", "element"), Format(real, is_complex)),
+        param=Slot(State("param", "element"), Split(real) if is_split else floats(real)),
         grad=Slot(State("grad", "element"), Format(grad.to_real(), is_complex)),
         states=tuple(Slot(each, format_of(each), numbers.get(each, 0)) for each in variant.states),
         matrices=tuple(Slot(State(call.slot, "element"), Format(work)) for call in variant.calls),
         work=work,
-        stochastic=stochastic and torch.bfloat16 in (real, state),
     )

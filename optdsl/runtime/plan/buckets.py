@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial, reduce
-from operator import iadd, itemgetter
+from operator import attrgetter, iadd, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,6 +11,7 @@ from torch import Tensor
 
 from optdsl.runtime.backends.base import FIRST_ADDRESS, NUMBERS, STREAM, Batch, Ints
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.model.quantized import Quantized
 from optdsl.runtime.plan import fingerprint
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import BucketKey, Member
@@ -29,21 +30,28 @@ class Reading(NamedTuple):
 
 
 def read(key: BucketKey, positions: list[int], inputs: Inputs, reader: fingerprint.Reader) -> Reading | None:
-    """None if a state has gone, or a DTensor has become something else."""
+    """None if a state has gone, or a DTensor or 8-bit state has become something else."""
     pick, placings = _picker(positions), []
     visible = pick(inputs.visible)
     tensors = {"step": visible, "param": pick(inputs.params), "grad": pick(inputs.grads)}
     try:
-        for slot in (key.slots.step, *key.states):
+        for slot in (key.slots.step, *key.kept):
             tensors[slot.name] = list(map(itemgetter(slot.name), pick(inputs.hidden) if slot.is_hidden else visible))
     except KeyError:
         return None
-    for slot in (key.slots.param, key.slots.grad, *key.states) if key.is_dtensor else ():
+    for slot in (key.slots.param, key.slots.grad, *key.kept) if key.is_dtensor else ():
         if slot.level != "tensor":
             if (opened := dtensors.open_all(tensors[slot.name])) is None:
                 return None
             tensors[slot.name] = opened[0]
             placings.append(opened[1])
+    for slot in key.states if key.slots.has_blocks else ():
+        if slot.extra:
+            if set(map(type, coded := tensors[slot.name])) != {Quantized}:
+                return None
+            tensors[slot.name], tensors[slot.extra.name] = (
+                list(map(attrgetter(x), coded)) for x in ("codes", "scales")
+            )
     flat: list[Tensor] = reduce(iadd, tensors.values(), [])
     addresses, fingerprints = reader(flat).reshape(2, len(tensors), -1)
     # A parameter that has moved may have come to overlap another.
@@ -62,15 +70,16 @@ class Bucket:
         self.key, self.members = key, members
         self.positions = np.array([each.position for each in members])
         groups, self._rows = np.unique([each.group for each in members], return_inverse=True)
-        self._words = np.zeros((len(members), FIRST_ADDRESS + len(key.slots.all)), np.int64)
+        columns = [*key.slots.all, *(slot.extra for slot in key.slots.all[1:] if key.slots.extras)]
+        self._words = np.zeros((len(members), FIRST_ADDRESS + len(columns)), np.int64)
         self._words[:, NUMBERS] = self._rows * key.variant.number_count
         self._words[:, STREAM] = [each.stream for each in members]
         self.groups: Ints = groups  # The number of the group in each row of the scalars.
         self._table = ScalarTable(key, groups.tolist())
         self._fingerprints = np.array([each.fingerprints for each in members], np.int64).T.copy()
         self._placings = list(map(list, zip(*(each.placings for each in members), strict=True)))
-        in_use = (key.slots.step, key.slots.param, key.slots.grad, *key.states)
-        self._slots_in_use = np.array([FIRST_ADDRESS + key.slots.all.index(slot) for slot in in_use])
+        in_use = (key.slots.step, key.slots.param, key.slots.grad, *key.kept, *(x.extra for x in key.states if x.extra))
+        self._slots_in_use = np.array([FIRST_ADDRESS + columns.index(slot) for slot in in_use])
         self._checked_addresses = b""
 
     @cached_property

@@ -87,13 +87,19 @@ class BucketKey:
         return [slot for slot in self.slots.states if slot.state.is_kept and holds(slot.state.guard, self.flags)]
 
     @cached_property
+    def kept(self) -> list[Slot]:
+        """All that it finds in the optimizer's state, beside `step`."""
+        return [*self.states, *self.slots.remainders]
+
+    @cached_property
     def terms(self) -> list[Slot]:
         return [slot for slot in self.slots.states if slot.state.is_term]
 
     @cached_property
     def keeps_state(self) -> bool:
         """If not, any state that is made for it is dropped afterwards."""
-        return self.rule.advances or any(slot.name in self.variant.last.writes for slot in self.states)
+        stored = [*self.states, *[self.slots.param] * len(self.slots.remainders)]
+        return self.rule.advances or any(slot.name in self.variant.last.writes for slot in stored)
 
     @cached_property
     def lacks_state(self) -> bool:
@@ -198,7 +204,7 @@ def assign(
     settled: dict[tuple[int, BucketKey], BucketKey] = {}
     for position in positions:
         number, is_shared = inputs.group_of(position), position in shared
-        chosen = settings.get(number) or settings.setdefault(number, Settings.of(inputs.groups[number]))
+        chosen = settings.get(number) or settings.setdefault(number, Settings.of(rule, inputs.groups[number]))
         param, grad = inputs.params[position], inputs.grads[position]
         open_key, view = _key_of(rule, param, grad, inputs.label(position), chosen, is_shared, inputs.waits)
         state = inputs.state_of(position)
@@ -237,7 +243,7 @@ def _key_of(
     pauses = bool(view.splits) and not variant.is_elementwise and 0 not in whole
     if pauses and shared:
         raise RuntimeError(f"{label} is sharded and shares memory with another parameter: pass each one once")
-    route = routing.choose(param, grad, label, variant, settings, shared)
+    route = routing.choose(param, grad, label, variant, slots, settings, shared)
     is_ordinary = param.device.type in ("cpu", "cuda") and not settings.differentiable
     is_addressed = is_ordinary and memory.has_address(param) and memory.has_address(grad)
     facts = len(whole) if variant.reads_ndim else None, grad.layout != torch.strided, 0 in whole, is_dtensor

@@ -113,7 +113,7 @@ def stage_state(inputs: Inputs, members: Iterable[Member], as_template: bool = F
         old, label = inputs.state_of(position), inputs.label(position)
         with torch.set_grad_enabled(key.settings.differentiable):
             allocator = allocator_for(inputs.params[position], label, key.slots, key.scalars_on_device)
-            new = allocator.complete(old, key.states)
+            new = allocator.complete(old, key.kept)
         inputs.creates_state |= key.keeps_state and not new.keys() <= old.keys()
         if capturing and key.keeps_state and any(value is not old.get(name) for name, value in new.items()):
             raise RuntimeError(

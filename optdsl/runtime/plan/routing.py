@@ -16,6 +16,8 @@ from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import BuildError
 from optdsl.runtime.model.rule import Variant
 from optdsl.runtime.model.settings import Settings
+from optdsl.runtime.model.slots import Slots
+from optdsl.runtime.model.view import BLOCK
 
 _KERNELS: tuple[type[Backend], ...] = (CBackend, TritonBackend)
 
@@ -25,7 +27,9 @@ class Route(NamedTuple):
     reason: str
 
 
-def choose(param: Tensor, grad: Tensor, label: str, variant: Variant, settings: Settings, shared: bool) -> Route:
+def choose(
+    param: Tensor, grad: Tensor, label: str, variant: Variant, slots: Slots, settings: Settings, shared: bool
+) -> Route:
     """`shared` tells that the parameter's memory meets another's."""
     _refuse_what_none_can_serve(param, grad, label, variant, settings)
     if settings.differentiable:
@@ -50,6 +54,8 @@ def choose(param: Tensor, grad: Tensor, label: str, variant: Variant, settings: 
     fallback = SingleBackend if param.is_cpu else ForeachBackend
     if grad.is_conj() or grad.is_neg():
         return Route(fallback, "its gradient is a lazily conjugated or negated view")
+    if slots.has_blocks and param.ndim > 2 and param.shape[-1] % BLOCK and any(each.has_axes for each in variant.parts):
+        return Route(fallback, "the rule works on rows, which its blocks of 8-bit state run across")
     return route if memory.is_dense(param) else Route(fallback, "the parameter has gaps in memory")
 
 

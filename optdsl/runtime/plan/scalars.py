@@ -13,7 +13,7 @@ from torch import Tensor
 
 from optdsl.runtime.backends.base import Ints, Scalars
 from optdsl.runtime.model.options import read_option, read_options, refuse_zero_divisors
-from optdsl.runtime.model.settings import DEFAULTS, Settings
+from optdsl.runtime.model.settings import DEFAULTS, Settings, defaults_for
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import BucketKey
 
@@ -26,8 +26,9 @@ class ScalarTable:
 
     def __init__(self, key: BucketKey, groups: Sequence[int]) -> None:
         self._key, self._groups = key, groups
-        self._options = [*repeat(None, len(DEFAULTS)), *key.rule.options_in_groups]
-        self._get_cells = itemgetter(*DEFAULTS, *(option.name for option in key.rule.options_in_groups))
+        settings = defaults_for(key.rule)
+        self._options = [*repeat(None, len(settings)), *key.rule.options_in_groups]
+        self._get_cells = itemgetter(*settings, *(option.name for option in key.rule.options_in_groups))
         self._cells: list[Any] = [_UNREAD] * (len(groups) * len(self._options))
         self._dirty: set[int] = set()
         self._was_scaled = False
@@ -57,7 +58,7 @@ class ScalarTable:
                 if option.name in self._divides:
                     self._suspect.add(row)
                 read_option(key.rule, option, cell, options[row], key.read_tensor)
-            elif row != checked and Settings.of(groups[checked := row]) != key.settings:
+            elif row != checked and Settings.of(key.rule, groups[checked := row]) != key.settings:
                 return False
             self._cells[at] = cell if type(cell) is float or _is_immutable(cell) else _UNREAD
         if inputs.grad_scale is not None or self._was_scaled or inputs.shared:

@@ -8,8 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.runtime.model import memory
+from optdsl.runtime.model import blocks, memory
 from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.quantized import Coded, Quantized
 from optdsl.runtime.model.slots import Slot, Slots
 
 
@@ -38,7 +39,7 @@ class Allocator:
                 new[slot.name] = self._conformed(slot, old[slot.name], copy)
             elif (
                 old
-                and not (slot.state.guard or slot.state.follows_mode)
+                and not (slot.state.guard or slot.state.follows_mode or slot in self.slots.remainders)
                 and memory.has_values(new["step"])
                 and new["step"] != 0
             ):
@@ -67,6 +68,8 @@ class Allocator:
         dtype, device = slot.format.tensor_dtype, self._device(slot)
         # An inference tensor could not be updated by a later step outside that mode.
         with torch.inference_mode(False):
+            if slot.is_coded:
+                return Quantized.empty(self.param)
             if slot.level == "element":
                 return torch.empty_like(self.param, dtype=dtype, device=device)
             if slot.level == "tensor":
@@ -91,7 +94,7 @@ class Allocator:
         # torch casts scalar state to the parameter's dtype on loading, so it may have become complex.
         if value.is_complex() and slot.level == "tensor":
             value, copy = value.real, True
-        if value.is_complex() != dtype.is_complex:
+        if value.is_complex() != dtype.is_complex or (slot in self.slots.remainders and value.dtype != dtype):
             raise StateError(f"state '{slot.name}' of {self.label} has dtype {value.dtype}, where {dtype} is needed")
         is_alike = (value.dtype, value.device, value.shape) == (dtype, self._device(slot), shape)
         if not copy and is_alike and self._lies_well(slot, value):
@@ -106,10 +109,12 @@ class Allocator:
                     "as its parameter is: pass state_dtype, or call share_memory() on this optimizer"
                 )
         dense = value if value.layout == torch.strided else value.to_dense()
-        return self._empty(slot).copy_(dense.reshape(shape))
+        return self._empty(slot).copy_(dense if dense.shape == shape else dense.reshape(shape))
 
     def _lies_well(self, slot: Slot, value: Tensor) -> bool:
         """A kernel finds the parameter and its full-size state at one offset."""
+        if slot.is_coded or isinstance(value, Coded):
+            return slot.is_coded and isinstance(value, Quantized)
         if value.layout != torch.strided or value.is_conj() or value.is_neg():
             return False
         if slot.level != "element":
@@ -123,8 +128,11 @@ def is_shared(value: Any) -> bool:
 
 def fill(state: Tensor, value: float) -> Tensor:
     """Fills a state, both parts of a complex one, rounding a number that is too large to infinity."""
+    if isinstance(state, Quantized):
+        blocks.fill(state.codes, state.scales, value)
+        return state
     parts = torch.view_as_real(state) if state.is_complex() else state
-    if abs(value) > torch.finfo(parts.dtype).max:
+    if value and abs(value) > torch.finfo(parts.dtype).max:
         value *= float("inf")
     parts.fill_(value)
     return state

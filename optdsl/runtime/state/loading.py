@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optdsl.common.interface import MAX_GRAD_NORM
 from optdsl.runtime.distributed import dtensors
@@ -18,9 +18,9 @@ from optdsl.runtime.model.arguments import follow_aliases
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group, label_of, max_grad_norm_of, read_options
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.model.settings import LIVE_DEFAULTS, Settings
-from optdsl.runtime.model.slots import Slots, slots_for
-from optdsl.runtime.state import modes, peers, restarts, shared
+from optdsl.runtime.model.settings import Settings, live_defaults_for
+from optdsl.runtime.model.slots import REMAINDER, Slots, slots_for
+from optdsl.runtime.state import coded, foreign, modes, peers, restarts, shared
 from optdsl.runtime.state.sharded import allocator_for
 from optdsl.runtime.state.store import StateStore
 
@@ -46,7 +46,10 @@ class Import:
 
         self._store = StateStore({}, {})
         self._is_ours = all(isinstance(group.get("rounding_seed"), int) for group in saved["param_groups"])
-        self.groups = [self._merged(*pair) for pair in zip(groups, saved["param_groups"], strict=True)]
+        saved_groups = saved["param_groups"]
+        if any(foreign.is_of_bitsandbytes(rule, state) for state in saved["state"].values()):
+            saved_groups = [foreign.group_of_bitsandbytes(rule, group) for group in saved_groups]
+        self.groups = [self._merged(*pair) for pair in zip(groups, saved_groups, strict=True)]
         self._pending_restarts = [group.pop(restarts.PENDING, ()) for group in self.groups]
         self.other_state = dict(saved["state"])
         entries = list(self._take_entries())
@@ -56,21 +59,23 @@ class Import:
         if fills_template:
             self._mark_if_unused([entry for each in entries for entry in each])
         for live, merged, members in zip(groups, self.groups, entries, strict=True):
-            merged["state_dtype"] = merged["state_dtype"] or self._dtype_that_holds(members, live, Settings.of(merged))
+            merged["state_dtype"] = merged["state_dtype"] or self._dtype_that_holds(
+                members, live, Settings.of(rule, merged)
+            )
             self._check_shared(merged, is_stepped=any(entries))
             for entry in members:
                 self._copy_state(entry, merged)
 
     def _merged(self, live: Group, saved: Group) -> dict[str, Any]:
         ours = [option.name for option in self._rule.options_in_groups] + ["rounding", "rounding_seed"]
-        saved = {key: value for key, value in saved.items() if not (key in ours and _is_left_out(value))}
+        saved = {key: live[key] if key in ours and _is_left_out(value) else value for key, value in saved.items()}
         if self._rule.takes_max_grad_norm:  # A run that did not clip may start to.
             ours.append(MAX_GRAD_NORM)
             saved = {key: value for key, value in saved.items() if key != MAX_GRAD_NORM or value not in (None, {})}
         follow_aliases(self._rule, saved, live)
         self._refuse_group_of_another(saved)
         merged = {name: live[name] for name in ours if name in live} | saved
-        merged |= {name: live.get(name, default) for name, default in LIVE_DEFAULTS.items()}
+        merged |= {name: live.get(name, default) for name, default in live_defaults_for(self._rule).items()}
         merged |= self._rule.pinned
         read_options(self._rule, merged)
         max_grad_norm_of(self._rule, [merged])
@@ -87,7 +92,7 @@ class Import:
         """An option may be newer than the checkpoint, unless the peer needs it, or it has one of torch's instead."""
         rule = self._rule
         lacking = [each for each in rule.options if each.name not in saved and _is_numeric(each.default)]
-        known = {each.name for each in (*rule.options, *rule.shared)}
+        known = rule.own_keys
         fitting = [names for names in peers.options_of_all() if names <= saved.keys() and not names <= known]
         if (best := max(fitting, key=len, default=None)) and len(best) > len(known & saved.keys()):
             names = ", ".join(sorted(best - known))
@@ -95,9 +100,9 @@ class Import:
         if not lacking:
             return
         needed = peers.keys_of(rule.peer).group if rule.peer else {}
-        foreign = [key for key in saved if key not in known and _is_numeric(peers.keys_of_all().group.get(key))]
-        if foreign or any(needed.get(each.name) for each in lacking):
-            has = f", and has {', '.join(foreign)}" if foreign else ""
+        others = [key for key in saved if key not in known and _is_numeric(peers.keys_of_all().group.get(key))]
+        if others or any(needed.get(each.name) for each in lacking):
+            has = f", and has {', '.join(others)}" if others else ""
             names = ", ".join(each.name for each in lacking)
             raise StateError(f"this checkpoint is not {rule.name}'s, but another optimizer's: it lacks {names}{has}")
 
@@ -123,7 +128,9 @@ class Import:
     def _mark_if_unused(self, entries: list[_Entry]) -> None:
         """A template without `step` may have been saved before any step. It is then all zeros."""
         uncounted = [entry for entry in entries if entry.state["step"] is None]
-        arrays = [dtensors.local(each) for entry in uncounted for each in entry.state.values() if torch.is_tensor(each)]
+        arrays = [
+            dtensors.local(each) for entry in uncounted for each in tree_leaves(entry.state) if torch.is_tensor(each)
+        ]
         is_used = any(memory.has_values(each) and each.any() for each in arrays)
         if uncounted and not on_any_rank(is_used, [entry.param for entry in uncounted]):
             for entry in uncounted:
@@ -149,9 +156,10 @@ class Import:
         return slots_for(self._rule.variant_serving(param, label), param, param, label, settings)
 
     def _copy_state(self, entry: _Entry, group: Group) -> None:
-        (param, label, saved), slots = entry, self._slots(entry, settings := Settings.of(group))
+        (param, label, _), slots = entry, self._slots(entry, settings := Settings.of(self._rule, group))
         known = ["step", *(slot.name for slot in slots.states if slot.state.is_kept and not slot.is_hidden)]
-        others = {key: value for key, value in saved.items() if key not in known}
+        saved = self._as_tensors(entry, known)
+        others = {key: value for key, value in saved.items() if key not in (*known, REMAINDER)}
         for key in others:
             if key in self._rule.state_names or (key in peers.keys_of_all().state and not self._is_ours):
                 raise StateError(
@@ -164,6 +172,7 @@ class Import:
         on_device = settings.capturable or (settings.backend in ("fused", "triton") and param.is_cuda)
         kept = [slot for slot in slots.states if slot.state.is_kept]
         wanted = [s for s in kept if not s.state.guard or saved.get(s.state.tracks or s.name) is not None]
+        wanted += slots.remainders
         for name in modes.states_in_force(self._rule, group, param) if saved["step"] else ():
             if saved.get(name) is None:
                 raise StateError(
@@ -180,6 +189,18 @@ class Import:
                 raise StateError(f"state 'step' of {label} is {steps}, which is no count of steps")
             others = tree_map_only(Tensor, lambda each: each.to(param.device if each.ndim else None, copy=True), others)
         self._store.write(param, slots, state | others)
+
+    def _as_tensors(self, entry: _Entry, known: list[str]) -> dict[str, Any]:
+        """Another library's codes are decoded here, so for one parameter at a time."""
+        param, label, saved = entry
+        is_foreign = foreign.is_of_bitsandbytes(self._rule, saved)
+        saved = foreign.state_of_bitsandbytes(saved, label) if is_foreign else dict(saved)
+        for name in saved.keys() & known[1:]:
+            value, what = saved[name], f"state '{name}' of {label}"
+            saved[name] = (
+                coded.live_form(value, param, what) if isinstance(value, Mapping) else foreign.readable(value, what)
+            )
+        return saved
 
     def _shaped(self, value: Any, param: Tensor, group: Group) -> Any:
         """A peer's flat state has all of the elements, or those that `every` picks, or one number for all."""

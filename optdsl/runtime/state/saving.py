@@ -6,15 +6,15 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.common.interface import MAX_GRAD_NORM
+from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.arguments import make_plain, plain
 from optdsl.runtime.model.options import Group, given_names, read_options
 from optdsl.runtime.model.rule import GroupValues, Rule, Variant
-from optdsl.runtime.model.settings import DEFAULTS, LIVE_DEFAULTS, Settings
+from optdsl.runtime.model.settings import DEFAULTS, Settings, live_defaults_for
 from optdsl.runtime.model.slots import slots_for
 from optdsl.runtime.model.view import level_shape
-from optdsl.runtime.state import peers, restarts, shared
+from optdsl.runtime.state import coded, peers, restarts, shared
 from optdsl.runtime.state.allocation import fill
 from optdsl.runtime.state.store import StateStore
 
@@ -23,10 +23,11 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
     """Rewrites what `torch.optim.Optimizer.state_dict` has packed. A template is for loading into."""
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         make_plain(rule, saved_group)
-        saved_group.update({key: plain(value) for key, value in saved_group.items() if key != "params"} | LIVE_DEFAULTS)
+        saved_group.update({key: plain(value) for key, value in saved_group.items() if key != "params"})
+        saved_group.update(live_defaults_for(rule))
         saved_group.update(shared.numbers_of(rule, group))
-        if rule.takes_max_grad_norm and is_template and saved_group.get(MAX_GRAD_NORM) is None:
-            saved_group[MAX_GRAD_NORM] = {}  # Earlier releases saved none.
+        if is_template:  # Earlier releases saved neither.
+            saved_group.update({key: {} for key in (MAX_GRAD_NORM, EXACT_WEIGHTS) if key not in rule.own_keys})
         needs_no_count = is_template and _narrow_to_peer(rule, saved_group)
         if not is_template and any(
             pending := [restarts.pending(each, store.visible.get(each)) for each in group["params"]]
@@ -40,7 +41,8 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
                         continue
                     state["step"] = state["step"].cpu()
                 state |= _unused(rule, variant, group, param, store.read(param), is_template)
-                if needs_no_count and not slots_for(variant, param, param, "it", Settings.of(group)).stochastic:
+                state |= {name: coded.saved_form(value) for name, value in state.items() if coded.is_coded(value)}
+                if needs_no_count and not slots_for(variant, param, param, "it", Settings.of(rule, group)).stochastic:
                     del state["step"]
 
 
@@ -69,13 +71,13 @@ def _unused(
             is_new.get(state.name) if state.name in is_new else live.get("step") == 0
         ):
             continue
-        slots = slots_for(variant, param, param, "a parameter", Settings.of(group))
+        slots = slots_for(variant, param, param, "a parameter", Settings.of(rule, group))
         values = variant.group_values(read_options(rule, group) | given_names(rule, slots.machine_eps, param.ndim))
         if state.guard and (live["step"] != 0 or not (is_template or _passes_for_used(rule, variant, values))):
             # As in torch's SGD, this stands for a state that is yet to be created.
             unused[state.name] = None
         elif state.first is not None and not state.guard:
-            unused[state.name] = fill(torch.empty_like(live[state.name]), float(getattr(values, state.first)))
+            unused[state.name] = fill(live[state.name].clone(), float(getattr(values, state.first)))
     return unused
 
 

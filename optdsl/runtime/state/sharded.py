@@ -3,11 +3,9 @@
 from collections.abc import Collection, Mapping
 from typing import Any
 
-import torch
 from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.slots import Slot, Slots
 from optdsl.runtime.model.view import level_shape
 from optdsl.runtime.state.allocation import Allocator
@@ -41,29 +39,17 @@ class ShardedAllocator(Allocator):
         return placements
 
     def _local(self, slot: Slot, value: Any) -> Any:
-        """This rank's part of a state that is placed as it should be, or that is whole, as in a full checkpoint."""
         if not issubclass(type(value), Tensor):
             return value
-        shape = self._check_shape(slot, value)
-        mesh, placements = self.param.device_mesh, self._placements(slot)
-        if not dtensors.is_dtensor(value):
-            return dtensors.locate(shape, mesh, placements, self.label).part_of(value).clone()
-        if not dtensors.placed_alike(value, mesh, placements):
-            raise StateError(
-                f"state '{slot.name}' of {self.label} is placed as {value.placements} on {value.device_mesh}, "
-                f"where {tuple(placements)} on {mesh} is needed"
-            )
-        return dtensors.local(value)
+        self._check_shape(slot, value)
+        what = f"state '{slot.name}' of {self.label}"
+        return dtensors.own_part(value, self.param.device_mesh, self._placements(slot), what)
 
-    def _placed(self, slot: Slot, local: Tensor) -> Tensor:
-        shape = torch.Size(slot.shape(self.param.shape))
-        stride = self.param.stride() if slot.level == "element" else torch.empty(shape, device="meta").stride()
-        with torch.inference_mode(False):
-            placed: Tensor = dtensors.api().DTensor.from_local(
-                local, self.param.device_mesh, self._placements(slot), shape=shape, stride=stride
-            )
-            # An offloaded parameter is not on its mesh's device, which is where `from_local` puts a tensor.
-            return placed.to(local.device)
+    def _placed(self, slot: Slot, local: Tensor) -> Any:
+        stride = self.param.stride() if slot.level == "element" and not slot.is_coded else None
+        return dtensors.placed(
+            local, slot.shape(self.param.shape), self.param.device_mesh, self._placements(slot), stride
+        )
 
 
 def allocator_for(param: Tensor, label: str, slots: Slots, scalars_on_device: bool) -> Allocator:

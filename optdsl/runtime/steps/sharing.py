@@ -19,7 +19,11 @@ from optdsl.runtime.plan.shapes import is_from_fsdp1
 from optdsl.runtime.plan.stages import Step
 from optdsl.runtime.state.shared import home_of
 
-_REDUCERS = {"sum": (torch.sum, 0.0), "amax": (torch.amax, -torch.inf), "amin": (torch.amin, torch.inf)}
+_REDUCERS: dict[str, tuple[Any, float]] = {
+    "sum": (torch.sum, 0.0),
+    "amax": (torch.amax, -torch.inf),
+    "amin": (torch.amin, torch.inf),
+}
 
 
 class Sharing:

@@ -35,8 +35,8 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, HAS_Z: tl.cons
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    z_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, 0, config)
+    z_slot = memory.elements(entry, 2, config)
     if HAS_Z:
         z_is_new = memory.load_scalar(entry, 3, config.work) != 0
     one_minus_one_over_beta1 = memory.number(numbers, entry, 0, config.work)
@@ -44,16 +44,16 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, HAS_Z: tl.cons
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
+        param = memory.load_elements(param_slot, at_param, config)
         if HAS_Z:
-            z = memory.load(z_ptr, at_param, config)
+            z = memory.load_elements(z_slot, at_param, config)
             z = tl.where(z_is_new, param, z)
         else:
             z = param
         if TRAIN_MODE:
             param = ops.lerp(param, z, one_minus_one_over_beta1)
         tl.debug_barrier()
-        memory.store(param_ptr, at_param, param)
+        memory.store_nearest(param_slot, at_param, param, config)
 
 
 PARTS = {

@@ -51,10 +51,10 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    s_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    exp_avg_sq_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    s_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
     progress_sum_partials = memory.array(entry, 9, config.work, config)
     sum_abs_s_partials = memory.array(entry, 11, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -71,18 +71,18 @@ def any_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_S:
-            s = memory.load(s_ptr, at_param, config)
+            s = memory.load_elements(s_slot, at_param, config)
         else:
             s = ops.constant(0.0, config.work)
         if HAS_EXP_AVG_SQ:
-            exp_avg_sq = memory.load(exp_avg_sq_ptr, at_param, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         else:
             exp_avg_sq = ops.constant(0.0, config.work)
         if NOT_DECOUPLE:

@@ -32,7 +32,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
+    grad_slot = memory.elements(entry, 1, config)
     own_sum_partials = memory.array(entry, 5, config.work, config)
     own_sum_partials_2 = memory.array(entry, 7, config.work, config)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -44,7 +44,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:

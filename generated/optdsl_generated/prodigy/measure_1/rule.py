@@ -124,6 +124,7 @@ RULE = model.Rule(
                     "element",
                     starts_late=True,
                     is_flat=True,
+                    is_precise=True,
                     guard=(("has_p0", True),),
                     guard_fields=("<has p0>",),
                 ),

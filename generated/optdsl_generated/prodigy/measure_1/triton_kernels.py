@@ -71,10 +71,10 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_ptr = memory.array(entry, 0, config.dtypes[0], config)
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    p0_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    s_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    p0_slot = memory.elements(entry, 2, config)
+    s_slot = memory.elements(entry, 3, config)
     sum_sample_times_p0_minus_param_partials = memory.array(entry, 13, config.work, config)
     own_sum_partials = memory.array(entry, 15, config.work, config)
     seed = rounding.seed_of(entry, 1)
@@ -96,19 +96,19 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load(param_ptr, at_param, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_P0:
-            p0 = memory.load(p0_ptr, at_param, config)
+            p0 = memory.load_elements(p0_slot, at_param, config)
             p0 = tl.where(p0_is_new, param, p0)
         else:
             p0 = param
         if HAS_S:
-            s = memory.load(s_ptr, at_param, config)
+            s = memory.load_elements(s_slot, at_param, config)
         else:
             s = ops.constant(0.0, config.work)
         if NOT_DECOUPLE:

@@ -63,7 +63,14 @@ RULE = model.Rule(
             ranks=(0,),
             and_above=True,
             states=(
-                model.State("z", "element", starts_late=True, guard=(("has_z", True),), guard_fields=("<has z>",)),
+                model.State(
+                    "z",
+                    "element",
+                    starts_late=True,
+                    is_precise=True,
+                    guard=(("has_z", True),),
+                    guard_fields=("<has z>",),
+                ),
             ),
             group_values=any_group,
             flags=("has_z", "train_mode"),

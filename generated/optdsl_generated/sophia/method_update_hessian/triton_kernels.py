@@ -32,8 +32,8 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_ptr = memory.array(entry, 1, config.dtypes[1], config)
-    hessian_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    grad_slot = memory.elements(entry, 1, config)
+    hessian_slot = memory.elements(entry, 2, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     beta2 = memory.number(numbers, entry, 1, config.work)
     one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
@@ -42,15 +42,15 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load(grad_ptr, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        hessian = memory.load(hessian_ptr, at_param, config)
+        hessian = memory.load_elements(hessian_slot, at_param, config)
         hessian = beta2 * hessian + one_minus_beta2 * ops.square(grad)
         tl.debug_barrier()
-        memory.store(hessian_ptr, at_param, hessian)
+        memory.store_nearest(hessian_slot, at_param, hessian, config)
 
 
 PARTS = {

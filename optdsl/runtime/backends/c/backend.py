@@ -16,6 +16,7 @@ from optdsl.runtime.backends.c import toolchain
 from optdsl.runtime.model.view import level_shape
 
 _FORMATS = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16"}
+_CODINGS = {torch.uint8: "BLOCKS", torch.bfloat16: "SPLIT_BF16", torch.float16: "SPLIT_F16"}
 # The largest matrices that are reduced in blocks, without buffers. Several must fit in a tile.
 SMALL_MATRIX = 256
 # A tensor of small matrices that has this many elements repays a library for their exact size.
@@ -102,7 +103,7 @@ class Library:
             self._selected = None
             self._select(batch)
             self._selected = selected
-        self._table[:, table.GROUP : table.GROUP + batch.words.shape[1]] = batch.words.take(self._places, axis=0)
+        table.write_words(self._table, slice(None), batch.words.take(self._places, axis=0), self._work)
         return bool(len(self._table))
 
     def _select(self, batch: Batch) -> None:
@@ -160,9 +161,15 @@ def _defines(work: Work, specialization: Specialization) -> dict[str, object]:
         "VARIANT": work.rule.variants.index(work.variant),
         "PART": work.variant.parts.index(work.part),
         **{name.upper(): int(value) for name, value in specialization._asdict().items()},
-        **{f"FORMAT_{at}": _FORMATS[slot.format.dtype] for at, slot in enumerate(slots.all[1:])},
+        **{
+            f"FORMAT_{at}": "f32" if slot.extra else _FORMATS[slot.format.dtype]
+            for at, slot in enumerate(slots.all[1:])
+        },
+        "CODED": int(bool(slots.extras)),
+        "CODINGS": ",".join(_CODINGS[slot.format.dtype] if slot.extra else "PLAIN" for slot in slots.all[1:]),
+        "ROUNDING_SLOTS": ",".join(str(slot.number) for slot in slots.all[1:]),
         "REAL_IS_DOUBLE": int(slots.work == torch.float64),
-        "STOCHASTIC": int(work.stochastic),
+        "STOCHASTIC": int(work.rounds_floats_stochastically),
         "READS_INDEX": int(work.reads_index),
         **{f"FLAG_{name}": int(bool(flag)) for name, flag in work.flags.items()},
     }

@@ -80,6 +80,8 @@ INLINE uint16_t to_f16(real value, uint32_t noise)
 #define STORE(format, value, noise) PASTE(to_, format)(value, noise)
 
 /* The generator that optdsl/runtime/model/rounding.py defines. One word serves a pair of slots. */
+#define GOLDEN 0x9e3779b9u
+
 INLINE uint32_t mix_bits(uint32_t x, uint32_t key)
 {
     x = (x ^ x >> 16) * 0x7feb352du;
@@ -89,7 +91,7 @@ INLINE uint32_t mix_bits(uint32_t x, uint32_t key)
 
 INLINE uint32_t random_key(int64_t stream, uint32_t pair, double step)
 {
-    return mix_bits(mix_bits((uint32_t)stream + 0x9e3779b9u * pair, 0) ^ (uint32_t)(int64_t)step, 0);
+    return mix_bits(mix_bits((uint32_t)stream + GOLDEN * pair, 0) ^ (uint32_t)(int64_t)step, 0);
 }
 
 INLINE uint32_t random_word(uint32_t index, uint32_t key) { return mix_bits(index + key, key); }

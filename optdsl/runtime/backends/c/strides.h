@@ -1,7 +1,7 @@
 /* Tensors that don't lie in the order in which a loop walks them. With STRIDED, a tile of such a tensor is copied to
  * a room on the stack and back, so the loop itself stays flat. Without it, all this compiles to nothing. */
 
-enum { PARAM_AXES, GRAD_AXES, INDEX_AXES, MOST_AXES = 64, STRIDED_ROOM = STRIDED ? TILE + 2 * LANES : 1 };
+enum { PARAM_AXES, GRAD_AXES, INDEX_AXES, MOST_AXES = 64, STRIDED_ROOM = STRIDED || CODED ? TILE + 2 * LANES : 1 };
 
 /* A place in a walk: how far along each axis it is, and the offset that this comes to. */
 typedef struct {
@@ -40,30 +40,39 @@ INLINE const Axis *axes_of(const Frame *frame, int slot)
     return STRIDED && start && frame->entry->fields[slot] ? frame->axes + start : NULL;
 }
 
-/* Where a tile of a full-size slot lies side by side. `size` is that of one value. */
-INLINE void *open_tile(void *room, size_t size, const Frame *frame, int slot, int64_t position, int count)
+/* Where a tile of a full-size tensor lies side by side. `size` is that of one value. */
+INLINE void *gather(void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count)
 {
-    const Axis *axes = axes_of(frame, slot);
     if (!axes)
-        return SLOT_AT(char, slot, position * size);
+        return (void *)((uintptr_t)tensor + position * size);
     EACH_RUN(axes, position, count) {
-        const char *from = SLOT_AT(char, slot, cursor.offset * size);
+        const char *from = tensor + cursor.offset * size;
         for (int64_t i = 0, step = axes->stride * size; i < run; i++)
             memcpy((char *)room + (done + i) * size, from + i * step, size);
     }
     return room;
 }
 
-INLINE void close_tile(const void *room, size_t size, const Frame *frame, int slot, int64_t position, int count)
+INLINE void scatter(const void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count)
 {
-    const Axis *axes = axes_of(frame, slot);
     if (!axes)
         return;
     EACH_RUN(axes, position, count) {
-        char *to = SLOT_AT(char, slot, cursor.offset * size);
+        char *to = tensor + cursor.offset * size;
         for (int64_t i = 0, step = axes->stride * size; i < run; i++)
             memcpy(to + i * step, (const char *)room + (done + i) * size, size);
     }
+}
+
+/* The row-major index in the whole tensor of one element. */
+INLINE uint32_t index_at(const Frame *frame, int64_t position)
+{
+    if (STRIDED && frame->entry->axes[INDEX_AXES]) {
+        Cursor cursor;
+        seek(&cursor, frame->axes + frame->entry->axes[INDEX_AXES], position);
+        position = cursor.offset;
+    }
+    return (uint32_t)(frame->entry->first_index + position);
 }
 
 /* The row-major index of a tile's first element in the whole tensor. With STRIDED, `room` gets that of each. */

@@ -13,6 +13,7 @@
  *   BATCHED         Matrices are small, and a tile holds several.
  *   ROWS, COLUMNS   With BATCHED, the size of every matrix, or 0. Knowing it, the compiler unrolls the short loops.
  *   TRANSPOSED      Matrices lie column by column, and the loops are those with rows and columns exchanged.
+ *   CODED           Some slot is stored as two tensors. See formats.h.
  *   STRIDED         Something lies in another order than that of the loops. See strides.h.
  *
  * The generated file defines SLOTS, SHAPE_AXES and BUFFERS first. */
@@ -44,7 +45,7 @@ typedef struct {
     Shape local, whole;
     int64_t first_index, axes[3], spare, group, stream;
     double *step;
-    int64_t fields[SLOTS + SHAPE_AXES];
+    int64_t fields[SLOTS + SHAPE_AXES + CODED * SLOTS];
 } Entry;
 
 /* A tensor, or a block of its matrices, with the buffers between its loops. */
@@ -177,6 +178,7 @@ INLINE int64_t position_of(const Frame *frame, Level level, Tile tile)
 #define SCALARS(number) ((double *)frame->buffer[number])
 
 #include "strides.h"
+#include "formats.h"
 
 /* Spreading. */
 

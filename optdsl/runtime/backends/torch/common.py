@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import STREAM, Backend, Batch
+from optdsl.runtime.model.formats import Format
 from optdsl.runtime.model.rounding import Noise
 from optdsl.runtime.model.rule import holds
 from optdsl.runtime.model.slots import Slot
@@ -25,12 +26,17 @@ class TorchBackend(Backend):
         """Whether generated code can take every array just as it is stored, which saves a pass over small tensors."""
         slots = self.work.slots
         arrays = (slot for slot in slots.all if slot.level != "tensor")
-        as_stored = all(slot.format.tensor_dtype == slots.work and slot.squeezed_axis is None for slot in arrays)
+        as_stored = all(slot.format == Format(slots.work) and slot.squeezed_axis is None for slot in arrays)
         return as_stored and all(view.shape for view in self.work.views)
 
     @cached_property
     def written(self) -> set[str]:
-        return {*self.work.part.writes, *["step"] * self.work.part.advances}
+        names = {*self.work.part.writes, *["step"] * self.work.part.advances}
+        return names | {slot.extra.name for slot in self.work.slots.all if slot.extra and slot.name in names}
+
+    def load(self, batch: Batch, slot: Slot, chunk: list[int]) -> list[Tensor]:
+        """Arrays, in the working dtype."""
+        return [slot.format.load(*_stored(batch, slot, place), self.work.slots.work) for place in chunk]
 
     def counted(self, batch: Batch) -> list[Tensor]:
         """Each parameter's step, with this one included."""
@@ -110,4 +116,9 @@ class TorchBackend(Backend):
             noise = self.noise(batch, place, step[at] if isinstance(step, Tensor) else step) if rounds else None
             for slot, stored, values in arrays:
                 if values[at] is not stored[at]:
-                    slot.format.store(slot.as_argument(stored[at]), values[at], noise, slot.number)
+                    slot.format.store(*_stored(batch, slot, place), values[at], noise, slot.number)
+
+
+def _stored(batch: Batch, slot: Slot, place: int) -> tuple[Tensor, Tensor | None]:
+    extra = slot.extra.as_argument(batch.tensors[slot.extra.name][place]) if slot.extra else None
+    return slot.as_argument(batch.tensors[slot.name][place]), extra

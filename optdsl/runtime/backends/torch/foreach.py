@@ -49,9 +49,8 @@ class ForeachBackend(TorchBackend):
             if slot.level == "tensor" or slot.name not in batch.tensors:
                 arguments.append(scalars.get(slot.name))
                 continue
-            arrays = list(map(batch.tensors[slot.name].__getitem__, chunk))
-            if not self.is_direct:
-                arrays = [slot.format.load(slot.as_argument(each), slots.work) for each in arrays]
+            stored = batch.tensors[slot.name]
+            arrays = list(map(stored.__getitem__, chunk)) if self.is_direct else self.load(batch, slot, chunk)
             if slot.format.dtype == slots.work:
                 in_place[slot.name] = arrays
             arguments.append(arrays)

@@ -19,7 +19,7 @@ class Shards:
 
     def __init__(self, backend: TorchBackend, batch: Batch, chunk: list[int], step: Tensor) -> None:
         self._backend, self._batch, self._chunk, self.step = backend, batch, chunk, step
-        self._work = work = backend.work
+        work = backend.work
         self.slots = {slot.name: slot for slot in work.slots.all}
         # What earlier rounds have left for later ones.
         self.kept: dict[str, Any] = {}
@@ -34,10 +34,9 @@ class Shards:
             return self._backend.indexed_chunk(self._batch, self.slots[name], self._chunk, self.step, self.like)
         if name not in self._batch.tensors:
             return None
-        slot, tensors = self.slots[name], [self._batch.tensors[name][place] for place in self._chunk]
-        if slot.level == "tensor":
-            return torch.stack(tensors)
-        return [slot.format.load(slot.as_argument(tensor), self._work.slots.work) for tensor in tensors]
+        if self.slots[name].level == "tensor":
+            return torch.stack([self._batch.tensors[name][place] for place in self._chunk])
+        return self._backend.load(self._batch, self.slots[name], self._chunk)
 
     def totals(self, name: str) -> Sequence[Tensor]:
         """A flat view of each parameter's. Those that are scalars lie in one vector."""

@@ -32,7 +32,7 @@ class SingleBackend(TorchBackend):
 
     def _run(self, batch: Batch) -> Run:
         slots = self.work.slots
-        columns = [batch.tensors.get(slot.name, repeat(None)) for slot in slots.all]
+        columns = [batch.tensors.get(slot.name, repeat(None)) for slot in (*slots.all, *slots.extras)]
         rows = zip(map(batch.scalars.values.__getitem__, batch.rows.tolist()), *columns, strict=False)
         if 0 in self.work.views[0].whole:
             for place, (values, step, _, _, *states) in enumerate(rows if self.work.part.advances else ()):
@@ -63,15 +63,16 @@ class SingleBackend(TorchBackend):
         return self.is_direct and self.work.part.advances and not has_extras
 
     def update_one(self, batch: Batch, place: int, tensors: list[Any], index: Tensor | None = None) -> None:
-        """`tensors` has one for each slot, or None. `index` is for a selection of a parameter's elements."""
+        """`tensors` has one for each slot and each extra, or None. `index` is for a selection of the elements."""
         slots, step = self.work.slots.all, tensors[0]
         # Not every operator on a GPU takes scalars that are tensors on the host.
         count = step.item() + 1 if self._eager else step.detach().to(self.work.device) + 1
         stored = [
             (slot, tensor if tensor is None or slot.level == "tensor" else slot.as_argument(tensor))
-            for slot, tensor in zip(slots, tensors, strict=True)
+            for slot, tensor in zip((*slots, *self.work.slots.extras), tensors, strict=True)
         ]
-        arguments = [self._argument(slot, tensor, like=stored[1][1]) for slot, tensor in stored[1:]]
+        extras = {slot.name: stored.pop()[1] for slot in reversed(slots) if slot.extra}
+        arguments = [self._argument(slot, each, extras.get(slot.name), like=stored[1][1]) for slot, each in stored[1:]]
         for at, slot in enumerate(slots[1:] if self.work.variant.reads_index else ()):
             if (values := self.indexed(batch, slot, place, count, stored[1][1], index)) is not None:
                 arguments[at] = values
@@ -81,17 +82,17 @@ class SingleBackend(TorchBackend):
             if tensor is None or value is tensor or slot.name not in self.written:
                 continue
             if isinstance(value, Tensor):
-                slot.format.store(tensor, value, noise, slot.number)
+                slot.format.store(tensor, extras.get(slot.name), value, noise, slot.number)
             else:
                 tensor.fill_(value)
 
-    def _argument(self, slot: Slot, tensor: Tensor | None, like: Tensor) -> Any:
+    def _argument(self, slot: Slot, tensor: Tensor | None, extra: Tensor | None, like: Tensor) -> Any:
         if tensor is None:
             # The general form may compute a side that reads a state which does not exist, and then drop it.
             return torch.zeros_like(like, dtype=self.work.slots.work) if self._general else None
         if slot.level == "tensor":
             return tensor.item() if self._eager else tensor.to(self.work.device, copy=True)
-        loaded = slot.format.load(tensor, self.work.slots.work)
+        loaded = slot.format.load(tensor, extra, self.work.slots.work)
         # Autograd keeps the old values, and one result may be another's old value, so the stores must spare them.
         return loaded.clone() if self._general and loaded is tensor and slot.name != "grad" else loaded
 

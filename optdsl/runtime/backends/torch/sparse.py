@@ -12,9 +12,9 @@ from optdsl.runtime.state.allocation import fill
 
 
 def update_sparse(work: Work, batch: Batch, place: int, tensors: list[Any], update: Callable[..., None]) -> None:
-    """`tensors` has one for each slot, or None, and `update` takes such a list with a dense gradient."""
+    """`tensors` has one for each slot and each extra, or None, and `update` takes such a list with a dense gradient."""
     variant, row = work.variant, batch.rows[place]
-    held = dict(zip((slot.name for slot in work.slots.all), tensors, strict=True))
+    held = dict(zip((slot.name for slot in (*work.slots.all, *work.slots.extras)), tensors, strict=True))
     grad = held["grad"].to_sparse().coalesce()
     full_size = [state for state in variant.states if state.level == "element" and held[state.name] is not None]
     late = [state for state in full_size if state.starts_late]
@@ -25,6 +25,7 @@ def update_sparse(work: Work, batch: Batch, place: int, tensors: list[Any], upda
         and variant.is_elementwise_under(work.flags)
         and all(state.first for state in late)
         and grad.sparse_dim()
+        and not (work.slots.has_blocks and (late or grad.sparse_dim() > 1))  # Only whole slices hold whole blocks.
     ):
         update(list((held | {"grad": grad.to_dense()}).values()))
         return
@@ -32,7 +33,8 @@ def update_sparse(work: Work, batch: Batch, place: int, tensors: list[Any], upda
         if next((held[each.name] for each in variant.states if each.tracks == state.name), held["step"] == 0):
             fill(held[state.name], float(getattr(batch.scalars.values[row], str(state.first))))
     rows = tuple(grad.indices())
-    gathered = {name: held[name][rows] for name in ("param", *(state.name for state in full_size))}
+    names = "param", *(each.name for each in full_size), *(each.name for each in work.slots.extras)
+    gathered = {name: held[name][rows] for name in names if held[name] is not None}
     index = _element_indices(grad) if work.reads_index else None
     update(list((held | gathered | {"grad": grad.values()}).values()), index)
     for name, values in gathered.items():

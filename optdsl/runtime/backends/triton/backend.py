@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import sys
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -36,7 +37,7 @@ class TritonBackend(Backend):
             if small:
                 tilings["small"][lane] = small
             else:
-                tile = tiling.by_matrix if work.part.has_axes else tiling.flat
+                tile = partial(tiling.by_matrix, in_blocks=work.slots.has_blocks) if work.part.has_axes else tiling.flat
                 tilings["transposed" if walk.transposed else "general"][lane] = tile(walk.sizes)
         self._launch, self._numbers = launch, Resident[Tensor]()
         in_use = ((getattr(pipelines, name), each, name == "small") for name, each in tilings.items() if each)

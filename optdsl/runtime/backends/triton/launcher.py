@@ -23,8 +23,9 @@ from optdsl.runtime.backends.triton.tiling import LOOP_SHAPES, Shape, Tiling
 from optdsl.runtime.backends.triton.upload import Queue, Resident, upload
 from optdsl.runtime.model.rule import Level, holds
 from optdsl.runtime.model.settings import REAL_DTYPES
+from optdsl.runtime.model.view import BLOCK
 
-_DTYPES = {dtype: getattr(tl, str(dtype).removeprefix("torch.")) for dtype in REAL_DTYPES}
+_DTYPES = {dtype: getattr(tl, str(dtype).removeprefix("torch.")) for dtype in (*REAL_DTYPES, torch.uint8)}
 _COMBINING = Shape((1, 1, 1), 128, False, False)
 
 
@@ -60,6 +61,8 @@ class Launcher:
         self._rounds = [list(self._in_use(kernels)) for kernels in pipeline.rounds]
         self._table = Table(work, tilings, self._rounds, pipeline.fields)
         self._arrays = [at for at, each in enumerate(work.slots.all, FIRST_ADDRESS) if each.level != "tensor"]
+        self._arrays += [FIRST_ADDRESS + len(work.slots.all)] * len(work.slots.remainders)
+        self._extras = pipeline.fields + len(work.part.shape_axes)
         self._aligned = np.ones(len(tilings), np.bool_)
         self._calls: list[_Call] = []
         self._loaded: list[Any] = []
@@ -149,12 +152,14 @@ class Launcher:
         """For each kind of tensor, the programs that can move 128 bits at a time, and those that can't."""
         counts = self._table.programs("element").prod(axis=1)
         full_size = (slot.format.dtype for slot in self._work.slots.all if slot.level == "element")
-        vector = ALIGNMENT.value // min(dtype.itemsize for dtype in full_size)
+        vector = ALIGNMENT.value // max(
+            2, min(dtype.itemsize for dtype in full_size)
+        )  # 16 codes for each thread would spill.
         for number, (shape, maps) in enumerate(self._kinds):
             owners, numbers = _numbered(np.where(self._kind_numbers == number, counts, 0))
             last_axis = 2 if shape.has_columns else 1 if shape.has_rows else 0
             whole_vectors = self._table.sizes[owners, last_axis] % vector == 0
-            if not self._work.part.has_axes:
+            if not (self._work.part.has_axes or shape.has_rows):
                 # One long row is ragged in its last strip only.
                 whole_vectors |= numbers < counts[owners] - 1
             wide = aligned[owners] & whole_vectors & (maps[0][0] == 0)
@@ -166,7 +171,8 @@ class Launcher:
         slots = self._work.slots
         dtypes = tuple(_DTYPES[slot.format.dtype] for slot in slots.all[1:])
         tile = *shape.sizes, shape.has_rows, shape.has_columns
-        config = Config(_DTYPES[slots.work], dtypes, self._work.stochastic, *tile, vector, *maps)
+        stochastic, formats = self._work.rounds_floats_stochastically, (bool(slots.remainders), self._extras)
+        config = Config(_DTYPES[slots.work], dtypes, stochastic, *tile, vector, *formats, *maps)
         pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()
         # Each thread needs a whole vector.
         threads = min(shape.threads, math.prod(shape.sizes) // vector) if vector > 1 else shape.threads
@@ -174,10 +180,11 @@ class Launcher:
 
 
 def _maps_of(work: Work, lane: int) -> tuple[Any, ...]:
-    """The last two of `Config`. A GPU divides 32-bit integers several times as fast."""
+    """The last three of `Config`. A GPU divides 32-bit integers several times as fast."""
     walk = work.walks[lane]
     counts = len(walk.param), len(walk.grad), len(walk.row_major)
-    return counts, tl.int64 if any(counts) and math.prod(walk.sizes) >= 2**32 else tl.uint32
+    counter = tl.int64 if any(counts) and math.prod(walk.sizes) >= 2**32 else tl.uint32
+    return counts, counter, work.slots.has_blocks and walk.sizes[2] % BLOCK != 0
 
 
 def _numbered(counts: Ints) -> tuple[Ints, Ints]:

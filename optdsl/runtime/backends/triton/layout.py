@@ -37,6 +37,9 @@ class Config(NamedTuple):
     has_columns: bool
     # If above 1, every array is aligned, and the size of the last axis present is a multiple of this.
     vector: int
+    exact: bool  # Whether the parameter has a remainder.
+    extras: int  # The field of the first slot's extra.
     # How many axes each of the walk's maps has, and the integers that can count through them.
     axes: tuple[int, int, int] = (0, 0, 0)
     counter: tl.dtype = tl.uint32
+    ragged: bool = False  # Whether rows end inside a block of 8-bit codes.

@@ -1,8 +1,10 @@
 """On the device: the one place where kernels load and store, and so where dtypes and rounding apply."""
 
+from typing import NamedTuple
+
 import triton.language as tl
 
-from optdsl.runtime.backends.triton import device, rounding, tiles
+from optdsl.runtime.backends.triton import device, formats, rounding, tiles
 from optdsl.runtime.backends.triton.layout import ALIGNMENT, FIELDS, GROUP, STEP, WHOLE_BATCH
 from optdsl.runtime.backends.triton.rounding import Seed
 from optdsl.runtime.backends.triton.tiles import Place
@@ -91,12 +93,56 @@ def store(pointer: tl.tensor, at: Place, value: tl.tensor, random_bits: tl.tenso
     tl.store(pointer + at.offsets, value.to(pointer.dtype.element_ty), at.mask)
 
 
+class Elements(NamedTuple):
+    """A full-size slot. Its pointers' dtypes tell its format."""
+
+    entry: tl.tensor
+    values: tl.tensor
+    extra: tl.tensor
+
+
+@device.function
+def elements(entry: tl.tensor, field: tl.constexpr, config: tl.constexpr) -> Elements:
+    values = array(entry, field, config.dtypes[field], config)
+    if values.dtype.element_ty == tl.uint8:
+        extra = word(entry, config.extras + field).to(tl.pointer_type(tl.float32))
+    elif field == 0 and config.exact:
+        extra = array(entry, config.extras, tl.int16, config)
+    else:
+        extra = values
+    return Elements(entry, values, extra)
+
+
+@device.function
+def load_elements(slot: Elements, at: Place, config: tl.constexpr) -> tl.tensor:
+    if slot.values.dtype.element_ty == tl.uint8:
+        value = formats.load_blocks(slot.entry, slot.values, slot.extra, at, config)
+    elif slot.extra.dtype.element_ty == tl.int16:
+        value = formats.load_split(slot.values, slot.extra, at)
+    else:
+        value = load(slot.values, at, config)
+    return value.to(config.work)
+
+
+@device.function
+def store_nearest(slot: Elements, at: Place, value: tl.tensor, config: tl.constexpr) -> None:
+    if slot.values.dtype.element_ty == tl.uint8:
+        formats.store_blocks(slot.entry, slot.values, slot.extra, at, value, 0.5, config)
+    elif slot.extra.dtype.element_ty == tl.int16:
+        formats.store_split(slot.values, slot.extra, at, value)
+    else:
+        store(slot.values, at, value)
+
+
 @device.function
 def store_elements(
-    pointer: tl.tensor, at: Place, value: tl.tensor, seed: Seed, index: Place, slot: tl.constexpr, config: tl.constexpr
+    slot: Elements, at: Place, value: tl.tensor, seed: Seed, index: Place, number: tl.constexpr, config: tl.constexpr
 ) -> None:
-    """For the parameter and its full-size state. `slot` chooses their random bits."""
-    if config.stochastic and pointer.dtype.element_ty == tl.bfloat16:
-        store(pointer, at, value, rounding.noise(seed, slot, index.offsets))
+    """As an update does. `number` chooses the slot's random bits."""
+    if slot.values.dtype.element_ty == tl.uint8:
+        u = formats.uniform(seed, number, index, config)
+        formats.store_blocks(slot.entry, slot.values, slot.extra, at, value, u, config)
+    elif config.stochastic and slot.extra.dtype.element_ty == tl.bfloat16:
+        store(slot.values, at, value, rounding.noise(seed, number, index.offsets))
     else:
-        store(pointer, at, value)
+        store_nearest(slot, at, value, config)

@@ -104,7 +104,7 @@ def _combine(
     running = _identity(operator, (depth, lanes), tl.float64)
     for index in device.times((parts - 1) // depth + 1):
         part = tl.arange(0, depth)[:, None] + index * depth
-        at = Place(part * width + total, (part < parts) & (total < width))
+        at = tiles.place(part * width + total, (part < parts) & (total < width))
         running = add(operator, running, memory.load(partials, at, config).to(tl.float64), at)
     tl.store(totals + total, _reduce(operator, running, 0), total < width)
 

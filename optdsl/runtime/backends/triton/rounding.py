@@ -10,6 +10,7 @@ from optdsl.runtime.backends.triton.tiles import Place
 from optdsl.runtime.model import rounding as reference
 
 _GOLDEN, _FIRST, _SECOND = map(tl.constexpr, (reference.GOLDEN, reference.FIRST, reference.SECOND))
+_FIRST_OF_BLOCKS = tl.constexpr(reference.FIRST_OF_BLOCKS)
 
 
 class Seed(NamedTuple):
@@ -51,6 +52,13 @@ def noise(seed: Seed, slot: tl.constexpr, offsets: tl.tensor) -> tl.tensor:
     """16 random bits for each element. Two slots share a word, which the compiler then computes once."""
     word = _word(seed, slot // 2, offsets)
     return word >> 16 if slot % 2 == 1 else word & 0xFFFF
+
+
+@device.function
+def of_blocks(seed: Seed, slot: tl.constexpr, firsts: tl.tensor, size: tl.constexpr) -> tl.tensor:
+    """A word for each element, from the offsets of the blocks' first ones."""
+    places = tl.mul(tl.arange(0, size).to(tl.uint32), _GOLDEN, sanitize_overflow=False)
+    return _plus(_word(seed, _FIRST_OF_BLOCKS + slot, firsts), places[None, :])
 
 
 @device.function

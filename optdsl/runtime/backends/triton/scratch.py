@@ -40,6 +40,7 @@ class Table:
         self, work: Work, tilings: Mapping[int, Tiling], rounds: Sequence[Sequence[Kernel]], fields: int
     ) -> None:
         """`tilings` names the tensors by their lanes. `rounds` holds only what is in use."""
+        self._work = work
         self._entries, self._axes = table.entries_of(work, list(tilings), fields)
         self._entries[:, table.SPARE] = [tiling.tiles for tiling in tilings.values()]
         self.sizes = self._entries[:, : table.WHOLE_BATCH]
@@ -63,9 +64,9 @@ class Table:
         return np.where(_AXES[level], -(-self.sizes // spans), 1)
 
     def filled(self, present: Ints, words: Ints, scratch: int) -> Ints:
-        """The words for one step. The tensors that are `present` have `words`, from GROUP to their last slot."""
+        """The words for one step. The tensors that are `present` have `words`."""
         entries, reduction_entries = self._entries.copy(), self._reduction_entries.copy()
-        entries[present, table.GROUP : self._buffers.start] = words
+        table.write_words(entries, present, words, self._work)
         entries[:, self._buffers] += scratch
         reduction_entries[:, : reductions.PARTS.value] += scratch
         return np.concatenate([entries, reduction_entries, self._axes], axis=None)

@@ -17,6 +17,7 @@ class Place(NamedTuple):
 
     offsets: tl.tensor
     mask: tl.tensor
+    walked: tl.tensor  # Their places in the walk, which `mapped` leaves as they are.
 
 
 class Tile(NamedTuple):
@@ -43,7 +44,7 @@ class Stretch(NamedTuple):
     number: tl.tensor
     tiles: tl.tensor
     start: tl.tensor
-    numel: tl.tensor
+    end: tl.tensor
 
 
 @device.function
@@ -121,30 +122,35 @@ def below(first: Tile, index: tl.tensor, config: tl.constexpr) -> Tile:
 
 
 @device.function
+def place(offsets: tl.tensor, mask: tl.tensor) -> Place:
+    return Place(offsets, mask, offsets)
+
+
+@device.function
 def at_matrix(tile: Tile) -> Place:
-    return Place(tile.matrix, tile.matrix < tile.batch)
+    return place(tile.matrix, tile.matrix < tile.batch)
 
 
 @device.function
 def at_row(tile: Tile) -> Place:
-    return Place(tile.matrix * tile.rows + tile.row, (tile.matrix < tile.batch) & (tile.row < tile.rows))
+    return place(tile.matrix * tile.rows + tile.row, (tile.matrix < tile.batch) & (tile.row < tile.rows))
 
 
 @device.function
 def at_column(tile: Tile) -> Place:
     mask = (tile.matrix < tile.batch) & (tile.column < tile.columns)
-    return Place(tile.matrix * tile.columns + tile.column, mask)
+    return place(tile.matrix * tile.columns + tile.column, mask)
 
 
 @device.function
 def at_element(tile: Tile) -> Place:
     rows = at_row(tile)
-    return Place(rows.offsets * tile.columns + tile.column, rows.mask & (tile.column < tile.columns))
+    return place(rows.offsets * tile.columns + tile.column, rows.mask & (tile.column < tile.columns))
 
 
 @device.function
 def only_if(at: Place, test: tl.tensor) -> Place:
-    return Place(at.offsets, at.mask & test)
+    return Place(at.offsets, at.mask & test, at.walked)
 
 
 @device.function
@@ -154,13 +160,17 @@ def locate_flat(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> 
     numel = _in_vectors(tl.load(entry + COLUMNS), config)
     tiles = tl.load(entry + TILES)
     start = number * tiles * config.columns
+    if config.has_rows:  # Each starts a strip, and so a block of 8-bit codes.
+        across = (numel - 1) // (tiles * config.columns) + 1
+        start = number // across * numel + number % across * tiles * config.columns
+        numel *= number // across + 1
     return Stretch(entry, number, tl.minimum(tiles, (numel - start - 1) // config.columns + 1), start, numel)
 
 
 @device.function
 def at_flat(strip: Stretch, index: tl.tensor, config: tl.constexpr) -> Place:
     offsets = strip.start + index * config.columns + tl.arange(0, config.columns)[None, None, :]
-    return Place(offsets, offsets < strip.numel)
+    return place(offsets, offsets < strip.end)
 
 
 @device.function
@@ -177,4 +187,4 @@ def mapped(table: tl.tensor, entry: tl.tensor, which: tl.constexpr, at: Place, c
             offsets += (rest % size).to(tl.int64) * tl.load(axes + (2 * axis + 1))
             rest = rest // size
         offsets += rest.to(tl.int64) * tl.load(axes + (2 * count - 1))
-    return Place(offsets, at.mask)
+    return Place(offsets, at.mask, at.walked)

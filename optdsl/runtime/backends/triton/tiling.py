@@ -10,6 +10,8 @@ _TILE = 1024
 # Each shape in use costs a launch for each sweep, so there are few. The earlier ones read longer runs.
 _FLAT = (1, 1, _TILE)
 _MATRIX_TILES = ((1, 4, 256), (1, 32, 32), (1, 128, 8), (1, 256, 4), _FLAT)
+# Their rows hold whole blocks of 8-bit codes.
+_BLOCK_TILES = ((1, 4, 256), (1, 16, 64), _FLAT)
 # A strip of 32 of the first makes partial results that are 1.2% of its size.
 _LONGEST_STRIP, _LONGEST_FLAT_STRIP = 32, 8
 _FEWEST_PROGRAMS = 16
@@ -46,13 +48,14 @@ class Tiling(NamedTuple):
 def flat(sizes: Sizes) -> Tiling:
     """For a rule without axes, which sees one long row. Four elements for each thread leave room for many states."""
     tiles = _strip(sizes, _FLAT, _LONGEST_FLAT_STRIP)
-    return Tiling(Shape(_FLAT, 256, False, True), tiles, (1, 1, tiles * _TILE))
+    return Tiling(Shape(_FLAT, 256, sizes[1] > 1, True), tiles, (1, 1, tiles * _TILE))
 
 
-def by_matrix(sizes: Sizes) -> Tiling:
+def by_matrix(sizes: Sizes, in_blocks: bool = False) -> Tiling:
     """Takes the first tile that keeps most lanes busy, or else the one that wastes fewest."""
-    busy = (tile for tile in _MATRIX_TILES if 2 * math.prod(sizes) > _TILE * _count(sizes, tile))
-    tile = next(busy, None) or min(_MATRIX_TILES, key=lambda tile: _count(sizes, tile))
+    choices = _BLOCK_TILES if in_blocks else _MATRIX_TILES
+    busy = (tile for tile in choices if 2 * math.prod(sizes) > _TILE * _count(sizes, tile))
+    tile = next(busy, None) or min(choices, key=lambda tile: _count(sizes, tile))
     tiles = _strip(sizes, tile, _LONGEST_STRIP)
     return Tiling(Shape(tile, 128, True, True), tiles, (1, tiles * tile[1], tile[2]))
 

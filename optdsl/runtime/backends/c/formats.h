@@ -1,0 +1,202 @@
+/* Formats that take two tensors. A tile of such a slot is decoded to float32 in a room on the stack, and encoded from
+ * there, so the loop itself knows nothing of them. blocks.py and remainders.py, in optdsl/runtime/model, define them.
+ *
+ * The build defines each slot's entry in CODINGS, and in ROUNDING_SLOTS the number of its random bits. */
+
+typedef enum { PLAIN, BLOCKS, SPLIT_BF16, SPLIT_F16 } Coding;
+enum { BLOCK = 64, FIRST_OF_BLOCKS = 1 << 15, NOT_FINITE = -128, INFINITE_BITS = 0x7f800000 };
+
+static const Coding codings[SLOTS] = {CODINGS};
+static const int rounding_slots[SLOTS] = {ROUNDING_SLOTS};
+
+#define EXTRA_AT(Type, slot, position) SLOT_AT(Type, CODED * (SLOTS + SHAPE_AXES + (slot)), position)
+
+/* Blocks. Those of a tile are found from its rows, each of which starts one. */
+
+#define EACH_BLOCK(position, count)                                                                              \
+    for (int64_t columns = frame->shape.columns, column = (position) % columns, done = 0, size,                  \
+                 block = (position) / columns * pieces(columns, BLOCK) + column / BLOCK;                         \
+         size = smaller(BLOCK, columns - column), done < (count);                                                \
+         done += size, block++, column = column + size < columns ? column + size : 0)
+
+INLINE void decode_block(float *restrict values, const uint8_t *restrict codes, float scale, int size)
+{
+    if (signbit(scale)) {
+#pragma omp simd
+        for (int i = 0; i < size; i++) {
+            const float code = (int8_t)codes[i], root = code * (float)(1.0 / 127);
+            const float value = root * root * (root * fabsf(root)) * -scale;
+            values[i] = float_of(bits_of(value) | (root < -1.004f ? UINT32_MAX : 0)); /* NOT_FINITE becomes NaN. */
+        }
+    } else {
+#pragma omp simd
+        for (int i = 0; i < size; i++) {
+            const float root = codes[i] * (float)(1.0 / 255);
+            values[i] = root * root * (root * root) * scale;
+        }
+    }
+}
+
+/* The largest magnitude as bits, with the sign bit set if a value is below zero. */
+INLINE uint32_t peak_of(const float *values, int size)
+{
+    int32_t magnitude = 0;
+    uint32_t highest = 0;
+    for (int i = 0; i < size; i++) {
+        const uint32_t bits = bits_of(values[i]);
+        magnitude = magnitude > (int32_t)(bits & INT32_MAX) ? magnitude : (int32_t)(bits & INT32_MAX);
+        highest = highest > bits ? highest : bits;
+    }
+    return (uint32_t)magnitude | (uint32_t)(highest > 1u << 31) << 31;
+}
+
+INLINE float factor_of(float scale)
+{
+    return scale == 0 ? 0 : (signbit(scale) ? 127.0f : 255.0f) / sqrtf(sqrtf(fabsf(scale)));
+}
+
+INLINE int32_t code_of(float value, float factor, uint32_t word, bool has_negative)
+{
+    const float u = ADVANCES_STEP ? float_of((word >> 9 & 0x7ff800) | 0x3f800400) - 1 : 0.5f;
+    const float code = sqrtf(sqrtf(fabsf(value))) * factor + u;
+    const int32_t magnitude = bits_of(value) & INT32_MAX, least = magnitude < 1 ? magnitude : 1;
+    return has_negative ? (int32_t)copysignf(code, value) : (int32_t)code > least ? (int32_t)code : least;
+}
+
+INLINE void encode_block(uint8_t *restrict codes, const float *restrict values, float factor, uint32_t word,
+                         bool has_negative, int size)
+{
+    for (int i = 0; i < size; i++, word += GOLDEN)
+        codes[i] = (uint8_t)code_of(values[i], factor, word, has_negative);
+}
+
+/* Returns the scale. */
+static __attribute__((unused, cold)) float encode_not_finite(uint8_t *codes, const float *values, uint32_t word, int size)
+{
+    float finite[BLOCK] = {0};
+    for (int i = 0; i < size; i++)
+        finite[i] = isfinite(values[i]) ? values[i] : 0;
+    const float peak = float_of(peak_of(finite, size)), scale = -fabsf(peak);
+    encode_block(codes, finite, factor_of(scale), word, signbit(peak), size);
+    for (int i = 0; i < size; i++)
+        codes[i] = isfinite(values[i]) ? codes[i] : (uint8_t)NOT_FINITE;
+    return scale;
+}
+
+#if CODED && defined __AVX2__
+#include "blocks_avx2.h"
+#else
+#define decode_full(...) decode_block(__VA_ARGS__, BLOCK)
+#define peak_of_full(...) peak_of(__VA_ARGS__, BLOCK)
+#define encode_full(...) encode_block(__VA_ARGS__, BLOCK)
+#endif
+
+static __attribute__((unused)) void decode_blocks(float *room, const Frame *frame, int slot, int64_t position, int count)
+{
+    const uint8_t *codes = SLOT_AT(uint8_t, slot, position);
+    const float *scales = EXTRA_AT(float, slot, 0);
+    EACH_BLOCK(position, count)
+        if (size == BLOCK)
+            decode_full(room + done, codes + done, scales[block]);
+        else
+            decode_block(room + done, codes + done, scales[block], (int)size);
+}
+
+/* All the blocks' roots and hashes are taken together, as vectors. */
+static __attribute__((unused)) void encode_blocks(const float *room, const Frame *frame, int slot, int64_t position, int count)
+{
+    uint8_t *codes = SLOT_AT(uint8_t, slot, position);
+    float *scales = EXTRA_AT(float, slot, 0), peaks[TILE], factors[TILE];
+    uint32_t words[TILE];
+    int blocks = 0, at = 0;
+    EACH_BLOCK(position, count) {
+        peaks[blocks] = float_of(size == BLOCK ? peak_of_full(room + done) : peak_of(room + done, (int)size));
+        words[blocks++] = index_at(frame, position + done);
+    }
+    const uint32_t key = random_key(frame->entry->stream, FIRST_OF_BLOCKS + rounding_slots[slot], *frame->entry->step);
+#pragma omp simd
+    for (int i = 0; i < blocks; i++)
+        factors[i] = factor_of(peaks[i]), words[i] = random_word(words[i], key);
+    EACH_BLOCK(position, count) {
+        const float scale = scales[block] = peaks[at], factor = factors[at];
+        const uint32_t word = words[at++];
+        if (!isfinite(scale))
+            scales[block] = encode_not_finite(codes + done, room + done, word, (int)size);
+        else if (size < BLOCK)
+            encode_block(codes + done, room + done, factor, word, signbit(scale), (int)size);
+        else if (signbit(scale))
+            encode_full(codes + done, room + done, factor, word, true);
+        else
+            encode_full(codes + done, room + done, factor, word, false);
+    }
+}
+
+/* Split weights. */
+
+INLINE bool is_finite(uint32_t bits) { return (bits & INFINITE_BITS) != INFINITE_BITS; }
+
+INLINE float unit_of(float single)
+{
+    const int32_t exponent = bits_of(single) & INFINITE_BITS;
+    return float_of((exponent > 113 << 23 ? exponent : 113 << 23) - (25 << 23));
+}
+
+INLINE float joined(Coding coding, uint16_t weight, int32_t remainder)
+{
+    const float single = (float)(coding == SPLIT_F16 ? from_f16(weight) : from_bf16(weight));
+    if (coding == SPLIT_F16)
+        return remainder ? single + (float)remainder * unit_of(single) : single;
+    const bool applies = is_finite(bits_of(single)) & ((single != 0) | (remainder > 0));
+    return float_of(bits_of(single) + (applies ? remainder : 0));
+}
+
+INLINE void split(Coding coding, float value, uint16_t *weight, int16_t *remainder)
+{
+    *weight = coding == SPLIT_F16 ? to_f16(value, 0) : (value != value ? 0x7fc00000 : bits_of(value) + 0x8000) >> 16;
+    const float single = (float)(coding == SPLIT_F16 ? from_f16(*weight) : from_bf16(*weight));
+    const bool applies = is_finite(bits_of(single));
+    if (coding == SPLIT_F16)
+        *remainder = (int16_t)(int32_t)(applies ? (value - single) / unit_of(single) : 0);
+    else
+        *remainder = (int16_t)(applies ? bits_of(value) - bits_of(single) : 0);
+}
+
+/* What generated code calls. `size` is that of one value in the room. */
+
+INLINE void *open_tile(void *room, size_t size, const Frame *frame, int slot, int64_t position, int count)
+{
+    const Axis *axes = axes_of(frame, slot);
+    if (codings[slot] == PLAIN)
+        return gather(room, SLOT_AT(char, slot, 0), size, axes, position, count);
+    if (codings[slot] == BLOCKS) {
+        if (frame->entry->fields[slot])
+            decode_blocks(room, frame, slot, position, count);
+        return room;
+    }
+    uint16_t rooms[2][STRIDED_ROOM];
+    const uint16_t *weights = gather(rooms[0], SLOT_AT(char, slot, 0), 2, axes, position, count);
+    const int16_t *remainders = gather(rooms[1], EXTRA_AT(char, slot, 0), 2, axes, position, count);
+#pragma omp simd
+    for (int i = 0; i < count; i++)
+        ((float *)room)[i] = joined(codings[slot], weights[i], remainders[i]);
+    return room;
+}
+
+INLINE void close_tile(const void *room, size_t size, const Frame *frame, int slot, int64_t position, int count)
+{
+    const Axis *axes = axes_of(frame, slot);
+    if (codings[slot] == PLAIN) {
+        scatter(room, SLOT_AT(char, slot, 0), size, axes, position, count);
+    } else if (codings[slot] == BLOCKS) {
+        if (frame->entry->fields[slot])
+            encode_blocks(room, frame, slot, position, count);
+    } else {
+        uint16_t rooms[2][STRIDED_ROOM], *weights = axes ? rooms[0] : SLOT_AT(uint16_t, slot, position);
+        int16_t *remainders = axes ? (int16_t *)rooms[1] : EXTRA_AT(int16_t, slot, position);
+#pragma omp simd
+        for (int i = 0; i < count; i++)
+            split(codings[slot], ((const float *)room)[i], &weights[i], &remainders[i]);
+        scatter(weights, SLOT_AT(char, slot, 0), 2, axes, position, count);
+        scatter(remainders, EXTRA_AT(char, slot, 0), 2, axes, position, count);
+    }
+}

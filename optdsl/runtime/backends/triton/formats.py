@@ -1,0 +1,128 @@
+"""On the device: the formats that take two tensors. `blocks` and `remainders`, in the runtime's model, define them."""
+
+import triton.language as tl
+
+from optdsl.runtime.backends.triton import device, rounding, tiles
+from optdsl.runtime.backends.triton.layout import COLUMNS
+from optdsl.runtime.backends.triton.rounding import Seed
+from optdsl.runtime.backends.triton.tiles import Place
+from optdsl.runtime.model import view
+
+_BLOCK, _NOT_FINITE, _INFINITE_BITS = map(tl.constexpr, (view.BLOCK, -128, 0x7F800000))
+
+
+@device.function
+def _blocked(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """A tile's rows hold whole blocks."""
+    tile = tl.broadcast_to(x, (config.matrices, config.rows, config.columns))
+    return tl.reshape(tile, (config.matrices * config.rows * config.columns // _BLOCK, _BLOCK))
+
+
+@device.function
+def _unblocked(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    return tl.reshape(x, (config.matrices, config.rows, config.columns))
+
+
+@device.function
+def _first(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Of each block."""
+    return tl.sum(tl.where(tl.arange(0, _BLOCK)[None, :] == 0, _blocked(x, config), 0), 1)
+
+
+@device.function
+def _scales_at(entry: tl.tensor, at: Place, config: tl.constexpr) -> Place:
+    start = _first(at.walked, config)
+    if config.ragged:
+        columns = tl.load(entry + COLUMNS)
+        start += start // columns * ((_BLOCK - columns % _BLOCK) % _BLOCK)
+    return tiles.place(start // _BLOCK, _first(at.mask.to(tl.int32), config) != 0)
+
+
+@device.function
+def _bits(x: tl.tensor) -> tl.tensor:
+    return x.to(tl.int32, bitcast=True)
+
+
+@device.function
+def _float(bits: tl.tensor) -> tl.tensor:
+    return bits.to(tl.float32, bitcast=True)
+
+
+@device.function
+def _is_finite(x: tl.tensor) -> tl.tensor:
+    return (_bits(x) & _INFINITE_BITS) != _INFINITE_BITS
+
+
+@device.function
+def load_blocks(entry: tl.tensor, codes: tl.tensor, scales: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
+    blocks = _scales_at(entry, at, config)
+    stored = _blocked(tl.load(codes + at.walked, at.mask), config)
+    scale = tl.load(scales + blocks.offsets, blocks.mask)[:, None]
+    is_signed = _bits(scale) < 0
+    code = tl.where(is_signed, stored.to(tl.int8, bitcast=True).to(tl.float32), stored.to(tl.float32))
+    root = code * tl.where(is_signed, 1 / 127, 1 / 255)
+    value = root * root * (root * tl.abs(root)) * tl.abs(scale)
+    return _unblocked(_float(tl.where(code == _NOT_FINITE, 0x7FC00000, _bits(value))), config)
+
+
+@device.function
+def uniform(seed: Seed, slot: tl.constexpr, index: Place, config: tl.constexpr) -> tl.tensor:
+    words = rounding.of_blocks(seed, slot, _first(index.offsets.to(tl.uint32), config)[:, None], _BLOCK)
+    return ((words >> 20).to(tl.float32) + 0.5) * 2.0**-12
+
+
+@device.function
+def store_blocks(
+    entry: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    at: Place,
+    value: tl.tensor,
+    u: tl.tensor,
+    config: tl.constexpr,
+) -> None:
+    given = _blocked(tl.where(at.mask, value.to(tl.float32), 0.0), config)
+    is_finite = _is_finite(given)
+    x = tl.where(is_finite, given, 0.0)
+    peak = tl.max(tl.abs(x), 1)
+    # 2 if the block has a negative number, and else 1 if it has one that is not finite.
+    kind = tl.max(tl.where(x < 0, 2, tl.where(is_finite, 0, 1)), 1)
+    factor = tl.where(peak > 0, tl.div_rn(tl.where(kind > 0, 127.0, 255.0), tl.sqrt_rn(tl.sqrt_rn(peak))), 0.0)
+    code = (tl.sqrt_rn(tl.sqrt_rn(tl.abs(x))) * factor[:, None] + u).to(tl.int32)
+    code = tl.where(x < 0, -code, tl.maximum(code, ((x > 0) & (kind[:, None] < 2)).to(tl.int32)))
+    tl.store(codes + at.walked, _unblocked(tl.where(is_finite, code, _NOT_FINITE).to(tl.uint8), config), at.mask)
+    blocks = _scales_at(entry, at, config)
+    tl.store(scales + blocks.offsets, _float(_bits(peak) | ((kind > 0).to(tl.int32) << 31)), blocks.mask)
+
+
+@device.function
+def _unit(single: tl.tensor) -> tl.tensor:
+    return _float(tl.maximum(_bits(single) & _INFINITE_BITS, 113 << 23) - (25 << 23))
+
+
+@device.function
+def load_split(weights: tl.tensor, remainders: tl.tensor, at: Place) -> tl.tensor:
+    weight, remainder = tl.load(weights + at.offsets, at.mask), tl.load(remainders + at.offsets, at.mask).to(tl.int32)
+    if weight.dtype == tl.float16:
+        single = weight.to(tl.float32)
+        value = tl.where(remainder == 0, single, single + remainder.to(tl.float32) * _unit(single))
+    else:
+        single = rounding.widen(weight)
+        applies = _is_finite(single) & ((single != 0) | (remainder > 0))
+        value = _float(tl.add(_bits(single), tl.where(applies, remainder, 0), sanitize_overflow=False))
+    return value
+
+
+@device.function
+def store_split(weights: tl.tensor, remainders: tl.tensor, at: Place, value: tl.tensor) -> None:
+    value = value.to(tl.float32)
+    if weights.dtype.element_ty == tl.float16:
+        weight = value.to(tl.float16)
+        single = weight.to(tl.float32)
+        rest = tl.div_rn(value - single, _unit(single)).to(tl.int32)
+    else:
+        weight = rounding.narrow(value, 0x8000)
+        single = rounding.widen(weight)
+        rest = tl.sub(_bits(value), _bits(single), sanitize_overflow=False)
+    tl.store(weights + at.offsets, weight, at.mask)
+    tl.store(remainders + at.offsets, tl.where(_is_finite(single), rest, 0).to(tl.int16), at.mask)

@@ -1,0 +1,157 @@
+"""What a user finds in `optimizer.state` for 8-bit state: a tensor that reads as float32, and can be written."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from optdsl.runtime.model import blocks
+
+_aten = torch.ops.aten
+
+
+class Coded(Tensor):
+    """Each operation works on decoded copies, and those that it writes are encoded again, rounding to nearest."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def dequantize(self) -> Tensor:
+        raise NotImplementedError
+
+    def _assign(self, values: Tensor) -> None:
+        raise NotImplementedError
+
+    @classmethod
+    def __torch_dispatch__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
+        kwargs = kwargs or {}
+        if (result := _without_decoding(function, args, kwargs)) is not None:
+            return result
+        if function.is_view:
+            return _views(args[0], lambda whole: function(whole, *args[1:], **kwargs))
+        coded = {id(each): each for each in tree_leaves((args, kwargs)) if isinstance(each, Coded)}
+        copies = {key: each.dequantize() for key, each in coded.items()}
+        plain_args, plain_kwargs = tree_map_only(Coded, lambda each: copies[id(each)], (args, kwargs))
+        result = function(*plain_args, **plain_kwargs)
+        for at, argument in enumerate(function._schema.arguments):
+            if argument.is_write:
+                for each in tree_leaves(args[at] if at < len(args) else kwargs.get(argument.name)):
+                    if isinstance(each, Coded):
+                        each._assign(copies[id(each)])
+        originals = {id(copies[key]): each for key, each in coded.items()}
+        return tree_map_only(Tensor, lambda each: originals.get(id(each), each), result)
+
+    def float(self, **options: Any) -> Tensor:
+        return self.dequantize().float(**options)
+
+    def numpy(self, *, force: bool = False) -> Any:
+        return self.dequantize().numpy(force=force)
+
+    def tolist(self) -> Any:
+        return self.dequantize().tolist()
+
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+        return f"Quantized({self.dequantize()!r})"
+
+
+class Quantized(Coded):
+    """`codes` and `scales` are row-major, and as `blocks` describes them."""
+
+    codes: Tensor
+    scales: Tensor
+
+    @staticmethod
+    def __new__(cls: Any, codes: Tensor, scales: Tensor) -> Quantized:
+        new: Quantized = Tensor._make_wrapper_subclass(cls, codes.shape, dtype=torch.float32, device=codes.device)
+        new.codes, new.scales = codes.contiguous(), scales.contiguous()
+        return new
+
+    @staticmethod
+    def empty(like: Tensor) -> Quantized:
+        scales = torch.empty(blocks.scales_shape(like.shape), dtype=torch.float32, device=like.device)
+        return Quantized(scales.new_empty(like.shape, dtype=torch.uint8), scales)
+
+    def dequantize(self) -> Tensor:
+        return blocks.decode(self.codes, self.scales, self.scales.new_empty(self.shape))
+
+    def _assign(self, values: Tensor) -> None:
+        blocks.encode(values, self.codes, self.scales)
+
+    @property
+    def nbytes(self) -> int:  # type: ignore[override]
+        return self.codes.nbytes + self.scales.nbytes
+
+    def share_memory_(self) -> Quantized:
+        self.codes.share_memory_(), self.scales.share_memory_()
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return Quantized, (self.codes, self.scales)
+
+    def __deepcopy__(self, memo: Any) -> Quantized:
+        return Quantized(*copy.deepcopy((self.codes, self.scales), memo))
+
+    def __tensor_flatten__(self) -> tuple[list[str], None]:
+        return ["codes", "scales"], None
+
+    @staticmethod
+    def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Quantized:
+        return Quantized(inner["codes"], inner["scales"])
+
+
+class _View(Coded):
+    """A write to it reaches its base."""
+
+    _whole: Coded
+    _take: Callable[[Tensor], Tensor]
+
+    @staticmethod
+    def __new__(cls: Any, whole: Coded, take: Callable[[Tensor], Tensor], like: Tensor) -> _View:
+        layout = like.shape, like.stride(), like.storage_offset()
+        new: _View = Tensor._make_wrapper_subclass(cls, *layout, dtype=like.dtype, device=whole.device)
+        new._whole, new._take = whole, take
+        return new
+
+    def dequantize(self) -> Tensor:
+        return self._take(self._whole.dequantize())
+
+    def _assign(self, values: Tensor) -> None:
+        self._take(whole := self._whole.dequantize()).copy_(values)
+        self._whole._assign(whole)
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        return self.dequantize().clone().__reduce_ex__(protocol)
+
+
+def _views(whole: Coded, take: Callable[[Tensor], Any]) -> Any:
+    found = take(torch.empty_strided(whole.shape, whole.stride(), dtype=whole.dtype, device="meta"))
+    if isinstance(found, Tensor):
+        return _View(whole, take, found)
+    return [_View(whole, lambda each, at=at: take(each)[at], like) for at, like in enumerate(found)]  # type: ignore[misc]
+
+
+def _without_decoding(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+    """Aliases and copies keep their codes, and a conversion needs no whole float32 tensor."""
+    first = args[0]
+    if function is _aten.copy_.default and first.shape == (source := args[1]).shape:
+        if not isinstance(source, Quantized):
+            first._assign(source.dequantize() if isinstance(source, Coded) else source)
+        elif isinstance(first, Quantized):
+            first.codes.copy_(source.codes), first.scales.copy_(source.scales)
+        else:
+            blocks.decode(source.codes, source.scales, first)
+        return first if isinstance(first, Tensor) else None
+    if not isinstance(first, Quantized):
+        return None
+    if function in (_aten.detach.default, _aten.alias.default) or (
+        function is _aten.view.default and list(first.shape) == args[1]
+    ):
+        return Quantized(first.codes, first.scales)
+    if function in (_aten.clone.default, _aten._to_copy.default) and kwargs.get("dtype") in (None, torch.float32):
+        where = {key: kwargs[key] for key in ("device", "non_blocking") if kwargs.get(key) is not None}
+        return Quantized(first.codes.to(**where, copy=True), first.scales.to(**where, copy=True))
+    return None

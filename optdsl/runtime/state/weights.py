@@ -1,0 +1,33 @@
+"""The parameters with the bits that `exact_weights` keeps for them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.model import remainders
+from optdsl.runtime.model.options import Group
+from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.settings import Settings
+from optdsl.runtime.model.slots import REMAINDER
+from optdsl.runtime.state.store import StateStore
+
+
+def in_full(rule: Rule, groups: Sequence[Group], store: StateStore) -> dict[Tensor, Tensor]:
+    found = {}
+    for group in groups:
+        is_exact = Settings.of(rule, group).exact_weights
+        for param in group["params"]:
+            found[param] = _joined(param.detach(), store.read(param).get(REMAINDER) if is_exact else None)
+    return found
+
+
+def _joined(param: Any, remainder: Any) -> Any:
+    if remainder is None or param.dtype.itemsize != 2:
+        return param.to(torch.promote_types(param.dtype, torch.float32), copy=True)
+    value = remainders.joined(dtensors.local(param), dtensors.local(remainder).to(param.device))
+    if not dtensors.is_dtensor(param):
+        return value
+    return dtensors.placed(value, param.shape, param.device_mesh, param.placements, param.stride())

@@ -1,0 +1,79 @@
+"""8-bit state and exact weights on shards."""
+
+import tempfile
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch.distributed.tensor import Replicate, Shard
+
+from optdsl.optim import CAME, AdamW
+from tests.distributed.support import BACKENDS, Placed, Twins, held, is_in, on, shard_like
+from tests.distributed.world import on_ranks
+from tests.support.oracle import assert_identical
+
+BOTH = {"dtype": torch.bfloat16, "state_dtype": torch.int8, "exact_weights": True}
+
+
+def whole_blocks(mesh):
+    """Uneven, with empty shards, and along other axes."""
+    splits = [((71, 70), 0), ((1, 5000), 0), ((11, 384), 1), ((2, 7, 384), 1)]
+    return [on(mesh, shape, Shard(axis)) if mesh else Placed(shape) for shape, axis in splits]
+
+
+def cut_blocks(mesh):
+    splits = [((64, 200), 1), ((16, 2, 130), 1), ((40, 11, 10), 2)]
+    return [on(mesh, shape, Shard(axis)) if mesh else Placed(shape) for shape, axis in splits]
+
+
+def check_weights(twins, tolerance):
+    for ours, whole in zip(*(each.float32_weights().values() for each in (twins.sharded, twins.whole)), strict=True):
+        torch.testing.assert_close(held(ours), shard_like(whole, ours), rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@on_ranks
+def test_whole_blocks_give_the_bits_of_one_process(backend):
+    layouts = [on("grid", (71, 128), Shard(0), Shard(1)), on("grid", (71, 70), Replicate(), Shard(0))]
+    twins = Twins(AdamW, layouts + whole_blocks("three") * is_in("three"), backend=backend, **BOTH).train(3)
+    twins.check(0), check_weights(twins, 0)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@on_ranks
+def test_cut_blocks_and_reductions(backend):
+    layouts = cut_blocks("line") + whole_blocks("line")[:2]
+    check_weights(Twins(AdamW, layouts, backend=backend, max_grad_norm=1, **BOTH).train(3), 3e-4)
+    check_weights(Twins(CAME, layouts, lr=1e-4, backend=backend, **BOTH).train(3), 3e-4)
+
+
+@pytest.mark.parametrize("cuts_blocks", [False, True])
+@pytest.mark.parametrize("target", ["pair", None])
+@on_ranks
+def test_a_run_moves_from_three_ranks_to_fewer(cuts_blocks, target):
+    layouts = cut_blocks if cuts_blocks else whole_blocks
+    with tempfile.TemporaryDirectory() as own:
+        dist.broadcast_object_list(folder := [own])
+        source = Twins(AdamW, layouts("three" if is_in("three") else None), foreach=True, **BOTH).train(2)
+        dcp.save(source.sharded.state_dict()["state"] if is_in("three") else {}, checkpoint_id=folder[0])
+        if is_in("pair"):
+            twins = Twins(AdamW, layouts(target), foreach=True, **BOTH).train(1)
+            dcp.load((saved := twins.sharded.state_dict())["state"], checkpoint_id=folder[0], no_dist=True)
+            twins.sharded.load_state_dict(saved)
+            for param, whole in zip(twins.params, source.whole_params, strict=True):
+                for key in ("exp_avg", "exp_avg_sq"):
+                    found, expected = twins.sharded.state[param][key], source.whole.state[whole][key].float()
+                    slack = 0.1 * cuts_blocks * expected.abs().max().item()
+                    torch.testing.assert_close(held(found).float(), shard_like(expected, found), rtol=0, atol=slack)
+            twins.train(1, start=2)
+        dist.barrier()
+
+
+@on_ranks
+def test_a_whole_checkpoint_loads_into_shards():
+    twins = Twins(AdamW, whole_blocks("line")[:2], foreach=True, **BOTH).train(2)
+    before = {key: held(value).clone() for key, value in twins.sharded.state[twins.params[0]].items()}
+    twins.sharded.load_state_dict(twins.whole.state_dict())
+    assert_identical({key: held(value) for key, value in twins.sharded.state[twins.params[0]].items()}, before)
+    twins.train(1, start=2).check(0)
