@@ -54,7 +54,7 @@ class Coded(Tensor):
     def tolist(self) -> Any:
         return self.dequantize().tolist()
 
-    def __repr__(self, *, tensor_contents: Any = None) -> Any:
+    def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"Quantized({self.dequantize()!r})"
 
 
