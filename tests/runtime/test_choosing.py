@@ -65,7 +65,7 @@ def test_flags_that_disagree_are_refused(flags):
             Adam(make_params([(3,)]), **flags)
 
 
-@pytest.mark.parametrize("given", [{"backend": "cuda"}, {"rounding": "up"}, {"state_dtype": torch.int8}])
+@pytest.mark.parametrize("given", [{"backend": "cuda"}, {"rounding": "up"}, {"state_dtype": torch.int32}])
 def test_a_bad_setting_is_named(given):
     with pytest.raises(ValueError, match=f"{next(iter(given))} must be one of"):
         Adam(make_params([(3,)]), **given)

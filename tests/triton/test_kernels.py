@@ -76,7 +76,7 @@ def test_partials_are_combined_in_float64(operator, parts, width, device):
     totals = torch.zeros(width + 1, dtype=torch.float64, device=device)
     table = torch.tensor([partials.data_ptr(), totals.data_ptr(), parts, width], device=device)
     programs = torch.tensor([0, 0, 0, 1], dtype=torch.int32, device=device)
-    config = Config(tl.float32, (), False, 1, 1, 1, False, False, 1)
+    config = Config(tl.float32, (), False, 1, 1, 1, False, False, 1, False, 0)
     Launch(combine, 2, (table, programs, totals.new_zeros(1), config, operator), options_for(128), totals, 0).run()
     torch.testing.assert_close(totals[:-1], getattr(partials.double(), operator)(0), rtol=1e-14, atol=1e-14)
     assert totals[-1] == 0

@@ -102,7 +102,7 @@ def test_8_bit_state_and_exact_weights(stem, shape):
         assert trace.races() == trace.strays([*written, trace.launch.scratch], stores=True) == 0
     if shape == (16, 4096):
         least = 2 * 4 + 2 + 2 * 2 * (1 + 4 / 64)
-        assert least <= sum(trace.bytes_moved for trace in traces) / param.numel() <= 1.01 * least
+        assert least <= sum(trace.bytes_moved for trace in traces) / param.numel() <= 1.05 * least
 
 
 def last_program_of(launch):

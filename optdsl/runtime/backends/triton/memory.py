@@ -97,7 +97,7 @@ class Elements(NamedTuple):
     """A full-size slot. Its pointers' dtypes tell its format."""
 
     entry: tl.tensor
-    values: tl.tensor
+    stored: tl.tensor  # Not `values`, which is an attribute of every tuple in compiled Triton.
     extra: tl.tensor
 
 
@@ -115,23 +115,23 @@ def elements(entry: tl.tensor, field: tl.constexpr, config: tl.constexpr) -> Ele
 
 @device.function
 def load_elements(slot: Elements, at: Place, config: tl.constexpr) -> tl.tensor:
-    if slot.values.dtype.element_ty == tl.uint8:
-        value = formats.load_blocks(slot.entry, slot.values, slot.extra, at, config)
+    if slot.stored.dtype.element_ty == tl.uint8:
+        value = formats.load_blocks(slot.entry, slot.stored, slot.extra, at, config)
     elif slot.extra.dtype.element_ty == tl.int16:
-        value = formats.load_split(slot.values, slot.extra, at)
+        value = formats.load_split(slot.stored, slot.extra, at)
     else:
-        value = load(slot.values, at, config)
+        value = load(slot.stored, at, config)
     return value.to(config.work)
 
 
 @device.function
 def store_nearest(slot: Elements, at: Place, value: tl.tensor, config: tl.constexpr) -> None:
-    if slot.values.dtype.element_ty == tl.uint8:
-        formats.store_blocks(slot.entry, slot.values, slot.extra, at, value, 0.5, config)
+    if slot.stored.dtype.element_ty == tl.uint8:
+        formats.store_blocks(slot.entry, slot.stored, slot.extra, at, value, 0.5, config)
     elif slot.extra.dtype.element_ty == tl.int16:
-        formats.store_split(slot.values, slot.extra, at, value)
+        formats.store_split(slot.stored, slot.extra, at, value)
     else:
-        store(slot.values, at, value)
+        store(slot.stored, at, value)
 
 
 @device.function
@@ -139,10 +139,10 @@ def store_elements(
     slot: Elements, at: Place, value: tl.tensor, seed: Seed, index: Place, number: tl.constexpr, config: tl.constexpr
 ) -> None:
     """As an update does. `number` chooses the slot's random bits."""
-    if slot.values.dtype.element_ty == tl.uint8:
+    if slot.stored.dtype.element_ty == tl.uint8:
         u = formats.uniform(seed, number, index, config)
-        formats.store_blocks(slot.entry, slot.values, slot.extra, at, value, u, config)
+        formats.store_blocks(slot.entry, slot.stored, slot.extra, at, value, u, config)
     elif config.stochastic and slot.extra.dtype.element_ty == tl.bfloat16:
-        store(slot.values, at, value, rounding.noise(seed, number, index.offsets))
+        store(slot.stored, at, value, rounding.noise(seed, number, index.offsets))
     else:
         store_nearest(slot, at, value, config)
