@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 from torch.distributed.tensor import Replicate, Shard
 
 from optdsl.optim import CAME, AdamW
@@ -77,3 +78,15 @@ def test_a_whole_checkpoint_loads_into_shards():
     twins.sharded.load_state_dict(twins.whole.state_dict())
     assert_identical({key: held(value) for key, value in twins.sharded.state[twins.params[0]].items()}, before)
     twins.train(1, start=2).check(0)
+
+
+@pytest.mark.parametrize("broadcasts", [False, True])
+@on_ranks
+def test_a_full_state_dict_is_gathered_and_spread(broadcasts):
+    source, target = (Twins(AdamW, whole_blocks("line")[:2], foreach=True, **BOTH) for _ in range(2))
+    models = [torch.nn.ParameterList(each.params) for each in (source.train(2), target)]
+    options = StateDictOptions(full_state_dict=True, broadcast_from_rank0=broadcasts)
+    saved = get_optimizer_state_dict(models[0], source.sharded, options=options)
+    set_optimizer_state_dict(models[1], target.sharded, saved, options=options)
+    for pair in zip(source.sharded.state.values(), target.sharded.state.values(), strict=True):
+        assert_identical(*({key: held(value).float() for key, value in state.items()} for state in pair))

@@ -54,6 +54,23 @@ def test_formats_convert_both_ways():
     assert [*map(sorted, back.state.values())] == [["exp_avg", "exp_avg_sq", "step"]] * 3
 
 
+@pytest.mark.parametrize("change", [torch.zeros_like, torch.clone, lambda each: each.to("cpu", copy=True)])
+def test_data_can_be_assigned(change):
+    ours, expected = (train(new(**BOTH), 2) for _ in range(2))
+    ours.state[params_of(ours)[0]]["exp_avg"].data = change(ours.state[params_of(ours)[0]]["exp_avg"].data)
+    state = expected.state[params_of(expected)[0]]
+    state["exp_avg"] = change(state["exp_avg"])
+    assert_identical(*(moments(train(each, 1, 2)) for each in (ours, expected)))
+
+
+def test_a_state_can_be_printed_copied_and_saved():
+    state, file = next(iter(train(new(**BOTH), 2).state.values()))["exp_avg"], io.BytesIO()
+    assert f"{state[0, 1]:.3f}" == f"{state.float()[0, 1]:.3f}"
+    assert_identical(copy.deepcopy(state[1]), state.float()[1])
+    torch.save(state, file), file.seek(0)
+    assert_identical(torch.load(file).float(), state.float())
+
+
 def test_torch_does_not_take_codes_for_numbers():
     theirs = resume(new(torch.float32, torch.optim.AdamW), train(new(torch.float32, state_dtype="int8"), 1))
     with pytest.raises((AttributeError, TypeError)):
@@ -69,7 +86,7 @@ def test_torch_does_not_take_codes_for_numbers():
         (lambda state: state["exp_avg"].update(scales=torch.ones(3)), "the scales of state 'exp_avg'"),
         (lambda state: state["exp_avg"]["scales"].fill_(math.nan), "are damaged"),
         (lambda state: state.update({"param:remainder": torch.zeros(3).short()}), "has shape"),
-        (lambda state: state.update({"param:remainder": state["param:remainder"].float()}), "has dtype"),
+        (lambda state: state.update({"param:remainder": state["param:remainder"][..., 0]}), "has dtype"),
     ],
 )
 def test_a_damaged_checkpoint_is_refused(damage, message):

@@ -39,6 +39,19 @@ def through_dcp(target, source, folder, flatten=False):
     return target
 
 
+@pytest.mark.parametrize("home", [optim, torch.optim], ids=["ours", "torch's"])
+@pytest.mark.parametrize("name", ["AdamW", "SGD", "RMSprop"])
+def test_a_full_state_dict_resumes(name, home):
+    source, target = train(build(home, name), 3), build(optim, name)
+    options = StateDictOptions(full_state_dict=True)
+    models = [torch.nn.ParameterList(params_of(each)) for each in (source, target)]
+    saved = get_optimizer_state_dict(models[0], source, options=options)
+    set_optimizer_state_dict(models[1], target, saved, options=options)
+    models[1].load_state_dict(models[0].state_dict())
+    assert not any(value is ... for value in target.param_groups[0].values())
+    torch.testing.assert_close(params_of(train(target, 3, 3)), params_of(train(source, 3, 3)))
+
+
 @pytest.mark.parametrize("way", ["file", "distributed", "flattened"])
 @pytest.mark.parametrize("homes", [(optim, torch.optim), (torch.optim, optim)], ids=["to torch", "from torch"])
 @pytest.mark.parametrize("name", IN_TORCH)

@@ -57,6 +57,9 @@ class Coded(Tensor):
     def __repr__(self, *, tensor_contents: Any = None) -> Any:  # type: ignore[override]
         return f"Quantized({self.dequantize()!r})"
 
+    def __format__(self, spec: str) -> str:
+        return format(self.dequantize(), spec) if self.ndim == 0 else object.__format__(self, spec)
+
 
 class Quantized(Coded):
     """`codes` and `scales` are row-major, and as `blocks` describes them."""
@@ -85,6 +88,17 @@ class Quantized(Coded):
     def nbytes(self) -> int:  # type: ignore[override]
         return self.codes.nbytes + self.scales.nbytes
 
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        """torch's own would take the value's shape and device, and keep the old codes."""
+        new: Any = value if isinstance(value, Quantized) else Quantized.empty(value).copy_(value)
+        Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
+        self.codes, self.scales = new.codes, new.scales
+
     def share_memory_(self) -> Quantized:
         self.codes.share_memory_(), self.scales.share_memory_()
         return self
@@ -101,6 +115,9 @@ class Quantized(Coded):
     @staticmethod
     def __tensor_unflatten__(inner: dict[str, Tensor], *_: Any) -> Quantized:
         return Quantized(inner["codes"], inner["scales"])
+
+
+torch.serialization.add_safe_globals([Quantized])
 
 
 class _View(Coded):
@@ -125,6 +142,9 @@ class _View(Coded):
 
     def __reduce_ex__(self, protocol: Any) -> Any:
         return self.dequantize().clone().__reduce_ex__(protocol)
+
+    def __deepcopy__(self, memo: Any) -> Tensor:
+        return self.dequantize().clone()
 
 
 def _views(whole: Coded, take: Callable[[Tensor], Any]) -> Any:

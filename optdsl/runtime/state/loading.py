@@ -20,9 +20,10 @@ from optdsl.runtime.model.options import Group, label_of, max_grad_norm_of, read
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import Settings, live_defaults_for
 from optdsl.runtime.model.slots import REMAINDER, Slots, slots_for
-from optdsl.runtime.state import coded, foreign, modes, peers, restarts, shared
+from optdsl.runtime.state import coded, foreign, modes, peers, restarts, shared, weights
 from optdsl.runtime.state.sharded import allocator_for
 from optdsl.runtime.state.store import StateStore
+from optdsl.runtime.state.templates import is_left_out
 
 
 class _Entry(NamedTuple):
@@ -68,10 +69,11 @@ class Import:
 
     def _merged(self, live: Group, saved: Group) -> dict[str, Any]:
         ours = [option.name for option in self._rule.options_in_groups] + ["rounding", "rounding_seed"]
-        saved = {key: live[key] if key in ours and _is_left_out(value) else value for key, value in saved.items()}
+        saved = {key: live[key] if key in ours and is_left_out(value) else value for key, value in saved.items()}
         if self._rule.takes_max_grad_norm:  # A run that did not clip may start to.
             ours.append(MAX_GRAD_NORM)
-            saved = {key: value for key, value in saved.items() if key != MAX_GRAD_NORM or value not in (None, {})}
+            if saved.get(MAX_GRAD_NORM) is None or is_left_out(saved[MAX_GRAD_NORM]):
+                saved.pop(MAX_GRAD_NORM, None)
         follow_aliases(self._rule, saved, live)
         self._refuse_group_of_another(saved)
         merged = {name: live[name] for name in ours if name in live} | saved
@@ -119,7 +121,7 @@ class Import:
                 # torch's Adagrad gives state even to a frozen tensor of integers.
                 if state and (param.is_floating_point() or param.is_complex()):
                     state = dict(state)
-                    if state.get("step") is None or _is_left_out(state["step"]):
+                    if state.get("step") is None or is_left_out(state["step"]):
                         state["step"] = merged.get("step")  # Some libraries count for the whole group.
                     entries.append(_Entry(param, label, state))
             position += len(group["params"])
@@ -195,6 +197,8 @@ class Import:
         param, label, saved = entry
         is_foreign = foreign.is_of_bitsandbytes(self._rule, saved)
         saved = foreign.state_of_bitsandbytes(saved, label) if is_foreign else dict(saved)
+        if REMAINDER in saved:
+            saved[REMAINDER] = weights.live_form(saved[REMAINDER])
         for name in saved.keys() & known[1:]:
             value, what = saved[name], f"state '{name}' of {label}"
             saved[name] = (
@@ -245,11 +249,6 @@ def _keeping_identity(live: Any, loaded: Any, taken: dict[int, float]) -> Any:
     with torch.no_grad():
         value = float(loaded)
         return (live if taken.setdefault(id(live), value) == value else live.detach().clone()).fill_(value)
-
-
-def _is_left_out(value: Any) -> bool:
-    """What a template has in place of a key that it did not ask for."""
-    return isinstance(value, dict) and not value
 
 
 def _is_numeric(default: Any) -> bool:

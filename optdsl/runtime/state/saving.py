@@ -12,23 +12,24 @@ from optdsl.runtime.model.arguments import make_plain, plain
 from optdsl.runtime.model.options import Group, given_names, read_options
 from optdsl.runtime.model.rule import GroupValues, Rule, Variant
 from optdsl.runtime.model.settings import DEFAULTS, Settings, live_defaults_for
-from optdsl.runtime.model.slots import slots_for
+from optdsl.runtime.model.slots import REMAINDER, slots_for
 from optdsl.runtime.model.view import level_shape
-from optdsl.runtime.state import coded, peers, restarts, shared
+from optdsl.runtime.state import coded, peers, restarts, shared, templates, weights
 from optdsl.runtime.state.allocation import fill
 from optdsl.runtime.state.store import StateStore
 
 
 def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore, is_template: bool) -> None:
     """Rewrites what `torch.optim.Optimizer.state_dict` has packed. A template is for loading into."""
+    left_out = templates.placeholder() if is_template else None
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         make_plain(rule, saved_group)
         saved_group.update({key: plain(value) for key, value in saved_group.items() if key != "params"})
         saved_group.update(live_defaults_for(rule))
         saved_group.update(shared.numbers_of(rule, group))
         if is_template:  # Earlier releases saved neither.
-            saved_group.update({key: {} for key in (MAX_GRAD_NORM, EXACT_WEIGHTS) if key not in rule.own_keys})
-        needs_no_count = is_template and _narrow_to_peer(rule, saved_group)
+            saved_group.update({key: left_out for key in (MAX_GRAD_NORM, EXACT_WEIGHTS) if key not in rule.own_keys})
+        needs_no_count = is_template and _narrow_to_peer(rule, saved_group, left_out)
         if not is_template and any(
             pending := [restarts.pending(each, store.visible.get(each)) for each in group["params"]]
         ):
@@ -42,21 +43,24 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
                     state["step"] = state["step"].cpu()
                 state |= _unused(rule, variant, group, param, store.read(param), is_template)
                 state |= {name: coded.saved_form(value) for name, value in state.items() if coded.is_coded(value)}
+                if REMAINDER in state:
+                    state[REMAINDER] = weights.saved_form(state[REMAINDER])
                 if needs_no_count and not slots_for(variant, param, param, "it", Settings.of(rule, group)).stochastic:
                     del state["step"]
+                    state |= {"step": left_out} if left_out else {}
 
 
-def _narrow_to_peer(rule: Rule, group: dict[str, Any]) -> bool:
+def _narrow_to_peer(rule: Rule, group: dict[str, Any], left_out: Any) -> bool:
     """A distributed checkpoint must hold every key of the template, so that asks only for those of ours that are set.
 
-    torch skips an empty dict there, and its flattened form needs the key. The result tells that `step` can go too.
+    The result tells that `step` can go too.
     """
     if rule.peer is None:
         return False
     theirs = peers.keys_of(rule.peer)
     ours = DEFAULTS | {option.name: option.default for option in rule.options_in_groups}
     unset = [key for key in ours if not isinstance(group.get(key), Tensor) and group.get(key) == ours[key]]
-    group.update({key: {} for key in unset if key not in theirs.group})
+    group.update({key: left_out for key in unset if key not in theirs.group})
     return "step" not in theirs.state and all(each.name in (*theirs.group, *unset) for each in rule.options)
 
 

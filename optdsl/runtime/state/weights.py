@@ -1,4 +1,4 @@
-"""The parameters with the bits that `exact_weights` keeps for them."""
+"""The bits that `exact_weights` keeps: joined to their parameters, and in a checkpoint."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -31,3 +31,21 @@ def _joined(param: Any, remainder: Any) -> Any:
     if not dtensors.is_dtensor(param):
         return value
     return dtensors.placed(value, param.shape, param.device_mesh, param.placements, param.stride())
+
+
+def saved_form(remainder: Any) -> Any:
+    """As pairs of bytes along a new last axis, since neither gloo nor NCCL moves int16."""
+    pairs = dtensors.local(remainder).contiguous().unsqueeze(-1).view(torch.uint8)
+    return _placed_like(remainder, pairs, (*remainder.shape, 2))
+
+
+def live_form(saved: Any) -> Any:
+    """What is not in the saved form is left for the checks on all state."""
+    if not isinstance(saved, Tensor) or (saved.dtype, saved.shape[-1:]) != (torch.uint8, (2,)):
+        return saved
+    pairs = dtensors.local(saved).clone(memory_format=torch.contiguous_format)
+    return _placed_like(saved, pairs.view(torch.int16).squeeze(-1), saved.shape[:-1])
+
+
+def _placed_like(model: Any, part: Tensor, shape: Sequence[int]) -> Any:
+    return dtensors.placed(part, shape, model.device_mesh, model.placements) if dtensors.is_dtensor(model) else part
