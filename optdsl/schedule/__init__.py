@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from optdsl.ir import Level, Load, Variant, needed, static_part
+from optdsl.ir import Expr, Level, Load, Select, Store, Var, Variant, needed, static_part
 from optdsl.schedule.fuse import fuse_unit_matrices
 from optdsl.schedule.loops import Fetch, Keep, Loop, Phase, Reduction, Schedule, Statement
 from optdsl.schedule.phases import split_into_phases
@@ -32,7 +32,8 @@ def schedule(variant: Variant) -> Schedule:
         if statement.var.level is not Level.GROUP
     ]
     unchanged = {(each.value.slot, each.var) for each in body if isinstance(each.value, Load)}
-    stores = [store for store in variant.stores if (store.slot, store.var) not in unchanged]
+    values = {each.var: each.value for each in body}
+    stores = [_direct(store, values) for store in variant.stores if (store.slot, store.var) not in unchanged]
     body = list(needed(body, (var for store in stores for var in store.reads)))
     guards = {statement.var: statement.guard for statement in body}
 
@@ -44,3 +45,11 @@ def schedule(variant: Variant) -> Schedule:
     has_axes = not levels.isdisjoint((Level.MATRIX, Level.ROW, Level.COLUMN))
     phases = split_into_phases(body, stores, guards) if has_axes else []
     return Schedule(keeping(loops, loops), tuple(phases))
+
+
+def _direct(store: Store, values: dict[Var, Expr]) -> Store:
+    """A kernel skips a store that is not needed, so it need not read the slot to write its old value back."""
+    match values.get(store.var):
+        case Select(test, Var() as new, _) if test == store.only_if and new.level is store.var.level:
+            return replace(store, var=new)
+    return store

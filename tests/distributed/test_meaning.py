@@ -12,7 +12,7 @@ from optdsl.optim import Adafactor, AdamW
 from optdsl.runtime.backends.c.backend import Library
 from tests.distributed.support import BACKENDS, Placed, Twins, first_on_rank_zero, held, is_in, on, spec_named
 from tests.distributed.world import on_ranks
-from tests.support.catalogue import SPECS
+from tests.support.catalogue import SPECS, spec_from_text
 from tests.support.oracle import backends_of
 
 LAYOUTS = [
@@ -64,6 +64,23 @@ def test_shards_follow_the_whole(stem, backend):
     follow(twins, 2)
     assert backends_of(twins.sharded) == {backend}
     twins.check()
+
+
+ANCHORED = """
+optimizer Anchored:
+    state start = param
+    state pull = param
+    update:
+        param -= 0.1 * (grad / (1 + norm(param - start)) + pull)
+"""
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+@on_ranks
+def test_a_state_that_is_written_once_keeps_its_first_value(backend):
+    twins = Twins(spec_from_text(ANCHORED).cls, LAYOUTS[:4], backend=backend)
+    twins.whole.param_groups[0]["backend"] = "single"
+    twins.train(3).check()
 
 
 @pytest.mark.gpu

@@ -81,6 +81,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             real root = 0;
             bool root_is_zero = 0;
             real start_term = 0;
+            real param_2 = 0;
             real param = LOAD(FORMAT_param, param_at[i]);
             real grad = LOAD(FORMAT_grad, grad_at[i]);
             if (FLAG_is_scaled) {
@@ -117,15 +118,15 @@ static void each_element(const Frame *frame, int64_t job_number)
             real moved_term = root_is_zero ? (real)0.0 : moved;
             moved = op_lerp(start - moved_term, param, momentum);
             if (FLAG_decouple_decay) {
-                param = moved - rate_times_weight_decay * param;
+                param_2 = moved - rate_times_weight_decay * param;
             } else {
-                param = moved;
+                param_2 = moved;
             }
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param_2, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
             grad_sum_sq_at[i] = STORE(FORMAT_grad_sum_sq, grad_sum_sq, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             s_at[i] = STORE(FORMAT_s, s, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             if (FLAG_has_momentum) {
-                new_x0_at[i] = STORE(FORMAT_x0, x0, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
+                new_x0_at[i] = STORE(FORMAT_x0, param, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

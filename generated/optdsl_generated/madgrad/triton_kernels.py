@@ -106,15 +106,15 @@ def any_element_0(
         moved_term = tl.where(root_is_zero, ops.constant(0.0, config.work), moved)
         moved = ops.lerp(start - moved_term, param, momentum)
         if DECOUPLE_DECAY:
-            param = moved - rate_times_weight_decay * param
+            param_2 = moved - rate_times_weight_decay * param
         else:
-            param = moved
+            param_2 = moved
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param_2, seed, at_index, 0, config)
         memory.store_elements(grad_sum_sq_slot, at_param, grad_sum_sq, seed, at_index, 1, config)
         memory.store_elements(s_slot, at_param, s, seed, at_index, 2, config)
         if HAS_MOMENTUM:
-            memory.store_elements(x0_slot, tiles.only_if(at_param, x0_is_new), x0, seed, at_index, 3, config)
+            memory.store_elements(x0_slot, tiles.only_if(at_param, x0_is_new), param, seed, at_index, 3, config)
 
 
 PARTS = {

@@ -91,7 +91,6 @@ static void each_element(const Frame *frame, int64_t job_number)
 {
     const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
     const real unscale = (real)frame->group[0];
-    const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
     const real weight_decay = (real)frame->group[3];
     const real slice_p = (real)frame->group[4];
     const real dividend_factor = (real)frame->group[5];
@@ -106,10 +105,10 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real rate = (real)SCALARS(BUFFER_rate)[0];
     const real d_times_eps = (real)SCALARS(BUFFER_d_times_eps)[0];
     const bool has_denominator = (bool)SCALARS(BUFFER_has_denominator)[0];
+    const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_p0) p0_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
@@ -122,7 +121,6 @@ static void each_element(const Frame *frame, int64_t job_number)
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        const STORED(FORMAT_p0) *p0_at = open_tile(p0_room, sizeof *p0_room, frame, SLOT_p0, position, tile.size);
         STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
@@ -145,8 +143,6 @@ static void each_element(const Frame *frame, int64_t job_number)
             if (FLAG_maximize) {
                 grad = -grad;
             }
-            real p0 = LOAD(FORMAT_p0, p0_at[i]);
-            p0 = p0_is_new ? param : p0;
             real s = LOAD(FORMAT_s, s_at[i]);
             real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
             if (FLAG_has_beta1) {
@@ -190,9 +186,9 @@ static void each_element(const Frame *frame, int64_t job_number)
                 chosen = d * grad;
             }
             param_2 = param_2 - rate * chosen / (op_sqrt(exp_avg_sq) + d_times_eps);
-            param = has_denominator ? param_2 : param;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            new_p0_at[i] = STORE(FORMAT_p0, p0, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            param_2 = has_denominator ? param_2 : param;
+            param_at[i] = STORE(FORMAT_param, param_2, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            new_p0_at[i] = STORE(FORMAT_p0, param, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             s_at[i] = STORE(FORMAT_s, s, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
             if (FLAG_has_beta1) {

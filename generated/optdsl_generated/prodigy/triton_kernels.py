@@ -101,7 +101,6 @@ def any_element_0(
     exp_avg_slot = memory.elements(entry, 5, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
-    p0_is_new = memory.load_scalar(entry, 8, config.work) != 0
     weight_decay = memory.number(numbers, entry, 3, config.work)
     slice_p = memory.number(numbers, entry, 4, config.work)
     dividend_factor = memory.number(numbers, entry, 5, config.work)
@@ -122,6 +121,7 @@ def any_element_0(
     rate = memory.load_scalar(entry, 9, config.work)
     d_times_eps = memory.load_scalar(entry, 16, config.work)
     has_denominator = memory.load_scalar(entry, 13, config.work) != 0
+    p0_is_new = memory.load_scalar(entry, 8, config.work) != 0
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
@@ -134,8 +134,6 @@ def any_element_0(
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        p0 = memory.load_elements(p0_slot, at_param, config)
-        p0 = tl.where(p0_is_new, param, p0)
         s = memory.load_elements(s_slot, at_param, config)
         exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         if HAS_BETA1:
@@ -170,10 +168,10 @@ def any_element_0(
         else:
             chosen = d * grad
         param_2 = param_2 - ops.div(rate * chosen, ops.sqrt(exp_avg_sq) + d_times_eps)
-        param = tl.where(has_denominator, param_2, param)
+        param_2 = tl.where(has_denominator, param_2, param)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), p0, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param_2, seed, at_index, 0, config)
+        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, seed, at_index, 1, config)
         memory.store_elements(s_slot, at_param, s, seed, at_index, 2, config)
         memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 3, config)
         if HAS_BETA1:

@@ -12,7 +12,8 @@ from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import literal
 from optdsl.backends.unit import Unit
 from optdsl.backends.wrap import wrap
-from optdsl.ir import Assign, Given, Load, Store, Var
+from optdsl.ir import Assign, Given, Load, Select, Store, Var
+from optdsl.passes.fresh import Fresh
 from optdsl.schedule import Statement
 
 
@@ -32,8 +33,9 @@ class RoundPrinter(ForeachPrinter):
         super().__init__(unit, capturable=True)
         self.namespace = Namespace({*RESERVED, "shards"})
         self._round, self._number, self._keys = unit.rounds[number], number, unit.kept_names
-        self._steps = unit.steps
+        self._steps, self._fresh = unit.steps, Fresh(unit.whole.body + unit.variant.body)
         self._body = [each for each in self._round.body if each.var not in self._steps]
+        self._stores = list(map(self._unconditional, self._round.stores))
         self._keeps = [
             Store(_kept_slot(self._keys[each.var]), each.var, each.guard)
             for each in self._body
@@ -41,6 +43,16 @@ class RoundPrinter(ForeachPrinter):
         ]
         self._loads = {each.value.slot: each.var for each in self._body if isinstance(each.value, Load)}
         self._fetched = [fetch.var for fetch in self._round.fetches if fetch.var not in self._steps]
+
+    def _unconditional(self, store: Store) -> Store:
+        """Torch operations can't skip a store, so they write the old value back."""
+        if store.only_if is None:
+            return store
+        old, new = (self._fresh(store.slot, store.var) for _ in range(2))
+        loaded = [each.var for each in self._body if each.value == Load(store.slot, old.level)]
+        self._body += [] if loaded else [Assign(old, Load(store.slot, old.level), store.guard)]
+        self._body.append(Assign(new, Select(store.only_if, store.var, (*loaded, old)[0]), store.guard))
+        return Store(store.slot, new, store.guard)
 
     def size(self, given: Given) -> str:
         return f"each.sizes(shards.wholes, {which_size(given)}, on_device=True)"
@@ -59,7 +71,7 @@ class RoundPrinter(ForeachPrinter):
             *flow.python_lines(blocks, self.names.__getitem__, lambda statement: lines[id(statement)]),
             *(f"{self._kept(keep.var)} = {self._result_or_none(keep)}" for keep in self._keeps),
         ]
-        results = (f"{literal(store.slot)}: {self._result_or_none(store)}" for store in self._round.stores)
+        results = (f"{literal(store.slot)}: {self._result_or_none(store)}" for store in self._stores)
         body.append(f"return {{{', '.join(results)}}}")
         if "like" in names_read(body):
             body.insert(0, "like = shards.like")
@@ -72,7 +84,7 @@ class RoundPrinter(ForeachPrinter):
         spared = [Store(slot, var) for slot, var in self._loads.items() if slot not in (*stored, "grad")]
         arguments = [Assign(var, Load(slot, var.level)) for slot, var in self.arguments.items()]
         work = [each for each in self._body if not isinstance(each.value, Load)]
-        statements: list[Statement] = [*arguments, *work, *self._keeps, *self._round.stores, *spared]
+        statements: list[Statement] = [*arguments, *work, *self._keeps, *self._stores, *spared]
         self.statements = flow.branch(statements, self.can_read)
         self.names = flow.name_variables(self.statements, self.namespace)
         self.names |= dict.fromkeys(self._steps, "step")

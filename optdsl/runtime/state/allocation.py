@@ -57,7 +57,7 @@ class Allocator:
             return self._conformed(slot, old[slot.name], copy=False)
         claimed, held = old[slot.name] if slot.name in old else new["step"] == 0, new[tracked.name]
         is_unused = not (memory.has_values(claimed) and memory.has_values(held)) or (
-            bool(claimed) and torch.equal(held, fill(torch.empty_like(held), tracked.state.fill))
+            bool(claimed) and torch.equal(held, fill(held.new_empty(()), tracked.state.fill).expand(held.shape))
         )
         return fill(self._empty(slot), float(is_unused))
 
