@@ -67,7 +67,7 @@ def main() -> None:
         bars.bar_label(bars.barh(label, size, color=line.get_color()), fmt="%.1f", padding=3)
         print(f"{label:23} loss {smooth[-1]:.3f}, {gap:.4f} from float32's on average; {size:.1f} bytes", flush=True)
     curves.set(xlabel="step", ylabel=f"loss, mean of {WINDOW} steps", title=f"T5-small, AdamW at lr {arguments.lr:g}")
-    bars.set(xlabel="bytes per parameter: weight, gradient and state", xmargin=0.15)
+    bars.set(xlabel="bytes per parameter", title="Weight, gradient and state", xmargin=0.15)
     bars.invert_yaxis()
     arguments.plot.parent.mkdir(parents=True, exist_ok=True)
     figure.savefig(arguments.plot, dpi=110)
