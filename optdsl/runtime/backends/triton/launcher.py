@@ -152,9 +152,8 @@ class Launcher:
         """For each kind of tensor, the programs that can move 128 bits at a time, and those that can't."""
         counts = self._table.programs("element").prod(axis=1)
         full_size = (slot.format.dtype for slot in self._work.slots.all if slot.level == "element")
-        vector = ALIGNMENT.value // max(
-            2, min(dtype.itemsize for dtype in full_size)
-        )  # 16 codes for each thread would spill.
+        # 16 codes for each thread would spill.
+        vector = ALIGNMENT.value // max(2, min(dtype.itemsize for dtype in full_size))
         for number, (shape, maps) in enumerate(self._kinds):
             owners, numbers = _numbered(np.where(self._kind_numbers == number, counts, 0))
             last_axis = 2 if shape.has_columns else 1 if shape.has_rows else 0
@@ -174,8 +173,11 @@ class Launcher:
         stochastic, formats = self._work.rounds_floats_stochastically, (bool(slots.remainders), self._extras)
         config = Config(_DTYPES[slots.work], dtypes, stochastic, *tile, vector, *formats, *maps)
         pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()
-        # Each thread needs a whole vector.
-        threads = min(shape.threads, math.prod(shape.sizes) // vector) if vector > 1 else shape.threads
+        threads = shape.threads
+        if vector > 1:
+            # Each thread needs a whole vector. A float64 takes two registers, so more than four of them may spill.
+            size = math.prod(shape.sizes)
+            threads = min(max(threads, size // 4 if slots.work == torch.float64 else 0), size // vector)
         return _Grid(len(pairs), pairs, config, options_for(threads))
 
 
