@@ -48,10 +48,13 @@ class RoundPrinter(ForeachPrinter):
         """Torch operations can't skip a store, so they write the old value back."""
         if store.only_if is None:
             return store
-        old, new = (self._fresh(store.slot, store.var) for _ in range(2))
-        loaded = [each.var for each in self._body if each.value == Load(store.slot, old.level)]
-        self._body += [] if loaded else [Assign(old, Load(store.slot, old.level), store.guard)]
-        self._body.append(Assign(new, Select(store.only_if, store.var, (*loaded, old)[0]), store.guard))
+        load = Load(store.slot, store.var.level)
+        old = next((each.var for each in self._body if each.value == load), None)
+        if old is None:
+            old = self._fresh(store.slot, load)
+            self._body.append(Assign(old, load, store.guard))
+        new = self._fresh(store.slot, store.var)
+        self._body.append(Assign(new, Select(store.only_if, store.var, old), store.guard))
         return Store(store.slot, new, store.guard)
 
     def size(self, given: Given) -> str:

@@ -71,6 +71,11 @@ def placed(part: Tensor, shape: Sequence[int], mesh: Any, placements: Sequence[A
         return tensor.to(part.device)
 
 
+def placed_like(model: Any, part: Tensor, shape: Sequence[int], stride: Any = None) -> Any:
+    """`part` itself if `model` is no DTensor."""
+    return placed(part, shape, model.device_mesh, model.placements, stride) if is_dtensor(model) else part
+
+
 def own_part(value: Any, mesh: Any, placements: Sequence[Any], what: str) -> Any:
     """Of a state that is placed as it should be, or that is whole, as in a full checkpoint."""
     if not is_dtensor(value):

@@ -66,4 +66,4 @@ def readable(value: Any, what: str) -> Any:
         values = held.dequantize()
     except (AttributeError, IndexError, RuntimeError) as error:
         raise StateError(f"{what} is a {type(held).__name__} that can't be decoded: {error}") from error
-    return dtensors.placed(values, value.shape, value.device_mesh, value.placements) if held is not value else values
+    return dtensors.placed_like(value, values, value.shape)

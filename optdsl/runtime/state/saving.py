@@ -46,8 +46,10 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
                 if REMAINDER in state:
                     state[REMAINDER] = weights.saved_form(state[REMAINDER])
                 if needs_no_count and not slots_for(variant, param, param, "it", Settings.of(rule, group)).stochastic:
-                    del state["step"]
-                    state |= {"step": left_out} if left_out else {}
+                    if left_out is ...:
+                        state["step"] = left_out
+                    else:
+                        del state["step"]
 
 
 def _narrow_to_peer(rule: Rule, group: dict[str, Any], left_out: Any) -> bool:

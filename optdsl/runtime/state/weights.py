@@ -28,15 +28,13 @@ def _joined(param: Any, remainder: Any) -> Any:
     if remainder is None or param.dtype.itemsize != 2:
         return param.to(torch.promote_types(param.dtype, torch.float32), copy=True)
     value = remainders.joined(dtensors.local(param), dtensors.local(remainder).to(param.device))
-    if not dtensors.is_dtensor(param):
-        return value
-    return dtensors.placed(value, param.shape, param.device_mesh, param.placements, param.stride())
+    return dtensors.placed_like(param, value, param.shape, param.stride())
 
 
 def saved_form(remainder: Any) -> Any:
     """As pairs of bytes along a new last axis, since neither gloo nor NCCL moves int16."""
     pairs = dtensors.local(remainder).contiguous().unsqueeze(-1).view(torch.uint8)
-    return _placed_like(remainder, pairs, (*remainder.shape, 2))
+    return dtensors.placed_like(remainder, pairs, (*remainder.shape, 2))
 
 
 def live_form(saved: Any) -> Any:
@@ -44,8 +42,4 @@ def live_form(saved: Any) -> Any:
     if not isinstance(saved, Tensor) or (saved.dtype, saved.shape[-1:]) != (torch.uint8, (2,)):
         return saved
     pairs = dtensors.local(saved).clone(memory_format=torch.contiguous_format)
-    return _placed_like(saved, pairs.view(torch.int16).squeeze(-1), saved.shape[:-1])
-
-
-def _placed_like(model: Any, part: Tensor, shape: Sequence[int]) -> Any:
-    return dtensors.placed(part, shape, model.device_mesh, model.placements) if dtensors.is_dtensor(model) else part
+    return dtensors.placed_like(saved, pairs.view(torch.int16).squeeze(-1), saved.shape[:-1])
