@@ -103,6 +103,9 @@ def test_8_bit_state_and_exact_weights(stem, shape):
     if shape == (16, 4096):
         least = 2 * 4 + 2 + 2 * 2 * (1 + 4 / 64)
         assert least <= sum(trace.bytes_moved for trace in traces) / param.numel() <= 1.05 * least
+        # What lies beyond the least is tables and scalars.
+        arrays = [each for each in (*written, param.grad) if each.ndim]
+        assert sum(trace.bytes_moved_within(arrays) for trace in traces) == least * param.numel()
 
 
 def last_program_of(launch):

@@ -27,15 +27,18 @@ class Trace:
     def bytes_moved(self):
         return sum(access.addresses.size * access.itemsize for access in self.accesses)
 
+    def bytes_moved_within(self, tensors):
+        return sum((access.addresses.size - outside) * access.itemsize for access, outside in self._outside(tensors))
+
     def strays(self, tensors, *, stores):
         """How many loads, or stores, fall outside all of `tensors`."""
+        return sum(outside for access, outside in self._outside(tensors) if access.is_store == stores)
+
+    def _outside(self, tensors):
         starts, ends = np.array(sorted((each.data_ptr(), each.data_ptr() + each.nbytes) for each in tensors)).T
-        count = 0
         for access in self.accesses:
-            if access.is_store == stores:
-                home = np.searchsorted(starts, access.addresses, side="right") - 1
-                count += np.sum((home < 0) | (access.addresses + access.itemsize > ends[home]))
-        return count
+            home = np.searchsorted(starts, access.addresses, side="right") - 1
+            yield access, np.sum((home < 0) | (access.addresses + access.itemsize > ends[home]))
 
     def races(self):
         """How many accesses meet an address that another program stores to."""
