@@ -11,6 +11,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 import pytest
 import torch
 from hypothesis import HealthCheck, settings
+from hypothesis.internal.conjecture import providers
 
 pytest.register_assert_rewrite("tests.support")
 
@@ -21,6 +22,8 @@ _SEARCH = {"deadline": None, "database": None, "suppress_health_check": list(Hea
 settings.register_profile("quick", derandomize=True, max_examples=25, **_SEARCH)
 settings.register_profile("long", max_examples=400, print_blob=True, **_SEARCH)
 settings.load_profile(os.environ.get("OPTDSL_SEARCH", "quick"))
+# Hypothesis draws numbers from the modules that are loaded, so a seeded search would vary with the tests before it.
+pytest.MonkeyPatch().setattr(providers, "is_local_module_file", lambda _: False)
 
 
 def pytest_addoption(parser):

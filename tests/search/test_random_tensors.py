@@ -7,6 +7,7 @@ import torch
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
+from optdsl.optim import Prodigy
 from tests.support.catalogue import SPECS
 from tests.support.device import BACKENDS
 from tests.support.oracle import Oracle, random
@@ -57,3 +58,13 @@ def test_random_tensors(backend, data, spec, shapes):
         oracle.step()
         oracle.check()
     assert all((base[is_guard] == GUARD).all() for base, is_guard in guarded)
+
+
+@pytest.mark.parametrize("backend", BACKENDS)
+def test_a_subnormal_state_is_one_of_the_two_nearest_values(backend):
+    param = random((64,), 0, torch.bfloat16)
+    param.grad = torch.full_like(param, 2.0**-41)
+    (optimizer := Prodigy([param], backend=backend)).step()
+    exact = 1e-6**2 * (1 - 0.999) * 2.0**-82 / 2.0**-133
+    stored = optimizer.state[param]["exp_avg_sq"].double() / 2.0**-133
+    assert set(stored.tolist()) == {math.floor(exact), math.ceil(exact)}

@@ -94,6 +94,12 @@ def assert_near(actual, expected, tolerance, what="", absolute=0.0):
     )
 
 
+def _finest_step(stored):
+    """Below its normal range a dtype's values are this far apart, so none can be nearer to the right one."""
+    limits = torch.finfo(stored.dtype)
+    return limits.smallest_normal * limits.eps
+
+
 class Oracle(oracle.Oracle):
     def __init__(self, spec, optimizer):
         super().__init__(spec.program, optimizer)
@@ -111,7 +117,7 @@ class Oracle(oracle.Oracle):
                 assert state.keys() >= expected.keys(), what
                 assert state["step"] == float(expected["step"]), what
             for key, value in expected.items():
-                slack = absolute + self.slack[param, key]
+                slack = absolute + self.slack[param, key] + _finest_step(state[key])
                 assert_near(state[key], value, tolerance or coarsest, f"'{key}' of {what}", slack)
             slack = absolute + self.slack[param, "param"]
             assert_near(param, self.values[param], tolerance or TOLERANCE[param.dtype.to_real()], what, slack)
