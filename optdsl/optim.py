@@ -4,6 +4,7 @@ import sys
 
 from torch.optim import Optimizer, lr_scheduler, swa_utils
 
+from optdsl_generated.ada_muon import AdaMuon
 from optdsl_generated.adabelief import AdaBelief
 from optdsl_generated.adadelta import Adadelta
 from optdsl_generated.adafactor import Adafactor
@@ -19,6 +20,7 @@ from optdsl_generated.asgd import ASGD
 from optdsl_generated.came import CAME
 from optdsl_generated.cautious_adamw import CautiousAdamW
 from optdsl_generated.dadapt_adam import DAdaptAdam
+from optdsl_generated.galore import GaLore
 from optdsl_generated.grams import Grams
 from optdsl_generated.hf_adafactor import HFAdafactor
 from optdsl_generated.lamb import LAMB
@@ -29,13 +31,17 @@ from optdsl_generated.madgrad import MADGRAD
 from optdsl_generated.mars import MARS
 from optdsl_generated.muon import Muon
 from optdsl_generated.nadam import NAdam
+from optdsl_generated.nor_muon import NorMuon
 from optdsl_generated.prodigy import Prodigy
 from optdsl_generated.radam import RAdam
 from optdsl_generated.radam_schedule_free import RAdamScheduleFree
 from optdsl_generated.rmsprop import RMSprop
 from optdsl_generated.rprop import Rprop
+from optdsl_generated.scion import Scion
 from optdsl_generated.sgd import SGD
 from optdsl_generated.sgd_schedule_free import SGDScheduleFree
+from optdsl_generated.shampoo import Shampoo
+from optdsl_generated.soap import SOAP
 from optdsl_generated.sophia import Sophia
 from optdsl_generated.stable_adamw import StableAdamW
 
@@ -49,8 +55,10 @@ __all__ = [
     "MADGRAD",
     "MARS",
     "SGD",
+    "SOAP",
     "AdEMAMix",
     "AdaBelief",
+    "AdaMuon",
     "Adadelta",
     "Adafactor",
     "Adagrad",
@@ -61,12 +69,14 @@ __all__ = [
     "Adan",
     "CautiousAdamW",
     "DAdaptAdam",
+    "GaLore",
     "Grams",
     "HFAdafactor",
     "LaProp",
     "Lion",
     "Muon",
     "NAdam",
+    "NorMuon",
     "Optimizer",
     "Prodigy",
     "RAdam",
@@ -74,6 +84,8 @@ __all__ = [
     "RMSprop",
     "Rprop",
     "SGDScheduleFree",
+    "Scion",
+    "Shampoo",
     "Sophia",
     "StableAdamW",
     "lr_scheduler",

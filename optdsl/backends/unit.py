@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from functools import cached_property
 
 from optdsl.backends.names import PYTHON_WORDS, Namespace
-from optdsl.ir import Call, Expr, Given, Guard, Indexed, Level, Load, Reduce, Var, Variant, static_part, walk
-from optdsl.passes.split import RoutineCall
+from optdsl.ir import Expr, Given, Guard, Indexed, Level, Load, Reduce, Var, Variant, static_part, walk
+from optdsl.passes.split import MatrixStage
 from optdsl.schedule import Schedule, is_flag
 from optdsl.schedule.exchange import Round, rounds_of
 
@@ -15,17 +15,17 @@ from optdsl.schedule.exchange import Round, rounds_of
 @dataclass(frozen=True)
 class Unit:
     checked: Variant  # As the checker left it.
-    variant: Variant  # After the passes, and split at any calls.
+    variant: Variant  # After the passes, and split at any matrix stage.
     schedule: Schedule
-    # A variant that calls matrix routines is printed in parts, which share the group values of the `whole`.
+    # A variant that has a matrix stage is printed in two parts, which share the group values of the `whole`.
     whole: Variant
-    # The last part stands for the variant. It has each call, with its slot and the part that comes before it.
-    calls: tuple[tuple[RoutineCall, Unit], ...] = ()
+    stage: MatrixStage | None = None
+    before: Unit | None = None  # The last part stands for the variant, and has the other.
     advances: bool = True  # Whether it is the last part of the update, which counts the step and rounds stochastically.
 
     @property
     def parts(self) -> list[Unit]:
-        return [*(before for _, before in self.calls), self]
+        return [self.before, self] if self.before else [self]
 
     @property
     def name(self) -> str:
@@ -37,6 +37,8 @@ class Unit:
         finer = [statement for statement in self.whole.body if statement.var.level is not Level.GROUP]
         reads = [var for each in finer for var in each.reads]
         reads += [var for store in self.whole.stores for var in store.reads]
+        if stage := self.stage:
+            reads += [*(test.var for each in (stage, *stage.inputs) for test in each.guard), *stage.flags]
         ordered = sorted(
             dict.fromkeys(var for var in reads if var.level is Level.GROUP), key=lambda var: not is_flag(var)
         )
@@ -88,7 +90,7 @@ class Unit:
     @cached_property
     def givens(self) -> set[Given]:
         nodes = (node for statement in self.variant.body for node in walk(statement.value))
-        return {node for node in nodes if isinstance(node, Given)}
+        return {node for node in nodes if isinstance(node, Given) and not node.is_static}
 
     @property
     def shape_axes(self) -> list[int]:
@@ -119,14 +121,25 @@ class Unit:
     def looks_beyond(self) -> list[Guard]:
         """The guard of each statement or state that makes an element's update depend on others, or on the shape."""
 
+        def is_size(value: Expr) -> bool:
+            return isinstance(value, Given) and value.is_size
+
         def looks(value: Expr) -> bool:
-            is_size = isinstance(value, Given) and value.level is Level.TENSOR and value.name != "step"
-            return is_size or isinstance(value, Reduce | Call)
+            return isinstance(value, Reduce) or (is_size(value) and value.level is Level.TENSOR)
 
         plain = (Level.GROUP, Level.TENSOR, Level.ELEMENT)
         found = [each for each in self.whole.body if looks(each.value) or each.var.level not in plain]
         guards = [each.guard for each in found] + [each.guard for each in self.whole.states if each.level not in plain]
-        return list(map(static_part, guards))
+        # Group values have lost their guards by now.
+        sizes = [each for each in self.checked.body if self.reads_shape and any(map(is_size, walk(each.value)))]
+        guards += [tuple(test for test in each.guard if test.var in self.group_values) for each in sizes]
+        return [*map(static_part, guards), *([self.stage.guard] if self.stage else [])]
+
+    @cached_property
+    def reads_shape(self) -> bool:
+        """Whether the host needs it."""
+        nodes = (node for each in (*self.whole.body, *self.checked.body) for node in walk(each.value))
+        return any(isinstance(x, Given) and x.is_static for x in nodes) or any(x.is_owned for x in self.whole.states)
 
     @property
     def is_elementwise(self) -> bool:

@@ -12,7 +12,6 @@ FOREIGN_OPERATORS: dict[str, Explanation] = {
     "^": ("'^' is not a power", "write '**'"),
     "&": ("a spec has no '&'", "write 'and', which works on every element"),
     "|": ("a spec has no '|' between values", "write 'or', which works on every element"),
-    "@": ("a matrix product belongs in a function", "put it in a 'def'; for an elementwise product, write '*'"),
 }
 
 _MODULES = ("torch", "math", "np", "numpy", "jnp", "jax", "tf", "F")
@@ -46,8 +45,10 @@ _FUNCTIONS = {
     "int": "write floor(x)",
     "numel": "write param.numel",
     "size": "write param.shape[i]",
-    **dict.fromkeys(("matmul", "mm", "bmm"), "write a @ b, in a 'def'"),
-    **dict.fromkeys(("t", "transpose"), "write x.T, in a 'def'"),
+    **dict.fromkeys(("matmul", "mm", "bmm"), "write a @ b"),
+    **dict.fromkeys(("t", "transpose"), "write x.T"),
+    "argsort": "write sort(x, by=values)",
+    "diag": "to scale columns by a row of values, write x * values",
     "randn_like": "write randn(x)",
     "isfinite": "write abs(x) < inf",
     "isnan": "write x != x",
@@ -97,8 +98,8 @@ def for_attribute(attribute: tree.Attribute) -> Explanation:
         return f"a spec can't use '{owner}'", _NAMES.get(name, "write the number itself")
     if owner == "self":
         return "a spec has no 'self'", f"write {name}"
-    if name == "T":
-        return "a transpose belongs in a function", "put it in a 'def' that takes the matrix as its first argument"
+    if name == "mT":
+        return "a value has no 'mT'", "write '.T', which swaps the last two axes"
     if (owner, name) == ("param", "shape"):
         return "'param.shape' needs an axis", "write param.shape[i]"
     if name in ("ndim", "numel", "shape"):
@@ -111,7 +112,7 @@ def for_subscript(subscript: tree.Subscript) -> Explanation:
     index = subscript.index
     if isinstance(index, tree.Literal) and isinstance(index.value, str):
         return "options and state are not looked up by key", f"write {index.value}"
-    return "a value can't be indexed", "a rule treats all elements alike; only param.shape takes an index"
+    return "a value can't be indexed", "a rule treats all elements alike; only a shape takes an index"
 
 
 def for_unused_value(value: tree.Expression) -> Explanation:

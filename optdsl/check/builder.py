@@ -67,6 +67,8 @@ class Builder:
         self._known: dict[Var, Expr] = {}
         self._conditions = Conditions(fields)
         self._count = 0
+        self.statements: dict[Var, Assign] = {}
+        self.counters: list[Var] = []  # Of loops.
         self.scopes: dict[Var, Scope] = {}
         self.terms: list[Store] = []
 
@@ -76,14 +78,21 @@ class Builder:
         if self._count > limits.STATEMENTS and span:
             message = f"this spec has more than {limits.STATEMENTS:,} statements once its functions are inlined"
             self._log.stop(span, message)
-        var = Var(name, self._versions[name], value.level, value.type)
-        self._versions[name] += 1
+        var = self.variable(name, value.level, value.type)
         guard = self.side.guard + tuple(test for test in under if test not in self.side.guard)
-        self.side.body.append(Assign(var, value, guard, comment, span))
+        self.statements[var] = Assign(var, value, guard, comment, span)
+        self.side.body.append(self.statements[var])
         self._conditions.define(var, value)
         self.scopes[var] = scope_of(value, self.scopes)
         if isinstance(known := self.known(value), Const) or known == Given("ndim"):
             self._known[var] = known
+        return var
+
+    def variable(self, name: str, level: Level, kind: Type = Type.REAL) -> Var:
+        """A loop gives it its values, unless a statement does."""
+        var = Var(name, self._versions[name], level, kind)
+        self._versions[name] += 1
+        self.scopes[var] = Scope.PARAMETER
         return var
 
     def bind(self, name: str, value: Expr, span: Span | None) -> Var:
@@ -139,6 +148,7 @@ class Builder:
             statement = self.side.body.pop()
             self.side.conditions.pop(statement.value, None)
             self._known.pop(statement.var, None)
+            del self.statements[statement.var]
             self._versions[statement.var.name] -= 1
             self._count -= 1
         return True

@@ -7,7 +7,7 @@ from optdsl.check.context import FIRST_VALUE, STATE_SHAPE
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.vocabulary import BUILTINS
 from optdsl.diagnostics import error
-from optdsl.ir import REDUCTIONS, Broadcast, Const, Expr, IsNew, Level, Op, Reduce, join, op
+from optdsl.ir import REDUCTIONS, Broadcast, Const, Expr, IsNew, Level, Matrix, Op, Reduce, Sides, join, op
 from optdsl.syntax import tree
 
 Arguments = dict[str, tree.Expression]
@@ -26,18 +26,19 @@ def call_builtin(
         case "is_new":
             return _is_new(elaborator, call, arguments["state"])
         case "zeros" | "full":
-            value, level = filled(elaborator, arguments, None)
+            value, level, sides = filled(elaborator, arguments, None)
+            if level is Level.SHAPED or (elaborator.frame.in_routine and not level.is_scalar):
+                return elaborator.shapes.fitted(value, sides, "the shape to fill", call.span)
             if value.level is level:
                 return value
             return elaborator.builder.assign(name or builtin, Broadcast(value, level), call.span)
         case "squeeze":
             advice = "write 'state name = squeeze(zeros(mean(param, axis=-1)))'"
             raise error(call.span, "'squeeze' can only enclose the first value of a state", advice)
-        case "bfloat16":
-            advice = "use it in a function that has '@', '.T' or a loop; for stored values there is state_dtype"
-            raise error(call.span, "only a matrix routine can lower its precision", advice)
         case "randn":
-            return indexed.randn(elaborator, call, filled(elaborator, arguments, None)[1])
+            if (level := filled(elaborator, arguments, None)[1]) is Level.SHAPED:
+                raise error(call.span, "noise has the shape of the parameter, or of its rows or columns")
+            return indexed.randn(elaborator, call, level)
         case "every":
             return indexed.every(elaborator, arguments["n"])
         case _ if "per" in arguments:
@@ -47,16 +48,23 @@ def call_builtin(
     return Op(builtin, tuple(elaborator.real(arguments[name]) for name in BUILTINS[builtin].required))
 
 
-def filled(elaborator: ExpressionElaborator, arguments: Arguments, name: str | None) -> tuple[Expr, Level]:
-    """The value and the level of `zeros(x)` or `full(x, value)`. Nothing of `x` is computed."""
+def filled(elaborator: ExpressionElaborator, arguments: Arguments, name: str | None) -> tuple[Expr, Level, Sides]:
+    """The value and the shape of `zeros(x)`, `zeros(rows, columns)` or `full(x, value)`. Nothing of `x` is computed."""
     value = elaborator.real(arguments["value"], name) if "value" in arguments else Const(0.0)
-    place = STATE_SHAPE if elaborator.place is FIRST_VALUE else elaborator.place
+    place, x = STATE_SHAPE if elaborator.place is FIRST_VALUE else elaborator.place, arguments["x"]
     with elaborator.reading_as(place), elaborator.builder.inside(elaborator.builder.aside()):
-        level = elaborator.expr(arguments["x"]).level
-    if not join(level, Level.TENSOR).covers(value.level):
+        if "columns" in arguments:
+            elaborator.need_matrices("a matrix of these sizes", x.span)
+            level, sides = Level.SHAPED, (elaborator.size(x), elaborator.size(arguments["columns"]))
+        else:
+            level, sides = (model := elaborator.expr(x)).level, elaborator.shapes.of(model, x.span)
+    level = elaborator.shapes.level_of(sides) if level is Level.SHAPED else level
+    if level is Level.SHAPED and not value.level.is_scalar:
+        value = elaborator.shapes.fitted(value, sides, "the shape to fill", arguments["value"].span)
+    elif not join(level, Level.TENSOR).covers(elaborator.narrowed(value, x.span).level):
         message = f"this has one value per {value.level}, but the shape to fill has one per {level}"
         raise error(arguments["value"].span, message, "reduce it, or fill the shape of param")
-    return value, join(level, value.level)
+    return value, level if value.level is Level.SHAPED else join(level, value.level), sides
 
 
 def _clamp(elaborator: ExpressionElaborator, call: tree.Call, arguments: Arguments) -> Expr:
@@ -80,28 +88,44 @@ def _is_new(elaborator: ExpressionElaborator, call: tree.Call, argument: tree.Ex
 
 
 def _reduction(elaborator: ExpressionElaborator, call: tree.Call, name: str, arguments: Arguments) -> Expr:
-    axis = _axis(elaborator, arguments.get("axis"))
-    operand = elaborator.real(arguments["x"])
-    level = operand.level.reduced(axis)
-    if level is operand.level:
-        return op("abs", operand) if name in ("rms", "norm") else operand
-    condition = elaborator.frame.branch_level
-    if not level.covers(condition):
+    axes = _axes(elaborator, arguments.get("axis"))
+    value = elaborator.real(arguments["x"])
+    if elaborator.frame.is_routine and not value.level.is_scalar:
+        value, axes = elaborator.whole(value), (-1, -2) if axes == (None,) else axes
+    if value.level is Level.SHAPED:
+        _check_condition(elaborator, call, Level.MATRIX)
+        value = Matrix(name, (value,), axes[0] if len(axes) == 1 else None)
+        # Each of these reductions, of its own results for parts of one size, gives that of the whole.
+        return Reduce(name, elaborator.narrowed(value, call.span), None) if axes == (None,) else value
+    for axis in axes:
+        if (level := value.level.reduced(axis)) is value.level:
+            value = op("abs", value) if name in ("rms", "norm") else value
+        else:
+            _check_condition(elaborator, call, level)
+            value = Reduce(name, value, axis)
+    return value
+
+
+def _check_condition(elaborator: ExpressionElaborator, call: tree.Call, level: Level) -> None:
+    if not level.covers(condition := elaborator.frame.branch_level):
         message = f"this gives one value per {level}, but is under a condition that varies per {condition}"
         raise error(call.span, message, "reduce before the 'if'; to count some elements, reduce where(c, x, 0)")
-    return Reduce(name, operand, axis)
 
 
-def _axis(elaborator: ExpressionElaborator, node: tree.Expression | None) -> int | None:
+def _axes(elaborator: ExpressionElaborator, node: tree.Expression | None) -> tuple[int | None, ...]:
     if node is None or _is_none(node):
-        return None
-    known = None if isinstance(node, tree.Tuple) else elaborator.builder.known(elaborator.expr(node))
-    if not isinstance(known, Const) or known.value not in (-1, -2):
-        advice = "write -1 for one value per row, or -2 for one per column; leave it out to reduce everything"
+        return (None,)
+    known = [
+        elaborator.builder.known(elaborator.expr(x)) for x in (node.items if isinstance(node, tree.Tuple) else (node,))
+    ]
+    axes = sorted(
+        {int(each.value) for each in known if isinstance(each, Const) and each.value in (-1, -2)}, reverse=True
+    )
+    if len(axes) != len(known):
+        advice = "write -1 for one value per row, -2 for one per column, or (-2, -1) for one per matrix"
         raise error(node.span, "this argument is an axis, which must be -1 or -2", advice)
-    axis = int(known.value)
-    elaborator.need_axis(axis, f"axis={axis}", node.span)
-    return axis
+    elaborator.need_axis(axes[-1], f"axis={axes[-1]}", node.span)
+    return tuple(axes)
 
 
 def _is_none(node: tree.Expression) -> bool:

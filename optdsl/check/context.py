@@ -6,15 +6,15 @@ from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from optdsl.check import options, values
+from optdsl.check import values
 from optdsl.check.names import Resolution
 from optdsl.check.outline import Outline
+from optdsl.check.sizes import Sizes
 from optdsl.check.values import Value
 from optdsl.diagnostics import Log, limits
 from optdsl.diagnostics.source import Span
 from optdsl.ir import Field, Level, Total
-from optdsl.ir.routines import Routine
-from optdsl.syntax import tree
+from optdsl.ir.program import fields_of
 
 
 @dataclass(frozen=True)
@@ -26,32 +26,41 @@ class Place:
     advice: str
 
 
-_FACTS = ("param", "param.ndim", "param.numel", "param.shape", "machine_eps")
+_SIZES = ("param.ndim", "param.numel", "param.shape", "param.own_shape")
+_FACTS = ("param", *_SIZES, "machine_eps")
 
-UPDATE = Place("the update", (*_FACTS, "grad", "step", "state", "is_new", "per", "index"), "")
+UPDATE = Place("the update", (*_FACTS, "grad", "step", "state", "is_new", "per", "index", "matrices"), "")
 METHOD = Place("a method", UPDATE.reads, "")
-IDLE = Place("the 'idle' block", (*_FACTS, "step", "state", "is_new", "index"), "its parameters have no gradient")
+IDLE = Place(
+    "the 'idle' block", (*_FACTS, "step", "state", "is_new", "index", "matrices"), "its parameters have no gradient"
+)
 BLOCKS = (UPDATE, METHOD, IDLE)
 CHECK = Place("a requirement in a block", (), "it may read only options and modes")
 SHARED_FIRST_VALUE = Place("the first value of a shared state", (), "it may read only options")
 REQUIREMENT = Place("a requirement", ("param.ndim",), "it may read only options and param.ndim")
 ALIAS = Place("a condition on this declaration", (), "it may read only options")
-STATE_GUARD = Place("a condition on state", ("param.ndim",), "it may read only options and param.ndim")
-STATE_SHAPE = Place("the shape of a state", (*_FACTS, "grad", "step", "state"), "make it from param")
+VIEW = Place("a view", _SIZES, "it may read only sizes, and options that are not floats")
+STATE_GUARD = Place(
+    "a condition on state", _SIZES, "it may read options and param.ndim, and compare sizes with int options"
+)
+STATE_SHAPE = Place("the shape of a state", (*_FACTS, "grad", "step", "state", "matrices"), "make it from param")
 FIRST_VALUE = Place(
-    "a first value", (*_FACTS, "index"), "it may read param and options; for more, assign it under 'if is_new(name):'"
+    "a first value",
+    (*_FACTS, "index", "matrices"),
+    "it may read param and options; for more, assign it under 'if is_new(name):'",
 )
 REPORT = Place("a report", ("step", "state"), "it may read options, step, and scalar state with no guard")
 
 
 @dataclass(frozen=True)
 class Unset:
-    """Stands for a name that one side of the `if` at `branch` leaves without a value.
+    """Stands for a name that the `if` or the loop at `branch` leaves without one value.
 
     With no `branch`, it stands for a value whose error is reported.
     """
 
     branch: Span | None = None
+    why: str = "is assigned on only one side of the 'if' on"
 
 
 Scope = dict[str, Value | Unset]
@@ -65,6 +74,8 @@ class Frame:
     calls: tuple[Span, ...] = ()  # Those that lead here, outermost first.
     # The finest level among the conditions of the `if` statements that are open, the caller's included.
     branch_level: Level = Level.GROUP
+    is_routine: bool = False  # Whether its reductions are of each matrix.
+    in_routine: bool = False  # Whether it or a caller is one. Its arrays are then shaped, whatever their sizes.
 
     @property
     def called_from(self) -> Span | None:
@@ -77,7 +88,6 @@ class Context:
 
     outline: Outline
     resolution: Resolution
-    routines: dict[tree.Function, Routine]
     log: Log
     top_rank: int = 2
     work: int = field(default=0, init=False)
@@ -88,14 +98,18 @@ class Context:
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        return {member.name: member for option in self.outline.options.values() for member in option.fields}
+        return {each.name: each for each in fields_of(self.outline.options.values())}
+
+    @cached_property
+    def sizes(self) -> Sizes:
+        return Sizes(self.fields, self.resolution.whole_numbers)
 
     @cached_property
     def option_scope(self) -> Scope:
         scope: Scope = dict.fromkeys(self.outline.option_names, Unset())
         scope |= {name: values.free_option(member) for name, member in self.fields.items()}
         for option in self.outline.options.values():
-            for name, setting in options.pinned_settings(option).items():
+            for name, setting in option.settings(option.default).items() if option.pinned else ():
                 scope[name] = values.constant(setting, self.fields[name])
         return scope
 

@@ -11,12 +11,29 @@ from itertools import pairwise
 
 from optdsl.check import values
 from optdsl.check.builder import Builder
-from optdsl.check.context import IDLE, METHOD, Context, Frame, Place, Unset
+from optdsl.check.context import IDLE, METHOD, VIEW, Context, Frame, Place, Unset
+from optdsl.check.shapes import Shapes
+from optdsl.check.sizes import as_static
 from optdsl.check.values import Symbol, Value
 from optdsl.check.vocabulary import GIVEN, SCALARS
 from optdsl.diagnostics import AlreadyReported, error, limits
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Const, Expr, Given, Op, OptionIs, OptionValue, State, Type, children, op
+from optdsl.ir import (
+    Const,
+    Expr,
+    Given,
+    Level,
+    Matrix,
+    Op,
+    OptionIs,
+    OptionValue,
+    Select,
+    State,
+    Type,
+    Var,
+    children,
+    op,
+)
 from optdsl.syntax import tree
 
 
@@ -29,6 +46,7 @@ class ExpressionElaborator(ABC):
         self.depends_on_rank = False
         self.place, self.is_between_steps = place, place in (METHOD, IDLE)
         self.builder = Builder(context.fields.values(), context.log)
+        self.shapes = Shapes(context.sizes, self.builder, self.static)
         self.frame = Frame(dict(context.option_scope))
         self.states: dict[str, State] = {}
         # The declared names that the code at hand can see.
@@ -40,6 +58,10 @@ class ExpressionElaborator(ABC):
 
     def value(self, node: tree.Expression, name: str | None = None) -> Value:
         """`name` is what the value will be called, should it need statements of its own."""
+        value = self._value(node, name)
+        return value if isinstance(value, Symbol) else self.settled(value, getattr(node, "operator_span", node.span))
+
+    def _value(self, node: tree.Expression, name: str | None) -> Value:
         with self.nested(node.span):
             if node in self.context.resolution.broken:
                 raise AlreadyReported
@@ -61,8 +83,12 @@ class ExpressionElaborator(ABC):
                     return self._chain(node)
                 case tree.Conditional():
                     return self.conditional(node.test, node.then, node.otherwise, name)
-                case tree.Attribute() | tree.Subscript():
+                case _ if node in self.context.resolution.facts:
                     return self._fact(node)
+                case tree.Attribute():
+                    return Matrix("transpose", (self.matrix(node.owner, "'.T'"),))
+                case tree.Subscript(owner=tree.Attribute(owner=owner)):
+                    return self.shapes.of(self.matrix(owner, "'.shape'"), owner.span)[self.axis(node.index)]
                 case tree.Call():
                     return self.call(node, name)
             raise error(
@@ -74,6 +100,51 @@ class ExpressionElaborator(ABC):
 
     def real(self, node: tree.Expression, name: str | None = None) -> Expr:
         return values.real(self.expr(node, name))
+
+    def matrix(self, node: tree.Expression, what: str) -> Expr:
+        self.need_matrices(what, node.span)
+        if (value := self.real(node)).level.is_scalar:
+            raise error(node.span, f"this is a number, and {what} needs a matrix", "to scale by a number, write '*'")
+        return value
+
+    def size(self, node: tree.Expression) -> Expr:
+        size = self.static(self.real(node))
+        if size is None or (isinstance(size, Const) and (size.value < 0 or size.value % 1)):
+            raise error(node.span, "this is not a size", "make it of whole numbers, int options and param.shape[i]")
+        return size
+
+    def axis(self, node: tree.Expression) -> int:
+        known = None if isinstance(node, tree.Tuple) else self.builder.known(self.expr(node))
+        if not isinstance(known, Const) or known.value not in (-1, -2):
+            raise error(node.span, "the axis must be -1 or -2", "a matrix has only rows and columns")
+        return int(known.value)
+
+    def static(self, expr: Expr) -> Expr | None:
+        return as_static(expr, self.context.fields, self.builder.statements, self._from_end)
+
+    def _from_end(self, axis: int) -> int:
+        if axis < 0 or self.rank is None or self.place is VIEW:
+            return axis
+        self.context.top_rank = max(self.context.top_rank, axis + 3)
+        return axis - self.rank if axis >= self.rank - 2 >= 0 else axis
+
+    def settled(self, value: Expr, span: Span) -> Expr:
+        """Checks a shaped value. Outside a routine, one that has a level's shape takes that level, for the kernels."""
+        if value.level is not Level.SHAPED:
+            return value
+        sides = self.shapes.of(value, span)
+        if isinstance(value, Select) and not self.shapes.fills(value, span):
+            value = Matrix("expand", (value, *sides), type=value.type)
+        return value if self.frame.in_routine else self.narrowed(value, span)
+
+    def narrowed(self, value: Expr, span: Span) -> Expr:
+        level = self.shapes.level_of(self.shapes.of(value, span)) if value.level is Level.SHAPED else value.level
+        return value if level is value.level else Matrix("at_level", (value,), level=level, type=value.type)
+
+    def whole(self, value: Expr) -> Expr:
+        """An array as a shaped value."""
+        is_plain = value.level.is_scalar or value.level is Level.SHAPED
+        return value if is_plain else Matrix("at_level", (value,), type=value.type)
 
     def test(self, node: tree.Expression) -> Expr:
         """An expression's truth, as Python's `if` sees it."""
@@ -106,6 +177,18 @@ class ExpressionElaborator(ABC):
             yield
         finally:
             self.place = outer
+
+    @contextmanager
+    def within(self, frame: Frame) -> Iterator[None]:
+        outer, self.frame = self.frame, frame
+        try:
+            yield
+        finally:
+            self.frame = outer
+
+    def need_matrices(self, what: str, span: Span) -> None:
+        self.allow("matrices", span, "a matrix")
+        self.need_axis(-2, what, span)
 
     def allow(self, what: str, span: Span, spelled: str | None = None) -> None:
         if what not in self.place.reads:
@@ -165,25 +248,30 @@ class ExpressionElaborator(ABC):
         if isinstance(value, Unset):
             if value.branch is None:
                 raise AlreadyReported
-            message = f"'{name}' is assigned on only one side of the 'if' on line {value.branch.line}"
-            raise error(node.span, message, "assign it before the 'if', or on both sides")
+            advice = "assign it before the 'if', or on both sides" if value.why == Unset.why else "keep one shape"
+            raise error(node.span, f"'{name}' {value.why} line {value.branch.line}", advice)
+        if isinstance(value, Var) and (gaps := self.shapes.gaps.get(value)) and gaps & self.shapes.in_force:
+            raise error(node.span, f"for some shapes, '{name}' has no value here", "assign it earlier")
         return value
 
     def _fact(self, node: tree.Expression) -> Given:
         fact = self.context.resolution.facts[node]
         self.allow(f"param.{fact.name}", node.span)
-        if fact.axis is not None:
+        # Before the views, the rank is not known. A size is NaN if there is no such axis.
+        if fact.axis is not None and fact.name == "shape" and self.place is not VIEW:
             self.need_axis(fact.axis, f"param.shape[{fact.axis}]", node.span)
         return fact
 
     def _arithmetic(self, node: tree.Binary) -> Expr:
+        if node.operator == "@":
+            return Matrix("product", (self.matrix(node.left, "'@'"), self.matrix(node.right, "'@'")))
         left, right = self.real(node.left), self.real(node.right)
         if node.operator == "//":
             return op("floor", op("div", left, right))
         if node.operator == "%":
             left, right = self._shared("dividend", left, node.span), self._shared("divisor", right, node.span)
             return op("sub", left, op("mul", right, op("floor", op("div", left, right))))
-        return op(values.ARITHMETIC[node.operator], left, right)
+        return values.fused(node.operator, left, right) or op(values.ARITHMETIC[node.operator], left, right)
 
     def _shared(self, name: str, expr: Expr, span: Span) -> Expr:
         """Names a value that is used twice, since copies of copies would grow exponentially."""
@@ -330,7 +418,8 @@ class ExpressionElaborator(ABC):
             case Const(a), Given("ndim") if self.rank is not None:
                 self._note_rank(a, span)
                 return Const(holds(a, self.rank))
-        return Op(name, (values.real(left), values.real(right)))
+        comparison = Op(name, (values.real(left), values.real(right)))
+        return (self.static(comparison) if comparison.level is Level.TENSOR else None) or comparison
 
     def _note_rank(self, bound: float, span: Span) -> None:
         self.depends_on_rank = True

@@ -117,7 +117,8 @@ def _requirement(context: Context, rule: Rule, place: Place = REQUIREMENT) -> Re
     fields = dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs))
     if Given("ndim") in nodes and not rule.binds_groups:
         raise error(rule.span, "the constructor's arguments say nothing of rank", "write 'require'")
-    return Requirement(holds, rule.text, tuple(fields), Given("ndim") in nodes, rule.binds_groups, rule.advice)
+    on_rank = Given("ndim") in nodes
+    return Requirement(holds, rule.text, tuple(fields), on_rank, rule.binds_groups, rule.advice, rule.before_views)
 
 
 def _report(context: Context, report: tree.Report, scalars: list[str]) -> Report:

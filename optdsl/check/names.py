@@ -14,8 +14,6 @@ from optdsl.syntax import tree
 
 Owner = tree.Function | tree.Optimizer
 
-_ONLY_ARGUMENTS = "it sees only its arguments: a matrix, and values made from options"
-
 
 @dataclass(frozen=True)
 class Callee:
@@ -29,7 +27,7 @@ class Callee:
 class Resolution:
     """`broken` has the nodes whose errors are reported. `reads` has the names that each definition reads.
 
-    `routines` are the functions that multiply matrices or loop, and so are not inlined.
+    `routines` are the functions that multiply matrices, transpose them or loop.
     """
 
     calls: dict[tree.Call, Callee] = field(default_factory=dict)
@@ -37,7 +35,8 @@ class Resolution:
     constants: dict[tree.Name, float] = field(default_factory=dict)
     broken: set[tree.Expression] = field(default_factory=set)
     reads: dict[Owner, set[str]] = field(default_factory=dict)
-    routines: list[tree.Function] = field(default_factory=list)
+    routines: set[tree.Function] = field(default_factory=set)
+    whole_numbers: set[int] = field(default_factory=set)
 
 
 def resolve(modules: Iterable[Module], outline: Outline | None, log: Log) -> Resolution:
@@ -86,9 +85,7 @@ class _Resolver:
         self._hidden = {name: (f"a function can't see '{name}'", "pass it as an argument") for name in TENSORS}
         self._in_routine = any(map(_needs_routine, tree.walk(function.body)))
         if self._in_routine:
-            self._resolution.routines.append(function)
-            self._visible.clear()
-            self._hidden |= {name: (f"a matrix routine can't see '{name}'", _ONLY_ARGUMENTS) for name in SCALARS}
+            self._resolution.routines.add(function)
         self._declare([function.name])
         self._declare(function.parameters, TENSORS)
         for index, name in enumerate(function.parameters):
@@ -107,7 +104,7 @@ class _Resolver:
             hint = "it sees param, grad and what it declares itself"
             self._hidden = {name: (f"a wrapper can't read '{name}' of the rule that it wraps", hint) for name in inner}
         for name, option in outline.options.items():
-            if option.is_tuple and name in own:
+            if option.is_tuple and not option.preset and name in own:
                 members = ", ".join(member.name for member in option.fields)
                 self._hidden[name] = (f"'{name}' is a tuple", f"use its members by name: {members}")
         self._visible = (declared := {*GIVEN, *own} - self._hidden.keys()).copy()
@@ -146,8 +143,10 @@ class _Resolver:
                     reads, self._reads = self._reads, set()
                     self._expression(statement.test)
                     self._reads = reads
-                case tree.For(over=tree.Tuple()):
-                    self._expression(statement.over)
+                case tree.For(over=tree.Tuple() as rows) | tree.View(value=tree.Tuple() as rows):
+                    self._expression(rows)
+                case tree.For(over=tree.Call(callee=tree.Name(text="range"), arguments=bounds)):
+                    self._expressions(*(node for _, node in bounds))
                 case tree.If():
                     self._expression(statement.test)
                 case tree.State(condition=condition) if condition:
@@ -176,20 +175,22 @@ class _Resolver:
                 elif name not in self._visible:
                     explanation = self._hidden.get(name) or advice.for_unknown_name(name, self._visible)
                     raise error(node.span, *explanation)
+            case tree.Literal(value=int(number)):
+                self._resolution.whole_numbers.add(number)
             case tree.Tuple():
                 self._expressions(*node.items)
             case tree.Unary():
                 self._expressions(node.operand)
             case tree.Binary():
                 self._expressions(node.left, node.right)
-                if node.operator in advice.FOREIGN_OPERATORS and not (self._in_routine and node.operator == "@"):
+                if node.operator in advice.FOREIGN_OPERATORS:
                     raise error(node.operator_span, *advice.FOREIGN_OPERATORS[node.operator])
             case tree.Comparison():
                 self._expressions(*node.operands)
             case tree.Conditional():
                 self._expressions(node.then, node.test, node.otherwise)
-            case tree.Attribute() | tree.Subscript() if self._in_routine:
-                self._expressions(_matrix_in(node))
+            case tree.Attribute() | tree.Subscript() if matrix := self._matrix_in(node):
+                self._expressions(matrix)
             case tree.Attribute() | tree.Subscript():
                 self._resolution.facts[node] = self._fact(node)
             case tree.Call():
@@ -201,6 +202,16 @@ class _Resolver:
         name = call.callee.text if isinstance(call.callee, tree.Name) else ""
         return keyword is not None and keyword.text == "per" and name in REDUCTIONS and name not in self._module.homes
 
+    def _matrix_in(self, node: tree.Attribute | tree.Subscript) -> tree.Expression | None:
+        """The `x` of `x.T` or `x.shape[i]`. A routine may call its own argument `param`."""
+        match node:
+            case tree.Attribute(name=tree.Name(text="T")):
+                return node.owner
+            case tree.Subscript(owner=tree.Attribute(name=tree.Name(text="shape"), owner=owner)):
+                is_param = isinstance(owner, tree.Name) and owner.text == "param"
+                return None if is_param and not (self._in_routine and "param" in self._visible) else owner
+        return None
+
     def _fact(self, node: tree.Attribute | tree.Subscript) -> Given:
         match node:
             case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="ndim" | "numel" as fact)):
@@ -208,9 +219,9 @@ class _Resolver:
             case tree.Attribute():
                 raise error(node.span, *advice.for_attribute(node))
         match node.owner:
-            case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="shape")):
+            case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="shape" | "own_shape" as which)):
                 if isinstance(node.index, tree.Literal) and type(node.index.value) is int:
-                    return Given("shape", node.index.value)
+                    return Given(which, node.index.value, is_static=which == "own_shape")
                 raise error(node.index.span, "an axis must be a whole number, written out", "such as 0 or -1")
             case tree.Attribute():
                 raise error(node.owner.span, *advice.for_attribute(node.owner))
@@ -236,16 +247,6 @@ class _Resolver:
         if name in self._visible:
             raise error(callee.span, f"'{name}' is not a function", "to multiply, write '*'")
         raise error(callee.span, *advice.for_unknown_function(name, [*BUILTINS, *self._module.homes]))
-
-
-def _matrix_in(node: tree.Attribute | tree.Subscript) -> tree.Expression:
-    """The `x` of `x.T` or `x.shape[i]`."""
-    match node:
-        case tree.Attribute(name=tree.Name(text="T")):
-            return node.owner
-        case tree.Subscript(owner=tree.Attribute(name=tree.Name(text="shape")) as shape):
-            return shape.owner
-    raise error(node.span, "a matrix routine can't read this", "a matrix has only x.T, x.shape[-2] and x.shape[-1]")
 
 
 def _bind(call: tree.Call, name: str, signature: Signature) -> dict[str, tree.Expression]:

@@ -1,5 +1,7 @@
 """The types and defaults of options."""
 
+from dataclasses import replace
+
 from optdsl.check.vocabulary import CONSTANTS
 from optdsl.diagnostics import did_you_mean, error, listing
 from optdsl.ir import Field, Option, Setting
@@ -13,8 +15,9 @@ def declare(declaration: tree.Option) -> Option:
     if not declaration.members:
         raise error(name.span, f"option '{name.text}' needs a type", f"write 'option {name.text}: float = ...'")
     fields = tuple(map(_field, declaration.members))
-    default = default_of(declaration, fields, declaration.is_tuple)
-    return Option(name.text, fields, declaration.is_tuple, default, doc=declaration.comment)
+    preset = replace(_field(tree.Member(name, declaration.presets)), optional=True) if declaration.presets else None
+    option = Option(name.text, fields, declaration.is_tuple, None, doc=declaration.comment, preset=preset)
+    return replace(option, default=default_of(declaration, option))
 
 
 def declare_mode(mode: tree.Mode) -> Option:
@@ -22,25 +25,19 @@ def declare_mode(mode: tree.Mode) -> Option:
     return Option(field.name, (field,), False, _setting(mode.value, field), doc=mode.comment, is_mode=True)
 
 
-def default_of(
-    declaration: tree.Option | tree.Pin, fields: tuple[Field, ...], is_tuple: bool
-) -> Setting | tuple[Setting, ...]:
-    name = declaration.name
+def default_of(declaration: tree.Option | tree.Pin, option: Option) -> Setting | tuple[Setting, ...]:
+    name, fields = declaration.name, option.fields
     value = declaration.value if isinstance(declaration, tree.Pin) else declaration.default
     if value is None:
         raise error(name.span, f"option '{name.text}' needs a default", "add '= value'")
-    if not is_tuple:
+    if not option.is_tuple:
         return _setting(value, fields[0])
+    if option.preset and isinstance(value, tree.Literal) and value.value in option.preset.choices:
+        return value.value
     if not isinstance(value, tree.Tuple) or len(value.items) != len(fields):
         form = ", ".join(field.name for field in fields) + "," * (len(fields) == 1)
         raise error(value.span, f"'{name.text}' is a tuple of {len(fields)}", f"give ({form})")
     return tuple(map(_setting, value.items, fields))
-
-
-def pinned_settings(option: Option) -> dict[str, Setting]:
-    """The value of each field, if the option is pinned."""
-    values = option.default if isinstance(option.default, tuple) else (option.default,)
-    return dict(zip((field.name for field in option.fields), values, strict=True)) if option.pinned else {}
 
 
 def _field(member: tree.Member) -> Field:

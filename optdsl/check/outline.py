@@ -32,6 +32,7 @@ class Rule:
     span: Span
     binds_groups: bool = True
     advice: str = ""
+    before_views: bool = False
 
 
 class Ancestor(NamedTuple):
@@ -95,9 +96,10 @@ def _add(outline: Outline, optimizer: tree.Optimizer, module: Module, log: Log) 
                 with log.catching():
                     _change(outline, statement, changed)
     outline.lineage.append(Ancestor(optimizer, module, names))
+    first_view = next((each.span.line for each in tree.flatten(optimizer.body) if isinstance(each, tree.View)), 0)
     for statement, around in _guarded(optimizer.body):
         with log.catching():
-            _add_rule(outline, statement, around)
+            _add_rule(outline, statement, around, before_views=statement.span.line < first_view)
 
 
 def _add_base(outline: Outline, base: tree.Base, module: Module, log: Log) -> None:
@@ -230,7 +232,7 @@ def _change(outline: Outline, statement: tree.Option | tree.Pin, changed: set[st
     changed.add(name.text)
     outline.options[name.text] = replace(
         option,
-        default=options.default_of(statement, option.fields, option.is_tuple),
+        default=options.default_of(statement, option),
         pinned=isinstance(statement, tree.Pin),
         doc=statement.comment or option.doc,
     )
@@ -267,11 +269,11 @@ def rule_of(statement: tree.Require) -> Rule:
     return Rule(statement.test, statement.text, statement.test.span, statement.binds_groups, statement.advice)
 
 
-def _add_rule(outline: Outline, statement: _Guarded, around: _Around) -> None:
+def _add_rule(outline: Outline, statement: _Guarded, around: _Around, before_views: bool) -> None:
     elsewhere = _under(around, Rule(tree.Literal(statement.span, False), "", statement.span))
     match statement:
         case tree.Require():
-            outline.rules.append(_under(around, rule_of(statement)))
+            outline.rules.append(replace(_under(around, rule_of(statement)), before_views=before_views))
         case tree.Accept(what=tree.Name(text="partitions")):
             outline.partitions = elsewhere
         case tree.Accept(what=what) if what.text != "sparse":

@@ -7,7 +7,7 @@ from optdsl.syntax import tree
 _Kinds = tuple[type[tree.Statement], ...]
 
 _IN_FILE: _Kinds = (tree.Import, tree.Function, tree.Optimizer)
-_IN_GUARD: _Kinds = (tree.State, tree.Require, tree.Alias, tree.Accept, tree.If)
+_IN_GUARD: _Kinds = (tree.View, tree.State, tree.Require, tree.Alias, tree.Accept, tree.If)
 _IN_OPTIMIZER: _Kinds = (
     *_IN_GUARD,
     tree.Option,
@@ -32,6 +32,7 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Option: ("'option'", _DECLARED),
     tree.Require: ("'require'", _DECLARED),
     tree.State: ("'state'", _DECLARED),
+    tree.View: ("'view'", _DECLARED),
     tree.Report: ("'report'", _DECLARED),
     tree.Accept: ("'accept'", _DECLARED),
     tree.Update: ("'update'", _DECLARED),

@@ -17,11 +17,11 @@ from optdsl.check.layers import in_order
 from optdsl.check.modules import Finder, load
 from optdsl.check.names import resolve
 from optdsl.check.outline import outline_of
-from optdsl.check.routines import routines_of
 from optdsl.check.variants import variants_of
+from optdsl.check.views import views_of
 from optdsl.diagnostics import Log, whole_file
 from optdsl.diagnostics.source import Source
-from optdsl.ir import Call, Expr, Level, Program, Reduce, Select, Variant, children, static_part
+from optdsl.ir import Expr, Level, Loop, Matrix, Program, Reduce, Select, Variant, children, static_part
 from optdsl.syntax import tree
 
 
@@ -35,9 +35,8 @@ def check(source: Source, find: Finder, log: Log) -> Program | None:
         with log.catching():
             outline = outline_of(own.optimizer, own, log)
     resolution = resolve(modules, outline, log)
-    routines = routines_of(resolution, log)
     if outline:
-        program = _program(Context(outline, resolution, routines, log), tuple(module.source for module in modules))
+        program = _program(Context(outline, resolution, log), tuple(module.source for module in modules))
     log.raise_errors()
     usage.warn_of_unused_code(own, resolution, log)
     if outline and program:
@@ -49,7 +48,7 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
     outline, optimizer = context.outline, context.outline.lineage[-1].optimizer
     requirements = requirements_of(context)
     on_rank = [rule for rule in requirements if requirements[rule].on_rank]
-    variants = variants_of(context, on_rank)
+    views, variants = views_of(context), variants_of(context, on_rank)
     if not variants:
         context.log.error(optimizer.name.span, "the requirements rule out every rank", "loosen one on param.ndim")
     if accepts_sparse := all(layer.accepts_sparse for layer in outline.layers):
@@ -66,6 +65,7 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
         options=tuple(outline.options.values()),
         requirements=(),
         variants=variants,
+        views=views,
         accepts_sparse=accepts_sparse,
         shared=shared_states_of(context),
         totals=tuple(context.totals.values()),
@@ -105,4 +105,4 @@ def _refuse_reductions(variants: tuple[Variant, ...], log: Log) -> None:
 def _always_reduces(expr: Expr) -> bool:
     if isinstance(expr, Select) and expr.test.level is Level.GROUP:
         return _always_reduces(expr.then) and _always_reduces(expr.otherwise)
-    return isinstance(expr, Reduce | Call) or any(map(_always_reduces, children(expr)))
+    return isinstance(expr, Reduce | Matrix | Loop) or any(map(_always_reduces, children(expr)))

@@ -36,6 +36,9 @@ def total(elaborator: ExpressionElaborator, call: tree.Call, name: str, argument
         message = f"this gives one value per {per.text}, but is under a condition that varies per {condition}"
         raise error(call.span, message, "reduce before the 'if'; to count some elements, reduce where(c, x, 0)")
     operand, builder, totals = elaborator.real(arguments["x"]), elaborator.builder, elaborator.context.totals
+    if (operand := elaborator.narrowed(operand, call.span)).level is Level.SHAPED:
+        advice = f"reduce it first: {name}({name}(x), per={per.text})"
+        raise error(arguments["x"].span, "a total can't take a matrix of other sizes than the parameter's", advice)
 
     def combined(operator: str, term: Expr, what: str) -> Expr:
         new = Total(f"<total {len(totals) + 1}>", operator, _SCOPES[per.text])

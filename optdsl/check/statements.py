@@ -3,21 +3,24 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import reduce
 from itertools import chain, count, takewhile
 
-from optdsl.check import values
+from optdsl.check import matrices, values
 from optdsl.check.builder import Branch, Side
 from optdsl.check.builtins import call_builtin
 from optdsl.check.context import BLOCKS, Context, Frame, Place, Scope, Unset
 from optdsl.check.expressions import ExpressionElaborator
+from optdsl.check.loops import repeat
 from optdsl.check.names import assigned
-from optdsl.check.routine_calls import call_routine
+from optdsl.check.shapes import sides_at
 from optdsl.check.sharing import check_assignment
+from optdsl.check.sizes import EVERY_CASE
 from optdsl.check.values import Symbol, Value
 from optdsl.check.vocabulary import TENSORS
-from optdsl.diagnostics import AlreadyReported, error
+from optdsl.diagnostics import AlreadyReported, SpecError, error
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Const, Expr, Level, Type, Var, children, join
+from optdsl.ir import Const, Expr, Guard, Level, Matrix, Select, State, Type, Var, children, join
 from optdsl.syntax import tree
 
 # Where a function's result is kept in its scope. It is a keyword, so it can't be a name of the author's. Further
@@ -70,14 +73,13 @@ class Elaborator(ExpressionElaborator):
         callee = self.context.resolution.calls[node]
         function = callee.function
         if isinstance(function, str):
+            if function in matrices.NAMES:
+                return [*matrices.call_on_matrices(self, node, function, callee.arguments)]
             return [call_builtin(self, node, function, callee.arguments, name)]
-        if function in self.context.routines:
-            return [call_routine(self, node, self.context.routines[function], callee.arguments, name)]
-        if function in self.context.resolution.routines:
-            raise AlreadyReported
-        scope: Scope = {key: self._argument(key, argument) for key, argument in callee.arguments.items()}
-        caller = self.frame, self._result_name
-        self.frame = Frame(scope, (*self.frame.calls, node.span), self.frame.branch_level)
+        is_routine = function in self.context.resolution.routines
+        scope: Scope = {key: self._argument(key, argument, is_routine) for key, argument in callee.arguments.items()}
+        caller, calls = (self.frame, self._result_name), (*self.frame.calls, node.span)
+        self.frame = Frame(scope, calls, self.frame.branch_level, is_routine, is_routine or self.frame.in_routine)
         self._result_name = name or function.name.text
         try:
             with self.nested(node.span):
@@ -89,9 +91,12 @@ class Elaborator(ExpressionElaborator):
             raise AlreadyReported
         return [each for each in results if not isinstance(each, Unset)]
 
-    def _argument(self, name: str, node: tree.Expression) -> Value:
+    def _argument(self, name: str, node: tree.Expression, is_whole: bool) -> Value:
         """An option is passed as itself, so that the function can test it for None or for a choice."""
         value = self.value(node, name)
+        if is_whole and not isinstance(value, Symbol) and not value.level.is_scalar:
+            self.need_matrices("a matrix routine", node.span)
+            value = self.whole(value)
         return value if isinstance(value, Symbol) or not children(value) else self._named(name, value, node.span)
 
     def _attempt(self, statement: tree.Statement) -> None:
@@ -107,6 +112,8 @@ class Elaborator(ExpressionElaborator):
                         self._assign(name, statement, result)
                 case tree.If():
                     self._branch(statement)
+                case tree.For():
+                    repeat(self, statement, self.block)
                 case tree.Return():
                     self._return(statement)
                 case tree.Invoke():
@@ -118,7 +125,7 @@ class Elaborator(ExpressionElaborator):
 
     def _unpacked(self, statement: tree.Unpack) -> list[Expr]:
         results = self._results(statement.value, None, len(statement.names))
-        return [values.computable(each, statement.value.span) for each in results]
+        return [self.settled(values.computable(each, statement.value.span), statement.span) for each in results]
 
     def _assign(self, target: tree.Name, statement: tree.Assign | tree.Unpack, value: Expr | None = None) -> None:
         name = target.text
@@ -130,6 +137,8 @@ class Elaborator(ExpressionElaborator):
         if is_shared or self.is_declared(name, self.context.outline.modes):
             check_assignment(self, target, value, statement.value.span)
             self.last_assigned[name] = target.span
+        if state or (name == "param" and not self.frame.called_from):
+            value = self._fitted(value, state, statement.value.span)
         condition = self.frame.branch_level
         if state and not state.level.covers(condition):
             message = f"state '{name}' has one value per {state.level}, but this condition varies per {condition}"
@@ -137,6 +146,14 @@ class Elaborator(ExpressionElaborator):
         if state and not state.level.covers(value.level):
             self.widened[name] = statement.value.span
         self.frame.scope[name] = self._named(name, value, statement.span, statement.comment)
+
+    def _fitted(self, value: Expr, state: State | None, span: Span) -> Expr:
+        """In the shape of a state or else of the parameter, if either it or the value is shaped."""
+        level, what = (state.level, f"state '{state.name}'") if state else (Level.ELEMENT, "the parameter")
+        if Level.SHAPED not in (level, value.level) or level.is_scalar:
+            return value
+        value = self.shapes.fitted(value, (state and state.sides) or sides_at(level), what, span)
+        return value if level is Level.SHAPED else Matrix("at_level", (value,), level=level)
 
     def _return(self, statement: tree.Return) -> None:
         nodes = statement.value.items if isinstance(statement.value, tree.Tuple) else (statement.value,)
@@ -151,10 +168,11 @@ class Elaborator(ExpressionElaborator):
             return value  # A settled condition leaves no statement, which could tell equal ranks apart.
         if isinstance(value, Var) and value.name == name and not comment:
             return value
-        return self.builder.assign(name, value, span, comment)
+        self.shapes.of(var := self.builder.assign(name, value, span, comment), span)
+        return var
 
     def _branch(self, statement: tree.If) -> None:
-        test = self.test(statement.test)
+        test = self.narrowed(self.test(statement.test), statement.test.span)
         decided = self.builder.decided(test)
         if decided is not None:
             self.block(statement.then if decided else statement.otherwise)
@@ -168,13 +186,9 @@ class Elaborator(ExpressionElaborator):
 
     @contextmanager
     def _side(self, side: Side, condition: Level) -> Iterator[Scope]:
-        outer = self.frame
-        self.frame = Frame(dict(outer.scope), outer.calls, join(outer.branch_level, condition))
-        try:
-            with self.builder.inside(side):
-                yield self.frame.scope
-        finally:
-            self.frame = outer
+        frame = replace(self.frame, scope=dict(self.frame.scope), branch_level=join(self.frame.branch_level, condition))
+        with self.within(frame), self.builder.inside(side):
+            yield frame.scope
 
     def _merge(self, branch: Branch, then: Scope, otherwise: Scope) -> None:
         selections = {}
@@ -185,6 +199,8 @@ class Elaborator(ExpressionElaborator):
             raise error(branch.span, message, "return as many on every path")
         for name in max(returned, key=len) or then | otherwise:
             a, b = then.get(name, Unset(branch.span)), otherwise.get(name, Unset(branch.span))
+            if self.frame.in_routine and Unset(branch.span) in (a, b) and self.static(branch.condition):
+                a, b = self._or_gap(a, b), self._or_gap(b, a)
             if a is b:
                 self.frame.scope[name] = a
             elif isinstance(a, Unset) or isinstance(b, Unset):
@@ -196,7 +212,34 @@ class Elaborator(ExpressionElaborator):
         for name, selection in selections.items():
             state = self.states.get(name) if self.is_declared(name, self.states) else None
             under = state.guard if state else ()
-            self.frame.scope[name] = self.builder.assign(self._spelling(name), selection, branch.span, "", under)
+            self.frame.scope[name] = self._selected(name, selection, branch.span, under)
+
+    def _or_gap(self, value: Value | Unset, other: Value | Unset) -> Value | Unset:
+        """In a routine, a name may be assigned and read under the same condition on sizes."""
+        if not (isinstance(value, Unset) and isinstance(other, Expr)):
+            return value
+        gap = self.builder.assign("nothing", Const(False if other.type is Type.BOOL else 0.0), None)
+        self.shapes.gaps[gap] = EVERY_CASE
+        return gap
+
+    def _selected(self, name: str, selection: Select, span: Span, under: Guard) -> Expr | Unset:
+        sides = ((selection.then, True), (selection.otherwise, False))
+        gaps = [
+            self.shapes.where(selection.test, holds) & x for side, holds in sides if (x := self.shapes.gaps.get(side))
+        ]
+        try:
+            value = selection if gaps else self.settled(selection, span)
+            self.shapes.of(value, span)
+        except SpecError:
+            if name.partition(" ")[0] == _RESULT:
+                raise
+            return Unset(span, "gets shapes that don't fit each other from the 'if' on")
+        if self.is_declared(name, self.states) or (name == "param" and not self.frame.called_from):
+            value = self._fitted(value, self.states.get(name), span)
+        var = self.builder.assign(self._spelling(name), value, span, "", under)
+        self.shapes.of(var, span)
+        self.shapes.gaps[var] = reduce(int.__or__, gaps, 0)
+        return var
 
     def _spelling(self, name: str) -> str:
         return self._result_name if name.partition(" ")[0] == _RESULT else name

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from optdsl.diagnostics import did_you_mean, error, listing
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Const, Expr, Field, Op, OptionIs, OptionValue, Select, Setting, Type, op
+from optdsl.ir import Const, Expr, Field, Matrix, Op, OptionIs, OptionValue, Select, Setting, Type, op
 
 ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow"}
 
@@ -87,6 +87,26 @@ def select(test: Expr, then: Expr, otherwise: Expr) -> Expr:
     if then.type is not otherwise.type:
         then, otherwise = real(then), real(otherwise)
     return Select(test, then, otherwise)
+
+
+def fused(operator: str, left: Expr, right: Expr) -> Matrix | None:
+    """A sum of a matrix and a product, either of them scaled, as the one operation that BLAS has for it."""
+    if operator not in ("+", "-") or left.level.is_scalar or right.level.is_scalar:
+        return None
+    first, (factor, second) = _scaled(left), _scaled(right)
+    if operator == "-":
+        factor = Const(-factor.value) if isinstance(factor, Const) else op("neg", factor)
+    for (beta, base), (alpha, product) in ((first, (factor, second)), ((factor, second), first)):
+        if isinstance(product, Matrix) and product.name == "product":
+            return Matrix("add_product", (beta, base, alpha, *product.operands))
+    return None
+
+
+def _scaled(term: Expr) -> tuple[Expr, Expr]:
+    match term:
+        case Op("mul", (factor, rest)) if factor.level.is_scalar:
+            return factor, rest
+    return Const(1.0), term
 
 
 def same_symbol(value: Value, symbol: Symbol, span: Span, fields: dict[str, Field]) -> Expr:

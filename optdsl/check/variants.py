@@ -11,11 +11,12 @@ from optdsl.check.layers import Layer, in_order
 from optdsl.check.outline import Rule
 from optdsl.check.sharing import declared_scope
 from optdsl.check.statements import Elaborator
+from optdsl.check.views import declared_views, ranks_after
 from optdsl.check.vocabulary import GIVEN, TENSORS
 from optdsl.common.interface import IDLE
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Assign, Broadcast, Const, Expr, Guard, Level, Load, Shared, State, Store, Variant, join
+from optdsl.ir import Assign, Broadcast, Const, Expr, Guard, Level, Load, Shared, Sides, State, Store, Variant, join
 from optdsl.ir.sharing import SharedValues
 from optdsl.syntax import tree
 
@@ -30,7 +31,7 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
     for_any_rank = None
     rank = 0
     while rank <= context.top_rank:  # Elaborating one rank can show that higher ones differ.
-        if not any(rules_out(context, rule, rank) for rule in rules_on_rank):
+        if _can_be_seen(context, rules_on_rank, rank):
             elaborator = _RankElaborator(context, rank, method)
             code: _Code = for_any_rank or elaborator.run()
             for_any_rank = None if elaborator.depends_on_rank else code
@@ -40,6 +41,23 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
     variants = tuple(_variant(code, ranks, context.top_rank) for code, ranks in ranks_of.items())
     _check_shared_alike(variants, assigned, context.log)
     return variants
+
+
+def _can_be_seen(context: Context, rules: Sequence[Rule], rank: int) -> bool:
+    """Whether the requirements and the views let the rule see a parameter as one of this rank."""
+
+    def allows(rank: int, before_views: bool) -> bool:
+        return not any(rules_out(context, rule, rank) for rule in rules if rule.before_views is before_views)
+
+    views, seen, own = declared_views(context), set() if declared_views(context) else {rank}, 0
+    made = [
+        len(x.value.items) for x in tree.flatten(views) if isinstance(x, tree.View) and isinstance(x.value, tree.Tuple)
+    ]
+    context.top_rank = max([context.top_rank, *(each + 1 for each in made)])
+    while views and own <= context.top_rank:
+        seen |= ranks_after(context, views, own) if allows(own, before_views=True) else set()
+        own += 1
+    return rank in seen and allows(rank, before_views=False)
 
 
 def _check_shared_alike(variants: Sequence[Variant], assigned: dict[str, Span], log: Log) -> None:
@@ -146,6 +164,8 @@ class _RankElaborator(Elaborator):
     def _declare_sides(self, statement: tree.If) -> None:
         with self.reading_as(places.STATE_GUARD):
             test = self.test(statement.test)
+        if test.level is not Level.GROUP:
+            raise error(statement.test.span, "a state can't depend on this", places.STATE_GUARD.advice)
         decided = self.builder.decided(test)
         if decided is not None:
             self._declare(statement.then if decided else statement.otherwise)
@@ -171,7 +191,7 @@ class _RankElaborator(Elaborator):
         if name in GIVEN or name in self.frame.scope or name in self.states:
             raise AlreadyReported
         squeezed = self._arguments("squeeze", statement.value)
-        level, first = self._first_value(squeezed["x"] if squeezed else statement.value, f"initial_{name}")
+        level, sides, first = self._first_value(squeezed["x"] if squeezed else statement.value, f"initial_{name}")
         if squeezed and level not in (Level.ROW, Level.COLUMN):
             message = f"'squeeze' needs one value per row or per column, but this has one per {level}"
             raise error(statement.value.span, message, "leave out 'squeeze'")
@@ -182,19 +202,28 @@ class _RankElaborator(Elaborator):
             self.builder.side.guard,
         )
         self.states[name] = State(
-            name, level, first, guard, bool(squeezed), statement.comment, words, self._follows_mode
+            name,
+            level,
+            first,
+            guard,
+            bool(squeezed),
+            statement.comment,
+            words,
+            self._follows_mode,
+            sides if level is Level.SHAPED else None,
         )
-        self.frame.scope[name] = self.builder.assign(name, Load(name, level), statement.span, statement.comment)
+        self.frame.scope[name] = var = self.builder.assign(name, Load(name, level), statement.span, statement.comment)
+        self.shapes.known[var] = sides
 
-    def _first_value(self, node: tree.Expression, name: str) -> tuple[Level, Expr]:
+    def _first_value(self, node: tree.Expression, name: str) -> tuple[Level, Sides, Expr]:
         filling = self._arguments("zeros", node) or self._arguments("full", node)
         with self.reading_as(places.FIRST_VALUE):
             if filling:
-                first, level = filled(self, filling, name)
+                first, level, sides = filled(self, filling, name)
             else:
                 first = self.real(node, name)
-                level = first.level
-        return join(level, Level.TENSOR), first
+                level, sides = first.level, self.shapes.of(first, node.span)
+        return join(level, Level.TENSOR), sides, first
 
     def _arguments(self, builtin: str, node: tree.Expression) -> dict[str, tree.Expression] | None:
         """The arguments of `node`, if it is a call of that built-in."""

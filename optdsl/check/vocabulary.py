@@ -5,7 +5,7 @@ import math
 from dataclasses import dataclass
 
 from optdsl.diagnostics import error
-from optdsl.ir import REDUCTIONS
+from optdsl.ir import DECOMPOSITIONS, PRECISIONS, REDUCTIONS
 from optdsl.syntax import tree
 
 TENSORS = ("param", "grad")
@@ -51,10 +51,13 @@ BUILTINS = {
     "is_new": Signature(("state",)),
     "randn": Signature(("x",)),
     "every": Signature(("n",)),
-    "zeros": Signature(("x",)),
+    "zeros": Signature(("x",), ("columns",)),
     "full": Signature(("x", "value")),
     "squeeze": Signature(("x",)),
-    "bfloat16": Signature(("x",)),
+    **dict.fromkeys((*PRECISIONS, *DECOMPOSITIONS), Signature(("x",))),
+    "eye": Signature(("size",)),
+    "first_columns": Signature(("x", "count")),
+    "sort": Signature(("x", "by"), ("axis",)),
 }
 
 

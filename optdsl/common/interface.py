@@ -7,8 +7,11 @@ INTERFACE = 2
 # The option under which the runtime passes a loss scale to undo, or None. No spec can spell it.
 GRAD_SCALE = "<grad_scale>"
 
+# Those under which it passes the parameter's shape after the views, and before them.
+SHAPE, OWN_SHAPE = "<shape>", "<own shape>"
+
 # Arguments of every optimizer whose spec has no key of that name. Released specs may have one.
-MAX_GRAD_NORM, EXACT_WEIGHTS = "max_grad_norm", "exact_weights"
+MAX_GRAD_NORM, EXACT_WEIGHTS, PROCESS_GROUP = "max_grad_norm", "exact_weights", "process_group"
 
 # The name of the method that a step runs on the parameters that have no gradient.
 IDLE = "<idle>"

@@ -23,13 +23,14 @@ def units_of(program: Program | Family) -> list[Unit]:
     """Each variant, lowered and scheduled. For a checked program, those of the update, after its measures."""
     family = family_of(program) if isinstance(program, Program) else program
     pairs = zip(family.checked.variants, lower(family.program).variants, strict=True)
-    return [_unit(checked, lowered, family.program.advances) for checked, lowered in pairs]
+    return [_unit(checked, lowered, family.program) for checked, lowered in pairs]
 
 
-def _unit(checked: Variant, lowered: Variant, advances: bool) -> Unit:
-    calls, last = split(lowered)
-    before = tuple((call, Unit(checked, call.before, schedule(call.before), lowered, advances=False)) for call in calls)
-    return Unit(checked, last, schedule(last), lowered, before, advances)
+def _unit(checked: Variant, lowered: Variant, program: Program) -> Unit:
+    parts = split(lowered, program)
+    whole, last, stage = parts.whole, parts.last, parts.stage
+    before = stage and Unit(checked, stage.before, schedule(stage.before), whole, stage, advances=False)
+    return Unit(checked, last, schedule(last), whole, stage, before, program.advances)
 
 
 def generate(program: Program, spec_path: str) -> dict[str, str]:
@@ -57,8 +58,8 @@ def _code(family: Family) -> dict[str, str]:
     }
     if in_rounds := [part for part in parts if not part.is_elementwise]:
         files["sharded.py"] = print_sharded(program, in_rounds)
-    if program.routines:
-        files["routines.py"] = print_routines(program)
+    if staged := [unit for unit in units if unit.stage]:
+        files["routines.py"] = print_routines(program, staged)
     for folder, member in folders_of(family).items():
         what = "Each parameter's terms of some totals" if member.totals else f"The method {member.program.method}"
         opening = render("package/member.py", doc=f"{what} of {program.name}.")

@@ -19,4 +19,7 @@ TRUTH_TABLE_ROWS = 4**8
 # A count that is written in a spec. A loop stays a loop in generated code, so it costs the compiler nothing.
 LOOP_COUNT = 1_000
 
+# Operators and operands in a size, or in a comparison of sizes that is to be static.
+SIZE_NODES = 200
+
 ERRORS = 50

@@ -10,10 +10,11 @@ from numpy.typing import ArrayLike
 
 from optdsl import ir
 from optdsl.interpret.arithmetic import Array
-from optdsl.interpret.machine import Machine, Shape, settings_of
+from optdsl.interpret.machine import Machine, Shape, seen_as, settings_of
+from optdsl.interpret.matrices import Manner
 from optdsl.interpret.optimizer import Group, Parameter, run, run_block
 
-__all__ = ["Array", "Group", "Parameter", "Shape", "evaluate", "run", "settings_of", "step"]
+__all__ = ["Array", "Group", "Manner", "Parameter", "Shape", "evaluate", "run", "seen_as", "settings_of", "step"]
 
 
 def step(
@@ -37,7 +38,7 @@ def step(
     if grad.shape != param.shape:
         raise ValueError(f"the gradient has the shape {grad.shape}, but the parameter has {param.shape}")
     one = Parameter(param, grad, dict(state), machine_eps)
-    run_block(program, [Group([one], dict(options))], {one: grad}, exact)
+    run_block(program, [Group([one], dict(options))], {one: grad}, Manner(exact))
     return one.value, one.state
 
 
@@ -48,8 +49,9 @@ def evaluate(
     *,
     state: Mapping[str, Any] | None = None,
     rank: int = 0,
+    shape: Shape = (),
 ) -> float | bool:
-    """The value of a requirement for a rank, or of a report for a parameter's state."""
+    """The value of a requirement for a rank, of a condition for a shape, or of a report for a parameter's state."""
     slots = state or {}
     givens = {"step": slots.get("step", 0), "ndim": rank}
-    return Machine(settings_of(program, options), givens, slots, (), ()).result(formula)
+    return Machine(settings_of(program, options), givens, slots, (), shape).result(formula)

@@ -1,15 +1,16 @@
 """Runs the statements of one block for one parameter."""
 
-import math
 from collections.abc import Mapping, Sequence
 from typing import Any, assert_never
 
 import numpy as np
 
 from optdsl import ir
-from optdsl.interpret import routines
+from optdsl.common.views import Seen, see, size_of
+from optdsl.interpret import matrices
 from optdsl.interpret.arithmetic import OPERATORS, REDUCTIONS, Array
 from optdsl.interpret.indexed import indexed
+from optdsl.interpret.matrices import Manner, Value
 
 Shape = tuple[int, ...]
 
@@ -18,9 +19,7 @@ def settings_of(program: ir.Program, options: Mapping[str, Any]) -> dict[str, An
     # The gradient is negated on the way in, so IR that has been through the passes must not do it again.
     settings: dict[str, Any] = {"maximize": False}
     for option in program.options:
-        value: Any = options.get(option.name, option.default)
-        names = (field.name for field in option.fields)
-        settings.update(zip(names, value if option.is_tuple else (value,), strict=True))
+        settings |= option.settings(options.get(option.name, option.default))
     settings |= {field.name: options[field.name] for field in program.given if field.name in options}
     for state in program.shared:
         if state.name in options:
@@ -28,6 +27,16 @@ def settings_of(program: ir.Program, options: Mapping[str, Any]) -> dict[str, An
         else:
             settings[state.name] = Machine(settings, {}, {}, (), ()).result(state.first)
     return settings
+
+
+def seen_as(program: ir.Program, settings: Mapping[str, Any], shape: Shape) -> Seen:
+    def evaluate(formula: ir.Formula, seen: Seen) -> float | bool:
+        return Machine(settings, {}, {}, (), seen).result(formula)
+
+    try:
+        return see(program.views, shape, evaluate)
+    except ValueError as misfit:
+        raise ValueError(f"the parameter {misfit}") from None
 
 
 def _shape_at(level: ir.Level, shape: Shape) -> Shape:
@@ -39,7 +48,10 @@ def _shape_at(level: ir.Level, shape: Shape) -> Shape:
 
 
 class Machine:
-    """Where a condition is one number, it skips the side not taken, which may have no meaning."""
+    """Where a condition is one number, it skips the side not taken, which may have no meaning.
+
+    Slots have the parameter's own shape, and values that of its views.
+    """
 
     def __init__(
         self,
@@ -47,18 +59,17 @@ class Machine:
         givens: Mapping[str, float],
         slots: Mapping[str, Any],
         states: Sequence[ir.State],
-        shape: Shape,
-        exact: bool = False,
+        shape: Shape | Seen,
+        manner: Manner | None = None,
     ) -> None:
-        *batch, rows, columns = (1, 1, *shape)
-        sizes = {"numel": math.prod(shape), "batch": math.prod(batch), "rows": rows, "columns": columns}
+        self._seen = shape if isinstance(shape, Seen) else Seen((shape,))
         self._settings = settings
-        self._givens = {**sizes, **givens}
+        self._givens = {"ndim": len(self._seen.shape), **givens}
         self._slots = slots
         self._states = {state.name: state for state in states}
-        self._shape = shape
-        self._exact = exact
-        self._values: dict[ir.Var, Array] = {}
+        self._shape = self._seen.shape
+        self._manner = manner or Manner()
+        self._values: dict[ir.Var, Value] = {}
 
     def result(self, formula: ir.Formula) -> float | bool:
         with np.errstate(all="ignore"):
@@ -68,15 +79,55 @@ class Machine:
 
     def run(self, body: Sequence[ir.Assign]) -> None:
         for statement in body:
-            if self.holds(statement.guard):
-                self._values[statement.var] = self.value(statement.value)
+            if self.holds(statement.guard) and (0 not in self._shape or self._matters_when_empty(statement)):
+                self._values[statement.var] = self._typed(statement.value)
+
+    def _matters_when_empty(self, statement: ir.Assign) -> bool:
+        """A parameter without elements has no update, but its states have first values."""
+        is_known = all(var in self._values for var in ir.variables(statement.value))
+        return is_known and not any(each.level is ir.Level.SHAPED for each in ir.walk(statement.value))
 
     def holds(self, guard: ir.Guard) -> bool:
-        return all(self._values[test.var] == test.holds for test in guard if test.var.level.is_scalar)
+        return all(self._holds(test) for test in guard if test.var.level.is_scalar)
+
+    def _holds(self, test: ir.Test) -> bool:
+        return test.var in self._values and self._values[test.var].data == test.holds
 
     def value(self, expr: ir.Expr) -> Array:
         """An array of exactly the shape that the expression's level has."""
+        if expr.level is ir.Level.SHAPED:
+            return np.asarray(self._typed(expr).data)
         return np.broadcast_to(self._compute(expr), _shape_at(expr.level, self._shape))
+
+    def _typed(self, expr: ir.Expr) -> Value:
+        match expr:
+            case _ if expr.level is not ir.Level.SHAPED:
+                return Value(self.value(expr), None if expr.level.is_scalar or expr.type is ir.Type.BOOL else "work")
+            case ir.Var():
+                return self._values[expr]
+            case ir.Load():
+                return Value(self._load(expr), "work")
+            case ir.Loop():
+                return self._repeat(expr)
+            case ir.Matrix():
+                return self._apply(expr)
+            case ir.Select() if expr.test.level.is_scalar:
+                return self._typed(expr.then if self.value(expr.test) else expr.otherwise)
+        operands = list(map(self._typed, ir.children(expr)))
+        function = OPERATORS[expr.name] if isinstance(expr, ir.Op) else np.where
+        return matrices.rounded(function(*(each.data for each in operands)), operands, self._manner)
+
+    def _apply(self, node: ir.Matrix) -> Value:
+        return matrices.apply(node, list(map(self._typed, node.operands)), self._shape[:-2], self._manner)
+
+    def _repeat(self, loop: ir.Loop) -> Value:
+        values = [self._values[each.first] for each in loop.carried]
+        for count in range(int(self.value(loop.start)), int(self.value(loop.stop))):
+            self._values |= zip((each.var for each in loop.carried), values, strict=True)
+            self._values[loop.counter] = Value(np.float64(count))
+            self.run(loop.body)
+            values = [self._values[each.next] for each in loop.carried]
+        return Value(values)
 
     def is_untouched(self, store: ir.Store, values: Mapping[ir.Var, ir.Expr]) -> bool:
         """Whether the conditions have left the slot with what it held."""
@@ -96,6 +147,8 @@ class Machine:
         state = self._states.get(slot)
         if value is None:
             value = self.value(ir.Load(slot, state.level if state else ir.Level.ELEMENT))
+        if state is None or state.level is ir.Level.ELEMENT:
+            value = self._seen.undo(value)
         return np.array(np.squeeze(value, _reduced_axis(state)) if state and state.squeezed else value)
 
     def _compute(self, expr: ir.Expr) -> Any:
@@ -103,20 +156,24 @@ class Machine:
             case ir.Const():
                 return expr.value
             case ir.Var():
-                return self._values[expr]
+                return self._values[expr].data
             case ir.OptionValue():
                 return self._option(expr)
             case ir.OptionIs():
                 setting = self._settings[expr.name]
                 return setting is None if expr.value is None else setting == expr.value
+            case ir.Given() if expr.is_size:
+                shape = self._seen.shapes[0 if expr.name == "own_shape" else -1]
+                return size_of(shape, expr.name if expr.axis is None else expr.axis)
             case ir.Given():
-                return float(self._givens[expr.name] if expr.axis is None else self._shape[expr.axis])
+                return float(self._givens[expr.name])
             case ir.Load():
                 return self._load(expr)
             case ir.Shared():
                 return float(self._settings[expr.name])
             case ir.Indexed():
-                return indexed(expr, self._shape, int(self._givens["stream"]), int(self._givens["step"]))
+                stream, step = int(self._givens["stream"]), int(self._givens["step"])
+                return self._seen.of(indexed(expr, self._seen.shapes[0], stream, step))
             case ir.IsNew():
                 return expr.state not in self._slots
             case ir.Op("and" | "or", (left, right)) if left.level.is_scalar:
@@ -132,8 +189,8 @@ class Machine:
                 return self.value(expr.operand)
             case ir.Reduce():
                 return REDUCTIONS[expr.name](self.value(expr.operand), expr.axis)
-            case ir.Call():
-                return routines.apply(expr.routine, list(map(self.value, expr.operands)), self._exact)
+            case ir.Matrix() | ir.Loop():
+                return (self._apply(expr) if isinstance(expr, ir.Matrix) else self._repeat(expr)).data
         assert_never(expr)
 
     def _option(self, option: ir.OptionValue) -> float | bool:
@@ -144,13 +201,16 @@ class Machine:
 
     def _load(self, load: ir.Load) -> Array:
         state = self._states.get(load.slot)
+        sides = [int(self.value(each)) for each in state.sides] if state and state.sides else None
+        shape = (*self._shape[:-2], *sides) if sides else _shape_at(load.level, self._shape)
         if state and load.slot not in self._slots:
-            return self.value(state.first)
+            is_computed = isinstance(state.first, ir.Const) or state.first in self._values
+            return np.broadcast_to(self.value(state.first) if is_computed else 0.0, shape)
         value = np.asarray(self._slots[load.slot], np.float64)
         kept = np.expand_dims(value, _reduced_axis(state)) if state and state.squeezed else value
-        if kept.shape != _shape_at(load.level, self._shape):
+        if kept.shape != (self._seen.shapes[0] if load.level is ir.Level.ELEMENT else shape):
             raise ValueError(f"the state '{load.slot}' has the shape {value.shape}, which does not fit")
-        return kept
+        return self._seen.of(kept) if load.level is ir.Level.ELEMENT else kept
 
 
 def _reduced_axis(state: ir.State) -> int:

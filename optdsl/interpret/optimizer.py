@@ -10,7 +10,8 @@ import numpy as np
 from optdsl import ir
 from optdsl.common.interface import IDLE, MAX_GRAD_NORM
 from optdsl.interpret.arithmetic import REDUCTIONS, Array
-from optdsl.interpret.machine import Machine, settings_of
+from optdsl.interpret.machine import Machine, seen_as, settings_of
+from optdsl.interpret.matrices import Manner
 
 
 @dataclass(eq=False)
@@ -36,7 +37,9 @@ class Group:
 Gradients = Mapping[Parameter, Array]
 
 
-def run(program: ir.Program, groups: Sequence[Group], method: str | None = None, *, exact: bool = False) -> None:
+def run(
+    program: ir.Program, groups: Sequence[Group], method: str | None = None, *, manner: Manner | None = None
+) -> None:
     """Takes a step, or calls a method, and puts the results in `groups`. No array is written in place."""
     methods, params = {each.method: each for each in program.methods}, [p for group in groups for p in group.params]
     block, grads = methods[method] if method else program, {p: p.grad for p in params if p.grad is not None}
@@ -44,29 +47,29 @@ def run(program: ir.Program, groups: Sequence[Group], method: str | None = None,
         if not Machine(settings_of(program, group.options), {}, {}, (), ()).result(check.holds):
             raise RuntimeError(f"{program.name} requires {check.text}")
     for name in block.opening:
-        run(program, groups, name, exact=exact)
+        run(program, groups, name, manner=manner)
     limit = None if method else groups[0].options.get(MAX_GRAD_NORM)
     if limit and MAX_GRAD_NORM not in settings_of(program, {}):
         if not np.isfinite(norm := np.sqrt(sum(np.square(grad).sum() for grad in grads.values()))):
             return
         grads = {param: grad * min(1, limit / (norm + 1e-6)) for param, grad in grads.items()}
-    run_block(block, groups, grads if ir.reads_grad(block) else {each: each.value for each in params}, exact)
+    run_block(block, groups, grads if ir.reads_grad(block) else {each: each.value for each in params}, manner)
     if method:
         for group in groups:
             for param in group.params:
                 _drop_state_of_other_modes(program, group, param)
     elif IDLE in methods and grads:
         run_block(
-            methods[IDLE], groups, {each: each.value for each in params if each.grad is None and each.state}, exact
+            methods[IDLE], groups, {each: each.value for each in params if each.grad is None and each.state}, manner
         )
 
 
-def run_block(block: ir.Program, groups: Sequence[Group], grads: Gradients, exact: bool) -> None:
+def run_block(block: ir.Program, groups: Sequence[Group], grads: Gradients, manner: Manner | None) -> None:
     """It is run again and again, each time with the totals of the run before, until those are right."""
     totals = [dict.fromkeys((total.name for total in block.totals), np.nan) for _ in groups]
     with np.errstate(all="ignore"):
         for _ in range(len(block.totals) + 1):
-            runs = [list(_runs(block, *each, grads, exact)) for each in zip(groups, totals, strict=True)]
+            runs = [list(_runs(block, *each, grads, manner)) for each in zip(groups, totals, strict=True)]
             earlier, totals = totals, [{each.name: _total(each, own, runs) for each in block.totals} for own in runs]
             if repr(earlier) == repr(totals):
                 break
@@ -80,23 +83,22 @@ _Run = tuple[Parameter, ir.Variant, Machine]
 
 
 def _runs(
-    block: ir.Program, group: Group, totals: Mapping[str, float], grads: Gradients, exact: bool
+    block: ir.Program, group: Group, totals: Mapping[str, float], grads: Gradients, manner: Manner | None
 ) -> Iterator[_Run]:
     for param in filter(grads.__contains__, group.params):
-        variant, grad = block.variant_for(param.value.ndim), grads[param]
+        settings, grad = settings_of(block, group.options), grads[param]
+        variant = block.variant_for(len((seen := seen_as(block, settings, grad.shape)).shape))
         if variant is None:
             raise ValueError(f"{block.name} does not take a parameter of rank {param.value.ndim}")
         slots = {**param.state, "param": param.value, "grad": -grad if group.options.get("maximize") else grad}
-        machine = Machine(
-            {**settings_of(block, group.options), **totals}, _givens(param), slots, variant.states, grad.shape, exact
-        )
+        machine = Machine({**settings, **totals}, _givens(param), slots, variant.states, seen, manner)
         machine.run(variant.body)
         yield param, variant, machine
 
 
 def _givens(param: Parameter) -> dict[str, float]:
     step = int(param.state.get("step", 0)) + 1
-    return {"step": step, "machine_eps": param.machine_eps, "ndim": param.value.ndim, "stream": param.stream}
+    return {"step": step, "machine_eps": param.machine_eps, "stream": param.stream}
 
 
 def _total(total: ir.Total, own: Sequence[_Run], runs: Sequence[Sequence[_Run]]) -> float:
@@ -114,7 +116,7 @@ def _store(block: ir.Program, param: Parameter, variant: ir.Variant, machine: Ma
     stores = [store for store in variant.stores if machine.holds(store.guard)]
     if not block.advances:
         values = {statement.var: statement.value for statement in variant.body}
-        stays = np.array_equal(machine.value(stores[0].var), param.value, equal_nan=True)
+        stays = np.array_equal(machine.stored("param", machine.value(stores[0].var)), param.value, equal_nan=True)
         if stays and all(machine.is_untouched(store, values) for store in stores[1:]):
             return
         stores = [store for store in stores if values[store.var] != ir.Load(store.slot, store.var.level)]
@@ -141,9 +143,10 @@ def _store_shared(
 
 
 def _drop_state_of_other_modes(program: ir.Program, group: Group, param: Parameter) -> None:
-    variant = program.variant_for(param.value.ndim)
+    seen = seen_as(program, settings := settings_of(program, group.options), param.value.shape)
+    variant = program.variant_for(len(seen.shape))
     for state in (each for each in variant.states if each.follows_mode) if variant else ():
-        machine = Machine(settings_of(program, group.options), _givens(param), {}, (), ())
+        machine = Machine(settings, _givens(param), {}, (), seen)
         machine.run(ir.needed(variant.body if variant else (), (test.var for test in state.guard)))
         if not machine.holds(state.guard):
             param.state = {name: value for name, value in param.state.items() if name != state.name}

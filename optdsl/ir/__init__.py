@@ -2,19 +2,22 @@
 
 from optdsl.ir.expressions import (
     Broadcast,
-    Call,
+    Carry,
     Const,
     Expr,
     Given,
     Indexed,
     IsNew,
     Load,
+    Loop,
+    Matrix,
     Op,
     OptionIs,
     OptionValue,
     Reduce,
     Select,
     Shared,
+    Sides,
     Var,
     children,
     map_children,
@@ -25,7 +28,7 @@ from optdsl.ir.expressions import (
     walk,
 )
 from optdsl.ir.levels import Level, Scope, join
-from optdsl.ir.operators import BASIC_REDUCTIONS, OPERATORS, REDUCTIONS, Type
+from optdsl.ir.operators import BASIC_REDUCTIONS, DECOMPOSITIONS, OPERATORS, PRECISIONS, REDUCTIONS, Type
 from optdsl.ir.program import (
     Alias,
     Assign,
@@ -48,16 +51,19 @@ from optdsl.ir.program import (
     reads_grad,
     shared_in,
     static_part,
+    with_loops,
 )
 
 __all__ = [
     "BASIC_REDUCTIONS",
+    "DECOMPOSITIONS",
     "OPERATORS",
+    "PRECISIONS",
     "REDUCTIONS",
     "Alias",
     "Assign",
     "Broadcast",
-    "Call",
+    "Carry",
     "Const",
     "Expr",
     "Field",
@@ -68,6 +74,8 @@ __all__ = [
     "IsNew",
     "Level",
     "Load",
+    "Loop",
+    "Matrix",
     "Op",
     "Option",
     "OptionIs",
@@ -82,6 +90,7 @@ __all__ = [
     "Setting",
     "Shared",
     "SharedState",
+    "Sides",
     "State",
     "Store",
     "Test",
@@ -101,4 +110,5 @@ __all__ = [
     "static_part",
     "variables",
     "walk",
+    "with_loops",
 ]

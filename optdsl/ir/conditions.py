@@ -6,7 +6,7 @@ from collections.abc import Hashable, Iterable, Sequence
 from math import prod
 
 from optdsl.diagnostics import limits
-from optdsl.ir.expressions import Const, Expr, Op, OptionIs, Select, Var, children
+from optdsl.ir.expressions import Const, Expr, Loop, Op, OptionIs, Select, Var, children
 from optdsl.ir.operators import Type
 from optdsl.ir.program import Field
 
@@ -46,7 +46,8 @@ class Conditions:
         if isinstance(expr, Var) and expr in self._variables:
             return self._variables[expr]
         operands = tuple(map(self._number, children(expr)))
-        key = (type(expr), getattr(expr, "name", ""), expr.level, operands) if operands else expr
+        kind = type(expr), getattr(expr, "name", ""), getattr(expr, "number", None), expr.level
+        key = (kind, operands) if operands and not isinstance(expr, Loop) else expr
         if key not in self._numbers:
             self._numbers[key] = len(self._numbers)
             if expr.type is Type.BOOL:

@@ -5,11 +5,13 @@ from __future__ import annotations
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 from optdsl.ir.levels import Level, Scope, join
 from optdsl.ir.operators import OPERATORS, Type
-from optdsl.ir.routines import Routine
+
+if TYPE_CHECKING:
+    from optdsl.ir.program import Assign
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,17 +68,24 @@ class OptionIs:
 class Given:
     """A fact about the parameter.
 
-    Specs name `machine_eps`, `ndim`, `step`, `numel` and `shape` (which has an `axis`). The passes add
-    `batch`, `rows` and `columns`, the sizes of the parameter as a batch of matrices.
+    Specs name `machine_eps`, `ndim`, `step`, `numel`, and `shape` and `own_shape`, which have an `axis`. The passes
+    add `batch`, `rows` and `columns`, the sizes of the parameter as a batch of matrices.
+
+    A kernel reads a size from its table. A static one is the host's, which then keeps parameters of each shape apart.
     """
 
     name: str
     axis: int | None = None
+    is_static: bool = False
     type = Type.REAL
 
     @property
     def level(self) -> Level:
-        return Level.GROUP if self.name in ("machine_eps", "ndim") else Level.TENSOR
+        return Level.GROUP if self.is_static or self.name in ("machine_eps", "ndim") else Level.TENSOR
+
+    @property
+    def is_size(self) -> bool:
+        return self.name not in ("machine_eps", "ndim", "step")
 
 
 @dataclass(frozen=True)
@@ -180,24 +189,65 @@ class Reduce:
 
 
 @dataclass(frozen=True)
-class Call:
-    """A matrix routine, applied to each matrix of its first operand. The other operands are group values.
+class Matrix:
+    """An operation on each whole matrix of the batch. Sizes are group values.
 
-    It is always a whole statement, under a static guard.
+    - `at_level(x)` is `x` at `level`, whose shape it has. Below the shaped level it has the working precision.
+    - `expand(x, rows, columns)`, `eye(size)`, `transpose(x)` and `first_columns(x, count)`.
+    - `product(x, y)`, and `add_product(beta, base, alpha, x, y)`, which rounds `beta * base + alpha * (x @ y)` once.
+    - One of `PRECISIONS` rounds its operand. An operation whose matrices all have one of them rounds its result to it.
+    - One of `REDUCTIONS`, along axis `number`, or along both.
+    - One of `DECOMPOSITIONS`, and a `Loop`, have several results, of which `item(results)` takes the `number`th.
+    - `order(row)` has the indices that sort it, largest first, and `take(x, order)` applies them to axis `number`.
     """
 
-    routine: Routine
-    operands: tuple[Var, ...]
-    level = Level.ELEMENT
+    name: str
+    operands: tuple[Expr, ...]
+    number: int | None = None
+    level: Level = Level.SHAPED
+    type: Type = Type.REAL
+    is_symmetric: bool = False  # Whether a pass has shown the result of a product to be.
+
+
+@dataclass(frozen=True)
+class Carry:
+    """`var` is `first` in a loop's first round, and in each later one what `next` was in the round before."""
+
+    var: Var
+    first: Var
+    next: Var
+
+
+@dataclass(frozen=True)
+class Loop:
+    """Runs `body` for each `counter` from `start` up to `stop`. Its results are the last values of `carried`.
+
+    It is always a whole statement. The body has no leaves but constants and variables, and its guards start afresh.
+    """
+
+    counter: Var
+    start: Var
+    stop: Var
+    carried: tuple[Carry, ...]
+    body: tuple[Assign, ...]
+    name = "loop"
+    level = Level.SHAPED
     type = Type.REAL
 
-    @property
-    def name(self) -> str:
-        return self.routine.name
+    @cached_property
+    def operands(self) -> tuple[Var, ...]:
+        """All that it reads from outside."""
+        own = {self.counter, *(each.var for each in self.carried), *(each.var for each in self.body)}
+        reads = [self.start, self.stop, *(var for each in self.carried for var in (each.first, each.next))]
+        reads += (var for statement in self.body for var in statement.reads)
+        return tuple(var for var in dict.fromkeys(reads) if var not in own)
 
 
 Leaf = Const | Var | OptionValue | OptionIs | Given | Load | IsNew | Shared | Indexed
-Expr = Leaf | Op | Select | Broadcast | Reduce | Call
+Expr = Leaf | Op | Select | Broadcast | Reduce | Matrix | Loop
+
+# The rows and the columns of a value: trees of static sizes and of options.
+Sides = tuple[Expr, Expr]
 
 
 def op(name: str, *operands: Expr) -> Op:
@@ -214,7 +264,7 @@ def size_at(level: Level) -> Expr:
 
 def children(expr: Expr) -> tuple[Expr, ...]:
     match expr:
-        case Op() | Call():
+        case Op() | Matrix() | Loop():
             return expr.operands
         case Select():
             return (expr.test, expr.then, expr.otherwise)
@@ -224,10 +274,12 @@ def children(expr: Expr) -> tuple[Expr, ...]:
 
 
 def map_children(expr: Expr, change: Callable[[Expr], Expr]) -> Expr:
-    """The operands of a `Call` are variables, and stay as they are."""
+    """The operands of a `Loop` are variables, and stay as they are."""
     match expr:
         case Op():
             return Op(expr.name, tuple(map(change, expr.operands)))
+        case Matrix():
+            return replace(expr, operands=tuple(map(change, expr.operands)))
         case Select():
             return Select(change(expr.test), change(expr.then), change(expr.otherwise))
         case Broadcast() | Reduce():

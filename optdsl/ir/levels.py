@@ -14,6 +14,8 @@ class Level(Enum):
     ROW = frozenset({"tensor", "batch", "rows"})
     COLUMN = frozenset({"tensor", "batch", "columns"})
     ELEMENT = frozenset({"tensor", "batch", "rows", "columns"})
+    # A matrix of any sizes for each matrix of the batch. No kernel sees one.
+    SHAPED = frozenset({"tensor", "batch", "rows", "columns", "sizes"})
 
     def __str__(self) -> str:
         return self.name.lower()

@@ -34,3 +34,6 @@ OPERATORS: dict[str, Signature] = {
 # Partial results of these combine with the same operator. The passes rewrite the others into them.
 BASIC_REDUCTIONS = ("sum", "amax", "amin")
 REDUCTIONS = (*BASIC_REDUCTIONS, "mean", "rms", "norm")
+
+PRECISIONS = ("bfloat16", "float16")
+DECOMPOSITIONS = ("eigh", "qr", "svd")

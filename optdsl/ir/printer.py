@@ -3,15 +3,17 @@
 from collections.abc import Iterable, Iterator
 from typing import assert_never
 
+from optdsl.common.views import Reshape, View, When
 from optdsl.ir.expressions import (
     Broadcast,
-    Call,
     Const,
     Expr,
     Given,
     Indexed,
     IsNew,
     Load,
+    Loop,
+    Matrix,
     Op,
     OptionIs,
     OptionValue,
@@ -41,7 +43,7 @@ _INFIX = {
 
 
 def format_expr(expr: Expr) -> str:
-    """Every nested operator is in brackets, so that the order of evaluation shows. `$x` is an option."""
+    """Nested operators are in brackets, so that the order of evaluation shows. `$x` is an option or a static size."""
     match expr:
         case Const():
             return repr(expr.value)
@@ -52,7 +54,7 @@ def format_expr(expr: Expr) -> str:
         case OptionIs():
             return f"is(${expr.name}, {expr.value!r})"
         case Given():
-            return expr.name if expr.axis is None else f"{expr.name}[{expr.axis}]"
+            return "$" * expr.is_static + (expr.name if expr.axis is None else f"{expr.name}[{expr.axis}]")
         case Load():
             return f"load({expr.slot})"
         case IsNew():
@@ -63,8 +65,14 @@ def format_expr(expr: Expr) -> str:
             return f"indexed({expr.kind}, {expr.number})"
         case Op() if expr.name in _INFIX:
             return f" {_INFIX[expr.name]} ".join(map(_operand, expr.operands))
-        case Op() | Call():
+        case Op():
             return _call(expr.name, expr.operands)
+        case Matrix():
+            return _call(expr.name if expr.number is None else f"{expr.name}[{expr.number}]", expr.operands)
+        case Loop():
+            carried = (", ".join(map(format_expr, (each.var, each.first, each.next))) for each in expr.carried)
+            rounds = f"{format_expr(expr.counter)} in {_call('range', (expr.start, expr.stop))}"
+            return f"loop({', '.join([rounds, *map('carry({})'.format, carried)])})"
         case Select():
             return _call("select", (expr.test, expr.then, expr.otherwise))
         case Broadcast():
@@ -90,6 +98,7 @@ def format_program(program: Program) -> str:
     lines = [f"optimizer {program.name}", *_indented(map(_option, program.options))]
     if program.accepts_sparse:
         lines.append("  accept sparse")
+    lines += _indented(_views(program.views))
     for requirement in program.requirements:
         lines += _indented(_formula("require" if requirement.binds_groups else "expect", requirement.holds))
     for alias in program.aliases:
@@ -137,6 +146,7 @@ def _type(field: Field) -> str:
 def _option(option: Option) -> str:
     members = ", ".join(f"{field.name}: {_type(field)}" for field in option.fields)
     kind = f"({members})" if option.is_tuple else _type(option.fields[0])
+    kind += "".join(f" | {each!r}" for each in option.preset.choices) if option.preset else ""
     word = "pin" if option.pinned else "mode" if option.is_mode else "option"
     return f"{word} {option.name}: {kind} = {option.default!r}"
 
@@ -146,13 +156,29 @@ def _formula(opening: str, formula: Formula) -> list[str]:
     return [header, *_indented(map(format_assign, formula.body))]
 
 
+def _views(views: Iterable[View[Formula]]) -> Iterator[str]:
+    for view in views:
+        if isinstance(view, When):
+            yield from (*_formula("if", view.test), *_indented(_views(view.then)))
+            yield from ("else", *_indented(_views(view.otherwise))) if view.otherwise else ()
+        else:
+            yield f"view {view.text if isinstance(view, Reshape) else 'param.T'}"
+
+
+def _body(body: Iterable[Assign]) -> Iterator[str]:
+    for statement in body:
+        yield from (f"# {line}".rstrip() for line in statement.comment.splitlines())
+        yield format_assign(statement)
+        if isinstance(statement.value, Loop):
+            yield from _indented(_body(statement.value.body))
+
+
 def _variant(variant: Variant) -> Iterator[str]:
     lists = {"term": variant.terms, "store": variant.stores, "share": variant.shared}
     for state in variant.states:
         kind = f"squeezed {state.level}" if state.squeezed else str(state.level)
+        kind += _call("", state.sides) if state.sides else ""
         yield f"state {state.name}: {kind} = {format_expr(state.first)}{_when(state.guard)}"
-    for statement in variant.body:
-        yield from (f"# {line}".rstrip() for line in statement.comment.splitlines())
-        yield format_assign(statement)
+    yield from _body(variant.body)
     for word, store in ((word, store) for word, stores in lists.items() for store in stores):
         yield f"{word} {store.slot} = {format_expr(store.var)}{_when(store.guard)}"

@@ -7,15 +7,16 @@ branch on the conditions that it can read, and compute both sides of the rest.
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Literal
+from typing import Any, Literal
 
+from optdsl.common.views import View
 from optdsl.diagnostics.source import Source, Span
-from optdsl.ir.expressions import Call, Const, Expr, Indexed, Load, Shared, Var, variables, walk
+from optdsl.ir.expressions import Const, Expr, Indexed, Load, Loop, Shared, Sides, Var, variables, walk
 from optdsl.ir.levels import Level, Scope
-from optdsl.ir.routines import Routine
 
 
 @dataclass(frozen=True)
@@ -73,6 +74,7 @@ class State:
     doc: str = ""
     words: frozenset[str] = frozenset()  # How it is stored: "precise", "wide" or "flat".
     follows_mode: bool = False  # It exists only while a condition on a mode holds.
+    sides: Sides | None = None  # Of one at the shaped level.
     # What the update and the methods must agree on. `passes/family.py` finds these.
     holds_squares: bool = False
     asked_if_new: bool = False
@@ -80,6 +82,7 @@ class State:
     # The passes add slots that are not kept: a parameter's term of a total, and values that follow from the index.
     is_term: bool = False
     source: Indexed | None = None
+    is_owned: bool = False  # Whether the matrix stage keeps it, and no kernel sees it.
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,14 @@ class Option:
     pinned: bool = False
     doc: str = ""
     is_mode: bool = False  # No argument sets it, and methods do.
+    # For a tuple that may be a string instead: a choice of the option's own name, which is None beside a tuple.
+    preset: Field | None = None
+
+    def settings(self, value: Any) -> dict[str, Any]:
+        """The value of each field. Beside a preset, the members are NaN."""
+        names, preset = [each.name for each in self.fields], value if isinstance(value, str) else None
+        members = [math.nan] * len(names) if self.preset and preset else value if self.is_tuple else (value,)
+        return dict(zip(names, members, strict=True)) | ({self.name: preset} if self.preset else {})
 
 
 @dataclass(frozen=True)
@@ -148,6 +159,7 @@ class Requirement:
     on_rank: bool
     binds_groups: bool = True
     advice: str = ""
+    before_views: bool = False  # Whether the rank is the parameter's own.
 
 
 @dataclass(frozen=True)
@@ -208,6 +220,7 @@ class Program:
     requirements: tuple[Requirement, ...]
     variants: tuple[Variant, ...]
     reports: tuple[Report, ...] = ()
+    views: tuple[View[Formula], ...] = ()
     accepts_sparse: bool = False
     aliases: tuple[Alias, ...] = ()
     peer: Peer | None = None
@@ -229,21 +242,28 @@ class Program:
 
     @property
     def fields(self) -> list[Field]:
-        return [*(member for option in self.options for member in option.fields), *self.given]
+        return [*fields_of(self.options), *self.given]
 
     @property
     def arguments(self) -> list[Option]:
         """The options that a caller can set."""
         return [option for option in self.options if not (option.pinned or option.is_mode)]
 
-    @property
-    def routines(self) -> list[Routine]:
-        values = (statement.value for variant in self.variants for statement in variant.body)
-        return list(dict.fromkeys(value.routine for value in values if isinstance(value, Call)))
-
     def variant_for(self, rank: int) -> Variant | None:
-        """None if a requirement rules the rank out."""
+        """For a rank after the views. None if it is ruled out."""
         return next((variant for variant in self.variants if variant.serves(rank)), None)
+
+
+def fields_of(options: Iterable[Option]) -> list[Field]:
+    return [each for option in options for each in (*option.fields, option.preset) if each]
+
+
+def with_loops(body: Iterable[Assign]) -> Iterator[Assign]:
+    """Every statement, those inside loops too."""
+    for statement in body:
+        yield statement
+        if isinstance(statement.value, Loop):
+            yield from with_loops(statement.value.body)
 
 
 def needed(body: Sequence[Assign], wanted: Iterable[Var], known: Iterable[Var] = ()) -> tuple[Assign, ...]:

@@ -6,12 +6,13 @@ from optdsl.common.interface import GRAD_SCALE
 from optdsl.ir.conditions import Claim, Conditions
 from optdsl.ir.expressions import (
     Broadcast,
-    Call,
     Const,
     Expr,
     Given,
     IsNew,
     Load,
+    Loop,
+    Matrix,
     Op,
     OptionIs,
     OptionValue,
@@ -23,9 +24,9 @@ from optdsl.ir.expressions import (
 from optdsl.ir.levels import Level
 from optdsl.ir.operators import OPERATORS, REDUCTIONS, Type
 from optdsl.ir.printer import format_assign, format_expr
-from optdsl.ir.program import Assign, Field, Formula, Guard, Program, State, Variant, static_part
+from optdsl.ir.program import Assign, Field, Formula, Guard, Program, State, Variant, static_part, with_loops
 
-_GIVENS = frozenset({"machine_eps", "ndim", "step", "numel", "shape", "batch", "rows", "columns"})
+_GIVENS = frozenset({"machine_eps", "ndim", "step", "numel", "shape", "own_shape", "batch", "rows", "columns"})
 _MAXIMIZE = Field("maximize", "bool")
 _GRAD_SCALE = Field(GRAD_SCALE, "float", optional=True)
 
@@ -109,6 +110,7 @@ class _Verifier:
 
     def _state(self, state: State) -> None:
         name = state.name
+        self.expect((state.level is Level.SHAPED) == bool(state.sides), f"state {name} has the wrong sides")
         self.expect(state.level is not Level.GROUP, f"state {name} has the group level")
         self.expect(static_part(state.guard) == state.guard, f"the guard of state {name} is not static")
         self.expect(not state.squeezed or state.level in (Level.ROW, Level.COLUMN), f"{name} can't be squeezed")
@@ -117,20 +119,31 @@ class _Verifier:
         self._guard(state.guard)
         self._expr(state.first, _claims(state.guard))
 
-    def _body(self, body: Sequence[Assign]) -> None:
-        self.distinct("variable", [(statement.var.name, statement.var.version) for statement in body])
+    def _body(self, body: Sequence[Assign], around: Guard = ()) -> None:
+        self.distinct("variable", [(each.var.name, each.var.version) for each in with_loops(body)])
         for statement in body:
-            self._statement = statement
-            var, value, claims = statement.var, statement.value, _claims(statement.guard)
-            self._guard(statement.guard)
+            self._statement, guard = statement, around + statement.guard
+            var, value, claims = statement.var, statement.value, _claims(guard)
+            self._guard(guard)
             if isinstance(value, Load):
                 self._load(value, claims)
+            elif isinstance(value, Loop):
+                self._loop(value, guard)
             else:
                 self._expr(value, claims)
             self.expect((var.level, var.type) == (value.level, value.type), "a variable differs from its value")
-            self._guards[var] = statement.guard
+            self._guards[var] = guard
             self._conditions.define(var, value)
         self._statement = None
+
+    def _loop(self, loop: Loop, guard: Guard) -> None:
+        for var in (loop.start, loop.stop, *(each.first for each in loop.carried)):
+            self._expr(var, _claims(guard))
+        self._guards |= dict.fromkeys((loop.counter, *(each.var for each in loop.carried)), guard)
+        self._body(loop.body, guard)
+        for each in loop.carried:
+            self._expr(each.next, _claims(guard))
+            self.expect(each.var.level.covers(each.next.level), "a loop's value outgrows its level")
 
     def _guard(self, guard: Guard) -> None:
         for test in guard:
@@ -184,29 +197,25 @@ class _Verifier:
             case OptionValue() | OptionIs():
                 self._option(expr)
             case Given():
-                is_known = expr.name in _GIVENS and (expr.axis is not None) == (expr.name == "shape")
+                is_known = expr.name in _GIVENS and (expr.axis is not None) == expr.name.endswith("shape")
                 self.expect(is_known, f"{format_expr(expr)} is not a fact about the parameter")
-                self._axis(expr.axis)
-            case Load():
-                self.expect(False, "a load is not a whole statement")
+                self._axis(expr.axis if expr.name == "shape" else None)
+            case Load() | Loop():
+                self.expect(False, "a load or a loop is not a whole statement")
             case IsNew():
                 self._existing_state(expr.state, claims)
             case Op():
                 self.expect(expr.name in OPERATORS, f"there is no operator {expr.name}")
                 types = tuple(operand.type for operand in expr.operands)
                 self.expect(types == OPERATORS[expr.name].operands, f"{expr.name} has the wrong operands")
-            case Call():
-                statement = self._statement
-                is_whole = statement and statement.value is expr and static_part(statement.guard) == statement.guard
-                self.expect(bool(is_whole), "a call is not a whole statement under a static guard")
-                levels = [Level.ELEMENT, *(Level.GROUP for _ in expr.routine.parameters[1:])]
-                self.expect([each.level for each in expr.operands] == levels, f"{expr.name} has the wrong operands")
+            case Matrix():
                 self._axis(-2)
             case Broadcast():
                 self.expect(expr.level.covers(expr.operand.level), "a broadcast is to a coarser level")
             case Reduce():
                 self.expect(expr.name in REDUCTIONS and expr.axis in (None, -1, -2), "there is no such reduction")
                 self.expect(expr.operand.type is Type.REAL, "a truth value is reduced")
+                self.expect(expr.operand.level is not Level.SHAPED, "a shaped value is reduced as an element one")
                 self.expect(expr.level is not expr.operand.level, "a reduction has nothing to reduce")
                 self._axis(expr.axis)
 

@@ -12,12 +12,16 @@ from optdsl.passes.hoist import hoist
 from optdsl.passes.indexed import load_indexed
 from optdsl.passes.prune import prune
 from optdsl.passes.simplify import simplify
+from optdsl.passes.sizes import take_sizes_from_host
+from optdsl.passes.symmetry import mark_symmetric_products
 
 
 def lower(program: Program) -> Program:
     """Runs every pass on a member of a family. The result is what the schedule and the back ends read."""
     first_values = partial(take_first_values, advances=program.advances)
-    passes: list[Callable[[Variant], Variant]] = [prepare_gradient, first_values, load_indexed, simplify, hoist, prune]
+    sizes = partial(take_sizes_from_host, has_views=bool(program.views))
+    passes: list[Callable[[Variant], Variant]] = [prepare_gradient, first_values, load_indexed, simplify, sizes]
+    passes += [hoist, prune, mark_symmetric_products]
     for run in passes:
         program = replace(program, variants=tuple(map(run, program.variants)))
         verify(program)

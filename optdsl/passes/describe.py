@@ -3,7 +3,7 @@
 A name is made from the expression alone, so an edit elsewhere in the spec does not change it.
 """
 
-from optdsl.ir import Broadcast, Const, Expr, Given, Op, OptionIs, OptionValue, Reduce, Type, Var, children
+from optdsl.ir import Broadcast, Const, Expr, Given, Matrix, Op, OptionIs, OptionValue, Reduce, Type, Var, children
 
 _LONGEST = 32
 _NUMBERS = {0.0: "zero", 0.5: "half", 1.0: "one", 2.0: "two"}
@@ -60,7 +60,9 @@ def _words(expr: Expr) -> str | None:
             return _joined(_ALONG[axis] + name, _words(operand))
         case Op(name, (left, right)) if name in _INFIX:
             return _joined(_words(left), _INFIX[name], _words(right))
-        case Op(name, operands):
+        case Matrix("at_level", (operand,)):
+            return _words(operand)
+        case Op(name, operands) | Matrix(name, operands):
             return _joined(name, *map(_words, operands))
     return None
 

@@ -16,8 +16,9 @@ from optdsl.ir import (
     Given,
     Indexed,
     IsNew,
-    Level,
     Load,
+    Loop,
+    Matrix,
     Op,
     OptionValue,
     Reduce,
@@ -92,8 +93,8 @@ class _Search:
         """None if the host can't compute it."""
         names: set[str] = set()
         for node in walk(expr):
-            is_fact = isinstance(node, Given) and node.level is not Level.GROUP and node.name != "step"
-            if is_fact or isinstance(node, Load | IsNew | Shared | Indexed | Broadcast | Reduce):
+            is_fact = isinstance(node, Given) and node.is_size
+            if is_fact or isinstance(node, Load | IsNew | Shared | Indexed | Broadcast | Reduce | Matrix | Loop):
                 return None
             if isinstance(node, Var):
                 if node not in self._options:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from optdsl.ir import Assign, Expr, Var
+from optdsl.ir import Assign, Expr, Var, with_loops
 
 
 class Fresh:
@@ -10,7 +10,7 @@ class Fresh:
 
     def __init__(self, body: Iterable[Assign]) -> None:
         self._latest: dict[str, int] = {}
-        for statement in body:
+        for statement in with_loops(body):
             var = statement.var
             self._latest[var.name] = max(var.version, self._latest.get(var.name, 0))
 

@@ -5,7 +5,8 @@ Afterwards a statement that is finer than the group level is one of these:
 - a `Load` or a `Given`;
 - a `Select` among variables and constants, whose sides were computed under guards;
 - a `Reduce` or a `Broadcast` of a tree;
-- a tree: operators that all have one level, over variables and constants.
+- a tree: operators that all have one level, over variables and constants;
+- a `Matrix` operation on shaped trees, or a `Loop`, whose body stays as it is.
 
 Group values keep their expressions and lose their guards. The host computes all of them, which never raises.
 """
@@ -19,6 +20,7 @@ from optdsl.ir import (
     Expr,
     Guard,
     Level,
+    Matrix,
     Op,
     Reduce,
     Select,
@@ -67,13 +69,14 @@ class _Hoister:
                 return replace(expr, operand=self._part(operand, guard, operand.level))
             case Broadcast(operand):
                 return replace(expr, operand=self._part(operand, guard, expr.level))
-        return map_children(expr, lambda child: self._part(child, guard, expr.level, expr))
+        level = Level.SHAPED if isinstance(expr, Matrix) else expr.level
+        return map_children(expr, lambda child: self._part(child, guard, level, expr))
 
     def _part(self, expr: Expr, guard: Guard, level: Level, parent: Expr | None = None) -> Expr:
         """`expr` as part of a tree of `level`."""
         if isinstance(expr, Var | Const):
             return expr
-        if isinstance(expr, Op) and expr.level is level:
+        if expr.level is level and (isinstance(expr, Op) or (isinstance(expr, Matrix) and level is Level.SHAPED)):
             return self._whole(expr, guard)
         return self._bind(expr, guard, describe(expr, self._current.var.name, parent))
 

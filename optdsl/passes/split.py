@@ -1,62 +1,232 @@
-"""Splits a lowered variant at its calls of matrix routines, into parts that every back end can print.
+"""Splits a lowered variant around its matrix stage, into two parts that every back end can print.
 
-Each call gets a scratch slot, of the parameter's shape and the working dtype. The part before the call stores the
-routine's matrix there, and changes nothing else. The runtime replaces that with the result, which later parts
-load. The last part is the whole update. So values are computed again from memory that still holds the old ones,
-as they are in the sweeps of a schedule.
+Each value that crosses the stage's border gets a scratch slot, of the parameter's shape and the working dtype. The part
+before the stage stores the inputs, and changes nothing else. The last part is the rest of the update, and loads the
+outputs. So its values are computed again from memory that still holds the old ones, as in the sweeps of a schedule.
 """
 
+from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
-from optdsl.ir import Assign, Call, Const, Level, Load, State, Store, Variant
+from optdsl.ir import (
+    Assign,
+    Broadcast,
+    Const,
+    Expr,
+    Guard,
+    Level,
+    Load,
+    Matrix,
+    OptionValue,
+    Program,
+    Reduce,
+    Select,
+    State,
+    Store,
+    Test,
+    Type,
+    Var,
+    Variant,
+    map_children,
+    needed,
+    op,
+    static_part,
+    variables,
+    walk,
+)
+from optdsl.passes import regions
+from optdsl.passes.first_values import assigned, tracker_name
 from optdsl.passes.fresh import Fresh
+from optdsl.passes.logic import any_of, as_condition
 from optdsl.passes.prune import prune
+
+_REDUCED_AXES = {
+    Level.ELEMENT: (),
+    Level.ROW: (-1,),
+    Level.COLUMN: (-2,),
+    Level.MATRIX: (-1, -2),
+    Level.TENSOR: (None,),
+}
 
 
 @dataclass(frozen=True)
-class RoutineCall:
-    call: Call
-    scratch: State
+class MatrixStage:
+    """`body` has its own group values. Its guards have only tests that the host can read."""
+
     before: Variant
+    body: tuple[Assign, ...]
+    stores: tuple[Store, ...]  # Of outputs, and of the states that it owns.
+    inputs: tuple[State, ...]
+    outputs: tuple[State, ...]
+    guard: Guard  # Under which it runs at all.
+    flags: tuple[Var, ...]  # Those of its tests that a tensor option could keep the host from reading.
+    readable: frozenset[Var]
+    reads_host: bool
 
 
-def split(variant: Variant) -> tuple[list[RoutineCall], Variant]:
-    """The calls in order, and the last part. Without a call, that is the variant itself."""
-    calls = {each: each.value for each in variant.body if isinstance(each.value, Call)}
-    if not calls:
-        return [], variant
-    scratches = {
-        statement: State(f"<{call.name} {number}>", Level.ELEMENT, Const(0.0), statement.guard)
-        for number, (statement, call) in enumerate(calls.items(), 1)
-    }
-    body, fresh = [], Fresh(variant.body)
-    for statement in variant.body:
-        # The slot has a variable of its own, since the result may be assigned to the name of another slot.
-        if scratch := scratches.get(statement) if isinstance(statement.value, Call) else None:
-            load = Load(scratch.name, Level.ELEMENT)
-            body.append(Assign(fresh(scratch.name, load), load, statement.guard))
-            statement = replace(statement, value=body[-1].var)
-        body.append(statement)
-    whole = replace(variant, states=(*variant.states, *scratches.values()), body=tuple(body))
-    parted = []
-    for number, (statement, call) in enumerate(calls.items(), 1):
-        scratch = scratches[statement]
-        store = Store(scratch.name, call.operands[0], scratch.guard)
-        parted.append(RoutineCall(call, scratch, _part(whole, f"{variant.name}_before_{number}", [store])))
-    return parted, _part(whole, variant.name, list(variant.stores))
+@dataclass(frozen=True)
+class Split:
+    whole: Variant  # Without the statements that only the stage runs.
+    last: Variant
+    stage: MatrixStage | None = None
 
 
-def _part(whole: Variant, name: str, stores: list[Store]) -> Variant:
-    """Every other slot stores what it loaded, which also keeps code that works in place from using it up."""
-    body, fresh = list(whole.body), Fresh(whole.body)
-    loads = {each.value.slot: each.var for each in body if isinstance(each.value, Load)}
-    stored = {store.slot for store in stores}
-    for slot in (State("param", Level.ELEMENT, Const(0.0)), *whole.states):
-        if slot.name in stored:
-            continue
-        if slot.name not in loads:
-            load = Load(slot.name, slot.level)
-            loads[slot.name] = fresh(slot.name, load)
-            body.append(Assign(loads[slot.name], load, slot.guard))
-        stores.append(Store(slot.name, loads[slot.name], slot.guard))
-    return prune(replace(whole, name=name, body=tuple(body), stores=tuple(stores)))
+def split(variant: Variant, program: Program) -> Split:
+    apart = regions.levels_apart(bool(program.views))
+    if inside := regions.matrix_work(variant.body, apart):
+        states = tuple(replace(state, is_owned=state.level in apart) for state in variant.states)
+        return _Splitter(replace(variant, states=states), inside, program).split()
+    return Split(variant, variant)
+
+
+class _Splitter:
+    def __init__(self, variant: Variant, inside: set[Var], program: Program) -> None:
+        self._variant, self._inside, self._fresh = variant, inside, Fresh(variant.body)
+        self._floats = {OptionValue(field.name) for field in program.fields if field.kind == "float"}
+        self._owned = {state.name for state in variant.states if state.is_owned}
+        self._counts = regions.counted(variant.body, {tracker_name(state.name) for state in variant.states})
+        self._outside = [each for each in variant.body if each.var not in inside]
+        self._conditions: list[Assign] = []
+
+    def split(self) -> Split:
+        variant, inside = self._variant, self._inside
+        kept = [store for store in variant.stores if store.slot not in self._owned]
+        owned = [store for store in variant.stores if store.slot in self._owned & assigned(variant)]
+        read = {var for each in self._outside for var in variables(each.value)} | {store.var for store in kept}
+        leaving = [each for each in variant.body if each.var in inside & read]
+        outputs = {each.var: _scratch("output", at, static_part(each.guard)) for at, each in enumerate(leaving, 1)}
+        work = self._work([*outputs, *(store.var for store in owned)])
+        readers: dict[Var, list[Guard]] = {}
+        for statement in work:
+            for var in (each for each in variables(statement.value) if each not in inside | self._counts):
+                readers.setdefault(var, []).append(static_part(statement.guard))
+        entering = [each for each in self._outside if each.var in readers]
+        inputs = {
+            each.var: _scratch("input", at, _both(static_part(each.guard), self._either(readers[each.var])))
+            for at, each in enumerate(entering, 1)
+        }
+        guard = self._either([each.guard for each in (*outputs.values(), *owned)])
+        scratches = [*inputs.values(), *outputs.values()]
+        body = []
+        for statement in variant.body:
+            if statement.var in outputs:
+                body += self._received(statement.var, outputs[statement.var])
+            elif statement.var not in inside:
+                body.append(replace(statement, guard=tuple(x for x in statement.guard if x.var not in inside)))
+        body = _group_first([*body, *self._conditions])
+        states = (replace(x, first=Const(0.0)) if x.first in inside else x for x in variant.states if not x.is_owned)
+        outer = replace(variant, states=(*states, *scratches), body=tuple(body))
+        whole, last = replace(variant, body=tuple(body)), self._part(outer, variant.name, kept)
+        if not work:
+            return Split(whole, last)
+        sent = [self._sent(var, scratch, scratch.guard) for var, scratch in inputs.items()]
+        # The stage computes both sides of a condition on data, so its inputs are made under none.
+        body = [replace(each, guard=static_part(each.guard)) for each in body] + [x for made, _ in sent for x in made]
+        before = self._part(replace(outer, body=tuple(body)), f"{variant.name}_before", [store for _, store in sent])
+        return Split(whole, last, self._stage(before, work, inputs, outputs, owned, guard))
+
+    def _work(self, wanted: Sequence[Var]) -> list[Assign]:
+        work = [each for each in self._variant.body if each.var in self._inside]
+        return list(needed([self._guarded(each, self._counts) for each in work], wanted))
+
+    def _guarded(self, statement: Assign, readable: Container[Var]) -> Assign:
+        return replace(statement, guard=tuple(test for test in statement.guard if test.var in readable))
+
+    def _stage(
+        self,
+        before: Variant,
+        work: Sequence[Assign],
+        inputs: dict[Var, State],
+        outputs: dict[Var, State],
+        owned: Sequence[Store],
+        guard: Guard,
+    ) -> MatrixStage:
+        reads_host = any(regions.needs_host(each, self._counts) for each in work)
+        readable = {var for var in self._counts if reads_host or var.level is Level.GROUP}
+        body, stores = [], list(owned)
+        for statement in (self._guarded(each, readable) for each in self._variant.body):
+            var = statement.var
+            body += self._received(var, inputs[var]) if var in inputs else [statement]
+            if var in outputs:
+                made, store = self._sent(var, outputs[var], statement.guard)
+                body, stores = body + made, [*stores, store]
+        body = list(
+            needed(
+                _group_first([*_with_lazy_identities(body), *self._conditions]),
+                (var for each in stores for var in each.reads),
+            )
+        )
+        tests = dict.fromkeys(var for each in body if each.var.level is not Level.GROUP for var in each.reads)
+        flags = [
+            var for var in tests if (var.level, var.type) == (Level.GROUP, Type.BOOL) and self._rests_on_floats(var)
+        ]
+        passages = tuple(inputs.values()), tuple(outputs.values())
+        return MatrixStage(
+            before, tuple(body), tuple(stores), *passages, guard, tuple(flags), frozenset(readable), reads_host
+        )
+
+    def _rests_on_floats(self, var: Var) -> bool:
+        body = needed([*self._variant.body, *self._conditions], [var])
+        return any(node in self._floats for each in body for node in walk(each.value))
+
+    def _either(self, guards: Sequence[Guard]) -> Guard:
+        weakest = [each for each in dict.fromkeys(guards) if not any(set(other) < set(each) for other in guards)]
+        if len(weakest) == 1:
+            return weakest[0]
+        condition = any_of(*map(as_condition, weakest))
+        self._conditions.append(Assign(self._fresh("is_needed", condition), condition))
+        return (Test(self._conditions[-1].var),)
+
+    def _sent(self, var: Var, scratch: State, guard: Guard) -> tuple[list[Assign], Store]:
+        """A smaller value is repeated to fill the slot."""
+        made: list[Assign] = []
+        if var.type is Type.BOOL:
+            var = self._bind(made, var.name, op("real", var), guard)
+        if var.level is not Level.ELEMENT:
+            var = self._bind(made, var.name, Broadcast(var, Level.ELEMENT), guard)
+        return made, Store(scratch.name, var, guard)
+
+    def _received(self, var: Var, scratch: State) -> list[Assign]:
+        """The slot has a variable of its own, since the value may be assigned to the name of another slot."""
+        made: list[Assign] = []
+        last = self._bind(made, scratch.name, Load(scratch.name, Level.ELEMENT), scratch.guard)
+        for axis in _REDUCED_AXES[var.level]:
+            last = self._bind(made, var.name, Reduce("amax", last, axis), scratch.guard)
+        return [*made, Assign(var, op("ne", last, Const(0.0)) if var.type is Type.BOOL else last, scratch.guard)]
+
+    def _bind(self, body: list[Assign], name: str, value: Expr, guard: Guard) -> Var:
+        body.append(Assign(self._fresh(name, value), value, guard))
+        return body[-1].var
+
+    def _part(self, outer: Variant, name: str, stores: list[Store]) -> Variant:
+        """Every other slot stores what it loaded, which also keeps code that works in place from using it up."""
+        body, stores = list(outer.body), list(stores)
+        loads = {each.value.slot: each.var for each in body if isinstance(each.value, Load)}
+        for slot in (State("param", Level.ELEMENT, Const(0.0)), *outer.states):
+            if all(store.slot != slot.name for store in stores):
+                old = loads.get(slot.name) or self._bind(body, slot.name, Load(slot.name, slot.level), slot.guard)
+                stores.append(Store(slot.name, old, slot.guard))
+        return prune(replace(outer, name=name, body=tuple(body), stores=tuple(stores)))
+
+
+def _with_lazy_identities(body: Sequence[Assign]) -> list[Assign]:
+    """One that is a state's first value is then made only in the step that selects it."""
+    eyes: dict[Expr, Expr] = {x.var: x.value for x in body if isinstance(x.value, Matrix) and x.value.name == "eye"}
+    return [
+        replace(each, value=map_children(each.value, lambda side: eyes.get(side, side)))
+        if isinstance(each.value, Select)
+        else each
+        for each in body
+    ]
+
+
+def _scratch(kind: str, number: int, guard: Guard) -> State:
+    return State(f"<{kind} {number}>", Level.ELEMENT, Const(0.0), guard)
+
+
+def _both(first: Guard, second: Guard) -> Guard:
+    return tuple(dict.fromkeys((*first, *second)))
+
+
+def _group_first(body: Sequence[Assign]) -> list[Assign]:
+    return sorted(body, key=lambda statement: statement.var.level is not Level.GROUP)

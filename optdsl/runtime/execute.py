@@ -3,10 +3,12 @@
 import contextlib
 import threading
 from collections.abc import Hashable
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from optdsl.runtime.distributed.owners import Owners
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import BuildError
 from optdsl.runtime.model.rule import Rule
@@ -16,19 +18,23 @@ from optdsl.runtime.plan.members import Member, assign, sharing_memory
 from optdsl.runtime.plan.planner import Plan, stage_state
 from optdsl.runtime.plan.shapes import GivenShapes
 from optdsl.runtime.plan.stages import KernelStage, Step
+from optdsl.runtime.state.store import StateStore
 
 
 class Executor:
     """All that an optimizer keeps beside torch's attributes. Whoever uses it holds `lock`."""
 
-    def __init__(self, rule: Rule, hidden: dict[Tensor, dict[str, Tensor]]) -> None:
+    def __init__(self, rule: Rule, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
         self.rule, self.hidden, self.lock = rule, hidden, threading.RLock()
         # One for each rule, under None, and one for each position that steps during the backward pass.
         self.plans: dict[tuple[Rule, int | None], Plan] = {}
-        self.shapes = GivenShapes()
+        self.shapes, self.owners = GivenShapes(), Owners(rule, process_group)
         # Whether the state was made at a trainer's request, for a checkpoint to be loaded into, and is still unused.
         self.is_template = False
         self._failures: set[Hashable] = set()
+
+    def store(self, visible: dict[Tensor, Any]) -> StateStore:
+        return StateStore(visible, self.hidden, self.owners)
 
     def run(self, rule: Rule, inputs: Inputs, position: int | None = None) -> Step | None:
         """`rule` is the optimizer's update, or a method or a measure. None if the host has found the step skipped."""

@@ -54,19 +54,19 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     grad_norm = _Reading(attrgetter("_optdsl_clipping.norm"))
     skipped_steps = _Reading(lambda self: self._optdsl_clipping.counter(shared.home_of(self.param_groups)).clone())
 
-    def __init__(self, params: ParamsT, defaults: dict[str, Any]) -> None:
+    def __init__(self, params: ParamsT, defaults: dict[str, Any], process_group: Any = None) -> None:
         # Compiled code may construct one, and the operator's handle must be to the real object.
-        torch.compiler.disable(self._optdsl_construct)(params, defaults)
+        torch.compiler.disable(self._optdsl_construct)(params, defaults, process_group)
 
-    def _optdsl_construct(self, params: ParamsT, defaults: dict[str, Any]) -> None:
-        self._optdsl_attach({})
+    def _optdsl_construct(self, params: ParamsT, defaults: dict[str, Any], process_group: Any) -> None:
+        self._optdsl_attach({}, process_group)
         arguments.make_plain(self._optdsl.rule, defaults)
         arguments.check(self._optdsl.rule, defaults, is_group=False)
         torch.optim.Optimizer.__init__(self, params, defaults)
 
-    def _optdsl_attach(self, hidden: dict[Tensor, dict[str, Tensor]]) -> None:
+    def _optdsl_attach(self, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
         rules = (vars(cls).get("rule") for cls in type(self).__mro__)
-        self._optdsl = Executor(next(rule for rule in rules if isinstance(rule, Rule)), hidden)
+        self._optdsl = Executor(next(rule for rule in rules if isinstance(rule, Rule)), hidden, process_group)
         self._optdsl_clipping = Clipping()
         self._optdsl_handle = compiled.register(self)
         # No decorator, since it imports Dynamo, which is slow.
@@ -252,13 +252,16 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         imports: list[Import] = []
 
         def check(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            imports.append(Import(self._optdsl.rule, saved, self.param_groups, self._optdsl.is_template))
+            executor = self._optdsl
+            imports.append(
+                Import(executor.rule, saved, self.param_groups, executor.is_template, executor.owners.process_group)
+            )
             # The base class would cast the state to each parameter's dtype, so it gets none.
             return {"state": imports[0].other_state, "param_groups": imports[0].groups}
 
         def install(_: torch.optim.Optimizer) -> None:
             imports[0].install(self.param_groups, _store_of(self))
-            self._optdsl.is_template = False
+            self._optdsl.is_template, self._optdsl.owners = False, imports[0].owners
 
         with (
             self._optdsl.lock,
@@ -269,7 +272,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
 
 
 def _store_of(optimizer: GeneratedOptimizer) -> StateStore:
-    return StateStore(optimizer.state, optimizer._optdsl.hidden)
+    return optimizer._optdsl.store(optimizer.state)
 
 
 def _settle(optimizer: GeneratedOptimizer, groups: Sequence[dict[str, Any]]) -> None:

@@ -58,10 +58,12 @@ class TreeBuilder:
                 return tree.Optimizer(span, comment, self._name(name), inner, base, doc, self.block(body, depth))
             case "option", name, kind, default:
                 is_tuple = kind is not None and kind.data == "members"
-                pairs = [m.children for m in kind.children] if is_tuple else [(name, kind)] if kind else []
+                parts = kind.children if is_tuple else []
+                pairs = [m.children for m in parts if isinstance(m, Tree)] or ([(name, kind)] if kind else [])
+                presets = tuple(self._literal(each) for each in parts if isinstance(each, Token))
                 members = tuple(self._member(*pair) for pair in pairs)
                 default = default and expression(default)
-                return tree.Option(span, comment, self._name(name), members, is_tuple, default)
+                return tree.Option(span, comment, self._name(name), members, is_tuple, default, presets)
             case "alias" | "pin" | "report" | "mode" as kind, name, value:
                 return _DEFINITIONS[kind](span, comment, self._name(name), expression(value))
             case "state", name, value, *words:
@@ -71,6 +73,8 @@ class TreeBuilder:
             case "require" | "expect" as word, test, advice:
                 advice = literals.string(advice) if advice else ""
                 return tree.Require(span, comment, expression(test), _text(line, test), word == "require", advice)
+            case "view", value:
+                return tree.View(span, comment, expression(value), _text(line, value))
             case "probe", method:
                 return tree.Probe(span, comment, self._name(method))
             case "method", name, body:

@@ -12,7 +12,7 @@ from optdsl.syntax.literals import plain_text
 
 DECLARATIONS = (
     *("optimizer", "replaces", "option", "pin", "alias", "require", "expect"),
-    *("state", "mode", "report", "accept", "probe", "update", "method", "idle"),
+    *("view", "state", "mode", "report", "accept", "probe", "update", "method", "idle"),
 )
 HEADERS = ("IF", "ELIF", "ELSE", "FOR", "DEF", "_OPTIMIZER", "_UPDATE", "_METHOD", "_IDLE")
 CLOSERS = {"(": ")", "[": "]"}

@@ -132,12 +132,16 @@ class Member:
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Option(Statement):
-    """A plain option is its own only member, and one written without a type has none."""
+    """A plain option is its own only member, and one written without a type has none.
+
+    `presets` are the strings that may stand in place of a tuple.
+    """
 
     name: Name
     members: tuple[Member, ...]
     is_tuple: bool
     default: Expression | None
+    presets: tuple[Literal, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -186,6 +190,12 @@ class Require(Statement):
     text: str
     binds_groups: bool = True
     advice: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class View(Statement):
+    value: Expression
+    text: str
 
 
 @dataclass(frozen=True, eq=False, repr=False)

@@ -39,9 +39,9 @@ def run(arguments: argparse.Namespace) -> int:
     device = machine.choose_device(arguments.device)
     peer = find_peer(arguments.against, program, options) if arguments.against else None
     backends = machine.usable_backends(arguments.backend, device)
-    refused = {rank for rank in set(map(len, WORKLOADS[arguments.workload])) if objection(program, options, rank)}
+    refused = {shape for shape in set(WORKLOADS[arguments.workload]) if objection(program, options, shape)}
     everything = make_params(arguments.workload, getattr(torch, arguments.dtype), device)
-    params = [param for param in everything if param.ndim not in refused]
+    params = [param for param in everything if param.shape not in refused]
     if not params:
         raise CommandError(f"{program.name} takes no parameter of {arguments.workload}, with {spelled(options)}")
 

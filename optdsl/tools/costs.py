@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 from optdsl import interpret
 from optdsl.backends.unit import Unit
-from optdsl.ir import Formula, Guard, Level, OptionValue, Program, State, Var, needed, walk
+from optdsl.ir import Formula, Given, Guard, Level, OptionValue, Program, State, Var, needed, walk
 from optdsl.schedule import Loop, Reduction
 from optdsl.tools.trials import Options
 
@@ -34,7 +34,7 @@ class Costs:
     def states(self) -> list[State]:
         """Those of the spec's own states that exist."""
         declared = {state.name for state in self.unit.checked.states}
-        return [state for state in self.unit.variant.states if state.name in declared and self.holds(state.guard)]
+        return [state for state in self.unit.whole.states if state.name in declared and self.holds(state.guard)]
 
     @property
     def sweeps(self) -> list[Sweep]:
@@ -43,9 +43,8 @@ class Costs:
         return [self._sweep(loop) for loop in loops if any(map(self.holds, loop.runs_when))]
 
     @property
-    def routines(self) -> list[str]:
-        """The matrix routines that run between the sweeps."""
-        return [each.call.name for each, _ in self.unit.calls if self.holds(each.scratch.guard)]
+    def has_matrix_stage(self) -> bool:
+        return self.unit.stage is not None and self.holds(self.unit.stage.guard)
 
     @property
     def remainder_size(self) -> int:
@@ -58,7 +57,7 @@ class Costs:
         if slot in ("param", "grad"):
             return param + self.remainder_size * (slot == "param")
         words = next((each.words for each in self.unit.variant.states if each.name == slot), ())
-        if "wide" in words or any(slot == call.scratch.name for call, _ in self.unit.calls):
+        if "wide" in words or all(slot != each.name or each.is_owned for each in self.unit.whole.states):
             return max(state, 4)
         if self.in_8_bits and self.unit.slots[slot] is Level.ELEMENT and "precise" not in words:
             test = dict(self.program.precise_if).get(slot)
@@ -74,10 +73,11 @@ class Costs:
         return self.options | {field.name: True for field in self.program.given if field.kind == "bool"}
 
     def _flag(self, var: Var) -> bool | None:
-        """None if it rests on the mode of a method, or on an option that is None. Both sides are then counted."""
+        """None if it rests on a size, a method's mode, or an option that is None. Both sides are then counted."""
         formula = Formula(needed(self.unit.whole.body, [var]), var)
         modes = {option.name for option in self.program.options if option.is_mode and self.program.method}
-        if any(isinstance(x, OptionValue) and x.name in modes for each in formula.body for x in walk(each.value)):
+        nodes = (node for each in formula.body for node in walk(each.value))
+        if any((isinstance(x, OptionValue) and x.name in modes) or (isinstance(x, Given) and x.is_size) for x in nodes):
             return None
         try:
             return bool(interpret.evaluate(self.program, formula, self._in_training, rank=self.unit.variant.ranks[0]))

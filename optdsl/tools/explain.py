@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 from optdsl.common.interface import IDLE
 from optdsl.compiler import units_of
 from optdsl.diagnostics import listing
-from optdsl.ir import Level, Scope, Var, Variant
+from optdsl.ir import Level, Scope, State, Var, Variant
+from optdsl.ir.printer import format_expr
 from optdsl.ir.sharing import scope_of
 from optdsl.passes.family import family_of
 from optdsl.schedule.printer import format_schedule
@@ -53,7 +54,7 @@ def _ranks(variant: Variant) -> str:
 
 def _stages(costs: Sequence[Costs]) -> Iterator[str]:
     """Those of each measure, and then of the rest."""
-    sweeps, routines = [x for each in costs for x in each.sweeps], [x for each in costs for x in each.routines]
+    sweeps = [sweep for each in costs for sweep in each.sweeps]
     total = sum(sweep.bytes_per_element for sweep in sweeps)
     yield f"{counted(len(sweeps), 'stage')}: the kernels move {total:g} bytes per element"
     rows: list[tuple[str, ...]] = [("stage", "bytes", "reads", "writes", "reduces")]
@@ -62,16 +63,23 @@ def _stages(costs: Sequence[Costs]) -> Iterator[str]:
         lists = (", ".join(names) or "-" for names in (sweep.reads, sweep.writes, reductions))
         rows.append((str(number), f"{sweep.bytes_per_element:g}", *lists))
     yield from table(rows, ">><<<")
-    yield from (f"Between them, {name} runs as torch operations, which are not counted." for name in routines)
+    if any(each.has_matrix_stage for each in costs):
+        yield "Between them, a matrix stage runs as torch operations, which are not counted."
 
 
 def _state(costs: Costs) -> Iterator[str]:
     total = sum(costs.size_of(state.name) for state in costs.states if state.level is Level.ELEMENT)
     yield f"State: {total + costs.remainder_size:g} bytes per element"
-    rows = [(state.name, f"{costs.size_of(state.name):g} bytes per {state.level}") for state in costs.states]
+    rows = [(state.name, f"{costs.size_of(state.name):g} bytes per {_unit_of(state)}") for state in costs.states]
     rows += [("param:remainder", "2 bytes per element")] * bool(costs.remainder_size)
     shared = [(state.name, f"8 bytes per {state.scope}") for state in costs.program.shared]
     yield from table([*rows, ("step", "8 bytes per tensor"), *shared], "<<")
+
+
+def _unit_of(state: State) -> str:
+    if state.sides is None:
+        return str(state.level)
+    return f"value, of {' by '.join(format_expr(each).replace('$', '') for each in state.sides)} for each matrix"
 
 
 def _levels(variant: Variant) -> Iterator[str]:

@@ -12,8 +12,9 @@ from torch.nn import Parameter
 
 from optdsl import interpret
 from optdsl.interpret import Array, Shape
-from optdsl.ir import Program
+from optdsl.ir import PRECISIONS, Matrix, Program, walk, with_loops
 from optdsl.runtime.model.rounding import stream_of
+from optdsl.tools.choices import Choices
 
 TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
 
@@ -85,17 +86,17 @@ class Oracle:
                 self.states[param] = {key: as_array(self.optimizer.state[param][key]) for key in self.states[param]}
 
     def step(self) -> None:
-        self._interpret(None)
-        self.optimizer.step()
+        self._follow(None)
 
     def call(self, method: str) -> None:
-        self._interpret(method)
-        getattr(self.optimizer, method)()
+        self._follow(method)
 
-    def _interpret(self, method: str | None) -> None:
+    def _follow(self, method: str | None) -> None:
         params, program = params_of(self.optimizer), self.program
         groups, exact = self._groups(), self._groups()
-        interpret.run(program, groups, method)
+        with (choices := Choices()).recording():
+            getattr(self.optimizer, method or "step")()
+        interpret.run(program, groups, method, manner=interpret.Manner(choose=choices))
         for param, result in zip(params, (each for group in groups for each in group.params), strict=True):
             self.values[param] = result.value
             if result.state or param in self.states:
@@ -104,8 +105,8 @@ class Oracle:
         for number, group in enumerate(groups):
             settings = interpret.settings_of(program, group.options)
             self.shared[number] = {key: settings[key] for key in keys}
-        if any(block.routines for block in (program, *program.methods)):
-            interpret.run(program, exact, method, exact=True)
+        if _lowers_precision(program):
+            interpret.run(program, exact, method, manner=interpret.Manner(exact=True, choose=choices))
             for param, result in zip(params, (each for group in exact for each in group.params), strict=True):
                 self._allow_for_bfloat16(param, result.value, result.state)
 
@@ -133,6 +134,12 @@ class Oracle:
         for key, exact in {"param": exact_param, **exact_state}.items():
             with np.errstate(invalid="ignore"):
                 self.slack[param, key] += 2 * scale_of(np.asarray(rounded[key]) - exact)
+
+
+def _lowers_precision(program: Program) -> bool:
+    bodies = (variant.body for block in (program, *program.methods) for variant in block.variants)
+    nodes = (node for body in bodies for statement in with_loops(body) for node in walk(statement.value))
+    return any(isinstance(node, Matrix) and node.name in PRECISIONS for node in nodes)
 
 
 def _on_host(value: Any) -> Any:

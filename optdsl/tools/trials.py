@@ -1,6 +1,7 @@
 """Chooses option values that between them reach the branches of a rule."""
 
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 from itertools import combinations
 from typing import Any
 
@@ -16,16 +17,21 @@ LARGE_LR = 0.05
 _SWITCHED_ON = {"float": 0.3, "int": 3}
 
 
-def objection(program: Program, options: Options, rank: int | None = None) -> str | None:
-    """Why the optimizer would refuse these options, or under them a parameter of this rank."""
+def objection(program: Program, options: Options, shape: interpret.Shape | None = None) -> str | None:
+    """Why the optimizer would refuse these options, or under them a parameter of this shape."""
     for option in program.options:
         if option.name in options and not _fits(option, options[option.name]):
             return f"{option.name} can't be {options[option.name]!r}: its default is {option.default!r}"
+    try:
+        seen = None if shape is None else interpret.seen_as(program, interpret.settings_of(program, options), shape)
+    except ValueError as misfit:
+        return str(misfit)
     for requirement in program.requirements:
-        if requirement.on_rank and rank is None:
+        if requirement.on_rank and seen is None:
             continue
         try:
-            holds = interpret.evaluate(program, requirement.holds, options, rank=rank or 0)
+            rank = len(seen.shapes[0 if requirement.before_views else -1]) if seen else 0
+            holds = interpret.evaluate(program, requirement.holds, options, rank=rank)
         except ValueError:  # It computes with an option that is None.
             holds = False
         if not holds:
@@ -35,7 +41,7 @@ def objection(program: Program, options: Options, rank: int | None = None) -> st
 
 def changes(program: Program) -> list[Change]:
     """Departures from the defaults that are likely to take another branch."""
-    free = (option for option in program.arguments if not option.is_tuple)
+    free = (option for option in program.arguments if option.preset or not option.is_tuple)
     return [(option.name, value) for option in free for value in _other_values(option)]
 
 
@@ -84,7 +90,7 @@ def spelled(options: Options) -> str:
 
 
 def _other_values(option: Option) -> Iterator[Any]:
-    [field] = option.fields
+    [field] = (replace(option.preset, optional=False),) if option.preset else option.fields
     if field.kind in ("bool", "choice"):
         values = (True, False) if field.kind == "bool" else reversed(field.choices)
         yield from (value for value in values if value != option.default)
@@ -97,6 +103,8 @@ def _other_values(option: Option) -> Iterator[Any]:
 
 
 def _fits(option: Option, value: Any) -> bool:
+    if option.preset and isinstance(value, str):
+        return value in option.preset.choices
     members = value if option.is_tuple else (value,)
     is_sized = isinstance(members, tuple | list) and len(members) == len(option.fields)
     return is_sized and all(map(_fits_field, option.fields, members))

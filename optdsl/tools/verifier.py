@@ -53,7 +53,7 @@ class Verifier:
         """Announces each set of options, and gives those that the rule has a meaning for, with their shapes."""
         for options in candidates:
             print(paint(f"With {spelled(options)}:", "bold"), flush=True)
-            shapes = [shape for shape in self._shapes if not objection(self._program, options, len(shape))]
+            shapes = [shape for shape in self._shapes if not objection(self._program, options, shape)]
             try:
                 found = hazards(self._program, options, shapes, self._steps)
             except ValueError as refusal:

@@ -7,7 +7,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from optdsl import interpret
 from optdsl.optim import Muon
-from optdsl.runtime.plan import stages
+from optdsl.runtime.plan import waves
 from tests.support.catalogue import BY_STEM, spec_from_text
 from tests.support.device import BACKENDS, QUICK_BACKENDS
 from tests.support.oracle import Oracle, backends_of, make_params, set_grads, train
@@ -115,7 +115,7 @@ optimizer Cube:
 
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_equal_shapes_share_their_products(backend, monkeypatch):
-    monkeypatch.setattr(stages, "CPU_STACK_ELEMENTS", 3 * 24)
+    monkeypatch.setattr(waves, "CPU_STACK_ELEMENTS", 3 * 24)
     params = make_params([(4, 6), (5, 2), (4, 6), (4, 6), (4, 6), (5, 2), (9, 9)])
     optimizer = Muon(params, ns_steps=1, ns_bfloat16=False, backend=backend)
     with Products() as products:

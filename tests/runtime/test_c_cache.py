@@ -22,7 +22,6 @@ ONE_STEP = """
 import glob, os, sys, threading, torch
 from optdsl.optim import SGD
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.state.store import StateStore
 param = torch.ones(1)
 param.grad = torch.ones(1)
 optimizer = SGD([param], lr=0.25, backend="c")
@@ -32,7 +31,7 @@ def step():
 """
 AFTER_THE_MAIN_THREAD = "threading.Thread(target=lambda: (threading.main_thread().join(), step())).start()"
 FORKS_DURING_A_BUILD = """
-optimizer._optdsl.start_builds(Inputs(optimizer.param_groups, StateStore({}, {})))
+optimizer._optdsl.start_builds(Inputs(optimizer.param_groups, optimizer._optdsl.store({})))
 while threading.active_count() > 1 and not glob.glob(os.environ["OPTDSL_CACHE_DIR"] + "/building-*/*.c"):
     pass
 if not os.fork():

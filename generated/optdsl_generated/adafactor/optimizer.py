@@ -36,6 +36,7 @@ class Adafactor(GeneratedOptimizer, torch.optim.Adafactor):
         rounding_seed: Seeds stochastic rounding, which leaves torch's generator alone.
         max_grad_norm: Scales the gradients down to this norm, over all groups, as the step reads them.
         exact_weights: Keep 16 more bits of each 16-bit parameter, so that it is trained as a float32 one.
+        process_group: The replicas of plain parameters, as under DDP, which then share the work on whole matrices.
 
     State:
         step: The number of updates so far.
@@ -66,6 +67,7 @@ class Adafactor(GeneratedOptimizer, torch.optim.Adafactor):
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
         exact_weights: bool = False,
+        process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__(
             params,
@@ -87,4 +89,5 @@ class Adafactor(GeneratedOptimizer, torch.optim.Adafactor):
                 "max_grad_norm": max_grad_norm,
                 "exact_weights": exact_weights,
             },
+            process_group,
         )

@@ -1,15 +1,16 @@
 """Prints `rule.py`: what the host computes from the options, and the rule as the runtime needs to know it."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from optdsl.backends.flow import indented
 from optdsl.backends.names import Namespace, names_read
 from optdsl.backends.python.host import HostCode
-from optdsl.backends.python.module import RESERVED, routine_names
+from optdsl.backends.python.module import RESERVED
 from optdsl.backends.render import render
 from optdsl.backends.text import literal
 from optdsl.backends.unit import Unit
 from optdsl.backends.wrap import wrap
+from optdsl.common.views import Reshape, View, When
 from optdsl.ir import (
     Assign,
     Const,
@@ -18,9 +19,12 @@ from optdsl.ir import (
     Given,
     Guard,
     Level,
+    Load,
     Option,
     OptionIs,
     OptionValue,
+    Program,
+    Reduce,
     Requirement,
     Scope,
     State,
@@ -32,6 +36,7 @@ from optdsl.ir import (
     shared_in,
     static_part,
     walk,
+    with_loops,
 )
 from optdsl.passes.divisors import zero_divisors
 from optdsl.passes.family import Family
@@ -40,7 +45,7 @@ from optdsl.passes.idleness import changes_nothing
 from optdsl.passes.logic import FALSE
 from optdsl.passes.none_uses import none_misuses
 from optdsl.passes.sparsity import only_named_rows_change
-from optdsl.passes.split import RoutineCall
+from optdsl.passes.split import MatrixStage
 from optdsl.schedule import is_flag
 from optdsl.schedule.exchange import phases_by_round, reduced_axes
 
@@ -107,6 +112,8 @@ class _Description:
             options=_tuple([_option(option) for option in program.options]),
             requirements=_tuple(requirements),
             variants=_tuple([self._variant(unit) for unit in units]),
+            views=self._views(program.views) if program.views else None,
+            fixed=_unless((), _fixed(program)),
             aliases=_tuple(aliases) if aliases else None,
             peer=program.peer and literal(program.peer.name),
             pinned=_dict((each.name, literal(each.default)) for each in program.options if each.pinned),
@@ -132,6 +139,7 @@ class _Description:
             on_rank=_unless(False, requirement.on_rank),
             binds_groups=_unless(True, requirement.binds_groups),
             advice=_unless("", requirement.advice),
+            before_views=_unless(False, requirement.before_views and requirement.on_rank),
         )
 
     def _sharing(self) -> dict[str, str | None]:
@@ -223,7 +231,7 @@ class _Description:
             name=literal(unit.name),
             ranks=literal(unit.variant.ranks),
             and_above=unit.variant.and_above,
-            states=_tuple([_state(unit, state) for state in unit.whole.states]),
+            states=_tuple([_state(self._program, unit, state) for state in unit.whole.states]),
             group_values=self._group_values(unit),
             flags=literal(tuple(unit.group_values[flag] for flag in unit.flags)),
             number_count=len(unit.numbers),
@@ -235,18 +243,53 @@ class _Description:
             looks_beyond=None if () in beyond else literal(tuple(beyond)),
             changes_nothing=_listed(self._function(f"{unit.name}_changes_nothing", each) for each in idle),
             reads_ndim=_unless(False, reads_ndim),
-            calls=_tuple([self._routine_call(*each) for each in unit.calls]) if unit.calls else None,
+            reads_shape=_unless(False, unit.reads_shape),
+            stage=_stage(unit.stage, unit.before) if unit.stage and unit.before else None,
         )
 
-    def _routine_call(self, call: RoutineCall, before: Unit) -> str:
-        return _call(
-            "model.RoutineCall",
-            before=_part(before),
-            slot=literal(call.scratch.name),
-            routine=literal(routine_names(self._program)[call.call.routine]),
-            arguments=literal(tuple(before.group_values[var] for var in call.call.operands[1:])),
-            guard=_guard(before, call.scratch),
-        )
+    def _views(self, views: Sequence[View[Formula]]) -> str:
+        def spelled(view: View[Formula]) -> str:
+            if isinstance(view, When):
+                return _call(
+                    "views.When", self._function("", view.test), *map(self._views, (view.then, view.otherwise))
+                )
+            if isinstance(view, Reshape):
+                sizes = [self._function("", size) if size else "None" for size in view.sizes]
+                return _call("views.Reshape", _tuple(sizes), literal(view.text))
+            return "views.Transpose()"
+
+        return _tuple(list(map(spelled, views)))
+
+
+def _fixed(program: Program) -> tuple[str, ...]:
+    def roots(views: Iterable[View[Formula]]) -> Iterator[Expr]:
+        for view in views:
+            if isinstance(view, When):
+                yield from (view.test.result, *roots(view.then + view.otherwise))
+            elif isinstance(view, Reshape):
+                yield from (size.result for size in view.sizes if size)
+
+    sides = (side for variant in program.variants for state in variant.states for side in state.sides or ())
+    return _fields_in((), [*roots(program.views), *sides])
+
+
+def _stage(stage: MatrixStage, before: Unit) -> str:
+    nodes = [node for statement in with_loops(stage.body) for node in walk(statement.value)]
+    passages = ({each.name: _flags(before, each.guard) for each in side} for side in (stage.inputs, stage.outputs))
+    inputs, outputs = (_dict((name, literal(guard)) for name, guard in each.items()) or "{}" for each in passages)
+    trackers = (node.slot for node in nodes if isinstance(node, Load) and node.level is Level.TENSOR)
+    return _call(
+        "model.MatrixStage",
+        before=_part(before),
+        inputs=inputs,
+        outputs=outputs,
+        writes=_unless((), tuple(each.slot for each in stage.stores if each.slot not in before.slots)),
+        scalars=_unless((), (*["step"] * (Given("step") in nodes), *trackers)),
+        guard=_guard(before, stage),
+        flags=_unless((), tuple(map(before.group_values.__getitem__, stage.flags))),
+        reads_host=_unless(False, stage.reads_host),
+        spans_batch=_unless(False, any(isinstance(node, Reduce) and node.axis is None for node in nodes)),
+    )
 
 
 def _part(unit: Unit) -> str:
@@ -261,7 +304,7 @@ def _part(unit: Unit) -> str:
     )
 
 
-def _guard(unit: Unit, state: State) -> str | None:
+def _guard(unit: Unit, state: State | MatrixStage) -> str | None:
     return _unless((), _flags(unit, state.guard))
 
 
@@ -301,7 +344,11 @@ def _option(option: Option) -> str:
     ]
     arguments = literal(option.name), _tuple(fields), literal(option.default)
     return _call(
-        "model.Option", *arguments, is_tuple=_unless(False, option.is_tuple), is_mode=_unless(False, option.is_mode)
+        "model.Option",
+        *arguments,
+        is_tuple=_unless(False, option.is_tuple),
+        is_mode=_unless(False, option.is_mode),
+        presets=option.preset and literal(option.preset.choices),
     )
 
 
@@ -310,7 +357,8 @@ def _fields_in(body: Sequence[Assign], more: Sequence[Expr] = ()) -> tuple[str, 
     return tuple(dict.fromkeys(node.name for node in nodes if isinstance(node, OptionValue | OptionIs)))
 
 
-def _state(unit: Unit, state: State) -> str:
+def _state(program: Program, unit: Unit, state: State) -> str:
+    sides = state.sides and _tuple(list(map(HostCode(program, ()).spell, state.sides)))
     fields = _fields_in(needed(unit.whole.body, (test.var for test in state.guard)))
     tracked = (other.name for other in unit.checked.states if tracker_name(other.name) == state.name)
     return _call(
@@ -320,7 +368,7 @@ def _state(unit: Unit, state: State) -> str:
         fill=_unless(0.0, state.first.value if isinstance(state.first, Const) else 0.0),
         starts_late=_unless(False, isinstance(state.first, Var)),
         first=_unless(None, unit.group_values.get(state.first) if isinstance(state.first, Var) else None),
-        is_read=_unless(True, state.name in unit.loaded),
+        is_read=_unless(True, state.name in unit.loaded or state.is_owned),
         asked_if_new=_unless(False, state.asked_if_new),
         holds_squares=_unless(False, state.level is Level.ELEMENT and state.holds_squares),
         squeezed=_unless(False, state.squeezed),
@@ -328,6 +376,8 @@ def _state(unit: Unit, state: State) -> str:
         follows_mode=_unless(False, state.follows_mode),
         is_term=_unless(False, state.is_term),
         source=state.source and literal((state.source.kind, state.source.number)),
+        is_owned=_unless(False, state.is_owned),
+        sides=sides and f"lambda options: {sides}",
         guard=_guard(unit, state),
         guard_fields=_unless((), fields),
         tracks=_unless(None, next(tracked, None)),

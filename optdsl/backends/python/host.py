@@ -6,7 +6,7 @@ from optdsl.backends.names import Namespace
 from optdsl.backends.python.infix import ATOM, COMPARISON, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import literal, python_comment
-from optdsl.common.interface import GRAD_SCALE
+from optdsl.common.interface import GRAD_SCALE, OWN_SHAPE, SHAPE
 from optdsl.ir import Assign, Expr, Given, Load, Op, OptionIs, OptionValue, Program, Shared, Type, Var, walk
 
 
@@ -24,22 +24,22 @@ def may_be_tensors(program: Program, body: Sequence[Assign]) -> set[Expr]:
 class HostCode:
     """The lines that compute `body` from a mapping named `options`. No guard is needed, as nothing raises."""
 
-    def __init__(self, program: Program, body: Sequence[Assign]) -> None:
+    def __init__(self, program: Program, body: Sequence[Assign], namespace: Namespace | None = None) -> None:
         self._optional = {GRAD_SCALE, *(field.name for field in program.fields if field.optional)}
-        namespace = Namespace(RESERVED)
-        self._names = {statement.var: namespace.fresh(statement.var.name) for statement in body}
+        namespace = namespace or Namespace(RESERVED)
+        self.names = {statement.var: namespace.fresh(statement.var.name) for statement in body}
         tensors = may_be_tensors(program, body)
         self.spell = Infix(self._leaf, lambda expr: tensors.isdisjoint(walk(expr)))
         self.lines = [
             line
             for each in body
-            for line in (*python_comment(each.comment), f"{self._names[each.var]} = {self.spell(each.value)}")
+            for line in (*python_comment(each.comment), f"{self.names[each.var]} = {self.spell(each.value)}")
         ]
 
     def _leaf(self, expr: Expr) -> Spelling:
         match expr:
             case Var():
-                return self._names[expr], ATOM
+                return self.names[expr], ATOM
             case Op("not", (OptionIs(name, None),)):
                 return f"options[{literal(name)}] is not None", COMPARISON
             case OptionIs(name, value):
@@ -51,6 +51,9 @@ class HostCode:
                 return f"options[{literal(name)}] is True", COMPARISON
             case OptionValue(name) if name in self._optional:
                 return f"ops.or_nan(options[{literal(name)}])", ATOM
+            case Given(name, axis, is_static=True):
+                shape = OWN_SHAPE if name == "own_shape" else SHAPE
+                return f"ops.size_of(options[{literal(shape)}], {literal(name if axis is None else axis)})", ATOM
             case OptionValue(name) | Given(name) | Load(name) | Shared(name):
                 return f"options[{literal(name)}]", ATOM
         raise AssertionError(f"the host can't compute {expr}")

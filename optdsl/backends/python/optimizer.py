@@ -4,7 +4,7 @@ from optdsl.backends.names import names_read
 from optdsl.backends.render import render
 from optdsl.backends.text import literal, wrapped
 from optdsl.backends.wrap import wrap
-from optdsl.common.interface import EXACT_WEIGHTS, IDLE, MAX_GRAD_NORM
+from optdsl.common.interface import EXACT_WEIGHTS, IDLE, MAX_GRAD_NORM, PROCESS_GROUP
 from optdsl.ir import Field, Option, Program, reads_grad
 
 _ANNOTATIONS = {"float": "float | torch.Tensor", "int": "int", "bool": "bool"}
@@ -37,6 +37,7 @@ def print_optimizer(program: Program) -> str:
     # A pinned option is taken too, so that one optimizer's `defaults` can make another.
     named = [name for name in (*provided, *declared) if name not in positional]
     first, last = ([f"{name}: {declared[name]}," for name in dict.fromkeys(names)] for names in (positional, named))
+    last += [f'{PROCESS_GROUP}: "torch.distributed.ProcessGroup | None" = None,'] * (PROCESS_GROUP not in own)
     states = {state.name: state.doc for variant in program.variants for state in variant.states}
     return render(
         "package/optimizer.py",
@@ -48,6 +49,7 @@ def print_optimizer(program: Program) -> str:
         option_docs=[line for option in options for line in _entry(option.name, _option_doc(option))],
         state_docs=[line for name, doc in states.items() for line in _entry(name, doc)],
         provided=provided,
+        takes_process_group=PROCESS_GROUP not in own,
         methods=[{"name": each.method, "doc": each.doc, "reads_grad": reads_grad(each)} for each in methods],
         uses=names_read(literal(option.default) for option in program.options),
     )
@@ -55,7 +57,8 @@ def print_optimizer(program: Program) -> str:
 
 def _annotation(option: Option) -> str:
     members = ", ".join(map(_field_annotation, option.fields))
-    return f"tuple[{members}]" if option.is_tuple else members
+    preset = f" | Literal[{', '.join(map(literal, option.preset.choices))}]" if option.preset else ""
+    return f"tuple[{members}]{preset}" if option.is_tuple else members
 
 
 def _field_annotation(field: Field) -> str:

@@ -1,24 +1,52 @@
-"""Prints `routines.py`: each matrix routine as one function of torch, which serves every back end."""
+"""Prints `routines.py`: each variant's matrix stage as one function of torch, which serves every back end."""
 
 from collections.abc import Iterator, Sequence
 
-from optdsl.backends.flow import indented
+from optdsl.backends import flow
 from optdsl.backends.names import Namespace, names_read
 from optdsl.backends.python.function import Function
+from optdsl.backends.python.host import HostCode, may_be_tensors
 from optdsl.backends.python.infix import ATOM, CONDITIONAL, Infix, Spelling
-from optdsl.backends.python.module import routine_names, routine_namespace
+from optdsl.backends.python.module import RESERVED
 from optdsl.backends.render import render
-from optdsl.backends.text import python_comment
+from optdsl.backends.text import literal, python_comment
+from optdsl.backends.unit import Unit
 from optdsl.backends.wrap import wrap
-from optdsl.ir import Const, Expr, Level, Op, Program, Select, Type, Var, routines
-from optdsl.ir.routines import Apply, Let, Local, Number, Repeat, Routine, Size, Sort, Step, Term, Total, When
+from optdsl.ir import (
+    REDUCTIONS,
+    Assign,
+    Broadcast,
+    Const,
+    Expr,
+    Given,
+    Level,
+    Load,
+    Loop,
+    Matrix,
+    Op,
+    Program,
+    Reduce,
+    Select,
+    Store,
+    Type,
+    Var,
+    children,
+    map_children,
+    with_loops,
+)
+from optdsl.passes.split import MatrixStage
+from optdsl.schedule import Statement
 
-_TYPES = {Sort.MATRIX: "Tensor", Sort.NUMBER: "float", Sort.TRUTH: "bool"}
+_METHODS = {"transpose": "mT", "bfloat16": "bfloat16()", "float16": "half()"}
 
 
-def print_routines(program: Program) -> str:
-    names = routine_names(program)
-    functions = [_Printer(routine, routine_namespace()).print(name) for routine, name in names.items()]
+def print_routines(program: Program, units: Sequence[Unit]) -> str:
+    forms = ((unit, is_general) for unit in units for is_general in (False, True))
+    functions = [
+        _Printer(program, unit.stage, is_general).print(unit.name + "_general" * is_general)
+        for unit, is_general in forms
+        if unit.stage and (unit.stage.flags or not is_general)
+    ]
     uses = names_read(line for function in functions for line in function.body)
     return render("torch/routines.py", name=program.name, functions=functions, uses=uses)
 
@@ -26,63 +54,110 @@ def print_routines(program: Program) -> str:
 class _Printer:
     """What the update has too is spelled as it is there, with a placeholder for each other part."""
 
-    def __init__(self, routine: Routine, namespace: Namespace) -> None:
-        self._routine = routine
-        assigned = (step.name for step in routines.steps_in(routine.body) if isinstance(step, Let))
-        names = dict.fromkeys((*(parameter.name for parameter in routine.parameters), *assigned))
-        self._names = {name: namespace.fresh(name) for name in names}
+    def __init__(self, program: Program, stage: MatrixStage, is_general: bool) -> None:
+        """The general form selects on every condition that could be a tensor."""
+        self._tensors = may_be_tensors(program, list(with_loops(stage.body))) if is_general else set()
+        self._stage, self._namespace = stage, Namespace({*RESERVED, "int", "matrices", "range", "stack"})
+        self._host = HostCode(program, [each for each in stage.body if each.var.level is Level.GROUP], self._namespace)
+        self._names, self._loops = dict(self._host.names), dict[Expr, Loop]()
         self._parts: dict[Expr, Spelling] = {}
-        self._infix = Infix(self._parts.__getitem__, lambda expr: expr.type is Type.BOOL)
+        self._numbers: set[Expr] = set(stage.readable)
+        self._infix = Infix(self._parts.__getitem__, self._is_number)
 
     def print(self, name: str) -> Function:
-        routine = self._routine
-        parameters = ", ".join(f"{self._names[each.name]}: {_TYPES[each.sort]}" for each in routine.parameters)
-        body = [*self._block(routine.body), *python_comment(routine.comment), f"return {self._spell(routine.result)}"]
-        return Function(wrap([f"def {name}({parameters}) -> Tensor:"]), "", wrap(body, indent=4))
+        work = [each for each in self._stage.body if each.var.level is not Level.GROUP]
+        body = [*self._host.lines, *self._block([*work, *self._stage.stores])]
+        return Function([f"def update_{name}(options: Options, stack: Operands) -> None:"], "", wrap(body, indent=4))
 
-    def _block(self, steps: Sequence[Step]) -> Iterator[str]:
-        for step in steps:
-            yield from python_comment(step.comment)
-            match step:
-                case Let(name, value):
-                    yield f"{self._names[name]} = {self._spell(value)}"
-                case When(test, then, otherwise):
-                    yield from self._under(f"if {self._spell(test)}:", then)
-                    yield from self._under("else:", otherwise) if otherwise else ()
-                case Repeat(count, body):
-                    times = int(count.value) if isinstance(count, Number) else f"int({self._spell(count)})"
-                    yield from self._under(f"for _ in range({times}):", body)
+    def _is_number(self, expr: Expr) -> bool:
+        if isinstance(expr, Var):
+            return (expr.level is Level.GROUP or expr in self._numbers) and expr not in self._tensors
+        return (
+            expr.level.is_scalar and isinstance(expr, Const | Op | Select) and all(map(self._is_number, children(expr)))
+        )
 
-    def _under(self, header: str, steps: Sequence[Step]) -> list[str]:
-        return [header, *indented(list(self._block(steps)) or ["pass"])]
+    def _block(self, statements: Sequence[Statement], kept: Sequence[Store] = ()) -> Iterator[str]:
+        """The names of `kept` keep their values to the end."""
+        statements = flow.branch(statements, self._is_number)
+        self._names |= flow.name_variables([*statements, *kept], self._namespace)
+        return flow.python_lines(flow.nest(statements), self._names.__getitem__, self._lines)
 
-    def _spell(self, term: Term, at_least: int = CONDITIONAL) -> str:
-        return self._infix(self._expr(term), at_least)
+    def _lines(self, statement: Statement) -> list[str]:
+        if isinstance(statement, Store):
+            return [f"stack.store({literal(statement.slot)}, {self._names[statement.var]})"]
+        assert isinstance(statement, Assign)
+        var, value, comment = statement.var, statement.value, python_comment(statement.comment)
+        if isinstance(value, Loop):
+            self._loops[var] = value
+            return [*comment, *self._loop(value)]
+        if value.level is not var.level and var.level is not Level.SHAPED:
+            value = Broadcast(value, var.level)
+        return [] if flow.is_idle(statement, self._names) else [*comment, f"{self._names[var]} = {self._spell(value)}"]
 
-    def _expr(self, term: Term) -> Expr:
-        match term:
-            case Number(value):
-                return Const(value)
-            case Local(name):
-                text = self._names[name]
-            case Size(operand, axis):
-                text = f"{self._spell(operand, ATOM)}.shape[{axis}]"
-            case Total(name, operand, axis):
-                text = f"matrices.{name}({self._spell(operand)}{'' if axis is None else f', {axis}'})"
-            case Apply("transpose", (operand,)):
-                text = f"{self._spell(operand, ATOM)}.mT"
-            case Apply("bfloat16", (operand,)):
-                text = f"{self._spell(operand, ATOM)}.bfloat16()"
-            case Apply("matmul", operands):
-                text = f"matrices.product({', '.join(map(self._spell, operands))})"
-            case Apply("add_product", (beta, base, alpha, left, right)):
-                factors = {"beta": beta, "alpha": alpha}
-                named = (f"{key}={self._spell(value)}" for key, value in factors.items() if value != Number(1.0))
-                text = f"matrices.add_product({', '.join([*map(self._spell, (base, left, right)), *named])})"
-            case Apply("select", operands):
-                return Select(*map(self._expr, operands))
-            case Apply(name, operands):
-                return Op(name, tuple(map(self._expr, operands)))
-        part = Var("part", len(self._parts), Level.GROUP, Type.BOOL if term.sort is Sort.TRUTH else Type.REAL)
+    def _loop(self, loop: Loop) -> Iterator[str]:
+        self._names |= {var: self._namespace.fresh(var.name) for var in (each.var for each in loop.carried)}
+        self._names[loop.counter] = "_" if loop.counter.name == "_" else self._namespace.fresh(loop.counter.name)
+        body = list(self._block(loop.body, [Store("", each.next) for each in loop.carried]))
+        targets, firsts, nexts = (
+            ", ".join(self._names[getattr(each, part)] for each in loop.carried) for part in ("var", "first", "next")
+        )
+        if loop.carried:
+            yield f"{targets} = {firsts}"
+            counter, start, stop = (self._names[each] for each in (loop.counter, loop.start, loop.stop))
+            yield f"for {counter} in range(int({start}), int({stop})):"
+            yield from flow.indented([*body, f"{targets} = {nexts}"])
+
+    def _spell(self, expr: Expr, at_least: int = CONDITIONAL) -> str:
+        return self._infix(self._prepared(expr), at_least)
+
+    def _part(self, text: str, like: Expr) -> Expr:
+        part = Var("part", len(self._parts), Level.GROUP if self._is_number(like) else Level.SHAPED, like.type)
         self._parts[part] = text, ATOM
         return part
+
+    def _operand(self, expr: Expr) -> Expr:
+        """Beside an array, a scalar that is a tensor must not widen it to float64."""
+        if expr.level is Level.TENSOR and expr.type is Type.REAL and not self._is_number(expr):
+            return self._part(f"stack.operand({self._spell(expr)})", expr)
+        return self._prepared(expr)
+
+    def _prepared(self, expr: Expr) -> Expr:
+        match expr:
+            case Const():
+                return expr
+            case Op() | Select() if expr.level.is_scalar:
+                return map_children(expr, self._prepared)
+            case Op() | Select():
+                node = map_children(expr, self._operand)
+                arrays = [each for each in children(expr) if each.type is Type.REAL and not each.level.is_scalar]
+                if isinstance(expr, Select) and expr.level is not Level.SHAPED:
+                    return self._part(f'stack.spread({self._infix(node)}, "{expr.level}")', expr)
+                is_of_truths = expr.type is Type.REAL and not arrays
+                return self._part(f"stack.operand({self._infix(node)})", expr) if is_of_truths else node
+        return self._part(self._text(expr), expr)
+
+    def _text(self, expr: Expr) -> str:
+        match expr:
+            case Var():
+                return self._names[expr]
+            case Load(name) | Given(name):
+                return f"stack.load({literal(name)})"
+            case Broadcast(operand, level) | Matrix("at_level", (operand,), level=level):
+                is_same = level.is_scalar or level is Level.SHAPED
+                return self._spell(operand, ATOM) if is_same else f'stack.spread({self._spell(operand)}, "{level}")'
+            case Reduce(name, operand, None):
+                return f"matrices.{name}({self._spell(operand)}, (1, 2, 3)).double()"
+            case Reduce(name, operand, axis) | Matrix(name, (operand,), axis) if name in REDUCTIONS:
+                return f"matrices.{name}({self._spell(operand)}{'' if axis is None else f', {axis}'})"
+            case Matrix("item", (results,), int(number)):
+                loop = self._loops.get(results)
+                return self._names[loop.carried[number].var] if loop else f"{self._spell(results)}[{number}]"
+            case Matrix(name, (operand,)) if name in _METHODS:
+                return f"{self._spell(operand, ATOM)}.{_METHODS[name]}"
+        assert isinstance(expr, Matrix)
+        texts = [self._infix(self._operand(each)) for each in expr.operands]
+        if expr.name == "add_product":
+            factors = {"beta": texts.pop(0), "alpha": texts.pop(1)}
+            texts += [f"{key}={text}" for key, text in factors.items() if text != "1.0"]
+        texts += [str(expr.number)] * (expr.number is not None) + ["symmetric=True"] * expr.is_symmetric
+        return f"{'stack' if expr.name in ('expand', 'eye') else 'matrices'}.{expr.name}({', '.join(texts)})"

@@ -116,12 +116,16 @@ def view_of(tensor: Any, label: str) -> View:
     return view
 
 
-def supported_view(tensor: Any) -> View | None:
-    """A step refuses the others, if they have a gradient."""
-    try:
-        return view_of(tensor, "it")
-    except RuntimeError:
-        return None
+def order_of_splits(placements: Sequence[Any]) -> list[int]:
+    """Mesh axes split from left to right, but a strided one splits last."""
+    return sorted(range(len(placements)), key=lambda each: split_factor(placements[each]) is not None)
+
+
+def chunk_of(size: int, ranks: int, rank: int) -> tuple[int, int]:
+    """The start and the length of a rank's part of an axis, as `torch.chunk` cuts it."""
+    chunk = -(-size // ranks)
+    start = min(chunk * rank, size)
+    return start, min(chunk, size - start)
 
 
 def locate(whole: tuple[int, ...], mesh: Any, placements: Sequence[Any], label: str) -> View:
@@ -137,12 +141,10 @@ def locate(whole: tuple[int, ...], mesh: Any, placements: Sequence[Any], label: 
             _check_strided(mesh, placements, mesh_axis, sharers, whole[axis], label)
 
     shape, offsets = list(whole), [0] * len(whole)
-    # Mesh axes split from left to right, as `torch.chunk` does, but a strided one splits last.
-    for mesh_axis in sorted(range(mesh.ndim), key=lambda each: split_factor(placements[each]) is not None):
+    for mesh_axis in order_of_splits(placements):
         if (axis := axes[mesh_axis]) is not None:
-            chunk = -(-shape[axis] // mesh.size(mesh_axis))
-            start = min(chunk * coordinate[mesh_axis], shape[axis])
-            shape[axis], offsets[axis] = min(chunk, shape[axis] - start), offsets[axis] + start
+            start, shape[axis] = chunk_of(shape[axis], mesh.size(mesh_axis), coordinate[mesh_axis])
+            offsets[axis] += start
     splits = ((axis, peers) for at, peers in peers_of(mesh).items() if (axis := axes[at]) is not None)
     return View(whole, tuple(shape), tuple(offsets), tuple(splits), tuple(placements))
 

@@ -12,8 +12,9 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.distributed.owners import replicas
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.view import Peers, View
+from optdsl.runtime.model.view import Peers
 
 
 class Totals(NamedTuple):
@@ -126,19 +127,10 @@ def _all_reduce(packed: Tensor, operator: Any, peers: Peers) -> Tensor:
 
 
 def over_all_ranks(totals: Tensor, operator: str) -> Tensor:
-    """For flat partitions, which carry no mesh. NCCL takes only tensors on a GPU."""
-    peers = Peers(dist.group.WORLD, "cuda" if dist.get_backend() == "nccl" else totals.device.type)
+    """For flat partitions, which carry no mesh."""
+    peers = replicas(dist.group.WORLD, totals.device)
     sign = -1.0 if operator == "amin" else 1.0
     return sign * _combined(sign * totals, operator == "sum", peers)
-
-
-def gather(stack: Tensor, view: View) -> Tensor:
-    """The whole tensors of a stack of shards. A sum with zeros serves any placement."""
-    wholes = stack.new_zeros((len(stack), *view.whole))
-    view.part_of(wholes).copy_(stack)
-    for _, peers in view.splits:
-        wholes = _all_reduce(wholes, dist.ReduceOp.SUM, peers)
-    return wholes
 
 
 def on_any_rank(holds: bool, tensors: Sequence[Any]) -> bool:

@@ -22,7 +22,6 @@ from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import DEFAULTS
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.state.store import StateStore
 
 Mode = Literal["eager", "in place", "on copies"]
 
@@ -70,7 +69,7 @@ def _known(setting: Any) -> Any:
 
 def prepare(optimizer: Any, traced: list[list[Any]]) -> Mode:
     """`optimizer` is the live one, and `traced` is the outline of the groups that the traced code has."""
-    inputs = Inputs(optimizer.param_groups, StateStore({}, {}))
+    inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
     if (
         traced != outline(inputs.groups)
         # A subclass that takes over dispatch, as DTensor does, may run the operator on other tensors, or twice.

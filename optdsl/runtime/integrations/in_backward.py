@@ -16,7 +16,6 @@ from optdsl.runtime.model.arguments import check_call
 from optdsl.runtime.model.options import max_grad_norm_of
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.shapes import is_from_fsdp1
-from optdsl.runtime.state.store import StateStore
 
 
 class StepInBackward(ExitStack):
@@ -77,9 +76,7 @@ def _step(check_ranks: Callable[[], None], optimizer: Any, number: int, index: i
     alone = group | {key: group[key][index : index + 1] for key in ("params", "param_names") if key in group}
     with executor.lock:
         check_call(executor.rule, [alone])
-        executor.run(
-            executor.rule, Inputs([alone], StateStore(optimizer.state, executor.hidden), start=position), position
-        )
+        executor.run(executor.rule, Inputs([alone], executor.store(optimizer.state), start=position), position)
     # torch's schedulers look for this, and warn that step() was not called if it is missing.
     optimizer._opt_called = True
     param.grad = None

@@ -10,9 +10,10 @@ import numpy as np
 import torch
 
 from optdsl.common.interface import MAX_GRAD_NORM
-from optdsl.runtime.model.options import Group, OptionTypeError, max_grad_norm_of, read_options
+from optdsl.runtime.model.options import Group, OptionTypeError, flags_of, max_grad_norm_of, read_options, seen_as
 from optdsl.runtime.model.rule import Requirement, Rule
-from optdsl.runtime.model.settings import CHOICE_DEFAULTS, DEFAULTS, Settings, dtype_named
+from optdsl.runtime.model.settings import CHOICE_DEFAULTS, DEFAULTS, Settings, capture_refusal, dtype_named
+from optdsl.runtime.model.view import Shape
 
 
 def plain(value: Any) -> Any:
@@ -62,16 +63,28 @@ def check(rule: Rule, group: Group, is_group: bool) -> None:
         if group[name] != value:
             raise OptionTypeError(f"{rule.name} fixes {name} at {value!r}, so it can't be {group[name]!r}")
     options = read_options(rule, {**rule.first_modes, **group})
+    requirements = [each for each in rule.requirements if each.binds_groups or not is_group]
+    for requirement in (each for each in requirements if not each.on_rank):
+        if not requirement.holds(options):
+            raise _broken(rule, requirement, options)
     # A lazy module's parameters have no shape yet. A step refuses a rank that has no rule.
     params = enumerate(group.get("params", ()))
-    ranks = {param.ndim: index for index, param in params if not torch.nn.parameter.is_lazy(param)}
-    for requirement in (each for each in rule.requirements if each.binds_groups or not is_group):
-        if not requirement.on_rank and not requirement.holds(options):
-            raise _broken(rule, requirement, options)
-        for rank, index in ranks.items() if requirement.on_rank else ():
-            if not requirement.holds({**options, "ndim": float(rank)}):
-                which = f"parameter '{group['param_names'][index]}'" if "param_names" in group else "a parameter"
-                raise _broken(rule, requirement, options, f"{which} has shape {tuple(group['params'][index].shape)}")
+    for shape, index in {tuple(x.shape): at for at, x in params if not torch.nn.parameter.is_lazy(x)}.items():
+        which = f"parameter '{group['param_names'][index]}'" if "param_names" in group else "a parameter"
+        for requirement in (each for each in requirements if each.before_views):
+            _check_rank(rule, requirement, options, shape, f"{which} has shape {shape}")
+        seen = seen_as(rule, group, group["params"][index], which)
+        for requirement in (each for each in requirements if each.on_rank and not each.before_views):
+            viewed = f", and is seen as {seen.shape}" * bool(seen.transposes)
+            _check_rank(rule, requirement, options, seen.shape, f"{which} has shape {shape}{viewed}")
+        variant = rule.variant_for(len(seen.shape)) if group.get("capturable") else None
+        if variant and (stage := variant.stage_under(flags_of(rule, variant, group, seen))) and stage.reads_host:
+            raise capture_refusal(rule)
+
+
+def _check_rank(rule: Rule, requirement: Requirement, options: Mapping[str, Any], shape: Shape, fact: str) -> None:
+    if not requirement.holds({**options, "ndim": float(len(shape))}):
+        raise _broken(rule, requirement, options, fact)
 
 
 def check_call(rule: Rule, groups: Sequence[Group]) -> None:

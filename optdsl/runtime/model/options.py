@@ -11,8 +11,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.common.interface import GRAD_SCALE, MAX_GRAD_NORM
-from optdsl.runtime.model.rule import Divisor, Field, Option, Options, Rule
+from optdsl.common.interface import GRAD_SCALE, MAX_GRAD_NORM, OWN_SHAPE, SHAPE
+from optdsl.common.views import Seen, see
+from optdsl.runtime.model.rule import Divisor, Field, Flags, Option, Options, Rule, Variant
 
 Group = Mapping[str, Any]
 # What becomes of an option that holds a tensor, given its name.
@@ -44,9 +45,16 @@ def read_option(rule: Rule, option: Option, value: Any, options: dict[str, Any],
     if not option.is_tuple:
         options[option.name] = _converted(rule, option.fields[0], value, read_tensor)
         return
+    if isinstance(value, str) and value in option.presets:
+        options |= {option.name: value, **dict.fromkeys((field.name for field in option.fields), math.nan)}
+        return
     if not _is_sequence(value) or len(value) != len(option.fields):
-        names = ", ".join(field.name for field in option.fields)
-        raise OptionTypeError(f"{rule.name}: {option.name} must be a tuple ({names}), not {value!r}")
+        names, presets = (
+            ", ".join(field.name for field in option.fields),
+            "".join(map(" or {!r}".format, option.presets)),
+        )
+        raise OptionTypeError(f"{rule.name}: {option.name} must be a tuple ({names}){presets}, not {value!r}")
+    options |= dict.fromkeys([option.name] if option.presets else ())
     for field, member in zip(option.fields, value, strict=True):
         options[field.name] = _converted(rule, field, member, read_tensor)
 
@@ -59,10 +67,31 @@ def refuse_zero_divisors(rule: Rule, divisors: Iterable[Divisor], options: Optio
             raise ZeroDivisorError(f"{rule.name}'s update would divide by zero, because {facts}")
 
 
-def given_names(rule: Rule, machine_eps: float, ndim: int | None) -> dict[str, Any]:
+def given_names(rule: Rule, machine_eps: float, seen: Seen) -> dict[str, Any]:
     """What group values may depend on beside the options. A step fills in the scale and the shared values."""
-    facts = {GRAD_SCALE: None, "machine_eps": machine_eps, "ndim": None if ndim is None else float(ndim)}
-    return facts | dict.fromkeys(rule.given_names, math.nan)
+    facts = {GRAD_SCALE: None, "machine_eps": machine_eps, "ndim": float(len(seen.shape))}
+    return facts | {SHAPE: seen.shape, OWN_SHAPE: seen.shapes[0]} | dict.fromkeys(rule.given_names, math.nan)
+
+
+def unread_options(rule: Rule, group: Group) -> dict[str, Any]:
+    """Tensors stay as they are."""
+    return read_options(rule, {**rule.first_modes, **group}, lambda _, value: value)
+
+
+def seen_as(rule: Rule, group: Group, param: Tensor, label: str) -> Seen:
+    if not rule.views:
+        return Seen((tuple(param.shape),))
+    options = unread_options(rule, group)
+    try:
+        return see(rule.views, tuple(param.shape), lambda size, seen: size(options | given_names(rule, 0.0, seen)))
+    except ValueError as misfit:
+        raise ValueError(f"{rule.name}: {label} {misfit}") from None
+
+
+def flags_of(rule: Rule, variant: Variant, group: Group, seen: Seen) -> Flags:
+    """Outside a plan, where a tensor is not read."""
+    values = variant.group_values(unread_options(rule, group) | given_names(rule, 0.0, seen))
+    return {name: None if isinstance(x, Tensor) else x for name, x in zip(variant.flags, values, strict=False)}
 
 
 def max_grad_norm_of(rule: Rule, groups: Sequence[Group]) -> float:

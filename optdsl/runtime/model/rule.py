@@ -11,9 +11,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from torch import Tensor
-
 from optdsl.common.interface import IDLE, MAX_GRAD_NORM
+from optdsl.common.views import Seen, View
 
 # Each option by name, with tuple options taken apart, and the given names that are the same for a group.
 Options = Mapping[str, Any]
@@ -23,7 +22,7 @@ GroupValues = tuple[Any, ...]
 Flags = Mapping[str, bool | None]
 # Flags, with the value that each must have.
 Guard = tuple[tuple[str, bool], ...]
-Level = Literal["tensor", "matrix", "row", "column", "element"]
+Level = Literal["tensor", "matrix", "row", "column", "element", "shaped"]
 Scope = Literal["optimizer", "group"]
 # Some values by name, computed from options, shared states and totals.
 Values = Callable[[Options], dict[str, Any]]
@@ -55,6 +54,7 @@ class Option:
     default: Any
     is_tuple: bool = False
     is_mode: bool = False  # No argument sets it, and methods do.
+    presets: tuple[str, ...] = ()  # What may stand in place of a tuple.
 
 
 @dataclass(frozen=True)
@@ -65,6 +65,7 @@ class Requirement:
     on_rank: bool = False
     binds_groups: bool = True
     advice: str = ""
+    before_views: bool = False
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,9 @@ class State:
     # These two are not kept: a parameter's term of a total, and the kind and number of a function of the index.
     is_term: bool = False
     source: tuple[str, int] | None = None
+    # Whether it lies with the owner of its parameter's matrices. A shaped one has these rows and columns.
+    is_owned: bool = False
+    sides: Callable[[Options], tuple[float, float]] | None = None
 
     @property
     def is_kept(self) -> bool:
@@ -179,15 +183,20 @@ class Part:
     rounds: tuple[Round, ...] = ()
 
 
-@dataclass(frozen=True)
-class RoutineCall:
-    """A call of a matrix routine, made when its guard holds."""
+@dataclass(frozen=True, eq=False)
+class MatrixStage:
+    """A variant's work on whole matrices, which is done when its guard holds."""
 
-    before: Part  # It writes the routine's matrix to `slot`.
-    slot: str
-    routine: str
-    arguments: tuple[str, ...]  # The group values that follow the matrix.
+    before: Part  # It writes the inputs, and the last part reads the outputs.
+    # Scratch slots, each in use when its guard holds.
+    inputs: Mapping[str, Guard]
+    outputs: Mapping[str, Guard]
+    writes: tuple[str, ...] = ()  # Among the owned states.
+    scalars: tuple[str, ...] = ()  # What it reads of `step` and the hidden states.
     guard: Guard = ()
+    flags: tuple[str, ...] = ()  # Those that it branches on, and that may rest on a tensor.
+    reads_host: bool = False  # Whether it takes its scalars as numbers, and can't be captured.
+    spans_batch: bool = False  # Whether one matrix's result depends on others of its parameter.
 
 
 @dataclass(frozen=True, eq=False)
@@ -212,17 +221,29 @@ class Variant:
     # For a method: whether it would leave alone a parameter that has no state, and one that has.
     changes_nothing: tuple[Callable[[Options], Any], ...] = ()
     reads_ndim: bool = False
-    calls: tuple[RoutineCall, ...] = ()
+    reads_shape: bool = False
+    stage: MatrixStage | None = None
 
     @property
     def parts(self) -> list[Part]:
-        return [*(call.before for call in self.calls), self.last]
+        return [self.stage.before, self.last] if self.stage else [self.last]
+
+    @cached_property
+    def writes(self) -> tuple[str, ...]:
+        return *self.last.writes, *(self.stage.writes if self.stage else ())
+
+    @cached_property
+    def has_owner(self) -> bool:
+        return self.stage is not None or any(state.is_owned for state in self.states)
+
+    def stage_under(self, flags: Flags) -> MatrixStage | None:
+        return self.stage if self.stage and holds(self.stage.guard, flags) is not False else None
 
     @cached_property
     def only_read(self) -> frozenset[str]:
         """The states that a method or a measure does without, where they don't exist."""
         kept = (each.name for each in self.states if each.is_kept and each.tracks is None)
-        return frozenset(name for name in kept if name not in self.last.writes and not self.last.advances)
+        return frozenset(name for name in kept if name not in self.writes and not self.last.advances)
 
     @cached_property
     def reads_index(self) -> bool:
@@ -248,6 +269,8 @@ class Rule:
     options: tuple[Option, ...]
     requirements: tuple[Requirement, ...]
     variants: tuple[Variant, ...]
+    views: tuple[View[Callable[[Options], Any]], ...] = ()
+    fixed: tuple[str, ...] = ()  # The fields that the views, and the shapes of states, are made of.
     aliases: tuple[Alias, ...] = ()
     peer: str | None = None  # The class of `torch.optim` that it stands for.
     pinned: Mapping[str, Any] = field(default_factory=dict)
@@ -317,7 +340,12 @@ class Rule:
         """Whether a slice of concatenated parameters would get another update than they do."""
         first, *others = self.variants
         by_rank = bool(others) or first.reads_ndim or any(each.on_rank for each in self.requirements)
-        return by_rank or not first.is_elementwise
+        return by_rank or bool(self.views) or not first.is_elementwise
+
+    @cached_property
+    def family(self) -> list[Rule]:
+        """Itself, and its measures and methods."""
+        return [self, *(each for member in (*self.measures, *self.methods.values()) for each in member.family)]
 
     def spelled(self, name: str, options: Options) -> str:
         """A field and its value, for a message."""
@@ -328,9 +356,9 @@ class Rule:
         serving = (each for each in self.variants if rank in each.ranks or (each.and_above and rank > each.ranks[-1]))
         return next(serving, None)
 
-    def variant_serving(self, param: Tensor, label: str) -> Variant:
-        if (variant := self.variant_for(param.ndim)) is None:
-            raise ValueError(f"{self.name} has no rule for {label}, which has shape {tuple(param.shape)}")
+    def variant_serving(self, seen: Seen, label: str) -> Variant:
+        if (variant := self.variant_for(len(seen.shape))) is None:
+            raise ValueError(f"{self.name} has no rule for {label}, which has shape {seen.shapes[0]}")
         return variant
 
     def module(self, name: str) -> ModuleType:

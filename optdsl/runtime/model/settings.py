@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from optdsl.common.interface import EXACT_WEIGHTS
-from optdsl.runtime.model.options import read_options
+from optdsl.runtime.model.options import read_options, unread_options
 from optdsl.runtime.model.rule import Rule
 
 BACKENDS = ("auto", "single", "foreach", "c", "triton")
@@ -50,6 +50,13 @@ class ConflictError(ValueError, RuntimeError):
     """Arguments that contradict each other. torch raises a RuntimeError for those that it has."""
 
 
+def capture_refusal(rule: Rule) -> ConflictError:
+    return ConflictError(
+        f"{rule.name} can't take capturable=True: the host has to wait for its decompositions, or to decide from the "
+        "step count which matrix work to skip, and a captured graph would repeat one such decision for ever"
+    )
+
+
 @dataclass(frozen=True)
 class Settings:
     backend: str  # One of BACKENDS, or "fused" for the kernels of whichever device holds a tensor.
@@ -60,6 +67,7 @@ class Settings:
     rounding_seed: int
     exact_weights: bool
     precise: frozenset[str]  # The states that the options keep out of 8 bits.
+    fixed: tuple[Any, ...]  # The values of the rule's `fixed` fields.
 
     @staticmethod
     def of(rule: Rule, group: Mapping[str, Any]) -> Settings:
@@ -83,7 +91,8 @@ class Settings:
         precise = frozenset(name for name, holds in tests if holds(read_options(rule, {**rule.first_modes, **group})))
         stochastic = given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable)
         storage = dtype, stochastic, int(given["rounding_seed"]), bool(given[EXACT_WEIGHTS]), precise
-        return Settings(backend, bool(given["capturable"]), differentiable, *storage)
+        fixed = tuple(map(unread_options(rule, group).__getitem__, rule.fixed)) if rule.fixed else ()
+        return Settings(backend, bool(given["capturable"]), differentiable, *storage, fixed)
 
 
 def _chosen(backend: str, foreach: bool | None, fused: bool | None) -> str:

@@ -18,7 +18,7 @@ REMAINDER = "param:remainder"
 
 @dataclass(frozen=True)
 class Slot:
-    """The step count, the parameter, the gradient, a state, or the matrix of a routine's call."""
+    """The step count, the parameter, the gradient, a state, or an input or an output of the matrix stage."""
 
     state: State
     format: Format
@@ -78,12 +78,18 @@ class Slots:
     grad: Slot
     states: tuple[Slot, ...]
     matrices: tuple[Slot, ...]
+    owned: tuple[Slot, ...]  # The states that only the matrix stage sees.
     work: torch.dtype  # What arrays are computed in.
 
     @cached_property
     def all(self) -> tuple[Slot, ...]:
         """In the order in which every back end takes them."""
         return self.step, self.param, self.grad, *self.states, *self.matrices
+
+    @cached_property
+    def all_states(self) -> tuple[Slot, ...]:
+        """A hidden state comes after the one that it tracks."""
+        return *self.owned, *self.states
 
     @cached_property
     def extras(self) -> tuple[Slot, ...]:
@@ -119,7 +125,13 @@ def slots_for(variant: Variant, param: Tensor, grad: Tensor, label: str, setting
     return _slots(variant, param.dtype, grad.dtype, is_coded, replace(settings, **_NOT_OF_FORMATS))
 
 
-_NOT_OF_FORMATS: dict[str, Any] = {"backend": "", "capturable": False, "differentiable": False, "rounding_seed": 0}
+_NOT_OF_FORMATS: dict[str, Any] = {
+    "fixed": (),
+    "backend": "",
+    "capturable": False,
+    "differentiable": False,
+    "rounding_seed": 0,
+}
 
 
 @cache
@@ -144,11 +156,13 @@ def _slots(variant: Variant, param: torch.dtype, grad: torch.dtype, is_coded: bo
         return floats(work if each.is_wide else narrow)
 
     numbers = {each: at for at, each in enumerate((each for each in variant.states if each.level == "element"), 1)}
+    passages = (*variant.stage.inputs, *variant.stage.outputs) if variant.stage else ()
     return Slots(
         step=Slot(State("step", "tensor"), Format(torch.float64)),
         param=Slot(State("param", "element"), Split(real) if is_split else floats(real)),
         grad=Slot(State("grad", "element"), Format(grad.to_real(), is_complex)),
-        states=tuple(Slot(each, format_of(each), numbers.get(each, 0)) for each in variant.states),
-        matrices=tuple(Slot(State(call.slot, "element"), Format(work)) for call in variant.calls),
+        states=tuple(Slot(each, format_of(each), numbers.get(each, 0)) for each in variant.states if not each.is_owned),
+        matrices=tuple(Slot(State(name, "element"), Format(work)) for name in passages),
+        owned=tuple(Slot(each, Format(work)) for each in variant.states if each.is_owned),
         work=work,
     )

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optdsl.common.views import Shape as Shape
 from optdsl.runtime.model.rule import Reduction
 
-Shape = tuple[int, ...]
 # The size and stride of each axis, innermost first, that lead from a position in a walk to an offset. Where the
 # two are equal there are none.
 Axes = tuple[tuple[int, int], ...]
@@ -68,6 +68,10 @@ class View:
     # Only kernels need them. None stand for row-major order.
     strides: Shape = ()
     grad_strides: Shape = ()
+
+    @staticmethod
+    def of_whole(shape: Shape) -> View:
+        return View(shape, shape, (0,) * len(shape))
 
     def laid_out(self, param: Tensor, grad: Tensor) -> View:
         strides, grad_strides = (() if each.is_contiguous() else each.stride() for each in (param, grad))

@@ -14,8 +14,9 @@ from optdsl.runtime.backends.base import Ints
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.exchange import Channel, Opening
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.model.view import level_shape
+from optdsl.runtime.model.options import seen_as
+from optdsl.runtime.model.rule import Rule, Variant
+from optdsl.runtime.model.view import View, level_shape
 from optdsl.runtime.plan.inputs import Inputs
 
 
@@ -31,16 +32,15 @@ class Agreement(NamedTuple):
 
 
 def agreement_of(rule: Rule, inputs: Inputs) -> Agreement | None:
-    """None if no rank needs another. Nothing here depends on which gradients exist, or on the options."""
+    """None if no rank needs another. Nothing here depends on which gradients exist, or on a flag."""
     sizes: Counter[tuple[int, Channel, bool]] = Counter()
     certain: set[tuple[int, Channel, bool]] = set()  # Those that take place under any options.
     positions: dict[Channel, list[int]] = {}
     for position, param in enumerate(inputs.params if rule.needs_whole_tensors else ()):
-        variant = rule.variant_for(param.ndim) if dtensors.is_dtensor(param) and param.numel() else None
-        if variant is None or variant.is_elementwise or (view := dtensors.supported_view(param)) is None:
+        if not (sharers := inputs.store.owners.sharers(param)) or not (found := _seen(rule, inputs, position)):
             continue
-        device = dtensors.local(param).device
-        reached = {peers for _, peers in view.splits} if variant.calls else set()
+        (variant, view), device = found, dtensors.local(param).device
+        reached = {peers for peers, _ in sharers} if variant.stage else set()
         for at, one in enumerate(variant.last.rounds):
             for reduction in one.reductions:
                 reached.update(view.peers_for(reduction))
@@ -48,10 +48,21 @@ def agreement_of(rule: Rule, inputs: Inputs) -> Agreement | None:
                     key = at, (peers, device), reduction.operator == "sum"
                     sizes[key] += 0 if memory.is_frozen(param) else math.prod(level_shape(view.shape, reduction.level))
                     certain.update(() if reduction.guard else [key])
-        for _, peers in view.splits:
+        for peers in (*(peers for _, peers in view.splits), *(peers for peers, axis in sharers if axis is None)):
             if peers in reached:
                 positions.setdefault((peers, device), []).append(position)
     first = min((at for at, _, _ in sizes), default=0)
     sums = {each: (first, each, True) in certain or (first, each, False) not in sizes for each in positions}
     rooms = {channel: (is_sum, sizes[first, channel, is_sum]) for channel, is_sum in sums.items()}
     return Agreement(first, rooms, {channel: np.array(each) for channel, each in positions.items()}) if rooms else None
+
+
+def _seen(rule: Rule, inputs: Inputs, position: int) -> tuple[Variant, View] | None:
+    """None for a parameter that needs no other rank, or that a step refuses if it has a gradient."""
+    param = inputs.params[position]
+    try:
+        variant = rule.variant_serving(seen_as(rule, inputs.groups[inputs.group_of(position)], param, "it"), "it")
+        view = dtensors.view_of(param, "it") if dtensors.is_dtensor(param) else View.of_whole(tuple(param.shape))
+    except (RuntimeError, ValueError):
+        return None
+    return None if variant.is_elementwise else (variant, view)

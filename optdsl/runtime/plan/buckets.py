@@ -52,6 +52,10 @@ def read(key: BucketKey, positions: list[int], inputs: Inputs, reader: fingerpri
             tensors[slot.name], tensors[slot.extra.name] = (
                 list(map(attrgetter(x), coded)) for x in ("codes", "scales")
             )
+    try:
+        tensors |= {slot.name: list(map(itemgetter(slot.name), visible)) for slot in key.owned}
+    except KeyError:
+        return None
     flat: list[Tensor] = reduce(iadd, tensors.values(), [])
     addresses, fingerprints = reader(flat).reshape(2, len(tensors), -1)
     # A parameter that has moved may have come to overlap another.
@@ -99,7 +103,7 @@ class Bucket:
         if self.key.is_addressed:
             self._refuse_freed(found)
         words = self._words.take(lanes, axis=0)
-        words.T[self._slots_in_use] = found.addresses
+        words.T[self._slots_in_use] = found.addresses[: len(self._slots_in_use)]
         batch = Batch(lanes, positions, rows, words, found.tensors, self._table.scalars, inputs.skip, {})
         return self._with_terms(batch) if self.key.terms else batch
 

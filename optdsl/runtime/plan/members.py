@@ -11,15 +11,16 @@ import torch
 from torch import Tensor
 
 from optdsl.common.interface import has_state
+from optdsl.common.views import Seen
 from optdsl.runtime.backends.base import Backend
-from optdsl.runtime.backends.torch.foreach import ForeachBackend
 from optdsl.runtime.backends.torch.single import SingleBackend
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.distributed.owners import Home
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.options import Group, given_names, is_capturing, read_options
+from optdsl.runtime.model.options import Group, given_names, is_capturing, read_options, seen_as
 from optdsl.runtime.model.rounding import stream_of
-from optdsl.runtime.model.rule import Flags, GroupValues, Options, RoutineCall, Rule, Variant, holds
-from optdsl.runtime.model.settings import Settings
+from optdsl.runtime.model.rule import Flags, GroupValues, MatrixStage, Options, Rule, Variant, holds
+from optdsl.runtime.model.settings import Settings, capture_refusal
 from optdsl.runtime.model.slots import Slot, Slots, slots_for
 from optdsl.runtime.model.view import View
 from optdsl.runtime.plan import routing
@@ -27,8 +28,6 @@ from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.routing import Route
 from optdsl.runtime.state import allocation, restarts
 
-# Ranks gather stack by stack, so nothing that may differ between them can choose the back end.
-_GATHERED = Route(ForeachBackend, "its shards are gathered for a matrix routine")
 _HOGWILD = Route(SingleBackend, "its step count is in shared memory, and is not float64")
 
 
@@ -42,7 +41,7 @@ class BucketKey:
     route: Route
     device: torch.device
     slots: Slots
-    ndim: int | None  # Only if the rule reads it.
+    seen: Seen  # As far as the host reads it: all, or ones for the rank, or nothing.
     is_sparse: bool
     is_empty: bool
     is_dtensor: bool
@@ -70,7 +69,8 @@ class BucketKey:
     @property
     def skips_on_device(self) -> bool:
         """Ranks must make the same collectives, so shards do only where all of them would."""
-        return self.capturable or (self.route.backend.reads_on_device and not self.pauses)
+        is_free = self.capturable or (self.route.backend.reads_on_device and not self.pauses)
+        return is_free and (self.is_fake or not (self.stage and self.stage.reads_host))
 
     @property
     def build(self) -> Hashable:
@@ -88,8 +88,12 @@ class BucketKey:
 
     @cached_property
     def kept(self) -> list[Slot]:
-        """All that it finds in the optimizer's state, beside `step`."""
+        """All that its back end finds in the optimizer's state, beside `step`."""
         return [*self.states, *self.slots.remainders]
+
+    @cached_property
+    def owned(self) -> list[Slot]:
+        return [slot for slot in self.slots.owned if holds(slot.state.guard, self.flags)]
 
     @cached_property
     def terms(self) -> list[Slot]:
@@ -98,8 +102,8 @@ class BucketKey:
     @cached_property
     def keeps_state(self) -> bool:
         """If not, any state that is made for it is dropped afterwards."""
-        stored = [*self.states, *[self.slots.param] * len(self.slots.remainders)]
-        return self.rule.advances or any(slot.name in self.variant.last.writes for slot in stored)
+        stored = [*self.states, *self.owned, *[self.slots.param] * len(self.slots.remainders)]
+        return self.rule.advances or any(slot.name in self.variant.writes for slot in stored)
 
     @cached_property
     def lacks_state(self) -> bool:
@@ -107,15 +111,18 @@ class BucketKey:
         return any(each.name in self.missing and holds(each.guard[:-1], self.flags) for each in self.variant.states)
 
     @cached_property
-    def calls(self) -> list[RoutineCall]:
-        """Those that are made. Where a condition can't be read, both of its sides are computed."""
-        calls = () if self.is_empty else self.variant.calls
-        return [call for call in calls if holds(call.guard, self.flags) is not False]
+    def stage(self) -> MatrixStage | None:
+        return None if self.is_empty else self.variant.stage_under(self.flags)
+
+    @property
+    def is_stage_general(self) -> bool:
+        """Whether its matrix stage has to compute both sides of the conditions on float options."""
+        return self.stage is not None and None in map(self.flags.get, self.stage.flags)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
         existing = {has_state(name): name not in self.missing for name in self.variant.only_read}
-        return given_names(self.rule, self.slots.machine_eps, self.ndim) | existing
+        return given_names(self.rule, self.slots.machine_eps, self.seen) | existing
 
     def read_givens(self, givens: Options) -> dict[str, Any]:
         return {name: self.read_tensor(name, x) if isinstance(x, Tensor) else x for name, x in givens.items()}
@@ -147,8 +154,11 @@ class BucketKey:
         """Itself with the flags that the group's options give."""
         options = read_options(self.rule, group, self.read_tensor) | self.facts | self.read_givens(givens)
         settled = replace(self, flag_values=self.group_values(options)[1])
-        if settled.pauses and settled.calls and self.route != _GATHERED:
-            return replace(self, route=_GATHERED).under(group, givens, failures)
+        if settled.stage and settled.stage.reads_host:
+            if self.settings.capturable:
+                raise capture_refusal(self.rule)
+            if self.waits:
+                return replace(self, waits=False).under(group, givens, failures)
         if settled.build in failures and self.settings.backend == "auto":
             return replace(self, route=routing.instead_of(self.route.backend)).under(group, givens, failures)
         if None not in settled.flag_values:
@@ -169,12 +179,8 @@ class BucketKey:
             raise RuntimeError(
                 f"{name}: with capturable=True and sharded parameters, an option that a condition depends on {advice}"
             )
-        for call in self.calls:
-            if unread := [each for each in call.arguments if self.flags.get(each, False) is None]:
-                raise RuntimeError(
-                    f"{name}: the condition '{unread[0]}' of {call.routine} depends on a tensor option, "
-                    f"so with capturable=True that option {advice}"
-                )
+        if self.is_stage_general and len(self.owned) < len(self.slots.owned):
+            raise RuntimeError(f"{name}: with capturable=True, an option that its matrix work depends on {advice}")
 
 
 class Member(NamedTuple):
@@ -187,6 +193,7 @@ class Member(NamedTuple):
     stream: int
     shares_memory: bool
     restart: int | None  # None if it draws no random bits.
+    home: Home | None  # Only if it has a matrix stage, or owned state.
     # What its tensors must still be like: for each slot in use a fingerprint, and for each DTensor its placing.
     fingerprints: tuple[int, ...] = ()
     placings: tuple[Any, ...] = ()
@@ -206,7 +213,8 @@ def assign(
         number, is_shared = inputs.group_of(position), position in shared
         chosen = settings.get(number) or settings.setdefault(number, Settings.of(rule, inputs.groups[number]))
         param, grad = inputs.params[position], inputs.grads[position]
-        open_key, view = _key_of(rule, param, grad, inputs.label(position), chosen, is_shared, inputs.waits)
+        seen = seen_as(rule, inputs.groups[number], param, label := inputs.label(position))
+        open_key, view = _key_of(rule, param, grad, label, seen, chosen, is_shared, inputs.waits)
         state = inputs.state_of(position)
         if missing := frozenset(name for name in open_key.variant.only_read if state.get(name) is None):
             open_key = replace(open_key, missing=missing)
@@ -221,21 +229,26 @@ def assign(
                 message = "is complex, and this rule is not elementwise, so it has no meaning there"
                 raise RuntimeError(f"{inputs.label(position)} {message}")
             view = view.as_pairs()
-        # Those that share memory are stepped in turn, and a routine takes a stack of one shape and one group.
-        if is_shared or key.calls:
+        home = inputs.store.owners.home_of(param, seen, inputs.groups) if key.stage or key.owned else None
+        if home and home.hops and (is_shared or chosen.differentiable):
+            raise RuntimeError(
+                f"ranks share the work on {label}, so it can't overlap another parameter, or be differentiable"
+            )
+        # Those that share memory are stepped in turn, and a matrix stage takes a stack of one shape and one group.
+        if is_shared or key.stage:
             key = replace(key, apart=position if is_shared else (number, view))
         draws = key.variant.reads_index or (key.slots.stochastic and rule.advances)
         restart = restarts.number_of(param, state) if draws else None
         stream = 0 if restart is None else stream_of(chosen.rounding_seed, inputs.start + position, restart)
-        yield Member(position, number, key, view, stream, is_shared, restart)
+        yield Member(position, number, key, view, stream, is_shared, restart, home)
 
 
 def _key_of(
-    rule: Rule, param: Any, grad: Any, label: str, settings: Settings, shared: bool, waits: bool
+    rule: Rule, param: Any, grad: Any, label: str, seen: Seen, settings: Settings, shared: bool, waits: bool
 ) -> tuple[BucketKey, View]:
     """The key has no flags yet. Ranks agree on whether it pauses, and may differ in its route."""
-    variant, whole = rule.variant_serving(param, label), tuple(param.shape)
-    slots, view = slots_for(variant, param, grad, label, settings), View(whole, whole, (0,) * len(whole))
+    variant, whole = rule.variant_serving(seen, label), tuple(param.shape)
+    slots, view = slots_for(variant, param, grad, label, settings), View.of_whole(whole)
     if is_dtensor := dtensors.is_dtensor(param) or dtensors.is_dtensor(grad):
         view, param, grad = dtensors.open_pair(param, grad, label)
         if settings.differentiable:
@@ -246,7 +259,8 @@ def _key_of(
     route = routing.choose(param, grad, label, variant, slots, settings, shared)
     is_ordinary = param.device.type in ("cpu", "cuda") and not settings.differentiable
     is_addressed = is_ordinary and memory.has_address(param) and memory.has_address(grad)
-    facts = len(whole) if variant.reads_ndim else None, grad.layout != torch.strided, 0 in whole, is_dtensor
+    seen = seen if variant.reads_shape else Seen(((1,) * len(seen.shape) * variant.reads_ndim,))
+    facts = seen, grad.layout != torch.strided, 0 in whole, is_dtensor
     is_fake = not (param.is_meta or memory.has_values(param))
     return BucketKey(
         rule,

@@ -16,7 +16,9 @@ from optdsl.runtime.plan.agreement import agreement_of
 from optdsl.runtime.plan.buckets import Bucket, read
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import BucketKey, Member, assign, sharing_memory
-from optdsl.runtime.plan.stages import RoutineStage, Stage, Step, in_order, stages_of
+from optdsl.runtime.plan.stages import Stage, Step, in_order
+from optdsl.runtime.plan.waves import StackStage, joint_stages, stages_of
+from optdsl.runtime.state import owned
 from optdsl.runtime.state.sharded import allocator_for
 
 
@@ -37,11 +39,12 @@ class Plan:
                 stages = stages_of(bucket := Bucket(key, alike))
             self._stages[bucket] = stages
         agreement = agreement_of(rule, inputs)
-        self.stages, self.communicates = in_order(self._stages, agreement), agreement is not None
+        self.stages = [*in_order(self._stages, agreement), *joint_stages(self._stages)]
+        self.communicates = agreement is not None
         self._buffer_sizes: dict[Hashable, int] = {}
-        for stack in (stage.stack for stage in self.stages if isinstance(stage, RoutineStage)):
-            for name, size in stack.buffer_sizes.items():
-                self._buffer_sizes[name] = max(size, self._buffer_sizes.get(name, 0))
+        for stack in (each for stage in self.stages if isinstance(stage, StackStage) for each in stage.stacks):
+            for name in stack.buffers.values():
+                self._buffer_sizes[name] = max(stack.end, self._buffer_sizes.get(name, 0))
 
     def prepare(self, rule: Rule, inputs: Inputs, failures: Collection[Hashable]) -> tuple[Plan, Step]:
         """Itself or its successor, and the step's checked tensors. State that is needed is staged in `inputs`."""
@@ -109,11 +112,13 @@ class Plan:
 def stage_state(inputs: Inputs, members: Iterable[Member], as_template: bool = False) -> None:
     """Allocates and converts the state that these need. A template can take float32 state from a checkpoint."""
     capturing = is_capturing()
-    for position, _, key, *_ in members:
+    for member in members:
+        position, key, group = member.position, member.key, inputs.groups[member.group]
         old, label = inputs.state_of(position), inputs.label(position)
+        shapes = owned.held_shapes(key.rule, group, key.owned, member.home, label) if member.home else {}
         with torch.set_grad_enabled(key.settings.differentiable):
-            allocator = allocator_for(inputs.params[position], label, key.slots, key.scalars_on_device)
-            new = allocator.complete(old, key.kept)
+            allocator = allocator_for(inputs.params[position], label, key.slots, key.scalars_on_device, shapes)
+            new = allocator.complete(old, [*key.owned, *key.kept])
         inputs.creates_state |= key.keeps_state and not new.keys() <= old.keys()
         if capturing and key.keeps_state and any(value is not old.get(name) for name, value in new.items()):
             raise RuntimeError(

@@ -34,6 +34,8 @@ class ScalarTable:
         self._was_scaled = False
         fields = {name for each in key.variant.divisors for name in each.fields}
         self._divides = {each.name for each in key.rule.options if any(f.name in fields for f in each.fields)}
+        names = ((each.name, {each.name, *(field.name for field in each.fields)}) for each in key.rule.options)
+        self._fixes = {name for name, own in names if not own.isdisjoint(key.rule.fixed)}
         self._suspect: set[int] = set()  # Rows in which a divisor may have become zero.
         numbers = np.zeros((len(groups), key.variant.number_count))
         self.scalars = Scalars([dict(key.facts) for _ in groups], [()] * len(groups), numbers, set())
@@ -58,7 +60,8 @@ class ScalarTable:
                 if option.name in self._divides:
                     self._suspect.add(row)
                 read_option(key.rule, option, cell, options[row], key.read_tensor)
-            elif row != checked and Settings.of(key.rule, groups[checked := row]) != key.settings:
+            is_setting = option is None or option.name in self._fixes
+            if is_setting and row != checked and Settings.of(key.rule, groups[checked := row]) != key.settings:
                 return False
             self._cells[at] = cell if type(cell) is float or _is_immutable(cell) else _UNREAD
         if inputs.grad_scale is not None or self._was_scaled or inputs.shared:

@@ -1,30 +1,27 @@
-"""The stages of a plan: kernels, reductions across ranks, and matrix routines. Their order is decided here."""
+"""The stages of a plan: kernels, and reductions across ranks. Their order is decided here."""
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, compress, count, zip_longest
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Partials, Work
+from optdsl.runtime.backends.base import Batch, Ints, Partials, Work
 from optdsl.runtime.distributed import exchange
-from optdsl.runtime.model.rule import Part, RoutineCall
+from optdsl.runtime.distributed.transfer import Pending
+from optdsl.runtime.model.rule import Part
 from optdsl.runtime.model.view import Peers
 from optdsl.runtime.plan.agreement import Agreement
 from optdsl.runtime.plan.buckets import Bucket
 from optdsl.runtime.plan.inputs import Inputs
-
-# The most elements in a stack, unless one parameter alone has more.
-CPU_STACK_ELEMENTS = 1 << 22
-GPU_STACK_ELEMENTS = 1 << 25
+from optdsl.runtime.plan.members import Member
 
 Command = Callable[[], object]
 
@@ -39,6 +36,8 @@ class Step:
     buffers: dict[Hashable, Tensor] = field(default_factory=dict)
     runs: dict[Job, Iterator[list[exchange.Totals]] | None] = field(default_factory=dict)
     totals: list[exchange.Totals] = field(default_factory=list)  # Those that wait for other ranks.
+    stacks: dict[Hashable, Any] = field(default_factory=dict)  # What each was bound to.
+    transfers: dict[Hashable, Pending] = field(default_factory=dict)  # Those that are under way.
 
 
 class Stage(Protocol):
@@ -46,50 +45,19 @@ class Stage(Protocol):
         """It may refuse, and writes nothing. The command, if there is anything to do, runs after earlier stages'."""
 
 
-@dataclass(frozen=True)
-class Stack:
-    """The parameters of a bucket, from the `start`th that has a gradient, that go through its routines together."""
-
-    bucket: Bucket
-    start: int
-    count: int
-
+class Selection(Protocol):
     @property
-    def buffer_sizes(self) -> dict[Hashable, int]:
-        """Stacks run one after another, so they share their memory."""
-        key, size = self.bucket.key, self.count * math.prod(self.bucket.members[0].view.shape)
-        return {(call.slot, key.device, key.slots.work): size for call in key.calls}
+    def members(self) -> Sequence[Member]: ...
 
-    def length(self, step: Step) -> int:
-        return min(self.count, len(step.batches[self.bucket].lanes) - self.start) if self.bucket in step.batches else 0
-
-    def matrices(self, step: Step, slot: str) -> Tensor:
-        """Each lies in memory as its parameter does."""
-        key, view, number = self.bucket.key, self.bucket.members[0].view, self.length(step)
-        if (name := (slot, key.device, key.slots.work)) not in step.buffers:
-            step.buffers[name] = torch.empty(step.buffer_sizes[name], dtype=key.slots.work, device=key.device)
-        stack = step.buffers[name][: number * math.prod(view.shape)].view(number, *view.shape)
-        return stack.as_strided(stack.shape, (stack.stride(0), *view.strides)) if view.strides else stack
-
-    def batch(self, step: Step) -> Batch | None:
-        key, whole, taken = self.bucket.key, step.batches.get(self.bucket), slice(self.start, self.start + self.count)
-        if whole is None or not len(words := whole.words[taken].copy()):
-            return None
-        tensors = {name: each[taken] for name, each in whole.tensors.items()}
-        for at, slot in enumerate(key.slots.all, FIRST_ADDRESS):
-            if any(call.slot == slot.name for call in key.calls):
-                tensors[slot.name] = list(map(self.matrices(step, slot.name).__getitem__, range(len(words))))
-                words[:, at] = list(map(Tensor.data_ptr, tensors[slot.name])) if key.backend.is_kernel else 0
-        lanes, positions, rows = np.arange(len(words)), whole.positions[taken], whole.rows[taken]
-        return whole._replace(lanes=lanes, positions=positions, rows=rows, words=words, tensors=tensors)
+    def batch(self, step: Step) -> Batch | None: ...
 
 
 class Job:
     """One part of the rule, on a bucket or on one of its stacks."""
 
-    def __init__(self, bucket: Bucket, part: Part, stack: Stack | None = None) -> None:
+    def __init__(self, bucket: Bucket, part: Part, stack: Selection | None = None) -> None:
         self.bucket, self._stack, key = bucket, stack, bucket.key
-        views = [member.view for member in bucket.members[: stack.count if stack else None]]
+        views = [member.view for member in (stack or bucket).members]
         forms = key.capturable, key.settings.differentiable, key.pauses
         self._work = Work(key.rule, key.variant, part, key.device, key.slots, key.flags, *forms, views)
         self.backend = key.backend(self._work)
@@ -157,57 +125,17 @@ class ReductionStage:
             exchange.complete(step.totals, self.agreement.openings(step.inputs) if self.agreement else {})
         except exchange.DisagreementError:
             for bucket, batch in step.batches.items():
-                if bucket.key.pauses and bucket.key.rule.advances and not bucket.key.calls:
+                if bucket.key.pauses and bucket.key.rule.advances and not bucket.key.stage:
                     torch._foreach_sub_(batch.tensors["step"], 1.0)
             raise
         step.totals.clear()
 
 
-@dataclass(frozen=True)
-class RoutineStage:
-    """Replaces a stack of matrices with a routine's result. Every rank gathers shards, and keeps its own part."""
-
-    stack: Stack
-    call: RoutineCall
-
-    def bind(self, step: Step) -> Command | None:
-        return partial(self._apply, step) if self.stack.length(step) > 0 else None
-
-    def _apply(self, step: Step) -> None:
-        bucket = self.stack.bucket
-        key, view, device = bucket.key, bucket.members[0].view, bucket.key.device.type
-        with (
-            torch.set_grad_enabled(key.settings.differentiable),
-            torch.autocast(device, enabled=False) if torch.amp.is_autocast_available(device) else nullcontext(),
-        ):
-            stack = self.stack.matrices(step, self.call.slot)
-            # The routine gets a copy, which it or autograd may hold on to.
-            wholes = exchange.gather(stack, view) if view.splits else stack.clone(memory_format=torch.contiguous_format)
-            arguments = (getattr(step.batches[bucket].scalars.values[0], name) for name in self.call.arguments)
-            result = getattr(key.rule.module("routines"), self.call.routine)(wholes.flatten(0, -3), *arguments)
-            stack.copy_(view.part_of(result.unflatten(0, wholes.shape[:-2])))
-
-
-def stages_of(bucket: Bucket) -> list[Stage]:
-    """Making them changes no tensor, and starts to build any C kernels that they need."""
-    key, members, stages = bucket.key, len(bucket.members), []
-    if not key.calls:
-        return Job(bucket, key.variant.last).stages
-    limit = CPU_STACK_ELEMENTS if key.device.type == "cpu" else GPU_STACK_ELEMENTS
-    most = max(1, limit // math.prod(bucket.members[0].view.whole))
-    for stack in (Stack(bucket, start, min(most, members - start)) for start in range(0, members, most)):
-        # A stack exchanges its own totals, since the next one needs its memory.
-        for call in key.calls:
-            stages += [*_together([Job(bucket, call.before, stack).stages], key.pauses), RoutineStage(stack, call)]
-        stages += _together([Job(bucket, key.variant.last, stack).stages], key.pauses)
-    return stages
-
-
 def in_order(stages: Mapping[Bucket, Sequence[Stage]], agreement: Agreement | None) -> list[Stage]:
     """Buckets of shards go round by round, sharing their collectives. The others then run to their ends."""
-    waiting = {bucket: each for bucket, each in stages.items() if bucket.key.pauses and not bucket.key.calls}
+    waiting = {bucket: each for bucket, each in stages.items() if bucket.key.pauses and not bucket.key.stage}
     alone = (each for bucket, each in stages.items() if bucket not in waiting)
-    together = list(_together(list(waiting.values()), pause=True))
+    together = list(side_by_side(list(waiting.values()), pause=True))
     if agreement:
         pauses = [at for at, stage in enumerate(together) if isinstance(stage, ReductionStage)]
         at = pauses[agreement.round] if agreement.round < len(pauses) else len(together)
@@ -215,7 +143,7 @@ def in_order(stages: Mapping[Bucket, Sequence[Stage]], agreement: Agreement | No
     return [*together, *chain(*alone)]
 
 
-def _together(jobs: Sequence[Sequence[Stage]], pause: bool) -> Iterator[Stage]:
+def side_by_side(jobs: Sequence[Sequence[Stage]], pause: bool) -> Iterator[Stage]:
     for stages in zip_longest(*jobs):
         yield from filter(None, stages)
         yield from [ReductionStage()] * pause

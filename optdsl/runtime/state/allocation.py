@@ -12,6 +12,7 @@ from optdsl.runtime.model import blocks, memory
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.quantized import Coded, Quantized
 from optdsl.runtime.model.slots import Slot, Slots
+from optdsl.runtime.model.view import Shape
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Allocator:
     label: str
     slots: Slots
     scalars_on_device: bool
+    owned: Mapping[str, Shape]  # The shapes of the owned states, as this rank holds them.
 
     def complete(self, old: Mapping[str, Any], wanted: Collection[Slot], *, copy: bool = False) -> dict[str, Tensor]:
         """`step` and the `wanted` states: from `old` where it has them, and new otherwise.
@@ -30,7 +32,7 @@ class Allocator:
         """
         old = {key: value for key, value in old.items() if value is not None or key == "step"}
         # torch's SGD and Muon count no steps.
-        count = old["step"] if old.get("step") is not None else any(slot.name in old for slot in self.slots.states)
+        count = old["step"] if old.get("step") is not None else any(slot.name in old for slot in self.slots.all_states)
         new = {"step": self._conformed(self.slots.step, count, copy)}
         for slot in wanted:
             if slot.is_hidden:
@@ -50,7 +52,7 @@ class Allocator:
 
     def _is_new(self, slot: Slot, old: Mapping[str, Any], new: Mapping[str, Tensor]) -> Tensor:
         """1 while the state that it tracks is unused. Values that someone else has put there count as a use."""
-        tracked = next(each for each in self.slots.states if each.name == slot.state.tracks)
+        tracked = next(each for each in self.slots.all_states if each.name == slot.state.tracks)
         if tracked.name not in old:
             return fill(self._empty(slot), 1.0)
         if slot.name in old and self.scalars_on_device:
@@ -64,6 +66,9 @@ class Allocator:
     def _device(self, slot: Slot) -> torch.device:
         return torch.device("cpu" if slot.level == "tensor" and not self.scalars_on_device else self.param.device)
 
+    def _shape(self, slot: Slot) -> Shape:
+        return self.owned[slot.name] if slot.state.is_owned else slot.shape(self.param.shape)
+
     def _empty(self, slot: Slot) -> Tensor:
         dtype, device = slot.format.tensor_dtype, self._device(slot)
         # An inference tensor could not be updated by a later step outside that mode.
@@ -74,11 +79,11 @@ class Allocator:
                 return torch.empty_like(self.param, dtype=dtype, device=device)
             if slot.level == "tensor":
                 return torch.empty((), dtype=dtype, device=device)
-            empty: Tensor = self.param.new_empty(slot.shape(self.param.shape), dtype=dtype, device=device)
+            empty: Tensor = self.param.new_empty(self._shape(slot), dtype=dtype, device=device)
             return empty
 
     def _check_shape(self, slot: Slot, value: Tensor) -> tuple[int, ...]:
-        shape = slot.shape(self.param.shape)
+        shape = self._shape(slot)
         if value.shape != shape and not (slot.level == "tensor" and value.numel() == 1):
             raise StateError(
                 f"state '{slot.name}' of {self.label} has shape {tuple(value.shape)}, where {shape} is needed"

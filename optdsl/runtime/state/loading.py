@@ -11,16 +11,18 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optdsl.common.interface import MAX_GRAD_NORM
+from optdsl.common.views import Seen, Shape
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.exchange import on_any_rank
+from optdsl.runtime.distributed.owners import Owners
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.arguments import follow_aliases
 from optdsl.runtime.model.errors import StateError
-from optdsl.runtime.model.options import Group, label_of, max_grad_norm_of, read_options
+from optdsl.runtime.model.options import Group, label_of, max_grad_norm_of, read_options, seen_as
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import Settings, live_defaults_for
-from optdsl.runtime.model.slots import REMAINDER, Slots, slots_for
-from optdsl.runtime.state import coded, foreign, modes, peers, restarts, shared, weights
+from optdsl.runtime.model.slots import REMAINDER, Slot, Slots, slots_for
+from optdsl.runtime.state import coded, foreign, modes, owned, peers, restarts, shared, weights
 from optdsl.runtime.state.sharded import allocator_for
 from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.state.templates import is_left_out
@@ -32,12 +34,15 @@ class _Entry(NamedTuple):
     param: Tensor
     label: str
     state: dict[str, Any]
+    seen: Seen
 
 
 class Import:
     """A checkpoint that has been checked and copied. The optimizer is untouched until `install`."""
 
-    def __init__(self, rule: Rule, saved: Mapping[str, Any], groups: Sequence[Group], fills_template: bool) -> None:
+    def __init__(
+        self, rule: Rule, saved: Mapping[str, Any], groups: Sequence[Group], fills_template: bool, process_group: Any
+    ) -> None:
         self._rule, self._old_groups, self._fills_template = rule, groups, fills_template
         if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
             raise ValueError("this is not an optimizer's checkpoint: it needs 'state' and 'param_groups'")
@@ -45,13 +50,15 @@ class Import:
         if sizes != saved_sizes:
             raise ValueError(f"the checkpoint's groups hold {saved_sizes} parameters, and this optimizer's {sizes}")
 
-        self._store = StateStore({}, {})
+        self.owners = Owners(rule, process_group)
+        self._store = StateStore({}, {}, self.owners)
         self._is_ours = all(isinstance(group.get("rounding_seed"), int) for group in saved["param_groups"])
         saved_groups = saved["param_groups"]
         if any(foreign.is_of_bitsandbytes(rule, state) for state in saved["state"].values()):
             saved_groups = [foreign.group_of_bitsandbytes(rule, group) for group in saved_groups]
         self.groups = [self._merged(*pair) for pair in zip(groups, saved_groups, strict=True)]
         self._pending_restarts = [group.pop(restarts.PENDING, ()) for group in self.groups]
+        self._filled = [{**merged, "params": live["params"]} for merged, live in zip(self.groups, groups, strict=True)]
         self.other_state = dict(saved["state"])
         entries = list(self._take_entries())
         for key, state in self.other_state.items():
@@ -123,7 +130,7 @@ class Import:
                     state = dict(state)
                     if state.get("step") is None or is_left_out(state["step"]):
                         state["step"] = merged.get("step")  # Some libraries count for the whole group.
-                    entries.append(_Entry(param, label, state))
+                    entries.append(_Entry(param, label, state, seen_as(self._rule, merged, param, label)))
             position += len(group["params"])
             yield entries
 
@@ -154,12 +161,12 @@ class Import:
         return reduce(torch.promote_types, dtypes) if loses else None
 
     def _slots(self, entry: _Entry, settings: Settings) -> Slots:
-        param, label, _ = entry
-        return slots_for(self._rule.variant_serving(param, label), param, param, label, settings)
+        param, label, _, seen = entry
+        return slots_for(self._rule.variant_serving(seen, label), param, param, label, settings)
 
     def _copy_state(self, entry: _Entry, group: Group) -> None:
-        (param, label, _), slots = entry, self._slots(entry, settings := Settings.of(self._rule, group))
-        known = ["step", *(slot.name for slot in slots.states if slot.state.is_kept and not slot.is_hidden)]
+        (param, label, _, seen), slots = entry, self._slots(entry, settings := Settings.of(self._rule, group))
+        known = ["step", *(slot.name for slot in slots.all_states if slot.state.is_kept and not slot.is_hidden)]
         saved = self._as_tensors(entry, known)
         others = {key: value for key, value in saved.items() if key not in (*known, REMAINDER)}
         for key in others:
@@ -169,10 +176,10 @@ class Import:
                     "it is another optimizer's, or another model's"
                 )
         is_used = any(saved.get(key) is not None for key in known)
-        if saved["step"] is None and is_used and self._rule.variant_serving(param, label).reads_step:
+        if saved["step"] is None and is_used and self._rule.variant_serving(seen, label).reads_step:
             raise StateError(f"the checkpoint has no 'step' for {label}, on which {self._rule.name}'s update depends")
         on_device = settings.capturable or (settings.backend in ("fused", "triton") and param.is_cuda)
-        kept = [slot for slot in slots.states if slot.state.is_kept]
+        kept = [slot for slot in slots.all_states if slot.state.is_kept]
         wanted = [s for s in kept if not s.state.guard or saved.get(s.state.tracks or s.name) is not None]
         wanted += slots.remainders
         for name in modes.states_in_force(self._rule, group, param) if saved["step"] else ():
@@ -185,16 +192,25 @@ class Import:
             s.name: self._shaped(saved[s.name], param, group) for s in kept if s.state.is_flat and s.name in saved
         }
         with torch.no_grad():
-            state = allocator_for(param, label, slots, on_device).complete(saved, wanted, copy=True)
+            shapes = self._bring_home(entry, group, wanted, saved) if slots.owned else {}
+            state = allocator_for(param, label, slots, on_device, shapes).complete(saved, wanted, copy=True)
             steps = state["step"].item() if memory.has_values(state["step"]) else 0.0
             if not (steps >= 0 and float(steps).is_integer()):
                 raise StateError(f"state 'step' of {label} is {steps}, which is no count of steps")
             others = tree_map_only(Tensor, lambda each: each.to(param.device if each.ndim else None, copy=True), others)
         self._store.write(param, slots, state | others)
 
+    def _bring_home(self, entry: _Entry, group: Group, wanted: list[Slot], saved: dict[str, Any]) -> dict[str, Shape]:
+        """Leaves in `saved` what this rank holds of the owned states, and gives those shapes."""
+        param, label, _, seen = entry
+        home = self.owners.home_of(param, seen, self._filled)
+        for name, shape in owned.shapes_of(self._rule, group, wanted, seen, label).items():
+            saved[name] = owned.live_form(saved.get(name), param, home, shape, f"state '{name}' of {label}")
+        return owned.held_shapes(self._rule, group, wanted, home, label)
+
     def _as_tensors(self, entry: _Entry, known: list[str]) -> dict[str, Any]:
         """Another library's codes are decoded here, so for one parameter at a time."""
-        param, label, saved = entry
+        param, label, saved, _ = entry
         is_foreign = foreign.is_of_bitsandbytes(self._rule, saved)
         saved = foreign.state_of_bitsandbytes(saved, label) if is_foreign else dict(saved)
         if REMAINDER in saved:
@@ -232,7 +248,7 @@ class Import:
             for state in self._rule.shared:
                 group[state.name] = _keeping_identity(old.get(state.name), group[state.name], taken)
             for option in self._rule.options:
-                if option.is_tuple:
+                if option.is_tuple and str not in (type(old[option.name]), type(group[option.name])):
                     pairs = zip(old[option.name], group[option.name], strict=True)
                     group[option.name] = tuple(_keeping_identity(*pair, taken) for pair in pairs)
                 else:

@@ -2,17 +2,17 @@
 
 from torch import Tensor
 
-from optdsl.runtime.model.options import Group, given_names, read_options
+from optdsl.runtime.model.options import Group, flags_of, seen_as
 from optdsl.runtime.model.rule import Rule, holds
 from optdsl.runtime.state.store import StateStore
 
 
 def states_in_force(rule: Rule, group: Group, param: Tensor) -> list[str]:
-    variant = rule.variant_for(param.ndim)
+    variant = rule.variant_for(len((seen := seen_as(rule, group, param, "a parameter")).shape))
     if variant is None or not (states := [state for state in variant.states if state.follows_mode]):
         return []
-    values = variant.group_values(read_options(rule, group) | given_names(rule, 0.0, param.ndim))
-    return [state.name for state in states if holds(state.guard, dict(zip(variant.flags, values, strict=False)))]
+    flags = flags_of(rule, variant, group, seen)
+    return [state.name for state in states if holds(state.guard, flags) is not False]
 
 
 def drop_others(rule: Rule, group: Group, store: StateStore) -> None:

@@ -7,14 +7,15 @@ import torch
 from torch import Tensor
 
 from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
+from optdsl.common.views import Seen
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.arguments import make_plain, plain
-from optdsl.runtime.model.options import Group, given_names, read_options
+from optdsl.runtime.model.options import Group, given_names, read_options, seen_as
 from optdsl.runtime.model.rule import GroupValues, Rule, Variant
 from optdsl.runtime.model.settings import DEFAULTS, Settings, live_defaults_for
 from optdsl.runtime.model.slots import REMAINDER, slots_for
 from optdsl.runtime.model.view import level_shape
-from optdsl.runtime.state import coded, peers, restarts, shared, templates, weights
+from optdsl.runtime.state import coded, owned, peers, restarts, shared, templates, weights
 from optdsl.runtime.state.allocation import fill
 from optdsl.runtime.state.store import StateStore
 
@@ -35,17 +36,23 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
         ):
             saved_group[restarts.PENDING] = pending
         for param, key in zip(group["params"], saved_group["params"], strict=True):
-            if store.visible.get(param, {}).get("step") is not None and (variant := rule.variant_for(param.ndim)):
+            if store.visible.get(param, {}).get("step") is None:
+                continue
+            if variant := rule.variant_for(len((seen := seen_as(rule, group, param, "a parameter")).shape)):
                 state = saved["state"][key] = dict(store.visible[param])
                 if isinstance(state["step"], Tensor):
                     if not memory.has_values(state["step"]):
                         continue
                     state["step"] = state["step"].cpu()
-                state |= _unused(rule, variant, group, param, store.read(param), is_template)
+                state |= _unused(rule, variant, group, param, seen, store.read(param), is_template)
+                slots = slots_for(variant, param, param, "it", Settings.of(rule, group))
+                held = [slot for slot in slots.owned if state.get(slot.name) is not None]
+                for name, shape in owned.shapes_of(rule, group, held, seen, "a parameter").items():
+                    state[name] = owned.saved_form(state[name], param, store.owners.home_of(param, seen, groups), shape)
                 state |= {name: coded.saved_form(value) for name, value in state.items() if coded.is_coded(value)}
                 if REMAINDER in state:
                     state[REMAINDER] = weights.saved_form(state[REMAINDER])
-                if needs_no_count and not slots_for(variant, param, param, "it", Settings.of(rule, group)).stochastic:
+                if needs_no_count and not slots.stochastic:
                     if left_out is ...:
                         state["step"] = left_out
                     else:
@@ -67,7 +74,7 @@ def _narrow_to_peer(rule: Rule, group: dict[str, Any], left_out: Any) -> bool:
 
 
 def _unused(
-    rule: Rule, variant: Variant, group: Group, param: Tensor, live: Mapping[str, Any], is_template: bool
+    rule: Rule, variant: Variant, group: Group, param: Tensor, seen: Seen, live: Mapping[str, Any], is_template: bool
 ) -> dict[str, Any]:
     """What stands for each state that is allocated, and still waits for its first value."""
     is_new = {state.tracks: live.get(state.name) for state in variant.states}
@@ -78,7 +85,7 @@ def _unused(
         ):
             continue
         slots = slots_for(variant, param, param, "a parameter", Settings.of(rule, group))
-        values = variant.group_values(read_options(rule, group) | given_names(rule, slots.machine_eps, param.ndim))
+        values = variant.group_values(read_options(rule, group) | given_names(rule, slots.machine_eps, seen))
         if state.guard and (live["step"] != 0 or not (is_template or _passes_for_used(rule, variant, values))):
             # As in torch's SGD, this stands for a state that is yet to be created.
             unused[state.name] = None
@@ -93,10 +100,9 @@ def _passes_for_used(rule: Rule, variant: Variant, values: GroupValues) -> bool:
     def first_update(is_new: bool) -> list[Any]:
         arrays = [("tensor", 1.0), ("element", 1.5), ("element", -0.75)]
         arrays += [(each.level, is_new if each.tracks else each.fill) for each in variant.states]
-        arrays += [("element", 0.5)] * len(variant.calls)
         like = torch.empty((1,) * max(variant.ranks[0], 1), dtype=torch.float64, device="cpu")
         tensors = [like.new_full(level_shape(like.shape, level), value) for level, value in arrays]
         results = getattr(rule.module("general"), f"update_{variant.last.name}")(values, *tensors)
         return [torch.as_tensor(each).tolist() for each in results if each is not None]
 
-    return first_update(True) == first_update(False)
+    return not variant.has_owner and first_update(True) == first_update(False)

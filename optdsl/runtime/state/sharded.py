@@ -7,7 +7,7 @@ from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model.slots import Slot, Slots
-from optdsl.runtime.model.view import level_shape
+from optdsl.runtime.model.view import Shape, level_shape
 from optdsl.runtime.state.allocation import Allocator
 
 
@@ -16,9 +16,9 @@ class ShardedAllocator(Allocator):
 
     def complete(self, old: Mapping[str, Any], wanted: Collection[Slot], *, copy: bool = False) -> dict[str, Tensor]:
         dtensors.view_of(self.param, self.label)
-        arrays = [slot for slot in wanted if slot.level != "tensor"]
+        arrays = [slot for slot in wanted if slot.level != "tensor" and not slot.state.is_owned]
         held = {each.name: self._local(each, old[each.name]) for each in arrays if old.get(each.name) is not None}
-        plain = Allocator(dtensors.local(self.param), self.label, self.slots, self.scalars_on_device)
+        plain = Allocator(dtensors.local(self.param), self.label, self.slots, self.scalars_on_device, self.owned)
         new = plain.complete({**old, **held}, wanted, copy=copy)
         for slot in arrays:
             is_unchanged = new[slot.name] is held.get(slot.name) and dtensors.is_dtensor(old[slot.name])
@@ -52,5 +52,9 @@ class ShardedAllocator(Allocator):
         )
 
 
-def allocator_for(param: Tensor, label: str, slots: Slots, scalars_on_device: bool) -> Allocator:
-    return (ShardedAllocator if dtensors.is_dtensor(param) else Allocator)(param, label, slots, scalars_on_device)
+def allocator_for(
+    param: Tensor, label: str, slots: Slots, scalars_on_device: bool, owned: Mapping[str, Shape]
+) -> Allocator:
+    return (ShardedAllocator if dtensors.is_dtensor(param) else Allocator)(
+        param, label, slots, scalars_on_device, owned
+    )

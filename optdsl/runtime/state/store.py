@@ -5,12 +5,14 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from optdsl.runtime.distributed.owners import Owners
 from optdsl.runtime.model.slots import Slots
 
 
 class StateStore(NamedTuple):
     visible: dict[Tensor, Any]
     hidden: dict[Tensor, dict[str, Tensor]]
+    owners: Owners
 
     def read(self, param: Tensor) -> dict[str, Any]:
         state = self.visible.get(param)

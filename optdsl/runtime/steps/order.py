@@ -1,16 +1,16 @@
 """What runs in a step, and in a call of a method. Nothing is written until all that may refuse has been measured."""
 
-from collections.abc import Sequence
-from functools import cache
+from collections.abc import Hashable, Sequence
 from typing import Any, cast
 
 import torch
 from torch import Tensor
 
 from optdsl.common.interface import IDLE
+from optdsl.common.views import Seen
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.model.arguments import check_call
-from optdsl.runtime.model.options import Group, given_names, max_grad_norm_of, read_options
+from optdsl.runtime.model.options import Group, given_names, max_grad_norm_of, seen_as, unread_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.state import modes
@@ -45,7 +45,7 @@ def take_step(executor: Executor, clipping: Clipping, inputs: Inputs, live: Live
 def call_method(executor: Executor, name: str, inputs: Inputs, live: Live) -> None:
     root, rule = executor.rule, executor.rule.methods[name]
     check_call(rule, groups := inputs.groups)
-    options = [read_options(rule, group, lambda _, value: value) for group in groups]
+    options = [unread_options(rule, group) for group in groups]
     if rule.results or not all(_is_idle(rule, each) for each in options):
         inputs.waits = bool(max_grad_norm_of(root, inputs.groups) or root.shared or root.measures)
         _run_method(
@@ -60,7 +60,7 @@ def call_method(executor: Executor, name: str, inputs: Inputs, live: Live) -> No
 
 
 def would_change_a_mode(rule: Rule, groups: Sequence[Group]) -> bool:
-    known = [read_options(rule, group, lambda _, value: value) for group in groups[:1]]
+    known = [unread_options(rule, group) for group in groups[:1]]
     return not rule.modes or any(not rule.modes(each).items() <= each.items() for each in known)
 
 
@@ -79,14 +79,19 @@ def _run_method(executor: Executor, rule: Rule, inputs: Inputs, live: Live) -> N
     """It rounds to nearest, and leaves out the parameters that it would not change."""
     groups = [{**group, "rounding": "nearest"} for group in inputs.groups]
 
-    @cache
-    def changes(number: int, ndim: int, has_state: bool) -> bool:
-        variant = rule.variant_for(ndim)
-        options = read_options(rule, groups[number], lambda _, value: value) | given_names(rule, 0.0, ndim)
-        return variant is None or variant.changes_nothing[has_state](options) is not True
+    known: dict[Hashable, bool] = {}
+
+    def changes(position: int, has_state: bool) -> bool:
+        param, number = inputs.params[position], inputs.group_of(position)
+        if (key := (number, param.shape, has_state)) not in known:
+            seen = seen_as(rule, groups[number], param, inputs.label(position))
+            options = unread_options(rule, groups[number]) | given_names(rule, 0.0, seen)
+            variant = rule.variant_for(len(seen.shape))
+            known[key] = variant is None or variant.changes_nothing[has_state](options) is not True
+        return known[key]
 
     grads = [
-        grad if grad is not None and changes(inputs.group_of(at), grad.ndim, bool(state)) else None
+        grad if grad is not None and changes(at, bool(state)) else None
         for at, (grad, state) in enumerate(zip(inputs.grads, inputs.visible, strict=True))
     ]
     _run(executor, rule, inputs.again(groups=groups), inputs.again(grads, groups), live)
@@ -95,7 +100,8 @@ def _run_method(executor: Executor, rule: Rule, inputs: Inputs, live: Live) -> N
 def _is_idle(rule: Rule, options: dict[str, Any]) -> bool:
     """For parameters of any rank."""
     return all(
-        not each.reads_ndim and each.changes_nothing[True](options | given_names(rule, 0.0, None)) is True
+        not (each.reads_ndim or each.reads_shape)
+        and each.changes_nothing[True](options | given_names(rule, 0.0, Seen(((),)))) is True
         for each in rule.variants
     )
 

@@ -14,12 +14,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.model.view import REDUCED_AXES, as_matrices, level_shape
+from optdsl.common.views import size_of as size_of
+from optdsl.runtime.model.view import REDUCED_AXES, level_shape
 
 Value = Any  # A number, a truth value or a tensor.
 
 _FLOAT32_MAX = torch.finfo(torch.float32).max
-_SIDES = ("batch", "rows", "columns")
 
 
 def _lifted(
@@ -144,10 +144,7 @@ amin = _extreme(torch.amin, math.inf)
 
 
 def size(param: Tensor, which: str | int) -> float:
-    """That of an axis, or the "batch", "rows", "columns" or "numel"."""
-    if isinstance(which, int):
-        return float(param.shape[which])
-    return float(param.numel() if which == "numel" else as_matrices(param.shape)[_SIDES.index(which)])
+    return size_of(param.shape, which)
 
 
 # torch.norm adds its terms one after another, so it drifts on long runs, and is slow across rows. torch.sum

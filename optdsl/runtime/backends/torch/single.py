@@ -98,7 +98,7 @@ class SingleBackend(TorchBackend):
 
     def _count_only(self, values: Any, step: Tensor, states: list[Any]) -> None:
         """For a tensor without elements. Its smaller states take their first values, and keep them."""
-        for state, tensor in zip(self.work.variant.states, states, strict=False):
+        for state, tensor in zip((slot.state for slot in self.work.slots.states), states, strict=False):
             if tensor is not None and state.first and state.level != "element":
                 tensor.copy_(torch.where(step == 0, ops.tensor(getattr(values, state.first), tensor), tensor))
         step.add_(1.0)

@@ -1,0 +1,47 @@
+"""Elaborates the built-in functions of whole matrices."""
+
+from collections.abc import Mapping
+
+from optdsl.check.expressions import ExpressionElaborator
+from optdsl.check.sizes import ONE
+from optdsl.diagnostics import error
+from optdsl.ir import DECOMPOSITIONS, PRECISIONS, Expr, Level, Matrix, op
+from optdsl.syntax import tree
+
+NAMES = (*DECOMPOSITIONS, *PRECISIONS, "eye", "first_columns", "sort")
+
+
+def call_on_matrices(
+    elaborator: ExpressionElaborator, call: tree.Call, builtin: str, arguments: Mapping[str, tree.Expression]
+) -> list[Expr]:
+    if builtin in PRECISIONS and not elaborator.frame.in_routine:
+        advice = "use it in a function that has '@', '.T' or a loop; for stored values there is state_dtype"
+        raise error(call.span, "only a matrix routine can lower its precision", advice)
+    if builtin == "eye":
+        elaborator.need_matrices("'eye'", call.span)
+        return [Matrix(builtin, (elaborator.size(arguments["size"]),))]
+    x = elaborator.matrix(arguments["x"], f"'{builtin}'")
+    match builtin:
+        case "first_columns":
+            return [Matrix(builtin, (x, elaborator.size(arguments["count"])))]
+        case "sort":
+            axis = elaborator.axis(arguments["axis"]) if "axis" in arguments else -1
+            return [Matrix("take", (x, Matrix("order", (elaborator.matrix(arguments["by"], "'sort'"),))), axis)]
+    return _factors(elaborator, call, builtin, x) if builtin in DECOMPOSITIONS else [Matrix(builtin, (x,))]
+
+
+def _factors(elaborator: ExpressionElaborator, call: tree.Call, name: str, x: Expr) -> list[Expr]:
+    builder, shapes = elaborator.builder, elaborator.shapes
+    results = builder.assign(name, Matrix(name, (x,)), call.span)
+    rows, columns = shapes.of(results, call.span)
+    least = elaborator.context.sizes.simplest(op("min", rows, columns))
+    factors = {
+        "eigh": {"values": (ONE, rows), "vectors": (rows, rows)},
+        "qr": {"q": (rows, least), "r": (least, columns)},
+        "svd": {"u": (rows, least), "values": (ONE, least), "v": (columns, least)},
+    }[name]
+    found: list[Expr] = []
+    for number, (factor, sides) in enumerate(factors.items()):
+        found.append(var := builder.assign(factor, Matrix("item", (results,), number, Level.SHAPED), call.span))
+        shapes.known[var] = sides
+    return found

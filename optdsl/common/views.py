@@ -1,0 +1,116 @@
+"""A spec's `view` statements, and what they make of a shape. The interpreter and the runtime both follow them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any, Generic, NamedTuple, TypeVar
+
+Shape = tuple[int, ...]
+# Something that can be evaluated for a shape: IR in the compiler, and a function in generated code.
+Formula = TypeVar("Formula")
+
+
+@dataclass(frozen=True)
+class Reshape(Generic[Formula]):
+    sizes: tuple[Formula | None, ...]  # None is the size that the others leave.
+    text: str
+
+
+@dataclass(frozen=True)
+class Transpose:
+    pass
+
+
+@dataclass(frozen=True)
+class When(Generic[Formula]):
+    test: Formula
+    then: tuple[View[Formula], ...]
+    otherwise: tuple[View[Formula], ...] = ()
+
+
+View = Reshape[Formula] | Transpose | When[Formula]
+
+
+class Seen(NamedTuple):
+    """A parameter's own shape and then the result of each view, with whether that one was a transpose."""
+
+    shapes: tuple[Shape, ...]
+    transposes: tuple[bool, ...] = ()
+
+    @property
+    def shape(self) -> Shape:
+        return self.shapes[-1]
+
+    def of(self, array: Any) -> Any:
+        """An array of NumPy or of torch, as the rule sees it. Leading axes beyond the parameter's stay."""
+        return _follow(array, self.shapes, self.transposes)
+
+    def undo(self, array: Any) -> Any:
+        return _follow(array, self.shapes[::-1], self.transposes[::-1])
+
+    @property
+    def keeps_first_axis(self) -> bool:
+        """Whether each slice along the parameter's first axis is whole matrices, which follow one another."""
+        swaps_it = any(len(shape) == 2 for shape, swaps in zip(self.shapes, self.transposes, strict=False) if swaps)
+        return (
+            len(self.shape) > 2
+            and not swaps_it
+            and all(each and each[0] % self.shapes[0][0] == 0 for each in self.shapes)
+        )
+
+    def of_slices(self, count: int) -> Seen:
+        """For some of those slices."""
+        return self._replace(shapes=tuple((each[0] // self.shapes[0][0] * count, *each[1:]) for each in self.shapes))
+
+
+def _follow(array: Any, shapes: Sequence[Shape], transposes: Sequence[bool]) -> Any:
+    leading = array.shape[: array.ndim - len(shapes[0])]
+    for shape, swaps in zip(shapes[1:], transposes, strict=True):
+        array = array.swapaxes(-1, -2) if swaps else array.reshape((*leading, *shape))
+    return array
+
+
+def see(views: Sequence[View[Formula]], shape: Shape, evaluate: Callable[[Formula, Seen], Any]) -> Seen:
+    """Raises a ValueError whose text can follow the parameter's name."""
+    shapes, transposes = [shape], []
+
+    def chosen(views: Sequence[View[Formula]]) -> Iterator[Reshape[Formula] | Transpose]:
+        for view in views:
+            if isinstance(view, When):
+                yield from chosen(view.then if evaluate(view.test, Seen(tuple(shapes))) else view.otherwise)
+            else:
+                yield view
+
+    for view in chosen(views):
+        old = shapes[-1]
+        if isinstance(view, Transpose):
+            if len(old) < 2:
+                raise ValueError(f"has shape {shape}, and 'view param.T' needs two axes")
+            shapes.append((*old[:-2], old[-1], old[-2]))
+        else:
+            sizes = [None if size is None else float(evaluate(size, Seen(tuple(shapes)))) for size in view.sizes]
+            if (new := _filled(sizes, math.prod(old))) is None:
+                spelled = ", ".join("-1" if size is None else f"{size:.12g}" for size in sizes)
+                raise ValueError(f"has shape {shape}, which doesn't divide into ({spelled}) for 'view {view.text}'")
+            shapes.append(new)
+        transposes.append(isinstance(view, Transpose))
+    return Seen(tuple(shapes), tuple(transposes))
+
+
+def _filled(sizes: Sequence[float | None], numel: int) -> Shape | None:
+    given = [size for size in sizes if size is not None]
+    if not all(size >= 0 and size.is_integer() for size in given):
+        return None
+    rest = numel // max(1, math.prod(map(int, given)))
+    shape = tuple(rest if size is None else int(size) for size in sizes)
+    return shape if math.prod(shape) == numel else None
+
+
+def size_of(shape: Shape, which: str | int) -> float:
+    """That of an axis, which is NaN if there is none, or the "batch", "rows", "columns" or "numel"."""
+    if isinstance(which, int):
+        return float(shape[which]) if -len(shape) <= which < len(shape) else math.nan
+    *batch, rows, columns = (1, 1, *shape)
+    return float({"batch": math.prod(batch), "rows": rows, "columns": columns, "numel": math.prod(shape)}[which])

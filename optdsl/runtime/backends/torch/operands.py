@@ -1,0 +1,80 @@
+"""A stack's whole tensors in one step, as the generated code of a matrix stage sees them."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.common.views import Seen
+from optdsl.runtime.backends.torch import ops
+from optdsl.runtime.model.view import as_matrices, level_shape
+
+
+@dataclass
+class Operands:
+    """Nothing is written until `finish`."""
+
+    count: int
+    seen: Seen
+    like: Tensor  # For the working dtype and the device.
+    inputs: Mapping[str, Tensor]  # Each has the parameters' own shape, after an axis that counts them.
+    states: Mapping[str, Sequence[Tensor]]
+    scalars: Mapping[str, ops.Value]
+    differentiable: bool
+    _loaded: dict[str, Tensor] = field(default_factory=dict)
+    _stored: dict[str, Tensor] = field(default_factory=dict)
+
+    def load(self, name: str) -> Any:
+        """None for a slot that is not in use."""
+        if name in self.inputs:
+            value = self.seen.of(self.inputs[name])
+        elif name in self.states:
+            value = stacked(self.states[name])
+        else:
+            return self.scalars.get(name)
+        value = value.reshape(self.count, *as_matrices(value.shape[1:]))
+        self._loaded[name] = value.clone() if self.differentiable else value
+        return self._loaded[name]
+
+    def store(self, name: str, value: Tensor) -> None:
+        self._stored[name] = value
+
+    def operand(self, value: ops.Value) -> ops.Value:
+        return value.to(self.like.dtype) if isinstance(value, Tensor) else value
+
+    def spread(self, value: ops.Value, level: str) -> Tensor:
+        return ops.tensor(value, self.like).expand(self.count, *level_shape(as_matrices(self.seen.shape), level))
+
+    def expand(self, value: ops.Value, rows: float, columns: float) -> Tensor:
+        value = value if isinstance(value, Tensor) else ops.tensor(value, self.like)
+        return value.expand(self.count, as_matrices(self.seen.shape)[0], int(rows), int(columns))
+
+    def eye(self, size: float) -> Tensor:
+        return self.expand(torch.eye(int(size), dtype=self.like.dtype, device=self.like.device), size, size)
+
+    def finish(self, outputs: Sequence[str], skip: Tensor | None) -> dict[str, Tensor]:
+        """Writes the states, unless `skip` is nonzero, and gives the outputs. One that was not computed is zeros."""
+        changed = [name for name, x in self._stored.items() if name in self.states and x is not self._loaded.get(name)]
+        # A result may be a view of an old value.
+        old = [self.states[name][0].untyped_storage() for name in changed]
+        new = {
+            name: x.clone() if any(x.untyped_storage() is each for each in old) else x
+            for name, x in self._stored.items()
+        }
+        for name in changed:
+            for at, state in enumerate(self.states[name]):
+                value = new[name][at].reshape(state.shape)
+                state.copy_(
+                    value if skip is None else torch.where(skip.to(state.device).reshape(()) != 0, state, value)
+                )
+        whole = (new[name] if name in new else self.spread(0.0, "element") for name in outputs)
+        return {
+            name: self.seen.undo(x.reshape(self.count, *self.seen.shape))
+            for name, x in zip(outputs, whole, strict=True)
+        }
+
+
+def stacked(tensors: Sequence[Tensor]) -> Tensor:
+    return tensors[0].unsqueeze(0) if len(tensors) == 1 else torch.stack(list(tensors))

@@ -1,0 +1,165 @@
+"""Brings whole tensors to the one rank that owns each, and takes them back, one axis of the mesh after another.
+
+The tensors of one call pass through the same process groups in the same order, and all of those ranks make the call.
+It returns a function that waits for the last collective, so that other work can overlap that one.
+"""
+
+import math
+from collections.abc import Callable, Sequence
+from itertools import chain
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.model.view import Peers, Shape
+
+# What this rank holds of each tensor, if anything.
+Held = list[Tensor | None]
+Pending = Callable[[], Held]
+
+
+class Hop(NamedTuple):
+    """Among `peers`, a tensor is split along `axis`, or with None each has it all. `owner` is one of them."""
+
+    peers: Peers
+    axis: int | None
+    owner: int
+
+    @property
+    def is_owner(self) -> bool:
+        return bool(self.peers.group.rank() == self.owner)
+
+    def piece(self, shape: Shape, rank: int) -> Shape:
+        if self.axis is None:
+            return shape
+        length = dtensors.chunk_of(shape[self.axis], self.peers.group.size(), rank)[1]
+        return *shape[: self.axis], length, *shape[self.axis + 1 :]
+
+    def cut(self, tensor: Tensor, rank: int) -> Tensor:
+        assert self.axis is not None
+        return tensor.narrow(self.axis, *dtensors.chunk_of(tensor.shape[self.axis], self.peers.group.size(), rank))
+
+
+class Parcel(NamedTuple):
+    """The shape that the owner holds, and the hops from there to every rank."""
+
+    shape: Shape
+    hops: tuple[Hop, ...]
+
+    def reaches(self, at: int) -> bool:
+        """Whether the ranks of this one's hop `at` carry it, which is so if later hops fan out from them."""
+        return all(hop.is_owner for hop in self.hops[at + 1 :])
+
+    def piece(self, at: int, rank: int) -> Shape:
+        """What one of the ranks of that hop holds after it."""
+        shape = self.shape
+        for hop in self.hops[:at]:
+            shape = hop.piece(shape, hop.peers.group.rank())
+        return self.hops[at].piece(shape, rank)
+
+
+def to_owners(parcels: Sequence[Parcel], shards: Sequence[Tensor]) -> Pending:
+    """The shards may be overwritten as soon as it returns."""
+    splits = [at for at, hop in enumerate(parcels[0].hops) if hop.axis is not None]
+    held: Held = (
+        list(shards) if splits else [x.clone() if p.reaches(-1) else None for p, x in zip(parcels, shards, strict=True)]
+    )
+    pending: Pending = held.copy
+    for at in reversed(splits):
+        pending = _gather(parcels, pending(), at, like=shards[0])
+    return pending
+
+
+def from_owners(parcels: Sequence[Parcel], wholes: Held, like: Tensor) -> Pending:
+    pending: Pending = wholes.copy
+    for at in range(len(parcels[0].hops)):
+        pending = _scatter(parcels, pending(), at, like)
+    return pending
+
+
+def _by_owner(parcels: Sequence[Parcel], at: int) -> list[list[int]]:
+    """The numbers of those that this rank's hop carries."""
+    numbers: list[list[int]] = [[] for _ in range(parcels[0].hops[at].peers.group.size())]
+    for number, parcel in enumerate(parcels):
+        if parcel.reaches(at):
+            numbers[parcel.hops[at].owner].append(number)
+    return numbers
+
+
+def _gather(parcels: Sequence[Parcel], held: Sequence[Any], at: int, like: Tensor) -> Pending:
+    peers, numbers = parcels[0].hops[at].peers, _by_owner(parcels, at)
+    if not any(numbers):
+        return lambda: [None] * len(parcels)
+    mine = numbers[peers.group.rank()]
+    expected = [[parcels[number].piece(at, rank) for number in mine] for rank in range(len(numbers))]
+    wait = _all_to_all(peers, [[held[number] for number in each] for each in numbers], expected, like)
+
+    def finish() -> Held:
+        pieces = dict(zip(mine, zip(*wait(), strict=True), strict=True))
+        return [torch.cat(pieces[n], p.hops[at].axis or 0) if n in pieces else None for n, p in enumerate(parcels)]
+
+    return finish
+
+
+def _scatter(parcels: Sequence[Parcel], held: Sequence[Any], at: int, like: Tensor) -> Pending:
+    (peers, axis, _), numbers = parcels[0].hops[at], _by_owner(parcels, at)
+    if not any(numbers):
+        return lambda: [None] * len(parcels)
+    mine = numbers[own := peers.group.rank()]
+    expected = [[parcels[number].piece(at, own) for number in each] for each in numbers]
+    if axis is None:
+        wait = _broadcasts(peers, [held[number] for number in mine], expected, like)
+    else:
+        sent = [[parcels[number].hops[at].cut(held[number], rank) for number in mine] for rank in range(len(numbers))]
+        wait = _all_to_all(peers, sent, expected, like)
+    return lambda: list(map(dict(zip(chain(*numbers), chain(*wait()), strict=True)).get, range(len(parcels))))
+
+
+_Received = Callable[[], list[list[Tensor]]]
+
+
+def _all_to_all(peers: Peers, sent: list[list[Tensor]], expected: list[list[Shape]], like: Tensor) -> _Received:
+    """Both lists have an entry for each rank."""
+    counts = [sum(map(Tensor.numel, each)) for each in sent], [sum(map(math.prod, each)) for each in expected]
+    outgoing, incoming = _packed(list(chain(*sent)), peers, like), _room(sum(counts[1]), peers, like)
+    work = dist.all_to_all_single(incoming, outgoing, counts[1], counts[0], peers.group, async_op=True)
+    return _receiver([work], incoming.split(counts[1]), expected, like)
+
+
+def _broadcasts(peers: Peers, sent: list[Tensor], expected: list[list[Shape]], like: Tensor) -> _Received:
+    buffers = [
+        _packed(sent, peers, like) if rank == peers.group.rank() else _room(sum(map(math.prod, shapes)), peers, like)
+        for rank, shapes in enumerate(expected)
+    ]
+    works = [
+        dist.broadcast(x, group=peers.group, group_src=at, async_op=True) for at, x in enumerate(buffers) if len(x)
+    ]
+    return _receiver(works, buffers, expected, like)
+
+
+def _receiver(works: Sequence[Any], buffers: Sequence[Tensor], expected: list[list[Shape]], like: Tensor) -> _Received:
+    def wait() -> list[list[Tensor]]:
+        for work in works:
+            work.wait()
+        return [_unpacked(each.to(like.device), shapes) for each, shapes in zip(buffers, expected, strict=True)]
+
+    return wait
+
+
+def _room(count: int, peers: Peers, like: Tensor) -> Tensor:
+    return like.new_empty(count, device=like.device if like.device.type == peers.device_type else peers.device_type)
+
+
+def _packed(tensors: Sequence[Tensor], peers: Peers, like: Tensor) -> Tensor:
+    packed = _room(sum(map(Tensor.numel, tensors)), peers, like)
+    for place, tensor in zip(_unpacked(packed, [each.shape for each in tensors]), tensors, strict=True):
+        place.copy_(tensor)
+    return packed
+
+
+def _unpacked(packed: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
+    parts = packed.split_with_sizes(list(map(math.prod, shapes)))
+    return [part.view(shape) for part, shape in zip(parts, shapes, strict=True)]

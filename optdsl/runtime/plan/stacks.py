@@ -1,0 +1,105 @@
+"""A stack: members of one bucket that go through its matrix stage together."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch
+from optdsl.runtime.backends.torch.operands import Operands
+from optdsl.runtime.model.rule import holds
+from optdsl.runtime.plan.buckets import Bucket
+from optdsl.runtime.plan.counts import Counts
+from optdsl.runtime.plan.stages import Step
+
+# For each of a stage's scalars, the value of each parameter that has a gradient.
+Numbers = Mapping[str, Sequence[float]]
+
+
+class Stack:
+    """Its scratch starts `offset` elements into buffers that all stacks share. A place counts those with a gradient."""
+
+    def __init__(self, bucket: Bucket, lanes: Sequence[int], offset: int = 0) -> None:
+        assert bucket.key.stage
+        self.bucket, self.stage, self._lanes, self._offset = bucket, bucket.key.stage, np.array(lanes), offset
+        self.members = [bucket.members[lane] for lane in lanes]
+        self.inputs, self.outputs = (
+            [name for name, guard in side.items() if holds(guard, bucket.key.flags) is not False]
+            for side in (self.stage.inputs, self.stage.outputs)
+        )
+        self.end, self._counts = offset + len(lanes) * math.prod(self.members[0].view.shape), Counts()
+
+    @cached_property
+    def buffers(self) -> dict[str, Hashable]:
+        return {name: (name, self.bucket.key.device, self.bucket.key.slots.work) for name in self.inputs + self.outputs}
+
+    def scratch(self, step: Step, slot: str, count: int) -> Tensor:
+        """Each lies in memory as its parameter does."""
+        key, view, name = self.bucket.key, self.members[0].view, self.buffers[slot]
+        if name not in step.buffers:
+            step.buffers[name] = torch.empty(step.buffer_sizes[name], dtype=key.slots.work, device=key.device)
+        stack = step.buffers[name][self._offset :][: count * math.prod(view.shape)].view(count, *view.shape)
+        return stack.as_strided(stack.shape, (stack.stride(0), *view.strides)) if view.strides else stack
+
+    def batch(self, step: Step) -> Batch | None:
+        key, whole = self.bucket.key, step.batches.get(self.bucket)
+        if whole is None or not len(taken := np.flatnonzero(np.isin(whole.lanes, self._lanes))):
+            return None
+        words, listed = whole.words[taken], taken.tolist()
+        tensors = {name: list(map(each.__getitem__, listed)) for name, each in whole.tensors.items()}
+        for at, slot in enumerate(key.slots.all, FIRST_ADDRESS):
+            if slot.name in self.buffers:
+                tensors[slot.name] = list(map(self.scratch(step, slot.name, len(taken)).__getitem__, range(len(taken))))
+                words[:, at] = list(map(Tensor.data_ptr, tensors[slot.name])) if key.backend.is_kernel else 0
+        lanes, positions, rows = np.arange(len(taken)), whole.positions[taken], whole.rows[taken]
+        return whole._replace(lanes=lanes, positions=positions, rows=rows, words=words, tensors=tensors)
+
+    def numbers(self, batch: Batch) -> Numbers:
+        """As they are before this step, if the stage takes them from the host."""
+        names, positions = [name for name in self.stage.scalars if name in batch.tensors], batch.positions.tolist()
+        return {
+            name: self._counts.read(name, positions, batch.tensors[name]) for name in names if self.stage.reads_host
+        }
+
+    def record(self, batch: Batch, numbers: Numbers) -> None:
+        """An update leaves no state new."""
+        for name, old in numbers.items() if self.bucket.key.rule.advances else ():
+            new = [each + 1 if name == "step" else 0.0 for each in old]
+            self._counts.record(name, batch.positions.tolist(), batch.tensors[name], new)
+
+    def alike(self, places: Sequence[int], numbers: Numbers) -> list[list[int]]:
+        """Those that agree in their numbers, and so can be computed together."""
+        found: dict[tuple[float, ...], list[int]] = {}
+        for place in places:
+            found.setdefault(tuple(each[place] for each in numbers.values()), []).append(place)
+        return list(found.values())
+
+    def compute(
+        self, batch: Batch, places: list[int], inputs: Mapping[str, Tensor], numbers: Numbers
+    ) -> dict[str, Tensor]:
+        """Runs the stage on whole tensors, updates the states that it owns, and gives its outputs."""
+        key, home = self.bucket.key, self.members[0].home
+        assert home
+        like = torch.empty(0, dtype=key.slots.work, device=key.device)
+        if 0 in home.seen.shape:
+            return dict.fromkeys(self.outputs, like.view(len(places), *home.seen.shapes[0]))
+        scalars: dict[str, Any] = {name: each[places[0]] for name, each in numbers.items()}
+        for name in batch.tensors.keys() & self.stage.scalars - scalars.keys():
+            scalars[name] = torch.stack([batch.tensors[name][at] for at in places]).to(key.device).view(-1, 1, 1, 1)
+        if "step" in scalars:
+            scalars["step"] = scalars["step"] + 1
+        states = {slot.name: [slot.as_argument(batch.tensors[slot.name][at]) for at in places] for slot in key.owned}
+        name = f"update_{key.variant.name}{'_general' * key.is_stage_general}"
+        if key.is_stage_general:
+            zeros = like.new_zeros(()).expand(len(places), *home.seen.shapes[0])
+            inputs = dict.fromkeys(self.stage.inputs, zeros) | dict(inputs)
+        operands = Operands(len(places), home.seen, like, inputs, states, scalars, key.settings.differentiable)
+        has_autocast = torch.amp.is_autocast_available(key.device.type)
+        with torch.autocast(key.device.type, enabled=False) if has_autocast else nullcontext():
+            getattr(key.rule.module("routines"), name)(batch.scalars.options[0], operands)
+        return operands.finish(self.outputs, batch.skip if key.skips_on_device else None)
