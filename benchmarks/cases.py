@@ -48,8 +48,8 @@ def _transposed(tensor: torch.Tensor) -> torch.Tensor:
 
 def _torch_paths(name: str) -> dict[str, Factory]:
     cls = getattr(torch.optim, name, None)
-    if cls is None or name == "Muon":
-        return {"torch": cls} if cls else {}
+    if cls is None:
+        return {}
     return {"torch loop": partial(cls, foreach=False), "torch foreach": partial(cls, foreach=True)}
 
 
@@ -164,9 +164,11 @@ def all_cases(on_gpu: bool) -> list[Case]:
     cases += _whole_updates() + _formats()
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
-    covered = {case.name for case in cases} | {"Muon"}
+    covered = {case.name for case in cases}
     for name in sorted(optdsl.optim.__all__):
-        if hasattr(getattr(optdsl.optim, name), "rule") and name not in covered:
+        rule = getattr(getattr(optdsl.optim, name), "rule", None)
+        # benchmarks/matrices.py is for the rules whose time is that of their matrix products.
+        if rule and name not in covered and not any(variant.stage for variant in rule.variants):
             peers = _hugging_face() if name == "HFAdafactor" else _torch_paths(name)
             cases.append(Case("catalogue", name, "gpt2", peers, targets.get(name)))
 

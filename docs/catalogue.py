@@ -17,7 +17,9 @@ def _entry(stem: str, program: Program) -> Iterator[str]:
     for option in program.arguments:
         yield f"| `{option.name}` | `{option.default!r}` | {' '.join(option.doc.split())} |"
     levels = {state.name: str(state.level) for variant in program.variants for state in variant.states}
-    states = ", ".join(f"`{name}` (per {level})" for name, level in levels.items())
+    states = ", ".join(
+        f"`{name}` ({'a matrix' if level == 'shaped' else f'per {level}'})" for name, level in levels.items()
+    )
     states += "".join(f", `{state.name}` (per {state.scope})" for state in program.shared)
     methods = ", ".join(f"`{each.method}()`" for each in program.methods)
     rule = getattr(optim, program.name).rule

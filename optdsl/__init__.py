@@ -5,17 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from optdsl.diagnostics import SpecError
+    from optdsl.groups import muon_groups
     from optdsl.loading import load, loads
     from optdsl.runtime import register_tensor_type
     from optdsl.runtime.integrations.in_backward import step_in_backward
 
-__all__ = ["SpecError", "load", "loads", "register_tensor_type", "step_in_backward"]
+__all__ = ["SpecError", "load", "loads", "muon_groups", "register_tensor_type", "step_in_backward"]
 
 # Imported on first use: the compiler must start without torch, and the runtime without the compiler.
 _HOMES = {
     "SpecError": "optdsl.diagnostics",
     "load": "optdsl.loading",
     "loads": "optdsl.loading",
+    "muon_groups": "optdsl.groups",
     "register_tensor_type": "optdsl.runtime",
     "step_in_backward": "optdsl.runtime.integrations.in_backward",
 }

@@ -112,7 +112,7 @@ class Elaborator(ExpressionElaborator):
                         self._assign(name, statement, result)
                 case tree.If():
                     self._branch(statement)
-                case tree.For():
+                case tree.For() if self.frame.called_from:
                     repeat(self, statement, self.block)
                 case tree.Return():
                     self._return(statement)
@@ -150,8 +150,10 @@ class Elaborator(ExpressionElaborator):
     def _fitted(self, value: Expr, state: State | None, span: Span) -> Expr:
         """In the shape of a state or else of the parameter, if either it or the value is shaped."""
         level, what = (state.level, f"state '{state.name}'") if state else (Level.ELEMENT, "the parameter")
-        if Level.SHAPED not in (level, value.level) or level.is_scalar:
+        if Level.SHAPED not in (level, value.level):
             return value
+        if level.is_scalar:
+            raise error(span, f"this is a matrix, but {what} is one number", "reduce it, as in mean(x)")
         value = self.shapes.fitted(value, (state and state.sides) or sides_at(level), what, span)
         return value if level is Level.SHAPED else Matrix("at_level", (value,), level=level)
 

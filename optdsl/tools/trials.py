@@ -60,6 +60,8 @@ def trials(program: Program, fixed: Options, only: Collection[str] | None = None
 
     One change can hide another, as decoupled weight decay hides the L2 penalty, so the last is not enough.
     """
+    if only is not None:  # A peer has no presets.
+        only = [each.name for each in program.options if each.name in only and not each.preset]
     candidates = [
         change for change in changes(program) if change[0] not in fixed and (only is None or change[0] in only)
     ]

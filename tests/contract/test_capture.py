@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.catalogue import BY_STEM, SPECS
+from tests.support.catalogue import BY_STEM, CAPTURABLE
 from tests.support.device import DEVICE
 from tests.support.oracle import make_params, params_of, random, snapshot
 from tests.support.replay import HostRead, Recorder
@@ -36,7 +36,7 @@ def check_replay(cls, shapes, options, dtype=torch.float64, steps=7):
 
 
 @each_form
-@pytest.mark.parametrize("spec", SPECS, ids=repr)
+@pytest.mark.parametrize("spec", CAPTURABLE, ids=repr)
 def test_replays_match_eager_steps(spec, backend):
     options = spec.busy_options | spec.with_lr | {"backend": backend}
     check_replay(spec.cls, spec.shapes([(), (5,), (3, 4), (2, 5), (2, 3, 2)]), options)

@@ -39,7 +39,7 @@ def test_the_state_dtype_survives(spec):
 
 
 def test_flags_are_saved_at_torchs_defaults(spec):
-    group = build(spec, foreach=True, capturable=True).state_dict()["param_groups"][0]
+    group = build(spec, foreach=True, capturable=spec.can_capture).state_dict()["param_groups"][0]
     assert [group[key] for key in ("foreach", "fused", "capturable", "differentiable")] == [None, None, False, False]
 
 

@@ -26,9 +26,15 @@ LARGE_SHAPES = [
 ]
 
 
+def skip_unless_it_takes(spec, form):
+    if FORMS[form].get("capturable") and not spec.can_capture:
+        pytest.skip("it refuses capturable=True")
+
+
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("busy", [False, True], ids=["default", "busy"])
 def test_float64(spec, form, busy):
+    skip_unless_it_takes(spec, form)
     options = {**spec.busy_options, "maximize": True} if busy else {}
     optimizer = spec.cls(make_params(spec.shapes(SHAPES)), **options, **FORMS[form])
     assert backends_of(optimizer) == {FORMS[form]["backend"]}
@@ -47,7 +53,7 @@ def test_each_dtype_in_one_group(spec, backend):
 
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
 def test_large_shapes(spec, backend):
-    shapes = spec.shapes(LARGE_SHAPES[:2] if spec.is_elementwise else LARGE_SHAPES)
+    shapes = spec.shapes(LARGE_SHAPES[:2] if spec.is_elementwise or spec.has_matrix_stage else LARGE_SHAPES)
     Oracle(spec, spec.cls(make_params(shapes, torch.float32), **spec.with_lr, backend=backend)).follow(2, resync=True)
 
 
@@ -58,6 +64,7 @@ def test_the_differentiable_form(spec):
 
 @pytest.mark.parametrize("form", FORMS)
 def test_gradients_that_come_and_go(spec, form):
+    skip_unless_it_takes(spec, form)
     optimizer = spec.cls(make_params(spec.shapes([(3, 4), (3, 4), (5,)])), **spec.busy_options, **FORMS[form])
     oracle = Oracle(spec, optimizer)
     for step, missing in enumerate([1, None, 0, None]):
@@ -70,6 +77,7 @@ def test_gradients_that_come_and_go(spec, form):
 
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "triton"])
 def test_options_are_read_at_every_step(spec, form):
+    skip_unless_it_takes(spec, form)
     optimizer = spec.cls(make_params(spec.shapes([(3, 4), (5,)])), **FORMS[form])
     group, oracle = optimizer.param_groups[0], Oracle(spec, optimizer)
     defaults = dict(group)

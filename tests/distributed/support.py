@@ -1,6 +1,7 @@
 """An optimizer on shards beside the same one on whole tensors, and a count of collectives."""
 
 import functools
+import weakref
 from typing import NamedTuple
 
 import torch
@@ -83,15 +84,15 @@ def held(tensor):
 class Twins:
     """`sharded` and `whole` start alike, and get the same gradients."""
 
-    def __init__(self, cls, layouts, dtype=torch.float64, groups=1, **options):
+    def __init__(self, cls, layouts, dtype=torch.float64, groups=1, replicas=None, **options):
         self.layouts = layouts
         values = [random(each.shape, seed, each.dtype or dtype) for seed, each in enumerate(layouts)]
 
-        def optimizer(tensors):
+        def optimizer(tensors, **more):
             params = list(map(torch.nn.Parameter, tensors))
-            return cls([{"params": params[number::groups]} for number in range(groups)], **options), params
+            return cls([{"params": params[number::groups]} for number in range(groups)], **options, **more), params
 
-        self.sharded, self.params = optimizer(map(Placed.place, layouts, values))
+        self.sharded, self.params = optimizer(map(Placed.place, layouts, values), process_group=replicas)
         self.whole, self.whole_params = optimizer(map(torch.clone, values))
 
     def set_grads(self, step, change=lambda grad: grad):
@@ -111,9 +112,12 @@ class Twins:
 
     def check(self, tolerance=1e-12):
         pairs = zip(params_of(self.sharded), params_of(self.whole), strict=True)
+        owned = {state.name for variant in self.whole.rule.variants for state in variant.states if state.is_owned}
+        saved = self.sharded.state_dict()["state"] if owned else {}
         for index, (param, twin) in enumerate(pairs):
             actual, expected = {"param": param, **self.sharded.state[param]}, {"param": twin, **self.whole.state[twin]}
             assert actual.keys() == expected.keys()
+            actual |= {key: saved[index][key] for key in owned & actual.keys()}
             for key, value in actual.items():
                 what = f"{key} of parameter {index}, {getattr(param, 'placements', 'plain')} of {tuple(param.shape)}"
                 assert value.shape == expected[key].shape, what
@@ -149,3 +153,18 @@ class Collectives(TorchDispatchMode):
         if "c10d" in function.namespace and "wait" not in function.__name__:
             self.sizes.append((args[0][0] if isinstance(args[0], list) else args[0]).nbytes)
         return function(*args, **(kwargs or {}))
+
+
+class LiveBytes(TorchDispatchMode):
+    """The most that new tensors hold at once. torch's profiler would miss those that gloo's threads free."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak, self._live = 0, weakref.WeakSet()
+
+    def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        result = function(*args, **(kwargs or {}))
+        if isinstance(result, torch.Tensor) and not function.is_view and not function._schema.is_mutable:
+            self._live.add(result.untyped_storage())
+            self.peak = max(self.peak, sum(each.nbytes() for each in self._live))
+        return result

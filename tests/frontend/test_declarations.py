@@ -25,7 +25,7 @@ def test_several_names_are_assigned_at_once():
     [
         ("a, b = 1, 2, 3\nparam = a + b", "", "2 on the left of '=', and 3 on the right"),
         ("param = ordered(param, grad)", "", "this gives 2 values, and 1 would fit"),
-        ("if param.shape[0] > 4:\n    param = gram(grad)", "require param.ndim == 2", "a condition on a size"),
+        ("if grad > 0:\n    param = gram(grad) / norm(grad @ grad.T)", "require param.ndim == 2", "varies per element"),
         ("pass", "expect param.ndim == 2", "say nothing of rank"),
         ("pass", "alias rate = nothing", "an alias stands for an option"),
         ("pass", "replaces apex.FusedAdam", "only a class of torch"),

@@ -42,7 +42,7 @@ def test_an_example_checks_and_descends(text):
     assert not analysis.warnings
     if analysis.program:
         verify(analysis.program)
-        for shape in [(), (3,), (2, 3)]:
+        for shape in [each for each in [(), (3,), (2, 3)] if analysis.program.variant_for(len(each))]:
             param, _ = run(analysis.program, np.ones(shape), [1, 2])
             assert ((param > 0.9) & (param < 1)).all()
 
@@ -65,10 +65,10 @@ def test_every_example_is_stepped(page, backend):
 def test_the_shapes_of_state():
     for values, shape in table_under("First value"):
         for value in quoted(values):
-            declarations = f"option lr: float = 1\nrequire param.ndim == 3\nstate s = {value}"
+            declarations = f"option lr: float = 1\noption rank: int = 5\nrequire param.ndim == 3\nstate s = {value}"
             _, state = run(checked(spec("pass", declarations)), np.ones((2, 3, 4)), [0])
             assert state["s"].shape == tuple(
-                {"b": 2, "m": 3, "n": 4, "1": 1}[axis] for axis in re.findall(r"\w", shape)
+                {"b": 2, "m": 3, "n": 4, "1": 1, "rank": 5}[axis] for axis in re.findall(r"\w+", shape)
             )
 
 
@@ -90,5 +90,5 @@ def test_the_limits():
 
 
 def test_every_name_is_described():
-    assert [name for name in BUILTINS if f"`{name}(" not in PAGE] == []
+    assert [name for name in BUILTINS if not re.search(rf"(`|= ){name}\(", PAGE)] == []
     assert [name for name in PROVIDED if f"`{name}`" not in PAGE] == []

@@ -156,9 +156,7 @@ def test_parameters_that_share_memory_are_updated_in_turn(busy, backend):
     torch.testing.assert_close(*results, rtol=1e-12, atol=0)
 
 
-def test_a_condition_that_cannot_be_read_refuses_the_step():
-    text = BUSY.replace("centred, weight=mix", "centred and lr > 0, weight=mix")
-    optimizer = spec_from_text(text).cls(make_params([(2, 2)]), lr=torch.tensor(0.1), capturable=True, foreach=True)
-    with pytest.raises(RuntimeError, match=r"the condition 'centred' of matrices\w* depends on a tensor option"):
-        train(optimizer, 1)
-    assert not optimizer.state
+def test_a_condition_that_cannot_be_read_is_a_select():
+    spec = spec_from_text(BUSY.replace("centred, weight=mix", "centred and lr > 0, weight=mix"))
+    for lr in (0.1, -0.1):
+        Oracle(spec, spec.cls(make_params([(3, 2)]), lr=torch.tensor(lr), capturable=True, foreach=True)).follow(2)

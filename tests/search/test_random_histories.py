@@ -69,7 +69,7 @@ class History(RuleBasedStateMachine):
 
     @rule(backend=ANY_BACKEND, capturable=st.booleans())
     def switch_back_end(self, backend, capturable):
-        self.optimizer.param_groups[0].update(backend=backend, capturable=capturable)
+        self.optimizer.param_groups[0].update(backend=backend, capturable=capturable and self.spec.can_capture)
 
     @rule()
     def preinitialize(self):

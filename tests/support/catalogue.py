@@ -33,6 +33,14 @@ class Spec:
     def is_elementwise(self):
         return not self.cls.rule.measures and all(variant.is_elementwise for variant in self.cls.rule.variants)
 
+    @property
+    def has_matrix_stage(self):
+        return any(variant.stage for variant in self.cls.rule.variants)
+
+    @property
+    def can_capture(self):
+        return not any(variant.stage and variant.stage.reads_host for variant in self.cls.rule.variants)
+
     def accepts(self, options, shape=(2, 2)):
         try:
             self.cls([torch.zeros(shape)], **options)
@@ -81,4 +89,5 @@ def spec_from_text(text):
 
 _PROGRAMS = {path.stem: analyse(read_source(path)).program for path in sorted((ROOT / "specs").glob("*.opt"))}
 SPECS = [Spec(stem, program) for stem, program in _PROGRAMS.items() if program is not None]
+CAPTURABLE = [spec for spec in SPECS if spec.can_capture]
 BY_STEM = {spec.stem: spec for spec in SPECS}

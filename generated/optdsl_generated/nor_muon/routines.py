@@ -101,7 +101,7 @@ def update_matrix(options: Options, stack: Operands) -> None:
             size = ops.maximum(matrices.norm(x), 1e-07)
             x = ops.div(x, size + (1.0 - ops.sign(size)))
             x_4 = x
-            for round_2 in range(int(start_2), int(stop_2)):
+            for _ in range(int(start_2), int(stop_2)):
                 a_2 = 3.4445
                 b_2 = -4.775
                 c_2 = 2.0315

@@ -43,7 +43,7 @@ def update_rank2(options: Options, stack: Operands) -> None:
             size = ops.maximum(matrices.norm(x), 1e-07)
             x = ops.div(x, size + (1.0 - ops.sign(size)))
             x_2 = x
-            for round in range(int(start), int(stop)):
+            for _ in range(int(start), int(stop)):
                 a = 3.4445
                 b = -4.775
                 c = 2.0315

@@ -96,7 +96,10 @@ class _Printer:
 
     def _loop(self, loop: Loop) -> Iterator[str]:
         self._names |= {var: self._namespace.fresh(var.name) for var in (each.var for each in loop.carried)}
-        self._names[loop.counter] = "_" if loop.counter.name == "_" else self._namespace.fresh(loop.counter.name)
+        is_read = any(loop.counter in each.reads for each in loop.body) or any(
+            x.next == loop.counter for x in loop.carried
+        )
+        self._names[loop.counter] = self._namespace.fresh(loop.counter.name) if is_read else "_"
         body = list(self._block(loop.body, [Store("", each.next) for each in loop.carried]))
         targets, firsts, nexts = (
             ", ".join(self._names[getattr(each, part)] for each in loop.carried) for part in ("var", "first", "next")

@@ -109,6 +109,7 @@ class Import:
         if not lacking:
             return
         needed = peers.keys_of(rule.peer).group if rule.peer else {}
+        known |= {alias.key for alias in rule.aliases if alias.option in saved}
         others = [key for key in saved if key not in known and _is_numeric(peers.keys_of_all().group.get(key))]
         if others or any(needed.get(each.name) for each in lacking):
             has = f", and has {', '.join(others)}" if others else ""

@@ -1,0 +1,107 @@
+"""`muon_groups` on real models."""
+
+import pytest
+import torch
+import transformers
+from torch import nn
+
+import optdsl
+from examples.tiny_lm import TinyLM
+from optdsl.optim import AdaMuon, Muon, NorMuon
+
+ADAMW = {"algorithm": "adamw"}
+DECODER = {"vocab_size": 50, "hidden_size": 16, "intermediate_size": 24, "num_hidden_layers": 1, "pad_token_id": 0}
+DECODER |= {"num_attention_heads": 2, "num_key_value_heads": 1}
+MODELS = {
+    "gpt2": ("GPT2LMHeadModel", {"vocab_size": 50, "n_embd": 16, "n_layer": 1, "n_head": 2, "n_positions": 8}),
+    "llama": ("LlamaForCausalLM", DECODER),
+    "llama without a head": ("LlamaModel", DECODER),
+    "mixtral": ("MixtralForCausalLM", DECODER | {"num_local_experts": 4}),
+    "gpt-oss": ("GptOssForCausalLM", DECODER | {"num_local_experts": 4, "head_dim": 8}),
+    "resnet": ("ResNetForImageClassification", {"embedding_size": 8, "hidden_sizes": [8, 16], "depths": [1, 1]}),
+}
+
+
+def model_named(name):
+    torch.manual_seed(0)
+    cls = getattr(transformers, MODELS[name][0])
+    return cls(cls.config_class(**MODELS[name][1]))
+
+
+def choices(groups):
+    keys = ("params", "param_names")
+    return {
+        name: {k: v for k, v in group.items() if k not in keys} for group in groups for name in group["param_names"]
+    }
+
+
+@pytest.mark.parametrize(
+    ("name", "cls"),
+    [("gpt2", Muon), ("llama", Muon), ("mixtral", Muon), ("resnet", Muon), ("gpt2", NorMuon), ("resnet", AdaMuon)],
+)
+def test_it_trains_with_no_other_set_up(name, cls):
+    model = model_named(name)
+    optimizer, start = cls(optdsl.muon_groups(model)), [param.detach().clone() for param in model.parameters()]
+    tokens = torch.randint(50, (4, 8))
+    batch = (
+        {"pixel_values": torch.randn(4, 3, 16, 16), "labels": tokens[:, 0] % 2}
+        if name == "resnet"
+        else {"input_ids": tokens, "labels": tokens}
+    )
+    losses = []
+    for _ in range(30):
+        optimizer.zero_grad()
+        (loss := model(**batch).loss).backward()
+        optimizer.step()
+        losses.append(loss.item())
+    assert losses[-1] < losses[0] - 0.1
+    assert not any(map(torch.equal, start, model.parameters()))
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("gpt2", {"wte.weight": ADAMW, "wpe.weight": ADAMW, "c_attn.weight": {"parts": 3, "transposed": True}}),
+        ("gpt2", {"mlp.c_proj.weight": {"transposed": True}, "c_attn.bias": ADAMW}),
+        ("llama", {"lm_head.weight": ADAMW, "embed_tokens.weight": ADAMW, "down_proj.weight": {}}),
+        ("llama without a head", {"down_proj.weight": {}}),
+        ("mixtral", {"gate_up_proj": {"batched": True, "parts": 2}, "down_proj": {"batched": True}}),
+        ("gpt-oss", {"gate_up_proj": {"batched": True, "transposed": True}, "gate_up_proj_bias": ADAMW}),
+        ("resnet", {"convolution.weight": {"flatten": True}, "classifier.1.weight": ADAMW}),
+    ],
+)
+def test_choices_for_hugging_face(name, expected):
+    found = choices(optdsl.muon_groups(model := model_named(name)))
+    assert sorted(found) == sorted(dict(model.named_parameters()))
+    for ending, options in expected.items():
+        matching = [each for key, each in found.items() if key.endswith(ending)]
+        assert matching and all(each == options for each in matching), ending
+
+
+def test_choices_for_torchs_own_modules():
+    found = choices(optdsl.muon_groups(TinyLM(16, 1)))
+    assert (found["layers.0.self_attn.in_proj_weight"], found["layers.0.linear2.weight"]) == ({"parts": 3}, {})
+    assert found["head.1.weight"] == found["positions.weight"] == ADAMW
+    stack = nn.Sequential(nn.Conv2d(4, 4, 3, groups=4), nn.Conv1d(4, 8, 3, groups=2), nn.Linear(8, 8), nn.Linear(8, 2))
+    assert [each for key, each in sorted(choices(optdsl.muon_groups(stack)).items()) if "weight" in key] == [
+        ADAMW,
+        {"flatten": True},
+        {},
+        ADAMW,
+    ]
+
+
+def test_patterns_and_the_table():
+    model = nn.Sequential(nn.Linear(4, 12), nn.Linear(12, 4, bias=False), nn.Linear(4, 2, bias=False))
+    groups = optdsl.muon_groups(model, {"0.weight": {"parts": 3}, "1.*": ADAMW | {"lr": 0.5}}, adamw={"lr": 0.1})
+    assert str(groups).splitlines() == [
+        "parameter  shape    taken for    options",
+        "0.weight   (12, 4)  0.weight     parts=3",
+        "0.bias     (12,)    vector       algorithm='adamw', lr=0.1",
+        "1.weight   (4, 12)  1.*          algorithm='adamw', lr=0.5",
+        "2.weight   (2, 4)   output head  algorithm='adamw', lr=0.1",
+    ]
+    with pytest.raises(ValueError, match="no parameter's name matches 'qkv'"):
+        optdsl.muon_groups(model, {"qkv": {"parts": 3}})
+    with pytest.raises(TypeError, match="takes the model itself, not generator"):
+        optdsl.muon_groups(model.parameters())
