@@ -32,16 +32,19 @@ def call_on_matrices(
 
 def _factors(elaborator: ExpressionElaborator, call: tree.Call, name: str, x: Expr) -> list[Expr]:
     builder, shapes = elaborator.builder, elaborator.shapes
+    x = builder.bind(f"{name}_input", x, call.span)
     results = builder.assign(name, Matrix(name, (x,)), call.span)
     rows, columns = shapes.of(results, call.span)
     least = elaborator.context.sizes.simplest(op("min", rows, columns))
     factors = {
         "eigh": {"values": (ONE, rows), "vectors": (rows, rows)},
-        "qr": {"q": (rows, least), "r": (least, columns)},
+        "qr": {"q": (rows, least)},
         "svd": {"u": (rows, least), "values": (ONE, least), "v": (columns, least)},
     }[name]
     found: list[Expr] = []
     for number, (factor, sides) in enumerate(factors.items()):
         found.append(var := builder.assign(factor, Matrix("item", (results,), number, Level.SHAPED), call.span))
         shapes.known[var] = sides
+    if name == "qr":
+        found.append(Matrix("upper", (Matrix("product", (Matrix("transpose", (found[0],)), x)),)))
     return found

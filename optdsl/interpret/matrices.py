@@ -62,13 +62,12 @@ def apply(node: Matrix, operands: Sequence[Value], batch: tuple[int, ...], manne
 
 
 def decompose(name: str, x: Array) -> Sequence[Array]:
-    """Each vector's largest entry is positive. For `qr`, the diagonal of r is not negative."""
+    """Each vector's largest entry is positive. `qr` gives only q, with the signs that leave r's diagonal positive."""
     if name == "order":
         return [np.argsort(-x, kind="stable")]
     if name == "qr":
         q, r = np.linalg.qr(x)
-        signs = np.where(np.diag(r) < 0, -1, 1)
-        return q * signs, r * signs[:, None]
+        return [q * np.where(np.diag(r) < 0, -1, 1)]
     if name == "eigh":
         values, vectors = np.linalg.eigh(x)
         return values[None, ::-1], (vectors * _signs(vectors))[:, ::-1]
@@ -122,6 +121,7 @@ _ROUNDINGS: dict[str | None, Callable[[Array], Array]] = {
 }
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "transpose": _swapped,
+    "upper": np.triu,
     "product": np.matmul,
     "add_product": lambda beta, base, alpha, left, right: beta * base + alpha * (left @ right),
     "first_columns": lambda x, count: x[..., : max(0, int(count))],

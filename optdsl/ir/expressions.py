@@ -193,7 +193,7 @@ class Matrix:
     """An operation on each whole matrix of the batch. Sizes are group values.
 
     - `at_level(x)` is `x` at `level`, whose shape it has. Below the shaped level it has the working precision.
-    - `expand(x, rows, columns)`, `eye(size)`, `transpose(x)` and `first_columns(x, count)`.
+    - `expand(x, rows, columns)`, `eye(size)`, `transpose(x)`, `upper(x)` and `first_columns(x, count)`.
     - `product(x, y)`, and `add_product(beta, base, alpha, x, y)`, which rounds `beta * base + alpha * (x @ y)` once.
     - One of `PRECISIONS` rounds its operand. An operation whose matrices all have one of them rounds its result to it.
     - One of `REDUCTIONS`, along axis `number`, or along both.

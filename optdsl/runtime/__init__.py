@@ -1,9 +1,18 @@
 """What generated code needs. Nothing here knows an optimizer by name."""
 
-from optdsl.runtime.backends.torch import each, matrices, ops
+from optdsl.runtime.backends.torch import decompositions, each, matrices, ops
 from optdsl.runtime.interface import check_interface
 from optdsl.runtime.model.memory import register_tensor_type
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.optimizer import GeneratedOptimizer
 
-__all__ = ["GeneratedOptimizer", "Rule", "check_interface", "each", "matrices", "ops", "register_tensor_type"]
+__all__ = [
+    "GeneratedOptimizer",
+    "Rule",
+    "check_interface",
+    "decompositions",
+    "each",
+    "matrices",
+    "ops",
+    "register_tensor_type",
+]

@@ -13,7 +13,7 @@ import torch
 
 from optdsl.interpret import Array
 from optdsl.interpret.matrices import decompose
-from optdsl.runtime import matrices
+from optdsl.runtime import decompositions
 
 _TOLERANCE = {torch.float64: 1e-9, torch.float32: 1e-4}
 
@@ -30,7 +30,7 @@ class Choices:
 
     @contextmanager
     def recording(self) -> Iterator[None]:
-        real = matrices.decompose
+        real = decompositions.decompose
 
         def noting(name: str, x: torch.Tensor) -> Sequence[torch.Tensor]:
             factors = real(name, x)
@@ -41,7 +41,7 @@ class Choices:
                 self._made.setdefault((name, matrix.shape), []).append(choice)
             return factors
 
-        with mock.patch.object(matrices, "decompose", noting):
+        with mock.patch.object(decompositions, "decompose", noting):
             yield
 
     def __call__(self, name: str, matrix: Array) -> Sequence[Array]:
@@ -59,8 +59,9 @@ def _error(name: str, x: Array, factors: Sequence[Array]) -> float:
         order = factors[0][0].astype(int)
         return float(np.diff(x[0, order]).max(initial=0.0) / scale) if sorted(order) == list(range(x.size)) else np.inf
     if name == "qr":
-        q, r = factors
-        bases, values, rebuilt = [q], np.zeros((1, 1)), q @ np.triu(r)
+        [q], r = factors, np.triu(factors[0].T @ x)
+        np.fill_diagonal(r, abs(np.diag(r)))
+        bases, values, rebuilt = [q], np.zeros((1, 1)), q @ r
     elif name == "eigh":
         (values, vectors), x = factors, np.tril(x) + np.tril(x, -1).T
         bases, rebuilt = [vectors], (vectors * values) @ vectors.T

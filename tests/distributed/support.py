@@ -117,7 +117,7 @@ class Twins:
         for index, (param, twin) in enumerate(pairs):
             actual, expected = {"param": param, **self.sharded.state[param]}, {"param": twin, **self.whole.state[twin]}
             assert actual.keys() == expected.keys()
-            actual |= {key: saved[index][key] for key in owned & actual.keys()}
+            actual |= {key: saved[index][key] for key in owned & actual.keys() if param.numel()}
             for key, value in actual.items():
                 what = f"{key} of parameter {index}, {getattr(param, 'placements', 'plain')} of {tuple(param.shape)}"
                 assert value.shape == expected[key].shape, what

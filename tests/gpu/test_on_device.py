@@ -10,7 +10,7 @@ import gc
 import pytest
 import torch
 
-from tests.support.catalogue import BY_STEM, SPECS, spec_from_text
+from tests.support.catalogue import BY_STEM, CAPTURABLE, SPECS, spec_from_text
 from tests.support.oracle import (
     SHAPES,
     Oracle,
@@ -102,7 +102,7 @@ def test_float32_and_bfloat16_follow_the_interpreter(spec, backend, device):
     Oracle(spec, optimizer).follow(2, resync=True)
 
 
-@cases(quick=("adafactor", "radam", "sgd"))
+@cases(CAPTURABLE, quick=("adafactor", "radam", "sgd"))
 def test_replays_follow_a_tensor_rate(spec, backend, device):
     """The very first step is captured. The eager one before it has loaded every kernel."""
     captured, eager = (capturable(spec, backend, device) for _ in range(2))

@@ -10,7 +10,7 @@ from optdsl import interpret
 from optdsl.interpret.matrices import decompose
 from optdsl.ir import Matrix, walk, with_loops
 from optdsl.passes import lower
-from optdsl.runtime import matrices
+from optdsl.runtime import decompositions, matrices
 from optdsl.runtime.plan import counts
 from optdsl.tools.choices import Choices
 from tests.support.catalogue import spec_from_text
@@ -314,10 +314,30 @@ def test_half_a_product_is_the_whole_in_any_precision(dtype, is_native, monkeypa
 def test_the_interpreter_follows_a_decomposition_only_if_it_is_right(name, monkeypatch):
     x = random((1, 1, 1 if name == "order" else 4, 4), 0).cpu()
     x = x @ x.mT if name == "eigh" else x
-    for own, ours in zip(decompose(name, x[0, 0].numpy()), matrices.decompose(name, x), strict=True):
+    for own, ours in zip(decompose(name, x[0, 0].numpy()), decompositions.decompose(name, x), strict=True):
         np.testing.assert_allclose(ours[0, 0], own, atol=1e-12)
-    real = matrices.decompose
-    monkeypatch.setattr(matrices, "decompose", lambda *given: [each.flip(-1) for each in real(*given)])
+    real = decompositions.decompose
+    monkeypatch.setattr(decompositions, "decompose", lambda *given: [each.flip(-1) for each in real(*given)])
     with (choices := Choices()).recording():
-        matrices.decompose(name, x)
+        decompositions.decompose(name, x)
     np.testing.assert_array_equal(choices(name, x[0, 0].numpy())[0], decompose(name, x[0, 0].numpy())[0])
+
+
+@pytest.mark.parametrize("shape", [(37, 37), (50, 21), (21, 50)])
+@pytest.mark.parametrize("rank", [0, 3, 50])
+def test_qr_in_panels(shape, rank, monkeypatch):
+    x = (random((1, 1, shape[0], rank), 0) @ random((rank, shape[1]), 1)).cpu()
+    [whole] = decompositions.qr(x)
+    monkeypatch.setattr(decompositions, "_LARGE", 1)
+    monkeypatch.setattr(decompositions, "_PANEL_WIDTHS", (16, 5))
+    [q] = decompositions.qr(x)
+    torch.testing.assert_close(q[..., :rank], whole[..., :rank])
+    torch.testing.assert_close((q.mT @ q)[0, 0], torch.eye(min(shape), dtype=x.dtype))
+    torch.testing.assert_close(q @ (q.mT @ x).triu(), x)
+
+
+def test_a_gram_matrix_is_added_in_place_to_a_state_that_is_not_symmetric():
+    base, x = random((1, 2, 300, 300), 0).cpu(), random((1, 2, 300, 8), 1).cpu()
+    expected = 0.5 * base + 2 * x @ x.mT
+    assert matrices.add_gram_(base, x, x.mT, 0.5, 2.0) is base
+    torch.testing.assert_close(base, expected)

@@ -17,7 +17,7 @@ from tests.support.replay import Recorder
 
 SPEC_FOLDER = Path(__file__).parent / "specs"
 # Matrix routines run as torch operations between kernels, on temporaries, and once for each shape.
-KERNELS_ONLY = [spec for spec in SPECS if not spec.program.routines]
+KERNELS_ONLY = [spec for spec in SPECS if not spec.has_matrix_stage]
 
 interpreted = pytest.mark.skipif(not INTERPRETED, reason="needs TRITON_INTERPRET=1")
 each_device = pytest.mark.parametrize(

@@ -9,7 +9,7 @@ An array has four axes: the parameters of a stack, the batch of each, rows and c
 float may be a tensor.
 """
 
-from optdsl.runtime import matrices, ops
+from optdsl.runtime import decompositions, matrices, ops
 from optdsl.runtime.backends.torch.operands import Operands
 from optdsl.runtime.model.rule import Options
 
@@ -37,7 +37,7 @@ def update_rank2(options: Options, stack: Operands) -> None:
             dividend = step_2 - 1.0
             condition_2 = dividend - update_proj_gap * ops.floor(ops.div(dividend, update_proj_gap)) == 0.0
         if condition_2:
-            svd = matrices.svd(grad)
+            svd = decompositions.svd(grad)
             u = svd[0]
             vectors = u
             projector = matrices.first_columns(vectors, rank)

@@ -13,6 +13,7 @@ from optdsl.backends.text import literal, python_comment
 from optdsl.backends.unit import Unit
 from optdsl.backends.wrap import wrap
 from optdsl.ir import (
+    DECOMPOSITIONS,
     REDUCTIONS,
     Assign,
     Broadcast,
@@ -37,6 +38,7 @@ from optdsl.ir import (
 from optdsl.passes.split import MatrixStage
 from optdsl.schedule import Statement
 
+_HOMES = {"expand": "stack", "eye": "stack", **dict.fromkeys((*DECOMPOSITIONS, "order"), "decompositions")}
 _METHODS = {"transpose": "mT", "bfloat16": "bfloat16()", "float16": "half()"}
 
 
@@ -48,7 +50,23 @@ def print_routines(program: Program, units: Sequence[Unit]) -> str:
         if unit.stage and (unit.stage.flags or not is_general)
     ]
     uses = names_read(line for function in functions for line in function.body)
-    return render("torch/routines.py", name=program.name, functions=functions, uses=uses)
+    modules = sorted(uses & {"decompositions", "matrices", "ops"})
+    return render("torch/routines.py", name=program.name, functions=functions, uses=uses, modules=modules)
+
+
+def _states_used_up(statements: Sequence[Statement]) -> dict[Var, str]:
+    """Each sum of a state and a Gram matrix that is the only use of the state's old value, with that state."""
+    assigns = [each for each in statements if isinstance(each, Assign)]
+    states = {each.var: each.value.slot for each in assigns if isinstance(each.value, Load)}
+    found = {}
+    for each in assigns:
+        match each.value:
+            case Matrix("add_product", (_, Var(level=Level.SHAPED) as old, _, left, right)) if old in states:
+                is_gram = Matrix("transpose", (left,)) == right or Matrix("transpose", (right,)) == left
+                others = (x for x in statements if x is not each and old in x.reads)
+                if is_gram and each.reads.count(old) == 1 and all(flow.exclusive(each.guard, x.guard) for x in others):
+                    found[each.var] = states[old]
+    return found
 
 
 class _Printer:
@@ -57,11 +75,15 @@ class _Printer:
     def __init__(self, program: Program, stage: MatrixStage, is_general: bool) -> None:
         """The general form selects on every condition that could be a tensor."""
         self._tensors = may_be_tensors(program, list(with_loops(stage.body))) if is_general else set()
-        self._stage, self._namespace = stage, Namespace({*RESERVED, "int", "matrices", "range", "stack"})
+        self._stage, self._namespace = (
+            stage,
+            Namespace({*RESERVED, "decompositions", "int", "matrices", "range", "stack"}),
+        )
         self._host = HostCode(program, [each for each in stage.body if each.var.level is Level.GROUP], self._namespace)
         self._names, self._loops = dict(self._host.names), dict[Expr, Loop]()
         self._parts: dict[Expr, Spelling] = {}
         self._numbers: set[Expr] = set(stage.readable)
+        self._used_up: dict[Var, str] = {}
         self._infix = Infix(self._parts.__getitem__, self._is_number)
 
     def print(self, name: str) -> Function:
@@ -80,6 +102,7 @@ class _Printer:
         """The names of `kept` keep their values to the end."""
         statements = flow.branch(statements, self._is_number)
         self._names |= flow.name_variables([*statements, *kept], self._namespace)
+        self._used_up |= _states_used_up(statements)
         return flow.python_lines(flow.nest(statements), self._names.__getitem__, self._lines)
 
     def _lines(self, statement: Statement) -> list[str]:
@@ -90,6 +113,10 @@ class _Printer:
         if isinstance(value, Loop):
             self._loops[var] = value
             return [*comment, *self._loop(value)]
+        if isinstance(value, Matrix) and var in self._used_up:
+            beta, _, alpha, left, right = (self._infix(self._operand(each)) for each in value.operands)
+            call = f"stack.add_gram({literal(self._used_up[var])}, {left}, {right}, {beta}, {alpha})"
+            return [*comment, f"{self._names[var]} = {call}"]
         if value.level is not var.level and var.level is not Level.SHAPED:
             value = Broadcast(value, var.level)
         return [] if flow.is_idle(statement, self._names) else [*comment, f"{self._names[var]} = {self._spell(value)}"]
@@ -163,4 +190,4 @@ class _Printer:
             factors = {"beta": texts.pop(0), "alpha": texts.pop(1)}
             texts += [f"{key}={text}" for key, text in factors.items() if text != "1.0"]
         texts += [str(expr.number)] * (expr.number is not None) + ["symmetric=True"] * expr.is_symmetric
-        return f"{'stack' if expr.name in ('expand', 'eye') else 'matrices'}.{expr.name}({', '.join(texts)})"
+        return f"{_HOMES.get(expr.name, 'matrices')}.{expr.name}({', '.join(texts)})"

@@ -98,8 +98,9 @@ class Stack:
         if key.is_stage_general:
             zeros = like.new_zeros(()).expand(len(places), *home.seen.shapes[0])
             inputs = dict.fromkeys(self.stage.inputs, zeros) | dict(inputs)
-        operands = Operands(len(places), home.seen, like, inputs, states, scalars, key.settings.differentiable)
+        skip = batch.skip if key.skips_on_device else None
+        operands = Operands(len(places), home.seen, like, inputs, states, scalars, key.settings.differentiable, skip)
         has_autocast = torch.amp.is_autocast_available(key.device.type)
         with torch.autocast(key.device.type, enabled=False) if has_autocast else nullcontext():
             getattr(key.rule.module("routines"), name)(batch.scalars.options[0], operands)
-        return operands.finish(self.outputs, batch.skip if key.skips_on_device else None)
+        return operands.finish(self.outputs)

@@ -1,6 +1,5 @@
-"""Products, reductions and decompositions for generated matrix stages. Each treats the matrices of a stack apart."""
+"""Products and reductions for generated matrix stages. Each treats the matrices of a stack apart."""
 
-import contextlib
 from collections.abc import Callable, Sequence
 from functools import cache, reduce
 from itertools import pairwise
@@ -9,7 +8,6 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.torch import ops
-from optdsl.runtime.model import memory
 
 # Of a symmetric product on a CPU, only the bands of rows up to the diagonal are computed. Narrower ones would be slow.
 _BAND, _MOST_BANDS = 128, 8
@@ -37,16 +35,32 @@ def _product(operands: Sequence[Tensor], multiply: Callable[..., Tensor], symmet
     dtype, like = reduce(torch.promote_types, (each.dtype for each in operands)), operands[0]
     inner = torch.float32 if like.is_cpu and not _multiplies_quickly(dtype) else dtype
     left, right, *base = (each.flatten(0, 1).to(inner) for each in operands)
-    size, has_graph = left.shape[1], any(each.requires_grad for each in operands)
-    bands = min(size // _BAND, _MOST_BANDS) if symmetric and like.is_cpu and not has_graph else 1
-    if bands < 2:
+    if len(bands := _bands(like, symmetric and not any(each.requires_grad for each in operands))) == 1:
         return multiply(left, right, *base).to(dtype).unflatten(0, like.shape[:2])
-    result = left.new_empty((len(left), size, size), dtype=dtype)
-    for start, end in pairwise([*(size // bands // 32 * 32 * at for at in range(bands)), size]):
+    result = left.new_empty((len(left), left.shape[1], left.shape[1]), dtype=dtype)
+    for start, end in bands:
         band = multiply(left[:, start:end], right[:, :, :end], *(each[:, start:end, :end] for each in base))
         result[:, start:end, :end] = band
         result[:, :start, start:end] = band[:, :, :start].mT
     return result.unflatten(0, like.shape[:2])
+
+
+def _bands(left: Tensor, symmetric: bool) -> list[tuple[int, int]]:
+    size = left.shape[-2]
+    count = max(1, min(size // _BAND, _MOST_BANDS)) if symmetric and left.is_cpu else 1
+    return list(pairwise([*(size // count // 32 * 32 * at for at in range(count)), size]))
+
+
+def add_gram_(base: Tensor, left: Tensor, right: Tensor, beta: ops.Value, alpha: ops.Value) -> Tensor:
+    """`add_product` in the memory of `base` where it can, for a `right` that is the transpose of `left`."""
+    is_alike = base.shape == (*left.shape[:-1], right.shape[-1]) and base.dtype == left.dtype
+    if not (is_alike and _suits_blas(beta) and _suits_blas(alpha)):
+        return add_product(base, left, right, beta, alpha)
+    for start, end in _bands(left, symmetric=True):
+        band = product(left[..., start:end, :], right[..., :end]).mul_(alpha)
+        for target, term in ((base[..., start:end, :end], band), (base[..., :start, start:end], band[..., :start].mT)):
+            torch.add(term, target, alpha=beta, out=target)
+    return base
 
 
 @cache
@@ -91,68 +105,15 @@ def _root(total_of: Callable[..., Tensor], x: Tensor, *axis: Axis) -> Tensor:
     return (torch.sqrt(ops.only_where(total != 0, total)) * scale).to(x.dtype)
 
 
+def upper(x: Tensor) -> Tensor:
+    return x.triu()
+
+
 def first_columns(x: Tensor, count: float) -> Tensor:
     return x[..., : max(0, int(count))]
 
 
 def take(x: Tensor, order: Tensor, axis: int) -> Tensor:
-    return torch.take_along_dim(x, order if axis == -1 else order.mT, axis)
-
-
-def order(row: Tensor) -> Tensor:
-    return decompose("order", row.nan_to_num())[0]
-
-
-def eigh(x: Tensor) -> list[Tensor]:
-    return _factors("eigh", x)
-
-
-def qr(x: Tensor) -> list[Tensor]:
-    return _factors("qr", x)
-
-
-def svd(x: Tensor) -> list[Tensor]:
-    return _factors("svd", x)
-
-
-def _factors(name: str, x: Tensor) -> list[Tensor]:
-    """Those of a matrix that is not finite are NaN. LAPACK, which may raise or never return, is given zeros instead."""
-    is_finite = x.isfinite().all((-2, -1), keepdim=True)
-    x = torch.where(is_finite, x, 0).to(torch.promote_types(x.dtype, torch.float32))
-    return [torch.where(is_finite, each, torch.nan) for each in decompose(name, x)]
-
-
-def decompose(name: str, x: Tensor) -> Sequence[Tensor]:
-    """Signs are chosen as the interpreter chooses them, so that devices agree."""
-    if name == "order":
-        return [x.argsort(stable=True, dim=-1, descending=True)]
-    # In float32 the iteration may not converge where many values are equal.
-    with contextlib.suppress(torch.linalg.LinAlgError):
-        factors = _DECOMPOSITIONS[name](x)
-        if not memory.has_values(x) or not any(each.isnan().any() for each in factors):
-            return factors
-    return [each.to(x.dtype) for each in _DECOMPOSITIONS[name](x.double())]
-
-
-def _eigh(x: Tensor) -> Sequence[Tensor]:
-    values, vectors = torch.linalg.eigh(x)
-    return values.flip(-1).unsqueeze(-2), (vectors * _signs(vectors)).flip(-1)
-
-
-def _qr(x: Tensor) -> Sequence[Tensor]:
-    q, r = torch.linalg.qr(x)
-    signs = torch.where(r.diagonal(0, -2, -1) < 0, -1, 1).unsqueeze(-2)
-    return q * signs, r * signs.mT
-
-
-def _svd(x: Tensor) -> Sequence[Tensor]:
-    u, values, vh = torch.linalg.svd(x, full_matrices=False)
-    signs = _signs(u)
-    return u * signs, values.unsqueeze(-2), vh.mT * signs
-
-
-def _signs(vectors: Tensor) -> Tensor:
-    return torch.where(amax(vectors, -2) < -amin(vectors, -2), -1, 1)
-
-
-_DECOMPOSITIONS = {"eigh": _eigh, "qr": _qr, "svd": _svd}
+    if order.shape[:2] == (1, 1):
+        return x.index_select(axis, order.flatten())
+    return x.gather(axis, (order if axis == -1 else order.mT).expand(x.shape))

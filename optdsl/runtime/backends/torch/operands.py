@@ -8,14 +8,12 @@ import torch
 from torch import Tensor
 
 from optdsl.common.views import Seen
-from optdsl.runtime.backends.torch import ops
+from optdsl.runtime.backends.torch import matrices, ops
 from optdsl.runtime.model.view import as_matrices, level_shape
 
 
 @dataclass
 class Operands:
-    """Nothing is written until `finish`."""
-
     count: int
     seen: Seen
     like: Tensor  # For the working dtype and the device.
@@ -23,6 +21,7 @@ class Operands:
     states: Mapping[str, Sequence[Tensor]]
     scalars: Mapping[str, ops.Value]
     differentiable: bool
+    skip: Tensor | None  # If it is nonzero, no state may change.
     _loaded: dict[str, Tensor] = field(default_factory=dict)
     _stored: dict[str, Tensor] = field(default_factory=dict)
 
@@ -41,6 +40,11 @@ class Operands:
     def store(self, name: str, value: Tensor) -> None:
         self._stored[name] = value
 
+    def add_gram(self, name: str, left: Tensor, right: Tensor, beta: ops.Value, alpha: ops.Value) -> Tensor:
+        """To a state whose old value nothing else reads. A large temporary would cost more in page faults than this."""
+        is_free = self.count == 1 and self.skip is None and not self.differentiable
+        return (matrices.add_gram_ if is_free else matrices.add_product)(self._loaded[name], left, right, beta, alpha)
+
     def operand(self, value: ops.Value) -> ops.Value:
         return value.to(self.like.dtype) if isinstance(value, Tensor) else value
 
@@ -54,8 +58,8 @@ class Operands:
     def eye(self, size: float) -> Tensor:
         return self.expand(torch.eye(int(size), dtype=self.like.dtype, device=self.like.device), size, size)
 
-    def finish(self, outputs: Sequence[str], skip: Tensor | None) -> dict[str, Tensor]:
-        """Writes the states, unless `skip` is nonzero, and gives the outputs. One that was not computed is zeros."""
+    def finish(self, outputs: Sequence[str]) -> dict[str, Tensor]:
+        """Writes the states, and gives the outputs. One that was not computed is zeros."""
         changed = [name for name, x in self._stored.items() if name in self.states and x is not self._loaded.get(name)]
         # A result may be a view of an old value.
         old = [self.states[name][0].untyped_storage() for name in changed]
@@ -63,6 +67,7 @@ class Operands:
             name: x.clone() if any(x.untyped_storage() is each for each in old) else x
             for name, x in self._stored.items()
         }
+        skip = self.skip
         for name in changed:
             for at, state in enumerate(self.states[name]):
                 value = new[name][at].reshape(state.shape)

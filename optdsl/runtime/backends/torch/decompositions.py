@@ -1,0 +1,116 @@
+"""Decompositions for generated matrix stages. Each treats the matrices of a stack apart."""
+
+import contextlib
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.model import memory
+
+# From this size, a CPU's QR is faster in panels of these widths, where nearly all the work is large products.
+_LARGE, _PANEL_WIDTHS = 1024, (256, 32)
+
+
+def order(row: Tensor) -> Tensor:
+    return decompose("order", row.nan_to_num())[0]
+
+
+def eigh(x: Tensor) -> list[Tensor]:
+    return _factors("eigh", x)
+
+
+def qr(x: Tensor) -> list[Tensor]:
+    return _factors("qr", x)
+
+
+def svd(x: Tensor) -> list[Tensor]:
+    return _factors("svd", x)
+
+
+def _factors(name: str, x: Tensor) -> list[Tensor]:
+    """Those of a matrix that is not finite are NaN. LAPACK, which may raise or never return, is given zeros instead."""
+    x = x.to(torch.promote_types(x.dtype, torch.float32))
+    if memory.has_values(x) and x.sum().isfinite():
+        return list(decompose(name, x))
+    is_finite = x.isfinite().all((-2, -1), keepdim=True)
+    return [torch.where(is_finite, each, torch.nan) for each in decompose(name, torch.where(is_finite, x, 0))]
+
+
+def decompose(name: str, x: Tensor) -> Sequence[Tensor]:
+    """Signs are chosen as the interpreter chooses them, so that devices agree."""
+    if name == "order":
+        return [x.argsort(stable=True, dim=-1, descending=True)]
+    # In float32 the iteration may not converge where many values are equal.
+    with contextlib.suppress(torch.linalg.LinAlgError):
+        factors = _DECOMPOSITIONS[name](x)
+        if not memory.has_values(x) or not any(each.sum().isnan() for each in factors):
+            return factors
+    return [each.to(x.dtype) for each in _DECOMPOSITIONS[name](x.double())]
+
+
+def _eigh(x: Tensor) -> Sequence[Tensor]:
+    values, vectors = torch.linalg.eigh(x)
+    return values.flip(-1).unsqueeze(-2), (vectors * _signs(vectors)).flip(-1)
+
+
+def _qr(x: Tensor) -> Sequence[Tensor]:
+    """Only q. The product that gives r is left out of a rule that doesn't read it."""
+    if x.requires_grad:
+        q, r = torch.linalg.qr(x)
+    elif x.is_cpu and x.shape[:2] == (1, 1) and min(x.shape[2:]) >= _LARGE:
+        q, r = (each[None, None] for each in _qr_in_panels(x[0, 0]))
+    else:
+        r, scales = torch.geqrf(x)
+        q = torch.linalg.householder_product(r[..., : scales.shape[-1]], scales)
+    signs = torch.where(r.diagonal(0, -2, -1) < 0, -1.0, 1.0).unsqueeze(-2)
+    return [q * signs if x.requires_grad else q.mul_(signs)]
+
+
+class _Reflections(NamedTuple):
+    """Some Householder reflections from row `start` on, whose product is `I - vectors @ mixing @ vectors.T`."""
+
+    start: int
+    vectors: Tensor
+    mixing: Tensor
+
+
+def _qr_in_panels(x: Tensor) -> tuple[Tensor, Tensor]:
+    """q, and a matrix with r's diagonal. Both lie column by column."""
+    packed = x[:, : min(x.shape)].mT.clone(memory_format=torch.contiguous_format).mT
+    q = torch.eye(*packed.mT.shape, dtype=x.dtype, device=x.device).mT
+    for start, vectors, mixing in reversed(list(_reflect(packed, _PANEL_WIDTHS))):
+        rest = q[start:, start:]
+        rest.addmm_(vectors, mixing @ (vectors.mT @ rest), alpha=-1)
+    return q, packed
+
+
+def _reflect(x: Tensor, widths: Sequence[int]) -> Iterator[_Reflections]:
+    """It leaves in `x` what `geqrf` gives."""
+    for start in range(0, x.shape[1], widths[0]):
+        panel, rest = x[start:, start : start + widths[0]], x[start:, start + widths[0] :]
+        if widths[1:]:
+            scales = torch.cat([each.mixing.diagonal() for each in _reflect(panel, widths[1:])])
+        else:
+            packed, scales = torch.geqrf(panel)
+            panel.copy_(packed)
+        vectors = panel.mT.triu(1).mT
+        vectors.diagonal().fill_(1)
+        overlaps = scales[:, None] * (vectors.mT @ vectors)
+        mixing = torch.linalg.solve_triangular(overlaps, scales.diag(), upper=True, unitriangular=True)
+        rest.addmm_(vectors, mixing.mT @ (vectors.mT @ rest), alpha=-1)
+        yield _Reflections(start, vectors, mixing)
+
+
+def _svd(x: Tensor) -> Sequence[Tensor]:
+    u, values, vh = torch.linalg.svd(x, full_matrices=False)
+    signs = _signs(u)
+    return u * signs, values.unsqueeze(-2), vh.mT * signs
+
+
+def _signs(vectors: Tensor) -> Tensor:
+    return torch.where(vectors.amax(-2, keepdim=True) < -vectors.amin(-2, keepdim=True), -1, 1)
+
+
+_DECOMPOSITIONS = {"eigh": _eigh, "qr": _qr, "svd": _svd}
