@@ -38,7 +38,8 @@ class Unit:
         reads = [var for each in finer for var in each.reads]
         reads += [var for store in self.whole.stores for var in store.reads]
         if stage := self.stage:
-            reads += [*(test.var for each in (stage, *stage.inputs) for test in each.guard), *stage.flags]
+            guards = [stage.guard, *(each.guard for each in stage.inputs)]
+            reads += [*(test.var for guard in guards for test in guard), *stage.flags]
         ordered = sorted(
             dict.fromkeys(var for var in reads if var.level is Level.GROUP), key=lambda var: not is_flag(var)
         )

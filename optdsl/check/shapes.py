@@ -9,7 +9,7 @@ from optdsl.diagnostics import SpecError, error
 from optdsl.diagnostics.source import Span
 from optdsl.ir import REDUCTIONS, Const, Expr, Level, Matrix, Op, OptionValue, Select, Sides, Var, op, walk
 
-_NATURAL = {
+_NATURAL: dict[Level, Sides] = {
     Level.ELEMENT: (ROWS, COLUMNS),
     Level.ROW: (ROWS, ONE),
     Level.COLUMN: (ONE, COLUMNS),

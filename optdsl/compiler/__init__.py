@@ -29,7 +29,7 @@ def units_of(program: Program | Family) -> list[Unit]:
 def _unit(checked: Variant, lowered: Variant, program: Program) -> Unit:
     parts = split(lowered, program)
     whole, last, stage = parts.whole, parts.last, parts.stage
-    before = stage and Unit(checked, stage.before, schedule(stage.before), whole, stage, advances=False)
+    before = Unit(checked, stage.before, schedule(stage.before), whole, stage, advances=False) if stage else None
     return Unit(checked, last, schedule(last), whole, stage, before, program.advances)
 
 

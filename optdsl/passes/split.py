@@ -105,7 +105,7 @@ class _Splitter:
             each.var: _scratch("input", at, _both(static_part(each.guard), self._either(readers[each.var])))
             for at, each in enumerate(entering, 1)
         }
-        guard = self._either([each.guard for each in (*outputs.values(), *owned)])
+        guard = self._either([*(each.guard for each in outputs.values()), *(each.guard for each in owned)])
         scratches = [*inputs.values(), *outputs.values()]
         body = []
         for statement in variant.body:

@@ -59,7 +59,9 @@ class TreeBuilder:
             case "option", name, kind, default:
                 is_tuple = kind is not None and kind.data == "members"
                 parts = kind.children if is_tuple else []
-                pairs = [m.children for m in parts if isinstance(m, Tree)] or ([(name, kind)] if kind else [])
+                pairs: list[Any] = [m.children for m in parts if isinstance(m, Tree)] or (
+                    [(name, kind)] if kind else []
+                )
                 presets = tuple(self._literal(each) for each in parts if isinstance(each, Token))
                 members = tuple(self._member(*pair) for pair in pairs)
                 default = default and expression(default)

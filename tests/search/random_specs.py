@@ -49,6 +49,41 @@ BINARY = (
 )
 TERNARY = ("lerp({}, {}, tanh({}))", "({} + lr * {} * {})", "({} - {} / (abs({}) + 1))", "where({} > 0.0713, {}, {})")
 
+# Of element values. Each is a smooth function of its matrices, whatever basis a decomposition picks.
+PRODUCTS = (
+    "tanh({} @ ({}).T @ ({}) / 20)",
+    "tanh(gram @ ({}) / 4)",
+    "(({}) * tanh(mean(thin, axis=-1)))",
+    "iterated({}, 2, fast)",
+    "whitened({})",
+    "squashed({})",
+)
+SIZES = ("param.numel > 12", "param.shape[-2] > param.shape[-1]", "fast and param.shape[-1] <= width")
+VIEWS = (
+    [],
+    ["view param.T"],
+    ["view (param.shape[0], -1)"],
+    ["if param.shape[-2] % 2 == 0:", "    view (-1, param.shape[-2] / 2, param.shape[-1])"],
+)
+ROUTINES = """\
+def iterated(x, rounds, turns):
+    is_tall = turns and x.shape[-2] > x.shape[-1]
+    y = x.T if is_tall else x
+    for k in range(rounds):
+        g = tanh(y) @ tanh(y).T / y.shape[-1]
+        y = tanh(0.5 * y + (g + 0.1 * k * (g @ g)) @ y / y.shape[-2])
+    return y.T if is_tall else y
+
+def whitened(x):
+    values, vectors = eigh(x @ x.T)
+    return (vectors * rsqrt(abs(values) + 1)) @ vectors.T @ x
+
+def squashed(x):
+    u, values, v = svd(x)
+    q, r = qr(x)
+    return (u * tanh(values)) @ v.T + 0.1 * (q @ r)
+
+"""
 HEAD = """\
 optimizer Random:
     option lr: float = 0.3
@@ -56,6 +91,7 @@ optimizer Random:
     option fast: bool = False
     option cap: float | None = None
     option mode: "a" | "b" = "a"
+    option width: int = 3
 """
 OPTIONS = st.fixed_dictionaries(
     {
@@ -69,8 +105,9 @@ OPTIONS = st.fixed_dictionaries(
 
 
 class _Writer:
-    def __init__(self, draw, has_axes, is_sharing):
-        self.draw = draw
+    def __init__(self, draw, has_axes, is_sharing, has_matrices):
+        self.draw, self.has_matrices = draw, has_matrices
+        self.static = STATIC + SIZES * has_matrices
         self.levels = (*ARRAYS, Level.TENSOR) if has_axes else (Level.ELEMENT, Level.TENSOR)
         self.has_axes = has_axes
         # Every name keeps one level, so that each line can be typed without following the branches.
@@ -86,6 +123,8 @@ class _Writer:
         kind = self.pick(["name", "unary", "binary", "binary", "ternary", "reduce"] if depth else ["name"])
         if level is Level.GROUP:
             return self.pick(["lr", "decay", "0.7", "(1 - lr)", "param.ndim / 4", "(0.2 if cap is None else cap)"])
+        if self.has_matrices and depth and self.pick(range(5)) == 0 and (found := self.product(level, depth, floor)):
+            return found
         if kind in ("name", "reduce"):
             names = [name for name, own in self.names.items() if own is level]
             if level is Level.ELEMENT and self.is_sharing:
@@ -104,6 +143,18 @@ class _Writer:
         if join(*levels) is not level:
             levels[self.pick(range(len(levels)))] = level
         return f"({form.format(*(self.expression(each, depth - 1, floor) for each in levels))})"
+
+    def product(self, level, depth, floor):
+        form = self.pick(PRODUCTS)
+        if level is not Level.ELEMENT:
+            forms = {Level.ROW: "mean(gram * 2, axis=-1)", Level.COLUMN: "mean(({}).T @ grad, axis=-2)"}
+            form = f"tanh({forms.get(level, 'rms(thin, axis=(-2, -1))' if level is Level.MATRIX else 'amax(gram)')})"
+        reduces_to = Level.TENSOR if level is Level.TENSOR else Level.MATRIX
+        if (level is Level.ELEMENT and "mean" not in form) or reduces_to.covers(floor):
+            return form.format(
+                *(f"({self.expression(Level.ELEMENT, depth - 1, floor)})" for _ in range(form.count("{}")))
+            )
+        return None
 
     def usable(self, level, floor):
         named = {Level.GROUP, Level.TENSOR, *self.names.values()}
@@ -137,7 +188,7 @@ class _Writer:
         if self.pick(range(3)):
             self.names[name] = level
             return [f"state {name} = {first}"]
-        guard = self.pick(STATIC)
+        guard = self.pick(self.static)
         self.guarded[name] = guard, level
         return [f"if {guard}:", f"    state {name} = {first}"]
 
@@ -149,6 +200,11 @@ class _Writer:
         return f"state {name} = lr per {scope}", f"{name} = lerp({name}, tanh({total}), 0.5)"
 
     def assignment(self, floor):
+        if self.has_matrices and Level.MATRIX.covers(floor) and self.pick(range(4)) == 0:
+            forms = ["gram = 0.5 * gram + 0.1 * (grad @ grad.T)", "gram = tanh({} @ grad.T)", "gram = gram.T / 2"]
+            return [
+                self.pick([*forms, "thin = tanh(gram @ thin)"]).format(f"({self.expression(Level.ELEMENT, 1, floor)})")
+            ]
         name = self.pick(name for name, level in self.names.items() if level.covers(floor))
         if self.pick(range(5)) == 0:
             # A plain copy, which tempts a back end to share memory.
@@ -169,7 +225,7 @@ class _Writer:
             self.names = outside
             return [f"if {guard}:", *lines]
         level = Level.GROUP if kind == "static" else self.pick(self.usable(Level.ELEMENT, floor)[:-1])
-        test = self.pick(STATIC) if kind == "static" else f"{self.expression(level, 1, floor)} > 0.4137"
+        test = self.pick(self.static) if kind == "static" else f"{self.expression(level, 1, floor)} > 0.4137"
         lines = [f"if {test}:", *self.block(depth - 1, join(floor, level))]
         return [*lines, "else:", *self.block(depth - 1, join(floor, level))] if self.draw(st.booleans()) else lines
 
@@ -178,10 +234,16 @@ class _Writer:
 
 
 @st.composite
-def specs(draw, is_sharing=False):
-    """The text of a spec, and whether it needs matrices. One that `is_sharing` has totals, noise and a method."""
-    writer = _Writer(draw, has_axes=draw(st.sampled_from([True, True, False])), is_sharing=is_sharing)
+def specs(draw, is_sharing=False, has_matrices=False):
+    """The text of a spec, and whether it needs two axes. One that `is_sharing` has totals, noise and a method."""
+    writer = _Writer(draw, has_matrices or draw(st.sampled_from([True, True, False])), is_sharing, has_matrices)
     lines = ["require param.ndim >= 2"] * writer.has_axes
+    if has_matrices:
+        lines += [
+            *writer.pick(VIEWS),
+            f"state gram = {writer.pick(['zeros(param @ param.T)', 'eye(param.shape[-2])'])}",
+        ]
+        lines.append("state thin = full(zeros(param.shape[-2], width), 0.5)")
     lines += [line for number in range(draw(st.integers(1, 4))) for line in writer.state(f"s{number}")]
     update, method = [], []
     for number in range(draw(st.integers(1, 2)) if is_sharing else 0):
@@ -198,4 +260,4 @@ def specs(draw, is_sharing=False):
     update.append(f"param = tanh(param - lr * ({' + '.join(list(writer.names)[1:] + writer.shared)}))")
     lines += ["update:", *(f"    {line}" for line in update)]
     lines += ["method shake:", *(f"    {line}" for line in method)] * is_sharing
-    return HEAD + "".join(f"    {line}\n" for line in lines), writer.has_axes
+    return ROUTINES * has_matrices + HEAD + "".join(f"    {line}\n" for line in lines), writer.has_axes

@@ -75,3 +75,25 @@ def test_random_specs_that_share(family):
                 oracle.check(1e-8, absolute=1e-9)
 
     check()
+
+
+@pytest.mark.parametrize("family", FORMS)
+def test_random_specs_with_views_and_matrices(family):
+    @settings(max_examples=int(SHARE[family] / 2 * settings().max_examples))
+    @given(st.booleans().flatmap(lambda shares: specs(shares, has_matrices=True)), OPTIONS, st.booleans())
+    def check(drawn, options, is_transposed):
+        note(drawn[0])
+        with warnings.catch_warnings(action="ignore"):
+            spec = spec_from_text(drawn[0])
+        for form in (each for each in FORMS[family] if spec.can_capture or not each.get("capturable")):
+            params = [param.detach() for param in make_params([(5, 1), (3, 7), (3, 7), (2, 6, 3)])]
+            params = [param.mT.contiguous().mT if is_transposed else param for param in params]
+            oracle = Oracle(spec, spec.cls(params, **options, **form))
+            for step, method in enumerate([None, *(each.method for each in spec.program.methods), None, None]):
+                set_grads(params, step)
+                params[1].grad = None if step == 0 else params[1].grad
+                oracle.resync()
+                oracle.call(method) if method else oracle.step()
+                oracle.check(1e-8, absolute=1e-9)
+
+    check()

@@ -39,7 +39,9 @@ class Spec:
 
     @property
     def can_capture(self):
-        return not any(variant.stage and variant.stage.reads_host for variant in self.cls.rule.variants)
+        return not any(
+            variant.stage and variant.stage.reads_host for rule in self.cls.rule.family for variant in rule.variants
+        )
 
     def accepts(self, options, shape=(2, 2)):
         try:

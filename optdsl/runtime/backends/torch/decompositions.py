@@ -43,7 +43,7 @@ def decompose(name: str, x: Tensor) -> Sequence[Tensor]:
     if name == "order":
         return [x.argsort(stable=True, dim=-1, descending=True)]
     # In float32 the iteration may not converge where many values are equal.
-    with contextlib.suppress(torch.linalg.LinAlgError):
+    with contextlib.suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
         factors = _DECOMPOSITIONS[name](x)
         if not memory.has_values(x) or not any(each.sum().isnan() for each in factors):
             return factors

@@ -35,14 +35,15 @@ def _product(operands: Sequence[Tensor], multiply: Callable[..., Tensor], symmet
     dtype, like = reduce(torch.promote_types, (each.dtype for each in operands)), operands[0]
     inner = torch.float32 if like.is_cpu and not _multiplies_quickly(dtype) else dtype
     left, right, *base = (each.flatten(0, 1).to(inner) for each in operands)
+    shape = *like.shape[:-1], right.shape[-1]
     if len(bands := _bands(like, symmetric and not any(each.requires_grad for each in operands))) == 1:
-        return multiply(left, right, *base).to(dtype).unflatten(0, like.shape[:2])
+        return multiply(left, right, *base).to(dtype).view(shape)
     result = left.new_empty((len(left), left.shape[1], left.shape[1]), dtype=dtype)
     for start, end in bands:
         band = multiply(left[:, start:end], right[:, :, :end], *(each[:, start:end, :end] for each in base))
         result[:, start:end, :end] = band
         result[:, :start, start:end] = band[:, :, :start].mT
-    return result.unflatten(0, like.shape[:2])
+    return result.view(shape)
 
 
 def _bands(left: Tensor, symmetric: bool) -> list[tuple[int, int]]:

@@ -52,8 +52,8 @@ class Operands:
         return ops.tensor(value, self.like).expand(self.count, *level_shape(as_matrices(self.seen.shape), level))
 
     def expand(self, value: ops.Value, rows: float, columns: float) -> Tensor:
-        value = value if isinstance(value, Tensor) else ops.tensor(value, self.like)
-        return value.expand(self.count, as_matrices(self.seen.shape)[0], int(rows), int(columns))
+        tensor = value if isinstance(value, Tensor) else ops.tensor(value, self.like)
+        return tensor.expand(self.count, as_matrices(self.seen.shape)[0], int(rows), int(columns))
 
     def eye(self, size: float) -> Tensor:
         return self.expand(torch.eye(int(size), dtype=self.like.dtype, device=self.like.device), size, size)
@@ -61,24 +61,21 @@ class Operands:
     def finish(self, outputs: Sequence[str]) -> dict[str, Tensor]:
         """Writes the states, and gives the outputs. One that was not computed is zeros."""
         changed = [name for name, x in self._stored.items() if name in self.states and x is not self._loaded.get(name)]
-        # A result may be a view of an old value.
         old = [self.states[name][0].untyped_storage() for name in changed]
-        new = {
-            name: x.clone() if any(x.untyped_storage() is each for each in old) else x
-            for name, x in self._stored.items()
-        }
-        skip = self.skip
+        for name, value in self._stored.items():
+            if any(value.untyped_storage() is each for each in old):  # It is a view of what is about to be written.
+                self._stored[name] = value.clone()
         for name in changed:
             for at, state in enumerate(self.states[name]):
-                value = new[name][at].reshape(state.shape)
-                state.copy_(
-                    value if skip is None else torch.where(skip.to(state.device).reshape(()) != 0, state, value)
-                )
-        whole = (new[name] if name in new else self.spread(0.0, "element") for name in outputs)
-        return {
-            name: self.seen.undo(x.reshape(self.count, *self.seen.shape))
-            for name, x in zip(outputs, whole, strict=True)
-        }
+                state.copy_(self._unless_skipped(self._stored[name][at].reshape(state.shape), state))
+        return {name: self._output(name) for name in outputs}
+
+    def _unless_skipped(self, new: Tensor, old: Tensor) -> Tensor:
+        return new if self.skip is None else torch.where(self.skip.to(old.device).reshape(()) != 0, old, new)
+
+    def _output(self, name: str) -> Any:
+        value = self._stored[name] if name in self._stored else self.spread(0.0, "element")
+        return self.seen.undo(value.reshape(self.count, *self.seen.shape))
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
