@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from typing import Any, NamedTuple
 
 from torch import Tensor, nn
+from torch.nn.utils.parametrize import ParametrizationList
 
 Options = dict[str, Any]
 
@@ -32,7 +33,7 @@ class MuonGroups(list[Options]):
             group["params"].append(params[name])
             group["param_names"].append(name)
             self._rows.append((name, str(tuple(params[name].shape)), kind, spelled))
-        super().__init__(sorted(groups.values(), key=lambda group: group.get("algorithm") == "adamw"))
+        super().__init__(sorted(groups.values(), key=_follows_adamw))
 
     def __repr__(self) -> str:
         widths = [max(map(len, column)) for column in zip(*self._rows, strict=True)]
@@ -66,24 +67,33 @@ def muon_groups(
     for name, param in params.items():
         matching = (each for each in patterns if any(fnmatchcase(alias, each) for alias in names[param]))
         kind, options = next((_Choice(each, dict(patterns[each])) for each in matching), found[param])
-        choices[name] = _Choice(kind, {**(adamw or {}), **options} if options.get("algorithm") == "adamw" else options)
+        choices[name] = _Choice(kind, {**(adamw or {}), **options} if _follows_adamw(options) else options)
     return MuonGroups(params, choices)
+
+
+def _follows_adamw(options: Options) -> bool:
+    return options.get("algorithm") == "adamw" or not options.get("use_muon", True)
 
 
 def _choices(model: nn.Module) -> Iterator[tuple[str, Tensor, _Choice]]:
     heads = _heads(model)
     for path, module in model.named_modules(remove_duplicate=False):
+        layer, role = module, None
+        if isinstance(module, ParametrizationList):  # It holds what its layer's weight is computed from.
+            *owner, _, role = path.split(".")
+            layer, role = model.get_submodule(".".join(owner)), ".".join([*owner, role])
         for own_name, param in module.named_parameters(recurse=False):
             name = f"{path}.{own_name}".removeprefix(".")
             if nn.parameter.is_lazy(param):
                 raise ValueError(f"'{name}' has no shape yet: run the model once first")
-            is_head = module in heads and param.ndim >= 2
-            yield name, param, _Choice("output head", _ADAMW) if is_head else _choice(module, name, param)
+            is_head = layer in heads and param.ndim >= 2
+            yield name, param, _Choice("output head", _ADAMW) if is_head else _choice(layer, role or name, param)
 
 
 def _choice(module: Any, name: str, param: Tensor) -> _Choice:
     *_, module_name, own_name = "", *name.split(".")
-    if param.ndim < 2 or "bias" in own_name or "Norm" in type(module).__name__:
+    is_vector = sum(size > 1 for size in param.shape) < 2
+    if is_vector or "bias" in own_name or own_name == "A_log" or "Norm" in type(module).__name__:
         return _Choice("vector", _ADAMW)
     if isinstance(module, nn.Embedding | nn.EmbeddingBag) or "emb" in own_name or "token" in own_name:
         return _Choice("embedding", _ADAMW)

@@ -4,6 +4,7 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from torch.nn.utils import parametrizations
 
 import optdsl
 from examples.tiny_lm import TinyLM
@@ -105,3 +106,18 @@ def test_patterns_and_the_table():
         optdsl.muon_groups(model, {"qkv": {"parts": 3}})
     with pytest.raises(TypeError, match="takes the model itself, not generator"):
         optdsl.muon_groups(model.parameters())
+
+
+@pytest.mark.parametrize("parametrize", [parametrizations.weight_norm, parametrizations.spectral_norm])
+def test_a_parametrized_weight_is_sorted_by_its_layer(parametrize):
+    layers = [nn.Conv2d(3, 4, 3), nn.Linear(4, 4), nn.Linear(4, 2)]
+    found = choices(optdsl.muon_groups(nn.Sequential(*map(parametrize, layers))))
+    for name, options in found.items():
+        is_hidden = name.endswith(("original", "original1")) and not name.startswith("2")
+        assert options == ([{"flatten": True}, {}][int(name[0])] if is_hidden else ADAMW), name
+
+
+def test_use_muon_false_takes_the_options_for_adamw():
+    model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
+    found = choices(optdsl.muon_groups(model, {"0.weight": {"use_muon": False}}, adamw={"lr": 3e-4}))
+    assert found["0.weight"] == {"use_muon": False, "lr": 3e-4}
