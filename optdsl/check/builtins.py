@@ -90,7 +90,7 @@ def _is_new(elaborator: ExpressionElaborator, call: tree.Call, argument: tree.Ex
 def _reduction(elaborator: ExpressionElaborator, call: tree.Call, name: str, arguments: Arguments) -> Expr:
     axes = _axes(elaborator, arguments.get("axis"))
     value = elaborator.real(arguments["x"])
-    if elaborator.frame.is_routine and not value.level.is_scalar:
+    if elaborator.frame.in_routine and not value.level.is_scalar:
         value, axes = elaborator.whole(value), (-1, -2) if axes == (None,) else axes
     if value.level is Level.SHAPED:
         _check_condition(elaborator, call, Level.MATRIX)

@@ -74,8 +74,8 @@ class Frame:
     calls: tuple[Span, ...] = ()  # Those that lead here, outermost first.
     # The finest level among the conditions of the `if` statements that are open, the caller's included.
     branch_level: Level = Level.GROUP
-    is_routine: bool = False  # Whether its reductions are of each matrix.
-    in_routine: bool = False  # Whether it or a caller is one. Its arrays are then shaped, whatever their sizes.
+    # Whether it or a caller is one. Its arrays are then shaped, whatever their sizes, and are reduced matrix by matrix.
+    in_routine: bool = False
 
     @property
     def called_from(self) -> Span | None:

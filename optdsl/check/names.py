@@ -9,7 +9,7 @@ from optdsl.check.modules import Module
 from optdsl.check.outline import Ancestor, Outline
 from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN, SCALARS, TENSORS, Signature, check_declarable
 from optdsl.diagnostics import AlreadyReported, Log, SpecError, error
-from optdsl.ir import REDUCTIONS, Given
+from optdsl.ir import DECOMPOSITIONS, REDUCTIONS, Given
 from optdsl.syntax import tree
 
 Owner = tree.Function | tree.Optimizer
@@ -84,8 +84,6 @@ class _Resolver:
         self._visible = set(SCALARS)
         self._hidden = {name: (f"a function can't see '{name}'", "pass it as an argument") for name in TENSORS}
         self._in_routine = any(map(_needs_routine, tree.walk(function.body)))
-        if self._in_routine:
-            self._resolution.routines.add(function)
         self._declare([function.name])
         self._declare(function.parameters, TENSORS)
         for index, name in enumerate(function.parameters):
@@ -93,6 +91,9 @@ class _Resolver:
                 self._log.error(name.span, f"'{name.text}' is already an argument", "use another name")
         self._visible.update(name.text for name in function.parameters)
         self._body(function.body)
+        calls = (self._resolution.calls.get(each) for each in tree.walk(function.body) if isinstance(each, tree.Call))
+        if self._in_routine or any(callee and callee.function in DECOMPOSITIONS for callee in calls):
+            self._resolution.routines.add(function)
         if not self._always_returns(function.body):
             message = f"'{function.name.text}' can end without a result"
             self._log.error(function.name.span, message, "end every path with 'return value'")

@@ -82,7 +82,11 @@ class Shapes:
             case "take":
                 order = self.of(operands[1], span, cases)
                 fits = self._sizes.equal(order[0], ONE) & self._sizes.equal(order[1], first[node.number or 0])
-                self._require(fits, "sort one by the other of", first, order, span, cases)
+                if wrong := cases & ~fits:
+                    shapes = self._spelled(first, wrong), self._spelled(order, wrong)
+                    what = "column" if node.number == -1 else "row"
+                    message = f"'by' must be one row, with a value for each {what} of {shapes[0]}, but is {shapes[1]}"
+                    raise self._misfit(message, span, wrong)
             case "eigh" if wrong := cases & ~self._sizes.equal(rows, columns):
                 raise self._misfit(
                     f"'eigh' needs a square matrix, and this is {self._spelled(first, wrong)}", span, wrong

@@ -79,7 +79,7 @@ class Elaborator(ExpressionElaborator):
         is_routine = function in self.context.resolution.routines
         scope: Scope = {key: self._argument(key, argument, is_routine) for key, argument in callee.arguments.items()}
         caller, calls = (self.frame, self._result_name), (*self.frame.calls, node.span)
-        self.frame = Frame(scope, calls, self.frame.branch_level, is_routine, is_routine or self.frame.in_routine)
+        self.frame = Frame(scope, calls, self.frame.branch_level, is_routine or self.frame.in_routine)
         self._result_name = name or function.name.text
         try:
             with self.nested(node.span):

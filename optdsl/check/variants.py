@@ -193,7 +193,8 @@ class _RankElaborator(Elaborator):
         squeezed = self._arguments("squeeze", statement.value)
         level, sides, first = self._first_value(squeezed["x"] if squeezed else statement.value, f"initial_{name}")
         if squeezed and level not in (Level.ROW, Level.COLUMN):
-            message = f"'squeeze' needs one value per row or per column, but this has one per {level}"
+            found = "another shape" if level is Level.SHAPED else f"one per {level}"
+            message = f"'squeeze' needs one value per row or per column, but this has {found}"
             raise error(statement.value.span, message, "leave out 'squeeze'")
         if not isinstance(first, Const):
             first = self.builder.bind(f"initial_{name}", first, statement.span)

@@ -22,6 +22,7 @@ from optdsl.ir import (
     IsNew,
     Level,
     Load,
+    Matrix,
     OptionValue,
     Select,
     State,
@@ -89,8 +90,8 @@ def take_first_values(variant: Variant, advances: bool) -> Variant:
             unused = test_for_new(state, uses_it=False)
             is_new[state.name] = bind(unused.name, Select(exists, unused, Const(True)), outer)
             if isinstance(state.first, Var):
-                value = bind(state.name, Select(unused, state.first, value), state.guard)
-        return Select(exists, value, state.first)
+                value = bind(state.name, Select(unused, _first(state), value), state.guard)
+        return Select(exists, value, _first(state))
 
     for statement in variant.body:
         load = statement.value if isinstance(statement.value, Load) else None
@@ -101,7 +102,7 @@ def take_first_values(variant: Variant, advances: bool) -> Variant:
         elif isinstance(state.first, Var):
             is_new[state.name] = test_for_new(state, uses_it=True)
             stored = bind(state.name, load, state.guard)
-            statement = replace(statement, value=Select(is_new[state.name], state.first, stored))
+            statement = replace(statement, value=Select(is_new[state.name], _first(state), stored))
             # A full-size state that is never assigned is written once.
             if state.level is Level.ELEMENT and state.name not in changed:
                 stores[state.name] = replace(stores[state.name], only_if=is_new[state.name])
@@ -109,6 +110,11 @@ def take_first_values(variant: Variant, advances: bool) -> Variant:
             is_new[state.name] = test_for_new(state, uses_it=True)
         body.append(statement)
     return replace(variant, states=tuple(states.values()), body=tuple(body), stores=tuple(stores.values()))
+
+
+def _first(state: State) -> Expr:
+    """A shaped value carries its own sides, so a uniform one must be given them."""
+    return Matrix("expand", (state.first, *state.sides)) if state.sides and state.first.level.is_scalar else state.first
 
 
 def _answer(is_new: dict[str, Var], node: Expr) -> Expr:

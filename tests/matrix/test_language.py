@@ -120,6 +120,54 @@ def test_every_level_crosses_the_border_of_the_stage(crossing, form):
     Oracle(crossing, crossing.cls([param.detach() for param in make_params(shapes)], **form)).follow(3)
 
 
+@pytest.mark.parametrize(
+    ("first", "update", "expected"),
+    [
+        ("0", "param -= lr * sum(sum(gram + amax(grad)), per=optimizer)\n        gram = grad @ grad.T", -4.5),
+        ("0", "gram += grad @ grad.T\n        param -= lr * gram @ grad / amax(gram @ grad, per=optimizer)", -0.5),
+        ("lr", "_w, v = eigh(grad @ grad.T)\n        param -= sum(gram * amax(grad))\n        gram = v", -4.5),
+        ("lr", "param -= gram @ grad\n    method before:\n        param -= sum(gram + mean(param, axis=-1))", -6),
+    ],
+)
+def test_a_uniform_first_value_has_the_shape_of_its_state(first, update, expected):
+    head = "optimizer Uniform:\n    option lr: float = 0.5\n    require param.ndim >= 2\n"
+    spec = spec_from_text(f"{head}    state gram = full(param @ param.T, {first})\n    update:\n        {update}\n")
+    param = torch.zeros(3, 4)
+    optimizer, param.grad = spec.cls([param], lr=0.5), torch.ones(3, 4)
+    if "before" in update:
+        optimizer.before()
+    optimizer.step()
+    torch.testing.assert_close(param, torch.full((3, 4), float(expected)))
+
+
+def test_the_smaller_side_of_a_choice_fills_the_larger_shape():
+    spec = spec_from_text(
+        "def gram(x):\n    return x.T @ x\n"
+        "optimizer Choice:\n    require param.ndim >= 2\n    view param.T\n    update:\n"
+        "        u, _s, _v = svd(param)\n"
+        "        param -= param @ gram(where(step > 1, amax(grad, axis=-2), 1 * every(3))) * amax(u)\n"
+    )
+    Oracle(spec, spec.cls(make_params([(3, 5)]))).follow(3)
+
+
+@pytest.mark.parametrize(
+    "functions",
+    [
+        "def unit(x):\n    return x / norm(x)\ndef scaled(x):\n    return unit(x.T).T\n",
+        "def scaled(x):\n    _u, values, _v = svd(x)\n    return x / norm(values)\n",
+    ],
+    ids=["a routine's helper", "a decomposition"],
+)
+def test_the_matrices_of_a_batch_are_reduced_apart(functions):
+    spec = spec_from_text(
+        f"{functions}optimizer Unit:\n    require param.ndim >= 2\n    update:\n        param -= scaled(grad)\n"
+    )
+    param = torch.zeros(2, 3, 4)
+    param.grad = torch.arange(24.0).reshape(2, 3, 4)
+    spec.cls([param]).step()
+    torch.testing.assert_close(param, -param.grad / param.grad.norm(dim=(1, 2), keepdim=True))
+
+
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_parameters_at_different_steps_each_follow_their_own_count(periodic, backend):
     params = make_params([(3, 5)] * 3)

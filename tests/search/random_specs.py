@@ -59,6 +59,7 @@ PRODUCTS = (
     "squashed({})",
 )
 SIZES = ("param.numel > 12", "param.shape[-2] > param.shape[-1]", "fast and param.shape[-1] <= width")
+GRAMS = ("zeros(param @ param.T)", "full(param @ param.T, lr)", "eye(param.shape[-2])")
 VIEWS = (
     [],
     ["view param.T"],
@@ -138,7 +139,9 @@ class _Writer:
                 if can_reduce and (kind == "reduce" or not names)
                 else self.pick(names)
             )
-        form = self.pick({"unary": UNARY, "binary": BINARY, "ternary": TERNARY}[kind])
+        forms = {"unary": UNARY, "binary": BINARY, "ternary": TERNARY}[kind]
+        # Inside `if fast`, a choice by `fast` has the shape of one side, which a product can't take.
+        form = self.pick(each for each in forms if not (self.has_matrices and "fast" in each))
         levels = [self.pick(self.usable(level, floor)) for _ in range(form.count("{}") or 1)]
         if join(*levels) is not level:
             levels[self.pick(range(len(levels)))] = level
@@ -148,7 +151,7 @@ class _Writer:
         form = self.pick(PRODUCTS)
         if level is not Level.ELEMENT:
             forms = {Level.ROW: "mean(gram * 2, axis=-1)", Level.COLUMN: "mean(({}).T @ grad, axis=-2)"}
-            form = f"tanh({forms.get(level, 'rms(thin, axis=(-2, -1))' if level is Level.MATRIX else 'amax(gram)')})"
+            form = f"tanh({forms.get(level, 'rms(thin, axis=(-2, -1))' if level is Level.MATRIX else 'sum(gram) / 9')})"
         reduces_to = Level.TENSOR if level is Level.TENSOR else Level.MATRIX
         if (level is Level.ELEMENT and "mean" not in form) or reduces_to.covers(floor):
             return form.format(
@@ -241,7 +244,7 @@ def specs(draw, is_sharing=False, has_matrices=False):
     if has_matrices:
         lines += [
             *writer.pick(VIEWS),
-            f"state gram = {writer.pick(['zeros(param @ param.T)', 'eye(param.shape[-2])'])}",
+            f"state gram = {writer.pick(GRAMS)}",
         ]
         lines.append("state thin = full(zeros(param.shape[-2], width), 0.5)")
     lines += [line for number in range(draw(st.integers(1, 4))) for line in writer.state(f"s{number}")]

@@ -129,6 +129,7 @@ def update_matrix(options: Options, stack: Operands) -> None:
         even = ops.div(direction, even_divisor)
         if update_scale_is_match_rms:
             length = 0.2 * ops.sqrt(rows * columns_2)
+            length = stack.spread(length, "matrix")
         else:
             if use_adjusted_lr:
                 ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns_2))

@@ -119,7 +119,8 @@ class _Printer:
             return [*comment, f"{self._names[var]} = {call}"]
         if value.level is not var.level and var.level is not Level.SHAPED:
             value = Broadcast(value, var.level)
-        return [] if flow.is_idle(statement, self._names) else [*comment, f"{self._names[var]} = {self._spell(value)}"]
+        name, text = self._names[var], self._spell(value)
+        return [] if text == name else [*comment, f"{name} = {text}"]
 
     def _loop(self, loop: Loop) -> Iterator[str]:
         self._names |= {var: self._namespace.fresh(var.name) for var in (each.var for each in loop.carried)}
