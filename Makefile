@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup build demo test test-long lint bench gpu-check
+.PHONY: setup build demo test test-long check-generated lint bench gpu-check
 
 setup: $(VENV)/.installed
 
@@ -36,8 +36,10 @@ test-long: setup
 	DS_BUILD_OPS=0 $(PIP) --quiet -e '.[long]'
 	OPTDSL_SEARCH=long $(BIN)/pytest -q --slow
 
-lint: setup
+check-generated: setup
 	$(BIN)/optdsl build specs/*.opt specs/runtime/*.opt --check
+
+lint: check-generated
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy

@@ -12,7 +12,9 @@ from optdsl.cli import main
 from optdsl.tools.workloads import WORKLOADS
 from tests.support.catalogue import ROOT
 
-FILES = {path.stem: path for path in (ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md")))}
+FILES = {
+    path.stem: path for path in (ROOT / "README.md", ROOT / "CONTRIBUTING.md", *sorted((ROOT / "docs").glob("*.md")))
+}
 PAGES = {name: path.read_text(encoding="utf-8") for name, path in FILES.items()}
 # A `py` block is a fragment. tests/frontend/test_reference.py runs the language reference.
 WITH_EXAMPLES = (

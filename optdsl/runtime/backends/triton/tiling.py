@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 Sizes = tuple[int, int, int]  # Matrices, rows and columns.
 
-# On an H200, tiles of 2,048 were as fast in float32, and up to a fifth slower in bfloat16.
+# On an H200, twice this is no faster in float32, and up to a fifth slower in bfloat16.
 _TILE = 1024
 # Each shape in use costs a launch for each sweep, so there are few. The earlier ones read longer runs.
 _FLAT = (1, 1, _TILE)
