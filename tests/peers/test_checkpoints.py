@@ -10,6 +10,7 @@ import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
 
+import optdsl
 from optdsl import optim
 from tests.support.catalogue import SPECS
 from tests.support.oracle import assert_identical, make_params, params_of, resume, snapshot, train
@@ -159,3 +160,12 @@ def test_a_checkpoint_of_came_pytorch():
     source = train(came_pytorch.CAME(make_params([(3, 4), (5,)], torch.float32), lr=0.01), 3)
     target = resume(optim.CAME(make_params([(3, 4), (5,)], torch.float32)), source)
     torch.testing.assert_close(params_of(train(target, 2, start=3)), params_of(train(source, 2, start=3)))
+
+
+@pytest.mark.parametrize("key", ["exact_weights", "max_grad_norm"])
+def test_a_key_of_every_group_is_no_sign_of_another_optimizer(key):
+    other = optdsl.loads(f"optimizer Other:\n  option {key}: float = 3\n  update:\n    param -= {key} * grad\n")
+    plain = optdsl.loads("optimizer Plain:\n  update:\n    param -= grad\n")
+    saved, optimizer = train(plain(make_params(SHAPES), max_grad_norm=2.0), 1).state_dict(), plain(make_params(SHAPES))
+    optimizer.load_state_dict(saved)
+    assert optimizer.param_groups[0]["max_grad_norm"] == 2.0 and key in other(make_params(SHAPES)).defaults

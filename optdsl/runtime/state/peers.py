@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
+from optdsl.common.interface import MAX_GRAD_NORM
 from optdsl.runtime.model.rule import known_rules
 from optdsl.runtime.model.settings import DEFAULTS
 
@@ -51,6 +52,7 @@ def keys_of_all() -> Keys:
 
 
 def options_of_all() -> Iterator[frozenset[str]]:
-    """The options of each of torch's classes, and of each rule that has been imported."""
-    yield from (frozenset(each.group.keys() - {*DEFAULTS, "maximize"}) for each in _each_class())
-    yield from (frozenset(option.name for option in rule.options) for rule in list(known_rules))
+    """The options of each of torch's classes, and of each imported rule, less the keys that any group may have."""
+    common = {*DEFAULTS, "maximize", MAX_GRAD_NORM}
+    yield from (frozenset(each.group.keys() - common) for each in _each_class())
+    yield from (frozenset(option.name for option in rule.options) - common for rule in list(known_rules))
