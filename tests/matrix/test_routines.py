@@ -124,6 +124,14 @@ def test_equal_shapes_share_their_products(backend, monkeypatch):
     assert len(products.shapes) == 12
 
 
+def test_a_stack_is_limited_by_its_states_too(monkeypatch):
+    monkeypatch.setattr(waves, "CPU_STACK_ELEMENTS", 2 * 9 * 9)
+    optimizer = BY_STEM["soap"].cls(make_params([(2, 9)] * 5))
+    with Products() as products:
+        train(optimizer, 2)
+    assert {shape[0] for shape in products.shapes} == {1, 2}
+
+
 def test_a_group_that_makes_no_call_runs_no_torch_operation():
     optimizer = train(Muon(make_params([(4, 6), (5, 2)]), algorithm="adamw", backend="c"), 1)
     with Recorder() as recorder:

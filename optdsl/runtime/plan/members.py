@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Collection, Hashable, Iterable, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -26,7 +27,7 @@ from optdsl.runtime.model.view import View
 from optdsl.runtime.plan import routing
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.routing import Route
-from optdsl.runtime.state import allocation, restarts
+from optdsl.runtime.state import allocation, owned, restarts
 
 _HOGWILD = Route(SingleBackend, "its step count is in shared memory, and is not float64")
 
@@ -194,6 +195,7 @@ class Member(NamedTuple):
     shares_memory: bool
     restart: int | None  # None if it draws no random bits.
     home: Home | None  # Only if it has a matrix stage, or owned state.
+    bulk: int  # The elements of the whole parameter, or of its largest owned state if that has more.
     # What its tensors must still be like: for each slot in use a fingerprint, and for each DTensor its placing.
     fingerprints: tuple[int, ...] = ()
     placings: tuple[Any, ...] = ()
@@ -240,7 +242,9 @@ def assign(
         draws = key.variant.reads_index or (key.slots.stochastic and rule.advances)
         restart = restarts.number_of(param, state) if draws else None
         stream = 0 if restart is None else stream_of(chosen.rounding_seed, inputs.start + position, restart)
-        yield Member(position, number, key, view, stream, is_shared, restart, home)
+        shapes = owned.shapes_of(rule, inputs.groups[number], key.owned, seen, label).values()
+        bulk = max(map(math.prod, (view.whole, *shapes)))
+        yield Member(position, number, key, view, stream, is_shared, restart, home, bulk)
 
 
 def _key_of(

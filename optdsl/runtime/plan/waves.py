@@ -60,7 +60,7 @@ def stages_of(bucket: Bucket) -> list[Stage]:
     key, lanes = bucket.key, range(len(bucket.members))
     if not key.stage:
         return Job(bucket, key.variant.last).stages
-    most = max(1, _limit(key.device) // math.prod(bucket.members[0].view.whole))
+    most = max(1, _limit(key.device) // bucket.members[0].bulk)
     waves = ([Stack(bucket, lanes[start : start + most])] for start in ([] if is_joint(bucket) else lanes[::most]))
     return [stage for wave in waves for stage in (*_before(wave), StackStage(wave, _compute_here), *_after(wave))]
 
@@ -129,7 +129,7 @@ def _home(member: Member) -> Home:
 def _size(member: Member) -> int:
     """About what its owner holds, and the same on every rank."""
     travels = [hop.peers for hop in _home(member).hops]
-    return math.prod(member.view.whole) // math.prod(x.group.size() for _, x in member.view.splits if x not in travels)
+    return member.bulk // math.prod(x.group.size() for _, x in member.view.splits if x not in travels)
 
 
 def _compute_here(step: Step, bound: list[_Bound]) -> None:
