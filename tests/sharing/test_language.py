@@ -42,6 +42,20 @@ def test_what_a_total_counts(backend):
     assert matrix[0, 0].item() == pytest.approx(4 + math.sqrt(13))
 
 
+@pytest.mark.parametrize("exact_weights", [False, True])
+def test_a_method_that_only_moves_a_weight_does_not_start_its_idle_block(exact_weights):
+    text = spec("param -= grad", "method double:\n    param *= 2\nidle:\n    param += 10")
+    used, unused = params = [torch.ones(2, dtype=torch.bfloat16) for _ in range(2)]
+    optimizer = optdsl.loads(text)(params, foreach=True, exact_weights=exact_weights)
+    optimizer.double()
+    used.grad = torch.ones_like(used)
+    optimizer.step()
+    assert (used.tolist(), unused.tolist()) == ([1, 1], [2, 2])
+    used.grad, unused.grad = None, used.grad
+    optimizer.step()
+    assert (used.tolist(), unused.tolist()) == ([11, 11], [1, 1])
+
+
 def test_a_total_may_stand_inside_any_expression():
     text = spec("param -= grad / norm(grad, per=optimizer) * amax(step, per=group)")
     params = params_of(train(optdsl.loads(text)([torch.zeros(3), torch.zeros(2, 2)], foreach=True), 1))

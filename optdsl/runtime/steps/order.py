@@ -12,6 +12,7 @@ from optdsl.runtime.execute import Executor
 from optdsl.runtime.model.arguments import check_call
 from optdsl.runtime.model.options import Group, given_names, max_grad_norm_of, seen_as, unread_options
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.slots import REMAINDER
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.state import modes
 from optdsl.runtime.steps.clipping import Clipping, clip
@@ -35,7 +36,8 @@ def take_step(executor: Executor, clipping: Clipping, inputs: Inputs, live: Live
     norm = clip(executor, inputs, limit) if limit else None
     is_done = _run(executor, rule, inputs, inputs, live)
     if is_done and IDLE in rule.methods and inputs.present.any() and not inputs.present.all():
-        idle = (not present and state for present, state in zip(inputs.present, inputs.again().visible, strict=True))
+        states = zip(inputs.present, inputs.again().visible, strict=True)
+        idle = (not present and _has_begun(state) for present, state in states)
         grads = [param if is_idle else None for param, is_idle in zip(inputs.params, idle, strict=True)]
         _run_method(executor, rule.methods[IDLE], inputs.again(grads), live)
     if norm is not None:
@@ -95,6 +97,11 @@ def _run_method(executor: Executor, rule: Rule, inputs: Inputs, live: Live) -> N
         for at, (grad, state) in enumerate(zip(inputs.grads, inputs.visible, strict=True))
     ]
     _run(executor, rule, inputs.again(groups=groups), inputs.again(grads, groups), live)
+
+
+def _has_begun(state: dict[str, Any]) -> bool:
+    """A method that only moves an exact weight leaves its low bits in the state, which is none of the rule's."""
+    return bool(state["step"] > 0 if state.keys() == {"step", REMAINDER} else state)
 
 
 def _is_idle(rule: Rule, options: dict[str, Any]) -> bool:
