@@ -1,6 +1,7 @@
 """Runs the statements of one block for one parameter."""
 
 from collections.abc import Mapping, Sequence
+from functools import lru_cache
 from typing import Any, assert_never
 
 import numpy as np
@@ -39,6 +40,7 @@ def seen_as(program: ir.Program, settings: Mapping[str, Any], shape: Shape) -> S
         raise ValueError(f"the parameter {misfit}") from None
 
 
+@lru_cache
 def _shape_at(level: ir.Level, shape: Shape) -> Shape:
     """The shape of a value, with its reduced axes kept."""
     if level.is_scalar:
@@ -97,7 +99,9 @@ class Machine:
         """An array of exactly the shape that the expression's level has."""
         if expr.level is ir.Level.SHAPED:
             return np.asarray(self._typed(expr).data)
-        return np.broadcast_to(self._compute(expr), _shape_at(expr.level, self._shape))
+        value, shape = np.asarray(self._compute(expr)), _shape_at(expr.level, self._shape)
+        # Broadcasting is most of the time that a small array takes.
+        return value if value.shape == shape else np.broadcast_to(value, shape)
 
     def _typed(self, expr: ir.Expr) -> Value:
         match expr:
