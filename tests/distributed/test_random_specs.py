@@ -1,14 +1,16 @@
 """Specs that nobody wrote are right on shards too, with the ranks on different back ends."""
 
 import warnings
+from random import Random
 
+import pytest
 import torch.distributed as dist
-from hypothesis import Phase, given, settings
+from hypothesis import settings
 from torch.distributed.tensor import Shard
 
 from tests.distributed.support import Twins, on
 from tests.distributed.world import on_ranks
-from tests.search.random_specs import OPTIONS, specs
+from tests.search import random_specs
 from tests.support.catalogue import spec_from_text
 
 LAYOUTS = [
@@ -28,8 +30,7 @@ def follow(text, options):
     twins.train(2).check(1e-9)
 
 
-# Each failure costs a new set of processes, so none is shrunk.
-@settings(max_examples=settings().max_examples // 5, phases=[Phase.generate])
-@given(specs(), OPTIONS)
-def test_random_specs(drawn, options):
-    follow(text=drawn[0], options=options)
+@pytest.mark.parametrize("seed", range(settings().max_examples // 5))
+def test_random_specs(seed):
+    rng = Random(seed)
+    follow(text=random_specs.spec(rng).text, options=random_specs.options(rng))

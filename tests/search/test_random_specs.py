@@ -1,99 +1,190 @@
-"""Every back end agrees with the interpreter on specs that nobody wrote."""
+"""Every back end agrees with the interpreter on specs that nobody wrote, in any format and layout.
 
-import warnings
+A case follows from its name, so `pytest -k "torch-123]"` runs it again, and prints its spec.
+"""
 
+import os
+import re
+import sys
+from random import Random
+
+import numpy as np
 import pytest
-from hypothesis import given, note, settings
-from hypothesis import strategies as st
+import torch
 
-from optdsl.wrappers import Lookahead
-from tests.search.random_specs import OPTIONS, specs
-from tests.support.catalogue import spec_from_text, spec_of
+from optdsl import interpret
+from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN
+from optdsl.frontend import analyse, read_source
+from optdsl.loading import classes
+from optdsl.runtime.model.quantized import Quantized
+from optdsl.syntax.tables import lark_parser
+from tests.search import random_specs
+from tests.search.layouts import Layouts
+from tests.support.catalogue import spec_of
 from tests.support.device import KERNELS, NATIVE
-from tests.support.oracle import Oracle, make_params, set_grads
+from tests.support.oracle import TOLERANCE, Oracle, as_array, assert_near, params_of, random
 
-MATRICES = [(1, 1), (5, 1), (3, 7), (2, 20, 17), (3, 2, 2, 3)]
-LARGE = [(600, 140), (600, 3, 2)]
-# Each of these needs a C library of its own.
-SPECIAL = [[(140, 600), (2, 4500)], [(66000, 1, 1)], [(11000, 3, 2)]]
-FORMS = {
-    "torch": [
-        *({"backend": backend, "capturable": capturable} for backend in ("single", "foreach") for capturable in (0, 1)),
-        {"differentiable": True},
-    ],
-    **{backend: [{"backend": backend}] for backend in KERNELS},
-}
-# Building a kernel takes most of a second.
-SHARE = {"torch": 1.6, "c": 0.5, "triton": 0.4}
-
-
-@pytest.mark.parametrize("family", FORMS)
-def test_random_specs(family):
-    @settings(max_examples=int(SHARE[family] * settings().max_examples))
-    @given(specs(), OPTIONS, st.booleans(), st.sampled_from(SPECIAL if family == "c" else [[]]))
-    def check(drawn, options, flips, special):
-        text, has_axes = drawn
-        note(text)
-        with warnings.catch_warnings(action="ignore"):
-            spec = spec_from_text(text)
-        shapes = (MATRICES if has_axes else [(), (9,), (3, 4)]) + LARGE * (family == NATIVE) + special
-        for form in FORMS[family]:
-            params = [param.detach() for param in make_params(shapes)]
-            oracle = Oracle(spec, spec.cls(params, **options, **form))
-            for step in range(3):
-                if step == 1 and flips and family != NATIVE:
-                    oracle.optimizer.param_groups[0].update(fast=not options["fast"], decay=0.4, cap=0.5)
-                set_grads(params, step)
-                oracle.resync()
-                oracle.step()
-                oracle.check(1e-8, absolute=1e-9)
-
-    check()
+# Building a kernel takes most of a second, and so does interpreting one.
+QUICK, LONG = {"torch": 40, "c": 10, "triton": 8}, {"torch": 9000, "c": 700, "triton": 300}
+COUNTS = LONG if os.environ.get("OPTDSL_SEARCH") == "long" else QUICK
+CASES = sorted(
+    ((family, seed) for family in ("torch", *KERNELS) for seed in range(COUNTS[family])),
+    key=lambda case: case[1] / COUNTS[case[0]],
+)
+TORCH_FORMS = [
+    *({"backend": backend, "capturable": capturable} for backend in ("single", "foreach") for capturable in (0, 1)),
+    {"differentiable": True},
+]
+VECTORS, MATRICES = [(), (1,), (9,)], [(1, 1), (5, 1), (3, 7), (3, 7), (2, 6, 3), (2, 20, 17), (3, 2, 2, 3)]
+# The least that gets 8-bit state.
+CODED = (64, 70)
+# Only the device's own kernels are quick on these. Most need a library or a tiling of their own.
+LARGE = [(600, 140), (600, 3, 2), (140, 600), (2, 4500), (66000, 1, 1), (11000, 3, 2), (3001, 7)]
 
 
-@pytest.mark.parametrize("family", FORMS)
-def test_random_specs_that_share(family):
-    @settings(max_examples=int(SHARE[family] / 2 * settings().max_examples))
-    @given(specs(is_sharing=True), OPTIONS, st.sampled_from([None, 3.0]), st.booleans())
-    def check(drawn, options, limit, is_wrapped):
-        text, has_axes = drawn
-        note(text)
-        with warnings.catch_warnings(action="ignore"):
-            spec = spec_from_text(text)
-        if is_wrapped:
-            spec = spec_of(Lookahead[spec.cls])
-            options = options | {"lookahead_steps": 2}
-        for form in FORMS[family]:
-            params = [param.detach() for param in make_params(MATRICES[1:] if has_axes else [(), (9,), (3, 4)])]
-            groups = [{"params": params[:2]}, {"params": params[2:], "fast": not options["fast"]}]
-            oracle = Oracle(spec, spec.cls(groups, **options, **form, max_grad_norm=limit))
-            for step, method in enumerate([None, "shake", None]):
-                set_grads(params, step)
-                params[0].grad = None if step == 2 else params[0].grad
-                oracle.resync()
-                oracle.call(method) if method else oracle.step()
-                oracle.check(1e-8, absolute=1e-9)
-
-    check()
+def draw_spec(rng):
+    return random_specs.spec(rng, is_sharing=rng.random() < 0.25, has_matrices=rng.random() < 0.25)
 
 
-@pytest.mark.parametrize("family", FORMS)
-def test_random_specs_with_views_and_matrices(family):
-    @settings(max_examples=int(SHARE[family] / 2 * settings().max_examples))
-    @given(st.booleans().flatmap(lambda shares: specs(shares, has_matrices=True)), OPTIONS, st.booleans())
-    def check(drawn, options, is_transposed):
-        note(drawn[0])
-        with warnings.catch_warnings(action="ignore"):
-            spec = spec_from_text(drawn[0])
-        for form in (each for each in FORMS[family] if spec.can_capture or not each.get("capturable")):
-            params = [param.detach() for param in make_params([(5, 1), (3, 7), (3, 7), (2, 6, 3)])]
-            params = [param.mT.contiguous().mT if is_transposed else param for param in params]
-            oracle = Oracle(spec, spec.cls(params, **options, **form))
-            for step, method in enumerate([None, *(each.method for each in spec.program.methods), None, None]):
-                set_grads(params, step)
-                params[1].grad = None if step == 0 else params[1].grad
-                oracle.resync()
-                oracle.call(method) if method else oracle.step()
-                oracle.check(1e-8, absolute=1e-9)
+def draw_formats(rng):
+    """A dtype, and the arguments that choose how weights and state are stored."""
+    if rng.random() < 0.5:
+        return torch.float64, {}
+    return rng.choice([torch.float32, torch.bfloat16, torch.bfloat16, torch.float16]), {
+        "state_dtype": rng.choice([None, torch.float32, torch.bfloat16, torch.int8, torch.int8]),
+        "exact_weights": rng.random() < 0.4,
+        "rounding": rng.choice(["stochastic", "nearest"]),
+    }
 
-    check()
+
+def draw_shapes(rng, drawn, family, formats):
+    shapes = rng.choices(MATRICES + VECTORS * (not drawn.has_axes), k=2 if family == "triton" != NATIVE else 3)
+    if formats.get("state_dtype") is torch.int8:
+        shapes[-1] = CODED
+    return shapes + [rng.choice(LARGE)] * (family == NATIVE and not drawn.has_matrices)
+
+
+class StoredOracle(Oracle):
+    """Each step starts from what is stored, and each tensor is held to the precision of its own format."""
+
+    def take(self, method):
+        self.resync()
+        self.values |= {param: as_array(each) for param, each in self._weights().items()}
+        nudged = self._groups()
+        self.call(method) if method else self.step()
+        try:
+            self._check_stored()
+        except AssertionError:
+            if not self._is_ill_conditioned(nudged, method):
+                raise
+            pytest.skip("float32 can't follow this spec: the last bits of its inputs decide a condition")
+
+    def _weights(self):
+        params = params_of(self.optimizer)
+        return (
+            self.optimizer.float32_weights()
+            if params[0].element_size() == 2
+            else dict(zip(params, params, strict=True))
+        )
+
+    def _check_stored(self):
+        if params_of(self.optimizer)[0].dtype == torch.float64:
+            return self.check(1e-8, absolute=1e-9)
+        for number, expected in self.shared.items():
+            for key, value in expected.items():
+                assert_near(float(self.optimizer.param_groups[number][key]), value, 1e-4, key, 1e-4)
+        for param, weight in self._weights().items():
+            stored = torch.float32 if self.optimizer.defaults["exact_weights"] else param.dtype
+            assert_near(weight, self.values[param], TOLERANCE[stored], "param", 1e-4 + self.slack[param, "param"])
+            for key, expected in self.states.get(param, {}).items():
+                found = self.optimizer.state[param][key]
+                tolerance = 0.04 if isinstance(found, Quantized) else max(TOLERANCE[found.dtype], 1e-4)
+                assert_near(found, expected, tolerance, key, 1e-4 + self.slack[param, key])
+
+    def _is_ill_conditioned(self, groups, method):
+        """Whether the interpreter's own result jumps when its inputs move by a few of float32's last places."""
+        if params_of(self.optimizer)[0].dtype == torch.float64:
+            return False
+        generator = np.random.default_rng(0)
+
+        def nudged(value):
+            return None if value is None else value * (1 + generator.uniform(-4e-7, 4e-7, np.shape(value)))
+
+        for _ in range(8):
+            moved = [
+                interpret.Group(
+                    [
+                        interpret.Parameter(
+                            nudged(each.value),
+                            nudged(each.grad),
+                            {key: value if key == "step" else nudged(value) for key, value in each.state.items()},
+                            each.machine_eps,
+                            each.stream,
+                        )
+                        for each in group.params
+                    ],
+                    dict(group.options),
+                )
+                for group in groups
+            ]
+            interpret.run(self.program, moved, method)
+            results = (each for group in moved for each in group.params)
+            for param, result in zip(params_of(self.optimizer), results, strict=True):
+                expected = {"param": self.values[param], **self.states.get(param, {})}
+                found = {"param": result.value, **result.state}
+                if not all(np.allclose(found[key], value, rtol=1e-4, atol=1e-4) for key, value in expected.items()):
+                    return True
+        return False
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    """Ten thousand classes would not fit in memory, so each is forgotten after its test."""
+    monkeypatch.setattr(classes, "_classes", loaded := {})
+
+    def load(text, is_derived):
+        print(text)
+        (tmp_path / "base.opt").write_text(text)
+        (tmp_path / "derived.opt").write_text(random_specs.DERIVED)
+        program = analyse(read_source(tmp_path / ("derived.opt" if is_derived else "base.opt"))).program
+        return spec_of(classes.class_of(program), program)
+
+    yield load
+    for name in [name for name in sys.modules if name.startswith(tuple(loaded))]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize(("family", "seed"), CASES)
+def test_random_specs(family, seed, load):
+    rng = Random(f"{family} {seed}")
+    drawn, options, (dtype, formats) = draw_spec(rng), random_specs.options(rng), draw_formats(rng)
+    spec, shapes = load(drawn.text, is_derived=rng.random() < 0.1), draw_shapes(rng, drawn, family, formats)
+    forms = [each for each in TORCH_FORMS if spec.can_capture or not each.get("capturable")]
+    forms = [each for each in forms if not (formats and each.get("differentiable"))]
+    form = rng.choice(forms) if family == "torch" else {"backend": family}
+    print(shapes, dtype, options, formats, form)
+    layouts = Layouts(rng)
+    params = [layouts.embed(random(shape, at, dtype)) for at, shape in enumerate(shapes)]
+    # A kernel is built for each set of flags, so only torch's operations see more than one.
+    other = {"fast": not options["fast"]} if family == "torch" else {}
+    groups = [{"params": params[:1]}, {"params": params[1:], **other}]
+    limit = rng.choice([None, 3.0]) if drawn.is_sharing else None
+    optimizer = spec.cls(groups, **options, **formats, **form, max_grad_norm=limit)
+    oracle = StoredOracle(spec, optimizer)
+    for step, method in enumerate([None, *["shake"] * drawn.is_sharing, None, None]):
+        for at, param in enumerate(params):
+            grad = layouts.embed(random(param.shape, 1000 * (step + 1) + at, dtype))
+            is_sparse = drawn.is_sparse and form == TORCH_FORMS[0] and param.ndim
+            param.grad = None if rng.random() < 0.1 else (grad * (grad > 0)).to_sparse() if is_sparse else grad
+        if step == 2 and other:
+            optimizer.param_groups[0].update(other, decay=0.4, cap=0.5)
+        oracle.take(method)
+    assert layouts.guards_stand()
+    assert optimizer.report(params[0]) == {"rate": 0.3 * float(optimizer.state.get(params[0], {}).get("step", 0))}
+
+
+def test_the_specs_use_all_of_the_language():
+    text = random_specs.DERIVED + "".join(draw_spec(Random(f"torch {seed}")).text for seed in range(300))
+    words = {each.pattern.value for each in lark_parser().terminals if each.pattern.value.isalpha()}
+    words |= {name.strip("_").lower() for name in re.findall(r"\b_[A-Z]+\b", lark_parser().source_grammar)}
+    assert words - {"newline", "indent", "dedent"} | {*BUILTINS, *CONSTANTS, *GIVEN} <= set(re.findall(r"\w+", text))

@@ -8,11 +8,11 @@ from hypothesis import assume, given
 from hypothesis import strategies as st
 
 from optdsl.optim import Prodigy
+from tests.search.layouts import Layouts
 from tests.support.catalogue import SPECS
 from tests.support.device import BACKENDS
 from tests.support.oracle import Oracle, random
 
-GUARD = 77.0
 SHAPES = st.lists(st.sampled_from([1, 2, 3, 5, 8, 17, 33]), max_size=4).filter(lambda shape: math.prod(shape) < 3000)
 MAGNITUDES = {
     torch.float64: [1e-100, 1.0, 1e100],
@@ -22,42 +22,24 @@ MAGNITUDES = {
 }
 
 
-def embed(draw, values, guarded, plain=False):
-    """A copy of `values` somewhere in a larger allocation, which joins `guarded` with its mask of guards."""
-    order = list(range(values.ndim))
-    gaps = [0] * values.ndim
-    if not plain and draw(st.booleans()):
-        order = draw(st.permutations(order))
-        gaps = [draw(st.sampled_from([0, 0, 0, 1])) for _ in order]
-    strides, reach = [0] * values.ndim, 1
-    for axis in reversed(order):
-        strides[axis], reach = reach, reach * (values.shape[axis] + gaps[axis])
-    offset = draw(st.integers(1, 17))
-    base = values.new_full((offset + reach + 16,), GUARD)
-    is_guard = torch.ones_like(base, dtype=torch.bool)
-    is_guard.as_strided(values.shape, strides, offset).fill_(False)
-    guarded.append((base, is_guard))
-    return base.as_strided(values.shape, strides, offset).copy_(values)
-
-
 @pytest.mark.parametrize("backend", BACKENDS)
 @given(data=st.data(), spec=st.sampled_from(SPECS), shapes=st.lists(SHAPES, min_size=1, max_size=3))
 def test_random_tensors(backend, data, spec, shapes):
-    shapes, guarded = spec.shapes(map(tuple, shapes)), []
+    shapes, layouts = spec.shapes(map(tuple, shapes)), Layouts(data.draw(st.randoms()))
     assume(shapes)
     dtype = data.draw(st.sampled_from(list(MAGNITUDES)))
-    params = [embed(data.draw, random(shape, seed, dtype), guarded) for seed, shape in enumerate(shapes)]
+    params = [layouts.embed(random(shape, seed, dtype)) for seed, shape in enumerate(shapes)]
     oracle = Oracle(spec, spec.cls(params, **spec.with_lr, backend=backend))
     scale = data.draw(st.sampled_from(MAGNITUDES[dtype]))
     for step in range(2):
         for seed, param in enumerate(params):
-            param.grad = embed(data.draw, (scale * random(param.shape, 10 * step + seed + 5)).to(dtype), guarded)
+            param.grad = layouts.embed((scale * random(param.shape, 10 * step + seed + 5)).to(dtype))
             state = oracle.optimizer.state.get(param, {})
-            state.update({key: embed(data.draw, value, guarded, plain=True) for key, value in state.items()})
+            state.update({key: layouts.embed(value, plain=True) for key, value in state.items()})
         oracle.resync()
         oracle.step()
         oracle.check()
-    assert all((base[is_guard] == GUARD).all() for base, is_guard in guarded)
+    assert layouts.guards_stand()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

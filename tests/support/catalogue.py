@@ -76,9 +76,9 @@ def _in_training(cls):
     return globals().setdefault(cls.__name__, type(cls.__name__, (cls,), {"__init__": __init__}))
 
 
-def spec_of(cls):
-    """For a class that a wrapper has made."""
-    spec = Spec("wrapped", program_of(cls))
+def spec_of(cls, program=None):
+    """For a class that is not bundled, such as one that a wrapper has made."""
+    spec = Spec("loaded", program or program_of(cls))
     spec.__dict__["cls"] = cls
     return spec
 
