@@ -4,7 +4,9 @@ There each element is a whole row, column and matrix, so a reduction within a ma
 needs to wait for another.
 """
 
-from optdsl.ir import Assign, Level, Store, Var
+from dataclasses import replace
+
+from optdsl.ir import Assign, Broadcast, Const, Expr, Level, Op, Store, Var, op, rewrite
 from optdsl.schedule.loops import Fetch, Loop, Phase, Reduction, Statement
 
 
@@ -22,4 +24,33 @@ def fuse_unit_matrices(phase: Phase) -> Phase:
                 body.setdefault(var, statement)
             case Store():
                 stores.append(statement)
-    return Phase(phase.scalars, (Loop(Level.ELEMENT, 0, (*body.values(), *stores)),))
+    return Phase(phase.scalars, (Loop(Level.ELEMENT, 0, _without_unread([*_share_divisions(body), *stores])),))
+
+
+def _share_divisions(body: dict[Var, Statement]) -> list[Statement]:
+    """A row's `rsqrt(a)` times a column's `rsqrt(b)` becomes `1 / (sqrt(a) * sqrt(b))`, which has the same range.
+
+    The divider sets the pace of a fused loop.
+    """
+
+    def radicand(factor: Expr) -> Expr | None:
+        var = factor.operand if isinstance(factor, Broadcast) else factor
+        match body.get(var) if isinstance(var, Var) else None:
+            case Assign(value=Op("rsqrt", (operand,))):
+                return Broadcast(operand, Level.ELEMENT)
+        return None
+
+    def shared(node: Expr) -> Expr:
+        match node:
+            case Op("mul", (left, right)) if (a := radicand(left)) and (b := radicand(right)):
+                return op("div", Const(1.0), op("mul", op("sqrt", a), op("sqrt", b)))
+        return node
+
+    return [
+        replace(each, value=rewrite(each.value, shared)) if isinstance(each, Assign) else each for each in body.values()
+    ]
+
+
+def _without_unread(statements: list[Statement]) -> tuple[Statement, ...]:
+    read = {var for statement in statements for var in statement.reads}
+    return tuple(each for each in statements if not isinstance(each, Assign) or each.var in read)

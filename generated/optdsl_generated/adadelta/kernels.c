@@ -20,6 +20,7 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 #define FORMAT_grad FORMAT_1
 #define FORMAT_square_avg FORMAT_2
 #define FORMAT_acc_delta FORMAT_3
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_square_avg) && PAIRS(FORMAT_acc_delta))
 
 #include "tiles.h"
 
@@ -50,28 +51,41 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_square_avg) *square_avg_at = open_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
         STORED(FORMAT_acc_delta) *acc_delta_at = open_tile(acc_delta_room, sizeof *acc_delta_room, frame, SLOT_acc_delta, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_square_avg, sizeof(STORED(FORMAT_square_avg)), position + from);
+            prefetch(frame, SLOT_acc_delta, sizeof(STORED(FORMAT_acc_delta)), position + from);
+            #pragma omp simd
+            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
+                uint32_t first_param = 0;
+                uint32_t first_square_avg = 0;
+                uint32_t first_acc_delta = 0;
+                #pragma GCC unroll 2
+                for (int half = 0; half <= PAIRED; half++) {
+                    const int i = (turn << PAIRED) + half;
+                    real param = LOAD_HALF(FORMAT_param, param_at);
+                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                    if (FLAG_is_scaled) {
+                        grad = grad * unscale;
+                    }
+                    if (FLAG_maximize) {
+                        grad = -grad;
+                    }
+                    real square_avg = LOAD_HALF(FORMAT_square_avg, square_avg_at);
+                    real acc_delta = LOAD_HALF(FORMAT_acc_delta, acc_delta_at);
+                    if (FLAG_has_weight_decay) {
+                        grad = grad + weight_decay * param;
+                    }
+                    square_avg = rho * square_avg + one_minus_rho * op_square(grad);
+                    real delta = op_sqrt(acc_delta + eps) / op_sqrt(square_avg + eps) * grad;
+                    acc_delta = rho * acc_delta + one_minus_rho * op_square(delta);
+                    param = param - lr * delta;
+                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                    STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                    STORE_HALF(FORMAT_acc_delta, acc_delta_at, first_acc_delta, acc_delta, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                }
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real square_avg = LOAD(FORMAT_square_avg, square_avg_at[i]);
-            real acc_delta = LOAD(FORMAT_acc_delta, acc_delta_at[i]);
-            if (FLAG_has_weight_decay) {
-                grad = grad + weight_decay * param;
-            }
-            square_avg = rho * square_avg + one_minus_rho * op_square(grad);
-            real delta = op_sqrt(acc_delta + eps) / op_sqrt(square_avg + eps) * grad;
-            acc_delta = rho * acc_delta + one_minus_rho * op_square(delta);
-            param = param - lr * delta;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            square_avg_at[i] = STORE(FORMAT_square_avg, square_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-            acc_delta_at[i] = STORE(FORMAT_acc_delta, acc_delta, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         close_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);

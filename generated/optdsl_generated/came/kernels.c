@@ -23,6 +23,7 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 #define FORMAT_grad FORMAT_1
 #define FORMAT_exp_avg FORMAT_2
 #define FORMAT_exp_avg_sq FORMAT_3
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -46,19 +47,23 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            #pragma omp simd reduction(+ : sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
+                real direction = grad * op_rsqrt(exp_avg_sq);
+                sum_square_direction += op_square(direction);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
-            real direction = grad * op_rsqrt(exp_avg_sq);
-            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -98,30 +103,43 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            #pragma omp simd
+            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
+                uint32_t first_param = 0;
+                uint32_t first_exp_avg = 0;
+                uint32_t first_exp_avg_sq = 0;
+                #pragma GCC unroll 2
+                for (int half = 0; half <= PAIRED; half++) {
+                    const int i = (turn << PAIRED) + half;
+                    real param = LOAD_HALF(FORMAT_param, param_at);
+                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                    if (FLAG_is_scaled) {
+                        grad = grad * unscale;
+                    }
+                    if (FLAG_maximize) {
+                        grad = -grad;
+                    }
+                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                    exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
+                    real direction = grad * op_rsqrt(exp_avg_sq);
+                    direction = direction / direction_divisor;
+                    exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+                    real change = exp_avg;
+                    if (FLAG_has_weight_decay) {
+                        param = one_minus_lr_times_weight_decay * param;
+                    }
+                    param = param - lr * change;
+                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                }
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
-            real direction = grad * op_rsqrt(exp_avg_sq);
-            direction = direction / direction_divisor;
-            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-            real change = exp_avg;
-            if (FLAG_has_weight_decay) {
-                param = one_minus_lr_times_weight_decay * param;
-            }
-            param = param - lr * change;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-            exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
@@ -202,17 +220,20 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_square_grad)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_grad)
+            for (int i = from; i < to; i++) {
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
         WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
@@ -232,14 +253,17 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_sum_square_grad = row_sum_square_grad_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
-            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_square_grad = row_sum_square_grad_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
+                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+                exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -257,14 +281,17 @@ static void each_column(const Frame *frame, int64_t job_number)
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_square_grad = column_sum_square_grad_at[i];
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_square_grad = column_sum_square_grad_at[i];
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+            }
         }
     }
 }
@@ -276,11 +303,13 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -293,14 +322,16 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -319,20 +350,23 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                sum_square_direction += op_square(direction);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -369,25 +403,29 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real row_sum_instability = 0;
         real *column_sum_instability_at = columns_of(column_sum_instability_terms, band_of(ARRAY(BUFFER_column_sum_instability), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_instability)
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd reduction(+ : row_sum_instability)
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                direction = direction / direction_divisor;
+                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+                real instability = op_square(direction - exp_avg);
+                if (WIDE) row_sum_instability += instability; else row_sum_instability_terms[i] = instability;
+                column_sum_instability_at[i] = combined(SUM, column_sum_instability_at[i], instability);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            direction = direction / direction_divisor;
-            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-            real instability = op_square(direction - exp_avg);
-            if (WIDE) row_sum_instability += instability; else row_sum_instability_terms[i] = instability;
-            column_sum_instability_at[i] = combined(SUM, column_sum_instability_at[i], instability);
         }
         WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability_terms, job, tile);
     }
@@ -407,14 +445,17 @@ static void each_row_3(const Frame *frame, int64_t job_number)
         const real *row_sum_instability_at = ARRAY(BUFFER_row_sum_instability) + tile.start;
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_row_at_2 = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_sum_instability = row_sum_instability_at[i];
-            real exp_avg_res_row = exp_avg_res_row_at[i];
-            exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
-            exp_avg_res_row_at_2[i] = exp_avg_res_row;
-            column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
-            exp_avg_res_row_at[i] = exp_avg_res_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_res_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_instability = row_sum_instability_at[i];
+                real exp_avg_res_row = exp_avg_res_row_at[i];
+                exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
+                exp_avg_res_row_at_2[i] = exp_avg_res_row;
+                column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
+                exp_avg_res_row_at[i] = exp_avg_res_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
     }
@@ -432,14 +473,17 @@ static void each_column_2(const Frame *frame, int64_t job_number)
         const real *column_sum_instability_at = ARRAY(BUFFER_column_sum_instability) + tile.start;
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         real *rsqrt_exp_avg_res_col_at = ARRAY(BUFFER_rsqrt_exp_avg_res_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_instability = column_sum_instability_at[i];
-            real exp_avg_res_col = exp_avg_res_col_at[i];
-            exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
-            real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
-            rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
-            exp_avg_res_col_at[i] = exp_avg_res_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_res_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_instability = column_sum_instability_at[i];
+                real exp_avg_res_col = exp_avg_res_col_at[i];
+                exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
+                real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
+                rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
+                exp_avg_res_col_at[i] = exp_avg_res_col;
+            }
         }
     }
 }
@@ -451,11 +495,13 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -468,14 +514,16 @@ static void each_row_4(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), ROW, tile);
         const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_res_row = exp_avg_res_row_at[i];
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_res_row = exp_avg_res_row_at[i];
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -509,33 +557,38 @@ static void each_element_4(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                direction = direction / direction_divisor;
+                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real change = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
+                if (FLAG_has_weight_decay) {
+                    param = one_minus_lr_times_weight_decay * param;
+                }
+                param = param - lr * change;
+                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            direction = direction / direction_divisor;
-            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real change = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
-            if (FLAG_has_weight_decay) {
-                param = one_minus_lr_times_weight_decay * param;
-            }
-            param = param - lr * change;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
@@ -641,17 +694,20 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
         real column_sum_square_grad = 0;
-        #pragma omp simd reduction(+ : column_sum_square_grad)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : column_sum_square_grad)
+            for (int i = from; i < to; i++) {
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+                if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
-            if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
         }
         WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad_terms, job, tile);
     }
@@ -671,14 +727,17 @@ static void each_column(const Frame *frame, int64_t job_number)
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_sum_square_grad = row_sum_square_grad_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
-            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_square_grad = row_sum_square_grad_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
+                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+                exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -696,14 +755,17 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_square_grad = column_sum_square_grad_at[i];
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_square_grad = column_sum_square_grad_at[i];
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+            }
         }
     }
 }
@@ -715,11 +777,13 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -732,14 +796,16 @@ static void each_column_2(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), COLUMN, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -758,20 +824,23 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                sum_square_direction += op_square(direction);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -808,25 +877,29 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real *row_sum_instability_at = columns_of(row_sum_instability_terms, band_of(ARRAY(BUFFER_row_sum_instability), job), job, tile);
         real column_sum_instability = 0;
-        #pragma omp simd reduction(+ : column_sum_instability)
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd reduction(+ : column_sum_instability)
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                direction = direction / direction_divisor;
+                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+                real instability = op_square(direction - exp_avg);
+                row_sum_instability_at[i] = combined(SUM, row_sum_instability_at[i], instability);
+                if (WIDE) column_sum_instability += instability; else column_sum_instability_terms[i] = instability;
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            direction = direction / direction_divisor;
-            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-            real instability = op_square(direction - exp_avg);
-            row_sum_instability_at[i] = combined(SUM, row_sum_instability_at[i], instability);
-            if (WIDE) column_sum_instability += instability; else column_sum_instability_terms[i] = instability;
         }
         WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_instability), column_sum_instability, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_instability), column_sum_instability_terms, job, tile);
     }
@@ -846,14 +919,17 @@ static void each_column_3(const Frame *frame, int64_t job_number)
         const real *row_sum_instability_at = ARRAY(BUFFER_row_sum_instability) + tile.start;
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_row_at_2 = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_sum_instability = row_sum_instability_at[i];
-            real exp_avg_res_row = exp_avg_res_row_at[i];
-            exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
-            exp_avg_res_row_at_2[i] = exp_avg_res_row;
-            column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
-            exp_avg_res_row_at[i] = exp_avg_res_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_res_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_instability = row_sum_instability_at[i];
+                real exp_avg_res_row = exp_avg_res_row_at[i];
+                exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
+                exp_avg_res_row_at_2[i] = exp_avg_res_row;
+                column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
+                exp_avg_res_row_at[i] = exp_avg_res_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
     }
@@ -871,14 +947,17 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         const real *column_sum_instability_at = ARRAY(BUFFER_column_sum_instability) + tile.start;
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         real *rsqrt_exp_avg_res_col_at = ARRAY(BUFFER_rsqrt_exp_avg_res_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_instability = column_sum_instability_at[i];
-            real exp_avg_res_col = exp_avg_res_col_at[i];
-            exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
-            real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
-            rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
-            exp_avg_res_col_at[i] = exp_avg_res_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_res_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_instability = column_sum_instability_at[i];
+                real exp_avg_res_col = exp_avg_res_col_at[i];
+                exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
+                real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
+                rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
+                exp_avg_res_col_at[i] = exp_avg_res_col;
+            }
         }
     }
 }
@@ -890,11 +969,13 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -907,14 +988,16 @@ static void each_column_4(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), COLUMN, tile);
         const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_res_row = exp_avg_res_row_at[i];
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_res_row = exp_avg_res_row_at[i];
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -948,33 +1031,38 @@ static void each_element_4(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-            real row_scale_2 = row_scale_2_at[i];
-            real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[WIDE ? 0 : i];
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+                real row_scale_2 = row_scale_2_at[i];
+                real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[WIDE ? 0 : i];
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                direction = direction / direction_divisor;
+                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real change = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
+                if (FLAG_has_weight_decay) {
+                    param = one_minus_lr_times_weight_decay * param;
+                }
+                param = param - lr * change;
+                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            direction = direction / direction_divisor;
-            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real change = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
-            if (FLAG_has_weight_decay) {
-                param = one_minus_lr_times_weight_decay * param;
-            }
-            param = param - lr * change;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
@@ -1080,17 +1168,20 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_square_grad)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_grad)
+            for (int i = from; i < to; i++) {
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
         WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
@@ -1110,14 +1201,17 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_sum_square_grad = row_sum_square_grad_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
-            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_square_grad = row_sum_square_grad_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
+                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+                exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -1135,14 +1229,17 @@ static void each_column(const Frame *frame, int64_t job_number)
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_square_grad = column_sum_square_grad_at[i];
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_square_grad = column_sum_square_grad_at[i];
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+            }
         }
     }
 }
@@ -1154,11 +1251,13 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -1171,14 +1270,16 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -1197,20 +1298,23 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                sum_square_direction += op_square(direction);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -1233,11 +1337,14 @@ static void each_row_3(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ROW, tile);
         const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -1250,11 +1357,14 @@ static void each_column_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, COLUMN, tile);
         const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            }
         }
     }
 }
@@ -1266,11 +1376,13 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -1283,14 +1395,16 @@ static void each_row_4(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -1317,25 +1431,29 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real row_sum_instability = 0;
         real *column_sum_instability_at = columns_of(column_sum_instability_terms, band_of(ARRAY(BUFFER_column_sum_instability), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_instability)
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd reduction(+ : row_sum_instability)
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                direction = direction / direction_divisor;
+                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+                real instability = op_square(direction - exp_avg);
+                if (WIDE) row_sum_instability += instability; else row_sum_instability_terms[i] = instability;
+                column_sum_instability_at[i] = combined(SUM, column_sum_instability_at[i], instability);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            direction = direction / direction_divisor;
-            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-            real instability = op_square(direction - exp_avg);
-            if (WIDE) row_sum_instability += instability; else row_sum_instability_terms[i] = instability;
-            column_sum_instability_at[i] = combined(SUM, column_sum_instability_at[i], instability);
         }
         WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_instability), row_sum_instability_terms, job, tile);
     }
@@ -1355,14 +1473,17 @@ static void each_row_5(const Frame *frame, int64_t job_number)
         const real *row_sum_instability_at = ARRAY(BUFFER_row_sum_instability) + tile.start;
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_row_at_2 = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_sum_instability = row_sum_instability_at[i];
-            real exp_avg_res_row = exp_avg_res_row_at[i];
-            exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
-            exp_avg_res_row_at_2[i] = exp_avg_res_row;
-            column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
-            exp_avg_res_row_at[i] = exp_avg_res_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_res_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_instability = row_sum_instability_at[i];
+                real exp_avg_res_row = exp_avg_res_row_at[i];
+                exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
+                exp_avg_res_row_at_2[i] = exp_avg_res_row;
+                column_sum_exp_avg_res_row_terms[i] = exp_avg_res_row;
+                exp_avg_res_row_at[i] = exp_avg_res_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_res_row), column_sum_exp_avg_res_row_terms, job, tile);
     }
@@ -1380,14 +1501,17 @@ static void each_column_3(const Frame *frame, int64_t job_number)
         const real *column_sum_instability_at = ARRAY(BUFFER_column_sum_instability) + tile.start;
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         real *rsqrt_exp_avg_res_col_at = ARRAY(BUFFER_rsqrt_exp_avg_res_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_instability = column_sum_instability_at[i];
-            real exp_avg_res_col = exp_avg_res_col_at[i];
-            exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
-            real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
-            rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
-            exp_avg_res_col_at[i] = exp_avg_res_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_res_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_instability = column_sum_instability_at[i];
+                real exp_avg_res_col = exp_avg_res_col_at[i];
+                exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
+                real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
+                rsqrt_exp_avg_res_col_at[i] = rsqrt_exp_avg_res_col;
+                exp_avg_res_col_at[i] = exp_avg_res_col;
+            }
         }
     }
 }
@@ -1399,11 +1523,13 @@ static void each_matrix_3(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -1416,14 +1542,16 @@ static void each_row_6(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), ROW, tile);
         const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_res_row = exp_avg_res_row_at[i];
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_res_row = exp_avg_res_row_at[i];
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -1457,33 +1585,38 @@ static void each_element_4(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_res_col = rsqrt_exp_avg_res_col_at[i];
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                direction = direction / direction_divisor;
+                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real change = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
+                if (FLAG_has_weight_decay) {
+                    param = one_minus_lr_times_weight_decay * param;
+                }
+                param = param - lr * change;
+                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            direction = direction / direction_divisor;
-            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real change = exp_avg * row_scale_2 * rsqrt_exp_avg_res_col;
-            if (FLAG_has_weight_decay) {
-                param = one_minus_lr_times_weight_decay * param;
-            }
-            param = param - lr * change;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
@@ -1582,32 +1715,37 @@ static void each_element(const Frame *frame, int64_t job_number)
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            #pragma omp simd reduction(+ : sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real row_sum_square_grad = op_square(grad);
+                real column_sum_square_grad = op_square(grad);
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
+                real column_sum_exp_avg_sq_row = exp_avg_sq_row;
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                sum_square_direction += op_square(direction);
+                exp_avg_sq_row_at[i] = exp_avg_sq_row;
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real row_sum_square_grad = op_square(grad);
-            real column_sum_square_grad = op_square(grad);
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
-            real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            sum_square_direction += op_square(direction);
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -1650,52 +1788,61 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_res_row, sizeof(real), position + from);
+            prefetch(frame, SLOT_exp_avg_res_col, sizeof(real), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                real column_sum_exp_avg_sq_row = exp_avg_sq_row;
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                direction = direction / direction_divisor;
+                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+                real instability = op_square(direction - exp_avg);
+                real row_sum_instability = instability;
+                real column_sum_instability = instability;
+                real exp_avg_res_row = exp_avg_res_row_at[i];
+                exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
+                real column_sum_exp_avg_res_row = exp_avg_res_row;
+                real exp_avg_res_col = exp_avg_res_col_at[i];
+                exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
+                real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
+                row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+                /* underflow. */
+                row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+                real param = LOAD(FORMAT_param, param_at[i]);
+                /* x comes first: the two scales of an idle row and column can overflow together. */
+                real change = exp_avg * row_scale * rsqrt_exp_avg_res_col;
+                if (FLAG_has_weight_decay) {
+                    param = one_minus_lr_times_weight_decay * param;
+                }
+                param = param - lr * change;
+                exp_avg_res_row_at[i] = exp_avg_res_row;
+                exp_avg_res_col_at[i] = exp_avg_res_col;
+                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            direction = direction / direction_divisor;
-            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-            real instability = op_square(direction - exp_avg);
-            real row_sum_instability = instability;
-            real column_sum_instability = instability;
-            real exp_avg_res_row = exp_avg_res_row_at[i];
-            exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
-            real column_sum_exp_avg_res_row = exp_avg_res_row;
-            real exp_avg_res_col = exp_avg_res_col_at[i];
-            exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
-            real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
-            row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
-            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-            /* underflow. */
-            row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-            real param = LOAD(FORMAT_param, param_at[i]);
-            /* x comes first: the two scales of an idle row and column can overflow together. */
-            real change = exp_avg * row_scale * rsqrt_exp_avg_res_col;
-            if (FLAG_has_weight_decay) {
-                param = one_minus_lr_times_weight_decay * param;
-            }
-            param = param - lr * change;
-            exp_avg_res_row_at[i] = exp_avg_res_row;
-            exp_avg_res_col_at[i] = exp_avg_res_col;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
         close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -21,6 +21,7 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 #define FORMAT_grad FORMAT_1
 #define FORMAT_exp_avg FORMAT_2
 #define FORMAT_exp_avg_sq FORMAT_3
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -63,28 +64,41 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            #pragma omp simd
+            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
+                uint32_t first_param = 0;
+                uint32_t first_exp_avg = 0;
+                uint32_t first_exp_avg_sq = 0;
+                #pragma GCC unroll 2
+                for (int half = 0; half <= PAIRED; half++) {
+                    const int i = (turn << PAIRED) + half;
+                    real param = LOAD_HALF(FORMAT_param, param_at);
+                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                    if (FLAG_is_scaled) {
+                        grad = grad * unscale;
+                    }
+                    if (FLAG_maximize) {
+                        grad = -grad;
+                    }
+                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                    exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_beta2);
+                    real direction = exp_avg / (op_sqrt(exp_avg_sq) + eps);
+                    param = param - rate * direction;
+                    if (FLAG_has_weight_decay) {
+                        param = one_minus_lr_times_weight_decay * param;
+                    }
+                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                }
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-            exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-            exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_beta2);
-            real direction = exp_avg / (op_sqrt(exp_avg_sq) + eps);
-            param = param - rate * direction;
-            if (FLAG_has_weight_decay) {
-                param = one_minus_lr_times_weight_decay * param;
-            }
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-            exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
@@ -119,6 +133,7 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
 #define FORMAT_exp_avg_sq FORMAT_3
 #define FORMAT_input_1 FORMAT_5
 #define FORMAT_output_1 FORMAT_6
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -136,17 +151,25 @@ static void each_element(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
-            }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (FLAG_has_rank) {
-                input_1__at[i] = STORE(FORMAT_input_1, grad, 0);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_input_1, sizeof(STORED(FORMAT_input_1)), position + from);
+            #pragma omp simd
+            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
+                uint32_t first_grad = 0;
+                #pragma GCC unroll 2
+                for (int half = 0; half <= PAIRED; half++) {
+                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                    if (FLAG_is_scaled) {
+                        grad = grad * unscale;
+                    }
+                    if (FLAG_maximize) {
+                        grad = -grad;
+                    }
+                    if (FLAG_has_rank) {
+                        STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, 0);
+                    }
+                }
             }
         }
         close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
@@ -180,6 +203,7 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 #define FORMAT_exp_avg_sq FORMAT_3
 #define FORMAT_input_1 FORMAT_5
 #define FORMAT_output_1 FORMAT_6
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
 
 #include "tiles.h"
 
@@ -232,40 +256,54 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real output_1 = 0;
-            real direction_factor = 0;
-            real direction = 0;
-            real exp_avg = 0;
-            real exp_avg_sq = 0;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
-            }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (FLAG_has_rank) {
-                output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                direction_factor = output_1;
-                direction = scale * direction_factor;
-            } else {
-                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_beta2);
-                direction = exp_avg / (op_sqrt(exp_avg_sq) + eps);
-            }
-            param = param - rate * direction;
-            if (FLAG_has_weight_decay) {
-                param = one_minus_lr_times_weight_decay * param;
-            }
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            if (!FLAG_has_rank) {
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            #pragma omp simd
+            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
+                uint32_t first_param = 0;
+                uint32_t first_exp_avg = 0;
+                uint32_t first_exp_avg_sq = 0;
+                #pragma GCC unroll 2
+                for (int half = 0; half <= PAIRED; half++) {
+                    const int i = (turn << PAIRED) + half;
+                    real output_1 = 0;
+                    real direction_factor = 0;
+                    real direction = 0;
+                    real exp_avg = 0;
+                    real exp_avg_sq = 0;
+                    real param = LOAD_HALF(FORMAT_param, param_at);
+                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                    if (FLAG_is_scaled) {
+                        grad = grad * unscale;
+                    }
+                    if (FLAG_maximize) {
+                        grad = -grad;
+                    }
+                    if (FLAG_has_rank) {
+                        output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                        direction_factor = output_1;
+                        direction = scale * direction_factor;
+                    } else {
+                        exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                        exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                        exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                        exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_beta2);
+                        direction = exp_avg / (op_sqrt(exp_avg_sq) + eps);
+                    }
+                    param = param - rate * direction;
+                    if (FLAG_has_weight_decay) {
+                        param = one_minus_lr_times_weight_decay * param;
+                    }
+                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                    if (!FLAG_has_rank) {
+                        STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                        STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                    }
+                }
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -28,6 +28,7 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 #define FORMAT_grad FORMAT_1
 #define FORMAT_exp_avg FORMAT_2
 #define FORMAT_exp_avg_sq FORMAT_3
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq))
 
 #include "tiles.h"
 
@@ -78,21 +79,26 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                sum_square_param += op_square(param);
+                exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (op_square(grad) + eps1);
+                real direction = grad * op_rsqrt(exp_avg_sq);
+                sum_square_direction += op_square(direction);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-            sum_square_param += op_square(param);
-            exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (op_square(grad) + eps1);
-            real direction = grad * op_rsqrt(exp_avg_sq);
-            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -150,37 +156,50 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg = 0;
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            #pragma omp simd
+            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
+                uint32_t first_param = 0;
+                uint32_t first_exp_avg = 0;
+                uint32_t first_exp_avg_sq = 0;
+                #pragma GCC unroll 2
+                for (int half = 0; half <= PAIRED; half++) {
+                    const int i = (turn << PAIRED) + half;
+                    real exp_avg = 0;
+                    real param = LOAD_HALF(FORMAT_param, param_at);
+                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                    if (FLAG_is_scaled) {
+                        grad = grad * unscale;
+                    }
+                    if (FLAG_maximize) {
+                        grad = -grad;
+                    }
+                    if (FLAG_has_beta1) {
+                        exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                    }
+                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                    exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (op_square(grad) + eps1);
+                    real direction = grad * op_rsqrt(exp_avg_sq);
+                    real change = change_factor * direction;
+                    if (FLAG_has_beta1) {
+                        exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                        change = exp_avg;
+                    }
+                    if (FLAG_has_weight_decay) {
+                        param = param_factor * param;
+                    }
+                    param = param - change;
+                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                    if (FLAG_has_beta1) {
+                        STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                    }
+                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                }
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (FLAG_has_beta1) {
-                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            }
-            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-            exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (op_square(grad) + eps1);
-            real direction = grad * op_rsqrt(exp_avg_sq);
-            real change = change_factor * direction;
-            if (FLAG_has_beta1) {
-                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
-                change = exp_avg;
-            }
-            if (FLAG_has_weight_decay) {
-                param = param_factor * param;
-            }
-            param = param - change;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            if (FLAG_has_beta1) {
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-            }
-            exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
@@ -288,17 +307,20 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_square_grad)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_grad)
+            for (int i = from; i < to; i++) {
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
         WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
@@ -318,14 +340,17 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_sum_square_grad = row_sum_square_grad_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
-            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_square_grad = row_sum_square_grad_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
+                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+                exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -343,14 +368,17 @@ static void each_column(const Frame *frame, int64_t job_number)
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_square_grad = column_sum_square_grad_at[i];
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_square_grad = column_sum_square_grad_at[i];
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+            }
         }
     }
 }
@@ -362,11 +390,13 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -379,13 +409,15 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -407,22 +439,26 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                sum_square_param += op_square(param);
+                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                sum_square_direction += op_square(direction);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            sum_square_param += op_square(param);
-            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -479,36 +515,41 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg = 0;
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
-            }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (FLAG_has_beta1) {
-                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            }
-            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            real change = change_factor * direction;
-            if (FLAG_has_beta1) {
-                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
-                change = exp_avg;
-            }
-            if (FLAG_has_weight_decay) {
-                param = param_factor * param;
-            }
-            param = param - change;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            if (FLAG_has_beta1) {
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real exp_avg = 0;
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_has_beta1) {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                }
+                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                real change = change_factor * direction;
+                if (FLAG_has_beta1) {
+                    exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                    change = exp_avg;
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param_factor * param;
+                }
+                param = param - change;
+                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                if (FLAG_has_beta1) {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                }
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -630,17 +671,20 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real *row_sum_square_grad_at = columns_of(row_sum_square_grad_terms, band_of(ARRAY(BUFFER_row_sum_square_grad), job), job, tile);
         real column_sum_square_grad = 0;
-        #pragma omp simd reduction(+ : column_sum_square_grad)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : column_sum_square_grad)
+            for (int i = from; i < to; i++) {
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
+                if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            row_sum_square_grad_at[i] = combined(SUM, row_sum_square_grad_at[i], op_square(grad));
-            if (WIDE) column_sum_square_grad += op_square(grad); else column_sum_square_grad_terms[i] = op_square(grad);
         }
         WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_grad), column_sum_square_grad_terms, job, tile);
     }
@@ -660,14 +704,17 @@ static void each_column(const Frame *frame, int64_t job_number)
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_sum_square_grad = row_sum_square_grad_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
-            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_square_grad = row_sum_square_grad_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
+                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+                exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -685,14 +732,17 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_square_grad = column_sum_square_grad_at[i];
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_square_grad = column_sum_square_grad_at[i];
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+            }
         }
     }
 }
@@ -704,11 +754,13 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -721,13 +773,15 @@ static void each_column_2(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), COLUMN, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -749,22 +803,26 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                sum_square_param += op_square(param);
+                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                sum_square_direction += op_square(direction);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            sum_square_param += op_square(param);
-            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -821,36 +879,41 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg = 0;
-            real row_scale = row_scale_at[i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
-            }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (FLAG_has_beta1) {
-                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            }
-            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            real change = change_factor * direction;
-            if (FLAG_has_beta1) {
-                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
-                change = exp_avg;
-            }
-            if (FLAG_has_weight_decay) {
-                param = param_factor * param;
-            }
-            param = param - change;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            if (FLAG_has_beta1) {
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real exp_avg = 0;
+                real row_scale = row_scale_at[i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_has_beta1) {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                }
+                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                real change = change_factor * direction;
+                if (FLAG_has_beta1) {
+                    exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                    change = exp_avg;
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param_factor * param;
+                }
+                param = param - change;
+                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                if (FLAG_has_beta1) {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                }
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -972,17 +1035,20 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real row_sum_square_grad = 0;
         real *column_sum_square_grad_at = columns_of(column_sum_square_grad_terms, band_of(ARRAY(BUFFER_column_sum_square_grad), job), job, tile);
-        #pragma omp simd reduction(+ : row_sum_square_grad)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_grad)
+            for (int i = from; i < to; i++) {
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
+                column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (WIDE) row_sum_square_grad += op_square(grad); else row_sum_square_grad_terms[i] = op_square(grad);
-            column_sum_square_grad_at[i] = combined(SUM, column_sum_square_grad_at[i], op_square(grad));
         }
         WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_grad), row_sum_square_grad_terms, job, tile);
     }
@@ -1002,14 +1068,17 @@ static void each_row(const Frame *frame, int64_t job_number)
         const real *row_sum_square_grad_at = ARRAY(BUFFER_row_sum_square_grad) + tile.start;
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_sum_square_grad = row_sum_square_grad_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
-            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_square_grad = row_sum_square_grad_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
+                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+                exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -1027,14 +1096,17 @@ static void each_column(const Frame *frame, int64_t job_number)
         const real *column_sum_square_grad_at = ARRAY(BUFFER_column_sum_square_grad) + tile.start;
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_square_grad = column_sum_square_grad_at[i];
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_square_grad = column_sum_square_grad_at[i];
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+            }
         }
     }
 }
@@ -1046,11 +1118,13 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -1063,13 +1137,15 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -1091,22 +1167,26 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                sum_square_param += op_square(param);
+                sum_square_direction += op_square(direction);
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            sum_square_param += op_square(param);
-            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -1147,11 +1227,14 @@ static void each_row_3(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ROW, tile);
         const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_row_at_2 = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
-            column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row_at_2[i] = exp_avg_sq_row;
+                column_sum_exp_avg_sq_row_terms[i] = exp_avg_sq_row;
+            }
         }
         reduce_rows(SUM, ARRAY(BUFFER_column_sum_exp_avg_sq_row), column_sum_exp_avg_sq_row_terms, job, tile);
     }
@@ -1164,11 +1247,14 @@ static void each_column_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, COLUMN, tile);
         const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
+            }
         }
     }
 }
@@ -1180,11 +1266,13 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            row_scale_factor_at[i] = row_scale_factor;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                row_scale_factor_at[i] = row_scale_factor;
+            }
         }
     }
 }
@@ -1197,13 +1285,15 @@ static void each_row_4(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real row_scale_factor = row_scale_factor_at[i];
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            row_scale_at[i] = row_scale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_scale_factor = row_scale_factor_at[i];
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                row_scale_at[i] = row_scale;
+            }
         }
     }
 }
@@ -1232,36 +1322,41 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg = 0;
-            real row_scale = row_scale_at[WIDE ? 0 : i];
-            real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
-            }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (FLAG_has_beta1) {
-                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            }
-            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            real change = change_factor * direction;
-            if (FLAG_has_beta1) {
-                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
-                change = exp_avg;
-            }
-            if (FLAG_has_weight_decay) {
-                param = param_factor * param;
-            }
-            param = param - change;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            if (FLAG_has_beta1) {
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real exp_avg = 0;
+                real row_scale = row_scale_at[WIDE ? 0 : i];
+                real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_has_beta1) {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                }
+                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                real change = change_factor * direction;
+                if (FLAG_has_beta1) {
+                    exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                    change = exp_avg;
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param_factor * param;
+                }
+                param = param - change;
+                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                if (FLAG_has_beta1) {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                }
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -1386,33 +1481,39 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-        for (int i = 0; i < tile.size; i++) {
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real row_sum_square_grad = op_square(grad);
+                real column_sum_square_grad = op_square(grad);
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
+                real column_sum_exp_avg_sq_row = exp_avg_sq_row;
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                real param = LOAD(FORMAT_param, param_at[i]);
+                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                sum_square_param += op_square(param);
+                sum_square_direction += op_square(direction);
+                exp_avg_sq_row_at[i] = exp_avg_sq_row;
+                exp_avg_sq_col_at[i] = exp_avg_sq_col;
             }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            real row_sum_square_grad = op_square(grad);
-            real column_sum_square_grad = op_square(grad);
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (row_sum_square_grad / columns + eps1);
-            real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (column_sum_square_grad / rows + eps1);
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            real param = LOAD(FORMAT_param, param_at[i]);
-            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            sum_square_param += op_square(param);
-            sum_square_direction += op_square(direction);
-            exp_avg_sq_row_at[i] = exp_avg_sq_row;
-            exp_avg_sq_col_at[i] = exp_avg_sq_col;
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -1467,41 +1568,48 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        #pragma omp simd
-        for (int i = 0; i < tile.size; i++) {
-            real exp_avg = 0;
-            real exp_avg_sq_row = exp_avg_sq_row_at[i];
-            real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-            real exp_avg_sq_col = exp_avg_sq_col_at[i];
-            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-            /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
-            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-            real param = LOAD(FORMAT_param, param_at[i]);
-            real grad = LOAD(FORMAT_grad, grad_at[i]);
-            if (FLAG_is_scaled) {
-                grad = grad * unscale;
-            }
-            if (FLAG_maximize) {
-                grad = -grad;
-            }
-            if (FLAG_has_beta1) {
-                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-            }
-            /* The gradient comes first: the two scales of an idle row and column can overflow together. */
-            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-            real change = change_factor * direction;
-            if (FLAG_has_beta1) {
-                exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
-                change = exp_avg;
-            }
-            if (FLAG_has_weight_decay) {
-                param = param_factor * param;
-            }
-            param = param - change;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            if (FLAG_has_beta1) {
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
+            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real exp_avg = 0;
+                real exp_avg_sq_row = exp_avg_sq_row_at[i];
+                real column_sum_exp_avg_sq_row = exp_avg_sq_row;
+                real exp_avg_sq_col = exp_avg_sq_col_at[i];
+                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+                /* The roots come first: an idle row holds only eps1, and its share of the mean can underflow. */
+                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_has_beta1) {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                }
+                /* The gradient comes first: the two scales of an idle row and column can overflow together. */
+                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+                real change = change_factor * direction;
+                if (FLAG_has_beta1) {
+                    exp_avg = beta1 * exp_avg + one_minus_beta1 * change;
+                    change = exp_avg;
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param_factor * param;
+                }
+                param = param - change;
+                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                if (FLAG_has_beta1) {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                }
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

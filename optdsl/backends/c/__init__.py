@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from optdsl.backends.c.loops import LoopPrinter, condition
+from optdsl.backends.c.pairs import PairPrinter, can_pair
 from optdsl.backends.c.sweeps import SweepPrinter, format_name
 from optdsl.backends.names import Namespace
 from optdsl.backends.render import render
@@ -41,6 +42,7 @@ class _Section:
     passes: int
     advances_step: int
     formats: dict[str, int]
+    has_pairs: bool
     buffers: list[_Buffer]
     functions: list[_Function]
 
@@ -68,6 +70,12 @@ def _passes(phases: Sequence[Phase]) -> list[Sequence[Loop]]:
     return [loops for phase in phases for loops in ([phase.scalars], phase.loops) if loops]
 
 
+def _printer(unit: Unit, loop: Loop) -> type[LoopPrinter]:
+    if loop.level is Level.TENSOR:
+        return LoopPrinter
+    return PairPrinter if can_pair(unit, loop) else SweepPrinter
+
+
 def _section(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence[Loop]]) -> _Section:
     loops = [(pass_number, loop) for pass_number, each in enumerate(passes) for loop in each]
     slot_names, buffer_names, function_names = Namespace(()), Namespace(()), Namespace(())
@@ -91,7 +99,7 @@ def _section(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence
             pass_number=pass_number,
             level=loop.level.name,
             is_used=condition(unit, loop.runs_when),
-            body=(LoopPrinter if loop.level is Level.TENSOR else SweepPrinter)(unit, loop, slots, names).print(),
+            body=_printer(unit, loop)(unit, loop, slots, names).print(),
         )
         for pass_number, loop in loops
     ]
@@ -103,6 +111,7 @@ def _section(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence
         passes=len(passes),
         advances_step=int(unit.advances),
         formats={format_name(slots[slot]): at for at, slot in enumerate(slots) if unit.slots[slot] is Level.ELEMENT},
+        has_pairs=any(can_pair(unit, loop) for _, loop in loops),
         buffers=list(buffers.values()),
         functions=functions,
     )

@@ -29,6 +29,7 @@ class SweepPrinter(LoopPrinter):
         self._after_tile: list[str] = []
         self._after_job: list[str] = []
         self._sums: list[str] = []
+        self._prefetches: list[str] = []
         self._slot_pointers: dict[str, str] = {}
         self._words: dict[int, str] = {}
         self._reads_index = False
@@ -42,9 +43,8 @@ class SweepPrinter(LoopPrinter):
             *([position] if self._slot_pointers or self._reads_index else []),
             *([index] if self._reads_index else []),
             *self._before_tile,
-            "#pragma omp simd" + (f" reduction(+ : {', '.join(self._sums)})" if self._sums else ""),
-            "for (int i = 0; i < tile.size; i++) {",
-            *flow.indented(body),
+            "for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {",
+            *flow.indented([*self._prefetches, *self._vector_loop(body)]),
             "}",
             *self._after_tile,
         ]
@@ -58,6 +58,10 @@ class SweepPrinter(LoopPrinter):
             "}",
             *self._after_job,
         ]
+
+    def _vector_loop(self, body: list[str]) -> list[str]:
+        pragma = "#pragma omp simd" + (f" reduction(+ : {', '.join(self._sums)})" if self._sums else "")
+        return [pragma, "for (int i = from; i < to; i++) {", *flow.indented(body), "}"]
 
     def _is_along_rows(self, level: Level) -> bool:
         """Whether a value of `level` is one for each row of this loop. See `shape_at` in tiles.h."""
@@ -74,7 +78,7 @@ class SweepPrinter(LoopPrinter):
     def _pointer(self, name: str, kind: str, value: str) -> str:
         pointer = self.namespace.fresh(f"{name}_at")
         self._before_tile.append(f"{kind} *{pointer} = {value};")
-        return f"{pointer}[i]"
+        return pointer
 
     def _format(self, slot: str) -> str | None:
         """How a slot is stored, unless that is as `real`."""
@@ -92,6 +96,7 @@ class SweepPrinter(LoopPrinter):
             self._before_job.append(f"_Alignas(64) {kind} {room}[STRIDED_ROOM];")
             self._after_tile += [f"close_tile{arguments};"] if is_stored else []
         self._slot_pointers[slot] = self._pointer(slot, kind if is_stored else f"const {kind}", address)
+        self._prefetches.append(f"prefetch(frame, {number}, sizeof({kind}), position + from);")
         return self._slot_pointers[slot]
 
     def _destination(self, store: Store) -> str:
@@ -109,16 +114,22 @@ class SweepPrinter(LoopPrinter):
         if source := self.unit.sources.get(slot):
             word = self._word(FIRST_NOISE + source.number) if source.kind == "uniform" else self._index()
             return f"from_{source.kind}({word})"
-        return f"LOAD({stored}, {self._slot(slot)})" if (stored := self._format(slot)) else self._slot(slot)
+        return self._load(stored, self._slot(slot)) if (stored := self._format(slot)) else f"{self._slot(slot)}[i]"
+
+    def _load(self, stored: str, pointer: str) -> str:
+        return f"LOAD({stored}, {pointer}[i])"
+
+    def _store(self, stored: str, pointer: str, value: str, noise: str) -> str:
+        return f"{pointer}[i] = STORE({stored}, {value}, {noise});"
 
     def fetch_array(self, var: Var) -> str:
         name, buffer, guard = self.names[var], f"ARRAY({self.buffers[var]})", self._fetches[var].guard
         if var.level is self.loop.level:
-            return self._pointer(name, "const real", f"{buffer} + tile.start")
+            return self._pointer(name, "const real", f"{buffer} + tile.start") + "[i]"
         room = self._room(f"{name}_room")
         if var.level is Level.COLUMN:
             self._before_job.append(self._when(guard, f"spread_columns({room}, {buffer}, job);"))
-            return self._pointer(name, "const real", f"columns_of({room}, {buffer}, job, tile)")
+            return self._pointer(name, "const real", f"columns_of({room}, {buffer}, job, tile)") + "[i]"
         along_rows = self._is_along_rows(var.level)
         spread = (
             f"spread_rows({room}, {buffer}, {self.loop.level.name}, tile)"
@@ -134,12 +145,12 @@ class SweepPrinter(LoopPrinter):
         match statement:
             case Keep(var):
                 kept = self._pointer(self.names[var], "real", f"ARRAY({self.buffers[var]}) + tile.start")
-                return f"{kept} = {self.names[var]};"
+                return f"{kept}[i] = {self.names[var]};"
             case Store(slot, var) if stored := self._format(slot):
                 noise = self._noise(slot) if self.unit.advances else "0"
-                return f"{self._destination(statement)} = STORE({stored}, {self.names[var]}, {noise});"
+                return self._store(stored, self._destination(statement), self.names[var], noise)
             case Store(slot, var):
-                return f"{self._slot(slot)} = {self.names[var]};"
+                return f"{self._slot(slot)}[i] = {self.names[var]};"
             case Reduction():
                 return self._reduce(statement)
 
@@ -174,7 +185,7 @@ class SweepPrinter(LoopPrinter):
             total = self._pointer(
                 reduction.var.name, "real", f"columns_of({room}, band_of(ARRAY({buffer}), job), job, tile)"
             )
-            return f"{total} = combined({operator}, {total}, {term});"
+            return f"{total}[i] = combined({operator}, {total}[i], {term});"
         if reduction.var.level is Level.TENSOR:
             finish = f"reduce_tensor({operator}, SCALARS({buffer}), job, reduce_run({operator}, {room}, tile.size));"
         else:

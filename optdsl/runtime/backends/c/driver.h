@@ -30,7 +30,7 @@ typedef struct {
 } Call;
 
 INLINE int64_t padded(int64_t bytes) { return pieces(bytes + LANES * sizeof(real), CACHE_LINE) * CACHE_LINE; }
-INLINE int64_t block_matrices(Shape shape) { return TILE / (shape.rows * shape.columns); }
+INLINE int64_t block_matrices(Shape shape) { return runs_in_tile(shape.rows * shape.columns); }
 INLINE int64_t job_matrices(Shape shape) { return block_matrices(shape) * (JOB / TILE); }
 
 static int64_t jobs_of(Shape shape, Level level)

@@ -54,13 +54,16 @@ INLINE real from_f16(uint16_t stored)
 INLINE float to_f32(real value, uint32_t noise) { return (void)noise, (float)value; }
 INLINE double to_f64(real value, uint32_t noise) { return (void)noise, value; }
 
-INLINE uint16_t to_bf16(real value, uint32_t noise)
+/* The high half is the result. */
+INLINE uint32_t nudged_to_bf16(real value, uint32_t noise)
 {
     const float single = (float)value;
     const uint32_t bits = bits_of(single);
     const uint32_t nudge = STOCHASTIC ? noise : 0x7fff + (bits >> 16 & 1);
-    return (uint16_t)((single != single ? 0x7fc00000 : bits + nudge) >> 16);
+    return single != single ? 0x7fc00000 : bits + nudge;
 }
+
+INLINE uint16_t to_bf16(real value, uint32_t noise) { return (uint16_t)(nudged_to_bf16(value, noise) >> 16); }
 
 INLINE uint16_t to_f16(real value, uint32_t noise)
 {
@@ -78,6 +81,25 @@ INLINE uint16_t to_f16(real value, uint32_t noise)
 #define STORED(format) PASTE(Stored_, format)
 #define LOAD(format, stored) PASTE(from_, format)(stored)
 #define STORE(format, value, noise) PASTE(to_, format)(value, noise)
+
+/* With PAIRED every slot is bfloat16, and a loop may take two elements a turn. Each is half of one word, so a shift or a
+ * mask widens it, where single elements would have to be shuffled across a vector. */
+typedef uint32_t Pair __attribute__((may_alias, aligned(2)));
+
+INLINE real load_half(const Pair *pair, int half) { return float_of(half ? *pair & 0xffff0000 : *pair << 16); }
+
+/* The first half is only returned. It comes back as `first`, to be stored with the second. */
+INLINE uint32_t store_half(Pair *pair, int half, uint32_t first, real value, uint32_t noise)
+{
+    const uint32_t bits = nudged_to_bf16(value, noise);
+    return half ? *pair = (bits & 0xffff0000) | first : bits >> 16;
+}
+
+#define PAIRS(format) (__BYTE_ORDER__ == __ORDER_LITTLE_ENDIAN__ && PASTE(PAIRS_, format))
+enum { PAIRS_f32, PAIRS_f64 = 0, PAIRS_f16 = 0, PAIRS_bf16 };
+#define LOAD_HALF(format, at) (PAIRED ? load_half((const Pair *)(at) + turn, half) : LOAD(format, (at)[turn]))
+#define STORE_HALF(format, at, first, value, noise) \
+    (PAIRED ? first = store_half((Pair *)(at) + turn, half, first, value, noise) : ((at)[turn] = STORE(format, value, noise), 0))
 
 /* The generator that optdsl/runtime/model/rounding.py defines. One word serves a pair of slots. */
 #define GOLDEN 0x9e3779b9u
@@ -101,6 +123,10 @@ INLINE real from_uniform(uint32_t word) { return ((real)(int32_t)(word >> 9) + (
 INLINE real from_high(uint32_t index) { return (real)(int32_t)(index >> 12); }
 INLINE real from_low(uint32_t index) { return (real)(int32_t)(index & 0xfff); }
 
+/* `x`, or NaN if `y` is. In a loop where `y` stays the same, the first is one instruction. */
+INLINE float or_nanf(float x, float y) { return float_of(bits_of(x) | -(uint32_t)(y != y)); }
+INLINE double or_nan(double x, double y) { return y != y ? y : x; }
+
 /* min and max pass NaN on, the sign of NaN is 0, and lerp is exact at both ends. */
 #define DEFINE_OPERATORS(T, prefix, f)                                              \
     INLINE T prefix##_abs(T x) { return fabs##f(x); }                               \
@@ -116,8 +142,8 @@ INLINE real from_low(uint32_t index) { return (real)(int32_t)(index & 0xfff); }
     INLINE T prefix##_floor(T x) { return floor##f(x); }                            \
     INLINE T prefix##_pow(T x, T y) { return pow##f(x, y); }                        \
     INLINE T prefix##_atan2(T x, T y) { return atan2##f(x, y); }                    \
-    INLINE T prefix##_min(T x, T y) { return y != y ? y : y < x ? y : x; }          \
-    INLINE T prefix##_max(T x, T y) { return y != y ? y : y > x ? y : x; }          \
+    INLINE T prefix##_min(T x, T y) { return or_nan##f(y < x ? y : x, y); }         \
+    INLINE T prefix##_max(T x, T y) { return or_nan##f(y > x ? y : x, y); }         \
     INLINE T prefix##_lerp(T x, T y, T weight)                                      \
     {                                                                               \
         const bool near = fabs##f(weight) < (T)0.5;                                 \

@@ -1,7 +1,7 @@
 /* Tensors that don't lie in the order in which a loop walks them. With STRIDED, a tile of such a tensor is copied to
  * a room on the stack and back, so the loop itself stays flat. Without it, all this compiles to nothing. */
 
-enum { PARAM_AXES, GRAD_AXES, INDEX_AXES, MOST_AXES = 64, STRIDED_ROOM = STRIDED || CODED ? TILE + 2 * LANES : 1 };
+enum { PARAM_AXES, GRAD_AXES, INDEX_AXES, MOST_AXES = 64, STRIDED_ROOM = STRIDED || CODED || PAIRED ? TILE + 2 * LANES : 1 };
 
 /* A place in a walk: how far along each axis it is, and the offset that this comes to. */
 typedef struct {
@@ -40,9 +40,14 @@ INLINE const Axis *axes_of(const Frame *frame, int slot)
     return STRIDED && start && frame->entry->fields[slot] ? frame->axes + start : NULL;
 }
 
+/* A loop over pairs takes one element too many of an odd tile, which is harmless in a room. */
+INLINE bool needs_padding(const char *tensor, int count) { return PAIRED && count % 2 && tensor; }
+
 /* Where a tile of a full-size tensor lies side by side. `size` is that of one value. */
 INLINE void *gather(void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count)
 {
+    if (!axes && needs_padding(tensor, count))
+        return memcpy(room, tensor + position * size, count * size);
     if (!axes)
         return (void *)((uintptr_t)tensor + position * size);
     EACH_RUN(axes, position, count) {
@@ -55,6 +60,8 @@ INLINE void *gather(void *room, char *tensor, size_t size, const Axis *axes, int
 
 INLINE void scatter(const void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count)
 {
+    if (!axes && needs_padding(tensor, count))
+        memcpy(tensor + position * size, room, count * size);
     if (!axes)
         return;
     EACH_RUN(axes, position, count) {

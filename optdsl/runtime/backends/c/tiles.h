@@ -1,4 +1,4 @@
-/* How a loop is cut into jobs and tiles, and how coarser values get into and out of a tile.
+/* How a loop is cut into jobs and tiles.
  *
  * A tile is at most TILE values that lie side by side: whole rows if they are short, or else part of one. So the
  * body of every loop is flat and vectorises, whatever the shape. Row and column values are spread to the tile's
@@ -16,9 +16,13 @@
  *   CODED           Some slot is stored as two tensors. See formats.h.
  *   STRIDED         Something lies in another order than that of the loops. See strides.h.
  *
- * The generated file defines SLOTS, SHAPE_AXES and BUFFERS first. */
+ * The generated file defines SLOTS, SHAPE_AXES and BUFFERS first, and PAIRED if it has a use for it. */
 
 #include "numbers.h"
+
+#ifndef PAIRED
+#define PAIRED 0
+#endif
 
 enum {
     TILE = 1024,
@@ -28,6 +32,10 @@ enum {
     BAND = 128,           /* Fewest rows in a job, which keeps column partials under 1% of a matrix. */
     STRIP = 4 * TILE,     /* Most columns in a job that has many rows. */
 };
+
+/* A vector, or half of one, at any address. */
+typedef real Lanes __attribute__((vector_size(LANES * sizeof(real)), aligned(sizeof(real)), may_alias));
+typedef real HalfLanes __attribute__((vector_size(LANES / 2 * sizeof(real)), aligned(sizeof(real)), may_alias));
 
 typedef enum { TENSOR, MATRIX, ROW, COLUMN, ELEMENT } Level;
 typedef enum { KEPT, SUM, AMAX, AMIN } Operator;
@@ -84,6 +92,13 @@ INLINE int64_t larger(int64_t a, int64_t b) { return a > b ? a : b; }
 INLINE int64_t pieces(int64_t size, int64_t piece) { return (size + piece - 1) / piece; }
 INLINE int64_t size_of(Shape shape) { return shape.batch * shape.rows * shape.columns; }
 
+/* How many runs of `size` values go in a tile. A multiple of LANES keeps tiles aligned, and loops free of tails. */
+INLINE int64_t runs_in_tile(int64_t size)
+{
+    const int64_t most = larger(1, TILE / size);
+    return most < 2 * LANES ? most : most / LANES * LANES;
+}
+
 INLINE Shape as_built(Shape shape) { return ROWS ? (Shape){shape.batch, ROWS, COLUMNS} : shape; }
 INLINE Shape whole_of(const Frame *frame) { return as_built(frame->entry->whole); }
 INLINE bool is_wide(Level level) { return WIDE && level == ELEMENT; }
@@ -103,7 +118,7 @@ INLINE Shape shape_at(Shape shape, Level level)
 static Grid grid_of(Shape tensor, Level level)
 {
     const Shape shape = shape_at(tensor, level);
-    Grid grid = {.shape = shape, .tile_rows = is_wide(level) ? 1 : larger(1, TILE / shape.columns)};
+    Grid grid = {.shape = shape, .tile_rows = is_wide(level) ? 1 : runs_in_tile(shape.columns)};
     grid.strip_columns = smaller(shape.columns, larger(STRIP, pieces(JOB, shape.rows * TILE) * TILE));
     grid.band_rows = pieces(larger(BAND, JOB / grid.strip_columns), grid.tile_rows) * grid.tile_rows;
     grid.bands = pieces(shape.rows, grid.band_rows);
@@ -177,204 +192,26 @@ INLINE int64_t position_of(const Frame *frame, Level level, Tile tile)
 #define ARRAY(number) ((real *)frame->buffer[number])
 #define SCALARS(number) ((double *)frame->buffer[number])
 
+/* A loop takes a tile in stretches, and before each it asks for memory that it will need later. The processor's own
+ * prefetcher stops at every page, and rests while values are spread and reduced. */
+enum { STRETCH = 128, AHEAD = 2048 /* bytes */ };
+
+INLINE int end_of_stretch(Tile tile, int from) { return (int)smaller(from + STRETCH, tile.size); }
+
+INLINE void prefetch(const Frame *frame, int slot, size_t size, int64_t position)
+{
+    if (STRIDED || CODED || !frame->entry->fields[slot])
+        return;
+    const char *ahead = SLOT_AT(char, slot, position * size + AHEAD);
+#pragma GCC unroll 16
+    for (size_t line = 0; line < STRETCH * size; line += 64)
+        __builtin_prefetch(ahead + line);
+}
+
 #include "strides.h"
 #include "formats.h"
-
-/* Spreading. */
-
-/* Where the sizes are known, a copy in each loop is both short and fast. */
-#if ROWS
-#define SPREADER INLINE
-#else
-#define SPREADER static __attribute__((unused))
-#endif
-
-SPREADER const real *repeat_each(real *restrict room, const real *restrict values, int64_t count, int64_t times)
-{
-    if (times == 1)
-        return values;
-    if (ROWS && times <= 4) {
-        for (int64_t each = 0; each < count; each++)
-#pragma GCC unroll 4
-            for (int64_t time = 0; time < times; time++)
-                room[each * times + time] = values[each];
-        return room;
-    }
-    for (int64_t each = 0; each < count; each++) {
-        const real value = values[each];
-        int64_t done = 0;
-        do {
-            for (int lane = 0; lane < LANES; lane++)
-                room[each * times + done + lane] = value;
-            __asm__(""); /* One vector store a turn: vectorising this loop again only slows short runs. */
-        } while ((done += LANES) < times);
-    }
-    return room;
-}
-
-INLINE const real *spread_rows(real *room, const real *values, Level level, Tile tile)
-{
-    return is_wide(level) ? values + tile.row : repeat_each(room, values + tile.row, tile.rows, tile.width);
-}
-
-INLINE const real *spread_matrices(real *room, const real *values, const Job *job)
-{
-    return repeat_each(room, values + job->matrix, job->matrices, BATCHED ? job->shape.rows * job->shape.columns : TILE);
-}
-
-/* The rows that a full tile has of each of its matrices. */
-INLINE int64_t rows_of_each(const Job *job) { return BATCHED ? job->shape.rows : job->tile_rows; }
-
-/* Whether a tile's column values repeat. If not, they are read and reduced where they lie in their buffer. */
-INLINE bool columns_repeat(const Job *job) { return rows_of_each(job) > 1; }
-
-SPREADER void spread_columns(real *restrict room, const real *restrict values, const Job *job)
-{
-    if (!columns_repeat(job))
-        return;
-    const int64_t width = job->shape.columns, rows = rows_of_each(job);
-    values += job->matrix * width;
-    for (int64_t matrix = 0; matrix < job->matrices; matrix++, values += width)
-#pragma GCC unroll 4
-        for (int64_t row = 0; row < rows; row++, room += width)
-            for (int64_t done = 0; done < width; done += LANES) {
-                memcpy(room + done, values + done, (ROWS && width <= 4 ? 4 : LANES) * sizeof(real));
-                __asm__("");
-            }
-}
-
-INLINE real *columns_of(real *room, real *values, const Job *job, Tile tile)
-{
-    return columns_repeat(job) ? room : values + job->matrix * job->shape.columns + tile.column;
-}
-
-/* Reducing. A row's partials lie one for each strip, a column's one for each band, and a tensor's one for each job. */
-
-INLINE double identity_of(Operator op) { return op == SUM ? 0 : op == AMAX ? -INFINITY : INFINITY; }
-INLINE real combined(Operator op, real a, real b) { return op == SUM ? a + b : op == AMAX ? op_max(a, b) : op_min(a, b); }
-
-INLINE double combined64(Operator op, double a, double b)
-{
-    return op == SUM ? a + b : op == AMAX ? op64_max(a, b) : op64_min(a, b);
-}
-
-INLINE real reduce_run(Operator op, const real *terms, int count)
-{
-    enum { CHAINS = 4 * LANES }; /* Independent ones hide the latency of an addition. */
-    real total = (real)identity_of(op);
-    int done = 0;
-    if (count >= CHAINS) {
-        real lanes[CHAINS];
-        memcpy(lanes, terms, sizeof lanes);
-        for (done = CHAINS; done + CHAINS <= count; done += CHAINS)
-#pragma omp simd
-            for (int lane = 0; lane < CHAINS; lane++)
-                lanes[lane] = combined(op, lanes[lane], terms[done + lane]);
-        for (int lane = 0; lane < LANES; lane++) {
-            const real low = combined(op, lanes[lane], lanes[lane + LANES]);
-            total = combined(op, total, combined(op, low, combined(op, lanes[lane + 2 * LANES], lanes[lane + 3 * LANES])));
-        }
-    }
-    for (; done < count; done++)
-        total = combined(op, total, terms[done]);
-    return total;
-}
-
-INLINE real *rows_of(real *partials, const Job *job, Tile tile)
-{
-    return partials + job->strip * job->shape.batch * job->shape.rows + tile.row;
-}
-
-/* For a tile that lies in one row. */
-INLINE void reduce_row(Operator op, real *partials, real term, const Job *job, Tile tile)
-{
-    real *total = rows_of(partials, job, tile);
-    *total = tile.column == job->column ? term : combined(op, *total, term);
-}
-
-/* Uses up `terms`. */
-INLINE void reduce_rows(Operator op, real *partials, real *terms, const Job *job, Tile tile)
-{
-    if (!BATCHED && tile.rows == 1) {
-        reduce_row(op, partials, reduce_run(op, terms, tile.width), job, tile);
-        return;
-    }
-    real *restrict totals = rows_of(partials, job, tile);
-    if (ROWS && tile.width < LANES) {
-#pragma omp simd
-        for (int row = 0; row < tile.rows; row++) {
-            real total = terms[row * tile.width];
-#pragma GCC unroll 8
-            for (int column = 1; column < tile.width; column++)
-                total = combined(op, total, terms[row * tile.width + column]);
-            totals[row] = total;
-        }
-        return;
-    }
-    /* Combining neighbours halves short rows for the whole tile at once, which vectorises where rows would not. */
-    real spare[TILE / 2], *halves = spare;
-    int width = tile.width;
-    for (; width % 2 == 0 && width < 8 * LANES; width /= 2) {
-#pragma omp simd
-        for (int64_t i = 0; i < tile.rows * width / 2; i++)
-            halves[i] = combined(op, terms[2 * i], terms[2 * i + 1]);
-        real *used = terms;
-        terms = halves, halves = used;
-    }
-    if (width == 1)
-        memcpy(totals, terms, tile.rows * sizeof(real));
-    else
-        for (int row = 0; row < tile.rows; row++)
-            totals[row] = reduce_run(op, terms + row * width, width);
-}
-
-INLINE real *band_of(real *partials, const Job *job)
-{
-    return partials + job->band * job->shape.batch * job->shape.columns;
-}
-
-INLINE void start_columns(Operator op, real *room, real *partials, const Job *job)
-{
-    real *totals = columns_of(room, band_of(partials, job), job, first_tile(job));
-    const int64_t count = job->tile_rows * (job->end_column - job->column);
-    for (int64_t i = 0; i < count; i++)
-        totals[i] = (real)identity_of(op);
-}
-
-INLINE void finish_columns(Operator op, const real *room, real *partials, const Job *job)
-{
-    if (!columns_repeat(job))
-        return;
-    const int64_t width = job->shape.columns, rows = rows_of_each(job);
-    real *totals = band_of(partials, job) + job->matrix * width;
-    if (ROWS) { /* A block's buffers are its own, so it can run past the end of a row. */
-        const int lanes = width <= 4 ? 4 : LANES;
-        for (int64_t matrix = 0; matrix < job->matrices; matrix++, room += rows * width, totals += width)
-            for (int64_t done = 0; done < width; done += lanes) {
-                real run[LANES];
-                memcpy(run, room + done, lanes * sizeof(real));
-#pragma GCC unroll 4
-                for (int64_t row = 1; row < rows; row++)
-#pragma omp simd
-                    for (int lane = 0; lane < lanes; lane++)
-                        run[lane] = combined(op, run[lane], room[row * width + done + lane]);
-                memcpy(totals + done, run, lanes * sizeof(real));
-            }
-        return;
-    }
-    for (int64_t matrix = 0; matrix < job->matrices; matrix++, room += rows * width, totals += width)
-        for (int64_t column = 0; column < width; column++) {
-            double total = room[column];
-            for (int64_t row = 1; row < rows; row++)
-                total = combined64(op, total, room[row * width + column]);
-            totals[column] = (real)total;
-        }
-}
-
-INLINE void reduce_tensor(Operator op, double *partials, const Job *job, real term)
-{
-    partials[job->index] = combined64(op, partials[job->index], term);
-}
+#include "spreading.h"
+#include "reducing.h"
 
 /* What the generated file tells the driver. */
 

@@ -39,7 +39,9 @@ _REQUIRED: tuple[str, ...] = (
 )
 _REQUIRED += () if sys.platform == "win32" else ("-fPIC",)
 # The first that the compiler takes. Peeling a loop for alignment would make sums depend on addresses.
-_GCC = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
+_GCC: tuple[str, ...] = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
+# Scheduling puts other work between a root and the division that waits for it.
+_GCC += ("-fschedule-insns", "-fsched-pressure")
 _TUNINGS = (
     ("-march=native", "-fopenmp-simd", *_GCC),
     ("-march=native", "-fopenmp-simd"),
