@@ -130,7 +130,9 @@ def compiling_peers(case: Case) -> dict[str, Factory]:
 
 
 def all_cases(on_gpu: bool) -> list[Case]:
-    adafactor = {"gpt2": 5.0 if on_gpu else 6.0, "lora": 5.0, "tiny": 6.0, "resnet50": 4.0, "odd": None}
+    adafactor = {"gpt2": 9.0, "lora": 9.0, "tiny": 12.0, "resnet50": 7.0, "odd": 7.0}
+    if on_gpu:
+        adafactor = {"gpt2": 5.0, "lora": 5.0, "tiny": 6.0, "resnet50": 4.0, "odd": None}
     peers = _torch_paths("Adafactor") | _hugging_face()
     cases = [Case("adafactor", "Adafactor", load, peers, target) for load, target in adafactor.items()]
 

@@ -43,7 +43,7 @@ def specialization_of(work: Work, lane: int) -> Specialization:
     walk = work.walks[lane]
     (batch, rows, columns), strided = walk.sizes, bool(walk.param or walk.grad or walk.row_major)
     if batch > 1 and rows * columns <= SMALL_MATRIX and work.may_take_whole_matrices(lane):
-        exact = (rows, columns) if batch * rows * columns >= WORTH_A_BUILD else (0, 0)
+        exact = (rows, columns) if rows * columns == 1 or batch * rows * columns >= WORTH_A_BUILD else (0, 0)
         return Specialization(True, False, *exact, strided=strided)
     return Specialization(wide=work.part.has_axes and columns >= WIDE_ROW, transposed=walk.transposed, strided=strided)
 

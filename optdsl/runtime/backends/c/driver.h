@@ -33,6 +33,9 @@ INLINE int64_t padded(int64_t bytes) { return pieces(bytes + LANES * sizeof(real
 INLINE int64_t block_matrices(Shape shape) { return runs_in_tile(shape.rows * shape.columns); }
 INLINE int64_t job_matrices(Shape shape) { return block_matrices(shape) * (JOB / TILE); }
 
+/* Then every loop is one job, and every total has one partial. Knowing that halves the time of a tiny tensor. */
+INLINE bool is_one_tile(Shape shape) { return !BATCHED && shape.batch == 1 && size_of(shape) && size_of(shape) <= TILE; }
+
 static int64_t jobs_of(Shape shape, Level level)
 {
     if (level == TENSOR)
@@ -68,7 +71,8 @@ static uintptr_t open_frame(Frame *frame, const Call *call, int64_t tensor, uint
         frame->buffer[number] = (void *)start;
         if (is_in_block(buffer))
             continue;
-        const int64_t values = size_of(shape_at(frame->shape, buffer->level)) * partials_of(frame->shape, buffer);
+        const int64_t partials = is_one_tile(frame->shape) ? 1 : partials_of(frame->shape, buffer);
+        const int64_t values = size_of(shape_at(frame->shape, buffer->level)) * partials;
         start += padded(buffer->level == TENSOR ? values * sizeof(double) : buffer->is_used * values * sizeof(real));
     }
     return start;
@@ -76,7 +80,7 @@ static uintptr_t open_frame(Frame *frame, const Call *call, int64_t tensor, uint
 
 INLINE int first_loop_of(int pass)
 {
-    int loop = 0;
+    int loop = pass; /* Every pass has a loop. */
     while (loop < LOOPS && loops[loop].pass < pass)
         loop++;
     return loop;
@@ -103,6 +107,7 @@ static void run_job(const Frame *frame, int pass, int64_t index, char *room)
     const Loop *loop = &loops[first_loop_of(pass)];
     if (pass == 0 && ADVANCES_STEP)
         *frame->entry->step += 1;
+#pragma GCC unroll 32
     for (int number = 0; number < BUFFERS; number++) {
         const Buffer *buffer = &buffers[number];
         if (buffer->level == TENSOR && buffer->op != KEPT && loops[buffer->loop].pass == pass)
@@ -171,7 +176,8 @@ static uintptr_t open_team(Team *team, const Call *call, uintptr_t start, bool i
     for (int64_t tensor = 0; tensor < call->shared; tensor++)
         start = open_frame(is_measuring ? &unused : &team->frames[tensor], call, tensor, start);
     for (int64_t tensor = call->shared; tensor < call->count; tensor++)
-        team->room_bytes = larger(team->room_bytes, open_frame(&unused, call, tensor, 0));
+        if (tensor == call->shared || memcmp(&call->table[tensor].local, &unused.shape, sizeof(Shape)))
+            team->room_bytes = larger(team->room_bytes, open_frame(&unused, call, tensor, 0));
     team->room_bytes += BLOCK_BYTES;
     team->rooms = (char *)start;
     return start + call->threads * team->room_bytes;
@@ -209,6 +215,11 @@ static void run_whole_tensors(void *argument)
     for (int64_t tensor; (tensor = call->shared + take(&team->next_item)) < call->count;) {
         Frame frame;
         open_frame(&frame, call, tensor, (uintptr_t)room + BLOCK_BYTES);
+        if (is_one_tile(frame.shape)) {
+            for (int pass = 0; pass < PASSES; pass++)
+                run_job(&frame, pass, 0, room);
+            continue;
+        }
         bool backwards = false; /* Each sweep starts where the last one ended, which is still in the cache. */
         for (int pass = 0; pass < PASSES; pass++) {
             const Loop *loop = &loops[first_loop_of(pass)];

@@ -115,15 +115,23 @@ INLINE Shape shape_at(Shape shape, Level level)
     }
 }
 
-static Grid grid_of(Shape tensor, Level level)
+static __attribute__((unused)) Grid grid_of_many_tiles(Shape shape, Level level)
 {
-    const Shape shape = shape_at(tensor, level);
     Grid grid = {.shape = shape, .tile_rows = is_wide(level) ? 1 : runs_in_tile(shape.columns)};
     grid.strip_columns = smaller(shape.columns, larger(STRIP, pieces(JOB, shape.rows * TILE) * TILE));
     grid.band_rows = pieces(larger(BAND, JOB / grid.strip_columns), grid.tile_rows) * grid.tile_rows;
     grid.bands = pieces(shape.rows, grid.band_rows);
     grid.strips = pieces(shape.columns, grid.strip_columns);
     return grid;
+}
+
+/* The divisions that cut a matrix up would take longer than the update of one that fits in a tile. */
+INLINE Grid grid_of(Shape tensor, Level level)
+{
+    const Shape shape = shape_at(tensor, level);
+    if (shape.rows * shape.columns > TILE)
+        return grid_of_many_tiles(shape, level);
+    return (Grid){shape, is_wide(level) ? 1 : shape.rows, shape.rows, shape.columns, .bands = 1, .strips = 1};
 }
 
 INLINE int64_t jobs_in(const Grid *grid) { return grid->shape.batch * grid->bands * grid->strips; }
@@ -194,7 +202,11 @@ INLINE int64_t position_of(const Frame *frame, Level level, Tile tile)
 
 /* A loop takes a tile in stretches, and before each it asks for memory that it will need later. The processor's own
  * prefetcher stops at every page, and rests while values are spread and reduced. */
-enum { STRETCH = 128, AHEAD = 2048 /* bytes */ };
+#ifdef __AVX512F__
+enum { STRETCH = 256, AHEAD = 2048 /* bytes */ };
+#else
+enum { STRETCH = 128, AHEAD = 2048 };
+#endif
 
 INLINE int end_of_stretch(Tile tile, int from) { return (int)smaller(from + STRETCH, tile.size); }
 

@@ -42,7 +42,11 @@ _REQUIRED += () if sys.platform == "win32" else ("-fPIC",)
 _GCC: tuple[str, ...] = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
 # Scheduling puts other work between a root and the division that waits for it.
 _GCC += ("-fschedule-insns", "-fsched-pressure")
+# Left to themselves, compilers use only half of an AVX-512 register.
+_X86 = ("-march=native", "-mprefer-vector-width=512")
 _TUNINGS = (
+    (*_X86, "-fopenmp-simd", *_GCC),
+    (*_X86, "-fopenmp-simd"),
     ("-march=native", "-fopenmp-simd", *_GCC),
     ("-march=native", "-fopenmp-simd"),
     ("-mcpu=native", "-fopenmp-simd"),
