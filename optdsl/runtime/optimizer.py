@@ -71,6 +71,7 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         self._optdsl_handle = compiled.register(self)
         # No decorator, since it imports Dynamo, which is slow.
         torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_prepare_to_compile)
+        torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_is_compiled_alone)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Dynamo would drop an assignment to `state`, as it does for torch's classes."""
@@ -159,14 +160,21 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         elif closure is not None:
             with torch.enable_grad():
                 loss = closure()
-        groups = self.param_groups
         if not torch.compiler.is_compiling():
-            _untraced(GeneratedOptimizer._optdsl_update)(self, groups)
-        elif not compiled.trace_step(
-            self._optdsl_prepare_to_compile(compiled.outline(groups)), self._optdsl.rule, groups, self._optdsl_handle
-        ):
-            torch.compiler.disable(self._optdsl_update)(groups)
+            _untraced(GeneratedOptimizer._optdsl_update)(self, self.param_groups)
+        # Dynamo wraps every parameter as soon as `param_groups` is read.
+        elif not self.defaults.get("differentiable") and self._optdsl_is_compiled_alone():
+            torch.ops.optdsl.lone_step(self._optdsl_handle)
+        else:
+            groups = self.param_groups
+            mode = self._optdsl_prepare_to_compile(compiled.outline(groups))
+            if not compiled.trace_step(mode, self._optdsl.rule, groups, self._optdsl_handle):
+                torch.compiler.disable(self._optdsl_update)(groups)
         return loss
+
+    def _optdsl_is_compiled_alone(self) -> bool:
+        """Dynamo runs this for real, once for each compilation."""
+        return compiled.prepare_alone(self)
 
     def _optdsl_prepare_to_compile(self, traced: list[list[Any]]) -> compiled.Mode:
         """Dynamo runs this for real, once for each compilation. Its guards on `traced` keep the mode right."""

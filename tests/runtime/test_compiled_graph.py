@@ -1,4 +1,4 @@
-"""A graph that only steps is compiled without the parameters. Any other has them, and keeps copies of them apart."""
+"""A graph that only steps is compiled without any tensor. Any other has them, and keeps copies of them apart."""
 
 import pytest
 import torch
@@ -97,7 +97,7 @@ def test_every_compiler_keeps_an_operator_that_writes_no_argument(make, compiler
     ("code", "operators"),
     [
         (steps_and_drops_the_gradients, ["lone_step"]),
-        (moves_a_gradient, ["lone_step"]),
+        (moves_a_gradient, ["step"]),
         (reads_before, ["step"]),
         (writes_after, ["step"]),
         (steps_twice, ["step", "step"]),
@@ -117,6 +117,37 @@ def test_parameters_stay_in_a_graph_with_other_work(code, operators):
 )
 def test_later_steps_leave_a_returned_copy_alone(code, operators):
     assert operators_used(code, adam, "inductor") == operators
+
+
+def test_a_step_alone_is_compiled_once_whatever_happens_to_the_optimizer():
+    def run(compiler):
+        torch.compiler.reset()
+        optimizer = adam()
+        scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        step = compiler(optimizer.step)
+        for count in range(4):
+            set_grads(params_of(optimizer), count)
+            params_of(optimizer)[count % 2].grad = None
+            step()
+            scheduler.step()
+            optimizer.param_groups[0]["maximize"] = count == 1
+            optimizer.param_groups[0]["params"] += make_params([(count + 1,)], torch.float32)
+        return snapshot(optimizer)
+
+    counter = CompileCounterWithBackend("aot_eager")
+    assert_identical(run(torch.compile(backend=counter)), run(lambda each: each))
+    [module] = counter.graphs
+    assert not module.graph.find_nodes(op="placeholder") + module.graph.find_nodes(op="get_attr")
+
+
+def test_a_step_compiled_alone_refuses_to_become_differentiable():
+    torch.compiler.reset()
+    optimizer = train(adam(), 1)
+    step = torch.compile(optimizer.step, backend="eager")
+    step()
+    optimizer.param_groups[0]["differentiable"] = True
+    with pytest.raises(RuntimeError, match="compiled before a group had differentiable=True"):
+        step()
 
 
 def test_freezing_does_not_take_a_step_while_it_compiles():

@@ -2,7 +2,7 @@
 
 The kernels are already fused, so tracing them would gain nothing and cost time for every tensor. The graph sees the
 parameters, the gradients and the float options, which is what orders the step among the work around it. The state
-stays behind a handle.
+stays behind a handle. A graph with no other work needs none of them, so its cost is the same for any model.
 """
 
 import ast
@@ -42,11 +42,12 @@ torch.library.register_fake("optdsl::step", lambda *arguments: None, lib=_librar
 # Inductor can't lower an operator that takes complex tensors and writes in place. This one returns updated copies.
 _library.define(f"stepped(Tensor[] params, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
 torch.library.register_fake("optdsl::stepped", lambda params, *rest: list(map(torch.empty_like, params)), lib=_library)
-# The last two are not traced: `compiled_graph.py` puts them in. This one writes the live parameters, and no argument.
-# So it must be kept from being dropped as dead code and, by its last tag, from being run as a constant by freezing.
-_library.define(f"lone_step({_ARGUMENTS}) -> ()", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
+# This one reads and writes the live optimizer, and no argument. So it must be kept from being dropped as dead code
+# and, by its last tag, from being run as a constant by freezing.
+_library.define("lone_step(SymInt handle) -> ()", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
 torch.library.register_fake("optdsl::lone_step", lambda *arguments: None, lib=_library)
 torch.fx.has_side_effect(torch.ops.optdsl.lone_step.default)
+# `compiled_graph.py` puts this one in.
 _library.define("opaque_copy(Tensor tensor) -> Tensor")
 torch.library.register_fake("optdsl::opaque_copy", torch.empty_like, lib=_library)
 
@@ -67,17 +68,28 @@ def _known(setting: Any) -> Any:
     return operator.index(setting) if isinstance(setting, int) else setting
 
 
+def _suits_an_operator(inputs: Inputs) -> bool:
+    return not (
+        # A subclass that takes over dispatch, as DTensor does, may run the operator on other tensors, or twice.
+        any(type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ for param in inputs.params)
+        # The operator has no derivative.
+        or any(group.get("differentiable") for group in inputs.groups)
+    )
+
+
+def prepare_alone(optimizer: Any) -> bool:
+    """Whether the step is all that the graph does. Then Dynamo need not see one parameter."""
+    inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
+    if not (_suits_an_operator(inputs) and compiled_graph.is_alone(optimizer)):
+        return False
+    optimizer._optdsl.start_builds(inputs)
+    return True
+
+
 def prepare(optimizer: Any, traced: list[list[Any]]) -> Mode:
     """`optimizer` is the live one, and `traced` is the outline of the groups that the traced code has."""
     inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
-    if (
-        traced != outline(inputs.groups)
-        # A subclass that takes over dispatch, as DTensor does, may run the operator on other tensors, or twice.
-        or any(type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ for param in inputs.params)
-        # The operator has no derivative.
-        or any(group.get("differentiable") for group in inputs.groups)
-        or not compiled_graph.watch(optimizer)
-    ):
+    if traced != outline(inputs.groups) or not (_suits_an_operator(inputs) and compiled_graph.watch(optimizer)):
         return "eager"
     # The C compiler works while torch's does.
     optimizer._optdsl.start_builds(inputs)
@@ -170,11 +182,15 @@ def _run_on_copies(params: list[Tensor], *rest: Any) -> list[Tensor]:
     return copies
 
 
-def _run_alone(grads: list[Tensor], skipped: list[int], *rest: Any) -> None:
-    stepped = _stepped(handle=rest[-1], skipped=skipped)
-    _run(stepped.keys(), grads, *rest)
+def _run_alone(handle: int) -> None:
+    optimizer = _optimizers[handle]
+    groups = optimizer.param_groups
+    if any(group.get("differentiable") for group in groups):
+        raise RuntimeError("this step was compiled before a group had differentiable=True: call torch.compiler.reset()")
+    optimizer._optdsl_update(groups)
     # torch's operations count no writes inside an operator, and the graph counts only the declared ones.
-    torch.autograd.graph.increment_version(stepped.values())
+    params = (param for group in groups for param in group["params"])
+    torch.autograd.graph.increment_version([param for param in params if param.grad is not None])
 
 
 def _copy(tensor: Tensor) -> Tensor:

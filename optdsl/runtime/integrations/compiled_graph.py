@@ -12,6 +12,48 @@ from torch import Tensor, UntypedStorage, fx
 
 # For each optimizer, the last compilation that used its state after its step, and so had to start again.
 _restarted: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+# The same, for one that went on to other work after a step that was taken to be alone.
+_had_company: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+
+
+def is_alone(optimizer: Any) -> bool:
+    """Call it while Dynamo traces a step. It tells whether the graph need hold nothing but a call of the eager step.
+
+    That takes traced code with no other work on tensors, and none whose changes are still to be made. If other work
+    follows, the tracing starts again.
+    """
+    try:
+        from torch._dynamo.exc import RestartAnalysis
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        tracer = InstructionTranslator.current_tx()
+        output, compilation = tracer.output, tracer.speculation_log
+        if _had_company.get(optimizer) is compilation or any(map(_is_work, output.graph.nodes)):
+            return False
+        if _has_pending_changes(output.side_effects, optimizer):
+            return False
+
+        def check(module: fx.GraphModule) -> None:
+            if sum(map(_is_work, module.graph.nodes)) > 1 or _uses_state(output, optimizer):
+                _had_company[optimizer] = compilation
+                compilation.clear()
+                raise RestartAnalysis(restart_reason="compiled code does other work after an optimizer's step")
+
+        output.add_graph_finalizer(check)
+    except (ImportError, AttributeError):
+        return False
+    return True
+
+
+def _has_pending_changes(effects: Any, optimizer: Any) -> bool:
+    """Dynamo changes an object only after the graph has run. A scheduler's private mark on the optimizer can wait."""
+    for each in effects.id_to_variable.values():
+        if each is effects.id_to_variable.get(id(optimizer)):
+            if not all(name.startswith("_") for name in effects.store_attr_mutations.get(each, ())):
+                return True
+        elif each.source is not None and effects.is_modified(each):
+            return True
+    return False
 
 
 def watch(optimizer: Any) -> bool:
@@ -59,10 +101,7 @@ def _edit(module: fx.GraphModule) -> None:
     work = list(filter(_is_work, module.graph.nodes))
     for position, node in enumerate(work):
         if node.target is torch.ops.optdsl.step:
-            if len(work) == 1:
-                _drop_parameters(module, node)
-            else:
-                _keep_copies_apart(module.graph, node, work[position + 1 :])
+            _keep_copies_apart(module.graph, node, work[position + 1 :])
     module.recompile()
 
 
@@ -71,22 +110,6 @@ def _is_work(node: fx.Node) -> bool:
     if node.op == "output":
         return bool(node.all_input_nodes)
     return node.op not in ("placeholder", "get_attr") and node.target is not torch._C._set_grad_enabled
-
-
-def _drop_parameters(module: fx.GraphModule, step: fx.Node) -> None:
-    """The step declares what it writes so that other work is ordered around it, and here there is none.
-
-    That declaration is most of the compiler's time for each parameter, and the part that outgrows their number.
-    """
-    graph = module.graph
-    step.target, step.args = torch.ops.optdsl.lone_step.default, step.args[1:]
-    # The module's parameters would still be inputs to the back end, used or not.
-    attributes = graph.find_nodes(op="get_attr")
-    for node in attributes:
-        if not node.users:
-            graph.erase_node(node)
-    for name in {node.target for node in attributes} - {node.target for node in graph.find_nodes(op="get_attr")}:
-        delattr(module, name)
 
 
 def _keep_copies_apart(graph: fx.Graph, step: fx.Node, later: list[fx.Node]) -> None:
