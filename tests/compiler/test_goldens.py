@@ -39,7 +39,9 @@ def test_emitted_code(spec, golden):
 @each_spec
 def test_trajectory(spec, golden):
     lines = []
-    for shape in spec.shapes([(3,), (2, 2)]):
+    # A longer vector's first statistic has a repeated eigenvalue, whose vectors differ between processors.
+    decomposes = "eigh(" in (ROOT / "specs" / f"{spec.stem}.opt").read_text(encoding="utf-8")
+    for shape in spec.shapes([(2,) if decomposes else (3,), (2, 2)]):
         index = np.arange(1.0, 1 + np.prod(shape)).reshape(shape)
         param, state = np.cos(index), {}
         for step in range(1, 9):
