@@ -5,7 +5,7 @@ BIN := $(VENV)/bin
 PIP := $(BIN)/pip install --no-compile -c constraints.txt
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: setup build demo test test-long check-generated lint bench gpu-check
+.PHONY: setup build wheel demo test test-long check-generated lint bench gpu-check
 
 setup: $(VENV)/.installed
 
@@ -23,6 +23,15 @@ $(VENV)/.installed: pyproject.toml constraints.txt
 build: setup
 	$(BIN)/optdsl build specs/*.opt specs/runtime/*.opt
 	$(BIN)/python docs/catalogue.py
+
+# A wheel in dist/ that needs no C compiler. It is made from a copy, so that the checkout goes on compiling its own.
+WHEEL_SPECS ?= specs/*.opt
+DIST ?= dist
+wheel: setup
+	copy=$$(mktemp -d) && trap 'rm -rf "$$copy"' EXIT && \
+	cp -R README.md pyproject.toml hatch_build.py .gitignore generated grammars optdsl specs templates "$$copy" && \
+	(cd "$$copy" && $(abspath $(BIN))/python -m optdsl build --kernels $(WHEEL_SPECS)) && \
+	$(BIN)/python -m build --wheel --no-isolation --outdir $(DIST) "$$copy"
 
 demo: $(VENV)/.base
 	$(BIN)/optdsl build specs/adafactor.opt

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optdsl.runtime.backends.c import libraries
 from optdsl.runtime.distributed.owners import Owners
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import BuildError
@@ -32,6 +33,7 @@ class Executor:
         # Whether the state was made at a trainer's request, for a checkpoint to be loaded into, and is still unused.
         self.is_template = False
         self._failures: set[Hashable] = set()
+        libraries.look_in(rule.package)
 
     def store(self, visible: dict[Tensor, Any]) -> StateStore:
         return StateStore(visible, self.hidden, self.owners)

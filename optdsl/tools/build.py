@@ -3,13 +3,17 @@
 import argparse
 import keyword
 import sys
+from collections.abc import Callable
+from functools import partial
 from pathlib import Path
+from typing import Any
 
 from optdsl.common import output
 from optdsl.common.output import Changes, OutputError
 from optdsl.compiler import generate
 from optdsl.diagnostics import SpecError
-from optdsl.tools import console, project
+from optdsl.ir import Program
+from optdsl.tools import console, inputs, project
 from optdsl.tools.reading import read_spec
 
 
@@ -22,12 +26,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="DIR",
         help="where to write DIR/<stem>/ (default: 'out' under [tool.optdsl] in pyproject.toml, else generated)",
     )
-    parser.add_argument("--check", action="store_true", help="write nothing, and fail if the output is stale")
+    extra = parser.add_mutually_exclusive_group()
+    extra.add_argument("--check", action="store_true", help="write nothing, and fail if the output is stale")
+    extra.add_argument(
+        "--kernels", action="store_true", help="also compile the C kernels, so that the package needs no compiler"
+    )
+    inputs.add_settings(parser, "with --kernels, also compile for this argument, as in state_dtype=int8")
 
 
 def run(arguments: argparse.Namespace) -> int:
+    if arguments.set and not arguments.kernels:
+        raise console.UsageError("--set chooses the kernels to compile, so it needs --kernels")
     out = arguments.out or project.default_output()
     packages: dict[Path, Changes] = {}
+    programs: dict[Path, Program] = {}
     failed = False
     for spec in _distinct(arguments.specs):
         try:
@@ -37,6 +49,7 @@ def run(arguments: argparse.Namespace) -> int:
             failed = True
             continue
         if program is not None:
+            programs[out / spec.stem] = program
             packages[out / spec.stem] = output.compare(out / spec.stem, generate(program, project.spec_label(spec)))
     if failed:
         return 1
@@ -45,12 +58,25 @@ def run(arguments: argparse.Namespace) -> int:
         for path in stale:
             print(f"{path} is stale", file=sys.stderr)
         return 1 if stale else 0
+    build_kernels = _plan_kernels(programs, dict(arguments.set)) if arguments.kernels else None
     output.apply(list(packages.values()))
     for folder, changes in packages.items():
         print(f"{console.paint('built', 'green') if changes.paths else 'up to date:'} {folder}")
         if not folder.name.isidentifier() or keyword.iskeyword(folder.name):
             print(f"optdsl: warning: an import statement can't name '{folder.name}': rename the spec", file=sys.stderr)
+    if build_kernels:
+        build_kernels()
     return 0
+
+
+def _plan_kernels(programs: dict[Path, Program], chosen: dict[str, Any]) -> Callable[[], None]:
+    """It refuses a wrong option or a missing compiler before anything is written."""
+    # This imports torch, which a plain build does without.
+    from optdsl.tools import kernels
+
+    compiler = kernels.find_compiler()
+    recipes = {folder: kernels.recipes_of(program, chosen) for folder, program in programs.items()}
+    return partial(kernels.build, compiler, recipes)
 
 
 def _distinct(specs: list[Path]) -> list[Path]:

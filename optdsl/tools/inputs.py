@@ -19,13 +19,12 @@ Number = TypeVar("Number", int, float)
 
 def add_spec(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("spec", type=Path, metavar="SPEC", help="a .opt file")
+    add_settings(parser, "give an option a value, as in lr=0.01 or 'betas=(0.9, 0.95)'")
+
+
+def add_settings(parser: argparse.ArgumentParser, purpose: str) -> None:
     parser.add_argument(
-        "--set",
-        type=_setting,
-        action="append",
-        default=[],
-        metavar="NAME=VALUE",
-        help="give an option a value, as in lr=0.01 or 'betas=(0.9, 0.95)'; may be repeated",
+        "--set", type=_setting, action="append", default=[], metavar="NAME=VALUE", help=f"{purpose}; may be repeated"
     )
 
 

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import Ints
-from optdsl.runtime.backends.c import toolchain
+from optdsl.runtime.backends.c import libraries
 from optdsl.runtime.model.errors import BuildError
 
 # It gives a row of addresses and a row of fingerprints. Both are 0 for what it can't read.
@@ -28,7 +28,7 @@ _FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout")
 def reader(is_addressed: bool = True) -> Reader:
     """The fastest at hand."""
     try:
-        return (_compiled(toolchain.find()) or in_python) if is_addressed else without_addresses
+        return (_compiled(libraries.start(recipe())()) or in_python) if is_addressed else without_addresses
     except BuildError:
         return in_python
 
@@ -50,7 +50,12 @@ def without_addresses(tensors: list[Any]) -> Ints:
 
 
 @cache
-def _compiled(tools: toolchain.Toolchain) -> Reader | None:
+def recipe() -> libraries.Recipe:
+    return libraries.Recipe(files(__package__).joinpath("fingerprint.c").read_text(encoding="utf-8"))
+
+
+@cache
+def _compiled(built: ctypes.CDLL) -> Reader | None:
     capsule, address = getattr(torch.Tensor, "__dlpack_c_exchange_api__", None), ctypes.c_void_p
     if capsule is None:
         return None
@@ -60,7 +65,6 @@ def _compiled(tools: toolchain.Toolchain) -> Reader | None:
     major, describe = ctypes.c_uint32.from_address(table).value, (address * 5).from_address(table + 8)[4]
     if major != 1 or not describe:
         return None
-    built = toolchain.start(files(__package__).joinpath("fingerprint.c").read_text(encoding="utf-8"), {}).wait()
     # A function of this type keeps the GIL.
     read = ctypes.PYFUNCTYPE(None, address, ctypes.py_object, ctypes.c_int64, address)(("optdsl_read", built))
     names = ("PyList_GetItem", "PyObject_Type", "Py_DecRef", "PyErr_Clear")

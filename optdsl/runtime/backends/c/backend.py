@@ -12,7 +12,7 @@ import torch
 
 from optdsl.runtime.backends import table
 from optdsl.runtime.backends.base import Backend, Batch, Ints, Partials, Run, Work
-from optdsl.runtime.backends.c import toolchain
+from optdsl.runtime.backends.c import libraries, toolchain
 from optdsl.runtime.model.view import level_shape
 
 _FORMATS = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -61,7 +61,7 @@ class CBackend(Backend):
 
     @staticmethod
     def check_tools() -> None:
-        toolchain.find()
+        libraries.check_tools()
 
     def bind(self, batch: Batch) -> Run:
         runs = [library.run() for library in self.libraries if library.point_at(batch)]
@@ -82,7 +82,9 @@ class Library:
 
     def __init__(self, work: Work, specialization: Specialization, lanes: list[int]) -> None:
         self._work, self._is_batched = work, specialization.batched
-        self._build = toolchain.start(work.rule.c_source, _defines(work, specialization))
+        any_size = specialization._replace(rows=0, columns=0)
+        recipes = (libraries.Recipe.of(work.rule.c_source, _defines(work, each)) for each in (specialization, any_size))
+        self._wait = libraries.start(*recipes)
         lanes = sorted(lanes, key=lambda lane: -math.prod(work.walks[lane].sizes))
         self._lanes = np.array(lanes)
         self._entries, self._axes = table.entries_of(work, lanes, fields=len(work.slots.all) - 1)
@@ -93,7 +95,7 @@ class Library:
 
     @cached_property
     def _code(self) -> ctypes.CDLL:
-        built = self._build.wait()
+        built = self._wait()
         built.optdsl_scratch_bytes.restype = ctypes.c_int64
         return built
 

@@ -11,7 +11,7 @@ import shutil
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
 from importlib.resources import files
@@ -89,9 +89,9 @@ class Build:
 _start = cache(Build)
 
 
-def start(source: str, defines: Mapping[str, object]) -> Build:
+def start(source: str, defines: tuple[str, ...]) -> Build:
     """Builds the library for `source` in the background, unless the cache has it."""
-    return _start(_found(), source, tuple(f"-D{name}={value}" for name, value in defines.items()))
+    return _start(_found(), source, defines)
 
 
 def find() -> Toolchain:
@@ -142,23 +142,23 @@ def _load(tools: Toolchain | str, source: str, defines: tuple[str, ...]) -> ctyp
     if isinstance(tools, str):
         return tools
     # A home may be shared by different machines.
-    key = _digest(_processor(), tools.extra, *_REQUIRED, *defines, _headers(), source)
-    maker = _digest(tools.identity, *tools.command) if tools.command else "*"
+    key = digest(_processor(), tools.extra, *_REQUIRED, *defines, headers(), source)
+    maker = digest(tools.identity, *tools.command) if tools.command else "*"
     try:
-        return in_cache(partial(library_cache.load, f"{key}-{maker}", partial(_compile, tools, defines, source)))
+        return in_cache(partial(library_cache.load, f"{key}-{maker}", partial(compile_to, tools, defines, source)))
     except BuildError as error:
         return f"{error} {_ADVICE}" if tools.command else str(error)
     except OSError as error:
         return f"{_NOT_STORED}: {error}. OPTDSL_CACHE_DIR names another folder for them."
 
 
-def _digest(*parts: str) -> str:
+def digest(*parts: str) -> str:
     return hashlib.sha256("\0".join(parts).encode()).hexdigest()[:24]
 
 
-def _compile(tools: Toolchain, defines: Sequence[str], source: str, output: Path) -> None:
+def compile_to(tools: Toolchain, defines: Sequence[str], source: str, output: Path) -> None:
     if not tools.command:
-        raise BuildError(f"the cache lacks these kernels, and {tools.identity}")
+        raise BuildError(f"these kernels are neither built ahead nor in the cache, and {tools.identity}")
     file = output.with_suffix(".c")
     file.write_text(source, encoding="utf-8")
     _run([*tools.command, *defines, f"-I{_HEADERS}", file.name, "-o", output.name, "-lm"], output.parent)
@@ -180,7 +180,7 @@ def _run(command: Sequence[str], folder: Path | None = None) -> str:
 
 
 @cache
-def _headers() -> str:
+def headers() -> str:
     return "".join(header.read_text(encoding="utf-8") for header in sorted(_HEADERS.glob("*.h")))
 
 

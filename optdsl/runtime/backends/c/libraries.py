@@ -1,0 +1,90 @@
+"""Gives the library for a source and its macros: one that was built ahead, or else one from the system's compiler.
+
+`optdsl build --kernels` leaves libraries in `prebuilt/<level>/` in a generated package. Each is named by all that went
+into it, so one that a new spec or release has outdated is never found, and any package's may serve any rule.
+"""
+
+import ctypes
+import os
+import platform
+import re
+import sys
+from collections.abc import Callable, Mapping
+from functools import cache
+from pathlib import Path
+from typing import NamedTuple
+
+import torch
+
+from optdsl.runtime.backends.c import cache as library_cache
+from optdsl.runtime.backends.c import toolchain
+from optdsl.runtime.model.errors import BuildError
+
+FOLDER = "prebuilt"
+# The levels of x86-64 that torch tells apart, each with just the extensions that torch looks for.
+LEVELS = {
+    "default": ("-march=x86-64",),
+    "avx2": ("-march=x86-64", "-mavx2", "-mfma"),
+    "avx512": ("-march=x86-64", "-mavx512f", "-mavx512vl", "-mavx512bw", "-mavx512dq", "-mfma"),
+}
+HAS_LEVELS = sys.platform == "linux" and platform.machine() == "x86_64"
+
+_folders: dict[Path, None] = {}
+
+
+class Recipe(NamedTuple):
+    source: str
+    defines: tuple[str, ...] = ()
+
+    @staticmethod
+    def of(source: str, macros: Mapping[str, object]) -> "Recipe":
+        return Recipe(source, tuple(f"-D{name}={value}" for name, value in macros.items()))
+
+    @property
+    def key(self) -> str:
+        return toolchain.digest(_code_digest(self.source), *self.defines)
+
+
+def look_in(package: str) -> None:
+    """From now on, the libraries that were built ahead for this package are used."""
+    for place in getattr(sys.modules.get(package), "__path__", ()) if HAS_LEVELS else ():
+        if (folder := Path(place, FOLDER, torch.backends.cpu.get_cpu_capability().lower())).is_dir():
+            _folders[folder] = None
+
+
+def check_tools() -> None:
+    """Raises BuildError if no library at all can be had."""
+    if not _in_use():
+        toolchain.find()
+
+
+def start(recipe: Recipe, fallback: Recipe | None = None) -> Callable[[], ctypes.CDLL]:
+    """What waits for the library. A fallback that was built ahead serves where there is no compiler."""
+    folders = _in_use()
+    if built := _prebuilt(recipe, folders):
+        return lambda: built
+    if fallback and (built := _prebuilt(fallback, folders)) and not _has_compiler():
+        return lambda: built
+    return toolchain.start(*recipe).wait
+
+
+def _has_compiler() -> bool:
+    try:
+        return bool(toolchain.find().command)
+    except BuildError:
+        return False
+
+
+def _in_use() -> tuple[Path, ...]:
+    return () if os.environ.get("OPTDSL_CFLAGS") else tuple(_folders)
+
+
+@cache
+def _prebuilt(recipe: Recipe, folders: tuple[Path, ...]) -> ctypes.CDLL | None:
+    return library_cache.open_any(entry for folder in folders for entry in library_cache.entries(recipe.key, folder))
+
+
+@cache
+def _code_digest(source: str) -> str:
+    """Comments say where a spec was built from, which changes no library."""
+    return toolchain.digest(re.sub(r"/\*.*?\*/", "", toolchain.headers() + source, flags=re.DOTALL))
