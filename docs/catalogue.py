@@ -39,8 +39,16 @@ def page() -> str:
     lines = [
         "# Catalogue",
         "",
-        "The classes in `optdsl.optim`. Each also takes the [arguments that every optimizer has](optimizers.md).",
-        "`make build` writes this page from the specs.",
+        "Import any of these from `optdsl.optim`, as in `from optdsl.optim import Lion`. Besides the options below,",
+        "each takes the [arguments that every optimizer has](optimizers.md#arguments). For help in picking one, see",
+        "[Choosing an optimizer](choosing.md).",
+        "",
+        "Each entry ends with the keys of `optimizer.state[p]`, some of which exist only under certain options or",
+        "shapes. State *per element* is as large as the parameter. State *per optimizer* or *per group* is one number,",
+        "kept in the parameter groups. An *elementwise* optimizer updates each weight on its own, so it also works",
+        "under [FSDP1 and ZeRO](frameworks.md).",
+        "",
+        "`make build` generates this page from each optimizer's source file, its *spec*.",
         "",
         " · ".join(f"[{program.name}](#{program.name.lower()})" for program in programs.values()),
     ]
