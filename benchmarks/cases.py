@@ -130,7 +130,7 @@ def compiling_peers(case: Case) -> dict[str, Factory]:
 
 
 def all_cases(on_gpu: bool) -> list[Case]:
-    adafactor = {"gpt2": 9.0, "lora": 9.0, "tiny": 12.0, "resnet50": 7.0, "odd": 7.0}
+    adafactor: dict[str, float | None] = {"gpt2": 9.0, "lora": 9.0, "tiny": 12.0, "resnet50": 7.0, "odd": 7.0}
     if on_gpu:
         adafactor = {"gpt2": 5.0, "lora": 5.0, "tiny": 6.0, "resnet50": 4.0, "odd": None}
     peers = _torch_paths("Adafactor") | _hugging_face()
@@ -176,7 +176,9 @@ def all_cases(on_gpu: bool) -> list[Case]:
 
     for name in ("AdamW", "Adafactor"):
         own: dict[str, Factory] = {"optdsl float32": getattr(optdsl.optim, name)}
-        cases.append(Case("bfloat16", name, "gpt2", own, 1.0, dtype=torch.bfloat16))
+        has_avx512 = not on_gpu and torch.backends.cpu.get_cpu_capability() == "AVX512"
+        target = 1.5 if has_avx512 and name == "AdamW" else 1.0
+        cases.append(Case("bfloat16", name, "gpt2", own, target, dtype=torch.bfloat16))
 
     nearest: dict[str, Factory] = {"torch fused": partial(torch.optim.AdamW, fused=True)}
     cases.append(Case("rounding", "AdamW", "gpt2", nearest, None, {}, *halves))

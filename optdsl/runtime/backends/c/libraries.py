@@ -60,12 +60,10 @@ def check_tools() -> None:
 
 def start(recipe: Recipe, fallback: Recipe | None = None) -> Callable[[], ctypes.CDLL]:
     """What waits for the library. A fallback that was built ahead serves where there is no compiler."""
-    folders = _in_use()
-    if built := _prebuilt(recipe, folders):
-        return lambda: built
-    if fallback and (built := _prebuilt(fallback, folders)) and not _has_compiler():
-        return lambda: built
-    return toolchain.start(*recipe).wait
+    built = _prebuilt(recipe, folders := _in_use())
+    if built is None and fallback and (general := _prebuilt(fallback, folders)) and not _has_compiler():
+        built = general
+    return toolchain.start(*recipe).wait if built is None else lambda: built
 
 
 def _has_compiler() -> bool:
