@@ -246,3 +246,19 @@ def test_a_wrapper_alone_builds_to_nothing_and_has_locals_of_its_own():
         for cls in (outer[optdsl.optim.SGD], optdsl.optim.SGD)
     )
     assert_identical(*(snapshot(train(each, 3)) for each in runs))
+
+
+@pytest.mark.parametrize(("dtype", "expected"), [(torch.float32, 0.0), (torch.float64, 1.0)])
+def test_a_method_that_depends_on_the_precision_is_not_taken_for_idle(dtype, expected):
+    text = """
+    optimizer Coarse:
+        option lr: float = 1
+        update:
+            param -= lr * grad
+        method clear:
+            if machine_eps > 1e-10:
+                param = 0 * param
+    """
+    param = torch.ones(2, dtype=dtype)
+    optdsl.loads(text)([param], backend="single").clear()
+    assert param.tolist() == [expected] * 2

@@ -14,6 +14,7 @@ from optdsl.runtime.model.settings import REAL_DTYPES, Settings
 from optdsl.runtime.model.view import Shape, level_shape
 
 REMAINDER = "param:remainder"
+FLOAT32_EPS, FLOAT64_EPS = 2.0**-23, 2.0**-52
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Slots:
 
     @property
     def machine_eps(self) -> float:
-        return 2.0**-52 if self.param.format.dtype == torch.float64 else 2.0**-23
+        return FLOAT64_EPS if self.param.format.dtype == torch.float64 else FLOAT32_EPS
 
 
 def slots_for(variant: Variant, param: Tensor, grad: Tensor, label: str, settings: Settings) -> Slots:

@@ -11,8 +11,8 @@ from optdsl.common.views import Seen
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.model.arguments import check_call
 from optdsl.runtime.model.options import Group, given_names, max_grad_norm_of, seen_as, unread_options
-from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.model.slots import REMAINDER
+from optdsl.runtime.model.rule import Rule, Variant
+from optdsl.runtime.model.slots import FLOAT32_EPS, FLOAT64_EPS, REMAINDER
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.state import modes
 from optdsl.runtime.steps.clipping import Clipping, clip
@@ -87,9 +87,8 @@ def _run_method(executor: Executor, rule: Rule, inputs: Inputs, live: Live) -> N
         param, number = inputs.params[position], inputs.group_of(position)
         if (key := (number, param.shape, has_state)) not in known:
             seen = seen_as(rule, groups[number], param, inputs.label(position))
-            options = unread_options(rule, groups[number]) | given_names(rule, 0.0, seen)
-            variant = rule.variant_for(len(seen.shape))
-            known[key] = variant is None or variant.changes_nothing[has_state](options) is not True
+            options, variant = unread_options(rule, groups[number]), rule.variant_for(len(seen.shape))
+            known[key] = variant is None or not _changes_nothing(rule, variant, has_state, options, seen)
         return known[key]
 
     grads = [
@@ -107,10 +106,15 @@ def _has_begun(state: dict[str, Any]) -> bool:
 def _is_idle(rule: Rule, options: dict[str, Any]) -> bool:
     """For parameters of any rank."""
     return all(
-        not (each.reads_ndim or each.reads_shape)
-        and each.changes_nothing[True](options | given_names(rule, 0.0, Seen(((),)))) is True
+        not (each.reads_ndim or each.reads_shape) and _changes_nothing(rule, each, True, options, Seen(((),)))
         for each in rule.variants
     )
+
+
+def _changes_nothing(rule: Rule, variant: Variant, has_state: bool, options: dict[str, Any], seen: Seen) -> bool:
+    """For parameters of any dtype."""
+    test = variant.changes_nothing[has_state]
+    return all(test(options | given_names(rule, eps, seen)) is True for eps in (FLOAT32_EPS, FLOAT64_EPS))
 
 
 def _as_grad(param: Tensor) -> Tensor | None:
