@@ -1,6 +1,7 @@
 """Cold `torch.compile` time of a step on 100 Linear(10, 10) layers, beside torch's foreach path.
 
 python -m benchmarks.compile_time [OPTIMIZER ...]
+python -m benchmarks.compile_time --growth AdamW
 """
 
 import argparse
@@ -46,6 +47,13 @@ def in_fresh_process(library: str, name: str, dtype: str, layers: int, limit: fl
             return math.inf
 
 
+def print_growth(names: list[str], limit: float) -> None:
+    print("| Optimizer | 200 tensors | 2,000 tensors | Ratio |\n|---|---|---|---|")
+    for name in names:
+        few, many = (in_fresh_process("optdsl", name, "float32", layers, limit) for layers in (100, 1000))
+        print(f"| {name} | {few:.1f} s | {many:.1f} s | {many / few:.2f}× |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("optimizers", nargs="*", default=OPTIMIZERS, metavar="OPTIMIZER")
@@ -53,10 +61,14 @@ def main() -> None:
     parser.add_argument("--layers", type=int, default=100)
     parser.add_argument("--limit", type=float, default=900, help="seconds after which a process is stopped")
     parser.add_argument("--repeats", type=int, default=1, help="turns that each takes; the median is shown")
+    parser.add_argument("--growth", action="store_true", help="time optdsl alone, on 100 and on 1,000 layers")
     parser.add_argument("--one", choices=("torch", "optdsl"), help="time one case in this process")
     arguments = parser.parse_args()
     if arguments.one:
         print(first_compiled_step(arguments.one, arguments.optimizers[0], arguments.dtype, arguments.layers))
+        return
+    if arguments.growth:
+        print_growth(arguments.optimizers, arguments.limit)
         return
     print("| Optimizer | dtype | torch foreach | optdsl | Ratio |\n|---|---|---|---|---|")
     for name in arguments.optimizers:

@@ -29,20 +29,28 @@ _CHARTED = ("adafactor", "fused", "whole", "catalogue")
 
 METHOD = """\
 Each time is the median of a whole `step()` with default arguments, over at least five steps after a warm-up. The
-contestants of a row take turns in one process. **Speed** is the fastest peer's time over optdsl's. {limits}
-**Extra** is the peak of torch's allocator during a step, beyond the state, as a share of the parameters. **Target** is
-for the speed if it ends in ×, and else for the bandwidth; it is judged before rounding. The page on commands lists the
-[workloads](cli.md#bench)."""
-CPU_LIMITS = """\
-The **floor** is
-`torch._foreach_add_(params, grads, alpha=-lr)` in float32, which moves 12 bytes for each element. **Bandwidth** is the
-bytes that the schedule's sweeps move in a second, as a share of the floor's; it passes 100% where a tensor stays in the
-cache between sweeps."""
-GPU_LIMITS = """\
-A step starts on an idle
-GPU and ends when that has finished, so it counts the host's work too. **Queued** is optdsl's time between two events
-behind other work, where the host runs ahead as it does in training, and the speed by that measure. **Bandwidth** is the
-bytes that the schedule's sweeps move in a second of that time, as a share of what a large copy moves."""
+implementations in a row take turns in one process.
+
+| Column | Meaning |
+|---|---|
+| Workload | A [set of parameter shapes](cli.md#bench) |
+| Peers | Other implementations of the same optimizer |
+| Speed | The fastest peer's time, divided by optdsl's |
+{limits}
+| Extra | The peak of torch's allocator during a step, beyond the state, as a share of the parameters |
+| Target | The speed (×) or the bandwidth (%) that the project aims for. It is judged before rounding. |"""
+CPU_LIMITS = (
+    "| Floors | optdsl's time, divided by that of the least that any optimizer does: "
+    "`torch._foreach_add_(params, grads, alpha=-lr)` in float32, which moves 12 bytes for each element |\n"
+    "| Bandwidth | The bytes that the step reads and writes in a second, as a share of the floor's. "
+    "It passes 100% where a tensor stays in the cache between two passes. |"
+)
+GPU_LIMITS = (
+    "| optdsl | A step starts on an idle GPU and ends when that has finished, so it counts the host's work too |\n"
+    "| Queued | The time between two events behind other work, where the host runs ahead as it does in training, "
+    "and the speed by that measure |\n"
+    "| Bandwidth | The bytes that the step reads and writes in a second of that time, as a share of a large copy's |"
+)
 
 
 @dataclass(frozen=True)
@@ -130,7 +138,7 @@ def write(path: Path, results: Sequence[Result], device: str) -> None:
     versions = f"torch {torch.__version__}" + (f" and Triton {version('triton')}" if on_gpu else "")
     lines = ["# Step times" + " on a GPU" * on_gpu, ""]
     lines += [f"Written by `{command}` on {hardware(device)}, with {versions}.", ""]
-    lines += [f"![Speed beside the fastest peer]({chart.name})", ""]
+    lines += [f"![Speed relative to the fastest other implementation]({chart.name})", ""]
     lines += [METHOD.format(limits=GPU_LIMITS if on_gpu else CPU_LIMITS)]
     for section, title in SECTIONS.items():
         if rows := [_cells(result) for result in results if result.case.section == section]:
