@@ -172,5 +172,5 @@ def _plot(path: Path, results: Sequence[Result], machine: str) -> None:
     axes.invert_yaxis()
     axes.margins(x=0.1, y=0.01)
     axes.spines[["top", "right"]].set_visible(False)
-    axes.set_xlabel(f"speed of step() beside the fastest peer\n{machine}")
+    axes.set_xlabel(f"speed of step(), relative to the fastest other implementation\n{machine}")
     figure.savefig(path, dpi=110)

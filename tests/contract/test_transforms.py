@@ -23,14 +23,16 @@ def test_gradcheck(spec):
     assert torch.autograd.gradcheck(two_steps, [each.requires_grad_() for each in inputs], fast_mode=True)
 
 
-def test_one_graph_follows_a_tensor_rate(spec):
+@pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "among other work"])
+def test_one_graph_follows_a_tensor_rate(spec, is_alone):
     torch.compiler.reset()
     shapes = spec.shapes([(3, 4), (5,)])
     compiled, eager = (
         spec.cls(make_params(shapes, torch.float32), **spec.with_lr | {"lr": torch.tensor(0.05)}) for _ in range(2)
     )
     counter = CompileCounterWithBackend("aot_eager")
-    step = torch.compile(compiled.step, fullgraph=True, backend=counter)
+    code = compiled.step if is_alone else lambda: (torch.ones(1) + 1, compiled.step())
+    step = torch.compile(code, fullgraph=True, backend=counter)
     for count in range(3):
         for optimizer in (compiled, eager):
             optimizer.param_groups[0]["lr"].mul_(0.5)
@@ -38,4 +40,4 @@ def test_one_graph_follows_a_tensor_rate(spec):
         step()
         assert_identical(snapshot(compiled), snapshot(train(eager, 1, start=count)))
         # Dynamo starts its first compilation again on finding a float64 scalar, which a shared state is.
-        assert counter.frame_count == 1 + bool(spec.program.shared)
+        assert counter.frame_count == 1 + bool(spec.program.shared and not is_alone)

@@ -75,10 +75,17 @@ def step_twins(ours, twin, step, method="step", is_wide=False):
 @pytest.mark.parametrize("state_dtype", [None, torch.int8])
 def test_exact_weights_equal_a_float32_run(dtype, state_dtype, backend):
     ours, twin = float32_twin(AdamW, dtype, [(64, 70), ()], lr=1e-4, state_dtype=state_dtype, backend=backend)
+    expected = params_of(twin)
+    least = [each.detach().abs() for each in expected]
     for step in range({"triton": 3, NATIVE: 1000}.get(backend, 50)):
         step_twins(ours, twin, step)
-    full, expected = list(ours.float32_weights().values()), params_of(twin)
-    torch.testing.assert_close(full, expected, rtol=0, atol=0 if dtype == torch.bfloat16 else 1e-10)
+        least = list(map(torch.minimum, least, (each.detach().abs() for each in expected)))
+    full = list(ours.float32_weights().values())
+    for found, wanted, low in zip(full, expected, least, strict=True):
+        # Only among its format's subnormals does a weight lose bits. A later sum may then round the other way.
+        is_exact = low >= torch.finfo(dtype).tiny
+        assert torch.equal(found[is_exact], wanted[is_exact])
+        torch.testing.assert_close(found, wanted, rtol=2**-23, atol=1e-10)
     for param, value in zip(params_of(ours), full, strict=True):
         assert torch.equal((param - value).abs(), (value.to(dtype) - value).abs())
 

@@ -177,14 +177,16 @@ def test_degenerate_gradients_spoil_no_other_parameter(cls, dtype):
     finite = [0 * ones, ones, ones[:1], ones[:, :1], ones[:0], ones[:, :0], 1e-30 * ones, torch.eye(6, 9)]
     grads = [*finite, torch.nan * ones, torch.inf * torch.eye(6, 9), 1e30 * ones]
     params = make_params([(6, 9), *(each.shape for each in grads)], dtype)
-    together, alone = cls(params, **options), train(cls(make_params([(6, 9)], dtype), **options), 5)
+    # A product's last bits may depend on the size of its batch, and where eigenvalues repeat they choose the basis.
+    # So the run to compare with has the same parameters, with ordinary gradients.
+    together, ordinary = cls(params, **options), train(cls(make_params([x.shape for x in params], dtype), **options), 5)
     for step in range(5):
         set_grads(params, step)
         for param, grad in zip(params[1:], grads, strict=True):
             param.grad = grad.to(param)
         together.step()
     assert all(param.isfinite().all() for param in params[: 1 + len(finite)])
-    torch.testing.assert_close(params[0], params_of(alone)[0], rtol=1e-4 if dtype == torch.float32 else 2e-2, atol=1e-5)
+    assert torch.equal(params[0], params_of(ordinary)[0])
 
 
 @pytest.mark.parametrize("cls", RULES)

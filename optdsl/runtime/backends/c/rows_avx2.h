@@ -1,32 +1,39 @@
-/* Sums of short rows. A compiler adds the lanes of each row one after another, where eight rows can share the work. */
+/* Sums of short rows. A compiler adds the lanes of each row one after another, where eight rows can share the work.
+ * It uses no intrinsics, whose header takes longer to compile than most kernels do. */
 
-#include <immintrin.h>
+typedef int32_t LaneBits __attribute__((vector_size(sizeof(Lanes))));
 
-INLINE __m256 add_neighbours(__m256 a, __m256 b)
+#ifdef __clang__
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (LaneBits){__VA_ARGS__})
+#endif
+
+/* Each half of the result has the sums of neighbours in that half of `a`, and then of `b`. */
+INLINE Lanes add_neighbours(Lanes a, Lanes b)
 {
-    return _mm256_add_ps(_mm256_shuffle_ps(a, b, 0x88), _mm256_shuffle_ps(a, b, 0xdd));
+    return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
 }
 
 /* Returns how many rows it took, which leaves fewer than eight. It reads up to seven values past the last. */
 INLINE int sum_rows_by_eights(float *restrict totals, const float *restrict terms, int rows, int width)
 {
     const int last = (width - 1) / 8 * 8;
-    const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7);
-    const __m256 in_row = _mm256_castsi256_ps(_mm256_cmpgt_epi32(_mm256_set1_epi32(width - last), lanes));
+    const LaneBits in_row = (LaneBits){0, 1, 2, 3, 4, 5, 6, 7} < width - last;
     int done = 0;
     for (; done + 8 <= rows; done += 8, terms += 8 * width) {
-        __m256 sums[8];
+        Lanes sums[8];
 #pragma GCC unroll 8
         for (int row = 0; row < 8; row++)
-            sums[row] = _mm256_and_ps(_mm256_loadu_ps(terms + row * width + last), in_row);
+            sums[row] = (Lanes)((LaneBits)((const Lanes *)(terms + row * width + last))[0] & in_row);
         for (int column = 0; column < last; column += 8)
 #pragma GCC unroll 8
             for (int row = 0; row < 8; row++)
-                sums[row] = _mm256_add_ps(sums[row], _mm256_loadu_ps(terms + row * width + column));
-        const __m256 low = add_neighbours(add_neighbours(sums[0], sums[1]), add_neighbours(sums[2], sums[3]));
-        const __m256 high = add_neighbours(add_neighbours(sums[4], sums[5]), add_neighbours(sums[6], sums[7]));
-        const __m256 crossed = _mm256_permute2f128_ps(low, high, 0x21);
-        _mm256_storeu_ps(totals + done, _mm256_add_ps(_mm256_blend_ps(low, high, 0xf0), crossed));
+                sums[row] += *(const Lanes *)(terms + row * width + column);
+        const Lanes low = add_neighbours(add_neighbours(sums[0], sums[1]), add_neighbours(sums[2], sums[3]));
+        const Lanes high = add_neighbours(add_neighbours(sums[4], sums[5]), add_neighbours(sums[6], sums[7]));
+        *(Lanes *)(totals + done) =
+            SHUFFLE(low, high, 0, 1, 2, 3, 12, 13, 14, 15) + SHUFFLE(low, high, 4, 5, 6, 7, 8, 9, 10, 11);
     }
     return done;
 }
