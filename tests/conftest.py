@@ -15,6 +15,8 @@ from hypothesis.internal.conjecture import providers
 
 pytest.register_assert_rewrite("tests.support")
 
+from tests.support import tiers  # noqa: E402
+
 # With --gpu these run on the GPU, beside the tests that are marked for it.
 PORTABLE = ("tests/contract/", "tests/peers/test_torch.py", "tests/search/")
 
@@ -44,9 +46,17 @@ def pytest_configure(config):
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
         items[:] = [item for item in items if item.get_closest_marker("gpu") or item.nodeid.startswith(PORTABLE)]
+        return
+    is_whole_suite = config.args_source is config.ArgsSource.TESTPATHS
+    if is_whole_suite and (faults := tiers.faults([item.nodeid for item in items])):
+        raise pytest.UsageError(f"tests/support/tiers.py is out of date for {', '.join(faults)}")
+    for item in items:
+        if not tiers.is_quick(item.nodeid):
+            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

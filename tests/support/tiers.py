@@ -1,0 +1,63 @@
+"""Which cases `make test` runs, so that CI ends in time on two cores. `--slow` adds the others.
+
+Every spec is always held to the interpreter on every back end, and to its peer. The other promises are kept by the
+runtime, which all specs share, so one spec of each kind stands for them. Most of a case's time goes to compiling C
+kernels, or to Triton's interpreter.
+"""
+
+import re
+from fnmatch import fnmatch
+
+# Elementwise, with reductions, and with matrix products.
+KINDS = "adamw|adafactor|muon"
+TORCH = "single|foreach"
+
+# The first pattern that fits a test gives its quick cases: those with a match between the dashes of their id.
+QUICK_CASES = {
+    "contract/test_awkward_inputs.py::test_large_and_small_gradients": "adamw|adafactor",
+    "contract/test_capture.py::*": ".*",
+    "contract/test_layouts.py::*": ".*",
+    "contract/test_meaning.py::test_float64": f"{KINDS}|busy-(foreach|c|triton)(?!-capturable)|default-single",
+    "contract/*": KINDS,
+    "distributed/test_formats.py::test_cut_blocks_and_reductions": TORCH,
+    "distributed/test_meaning.py::test_shards_follow_the_whole": f"every_reduction|{KINDS}",
+    "distributed/test_owners.py::test_each_matrix_is_worked_on_once_*": "Muon|hsdp",
+    "distributed/test_owners.py::test_rules_with_matrix_state_*": "SOAP",
+    "distributed/test_owners.py::test_saved_on_four_ranks_*": "SOAP",
+    "formats/test_blocks.py::test_codes_follow_the_formula": rf"{TORCH}|c|(?!\(130)\(.*\)-\w+-triton",
+    "formats/test_rules.py::test_every_rule_follows_the_interpreter": f"foreach|(single|c)-({KINDS})|triton-sgd",
+    "formats/test_rules.py::test_exact_weights_equal_a_float32_run": f"{TORCH}|c|None",
+    "formats/test_rules.py::test_wrappers_and_methods_see_the_whole_weight": TORCH,
+    "matrix/test_groups.py::test_it_trains_with_no_other_set_up": "Muon",
+    "peers/test_checkpoints.py::test_our_distributed_checkpoint_*": f"{KINDS}|prodigy|soap",
+    "peers/test_matrix_rules.py::test_a_very_long_side_*": "SOAP",
+    "peers/test_matrix_rules.py::test_degenerate_gradients_*": "dtype0-(SOAP|GaLore|Muon)",
+    "peers/test_matrix_rules.py::test_formats_clipping_and_a_wrapper_*": "SOAP",
+    "peers/test_parameter_free.py::test_each_step_follows_the_peer": f"{TORCH}|c-Prodigy",
+    "peers/test_published.py::test_each_step_follows_the_peer": TORCH,
+    "peers/test_torch.py::test_adafactor_for_twenty_steps_on_every_shape": f"{TORCH}|c",
+    "peers/test_torch.py::test_each_step_follows_the_peer": f"{TORCH}|Adafactor|AdamW|SGD",
+    "runtime/test_surroundings.py::test_fake_tensors": KINDS,
+    "search/test_random_arguments.py::test_arguments_and_groups": "Adafactor|AdamW|Muon|SGD",
+    "sharing/test_clipping.py::test_a_norm_that_is_not_finite_*": f"{TORCH}|c|ema",
+    "sharing/test_clipping.py::test_it_is_clipping_and_then_a_step": f"foreach|{KINDS}",
+    "sharing/test_wrappers.py::test_the_average_does_not_stall_*": f"{TORCH}|bfloat16",
+    "sharing/test_wrappers.py::test_wrappers_nest": "foreach|adafactor",
+}
+
+
+def pattern_of(node_id):
+    test = node_id.removeprefix("tests/").partition("[")[0]
+    return next((pattern for pattern in QUICK_CASES if fnmatch(test, pattern)), None)
+
+
+def is_quick(node_id):
+    cases = QUICK_CASES.get(pattern_of(node_id), ".*")
+    return re.search(f"(^|-)({cases})(-|$)", node_id.partition("[")[2].removesuffix("]")) is not None
+
+
+def faults(node_ids):
+    """Given the whole suite: the patterns that fit no test, and the tests that are left with no quick case."""
+    tests = {each.partition("[")[0] for each in node_ids}
+    kept = {each.partition("[")[0] for each in filter(is_quick, node_ids)}
+    return sorted(QUICK_CASES.keys() - set(map(pattern_of, tests))) + sorted(tests - kept)
