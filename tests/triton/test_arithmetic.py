@@ -90,7 +90,7 @@ def test_every_bfloat16_is_loaded_exactly(device):
 
 
 @pytest.mark.parametrize("rule", ["first = grad", "first = grad + 0 * amax(param * 0 + 1 > 2, axis=-1)"])
-@pytest.mark.parametrize("shape", [(10, 503), (503, 2, 5)])
+@pytest.mark.parametrize("shape", [(10, 503), (503, 10), (503, 2, 5)])
 def test_stochastic_bits_are_those_of_the_reference(rule, shape, device):
     text = COPIES.replace("first = grad", rule).replace("    update:", "    require param.ndim >= 2\n    update:")
     spec, values = quiet_spec(text), awkward_floats().view(shape)

@@ -17,8 +17,11 @@ pytestmark = each_device
 
 # Several programs each, with ragged edges: for each tile, for batches, and for each kind of small matrix.
 TILED = [(19, 520), (130, 40), (600, 8), (700, 3), (1, 4100), (2, 40, 30), (70, 3, 3), (1100, 1, 1), (5, 50, 3)]
+# A matrix for each thread, and folded rows that end inside a vector.
+TILED += [(131, 3, 3), (129, 5, 2), (441, 7)]
 # Strips of several tiles with a short last one, and reductions of many parts.
 STRIPS = [(269, 256), (4200, 16), (9, 8500), (300_001,), (3, 300, 130), (130, 17, 17), (40, 200, 3, 3)]
+STRIPS += [(127, 257), (5003, 7), (1501, 37), (4001, 1), (300, 5, 5), (200, 1, 7), (200, 3, 1)]
 
 
 def follow(spec, params, steps=2, **options):
@@ -49,7 +52,7 @@ def test_large_shapes_in_each_dtype(stem, dtype, device):
 @pytest.mark.parametrize(
     ("shapes", "options"),
     [
-        ([(1, 1), (11, 270), (2, 300, 5), (3, 2, 3), (9, 1, 5)], {}),
+        ([(1, 1), (11, 270), (2, 300, 5), (3, 2, 3), (9, 1, 5), (130, 2, 3), (301, 3)], {}),
         ([(2, 33, 35), (3, 1, 1)], {"options": False, "num_warps": True}),
         pytest.param([*TILED, *STRIPS[:3]], {"num_warps": True}, marks=pytest.mark.slow),
     ],
@@ -58,7 +61,7 @@ def test_every_reduction(shapes, options, device):
     follow(local_spec("reductions"), params_on(device, shapes), **options)
 
 
-@pytest.mark.parametrize("shape", [(9, 300), (3, 3, 3)])
+@pytest.mark.parametrize("shape", [(9, 300), (3, 3, 3), (128, 2, 3)])
 @pytest.mark.parametrize("value", [math.nan, math.inf])
 def test_reductions_pass_on_what_is_not_finite(shape, value, device):
     spec, params = local_spec("reductions"), params_on(device, [shape])

@@ -7,7 +7,8 @@ import pytest
 import torch
 from torch.utils._pytree import tree_leaves
 
-from optdsl.compiler import units_of
+from benchmarks.kernels.least import least_bytes
+from benchmarks.kernels.traffic import traffic_of
 from optdsl.runtime.backends.triton.launch import Launch
 from tests.support.catalogue import BY_STEM
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, set_grads, snapshot, train
@@ -16,7 +17,7 @@ from tests.triton.watch import Access, Trace, in_reverse, watching
 
 pytestmark = interpreted
 
-SHAPES = [(), (4099,), (19, 300), (300, 8), (2, 40, 30), (70, 3, 3)]
+SHAPES = [(), (4099,), (19, 300), (300, 8), (2, 40, 30), (70, 3, 3), (130, 2, 3), (301, 3)]
 WITH_REDUCTIONS = [
     *quick_for(KERNELS_ONLY, "adafactor", "adamw"),
     pytest.param(local_spec("reductions"), id="reductions"),
@@ -64,30 +65,25 @@ def test_no_scratch_is_read_before_it_is_written(monkeypatch):
     Oracle(spec, optimizer_of(spec)).follow(1)
 
 
-def least_bytes(spec, optimizer, rank):
-    """For each float32 element: what the schedule's sweeps have to load and store."""
-    unit = next(unit for unit in units_of(spec.program) if unit.variant.serves(rank))
-    (member,) = optimizer._optdsl.plans[optimizer.rule, None].members.values()
-    flags = dict(zip(unit.flags, member.key.flag_values, strict=True))
-
-    def holds(guard):
-        return all(flags[test.var] == test.holds for test in guard)
-
-    sweeps = [loop for loop in unit.schedule.sweeps if any(map(holds, loop.runs_when))]
-    guards = [guard for loop in sweeps for guard in (*loop.loads.values(), *(each.guard for each in loop.stores))]
-    return 4 * sum(map(holds, guards))
-
-
 @pytest.mark.parametrize("spec", quick_for(KERNELS_ONLY, "adafactor", "adamw"))
 def test_bytes_moved_are_near_the_least(spec):
     shape = (16, 4096) if spec.is_elementwise else (512, 768)
     optimizer = spec.cls(make_params([shape], torch.float32), backend="triton")
     set_grads(params_of(optimizer), 0)
-    with watching() as traces:
-        optimizer.step()
-    moved, least = sum(trace.bytes_moved for trace in traces) / math.prod(shape), least_bytes(spec, optimizer, 2)
+    moved, least = sum(traffic_of(launch).moved for launch in launches_of(optimizer)), least_bytes(optimizer)
     assert least <= moved <= 1.05 * least
-    assert least == {"adafactor": 24, "adamw": 28}.get(spec.stem, least)
+    if expected := {"adafactor": 24, "adamw": 28}.get(spec.stem):
+        assert least == expected * math.prod(shape) + (2 * 4 * sum(shape) if spec.stem == "adafactor" else 0)
+
+
+def test_one_program_of_each_kind_stands_for_all():
+    optimizer = BY_STEM["adafactor"].cls(make_params([(4099,), (19, 520), (1301, 7)], torch.float32), backend="triton")
+    set_grads(params_of(optimizer), 0)
+    for launch in launches_of(optimizer):
+        with watching() as traces:
+            launch.run()
+        moved = sum(len(np.unique(access.addresses)) * access.itemsize for access in traces[0].accesses)
+        assert traffic_of(launch).moved == moved, name_of(launch)
 
 
 @pytest.mark.parametrize(("stem", "shape"), [("adamw", (16, 4096)), ("adamw", (9, 1100)), ("came", (70, 70))])

@@ -42,8 +42,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     param_slot = memory.elements(entry, 0, config)
     grad_slot = memory.elements(entry, 1, config)
     variance_slot = memory.elements(entry, 2, config)
-    sum_square_param_partials = memory.array(entry, 7, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 9, config.work, config)
+    sum_square_param_out = reductions.destination(entry, 6, config)
+    sum_square_direction_out = reductions.destination(entry, 8, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight = memory.load_scalar(entry, 4, config.work)
     one_over_floor = memory.number(numbers, entry, 2, config.work)
@@ -66,8 +66,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * ops.minimum(scale, one_over_floor)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -153,23 +153,23 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_partials = memory.array(entry, 10, config.work, config)
-    column_sum_square_grad_partials = memory.array(entry, 12, config.work, config)
+    row_sum_square_grad_out = reductions.destination(entry, 9, config)
+    column_sum_square_grad_out = reductions.destination(entry, 11, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        reductions.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
+        reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
+    reductions.finish(column_sum_square_grad_out, "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -182,7 +182,7 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
     row_sum_square_grad_buffer = memory.array(entry, 9, tl.float64, config)
     row_var_buffer = memory.array(entry, 13, config.work, config)
-    column_sum_row_var_partials = memory.array(entry, 15, config.work, config)
+    column_sum_row_var_out = reductions.destination(entry, 14, config)
     at_row = tiles.at_row(tile)
 
     columns = memory.load_scalar(entry, 6, config.work)
@@ -190,10 +190,10 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     row_var = memory.load(row_var_ptr, at_row, config)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
-    memory.store(row_var_buffer, at_row, row_var)
-    reductions.write(column_sum_row_var_partials, "sum", "matrix", tile, row_var, at_row)
+    memory.store(row_var_buffer, at_row, row_var, config)
+    reductions.write(column_sum_row_var_out, "sum", "matrix", tile, row_var, at_row)
     tl.debug_barrier()
-    memory.store(row_var_ptr, at_row, row_var)
+    memory.store(row_var_ptr, at_row, row_var, config)
 
 
 @triton.jit
@@ -214,9 +214,9 @@ def matrix_column_1(table, programs, numbers, config: tl.constexpr):
     col_var = memory.load(col_var_ptr, at_column, config)
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
-    memory.store(rsqrt_col_var_buffer, at_column, rsqrt_col_var)
+    memory.store(rsqrt_col_var_buffer, at_column, rsqrt_col_var, config)
     tl.debug_barrier()
-    memory.store(col_var_ptr, at_column, col_var)
+    memory.store(col_var_ptr, at_column, col_var, config)
 
 
 @triton.jit
@@ -234,7 +234,7 @@ def matrix_matrix_2(table, programs, numbers, config: tl.constexpr):
     rows = memory.load_scalar(entry, 7, config.work)
     floor = memory.number(numbers, entry, 2, config.work)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
-    memory.store(row_share_divisor_buffer, at_matrix, row_share_divisor)
+    memory.store(row_share_divisor_buffer, at_matrix, row_share_divisor, config)
 
 
 @triton.jit
@@ -255,7 +255,7 @@ def matrix_row_2(table, programs, numbers, config: tl.constexpr):
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    memory.store(rsqrt_row_share_buffer, at_row, rsqrt_row_share)
+    memory.store(rsqrt_row_share_buffer, at_row, rsqrt_row_share, config)
 
 
 @triton.jit
@@ -269,8 +269,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
     rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
-    sum_square_param_partials = memory.array(entry, 20, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 22, config.work, config)
+    sum_square_param_out = reductions.destination(entry, 19, config)
+    sum_square_direction_out = reductions.destination(entry, 21, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_column, config)
@@ -281,7 +281,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
@@ -295,8 +295,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * ops.minimum(scale, one_over_floor)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -339,7 +339,7 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
@@ -389,11 +389,11 @@ def matrix_small_matrices_0(
     grad_slot = memory.elements(entry, 1, config)
     row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
     col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    sum_square_param_partials = memory.array(entry, 10, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 12, config.work, config)
+    sum_square_param_out = reductions.destination(entry, 9, config)
+    sum_square_direction_out = reductions.destination(entry, 11, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
-    at_element = tiles.at_element(tile)
+    at_element = tiles.at_element(tile, config)
     at_param = tiles.mapped(table, entry, 0, at_element, config)
     at_grad = tiles.mapped(table, entry, 1, at_element, config)
 
@@ -408,11 +408,11 @@ def matrix_small_matrices_0(
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1)
-    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
+    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2, config)
     row_var = memory.load(row_var_ptr, at_row, config)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
-    column_sum_row_var = reductions.along("sum", row_var, at_row, -2)
+    column_sum_row_var = reductions.along("sum", row_var, at_row, -2, config)
     col_var = memory.load(col_var_ptr, at_column, config)
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
@@ -423,11 +423,11 @@ def matrix_small_matrices_0(
     param = memory.load_elements(param_slot, at_param, config)
     scale = rsqrt_row_share * rsqrt_col_var
     direction = grad * ops.minimum(scale, one_over_floor)
-    reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
-    reductions.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
+    reductions.write(sum_square_param_out, "sum", "tensor", tile, ops.square(param), at_element)
+    reductions.write(sum_square_direction_out, "sum", "tensor", tile, ops.square(direction), at_element)
     tl.debug_barrier()
-    memory.store(row_var_ptr, at_row, row_var)
-    memory.store(col_var_ptr, at_column, col_var)
+    memory.store(row_var_ptr, at_row, row_var, config)
+    memory.store(col_var_ptr, at_column, col_var, config)
 
 
 @triton.jit
@@ -464,7 +464,7 @@ def matrix_small_matrices_1(
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
-    at_element = tiles.at_element(tile)
+    at_element = tiles.at_element(tile, config)
     at_param = tiles.mapped(table, entry, 0, at_element, config)
     at_grad = tiles.mapped(table, entry, 1, at_element, config)
     at_index = tiles.mapped(table, entry, 2, at_element, config)
@@ -476,7 +476,7 @@ def matrix_small_matrices_1(
     one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
     param_factor = memory.load_scalar(entry, 13, config.work)
     row_var = memory.load(row_var_ptr, at_row, config)
-    column_sum_row_var = reductions.along("sum", row_var, at_row, -2)
+    column_sum_row_var = reductions.along("sum", row_var, at_row, -2, config)
     col_var = memory.load(col_var_ptr, at_column, config)
     rsqrt_col_var = ops.rsqrt(col_var)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
@@ -525,14 +525,14 @@ def matrix_transposed_element_0(
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_partials = memory.array(entry, 10, config.work, config)
-    column_sum_square_grad_partials = memory.array(entry, 12, config.work, config)
+    row_sum_square_grad_out = reductions.destination(entry, 9, config)
+    column_sum_square_grad_out = reductions.destination(entry, 11, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
@@ -540,8 +540,8 @@ def matrix_transposed_element_0(
         if MAXIMIZE:
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
-        reductions.write(column_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
-    reductions.finish(row_sum_square_grad_partials, "sum", "column", strip, row_sum_square_grad)
+        reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
+    reductions.finish(row_sum_square_grad_out, "sum", "column", strip, row_sum_square_grad)
 
 
 @triton.jit
@@ -554,7 +554,7 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
     row_sum_square_grad_buffer = memory.array(entry, 9, tl.float64, config)
     row_var_buffer = memory.array(entry, 13, config.work, config)
-    column_sum_row_var_partials = memory.array(entry, 15, config.work, config)
+    column_sum_row_var_out = reductions.destination(entry, 14, config)
     at_column = tiles.at_column(tile)
 
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
@@ -562,10 +562,10 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     weight = memory.load_scalar(entry, 5, config.work)
     row_var = memory.load(row_var_ptr, at_column, config)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
-    memory.store(row_var_buffer, at_column, row_var)
-    reductions.write(column_sum_row_var_partials, "sum", "matrix", tile, row_var, at_column)
+    memory.store(row_var_buffer, at_column, row_var, config)
+    reductions.write(column_sum_row_var_out, "sum", "matrix", tile, row_var, at_column)
     tl.debug_barrier()
-    memory.store(row_var_ptr, at_column, row_var)
+    memory.store(row_var_ptr, at_column, row_var, config)
 
 
 @triton.jit
@@ -586,9 +586,9 @@ def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
     col_var = memory.load(col_var_ptr, at_row, config)
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
-    memory.store(rsqrt_col_var_buffer, at_row, rsqrt_col_var)
+    memory.store(rsqrt_col_var_buffer, at_row, rsqrt_col_var, config)
     tl.debug_barrier()
-    memory.store(col_var_ptr, at_row, col_var)
+    memory.store(col_var_ptr, at_row, col_var, config)
 
 
 @triton.jit
@@ -606,7 +606,7 @@ def matrix_transposed_matrix_2(table, programs, numbers, config: tl.constexpr):
     rows = memory.load_scalar(entry, 7, config.work)
     floor = memory.number(numbers, entry, 2, config.work)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
-    memory.store(row_share_divisor_buffer, at_matrix, row_share_divisor)
+    memory.store(row_share_divisor_buffer, at_matrix, row_share_divisor, config)
 
 
 @triton.jit
@@ -627,7 +627,7 @@ def matrix_transposed_column_2(table, programs, numbers, config: tl.constexpr):
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    memory.store(rsqrt_row_share_buffer, at_column, rsqrt_row_share)
+    memory.store(rsqrt_row_share_buffer, at_column, rsqrt_row_share, config)
 
 
 @triton.jit
@@ -643,8 +643,8 @@ def matrix_transposed_element_2(
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
     rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
-    sum_square_param_partials = memory.array(entry, 20, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 22, config.work, config)
+    sum_square_param_out = reductions.destination(entry, 19, config)
+    sum_square_direction_out = reductions.destination(entry, 21, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_column, config)
@@ -655,7 +655,7 @@ def matrix_transposed_element_2(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
@@ -669,8 +669,8 @@ def matrix_transposed_element_2(
         direction = grad * ops.minimum(scale, one_over_floor)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -715,7 +715,7 @@ def matrix_transposed_element_3(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)

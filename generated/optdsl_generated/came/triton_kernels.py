@@ -36,7 +36,7 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_slot = memory.elements(entry, 3, config)
-    sum_square_direction_partials = memory.array(entry, 6, config.work, config)
+    sum_square_direction_out = reductions.destination(entry, 5, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     beta2 = memory.number(numbers, entry, 1, config.work)
     one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
@@ -56,7 +56,7 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -151,23 +151,23 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_partials = memory.array(entry, 11, config.work, config)
-    column_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
+    row_sum_square_grad_out = reductions.destination(entry, 10, config)
+    column_sum_square_grad_out = reductions.destination(entry, 12, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        reductions.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
+        reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
+    reductions.finish(column_sum_square_grad_out, "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -180,7 +180,7 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     row_sum_square_grad_buffer = memory.array(entry, 10, tl.float64, config)
     exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
-    column_sum_exp_avg_sq_row_partials = memory.array(entry, 16, config.work, config)
+    column_sum_exp_avg_sq_row_out = reductions.destination(entry, 15, config)
     at_row = tiles.at_row(tile)
 
     beta2 = memory.number(numbers, entry, 1, config.work)
@@ -190,10 +190,10 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
-    memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row)
-    reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
+    memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row, config)
+    reductions.write(column_sum_exp_avg_sq_row_out, "sum", "matrix", tile, exp_avg_sq_row, at_row)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
+    memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
 
 
 @triton.jit
@@ -216,9 +216,9 @@ def matrix_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
-    memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col)
+    memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col, config)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
+    memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
 
 
 @triton.jit
@@ -235,7 +235,7 @@ def matrix_matrix_2(table, programs, numbers, config: tl.constexpr):
     column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
     rows = memory.load_scalar(entry, 8, config.work)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
-    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
+    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
 @triton.jit
@@ -256,7 +256,7 @@ def matrix_row_2(table, programs, numbers, config: tl.constexpr):
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    memory.store(row_scale_buffer, at_row, row_scale)
+    memory.store(row_scale_buffer, at_row, row_scale, config)
 
 
 @triton.jit
@@ -269,7 +269,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 21, config.work, config)
+    sum_square_direction_out = reductions.destination(entry, 20, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
@@ -278,7 +278,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         grad = memory.load_elements(grad_slot, at_grad, config)
@@ -289,7 +289,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -316,8 +316,8 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     exp_avg_slot = memory.elements(entry, 2, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
-    row_sum_instability_partials = memory.array(entry, 24, config.work, config)
-    column_sum_instability_partials = memory.array(entry, 26, config.work, config)
+    row_sum_instability_out = reductions.destination(entry, 23, config)
+    column_sum_instability_out = reductions.destination(entry, 25, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
@@ -328,7 +328,7 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
@@ -343,9 +343,9 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = ops.div(direction, direction_divisor)
         exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
         instability = ops.square(direction - exp_avg)
-        reductions.write(row_sum_instability_partials, "sum", "row", tile, instability, at_element)
+        reductions.write(row_sum_instability_out, "sum", "row", tile, instability, at_element)
         column_sum_instability = reductions.add("sum", column_sum_instability, instability, at_element)
-    reductions.finish(column_sum_instability_partials, "sum", "column", strip, column_sum_instability)
+    reductions.finish(column_sum_instability_out, "sum", "column", strip, column_sum_instability)
 
 
 @triton.jit
@@ -358,7 +358,7 @@ def matrix_row_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
     row_sum_instability_buffer = memory.array(entry, 23, tl.float64, config)
     exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
-    column_sum_exp_avg_res_row_partials = memory.array(entry, 29, config.work, config)
+    column_sum_exp_avg_res_row_out = reductions.destination(entry, 28, config)
     at_row = tiles.at_row(tile)
 
     beta3 = memory.number(numbers, entry, 6, config.work)
@@ -368,10 +368,10 @@ def matrix_row_4(table, programs, numbers, config: tl.constexpr):
     row_sum_instability = memory.load(row_sum_instability_buffer, at_row, config)
     exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
-    memory.store(exp_avg_res_row_buffer, at_row, exp_avg_res_row)
-    reductions.write(column_sum_exp_avg_res_row_partials, "sum", "matrix", tile, exp_avg_res_row, at_row)
+    memory.store(exp_avg_res_row_buffer, at_row, exp_avg_res_row, config)
+    reductions.write(column_sum_exp_avg_res_row_out, "sum", "matrix", tile, exp_avg_res_row, at_row)
     tl.debug_barrier()
-    memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row)
+    memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row, config)
 
 
 @triton.jit
@@ -394,9 +394,9 @@ def matrix_column_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, config)
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_instability, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
-    memory.store(rsqrt_exp_avg_res_col_buffer, at_column, rsqrt_exp_avg_res_col)
+    memory.store(rsqrt_exp_avg_res_col_buffer, at_column, rsqrt_exp_avg_res_col, config)
     tl.debug_barrier()
-    memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col)
+    memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col, config)
 
 
 @triton.jit
@@ -413,7 +413,7 @@ def matrix_matrix_5(table, programs, numbers, config: tl.constexpr):
     column_sum_exp_avg_res_row = memory.load(column_sum_exp_avg_res_row_buffer, at_matrix, config)
     rows = memory.load_scalar(entry, 8, config.work)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_res_row, rows))
-    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
+    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
 @triton.jit
@@ -434,7 +434,7 @@ def matrix_row_5(table, programs, numbers, config: tl.constexpr):
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
-    memory.store(row_scale_buffer, at_row, row_scale)
+    memory.store(row_scale_buffer, at_row, row_scale, config)
 
 
 @triton.jit
@@ -472,7 +472,7 @@ def matrix_element_5(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
@@ -526,10 +526,10 @@ def matrix_small_matrices_0(
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    sum_square_direction_partials = memory.array(entry, 11, config.work, config)
+    sum_square_direction_out = reductions.destination(entry, 10, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
-    at_element = tiles.at_element(tile)
+    at_element = tiles.at_element(tile, config)
     at_grad = tiles.mapped(table, entry, 1, at_element, config)
 
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -543,11 +543,11 @@ def matrix_small_matrices_0(
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1)
-    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
+    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
-    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
@@ -557,10 +557,10 @@ def matrix_small_matrices_0(
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
-    reductions.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
+    reductions.write(sum_square_direction_out, "sum", "tensor", tile, ops.square(direction), at_element)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
-    memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
+    memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
+    memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
 
 
 @triton.jit
@@ -601,7 +601,7 @@ def matrix_small_matrices_1(
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
-    at_element = tiles.at_element(tile)
+    at_element = tiles.at_element(tile, config)
     at_param = tiles.mapped(table, entry, 0, at_element, config)
     at_grad = tiles.mapped(table, entry, 1, at_element, config)
     at_index = tiles.mapped(table, entry, 2, at_element, config)
@@ -617,7 +617,7 @@ def matrix_small_matrices_1(
     one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
     lr = memory.number(numbers, entry, 10, config.work)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
-    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
@@ -635,11 +635,11 @@ def matrix_small_matrices_1(
     direction = ops.div(direction, direction_divisor)
     exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
     instability = ops.square(direction - exp_avg)
-    row_sum_instability = reductions.along("sum", instability, at_element, -1)
-    column_sum_instability = reductions.along("sum", instability, at_element, -2)
+    row_sum_instability = reductions.along("sum", instability, at_element, -1, config)
+    column_sum_instability = reductions.along("sum", instability, at_element, -2, config)
     exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
-    column_sum_exp_avg_res_row = reductions.along("sum", exp_avg_res_row, at_row, -2)
+    column_sum_exp_avg_res_row = reductions.along("sum", exp_avg_res_row, at_row, -2, config)
     exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, config)
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_instability, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
@@ -654,8 +654,8 @@ def matrix_small_matrices_1(
         param = one_minus_lr_times_weight_decay * param
     param = param - lr * change
     tl.debug_barrier()
-    memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row)
-    memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col)
+    memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row, config)
+    memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col, config)
     memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
     memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
 
@@ -685,14 +685,14 @@ def matrix_transposed_element_0(
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_partials = memory.array(entry, 11, config.work, config)
-    column_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
+    row_sum_square_grad_out = reductions.destination(entry, 10, config)
+    column_sum_square_grad_out = reductions.destination(entry, 12, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
@@ -700,8 +700,8 @@ def matrix_transposed_element_0(
         if MAXIMIZE:
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
-        reductions.write(column_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
-    reductions.finish(row_sum_square_grad_partials, "sum", "column", strip, row_sum_square_grad)
+        reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
+    reductions.finish(row_sum_square_grad_out, "sum", "column", strip, row_sum_square_grad)
 
 
 @triton.jit
@@ -714,7 +714,7 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     row_sum_square_grad_buffer = memory.array(entry, 10, tl.float64, config)
     exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
-    column_sum_exp_avg_sq_row_partials = memory.array(entry, 16, config.work, config)
+    column_sum_exp_avg_sq_row_out = reductions.destination(entry, 15, config)
     at_column = tiles.at_column(tile)
 
     beta2 = memory.number(numbers, entry, 1, config.work)
@@ -724,10 +724,10 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     eps1 = memory.number(numbers, entry, 3, config.work)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_column, config)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
-    memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row)
-    reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_column)
+    memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row, config)
+    reductions.write(column_sum_exp_avg_sq_row_out, "sum", "matrix", tile, exp_avg_sq_row, at_column)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row)
+    memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row, config)
 
 
 @triton.jit
@@ -750,9 +750,9 @@ def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_row, config)
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
-    memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col)
+    memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col, config)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col)
+    memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col, config)
 
 
 @triton.jit
@@ -769,7 +769,7 @@ def matrix_transposed_matrix_2(table, programs, numbers, config: tl.constexpr):
     column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
     rows = memory.load_scalar(entry, 8, config.work)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
-    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
+    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
 @triton.jit
@@ -790,7 +790,7 @@ def matrix_transposed_column_2(table, programs, numbers, config: tl.constexpr):
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    memory.store(row_scale_buffer, at_column, row_scale)
+    memory.store(row_scale_buffer, at_column, row_scale, config)
 
 
 @triton.jit
@@ -805,7 +805,7 @@ def matrix_transposed_element_2(
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 21, config.work, config)
+    sum_square_direction_out = reductions.destination(entry, 20, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
@@ -814,7 +814,7 @@ def matrix_transposed_element_2(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         grad = memory.load_elements(grad_slot, at_grad, config)
@@ -825,7 +825,7 @@ def matrix_transposed_element_2(
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -854,8 +854,8 @@ def matrix_transposed_element_3(
     exp_avg_slot = memory.elements(entry, 2, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
-    row_sum_instability_partials = memory.array(entry, 24, config.work, config)
-    column_sum_instability_partials = memory.array(entry, 26, config.work, config)
+    row_sum_instability_out = reductions.destination(entry, 23, config)
+    column_sum_instability_out = reductions.destination(entry, 25, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
@@ -866,7 +866,7 @@ def matrix_transposed_element_3(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
@@ -882,8 +882,8 @@ def matrix_transposed_element_3(
         exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
         instability = ops.square(direction - exp_avg)
         row_sum_instability = reductions.add("sum", row_sum_instability, instability, at_element)
-        reductions.write(column_sum_instability_partials, "sum", "row", tile, instability, at_element)
-    reductions.finish(row_sum_instability_partials, "sum", "column", strip, row_sum_instability)
+        reductions.write(column_sum_instability_out, "sum", "row", tile, instability, at_element)
+    reductions.finish(row_sum_instability_out, "sum", "column", strip, row_sum_instability)
 
 
 @triton.jit
@@ -896,7 +896,7 @@ def matrix_transposed_column_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
     row_sum_instability_buffer = memory.array(entry, 23, tl.float64, config)
     exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
-    column_sum_exp_avg_res_row_partials = memory.array(entry, 29, config.work, config)
+    column_sum_exp_avg_res_row_out = reductions.destination(entry, 28, config)
     at_column = tiles.at_column(tile)
 
     beta3 = memory.number(numbers, entry, 6, config.work)
@@ -906,10 +906,10 @@ def matrix_transposed_column_4(table, programs, numbers, config: tl.constexpr):
     eps2 = memory.number(numbers, entry, 8, config.work)
     exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_column, config)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
-    memory.store(exp_avg_res_row_buffer, at_column, exp_avg_res_row)
-    reductions.write(column_sum_exp_avg_res_row_partials, "sum", "matrix", tile, exp_avg_res_row, at_column)
+    memory.store(exp_avg_res_row_buffer, at_column, exp_avg_res_row, config)
+    reductions.write(column_sum_exp_avg_res_row_out, "sum", "matrix", tile, exp_avg_res_row, at_column)
     tl.debug_barrier()
-    memory.store(exp_avg_res_row_ptr, at_column, exp_avg_res_row)
+    memory.store(exp_avg_res_row_ptr, at_column, exp_avg_res_row, config)
 
 
 @triton.jit
@@ -932,9 +932,9 @@ def matrix_transposed_row_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_row, config)
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_instability, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
-    memory.store(rsqrt_exp_avg_res_col_buffer, at_row, rsqrt_exp_avg_res_col)
+    memory.store(rsqrt_exp_avg_res_col_buffer, at_row, rsqrt_exp_avg_res_col, config)
     tl.debug_barrier()
-    memory.store(exp_avg_res_col_ptr, at_row, exp_avg_res_col)
+    memory.store(exp_avg_res_col_ptr, at_row, exp_avg_res_col, config)
 
 
 @triton.jit
@@ -951,7 +951,7 @@ def matrix_transposed_matrix_5(table, programs, numbers, config: tl.constexpr):
     column_sum_exp_avg_res_row = memory.load(column_sum_exp_avg_res_row_buffer, at_matrix, config)
     rows = memory.load_scalar(entry, 8, config.work)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_res_row, rows))
-    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
+    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
 @triton.jit
@@ -972,7 +972,7 @@ def matrix_transposed_column_5(table, programs, numbers, config: tl.constexpr):
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
-    memory.store(row_scale_buffer, at_column, row_scale)
+    memory.store(row_scale_buffer, at_column, row_scale, config)
 
 
 @triton.jit
@@ -1010,7 +1010,7 @@ def matrix_transposed_element_5(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)

@@ -54,8 +54,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     param_slot = memory.elements(entry, 0, config)
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_slot = memory.elements(entry, 3, config)
-    sum_square_param_partials = memory.array(entry, 10, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 12, config.work, config)
+    sum_square_param_out = reductions.destination(entry, 9, config)
+    sum_square_direction_out = reductions.destination(entry, 11, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_weight = memory.load_scalar(entry, 8, config.work)
     weight = memory.load_scalar(entry, 7, config.work)
@@ -78,8 +78,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -211,23 +211,23 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
-    column_sum_square_grad_partials = memory.array(entry, 15, config.work, config)
+    row_sum_square_grad_out = reductions.destination(entry, 12, config)
+    column_sum_square_grad_out = reductions.destination(entry, 14, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        reductions.write(row_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
+        reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(column_sum_square_grad_partials, "sum", "column", strip, column_sum_square_grad)
+    reductions.finish(column_sum_square_grad_out, "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -240,7 +240,7 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
     exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
-    column_sum_exp_avg_sq_row_partials = memory.array(entry, 18, config.work, config)
+    column_sum_exp_avg_sq_row_out = reductions.destination(entry, 17, config)
     at_row = tiles.at_row(tile)
 
     one_minus_weight = memory.load_scalar(entry, 9, config.work)
@@ -250,10 +250,10 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
-    memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row)
-    reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_row)
+    memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row, config)
+    reductions.write(column_sum_exp_avg_sq_row_out, "sum", "matrix", tile, exp_avg_sq_row, at_row)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
+    memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
 
 
 @triton.jit
@@ -276,9 +276,9 @@ def matrix_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
-    memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col)
+    memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col, config)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
+    memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
 
 
 @triton.jit
@@ -295,7 +295,7 @@ def matrix_matrix_2(table, programs, numbers, config: tl.constexpr):
     column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
     rows = memory.load_scalar(entry, 11, config.work)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
-    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
+    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
 @triton.jit
@@ -315,7 +315,7 @@ def matrix_row_2(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_row, config)
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    memory.store(row_scale_buffer, at_row, row_scale)
+    memory.store(row_scale_buffer, at_row, row_scale, config)
 
 
 @triton.jit
@@ -329,8 +329,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
     row_scale_buffer = memory.array(entry, 21, config.work, config)
-    sum_square_param_partials = memory.array(entry, 23, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 25, config.work, config)
+    sum_square_param_out = reductions.destination(entry, 22, config)
+    sum_square_direction_out = reductions.destination(entry, 24, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
@@ -340,7 +340,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
@@ -354,8 +354,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -421,7 +421,7 @@ def matrix_element_3(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
@@ -493,11 +493,11 @@ def matrix_small_matrices_0(
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    sum_square_param_partials = memory.array(entry, 13, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 15, config.work, config)
+    sum_square_param_out = reductions.destination(entry, 12, config)
+    sum_square_direction_out = reductions.destination(entry, 14, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
-    at_element = tiles.at_element(tile)
+    at_element = tiles.at_element(tile, config)
     at_param = tiles.mapped(table, entry, 0, at_element, config)
     at_grad = tiles.mapped(table, entry, 1, at_element, config)
 
@@ -512,11 +512,11 @@ def matrix_small_matrices_0(
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1)
-    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
+    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
-    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
@@ -526,11 +526,11 @@ def matrix_small_matrices_0(
     param = memory.load_elements(param_slot, at_param, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
-    reductions.write(sum_square_param_partials, "sum", "tensor", tile, ops.square(param), at_element)
-    reductions.write(sum_square_direction_partials, "sum", "tensor", tile, ops.square(direction), at_element)
+    reductions.write(sum_square_param_out, "sum", "tensor", tile, ops.square(param), at_element)
+    reductions.write(sum_square_direction_out, "sum", "tensor", tile, ops.square(direction), at_element)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row)
-    memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col)
+    memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
+    memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
 
 
 @triton.jit
@@ -586,7 +586,7 @@ def matrix_small_matrices_1(
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
-    at_element = tiles.at_element(tile)
+    at_element = tiles.at_element(tile, config)
     at_param = tiles.mapped(table, entry, 0, at_element, config)
     at_grad = tiles.mapped(table, entry, 1, at_element, config)
     at_index = tiles.mapped(table, entry, 2, at_element, config)
@@ -599,7 +599,7 @@ def matrix_small_matrices_1(
     if HAS_WEIGHT_DECAY:
         param_factor = memory.load_scalar(entry, 17, config.work)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
-    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
@@ -669,14 +669,14 @@ def matrix_transposed_element_0(
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_partials = memory.array(entry, 13, config.work, config)
-    column_sum_square_grad_partials = memory.array(entry, 15, config.work, config)
+    row_sum_square_grad_out = reductions.destination(entry, 12, config)
+    column_sum_square_grad_out = reductions.destination(entry, 14, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         grad = memory.load_elements(grad_slot, at_grad, config)
         if IS_SCALED:
@@ -684,8 +684,8 @@ def matrix_transposed_element_0(
         if MAXIMIZE:
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
-        reductions.write(column_sum_square_grad_partials, "sum", "row", tile, ops.square(grad), at_element)
-    reductions.finish(row_sum_square_grad_partials, "sum", "column", strip, row_sum_square_grad)
+        reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
+    reductions.finish(row_sum_square_grad_out, "sum", "column", strip, row_sum_square_grad)
 
 
 @triton.jit
@@ -698,7 +698,7 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
     exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
-    column_sum_exp_avg_sq_row_partials = memory.array(entry, 18, config.work, config)
+    column_sum_exp_avg_sq_row_out = reductions.destination(entry, 17, config)
     at_column = tiles.at_column(tile)
 
     one_minus_weight = memory.load_scalar(entry, 9, config.work)
@@ -708,10 +708,10 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     eps1 = memory.number(numbers, entry, 4, config.work)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_column, config)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
-    memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row)
-    reductions.write(column_sum_exp_avg_sq_row_partials, "sum", "matrix", tile, exp_avg_sq_row, at_column)
+    memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row, config)
+    reductions.write(column_sum_exp_avg_sq_row_out, "sum", "matrix", tile, exp_avg_sq_row, at_column)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row)
+    memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row, config)
 
 
 @triton.jit
@@ -734,9 +734,9 @@ def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_row, config)
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
-    memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col)
+    memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col, config)
     tl.debug_barrier()
-    memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col)
+    memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col, config)
 
 
 @triton.jit
@@ -753,7 +753,7 @@ def matrix_transposed_matrix_2(table, programs, numbers, config: tl.constexpr):
     column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
     rows = memory.load_scalar(entry, 11, config.work)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
-    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor)
+    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
 @triton.jit
@@ -773,7 +773,7 @@ def matrix_transposed_column_2(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_column, config)
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    memory.store(row_scale_buffer, at_column, row_scale)
+    memory.store(row_scale_buffer, at_column, row_scale, config)
 
 
 @triton.jit
@@ -789,8 +789,8 @@ def matrix_transposed_element_2(
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
     row_scale_buffer = memory.array(entry, 21, config.work, config)
-    sum_square_param_partials = memory.array(entry, 23, config.work, config)
-    sum_square_direction_partials = memory.array(entry, 25, config.work, config)
+    sum_square_param_out = reductions.destination(entry, 22, config)
+    sum_square_direction_out = reductions.destination(entry, 24, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
@@ -800,7 +800,7 @@ def matrix_transposed_element_2(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
@@ -814,8 +814,8 @@ def matrix_transposed_element_2(
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_partials, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_partials, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
+    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -881,7 +881,7 @@ def matrix_transposed_element_3(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
-        at_element = tiles.at_element(tile)
+        at_element = tiles.at_element(tile, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)

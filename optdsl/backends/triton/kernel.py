@@ -117,7 +117,7 @@ class _Printer:
         return [
             f"{tile} = tiles.{locate}(table, programs, config)",
             f"entry = {tile}.entry",
-            *(f"{name} = memory.{opening}" for _, (name, opening) in pointers),
+            *(f"{name} = {opening}" for _, (name, opening) in pointers),
             *(
                 [f"seed = rounding.seed_of(entry{'' if self._unit.advances else ', 1'})"]
                 if "index" in self._maps
@@ -126,7 +126,8 @@ class _Printer:
         ]
 
     def _locate(self, tile: str, levels: Sequence[Level]) -> list[str]:
-        return [f"at_{level} = tiles.at_{level}({tile})" for level in levels if level in self._places]
+        used = (level for level in levels if level in self._places)
+        return [f"at_{level} = tiles.at_{level}({tile}{', config' * (level is Level.ELEMENT)})" for level in used]
 
     def _map(self) -> list[str]:
         return [
@@ -165,10 +166,10 @@ class _Printer:
         return [f"reductions.finish({self._destination(reduction)}, strip, {self._running[reduction.var]})"]
 
     def _destination(self, reduction: Reduction) -> str:
-        partials = self._pointer(
-            self._pipeline.fields[reduction.var] + 1, f"{reduction.var.name}_partials", "config.work"
-        )
-        return f'{partials}, "{reduction.operator}", "{reduction.var.level}"'
+        field = self._pipeline.fields[reduction.var]
+        # The reduction's second field keeps it apart from the pointer through which its totals are read.
+        name = self._pointer(field + 1, f"{reduction.var.name}_out", f"reductions.destination(entry, {field}, config)")
+        return f'{name}, "{reduction.operator}", "{reduction.var.level}"'
 
     def _leaf(self, expr: Expr) -> str:
         match expr:
@@ -188,7 +189,8 @@ class _Printer:
                 field = self._pipeline.field_count + self._unit.shape_axes.index(axis)
                 return f"memory.word(entry, {field}).to(tl.float64)"
             case Reduce(operator, operand, axis):
-                return f'reductions.along("{operator}", {self._spell(operand)}, {self._at(operand.level)}, {axis})'
+                values = f"{self._spell(operand)}, {self._at(operand.level)}"
+                return f'reductions.along("{operator}", {values}, {axis}, config)'
         raise AssertionError(f"a kernel can't compute {expr}")
 
     def _fetch(self, var: Var) -> str:
@@ -210,26 +212,25 @@ class _Printer:
         place = f"tiles.only_if({place}, {self._names[only_if]})" if only_if else place
         arguments = f"{self._array(home, var.level)}, {place}, {self._names[var]}"
         if isinstance(home, Var) or var.level is not Level.ELEMENT:
-            return f"memory.store({arguments})"
+            return f"memory.store({arguments}, config)"
         if not self._unit.advances:
             return f"memory.store_nearest({arguments}, config)"
         self._maps.add("index")
         return f"memory.store_elements({arguments}, seed, at_index, {self._unit.rounding_slots[home]}, config)"
 
     def _array(self, home: str | Var, level: Level) -> str:
-        dtype: str | None
+        field = self._pipeline.fields[home]
         if isinstance(home, Var):
             name, dtype = f"{home.name}_buffer", "tl.float64" if home in self._pipeline.reduced else "config.work"
         elif level is Level.ELEMENT:
-            name, dtype = f"{home}_slot", None
+            # A full-size slot has a format, in place of a dtype.
+            return self._pointer(field, f"{home}_slot", f"memory.elements(entry, {field}, config)")
         else:
-            name, dtype = f"{home}_ptr", f"config.dtypes[{self._pipeline.fields[home]}]"
-        return self._pointer(self._pipeline.fields[home], name, dtype)
+            name, dtype = f"{home}_ptr", f"config.dtypes[{field}]"
+        return self._pointer(field, name, f"memory.array(entry, {field}, {dtype}, config)")
 
-    def _pointer(self, field: int, name: str, dtype: str | None) -> str:
-        """A full-size slot has a format, in place of a dtype."""
+    def _pointer(self, field: int, name: str, opening: str) -> str:
         if field not in self._pointers:
-            opening = f"array(entry, {field}, {dtype}, config)" if dtype else f"elements(entry, {field}, config)"
             self._pointers[field] = self._namespace.fresh(name), opening
         return self._pointers[field][0]
 

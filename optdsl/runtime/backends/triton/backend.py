@@ -5,7 +5,6 @@ import os
 import sys
 from functools import partial
 from itertools import chain
-from typing import Any
 
 import numpy as np
 import torch
@@ -31,10 +30,11 @@ class TritonBackend(Backend):
         super().__init__(work)
         launch.check_device(work.device)
         pipelines = work.rule.module("triton_kernels").PARTS[work.part.name]
-        tilings: dict[str, dict[int, tiling.Tiling]] = {"general": {}, "small": {}, "transposed": {}}
+        tilings: dict[str, dict[int, tiling.Tilings]] = {"general": {}, "small": {}, "transposed": {}}
+        registers = sum(slot.level == "element" for slot in work.slots.all) * work.slots.work.itemsize // 4
         for lane, walk in enumerate(work.walks):
-            small = pipelines.small and work.may_take_whole_matrices(lane) and tiling.of_small_matrices(walk.sizes)
-            if small:
+            may_be_small = pipelines.small and work.may_take_whole_matrices(lane)
+            if may_be_small and (small := tiling.of_small_matrices(walk.sizes, registers)):
                 tilings["small"][lane] = small
             else:
                 tile = partial(tiling.by_matrix, in_blocks=work.slots.has_blocks) if work.part.has_axes else tiling.flat
@@ -69,18 +69,24 @@ class TritonBackend(Backend):
             queue = Queue(self._launch.current_stream(self.work.device.index), is_capturing())
             numbers = self._numbers_of(batch, queue)
             runs = [run for launcher in self._launchers if (run := launcher.bind(batch, numbers, queue))]
+        if len(runs) == 1:
+            return runs[0]
         return (list(chain(*partials)) for partials in zip(*runs, strict=True))
 
     def _numbers_of(self, batch: Batch, queue: Queue) -> Tensor:
         """Those that are tensors are copied on the device, so that a graph's replay follows them."""
         scalars, device = batch.scalars, self.work.device
-        known, width = np.append(0.0, scalars.numbers), scalars.numbers.shape[1]
-        values: dict[int, Any] = {0: batch.skip}
-        for row in scalars.on_device.intersection(batch.rows.tolist()):
-            values |= enumerate(scalars.values[row][len(self.work.flags) :], 1 + row * width)
-        if not (tensors := {index: value for index, value in values.items() if isinstance(value, Tensor)}):
-            return self._numbers.get(queue, known.tobytes(), lambda: upload(known, device))
-        numbers = upload(known, device)
+        tensors = {} if batch.skip is None else {0: batch.skip}
+        for row in scalars.on_device and scalars.on_device.intersection(batch.rows.tolist()):
+            values = enumerate(scalars.values[row][len(self.work.flags) :], 1 + row * scalars.numbers.shape[1])
+            tensors |= {index: value for index, value in values if isinstance(value, Tensor)}
+
+        def known() -> Tensor:
+            return upload(np.append(0.0, scalars.numbers), device)
+
+        if not tensors:
+            return self._numbers.get(queue, scalars.numbers.tobytes(), known)
+        numbers = known()
         for index, value in tensors.items():
             numbers[index].copy_(value.detach().reshape(()), non_blocking=True)
         return numbers

@@ -14,11 +14,13 @@ import triton.language as tl
 
 from optdsl.runtime.backends import table
 
-# The words of a tensor's entry. TILES is how many of them one program's strip has.
+# The words of a tensor's entry. STRIPS holds three numbers of STRIP_BITS each. From the lowest, they are the tiles in
+# a strip of a sweep that reduces rows or columns, those in a strip of a plain sweep, and a plain sweep's fold.
 BATCH, ROWS, COLUMNS, WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = map(tl.constexpr, range(table.PARAM_AXES))
-PARAM_AXES, GRAD_AXES, INDEX_AXES, TILES = map(tl.constexpr, range(table.PARAM_AXES, table.GROUP))
+PARAM_AXES, GRAD_AXES, INDEX_AXES, STRIPS = map(tl.constexpr, range(table.PARAM_AXES, table.GROUP))
 GROUP, STREAM, STEP, FIELDS = map(tl.constexpr, (table.GROUP, table.STREAM, table.STEP, table.FIELDS))
 
+STRIP_BITS, STRIP_MASK = map(tl.constexpr, (16, 0xFFFF))
 ALIGNMENT = tl.constexpr(16)
 
 
@@ -43,3 +45,7 @@ class Config(NamedTuple):
     axes: tuple[int, int, int] = (0, 0, 0)
     counter: tl.dtype = tl.uint32
     ragged: bool = False  # Whether rows end inside a block of 8-bit codes.
+    plain: bool = False  # Whether it is a sweep that reduces to nothing finer than the tensor.
+    folded: bool = False  # Whether each row of a tile runs over several rows of the matrix.
+    # The rows and columns of every matrix, if each thread takes a whole one. The matrices are then a tile's last axis.
+    sides: tuple[int, int] = (0, 0)

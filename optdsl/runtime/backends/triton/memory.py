@@ -9,6 +9,9 @@ from optdsl.runtime.backends.triton.layout import ALIGNMENT, FIELDS, GROUP, STEP
 from optdsl.runtime.backends.triton.rounding import Seed
 from optdsl.runtime.backends.triton.tiles import Place
 
+# Threads exchange their matrices before a store, up to this many lanes each. More would nearly fill their registers.
+MOST_EXCHANGED = tl.constexpr(16)
+
 
 @device.function
 def is_skipped(numbers: tl.tensor) -> tl.tensor:
@@ -76,16 +79,49 @@ def array(entry: tl.tensor, field: tl.constexpr, dtype: tl.constexpr, config: tl
 
 
 @device.function
-def load(pointer: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
-    """In the working dtype. A lane outside the mask holds anything."""
-    value = tl.load(pointer + at.offsets, at.mask)
-    if value.dtype == tl.bfloat16:
-        value = rounding.widen(value)
-    return value.to(config.work)
+def _in_line(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """For a tile with a matrix for each thread. Only in one dimension does every Triton deal lanes out in turn."""
+    if config.sides[0] > 0:
+        x = tl.reshape(x, (x.numel,))
+    return x
 
 
 @device.function
-def store(pointer: tl.tensor, at: Place, value: tl.tensor, random_bits: tl.tensor = None) -> None:
+def _place_in_line(at: Place, config: tl.constexpr) -> Place:
+    return Place(_in_line(at.offsets, config), _in_line(at.mask, config), _in_line(at.walked, config))
+
+
+@device.function
+def _out_of_line(x: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
+    if config.sides[0] > 0:
+        x = tl.reshape(x, at.offsets.shape)
+    return x
+
+
+@device.function
+def _value_in_line(value: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
+    if config.sides[0] > 0:
+        value = _in_line(tl.where(at.mask, value, 0.0), config)
+    return value
+
+
+@device.function
+def load(pointer: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
+    """In the working dtype. A lane outside the mask holds anything."""
+    value = tl.load(pointer + _in_line(at.offsets, config), _in_line(at.mask, config))
+    if value.dtype == tl.bfloat16:
+        value = rounding.widen(value)
+    return _out_of_line(value.to(config.work), at, config)
+
+
+@device.function
+def store(pointer: tl.tensor, at: Place, value: tl.tensor, config: tl.constexpr) -> None:
+    write(pointer, _place_in_line(at, config), _value_in_line(value, at, config))
+
+
+@device.function
+def write(pointer: tl.tensor, at: Place, value: tl.tensor, random_bits: tl.tensor = None) -> None:
+    """Rounds to the pointer's dtype, and stores the lanes as they lie."""
     if pointer.dtype.element_ty == tl.bfloat16:
         value = rounding.narrow(value.to(tl.float32), random_bits)
     elif pointer.dtype.element_ty == tl.float16:
@@ -118,7 +154,7 @@ def load_elements(slot: Elements, at: Place, config: tl.constexpr) -> tl.tensor:
     if slot.stored.dtype.element_ty == tl.uint8:
         value = formats.load_blocks(slot.entry, slot.stored, slot.extra, at, config)
     elif slot.extra.dtype.element_ty == tl.int16:
-        value = formats.load_split(slot.stored, slot.extra, at)
+        value = _out_of_line(formats.load_split(slot.stored, slot.extra, _place_in_line(at, config)), at, config)
     else:
         value = load(slot.stored, at, config)
     return value.to(config.work)
@@ -129,9 +165,23 @@ def store_nearest(slot: Elements, at: Place, value: tl.tensor, config: tl.conste
     if slot.stored.dtype.element_ty == tl.uint8:
         formats.store_blocks(slot.entry, slot.stored, slot.extra, at, value, 0.5, config)
     elif slot.extra.dtype.element_ty == tl.int16:
-        formats.store_split(slot.stored, slot.extra, at, value)
+        formats.store_split(slot.stored, slot.extra, _place_in_line(at, config), _value_in_line(value, at, config))
     else:
-        store(slot.stored, at, value)
+        store(slot.stored, at, value, config)
+
+
+@device.function
+def _by_matrix(x: tl.tensor) -> tl.tensor:
+    """Where each thread holds a matrix, this makes neighbouring threads store neighbouring elements.
+
+    The cache merges scattered loads, but each scattered store goes to memory alone.
+    """
+    return tl.permute(x, (2, 0, 1))
+
+
+@device.function
+def _place_by_matrix(at: Place) -> Place:
+    return Place(_by_matrix(at.offsets), _by_matrix(at.mask), _by_matrix(at.walked))
 
 
 @device.function
@@ -139,10 +189,14 @@ def store_elements(
     slot: Elements, at: Place, value: tl.tensor, seed: Seed, index: Place, number: tl.constexpr, config: tl.constexpr
 ) -> None:
     """As an update does. `number` chooses the slot's random bits."""
+    if config.sides[0] > 0 and config.axes[0] == 0 and config.rows * config.columns <= MOST_EXCHANGED:
+        value = _by_matrix(tl.where(at.mask, value, 0.0))
+        at, index = _place_by_matrix(at), _place_by_matrix(index)
     if slot.stored.dtype.element_ty == tl.uint8:
         u = formats.uniform(seed, number, index, config)
         formats.store_blocks(slot.entry, slot.stored, slot.extra, at, value, u, config)
     elif config.stochastic and slot.extra.dtype.element_ty == tl.bfloat16:
-        store(slot.stored, at, value, rounding.noise(seed, number, index.offsets))
+        bits = rounding.noise(seed, number, _in_line(index.offsets, config))
+        write(slot.stored, _place_in_line(at, config), _value_in_line(value, at, config), bits)
     else:
         store_nearest(slot, at, value, config)

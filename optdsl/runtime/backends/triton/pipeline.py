@@ -28,6 +28,11 @@ class Kernel:
     reductions: tuple[Buffer, ...] = ()
     runs_when: tuple[Guard, ...] = ((),)
 
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a sweep that reduces to nothing finer than the tensor."""
+        return self.level == "element" and all(each.level == "tensor" for each in self.reductions)
+
 
 @dataclass(frozen=True)
 class Pipeline:

@@ -1,7 +1,10 @@
 """On the device: `sum`, `amax` and `amin`, without atomics and in a fixed order.
 
 Each program writes its own partial results, in the working dtype. `combine` then makes float64 totals of them.
+Where one program has all the terms of a total, it writes that itself.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
@@ -14,6 +17,21 @@ PARTIALS, TOTALS, PARTS, WIDTH = map(tl.constexpr, range(4))
 # With more parts than this, a program combines few totals and many parts at a time.
 FEW_PARTS = tl.constexpr(32)
 DEEP_WIDTH, SHALLOW_WIDTH, COMBINED_AT_ONCE = map(tl.constexpr, (8, 256, 1024))
+
+
+class Destination(NamedTuple):
+    """Where a reduction's results go. The host gives both the same address if each total has only one part."""
+
+    totals: tl.tensor
+    partials: tl.tensor
+    is_whole: tl.tensor
+
+
+@device.function
+def destination(entry: tl.tensor, field: tl.constexpr, config: tl.constexpr) -> Destination:
+    is_whole = memory.word(entry, field) == memory.word(entry, field + 1)
+    totals = memory.array(entry, field, tl.float64, config)
+    return Destination(totals, memory.array(entry, field + 1, config.work, config), is_whole)
 
 
 @device.function
@@ -46,7 +64,8 @@ def start(operator: tl.constexpr, config: tl.constexpr) -> tl.tensor:
     # Triton 3.6 can't put an attribute of a constexpr straight into a tuple.
     rows: tl.constexpr = config.rows
     columns: tl.constexpr = config.columns
-    return _identity(operator, (1, rows, columns), config.work)
+    shape: tl.constexpr = (rows * columns,) if config.folded else (1, rows, columns)
+    return _identity(operator, shape, config.work)
 
 
 @device.function
@@ -62,34 +81,39 @@ def add(operator: tl.constexpr, running: tl.tensor, values: tl.tensor, at: Place
 
 
 @device.function
-def along(operator: tl.constexpr, values: tl.tensor, at: Place, axis: tl.constexpr) -> tl.tensor:
+def along(operator: tl.constexpr, values: tl.tensor, at: Place, axis: tl.constexpr, config: tl.constexpr) -> tl.tensor:
     """The finished reduction along axis -1 or -2, of a tile that holds whole matrices."""
-    return _reduce(operator, _masked(operator, values, at), 3 + axis)
+    return _reduce(operator, _masked(operator, values, at), (2 if config.sides[0] > 0 else 3) + axis)
 
 
 @device.function
 def write(
-    partials: tl.tensor, operator: tl.constexpr, level: tl.constexpr, tile: Tile, values: tl.tensor, at: Place
+    to: Destination, operator: tl.constexpr, level: tl.constexpr, tile: Tile, values: tl.tensor, at: Place
 ) -> None:
     """Reduces the values of one tile to `level`, as this program's part."""
-    finish(partials, operator, level, tile, _masked(operator, values, at))
+    finish(to, operator, level, tile, _masked(operator, values, at))
 
 
 @device.function
-def finish(partials: tl.tensor, operator: tl.constexpr, level: tl.constexpr, tile: Tile, values: tl.tensor) -> None:
-    """The same for running results. `partials` holds an array of `level` for each part."""
+def finish(to: Destination, operator: tl.constexpr, level: tl.constexpr, tile: Tile, values: tl.tensor) -> None:
+    """The same for running results. The partials are an array of `level` for each part."""
     if level == "row":
-        part = partials + tile.across * tile.batch * tile.rows
-        memory.store(part, tiles.at_row(tile), _reduce(operator, values, 2))
+        part, at, result = tile.across * tile.batch * tile.rows, tiles.at_row(tile), _reduce(operator, values, 2)
     elif level == "column":
-        part = partials + tile.down * tile.batch * tile.columns
-        memory.store(part, tiles.at_column(tile), _reduce(operator, values, 1))
+        part, at, result = tile.down * tile.batch * tile.columns, tiles.at_column(tile), _reduce(operator, values, 1)
     elif level == "matrix":
         # It is reduced from rows or from columns, so one of the two positions is 0.
-        part = partials + (tile.down + tile.across) * tile.batch
-        memory.store(part, tiles.at_matrix(tile), _reduce(operator, _reduce(operator, values, 2), 1))
+        part, at = (tile.down + tile.across) * tile.batch, tiles.at_matrix(tile)
+        result = _reduce(operator, _reduce(operator, values, 2), 1)
     else:
-        tl.store(partials + tile.number + tl.full((1, 1, 1), 0, tl.int32), _reduce(operator, values, None))
+        result = _reduce(operator, values, None)
+        first = tl.full(result.shape, 0, tl.int64)
+        part, at = tile.number, tiles.place(first, first == 0)
+    if to.is_whole:
+        # A sum starts from 0, as in `combine`, so it is never -0.
+        memory.write(to.totals, at, result + 0.0 if operator == "sum" else result)
+    else:
+        memory.write(to.partials + part, at, result)
 
 
 @device.function

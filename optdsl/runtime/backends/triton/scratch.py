@@ -11,7 +11,7 @@ from optdsl.runtime.backends import table
 from optdsl.runtime.backends.base import Ints, Work
 from optdsl.runtime.backends.triton import layout, reductions
 from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel
-from optdsl.runtime.backends.triton.tiling import LOOP_SHAPES, Tiling
+from optdsl.runtime.backends.triton.tiling import LOOP_SHAPES, Tilings
 from optdsl.runtime.model.rule import Level
 
 # Whether a level varies with the matrix, the row and the column.
@@ -37,14 +37,14 @@ class Table:
     """Scratch holds one round's partials, which the next round's replace, and then the totals and buffers."""
 
     def __init__(
-        self, work: Work, tilings: Mapping[int, Tiling], rounds: Sequence[Sequence[Kernel]], fields: int
+        self, work: Work, tilings: Mapping[int, Tilings], rounds: Sequence[Sequence[Kernel]], fields: int
     ) -> None:
         """`tilings` names the tensors by their lanes. `rounds` holds only what is in use."""
         self._work = work
         self._entries, self._axes = table.entries_of(work, list(tilings), fields)
-        self._entries[:, table.SPARE] = [tiling.tiles for tiling in tilings.values()]
+        self._entries[:, table.SPARE] = list(map(_strips, tilings.values()))
         self.sizes = self._entries[:, : table.WHOLE_BATCH]
-        self._spans = np.array([tiling.span for tiling in tilings.values()], np.int64)
+        self._sweeps = np.array([(each.reducing.programs, each.plain.programs) for each in tilings.values()], np.int64)
         self._itemsize = work.slots.work.itemsize
         self.starts = np.arange(0, self._entries.size, self._entries.shape[1], dtype=np.int64)
         self._buffers = slice(table.STEP + len(work.slots.all), _FIELDS + fields)
@@ -58,10 +58,11 @@ class Table:
         maps = self._entries[:, table.PARAM_AXES : table.SPARE]
         maps[:] = 2 * maps + self._entries.size + self._reduction_entries.size
 
-    def programs(self, level: Level) -> Ints:
+    def programs(self, kernel: Kernel) -> Ints:
         """For each tensor, the programs of a loop along each of the three axes."""
-        spans = self._spans if level == "element" else np.array(LOOP_SHAPES[level].sizes)
-        return np.where(_AXES[level], -(-self.sizes // spans), 1)
+        if kernel.level == "element":
+            return self._sweeps[:, int(kernel.is_plain)]
+        return np.where(_AXES[kernel.level], -(-self.sizes // np.array(LOOP_SHAPES[kernel.level].sizes)), 1)
 
     def filled(self, present: Ints, words: Ints, scratch: int) -> Ints:
         """The words for one step. The tensors that are `present` have `words`."""
@@ -80,7 +81,7 @@ class Table:
         return counts
 
     def _parts(self, kernel: Kernel, reduction: Buffer) -> Ints:
-        parts: Ints = np.where(_AXES[reduction.level], 1, self.programs(kernel.level)).prod(axis=1)
+        parts: Ints = np.where(_AXES[reduction.level], 1, self.programs(kernel)).prod(axis=1)
         return parts
 
     def _allocate(self, sizes: Ints) -> Ints:
@@ -91,7 +92,8 @@ class Table:
         end = 0
         for kernel in kernels:
             for reduction in kernel.reductions:
-                sizes = self._parts(kernel, reduction) * self._count(reduction.level) * self._itemsize
+                parts = self._parts(kernel, reduction)
+                sizes = np.where(parts == 1, 0, parts) * self._count(reduction.level) * self._itemsize
                 self._entries[:, _FIELDS + reduction.field + 1], end = _packed(sizes, end)
         return end
 
@@ -108,7 +110,10 @@ class Table:
         for kernel, reduction in alike:
             field, width = _FIELDS + reduction.field, self._count(reduction.level)
             totals = self._entries[:, field] = self._allocate(8 * width)
-            blocks.append(np.stack([self._entries[:, field + 1], totals, self._parts(kernel, reduction), width], 1))
+            parts = self._parts(kernel, reduction)
+            # A total of one part is written in place, which the kernel tells from the two addresses being equal.
+            self._entries[parts == 1, field + 1] = totals[parts == 1]
+            blocks.append(np.stack([self._entries[:, field + 1], totals, parts, width], 1)[parts != 1])
         entries = np.concatenate(blocks)
         self._reduction_entries = np.concatenate([self._reduction_entries, entries])
         is_deep = entries[:, reductions.PARTS.value] > reductions.FEW_PARTS.value
@@ -116,6 +121,11 @@ class Table:
         starts = first_word + np.arange(0, entries.size, entries.shape[1], dtype=np.int64)
         programs = -(-entries[:, reductions.WIDTH.value] // lanes)
         return Combining(operator, starts, programs)
+
+
+def _strips(tilings: Tilings) -> int:
+    numbers = tilings.reducing.tiles, tilings.plain.tiles, tilings.plain.fold
+    return sum(number << at * layout.STRIP_BITS.value for at, number in enumerate(numbers))
 
 
 def _packed(sizes: Ints, start: int) -> tuple[Ints, int]:

@@ -2,6 +2,9 @@
 
 A tile has the axes (matrix, row, column), and a value of a coarser level has size 1 on the axes that it
 lacks. A sweep's program takes a strip of tiles, one below the other. All offsets are 64-bit.
+
+Two kinds of tile differ. A folded one has a single axis, on which every lane has a row and a column of its own. One
+with a matrix for each thread has the axes (row, column, matrix).
 """
 
 from typing import NamedTuple
@@ -9,7 +12,7 @@ from typing import NamedTuple
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device
-from optdsl.runtime.backends.triton.layout import BATCH, COLUMNS, PARAM_AXES, ROWS, TILES
+from optdsl.runtime.backends.triton.layout import BATCH, COLUMNS, PARAM_AXES, ROWS, STRIP_BITS, STRIP_MASK, STRIPS
 
 
 class Place(NamedTuple):
@@ -35,6 +38,10 @@ class Tile(NamedTuple):
     matrix: tl.tensor
     row: tl.tensor
     column: tl.tensor
+    # How many rows lie side by side in a row of the tile, and each lane's place in the matrix of such longer rows.
+    fold: tl.tensor
+    folded_row: tl.tensor
+    folded_column: tl.tensor
 
 
 class Stretch(NamedTuple):
@@ -67,39 +74,77 @@ def _in_vectors(size: tl.tensor, config: tl.constexpr) -> tl.tensor:
 
 
 @device.function
+def _of_strips(entry: tl.tensor, which: tl.constexpr) -> tl.tensor:
+    return (tl.load(entry + STRIPS) >> (STRIP_BITS * which)) & STRIP_MASK
+
+
+@device.function
 def locate(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> Tile:
     """This program's first tile."""
     entry, number = assignment(table, programs)
+    if config.sides[0] > 0:
+        tile = _matrix_for_each_thread(entry, number, config)
+    else:
+        tile = _first_of_strip(entry, number, config)
+    return tile
+
+
+@device.function
+def _matrix_for_each_thread(entry: tl.tensor, number: tl.tensor, config: tl.constexpr) -> Tile:
+    """The matrices are the last axis, and `memory` gives neighbours on that to neighbouring threads.
+
+    A thread's rows and columns are then constants, and so are the masks of its padding.
+    """
+    height: tl.constexpr = config.sides[0]
+    width: tl.constexpr = config.sides[1]
+    zero, one = tl.full((), 0, tl.int64), tl.full((), 1, tl.int64)
+    matrix = number * config.matrices + tl.arange(0, config.matrices)[None, None, :]
+    row = tl.arange(0, config.rows).to(tl.int64)[:, None, None]
+    column = tl.arange(0, config.columns).to(tl.int64)[None, :, None]
+    rows, columns = tl.full((), height, tl.int64), tl.full((), width, tl.int64)
+    batch = tl.load(entry + BATCH)
+    return Tile(entry, number, zero, zero, one, batch, rows, columns, matrix, row, column, one, row, column)
+
+
+@device.function
+def _first_of_strip(entry: tl.tensor, number: tl.tensor, config: tl.constexpr) -> Tile:
     one = tl.full((), 1, tl.int64)
     batch = tl.load(entry + BATCH)
     rows = tl.load(entry + ROWS) if config.has_rows else one
     columns = tl.load(entry + COLUMNS) if config.has_columns else one
-    tiles = tl.load(entry + TILES) if config.has_rows and config.has_columns else one
+    tiles = _of_strips(entry, 1 if config.plain else 0) if config.has_rows and config.has_columns else one
+    fold = _of_strips(entry, 2) if config.folded else one
     if config.has_columns:
-        columns = _in_vectors(columns, config)
+        columns = columns if config.folded else _in_vectors(columns, config)
     elif config.has_rows:
         rows = _in_vectors(rows, config)
     else:
         batch = _in_vectors(batch, config)
+    height, width = (rows - 1) // fold + 1, columns * fold
 
-    programs_across = (columns - 1) // config.columns + 1
-    programs_down = (rows - 1) // (tiles * config.rows) + 1
+    programs_across = (width - 1) // config.columns + 1
+    programs_down = (height - 1) // (tiles * config.rows) + 1
     across = number % programs_across
     down = number // programs_across % programs_down
     top = down * tiles * config.rows
     first_matrix = number // (programs_across * programs_down) * config.matrices
+    if config.folded:
+        # With more than one axis, Triton 3.6 would give the rows' values to other threads than the elements.
+        lane = tl.arange(0, config.rows * config.columns)
+        matrix = first_matrix + tl.arange(0, 1)
+        folded_row, folded_column = top + lane // config.columns, across * config.columns + lane % config.columns
+        # A folded row has fewer than 2**32 elements. Lanes beyond its end get a column that is masked.
+        further = (folded_column.to(tl.uint32) // columns.to(tl.uint32)).to(tl.int64)
+        row = folded_row * fold + further
+        column = tl.where(folded_column < width, folded_column - further * columns, columns)
+    else:
+        matrix = first_matrix + tl.arange(0, config.matrices)[:, None, None]
+        row = top + tl.arange(0, config.rows)[None, :, None]
+        column = across * config.columns + tl.arange(0, config.columns)[None, None, :]
+        folded_row, folded_column = row, column
+    tiles = tl.minimum(tiles, (height - top - 1) // config.rows + 1)
     return Tile(
-        entry,
-        number,
-        down,
-        across,
-        tl.minimum(tiles, (rows - top - 1) // config.rows + 1),
-        batch,
-        rows,
-        columns,
-        first_matrix + tl.arange(0, config.matrices)[:, None, None],
-        top + tl.arange(0, config.rows)[None, :, None],
-        across * config.columns + tl.arange(0, config.columns)[None, None, :],
+        entry, number, down, across, tiles, batch, rows, columns, matrix, row, column, fold, folded_row, folded_column
     )
 
 
@@ -116,8 +161,11 @@ def below(first: Tile, index: tl.tensor, config: tl.constexpr) -> Tile:
         first.rows,
         first.columns,
         first.matrix,
-        first.row + index * config.rows,
+        first.row + index * config.rows * first.fold,
         first.column,
+        first.fold,
+        first.folded_row + index * config.rows,
+        first.folded_column,
     )
 
 
@@ -143,9 +191,16 @@ def at_column(tile: Tile) -> Place:
 
 
 @device.function
-def at_element(tile: Tile) -> Place:
-    rows = at_row(tile)
-    return place(rows.offsets * tile.columns + tile.column, rows.mask & (tile.column < tile.columns))
+def at_element(tile: Tile, config: tl.constexpr) -> Place:
+    if config.folded:
+        # The host gives a strip with a ragged end to a kernel without vectors, so no element is left out.
+        width = _in_vectors(tile.fold * tile.columns, config)
+        offsets = tile.folded_row * width + tile.folded_column
+        mask = (tile.folded_column < width) & (offsets < _in_vectors(tile.rows * tile.columns, config))
+    else:
+        rows = at_row(tile)
+        offsets, mask = rows.offsets * tile.columns + tile.column, rows.mask & (tile.column < tile.columns)
+    return place(offsets, mask)
 
 
 @device.function
@@ -158,7 +213,7 @@ def locate_flat(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> 
     """The host gives a strip with a ragged end to a kernel without vectors, so no element is left out."""
     entry, number = assignment(table, programs)
     numel = _in_vectors(tl.load(entry + COLUMNS), config)
-    tiles = tl.load(entry + TILES)
+    tiles = _of_strips(entry, 0)
     start = number * tiles * config.columns
     if config.has_rows:  # Each starts a strip, and so a block of 8-bit codes.
         across = (numel - 1) // (tiles * config.columns) + 1

@@ -1,77 +1,159 @@
-"""Cuts a tensor into tiles. The choice rests on its shape alone, so other tensors never change its sums."""
+"""Cuts a tensor into tiles, and the tiles into strips. One program takes one strip.
+
+The choice depends on the tensor's shape and never on other tensors, so they can't change the order of its sums.
+"""
 
 import math
+from functools import lru_cache
 from typing import NamedTuple
 
 Sizes = tuple[int, int, int]  # Matrices, rows and columns.
 
-# On an H200, twice this is no faster in float32, and up to a fifth slower in bfloat16.
-_TILE = 1024
-# Each shape in use costs a launch for each sweep, so there are few. The earlier ones read longer runs.
-_FLAT = (1, 1, _TILE)
-_MATRIX_TILES = ((1, 4, 256), (1, 32, 32), (1, 128, 8), (1, 256, 4), _FLAT)
-# Their rows hold whole blocks of 8-bit codes.
-_BLOCK_TILES = ((1, 4, 256), (1, 16, 64), _FLAT)
-# A strip of 32 of the first makes partial results that are 1.2% of its size.
-_LONGEST_STRIP, _LONGEST_FLAT_STRIP = 32, 8
-_FEWEST_PROGRAMS = 16
+# The lanes of a tile. On an H200, twice as many are no faster in float32, and up to a fifth slower in bfloat16.
+_LANES = 1024
+# Every shape in use costs one launch for each sweep, so there are few.
+_ROW, _WIDE, _MEDIUM, _SQUARE = (1, 1, _LANES), (1, 4, 256), (1, 16, 64), (1, 32, 32)
+_NARROW = ((1, 256, 4), (1, 128, 8))
+# A tile is good enough if this share of its lanes hold an element.
+_BUSY = 7 / 8
 
+# A program takes its tiles one after another, so short strips keep more of the GPU at work.
+_STRIP, _FEWEST_PROGRAMS = 8, 16
+# But a strip leaves a partial result for each column that it reduces. At this height they are under 1% of its size.
+_STRIP_HEIGHT, _LONGEST_STRIP = 128, 32
+
+# Rows of a multiple of this many elements hold whole 128-bit vectors in every dtype.
+_VECTOR = 8
+# A fold makes rows of up to this many elements, or the shortest that hold whole vectors.
+_LONGEST_FOLD = 4096
+_BUSY_WHEN_FOLDED = 3 / 4
+
+# The sides of a small matrix are padded to one of these.
 _SMALL_SIDES = (1, 4, 8, 16, 64, 256)
+_THREADS = 128
+# How many 32-bit registers a thread may fill with its matrix, over all full-size slots.
+_MATRIX_REGISTERS = 64
 
 
 class Shape(NamedTuple):
-    """A tile, and what a kernel needs to know to use it."""
+    """A tile, and what a kernel needs to know to use it. `Config` describes the fields."""
 
     sizes: Sizes
     threads: int
     has_rows: bool
     has_columns: bool
+    folded: bool = False
+    sides: tuple[int, int] = (0, 0)
 
 
 # For the loops that are not sweeps. In a loop over tensors, the columns are tensors.
 LOOP_SHAPES = {
     "tensor": Shape((1, 1, 64), 64, False, False),
-    "matrix": Shape((128, 1, 1), 128, False, False),
-    "row": Shape((1, 256, 1), 128, True, False),
-    "column": Shape((1, 1, 256), 128, False, True),
+    "matrix": Shape((128, 1, 1), _THREADS, False, False),
+    "row": Shape((1, 256, 1), _THREADS, True, False),
+    "column": Shape((1, 1, 256), _THREADS, False, True),
 }
 
 
 class Tiling(NamedTuple):
-    """How a tensor is swept: each program takes a strip of `tiles`, and covers `span` with them."""
+    """How a sweep covers one tensor."""
 
     shape: Shape
-    tiles: int
-    span: Sizes
+    tiles: int  # In a strip.
+    programs: Sizes  # Along each axis.
+    fold: int = 1  # How many rows of the tensor lie side by side in one row of a tile.
 
 
-def flat(sizes: Sizes) -> Tiling:
+class Tilings(NamedTuple):
+    """A plain sweep reduces to nothing finer than the tensor, so its tiles need not follow rows and columns."""
+
+    reducing: Tiling
+    plain: Tiling
+
+
+def flat(sizes: Sizes) -> Tilings:
     """For a rule without axes, which sees one long row. Four elements for each thread leave room for many states."""
-    tiles = _strip(sizes, _FLAT, _LONGEST_FLAT_STRIP)
-    return Tiling(Shape(_FLAT, 256, sizes[1] > 1, True), tiles, (1, 1, tiles * _TILE))
+    tiles = _strip(sizes, _ROW, _STRIP)
+    tiling = Tiling(Shape(_ROW, 256, sizes[1] > 1, True), tiles, _counts(sizes, (1, 1, tiles * _LANES)))
+    return Tilings(tiling, tiling)
 
 
-def by_matrix(sizes: Sizes, in_blocks: bool = False) -> Tiling:
-    """Takes the first tile that keeps most lanes busy, or else the one that wastes fewest."""
-    choices = _BLOCK_TILES if in_blocks else _MATRIX_TILES
-    busy = (tile for tile in choices if 2 * math.prod(sizes) > _TILE * _count(sizes, tile))
-    tile = next(busy, None) or min(choices, key=lambda tile: _count(sizes, tile))
-    tiles = _strip(sizes, tile, _LONGEST_STRIP)
-    return Tiling(Shape(tile, 128, True, True), tiles, (1, tiles * tile[1], tile[2]))
+@lru_cache(maxsize=4096)
+def by_matrix(sizes: Sizes, in_blocks: bool = False) -> Tilings:
+    """For a rule with axes. With 8-bit state, which is `in_blocks`, the rows of a tile must hold whole blocks."""
+    tile = _tile(sizes, in_blocks)
+    longest = min(max(_STRIP_HEIGHT // tile[1], _STRIP), _LONGEST_STRIP)
+    fits = sizes[2] % min(_VECTOR, tile[2]) == 0 and _busy(sizes, tile) >= _BUSY
+    folded = None if fits or in_blocks else _folded(sizes)
+    return Tilings(_in_strips(sizes, tile, longest), folded or _in_strips(sizes, tile, _STRIP))
 
 
-def of_small_matrices(sizes: Sizes) -> Tiling | None:
-    """A tile that holds several whole matrices, or None if this is no batch of small ones."""
-    rows, columns = (next((side for side in _SMALL_SIDES if side >= size), size) for size in sizes[1:])
-    if sizes[0] <= 1 or max(rows, columns) > _SMALL_SIDES[-1] or rows * columns > _TILE:
+def of_small_matrices(sizes: Sizes, registers: int) -> Tilings | None:
+    """Tiles of whole matrices, or None if one doesn't fit. An element takes `registers`, over all full-size slots."""
+    batch, *sides = sizes
+    rows, columns = (next((side for side in _SMALL_SIDES if side >= size), size) for size in sides)
+    if 0 in sizes or max(rows, columns) > _SMALL_SIDES[-1] or rows * columns > _LANES:
         return None
-    tile = (_TILE // (rows * columns), rows, columns)
-    return Tiling(Shape(tile, 128, rows > 1, columns > 1), 1, tile)
+    shape = Shape((_LANES // (rows * columns), rows, columns), _THREADS, rows > 1, columns > 1)
+    elements = math.prod(sides)
+    if elements < rows * columns and elements * registers <= _MATRIX_REGISTERS and batch >= _THREADS:
+        # Padding would leave lanes idle. If each thread takes a matrix of known sides, the compiler drops it.
+        rows, columns = (1 << (side - 1).bit_length() for side in sides)
+        shape = Shape((_THREADS, rows, columns), _THREADS, rows > 1, columns > 1, sides=sizes[1:])
+    tiling = Tiling(shape, 1, _counts(sizes, shape.sizes))
+    return Tilings(tiling, tiling)
 
 
-def _count(sizes: Sizes, tile: Sizes) -> int:
-    return math.prod(-(-size // side) for size, side in zip(sizes, tile, strict=True))
+def _tile(sizes: Sizes, in_blocks: bool) -> Sizes:
+    """The first that is good enough, or else the one that wastes the fewest lanes.
+
+    A tile that cuts short rows would read in short runs, and leave a partial result for every few elements.
+    """
+    columns = sizes[2]
+    # Without vectors a wider tile reads no faster, and a taller one makes shorter strips.
+    choices = [_WIDE, _MEDIUM] if columns % _VECTOR == 0 else [_MEDIUM, _WIDE]
+    if not in_blocks:
+        choices += [_SQUARE] if columns <= _SQUARE[2] or columns % _SQUARE[2] == 0 else []
+        choices += [tile for tile in _NARROW if columns <= tile[2]]
+    choices.append(_ROW)
+    good = (tile for tile in choices if _busy(sizes, tile) >= _BUSY)
+    return next(good, None) or max(choices, key=lambda tile: _busy(sizes, tile))
+
+
+def _folded(sizes: Sizes) -> Tiling | None:
+    """Reads a matrix as one with fewer and longer rows, which fill whole vectors and nearly fill their tiles.
+
+    With a fold of 72, a 5003×7 matrix is read as 70×504, with a short last row. None if it has too few rows for that.
+    """
+    batch, rows, columns = sizes
+    if batch != 1 or 0 in sizes or columns * _VECTOR >= 2**31:
+        return None
+
+    def busy(fold: int) -> float:
+        return rows * columns / (_LANES * math.prod(_counts((1, -(-rows // fold), fold * columns), _WIDE)))
+
+    least = _VECTOR // math.gcd(columns, _VECTOR)
+    fold = max(range(least, max(least, _LONGEST_FOLD // columns) + 1, least), key=busy)
+    if busy(fold) < _BUSY_WHEN_FOLDED:
+        return None
+    folded = 1, -(-rows // fold), fold * columns
+    tiling = _in_strips(folded, _WIDE, _STRIP)
+    return tiling._replace(shape=tiling.shape._replace(folded=True), fold=fold)
+
+
+def _in_strips(sizes: Sizes, tile: Sizes, longest: int) -> Tiling:
+    tiles = _strip(sizes, tile, longest)
+    return Tiling(Shape(tile, _THREADS, True, True), tiles, _counts(sizes, (1, tiles * tile[1], tile[2])))
+
+
+def _counts(sizes: Sizes, span: Sizes) -> Sizes:
+    """How many of `span` cover `sizes`, along each axis."""
+    return -(-sizes[0] // span[0]), -(-sizes[1] // span[1]), -(-sizes[2] // span[2])
+
+
+def _busy(sizes: Sizes, tile: Sizes) -> float:
+    return math.prod(sizes) / (_LANES * math.prod(_counts(sizes, tile)) or 1)
 
 
 def _strip(sizes: Sizes, tile: Sizes, longest: int) -> int:
-    return min(max(_count(sizes, tile) // _FEWEST_PROGRAMS, 1), longest)
+    return min(max(math.prod(_counts(sizes, tile)) // _FEWEST_PROGRAMS, 1), longest)

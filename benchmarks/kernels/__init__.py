@@ -1,0 +1,1 @@
+"""Counts what the Triton kernels do, without a GPU. `python -m benchmarks.kernels --help` lists the tables."""

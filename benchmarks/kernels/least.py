@@ -1,0 +1,42 @@
+"""The fewest bytes that a step can move, from the rule's schedule."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from optdsl.compiler import units_of
+from optdsl.ir import Guard, Level, Var
+from optdsl.loading.wrappers import program_of
+from optdsl.runtime.model.view import as_matrices
+from optdsl.schedule import Loop
+
+# A matrix of up to this many elements is taken to fit in one program.
+_SMALL = 1024
+
+
+def least_bytes(optimizer: Any) -> int:
+    """Each pass moves the full-size tensors that it needs. Rows and columns of state are read once, and written once.
+
+    It is for an optimizer that has stepped, and leaves out totals and matrix stages.
+    """
+    units, total = units_of(program_of(type(optimizer))), 0
+    params = optimizer.param_groups[0]["params"]
+    for position, member in optimizer._optdsl.plans[optimizer.rule, None].members.items():
+        param = params[position]
+        unit = next(unit for unit in units if unit.variant.serves(param.ndim))
+        flags = dict(zip(unit.flags, member.key.flag_values, strict=True))
+        _, rows, columns = as_matrices(param.shape)
+        phases = [phase.loops for phase in unit.schedule.phases] if rows * columns <= _SMALL else []
+        passes = phases or [(sweep,) for sweep in unit.schedule.sweeps]
+        total += param.nbytes * sum(_full_size_accesses(loops, flags) for loops in passes)
+        small = (slot for slot in member.key.slots.states if slot.level in ("matrix", "row", "column"))
+        total += 2 * sum(optimizer.state[param][slot.name].nbytes for slot in small if slot in member.key.kept)
+    return total
+
+
+def _full_size_accesses(loops: Sequence[Loop], flags: dict[Var, bool]) -> int:
+    def holds(guard: Guard) -> bool:
+        return all(flags[test.var] == test.holds for test in guard)
+
+    sweeps = [loop for loop in loops if loop.level is Level.ELEMENT and any(map(holds, loop.runs_when))]
+    loads = {slot for loop in sweeps for slot, guard in loop.loads.items() if holds(guard)}
+    return len(loads) + sum(holds(store.guard) for loop in sweeps for store in loop.stores)
