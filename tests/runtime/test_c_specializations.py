@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from optdsl.optim import Adafactor
+from optdsl.optim import SGD, Adafactor
 from optdsl.runtime.backends.c import backend as c
 from tests.support.oracle import Oracle, assert_identical, make_params, snapshot, train
 from tests.triton.support import local_spec
@@ -53,3 +53,28 @@ def test_other_tensors_in_the_step_change_no_bit():
         return snapshot(train(Adafactor(make_params(shapes, torch.float32), backend="c"), 2))[0]
 
     assert_identical(first_of([(50, 3, 3), (8000, 3, 3)]), first_of([(50, 3, 3)]))
+
+
+def test_short_rows_of_every_width_in_float32():
+    """They are summed eight at a time, by reads that run into the next row."""
+    params = make_params([(21, width) for width in (*range(2, 42), 127, 128)], torch.float32)
+    for param in params:
+        param.grad = torch.arange(float(param.numel())).remainder(7).view_as(param)
+        param.grad[10, 0] = torch.nan
+    optimizer = Adafactor(params, backend="c")
+    optimizer.step()
+    for param in params:
+        assert_identical(optimizer.state[param]["row_var"], param.grad.square().sum(-1, keepdim=True) / param.shape[1])
+
+
+@pytest.mark.parametrize("size", [1, 2, 127, 1025, 1026])
+@pytest.mark.parametrize("start", [1, 2])
+def test_pairs_of_bfloat16_leave_their_neighbours_alone(size, start):
+    def stepped(backend):
+        (memory,) = make_params([(size + 4,)], torch.bfloat16)
+        param = memory.detach()[start : start + size]
+        param.grad = torch.linspace(1, 2, size + 1).bfloat16()[1:]
+        SGD([param], lr=2**-9, backend=backend).step()
+        return memory
+
+    assert_identical(stepped("c"), stepped("single"))
