@@ -23,9 +23,10 @@ def main() -> int:
     parser.add_argument(
         "--workloads", nargs="+", choices=WORKLOADS, default=["gpt2", "resnet50", "odd", "lora", "tiny"]
     )
+    parser.add_argument("--formats", nargs="+", choices=tables.FORMATS, default=[*tables.FORMATS], help="for `bundled`")
     arguments = parser.parse_args()
     if arguments.table == "bundled":
-        return tables.bundled(arguments.optimizers)
+        return tables.bundled(arguments.optimizers, arguments.formats)
     getattr(tables, arguments.table)(arguments.optimizers or ["Adafactor"], arguments.workloads)
     return 0
 

@@ -44,7 +44,8 @@ class Case:
         rule = optimizer.rule
         with mock.patch.object(Launch, "run", lambda launch: launches.append(launch)):
             getattr(optimizer, "train", list)()
-            optimizer.step(*[lambda: None] * bool(rule.probe))
+            for name in (*rule.probe, "step"):
+                getattr(optimizer, name)()
             if self.with_methods and IDLE in rule.methods:
                 optimizer.param_groups[0]["params"][0].grad = None
                 optimizer.step()

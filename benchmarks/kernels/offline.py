@@ -7,6 +7,7 @@ import contextlib
 import json
 import os
 import re
+import struct
 import subprocess
 import sys
 import tempfile
@@ -32,6 +33,7 @@ TARGETS = {
     "sm_100": GPUTarget("cuda", 100, 32),
     "gfx942": GPUTarget("hip", "gfx942", 64),
 }
+_EXECUTABLE = 4
 
 
 class Compiled(NamedTuple):
@@ -90,22 +92,31 @@ def _launches_of(case: Case) -> list[Launch]:
         return case.launches(case.optimizer())
 
 
-def _from_nvidia(code: Mapping[str, Any]) -> tuple[Any, ...]:
+def _from_nvidia(code: Mapping[str, Any], has_dead_lanes: bool) -> tuple[Any, ...]:
+    """The PTX keeps accesses that a constant mask switches off. The machine code doesn't, but is slow to list."""
     with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
         cubin.write(code["cubin"])
         cubin.flush()
-        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", "-sass", cubin.name]
+        command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", *["-sass"] * has_dead_lanes, cubin.name]
         listing = subprocess.check_output(command, text=True)
     [(registers, stack)] = re.findall(r"REG:(\d+) STACK:(\d+)", listing)
-    # The PTX also has loads and stores that a constant mask switches off, so the machine code is read.
-    instructions = re.findall(r"/\*[0-9a-f]{4,}\*/\s+(?:@!?U?P\w+ )?(?!NOP)([A-Z][.\w]*)", listing)
 
     def widths(access: str) -> Counter[int]:
-        found = (re.search(r"\.[US]?(8|16|64|128)\b", each) for each in instructions if each.startswith(access))
-        return Counter(int(bits[1]) if bits else 32 for bits in found)
+        if has_dead_lanes:
+            found = re.findall(rf"\b{access.upper()}G\.E(?:\.[US]?(8|16|64|128))?\b", listing)
+            return Counter(int(bits or 32) for bits in found)
+        found = re.findall(rf"\b{access}\.global[.\w:]*?(?:\.v(\d))?\.[bfsu](\d+)\s", code["ptx"])
+        return Counter(int(count or 1) * int(bits) for count, bits in found)
 
     inexact = re.findall(r"\b(?:div\.(?:full|approx)|sqrt\.approx|(?:div|sqrt)\.rn\.ftz)[.\w]*", code["ptx"])
-    return int(registers), int(stack), len(instructions), widths("LDG"), widths("STG"), sorted(set(inexact))
+    return int(registers), int(stack), _instructions(code["cubin"]), widths("ld"), widths("st"), sorted(set(inexact))
+
+
+def _instructions(cubin: bytes) -> int:
+    """A cubin is a 64-bit ELF file, and each instruction in its executable sections takes 16 bytes."""
+    start, size, count = struct.unpack_from("<Q10xHH", cubin, 0x28)
+    sections = (struct.unpack_from("<8xQ16xQ", cubin, start + at * size) for at in range(count))
+    return sum(length // 16 for flags, length in sections if flags & _EXECUTABLE)
 
 
 def _from_amd(code: Mapping[str, Any]) -> tuple[Any, ...]:
@@ -124,7 +135,7 @@ def _compiled(launch: Launch) -> tuple[Any, ...]:
     kernel, config = launch.compile(), launch.arguments[3]
     code, tile = kernel.asm, [config.matrices, config.rows, config.columns]
     offsets = re.findall(r"tt\.addptr .*: tensor<\S*ptr<b?f\d+>>, tensor<\S*x(i\d+)>", code["ttir"])
-    machine = _from_nvidia(code) if "ptx" in code else _from_amd(code)
+    machine = _from_nvidia(code, any(config.sides)) if "ptx" in code else _from_amd(code)
     return kernel.name, tile, config.vector, *machine, "tt.atomic" in code["ttir"], sorted(set(offsets))
 
 

@@ -1,6 +1,7 @@
 """The tables of `python -m benchmarks.kernels`, in Markdown."""
 
 import cProfile
+import sys
 import time
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import product
@@ -21,11 +22,11 @@ from optdsl.tools.workloads import WORKLOADS
 
 # They reach every path: with and without vectors, folded, and the three ways to take small matrices.
 _SHAPES = [(769,), (64, 512), (127, 257), (128, 1, 1), (128, 3, 3), (128, 5, 5), (8, 7, 7)]
-_FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
+FORMATS: dict[str, tuple[str, dict[str, Any]]] = {
     "float32": ("float32", {}),
     "bfloat16": ("bfloat16", {}),
-    "exact bfloat16, 8-bit state": ("bfloat16", {"state_dtype": "int8", "exact_weights": True}),
-    "exact float16, clipped": ("float16", {"exact_weights": True, "max_grad_norm": 1.0}),
+    "exact-bfloat16-int8": ("bfloat16", {"state_dtype": "int8", "exact_weights": True}),
+    "exact-float16-clipped": ("float16", {"exact_weights": True, "max_grad_norm": 1.0}),
 }
 
 
@@ -120,11 +121,11 @@ def host(names: Sequence[str], workloads: Sequence[str]) -> None:
         _row(f"{name} on {workload}", sum(each.callcount for each in profile.getstats()), round(min(times) * 1e6))
 
 
-def bundled(names: Sequence[str] | None) -> int:
+def bundled(names: Sequence[str] | None, formats: Sequence[str]) -> int:
     """Returns 1 if a kernel spills, or if one that was promised vectors has no 128-bit load."""
     classes = [name for name in optim.__all__ if hasattr(getattr(optim, name), "rule")]
     wrapped = [f"{name}[AdamW]" for name in wrappers.__all__ if isinstance(getattr(wrappers, name), Wrapper)]
-    cases = {(name, label): case for name in names or classes + wrapped for label, case in _cases_of(name)}
+    cases = {(name, each): _busy_case(name, each) for each, name in product(formats, names or wrapped + classes)}
     _heading("Optimizer", "Format", "Kernels", "With vectors", "With 128-bit loads", "Registers", "Spills")
     failed = False
     for labels, each in zip(cases, compile_apart(list(cases.values())), strict=True):
@@ -132,18 +133,20 @@ def bundled(names: Sequence[str] | None) -> int:
         vectors = [kernel for kernel in kernels if kernel.vector > 1]
         wide, spilled = sum("128" in kernel.loads for kernel in vectors), sum(kernel.spilled for kernel in kernels)
         _row(*labels, len(kernels), len(vectors), wide, max(kernel.registers for kernel in kernels), spilled)
+        for kernel in (kernel for kernel in kernels if kernel.spilled):
+            print(f"{kernel.name} spills, with tile {kernel.tile} and vectors of {kernel.vector}", file=sys.stderr)
         failed |= spilled > 0 or wide < len(vectors)
     return int(failed)
 
 
-def _cases_of(name: str) -> Iterator[tuple[str, Case]]:
+def _busy_case(name: str, storage: str) -> Case:
     """With options that switch on as much of the rule as they can."""
     cls = class_of(name)
     program = program_of(cls)
     options = busiest(program, {}, changes(program))
     shapes = [shape for shape in _SHAPES if _accepts(cls, shape, options)]
-    for label, (dtype, settings) in _FORMATS.items():
-        yield label, Case(name, shapes, dtype, options | settings, with_methods=True)
+    dtype, settings = FORMATS[storage]
+    return Case(name, shapes, dtype, options | settings, with_methods=True)
 
 
 def _accepts(cls: Any, shape: Sequence[int], options: dict[str, Any]) -> bool:

@@ -42,8 +42,6 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     param_slot = memory.elements(entry, 0, config)
     grad_slot = memory.elements(entry, 1, config)
     variance_slot = memory.elements(entry, 2, config)
-    sum_square_param_out = reductions.destination(entry, 6, config)
-    sum_square_direction_out = reductions.destination(entry, 8, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight = memory.load_scalar(entry, 4, config.work)
     one_over_floor = memory.number(numbers, entry, 2, config.work)
@@ -66,8 +64,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * ops.minimum(scale, one_over_floor)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_square_param)
+    reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -154,7 +152,6 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     row_sum_square_grad_out = reductions.destination(entry, 9, config)
-    column_sum_square_grad_out = reductions.destination(entry, 11, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     column_sum_square_grad = reductions.start("sum", config)
 
@@ -169,7 +166,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
             grad = ops.neg(grad)
         reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(column_sum_square_grad_out, "sum", "column", strip, column_sum_square_grad)
+    reductions.finish(reductions.destination(entry, 11, config), "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -182,7 +179,6 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
     row_sum_square_grad_buffer = memory.array(entry, 9, tl.float64, config)
     row_var_buffer = memory.array(entry, 13, config.work, config)
-    column_sum_row_var_out = reductions.destination(entry, 14, config)
     at_row = tiles.at_row(tile)
 
     columns = memory.load_scalar(entry, 6, config.work)
@@ -191,7 +187,7 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     row_var = memory.load(row_var_ptr, at_row, config)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
     memory.store(row_var_buffer, at_row, row_var, config)
-    reductions.write(column_sum_row_var_out, "sum", "matrix", tile, row_var, at_row)
+    reductions.write(reductions.destination(entry, 14, config), "sum", "matrix", tile, row_var, at_row)
     tl.debug_barrier()
     memory.store(row_var_ptr, at_row, row_var, config)
 
@@ -269,8 +265,6 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
     rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
-    sum_square_param_out = reductions.destination(entry, 19, config)
-    sum_square_direction_out = reductions.destination(entry, 21, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_column, config)
@@ -295,8 +289,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * ops.minimum(scale, one_over_floor)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 19, config), "sum", "tensor", strip, sum_square_param)
+    reductions.finish(reductions.destination(entry, 21, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -389,8 +383,6 @@ def matrix_small_matrices_0(
     grad_slot = memory.elements(entry, 1, config)
     row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
     col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    sum_square_param_out = reductions.destination(entry, 9, config)
-    sum_square_direction_out = reductions.destination(entry, 11, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
@@ -423,8 +415,10 @@ def matrix_small_matrices_0(
     param = memory.load_elements(param_slot, at_param, config)
     scale = rsqrt_row_share * rsqrt_col_var
     direction = grad * ops.minimum(scale, one_over_floor)
-    reductions.write(sum_square_param_out, "sum", "tensor", tile, ops.square(param), at_element)
-    reductions.write(sum_square_direction_out, "sum", "tensor", tile, ops.square(direction), at_element)
+    reductions.write(reductions.destination(entry, 9, config), "sum", "tensor", tile, ops.square(param), at_element)
+    reductions.write(
+        reductions.destination(entry, 11, config), "sum", "tensor", tile, ops.square(direction), at_element
+    )
     tl.debug_barrier()
     memory.store(row_var_ptr, at_row, row_var, config)
     memory.store(col_var_ptr, at_column, col_var, config)
@@ -525,7 +519,6 @@ def matrix_transposed_element_0(
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_out = reductions.destination(entry, 9, config)
     column_sum_square_grad_out = reductions.destination(entry, 11, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_sum_square_grad = reductions.start("sum", config)
@@ -541,7 +534,7 @@ def matrix_transposed_element_0(
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
         reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
-    reductions.finish(row_sum_square_grad_out, "sum", "column", strip, row_sum_square_grad)
+    reductions.finish(reductions.destination(entry, 9, config), "sum", "column", strip, row_sum_square_grad)
 
 
 @triton.jit
@@ -554,7 +547,6 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
     row_sum_square_grad_buffer = memory.array(entry, 9, tl.float64, config)
     row_var_buffer = memory.array(entry, 13, config.work, config)
-    column_sum_row_var_out = reductions.destination(entry, 14, config)
     at_column = tiles.at_column(tile)
 
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
@@ -563,7 +555,7 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     row_var = memory.load(row_var_ptr, at_column, config)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
     memory.store(row_var_buffer, at_column, row_var, config)
-    reductions.write(column_sum_row_var_out, "sum", "matrix", tile, row_var, at_column)
+    reductions.write(reductions.destination(entry, 14, config), "sum", "matrix", tile, row_var, at_column)
     tl.debug_barrier()
     memory.store(row_var_ptr, at_column, row_var, config)
 
@@ -643,8 +635,6 @@ def matrix_transposed_element_2(
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
     rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
-    sum_square_param_out = reductions.destination(entry, 19, config)
-    sum_square_direction_out = reductions.destination(entry, 21, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_column, config)
@@ -669,8 +659,8 @@ def matrix_transposed_element_2(
         direction = grad * ops.minimum(scale, one_over_floor)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 19, config), "sum", "tensor", strip, sum_square_param)
+    reductions.finish(reductions.destination(entry, 21, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit

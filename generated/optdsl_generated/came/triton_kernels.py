@@ -36,7 +36,6 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_slot = memory.elements(entry, 3, config)
-    sum_square_direction_out = reductions.destination(entry, 5, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     beta2 = memory.number(numbers, entry, 1, config.work)
     one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
@@ -56,7 +55,7 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 5, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -152,7 +151,6 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     row_sum_square_grad_out = reductions.destination(entry, 10, config)
-    column_sum_square_grad_out = reductions.destination(entry, 12, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     column_sum_square_grad = reductions.start("sum", config)
 
@@ -167,7 +165,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
             grad = ops.neg(grad)
         reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(column_sum_square_grad_out, "sum", "column", strip, column_sum_square_grad)
+    reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -180,7 +178,6 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     row_sum_square_grad_buffer = memory.array(entry, 10, tl.float64, config)
     exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
-    column_sum_exp_avg_sq_row_out = reductions.destination(entry, 15, config)
     at_row = tiles.at_row(tile)
 
     beta2 = memory.number(numbers, entry, 1, config.work)
@@ -191,7 +188,7 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row, config)
-    reductions.write(column_sum_exp_avg_sq_row_out, "sum", "matrix", tile, exp_avg_sq_row, at_row)
+    reductions.write(reductions.destination(entry, 15, config), "sum", "matrix", tile, exp_avg_sq_row, at_row)
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
 
@@ -269,7 +266,6 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
-    sum_square_direction_out = reductions.destination(entry, 20, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
@@ -289,7 +285,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 20, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -317,7 +313,6 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
     row_sum_instability_out = reductions.destination(entry, 23, config)
-    column_sum_instability_out = reductions.destination(entry, 25, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
@@ -345,7 +340,7 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         instability = ops.square(direction - exp_avg)
         reductions.write(row_sum_instability_out, "sum", "row", tile, instability, at_element)
         column_sum_instability = reductions.add("sum", column_sum_instability, instability, at_element)
-    reductions.finish(column_sum_instability_out, "sum", "column", strip, column_sum_instability)
+    reductions.finish(reductions.destination(entry, 25, config), "sum", "column", strip, column_sum_instability)
 
 
 @triton.jit
@@ -358,7 +353,6 @@ def matrix_row_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
     row_sum_instability_buffer = memory.array(entry, 23, tl.float64, config)
     exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
-    column_sum_exp_avg_res_row_out = reductions.destination(entry, 28, config)
     at_row = tiles.at_row(tile)
 
     beta3 = memory.number(numbers, entry, 6, config.work)
@@ -369,7 +363,7 @@ def matrix_row_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
     memory.store(exp_avg_res_row_buffer, at_row, exp_avg_res_row, config)
-    reductions.write(column_sum_exp_avg_res_row_out, "sum", "matrix", tile, exp_avg_res_row, at_row)
+    reductions.write(reductions.destination(entry, 28, config), "sum", "matrix", tile, exp_avg_res_row, at_row)
     tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row, config)
 
@@ -526,7 +520,6 @@ def matrix_small_matrices_0(
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    sum_square_direction_out = reductions.destination(entry, 10, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
@@ -557,7 +550,9 @@ def matrix_small_matrices_0(
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
-    reductions.write(sum_square_direction_out, "sum", "tensor", tile, ops.square(direction), at_element)
+    reductions.write(
+        reductions.destination(entry, 10, config), "sum", "tensor", tile, ops.square(direction), at_element
+    )
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
@@ -685,7 +680,6 @@ def matrix_transposed_element_0(
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_out = reductions.destination(entry, 10, config)
     column_sum_square_grad_out = reductions.destination(entry, 12, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_sum_square_grad = reductions.start("sum", config)
@@ -701,7 +695,7 @@ def matrix_transposed_element_0(
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
         reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
-    reductions.finish(row_sum_square_grad_out, "sum", "column", strip, row_sum_square_grad)
+    reductions.finish(reductions.destination(entry, 10, config), "sum", "column", strip, row_sum_square_grad)
 
 
 @triton.jit
@@ -714,7 +708,6 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     row_sum_square_grad_buffer = memory.array(entry, 10, tl.float64, config)
     exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
-    column_sum_exp_avg_sq_row_out = reductions.destination(entry, 15, config)
     at_column = tiles.at_column(tile)
 
     beta2 = memory.number(numbers, entry, 1, config.work)
@@ -725,7 +718,7 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_column, config)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row, config)
-    reductions.write(column_sum_exp_avg_sq_row_out, "sum", "matrix", tile, exp_avg_sq_row, at_column)
+    reductions.write(reductions.destination(entry, 15, config), "sum", "matrix", tile, exp_avg_sq_row, at_column)
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row, config)
 
@@ -805,7 +798,6 @@ def matrix_transposed_element_2(
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
-    sum_square_direction_out = reductions.destination(entry, 20, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
@@ -825,7 +817,7 @@ def matrix_transposed_element_2(
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 20, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -854,7 +846,6 @@ def matrix_transposed_element_3(
     exp_avg_slot = memory.elements(entry, 2, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
     row_scale_buffer = memory.array(entry, 19, config.work, config)
-    row_sum_instability_out = reductions.destination(entry, 23, config)
     column_sum_instability_out = reductions.destination(entry, 25, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
@@ -883,7 +874,7 @@ def matrix_transposed_element_3(
         instability = ops.square(direction - exp_avg)
         row_sum_instability = reductions.add("sum", row_sum_instability, instability, at_element)
         reductions.write(column_sum_instability_out, "sum", "row", tile, instability, at_element)
-    reductions.finish(row_sum_instability_out, "sum", "column", strip, row_sum_instability)
+    reductions.finish(reductions.destination(entry, 23, config), "sum", "column", strip, row_sum_instability)
 
 
 @triton.jit
@@ -896,7 +887,6 @@ def matrix_transposed_column_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
     row_sum_instability_buffer = memory.array(entry, 23, tl.float64, config)
     exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
-    column_sum_exp_avg_res_row_out = reductions.destination(entry, 28, config)
     at_column = tiles.at_column(tile)
 
     beta3 = memory.number(numbers, entry, 6, config.work)
@@ -907,7 +897,7 @@ def matrix_transposed_column_4(table, programs, numbers, config: tl.constexpr):
     exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_column, config)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_instability, columns) + eps2)
     memory.store(exp_avg_res_row_buffer, at_column, exp_avg_res_row, config)
-    reductions.write(column_sum_exp_avg_res_row_out, "sum", "matrix", tile, exp_avg_res_row, at_column)
+    reductions.write(reductions.destination(entry, 28, config), "sum", "matrix", tile, exp_avg_res_row, at_column)
     tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_column, exp_avg_res_row, config)
 

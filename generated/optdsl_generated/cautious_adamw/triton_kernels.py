@@ -45,7 +45,6 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_slot = memory.elements(entry, 2, config)
-    count_out = reductions.destination(entry, 8, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
     count = reductions.start("sum", config)
@@ -64,7 +63,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         # The signs are multiplied, because the product of two small values can underflow to zero.
         agrees = ops.sign(exp_avg) * ops.sign(grad) > 0.0
         count = reductions.add("sum", count, agrees.to(config.work), at_element)
-    reductions.finish(count_out, "sum", "tensor", strip, count)
+    reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, count)
 
 
 @triton.jit

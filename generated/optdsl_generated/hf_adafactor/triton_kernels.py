@@ -54,8 +54,6 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     param_slot = memory.elements(entry, 0, config)
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_slot = memory.elements(entry, 3, config)
-    sum_square_param_out = reductions.destination(entry, 9, config)
-    sum_square_direction_out = reductions.destination(entry, 11, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_weight = memory.load_scalar(entry, 8, config.work)
     weight = memory.load_scalar(entry, 7, config.work)
@@ -78,8 +76,8 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 9, config), "sum", "tensor", strip, sum_square_param)
+    reductions.finish(reductions.destination(entry, 11, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -212,7 +210,6 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     row_sum_square_grad_out = reductions.destination(entry, 12, config)
-    column_sum_square_grad_out = reductions.destination(entry, 14, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     column_sum_square_grad = reductions.start("sum", config)
 
@@ -227,7 +224,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
             grad = ops.neg(grad)
         reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(column_sum_square_grad_out, "sum", "column", strip, column_sum_square_grad)
+    reductions.finish(reductions.destination(entry, 14, config), "sum", "column", strip, column_sum_square_grad)
 
 
 @triton.jit
@@ -240,7 +237,6 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
     exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
-    column_sum_exp_avg_sq_row_out = reductions.destination(entry, 17, config)
     at_row = tiles.at_row(tile)
 
     one_minus_weight = memory.load_scalar(entry, 9, config.work)
@@ -251,7 +247,7 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row, config)
-    reductions.write(column_sum_exp_avg_sq_row_out, "sum", "matrix", tile, exp_avg_sq_row, at_row)
+    reductions.write(reductions.destination(entry, 17, config), "sum", "matrix", tile, exp_avg_sq_row, at_row)
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
 
@@ -329,8 +325,6 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
     row_scale_buffer = memory.array(entry, 21, config.work, config)
-    sum_square_param_out = reductions.destination(entry, 22, config)
-    sum_square_direction_out = reductions.destination(entry, 24, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
@@ -354,8 +348,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 22, config), "sum", "tensor", strip, sum_square_param)
+    reductions.finish(reductions.destination(entry, 24, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -493,8 +487,6 @@ def matrix_small_matrices_0(
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    sum_square_param_out = reductions.destination(entry, 12, config)
-    sum_square_direction_out = reductions.destination(entry, 14, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
@@ -526,8 +518,10 @@ def matrix_small_matrices_0(
     param = memory.load_elements(param_slot, at_param, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
-    reductions.write(sum_square_param_out, "sum", "tensor", tile, ops.square(param), at_element)
-    reductions.write(sum_square_direction_out, "sum", "tensor", tile, ops.square(direction), at_element)
+    reductions.write(reductions.destination(entry, 12, config), "sum", "tensor", tile, ops.square(param), at_element)
+    reductions.write(
+        reductions.destination(entry, 14, config), "sum", "tensor", tile, ops.square(direction), at_element
+    )
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
@@ -669,7 +663,6 @@ def matrix_transposed_element_0(
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_out = reductions.destination(entry, 12, config)
     column_sum_square_grad_out = reductions.destination(entry, 14, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_sum_square_grad = reductions.start("sum", config)
@@ -685,7 +678,7 @@ def matrix_transposed_element_0(
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
         reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
-    reductions.finish(row_sum_square_grad_out, "sum", "column", strip, row_sum_square_grad)
+    reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, row_sum_square_grad)
 
 
 @triton.jit
@@ -698,7 +691,6 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
     row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
     exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
-    column_sum_exp_avg_sq_row_out = reductions.destination(entry, 17, config)
     at_column = tiles.at_column(tile)
 
     one_minus_weight = memory.load_scalar(entry, 9, config.work)
@@ -709,7 +701,7 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_column, config)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
     memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row, config)
-    reductions.write(column_sum_exp_avg_sq_row_out, "sum", "matrix", tile, exp_avg_sq_row, at_column)
+    reductions.write(reductions.destination(entry, 17, config), "sum", "matrix", tile, exp_avg_sq_row, at_column)
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row, config)
 
@@ -789,8 +781,6 @@ def matrix_transposed_element_2(
     grad_slot = memory.elements(entry, 1, config)
     rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
     row_scale_buffer = memory.array(entry, 21, config.work, config)
-    sum_square_param_out = reductions.destination(entry, 22, config)
-    sum_square_direction_out = reductions.destination(entry, 24, config)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
@@ -814,8 +804,8 @@ def matrix_transposed_element_2(
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 22, config), "sum", "tensor", strip, sum_square_param)
+    reductions.finish(reductions.destination(entry, 24, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit

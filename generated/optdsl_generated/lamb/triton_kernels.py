@@ -58,8 +58,6 @@ def any_element_0(
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_slot = memory.elements(entry, 2, config)
     exp_avg_sq_slot = memory.elements(entry, 3, config)
-    sum_square_param_out = reductions.destination(entry, 6, config)
-    sum_square_direction_out = reductions.destination(entry, 8, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
     beta2 = memory.number(numbers, entry, 2, config.work)
@@ -93,8 +91,8 @@ def any_element_0(
         direction = grad
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_square_param)
+    reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit

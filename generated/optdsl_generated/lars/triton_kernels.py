@@ -93,8 +93,6 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     entry = strip.entry
     param_slot = memory.elements(entry, 0, config)
     grad_slot = memory.elements(entry, 1, config)
-    sum_square_param_out = reductions.destination(entry, 3, config)
-    sum_square_grad_out = reductions.destination(entry, 5, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     sum_square_param = reductions.start("sum", config)
     sum_square_grad = reductions.start("sum", config)
@@ -111,8 +109,8 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
             grad = ops.neg(grad)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_grad = reductions.add("sum", sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(sum_square_param_out, "sum", "tensor", strip, sum_square_param)
-    reductions.finish(sum_square_grad_out, "sum", "tensor", strip, sum_square_grad)
+    reductions.finish(reductions.destination(entry, 3, config), "sum", "tensor", strip, sum_square_param)
+    reductions.finish(reductions.destination(entry, 5, config), "sum", "tensor", strip, sum_square_grad)
 
 
 @triton.jit

@@ -47,7 +47,6 @@ def vector_element_0(
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     last_grad_slot = memory.elements(entry, 4, config)
-    sum_square_corrected_out = reductions.destination(entry, 6, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     corrected_factor = memory.number(numbers, entry, 1, config.work)
     if OPTIMIZE_1D:
@@ -67,7 +66,7 @@ def vector_element_0(
             corrected = grad + corrected_factor * (grad - last_grad)
             sum_square_corrected = reductions.add("sum", sum_square_corrected, ops.square(corrected), at_element)
     if OPTIMIZE_1D:
-        reductions.finish(sum_square_corrected_out, "sum", "tensor", strip, sum_square_corrected)
+        reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_square_corrected)
 
 
 @triton.jit
@@ -172,7 +171,6 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     last_grad_slot = memory.elements(entry, 4, config)
-    sum_square_corrected_out = reductions.destination(entry, 6, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     corrected_factor = memory.number(numbers, entry, 1, config.work)
     sum_square_corrected = reductions.start("sum", config)
@@ -189,7 +187,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         last_grad = memory.load_elements(last_grad_slot, at_param, config)
         corrected = grad + corrected_factor * (grad - last_grad)
         sum_square_corrected = reductions.add("sum", sum_square_corrected, ops.square(corrected), at_element)
-    reductions.finish(sum_square_corrected_out, "sum", "tensor", strip, sum_square_corrected)
+    reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_square_corrected)
 
 
 @triton.jit

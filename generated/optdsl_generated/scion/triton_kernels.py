@@ -54,7 +54,6 @@ def vector_element_0(
     param_slot = memory.elements(entry, 0, config)
     grad_slot = memory.elements(entry, 1, config)
     d_slot = memory.elements(entry, 2, config)
-    sum_square_d_out = reductions.destination(entry, 4, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight_decay = memory.number(numbers, entry, 3, config.work)
     momentum = memory.number(numbers, entry, 4, config.work)
@@ -83,7 +82,7 @@ def vector_element_0(
                 sum_square_d = reductions.add("sum", sum_square_d, ops.square(d), at_element)
     if not CONDITION:
         if not DIRECTION_TEST:
-            reductions.finish(sum_square_d_out, "sum", "tensor", strip, sum_square_d)
+            reductions.finish(reductions.destination(entry, 4, config), "sum", "tensor", strip, sum_square_d)
 
 
 @triton.jit

@@ -61,7 +61,6 @@ def vector_element_0(
     grad_slot = memory.elements(entry, 1, config)
     rotated_avg_slot = memory.elements(entry, 2, config)
     exp_avg_sq_slot = memory.elements(entry, 3, config)
-    sum_square_direction_out = reductions.destination(entry, 7, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
     one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
@@ -89,7 +88,7 @@ def vector_element_0(
         if NORMALIZE_GRADIENT:
             sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
     if NORMALIZE_GRADIENT:
-        reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+        reductions.finish(reductions.destination(entry, 7, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit
@@ -266,7 +265,6 @@ def rank2_element_0(table, programs, numbers, config: tl.constexpr, NORMALIZE_GR
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
     output_1__slot = memory.elements(entry, 9, config)
-    sum_square_direction_out = reductions.destination(entry, 15, config)
     if NORMALIZE_GRADIENT:
         sum_square_direction = reductions.start("sum", config)
 
@@ -278,7 +276,7 @@ def rank2_element_0(table, programs, numbers, config: tl.constexpr, NORMALIZE_GR
         if NORMALIZE_GRADIENT:
             sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
     if NORMALIZE_GRADIENT:
-        reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+        reductions.finish(reductions.destination(entry, 15, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit

@@ -47,7 +47,6 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     exp_avg_sq_slot = memory.elements(entry, 3, config)
-    sum_square_direction_out = reductions.destination(entry, 8, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_weight = memory.load_scalar(entry, 6, config.work)
     weight = memory.load_scalar(entry, 5, config.work)
@@ -69,7 +68,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         root = ops.sqrt(exp_avg_sq)
         direction = ops.div(grad, ops.maximum(root, eps))
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(sum_square_direction_out, "sum", "tensor", strip, sum_square_direction)
+    reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, sum_square_direction)
 
 
 @triton.jit

@@ -167,9 +167,11 @@ class _Printer:
 
     def _destination(self, reduction: Reduction) -> str:
         field = self._pipeline.fields[reduction.var]
-        # The reduction's second field keeps it apart from the pointer through which its totals are read.
-        name = self._pointer(field + 1, f"{reduction.var.name}_out", f"reductions.destination(entry, {field}, config)")
-        return f'{name}, "{reduction.operator}", "{reduction.var.level}"'
+        where = f"reductions.destination(entry, {field}, config)"
+        # Only what every tile writes is worth its registers during the strip.
+        if self._kernel.is_sweep and reduction.var not in self._running:
+            where = self._pointer(field + 1, f"{reduction.var.name}_out", where)
+        return f'{where}, "{reduction.operator}", "{reduction.var.level}"'
 
     def _leaf(self, expr: Expr) -> str:
         match expr:

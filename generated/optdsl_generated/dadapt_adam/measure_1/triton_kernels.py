@@ -55,8 +55,6 @@ def any_element_0(
     grad_slot = memory.elements(entry, 1, config)
     s_slot = memory.elements(entry, 2, config)
     exp_avg_sq_slot = memory.elements(entry, 3, config)
-    progress_sum_out = reductions.destination(entry, 8, config)
-    sum_abs_s_out = reductions.destination(entry, 10, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight_decay = memory.number(numbers, entry, 2, config.work)
     eps = memory.number(numbers, entry, 3, config.work)
@@ -95,8 +93,8 @@ def any_element_0(
             s = memory_2 * s + rate_times_one_minus_memory * grad
             sum_abs_s = reductions.add("sum", sum_abs_s, tl.abs(s), at_element)
     if HAS_LR:
-        reductions.finish(progress_sum_out, "sum", "tensor", strip, progress_sum)
-        reductions.finish(sum_abs_s_out, "sum", "tensor", strip, sum_abs_s)
+        reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, progress_sum)
+        reductions.finish(reductions.destination(entry, 10, config), "sum", "tensor", strip, sum_abs_s)
 
 
 @triton.jit

@@ -33,8 +33,6 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
-    own_sum_out = reductions.destination(entry, 4, config)
-    own_sum_out_2 = reductions.destination(entry, 6, config)
     unscale = memory.number(numbers, entry, 0, config.work)
     is_large_bound = memory.number(numbers, entry, 1, config.work)
     own_sum_factor = memory.number(numbers, entry, 2, config.work)
@@ -55,8 +53,8 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         own_sum = reductions.add("sum", own_sum, ops.square(own_sum_part), at_element)
         own_sum_factor_2 = tl.where(is_large, grad, ops.constant(0.0, config.work))
         own_sum_2 = reductions.add("sum", own_sum_2, ops.square(own_sum_factor_2 * own_sum_factor), at_element)
-    reductions.finish(own_sum_out, "sum", "tensor", strip, own_sum)
-    reductions.finish(own_sum_out_2, "sum", "tensor", strip, own_sum_2)
+    reductions.finish(reductions.destination(entry, 4, config), "sum", "tensor", strip, own_sum)
+    reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, own_sum_2)
 
 
 @triton.jit

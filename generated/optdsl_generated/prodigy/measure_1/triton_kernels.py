@@ -75,8 +75,6 @@ def any_element_0(
     grad_slot = memory.elements(entry, 1, config)
     p0_slot = memory.elements(entry, 2, config)
     s_slot = memory.elements(entry, 3, config)
-    sum_sample_times_p0_minus_param_out = reductions.destination(entry, 12, config)
-    own_sum_out = reductions.destination(entry, 14, config)
     seed = rounding.seed_of(entry, 1)
     unscale = memory.number(numbers, entry, 0, config.work)
     if HAS_P0:
@@ -131,9 +129,11 @@ def any_element_0(
         )
         if LR_ABOVE_ZERO:
             own_sum = reductions.add("sum", own_sum, tl.abs(s), at_element)
-    reductions.finish(sum_sample_times_p0_minus_param_out, "sum", "tensor", strip, sum_sample_times_p0_minus_param)
+    reductions.finish(
+        reductions.destination(entry, 12, config), "sum", "tensor", strip, sum_sample_times_p0_minus_param
+    )
     if LR_ABOVE_ZERO:
-        reductions.finish(own_sum_out, "sum", "tensor", strip, own_sum)
+        reductions.finish(reductions.destination(entry, 14, config), "sum", "tensor", strip, own_sum)
 
 
 @triton.jit

@@ -29,7 +29,7 @@ class Destination(NamedTuple):
 
 @device.function
 def destination(entry: tl.tensor, field: tl.constexpr, config: tl.constexpr) -> Destination:
-    is_whole = memory.word(entry, field) == memory.word(entry, field + 1)
+    is_whole = device.uniform(memory.word(entry, field)) == memory.word(entry, field + 1)
     totals = memory.array(entry, field, tl.float64, config)
     return Destination(totals, memory.array(entry, field + 1, config.work, config), is_whole)
 
@@ -109,9 +109,13 @@ def finish(to: Destination, operator: tl.constexpr, level: tl.constexpr, tile: T
         result = _reduce(operator, values, None)
         first = tl.full(result.shape, 0, tl.int64)
         part, at = tile.number, tiles.place(first, first == 0)
-    if to.is_whole:
-        # A sum starts from 0, as in `combine`, so it is never -0.
-        memory.write(to.totals, at, result + 0.0 if operator == "sum" else result)
+    if operator == "sum":
+        result += 0.0  # A total is never -0, whether or not `combine` makes it.
+    if level != "row":
+        memory.write(to.totals, tiles.only_if(at, to.is_whole), result)
+        memory.write(to.partials + part, tiles.only_if(at, ~to.is_whole), result)
+    elif to.is_whole:  # Rows are written for every tile, where a second store would cost a barrier.
+        memory.write(to.totals, at, result)
     else:
         memory.write(to.partials + part, at, result)
 
