@@ -55,7 +55,7 @@ def _kinds(launch: Launch) -> Iterator[Hashable]:
 def _watch(launch: Launch) -> Traffic:
     config = launch.arguments[3]
     tile = config.matrices * config.rows * config.columns
-    is_exchanged = config.axes[0] == 0 and config.rows * config.columns <= memory.MOST_EXCHANGED.value
+    is_exchanged = config.rows * config.columns <= memory.MOST_EXCHANGED.value
     moved = lanes = busy = 0
     is_sweep = any(word in launch.kernel.fn.__name__ for word in ("_element_", "_matrices_"))
 

@@ -60,6 +60,13 @@ def test_a_total_of_one_part_is_not_combined(shape, count):
     assert [name_of(one) for one in launches].count("combine") == count
 
 
+def test_only_dense_matrices_get_a_thread_each():
+    """Strided ones would spill."""
+    for order, sides in (((), (3, 3)), ((0, 2, 3, 1), (0, 0))):
+        launches, _ = launches_for([(16, 16, 3, 3)], order=order)
+        assert launches[-1].arguments[3].sides == sides
+
+
 def test_an_unchanged_batch_is_not_sorted_again(monkeypatch):
     case = Case("Adafactor", [(10,), (10, 10)])
     case.launches(optimizer := case.optimizer())

@@ -33,8 +33,9 @@ class TritonBackend(Backend):
         tilings: dict[str, dict[int, tiling.Tilings]] = {"general": {}, "small": {}, "transposed": {}}
         registers = sum(slot.level == "element" for slot in work.slots.all) * work.slots.work.itemsize // 4
         for lane, walk in enumerate(work.walks):
+            is_strided = any((walk.param, walk.grad, walk.row_major))
             may_be_small = pipelines.small and work.may_take_whole_matrices(lane)
-            if may_be_small and (small := tiling.of_small_matrices(walk.sizes, registers)):
+            if may_be_small and (small := tiling.of_small_matrices(walk.sizes, registers, is_strided)):
                 tilings["small"][lane] = small
             else:
                 tile = partial(tiling.by_matrix, in_blocks=work.slots.has_blocks) if work.part.has_axes else tiling.flat

@@ -189,7 +189,7 @@ def store_elements(
     slot: Elements, at: Place, value: tl.tensor, seed: Seed, index: Place, number: tl.constexpr, config: tl.constexpr
 ) -> None:
     """As an update does. `number` chooses the slot's random bits."""
-    if config.sides[0] > 0 and config.axes[0] == 0 and config.rows * config.columns <= MOST_EXCHANGED:
+    if config.sides[0] > 0 and config.rows * config.columns <= MOST_EXCHANGED:
         value = _by_matrix(tl.where(at.mask, value, 0.0))
         at, index = _place_by_matrix(at), _place_by_matrix(index)
     if slot.stored.dtype.element_ty == tl.uint8:

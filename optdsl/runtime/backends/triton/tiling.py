@@ -88,7 +88,7 @@ def by_matrix(sizes: Sizes, in_blocks: bool = False) -> Tilings:
     return Tilings(_in_strips(sizes, tile, longest), folded or _in_strips(sizes, tile, _STRIP))
 
 
-def of_small_matrices(sizes: Sizes, registers: int) -> Tilings | None:
+def of_small_matrices(sizes: Sizes, registers: int, is_strided: bool) -> Tilings | None:
     """Tiles of whole matrices, or None if one doesn't fit. An element takes `registers`, over all full-size slots."""
     batch, *sides = sizes
     rows, columns = (next((side for side in _SMALL_SIDES if side >= size), size) for size in sides)
@@ -96,7 +96,9 @@ def of_small_matrices(sizes: Sizes, registers: int) -> Tilings | None:
         return None
     shape = Shape((_LANES // (rows * columns), rows, columns), _THREADS, rows > 1, columns > 1)
     elements = math.prod(sides)
-    if elements < rows * columns and elements * registers <= _MATRIX_REGISTERS and batch >= _THREADS:
+    # With strides, a thread would also have to hold a 64-bit offset for each element.
+    fits_a_thread = elements * registers <= _MATRIX_REGISTERS and not is_strided
+    if elements < rows * columns and fits_a_thread and batch >= _THREADS:
         # Padding would leave lanes idle. If each thread takes a matrix of known sides, the compiler drops it.
         rows, columns = (1 << (side - 1).bit_length() for side in sides)
         shape = Shape((_THREADS, rows, columns), _THREADS, rows > 1, columns > 1, sides=sizes[1:])
