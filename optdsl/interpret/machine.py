@@ -135,16 +135,20 @@ class Machine:
 
     def is_untouched(self, store: ir.Store, values: Mapping[ir.Var, ir.Expr]) -> bool:
         """Whether the conditions have left the slot with what it held."""
-        value: ir.Expr = store.var
-        while isinstance(value, ir.Var) or (isinstance(value, ir.Select) and value.test.level.is_scalar):
-            value = (
-                values[value]
-                if isinstance(value, ir.Var)
-                else value.then
-                if self.value(value.test)
-                else value.otherwise
-            )
-        return isinstance(value, ir.Load) and value.slot == store.slot
+        pending: list[ir.Expr] = [store.var]
+        followed: set[ir.Var] = set()
+        while pending:
+            match pending.pop():
+                case ir.Var() as var:
+                    pending += [values[var]] * (var not in followed)
+                    followed.add(var)
+                case ir.Select(test, then, otherwise) if test.level.is_scalar:
+                    pending.append(then if self.value(test) else otherwise)
+                case ir.Select(_, then, otherwise):
+                    pending += [then, otherwise]
+                case value if not (isinstance(value, ir.Load) and value.slot == store.slot):
+                    return False
+        return True
 
     def stored(self, slot: str, value: Array | None) -> Array:
         """A copy in the shape that a slot is stored in. With no value, the slot is left as it was."""
