@@ -120,7 +120,9 @@ class Grids:
             # Each thread needs a whole vector. A float64 takes two registers, so more than four of them may spill.
             size = math.prod(shape.sizes)
             threads = min(max(threads, size // 4 if slots.work == torch.float64 else 0), size // vector)
-        return Grid(len(pairs), pairs, config, options_for(threads))
+        # Two tensors for each slot, or an address for each 16-bit value.
+        is_crowded = bool(slots.extras) or (config.vector == 1 and slots.param.format.dtype.itemsize == 2)
+        return Grid(len(pairs), pairs, config, options_for(threads, is_crowded))
 
 
 def _maps_of(work: Work, lane: int) -> _Maps:

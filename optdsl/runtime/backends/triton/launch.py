@@ -30,13 +30,19 @@ def building() -> Iterator[None]:
         ) from error
 
 
-def options_for(threads: int) -> dict[str, Any]:
-    """How to compile for the current device: with no fused multiply-add, and no flushing of subnormals."""
+def options_for(threads: int, is_crowded: bool = False) -> dict[str, Any]:
+    """How to compile for the current device: with no fused multiply-add, and no flushing of subnormals.
+
+    NVIDIA's assembler may spill a few registers to fit one more program on a multiprocessor. A kernel that `is_crowded`
+    is told to take all it needs. Others are not, since they would then take more than they need.
+    """
     if INTERPRETED:
         return {}
     target = triton.runtime.driver.active.get_current_target()
     options = {"num_warps": threads // target.warp_size, "num_stages": 1, "enable_fp_fusion": False}
-    return options | {"enable_reflect_ftz": False} if target.backend == "cuda" else options
+    if target.backend == "cuda":
+        options |= {"enable_reflect_ftz": False, **({"maxnreg": 255} if is_crowded else {})}
+    return options
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
