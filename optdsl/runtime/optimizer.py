@@ -74,8 +74,8 @@ class GeneratedOptimizer(torch.optim.Optimizer):
         torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_is_compiled_alone)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Dynamo would drop an assignment to `state`, as it does for torch's classes."""
-        if name == "state" and torch.compiler.is_dynamo_compiling():
+        """Dynamo would drop the assignment, so it breaks the graph. A scheduler's mark only decides a warning."""
+        if name != "_opt_called" and torch.compiler.is_dynamo_compiling():
             torch.compiler.disable(setattr)(self, name, value)
         else:
             super().__setattr__(name, value)

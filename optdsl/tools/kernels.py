@@ -28,8 +28,12 @@ from optdsl.tools.trials import Options, calls_of, objection
 _DTYPES = (torch.float32, torch.bfloat16)
 # Options that torch's optimizers share, and that most runs set. Each takes another branch when it is on.
 _SWITCHES = {"weight_decay": (0.0, 0.01), "momentum": (0.0, 0.9), "nesterov": (False, True)}
-# One of each kind that has a library of its own: a vector, narrow and wide rows, and convolutions.
-_SHAPES = ((4,), (40, 8), (8, 40), (8, 300), (4, 4, 1, 1), (4, 4, 2, 2), (128, 64, 3, 3))
+# One of each kind that has a library of its own: ranks up to 5, narrow and wide rows, and convolutions. Some are large
+# enough for 8-bit state.
+_SHAPES = (
+    *((), (4,), (4096,), (40, 8), (8, 40), (8, 300), (256, 40), (40, 200), (16, 300)),
+    *((2, 40, 8), (2, 8, 300), (2, 3, 5), (4, 4, 1, 1), (4, 4, 2, 2), (128, 64, 3, 3), (4, 4, 2, 2, 2)),
+)
 _NATIVE = "-march=native"
 
 

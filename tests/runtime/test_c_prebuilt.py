@@ -93,7 +93,7 @@ def test_other_options_need_a_compiler_or_their_own_kernels(build, drop_compiler
     check(cls, [(37,)], max_grad_norm=1.0)
     with pytest.warns(UserWarning, match="'no-such-compiler' was not found"):
         check(cls, [(37,)], backend="auto", squared=True)
-    with pytest.raises(RuntimeError, match="'no-such-compiler' was not found"):
+    with pytest.raises(RuntimeError, match=r"don't cover this step.*'no-such-compiler' was not found.*--set"):
         check(cls, [(37,)], squared=True)
 
 

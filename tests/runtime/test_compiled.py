@@ -195,3 +195,24 @@ def test_steps_in_a_backward_pass_are_not_traced():
     with optdsl.step_in_backward(SGD([param], lr=0.25, backend="single")):
         torch.compile(lambda: param.sum().backward(), backend=counter)()
     assert (param.tolist(), counter.frame_count) == ([0.75, 0.75], 1)
+
+
+def test_a_subclass_that_counts_its_steps_keeps_count():
+    class Warm(SGD):
+        count = 0
+
+        def step(self):
+            self.count += 1
+            self.param_groups[0]["lr"] = 0.125 * self.count
+            super().step()
+
+    def run(compiler):
+        torch.compiler.reset()
+        optimizer = Warm(make_params([(2,)]))
+        set_grads(params_of(optimizer), 0)
+        step = compiler(optimizer.step)
+        for _ in range(3):
+            step()
+        return optimizer.count, snapshot(optimizer)
+
+    assert_identical(run(torch.compile(backend="aot_eager")), run(lambda each: each))

@@ -10,7 +10,7 @@ import platform
 import re
 import sys
 from collections.abc import Callable, Mapping
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
 
@@ -63,7 +63,18 @@ def start(recipe: Recipe, fallback: Recipe | None = None) -> Callable[[], ctypes
     built = _prebuilt(recipe, folders := _in_use())
     if built is None and fallback and (general := _prebuilt(fallback, folders)) and not _has_compiler():
         built = general
-    return toolchain.start(*recipe).wait if built is None else lambda: built
+    if built is not None:
+        return lambda: built
+    build = toolchain.start(*recipe)
+    return partial(_noting_the_gap, build) if folders else build.wait
+
+
+def _noting_the_gap(build: toolchain.Build) -> ctypes.CDLL:
+    try:
+        return build.wait()
+    except BuildError as error:
+        advice = "`optdsl build --kernels --set NAME=VALUE` adds kernels for other options."
+        raise BuildError(f"the kernels that were built ahead don't cover this step, and {error} {advice}") from None
 
 
 def _has_compiler() -> bool:

@@ -158,7 +158,7 @@ def digest(*parts: str) -> str:
 
 def compile_to(tools: Toolchain, defines: Sequence[str], source: str, output: Path) -> None:
     if not tools.command:
-        raise BuildError(f"these kernels are neither built ahead nor in the cache, and {tools.identity}")
+        raise BuildError(f"the cache lacks these kernels, and {tools.identity}")
     file = output.with_suffix(".c")
     file.write_text(source, encoding="utf-8")
     _run([*tools.command, *defines, f"-I{_HEADERS}", file.name, "-o", output.name, "-lm"], output.parent)
