@@ -51,40 +51,34 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_square_avg) *square_avg_at = open_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
         STORED(FORMAT_acc_delta) *acc_delta_at = open_tile(acc_delta_room, sizeof *acc_delta_room, frame, SLOT_acc_delta, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_square_avg, sizeof(STORED(FORMAT_square_avg)), position + from);
-            prefetch(frame, SLOT_acc_delta, sizeof(STORED(FORMAT_acc_delta)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_square_avg = 0;
-                uint32_t first_acc_delta = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real square_avg = LOAD_HALF(FORMAT_square_avg, square_avg_at);
-                    real acc_delta = LOAD_HALF(FORMAT_acc_delta, acc_delta_at);
-                    if (FLAG_has_weight_decay) {
-                        grad = grad + weight_decay * param;
-                    }
-                    square_avg = rho * square_avg + one_minus_rho * op_square(grad);
-                    real delta = op_sqrt(acc_delta + eps) / op_sqrt(square_avg + eps) * grad;
-                    acc_delta = rho * acc_delta + one_minus_rho * op_square(delta);
-                    param = param - lr * delta;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_acc_delta, acc_delta_at, first_acc_delta, acc_delta, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_square_avg = 0;
+            uint32_t first_acc_delta = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real square_avg = LOAD_HALF(FORMAT_square_avg, square_avg_at);
+                real acc_delta = LOAD_HALF(FORMAT_acc_delta, acc_delta_at);
+                if (FLAG_has_weight_decay) {
+                    grad = grad + weight_decay * param;
+                }
+                square_avg = rho * square_avg + one_minus_rho * op_square(grad);
+                real delta = op_sqrt(acc_delta + eps) / op_sqrt(square_avg + eps) * grad;
+                acc_delta = rho * acc_delta + one_minus_rho * op_square(delta);
+                param = param - lr * delta;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_acc_delta, acc_delta_at, first_acc_delta, acc_delta, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

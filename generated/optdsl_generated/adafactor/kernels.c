@@ -56,27 +56,22 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_variance) *variance_at = open_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_variance, sizeof(STORED(FORMAT_variance)), position + from);
-            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real variance = LOAD(FORMAT_variance, variance_at[i]);
-                variance = op_lerp(variance, op_square(grad), weight);
-                real scale = op_rsqrt(variance);
-                real direction = grad * op_min(scale, one_over_floor);
-                sum_square_param += op_square(param);
-                sum_square_direction += op_square(direction);
+        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real variance = LOAD(FORMAT_variance, variance_at[i]);
+            variance = op_lerp(variance, op_square(grad), weight);
+            real scale = op_rsqrt(variance);
+            real direction = grad * op_min(scale, one_over_floor);
+            sum_square_param += op_square(param);
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -116,33 +111,28 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_variance) *variance_at = open_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_variance, sizeof(STORED(FORMAT_variance)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_variance = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real variance = LOAD_HALF(FORMAT_variance, variance_at);
-                    variance = op_lerp(variance, op_square(grad), weight);
-                    real scale = op_rsqrt(variance);
-                    real direction = grad * op_min(scale, one_over_floor);
-                    param = param * one_minus_lr_times_weight_decay - param_factor * direction;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_variance, variance_at, first_variance, variance, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_variance = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real variance = LOAD_HALF(FORMAT_variance, variance_at);
+                variance = op_lerp(variance, op_square(grad), weight);
+                real scale = op_rsqrt(variance);
+                real direction = grad * op_min(scale, one_over_floor);
+                param = param * one_minus_lr_times_weight_decay - param_factor * direction;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_variance, variance_at, first_variance, variance, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -306,13 +296,11 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_row_var = column_sum_row_var_at[i];
-                real row_share_divisor = op_max(column_sum_row_var / rows, floor);
-                row_share_divisor_at[i] = row_share_divisor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_row_var = column_sum_row_var_at[i];
+            real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+            row_share_divisor_at[i] = row_share_divisor;
         }
     }
 }
@@ -325,16 +313,14 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
         const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_var = row_var_at[i];
-                real row_share_divisor = row_share_divisor_at[i];
-                /* Normalise the rows first: row_var * col_var can overflow. */
-                real row_share = row_var / row_share_divisor;
-                real rsqrt_row_share = op_rsqrt(row_share);
-                rsqrt_row_share_at[i] = rsqrt_row_share;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_var = row_var_at[i];
+            real row_share_divisor = row_share_divisor_at[i];
+            /* Normalise the rows first: row_var * col_var can overflow. */
+            real row_share = row_var / row_share_divisor;
+            real rsqrt_row_share = op_rsqrt(row_share);
+            rsqrt_row_share_at[i] = rsqrt_row_share;
         }
     }
 }
@@ -613,13 +599,11 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_row_var = column_sum_row_var_at[i];
-                real row_share_divisor = op_max(column_sum_row_var / rows, floor);
-                row_share_divisor_at[i] = row_share_divisor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_row_var = column_sum_row_var_at[i];
+            real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+            row_share_divisor_at[i] = row_share_divisor;
         }
     }
 }
@@ -632,16 +616,14 @@ static void each_column_2(const Frame *frame, int64_t job_number)
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
         const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), COLUMN, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_var = row_var_at[i];
-                real row_share_divisor = row_share_divisor_at[i];
-                /* Normalise the rows first: row_var * col_var can overflow. */
-                real row_share = row_var / row_share_divisor;
-                real rsqrt_row_share = op_rsqrt(row_share);
-                rsqrt_row_share_at[i] = rsqrt_row_share;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_var = row_var_at[i];
+            real row_share_divisor = row_share_divisor_at[i];
+            /* Normalise the rows first: row_var * col_var can overflow. */
+            real row_share = row_var / row_share_divisor;
+            real rsqrt_row_share = op_rsqrt(row_share);
+            rsqrt_row_share_at[i] = rsqrt_row_share;
         }
     }
 }
@@ -920,13 +902,11 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_row_var = column_sum_row_var_at[i];
-                real row_share_divisor = op_max(column_sum_row_var / rows, floor);
-                row_share_divisor_at[i] = row_share_divisor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_row_var = column_sum_row_var_at[i];
+            real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+            row_share_divisor_at[i] = row_share_divisor;
         }
     }
 }
@@ -939,16 +919,14 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
         const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_var = row_var_at[i];
-                real row_share_divisor = row_share_divisor_at[i];
-                /* Normalise the rows first: row_var * col_var can overflow. */
-                real row_share = row_var / row_share_divisor;
-                real rsqrt_row_share = op_rsqrt(row_share);
-                rsqrt_row_share_at[i] = rsqrt_row_share;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_var = row_var_at[i];
+            real row_share_divisor = row_share_divisor_at[i];
+            /* Normalise the rows first: row_var * col_var can overflow. */
+            real row_share = row_var / row_share_divisor;
+            real rsqrt_row_share = op_rsqrt(row_share);
+            rsqrt_row_share_at[i] = rsqrt_row_share;
         }
     }
 }
@@ -1039,14 +1017,11 @@ static void each_column_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, COLUMN, tile);
         const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         real *rsqrt_col_var_at = ARRAY(BUFFER_rsqrt_col_var) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_col_var, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real col_var = col_var_at[i];
-                real rsqrt_col_var = op_rsqrt(col_var);
-                rsqrt_col_var_at[i] = rsqrt_col_var;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real col_var = col_var_at[i];
+            real rsqrt_col_var = op_rsqrt(col_var);
+            rsqrt_col_var_at[i] = rsqrt_col_var;
         }
     }
 }
@@ -1059,13 +1034,11 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_row_var_at = ARRAY(BUFFER_column_sum_row_var) + tile.start;
         real *row_share_divisor_at = ARRAY(BUFFER_row_share_divisor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_row_var = column_sum_row_var_at[i];
-                real row_share_divisor = op_max(column_sum_row_var / rows, floor);
-                row_share_divisor_at[i] = row_share_divisor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_row_var = column_sum_row_var_at[i];
+            real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+            row_share_divisor_at[i] = row_share_divisor;
         }
     }
 }
@@ -1078,16 +1051,14 @@ static void each_row_4(const Frame *frame, int64_t job_number)
         const real *row_var_at = ARRAY(BUFFER_row_var) + tile.start;
         const real *row_share_divisor_at = spread_rows(row_share_divisor_room, ARRAY(BUFFER_row_share_divisor), ROW, tile);
         real *rsqrt_row_share_at = ARRAY(BUFFER_rsqrt_row_share) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_var = row_var_at[i];
-                real row_share_divisor = row_share_divisor_at[i];
-                /* Normalise the rows first: row_var * col_var can overflow. */
-                real row_share = row_var / row_share_divisor;
-                real rsqrt_row_share = op_rsqrt(row_share);
-                rsqrt_row_share_at[i] = rsqrt_row_share;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_var = row_var_at[i];
+            real row_share_divisor = row_share_divisor_at[i];
+            /* Normalise the rows first: row_var * col_var can overflow. */
+            real row_share = row_var / row_share_divisor;
+            real rsqrt_row_share = op_rsqrt(row_share);
+            rsqrt_row_share_at[i] = rsqrt_row_share;
         }
     }
 }
@@ -1231,38 +1202,32 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         real sum_square_param = 0;
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_row_var, sizeof(real), position + from);
-            prefetch(frame, SLOT_col_var, sizeof(real), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real row_sum_square_grad = op_square(grad);
-                real column_sum_square_grad = op_square(grad);
-                real row_var = row_var_at[i];
-                row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
-                real column_sum_row_var = row_var;
-                real col_var = col_var_at[i];
-                col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
-                real row_share_divisor = op_max(column_sum_row_var / rows, floor);
-                /* Normalise the rows first: row_var * col_var can overflow. */
-                real row_share = row_var / row_share_divisor;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real scale = (real)1.0 / (op_sqrt(row_share) * op_sqrt(col_var));
-                real direction = grad * op_min(scale, one_over_floor);
-                sum_square_param += op_square(param);
-                sum_square_direction += op_square(direction);
-                row_var_at[i] = row_var;
-                col_var_at[i] = col_var;
+        #pragma omp simd reduction(+ : sum_square_param, sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real row_sum_square_grad = op_square(grad);
+            real column_sum_square_grad = op_square(grad);
+            real row_var = row_var_at[i];
+            row_var = op_lerp(row_var, row_sum_square_grad / columns, weight);
+            real column_sum_row_var = row_var;
+            real col_var = col_var_at[i];
+            col_var = op_lerp(col_var, column_sum_square_grad / rows, weight);
+            real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+            /* Normalise the rows first: row_var * col_var can overflow. */
+            real row_share = row_var / row_share_divisor;
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real scale = (real)1.0 / (op_sqrt(row_share) * op_sqrt(col_var));
+            real direction = grad * op_min(scale, one_over_floor);
+            sum_square_param += op_square(param);
+            sum_square_direction += op_square(direction);
+            row_var_at[i] = row_var;
+            col_var_at[i] = col_var;
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_param), job, sum_square_param);
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -1303,32 +1268,26 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_row_var, sizeof(real), position + from);
-            prefetch(frame, SLOT_col_var, sizeof(real), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_var = row_var_at[i];
-                real column_sum_row_var = row_var;
-                real col_var = col_var_at[i];
-                real row_share_divisor = op_max(column_sum_row_var / rows, floor);
-                /* Normalise the rows first: row_var * col_var can overflow. */
-                real row_share = row_var / row_share_divisor;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real scale = (real)1.0 / (op_sqrt(row_share) * op_sqrt(col_var));
-                real direction = grad * op_min(scale, one_over_floor);
-                param = param * one_minus_lr_times_weight_decay - param_factor * direction;
-                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_var = row_var_at[i];
+            real column_sum_row_var = row_var;
+            real col_var = col_var_at[i];
+            real row_share_divisor = op_max(column_sum_row_var / rows, floor);
+            /* Normalise the rows first: row_var * col_var can overflow. */
+            real row_share = row_var / row_share_divisor;
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real scale = (real)1.0 / (op_sqrt(row_share) * op_sqrt(col_var));
+            real direction = grad * op_min(scale, one_over_floor);
+            param = param * one_minus_lr_times_weight_decay - param_factor * direction;
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
     }

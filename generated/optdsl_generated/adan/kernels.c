@@ -83,57 +83,49 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_exp_avg_diff) *exp_avg_diff_at = open_tile(exp_avg_diff_room, sizeof *exp_avg_diff_room, frame, SLOT_exp_avg_diff, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         STORED(FORMAT_prev_grad) *prev_grad_at = open_tile(prev_grad_room, sizeof *prev_grad_room, frame, SLOT_prev_grad, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_diff, sizeof(STORED(FORMAT_exp_avg_diff)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_prev_grad, sizeof(STORED(FORMAT_prev_grad)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_exp_avg = 0;
-                uint32_t first_exp_avg_diff = 0;
-                uint32_t first_exp_avg_sq = 0;
-                uint32_t first_prev_grad = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    real exp_avg_diff = LOAD_HALF(FORMAT_exp_avg_diff, exp_avg_diff_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    real prev_grad = LOAD_HALF(FORMAT_prev_grad, prev_grad_at);
-                    real diff = grad - prev_grad;
-                    diff = step_is_one ? (real)0.0 : diff;
-                    prev_grad = grad;
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                    exp_avg_diff = op_lerp(exp_avg_diff, diff, one_minus_beta2);
-                    exp_avg_sq = beta3 * exp_avg_sq + one_minus_beta3 * op_square(grad + beta2 * diff);
-                    real denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta3_to_step + eps;
-                    real change = (average_size * exp_avg + diff_size * exp_avg_diff) / denom;
-                    if (FLAG_condition) {
-                        if (FLAG_has_weight_decay) {
-                            param = one_minus_lr_times_weight_decay * param;
-                        }
-                        param = param - change;
-                    } else {
-                        param = (param - change) / one_plus_lr_times_weight_decay;
-                    }
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_exp_avg_diff, exp_avg_diff_at, first_exp_avg_diff, exp_avg_diff, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
-                    STORE_HALF(FORMAT_prev_grad, prev_grad_at, first_prev_grad, prev_grad, random_word(STRIDED ? indices[i] : first_index + i, key_3) & 0xffff);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_diff = 0;
+            uint32_t first_exp_avg_sq = 0;
+            uint32_t first_prev_grad = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                real exp_avg_diff = LOAD_HALF(FORMAT_exp_avg_diff, exp_avg_diff_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                real prev_grad = LOAD_HALF(FORMAT_prev_grad, prev_grad_at);
+                real diff = grad - prev_grad;
+                diff = step_is_one ? (real)0.0 : diff;
+                prev_grad = grad;
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_diff = op_lerp(exp_avg_diff, diff, one_minus_beta2);
+                exp_avg_sq = beta3 * exp_avg_sq + one_minus_beta3 * op_square(grad + beta2 * diff);
+                real denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta3_to_step + eps;
+                real change = (average_size * exp_avg + diff_size * exp_avg_diff) / denom;
+                if (FLAG_condition) {
+                    if (FLAG_has_weight_decay) {
+                        param = one_minus_lr_times_weight_decay * param;
+                    }
+                    param = param - change;
+                } else {
+                    param = (param - change) / one_plus_lr_times_weight_decay;
+                }
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_exp_avg_diff, exp_avg_diff_at, first_exp_avg_diff, exp_avg_diff, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
+                STORE_HALF(FORMAT_prev_grad, prev_grad_at, first_prev_grad, prev_grad, random_word(STRIDED ? indices[i] : first_index + i, key_3) & 0xffff);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -70,34 +70,29 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_ax) *ax_at = open_tile(ax_room, sizeof *ax_room, frame, SLOT_ax, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_ax, sizeof(STORED(FORMAT_ax)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_ax = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real ax = LOAD_HALF(FORMAT_ax, ax_at);
-                    if (FLAG_has_weight_decay) {
-                        grad = grad + weight_decay * param;
-                    }
-                    param = one_minus_lambd_times_eta * param - eta * grad;
-                    ax = op_lerp(ax, param, mu);
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_ax, ax_at, first_ax, ax, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_ax = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real ax = LOAD_HALF(FORMAT_ax, ax_at);
+                if (FLAG_has_weight_decay) {
+                    grad = grad + weight_decay * param;
+                }
+                param = one_minus_lambd_times_eta * param - eta * grad;
+                ax = op_lerp(ax, param, mu);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_ax, ax_at, first_ax, ax, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -47,23 +47,19 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
-                real direction = grad * op_rsqrt(exp_avg_sq);
-                sum_square_direction += op_square(direction);
+        #pragma omp simd reduction(+ : sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+            exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
+            real direction = grad * op_rsqrt(exp_avg_sq);
+            sum_square_direction += op_square(direction);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -103,42 +99,36 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_exp_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
-                    real direction = grad * op_rsqrt(exp_avg_sq);
-                    direction = direction / direction_divisor;
-                    exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                    real change = exp_avg;
-                    if (FLAG_has_weight_decay) {
-                        param = one_minus_lr_times_weight_decay * param;
-                    }
-                    param = param - lr * change;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (op_square(grad) + eps1);
+                real direction = grad * op_rsqrt(exp_avg_sq);
+                direction = direction / direction_divisor;
+                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+                real change = exp_avg;
+                if (FLAG_has_weight_decay) {
+                    param = one_minus_lr_times_weight_decay * param;
+                }
+                param = param - lr * change;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -303,13 +293,11 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-                row_scale_factor_at[i] = row_scale_factor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
         }
     }
 }
@@ -322,16 +310,14 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_scale_factor = row_scale_factor_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-                row_scale_at[i] = row_scale;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+            row_scale_at[i] = row_scale;
         }
     }
 }
@@ -495,13 +481,11 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
-                real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
-                row_scale_factor_at[i] = row_scale_factor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
         }
     }
 }
@@ -514,16 +498,14 @@ static void each_row_4(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), ROW, tile);
         const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_scale_factor = row_scale_factor_at[i];
-                real exp_avg_res_row = exp_avg_res_row_at[i];
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-                row_scale_at[i] = row_scale;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_res_row = exp_avg_res_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+            row_scale_at[i] = row_scale;
         }
     }
 }
@@ -777,13 +759,11 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-                row_scale_factor_at[i] = row_scale_factor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
         }
     }
 }
@@ -796,16 +776,14 @@ static void each_column_2(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), COLUMN, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_scale_factor = row_scale_factor_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-                row_scale_at[i] = row_scale;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+            row_scale_at[i] = row_scale;
         }
     }
 }
@@ -969,13 +947,11 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
-                real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
-                row_scale_factor_at[i] = row_scale_factor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
         }
     }
 }
@@ -988,16 +964,14 @@ static void each_column_4(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), COLUMN, tile);
         const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_scale_factor = row_scale_factor_at[i];
-                real exp_avg_res_row = exp_avg_res_row_at[i];
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-                row_scale_at[i] = row_scale;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_res_row = exp_avg_res_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+            row_scale_at[i] = row_scale;
         }
     }
 }
@@ -1251,13 +1225,11 @@ static void each_matrix(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-                row_scale_factor_at[i] = row_scale_factor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
         }
     }
 }
@@ -1270,16 +1242,14 @@ static void each_row_2(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_scale_factor = row_scale_factor_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-                row_scale_at[i] = row_scale;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+            row_scale_at[i] = row_scale;
         }
     }
 }
@@ -1357,14 +1327,11 @@ static void each_column_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, COLUMN, tile);
         const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real *rsqrt_exp_avg_sq_col_at = ARRAY(BUFFER_rsqrt_exp_avg_sq_col) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real exp_avg_sq_col = exp_avg_sq_col_at[i];
-                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-                rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real exp_avg_sq_col = exp_avg_sq_col_at[i];
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+            rsqrt_exp_avg_sq_col_at[i] = rsqrt_exp_avg_sq_col;
         }
     }
 }
@@ -1376,13 +1343,11 @@ static void each_matrix_2(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_sq_row_at = ARRAY(BUFFER_column_sum_exp_avg_sq_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
-                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-                row_scale_factor_at[i] = row_scale_factor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_sq_row = column_sum_exp_avg_sq_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
         }
     }
 }
@@ -1395,16 +1360,14 @@ static void each_row_4(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor), ROW, tile);
         const real *exp_avg_sq_row_at = ARRAY(BUFFER_exp_avg_sq_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_scale_factor = row_scale_factor_at[i];
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-                row_scale_at[i] = row_scale;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+            row_scale_at[i] = row_scale;
         }
     }
 }
@@ -1523,13 +1486,11 @@ static void each_matrix_3(const Frame *frame, int64_t job_number)
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const real *column_sum_exp_avg_res_row_at = ARRAY(BUFFER_column_sum_exp_avg_res_row) + tile.start;
         real *row_scale_factor_at = ARRAY(BUFFER_row_scale_factor_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
-                real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
-                row_scale_factor_at[i] = row_scale_factor;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_exp_avg_res_row = column_sum_exp_avg_res_row_at[i];
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+            row_scale_factor_at[i] = row_scale_factor;
         }
     }
 }
@@ -1542,16 +1503,14 @@ static void each_row_6(const Frame *frame, int64_t job_number)
         const real *row_scale_factor_at = spread_rows(row_scale_factor_room, ARRAY(BUFFER_row_scale_factor_2), ROW, tile);
         const real *exp_avg_res_row_at = ARRAY(BUFFER_exp_avg_res_row) + tile.start;
         real *row_scale_at = ARRAY(BUFFER_row_scale_2) + tile.start;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real row_scale_factor = row_scale_factor_at[i];
-                real exp_avg_res_row = exp_avg_res_row_at[i];
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-                row_scale_at[i] = row_scale;
-            }
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_scale_factor = row_scale_factor_at[i];
+            real exp_avg_res_row = exp_avg_res_row_at[i];
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+            row_scale_at[i] = row_scale;
         }
     }
 }
@@ -1715,37 +1674,32 @@ static void each_element(const Frame *frame, int64_t job_number)
         real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real row_sum_square_grad = op_square(grad);
-                real column_sum_square_grad = op_square(grad);
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
-                real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-                real exp_avg_sq_col = exp_avg_sq_col_at[i];
-                exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
-                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                sum_square_direction += op_square(direction);
-                exp_avg_sq_row_at[i] = exp_avg_sq_row;
-                exp_avg_sq_col_at[i] = exp_avg_sq_col;
+        #pragma omp simd reduction(+ : sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real row_sum_square_grad = op_square(grad);
+            real column_sum_square_grad = op_square(grad);
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (row_sum_square_grad / columns + eps1);
+            real column_sum_exp_avg_sq_row = exp_avg_sq_row;
+            real exp_avg_sq_col = exp_avg_sq_col_at[i];
+            exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (column_sum_square_grad / rows + eps1);
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            sum_square_direction += op_square(direction);
+            exp_avg_sq_row_at[i] = exp_avg_sq_row;
+            exp_avg_sq_col_at[i] = exp_avg_sq_col;
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
     }
@@ -1788,61 +1742,52 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_exp_avg_sq_row, sizeof(real), position + from);
-            prefetch(frame, SLOT_exp_avg_sq_col, sizeof(real), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_res_row, sizeof(real), position + from);
-            prefetch(frame, SLOT_exp_avg_res_col, sizeof(real), position + from);
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd
-            for (int i = from; i < to; i++) {
-                real exp_avg_sq_row = exp_avg_sq_row_at[i];
-                real column_sum_exp_avg_sq_row = exp_avg_sq_row;
-                real exp_avg_sq_col = exp_avg_sq_col_at[i];
-                real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
-                real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
-                direction = direction / direction_divisor;
-                exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
-                real instability = op_square(direction - exp_avg);
-                real row_sum_instability = instability;
-                real column_sum_instability = instability;
-                real exp_avg_res_row = exp_avg_res_row_at[i];
-                exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
-                real column_sum_exp_avg_res_row = exp_avg_res_row;
-                real exp_avg_res_col = exp_avg_res_col_at[i];
-                exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
-                real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
-                row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
-                /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
-                /* underflow. */
-                row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
-                real param = LOAD(FORMAT_param, param_at[i]);
-                /* x comes first: the two scales of an idle row and column can overflow together. */
-                real change = exp_avg * row_scale * rsqrt_exp_avg_res_col;
-                if (FLAG_has_weight_decay) {
-                    param = one_minus_lr_times_weight_decay * param;
-                }
-                param = param - lr * change;
-                exp_avg_res_row_at[i] = exp_avg_res_row;
-                exp_avg_res_col_at[i] = exp_avg_res_col;
-                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real exp_avg_sq_row = exp_avg_sq_row_at[i];
+            real column_sum_exp_avg_sq_row = exp_avg_sq_row;
+            real exp_avg_sq_col = exp_avg_sq_col_at[i];
+            real rsqrt_exp_avg_sq_col = op_rsqrt(exp_avg_sq_col);
+            real row_scale_factor = op_sqrt(column_sum_exp_avg_sq_row / rows);
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            real row_scale = row_scale_factor * op_rsqrt(exp_avg_sq_row);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real direction = grad * row_scale * rsqrt_exp_avg_sq_col;
+            direction = direction / direction_divisor;
+            exp_avg = op_lerp(exp_avg, direction, one_minus_beta1);
+            real instability = op_square(direction - exp_avg);
+            real row_sum_instability = instability;
+            real column_sum_instability = instability;
+            real exp_avg_res_row = exp_avg_res_row_at[i];
+            exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (row_sum_instability / columns + eps2);
+            real column_sum_exp_avg_res_row = exp_avg_res_row;
+            real exp_avg_res_col = exp_avg_res_col_at[i];
+            exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (column_sum_instability / rows + eps2);
+            real rsqrt_exp_avg_res_col = op_rsqrt(exp_avg_res_col);
+            row_scale_factor = op_sqrt(column_sum_exp_avg_res_row / rows);
+            /* The roots come first: an idle row holds only an epsilon, and its share of the mean can */
+            /* underflow. */
+            row_scale = row_scale_factor * op_rsqrt(exp_avg_res_row);
+            real param = LOAD(FORMAT_param, param_at[i]);
+            /* x comes first: the two scales of an idle row and column can overflow together. */
+            real change = exp_avg * row_scale * rsqrt_exp_avg_res_col;
+            if (FLAG_has_weight_decay) {
+                param = one_minus_lr_times_weight_decay * param;
+            }
+            param = param - lr * change;
+            exp_avg_res_row_at[i] = exp_avg_res_row;
+            exp_avg_res_col_at[i] = exp_avg_res_col;
+            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
         }
         close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -75,73 +75,66 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
         const STORED(FORMAT_x0) *x0_at = open_tile(x0_room, sizeof *x0_room, frame, SLOT_x0, position, tile.size);
         STORED(FORMAT_x0) *new_x0_at = x0_is_new ? open_tile(new_x0_room, sizeof *new_x0_room, frame, SLOT_x0, position, tile.size) : new_x0_room;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_grad_sum_sq, sizeof(STORED(FORMAT_grad_sum_sq)), position + from);
-            prefetch(frame, SLOT_s, sizeof(STORED(FORMAT_s)), position + from);
-            prefetch(frame, SLOT_x0, sizeof(STORED(FORMAT_x0)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param_2 = 0;
-                uint32_t first_grad_sum_sq = 0;
-                uint32_t first_s = 0;
-                uint32_t first_param = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real x0 = 0;
-                    real start = 0;
-                    real root = 0;
-                    bool root_is_zero = 0;
-                    real start_term = 0;
-                    real param_2 = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param_2 = 0;
+            uint32_t first_grad_sum_sq = 0;
+            uint32_t first_s = 0;
+            uint32_t first_param = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real x0 = 0;
+                real start = 0;
+                real root = 0;
+                bool root_is_zero = 0;
+                real start_term = 0;
+                real param_2 = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real grad_sum_sq = LOAD_HALF(FORMAT_grad_sum_sq, grad_sum_sq_at);
+                real s = LOAD_HALF(FORMAT_s, s_at);
+                if (FLAG_has_momentum) {
+                    x0 = LOAD_HALF(FORMAT_x0, x0_at);
+                    x0 = x0_is_new ? param : x0;
+                }
+                if (FLAG_not_decouple_decay) {
+                    if (FLAG_has_weight_decay) {
+                        grad = grad + weight_decay * param;
                     }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real grad_sum_sq = LOAD_HALF(FORMAT_grad_sum_sq, grad_sum_sq_at);
-                    real s = LOAD_HALF(FORMAT_s, s_at);
-                    if (FLAG_has_momentum) {
-                        x0 = LOAD_HALF(FORMAT_x0, x0_at);
-                        x0 = x0_is_new ? param : x0;
-                    }
-                    if (FLAG_not_decouple_decay) {
-                        if (FLAG_has_weight_decay) {
-                            grad = grad + weight_decay * param;
-                        }
-                    }
-                    if (FLAG_has_momentum) {
-                        start = x0;
-                    } else {
-                        root = op_pow(grad_sum_sq, root_exponent) + eps;
-                        root_is_zero = root == (real)0.0;
-                        start = s / root;
-                        start_term = root_is_zero ? (real)0.0 : start;
-                        start = param + start_term;
-                    }
-                    grad_sum_sq = grad_sum_sq + rate_times_sqrt_step * op_square(grad);
-                    s = s + rate_times_sqrt_step * grad;
+                }
+                if (FLAG_has_momentum) {
+                    start = x0;
+                } else {
                     root = op_pow(grad_sum_sq, root_exponent) + eps;
                     root_is_zero = root == (real)0.0;
-                    real moved = s / root;
-                    real moved_term = root_is_zero ? (real)0.0 : moved;
-                    moved = op_lerp(start - moved_term, param, momentum);
-                    if (FLAG_decouple_decay) {
-                        param_2 = moved - rate_times_weight_decay * param;
-                    } else {
-                        param_2 = moved;
-                    }
-                    STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_grad_sum_sq, grad_sum_sq_at, first_grad_sum_sq, grad_sum_sq, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_s, s_at, first_s, s, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
-                    if (FLAG_has_momentum) {
-                        STORE_HALF(FORMAT_x0, new_x0_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
-                    }
+                    start = s / root;
+                    start_term = root_is_zero ? (real)0.0 : start;
+                    start = param + start_term;
+                }
+                grad_sum_sq = grad_sum_sq + rate_times_sqrt_step * op_square(grad);
+                s = s + rate_times_sqrt_step * grad;
+                root = op_pow(grad_sum_sq, root_exponent) + eps;
+                root_is_zero = root == (real)0.0;
+                real moved = s / root;
+                real moved_term = root_is_zero ? (real)0.0 : moved;
+                moved = op_lerp(start - moved_term, param, momentum);
+                if (FLAG_decouple_decay) {
+                    param_2 = moved - rate_times_weight_decay * param;
+                } else {
+                    param_2 = moved;
+                }
+                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_grad_sum_sq, grad_sum_sq_at, first_grad_sum_sq, grad_sum_sq, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_s, s_at, first_s, s, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                if (FLAG_has_momentum) {
+                    STORE_HALF(FORMAT_x0, new_x0_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
                 }
             }
         }

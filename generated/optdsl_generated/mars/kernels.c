@@ -49,24 +49,20 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const STORED(FORMAT_last_grad) *last_grad_at = open_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size);
         real sum_square_corrected = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_last_grad, sizeof(STORED(FORMAT_last_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_corrected)
-            for (int i = from; i < to; i++) {
-                real corrected = 0;
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real last_grad = LOAD(FORMAT_last_grad, last_grad_at[i]);
-                if (FLAG_optimize_1d) {
-                    corrected = grad + corrected_factor * (grad - last_grad);
-                    sum_square_corrected += op_square(corrected);
-                }
+        #pragma omp simd reduction(+ : sum_square_corrected)
+        for (int i = 0; i < tile.size; i++) {
+            real corrected = 0;
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real last_grad = LOAD(FORMAT_last_grad, last_grad_at[i]);
+            if (FLAG_optimize_1d) {
+                corrected = grad + corrected_factor * (grad - last_grad);
+                sum_square_corrected += op_square(corrected);
             }
         }
         if (FLAG_optimize_1d) reduce_tensor(SUM, SCALARS(BUFFER_sum_square_corrected), job, sum_square_corrected);
@@ -112,52 +108,45 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         STORED(FORMAT_last_grad) *last_grad_at = open_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_last_grad, sizeof(STORED(FORMAT_last_grad)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_exp_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                uint32_t first_last_grad = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real corrected = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    real last_grad = LOAD_HALF(FORMAT_last_grad, last_grad_at);
-                    if (FLAG_optimize_1d) {
-                        corrected = grad + corrected_factor * (grad - last_grad);
-                        corrected = corrected / corrected_divisor;
-                    } else {
-                        corrected = grad;
-                    }
-                    exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
-                    exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
-                    if (FLAG_has_decay) {
-                        param = one_minus_rate_times_decay * param;
-                    }
-                    real adam_direction = adam_direction_factor * exp_avg / (op_sqrt(exp_avg_sq) + eps);
-                    param = param - rate * adam_direction;
-                    last_grad = grad;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
-                    STORE_HALF(FORMAT_last_grad, last_grad_at, first_last_grad, last_grad, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            uint32_t first_last_grad = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real corrected = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                real last_grad = LOAD_HALF(FORMAT_last_grad, last_grad_at);
+                if (FLAG_optimize_1d) {
+                    corrected = grad + corrected_factor * (grad - last_grad);
+                    corrected = corrected / corrected_divisor;
+                } else {
+                    corrected = grad;
+                }
+                exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
+                exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
+                if (FLAG_has_decay) {
+                    param = one_minus_rate_times_decay * param;
+                }
+                real adam_direction = adam_direction_factor * exp_avg / (op_sqrt(exp_avg_sq) + eps);
+                param = param - rate * adam_direction;
+                last_grad = grad;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_last_grad, last_grad_at, first_last_grad, last_grad, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -225,22 +214,18 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const STORED(FORMAT_last_grad) *last_grad_at = open_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size);
         real sum_square_corrected = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_last_grad, sizeof(STORED(FORMAT_last_grad)), position + from);
-            #pragma omp simd reduction(+ : sum_square_corrected)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real last_grad = LOAD(FORMAT_last_grad, last_grad_at[i]);
-                real corrected = grad + corrected_factor * (grad - last_grad);
-                sum_square_corrected += op_square(corrected);
+        #pragma omp simd reduction(+ : sum_square_corrected)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real last_grad = LOAD(FORMAT_last_grad, last_grad_at[i]);
+            real corrected = grad + corrected_factor * (grad - last_grad);
+            sum_square_corrected += op_square(corrected);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_square_corrected), job, sum_square_corrected);
     }
@@ -282,47 +267,40 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         STORED(FORMAT_last_grad) *last_grad_at = open_tile(last_grad_room, sizeof *last_grad_room, frame, SLOT_last_grad, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_last_grad, sizeof(STORED(FORMAT_last_grad)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_exp_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                uint32_t first_last_grad = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    real last_grad = LOAD_HALF(FORMAT_last_grad, last_grad_at);
-                    real corrected = grad + corrected_factor * (grad - last_grad);
-                    corrected = corrected / corrected_divisor;
-                    exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
-                    exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
-                    if (FLAG_has_decay) {
-                        param = one_minus_rate_times_decay * param;
-                    }
-                    real adam_direction = adam_direction_factor * exp_avg / (op_sqrt(exp_avg_sq) + eps);
-                    param = param - rate * adam_direction;
-                    last_grad = grad;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
-                    STORE_HALF(FORMAT_last_grad, last_grad_at, first_last_grad, last_grad, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            uint32_t first_last_grad = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                real last_grad = LOAD_HALF(FORMAT_last_grad, last_grad_at);
+                real corrected = grad + corrected_factor * (grad - last_grad);
+                corrected = corrected / corrected_divisor;
+                exp_avg = op_lerp(exp_avg, corrected, one_minus_first);
+                exp_avg_sq = second * exp_avg_sq + one_minus_second * op_square(corrected);
+                if (FLAG_has_decay) {
+                    param = one_minus_rate_times_decay * param;
+                }
+                real adam_direction = adam_direction_factor * exp_avg / (op_sqrt(exp_avg_sq) + eps);
+                param = param - rate * adam_direction;
+                last_grad = grad;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_last_grad, last_grad_at, first_last_grad, last_grad, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -63,40 +63,34 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_exp_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    if (FLAG_has_weight_decay) {
-                        param = one_minus_lr_times_weight_decay * param;
-                    }
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                    exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                    real denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + adamw_eps;
-                    param = param - lr_over_one_minus_beta1_to_step * exp_avg / denom;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                if (FLAG_has_weight_decay) {
+                    param = one_minus_lr_times_weight_decay * param;
+                }
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+                real denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + adamw_eps;
+                param = param - lr_over_one_minus_beta1_to_step * exp_avg / denom;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -156,34 +150,29 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
         STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
-            prefetch(frame, SLOT_input_1, sizeof(STORED(FORMAT_input_1)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_direction = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    real momentum_buffer = 0;
-                    real direction = 0;
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_direction = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                real momentum_buffer = 0;
+                real direction = 0;
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
+                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                    if (FLAG_nesterov) {
+                        direction = op_lerp(grad, momentum_buffer, momentum);
+                    } else {
+                        direction = momentum_buffer;
                     }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    if (FLAG_condition) {
-                        momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                        momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                        if (FLAG_nesterov) {
-                            direction = op_lerp(grad, momentum_buffer, momentum);
-                        } else {
-                            direction = momentum_buffer;
-                        }
-                        STORE_HALF(FORMAT_input_1, input_1__at, first_direction, direction, 0);
-                    }
+                    STORE_HALF(FORMAT_input_1, input_1__at, first_direction, direction, 0);
                 }
             }
         }
@@ -297,63 +286,55 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_momentum_buffer = 0;
-                uint32_t first_exp_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real momentum_buffer = 0;
-                    real exp_avg = 0;
-                    real exp_avg_sq = 0;
-                    real output_1 = 0;
-                    real direction = 0;
-                    real denom = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    if (FLAG_condition) {
-                        momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                    } else {
-                        exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                        exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    }
-                    if (FLAG_has_weight_decay) {
-                        param = one_minus_lr_times_weight_decay * param;
-                    }
-                    if (FLAG_condition) {
-                        momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
-                        output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                        direction = output_1;
-                        param = param - lr_times_ratio * direction;
-                    } else {
-                        exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                        exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
-                        denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + adamw_eps;
-                        param = param - lr_over_one_minus_beta1_to_step * exp_avg / denom;
-                    }
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    if (FLAG_condition) {
-                        STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    } else {
-                        STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
-                        STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
-                    }
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_momentum_buffer = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real momentum_buffer = 0;
+                real exp_avg = 0;
+                real exp_avg_sq = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real denom = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
+                } else {
+                    exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                    exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                }
+                if (FLAG_has_weight_decay) {
+                    param = one_minus_lr_times_weight_decay * param;
+                }
+                if (FLAG_condition) {
+                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                    direction = output_1;
+                    param = param - lr_times_ratio * direction;
+                } else {
+                    exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                    exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
+                    denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + adamw_eps;
+                    param = param - lr_over_one_minus_beta1_to_step * exp_avg / denom;
+                }
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                if (FLAG_condition) {
+                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                } else {
+                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
                 }
             }
         }

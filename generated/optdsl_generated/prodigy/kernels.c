@@ -126,89 +126,82 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_p0) *new_p0_at = p0_is_new ? open_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size) : new_p0_room;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_s, sizeof(STORED(FORMAT_s)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param_2 = 0;
-                uint32_t first_param = 0;
-                uint32_t first_s = 0;
-                uint32_t first_exp_avg_sq = 0;
-                uint32_t first_exp_avg = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real exp_avg = 0;
-                    real high = 0;
-                    real dividend = 0;
-                    real low = 0;
-                    bool sample_test = 0;
-                    real sample = 0;
-                    real param_2 = 0;
-                    real chosen = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param_2 = 0;
+            uint32_t first_param = 0;
+            uint32_t first_s = 0;
+            uint32_t first_exp_avg_sq = 0;
+            uint32_t first_exp_avg = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real exp_avg = 0;
+                real high = 0;
+                real dividend = 0;
+                real low = 0;
+                bool sample_test = 0;
+                real sample = 0;
+                real param_2 = 0;
+                real chosen = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real s = LOAD_HALF(FORMAT_s, s_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                if (FLAG_has_beta1) {
+                    exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                }
+                if (FLAG_not_decouple) {
+                    if (FLAG_has_weight_decay) {
+                        grad = grad + weight_decay * param;
                     }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real s = LOAD_HALF(FORMAT_s, s_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                }
+                if (FLAG_condition) {
+                    high = from_high(STRIDED ? indices[i] : first_index + i);
+                    dividend = high;
+                    dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+                    low = from_low(STRIDED ? indices[i] : first_index + i);
+                    dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
+                    sample_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
+                    sample = sample_test ? grad : (real)0.0;
+                } else {
+                    sample = grad;
+                }
+                if (FLAG_has_lr) {
                     if (FLAG_has_beta1) {
-                        exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                        exp_avg = beta1 * exp_avg + d_times_one_minus_beta1 * grad;
                     }
-                    if (FLAG_not_decouple) {
-                        if (FLAG_has_weight_decay) {
-                            grad = grad + weight_decay * param;
-                        }
-                    }
-                    if (FLAG_condition) {
-                        high = from_high(STRIDED ? indices[i] : first_index + i);
-                        dividend = high;
-                        dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
-                        low = from_low(STRIDED ? indices[i] : first_index + i);
-                        dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
-                        sample_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
-                        sample = sample_test ? grad : (real)0.0;
-                    } else {
-                        sample = grad;
-                    }
-                    if (FLAG_has_lr) {
-                        if (FLAG_has_beta1) {
-                            exp_avg = beta1 * exp_avg + d_times_one_minus_beta1 * grad;
-                        }
-                        exp_avg_sq = beta2 * exp_avg_sq + d_times_d_times_one_minus_beta2 * op_square(grad);
-                        s = memory * s + s_factor * sample;
-                    }
-                    if (FLAG_decouple) {
-                        if (FLAG_has_weight_decay_2) {
-                            param_2 = param_factor * param;
-                        } else {
-                            param_2 = param;
-                        }
+                    exp_avg_sq = beta2 * exp_avg_sq + d_times_d_times_one_minus_beta2 * op_square(grad);
+                    s = memory * s + s_factor * sample;
+                }
+                if (FLAG_decouple) {
+                    if (FLAG_has_weight_decay_2) {
+                        param_2 = param_factor * param;
                     } else {
                         param_2 = param;
                     }
-                    if (FLAG_has_beta1) {
-                        chosen = exp_avg;
-                    } else {
-                        chosen = d * grad;
-                    }
-                    param_2 = param_2 - rate * chosen / (op_sqrt(exp_avg_sq) + d_times_eps);
-                    param_2 = has_denominator ? param_2 : param;
-                    STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_p0, new_p0_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_s, s_at, first_s, s, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
-                    if (FLAG_has_beta1) {
-                        STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key_3) & 0xffff);
-                    }
+                } else {
+                    param_2 = param;
+                }
+                if (FLAG_has_beta1) {
+                    chosen = exp_avg;
+                } else {
+                    chosen = d * grad;
+                }
+                param_2 = param_2 - rate * chosen / (op_sqrt(exp_avg_sq) + d_times_eps);
+                param_2 = has_denominator ? param_2 : param;
+                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_p0, new_p0_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_s, s_at, first_s, s, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
+                if (FLAG_has_beta1) {
+                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key_3) & 0xffff);
                 }
             }
         }

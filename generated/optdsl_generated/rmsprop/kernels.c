@@ -55,65 +55,58 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_square_avg) *square_avg_at = open_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
         STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
         STORED(FORMAT_grad_avg) *grad_avg_at = open_tile(grad_avg_room, sizeof *grad_avg_room, frame, SLOT_grad_avg, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_square_avg, sizeof(STORED(FORMAT_square_avg)), position + from);
-            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
-            prefetch(frame, SLOT_grad_avg, sizeof(STORED(FORMAT_grad_avg)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_square_avg = 0;
-                uint32_t first_momentum_buffer = 0;
-                uint32_t first_grad_avg = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real momentum_buffer = 0;
-                    real grad_avg = 0;
-                    real variance = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real square_avg = LOAD_HALF(FORMAT_square_avg, square_avg_at);
-                    if (FLAG_has_momentum) {
-                        momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                    }
-                    if (FLAG_centered) {
-                        grad_avg = LOAD_HALF(FORMAT_grad_avg, grad_avg_at);
-                    }
-                    if (FLAG_has_weight_decay) {
-                        grad = grad + weight_decay * param;
-                    }
-                    square_avg = alpha * square_avg + one_minus_alpha * op_square(grad);
-                    if (FLAG_centered) {
-                        grad_avg = op_lerp(grad_avg, grad, one_minus_alpha);
-                        /* Under a steady gradient, rounding can take the difference below zero, where its root is NaN. */
-                        variance = op_max(square_avg - op_square(grad_avg), (real)0.0);
-                    } else {
-                        variance = square_avg;
-                    }
-                    real denom = op_sqrt(variance) + eps;
-                    if (FLAG_has_momentum) {
-                        momentum_buffer = momentum * momentum_buffer + grad / denom;
-                        param = param - lr * momentum_buffer;
-                    } else {
-                        param = param - lr * grad / denom;
-                    }
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    if (FLAG_has_momentum) {
-                        STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
-                    }
-                    if (FLAG_centered) {
-                        STORE_HALF(FORMAT_grad_avg, grad_avg_at, first_grad_avg, grad_avg, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
-                    }
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_square_avg = 0;
+            uint32_t first_momentum_buffer = 0;
+            uint32_t first_grad_avg = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real momentum_buffer = 0;
+                real grad_avg = 0;
+                real variance = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real square_avg = LOAD_HALF(FORMAT_square_avg, square_avg_at);
+                if (FLAG_has_momentum) {
+                    momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
+                }
+                if (FLAG_centered) {
+                    grad_avg = LOAD_HALF(FORMAT_grad_avg, grad_avg_at);
+                }
+                if (FLAG_has_weight_decay) {
+                    grad = grad + weight_decay * param;
+                }
+                square_avg = alpha * square_avg + one_minus_alpha * op_square(grad);
+                if (FLAG_centered) {
+                    grad_avg = op_lerp(grad_avg, grad, one_minus_alpha);
+                    /* Under a steady gradient, rounding can take the difference below zero, where its root is NaN. */
+                    variance = op_max(square_avg - op_square(grad_avg), (real)0.0);
+                } else {
+                    variance = square_avg;
+                }
+                real denom = op_sqrt(variance) + eps;
+                if (FLAG_has_momentum) {
+                    momentum_buffer = momentum * momentum_buffer + grad / denom;
+                    param = param - lr * momentum_buffer;
+                } else {
+                    param = param - lr * grad / denom;
+                }
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                if (FLAG_has_momentum) {
+                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                }
+                if (FLAG_centered) {
+                    STORE_HALF(FORMAT_grad_avg, grad_avg_at, first_grad_avg, grad_avg, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
                 }
             }
         }

@@ -56,45 +56,39 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_prev) *prev_at = open_tile(prev_room, sizeof *prev_room, frame, SLOT_prev, position, tile.size);
         STORED(FORMAT_step_size) *step_size_at = open_tile(step_size_room, sizeof *step_size_room, frame, SLOT_step_size, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_prev, sizeof(STORED(FORMAT_prev)), position + from);
-            prefetch(frame, SLOT_step_size, sizeof(STORED(FORMAT_step_size)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_prev = 0;
-                uint32_t first_step_size = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real prev = LOAD_HALF(FORMAT_prev, prev_at);
-                    real step_size = LOAD_HALF(FORMAT_step_size, step_size_at);
-                    step_size = step_size_is_new ? initial_step_size : step_size;
-                    /* The signs are multiplied, because the product of two small gradients can underflow to zero. */
-                    real agreement = op_sign(grad) * op_sign(prev);
-                    bool agreement_above_zero = agreement > (real)0.0;
-                    bool agreement_below_zero = agreement < (real)0.0;
-                    real factor = agreement_below_zero ? eta_minus : (real)1.0;
-                    factor = agreement_above_zero ? eta_plus : factor;
-                    step_size = op_min(op_max(factor * step_size, min_step_size), max_step_size);
-                    agreement_below_zero = agreement < (real)0.0;
-                    /* An element that has overshot rests for one update. */
-                    prev = agreement_below_zero ? (real)0.0 : grad;
-                    param = param - step_size * op_sign(prev);
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_prev, prev_at, first_prev, prev, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_step_size, step_size_at, first_step_size, step_size, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_prev = 0;
+            uint32_t first_step_size = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real prev = LOAD_HALF(FORMAT_prev, prev_at);
+                real step_size = LOAD_HALF(FORMAT_step_size, step_size_at);
+                step_size = step_size_is_new ? initial_step_size : step_size;
+                /* The signs are multiplied, because the product of two small gradients can underflow to zero. */
+                real agreement = op_sign(grad) * op_sign(prev);
+                bool agreement_above_zero = agreement > (real)0.0;
+                bool agreement_below_zero = agreement < (real)0.0;
+                real factor = agreement_below_zero ? eta_minus : (real)1.0;
+                factor = agreement_above_zero ? eta_plus : factor;
+                step_size = op_min(op_max(factor * step_size, min_step_size), max_step_size);
+                agreement_below_zero = agreement < (real)0.0;
+                /* An element that has overshot rests for one update. */
+                prev = agreement_below_zero ? (real)0.0 : grad;
+                param = param - step_size * op_sign(prev);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_prev, prev_at, first_prev, prev, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_step_size, step_size_at, first_step_size, step_size, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -53,33 +53,28 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
         real sum_square_d = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            #pragma omp simd reduction(+ : sum_square_d)
-            for (int i = from; i < to; i++) {
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                real d = LOAD(FORMAT_d, d_at[i]);
-                if (!FLAG_constraint) {
-                    if (!FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+        #pragma omp simd reduction(+ : sum_square_d)
+        for (int i = 0; i < tile.size; i++) {
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            real d = LOAD(FORMAT_d, d_at[i]);
+            if (!FLAG_constraint) {
+                if (!FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay_2) {
+                        grad = grad + weight_decay * param;
                     }
                 }
-                d = op_lerp(d, grad, momentum);
-                if (!FLAG_condition) {
-                    if (!FLAG_direction_test) {
-                        sum_square_d += op_square(d);
-                    }
+            }
+            d = op_lerp(d, grad, momentum);
+            if (!FLAG_condition) {
+                if (!FLAG_direction_test) {
+                    sum_square_d += op_square(d);
                 }
             }
         }
@@ -121,54 +116,49 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_d = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real direction = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real d = LOAD_HALF(FORMAT_d, d_at);
-                    if (FLAG_constraint) {
-                        param = param * one_minus_lr;
-                    } else {
-                        if (FLAG_weight_decouple) {
-                            if (FLAG_has_weight_decay) {
-                                param = one_minus_lr_times_weight_decay * param;
-                            }
-                        } else {
-                            if (FLAG_has_weight_decay_2) {
-                                grad = grad + weight_decay * param;
-                            }
-                        }
-                    }
-                    d = op_lerp(d, grad, momentum);
-                    if (FLAG_condition) {
-                        direction = d;
-                    } else {
-                        if (FLAG_direction_test) {
-                            direction = op_sign(d);
-                        } else {
-                            direction = d / direction_divisor;
-                        }
-                    }
-                    param = param - lr_times_scale * direction;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_d, d_at, first_d, d, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_d = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real direction = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD_HALF(FORMAT_d, d_at);
+                if (FLAG_constraint) {
+                    param = param * one_minus_lr;
+                } else {
+                    if (FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay) {
+                            param = one_minus_lr_times_weight_decay * param;
+                        }
+                    } else {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (FLAG_condition) {
+                    direction = d;
+                } else {
+                    if (FLAG_direction_test) {
+                        direction = op_sign(d);
+                    } else {
+                        direction = d / direction_divisor;
+                    }
+                }
+                param = param - lr_times_scale * direction;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_d, d_at, first_d, d, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -231,36 +221,30 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
         STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            prefetch(frame, SLOT_input_1, sizeof(STORED(FORMAT_input_1)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_d = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real d = LOAD_HALF(FORMAT_d, d_at);
-                    if (!FLAG_constraint) {
-                        if (!FLAG_weight_decouple) {
-                            if (FLAG_has_weight_decay_2) {
-                                grad = grad + weight_decay * param;
-                            }
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_d = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD_HALF(FORMAT_d, d_at);
+                if (!FLAG_constraint) {
+                    if (!FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
                         }
                     }
-                    d = op_lerp(d, grad, momentum);
-                    if (FLAG_is_needed_2) {
-                        STORE_HALF(FORMAT_input_1, input_1__at, first_d, d, 0);
-                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (FLAG_is_needed_2) {
+                    STORE_HALF(FORMAT_input_1, input_1__at, first_d, d, 0);
                 }
             }
         }
@@ -344,66 +328,59 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
         const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
         const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            prefetch(frame, SLOT_output_2, sizeof(STORED(FORMAT_output_2)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_d = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real direction = 0;
-                    real output_1 = 0;
-                    real direction_factor = 0;
-                    real output_2 = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real d = LOAD_HALF(FORMAT_d, d_at);
-                    if (FLAG_constraint) {
-                        param = param * one_minus_lr;
-                    } else {
-                        if (FLAG_weight_decouple) {
-                            if (FLAG_has_weight_decay) {
-                                param = one_minus_lr_times_weight_decay * param;
-                            }
-                        } else {
-                            if (FLAG_has_weight_decay_2) {
-                                grad = grad + weight_decay * param;
-                            }
-                        }
-                    }
-                    d = op_lerp(d, grad, momentum);
-                    if (FLAG_condition) {
-                        direction = d;
-                    } else {
-                        if (FLAG_condition_2) {
-                            output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                            direction_factor = output_1;
-                            direction = ratio * direction_factor;
-                        } else {
-                            if (FLAG_condition_3) {
-                                direction = op_sign(d) / own_shape_1;
-                            } else {
-                                output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
-                                direction = output_2;
-                            }
-                        }
-                    }
-                    param = param - lr_times_scale * direction;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_d, d_at, first_d, d, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_d = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real direction = 0;
+                real output_1 = 0;
+                real direction_factor = 0;
+                real output_2 = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD_HALF(FORMAT_d, d_at);
+                if (FLAG_constraint) {
+                    param = param * one_minus_lr;
+                } else {
+                    if (FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay) {
+                            param = one_minus_lr_times_weight_decay * param;
+                        }
+                    } else {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (FLAG_condition) {
+                    direction = d;
+                } else {
+                    if (FLAG_condition_2) {
+                        output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                        direction_factor = output_1;
+                        direction = ratio * direction_factor;
+                    } else {
+                        if (FLAG_condition_3) {
+                            direction = op_sign(d) / own_shape_1;
+                        } else {
+                            output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
+                            direction = output_2;
+                        }
+                    }
+                }
+                param = param - lr_times_scale * direction;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_d, d_at, first_d, d, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -57,48 +57,43 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_momentum_buffer = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real momentum_buffer = 0;
-                    real momentum_buffer_2 = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_momentum_buffer = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real momentum_buffer = 0;
+                real momentum_buffer_2 = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_has_momentum) {
+                    momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
+                }
+                if (FLAG_has_weight_decay) {
+                    grad = grad + weight_decay * param;
+                }
+                if (FLAG_has_momentum) {
+                    momentum_buffer_2 = grad;
+                    momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad;
+                    momentum_buffer = momentum_buffer_is_new ? momentum_buffer_2 : momentum_buffer;
+                    if (FLAG_nesterov) {
+                        grad = grad + momentum * momentum_buffer;
+                    } else {
+                        grad = momentum_buffer;
                     }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    if (FLAG_has_momentum) {
-                        momentum_buffer = LOAD_HALF(FORMAT_momentum_buffer, momentum_buffer_at);
-                    }
-                    if (FLAG_has_weight_decay) {
-                        grad = grad + weight_decay * param;
-                    }
-                    if (FLAG_has_momentum) {
-                        momentum_buffer_2 = grad;
-                        momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad;
-                        momentum_buffer = momentum_buffer_is_new ? momentum_buffer_2 : momentum_buffer;
-                        if (FLAG_nesterov) {
-                            grad = grad + momentum * momentum_buffer;
-                        } else {
-                            grad = momentum_buffer;
-                        }
-                    }
-                    param = param - lr * grad;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    if (FLAG_has_momentum) {
-                        STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    }
+                }
+                param = param - lr * grad;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                if (FLAG_has_momentum) {
+                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
                 }
             }
         }

@@ -62,41 +62,35 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_exp_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                    real average = exp_avg / one_minus_beta1_to_step;
-                    real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                    if (FLAG_has_weight_decay) {
-                        param = one_minus_lr_times_weight_decay * param;
-                    }
-                    param = param - lr * direction;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_has_weight_decay) {
+                    param = one_minus_lr_times_weight_decay * param;
+                }
+                param = param - lr * direction;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -175,40 +169,32 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
         STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
         STORED(FORMAT_input_3) *input_3__at = open_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_input_1, sizeof(STORED(FORMAT_input_1)), position + from);
-            prefetch(frame, SLOT_input_2, sizeof(STORED(FORMAT_input_2)), position + from);
-            prefetch(frame, SLOT_input_3, sizeof(STORED(FORMAT_input_3)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_grad = 0;
-                uint32_t first_average = 0;
-                uint32_t first_direction = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                    real average = exp_avg / one_minus_beta1_to_step;
-                    real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                    if (FLAG_is_needed_2) {
-                        STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, 0);
-                    }
-                    if (FLAG_condition_3) {
-                        STORE_HALF(FORMAT_input_2, input_2__at, first_average, average, 0);
-                        STORE_HALF(FORMAT_input_3, input_3__at, first_direction, direction, 0);
-                    }
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_grad = 0;
+            uint32_t first_average = 0;
+            uint32_t first_direction = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_is_needed_2) {
+                    STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, 0);
+                }
+                if (FLAG_condition_3) {
+                    STORE_HALF(FORMAT_input_2, input_2__at, first_average, average, 0);
+                    STORE_HALF(FORMAT_input_3, input_3__at, first_direction, direction, 0);
                 }
             }
         }
@@ -314,49 +300,42 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_exp_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real output_1 = 0;
-                    real direction_2 = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
-                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
-                    real average = exp_avg / one_minus_beta1_to_step;
-                    real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
-                    if (FLAG_condition_3) {
-                        output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                        direction_2 = output_1;
-                        direction = condition ? direction_2 : direction;
-                    }
-                    if (FLAG_has_weight_decay) {
-                        param = one_minus_lr_times_weight_decay * param;
-                    }
-                    param = param - lr * direction;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real output_1 = 0;
+                real direction_2 = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_condition_3) {
+                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                    direction_2 = output_1;
+                    direction = condition ? direction_2 : direction;
+                }
+                if (FLAG_has_weight_decay) {
+                    param = one_minus_lr_times_weight_decay * param;
+                }
+                param = param - lr * direction;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -69,30 +69,25 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
         const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* Both averages are in the basis. That saves a rotation in each step, and costs two in each */
-                /* refresh. */
-                real rotated_avg = LOAD(FORMAT_rotated_avg, rotated_avg_at[i]);
-                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                real rotated = grad;
-                rotated_avg = op_lerp(rotated_avg, rotated, one_minus_beta1);
-                exp_avg_sq = op_lerp(exp_avg_sq, op_square(rotated), one_minus_beta2);
-                real direction = rotated_avg / (op_sqrt(exp_avg_sq) + eps);
-                if (FLAG_normalize_gradient) {
-                    sum_square_direction += op_square(direction);
-                }
+        #pragma omp simd reduction(+ : sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* Both averages are in the basis. That saves a rotation in each step, and costs two in each */
+            /* refresh. */
+            real rotated_avg = LOAD(FORMAT_rotated_avg, rotated_avg_at[i]);
+            real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+            real rotated = grad;
+            rotated_avg = op_lerp(rotated_avg, rotated, one_minus_beta1);
+            exp_avg_sq = op_lerp(exp_avg_sq, op_square(rotated), one_minus_beta2);
+            real direction = rotated_avg / (op_sqrt(exp_avg_sq) + eps);
+            if (FLAG_normalize_gradient) {
+                sum_square_direction += op_square(direction);
             }
         }
         if (FLAG_normalize_gradient) reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -136,49 +131,43 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_rotated_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    /* Both averages are in the basis. That saves a rotation in each step, and costs two in each */
-                    /* refresh. */
-                    real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    real rotated = grad;
-                    real rotated_avg_2 = op_lerp(rotated_avg, rotated, one_minus_beta1);
-                    real exp_avg_sq_2 = op_lerp(exp_avg_sq, op_square(rotated), one_minus_beta2);
-                    real direction = rotated_avg_2 / (op_sqrt(exp_avg_sq_2) + eps);
-                    if (FLAG_normalize_gradient) {
-                        direction = direction / direction_divisor;
-                    }
-                    real param_2 = param - rate * direction;
-                    if (FLAG_has_weight_decay) {
-                        param_2 = one_minus_lr_times_weight_decay * param_2;
-                    }
-                    param = has_count ? param_2 : param;
-                    rotated_avg = has_count ? rotated_avg_2 : rotated_avg;
-                    exp_avg_sq = has_count ? exp_avg_sq_2 : exp_avg_sq;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_rotated_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* Both averages are in the basis. That saves a rotation in each step, and costs two in each */
+                /* refresh. */
+                real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                real rotated = grad;
+                real rotated_avg_2 = op_lerp(rotated_avg, rotated, one_minus_beta1);
+                real exp_avg_sq_2 = op_lerp(exp_avg_sq, op_square(rotated), one_minus_beta2);
+                real direction = rotated_avg_2 / (op_sqrt(exp_avg_sq_2) + eps);
+                if (FLAG_normalize_gradient) {
+                    direction = direction / direction_divisor;
+                }
+                real param_2 = param - rate * direction;
+                if (FLAG_has_weight_decay) {
+                    param_2 = one_minus_lr_times_weight_decay * param_2;
+                }
+                param = has_count ? param_2 : param;
+                rotated_avg = has_count ? rotated_avg_2 : rotated_avg;
+                exp_avg_sq = has_count ? exp_avg_sq_2 : exp_avg_sq;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
@@ -250,35 +239,27 @@ static void each_element(const Frame *frame, int64_t job_number)
         STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
         STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
         STORED(FORMAT_input_3) *input_3__at = open_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            prefetch(frame, SLOT_input_1, sizeof(STORED(FORMAT_input_1)), position + from);
-            prefetch(frame, SLOT_input_2, sizeof(STORED(FORMAT_input_2)), position + from);
-            prefetch(frame, SLOT_input_3, sizeof(STORED(FORMAT_input_3)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_grad = 0;
-                uint32_t first_rotated_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    /* Both averages are in the basis. That saves a rotation in each step, and costs two in each */
-                    /* refresh. */
-                    real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
-                    real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, 0);
-                    STORE_HALF(FORMAT_input_2, input_2__at, first_rotated_avg, rotated_avg, 0);
-                    STORE_HALF(FORMAT_input_3, input_3__at, first_exp_avg_sq, exp_avg_sq, 0);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_grad = 0;
+            uint32_t first_rotated_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* Both averages are in the basis. That saves a rotation in each step, and costs two in each */
+                /* refresh. */
+                real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, 0);
+                STORE_HALF(FORMAT_input_2, input_2__at, first_rotated_avg, rotated_avg, 0);
+                STORE_HALF(FORMAT_input_3, input_3__at, first_exp_avg_sq, exp_avg_sq, 0);
             }
         }
         close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
@@ -372,15 +353,12 @@ static void each_element(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
         real sum_square_direction = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            #pragma omp simd reduction(+ : sum_square_direction)
-            for (int i = from; i < to; i++) {
-                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                real direction = output_1;
-                if (FLAG_normalize_gradient) {
-                    sum_square_direction += op_square(direction);
-                }
+        #pragma omp simd reduction(+ : sum_square_direction)
+        for (int i = 0; i < tile.size; i++) {
+            real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+            real direction = output_1;
+            if (FLAG_normalize_gradient) {
+                sum_square_direction += op_square(direction);
             }
         }
         if (FLAG_normalize_gradient) reduce_tensor(SUM, SCALARS(BUFFER_sum_square_direction), job, sum_square_direction);
@@ -424,40 +402,32 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
         STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
-            prefetch(frame, SLOT_output_2, sizeof(STORED(FORMAT_output_2)), position + from);
-            prefetch(frame, SLOT_output_3, sizeof(STORED(FORMAT_output_3)), position + from);
-            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                uint32_t first_rotated_avg = 0;
-                uint32_t first_exp_avg_sq = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    const int i = (turn << PAIRED) + half;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    real output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                    real direction = output_1;
-                    if (FLAG_normalize_gradient) {
-                        direction = direction / direction_divisor;
-                    }
-                    real param_2 = param - rate * direction;
-                    if (FLAG_has_weight_decay) {
-                        param_2 = one_minus_lr_times_weight_decay * param_2;
-                    }
-                    param = has_count ? param_2 : param;
-                    real output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
-                    real rotated_avg = output_2;
-                    real output_3 = LOAD_HALF(FORMAT_output_3, output_3__at);
-                    real exp_avg_sq = output_3;
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                    STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_rotated_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                real direction = output_1;
+                if (FLAG_normalize_gradient) {
+                    direction = direction / direction_divisor;
                 }
+                real param_2 = param - rate * direction;
+                if (FLAG_has_weight_decay) {
+                    param_2 = one_minus_lr_times_weight_decay * param_2;
+                }
+                param = has_count ? param_2 : param;
+                real output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
+                real rotated_avg = output_2;
+                real output_3 = LOAD_HALF(FORMAT_output_3, output_3__at);
+                real exp_avg_sq = output_3;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -27,7 +27,7 @@ class PairPrinter(SweepPrinter):
         """The variables in which a stored value waits for its neighbour."""
         return []
 
-    def _vector_loop(self, body: list[str]) -> list[str]:
+    def _over_tile(self, body: list[str]) -> list[str]:
         turn = [
             *(f"uint32_t {first} = 0;" for first in self._firsts),
             "#pragma GCC unroll 2",
@@ -35,7 +35,7 @@ class PairPrinter(SweepPrinter):
             *flow.indented([*["const int i = (turn << PAIRED) + half;"] * self._reads_index, *body]),
             "}",
         ]
-        turns = "for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {"
+        turns = "for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {"
         return ["#pragma omp simd", turns, *flow.indented(turn), "}"]
 
     def _load(self, stored: str, pointer: str) -> str:

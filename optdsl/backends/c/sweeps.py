@@ -43,9 +43,7 @@ class SweepPrinter(LoopPrinter):
             *([position] if self._slot_pointers or self._reads_index else []),
             *([index] if self._reads_index else []),
             *self._before_tile,
-            "for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {",
-            *flow.indented([*self._prefetches, *self._vector_loop(body)]),
-            "}",
+            *self._over_tile(body),
             *self._after_tile,
         ]
         return [
@@ -59,9 +57,15 @@ class SweepPrinter(LoopPrinter):
             *self._after_job,
         ]
 
-    def _vector_loop(self, body: list[str]) -> list[str]:
+    def _over_tile(self, body: list[str]) -> list[str]:
         pragma = "#pragma omp simd" + (f" reduction(+ : {', '.join(self._sums)})" if self._sums else "")
-        return [pragma, "for (int i = from; i < to; i++) {", *flow.indented(body), "}"]
+        # A loop that only streams is fastest with the processor's own prefetcher.
+        shared = (each.var for each in self.loop.body if isinstance(each, Fetch | Reduction))
+        if not self._prefetches or all(var.level.is_scalar for var in shared):
+            return [pragma, "for (int i = 0; i < tile.size; i++) {", *flow.indented(body), "}"]
+        stretch = [*self._prefetches, pragma, "for (int i = from; i < to; i++) {", *flow.indented(body), "}"]
+        stretches = "for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {"
+        return [stretches, *flow.indented(stretch), "}"]
 
     def _is_along_rows(self, level: Level) -> bool:
         """Whether a value of `level` is one for each row of this loop. See `shape_at` in tiles.h."""

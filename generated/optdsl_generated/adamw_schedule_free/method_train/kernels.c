@@ -46,27 +46,23 @@ static void each_element(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_z, sizeof(STORED(FORMAT_z)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_param = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    real z = 0;
-                    real param = LOAD_HALF(FORMAT_param, param_at);
-                    if (FLAG_has_z) {
-                        z = LOAD_HALF(FORMAT_z, z_at);
-                        z = z_is_new ? param : z;
-                    } else {
-                        z = param;
-                    }
-                    if (FLAG_not_train_mode) {
-                        param = op_lerp(param, z, one_minus_beta1);
-                    }
-                    STORE_HALF(FORMAT_param, param_at, first_param, param, 0);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                real z = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                if (FLAG_has_z) {
+                    z = LOAD_HALF(FORMAT_z, z_at);
+                    z = z_is_new ? param : z;
+                } else {
+                    z = param;
                 }
+                if (FLAG_not_train_mode) {
+                    param = op_lerp(param, z, one_minus_beta1);
+                }
+                STORE_HALF(FORMAT_param, param_at, first_param, param, 0);
             }
         }
         close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);

@@ -60,43 +60,37 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         real progress_sum = 0;
         real sum_abs_s = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_s, sizeof(STORED(FORMAT_s)), position + from);
-            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
-            #pragma omp simd reduction(+ : progress_sum, sum_abs_s)
-            for (int i = from; i < to; i++) {
-                real s = 0;
-                real exp_avg_sq = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
+        #pragma omp simd reduction(+ : progress_sum, sum_abs_s)
+        for (int i = 0; i < tile.size; i++) {
+            real s = 0;
+            real exp_avg_sq = 0;
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_s) {
+                s = LOAD(FORMAT_s, s_at[i]);
+            } else {
+                s = (real)0.0;
+            }
+            if (FLAG_has_exp_avg_sq) {
+                exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+            } else {
+                exp_avg_sq = (real)0.0;
+            }
+            if (FLAG_not_decouple) {
+                if (FLAG_has_weight_decay) {
+                    grad = grad + weight_decay * param;
                 }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_has_s) {
-                    s = LOAD(FORMAT_s, s_at[i]);
-                } else {
-                    s = (real)0.0;
-                }
-                if (FLAG_has_exp_avg_sq) {
-                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
-                } else {
-                    exp_avg_sq = (real)0.0;
-                }
-                if (FLAG_not_decouple) {
-                    if (FLAG_has_weight_decay) {
-                        grad = grad + weight_decay * param;
-                    }
-                }
-                if (FLAG_has_lr) {
-                    progress_sum += grad * (s / (op_sqrt(exp_avg_sq) + eps));
-                    s = memory * s + rate_times_one_minus_memory * grad;
-                    sum_abs_s += op_abs(s);
-                }
+            }
+            if (FLAG_has_lr) {
+                progress_sum += grad * (s / (op_sqrt(exp_avg_sq) + eps));
+                s = memory * s + rate_times_one_minus_memory * grad;
+                sum_abs_s += op_abs(s);
             }
         }
         if (FLAG_has_lr) reduce_tensor(SUM, SCALARS(BUFFER_progress_sum), job, progress_sum);

@@ -39,24 +39,21 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         real own_sum = 0;
         real own_sum_2 = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            #pragma omp simd reduction(+ : own_sum, own_sum_2)
-            for (int i = from; i < to; i++) {
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
-                }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                /* Large values are summed apart, scaled down, since their squares would overflow float32. */
-                bool is_large = op_abs(grad) > is_large_bound;
-                real own_sum_part = is_large ? (real)0.0 : grad;
-                own_sum += op_square(own_sum_part);
-                real own_sum_factor_2 = is_large ? grad : (real)0.0;
-                own_sum_2 += op_square(own_sum_factor_2 * own_sum_factor);
+        #pragma omp simd reduction(+ : own_sum, own_sum_2)
+        for (int i = 0; i < tile.size; i++) {
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
             }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            /* Large values are summed apart, scaled down, since their squares would overflow float32. */
+            bool is_large = op_abs(grad) > is_large_bound;
+            real own_sum_part = is_large ? (real)0.0 : grad;
+            own_sum += op_square(own_sum_part);
+            real own_sum_factor_2 = is_large ? grad : (real)0.0;
+            own_sum_2 += op_square(own_sum_factor_2 * own_sum_factor);
         }
         reduce_tensor(SUM, SCALARS(BUFFER_own_sum), job, own_sum);
         reduce_tensor(SUM, SCALARS(BUFFER_own_sum_2), job, own_sum_2);

@@ -83,62 +83,56 @@ static void each_element(const Frame *frame, int64_t job_number)
         const STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
         real sum_sample_times_p0_minus_param = 0;
         real own_sum = 0;
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_p0, sizeof(STORED(FORMAT_p0)), position + from);
-            prefetch(frame, SLOT_s, sizeof(STORED(FORMAT_s)), position + from);
-            #pragma omp simd reduction(+ : sum_sample_times_p0_minus_param, own_sum)
-            for (int i = from; i < to; i++) {
-                real p0 = 0;
-                real s = 0;
-                real high = 0;
-                real dividend = 0;
-                real low = 0;
-                bool sample_test = 0;
-                real sample = 0;
-                real param = LOAD(FORMAT_param, param_at[i]);
-                real grad = LOAD(FORMAT_grad, grad_at[i]);
-                if (FLAG_is_scaled) {
-                    grad = grad * unscale;
+        #pragma omp simd reduction(+ : sum_sample_times_p0_minus_param, own_sum)
+        for (int i = 0; i < tile.size; i++) {
+            real p0 = 0;
+            real s = 0;
+            real high = 0;
+            real dividend = 0;
+            real low = 0;
+            bool sample_test = 0;
+            real sample = 0;
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_has_p0) {
+                p0 = LOAD(FORMAT_p0, p0_at[i]);
+                p0 = p0_is_new ? param : p0;
+            } else {
+                p0 = param;
+            }
+            if (FLAG_has_s) {
+                s = LOAD(FORMAT_s, s_at[i]);
+            } else {
+                s = (real)0.0;
+            }
+            if (FLAG_not_decouple) {
+                if (FLAG_has_weight_decay) {
+                    grad = grad + weight_decay * param;
                 }
-                if (FLAG_maximize) {
-                    grad = -grad;
-                }
-                if (FLAG_has_p0) {
-                    p0 = LOAD(FORMAT_p0, p0_at[i]);
-                    p0 = p0_is_new ? param : p0;
-                } else {
-                    p0 = param;
-                }
-                if (FLAG_has_s) {
-                    s = LOAD(FORMAT_s, s_at[i]);
-                } else {
-                    s = (real)0.0;
-                }
-                if (FLAG_not_decouple) {
-                    if (FLAG_has_weight_decay) {
-                        grad = grad + weight_decay * param;
-                    }
-                }
-                if (FLAG_condition) {
-                    high = from_high(STRIDED ? indices[i] : first_index + i);
-                    dividend = high;
-                    dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
-                    low = from_low(STRIDED ? indices[i] : first_index + i);
-                    dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
-                    sample_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
-                    sample = sample_test ? grad : (real)0.0;
-                } else {
-                    sample = grad;
-                }
-                if (FLAG_has_lr) {
-                    s = memory * s + s_factor * sample;
-                }
-                sum_sample_times_p0_minus_param += sample * (p0 - param);
-                if (FLAG_lr_above_zero) {
-                    own_sum += op_abs(s);
-                }
+            }
+            if (FLAG_condition) {
+                high = from_high(STRIDED ? indices[i] : first_index + i);
+                dividend = high;
+                dividend = (dividend - slice_p * op_floor(dividend / slice_p)) * dividend_factor;
+                low = from_low(STRIDED ? indices[i] : first_index + i);
+                dividend = dividend - slice_p * op_floor(dividend / slice_p) + low;
+                sample_test = dividend - slice_p * op_floor(dividend / slice_p) == (real)0.0;
+                sample = sample_test ? grad : (real)0.0;
+            } else {
+                sample = grad;
+            }
+            if (FLAG_has_lr) {
+                s = memory * s + s_factor * sample;
+            }
+            sum_sample_times_p0_minus_param += sample * (p0 - param);
+            if (FLAG_lr_above_zero) {
+                own_sum += op_abs(s);
             }
         }
         reduce_tensor(SUM, SCALARS(BUFFER_sum_sample_times_p0_minus_param), job, sum_sample_times_p0_minus_param);

@@ -39,25 +39,21 @@ static void each_element(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_hessian) *hessian_at = open_tile(hessian_room, sizeof *hessian_room, frame, SLOT_hessian, position, tile.size);
-        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
-            prefetch(frame, SLOT_hessian, sizeof(STORED(FORMAT_hessian)), position + from);
-            #pragma omp simd
-            for (int turn = from >> PAIRED; turn < (to + PAIRED) >> PAIRED; turn++) {
-                uint32_t first_hessian = 0;
-                #pragma GCC unroll 2
-                for (int half = 0; half <= PAIRED; half++) {
-                    real grad = LOAD_HALF(FORMAT_grad, grad_at);
-                    if (FLAG_is_scaled) {
-                        grad = grad * unscale;
-                    }
-                    if (FLAG_maximize) {
-                        grad = -grad;
-                    }
-                    real hessian = LOAD_HALF(FORMAT_hessian, hessian_at);
-                    hessian = beta2 * hessian + one_minus_beta2 * op_square(grad);
-                    STORE_HALF(FORMAT_hessian, hessian_at, first_hessian, hessian, 0);
+        #pragma omp simd
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_hessian = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
                 }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real hessian = LOAD_HALF(FORMAT_hessian, hessian_at);
+                hessian = beta2 * hessian + one_minus_beta2 * op_square(grad);
+                STORE_HALF(FORMAT_hessian, hessian_at, first_hessian, hessian, 0);
             }
         }
         close_tile(hessian_room, sizeof *hessian_room, frame, SLOT_hessian, position, tile.size);
