@@ -6,10 +6,13 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 from tests.distributed.world import LOOPBACK
 from tests.support.catalogue import ROOT
 
 
+@pytest.mark.slow
 def test_fsdp2_under_torchrun(tmp_path):
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]

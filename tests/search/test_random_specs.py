@@ -25,7 +25,7 @@ from tests.support.device import KERNELS, NATIVE
 from tests.support.oracle import TOLERANCE, Oracle, as_array, assert_near, params_of, random
 
 # Building a kernel takes most of a second, and so does interpreting one.
-QUICK, LONG = {"torch": 25, "c": 3, "triton": 6}, {"torch": 9000, "c": 700, "triton": 300}
+QUICK, LONG = {"torch": 25, "c": 2, "triton": 4}, {"torch": 9000, "c": 700, "triton": 300}
 COUNTS = LONG if os.environ.get("OPTDSL_SEARCH") == "long" else QUICK
 CASES = sorted(
     ((family, seed) for family in ("torch", *KERNELS) for seed in range(COUNTS[family])),
