@@ -3,17 +3,42 @@
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Iterator
-from functools import partial
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, UntypedStorage, fx
 
-# For each optimizer, the last compilation that used its state after its step, and so had to start again.
-_restarted: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
-# The same, for one that went on to other work after a step that was taken to be alone.
-_had_company: weakref.WeakKeyDictionary[Any, object] = weakref.WeakKeyDictionary()
+# For each optimizer, the last compilation that had to start again because of what followed its step.
+_Restarts = weakref.WeakKeyDictionary[Any, object]
+_used_state: _Restarts = weakref.WeakKeyDictionary()
+_had_company: _Restarts = weakref.WeakKeyDictionary()
+
+
+def _traced_output() -> tuple[Any, Any]:
+    """Dynamo's graph so far, and its log, which is what one compilation keeps when it starts again."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    tracer = InstructionTranslator.current_tx()
+    return tracer.output, tracer.speculation_log
+
+
+def _assume_not(is_so: Callable[[fx.GraphModule], bool], optimizer: Any, restarts: _Restarts, reason: str) -> bool:
+    """Whether this compilation may. If the finished graph proves it wrong, it starts again, and is then told no."""
+    from torch._dynamo.exc import RestartAnalysis
+
+    output, compilation = _traced_output()
+    if restarts.get(optimizer) is compilation:
+        return False
+
+    def check(module: fx.GraphModule) -> None:
+        if is_so(module):
+            restarts[optimizer] = compilation
+            compilation.clear()
+            raise RestartAnalysis(restart_reason=reason)
+
+    output.add_graph_finalizer(check)
+    return True
 
 
 def is_alone(optimizer: Any) -> bool:
@@ -22,27 +47,18 @@ def is_alone(optimizer: Any) -> bool:
     That takes traced code with no other work on tensors, and none whose changes are still to be made. If other work
     follows, the tracing starts again.
     """
+
+    def has_company(module: fx.GraphModule) -> bool:
+        return sum(map(_is_work, module.graph.nodes)) > 1 or _uses_state(output, optimizer)
+
     try:
-        from torch._dynamo.exc import RestartAnalysis
-        from torch._dynamo.symbolic_convert import InstructionTranslator
-
-        tracer = InstructionTranslator.current_tx()
-        output, compilation = tracer.output, tracer.speculation_log
-        if _had_company.get(optimizer) is compilation or any(map(_is_work, output.graph.nodes)):
+        output, _ = _traced_output()
+        if any(map(_is_work, output.graph.nodes)) or _has_pending_changes(output.side_effects, optimizer):
             return False
-        if _has_pending_changes(output.side_effects, optimizer):
-            return False
-
-        def check(module: fx.GraphModule) -> None:
-            if sum(map(_is_work, module.graph.nodes)) > 1 or _uses_state(output, optimizer):
-                _had_company[optimizer] = compilation
-                compilation.clear()
-                raise RestartAnalysis(restart_reason="compiled code does other work after an optimizer's step")
-
-        output.add_graph_finalizer(check)
+        reason = "compiled code does other work after an optimizer's step"
+        return _assume_not(has_company, optimizer, _had_company, reason)
     except (ImportError, AttributeError):
         return False
-    return True
 
 
 def _has_pending_changes(effects: Any, optimizer: Any) -> bool:
@@ -62,22 +78,12 @@ def watch(optimizer: Any) -> bool:
     Not if the traced code uses the state, which the operator changes unseen. Nor if torch lacks these hooks.
     """
     try:
-        from torch._dynamo.exc import RestartAnalysis
-        from torch._dynamo.symbolic_convert import InstructionTranslator
-
-        tracer = InstructionTranslator.current_tx()
-        # The log is what one compilation keeps when it starts again.
-        output, compilation = tracer.output, tracer.speculation_log
-        if _restarted.get(optimizer) is compilation or _uses_state(output, optimizer):
+        output, _ = _traced_output()
+        if _uses_state(output, optimizer):
             return False
-
-        def check(optimizer: Any, module: fx.GraphModule) -> None:
-            if _uses_state(output, optimizer):
-                _restarted[optimizer] = compilation
-                compilation.clear()
-                raise RestartAnalysis(restart_reason="compiled code uses an optimizer's state after its step")
-
-        output.add_graph_finalizer(partial(check, optimizer))
+        reason = "compiled code uses an optimizer's state after its step"
+        if not _assume_not(lambda _: _uses_state(output, optimizer), optimizer, _used_state, reason):
+            return False
         if _edit not in output.register_finalizer_fns:
             output.add_graph_finalizer(_edit)
     except (ImportError, AttributeError):
