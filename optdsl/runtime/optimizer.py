@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.optim.optimizer import ParamsT
 from torch.utils._pytree import tree_map_only
 
-from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
+from optdsl.runtime.checkpointing import Checkpointing
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.integrations import compiled
 from optdsl.runtime.integrations.distributed_checkpoint import is_request_for_state
@@ -20,8 +20,7 @@ from optdsl.runtime.model.options import Group, max_grad_norm_of, read_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.summary import PlanSummary, summarize
-from optdsl.runtime.state import saving, shared, weights
-from optdsl.runtime.state.loading import Import
+from optdsl.runtime.state import shared, weights
 from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.steps import order
 from optdsl.runtime.steps.clipping import Clipping
@@ -42,7 +41,7 @@ class _Reading:
         return self if optimizer is None else _untraced(self._read)(optimizer)
 
 
-class GeneratedOptimizer(torch.optim.Optimizer):
+class GeneratedOptimizer(Checkpointing):
     """A subclass supplies `rule`, and a constructor that gathers its arguments into `defaults`.
 
     Users' subclasses have names of their own, so every private one here starts with `_optdsl`.
@@ -79,33 +78,6 @@ class GeneratedOptimizer(torch.optim.Optimizer):
             torch.compiler.disable(setattr)(self, name, value)
         else:
             super().__setattr__(name, value)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_optdsl_hidden": self._optdsl.hidden,
-            "_optdsl_clipping": self._optdsl_clipping,
-        }
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """It also ends a `load_state_dict`."""
-        if not hasattr(self, "_optdsl"):
-            state = dict(state)
-            # The second is the name in pickles of interface 1.
-            self._optdsl_attach(state.pop("_optdsl_hidden" if "_optdsl_hidden" in state else "_markers", {}))
-            self._optdsl_upgrade(state)
-        # Past the peer's, which would add its own options and convert `step`.
-        torch.optim.Optimizer.__setstate__(self, state)
-        self._optdsl.plans.clear()
-
-    def _optdsl_upgrade(self, pickled: dict[str, Any]) -> None:
-        """The spec may have gained options since."""
-        for group in (pickled.get("defaults", {}), *pickled.get("param_groups", ())):
-            self._optdsl.shapes.add(group.get("params", ()))
-            for option in self._optdsl.rule.options:
-                group.setdefault(option.name, option.default)
-            group.update(
-                {key: value for key, value in {MAX_GRAD_NORM: None, EXACT_WEIGHTS: False}.items() if key not in group}
-            )
 
     def _patch_step_function(self) -> None:
         """torch wraps the `step` of each class in the hooks, so a subclass that calls its parent's runs them twice."""
@@ -243,40 +215,6 @@ class GeneratedOptimizer(torch.optim.Optimizer):
     def _get_lr(self, group: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
         """The rate in use. Schedules that only log, such as those of transformers, call it by this name."""
         return _reports(self._optdsl.rule, group, state).get("lr", group.get("lr"))
-
-    # The work is done in hooks, so that the user's own hooks see and give checkpoints in their final form.
-
-    def state_dict(self) -> dict[str, Any]:
-        executor = self._optdsl
-
-        def export(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            saving.export(executor.rule, saved, self.param_groups, _store_of(self), executor.is_template)
-
-        with executor.lock, self.register_state_dict_post_hook(export, prepend=True):
-            return super().state_dict()
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies a checkpoint in. One that doesn't fit is refused, and the optimizer stays as it was."""
-        imports: list[Import] = []
-
-        def check(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            executor = self._optdsl
-            imports.append(
-                Import(executor.rule, saved, self.param_groups, executor.is_template, executor.owners.process_group)
-            )
-            # The base class would cast the state to each parameter's dtype, so it gets none.
-            return {"state": imports[0].other_state, "param_groups": imports[0].groups}
-
-        def install(_: torch.optim.Optimizer) -> None:
-            imports[0].install(self.param_groups, _store_of(self))
-            self._optdsl.is_template, self._optdsl.owners = False, imports[0].owners
-
-        with (
-            self._optdsl.lock,
-            self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(install, True),
-        ):
-            super().load_state_dict(state_dict)
 
 
 def _store_of(optimizer: GeneratedOptimizer) -> StateStore:
