@@ -2,7 +2,7 @@
 
 All arithmetic is on 32-bit words, and wraps:
 
-    stream = a hash of rounding_seed, the parameter's position, and how often its count has started again
+    stream = a hash of rounding_seed and the parameter's position
     key    = mix(mix(stream + GOLDEN * (slot // 2)) ^ step)
     word   = mix(index + key, key)
     noise  = the low half of word for an even slot, and the high half for an odd one
@@ -38,8 +38,8 @@ def mix(x: Any, key: Any = 0) -> Any:
     return x ^ (x >> 16)
 
 
-def stream_of(seed: int, position: int, restart: int = 0) -> int:
-    return int(mix(mix(mix(seed) ^ (seed >> 32)) + GOLDEN * (position + 1), mix(restart)))
+def stream_of(seed: int, position: int) -> int:
+    return int(mix(mix(mix(seed) ^ (seed >> 32)) + GOLDEN * (position + 1)))
 
 
 class Noise:

@@ -223,6 +223,7 @@ class Variant:
     reads_ndim: bool = False
     reads_shape: bool = False
     stage: MatrixStage | None = None
+    copies: tuple[str, ...] = ()  # The states that it may copy to the parameter as they are, and doesn't assign.
 
     @property
     def parts(self) -> list[Part]:
@@ -256,6 +257,16 @@ class Variant:
 
     def is_elementwise_under(self, flags: Flags) -> bool:
         return all(holds(guard, flags) is False for guard in self.looks_beyond)
+
+
+@dataclass(frozen=True)
+class Layer:
+    """What one spec contributes to a rule: the innermost optimizer, or a wrapper around it."""
+
+    name: str
+    keys: tuple[str, ...]  # Of a group: its options, modes and shared states.
+    states: tuple[str, ...]  # Of a parameter.
+    methods: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
@@ -294,6 +305,8 @@ class Rule:
     probe: tuple[str, ...] = ()  # Those that it calls between two evaluations of a closure.
     strides: tuple[str, ...] = ()  # The options that `every` is given.
     reads_grad: bool = True
+    layers: tuple[Layer, ...] = ()  # Innermost first.
+    prefers_exact_weights: bool = False
 
     def __post_init__(self) -> None:
         known_rules.add(self)

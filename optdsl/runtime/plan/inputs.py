@@ -15,7 +15,6 @@ from torch import Tensor
 from optdsl.common.interface import GRAD_SCALE
 from optdsl.runtime.model.options import Group, label_of
 from optdsl.runtime.model.slots import Slots
-from optdsl.runtime.state import restarts
 from optdsl.runtime.state.store import StateStore
 
 
@@ -42,7 +41,6 @@ class Inputs:
         # State that has been allocated or converted for this step, by the parameter's id. No one sees it yet.
         self.staged: dict[int, tuple[Tensor, Slots, dict[str, Tensor]]] = {}
         self.creates_state = False
-        self.restarts: dict[int, int] = {}
 
     def again(self, grads: list[Any] | None = None, groups: Sequence[Group] | None = None) -> Inputs:
         """For another rule in the same step."""
@@ -92,7 +90,5 @@ class Inputs:
         """Puts the staged state in the optimizer."""
         for staged in self.staged.values():
             self.store.write(*staged)
-        for position, number in self.restarts.items():
-            restarts.record(self.params[position], self.store.visible[self.params[position]], number)
         if self.staged:
             self.store.drop_orphans()

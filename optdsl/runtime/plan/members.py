@@ -27,7 +27,7 @@ from optdsl.runtime.model.view import View
 from optdsl.runtime.plan import routing
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.routing import Route
-from optdsl.runtime.state import allocation, owned, restarts
+from optdsl.runtime.state import allocation, owned
 
 _HOGWILD = Route(SingleBackend, "its step count is in shared memory, and is not float64")
 
@@ -193,7 +193,6 @@ class Member(NamedTuple):
     view: View
     stream: int
     shares_memory: bool
-    restart: int | None  # None if it draws no random bits.
     home: Home | None  # Only if it has a matrix stage, or owned state.
     bulk: int  # The elements of the whole parameter, or of its largest owned state if that has more.
     # What its tensors must still be like: for each slot in use a fingerprint, and for each DTensor its placing.
@@ -239,12 +238,10 @@ def assign(
         # Those that share memory are stepped in turn, and a matrix stage takes a stack of one shape and one group.
         if is_shared or key.stage:
             key = replace(key, apart=position if is_shared else (number, view))
-        draws = key.variant.reads_index or (key.slots.stochastic and rule.advances)
-        restart = restarts.number_of(param, state) if draws else None
-        stream = 0 if restart is None else stream_of(chosen.rounding_seed, inputs.start + position, restart)
+        stream = stream_of(chosen.rounding_seed, inputs.start + position)
         shapes = owned.shapes_of(rule, inputs.groups[number], key.owned, seen, label).values()
         bulk = max(map(math.prod, (view.whole, *shapes)))
-        yield Member(position, number, key, view, stream, is_shared, restart, home, bulk)
+        yield Member(position, number, key, view, stream, is_shared, home, bulk)
 
 
 def _key_of(

@@ -98,8 +98,6 @@ class Plan:
         positions = {*stale, *shared}
         planned = list(assign(rule, inputs, sorted(positions), shared, failures))
         stage_state(inputs, planned)
-        if rule.advances:
-            inputs.restarts |= {each.position: each.restart for each in planned if each.restart is not None}
         for key, alike in _by_key(planned).items():
             found = read(key, [each.position for each in alike], inputs, fingerprint.reader(key.is_addressed))
             assert found is not None

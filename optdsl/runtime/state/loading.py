@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from itertools import chain, repeat
 from numbers import Real
 from typing import Any, NamedTuple
 
@@ -22,7 +21,7 @@ from optdsl.runtime.model.options import Group, label_of, max_grad_norm_of, read
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import Settings, live_defaults_for
 from optdsl.runtime.model.slots import REMAINDER, Slot, Slots, slots_for
-from optdsl.runtime.state import coded, foreign, modes, owned, peers, restarts, shared, weights
+from optdsl.runtime.state import coded, foreign, modes, owned, peers, shared, weights
 from optdsl.runtime.state.sharded import allocator_for
 from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.state.templates import is_left_out
@@ -57,7 +56,6 @@ class Import:
         if any(foreign.is_of_bitsandbytes(rule, state) for state in saved["state"].values()):
             saved_groups = [foreign.group_of_bitsandbytes(rule, group) for group in saved_groups]
         self.groups = [self._merged(*pair) for pair in zip(groups, saved_groups, strict=True)]
-        self._pending_restarts = [group.pop(restarts.PENDING, ()) for group in self.groups]
         self._filled = [{**merged, "params": live["params"]} for merged, live in zip(self.groups, groups, strict=True)]
         self.other_state = dict(saved["state"])
         entries = list(self._take_entries())
@@ -239,10 +237,6 @@ class Import:
         store.visible.update(self._store.visible)
         store.hidden.clear()
         store.hidden.update(self._store.hidden)
-        for group, numbers in zip(groups, self._pending_restarts, strict=True):
-            for param, number in zip(group["params"], chain(numbers, repeat(0)), strict=False):
-                if not store.visible.get(param, {}).get("step"):
-                    restarts.expect(param, number)
         shared.settle(self._rule, groups)
         taken: dict[int, float] = {}
         for group, old in zip(groups, self._old_groups, strict=True):

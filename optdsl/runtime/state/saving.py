@@ -15,7 +15,7 @@ from optdsl.runtime.model.rule import GroupValues, Rule, Variant
 from optdsl.runtime.model.settings import DEFAULTS, Settings, live_defaults_for
 from optdsl.runtime.model.slots import REMAINDER, slots_for
 from optdsl.runtime.model.view import level_shape
-from optdsl.runtime.state import coded, owned, peers, restarts, shared, templates, weights
+from optdsl.runtime.state import coded, owned, peers, shared, templates, weights
 from optdsl.runtime.state.allocation import fill
 from optdsl.runtime.state.store import StateStore
 
@@ -31,10 +31,6 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
         if is_template:  # Earlier releases saved neither.
             saved_group.update({key: left_out for key in (MAX_GRAD_NORM, EXACT_WEIGHTS) if key not in rule.own_keys})
         needs_no_count = is_template and _narrow_to_peer(rule, saved_group, left_out)
-        if not is_template and any(
-            pending := [restarts.pending(each, store.visible.get(each)) for each in group["params"]]
-        ):
-            saved_group[restarts.PENDING] = pending
         for param, key in zip(group["params"], saved_group["params"], strict=True):
             if store.visible.get(param, {}).get("step") is None:
                 continue
