@@ -16,12 +16,12 @@ from optdsl.check.formulas import (
 from optdsl.check.layers import in_order
 from optdsl.check.modules import Finder, load
 from optdsl.check.names import resolve
-from optdsl.check.outline import outline_of
+from optdsl.check.outline import Outline, outline_of
 from optdsl.check.variants import variants_of
 from optdsl.check.views import views_of
 from optdsl.diagnostics import Log, whole_file
 from optdsl.diagnostics.source import Source
-from optdsl.ir import Expr, Level, Loop, Matrix, Program, Reduce, Select, Variant, children, static_part
+from optdsl.ir import Expr, Layer, Level, Loop, Matrix, Program, Reduce, Select, Variant, children, static_part
 from optdsl.syntax import tree
 
 
@@ -84,7 +84,20 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
         strides=tuple(context.strides),
         methods=tuple(_method(context, common, *each) for each in method_variants.items()),
         is_wrapper=optimizer.inner is not None,
+        layers=_layers(outline),
         sources=sources,
+    )
+
+
+def _layers(outline: Outline) -> tuple[Layer, ...]:
+    return tuple(
+        Layer(
+            layer.optimizer.name.text,
+            tuple(name for name in (*outline.options, *outline.shared) if name in layer.names),
+            tuple(name for name in outline.states if name in layer.names),
+            tuple(layer.methods),
+        )
+        for layer in outline.layers
     )
 
 

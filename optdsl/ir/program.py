@@ -208,6 +208,16 @@ class Total:
 
 
 @dataclass(frozen=True)
+class Layer:
+    """What one spec contributes to a program: the innermost optimizer, or a wrapper around it."""
+
+    name: str
+    keys: tuple[str, ...]  # Of a group: its options, modes and shared states.
+    states: tuple[str, ...]  # Of a parameter.
+    methods: tuple[str, ...]
+
+
+@dataclass(frozen=True)
 class Program:
     """A checked spec. `sources` holds its own file first, and then every file that it needs to build.
 
@@ -235,6 +245,7 @@ class Program:
     methods: tuple[Program, ...] = ()
     method: str | None = None  # Its own name, if it is one.
     is_wrapper: bool = False
+    layers: tuple[Layer, ...] = ()  # Innermost first.
     # Beside the options: what the runtime tells a program that `passes/family.py` has made.
     given: tuple[Field, ...] = ()
     advances: bool = True  # Whether it counts a step.

@@ -96,9 +96,8 @@ def _block(checked: Program) -> Family:
         fields = *(Field(name, "float") for name in given), *(Field(name, "bool") for name in dict.fromkeys(flags))
         program = replace(checked, variants=tuple(variants), given=fields, advances=advances, methods=())
         if made:
-            program = replace(
-                program, requirements=(), reports=(), aliases=(), checks=(), opening=(), probe=(), peer=None
-            )
+            program = replace(program, requirements=(), reports=(), aliases=(), checks=(), opening=(), probe=())
+            program = replace(program, peer=None, layers=())
         results = {} if made else {store.slot: merged[0][store.var] for store in checked.variants[0].shared}
         return Family(checked, program, values.body, given, results, reads, made)
 

@@ -176,4 +176,12 @@ RULE = model.Rule(
         ),
     ),
     aliases=(model.Alias("weight_decouple", "decoupled_weight_decay", lambda options: True),),
+    layers=(
+        model.Layer(
+            "AdaBelief",
+            ("lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay", "rectify"),
+            ("exp_avg", "exp_avg_var", "max_exp_avg_var"),
+            (),
+        ),
+    ),
 )

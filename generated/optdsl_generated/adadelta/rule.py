@@ -73,4 +73,5 @@ RULE = model.Rule(
         ),
     ),
     peer="Adadelta",
+    layers=(model.Layer("Adadelta", ("lr", "rho", "eps", "weight_decay"), ("square_avg", "acc_delta"), ()),),
 )

@@ -165,4 +165,9 @@ RULE = model.Rule(
         ),
     ),
     peer="Adafactor",
+    layers=(
+        model.Layer(
+            "Adafactor", ("lr", "beta2_decay", "eps", "d", "weight_decay"), ("row_var", "col_var", "variance"), ()
+        ),
+    ),
 )

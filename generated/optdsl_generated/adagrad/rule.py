@@ -96,4 +96,7 @@ RULE = model.Rule(
         ),
     ),
     peer="Adagrad",
+    layers=(
+        model.Layer("Adagrad", ("lr", "lr_decay", "weight_decay", "initial_accumulator_value", "eps"), ("sum",), ()),
+    ),
 )

@@ -135,4 +135,12 @@ RULE = model.Rule(
         ),
     ),
     peer="Adam",
+    layers=(
+        model.Layer(
+            "Adam",
+            ("lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay"),
+            ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+            (),
+        ),
+    ),
 )

@@ -94,4 +94,5 @@ RULE = model.Rule(
         ),
     ),
     peer="Adamax",
+    layers=(model.Layer("Adamax", ("lr", "betas", "eps", "weight_decay"), ("exp_avg", "exp_inf"), ()),),
 )

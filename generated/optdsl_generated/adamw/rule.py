@@ -125,4 +125,12 @@ RULE = model.Rule(
     ),
     peer="AdamW",
     pinned={"decoupled_weight_decay": True},
+    layers=(
+        model.Layer(
+            "Adam",
+            ("lr", "betas", "eps", "weight_decay", "amsgrad", "decoupled_weight_decay"),
+            ("exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+            (),
+        ),
+    ),
 )

@@ -148,4 +148,25 @@ RULE = model.Rule(
     given_names=("<k 4>", "<scheduled_lr 5>", "<share 9>"),
     results=_results,
     methods={"eval": method_eval, "train": method_train},
+    layers=(
+        model.Layer(
+            "AdamWScheduleFree",
+            (
+                "lr",
+                "betas",
+                "eps",
+                "weight_decay",
+                "warmup_steps",
+                "r",
+                "weight_lr_power",
+                "train_mode",
+                "k",
+                "scheduled_lr",
+                "lr_max",
+                "weight_sum",
+            ),
+            ("z", "exp_avg_sq"),
+            ("eval", "train"),
+        ),
+    ),
 )

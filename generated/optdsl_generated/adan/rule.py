@@ -157,4 +157,12 @@ RULE = model.Rule(
             looks_beyond=(),
         ),
     ),
+    layers=(
+        model.Layer(
+            "Adan",
+            ("lr", "betas", "eps", "weight_decay", "no_prox"),
+            ("exp_avg", "exp_avg_diff", "exp_avg_sq", "prev_grad"),
+            (),
+        ),
+    ),
 )

@@ -172,4 +172,12 @@ RULE = model.Rule(
             looks_beyond=(),
         ),
     ),
+    layers=(
+        model.Layer(
+            "AdEMAMix",
+            ("lr", "betas", "alpha", "beta3_warmup", "alpha_warmup", "eps", "weight_decay"),
+            ("exp_avg", "exp_avg_slow", "exp_avg_sq"),
+            (),
+        ),
+    ),
 )

@@ -126,4 +126,12 @@ RULE = model.Rule(
         ),
     ),
     aliases=(model.Alias("weight_decouple", "decoupled_weight_decay", lambda options: True),),
+    layers=(
+        model.Layer(
+            "ADOPT",
+            ("lr", "betas", "eps", "clip_exponent", "weight_decay", "decoupled_weight_decay"),
+            ("exp_avg", "exp_avg_sq"),
+            (),
+        ),
+    ),
 )

@@ -80,4 +80,5 @@ RULE = model.Rule(
         ),
     ),
     peer="ASGD",
+    layers=(model.Layer("ASGD", ("lr", "lambd", "alpha", "t0", "weight_decay"), ("eta", "mu", "ax"), ()),),
 )

@@ -219,4 +219,12 @@ RULE = model.Rule(
             ),
         ),
     ),
+    layers=(
+        model.Layer(
+            "CAME",
+            ("lr", "eps", "clip_threshold", "betas", "weight_decay"),
+            ("exp_avg", "exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_res_row", "exp_avg_res_col", "exp_avg_sq"),
+            (),
+        ),
+    ),
 )

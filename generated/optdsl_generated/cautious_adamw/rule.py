@@ -119,4 +119,7 @@ RULE = model.Rule(
             reads_step=True,
         ),
     ),
+    layers=(
+        model.Layer("CautiousAdamW", ("lr", "betas", "eps", "weight_decay", "rescale"), ("exp_avg", "exp_avg_sq"), ()),
+    ),
 )

@@ -176,4 +176,27 @@ RULE = model.Rule(
     equal=("beta2", "growth_rate", "d0"),
     partitions=lambda options: options["fsdp_in_use"],
     measures=(measure_1,),
+    layers=(
+        model.Layer(
+            "DAdaptAdam",
+            (
+                "lr",
+                "betas",
+                "eps",
+                "weight_decay",
+                "log_every",
+                "decouple",
+                "use_bias_correction",
+                "d0",
+                "growth_rate",
+                "fsdp_in_use",
+                "layer_scale",
+                "d",
+                "numerator_weighted",
+                "k",
+            ),
+            ("s", "exp_avg", "exp_avg_sq"),
+            (),
+        ),
+    ),
 )

@@ -293,4 +293,12 @@ RULE = model.Rule(
         ),
     ),
     fixed=("rank", "proj_type"),
+    layers=(
+        model.Layer(
+            "GaLore",
+            ("lr", "betas", "eps", "weight_decay", "correct_bias", "rank", "update_proj_gap", "scale", "proj_type"),
+            ("projector", "projected_avg", "projected_avg_sq", "exp_avg", "exp_avg_sq"),
+            (),
+        ),
+    ),
 )

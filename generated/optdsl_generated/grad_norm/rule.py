@@ -51,4 +51,5 @@ RULE = model.Rule(
     shared=(model.SharedState("norm", "optimizer", lambda options: 0.0, is_read=False),),
     results=_results,
     measures=(measure_1,),
+    layers=(model.Layer("max_grad_norm", ("norm",), (), ()),),
 )

@@ -107,4 +107,5 @@ RULE = model.Rule(
             looks_beyond=(),
         ),
     ),
+    layers=(model.Layer("Grams", ("lr", "betas", "weight_decay", "eps"), ("exp_avg", "exp_avg_sq"), ()),),
 )

@@ -284,4 +284,22 @@ RULE = model.Rule(
         ),
     ),
     reports={"lr": _report_lr},
+    layers=(
+        model.Layer(
+            "HFAdafactor",
+            (
+                "lr",
+                "eps",
+                "clip_threshold",
+                "decay_rate",
+                "beta1",
+                "weight_decay",
+                "scale_parameter",
+                "relative_step",
+                "warmup_init",
+            ),
+            ("exp_avg", "exp_avg_sq_row", "exp_avg_sq_col", "exp_avg_sq", "RMS"),
+            (),
+        ),
+    ),
 )

@@ -143,4 +143,9 @@ RULE = model.Rule(
             reads_step=True,
         ),
     ),
+    layers=(
+        model.Layer(
+            "LAMB", ("lr", "betas", "eps", "weight_decay", "debias", "max_param_norm"), ("exp_avg", "exp_avg_sq"), ()
+        ),
+    ),
 )

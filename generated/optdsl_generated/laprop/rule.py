@@ -100,4 +100,12 @@ RULE = model.Rule(
             looks_beyond=(),
         ),
     ),
+    layers=(
+        model.Layer(
+            "LaProp",
+            ("lr", "betas", "weight_decay", "eps"),
+            ("exp_avg", "exp_avg_sq", "exp_avg_lr_1", "exp_avg_lr_2"),
+            (),
+        ),
+    ),
 )

@@ -164,4 +164,12 @@ RULE = model.Rule(
             ),
         ),
     ),
+    layers=(
+        model.Layer(
+            "LARS",
+            ("lr", "momentum", "dampening", "weight_decay", "nesterov", "trust_coefficient"),
+            ("momentum_buffer",),
+            (),
+        ),
+    ),
 )

@@ -81,4 +81,5 @@ RULE = model.Rule(
             looks_beyond=(),
         ),
     ),
+    layers=(model.Layer("Lion", ("lr", "betas", "weight_decay"), ("exp_avg",), ()),),
 )

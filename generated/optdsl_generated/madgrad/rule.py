@@ -116,4 +116,9 @@ RULE = model.Rule(
             looks_beyond=(),
         ),
     ),
+    layers=(
+        model.Layer(
+            "MADGRAD", ("lr", "momentum", "weight_decay", "eps", "decouple_decay"), ("grad_sum_sq", "s", "x0"), ()
+        ),
+    ),
 )

@@ -265,4 +265,22 @@ RULE = model.Rule(
             reads_step=True,
         ),
     ),
+    layers=(
+        model.Layer(
+            "MARS",
+            (
+                "lr",
+                "betas",
+                "gamma",
+                "optimize_1d",
+                "lr_1d_factor",
+                "betas_1d",
+                "weight_decay",
+                "weight_decay_1d",
+                "eps",
+            ),
+            ("exp_avg", "exp_avg_sq", "last_grad"),
+            (),
+        ),
+    ),
 )

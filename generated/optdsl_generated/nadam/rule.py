@@ -130,4 +130,12 @@ RULE = model.Rule(
         ),
     ),
     peer="NAdam",
+    layers=(
+        model.Layer(
+            "NAdam",
+            ("lr", "betas", "eps", "weight_decay", "momentum_decay", "decoupled_weight_decay"),
+            ("mu_product", "exp_avg", "exp_avg_sq"),
+            (),
+        ),
+    ),
 )

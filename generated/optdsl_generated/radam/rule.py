@@ -137,4 +137,9 @@ RULE = model.Rule(
         ),
     ),
     peer="RAdam",
+    layers=(
+        model.Layer(
+            "RAdam", ("lr", "betas", "eps", "weight_decay", "decoupled_weight_decay"), ("exp_avg", "exp_avg_sq"), ()
+        ),
+    ),
 )

@@ -165,4 +165,25 @@ RULE = model.Rule(
     given_names=("<k 4>", "<scheduled_lr 10>", "<share 14>", "<condition 7>"),
     results=_results,
     methods={"eval": method_eval, "train": method_train},
+    layers=(
+        model.Layer(
+            "RAdamScheduleFree",
+            (
+                "lr",
+                "betas",
+                "eps",
+                "weight_decay",
+                "r",
+                "weight_lr_power",
+                "silent_sgd_phase",
+                "train_mode",
+                "k",
+                "scheduled_lr",
+                "lr_max",
+                "weight_sum",
+            ),
+            ("z", "exp_avg_sq"),
+            ("eval", "train"),
+        ),
+    ),
 )

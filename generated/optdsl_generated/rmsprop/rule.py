@@ -101,4 +101,12 @@ RULE = model.Rule(
     ),
     peer="RMSprop",
     precise_if={"square_avg": lambda options: options["centered"]},
+    layers=(
+        model.Layer(
+            "RMSprop",
+            ("lr", "alpha", "eps", "weight_decay", "momentum", "centered"),
+            ("square_avg", "momentum_buffer", "grad_avg"),
+            (),
+        ),
+    ),
 )

@@ -86,4 +86,5 @@ RULE = model.Rule(
         ),
     ),
     peer="Rprop",
+    layers=(model.Layer("Rprop", ("lr", "etas", "step_sizes"), ("prev", "step_size"), ()),),
 )

@@ -275,4 +275,22 @@ RULE = model.Rule(
             (),
         ),
     ),
+    layers=(
+        model.Layer(
+            "Scion",
+            (
+                "lr",
+                "momentum",
+                "constraint",
+                "norm_type",
+                "scale",
+                "weight_decay",
+                "weight_decouple",
+                "ns_steps",
+                "ns_bfloat16",
+            ),
+            ("d",),
+            (),
+        ),
+    ),
 )

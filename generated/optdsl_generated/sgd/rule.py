@@ -123,4 +123,5 @@ RULE = model.Rule(
         ),
     ),
     peer="SGD",
+    layers=(model.Layer("SGD", ("lr", "momentum", "dampening", "weight_decay", "nesterov"), ("momentum_buffer",), ()),),
 )

@@ -121,4 +121,24 @@ RULE = model.Rule(
     given_names=("<scheduled_lr 5>", "<share 9>"),
     results=_results,
     methods={"eval": method_eval, "train": method_train},
+    layers=(
+        model.Layer(
+            "SGDScheduleFree",
+            (
+                "lr",
+                "momentum",
+                "weight_decay",
+                "warmup_steps",
+                "r",
+                "weight_lr_power",
+                "train_mode",
+                "k",
+                "scheduled_lr",
+                "lr_max",
+                "weight_sum",
+            ),
+            ("z",),
+            ("eval", "train"),
+        ),
+    ),
 )

@@ -443,4 +443,22 @@ RULE = model.Rule(
         ),
     ),
     fixed=("max_preconditioner_dim",),
+    layers=(
+        model.Layer(
+            "Shampoo",
+            (
+                "lr",
+                "betas",
+                "epsilon",
+                "weight_decay",
+                "max_preconditioner_dim",
+                "precondition_frequency",
+                "start_preconditioning_step",
+                "grafting_beta2",
+                "grafting_epsilon",
+            ),
+            ("exp_avg", "exp_avg_sq", "left", "left_root", "right", "right_root"),
+            (),
+        ),
+    ),
 )

@@ -340,4 +340,23 @@ RULE = model.Rule(
         ),
     ),
     fixed=("precondition_1d",),
+    layers=(
+        model.Layer(
+            "SOAP",
+            (
+                "lr",
+                "betas",
+                "shampoo_beta",
+                "weight_decay",
+                "precondition_frequency",
+                "max_precondition_dim",
+                "precondition_1d",
+                "correct_bias",
+                "normalize_gradient",
+                "eps",
+            ),
+            ("rotated_avg", "exp_avg_sq", "left", "left_basis", "right", "right_basis"),
+            (),
+        ),
+    ),
 )

@@ -106,4 +106,12 @@ RULE = model.Rule(
         ),
     ),
     methods={"update_hessian": method_update_hessian},
+    layers=(
+        model.Layer(
+            "Sophia",
+            ("lr", "betas", "rho", "weight_decay", "bs", "update_period", "hessian_is_given"),
+            ("exp_avg", "hessian"),
+            ("update_hessian",),
+        ),
+    ),
 )

@@ -118,4 +118,5 @@ RULE = model.Rule(
             reads_step=True,
         ),
     ),
+    layers=(model.Layer("StableAdamW", ("lr", "betas", "eps", "weight_decay"), ("exp_avg", "exp_avg_sq"), ()),),
 )

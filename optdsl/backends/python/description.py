@@ -1,6 +1,7 @@
 """Prints `rule.py`: what the host computes from the options, and the rule as the runtime needs to know it."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import astuple
 
 from optdsl.backends.flow import indented
 from optdsl.backends.names import Namespace, names_read
@@ -38,9 +39,10 @@ from optdsl.ir import (
     walk,
     with_loops,
 )
+from optdsl.passes.copies import copied_slots
 from optdsl.passes.divisors import zero_divisors
 from optdsl.passes.family import Family
-from optdsl.passes.first_values import tracker_name
+from optdsl.passes.first_values import assigned, tracker_name
 from optdsl.passes.idleness import changes_nothing
 from optdsl.passes.logic import FALSE
 from optdsl.passes.none_uses import none_misuses
@@ -126,6 +128,7 @@ class _Description:
             probe=_unless((), program.probe),
             strides=_unless((), program.strides),
             reads_grad=_unless(True, reads_grad(self._family.checked)),
+            layers=_listed(_call("model.Layer", *map(literal, astuple(each))) for each in program.layers),
         )
         code = "\n\n\n".join("\n".join(wrap(lines)) for lines in [*self._definitions, [f"RULE = {rule}"]])
         return render("package/rule.py", name=program.name, code=code, uses=names_read([code]), folders=sorted(folders))
@@ -245,6 +248,7 @@ class _Description:
             reads_ndim=_unless(False, reads_ndim),
             reads_shape=_unless(False, unit.reads_shape),
             stage=_stage(unit.stage, unit.before) if unit.stage and unit.before else None,
+            copies=_unless((), _copies(unit)) if program.method else None,
         )
 
     def _views(self, views: Sequence[View[Formula]]) -> str:
@@ -259,6 +263,10 @@ class _Description:
             return "views.Transpose()"
 
         return _tuple(list(map(spelled, views)))
+
+
+def _copies(unit: Unit) -> tuple[str, ...]:
+    return tuple(sorted(copied_slots(unit.checked)["param"] - assigned(unit.checked) - {"param", "grad"}))
 
 
 def _fixed(program: Program) -> tuple[str, ...]:
