@@ -10,6 +10,7 @@ from optdsl.check import options
 from optdsl.check.layers import Layer
 from optdsl.check.modules import Module
 from optdsl.check.vocabulary import PROVIDED, check_declarable
+from optdsl.common.interface import EXACT_WEIGHTS
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
 from optdsl.ir import Option, Peer
@@ -63,6 +64,7 @@ class Outline:
     partitions: Rule | None = None
     probe: list[str] = field(default_factory=list)
     peer: Peer | None = None
+    prefers_exact_weights: bool = False
 
     @property
     def modes(self) -> set[str]:
@@ -96,6 +98,10 @@ def _add(outline: Outline, optimizer: tree.Optimizer, module: Module, log: Log) 
                 with log.catching():
                     _change(outline, statement, changed)
     outline.lineage.append(Ancestor(optimizer, module, names))
+    for what in (each.what for each in optimizer.body if isinstance(each, tree.Prefer)):
+        if what.text != EXACT_WEIGHTS:
+            log.error(what.span, f"a spec can't prefer '{what.text}'", f"it can prefer '{EXACT_WEIGHTS}'")
+        outline.prefers_exact_weights = True
     first_view = next((each.span.line for each in tree.flatten(optimizer.body) if isinstance(each, tree.View)), 0)
     for statement, around in _guarded(optimizer.body):
         with log.catching():

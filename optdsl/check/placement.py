@@ -14,11 +14,12 @@ _IN_OPTIMIZER: _Kinds = (
     tree.Mode,
     tree.Report,
     tree.Replaces,
+    tree.Prefer,
     tree.Probe,
     tree.Update,
     tree.Method,
 )
-_IN_DERIVED: _Kinds = (tree.Option, tree.Pin, tree.Require, tree.Replaces)
+_IN_DERIVED: _Kinds = (tree.Option, tree.Pin, tree.Require, tree.Replaces, tree.Prefer)
 _IN_UPDATE: _Kinds = (tree.Assign, tree.Unpack, tree.If)
 _IN_BLOCK: _Kinds = (*_IN_UPDATE, tree.Require, tree.Invoke)
 _IN_FUNCTION: _Kinds = (*_IN_UPDATE, tree.For, tree.Return)
@@ -38,6 +39,7 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Update: ("'update'", _DECLARED),
     tree.Method: ("a method", _DECLARED),
     tree.Mode: ("'mode'", _DECLARED),
+    tree.Prefer: ("'prefer'", _DECLARED),
     tree.Probe: ("'probe'", _DECLARED),
     tree.Invoke: ("a call on a line of its own", "it stands directly under 'update:', under no condition"),
     tree.Pin: ("'pin'", "it belongs in a derived optimizer: 'optimizer Name(Base):'"),

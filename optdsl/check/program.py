@@ -71,6 +71,7 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
         totals=tuple(context.totals.values()),
         partitions=partitions,
         precise_if=precise_if(context),
+        prefers_exact_weights=outline.prefers_exact_weights,
     )
     return replace(
         common,

@@ -98,6 +98,8 @@ def format_program(program: Program) -> str:
     lines = [f"optimizer {program.name}", *_indented(map(_option, program.options))]
     if program.accepts_sparse:
         lines.append("  accept sparse")
+    if program.prefers_exact_weights:
+        lines.append("  prefer exact_weights")
     lines += _indented(_views(program.views))
     for requirement in program.requirements:
         lines += _indented(_formula("require" if requirement.binds_groups else "expect", requirement.holds))

@@ -232,6 +232,7 @@ class Program:
     reports: tuple[Report, ...] = ()
     views: tuple[View[Formula], ...] = ()
     accepts_sparse: bool = False
+    prefers_exact_weights: bool = False
     aliases: tuple[Alias, ...] = ()
     peer: Peer | None = None
     shared: tuple[SharedState, ...] = ()

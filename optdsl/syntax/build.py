@@ -88,6 +88,8 @@ class TreeBuilder:
                 return tree.Replaces(span, comment, expression(value))
             case "accept", what:
                 return tree.Accept(span, comment, self._name(what))
+            case "prefer", what:
+                return tree.Prefer(span, comment, self._name(what))
             case "update", body:
                 return tree.Update(span, comment, self.block(body, depth))
             case "branch", test, then, otherwise:

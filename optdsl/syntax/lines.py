@@ -12,7 +12,7 @@ from optdsl.syntax.literals import plain_text
 
 DECLARATIONS = (
     *("optimizer", "replaces", "option", "pin", "alias", "require", "expect"),
-    *("view", "state", "mode", "report", "accept", "probe", "update", "method", "idle"),
+    *("view", "state", "mode", "report", "accept", "prefer", "probe", "update", "method", "idle"),
 )
 HEADERS = ("IF", "ELIF", "ELSE", "FOR", "DEF", "_OPTIMIZER", "_UPDATE", "_METHOD", "_IDLE")
 CLOSERS = {"(": ")", "[": "]"}
@@ -81,13 +81,14 @@ def _validated(token: Token) -> Token:
 
 
 def _mark_keywords(tokens: list[Token]) -> None:
-    """A declaration's word is a keyword at the start of a statement, unless it is a variable there."""
+    """A declaration's word is a keyword at the start of a statement, unless it names a variable or a method."""
     start = 0
     while start < len(tokens):
         word = tokens[start]
         following = tokens[start + 1] if start + 1 < len(tokens) else token_at(word, "_NEWLINE")
         is_variable = following in ("=", ".", "[", ",") or following.type == "AUGMENTED"
-        if word in DECLARATIONS and not is_variable:
+        is_call = tokens[start + 1 :] == ["(", ")"]
+        if word in DECLARATIONS and not (is_variable or is_call):
             tokens[start] = token_at(word, f"_{word.upper()}", word)
         if start or tokens[start].type not in HEADERS or ":" not in tokens:
             return

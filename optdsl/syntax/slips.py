@@ -64,6 +64,7 @@ _FORMS = {
     "_ACCEPT": "accept sparse",
     "_UPDATE": "update:",
     "_MODE": "mode name = False",
+    "_PREFER": "prefer exact_weights",
     "_PROBE": "probe method_name",
     "_METHOD": "method name:",
     "_IDLE": "idle:",

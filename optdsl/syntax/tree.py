@@ -217,6 +217,11 @@ class Accept(Statement):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Prefer(Statement):
+    what: Name
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Update(Statement):
     body: Block
 

@@ -129,6 +129,7 @@ class _Description:
             strides=_unless((), program.strides),
             reads_grad=_unless(True, reads_grad(self._family.checked)),
             layers=_listed(_call("model.Layer", *map(literal, astuple(each))) for each in program.layers),
+            prefers_exact_weights=_unless(False, program.prefers_exact_weights),
         )
         code = "\n\n\n".join("\n".join(wrap(lines)) for lines in [*self._definitions, [f"RULE = {rule}"]])
         return render("package/rule.py", name=program.name, code=code, uses=names_read([code]), folders=sorted(folders))
