@@ -40,9 +40,7 @@ class Checkpointing(torch.optim.Optimizer):
             self._optdsl.shapes.add(group.get("params", ()))
             for option in self._optdsl.rule.options:
                 group.setdefault(option.name, option.default)
-            group.update(
-                {key: value for key, value in {MAX_GRAD_NORM: None, EXACT_WEIGHTS: False}.items() if key not in group}
-            )
+            group.update({key: None for key in (MAX_GRAD_NORM, EXACT_WEIGHTS) if key not in group})
 
     # The work is done in hooks, so that the user's own hooks see and give checkpoints in their final form.
 

@@ -48,6 +48,7 @@ class Shampoo(GeneratedOptimizer):
         rounding_seed: Seeds stochastic rounding, which leaves torch's generator alone.
         max_grad_norm: Scales the gradients down to this norm, over all groups, as the step reads them.
         exact_weights: Keep 16 more bits of each 16-bit parameter, so that it is trained as a float32 one.
+            None keeps them if a loaded checkpoint has them, or if the spec asks for them.
         process_group: The replicas of plain parameters, as under DDP, which then share the work on whole matrices.
 
     State:
@@ -85,7 +86,7 @@ class Shampoo(GeneratedOptimizer):
         rounding: Literal["auto", "stochastic", "nearest"] = "auto",
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
-        exact_weights: bool = False,
+        exact_weights: bool | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__(

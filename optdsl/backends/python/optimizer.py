@@ -22,7 +22,7 @@ _PROVIDED = {
     "rounding": 'Literal["auto", "stochastic", "nearest"] = "auto"',
     "rounding_seed": "int = 0",
     MAX_GRAD_NORM: "float | None = None",
-    EXACT_WEIGHTS: "bool = False",
+    EXACT_WEIGHTS: "bool | None = None",
 }
 
 

@@ -27,7 +27,7 @@ LIVE_DEFAULTS: dict[str, Any] = {
     "capturable": False,
     "differentiable": False,
     "state_dtype": None,
-    EXACT_WEIGHTS: False,
+    EXACT_WEIGHTS: None,
 }
 DEFAULTS: dict[str, Any] = {**LIVE_DEFAULTS, "rounding": "auto", "rounding_seed": 0}
 
@@ -90,7 +90,9 @@ class Settings:
         tests = rule.precise_if.items() if dtype == torch.int8 else ()
         precise = frozenset(name for name, holds in tests if holds(read_options(rule, {**rule.first_modes, **group})))
         stochastic = given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable)
-        storage = dtype, stochastic, int(given["rounding_seed"]), bool(given[EXACT_WEIGHTS]), precise
+        is_preferred = rule.prefers_exact_weights and not differentiable
+        is_exact = is_preferred if given[EXACT_WEIGHTS] is None else bool(given[EXACT_WEIGHTS])
+        storage = dtype, stochastic, int(given["rounding_seed"]), is_exact, precise
         fixed = tuple(map(unread_options(rule, group).__getitem__, rule.fixed)) if rule.fixed else ()
         return Settings(backend, bool(given["capturable"]), differentiable, *storage, fixed)
 

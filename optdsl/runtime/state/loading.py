@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from optdsl.common.interface import MAX_GRAD_NORM
+from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
 from optdsl.common.views import Seen, Shape
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.exchange import on_any_rank
@@ -65,6 +65,7 @@ class Import:
         if fills_template:
             self._mark_if_unused([entry for each in entries for entry in each])
         for live, merged, members in zip(groups, self.groups, entries, strict=True):
+            self._keep_extra_bits(merged, members)
             merged["state_dtype"] = merged["state_dtype"] or self._dtype_that_holds(
                 members, live, Settings.of(rule, merged)
             )
@@ -87,6 +88,13 @@ class Import:
         read_options(self._rule, merged)
         max_grad_norm_of(self._rule, [merged])
         return merged
+
+    def _keep_extra_bits(self, group: dict[str, Any], entries: list[_Entry]) -> None:
+        """Turns on `exact_weights` for a checkpoint that has it, unless the user has chosen."""
+        is_open = EXACT_WEIGHTS not in self._rule.own_keys and group[EXACT_WEIGHTS] is None
+        has_bits = any(entry.state.get(REMAINDER) is not None for entry in entries)
+        if is_open and has_bits and not (group["differentiable"] or self._rule.prefers_exact_weights):
+            group[EXACT_WEIGHTS] = True
 
     def _check_shared(self, group: dict[str, Any], is_stepped: bool) -> None:
         for state in self._rule.shared:

@@ -1,0 +1,31 @@
+"""A checkpoint loses no precision in loading, unless the user has chosen a narrower format."""
+
+import pytest
+import torch
+
+from optdsl.optim import AdamW
+from tests.support.oracle import assert_identical, make_params, resume, train
+
+SHAPES = [(6, 7), (5,)]
+
+
+def new(dtype=torch.bfloat16, **options):
+    return AdamW(make_params(SHAPES, dtype), backend="single", **options)
+
+
+def in_full(optimizer):
+    return list(optimizer.float32_weights().values())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
+def test_extra_bits_are_kept_by_default(dtype):
+    source = train(new(dtype, exact_weights=True), 3)
+    target = resume(new(dtype), resume(new(dtype), source))
+    assert_identical(in_full(train(target, 3, 3)), in_full(train(source, 3, 3)))
+
+
+@pytest.mark.parametrize("options", [{"exact_weights": False}, {"differentiable": True}], ids=str)
+def test_extra_bits_are_dropped_if_the_user_has_said_so(options):
+    target = resume(new(**options), train(new(exact_weights=True), 3))
+    assert [sorted(state) for state in target.state.values()] == [["exp_avg", "exp_avg_sq", "step"]] * 2
+    assert not target.param_groups[0]["exact_weights"]
