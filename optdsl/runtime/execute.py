@@ -10,6 +10,7 @@ from torch import Tensor
 
 from optdsl.runtime.backends.c import libraries
 from optdsl.runtime.distributed.owners import Owners
+from optdsl.runtime.interrupts import Interrupts
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import BuildError
 from optdsl.runtime.model.rule import Rule
@@ -23,10 +24,14 @@ from optdsl.runtime.state.store import StateStore
 
 
 class Executor:
-    """All that an optimizer keeps beside torch's attributes. Whoever uses it holds `lock`."""
+    """All that an optimizer keeps beside torch's attributes. Whoever uses it holds `lock`.
+
+    Whoever has it write does so inside `with interrupts`, so that the call ends whole.
+    """
 
     def __init__(self, rule: Rule, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
         self.rule, self.hidden, self.lock = rule, hidden, threading.RLock()
+        self.interrupts = Interrupts()
         # One for each rule, under None, and one for each position that steps during the backward pass.
         self.plans: dict[tuple[Rule, int | None], Plan] = {}
         self.shapes, self.owners = GivenShapes(), Owners(rule, process_group)
@@ -65,6 +70,8 @@ class Executor:
             self._check_shapes(rule, inputs, position)
             if not plan.lacks_state:
                 self.plans[rule, position] = plan
+        if not rule.totals:  # A measure writes nothing.
+            self.interrupts.defer()
         self.is_template &= not rule.advances
         inputs.commit()
         for bucket, batch in step.batches.items():

@@ -154,7 +154,7 @@ class GeneratedOptimizer(Checkpointing):
 
     def _optdsl_update(self, groups: Sequence[dict[str, Any]], grads: list[Tensor | None] | None = None) -> None:
         executor = self._optdsl
-        with executor.lock:
+        with executor.lock, executor.interrupts:
             _settle(self, groups)
             inputs = Inputs(groups, _store_of(self), grads)
             if is_request_for_state(executor.rule, inputs):
@@ -230,7 +230,7 @@ def _settle(optimizer: GeneratedOptimizer, groups: Sequence[dict[str, Any]]) -> 
 
 
 def _call(optimizer: GeneratedOptimizer, method: str) -> None:
-    with optimizer._optdsl.lock:
+    with optimizer._optdsl.lock, optimizer._optdsl.interrupts:
         _settle(optimizer, groups := optimizer.param_groups)
         order.call_method(optimizer._optdsl, method, Inputs(groups, _store_of(optimizer)), groups)
 

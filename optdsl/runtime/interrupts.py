@@ -1,0 +1,63 @@
+"""Keeps Ctrl-C, and any other signal that Python handles, from stopping a call that has begun to write."""
+
+import importlib
+import signal
+import threading
+from collections.abc import Callable
+from itertools import compress
+from types import FrameType
+from typing import Any
+
+# The public module turns every handler into an enum and back, which takes longer than a small step's kernel.
+_signal: Any = importlib.import_module("_signal")
+_SIGNALS = [int(each) for each in signal.valid_signals() if each < 32]
+
+_Handler = Callable[[int, FrameType | None], object]
+
+
+class _Deferral:
+    """Stands in for the handlers of some signals, and runs them when it ends."""
+
+    def __init__(self) -> None:
+        self.handlers: dict[int, _Handler] = {}
+        self._received: dict[int, FrameType | None] | None = {}
+
+    def __call__(self, number: int, frame: FrameType | None) -> None:
+        if self._received is None:  # Another handler raised before this one had been put back.
+            self.handlers[number](number, frame)
+        else:
+            self._received[number] = frame
+
+    def end(self) -> None:
+        received, self._received = self._received or {}, None
+        for number, handler in self.handlers.items():
+            _signal.signal(number, handler)
+        for number, frame in received.items():
+            self.handlers[number](number, frame)
+
+
+class Interrupts:
+    """A `with` block around one call. From `defer()` to the end of the block, signals wait.
+
+    So planning and compiling, which write nothing and may take seconds, can still be interrupted.
+    """
+
+    def __init__(self) -> None:
+        self._may_defer = False
+        self._deferral: _Deferral | None = None
+
+    def __enter__(self) -> None:
+        # Python runs handlers in the main thread only.
+        self._may_defer = threading.get_ident() == threading.main_thread().ident
+
+    def defer(self) -> None:
+        if self._may_defer and self._deferral is None:
+            self._deferral = deferral = _Deferral()
+            for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
+                deferral.handlers[number] = _signal.getsignal(number)
+                _signal.signal(number, deferral)
+
+    def __exit__(self, *exception: object) -> None:
+        deferral, self._deferral, self._may_defer = self._deferral, None, False
+        if deferral is not None:
+            deferral.end()
