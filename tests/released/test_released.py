@@ -1,4 +1,4 @@
-"""Folders, checkpoints and pickles that a release made still open, and resume bit for bit."""
+"""Folders, checkpoints and pickles that a release made open whole, and their runs continue as they did."""
 
 import importlib
 import os
@@ -6,70 +6,131 @@ import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 
 from tests.released import runs
+from tests.released.judging import assert_ends_alike, assert_whole
 from tests.support.catalogue import ROOT
 from tests.support.device import BACKENDS
-from tests.support.oracle import assert_identical, backends_of
+from tests.support.oracle import backends_of
 
-RELEASE = Path(__file__).parent / "c2d624d"
-each_run = pytest.mark.parametrize("name", runs.RUNS)
+RELEASES = sorted({run.folder for run in runs.RUNS})
+ADAMW = runs.BY_NAME["c2d624d-adamw"]
+# The others take the C kernels only under --slow, since each rule and dtype is a compilation.
+QUICK_IN_C = ("adamw", "sgd", "mine", "ema_in_eval", "exact", "folder_prodigy")
 
 RESUME = """
-import pickle, sys, torch
-from tests.released import runs
-optimizer = runs.train(pickle.load(open(sys.argv[1] + ".pickle", "rb")), range(3, 6))
-torch.testing.assert_close(runs.tensors_of(optimizer), torch.load(sys.argv[1] + ".end"), rtol=0, atol=0)
+import pickle
+from tests.released import judging, runs
+run = runs.BY_NAME["c2d624d-adamw"]
+optimizer = runs.train(run, pickle.loads(run.file("pickle").read_bytes()), runs.AFTER)
+judging.assert_ends_alike(run, optimizer)
 print(type(optimizer).__module__)
 """
 
 
+def each_run(chosen=runs.RUNS):
+    cases = [
+        pytest.param(run, backend, marks=[pytest.mark.slow] * (backend == "c" and run.name not in QUICK_IN_C))
+        for run in chosen
+        for backend in ("foreach", "c")
+    ]
+    return pytest.mark.parametrize(("run", "backend"), cases, ids=str)
+
+
 @pytest.fixture(autouse=True)
 def importable(monkeypatch):
-    monkeypatch.syspath_prepend(RELEASE)
+    for release in RELEASES:
+        monkeypatch.syspath_prepend(release)
 
 
-def assert_ends_alike(optimizer, name):
-    assert_identical(runs.tensors_of(optimizer), torch.load(RELEASE / f"{name}.end"))
+def assert_continues(run, optimizer, backend, steps=runs.AFTER):
+    """The runs were frozen with the C kernels, whose elementwise results are the same on every processor."""
+    for group in optimizer.param_groups:
+        group["backend"] = backend
+    assert_ends_alike(run, runs.train(run, optimizer, steps), same_last_bits=backend == "c")
 
 
-def copy_of(stem, folder):
-    return shutil.copytree(RELEASE / "released_folders" / stem, folder, ignore=shutil.ignore_patterns("__pycache__"))
-
-
-@each_run
-def test_a_run_from_the_start(name):
-    assert_ends_alike(runs.train(runs.start(name, RELEASE), range(6)), name)
-
-
-@each_run
-def test_a_checkpoint(name):
-    optimizer, saved = runs.start(name, RELEASE), torch.load(RELEASE / f"{name}.checkpoint")
+def resumed(run):
+    optimizer, saved = runs.start(run), torch.load(run.file("checkpoint"))
     for param, weights in zip(runs.params_of(optimizer), saved["weights"], strict=True):
         param.data.copy_(weights)
     optimizer.load_state_dict(saved["optimizer"])
-    assert_ends_alike(runs.train(optimizer, range(3, 6)), name)
+    return optimizer
 
 
-@each_run
-def test_a_pickle(name):
-    optimizer = pickle.loads((RELEASE / f"{name}.pickle").read_bytes())
-    assert type(optimizer) is type(runs.start(name, RELEASE))
-    assert_ends_alike(runs.train(pickle.loads(pickle.dumps(optimizer)), range(3, 6)), name)
+def copy_of(stem, folder):
+    source = ADAMW.folder / "released_folders" / stem
+    return shutil.copytree(source, folder, ignore=shutil.ignore_patterns("__pycache__"))
+
+
+@each_run([run for run in runs.RUNS if "folder" in run.classes and "SOAP" not in run.classes])
+def test_a_run_from_the_start(run, backend):
+    optimizer = runs.start(run)
+    for group in optimizer.param_groups:
+        group["backend"] = backend
+    assert_continues(run, runs.train(run, optimizer, runs.BEFORE), backend)
+
+
+@each_run()
+def test_a_checkpoint(run, backend):
+    assert_whole(run, optimizer := resumed(run))
+    assert_continues(run, optimizer, backend)
+
+
+@each_run()
+def test_a_pickle(run, backend):
+    optimizer = pickle.loads(run.file("pickle").read_bytes())
+    # The pickle of a wrapped or loaded class carries its specs, and the bundled ones may have changed since.
+    if " " not in run.classes and ".opt" not in run.classes:
+        assert type(optimizer) is runs.class_of(run)
+    assert_whole(run, optimizer := pickle.loads(pickle.dumps(optimizer)))
+    assert_continues(run, optimizer, backend)
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@each_run([run for run in runs.RUNS if run.is_distributed])
+def test_a_distributed_checkpoint(run, backend):
+    model = torch.nn.ParameterList(runs.params_of(optimizer := runs.start(run)))
+    loaded = dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+    dcp.load(loaded, checkpoint_id=run.file("distributed"), no_dist=True)
+    set_state_dict(model, optimizer, model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"])
+    assert_whole(run, optimizer)
+    assert_continues(run, optimizer, backend)
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("c2d624d-adafactor", "row_var"),
+        ("c2d624d-muon", "momentum_buffer"),
+        ("3c33f21-ema", "exp_avg"),
+        ("3c33f21-float16", "exp_avg_sq"),
+        ("3c33f21-int8", "exp_avg"),
+        ("3c33f21-exact", "param:remainder"),
+        ("3c33f21-prodigy_bfloat16", "s"),
+        ("3c33f21-soap_int8", "left"),
+    ],
+)
+def test_the_allowance_for_noise_hides_no_lost_state(name, key):
+    optimizer = resumed(run := runs.BY_NAME[name])
+    optimizer.state[runs.params_of(optimizer)[len(run.dtypes) - 1]][key].zero_()
+    with pytest.raises(AssertionError, match="of parameter"):
+        assert_whole(run, optimizer)
+    with pytest.raises(AssertionError, match="of parameter"):
+        assert_continues(run, optimizer, "foreach")
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
-def test_a_folder_has_every_back_end(backend):
-    optimizer = runs.start("mine", RELEASE)
-    for group in optimizer.param_groups:
-        group["backend"] = backend
-    runs.train(optimizer, range(6))
+@pytest.mark.parametrize("name", ["c2d624d-mine", "3c33f21-folder_free"])
+def test_a_folder_has_every_back_end(name, backend):
+    optimizer = resumed(run := runs.BY_NAME[name])
+    assert_continues(run, optimizer, backend)
     assert backends_of(optimizer) == {backend}
-    torch.testing.assert_close(runs.tensors_of(optimizer), torch.load(RELEASE / "mine.end"))
 
 
 def test_a_read_only_folder_in_several_processes_and_with_a_damaged_cache(tmp_path):
@@ -81,7 +142,7 @@ def test_a_read_only_folder_in_several_processes_and_with_a_damaged_cache(tmp_pa
 
     def resume(count):
         # Permissions don't stop root, so the folder is compared too, and Python is told to leave no bytecode.
-        command = [sys.executable, "-B", "-c", RESUME, RELEASE / "adamw"]
+        command = [sys.executable, "-B", "-c", RESUME]
         processes = [subprocess.Popen(command, env=environment, cwd=ROOT, stdout=subprocess.PIPE) for _ in range(count)]
         assert {each.communicate()[0].strip() for each in processes} == {b"released_folders.adamw.optimizer"}
 
