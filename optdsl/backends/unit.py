@@ -21,7 +21,7 @@ class Unit:
     whole: Variant
     stage: MatrixStage | None = None
     before: Unit | None = None  # The last part stands for the variant, and has the other.
-    advances: bool = True  # Whether it is the last part of the update, which counts the step and rounds stochastically.
+    advances: bool = True  # Whether it is the last part of the update, which counts the step.
 
     @property
     def parts(self) -> list[Unit]:

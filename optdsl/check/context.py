@@ -39,6 +39,7 @@ CHECK = Place("a requirement in a block", (), "it may read only options and mode
 SHARED_FIRST_VALUE = Place("the first value of a shared state", (), "it may read only options")
 REQUIREMENT = Place("a requirement", ("param.ndim",), "it may read only options and param.ndim")
 ALIAS = Place("a condition on this declaration", (), "it may read only options")
+DEFAULT = Place("a group's default", (), "it may read only options")
 VIEW = Place("a view", _SIZES, "it may read only sizes, and options that are not floats")
 STATE_GUARD = Place(
     "a condition on state", _SIZES, "it may read options and param.ndim, and compare sizes with int options"

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from optdsl.check.context import ALIAS, CHECK, REPORT, REQUIREMENT, SHARED_FIRST_VALUE, Context, Place
+from optdsl.check.context import ALIAS, CHECK, DEFAULT, REPORT, REQUIREMENT, SHARED_FIRST_VALUE, Context, Place
 from optdsl.check.outline import Rule, rule_of
 from optdsl.check.sharing import declared_scope
 from optdsl.check.statements import Elaborator
@@ -11,6 +11,7 @@ from optdsl.diagnostics import error
 from optdsl.ir import (
     Alias,
     Const,
+    Default,
     Expr,
     Formula,
     Given,
@@ -49,6 +50,19 @@ def aliases_of(context: Context) -> tuple[Alias, ...]:
             assert isinstance(statement.value, tree.Name)
             aliases.append(Alias(statement.name.text, statement.value.text, unless(context, rule)))
     return tuple(aliases)
+
+
+def defaults_of(context: Context) -> tuple[Default, ...]:
+    """Leaves out those of pinned options."""
+    defaults = []
+    for statement, rule in context.outline.defaults.items():
+        with context.log.catching():
+            option, elaborator = context.outline.options[statement.name.text], Elaborator(context, None, DEFAULT)
+            is_bool = option.fields[0].kind == "bool"
+            value = elaborator.test(statement.value) if is_bool else elaborator.real(statement.value, option.name)
+            if not option.pinned:
+                defaults.append(Default(option.name, _formula(elaborator, value), unless(context, rule)))
+    return tuple(defaults)
 
 
 def unless(context: Context, rule: Rule) -> Formula:

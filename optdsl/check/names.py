@@ -152,7 +152,7 @@ class _Resolver:
                     self._expression(statement.test)
                 case tree.State(condition=condition) if condition:
                     self._expressions(statement.value, condition)
-                case tree.Assign() | tree.Unpack() | tree.State() | tree.Report() | tree.Return():
+                case tree.Assign() | tree.Unpack() | tree.State() | tree.Report() | tree.Default() | tree.Return():
                     self._expression(statement.value)
 
     def _expression(self, node: tree.Expression) -> None:

@@ -25,18 +25,33 @@ def declare_mode(mode: tree.Mode) -> Option:
     return Option(field.name, (field,), False, _setting(mode.value, field), doc=mode.comment, is_mode=True)
 
 
+def declare_pinned(pin: tree.Pin) -> Option:
+    """An option that has only one value, from which it takes its type."""
+    name, value = pin.name.text, pin.value.value if isinstance(pin.value, tree.Literal) else 0.0
+    if isinstance(value, str):
+        field = Field(name, "choice", choices=(value,))
+    else:
+        field = Field(name, "bool" if isinstance(value, bool) else "float", optional=value is None)
+    return Option(name, (field,), False, _setting(pin.value, field), pinned=True, doc=pin.comment)
+
+
 def default_of(declaration: tree.Option | tree.Pin, option: Option) -> Setting | tuple[Setting, ...]:
-    name, fields = declaration.name, option.fields
+    name = declaration.name
     value = declaration.value if isinstance(declaration, tree.Pin) else declaration.default
     if value is None:
         raise error(name.span, f"option '{name.text}' needs a default", "add '= value'")
+    return literal_for(option, value)
+
+
+def literal_for(option: Option, value: tree.Expression) -> Setting | tuple[Setting, ...]:
+    fields = option.fields
     if not option.is_tuple:
         return _setting(value, fields[0])
     if option.preset and isinstance(value, tree.Literal) and value.value in option.preset.choices:
         return value.value
     if not isinstance(value, tree.Tuple) or len(value.items) != len(fields):
         form = ", ".join(field.name for field in fields) + "," * (len(fields) == 1)
-        raise error(value.span, f"'{name.text}' is a tuple of {len(fields)}", f"give ({form})")
+        raise error(value.span, f"'{option.name}' is a tuple of {len(fields)}", f"give ({form})")
     return tuple(map(_setting, value.items, fields))
 
 

@@ -13,7 +13,7 @@ from optdsl.check.vocabulary import PROVIDED, check_declarable
 from optdsl.common.interface import EXACT_WEIGHTS
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Option, Peer
+from optdsl.ir import Option, Peer, Settings
 from optdsl.syntax import tree
 
 # The constructor and the parameter groups of every torch optimizer already use these.
@@ -61,7 +61,9 @@ class Outline:
     reports: dict[str, tree.Report] = field(default_factory=dict)
     # Each of these has a rule that holds where it does not apply.
     aliases: dict[tree.Alias, Rule] = field(default_factory=dict)
+    defaults: dict[tree.Default, Rule] = field(default_factory=dict)
     partitions: Rule | None = None
+    formerly: list[Settings] = field(default_factory=list)
     probe: list[str] = field(default_factory=list)
     peer: Peer | None = None
     prefers_exact_weights: bool = False
@@ -138,6 +140,8 @@ def _add_layer(outline: Outline, optimizer: tree.Optimizer, log: Log) -> Layer:
                 _declare_state(outline, layer, statement)
             elif isinstance(statement, tree.Probe):
                 outline.probe.insert(0, layer.method_named(statement.method))
+            elif isinstance(statement, tree.Formerly):
+                outline.formerly.append(_former_values(outline, layer, statement))
     if layer.update is None:
         log.error(optimizer.name.span, f"'{optimizer.name.text}' has no update", "add 'update:' and the rule below it")
     layer.check_blocks(log)
@@ -146,7 +150,7 @@ def _add_layer(outline: Outline, optimizer: tree.Optimizer, log: Log) -> Layer:
 
 def _declare(outline: Outline, layer: Layer, statement: tree.Statement) -> None:
     match statement:
-        case tree.Option() | tree.Mode():
+        case tree.Option() | tree.Mode() | tree.Pin():
             _declare_option(outline, layer, statement)
         case tree.Report(name=name):
             if name.text in outline.reports:
@@ -191,7 +195,7 @@ def _check_key(name: tree.Name) -> None:
         raise error(name.span, f"torch's optimizers already use '{name.text}'", "rename it")
 
 
-def _declare_option(outline: Outline, layer: Layer, statement: tree.Option | tree.Mode) -> None:
+def _declare_option(outline: Outline, layer: Layer, statement: tree.Option | tree.Mode | tree.Pin) -> None:
     members = statement.members if isinstance(statement, tree.Option) and statement.is_tuple else ()
     names = [statement.name, *(each.name for each in members)]
     for name in names:
@@ -202,8 +206,31 @@ def _declare_option(outline: Outline, layer: Layer, statement: tree.Option | tre
         _check_new_name(outline, name)
         _check_not_generated(name, _TAKEN_BESIDE_OPTIONS)
     _check_key(statement.name)
-    option = options.declare_mode(statement) if isinstance(statement, tree.Mode) else options.declare(statement)
+    match statement:
+        case tree.Mode():
+            option = options.declare_mode(statement)
+        case tree.Pin():
+            option = options.declare_pinned(statement)
+        case tree.Option():
+            option = options.declare(statement)
     outline.options[option.name] = option
+
+
+def _option_named(outline: Outline, name: tree.Name, visible: Collection[str]) -> Option:
+    known = {each: option for each, option in outline.options.items() if each in visible and not option.is_mode}
+    if name.text not in known:
+        raise error(name.span, f"'{name.text}' is not an option", did_you_mean(name.text, known, "declare it as one"))
+    return known[name.text]
+
+
+def _former_values(outline: Outline, layer: Layer, statement: tree.Formerly) -> Settings:
+    names, value = statement.names, statement.value
+    values = value.items if isinstance(value, tree.Tuple) and len(names) > 1 else (value,)
+    if len(values) != len(names):
+        message = f"there are {len(names)} on the left of '=', and {len(values)} on the right"
+        raise error(value.span, message, "give each name one value")
+    named = (_option_named(outline, name, layer.names) for name in names)
+    return tuple((option.name, options.literal_for(option, each)) for option, each in zip(named, values, strict=True))
 
 
 def _check_not_generated(name: tree.Name, taken: tuple[str, ...]) -> None:
@@ -222,6 +249,13 @@ def _check_new_name(outline: Outline, name: tree.Name) -> None:
 def _change(outline: Outline, statement: tree.Option | tree.Pin, changed: set[str]) -> None:
     name = statement.name
     option = outline.options.get(name.text)
+    # A name that is close to an option's is more likely a slip than a new key.
+    if option is None and isinstance(statement, tree.Pin) and not did_you_mean(name.text, outline.options, ""):
+        if name.text in outline.states or name.text in outline.shared:
+            raise error(name.span, f"'{name.text}' is a state of the base", "only an option can be pinned")
+        _declare_option(outline, outline.layers[-1], statement)
+        changed.add(name.text)
+        return
     if option is None or option.is_mode:
         advice = did_you_mean(
             name.text,
@@ -259,7 +293,7 @@ def _peer(statement: tree.Replaces, is_second: bool) -> Peer:
 
 
 _Around = tuple[tuple[tree.If, bool], ...]
-_Guarded = tree.Require | tree.Alias | tree.Accept
+_Guarded = tree.Require | tree.Alias | tree.Default | tree.Accept
 
 
 def _guarded(block: tree.Block, around: _Around = ()) -> Iterator[tuple[_Guarded, _Around]]:
@@ -286,6 +320,11 @@ def _add_rule(outline: Outline, statement: _Guarded, around: _Around, before_vie
             raise error(what.span, f"a spec can't accept '{what.text}'", "it can accept 'sparse' or 'partitions'")
         case tree.Accept() if around:
             raise error(statement.span, "'accept sparse' can't be under an 'if'", "move it out")
+        case tree.Default(name=name):
+            target = _option_named(outline, name, outline.lineage[-1].names)
+            if target.is_tuple or target.fields[0].kind == "choice":
+                raise error(name.span, f"'{name.text}' is not a number or a bool", "'default' computes only those")
+            outline.defaults[statement] = elsewhere
         case tree.Alias(value=tree.Name(text=option)) if option in outline.options:
             outline.aliases[statement] = elsewhere
         case tree.Alias():

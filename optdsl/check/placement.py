@@ -7,10 +7,12 @@ from optdsl.syntax import tree
 _Kinds = tuple[type[tree.Statement], ...]
 
 _IN_FILE: _Kinds = (tree.Import, tree.Function, tree.Optimizer)
-_IN_GUARD: _Kinds = (tree.View, tree.State, tree.Require, tree.Alias, tree.Accept, tree.If)
+_IN_GUARD: _Kinds = (tree.View, tree.State, tree.Require, tree.Alias, tree.Default, tree.Accept, tree.If)
 _IN_OPTIMIZER: _Kinds = (
     *_IN_GUARD,
     tree.Option,
+    tree.Pin,
+    tree.Formerly,
     tree.Mode,
     tree.Report,
     tree.Replaces,
@@ -42,7 +44,9 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Prefer: ("'prefer'", _DECLARED),
     tree.Probe: ("'probe'", _DECLARED),
     tree.Invoke: ("a call on a line of its own", "it stands directly under 'update:', under no condition"),
-    tree.Pin: ("'pin'", "it belongs in a derived optimizer: 'optimizer Name(Base):'"),
+    tree.Pin: ("'pin'", _DECLARED),
+    tree.Default: ("'default'", _DECLARED),
+    tree.Formerly: ("'formerly'", _DECLARED),
     tree.Assign: ("an assignment", "move it under 'update:', or declare an 'option' or a 'state'"),
     tree.Unpack: ("an assignment", "move it under 'update:'"),
     tree.Alias: ("'alias'", _DECLARED),

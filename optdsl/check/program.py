@@ -7,6 +7,7 @@ from optdsl.check.context import Context
 from optdsl.check.formulas import (
     aliases_of,
     checks_of,
+    defaults_of,
     precise_if,
     reports_of,
     requirements_of,
@@ -19,9 +20,25 @@ from optdsl.check.names import resolve
 from optdsl.check.outline import Outline, outline_of
 from optdsl.check.variants import variants_of
 from optdsl.check.views import views_of
+from optdsl.common.interface import IDLE
 from optdsl.diagnostics import Log, whole_file
 from optdsl.diagnostics.source import Source
-from optdsl.ir import Expr, Layer, Level, Loop, Matrix, Program, Reduce, Select, Variant, children, static_part
+from optdsl.ir import (
+    Expr,
+    Field,
+    Layer,
+    Level,
+    Loop,
+    Matrix,
+    Option,
+    Program,
+    Reduce,
+    Select,
+    Variant,
+    children,
+    draws_noise,
+    static_part,
+)
 from optdsl.syntax import tree
 
 
@@ -55,6 +72,7 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
         _refuse_reductions(variants, context.log)
     names = dict.fromkeys(name for layer in outline.layers for name in layer.methods)
     method_variants = {name: variants_of(context, on_rank, name) for name in names}
+    counts = {name: _count_of_calls(name) for name, each in method_variants.items() if any(map(draws_noise, each))}
     openings = [each for layer in outline.layers[::-1] if layer.update for each in layer.opening(layer.update)]
     partitions = None
     with context.log.catching():
@@ -62,7 +80,7 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
     common = Program(
         name=optimizer.name.text,
         doc=next((each.optimizer.doc for each in reversed(outline.lineage) if each.optimizer.doc), ""),
-        options=tuple(outline.options.values()),
+        options=(*outline.options.values(), *counts.values()),
         requirements=(),
         variants=variants,
         views=views,
@@ -78,12 +96,14 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
         requirements=tuple(requirements.values()),
         reports=reports_of(context, variants),
         aliases=aliases_of(context),
+        defaults=defaults_of(context),
+        formerly=tuple(outline.formerly),
         peer=outline.peer,
         checks=checks_of(context, openings),
         opening=tuple(each.name.text for each in openings if isinstance(each, tree.Invoke)),
         probe=tuple(outline.probe),
         strides=tuple(context.strides),
-        methods=tuple(_method(context, common, *each) for each in method_variants.items()),
+        methods=tuple(_method(context, common, name, each, counts.get(name)) for name, each in method_variants.items()),
         is_wrapper=optimizer.inner is not None,
         layers=_layers(outline),
         sources=sources,
@@ -102,10 +122,19 @@ def _layers(outline: Outline) -> tuple[Layer, ...]:
     )
 
 
-def _method(context: Context, common: Program, name: str, variants: tuple[Variant, ...]) -> Program:
+def _count_of_calls(method: str) -> Option:
+    """A key of each group that no spec can spell. As with a mode, no argument sets it, and checkpoints hold it."""
+    key = f"{method.strip('<>')}:{'steps' if method == IDLE else 'calls'}"
+    return Option(key, (Field(key, "int"),), is_tuple=False, default=0, is_mode=True)
+
+
+def _method(
+    context: Context, common: Program, name: str, variants: tuple[Variant, ...], count: Option | None
+) -> Program:
     layers = in_order(context.outline.layers, name)
     doc = "\n\n".join(filter(None, (layer.methods[name].doc for layer in layers)))
     checks = checks_of(context, [each for layer in layers for each in layer.opening(layer.methods[name])])
+    common = replace(common, calls_key=count.name if count else None)
     return replace(common, doc=doc, variants=variants, checks=checks, method=name, advances=False)
 
 

@@ -7,6 +7,7 @@ from optdsl.check.names import Resolution, assigned
 from optdsl.check.outline import Outline
 from optdsl.diagnostics import Log, did_you_mean, limits
 from optdsl.ir import Const, Program
+from optdsl.ir.program import fields_of
 from optdsl.syntax import tree
 
 
@@ -32,8 +33,8 @@ def warn_of_unused_declarations(outline: Outline, program: Program, resolution: 
     reads = resolution.reads[optimizer]
     bodies = tuple(statement for block in layer.blocks for statement in block.body)
     targets = {name.text for name in assigned(bodies)}
-    for field in program.fields:
-        if field.name not in reads and field.name not in outline.modes:
+    for field in fields_of(program.arguments):
+        if field.name not in reads:
             log.warn(outline.option_names[field.name].span, f"option '{field.name}' is never used", "remove it")
     constant = {s.name for variant in program.variants for s in variant.states if isinstance(s.first, Const)}
     for name, state in outline.states.items():

@@ -19,6 +19,11 @@ def indexed(node: ir.Indexed, shape: tuple[int, ...], stream: int, step: int) ->
     return np.asarray((_mix(index + key, key) // 2**9 + 0.5) / 2**23)
 
 
+def stream_after(stream: int, calls: int) -> int:
+    """The stream from which a method draws, once it has been called so many times."""
+    return stream ^ int(_mix(np.asarray(calls, np.uint64)))
+
+
 def _mix(x: Array, key: Array | int = 0) -> Array:
     x = x & _WORD
     x = (x ^ x // 2**16) * np.uint64(0x7FEB352D) & _WORD

@@ -10,6 +10,7 @@ import numpy as np
 from optdsl import ir
 from optdsl.common.interface import IDLE, MAX_GRAD_NORM
 from optdsl.interpret.arithmetic import REDUCTIONS, Array
+from optdsl.interpret.indexed import stream_after
 from optdsl.interpret.machine import Machine, seen_as, settings_of
 from optdsl.interpret.matrices import Manner
 
@@ -58,7 +59,7 @@ def run(
         for group in groups:
             for param in group.params:
                 _drop_state_of_other_modes(program, group, param)
-    elif IDLE in methods and grads:
+    elif IDLE in methods and 0 < len(grads) < len(params):
         run_block(
             methods[IDLE], groups, {each: each.value for each in params if each.grad is None and each.state}, manner
         )
@@ -77,6 +78,12 @@ def run_block(block: ir.Program, groups: Sequence[Group], grads: Gradients, mann
             for param, variant, machine in own:
                 _store(block, param, variant, machine)
             _store_shared(block, group, known, any_gradient=bool(grads), own_gradient=bool(own))
+            if block.calls_key:
+                group.options[block.calls_key] = _calls(block, group) + 1
+
+
+def _calls(block: ir.Program, group: Group) -> int:
+    return int(group.options.get(block.calls_key, 0)) if block.calls_key else 0
 
 
 _Run = tuple[Parameter, ir.Variant, Machine]
@@ -91,14 +98,15 @@ def _runs(
         if variant is None:
             raise ValueError(f"{block.name} does not take a parameter of rank {param.value.ndim}")
         slots = {**param.state, "param": param.value, "grad": -grad if group.options.get("maximize") else grad}
-        machine = Machine({**settings, **totals}, _givens(param), slots, variant.states, seen, manner)
+        givens = _givens(param) | {"stream": stream_after(param.stream, _calls(block, group))}
+        machine = Machine({**settings, **totals}, givens, slots, variant.states, seen, manner)
         machine.run(variant.body)
         yield param, variant, machine
 
 
 def _givens(param: Parameter) -> dict[str, float]:
     step = int(param.state.get("step", 0)) + 1
-    return {"step": step, "machine_eps": param.machine_eps, "stream": param.stream}
+    return {"step": step, "machine_eps": param.machine_eps}
 
 
 def _total(total: ir.Total, own: Sequence[_Run], runs: Sequence[Sequence[_Run]]) -> float:

@@ -105,6 +105,9 @@ def format_program(program: Program) -> str:
         lines += _indented(_formula("require" if requirement.binds_groups else "expect", requirement.holds))
     for alias in program.aliases:
         lines += _indented(_formula(f"alias {alias.key} = {alias.option} when", alias.applies))
+    for default in program.defaults:
+        lines += _indented(_formula(f"default {default.option} =", default.value) + _formula("when", default.applies))
+    lines += _indented(f"formerly {dict(each)}" for each in program.formerly)
     for report in program.reports:
         lines += _indented(_formula(f"report {report.name} =", report.value))
     for state in program.shared:

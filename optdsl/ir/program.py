@@ -118,11 +118,13 @@ class Field:
 
 
 Setting = float | int | bool | str | None
+# Some options by name, each with a value.
+Settings = tuple[tuple[str, Setting | tuple[Setting, ...]], ...]
 
 
 @dataclass(frozen=True)
 class Option:
-    """A key of each parameter group. Unless the spec pins it, it is a constructor argument too."""
+    """A key of each parameter group. Unless it is a mode, it is a constructor argument too."""
 
     name: str
     fields: tuple[Field, ...]
@@ -168,6 +170,15 @@ class Alias:
 
     key: str
     option: str
+    applies: Formula
+
+
+@dataclass(frozen=True)
+class Default:
+    """What a group gets for an option that it leaves out. `value` reads the arguments, and `applies` the group."""
+
+    option: str
+    value: Formula
     applies: Formula
 
 
@@ -234,6 +245,8 @@ class Program:
     accepts_sparse: bool = False
     prefers_exact_weights: bool = False
     aliases: tuple[Alias, ...] = ()
+    defaults: tuple[Default, ...] = ()
+    formerly: tuple[Settings, ...] = ()  # Options that were added together, with the values that give the earlier rule.
     peer: Peer | None = None
     shared: tuple[SharedState, ...] = ()
     totals: tuple[Total, ...] = ()
@@ -245,6 +258,8 @@ class Program:
     strides: tuple[str, ...] = ()  # The options that `every` is given.
     methods: tuple[Program, ...] = ()
     method: str | None = None  # Its own name, if it is one.
+    # For a method that draws noise: the key under which each group counts its calls, so that each draws afresh.
+    calls_key: str | None = None
     is_wrapper: bool = False
     layers: tuple[Layer, ...] = ()  # Innermost first.
     # Beside the options: what the runtime tells a program that `passes/family.py` has made.
@@ -260,6 +275,13 @@ class Program:
     def arguments(self) -> list[Option]:
         """The options that a caller can set."""
         return [option for option in self.options if not (option.pinned or option.is_mode)]
+
+    @property
+    def other_names(self) -> dict[str, Option]:
+        """The aliases that always apply, which are constructor arguments too."""
+        options = {option.name: option for option in self.options if not option.is_mode}
+        always = (each for each in self.aliases if each.applies.result == Const(True) and each.option in options)
+        return {each.key: options[each.option] for each in always if each.key not in options}
 
     def variant_for(self, rank: int) -> Variant | None:
         """For a rank after the views. None if it is ruled out."""
@@ -297,6 +319,13 @@ def shared_in(body: Sequence[Assign], wanted: Iterable[Var]) -> set[str]:
     """The shared states and the totals that some variables are made from."""
     nodes = (node for statement in needed(body, wanted) for node in walk(statement.value))
     return {node.name for node in nodes if isinstance(node, Shared)}
+
+
+def draws_noise(variant: Variant) -> bool:
+    """Noise that is only in a state's first value doesn't count."""
+    wanted = (var for store in (*variant.stores, *variant.terms) for var in store.reads)
+    nodes = (node for statement in needed(variant.body, wanted) for node in walk(statement.value))
+    return any(isinstance(node, Indexed) and node.kind == "uniform" for node in nodes)
 
 
 def reads_grad(block: Program) -> bool:

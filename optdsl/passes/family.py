@@ -97,7 +97,7 @@ def _block(checked: Program) -> Family:
         program = replace(checked, variants=tuple(variants), given=fields, advances=advances, methods=())
         if made:
             program = replace(program, requirements=(), reports=(), aliases=(), checks=(), opening=(), probe=())
-            program = replace(program, peer=None, layers=())
+            program = replace(program, peer=None, layers=(), defaults=(), formerly=())
         results = {} if made else {store.slot: merged[0][store.var] for store in checked.variants[0].shared}
         return Family(checked, program, values.body, given, results, reads, made)
 

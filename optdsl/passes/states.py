@@ -3,7 +3,7 @@
 import math
 from dataclasses import replace
 
-from optdsl.ir import Const, Level, Program, State, Variant
+from optdsl.ir import Const, Level, Program, State, Var, Variant
 from optdsl.passes.first_values import asked_if_new, assigned
 from optdsl.passes.squares import holding_squares
 
@@ -12,6 +12,8 @@ def described(program: Program) -> Program:
     of_methods = [variant for method in program.methods for variant in method.variants]
     asked = set().union(*map(asked_if_new, (*program.variants, *of_methods)))
     early = set().union(*map(assigned, of_methods))
+    # A wrapper may take over a run that its inner rule began alone.
+    of_wrappers = {name for layer in program.layers[1:] for name in layer.states}
     squared_by_methods = set().union(*map(holding_squares, of_methods))
     squares = {each.name: holding_squares(each) | squared_by_methods for each in program.variants}
     if program.methods:  # A method's variants may divide the ranks otherwise.
@@ -20,12 +22,13 @@ def described(program: Program) -> Program:
         )
 
     def state_of(state: State, variant: Variant) -> State:
+        may_start_late = state.name in of_wrappers and (isinstance(state.first, Var) or state.name in asked)
         return replace(
             state,
             words=state.words | ({"precise"} if state.level is Level.ELEMENT and not _starts_plainly(state) else set()),
             holds_squares=state.name in squares[variant.name],
             asked_if_new=state.name in asked,
-            is_tracked=bool(state.guard) or state.follows_mode or state.name in early,
+            is_tracked=bool(state.guard) or state.follows_mode or state.name in early or may_start_late,
         )
 
     def block_of(block: Program) -> Program:

@@ -14,7 +14,13 @@ from optdsl.syntax.lines import Line, span_of
 # The grammar fixes what the children of each rule are, which no type can tell.
 Parsed = Tree[Any]
 
-_DEFINITIONS = {"alias": tree.Alias, "pin": tree.Pin, "report": tree.Report, "mode": tree.Mode}
+_DEFINITIONS = {
+    "alias": tree.Alias,
+    "group_default": tree.Default,
+    "pin": tree.Pin,
+    "report": tree.Report,
+    "mode": tree.Mode,
+}
 _WORDS = {"True": True, "False": False, "None": None}
 
 
@@ -66,8 +72,10 @@ class TreeBuilder:
                 members = tuple(self._member(*pair) for pair in pairs)
                 default = default and expression(default)
                 return tree.Option(span, comment, self._name(name), members, is_tuple, default, presets)
-            case "alias" | "pin" | "report" | "mode" as kind, name, value:
+            case "alias" | "group_default" | "pin" | "report" | "mode" as kind, name, value:
                 return _DEFINITIONS[kind](span, comment, self._name(name), expression(value))
+            case "formerly", names, value:
+                return tree.Formerly(span, comment, self._names(names), expression(value))
             case "state", name, value, *words:
                 test = expression(words.pop().children[0]) if words and not isinstance(words[-1], Token) else None
                 names = tuple(map(self._name, words))

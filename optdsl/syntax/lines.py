@@ -11,7 +11,7 @@ from optdsl.diagnostics.source import Source, Span
 from optdsl.syntax.literals import plain_text
 
 DECLARATIONS = (
-    *("optimizer", "replaces", "option", "pin", "alias", "require", "expect"),
+    *("optimizer", "replaces", "option", "pin", "alias", "default", "formerly", "require", "expect"),
     *("view", "state", "mode", "report", "accept", "prefer", "probe", "update", "method", "idle"),
 )
 HEADERS = ("IF", "ELIF", "ELSE", "FOR", "DEF", "_OPTIMIZER", "_UPDATE", "_METHOD", "_IDLE")

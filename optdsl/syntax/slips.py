@@ -58,6 +58,8 @@ _FORMS = {
     "_REQUIRE": "require lr >= 0",
     "_EXPECT": "expect lr >= 0",
     "_ALIAS": "alias key = option",
+    "_DEFAULT": "default option = value",
+    "_FORMERLY": "formerly option = value",
     "_REPLACES": "replaces torch.optim.Name",
     "_STATE": "state name = zeros(param)",
     "_REPORT": "report name = value",

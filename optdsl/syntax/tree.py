@@ -160,6 +160,10 @@ class Alias(Definition):
     pass
 
 
+class Default(Definition):
+    pass
+
+
 class Pin(Definition):
     pass
 
@@ -190,6 +194,12 @@ class Require(Statement):
     text: str
     binds_groups: bool = True
     advice: str = ""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Formerly(Statement):
+    names: tuple[Name, ...]
+    value: Expression
 
 
 @dataclass(frozen=True, eq=False, repr=False)

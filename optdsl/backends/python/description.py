@@ -106,6 +106,15 @@ class _Description:
             _call("model.Alias", literal(each.key), literal(each.option), self._function("has_alias", each.applies))
             for each in program.aliases
         ]
+        defaults = [
+            _call(
+                "model.Default",
+                literal(each.option),
+                self._function(f"default_{each.option}", each.value),
+                self._function(f"defaults_{each.option}", each.applies),
+            )
+            for each in program.defaults
+        ]
         rule = _call(
             "model.Rule",
             name=literal(program.name),
@@ -117,6 +126,9 @@ class _Description:
             views=self._views(program.views) if program.views else None,
             fixed=_unless((), _fixed(program)),
             aliases=_tuple(aliases) if aliases else None,
+            defaults=_listed(defaults),
+            formerly=_listed(str(_dict((name, literal(x)) for name, x in each)) for each in program.formerly),
+            calls_key=program.calls_key and literal(program.calls_key),
             peer=program.peer and literal(program.peer.name),
             pinned=_dict((each.name, literal(each.default)) for each in program.options if each.pinned),
             reports=_dict(reports),

@@ -59,6 +59,18 @@ def read_option(rule: Rule, option: Option, value: Any, options: dict[str, Any],
         options[field.name] = _converted(rule, field, member, read_tensor)
 
 
+def computed_defaults(rule: Rule, group: Group, arguments: Group) -> dict[str, Any]:
+    """What the spec's `default` statements give a new group. For each option, the first that applies counts."""
+    found: dict[str, Any] = {}
+    for default in rule.defaults:
+        known = {**rule.first_modes, **arguments}
+        if default.option not in {**group, **found} and default.applies(read_options(rule, {**known, **group})):
+            value = default.value(read_options(rule, known))
+            is_int = any(each.name == default.option and each.fields[0].kind == "int" for each in rule.options)
+            found[default.option] = int(value) if is_int and float(value).is_integer() else value
+    return found
+
+
 def refuse_zero_divisors(rule: Rule, divisors: Iterable[Divisor], options: Options) -> None:
     """A divisor that is zero only in some steps, or that rests on a tensor which can't be read, is let through."""
     for divisor in divisors:

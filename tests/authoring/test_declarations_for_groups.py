@@ -1,0 +1,94 @@
+"""`prefer`, `pin`, `default`, `formerly` and `alias`: what a spec says about arguments and groups."""
+
+import pytest
+import torch
+
+import optdsl
+from optdsl import optim
+from optdsl.wrappers import EMA
+from tests.frontend.support import checked, failure, spec
+
+RATES = spec(
+    "param -= lr * rounds * grad",
+    """
+    option lr: float = 1
+    option rounds: int = 1
+    option is_slow: bool = False
+    option slow_lr: float | None = None
+    if is_slow:
+        default lr = lr / 4 if slow_lr is None else slow_lr
+        default rounds = 2 * rounds
+    """,
+)
+
+
+def groups_with(*options):
+    return [{"params": [torch.zeros(1)], **each} for each in options]
+
+
+def test_wrappers_and_derived_specs_inherit_a_preference():
+    derived = "from sgd_schedule_free import SGDScheduleFree\noptimizer Mine(SGDScheduleFree):\n    option lr = 0.1"
+    assert checked(derived).prefers_exact_weights
+    assert checked("from sgd import SGD\noptimizer Mine(SGD):\n    prefer exact_weights").prefers_exact_weights
+    assert all(rule.prefers_exact_weights for rule in EMA[optim.SGDScheduleFree].rule.family)
+    assert not optim.SGD.rule.prefers_exact_weights
+
+
+@pytest.mark.parametrize("word", ["prefer", "default", "formerly", "exact_weights"])
+def test_the_words_are_still_free_as_names(word):
+    declarations = f"option {word}: float = 1\nmethod {word}:\n    param *= 2"
+    update = f"{word}()\n{word} += 1\n{word}, x = 2, {word}\nparam -= {word} * x * grad"
+    assert not checked(spec(update, declarations)).prefers_exact_weights
+
+
+def test_a_default_reads_the_arguments_and_yields_to_the_group():
+    groups = groups_with({}, {"is_slow": True}, {"is_slow": True, "lr": 7}, {"is_slow": True, "slow_lr": 5})
+    optimizer = optdsl.loads(RATES)(groups, lr=2)
+    assert [(group["lr"], group["rounds"]) for group in optimizer.param_groups] == [(2, 1), (0.5, 2), (7, 2), (0.5, 2)]
+    assert type(optimizer.param_groups[1]["rounds"]) is int
+    assert optdsl.loads(RATES)(groups_with({"is_slow": True}), slow_lr=3).param_groups[0]["lr"] == 3
+
+
+@pytest.mark.parametrize(("value", "other"), [(False, True), ("adamw", "lion"), (0, 0.5), (None, 1.0)])
+def test_a_pinned_option_is_an_argument_with_one_value(value, other):
+    cls = optdsl.loads(spec("param -= grad", f"pin kind = {value!r}"))
+    assert cls(groups_with({}), kind=value).param_groups[0]["kind"] == value
+    with pytest.raises(ValueError, match="fixes kind"):
+        cls(groups_with({}), kind=other)
+    with pytest.raises(ValueError, match="fixes kind"):
+        cls(groups_with({"kind": other}))
+
+
+def test_a_derived_spec_pins_a_new_key_unless_it_looks_like_a_slip():
+    opening = "from sgd import SGD\noptimizer Mine(SGD):\n"
+    assert checked(opening + "    pin cautious = False").options[-1].pinned
+    assert "did you mean 'nesterov'" in failure(opening + "    pin nesterv = True")
+
+
+def test_former_values_reach_the_rule():
+    declarations = "option a: int = 1\noption b: (c: float, d: float) = (1, 2)\nformerly a, b = 0, (3, 4)"
+    cls = optdsl.loads(spec("param -= a * c * d * grad", declarations))
+    assert cls.rule.formerly == EMA[cls].rule.formerly == ({"a": 0, "b": (3, 4)},)
+
+
+def test_an_alias_that_always_applies_is_an_argument():
+    cls = optdsl.loads(spec("param -= lr * grad", "option lr: float = 1\nalias rate = lr"))
+    assert [cls(groups_with({}), **given).defaults["lr"] for given in ({}, {"rate": 0}, {"lr": 2})] == [1, 0, 2]
+
+
+@pytest.mark.parametrize(
+    ("declaration", "message"),
+    [
+        ("prefer exact", "can't prefer 'exact'"),
+        ("if lr > 0:\n    prefer exact_weights", "'prefer' can't be under an 'if'"),
+        ("default lrr = 1", "did you mean 'lr'"),
+        ("default lr = step", "a group's default can't read 'step'"),
+        ("option kind: 'a' | 'b' = 'a'\ndefault kind = 'b'", "not a number or a bool"),
+        ("formerly rate = 1", "'rate' is not an option"),
+        ("formerly lr = True", "must be a number"),
+        ("formerly lr, lr = 1", "2 on the left"),
+        ("pin kind = 1 + 1", "must be written out"),
+    ],
+)
+def test_a_mistake_is_named(declaration, message):
+    assert message in failure(spec("param -= lr * grad", f"option lr: float = 1\n{declaration}"))
