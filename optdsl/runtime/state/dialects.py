@@ -1,0 +1,75 @@
+"""The adapter for the checkpoints of pytorch_optimizer, timm and madgrad. None of those libraries is imported."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from torch import Tensor
+
+from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.rule import Rule
+
+# Keys of a group that change the update of many of their classes, when they are true or not empty.
+_SWITCHES = (
+    "adam_debias",
+    "adanorm",
+    "ams_bound",
+    "caution",
+    "cautious",
+    "corrected_weight_decay",
+    "fixed_decay",
+    "norm_kwargs",
+    "stable_adamw",
+    "use_gc",
+)
+# pytorch_optimizer's Muons list the coefficients of each round, and repeat the last.
+_USUAL_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_DECOUPLE = "weight_decouple"
+
+
+def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The checkpoint with its state in the form that `rule` keeps. `saved` is left as it is."""
+    states, groups = dict(saved["state"]), [dict(group) for group in saved["param_groups"]]
+    # madgrad keeps one count beside the parameters' states.
+    common_count = int(states.pop("k")) if isinstance(states.get("k"), Tensor) else None
+    for group in groups:
+        if "rounding_seed" not in group:  # In a group of optdsl's, an unknown key is the user's own.
+            _refuse_another_update(rule, group)
+        count = group.pop("step") if _counts_in_groups(rule) and "step" in group else common_count
+        for key in group["params"]:
+            if (state := states.get(key := key if key in states else str(key))) and isinstance(state, Mapping):
+                states[key] = _renamed(rule, state if count is None else {"step": count, **state})
+    return {**saved, "state": states, "param_groups": groups}
+
+
+def write(rule: Rule, saved: dict[str, Any]) -> None:
+    """Gives each group the count of steps, without which pytorch_optimizer would correct for bias from step 1 again."""
+    for group in saved["param_groups"] if _counts_in_groups(rule) else ():
+        counts = (saved["state"].get(key, {}).get("step") for key in group["params"])
+        group["step"] = max((int(each) for each in counts if type(each) is Tensor and each.is_cpu), default=0)
+
+
+def _counts_in_groups(rule: Rule) -> bool:
+    """Whether the rule has the option that marks pytorch_optimizer's classes."""
+    return _DECOUPLE in rule.own_keys
+
+
+def _refuse_another_update(rule: Rule, group: Mapping[str, Any]) -> None:
+    keys = [key for key in _SWITCHES if group.get(key)]
+    if any(tuple(each) != _USUAL_COEFFICIENTS for each in group.get("ns_coeffs", ())):
+        keys.append("ns_coeffs")
+    if group.get(_DECOUPLE) is False and group.get("weight_decay"):
+        keys.append(_DECOUPLE)
+    known = {*rule.own_keys, *(alias.key for alias in rule.aliases)}
+    if unknown := [f"{key}={group[key]!r}" for key in keys if key not in known]:
+        raise StateError(
+            f"the checkpoint was made with {' and '.join(unknown)}, which {rule.name} does not have, so its updates "
+            "would differ. Resume with the class that saved it, or delete that from its 'param_groups' to go on without"
+        )
+
+
+def _renamed(rule: Rule, state: Mapping[str, Any]) -> dict[str, Any]:
+    """pytorch_optimizer stores the last gradient negated."""
+    renamed = dict(state)
+    if "prev_grad" in rule.state_names and isinstance(state.get("previous_grad"), Tensor):
+        renamed["prev_grad"] = -renamed.pop("previous_grad")
+    return renamed
