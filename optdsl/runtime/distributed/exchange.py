@@ -13,6 +13,7 @@ from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.owners import replicas
+from optdsl.runtime.distributed.transfer import device_for
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.view import Peers
 
@@ -74,7 +75,9 @@ def _open(pack: Sequence[Totals], channel: Channel, opening: Opening, faults: Te
     """Completes `pack`, after three more numbers: the faults found so far, the mark, and its negation."""
     peers, device = channel
     sent = torch.zeros(3 + opening.room, dtype=torch.float64, device=device)
-    sent[0], sent[1], sent[2] = 0 if faults is None else faults, opening.mark, -opening.mark
+    # Assigning a number to an element would copy it from the host, and wait for the device.
+    for place, value in zip(sent[:3], (0 if faults is None else faults, opening.mark, -opening.mark), strict=True):
+        place.fill_(value)
     with _packed(pack) as packed:
         # There is no room for a frozen parameter that was given a gradient by hand.
         if fits := len(packed) <= opening.room:
@@ -121,14 +124,14 @@ def _all_reduce(packed: Tensor, operator: Any, peers: Peers) -> Tensor:
     # Peers hold the same part of every axis that the reduction keeps, so if one has no values, none has.
     if not packed.numel():
         return packed
-    sent = packed if packed.device.type == peers.device_type else packed.to(peers.device_type)
+    sent = packed.to(device_for(peers, packed.device))
     dist.all_reduce(sent, operator, peers.group)
     return sent.to(packed.device)
 
 
-def over_all_ranks(totals: Tensor, operator: str) -> Tensor:
-    """For flat partitions, which carry no mesh."""
-    peers = replicas(dist.group.WORLD, totals.device)
+def over_all_ranks(totals: Tensor, operator: str, group: Any = None) -> Tensor:
+    """Combines the totals of partitions that carry no mesh, over a process group or, with None, over the world."""
+    peers = replicas(dist.group.WORLD if group is None else group, totals.device)
     sign = -1.0 if operator == "amin" else 1.0
     return sign * _combined(sign * totals, operator == "sum", peers)
 

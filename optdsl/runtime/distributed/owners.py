@@ -110,8 +110,9 @@ class Owners:
 
 
 def replicas(group: Any, device: torch.device) -> Peers:
-    """NCCL takes only tensors on a GPU."""
-    return Peers(group, "cuda" if dist.get_backend(group) == "nccl" else device.type)
+    """The ranks of a group. They send tensors from `device`, unless the group has no back end for its type."""
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return Peers(group, device.type if device.type in served else served[0])
 
 
 def _cost(rule: Rule, group: Group, seen: Seen) -> float:

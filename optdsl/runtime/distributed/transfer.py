@@ -149,8 +149,16 @@ def _receiver(works: Sequence[Any], buffers: Sequence[Tensor], expected: list[li
     return wait
 
 
+def device_for(peers: Peers, held_on: torch.device) -> torch.device:
+    """Where a tensor has to be for `peers` to send it. A group may be bound to a GPU other than the current one."""
+    if held_on.type == peers.device_type:
+        return held_on
+    bound: torch.device | None = peers.group.bound_device_id
+    return bound if bound is not None and bound.type == peers.device_type else torch.device(peers.device_type)
+
+
 def _room(count: int, peers: Peers, like: Tensor) -> Tensor:
-    return like.new_empty(count, device=like.device if like.device.type == peers.device_type else peers.device_type)
+    return like.new_empty(count, device=device_for(peers, like.device))
 
 
 def _packed(tensors: Sequence[Tensor], peers: Peers, like: Tensor) -> Tensor:
