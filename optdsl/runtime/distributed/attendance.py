@@ -1,0 +1,75 @@
+"""Checks that every rank has made a call that needs them all, before any of them enters a collective.
+
+Ranks count their arrivals in their group's store. No collective is involved, so a call that is refused leaves the
+ranks in step.
+"""
+
+import time
+import warnings
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import torch.distributed as dist
+
+PATIENCE = 8.0  # Seconds.
+
+
+class _Arrival(NamedTuple):
+    """This rank's entry in a counter that grows by the size of the group with each call."""
+
+    group: Any
+    key: str
+    number: int
+
+    def missing(self) -> int:
+        """How many of the group's ranks have yet to make this call."""
+        size = self.group.size()
+        return max(int(-(-self.number // size) * size - self.group.get_group_store().add(self.key, 0)), 0)
+
+    def withdraw_if_alone(self) -> bool:
+        """The test and the withdrawal are one operation of the store, so no rank can go on without this one."""
+        before = str(self.number - 1)
+        is_first = self.number % self.group.size() == 1
+        return (
+            is_first and self.group.get_group_store().compare_set(self.key, str(self.number), before) == before.encode()
+        )
+
+
+def require_every_rank(groups: Iterable[Any], call: str, reason: str) -> None:
+    """Returns once all ranks of these process groups have made `call`, which is a name such as "state_dict()".
+
+    A first rank that stays alone gets an error: it is most likely inside an `if rank == 0`. Any other wait gets a
+    warning and goes on, since the first rank is often late with work of its own, such as writing the model's file.
+    """
+    real = [each for each in dict.fromkeys(groups) if each.size() > 1 and dist.get_backend(each) != "fake"]
+    arrivals = [_arrive(each, f"optdsl/{call}") for each in real]
+    if _wait(arrivals, PATIENCE):
+        return
+    message = f"every rank must call {call}, because {reason}"
+    if all(each.rank() == 0 for each in real):
+        withdrawn = [each.withdraw_if_alone() for each in arrivals]
+        if all(withdrawn):
+            raise RuntimeError(
+                f"{message}. No other rank has called it within {PATIENCE:g} seconds. "
+                "If the others are only late, call torch.distributed.barrier() first"
+            )
+        arrivals = [_arrive(x.group, x.key) if is_out else x for x, is_out in zip(arrivals, withdrawn, strict=True)]
+    warnings.warn(f"{message}. Rank {dist.get_rank()} is still waiting for the others", RuntimeWarning, stacklevel=2)
+    if not _wait(arrivals, limit := max(each.get_group_store().timeout.total_seconds() for each in real)):
+        for each in arrivals:
+            each.group.get_group_store().add(each.key, -1 if each.missing() else 0)
+        raise RuntimeError(f"{message}. Some have not called it within the group's timeout of {limit:g} seconds")
+
+
+def _arrive(group: Any, key: str) -> _Arrival:
+    return _Arrival(group, key, group.get_group_store().add(key, 1))
+
+
+def _wait(arrivals: list[_Arrival], seconds: float) -> bool:
+    """False if some ranks are still missing after that time."""
+    deadline, pause = time.monotonic() + seconds, 1e-4
+    while any(each.missing() for each in arrivals):
+        if time.monotonic() > deadline:
+            return False
+        time.sleep(pause := min(2 * pause, 0.1))
+    return True
