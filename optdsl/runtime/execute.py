@@ -3,7 +3,7 @@
 import contextlib
 import threading
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -12,6 +12,7 @@ from optdsl.runtime.backends.c import libraries
 from optdsl.runtime.distributed.owners import Owners
 from optdsl.runtime.interrupts import Interrupts
 from optdsl.runtime.model import memory
+from optdsl.runtime.model.aliases import Aliases
 from optdsl.runtime.model.errors import BuildError
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan import routing
@@ -23,6 +24,13 @@ from optdsl.runtime.plan.stages import KernelStage, Step
 from optdsl.runtime.state.store import StateStore
 
 
+class Partition(NamedTuple):
+    """Tells that an optimizer has only this rank's share of a model, in plain tensors."""
+
+    ranks: Any  # The process group whose optimizers hold the rest, or None if there is no rest.
+    is_flat: bool  # Whether the tensors are slices of concatenated parameters, and not whole ones.
+
+
 class Executor:
     """All that an optimizer keeps beside torch's attributes. Whoever uses it holds `lock`.
 
@@ -31,7 +39,8 @@ class Executor:
 
     def __init__(self, rule: Rule, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
         self.rule, self.hidden, self.lock = rule, hidden, threading.RLock()
-        self.interrupts = Interrupts()
+        self.interrupts, self.aliases = Interrupts(), Aliases(rule)
+        self.partition: Partition | None = None
         # One for each rule, under None, and one for each position that steps during the backward pass.
         self.plans: dict[tuple[Rule, int | None], Plan] = {}
         self.shapes, self.owners = GivenShapes(), Owners(rule, process_group)
@@ -39,6 +48,11 @@ class Executor:
         self.is_template = False
         self._failures: set[Hashable] = set()
         libraries.look_in(rule.package)
+
+    @property
+    def steps_with_other_ranks(self) -> bool:
+        """Whether other ranks count on each of this one's steps, so that it may not take one for anything else."""
+        return self.partition is not None and (bool(self.rule.measures) or not self.partition.is_flat)
 
     def store(self, visible: dict[Tensor, Any]) -> StateStore:
         return StateStore(visible, self.hidden, self.owners)

@@ -2,9 +2,9 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import cache, wraps
+from functools import cache, partial, wraps
 from operator import attrgetter
-from typing import Any, ClassVar, TypeVar, overload
+from typing import Any, ClassVar, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from torch.utils._pytree import tree_map_only
 
 from optdsl.runtime.checkpointing import Checkpointing
 from optdsl.runtime.execute import Executor
-from optdsl.runtime.integrations import compiled
+from optdsl.runtime.integrations import adapters, compiled
 from optdsl.runtime.integrations.distributed_checkpoint import is_request_for_state
 from optdsl.runtime.model import arguments, memory
 from optdsl.runtime.model.options import Group, max_grad_norm_of, read_options
@@ -22,8 +22,10 @@ from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.summary import PlanSummary, summarize
 from optdsl.runtime.state import shared, weights
 from optdsl.runtime.state.store import StateStore
-from optdsl.runtime.steps import order
 from optdsl.runtime.steps.clipping import Clipping
+from optdsl.runtime.steps.methods import moves_weights
+from optdsl.runtime.steps.order import Steps
+from optdsl.runtime.steps.probing import Gradients, pending_probes
 
 Loss = TypeVar("Loss")
 
@@ -66,7 +68,8 @@ class GeneratedOptimizer(Checkpointing):
     def _optdsl_attach(self, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
         rules = (vars(cls).get("rule") for cls in type(self).__mro__)
         self._optdsl = Executor(next(rule for rule in rules if isinstance(rule, Rule)), hidden, process_group)
-        self._optdsl_clipping = Clipping()
+        self._optdsl_clipping, self._optdsl_steps = Clipping(), Steps(self._optdsl)
+        self._optdsl_gradients, self._optdsl_library = Gradients(), adapters.Choice()
         self._optdsl_handle = compiled.register(self)
         # No decorator, since it imports Dynamo, which is slow.
         torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_prepare_to_compile)
@@ -117,6 +120,7 @@ class GeneratedOptimizer(Checkpointing):
         arguments.warn_of_near_misses(rule, param_group, self.param_groups)
         shapes.add(param_group["params"])
         self.param_groups.append(param_group)
+        self._optdsl.aliases.adopt(self.param_groups, start=len(self.param_groups) - 1)
 
     @overload
     def step(self, closure: None = None) -> None: ...
@@ -126,10 +130,10 @@ class GeneratedOptimizer(Checkpointing):
 
     def step(self, closure: Callable[[], Loss] | None = None) -> Loss | None:
         """Updates every parameter that has a gradient. A step that is refused changes nothing."""
-        loss = None
         if closure is not None and self._optdsl.rule.probe:
-            loss = _untraced(_probed)(self, closure)
-        elif closure is not None:
+            return cast(Loss, _untraced(_step_with_probes)(self, closure))
+        loss = None
+        if closure is not None:
             with torch.enable_grad():
                 loss = closure()
         if not torch.compiler.is_compiling():
@@ -156,22 +160,24 @@ class GeneratedOptimizer(Checkpointing):
         executor = self._optdsl
         with executor.lock, executor.interrupts:
             _settle(self, groups)
-            inputs = Inputs(groups, _store_of(self), grads)
-            if is_request_for_state(executor.rule, inputs):
-                executor.allocate(inputs, as_template=True)
-                return
-            # GradScaler sets these two around its call.
-            inputs.grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-            inputs.skip = found_inf if isinstance(found_inf, Tensor) else None
-            order.take_step(executor, self._optdsl_clipping, inputs, self.param_groups)
+            with self._optdsl_library.adapter(self, is_final=True).around_step(self):
+                inputs = Inputs(groups, _store_of(self), grads)
+                if not executor.steps_with_other_ranks and is_request_for_state(executor.rule, inputs):
+                    executor.allocate(inputs, as_template=True)
+                    return
+                # GradScaler sets these two around its call.
+                inputs.grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
+                inputs.skip = found_inf if isinstance(found_inf, Tensor) else None
+                inputs.is_traced = grads is not None
+                self._optdsl_steps.take(self._optdsl_clipping, inputs, self.param_groups)
+            if executor.rule.probe:
+                self._optdsl_gradients.mark_used(groups)
 
     def _optdsl_call(self, method: str, zero_grad: bool = False) -> None:
-        _untraced(_call)(self, method)
-        if zero_grad:
-            self.zero_grad()
+        _untraced(_call)(self, method, zero_grad)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        """Another thread may be stepping."""
+        """Takes the lock, so that it can't free a gradient that a step is reading."""
         with nullcontext() if torch.compiler.is_compiling() else self._optdsl.lock:
             super().zero_grad(set_to_none)
 
@@ -222,36 +228,41 @@ def _store_of(optimizer: GeneratedOptimizer) -> StateStore:
 
 
 def _settle(optimizer: GeneratedOptimizer, groups: Sequence[dict[str, Any]]) -> None:
-    """`groups` may be copies."""
+    """Brings aliased options and shared states up to date, in the live groups and in `groups`, which may be copies."""
+    optimizer._optdsl.aliases.follow(optimizer.param_groups, groups)
     if states := optimizer._optdsl.rule.shared:
         shared.settle(optimizer._optdsl.rule, optimizer.param_groups)
         for group, live in zip(groups, optimizer.param_groups, strict=True):
             group.update({state.name: live[state.name] for state in states})
 
 
-def _call(optimizer: GeneratedOptimizer, method: str) -> None:
-    with optimizer._optdsl.lock, optimizer._optdsl.interrupts:
-        _settle(optimizer, groups := optimizer.param_groups)
-        order.call_method(optimizer._optdsl, method, Inputs(groups, _store_of(optimizer)), groups)
+def _call(optimizer: GeneratedOptimizer, name: str, zero_grad: bool = False) -> None:
+    executor, groups = optimizer._optdsl, optimizer.param_groups
+    with executor.lock, executor.interrupts:
+        _settle(optimizer, groups)
+        method, adapter = executor.rule.methods[name], optimizer._optdsl_library.adapter(optimizer, is_final=False)
+        with adapter.around_method(optimizer, name, moves_weights(method, groups)):
+            optimizer._optdsl_steps.methods.call(name, Inputs(groups, _store_of(optimizer)), groups)
+        if zero_grad:
+            optimizer.zero_grad()
+        if name in executor.rule.probe:
+            optimizer._optdsl_gradients.mark_used(groups)
 
 
-def _probed(optimizer: GeneratedOptimizer, closure: Callable[[], Loss]) -> Loss:
+def _step_with_probes(optimizer: GeneratedOptimizer, closure: Callable[[], Loss]) -> Loss:
     """Evaluates a closure before and after each method that is still to be called, and returns the first loss."""
-
-    def evaluated() -> Loss:
-        optimizer.zero_grad()
-        with torch.enable_grad():
-            return closure()
-
-    rule, loss = optimizer._optdsl.rule, evaluated()
+    rule = optimizer._optdsl.rule
+    pending = pending_probes(rule, optimizer.param_groups)
+    evaluate = partial(optimizer._optdsl_gradients.evaluate, optimizer, rule, closure)
+    loss = evaluate()
     try:
-        for method in rule.probe:
-            if order.would_change_a_mode(rule.methods[method], optimizer.param_groups):
-                _call(optimizer, method)
-                evaluated()
+        for name in pending:
+            _call(optimizer, name, zero_grad=True)
+            evaluate()
+        optimizer._optdsl_update(optimizer.param_groups)
     except BaseException:
-        for method in rule.opening:
-            _call(optimizer, method)
+        for name in rule.opening if pending else ():
+            _call(optimizer, name)
         raise
     return loss
 

@@ -78,6 +78,15 @@ class Alias:
 
 
 @dataclass(frozen=True)
+class Default:
+    """What a group gets for an option that it leaves out. `value` reads the arguments, and `applies` the group."""
+
+    option: str
+    value: Callable[[Options], Any]
+    applies: Callable[[Options], Any]
+
+
+@dataclass(frozen=True)
 class Divisor:
     """Something that the update divides by, and that is made of `names` and `step` alone."""
 
@@ -176,7 +185,7 @@ class Part:
 
     name: str
     writes: tuple[str, ...]
-    advances: bool = True  # Only the last part of the update counts the step, and rounds stochastically.
+    advances: bool = True  # Only the last part of the update counts the step.
     has_axes: bool = False
     shape_axes: tuple[int, ...] = ()
     # How shards take it together. An elementwise rule has none.
@@ -283,6 +292,11 @@ class Rule:
     views: tuple[View[Callable[[Options], Any]], ...] = ()
     fixed: tuple[str, ...] = ()  # The fields that the views, and the shapes of states, are made of.
     aliases: tuple[Alias, ...] = ()
+    defaults: tuple[Default, ...] = ()
+    # Options that were added together, with the values that give the rule as it was before.
+    formerly: tuple[Mapping[str, Any], ...] = ()
+    # For a method that draws noise, and its measures: the key under which each group counts the calls so far.
+    calls_key: str | None = None
     peer: str | None = None  # The class of `torch.optim` that it stands for.
     pinned: Mapping[str, Any] = field(default_factory=dict)
     # Numbers for logging. Their functions find `step` and the scalar states among their options.
@@ -329,15 +343,28 @@ class Rule:
         """Whether a parameter's update has nothing to do with the others."""
         return not (self.measures or self.given or self.results or self.opening or IDLE in self.methods)
 
+    @cached_property
+    def writes_weights(self) -> bool:
+        return any("param" in variant.last.writes for variant in self.variants)
+
+    @cached_property
+    def copies_to_weights(self) -> bool:
+        """Whether it may replace a parameter's values with those of a state."""
+        return any(variant.copies for variant in self.variants)
+
     @property
     def moves_idle_parameters(self) -> bool:
         """Whether a step may write a parameter that has no gradient."""
-        called = [self.methods[name] for name in (*self.opening, IDLE) if name in self.methods]
-        return any("param" in variant.last.writes for method in called for variant in method.variants)
+        return any(self.methods[name].writes_weights for name in (*self.opening, IDLE) if name in self.methods)
 
     @cached_property
     def first_modes(self) -> dict[str, Any]:
         return {option.name: option.default for option in self.options if option.is_mode}
+
+    @cached_property
+    def switches(self) -> dict[str, bool]:
+        """The first values of the modes that the spec declares. The others count calls."""
+        return {name: first for name, first in self.first_modes.items() if isinstance(first, bool)}
 
     @cached_property
     def options_in_groups(self) -> tuple[Option, ...]:

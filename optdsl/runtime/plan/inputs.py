@@ -30,6 +30,8 @@ class Inputs:
     shared: Sequence[Mapping[str, Any]] = ()  # For each group, the shared values that the rule is given.
     waits = False  # Whether those depend on what the device is still computing.
     are_partitions = False  # Whether the rule has been told that each rank has its own flat part of the parameters.
+    is_traced = False  # Whether compiled code is calling, which may hold the groups' tensors.
+    undoes = False  # Whether parameters that overlap take their turns backwards, to undo an earlier call.
 
     def __init__(self, groups: Sequence[Group], store: StateStore, grads: list[Any] | None = None, start: int = 0):
         self.groups, self.store, self.start = list(groups), store, start
@@ -46,7 +48,7 @@ class Inputs:
         """For another rule in the same step."""
         other = Inputs(self.groups if groups is None else groups, self.store, self.grads if grads is None else grads)
         other.grad_scale, other.skip, other.waits = self.grad_scale, self.skip, self.waits
-        other.are_partitions = self.are_partitions
+        other.are_partitions, other.is_traced = self.are_partitions, self.is_traced
         return other
 
     def givens(self, number: int) -> dict[str, Any]:

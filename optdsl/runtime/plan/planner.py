@@ -39,7 +39,8 @@ class Plan:
                 stages = stages_of(bucket := Bucket(key, alike))
             self._stages[bucket] = stages
         agreement = agreement_of(rule, inputs)
-        self.stages = [*in_order(self._stages, agreement), *joint_stages(self._stages)]
+        turns = dict(reversed(self._stages.items())) if inputs.undoes and self._overlapping else self._stages
+        self.stages = [*in_order(turns, agreement), *joint_stages(self._stages)]
         self.communicates = agreement is not None
         self._buffer_sizes: dict[Hashable, int] = {}
         for stack in (each for stage in self.stages if isinstance(stage, StackStage) for each in stage.stacks):
@@ -129,7 +130,7 @@ def stage_state(inputs: Inputs, members: Iterable[Member], as_template: bool = F
 
 
 def _outline(inputs: Inputs) -> tuple[Hashable, list[int], list[int]]:
-    return (len(memory.plain_types), inputs.waits), inputs.ids, inputs.group_starts
+    return (len(memory.plain_types), inputs.waits, inputs.undoes), inputs.ids, inputs.group_starts
 
 
 def _by_key(members: Iterable[Member]) -> dict[BucketKey, list[Member]]:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.view import Shape
 
@@ -22,6 +23,12 @@ class GivenShapes:
 
     def add(self, params: Iterable[Tensor]) -> None:
         self._shapes |= {id(each): tuple(each.shape) for each in params if not torch.nn.parameter.is_lazy(each)}
+
+    def are_replaced_by_copies(self, groups: Sequence[Group]) -> bool:
+        """Whether a library has taken the parameters out of the groups, to put its own plain tensors there."""
+        params = [param for group in groups for param in group["params"]]
+        is_foreign = (id(each) not in self._shapes and not isinstance(each, torch.nn.Parameter) for each in params)
+        return any(is_foreign) if params else bool(self._shapes)
 
     def check(self, rule: Rule, params: Sequence[Tensor], are_all: bool) -> None:
         """A tensor may be replaced by a copy, or be resized, as when a vocabulary grows."""

@@ -1,4 +1,4 @@
-"""Shared state: 0-d float64 tensors in the groups, which are updated in place. A checkpoint holds numbers."""
+"""Shared state: 0-d float64 tensors in the groups. A checkpoint holds numbers."""
 
 from collections.abc import Sequence
 from numbers import Real

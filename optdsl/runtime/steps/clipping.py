@@ -13,6 +13,7 @@ from torch import Tensor
 
 from optdsl.runtime.backends.torch import ops
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.distributed.exchange import over_all_ranks
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.inputs import Inputs
@@ -44,9 +45,11 @@ class Clipping:
             )
         return self.skipped
 
-    def record(self, norm: Tensor) -> None:
+    def record(self, norm: Tensor) -> Tensor:
+        """Gives whether the step was skipped for its norm."""
         self.norm = norm.detach()
-        self.counter(norm.device).add_(~self.norm.isfinite())
+        self.counter(norm.device).add_(is_skipped := ~self.norm.isfinite())
+        return is_skipped
 
 
 def clip(executor: Executor, inputs: Inputs, limit: float) -> Tensor:
@@ -59,8 +62,11 @@ def clip(executor: Executor, inputs: Inputs, limit: float) -> Tensor:
     with torch.set_grad_enabled(any(group.get("differentiable") for group in inputs.groups)):
         scale = 1.0 if inputs.grad_scale is None else _number(sharing, inputs.grad_scale)
         norm = sharing.results(even_without_gradients=True)[0]["norm"]
-        if apart:
+        if apart or sharing.ranks is not None:
             others = sum(sharing.read(_squares(inputs.grads[at])) for at in apart)
+            if sharing.ranks is not None:
+                own = torch.zeros(1, dtype=torch.float64, device=sharing.home).add_(others)
+                others = sharing.read(over_all_ranks(own, "sum", sharing.ranks))
             norm = ops.sqrt(norm * norm + ops.div(others, scale * scale))
         if limit < math.inf:
             inputs.grad_scale = scale * ops.maximum((norm + _ADDED_TO_THE_NORM) / limit, 1.0)

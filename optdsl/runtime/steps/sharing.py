@@ -1,7 +1,7 @@
 """Runs a rule's measures, and computes its shared values from their totals. On a GPU the host reads none of them."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -15,15 +15,29 @@ from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import is_capturing, read_options
 from optdsl.runtime.model.rule import Rule, Total
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.shapes import is_from_fsdp1
 from optdsl.runtime.plan.stages import Step
+from optdsl.runtime.state.allocation import is_shared
 from optdsl.runtime.state.shared import home_of
+
+# The optimizer's own groups. Those of the inputs may be copies, with the options that compiled code has.
+Live = Sequence[dict[str, Any]]
 
 _REDUCERS: dict[str, tuple[Any, float]] = {
     "sum": (torch.sum, 0.0),
     "amax": (torch.amax, -torch.inf),
     "amin": (torch.amin, torch.inf),
 }
+
+
+def run_with_totals(executor: Executor, rule: Rule, measured: Inputs, changed: Inputs, live: Live) -> bool:
+    """Measures, runs the rule, and stores its shared states. False if the host has found the step skipped."""
+    if not (rule.measures or rule.given or rule.results):
+        return executor.run(rule, changed) is not None
+    sharing = Sharing(executor, rule, measured)
+    if not sharing.measure() or executor.run(rule, sharing.inputs_for(rule, changed)) is None:
+        return False
+    sharing.store(live)
+    return True
 
 
 class Sharing:
@@ -34,20 +48,28 @@ class Sharing:
         self._differentiable = any(group.get("differentiable") for group in groups)
         self.home = home_of(groups)
         # Arithmetic on Python's numbers is many times as fast.
-        is_eager = not (self._differentiable or any(group.get("capturable") for group in groups))
+        self._capturable = any(group.get("capturable") for group in groups)
+        is_eager = not (self._differentiable or self._capturable)
         self.on_host = self.home.type == "cpu" and is_eager and all(map(memory.has_values, inputs.params[:1]))
         self.known = [read_options(rule, group, lambda _, value: self.read(value)) for group in groups]
         for group, known in zip(groups, self.known, strict=True):
             known.update({each.name: self._old(group[each.name]) for each in rule.shared if each.is_read})
         self._check_equal()
-        asked = rule.partitions and (any(map(rule.partitions, self.known)) or any(map(is_from_fsdp1, inputs.params)))
+        partition = executor.partition
+        is_flat = partition is not None and partition.is_flat
+        asked = rule.partitions and (is_flat or any(map(rule.partitions, self.known)))
         inputs.are_partitions = bool(asked) and not any(map(dtensors.is_dtensor, inputs.params))
-        self._spans_ranks = inputs.are_partitions and dist.is_available() and dist.is_initialized()
+        # The process group over which totals are completed here. Those of DTensors are complete already.
+        self.ranks = None
+        if partition is not None and (inputs.are_partitions or not is_flat):
+            self.ranks = partition.ranks
+        elif inputs.are_partitions and dist.is_available() and dist.is_initialized():
+            self.ranks = dist.group.WORLD
 
     @property
     def has_work(self) -> bool:
         """A rank may hold no part of any gradient."""
-        return bool(self._inputs.present.any()) or self._spans_ranks
+        return bool(self._inputs.present.any()) or self.ranks is not None
 
     def read(self, value: Tensor) -> Any:
         return float(value.detach()) if self.on_host else value.to(self.home, torch.float64).reshape(())
@@ -76,7 +98,10 @@ class Sharing:
     def measure(self) -> bool:
         """False if the step has turned out to be skipped."""
         for rule in self._rule.measures:
-            if (step := self._executor.run(rule, self.inputs_for(rule, self._inputs.again()))) is None:
+            inputs = self.inputs_for(rule, self._inputs.again())
+            if self.ranks is not None:  # A rank without gradients would not learn of a skip, and would wait alone.
+                inputs.skip = None
+            if (step := self._executor.run(rule, inputs)) is None:
                 return False
             with torch.set_grad_enabled(self._differentiable):
                 for total in rule.totals:
@@ -98,7 +123,7 @@ class Sharing:
                     parts[number].append(run)
         nothing = torch.full((1,), identity, dtype=torch.float64, device=self.home)
         found = torch.stack([reduce(torch.cat([nothing, *each])) for each in parts])
-        found = over_all_ranks(found, total.operator) if self._spans_ranks else found
+        found = found if self.ranks is None else over_all_ranks(found, total.operator, self.ranks)
         values = found.tolist() if self.on_host else list(found)
         return values * len(self.known) if is_one else values
 
@@ -111,20 +136,26 @@ class Sharing:
         with torch.set_grad_enabled(self._differentiable):
             found = list(map(rule.results, self.known[:1] if is_common else self.known))
         for number, results in enumerate(found):
-            is_idle = (
-                not self._spans_ranks and not inputs.present[slice(*inputs.group_starts[number : number + 2])].any()
-            )
+            is_idle = self.ranks is None and not inputs.present[slice(*inputs.group_starts[number : number + 2])].any()
             for state in rule.shared:
                 if number if state.scope == "optimizer" else is_idle and state.needs_gradients:
                     results.pop(state.name, None)
         return found
 
-    def store(self, live: Sequence[dict[str, Any]]) -> None:
-        skip = self._inputs.skip
-        for group, results in zip(live, self.results(), strict=False):
-            for name, value in results.items():
-                held = group[name]
-                if skip is not None:
-                    value = torch.where(skip.to(self.home).reshape(()) != 0, held, value)
-                with torch.set_grad_enabled(self._differentiable):
-                    held.copy_(value) if isinstance(value, Tensor) else held.fill_(value)
+    def store(self, live: Live) -> None:
+        """Each value gets a new tensor, so that one which the user has logged stays as it was.
+
+        A tensor that a graph or another process may hold is written in place.
+        """
+        inputs, scopes = self._inputs, {state.name: state.scope for state in self._rule.shared}
+        with torch.inference_mode(False), torch.set_grad_enabled(self._differentiable):
+            for number, results in enumerate(self.results()):
+                for name, value in results.items():
+                    old = live[number][name]
+                    if inputs.skip is not None:
+                        value = torch.where(inputs.skip.to(self.home).reshape(()) != 0, old, value)
+                    new = old if self._capturable or inputs.is_traced or is_shared(old) else torch.empty_like(old)
+                    new.copy_(value) if isinstance(value, Tensor) else new.fill_(value)
+                    holders = slice(None) if scopes[name] == "optimizer" else slice(number, number + 1)
+                    for group in (*live[holders], *inputs.groups[holders]):
+                        cast(dict[str, Any], group)[name] = new

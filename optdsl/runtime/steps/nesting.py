@@ -1,0 +1,66 @@
+"""Keeps the methods of nested wrappers from moving the weights in an order that loses them.
+
+Between `eval()` and `train()`, or `first_step()` and `restore()`, one layer has set the training weights aside and put
+others in the model. A second layer that saved those would later write them back as if they were the training weights.
+No spec declares this. It shows in a mode that has another value than the update allows.
+"""
+
+from collections.abc import Mapping, Sequence
+from enum import Enum, auto
+from itertools import product
+
+from optdsl.runtime.model.rule import Options, Rule
+
+
+class Move(Enum):
+    """What a method that writes the weights does with them."""
+
+    AWAY = auto()  # It leaves a mode other than it is in training.
+    BACK = auto()  # It returns one to that value.
+    ONWARD = auto()  # It changes no mode, so what it writes is there to stay.
+
+
+def modes_after(method: Rule, options: Options) -> dict[str, bool]:
+    """The values that a call gives the modes which it assigns."""
+    return {name: bool(value) for name, value in method.modes(options).items()} if method.modes else {}
+
+
+def checked_move(rule: Rule, name: str, groups: Sequence[Options]) -> Move:
+    """Tells what a call of a method would do, and refuses it while another layer has set the weights aside."""
+    moves = set()
+    for options in {tuple(each[mode] for mode in rule.switches): each for each in groups}.values():
+        needed = _modes_in_training(rule, options)
+        usual = rule.switches | needed
+        changed = {mode: new for mode, new in modes_after(rule.methods[name], options).items() if new != options[mode]}
+        if any(needed.get(mode) == new for mode, new in changed.items()):
+            moves.add(Move.BACK)
+            continue
+        _refuse_if_set_aside(rule, name, options, needed)
+        moves.update(Move.BACK if new == usual[mode] else Move.AWAY for mode, new in changed.items())
+    return Move.BACK if Move.BACK in moves else Move.AWAY if moves else Move.ONWARD
+
+
+def _modes_in_training(rule: Rule, options: Options) -> dict[str, bool]:
+    """The modes that can have only one value when the update reads the weights, with those values."""
+    allowed = []
+    for values in product((False, True), repeat=len(rule.switches)):
+        tried = {**options, **dict(zip(rule.switches, values, strict=True))}
+        if all(check.holds(tried) is not False for check in rule.checks):
+            for name in rule.opening:
+                tried |= modes_after(rule.methods[name], tried)
+            allowed.append(tried)
+    return {mode: allowed[0][mode] for mode in rule.switches if len({each[mode] for each in allowed}) == 1}
+
+
+def _refuse_if_set_aside(rule: Rule, name: str, options: Options, needed: Mapping[str, bool]) -> None:
+    for layer in (each for each in rule.layers if name not in each.methods):
+        for mode in (each for each in layer.keys if each in needed and options[each] != needed[each]):
+            for other in layer.methods:
+                if (
+                    rule.methods[other].writes_weights
+                    and modes_after(rule.methods[other], options).get(mode) == needed[mode]
+                ):
+                    raise RuntimeError(
+                        f"{name}() would lose the training weights, which {layer.name} has taken out of the model "
+                        f"({mode} is {options[mode]}): call {other}() first"
+                    )
