@@ -3,6 +3,7 @@
 import warnings
 from collections.abc import Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,26 +19,32 @@ class _Streak:
     """Counts the steps in a row for which something has held."""
 
     def __init__(self, length: int) -> None:
-        self._length, self._count, self._was_reached = length, 0, False
-        # On a GPU: the count, and its copy in the host's memory, which arrives when the device gets that far.
-        self._remote: tuple[Tensor, Tensor] | None = None
+        self._length, self._was_reached = length, False
+        self._count: Tensor | None = None
 
     def has_reached_its_length(self, holds: Tensor) -> bool:
         """Counts a step. It is true once for each streak, and on a GPU some steps late."""
         if not memory.has_values(holds) or is_capturing():
             return False
-        self._count = (self._count + 1) * bool(holds.tolist()) if holds.is_cpu else self._latest_count(holds)
-        was_reached, self._was_reached = self._was_reached, self._count >= self._length
+        if self._count is None or self._count.device != holds.device:
+            self._count = self._new_count(holds.device)
+        self._count.add_(1).mul_(holds)
+        if self._copy is not self._count:
+            self._copy.copy_(self._count, non_blocking=True)
+        was_reached, self._was_reached = self._was_reached, bool(self._seen >= self._length)
         return self._was_reached and not was_reached
 
-    def _latest_count(self, holds: Tensor) -> int:
-        if self._remote is None or self._remote[0].device != holds.device:
-            with torch.inference_mode(False):
-                count = torch.zeros((), dtype=torch.int64, device=holds.device)
-                # This copy is in pinned memory. Its values are undefined until it arrives.
-                self._remote = count, count.to("cpu", non_blocking=True).zero_()
-        count, copy = self._remote
-        return int(copy.copy_(count.add_(1).mul_(holds), non_blocking=True))
+    def _new_count(self, device: torch.device) -> Tensor:
+        """A GPU's count gets a copy in pinned memory, which the device brings up to date when it gets that far."""
+        with torch.inference_mode(False):
+            if device.type == "cpu":
+                self._seen = np.zeros((), np.int64)
+                count = self._copy = torch.from_numpy(self._seen)
+            else:
+                count = torch.zeros((), dtype=torch.int64, device=device)
+                self._copy = count.to("cpu", non_blocking=True).zero_()
+                self._seen = self._copy.numpy()
+        return count
 
 
 class Stalls:
