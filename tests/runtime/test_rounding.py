@@ -22,6 +22,7 @@ HALFWAY = 1 + 2**-8
 COUNT = 20000
 
 each_backend = pytest.mark.parametrize("backend", BACKENDS)
+each_dtype = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 
 
 def copier(values, dtype=torch.bfloat16, tensors=1, **options):
@@ -29,7 +30,7 @@ def copier(values, dtype=torch.bfloat16, tensors=1, **options):
     for param in params:
         param.grad_dtype = torch.float32
         param.grad = values
-    return optdsl.loads(COPY)(params, **options)
+    return optdsl.loads(COPY)(params, **{"state_dtype": dtype, **options})
 
 
 def stored(optimizer):
@@ -51,9 +52,10 @@ def rounded(values, steps=1, **options):
 @pytest.mark.parametrize(
     "options", [*({"backend": each} for each in BACKENDS[1:]), {"foreach": True, "capturable": True}]
 )
-def test_every_back_end_draws_the_same_bits(options):
-    values = random((3, 1100), 0, torch.float32)
-    given = {"steps": 2, "tensors": 2, "rounding_seed": 2**40 + 5}
+@each_dtype
+def test_every_back_end_draws_the_same_bits(options, dtype):
+    values = random((3, 1100), 0, torch.float32) * torch.tensor([[1e-6], [1], [4e4]])
+    given = {"dtype": dtype, "steps": 2, "tensors": 2, "rounding_seed": 2**40 + 5}
     assert_identical(rounded(values, **given, **options), rounded(values, **given, backend="single"))
 
 
@@ -68,10 +70,14 @@ def test_bits_follow_the_row_major_index_whatever_the_layout():
 
 @pytest.mark.parametrize("fraction", [0.01, 0.25, 0.5, 0.9])
 @pytest.mark.parametrize("sign", [1, -1])
-def test_it_is_unbiased(fraction, sign):
-    results = rounded(torch.full((10 * COUNT,), sign * (1 + fraction * 2**-7))).double()
-    assert set(results.unique().tolist()) == {sign * 1, sign * (1 + 2**-7)}
-    share = (results.abs() > 1).double().mean(1)
+@pytest.mark.parametrize(
+    ("dtype", "low", "gap"),
+    [(torch.bfloat16, 1, 2**-7), *((torch.float16, *each) for each in [(1, 2**-10), (0, 2**-24), (2**-15, 2**-24)])],
+)
+def test_it_is_unbiased(fraction, sign, dtype, low, gap):
+    results = rounded(torch.full((10 * COUNT,), sign * (low + fraction * gap)), dtype=dtype).double()
+    assert set(results.unique().tolist()) == {sign * low, sign * (low + gap)}
+    share = (results.abs() > low).double().mean(1)
     assert ((share - fraction).abs() < 4.5 * (fraction * (1 - fraction) / (10 * COUNT)) ** 0.5).all()
 
 
@@ -87,24 +93,34 @@ def every_value(dtype):
 
 
 @each_backend
-def test_it_keeps_exact_values_infinities_and_nan(backend):
+@each_dtype
+def test_it_keeps_exact_values_infinities_and_nan(backend, dtype):
     odd_nans = torch.tensor([0x7F800001, 0x7FFFFFFF, -1], dtype=torch.int32).view(torch.float32)
-    values = torch.cat([every_value(torch.bfloat16), odd_nans])
-    assert_identical(rounded(values, backend=backend).float(), values.expand(3, -1))
+    values = torch.cat([every_value(dtype)[:: 8 if backend == "triton" else 1], odd_nans])
+    results = rounded(values, dtype=dtype, backend=backend).float()
+    assert_identical(results, values.expand(3, -1))
+    assert (results.signbit() == values.signbit())[:, ~values.isnan()].all()
 
 
 @each_backend
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_float16_overflows_only_where_a_cast_does(backend):
+    values = torch.tensor([65504.01, 65519.9, 65520, 65535, 65536, 3e38]).repeat(100)
+    values = torch.cat([values, -values])
+    assert_identical(rounded(values, dtype=torch.float16, backend=backend), values.half().expand(3, -1))
+
+
+@each_backend
+@each_dtype
 def test_nearest_rounds_as_torch_does(backend, dtype):
     exact = every_value(dtype)[:: 7 if backend == "triton" else 1]
     ties = (exact.double() + torch.nextafter(exact.to(dtype), torch.tensor(torch.inf, dtype=dtype)).double()) / 2
     values = torch.cat([exact, ties.float(), exact * 1.0001, exact * 0.999, torch.tensor([65519.0, 65520, 3e38, 1e-9])])
-    results = rounded(values, dtype=dtype, backend=backend, rounding="nearest", state_dtype=dtype)
+    results = rounded(values, dtype=dtype, backend=backend, rounding="nearest")
     assert_identical(results, values.to(dtype).expand(3, -1))
 
 
 @each_backend
-@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@each_dtype
 def test_every_16_bit_gradient_is_read_exactly(backend, dtype):
     values = every_value(dtype)
     optimizer = copier(values, dtype=torch.float32, backend=backend)

@@ -66,8 +66,10 @@ def vector_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -81,9 +83,9 @@ def vector_element_0(
         denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
         param = param - ops.div(param_factor * exp_avg, denom)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
 @triton.jit
@@ -119,6 +121,7 @@ def matrix_before_element_0(
     input_1__slot = memory.elements(entry, 6, config)
     input_2__slot = memory.elements(entry, 7, config)
     input_3__slot = memory.elements(entry, 8, config)
+    seed = rounding.seed_of(entry, 1)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
     one_minus_beta1 = memory.number(numbers, entry, 4, config.work)
@@ -127,8 +130,11 @@ def matrix_before_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -146,9 +152,9 @@ def matrix_before_element_0(
                 direction = m
         tl.debug_barrier()
         if CONDITION:
-            memory.store_nearest(input_1__slot, at_param, v, config)
-            memory.store_nearest(input_2__slot, at_param, param, config)
-            memory.store_nearest(input_3__slot, at_param, direction, config)
+            memory.store_elements(input_1__slot, at_param, v, words, 6, config)
+            memory.store_elements(input_2__slot, at_param, param, words, 7, config)
+            memory.store_elements(input_3__slot, at_param, direction, words, 8, config)
 
 
 @triton.jit
@@ -209,8 +215,10 @@ def matrix_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -235,13 +243,13 @@ def matrix_element_0(
             denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
             param = param - ops.div(param_factor * exp_avg, denom)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
         if CONDITION:
-            memory.store_elements(m_slot, at_param, m, seed, at_index, 1, config)
-            memory.store_elements(v_slot, at_param, v, seed, at_index, 2, config)
+            memory.store_elements(m_slot, at_param, m, words, 2, config)
+            memory.store_elements(v_slot, at_param, v, words, 3, config)
         else:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 3, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 4, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
 
 
 PARTS = {

@@ -38,17 +38,17 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[4];
     const real lr = (real)frame->group[5];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_square_avg) square_avg_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_acc_delta) acc_delta_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_square_avg) *square_avg_at = open_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
         STORED(FORMAT_acc_delta) *acc_delta_at = open_tile(acc_delta_room, sizeof *acc_delta_room, frame, SLOT_acc_delta, position, tile.size);
         #pragma omp simd
@@ -59,6 +59,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -76,14 +78,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real delta = op_sqrt(acc_delta + eps) / op_sqrt(square_avg + eps) * grad;
                 acc_delta = rho * acc_delta + one_minus_rho * op_square(delta);
                 param = param - lr * delta;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                STORE_HALF(FORMAT_acc_delta, acc_delta_at, first_acc_delta, acc_delta, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_square_avg, square_avg_at, first_square_avg, square_avg, NOISE(word, SLOT_square_avg));
+                STORE_HALF(FORMAT_acc_delta, acc_delta_at, first_acc_delta, acc_delta, NOISE(word, SLOT_acc_delta));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size);
-        close_tile(acc_delta_room, sizeof *acc_delta_room, frame, SLOT_acc_delta, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(square_avg_room, sizeof *square_avg_room, frame, SLOT_square_avg, position, tile.size, words);
+        close_tile(acc_delta_room, sizeof *acc_delta_room, frame, SLOT_acc_delta, position, tile.size, words);
     }
 }
 

@@ -57,8 +57,10 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -72,9 +74,9 @@ def any_element_0(
         acc_delta = rho * acc_delta + one_minus_rho * ops.square(delta)
         param = param - lr * delta
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(square_avg_slot, at_param, square_avg, seed, at_index, 1, config)
-        memory.store_elements(acc_delta_slot, at_param, acc_delta, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(square_avg_slot, at_param, square_avg, words, 2, config)
+        memory.store_elements(acc_delta_slot, at_param, acc_delta, words, 3, config)
 
 
 PARTS = {

@@ -101,15 +101,16 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[6];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_variance) variance_room[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_variance) variance_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_variance) *variance_at = open_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
         #pragma omp simd
         for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
@@ -118,6 +119,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -131,12 +134,12 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real scale = op_rsqrt(variance);
                 real direction = grad * op_min(scale, one_over_floor);
                 param = param * one_minus_lr_times_weight_decay - param_factor * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_variance, variance_at, first_variance, variance, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_variance, variance_at, first_variance, variance, NOISE(word, SLOT_variance));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size, words);
     }
 }
 
@@ -391,24 +394,27 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[7];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) real rsqrt_row_share_room[ROOM];
     _Alignas(64) real rsqrt_col_var_room[ROOM];
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
                 real rsqrt_col_var = rsqrt_col_var_at[i];
                 real param = LOAD(FORMAT_param, param_at[i]);
@@ -422,10 +428,10 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real scale = rsqrt_row_share * rsqrt_col_var;
                 real direction = grad * op_min(scale, one_over_floor);
                 param = param * one_minus_lr_times_weight_decay - param_factor * direction;
-                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
     }
 }
 
@@ -694,24 +700,27 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[7];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) real rsqrt_row_share_room[ROOM];
     spread_columns(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job);
     _Alignas(64) real rsqrt_col_var_room[ROOM];
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const real *rsqrt_row_share_at = columns_of(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job, tile);
         const real *rsqrt_col_var_at = spread_rows(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), ELEMENT, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real rsqrt_row_share = rsqrt_row_share_at[i];
                 real rsqrt_col_var = rsqrt_col_var_at[WIDE ? 0 : i];
                 real param = LOAD(FORMAT_param, param_at[i]);
@@ -725,10 +734,10 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real scale = rsqrt_row_share * rsqrt_col_var;
                 real direction = grad * op_min(scale, one_over_floor);
                 param = param * one_minus_lr_times_weight_decay - param_factor * direction;
-                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
     }
 }
 
@@ -1071,24 +1080,27 @@ static void each_element_3(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[7];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) real rsqrt_row_share_room[ROOM];
     _Alignas(64) real rsqrt_col_var_room[ROOM];
     spread_columns(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job);
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
                 real rsqrt_col_var = rsqrt_col_var_at[i];
                 real param = LOAD(FORMAT_param, param_at[i]);
@@ -1102,10 +1114,10 @@ static void each_element_3(const Frame *frame, int64_t job_number)
                 real scale = rsqrt_row_share * rsqrt_col_var;
                 real direction = grad * op_min(scale, one_over_floor);
                 param = param * one_minus_lr_times_weight_decay - param_factor * direction;
-                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
     }
 }
 
@@ -1258,18 +1270,21 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[7];
     const real param_factor = (real)SCALARS(BUFFER_param_factor)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
         const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
+            const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+            if (STOCHASTIC_CODES) words[i] = word;
             real row_var = row_var_at[i];
             real column_sum_row_var = row_var;
             real col_var = col_var_at[i];
@@ -1287,9 +1302,9 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             real scale = (real)1.0 / (op_sqrt(row_share) * op_sqrt(col_var));
             real direction = grad * op_min(scale, one_over_floor);
             param = param * one_minus_lr_times_weight_decay - param_factor * direction;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
     }
 }
 

@@ -108,8 +108,10 @@ def vector_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -120,8 +122,8 @@ def vector_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - param_factor * direction
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(variance_slot, at_param, variance, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(variance_slot, at_param, variance, words, 2, config)
 
 
 @triton.jit
@@ -337,9 +339,11 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -348,7 +352,7 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - param_factor * direction
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
 
 
 @triton.jit
@@ -469,6 +473,8 @@ def matrix_small_matrices_1(
     one_over_floor = memory.number(numbers, entry, 3, config.work)
     one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
     param_factor = memory.load_scalar(entry, 13, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, config)
+    words = rounding.words(seed, 0, at_index, stored_grad, config)
     row_var = memory.load(row_var_ptr, at_row, config)
     column_sum_row_var = reductions.along("sum", row_var, at_row, -2, config)
     col_var = memory.load(col_var_ptr, at_column, config)
@@ -478,7 +484,7 @@ def matrix_small_matrices_1(
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
     param = memory.load_elements(param_slot, at_param, config)
-    grad = memory.load_elements(grad_slot, at_grad, config)
+    grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -487,7 +493,7 @@ def matrix_small_matrices_1(
     direction = grad * ops.minimum(scale, one_over_floor)
     param = param * one_minus_lr_times_weight_decay - param_factor * direction
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+    memory.store_elements(param_slot, at_param, param, words, 0, config)
 
 
 @triton.jit
@@ -709,9 +715,11 @@ def matrix_transposed_element_3(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -720,7 +728,7 @@ def matrix_transposed_element_3(
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay - param_factor * direction
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
 
 
 PARTS = {

@@ -46,15 +46,16 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real step_size = (real)SCALARS(BUFFER_step_size)[0];
     const real eps = (real)frame->group[5];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_sum) sum_room[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_sum) sum_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_sum) *sum_at = open_tile(sum_room, sizeof *sum_room, frame, SLOT_sum, position, tile.size);
         #pragma omp simd
         for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
@@ -63,6 +64,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -78,12 +81,12 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 sum = sum + op_square(grad);
                 param = param - step_size * grad / (op_sqrt(sum) + eps);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_sum, sum_at, first_sum, sum, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_sum, sum_at, first_sum, sum, NOISE(word, SLOT_sum));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(sum_room, sizeof *sum_room, frame, SLOT_sum, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(sum_room, sizeof *sum_room, frame, SLOT_sum, position, tile.size, words);
     }
 }
 

@@ -52,18 +52,18 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real eps = (real)frame->group[8];
     const real step_size = (real)SCALARS(BUFFER_step_size)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_max_exp_avg_sq) max_exp_avg_sq_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         STORED(FORMAT_max_exp_avg_sq) *max_exp_avg_sq_at = open_tile(max_exp_avg_sq_room, sizeof *max_exp_avg_sq_room, frame, SLOT_max_exp_avg_sq, position, tile.size);
@@ -76,6 +76,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real max_exp_avg_sq = 0;
                 real second_moment = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
@@ -110,18 +112,18 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 real denom = op_sqrt(second_moment) * rsqrt_one_minus_beta2_to_step + eps;
                 param = param - step_size * exp_avg / denom;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
                 if (FLAG_amsgrad) {
-                    STORE_HALF(FORMAT_max_exp_avg_sq, max_exp_avg_sq_at, first_max_exp_avg_sq, max_exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
+                    STORE_HALF(FORMAT_max_exp_avg_sq, max_exp_avg_sq_at, first_max_exp_avg_sq, max_exp_avg_sq, NOISE(word, SLOT_max_exp_avg_sq));
                 }
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        close_tile(max_exp_avg_sq_room, sizeof *max_exp_avg_sq_room, frame, SLOT_max_exp_avg_sq, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        close_tile(max_exp_avg_sq_room, sizeof *max_exp_avg_sq_room, frame, SLOT_max_exp_avg_sq, position, tile.size, words);
     }
 }
 

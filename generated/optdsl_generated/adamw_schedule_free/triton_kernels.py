@@ -78,8 +78,10 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -94,9 +96,9 @@ def any_element_0(
         param = ops.lerp(param, z, share) + param_factor * grad
         z = z - scheduled_lr * grad
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(z_slot, at_param, z, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(z_slot, at_param, z, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
 PARTS = {

@@ -77,8 +77,10 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -89,8 +91,8 @@ def any_element_0(
         param = one_minus_lambd_times_eta * param - eta * grad
         ax = ops.lerp(ax, param, mu)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(ax_slot, at_param, ax, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(ax_slot, at_param, ax, words, 4, config)
 
 
 PARTS = {

@@ -86,17 +86,17 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[6];
     const real lr = (real)frame->group[7];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         #pragma omp simd
@@ -107,6 +107,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -126,14 +128,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     param = one_minus_lr_times_weight_decay * param;
                 }
                 param = param - lr * change;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
     }
 }
 
@@ -519,6 +521,9 @@ static void each_element_4(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) real row_scale_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
@@ -526,25 +531,25 @@ static void each_element_4(const Frame *frame, int64_t job_number)
     _Alignas(64) real rsqrt_exp_avg_res_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job);
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
         const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), ELEMENT, tile);
         const real *rsqrt_exp_avg_res_col_at = columns_of(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real row_scale = row_scale_at[WIDE ? 0 : i];
                 real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
                 real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
@@ -568,12 +573,12 @@ static void each_element_4(const Frame *frame, int64_t job_number)
                     param = one_minus_lr_times_weight_decay * param;
                 }
                 param = param - lr * change;
-                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
     }
 }
 
@@ -985,6 +990,9 @@ static void each_element_4(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) real row_scale_room[ROOM];
     spread_columns(row_scale_room, ARRAY(BUFFER_row_scale), job);
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
@@ -992,25 +1000,25 @@ static void each_element_4(const Frame *frame, int64_t job_number)
     spread_columns(row_scale_2_room, ARRAY(BUFFER_row_scale_2), job);
     _Alignas(64) real rsqrt_exp_avg_res_col_room[ROOM];
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
         const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
         const real *row_scale_2_at = columns_of(row_scale_2_room, ARRAY(BUFFER_row_scale_2), job, tile);
         const real *rsqrt_exp_avg_res_col_at = spread_rows(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), ELEMENT, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real row_scale = row_scale_at[i];
                 real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
                 real row_scale_2 = row_scale_2_at[i];
@@ -1034,12 +1042,12 @@ static void each_element_4(const Frame *frame, int64_t job_number)
                     param = one_minus_lr_times_weight_decay * param;
                 }
                 param = param - lr * change;
-                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
     }
 }
 
@@ -1524,6 +1532,9 @@ static void each_element_4(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) real row_scale_room[ROOM];
     _Alignas(64) real rsqrt_exp_avg_sq_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job);
@@ -1531,25 +1542,25 @@ static void each_element_4(const Frame *frame, int64_t job_number)
     _Alignas(64) real rsqrt_exp_avg_res_col_room[ROOM];
     spread_columns(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job);
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
         const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), ELEMENT, tile);
         const real *rsqrt_exp_avg_res_col_at = columns_of(rsqrt_exp_avg_res_col_room, ARRAY(BUFFER_rsqrt_exp_avg_res_col), job, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
-            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
             #pragma omp simd
             for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real row_scale = row_scale_at[WIDE ? 0 : i];
                 real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
                 real row_scale_2 = row_scale_2_at[WIDE ? 0 : i];
@@ -1573,12 +1584,12 @@ static void each_element_4(const Frame *frame, int64_t job_number)
                     param = one_minus_lr_times_weight_decay * param;
                 }
                 param = param - lr * change;
-                param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
     }
 }
 
@@ -1728,22 +1739,25 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[9];
     const real lr = (real)frame->group[10];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
-        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         #pragma omp simd
         for (int i = 0; i < tile.size; i++) {
+            const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+            if (STOCHASTIC_CODES) words[i] = word;
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
             real column_sum_exp_avg_sq_row = exp_avg_sq_row;
             real exp_avg_sq_col = exp_avg_sq_col_at[i];
@@ -1786,11 +1800,11 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             param = param - lr * change;
             exp_avg_res_row_at[i] = exp_avg_res_row;
             exp_avg_res_col_at[i] = exp_avg_res_col;
-            param_at[i] = STORE(FORMAT_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+            exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
         }
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
     }
 }
 

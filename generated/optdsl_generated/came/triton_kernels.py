@@ -105,8 +105,10 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -122,9 +124,9 @@ def vector_element_1(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
 @triton.jit
@@ -470,10 +472,12 @@ def matrix_element_5(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         row_scale_2 = memory.load(row_scale_buffer_2, at_row, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -489,8 +493,8 @@ def matrix_element_5(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
 
 
 @triton.jit
@@ -611,6 +615,8 @@ def matrix_small_matrices_1(
     eps2 = memory.number(numbers, entry, 8, config.work)
     one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
     lr = memory.number(numbers, entry, 10, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, config)
+    words = rounding.words(seed, 0, at_index, stored_grad, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
@@ -619,7 +625,7 @@ def matrix_small_matrices_1(
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    grad = memory.load_elements(grad_slot, at_grad, config)
+    grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -651,8 +657,8 @@ def matrix_small_matrices_1(
     tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row, config)
     memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col, config)
-    memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-    memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
 
 
 @triton.jit
@@ -1004,10 +1010,12 @@ def matrix_transposed_element_5(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         rsqrt_exp_avg_res_col = memory.load(rsqrt_exp_avg_res_col_buffer, at_row, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -1023,8 +1031,8 @@ def matrix_transposed_element_5(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * change
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
 
 
 PARTS = {

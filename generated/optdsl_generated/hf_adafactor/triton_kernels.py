@@ -145,8 +145,10 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -164,10 +166,10 @@ def vector_element_1(
             param = param_factor * param
         param = param - change
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
 @triton.jit
@@ -419,9 +421,11 @@ def matrix_element_3(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -438,9 +442,9 @@ def matrix_element_3(
             param = param_factor * param
         param = param - change
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
 
 
 @triton.jit
@@ -592,6 +596,8 @@ def matrix_small_matrices_1(
     one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
     if HAS_WEIGHT_DECAY:
         param_factor = memory.load_scalar(entry, 17, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, config)
+    words = rounding.words(seed, 0, at_index, stored_grad, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
@@ -600,7 +606,7 @@ def matrix_small_matrices_1(
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
     param = memory.load_elements(param_slot, at_param, config)
-    grad = memory.load_elements(grad_slot, at_grad, config)
+    grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -617,9 +623,9 @@ def matrix_small_matrices_1(
         param = param_factor * param
     param = param - change
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+    memory.store_elements(param_slot, at_param, param, words, 0, config)
     if HAS_BETA1:
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
 
 
 @triton.jit
@@ -875,9 +881,11 @@ def matrix_transposed_element_3(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -894,9 +902,9 @@ def matrix_transposed_element_3(
             param = param_factor * param
         param = param - change
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
 
 
 PARTS = {

@@ -55,8 +55,10 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -68,8 +70,8 @@ def any_element_0(
         param = param - lr * direction
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta2)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
 
 
 PARTS = {

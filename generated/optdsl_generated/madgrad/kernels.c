@@ -58,19 +58,19 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real momentum = (real)frame->group[5];
     const real rate_times_weight_decay = (real)frame->group[6];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_grad_sum_sq) grad_sum_sq_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_x0) x0_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_x0) new_x0_room[ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_grad_sum_sq) *grad_sum_sq_at = open_tile(grad_sum_sq_room, sizeof *grad_sum_sq_room, frame, SLOT_grad_sum_sq, position, tile.size);
         STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
         const STORED(FORMAT_x0) *x0_at = open_tile(x0_room, sizeof *x0_room, frame, SLOT_x0, position, tile.size);
@@ -84,6 +84,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real x0 = 0;
                 real start = 0;
                 real root = 0;
@@ -130,18 +132,18 @@ static void each_element(const Frame *frame, int64_t job_number)
                 } else {
                     param_2 = moved;
                 }
-                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_grad_sum_sq, grad_sum_sq_at, first_grad_sum_sq, grad_sum_sq, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                STORE_HALF(FORMAT_s, s_at, first_s, s, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_grad_sum_sq, grad_sum_sq_at, first_grad_sum_sq, grad_sum_sq, NOISE(word, SLOT_grad_sum_sq));
+                STORE_HALF(FORMAT_s, s_at, first_s, s, NOISE(word, SLOT_s));
                 if (FLAG_has_momentum) {
-                    STORE_HALF(FORMAT_x0, new_x0_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
+                    STORE_HALF(FORMAT_x0, new_x0_at, first_param, param, NOISE(word, SLOT_x0));
                 }
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(grad_sum_sq_room, sizeof *grad_sum_sq_room, frame, SLOT_grad_sum_sq, position, tile.size);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        if (x0_is_new) close_tile(new_x0_room, sizeof *new_x0_room, frame, SLOT_x0, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(grad_sum_sq_room, sizeof *grad_sum_sq_room, frame, SLOT_grad_sum_sq, position, tile.size, words);
+        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
+        if (x0_is_new) close_tile(new_x0_room, sizeof *new_x0_room, frame, SLOT_x0, position, tile.size, words);
     }
 }
 

@@ -50,17 +50,17 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real adamw_eps = (real)frame->group[5];
     const real lr_over_one_minus_beta1_to_step = (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         #pragma omp simd
@@ -71,6 +71,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -88,14 +90,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
                 real denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + adamw_eps;
                 param = param - lr_over_one_minus_beta1_to_step * exp_avg / denom;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
     }
 }
 
@@ -142,11 +144,15 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real unscale = (real)frame->group[0];
     const real one_minus_momentum = (real)frame->group[2];
     const real momentum = (real)frame->group[3];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
         STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
@@ -155,6 +161,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             uint32_t first_direction = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real momentum_buffer = 0;
                 real direction = 0;
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -172,11 +181,11 @@ static void each_element(const Frame *frame, int64_t job_number)
                     } else {
                         direction = momentum_buffer;
                     }
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_direction, direction, 0);
+                    STORE_HALF(FORMAT_input_1, input_1__at, first_direction, direction, NOISE(word, SLOT_input_1));
                 }
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
     }
 }
 
@@ -269,19 +278,19 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real adamw_eps = (real)frame->group[10];
     const real lr_over_one_minus_beta1_to_step = !FLAG_condition ? (real)SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0] : 0;
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
@@ -295,6 +304,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real momentum_buffer = 0;
                 real exp_avg = 0;
                 real exp_avg_sq = 0;
@@ -329,19 +340,19 @@ static void each_element(const Frame *frame, int64_t job_number)
                     denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + adamw_eps;
                     param = param - lr_over_one_minus_beta1_to_step * exp_avg / denom;
                 }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 if (FLAG_condition) {
-                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
                 } else {
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
-                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
+                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
                 }
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
     }
 }
 

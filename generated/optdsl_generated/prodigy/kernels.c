@@ -108,20 +108,19 @@ static void each_element(const Frame *frame, int64_t job_number)
     const bool has_denominator = (bool)SCALARS(BUFFER_has_denominator)[0];
     const bool p0_is_new = (bool)SCALARS(BUFFER_p0_is_new)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_s) s_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_p0) new_p0_room[ROOM];
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
-    const uint32_t key_3 = random_key(frame->entry->stream, 2, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_s) *s_at = open_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
@@ -136,6 +135,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real exp_avg = 0;
                 real high = 0;
                 real dividend = 0;
@@ -196,20 +197,20 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 param_2 = param_2 - rate * chosen / (op_sqrt(exp_avg_sq) + d_times_eps);
                 param_2 = has_denominator ? param_2 : param;
-                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_p0, new_p0_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                STORE_HALF(FORMAT_s, s_at, first_s, s, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) >> 16);
+                STORE_HALF(FORMAT_param, param_at, first_param_2, param_2, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_p0, new_p0_at, first_param, param, NOISE(word, SLOT_p0));
+                STORE_HALF(FORMAT_s, s_at, first_s, s, NOISE(word, SLOT_s));
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
                 if (FLAG_has_beta1) {
-                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, random_word(STRIDED ? indices[i] : first_index + i, key_3) & 0xffff);
+                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
                 }
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
-        if (p0_is_new) close_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(s_room, sizeof *s_room, frame, SLOT_s, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        if (p0_is_new) close_tile(new_p0_room, sizeof *new_p0_room, frame, SLOT_p0, position, tile.size, words);
     }
 }
 

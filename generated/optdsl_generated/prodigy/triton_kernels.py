@@ -128,8 +128,10 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -170,12 +172,12 @@ def any_element_0(
         param_2 = param_2 - ops.div(rate * chosen, ops.sqrt(exp_avg_sq) + d_times_eps)
         param_2 = tl.where(has_denominator, param_2, param)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param_2, seed, at_index, 0, config)
-        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, seed, at_index, 1, config)
-        memory.store_elements(s_slot, at_param, s, seed, at_index, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 3, config)
+        memory.store_elements(param_slot, at_param, param_2, words, 0, config)
+        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, 2, config)
+        memory.store_elements(s_slot, at_param, s, words, 3, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 4, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 5, config)
 
 
 PARTS = {

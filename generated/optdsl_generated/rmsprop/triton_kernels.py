@@ -61,8 +61,10 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -88,12 +90,12 @@ def any_element_0(
         else:
             param = param - ops.div(lr * grad, denom)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(square_avg_slot, at_param, square_avg, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(square_avg_slot, at_param, square_avg, words, 2, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, seed, at_index, 2, config)
+            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 3, config)
         if CENTERED:
-            memory.store_elements(grad_avg_slot, at_param, grad_avg, seed, at_index, 3, config)
+            memory.store_elements(grad_avg_slot, at_param, grad_avg, words, 4, config)
 
 
 PARTS = {

@@ -43,17 +43,17 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real min_step_size = (real)frame->group[4];
     const real max_step_size = (real)frame->group[5];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_prev) prev_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_step_size) step_size_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_prev) *prev_at = open_tile(prev_room, sizeof *prev_room, frame, SLOT_prev, position, tile.size);
         STORED(FORMAT_step_size) *step_size_at = open_tile(step_size_room, sizeof *step_size_room, frame, SLOT_step_size, position, tile.size);
         #pragma omp simd
@@ -64,6 +64,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -86,14 +88,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 /* An element that has overshot rests for one update. */
                 prev = agreement_below_zero ? (real)0.0 : grad;
                 param = param - step_size * op_sign(prev);
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_prev, prev_at, first_prev, prev, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                STORE_HALF(FORMAT_step_size, step_size_at, first_step_size, step_size, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_prev, prev_at, first_prev, prev, NOISE(word, SLOT_prev));
+                STORE_HALF(FORMAT_step_size, step_size_at, first_step_size, step_size, NOISE(word, SLOT_step_size));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(prev_room, sizeof *prev_room, frame, SLOT_prev, position, tile.size);
-        close_tile(step_size_room, sizeof *step_size_room, frame, SLOT_step_size, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(prev_room, sizeof *prev_room, frame, SLOT_prev, position, tile.size, words);
+        close_tile(step_size_room, sizeof *step_size_room, frame, SLOT_step_size, position, tile.size, words);
     }
 }
 

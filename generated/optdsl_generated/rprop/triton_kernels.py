@@ -52,8 +52,10 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -73,9 +75,9 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         prev = tl.where(agreement_below_zero, ops.constant(0.0, config.work), grad)
         param = param - step_size * ops.sign(prev)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(prev_slot, at_param, prev, seed, at_index, 1, config)
-        memory.store_elements(step_size_slot, at_param, step_size, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(prev_slot, at_param, prev, words, 2, config)
+        memory.store_elements(step_size_slot, at_param, step_size, words, 3, config)
 
 
 PARTS = {

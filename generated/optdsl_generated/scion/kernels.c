@@ -106,15 +106,16 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real direction_divisor = !FLAG_condition && !FLAG_direction_test ? (real)SCALARS(BUFFER_direction_divisor)[0] : 0;
     const real lr_times_scale = (real)frame->group[6];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
         #pragma omp simd
         for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
@@ -123,6 +124,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real direction = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -157,12 +160,12 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     }
                 }
                 param = param - lr_times_scale * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_d, d_at, first_d, d, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_d, d_at, first_d, d, NOISE(word, SLOT_d));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
     }
 }
 
@@ -211,14 +214,18 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real unscale = (real)frame->group[0];
     const real weight_decay = (real)frame->group[3];
     const real momentum = (real)frame->group[4];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
-        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
         STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
         #pragma omp simd
@@ -226,6 +233,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             uint32_t first_d = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -244,11 +254,11 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 d = op_lerp(d, grad, momentum);
                 if (FLAG_is_needed_2) {
-                    STORE_HALF(FORMAT_input_1, input_1__at, first_d, d, 0);
+                    STORE_HALF(FORMAT_input_1, input_1__at, first_d, d, NOISE(word, SLOT_input_1));
                 }
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
     }
 }
 
@@ -314,17 +324,18 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real own_shape_1 = (real)frame->group[8];
     const real lr_times_scale = (real)frame->group[10];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
         const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
         const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
@@ -335,6 +346,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real direction = 0;
                 real output_1 = 0;
                 real direction_factor = 0;
@@ -379,12 +392,12 @@ static void each_element(const Frame *frame, int64_t job_number)
                     }
                 }
                 param = param - lr_times_scale * direction;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_d, d_at, first_d, d, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_d, d_at, first_d, d, NOISE(word, SLOT_d));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
     }
 }
 

@@ -142,8 +142,10 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -168,8 +170,8 @@ def vector_element_1(
                 direction = ops.div(d, direction_divisor)
         param = param - lr_times_scale * direction
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(d_slot, at_param, d, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(d_slot, at_param, d, words, 2, config)
 
 
 @triton.jit
@@ -203,6 +205,7 @@ def rank2_before_element_0(
     grad_slot = memory.elements(entry, 1, config)
     d_slot = memory.elements(entry, 2, config)
     input_1__slot = memory.elements(entry, 3, config)
+    seed = rounding.seed_of(entry, 1)
     unscale = memory.number(numbers, entry, 0, config.work)
     weight_decay = memory.number(numbers, entry, 3, config.work)
     momentum = memory.number(numbers, entry, 4, config.work)
@@ -211,8 +214,11 @@ def rank2_before_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -225,7 +231,7 @@ def rank2_before_element_0(
         d = ops.lerp(d, grad, momentum)
         tl.debug_barrier()
         if IS_NEEDED:
-            memory.store_nearest(input_1__slot, at_param, d, config)
+            memory.store_elements(input_1__slot, at_param, d, words, 3, config)
 
 
 @triton.jit
@@ -290,8 +296,10 @@ def rank2_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -322,8 +330,8 @@ def rank2_element_0(
                     direction = output_2
         param = param - lr_times_scale * direction
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(d_slot, at_param, d, seed, at_index, 1, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(d_slot, at_param, d, words, 2, config)
 
 
 PARTS = {

@@ -47,15 +47,16 @@ static void each_element(const Frame *frame, int64_t job_number)
     const bool momentum_buffer_is_new = FLAG_has_momentum ? (bool)SCALARS(BUFFER_momentum_buffer_is_new)[0] : 0;
     const real lr = (real)frame->group[4];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
         #pragma omp simd
         for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
@@ -64,6 +65,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real momentum_buffer = 0;
                 real momentum_buffer_2 = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
@@ -91,14 +94,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                     }
                 }
                 param = param - lr * grad;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
                 if (FLAG_has_momentum) {
-                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
+                    STORE_HALF(FORMAT_momentum_buffer, momentum_buffer_at, first_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
                 }
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
     }
 }
 

@@ -66,8 +66,10 @@ def vector_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -82,9 +84,9 @@ def vector_element_0(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * direction
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
 @triton.jit
@@ -124,6 +126,7 @@ def rank2_3_before_element_0(
     input_1__slot = memory.elements(entry, 6, config)
     input_2__slot = memory.elements(entry, 7, config)
     input_3__slot = memory.elements(entry, 8, config)
+    seed = rounding.seed_of(entry, 1)
     unscale = memory.number(numbers, entry, 0, config.work)
     one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
     one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
@@ -135,7 +138,10 @@ def rank2_3_before_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -148,10 +154,10 @@ def rank2_3_before_element_0(
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         tl.debug_barrier()
         if IS_NEEDED:
-            memory.store_nearest(input_1__slot, at_param, grad, config)
+            memory.store_elements(input_1__slot, at_param, grad, words, 6, config)
         if CONDITION:
-            memory.store_nearest(input_2__slot, at_param, average, config)
-            memory.store_nearest(input_3__slot, at_param, direction, config)
+            memory.store_elements(input_2__slot, at_param, average, words, 7, config)
+            memory.store_elements(input_3__slot, at_param, direction, words, 8, config)
 
 
 @triton.jit
@@ -228,8 +234,10 @@ def rank2_3_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -248,9 +256,9 @@ def rank2_3_element_0(
             param = one_minus_lr_times_weight_decay * param
         param = param - lr * direction
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
 PARTS = {

@@ -118,17 +118,17 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[8];
     const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
-    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
-        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         #pragma omp simd
@@ -139,6 +139,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -165,14 +167,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 param = has_count ? param_2 : param;
                 rotated_avg = has_count ? rotated_avg_2 : rotated_avg;
                 exp_avg_sq = has_count ? exp_avg_sq_2 : exp_avg_sq;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
     }
 }
 
@@ -225,7 +227,10 @@ static void each_element(const Frame *frame, int64_t job_number)
 {
     const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
     const real unscale = (real)frame->group[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
@@ -233,6 +238,7 @@ static void each_element(const Frame *frame, int64_t job_number)
     _Alignas(64) STORED(FORMAT_input_3) input_3__room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         const STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
         const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
@@ -246,6 +252,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             uint32_t first_exp_avg_sq = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
                     grad = grad * unscale;
@@ -257,14 +266,14 @@ static void each_element(const Frame *frame, int64_t job_number)
                 /* refresh. */
                 real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
                 real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
-                STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, 0);
-                STORE_HALF(FORMAT_input_2, input_2__at, first_rotated_avg, rotated_avg, 0);
-                STORE_HALF(FORMAT_input_3, input_3__at, first_exp_avg_sq, exp_avg_sq, 0);
+                STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
+                STORE_HALF(FORMAT_input_2, input_2__at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_input_2));
+                STORE_HALF(FORMAT_input_3, input_3__at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_input_3));
             }
         }
-        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
-        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
-        close_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
+        close_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size, words);
     }
 }
 
@@ -385,17 +394,19 @@ static void each_element_2(const Frame *frame, int64_t job_number)
     const real one_minus_lr_times_weight_decay = (real)frame->group[6];
     const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
-    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
-    const uint32_t key_2 = random_key(frame->entry->stream, 1, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
         const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
@@ -410,6 +421,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
                 real direction = output_1;
@@ -425,14 +438,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real rotated_avg = output_2;
                 real output_3 = LOAD_HALF(FORMAT_output_3, output_3__at);
                 real exp_avg_sq = output_3;
-                STORE_HALF(FORMAT_param, param_at, first_param, param, random_word(STRIDED ? indices[i] : first_index + i, key) & 0xffff);
-                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, random_word(STRIDED ? indices[i] : first_index + i, key) >> 16);
-                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, random_word(STRIDED ? indices[i] : first_index + i, key_2) & 0xffff);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
-        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
     }
 }
 

@@ -142,8 +142,10 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -165,9 +167,9 @@ def vector_element_1(
         rotated_avg = tl.where(has_count, rotated_avg_2, rotated_avg)
         exp_avg_sq = tl.where(has_count, exp_avg_sq_2, exp_avg_sq)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
 @triton.jit
@@ -194,13 +196,17 @@ def rank2_before_element_0(
     input_1__slot = memory.elements(entry, 6, config)
     input_2__slot = memory.elements(entry, 7, config)
     input_3__slot = memory.elements(entry, 8, config)
+    seed = rounding.seed_of(entry, 1)
     unscale = memory.number(numbers, entry, 0, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -210,9 +216,9 @@ def rank2_before_element_0(
         rotated_avg = memory.load_elements(rotated_avg_slot, at_param, config)
         exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
         tl.debug_barrier()
-        memory.store_nearest(input_1__slot, at_param, grad, config)
-        memory.store_nearest(input_2__slot, at_param, rotated_avg, config)
-        memory.store_nearest(input_3__slot, at_param, exp_avg_sq, config)
+        memory.store_elements(input_1__slot, at_param, grad, words, 6, config)
+        memory.store_elements(input_2__slot, at_param, rotated_avg, words, 7, config)
+        memory.store_elements(input_3__slot, at_param, exp_avg_sq, words, 8, config)
 
 
 @triton.jit
@@ -304,6 +310,7 @@ def rank2_element_1(
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
     param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     rotated_avg_slot = memory.elements(entry, 2, config)
     exp_avg_sq_slot = memory.elements(entry, 3, config)
     output_1__slot = memory.elements(entry, 9, config)
@@ -319,7 +326,10 @@ def rank2_element_1(
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
         output_1 = memory.load_elements(output_1__slot, at_param, config)
         direction = output_1
@@ -334,9 +344,9 @@ def rank2_element_1(
         output_3 = memory.load_elements(output_3__slot, at_param, config)
         exp_avg_sq = output_3
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, seed, at_index, 0, config)
-        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, seed, at_index, 1, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, seed, at_index, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
 PARTS = {

@@ -33,10 +33,11 @@ class SweepPrinter(LoopPrinter):
         self._slot_pointers: dict[str, str] = {}
         self._words: dict[int, str] = {}
         self._reads_index = False
+        self._rounds = any(self._format(store.slot) for store in loop.stores)
         self._fetches: dict[Var, Fetch] = {fetch.var: fetch for fetch in loop.fetches}
 
     def print(self) -> list[str]:
-        body = self.body()
+        body = [*self._rounding_word(), *self.body()]
         position = f"const int64_t position = position_of(frame, {self.loop.level.name}, tile);"
         index = "const uint32_t first_index = index_tile(indices, frame, position, tile.size);"
         tile = [
@@ -95,10 +96,10 @@ class SweepPrinter(LoopPrinter):
         kind, address = "real", f"SLOT_AT(real, {number}, position)"
         if stored := self._format(slot):
             kind, room = f"STORED({stored})", self.namespace.fresh(f"{slot}_room")
-            arguments = f"({room}, sizeof *{room}, frame, {number}, position, tile.size)"
-            address = f"open_tile{arguments}"
+            arguments = f"{room}, sizeof *{room}, frame, {number}, position, tile.size"
+            address = f"open_tile({arguments})"
             self._before_job.append(f"_Alignas(64) {kind} {room}[STRIDED_ROOM];")
-            self._after_tile += [f"close_tile{arguments};"] if is_stored else []
+            self._after_tile += [f"close_tile({arguments}, words);"] if is_stored else []
         self._slot_pointers[slot] = self._pointer(slot, kind if is_stored else f"const {kind}", address)
         self._prefetches.append(f"prefetch(frame, {number}, sizeof({kind}), position + from);")
         return self._slot_pointers[slot]
@@ -109,10 +110,10 @@ class SweepPrinter(LoopPrinter):
             return self._slot(store.slot)
         test, room = self.names[store.only_if], self.namespace.fresh(f"new_{store.slot}_room")
         kind = f"STORED({self._format(store.slot)})"
-        arguments = f"({room}, sizeof *{room}, frame, {self.slots[store.slot]}, position, tile.size)"
+        arguments = f"{room}, sizeof *{room}, frame, {self.slots[store.slot]}, position, tile.size"
         self._before_job.append(f"_Alignas(64) {kind} {room}[ROOM];")
-        self._after_tile.append(f"if ({test}) close_tile{arguments};")
-        return self._pointer(f"new_{store.slot}", kind, f"{test} ? open_tile{arguments} : {room}")
+        self._after_tile.append(f"if ({test}) close_tile({arguments}, words);")
+        return self._pointer(f"new_{store.slot}", kind, f"{test} ? open_tile({arguments}) : {room}")
 
     def load(self, slot: str) -> str:
         if source := self.unit.sources.get(slot):
@@ -151,23 +152,33 @@ class SweepPrinter(LoopPrinter):
                 kept = self._pointer(self.names[var], "real", f"ARRAY({self.buffers[var]}) + tile.start")
                 return f"{kept}[i] = {self.names[var]};"
             case Store(slot, var) if stored := self._format(slot):
-                noise = self._noise(slot) if self.unit.advances else "0"
+                noise = f"NOISE(word, {self.slots[slot]})"
                 return self._store(stored, self._destination(statement), self.names[var], noise)
             case Store(slot, var):
                 return f"{self._slot(slot)}[i] = {self.names[var]};"
             case Reduction():
                 return self._reduce(statement)
 
-    def _noise(self, slot: str) -> str:
-        pair, half = divmod(self.unit.rounding_slots[slot], 2)
-        return f"{self._word(pair)} {'>> 16' if half else '& 0xffff'}"
+    def _rounding_word(self) -> list[str]:
+        """It comes before any store, because a parameter may stand in for its gradient."""
+        if not self._rounds:
+            return []
+        key, grad = self._key(int(not self.unit.advances)), self.load("grad")
+        self._before_job.append("_Alignas(64) uint32_t words[WORDS_ROOM];")
+        return [
+            f"const uint32_t word = rounding_word({self._index()}, {key}, {grad});",
+            "if (STOCHASTIC_CODES) words[i] = word;",
+        ]
 
-    def _word(self, pair: int) -> str:
-        if pair not in self._words:
-            key, step = self.namespace.fresh("key"), self.leaf(Given("step"))
-            self._before_job.append(f"const uint32_t {key} = random_key(frame->entry->stream, {pair}, {step});")
-            self._words[pair] = f"random_word({self._index()}, {key})"
-        return self._words[pair]
+    def _word(self, number: int) -> str:
+        if number not in self._words:
+            self._words[number] = f"random_word({self._index()}, {self._key(number)})"
+        return self._words[number]
+
+    def _key(self, number: int) -> str:
+        key, step = self.namespace.fresh("key"), self.leaf(Given("step"))
+        self._before_job.append(f"const uint32_t {key} = random_key(frame->entry->stream, {number}, {step});")
+        return key
 
     def _index(self) -> str:
         self._reads_index = True

@@ -18,7 +18,7 @@ _MAPS = ("param", "grad", "index")
 _SIDES = ("batch", "rows", "columns")
 _RESERVED = PYTHON_WORDS | {
     *("device", "float", "library", "reductions", "memory", "ops", "rounding", "tiles", "tl"),
-    *("entry", "config", "index", "numbers", "programs", "seed", "strip", "table", "tile"),
+    *("entry", "config", "index", "numbers", "programs", "seed", "strip", "table", "tile", "stored_grad", "words"),
     *(f"at_{place}" for place in (*Level, *_MAPS)),
     "interpreter_semantic",  # Triton's interpreter writes this name into every assignment.
 }
@@ -57,6 +57,7 @@ class _Printer:
         outside = {*self._before, *self._stores}
         self._work = [each for each in statements if each not in outside]
         self._reads_step = bool(steps)
+        self._rounds = any(each.var.level is Level.ELEMENT for each in self._stores)
 
         # A name that is assigned both before a strip and inside it would be carried from tile to tile.
         fixed = {each.var for each in self._before} if kernel.is_sweep else set()
@@ -76,7 +77,7 @@ class _Printer:
     def print(self) -> Function:
         kernel = self._kernel
         before = self._lines(self._before, self._statement)
-        work = self._lines(self._work, self._statement)
+        work = [*self._rounding_words(), *self._lines(self._work, self._statement)]
         if self._stores:
             # The thread that replaces a value need not be the only one that reads it.
             work += ["tl.debug_barrier()", *self._lines(self._stores, self._statement)]
@@ -90,6 +91,16 @@ class _Printer:
             kernel.doc,
             wrap([f"if memory.{idle}:", "    return", *body], indent=4),
         )
+
+    def _rounding_words(self) -> list[str]:
+        """They come before any store, because a parameter may stand in for its gradient."""
+        if not self._rounds:
+            return []
+        self._maps.add("index")
+        return [
+            f"stored_grad = {self._load('grad', Level.ELEMENT)}",
+            f"words = rounding.words(seed, {int(not self._unit.advances)}, at_index, stored_grad, config)",
+        ]
 
     def _single_tile(self, work: list[str]) -> list[str]:
         if self._kernel.loop.level is not Level.TENSOR:
@@ -181,6 +192,8 @@ class _Printer:
                 self._maps.add("index")
                 self._at(level)
                 return f'rounding.indexed(seed, "{source.kind}", {FIRST_NOISE + source.number}, at_index, config)'
+            case Load("grad") if self._rounds:
+                return "stored_grad"
             case Load(slot, level):
                 return self._load(slot, level)
             case Given("numel", None):
@@ -215,10 +228,7 @@ class _Printer:
         arguments = f"{self._array(home, var.level)}, {place}, {self._names[var]}"
         if isinstance(home, Var) or var.level is not Level.ELEMENT:
             return f"memory.store({arguments}, config)"
-        if not self._unit.advances:
-            return f"memory.store_nearest({arguments}, config)"
-        self._maps.add("index")
-        return f"memory.store_elements({arguments}, seed, at_index, {self._unit.rounding_slots[home]}, config)"
+        return f"memory.store_elements({arguments}, words, {self._pipeline.fields[home]}, config)"
 
     def _array(self, home: str | Var, level: Level) -> str:
         field = self._pipeline.fields[home]

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.model.rule import Flags, GroupValues, Part, Rule, Variant
-from optdsl.runtime.model.slots import Slots
+from optdsl.runtime.model.slots import Slot, Slots
 from optdsl.runtime.model.view import View, Walk
 
 Ints = npt.NDArray[np.int64]
@@ -35,13 +35,22 @@ class Work:
     pauses: bool  # Whether it stops after each round, for its totals to be completed.
     views: Sequence[View]
 
+    @cached_property
+    def _rounded(self) -> list[Slot]:
+        """The slots that it stores with random bits."""
+        return [slot for slot in self.slots.all if slot.format.stochastic and slot.name in self.part.writes]
+
     @property
     def stochastic(self) -> bool:
-        return self.slots.stochastic and self.part.advances
+        return bool(self._rounded)
 
     @property
     def rounds_floats_stochastically(self) -> bool:
-        return self.stochastic and any(slot.format.stochastic and not slot.is_coded for slot in self.slots.all)
+        return any(not slot.is_coded for slot in self._rounded)
+
+    @property
+    def rounds_codes_stochastically(self) -> bool:
+        return any(slot.is_coded for slot in self._rounded)
 
     @property
     def reads_index(self) -> bool:

@@ -3,16 +3,15 @@
 A block is up to 64 neighbours, in row-major order, within one slice along axis 0. Its scale `s` is its largest finite
 magnitude, as a float32.
 
-    code = floor(n * (|x| / s) ** 0.25 + u)
+    code = (round(4096 * n * (|x| / s) ** 0.25) + u) // 4096
     x    = ±s * (code / n) ** 4
 
 If the block holds a number that is negative or not finite, the scale's sign bit is set, `n` is 127, and codes are two's
 complement, with -128 for NaN and the infinities. Otherwise `n` is 255. Unless the block holds a negative number, a
 positive one gets code 1 at least.
 
-`u` is 0.5 to round to nearest. Otherwise it is `(top 12 bits of (word + GOLDEN * place in the block) + 0.5) / 4096`,
-where `word` is drawn for the block's first element. So `u` is further from 0 and 1 than float32's errors reach, and a
-value that has not changed keeps its code.
+`u` is 12 random bits, or 2048 to round to nearest. The first rounding absorbs float32's errors, so a value that has not
+changed keeps its code.
 """
 
 import math
@@ -21,7 +20,7 @@ from collections.abc import Iterator
 import torch
 from torch import Tensor
 
-from optdsl.runtime.model.rounding import GOLDEN
+from optdsl.runtime.model.rounding import Noise
 from optdsl.runtime.model.view import BLOCK, Shape
 
 # Smaller tensors would save next to nothing, and shorter slices less than half.
@@ -49,15 +48,16 @@ def decode(codes: Tensor, scales: Tensor, out: Tensor) -> Tensor:
     return out
 
 
-def encode(values: Tensor, codes: Tensor, scales: Tensor, words: Tensor | None = None) -> None:
-    """`words` has an int32 for each block. Without them it rounds to nearest."""
+def encode(values: Tensor, codes: Tensor, scales: Tensor, noise: Noise | None = None, slot: int = 0) -> None:
+    """Without `noise` it rounds to nearest."""
     for rows in _chunks(codes):
         given = _blocked(values[rows].to(codes.device, torch.float32))
         x, is_finite = given.nan_to_num(0.0, 0.0, 0.0), given.isfinite()
         peak, has_negative = x.abs().amax(-1, keepdim=True), x.amin(-1, keepdim=True) < 0
         is_signed = has_negative | ~is_finite.all(-1, keepdim=True)
-        factor = torch.where(peak > 0, torch.where(is_signed, 127, 255) / peak.sqrt().sqrt(), 0.0)
-        code = x.abs().sqrt_().sqrt_().mul_(factor).add_(0.5 if words is None else _uniform(words[rows])).floor_()
+        factor = torch.where(peak > 0, torch.where(is_signed, 127 << 12, 255 << 12) / peak.sqrt().sqrt(), 0.0)
+        u = 2048 if noise is None else _blocked(noise.bits(slot, 12, rows))
+        code = x.abs().sqrt_().sqrt_().mul_(factor).round_().add_(u).mul_(2.0**-12).floor_()
         code = torch.maximum(code, (x > 0) & ~has_negative).copysign_(x).masked_fill_(~is_finite, -128)
         codes[rows] = _unblocked(code.to(torch.int16), codes[rows])
         scales[rows] = torch.where(is_signed, -peak, peak).squeeze(-1)
@@ -67,11 +67,6 @@ def fill(codes: Tensor, scales: Tensor, value: float) -> None:
     """With a finite value."""
     codes.fill_(0 if value == 0 else 255 if value > 0 else 256 - 127)
     scales.fill_(value + 0.0)
-
-
-def _uniform(words: Tensor) -> Tensor:
-    places = (torch.arange(BLOCK, device=words.device) * GOLDEN).to(torch.int32)
-    return ((words[..., None] + places) >> 20).bitwise_and_(0xFFF).float().add_(0.5).mul_(2.0**-12)
 
 
 def _chunks(codes: Tensor) -> Iterator[slice]:

@@ -34,7 +34,7 @@ class Format:
         if noise is not None and self.stochastic:
             if value.requires_grad:
                 stored = stored.copy_(value).detach()  # Autograd sees a plain cast.
-            value = round_stochastically(value, noise.bits(number, value))
+            value = round_stochastically(value, self.dtype, noise, number)
         stored.copy_(value)
 
 
@@ -52,7 +52,7 @@ class Blocks(Format):
         return blocks.decode(stored, extra, torch.empty_like(stored, dtype=work))
 
     def store(self, stored: Tensor, extra: Tensor, value: Tensor, noise: Noise | None, number: int) -> None:
-        blocks.encode(value.expand(stored.shape), stored, extra, noise.of_blocks(number, stored) if noise else None)
+        blocks.encode(value.expand(stored.shape), stored, extra, noise if self.stochastic else None, number)
 
 
 @dataclass(frozen=True)

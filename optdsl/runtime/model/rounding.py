@@ -1,32 +1,38 @@
-"""Stochastic rounding to bfloat16. This is the reference for the generator that every back end repeats.
+"""The random bits of `randn` and of stochastic rounding. This is the reference that every back end repeats.
 
-All arithmetic is on 32-bit words, and wraps:
+All arithmetic is on 32-bit words, and wraps. `index` is an element's row-major index, and `step` is 1 in the first
+update and in the methods that come before it.
 
     stream = a hash of rounding_seed and the parameter's position
-    key    = mix(mix(stream + GOLDEN * (slot // 2)) ^ step)
-    word   = mix(index + key, key)
-    noise  = the low half of word for an even slot, and the high half for an odd one
+    key(n) = mix(mix(stream + GOLDEN * n) ^ step)
 
-`index` is the element's row-major index, and `step` is 1 in the first update. Slot 0 is the parameter, and the
-full-size states follow in the order declared. The noise is added to the float32 bits, which are then cut.
+`randn` draws `mix(index + key(n), key(n))`, for `n` from FIRST_NOISE. Rounding draws one word for each element:
 
-`randn` draws words in the same way, with numbers from FIRST_NOISE in place of `slot // 2`, and blocks of 8-bit
-codes with `FIRST_OF_BLOCKS + slot`.
+    x     = index * GOLDEN + key(0 in an update, 1 in a method)
+    word  = (x ^ x >> 16) + (the gradient's float32 bits << 9)
+    noise = the top bits of word * multiplier_of(slot)
+
+Slot 0 is the parameter, and the full-size states follow in the order declared. The word is uniform whatever the
+gradient is, so rounding is unbiased. The gradient is there for loops that start the step count again, which would
+otherwise repeat their bits. It is read as it is stored, and the shift leaves only its significand, so that neither
+`maximize`, nor a loss scale that is a power of two, nor a wider dtype changes the word.
 """
 
-import math
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from optdsl.common.interface import FIRST_NOISE, LOW_INDEX_BITS
-from optdsl.runtime.model.view import BLOCK
 
-FIRST_OF_BLOCKS = 1 << 15
 GOLDEN = 0x9E3779B9
 # The multipliers and shifts of the "lowbias32" integer hash.
 FIRST, SECOND = 0x7FEB352D, 0x846CA68B
+# The low 10 bits of every slot's multiplier. The multiples of this number spread evenly modulo 2**7 and 2**10, so even
+# a few neighbouring values of a bfloat16 or a float16 gradient give noise that covers its range evenly.
+SPREAD = 561
+FLOAT16_TINY, FLOAT16_MAX = 2.0**-14, 65504.0
 _WORD = 0xFFFFFFFF
 
 
@@ -42,13 +48,19 @@ def stream_of(seed: int, position: int) -> int:
     return int(mix(mix(mix(seed) ^ (seed >> 32)) + GOLDEN * (position + 1)))
 
 
-class Noise:
-    """The random bits of one parameter in one step. `index` is needed for a selection of its elements."""
+def multiplier_of(slot: int) -> int:
+    return int(mix(slot + 1) << 10 & _WORD | SPREAD)
+
+
+class Draws:
+    """The random bits of one parameter in one call. `index` is needed for a selection of its elements.
+
+    It computes in int32, which is twice as fast as int64. Those shifts copy the sign bit, hence the masks.
+    """
 
     def __init__(self, stream: int, step: float | Tensor, index: Tensor | None = None) -> None:
         self._stream, self._index = stream, index
         self._step = step.detach().to(torch.int64) if isinstance(step, Tensor) else int(step)
-        self._words: dict[int, Tensor] = {}
 
     def indexed(self, kind: str, number: int, like: Tensor) -> Tensor:
         """A slot that follows from each element's index, in the shape and dtype of `like`."""
@@ -58,6 +70,12 @@ class Noise:
         shift, bits = (LOW_INDEX_BITS, 32 - LOW_INDEX_BITS) if kind == "high" else (0, LOW_INDEX_BITS)
         return (self._indices(like) >> shift).bitwise_and_(2**bits - 1).to(like.dtype)
 
+    def for_rounding(self, grad: Tensor, is_update: bool) -> "Noise":
+        """It reads the gradient at once, because a parameter that stands in for one is about to be overwritten."""
+        x = (self._indices(grad) * _signed(GOLDEN)).add_(self._key(int(not is_update)))
+        x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))
+        return Noise(x.add_(grad.detach().resolve_neg().float().view(torch.int32), alpha=1 << 9))
+
     def _indices(self, like: Tensor) -> Tensor:
         index = self._index
         if index is None:
@@ -65,31 +83,27 @@ class Noise:
             index = torch.arange(like.numel(), dtype=dtype, device=like.device)
         return index.to(torch.int32).view(like.shape)
 
-    def bits(self, slot: int, like: Tensor) -> Tensor:
-        """16 random bits for each element of `like`, in a new int32 tensor."""
-        pair = slot // 2
-        if pair not in self._words:
-            self._words = {pair: self._hash(pair, self._indices(like))}
-        words = self._words[pair]
-        return (words >> 16).bitwise_and_(0xFFFF) if slot % 2 else words & 0xFFFF
+    def _key(self, number: int) -> Any:
+        return _signed(mix(mix(self._stream + GOLDEN * number) ^ self._step))
 
-    def of_blocks(self, slot: int, like: Tensor) -> Tensor:
-        """The word of the first element of each block, with a row for each slice."""
-        slices, length = len(like), math.prod(like.shape[1:])
-        if self._index is None:
-            starts = torch.arange(0, length, BLOCK, device=like.device)
-            index = torch.arange(slices, device=like.device)[:, None] * length + starts
-        else:
-            index = self._index.reshape(slices, length)[:, ::BLOCK]
-        return self._hash(FIRST_OF_BLOCKS + slot, index.to(torch.int32))
-
-    def _hash(self, pair: int, index: Tensor) -> Tensor:
-        """`mix` on int32 tensors, which is twice as fast. Their shifts copy the sign bit, hence the masks."""
-        key = _signed(mix(mix(self._stream + GOLDEN * pair) ^ self._step))
+    def _hash(self, number: int, index: Tensor) -> Tensor:
+        key = self._key(number)
         x: Tensor = index + key
         x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(FIRST)
         x.bitwise_xor_((x >> 15).bitwise_and_(0x1FFFF)).bitwise_xor_(key).mul_(_signed(SECOND))
         return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))
+
+
+@dataclass(frozen=True)
+class Noise:
+    """The int32 word of each element, from which every slot takes its bits for rounding."""
+
+    words: Tensor
+
+    def bits(self, slot: int, count: int, rows: slice = slice(None)) -> Tensor:
+        """`count` random bits for each element of `rows`, in a new tensor."""
+        product: Tensor = self.words[rows] * _signed(multiplier_of(slot))
+        return product.bitwise_right_shift_(32 - count).bitwise_and_(2**count - 1)
 
 
 def _signed(word: Any) -> Any:
@@ -97,9 +111,19 @@ def _signed(word: Any) -> Any:
     return signed.to(torch.int32) if isinstance(signed, Tensor) else signed
 
 
-def round_stochastically(value: Tensor, bits: Tensor) -> Tensor:
-    """float32 values that bfloat16 holds exactly. Uses up `bits`."""
+def round_stochastically(value: Tensor, dtype: torch.dtype, noise: Noise, slot: int) -> Tensor:
+    """float32 values that a cast to the 16-bit `dtype` leaves as they are, if they are within its range."""
     value = value.detach().to(torch.float32)
-    rounded = bits.add_(value.view(torch.int32)).bitwise_and_(-0x10000).view(torch.float32)
-    # The sum can carry a NaN's payload into its exponent.
-    return torch.where(value.isnan(), value, rounded)
+    if dtype == torch.bfloat16:
+        # The sum can carry a NaN's payload into its exponent.
+        return torch.where(value.isnan(), value, _cut(value, noise, slot, 16))
+    size = value.abs()
+    # Lifted by the least normal number, a subnormal has its last place where normal numbers have theirs.
+    lift = (size < FLOAT16_TINY).float().mul_(FLOAT16_TINY)
+    # Beyond the largest number the cast decides, so that a small step doesn't overflow by chance.
+    return torch.where(size <= FLOAT16_MAX, _cut(size + lift, noise, slot, 13).sub_(lift).copysign_(value), value)
+
+
+def _cut(value: Tensor, noise: Noise, slot: int, count: int) -> Tensor:
+    """Adds noise to the low `count` bits, and clears them."""
+    return noise.bits(slot, count).add_(value.view(torch.int32)).bitwise_and_(-(1 << count)).view(torch.float32)

@@ -23,7 +23,7 @@ class Slot:
 
     state: State
     format: Format
-    # Among the parameter and its full-size states, for stochastic rounding. Checkpoints resume by it.
+    # Among the parameter and its full-size states, for stochastic rounding.
     number: int = 0
 
     @cached_property
@@ -146,13 +146,13 @@ def _slots(variant: Variant, param: torch.dtype, grad: torch.dtype, is_coded: bo
     work = torch.float64 if torch.float64 in (real, state) else torch.float32
 
     def floats(dtype: torch.dtype) -> Format:
-        return Format(dtype, is_complex, settings.stochastic and dtype == torch.bfloat16)
+        return Format(dtype, is_complex, settings.stochastic and dtype.itemsize == 2)
 
     def format_of(each: State) -> Format:
         if each.level != "element" or each.source:
             return Format(torch.float64 if each.level == "tensor" else work)
         if is_coded and not (each.is_precise or each.is_wide or each.name in settings.precise):
-            return Blocks(torch.uint8, stochastic=True)
+            return Blocks(torch.uint8, stochastic=settings.stochastic or variant.last.advances)
         narrow = torch.float32 if each.holds_squares and state == torch.float16 else state
         return floats(work if each.is_wide else narrow)
 

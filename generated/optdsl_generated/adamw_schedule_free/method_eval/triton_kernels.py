@@ -12,7 +12,7 @@ addresses of the parameter, the gradient, each state, and the buffers that `PART
 import triton
 import triton.language as tl
 
-from optdsl.runtime.backends.triton import device, memory, ops, tiles
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
 
@@ -36,7 +36,9 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, HAS_Z: tl.cons
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
     param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
     z_slot = memory.elements(entry, 2, config)
+    seed = rounding.seed_of(entry, 1)
     if HAS_Z:
         z_is_new = memory.load_scalar(entry, 3, config.work) != 0
     one_minus_one_over_beta1 = memory.number(numbers, entry, 0, config.work)
@@ -44,6 +46,10 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, HAS_Z: tl.cons
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
         param = memory.load_elements(param_slot, at_param, config)
         if HAS_Z:
             z = memory.load_elements(z_slot, at_param, config)
@@ -53,7 +59,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, HAS_Z: tl.cons
         if TRAIN_MODE:
             param = ops.lerp(param, z, one_minus_one_over_beta1)
         tl.debug_barrier()
-        memory.store_nearest(param_slot, at_param, param, config)
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
 
 
 PARTS = {

@@ -40,10 +40,16 @@ static void each_element(const Frame *frame, int64_t job_number)
     const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
     const bool z_is_new = FLAG_has_z ? (bool)SCALARS(BUFFER_z_is_new)[0] : 0;
     const real one_minus_momentum = (real)frame->group[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
     _Alignas(64) STORED(FORMAT_z) z_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_z) *z_at = open_tile(z_room, sizeof *z_room, frame, SLOT_z, position, tile.size);
         #pragma omp simd
@@ -51,6 +57,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             uint32_t first_param = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real z = 0;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 if (FLAG_has_z) {
@@ -62,10 +71,10 @@ static void each_element(const Frame *frame, int64_t job_number)
                 if (FLAG_not_train_mode) {
                     param = op_lerp(param, z, one_minus_momentum);
                 }
-                STORE_HALF(FORMAT_param, param_at, first_param, param, 0);
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
             }
         }
-        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
     }
 }
 

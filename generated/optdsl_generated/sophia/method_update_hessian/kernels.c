@@ -33,10 +33,14 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real unscale = (real)frame->group[0];
     const real beta2 = (real)frame->group[1];
     const real one_minus_beta2 = (real)frame->group[2];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
     _Alignas(64) STORED(FORMAT_hessian) hessian_room[STRIDED_ROOM];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
         STORED(FORMAT_hessian) *hessian_at = open_tile(hessian_room, sizeof *hessian_room, frame, SLOT_hessian, position, tile.size);
         #pragma omp simd
@@ -44,6 +48,9 @@ static void each_element(const Frame *frame, int64_t job_number)
             uint32_t first_hessian = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                if (STOCHASTIC_CODES) words[i] = word;
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
                     grad = grad * unscale;
@@ -53,10 +60,10 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 real hessian = LOAD_HALF(FORMAT_hessian, hessian_at);
                 hessian = beta2 * hessian + one_minus_beta2 * op_square(grad);
-                STORE_HALF(FORMAT_hessian, hessian_at, first_hessian, hessian, 0);
+                STORE_HALF(FORMAT_hessian, hessian_at, first_hessian, hessian, NOISE(word, SLOT_hessian));
             }
         }
-        close_tile(hessian_room, sizeof *hessian_room, frame, SLOT_hessian, position, tile.size);
+        close_tile(hessian_room, sizeof *hessian_room, frame, SLOT_hessian, position, tile.size, words);
     }
 }
 

@@ -12,7 +12,7 @@ addresses of the parameter, the gradient, each state, and the buffers that `PART
 import triton
 import triton.language as tl
 
-from optdsl.runtime.backends.triton import device, memory, ops, tiles
+from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.pipeline import Kernel, Pipeline, Pipelines
 
 
@@ -34,6 +34,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
     entry = strip.entry
     grad_slot = memory.elements(entry, 1, config)
     hessian_slot = memory.elements(entry, 2, config)
+    seed = rounding.seed_of(entry, 1)
     unscale = memory.number(numbers, entry, 0, config.work)
     beta2 = memory.number(numbers, entry, 1, config.work)
     one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
@@ -42,7 +43,10 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -50,7 +54,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         hessian = memory.load_elements(hessian_slot, at_param, config)
         hessian = beta2 * hessian + one_minus_beta2 * ops.square(grad)
         tl.debug_barrier()
-        memory.store_nearest(hessian_slot, at_param, hessian, config)
+        memory.store_elements(hessian_slot, at_param, hessian, words, 2, config)
 
 
 PARTS = {

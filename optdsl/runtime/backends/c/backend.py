@@ -13,6 +13,7 @@ import torch
 from optdsl.runtime.backends import table
 from optdsl.runtime.backends.base import Backend, Batch, Ints, Partials, Run, Work
 from optdsl.runtime.backends.c import libraries, toolchain
+from optdsl.runtime.model.rounding import multiplier_of
 from optdsl.runtime.model.view import level_shape
 
 _FORMATS = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16"}
@@ -169,9 +170,10 @@ def _defines(work: Work, specialization: Specialization) -> dict[str, object]:
         },
         "CODED": int(bool(slots.extras)),
         "CODINGS": ",".join(_CODINGS[slot.format.dtype] if slot.extra else "PLAIN" for slot in slots.all[1:]),
-        "ROUNDING_SLOTS": ",".join(str(slot.number) for slot in slots.all[1:]),
+        "MULTIPLIERS": ",".join(f"{multiplier_of(slot.number)}u" for slot in slots.all[1:]),
         "REAL_IS_DOUBLE": int(slots.work == torch.float64),
         "STOCHASTIC": int(work.rounds_floats_stochastically),
+        "STOCHASTIC_CODES": int(work.rounds_codes_stochastically),
         "READS_INDEX": int(work.reads_index),
         **{f"FLAG_{name}": int(bool(flag)) for name, flag in work.flags.items()},
     }

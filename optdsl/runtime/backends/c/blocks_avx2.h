@@ -40,17 +40,16 @@ INLINE uint32_t peak_of_full(const float *values)
     return (largest > (highest & INT32_MAX) ? largest : highest & INT32_MAX) | (uint32_t)(highest > 1u << 31) << 31;
 }
 
-INLINE void encode_full(uint8_t *restrict codes, const float *restrict values, float factor, uint32_t word, bool has_negative)
+INLINE void encode_full(uint8_t *restrict codes, const float *restrict values, float factor, BlockNoise noise, bool has_negative)
 {
-    const __m256i lanes = _mm256_setr_epi32(0, 1, 2, 3, 4, 5, 6, 7), one = _mm256_set1_epi32(1);
-    __m256i words = _mm256_add_epi32(_mm256_set1_epi32(word), _mm256_mullo_epi32(lanes, _mm256_set1_epi32(GOLDEN)));
-    __m256i wide[BLOCK / 8];
+    const __m256i one = _mm256_set1_epi32(1), multiplier = _mm256_set1_epi32((int32_t)noise.multiplier);
+    __m256i wide[BLOCK / 8], u = _mm256_set1_epi32(2048);
     EACH_VECTOR {
         const __m256 x = _mm256_loadu_ps(values + i), root = _mm256_sqrt_ps(_mm256_sqrt_ps(magnitudes(x)));
-        const __m256 u = (_mm256_cvtepi32_ps(_mm256_srli_epi32(words, 20)) + 0.5f) * 0x1p-12f;
-        const __m256i code = _mm256_cvttps_epi32(ADVANCES_STEP ? root * factor + u : root * factor + 0.5f);
+        if (STOCHASTIC_CODES)
+            u = _mm256_srli_epi32(_mm256_mullo_epi32(multiplier, _mm256_loadu_si256((const void *)(noise.words + i))), 20);
+        const __m256i code = _mm256_srli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(root * factor), u), 12);
         wide[i / 8] = has_negative ? _mm256_sign_epi32(code, (__m256i)x) : _mm256_max_epi32(code, _mm256_min_epi32((__m256i)x, one));
-        words = _mm256_add_epi32(words, _mm256_set1_epi32(8 * GOLDEN));
     }
 #pragma GCC unroll 2
     for (int i = 0; i < BLOCK / 8; i += 4) {

@@ -1,13 +1,13 @@
 /* Formats that take two tensors. A tile of such a slot is decoded to float32 in a room on the stack, and encoded from
  * there, so the loop itself knows nothing of them. blocks.py and remainders.py, in optdsl/runtime/model, define them.
  *
- * The build defines each slot's entry in CODINGS, and in ROUNDING_SLOTS the number of its random bits. */
+ * The build defines each slot's entry in CODINGS. With STOCHASTIC_CODES the loop leaves each element's word for rounding
+ * in a room too. */
 
 typedef enum { PLAIN, BLOCKS, SPLIT_BF16, SPLIT_F16 } Coding;
-enum { BLOCK = 64, FIRST_OF_BLOCKS = 1 << 15, NOT_FINITE = -128, INFINITE_BITS = 0x7f800000 };
+enum { BLOCK = 64, NOT_FINITE = -128, INFINITE_BITS = 0x7f800000, WORDS_ROOM = STOCHASTIC_CODES ? TILE : 1 };
 
 static const Coding codings[SLOTS] = {CODINGS};
-static const int rounding_slots[SLOTS] = {ROUNDING_SLOTS};
 
 #define EXTRA_AT(Type, slot, position) SLOT_AT(Type, CODED * (SLOTS + SHAPE_AXES + (slot)), position)
 
@@ -52,32 +52,41 @@ INLINE uint32_t peak_of(const float *values, int size)
 
 INLINE float factor_of(float scale)
 {
-    return scale == 0 ? 0 : (signbit(scale) ? 127.0f : 255.0f) / sqrtf(sqrtf(fabsf(scale)));
+    return scale == 0 ? 0 : (signbit(scale) ? 127.0f * 4096 : 255.0f * 4096) / sqrtf(sqrtf(fabsf(scale)));
 }
 
-INLINE int32_t code_of(float value, float factor, uint32_t word, bool has_negative)
+/* What the codes of a block are rounded with. */
+typedef struct {
+    const uint32_t *words;
+    uint32_t multiplier;
+} BlockNoise;
+
+INLINE int32_t code_of(float value, float factor, int32_t u, bool has_negative)
 {
-    const float u = ADVANCES_STEP ? float_of((word >> 9 & 0x7ff800) | 0x3f800400) - 1 : 0.5f;
-    const float code = sqrtf(sqrtf(fabsf(value))) * factor + u;
-    const int32_t magnitude = bits_of(value) & INT32_MAX, least = magnitude < 1 ? magnitude : 1;
-    return has_negative ? (int32_t)copysignf(code, value) : (int32_t)code > least ? (int32_t)code : least;
+    /* Adding 2^23 has the processor round to a whole number, which it leaves in the low bits. */
+    const int32_t fine = (int32_t)(bits_of(sqrtf(sqrtf(fabsf(value))) * factor + 0x1p23f) - bits_of(0x1p23f));
+    const int32_t code = (fine + u) >> 12, magnitude = bits_of(value) & INT32_MAX, least = magnitude < 1 ? magnitude : 1;
+    return has_negative ? (value < 0 ? -code : code) : code > least ? code : least;
 }
 
-INLINE void encode_block(uint8_t *restrict codes, const float *restrict values, float factor, uint32_t word,
+INLINE void encode_block(uint8_t *restrict codes, const float *restrict values, float factor, BlockNoise noise,
                          bool has_negative, int size)
 {
-    for (int i = 0; i < size; i++, word += GOLDEN)
-        codes[i] = (uint8_t)code_of(values[i], factor, word, has_negative);
+#pragma omp simd
+    for (int i = 0; i < size; i++) {
+        const int32_t u = STOCHASTIC_CODES ? (int32_t)(noise.words[i] * noise.multiplier >> 20) : 2048;
+        codes[i] = (uint8_t)code_of(values[i], factor, u, has_negative);
+    }
 }
 
 /* Returns the scale. */
-static __attribute__((unused, cold)) float encode_not_finite(uint8_t *codes, const float *values, uint32_t word, int size)
+static __attribute__((unused, cold)) float encode_not_finite(uint8_t *codes, const float *values, BlockNoise noise, int size)
 {
     float finite[BLOCK] = {0};
     for (int i = 0; i < size; i++)
         finite[i] = isfinite(values[i]) ? values[i] : 0;
     const float peak = float_of(peak_of(finite, size)), scale = -fabsf(peak);
-    encode_block(codes, finite, factor_of(scale), word, signbit(peak), size);
+    encode_block(codes, finite, factor_of(scale), noise, signbit(peak), size);
     for (int i = 0; i < size; i++)
         codes[i] = isfinite(values[i]) ? codes[i] : (uint8_t)NOT_FINITE;
     return scale;
@@ -102,32 +111,29 @@ static __attribute__((unused)) void decode_blocks(float *room, const Frame *fram
             decode_block(room + done, codes + done, scales[block], (int)size);
 }
 
-/* All the blocks' roots and hashes are taken together, as vectors. */
-static __attribute__((unused)) void encode_blocks(const float *room, const Frame *frame, int slot, int64_t position, int count)
+/* All the blocks' roots are taken together, as vectors. */
+static __attribute__((unused)) void encode_blocks(const float *room, const uint32_t *words, const Frame *frame, int slot,
+                                                  int64_t position, int count)
 {
     uint8_t *codes = SLOT_AT(uint8_t, slot, position);
     float *scales = EXTRA_AT(float, slot, 0), peaks[TILE], factors[TILE];
-    uint32_t words[TILE];
     int blocks = 0, at = 0;
-    EACH_BLOCK(position, count) {
-        peaks[blocks] = float_of(size == BLOCK ? peak_of_full(room + done) : peak_of(room + done, (int)size));
-        words[blocks++] = index_at(frame, position + done);
-    }
-    const uint32_t key = random_key(frame->entry->stream, FIRST_OF_BLOCKS + rounding_slots[slot], *frame->entry->step);
+    EACH_BLOCK(position, count)
+        peaks[blocks++] = float_of(size == BLOCK ? peak_of_full(room + done) : peak_of(room + done, (int)size));
 #pragma omp simd
     for (int i = 0; i < blocks; i++)
-        factors[i] = factor_of(peaks[i]), words[i] = random_word(words[i], key);
+        factors[i] = factor_of(peaks[i]);
     EACH_BLOCK(position, count) {
-        const float scale = scales[block] = peaks[at], factor = factors[at];
-        const uint32_t word = words[at++];
+        const float scale = scales[block] = peaks[at], factor = factors[at++];
+        const BlockNoise noise = {STOCHASTIC_CODES ? words + done : NULL, multipliers[slot]};
         if (!isfinite(scale))
-            scales[block] = encode_not_finite(codes + done, room + done, word, (int)size);
+            scales[block] = encode_not_finite(codes + done, room + done, noise, (int)size);
         else if (size < BLOCK)
-            encode_block(codes + done, room + done, factor, word, signbit(scale), (int)size);
+            encode_block(codes + done, room + done, factor, noise, signbit(scale), (int)size);
         else if (signbit(scale))
-            encode_full(codes + done, room + done, factor, word, true);
+            encode_full(codes + done, room + done, factor, noise, true);
         else
-            encode_full(codes + done, room + done, factor, word, false);
+            encode_full(codes + done, room + done, factor, noise, false);
     }
 }
 
@@ -152,7 +158,7 @@ INLINE float joined(Coding coding, uint16_t weight, int32_t remainder)
 
 INLINE void split(Coding coding, float value, uint16_t *weight, int16_t *remainder)
 {
-    *weight = coding == SPLIT_F16 ? to_f16(value, 0) : (value != value ? 0x7fc00000 : bits_of(value) + 0x8000) >> 16;
+    *weight = coding == SPLIT_F16 ? nearest_f16(value) : (value != value ? 0x7fc00000 : bits_of(value) + 0x8000) >> 16;
     const float single = (float)(coding == SPLIT_F16 ? from_f16(*weight) : from_bf16(*weight));
     const bool applies = is_finite(bits_of(single));
     if (coding == SPLIT_F16)
@@ -182,14 +188,15 @@ INLINE void *open_tile(void *room, size_t size, const Frame *frame, int slot, in
     return room;
 }
 
-INLINE void close_tile(const void *room, size_t size, const Frame *frame, int slot, int64_t position, int count)
+INLINE void close_tile(const void *room, size_t size, const Frame *frame, int slot, int64_t position, int count,
+                       const uint32_t *words)
 {
     const Axis *axes = axes_of(frame, slot);
     if (codings[slot] == PLAIN) {
         scatter(room, SLOT_AT(char, slot, 0), size, axes, position, count);
     } else if (codings[slot] == BLOCKS) {
         if (frame->entry->fields[slot])
-            encode_blocks(room, frame, slot, position, count);
+            encode_blocks(room, words, frame, slot, position, count);
     } else {
         uint16_t rooms[2][STRIDED_ROOM], *weights = axes ? rooms[0] : SLOT_AT(uint16_t, slot, position);
         int16_t *remainders = axes ? (int16_t *)rooms[1] : EXTRA_AT(int16_t, slot, position);

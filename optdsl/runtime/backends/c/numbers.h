@@ -50,7 +50,7 @@ INLINE real from_f16(uint16_t stored)
     return float_of((magnitude < 0x400 ? subnormal : normal) | (uint32_t)(stored & 0x8000) << 16);
 }
 
-/* `noise` is 16 random bits, which only bfloat16 uses. */
+/* The top bits of `noise` are random. Only the 16-bit formats use them, and only if STOCHASTIC. */
 INLINE float to_f32(real value, uint32_t noise) { return (void)noise, (float)value; }
 INLINE double to_f64(real value, uint32_t noise) { return (void)noise, value; }
 
@@ -59,21 +59,34 @@ INLINE uint32_t nudged_to_bf16(real value, uint32_t noise)
 {
     const float single = (float)value;
     const uint32_t bits = bits_of(single);
-    const uint32_t nudge = STOCHASTIC ? noise : 0x7fff + (bits >> 16 & 1);
+    const uint32_t nudge = STOCHASTIC ? noise >> 16 : 0x7fff + (bits >> 16 & 1);
     return single != single ? 0x7fc00000 : bits + nudge;
 }
 
 INLINE uint16_t to_bf16(real value, uint32_t noise) { return (uint16_t)(nudged_to_bf16(value, noise) >> 16); }
 
-INLINE uint16_t to_f16(real value, uint32_t noise)
+INLINE uint16_t nearest_f16(real value)
 {
-    (void)noise;
     const uint32_t bits = bits_of((float)value);
     const int32_t magnitude = bits & 0x7fffffff;
     /* Adding 0.5 has the processor round to a multiple of 2^-24, the spacing of float16's subnormals. */
     const uint32_t subnormal = bits_of(float_of(magnitude) + 0.5f) - bits_of(0.5f);
     const uint32_t normal = (magnitude - (112u << 23) + 0xfff + (magnitude >> 13 & 1)) >> 13;
     const uint32_t finite = magnitude < 113 << 23 ? subnormal : normal;
+    const uint32_t beyond = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
+    return (uint16_t)((magnitude < 143 << 23 ? finite : beyond) | (bits >> 16 & 0x8000));
+}
+
+INLINE uint16_t to_f16(real value, uint32_t noise)
+{
+    if (!STOCHASTIC)
+        return nearest_f16(value);
+    const uint32_t bits = bits_of((float)value);
+    const int32_t magnitude = bits & 0x7fffffff, largest = (int32_t)bits_of(65504.0f);
+    /* Lifted by the least normal number, a subnormal has its last place where normal numbers have theirs. */
+    const uint32_t subnormal = bits_of(float_of(magnitude) + 0x1p-14f) - (113u << 23);
+    const uint32_t fixed = magnitude < 113 << 23 ? subnormal : magnitude - (112u << 23);
+    const uint32_t finite = (fixed + (magnitude > largest ? 0x1000 : noise >> 19)) >> 13;
     const uint32_t beyond = magnitude > 0x7f800000 ? 0x7e00 : 0x7c00;
     return (uint16_t)((magnitude < 143 << 23 ? finite : beyond) | (bits >> 16 & 0x8000));
 }
@@ -101,7 +114,7 @@ enum { PAIRS_f32, PAIRS_f64 = 0, PAIRS_f16 = 0, PAIRS_bf16 };
 #define STORE_HALF(format, at, first, value, noise) \
     (PAIRED ? first = store_half((Pair *)(at) + turn, half, first, value, noise) : ((at)[turn] = STORE(format, value, noise), 0))
 
-/* The generator that optdsl/runtime/model/rounding.py defines. One word serves a pair of slots. */
+/* The generator that optdsl/runtime/model/rounding.py defines. */
 #define GOLDEN 0x9e3779b9u
 
 INLINE uint32_t mix_bits(uint32_t x, uint32_t key)
@@ -111,12 +124,22 @@ INLINE uint32_t mix_bits(uint32_t x, uint32_t key)
     return x ^ x >> 16;
 }
 
-INLINE uint32_t random_key(int64_t stream, uint32_t pair, double step)
+INLINE uint32_t random_key(int64_t stream, uint32_t number, double step)
 {
-    return mix_bits(mix_bits((uint32_t)stream + GOLDEN * pair, 0) ^ (uint32_t)(int64_t)step, 0);
+    return mix_bits(mix_bits((uint32_t)stream + GOLDEN * number, 0) ^ (uint32_t)(int64_t)step, 0);
 }
 
 INLINE uint32_t random_word(uint32_t index, uint32_t key) { return mix_bits(index + key, key); }
+
+/* An element's word for rounding. A slot's noise is its product with the slot's entry in MULTIPLIERS. */
+INLINE uint32_t rounding_word(uint32_t index, uint32_t key, real grad)
+{
+    const uint32_t x = index * GOLDEN + key;
+    return (x ^ x >> 16) + (bits_of((float)grad) << 9);
+}
+
+static const uint32_t multipliers[SLOTS] = {MULTIPLIERS};
+#define NOISE(word, slot) ((word) * multipliers[slot])
 
 /* The slots that follow from an element's index, or from its random word. */
 INLINE real from_uniform(uint32_t word) { return ((real)(int32_t)(word >> 9) + (real)0.5) * (real)0x1p-23; }

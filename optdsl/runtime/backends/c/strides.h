@@ -71,17 +71,6 @@ INLINE void scatter(const void *room, char *tensor, size_t size, const Axis *axe
     }
 }
 
-/* The row-major index in the whole tensor of one element. */
-INLINE uint32_t index_at(const Frame *frame, int64_t position)
-{
-    if (STRIDED && frame->entry->axes[INDEX_AXES]) {
-        Cursor cursor;
-        seek(&cursor, frame->axes + frame->entry->axes[INDEX_AXES], position);
-        position = cursor.offset;
-    }
-    return (uint32_t)(frame->entry->first_index + position);
-}
-
 /* The row-major index of a tile's first element in the whole tensor. With STRIDED, `room` gets that of each. */
 INLINE uint32_t index_tile(uint32_t *restrict room, const Frame *frame, int64_t position, int count)
 {

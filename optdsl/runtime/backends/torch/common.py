@@ -11,7 +11,7 @@ from torch import Tensor
 
 from optdsl.runtime.backends.base import STREAM, Backend, Batch
 from optdsl.runtime.model.formats import Format
-from optdsl.runtime.model.rounding import Noise
+from optdsl.runtime.model.rounding import Draws, Noise
 from optdsl.runtime.model.rule import holds
 from optdsl.runtime.model.slots import Slot
 
@@ -68,7 +68,7 @@ class TorchBackend(Backend):
         if not slot.state.source or holds(slot.state.guard, self.work.flags) is False:
             return None
         like = like.new_empty((), dtype=self.work.slots.work).expand(like.shape)
-        return self._noise(batch, place, step, index).indexed(*slot.state.source, like)
+        return self._draws(batch, place, step, index).indexed(*slot.state.source, like)
 
     def indexed_chunk(self, batch: Batch, slot: Slot, chunk: list[int], step: Any, like: list[Tensor]) -> list[Any]:
         steps = step if isinstance(step, Tensor) else [step] * len(chunk)
@@ -91,12 +91,13 @@ class TorchBackend(Backend):
     def _sizes(self) -> list[int]:
         return [math.prod(view.shape) for view in self.work.views]
 
-    def noise(self, batch: Batch, place: int, step: float | Tensor, index: Tensor | None = None) -> Noise | None:
-        return self._noise(batch, place, step, index) if self.work.stochastic else None
+    def noise(self, batch: Batch, place: int, step: float | Tensor, grad: Tensor, index: Tensor | None = None) -> Noise:
+        """For rounding. `grad` is as it is stored."""
+        return self._draws(batch, place, step, index).for_rounding(grad, self.work.part.advances)
 
-    def _noise(self, batch: Batch, place: int, step: float | Tensor, index: Tensor | None) -> Noise:
+    def _draws(self, batch: Batch, place: int, step: float | Tensor, index: Tensor | None) -> Draws:
         index = self.work.views[batch.lanes[place]].indices(self.work.device) if index is None else index
-        return Noise(int(batch.words[place, STREAM]), step, index)
+        return Draws(int(batch.words[place, STREAM]), step, index)
 
     def store_chunk(self, batch: Batch, chunk: list[int], step: Any, results: Iterable[tuple[Slot, Any]]) -> None:
         """A scalar, such as `step`, is one value for the whole chunk or a vector."""
@@ -111,9 +112,10 @@ class TorchBackend(Backend):
             if not isinstance(values, Tensor):
                 values = torch.full((), values, dtype=torch.float64, device=stored[0].device)
             torch._foreach_copy_(stored, values.unbind() if values.ndim else [values] * len(chunk))
-        rounds = self.work.stochastic and any(slot.level == "element" for slot, _, _ in arrays)
+        rounds = any(slot.format.stochastic for slot, _, _ in arrays)
         for at, place in enumerate(chunk if arrays else ()):
-            noise = self.noise(batch, place, step[at] if isinstance(step, Tensor) else step) if rounds else None
+            count = step[at] if isinstance(step, Tensor) else step
+            noise = self.noise(batch, place, count, _stored(batch, self.work.slots.grad, place)[0]) if rounds else None
             for slot, stored, values in arrays:
                 if values[at] is not stored[at]:
                     slot.format.store(*_stored(batch, slot, place), values[at], noise, slot.number)

@@ -77,7 +77,7 @@ class SingleBackend(TorchBackend):
             if (values := self.indexed(batch, slot, place, count, stored[1][1], index)) is not None:
                 arguments[at] = values
         results = self._update(batch.scalars.values[batch.rows[place]], count, *arguments)
-        noise = self.noise(batch, place, count, index)
+        noise = self.noise(batch, place, count, stored[2][1], index) if self.work.stochastic else None
         for (slot, tensor), value in zip((stored[1], *stored[3:], stored[0]), (*results, count), strict=True):
             if tensor is None or value is tensor or slot.name not in self.written:
                 continue

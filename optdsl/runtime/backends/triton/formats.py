@@ -4,7 +4,6 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, rounding, tiles
 from optdsl.runtime.backends.triton.layout import COLUMNS
-from optdsl.runtime.backends.triton.rounding import Seed
 from optdsl.runtime.backends.triton.tiles import Place
 from optdsl.runtime.model import view
 
@@ -66,29 +65,28 @@ def load_blocks(entry: tl.tensor, codes: tl.tensor, scales: tl.tensor, at: Place
 
 
 @device.function
-def uniform(seed: Seed, slot: tl.constexpr, index: Place, config: tl.constexpr) -> tl.tensor:
-    words = rounding.of_blocks(seed, slot, _first(index.offsets.to(tl.uint32), config)[:, None], _BLOCK)
-    return ((words >> 20).to(tl.float32) + 0.5) * 2.0**-12
-
-
-@device.function
 def store_blocks(
     entry: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
     at: Place,
     value: tl.tensor,
-    u: tl.tensor,
+    random_bits: tl.tensor,
     config: tl.constexpr,
 ) -> None:
+    """Without its 12 random bits it rounds to the nearest."""
+    u = 2048 if random_bits is None else _blocked(random_bits.to(tl.int32), config)
     given = _blocked(tl.where(at.mask, value.to(tl.float32), 0.0), config)
     is_finite = _is_finite(given)
     x = tl.where(is_finite, given, 0.0)
     peak = tl.max(tl.abs(x), 1)
     # 2 if the block has a negative number, and else 1 if it has one that is not finite.
     kind = tl.max(tl.where(x < 0, 2, tl.where(is_finite, 0, 1)), 1)
-    factor = tl.where(peak > 0, tl.div_rn(tl.where(kind > 0, 127.0, 255.0), tl.sqrt_rn(tl.sqrt_rn(peak))), 0.0)
-    code = (tl.sqrt_rn(tl.sqrt_rn(tl.abs(x))) * factor[:, None] + u).to(tl.int32)
+    highest = tl.where(kind > 0, 127.0 * 4096, 255.0 * 4096)
+    factor = tl.where(peak > 0, tl.div_rn(highest, tl.sqrt_rn(tl.sqrt_rn(peak))), 0.0)
+    # Adding 2**23 rounds to a whole number, and leaves that in the low bits.
+    fine = _bits(tl.sqrt_rn(tl.sqrt_rn(tl.abs(x))) * factor[:, None] + 2.0**23) & (2**23 - 1)
+    code = (fine + u) >> 12
     code = tl.where(x < 0, -code, tl.maximum(code, ((x > 0) & (kind[:, None] < 2)).to(tl.int32)))
     tl.store(codes + at.walked, _unblocked(tl.where(is_finite, code, _NOT_FINITE).to(tl.uint8), config), at.mask)
     blocks = _scales_at(entry, at, config)

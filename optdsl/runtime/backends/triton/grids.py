@@ -16,6 +16,7 @@ from optdsl.runtime.backends.triton.layout import ALIGNMENT, Config
 from optdsl.runtime.backends.triton.pipeline import Kernel
 from optdsl.runtime.backends.triton.scratch import Combining, Table
 from optdsl.runtime.backends.triton.tiling import LOOP_SHAPES, Shape, Tilings
+from optdsl.runtime.model.rounding import multiplier_of
 from optdsl.runtime.model.settings import REAL_DTYPES
 from optdsl.runtime.model.view import BLOCK
 
@@ -110,8 +111,10 @@ class Grids:
         """`more` holds further fields of the config."""
         slots = self.work.slots
         dtypes = tuple(_DTYPES[slot.format.dtype] for slot in slots.all[1:])
+        multipliers = tuple(multiplier_of(slot.number) for slot in slots.all[1:])
         tile = *shape.sizes, shape.has_rows, shape.has_columns
         stochastic, formats = self.work.rounds_floats_stochastically, (bool(slots.remainders), self.extras)
+        more |= {"stochastic_codes": self.work.rounds_codes_stochastically, "multipliers": multipliers}
         more |= {"folded": shape.folded, "sides": shape.sides}
         config = Config(_DTYPES[slots.work], dtypes, stochastic, *tile, vector, *formats, **more)
         pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()

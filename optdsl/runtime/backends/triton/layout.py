@@ -29,7 +29,7 @@ class Config(NamedTuple):
 
     work: tl.dtype
     dtypes: tuple[tl.dtype, ...]  # Of each slot, by its field.
-    stochastic: bool
+    stochastic: bool  # Whether 16-bit floats are rounded with random bits.
     # The shape of a tile.
     matrices: int
     rows: int
@@ -41,6 +41,8 @@ class Config(NamedTuple):
     vector: int
     exact: bool  # Whether the parameter has a remainder.
     extras: int  # The field of the first slot's extra.
+    stochastic_codes: bool = False  # Whether 8-bit codes are rounded with random bits.
+    multipliers: tuple[int, ...] = ()  # Of each slot, for those bits.
     # How many axes each of the walk's maps has, and the integers that can count through them.
     axes: tuple[int, int, int] = (0, 0, 0)
     counter: tl.dtype = tl.uint32

@@ -6,7 +6,6 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, formats, rounding, tiles
 from optdsl.runtime.backends.triton.layout import ALIGNMENT, FIELDS, GROUP, STEP, WHOLE_BATCH
-from optdsl.runtime.backends.triton.rounding import Seed
 from optdsl.runtime.backends.triton.tiles import Place
 
 # Threads exchange their matrices before a store, up to this many lanes each. More would nearly fill their registers.
@@ -161,16 +160,6 @@ def load_elements(slot: Elements, at: Place, config: tl.constexpr) -> tl.tensor:
 
 
 @device.function
-def store_nearest(slot: Elements, at: Place, value: tl.tensor, config: tl.constexpr) -> None:
-    if slot.stored.dtype.element_ty == tl.uint8:
-        formats.store_blocks(slot.entry, slot.stored, slot.extra, at, value, 0.5, config)
-    elif slot.extra.dtype.element_ty == tl.int16:
-        formats.store_split(slot.stored, slot.extra, _place_in_line(at, config), _value_in_line(value, at, config))
-    else:
-        store(slot.stored, at, value, config)
-
-
-@device.function
 def _by_matrix(x: tl.tensor) -> tl.tensor:
     """Where each thread holds a matrix, this makes neighbouring threads store neighbouring elements.
 
@@ -186,17 +175,23 @@ def _place_by_matrix(at: Place) -> Place:
 
 @device.function
 def store_elements(
-    slot: Elements, at: Place, value: tl.tensor, seed: Seed, index: Place, number: tl.constexpr, config: tl.constexpr
+    slot: Elements, at: Place, value: tl.tensor, words: tl.tensor, field: tl.constexpr, config: tl.constexpr
 ) -> None:
-    """As an update does. `number` chooses the slot's random bits."""
+    """`words` are those for rounding."""
+    multiplier: tl.constexpr = config.multipliers[field]
     if config.sides[0] > 0 and config.rows * config.columns <= MOST_EXCHANGED:
         value = _by_matrix(tl.where(at.mask, value, 0.0))
-        at, index = _place_by_matrix(at), _place_by_matrix(index)
+        at, words = _place_by_matrix(at), _by_matrix(words)
     if slot.stored.dtype.element_ty == tl.uint8:
-        u = formats.uniform(seed, number, index, config)
-        formats.store_blocks(slot.entry, slot.stored, slot.extra, at, value, u, config)
-    elif config.stochastic and slot.extra.dtype.element_ty == tl.bfloat16:
-        bits = rounding.noise(seed, number, _in_line(index.offsets, config))
-        write(slot.stored, _place_in_line(at, config), _value_in_line(value, at, config), bits)
+        bits = rounding.noise(words, multiplier, 12) if config.stochastic_codes else None
+        formats.store_blocks(slot.entry, slot.stored, slot.extra, at, value, bits, config)
     else:
-        store_nearest(slot, at, value, config)
+        at, value, words = _place_in_line(at, config), _value_in_line(value, at, config), _in_line(words, config)
+        if slot.extra.dtype.element_ty == tl.int16:
+            formats.store_split(slot.stored, slot.extra, at, value)
+        elif config.stochastic and slot.stored.dtype.element_ty == tl.bfloat16:
+            write(slot.stored, at, value, rounding.noise(words, multiplier, 16))
+        elif config.stochastic and slot.stored.dtype.element_ty == tl.float16:
+            write(slot.stored, at, rounding.for_float16(value.to(tl.float32), rounding.noise(words, multiplier, 13)))
+        else:
+            write(slot.stored, at, value)

@@ -1,4 +1,4 @@
-"""On the device: bfloat16 by integer arithmetic, with the random bits of `optdsl.runtime.model.rounding`."""
+"""On the device: 16-bit floats by integer arithmetic, with the random bits of `optdsl.runtime.model.rounding`."""
 
 from typing import NamedTuple
 
@@ -10,7 +10,7 @@ from optdsl.runtime.backends.triton.tiles import Place
 from optdsl.runtime.model import rounding as reference
 
 _GOLDEN, _FIRST, _SECOND = map(tl.constexpr, (reference.GOLDEN, reference.FIRST, reference.SECOND))
-_FIRST_OF_BLOCKS = tl.constexpr(reference.FIRST_OF_BLOCKS)
+_FLOAT16_TINY, _FLOAT16_MAX = map(tl.constexpr, (reference.FLOAT16_TINY, reference.FLOAT16_MAX))
 
 
 class Seed(NamedTuple):
@@ -42,30 +42,37 @@ def _mix(x: tl.tensor, key: tl.tensor) -> tl.tensor:
 
 
 @device.function
-def _word(seed: Seed, pair: tl.constexpr, offsets: tl.tensor) -> tl.tensor:
-    key = _mix(_mix(_plus(seed.stream, _GOLDEN * pair % 2**32), 0) ^ seed.step, 0)
+def _key(seed: Seed, number: tl.constexpr) -> tl.tensor:
+    return _mix(_mix(_plus(seed.stream, _GOLDEN * number % 2**32), 0) ^ seed.step, 0)
+
+
+@device.function
+def _hash(seed: Seed, number: tl.constexpr, offsets: tl.tensor) -> tl.tensor:
+    key = _key(seed, number)
     return _mix(_plus(offsets.to(tl.uint32), _plus(seed.first_index, key)), key)
 
 
 @device.function
-def noise(seed: Seed, slot: tl.constexpr, offsets: tl.tensor) -> tl.tensor:
-    """16 random bits for each element. Two slots share a word, which the compiler then computes once."""
-    word = _word(seed, slot // 2, offsets)
-    return word >> 16 if slot % 2 == 1 else word & 0xFFFF
+def words(seed: Seed, number: tl.constexpr, at: Place, grad: tl.tensor, config: tl.constexpr) -> tl.tensor:
+    """Each element's word for rounding, from the gradient as it was loaded. `number` chooses the key."""
+    x = at.offsets.to(tl.uint32)
+    if config.stochastic or config.stochastic_codes:
+        x = _plus(tl.mul(_plus(x, seed.first_index), _GOLDEN, sanitize_overflow=False), _key(seed, number))
+        x = _plus(x ^ (x >> 16), grad.to(tl.float32).to(tl.uint32, bitcast=True) << 9)
+    return x
 
 
 @device.function
-def of_blocks(seed: Seed, slot: tl.constexpr, firsts: tl.tensor, size: tl.constexpr) -> tl.tensor:
-    """A word for each element, from the offsets of the blocks' first ones."""
-    places = tl.mul(tl.arange(0, size).to(tl.uint32), _GOLDEN, sanitize_overflow=False)
-    return _plus(_word(seed, _FIRST_OF_BLOCKS + slot, firsts), places[None, :])
+def noise(words: tl.tensor, multiplier: tl.constexpr, count: tl.constexpr) -> tl.tensor:
+    """`count` random bits for each element of the slot that has this multiplier."""
+    return tl.mul(words, multiplier, sanitize_overflow=False) >> (32 - count)
 
 
 @device.function
-def indexed(seed: Seed, kind: tl.constexpr, pair: tl.constexpr, at: Place, config: tl.constexpr) -> tl.tensor:
+def indexed(seed: Seed, kind: tl.constexpr, number: tl.constexpr, at: Place, config: tl.constexpr) -> tl.tensor:
     """A slot that follows from each element's index."""
     if kind == "uniform":
-        value = ((_word(seed, pair, at.offsets) >> 9).to(config.work) + 0.5) * 2.0**-23
+        value = ((_hash(seed, number, at.offsets) >> 9).to(config.work) + 0.5) * 2.0**-23
     else:
         index = _plus(at.offsets.to(tl.uint32), seed.first_index)
         value = (index >> 12 if kind == "high" else index & 0xFFF).to(config.work)
@@ -79,9 +86,20 @@ def widen(value: tl.tensor) -> tl.tensor:
 
 @device.function
 def narrow(value: tl.tensor, random_bits: tl.tensor) -> tl.tensor:
-    """From float32. Without random bits it rounds to the nearest, and ties to even."""
+    """From float32 to bfloat16. Without its 16 random bits it rounds to the nearest, and ties to even."""
     bits = value.to(tl.uint32, bitcast=True)
     carry = 0x7FFF + ((bits >> 16) & 1) if random_bits is None else random_bits
     # The sum can carry a NaN's payload into its exponent.
     high = tl.where(value != value, 0x7FC0, _plus(bits, carry) >> 16)
     return high.to(tl.uint16).to(tl.bfloat16, bitcast=True)
+
+
+@device.function
+def for_float16(value: tl.tensor, random_bits: tl.tensor) -> tl.tensor:
+    """Rounds with 13 random bits, to a float32 that a cast leaves as it is if it is within float16's range."""
+    size = tl.abs(value)
+    lift = tl.where(size < _FLOAT16_TINY, _FLOAT16_TINY, 0.0)
+    cut = _plus((size + lift).to(tl.uint32, bitcast=True), random_bits) >> 13 << 13
+    sign = value.to(tl.uint32, bitcast=True) >> 31 << 31
+    rounded = (cut.to(tl.float32, bitcast=True) - lift).to(tl.uint32, bitcast=True) | sign
+    return tl.where(size <= _FLOAT16_MAX, rounded.to(tl.float32, bitcast=True), value)
