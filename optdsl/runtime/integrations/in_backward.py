@@ -73,8 +73,9 @@ def _step(check_ranks: Callable[[], None], optimizer: Any, number: int, index: i
     if index >= len(group["params"]) or group["params"][index] is not param:
         raise RuntimeError("the optimizer's parameters have changed: remove step_in_backward, and call it again")
     position = sum(map(len, map(itemgetter("params"), optimizer.param_groups[:number]))) + index
+    executor.aliases.follow(optimizer.param_groups)
     alone = group | {key: group[key][index : index + 1] for key in ("params", "param_names") if key in group}
-    with executor.lock:
+    with executor.lock, executor.interrupts:
         check_call(executor.rule, [alone])
         executor.run(executor.rule, Inputs([alone], executor.store(optimizer.state), start=position), position)
     # torch's schedulers look for this, and warn that step() was not called if it is missing.

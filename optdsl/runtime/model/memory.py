@@ -65,6 +65,11 @@ def has_values(tensor: Tensor) -> bool:
     return not tensor.is_meta and (is_plain(tensor) or not is_fake(tensor))
 
 
+def widest_float(device: torch.device) -> torch.dtype:
+    """float64, but for a device that has none."""
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
 def lacks_memory(tensor: Tensor) -> bool:
     """Whether its storage has been shrunk under it, as FSDP does to free a parameter."""
     if not (tensor.numel() and has_address(tensor)):

@@ -12,6 +12,7 @@ from torch import Tensor
 from optdsl.runtime.backends.base import FIRST_ADDRESS, NUMBERS, STREAM, Batch, Ints
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model.quantized import Quantized
+from optdsl.runtime.model.rounding import mix
 from optdsl.runtime.plan import fingerprint
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import BucketKey, Member
@@ -103,8 +104,11 @@ class Bucket:
         if self.key.is_addressed:
             self._refuse_freed(found)
         words = self._words.take(lanes, axis=0)
+        if calls_key := self.key.rule.calls_key:  # Each call of a method draws from another stream.
+            words[:, STREAM] ^= np.array([mix(int(inputs.groups[each][calls_key])) for each in self.groups])[rows]
         words.T[self._slots_in_use] = found.addresses[: len(self._slots_in_use)]
-        batch = Batch(lanes, positions, rows, words, found.tensors, self._table.scalars, inputs.skip, {})
+        skip = inputs.skip if self.key.skips_on_device else None  # Otherwise the host reads it before the step runs.
+        batch = Batch(lanes, positions, rows, words, found.tensors, self._table.scalars, skip, {})
         return self._with_terms(batch) if self.key.terms else batch
 
     def _with_terms(self, batch: Batch) -> Batch:

@@ -49,7 +49,9 @@ class BucketKey:
     is_fake: bool  # Under FakeTensorMode nothing can be read, as under capture.
     is_addressed: bool  # Whether its tensors are plain memory.
     pauses: bool  # Whether it is a shard whose update depends on the rest of its tensor.
-    waits: bool  # Whether it is on a GPU, and takes values that are computed there.
+    # Whether it is on a GPU, and the optimizer computes values there. Every rule then keeps its scalars there too.
+    waits: bool
+    reads_flags: bool = False  # Whether the host reads such values all the same, to settle a flag that it must know.
     missing: frozenset[str] = frozenset()  # Among the states that it only reads.
     flag_values: tuple[bool | None, ...] = ()
     apart: Hashable = None  # What else its members must share.
@@ -60,12 +62,12 @@ class BucketKey:
 
     @property
     def capturable(self) -> bool:
-        reads_nothing = self.settings.capturable or self.is_fake or self.waits
+        reads_nothing = self.settings.capturable or self.is_fake or (self.waits and not self.reads_flags)
         return reads_nothing and self.route.backend.can_capture and not self.is_sparse
 
     @property
     def scalars_on_device(self) -> bool:
-        return self.capturable or self.pauses or self.route.backend.reads_on_device
+        return self.capturable or self.waits or self.pauses or self.route.backend.reads_on_device
 
     @property
     def skips_on_device(self) -> bool:
@@ -155,33 +157,30 @@ class BucketKey:
         """Itself with the flags that the group's options give."""
         options = read_options(self.rule, group, self.read_tensor) | self.facts | self.read_givens(givens)
         settled = replace(self, flag_values=self.group_values(options)[1])
-        if settled.stage and settled.stage.reads_host:
-            if self.settings.capturable:
-                raise capture_refusal(self.rule)
-            if self.waits:
-                return replace(self, waits=False).under(group, givens, failures)
+        if (reads_host := settled.stage and settled.stage.reads_host) and self.settings.capturable:
+            raise capture_refusal(self.rule)
         if settled.build in failures and self.settings.backend == "auto":
             return replace(self, route=routing.instead_of(self.route.backend)).under(group, givens, failures)
         if None not in settled.flag_values:
             return settled
-        settled._refuse_unread_flags(options)
+        objection = settled._objection_to_unread_flags(options)
+        if (objection or reads_host) and self.waits and not (self.settings.capturable or self.is_fake):
+            return replace(self, reads_flags=True).under(group, givens, failures)
+        if objection:
+            raise RuntimeError(f"{self.rule.name}: {objection} must be a number, not a tensor")
         return replace(settled, route=Route(SingleBackend, "a condition depends on a tensor option that can't be read"))
 
-    def _refuse_unread_flags(self, options: Options) -> None:
-        name, advice = self.rule.name, "must be a number, not a tensor"
+    def _objection_to_unread_flags(self, options: Options) -> str | None:
+        """Why a step can't go on by computing both sides of the conditions that the host has not read."""
         for state in self.variant.states:
             if holds(state.guard, self.flags) is None:
                 names = " and ".join(name for name in state.guard_fields if isinstance(options[name], Tensor))
-                raise RuntimeError(
-                    f"{name}: {names} decides whether the state '{state.name}' exists, "
-                    f"so with capturable=True it {advice}"
-                )
+                return f"{names} decides whether the state '{state.name}' exists, so with capturable=True it"
         if self.pauses:
-            raise RuntimeError(
-                f"{name}: with capturable=True and sharded parameters, an option that a condition depends on {advice}"
-            )
+            return "with capturable=True and sharded parameters, an option that a condition depends on"
         if self.is_stage_general and len(self.owned) < len(self.slots.owned):
-            raise RuntimeError(f"{name}: with capturable=True, an option that its matrix work depends on {advice}")
+            return "with capturable=True, an option that its matrix work depends on"
+        return None
 
 
 class Member(NamedTuple):

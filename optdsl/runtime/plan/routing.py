@@ -73,6 +73,9 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
         raise RuntimeError(f"{label} is a lazily conjugated view, which can't be written: use resolve_conj()")
     if memory.lacks_memory(param) or memory.lacks_memory(grad):
         raise RuntimeError(f"{label} or its gradient has no memory: its storage has been freed")
+    if (settings.capturable or settings.differentiable) and memory.widest_float(param.device) != torch.float64:
+        name = "capturable" if settings.capturable else "differentiable"
+        raise RuntimeError(f"{name}=True needs float64, which {label} can't have on {param.device}: leave it out")
     if settings.differentiable and param.is_leaf and param.requires_grad:
         raise RuntimeError(f"{label} is a leaf, which autograd lets no differentiable step change: pass a clone")
     if grad.layout != torch.strided and variant.only_named_rows_change is None:

@@ -12,7 +12,10 @@ from torch import Tensor
 
 from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch
 from optdsl.runtime.backends.torch.operands import Operands
+from optdsl.runtime.model import memory
+from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rule import holds
+from optdsl.runtime.model.settings import capture_refusal
 from optdsl.runtime.plan.buckets import Bucket
 from optdsl.runtime.plan.counts import Counts
 from optdsl.runtime.plan.stages import Step
@@ -61,6 +64,8 @@ class Stack:
 
     def numbers(self, batch: Batch) -> Numbers:
         """As they are before this step, if the stage takes them from the host."""
+        if self.stage.reads_host and is_capturing():
+            raise capture_refusal(self.bucket.key.rule)
         names, positions = [name for name in self.stage.scalars if name in batch.tensors], batch.positions.tolist()
         return {
             name: self._counts.read(name, positions, batch.tensors[name]) for name in names if self.stage.reads_host
@@ -90,7 +95,8 @@ class Stack:
             return dict.fromkeys(self.outputs, like.view(len(places), *home.seen.shapes[0]))
         scalars: dict[str, Any] = {name: each[places[0]] for name, each in numbers.items()}
         for name in batch.tensors.keys() & self.stage.scalars - scalars.keys():
-            scalars[name] = torch.stack([batch.tensors[name][at] for at in places]).to(key.device).view(-1, 1, 1, 1)
+            stacked = torch.stack([batch.tensors[name][at] for at in places]).view(-1, 1, 1, 1)
+            scalars[name] = stacked.to(memory.widest_float(key.device)).to(key.device, non_blocking=like.is_cuda)
         if "step" in scalars:
             scalars["step"] = scalars["step"] + 1
         states = {slot.name: [slot.as_argument(batch.tensors[slot.name][at]) for at in places] for slot in key.owned}
@@ -98,8 +104,9 @@ class Stack:
         if key.is_stage_general:
             zeros = like.new_zeros(()).expand(len(places), *home.seen.shapes[0])
             inputs = dict.fromkeys(self.stage.inputs, zeros) | dict(inputs)
-        skip = batch.skip if key.skips_on_device else None
-        operands = Operands(len(places), home.seen, like, inputs, states, scalars, key.settings.differentiable, skip)
+        operands = Operands(
+            len(places), home.seen, like, inputs, states, scalars, key.settings.differentiable, batch.skip
+        )
         has_autocast = torch.amp.is_autocast_available(key.device.type)
         with torch.autocast(key.device.type, enabled=False) if has_autocast else nullcontext():
             getattr(key.rule.module("routines"), name)(batch.scalars.options[0], operands)

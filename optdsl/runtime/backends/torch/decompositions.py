@@ -32,7 +32,9 @@ def svd(x: Tensor) -> list[Tensor]:
 def _factors(name: str, x: Tensor) -> list[Tensor]:
     """Those of a matrix that is not finite are NaN. LAPACK, which may raise or never return, is given zeros instead."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    if memory.has_values(x) and x.sum().isfinite():
+    if x.device.type == "mps":  # It has neither these decompositions nor float64.
+        return [each.to(x.device) for each in _factors(name, x.cpu())]
+    if x.is_cpu and memory.has_values(x) and x.sum().isfinite():
         return list(decompose(name, x))
     is_finite = x.isfinite().all((-2, -1), keepdim=True)
     return [torch.where(is_finite, each, torch.nan) for each in decompose(name, torch.where(is_finite, x, 0))]
@@ -45,7 +47,7 @@ def decompose(name: str, x: Tensor) -> Sequence[Tensor]:
     # In float32 the iteration may not converge where many values are equal.
     with contextlib.suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
         factors = _DECOMPOSITIONS[name](x)
-        if not memory.has_values(x) or not any(each.sum().isnan() for each in factors):
+        if not memory.has_values(x) or not torch.stack([each.sum() for each in factors]).isnan().any():
             return factors
     return [each.to(x.dtype) for each in _DECOMPOSITIONS[name](x.double())]
 

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.torch import ops
+from optdsl.runtime.model import memory
 
 # Of a symmetric product on a CPU, only the bands of rows up to the diagonal are computed. Narrower ones would be slow.
 _BAND, _MOST_BANDS = 128, 8
@@ -104,6 +105,11 @@ def _root(total_of: Callable[..., Tensor], x: Tensor, *axis: Axis) -> Tensor:
     total = total_of((x / scale).square(), *axis)
     # As with torch's norm, the gradient at zero is zero.
     return (torch.sqrt(ops.only_where(total != 0, total)) * scale).to(x.dtype)
+
+
+def widened(total: Tensor) -> Tensor:
+    """A total of each tensor, in the dtype in which scalars are computed on its device."""
+    return total.to(memory.widest_float(total.device))
 
 
 def upper(x: Tensor) -> Tensor:
