@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from optdsl.check import context as places
+from optdsl.check.builder import Side
 from optdsl.check.builtins import filled
 from optdsl.check.context import Context, Frame, Scope, Unset
 from optdsl.check.formulas import rules_out
@@ -11,12 +12,29 @@ from optdsl.check.layers import Layer, in_order
 from optdsl.check.outline import Rule
 from optdsl.check.sharing import declared_scope
 from optdsl.check.statements import Elaborator
+from optdsl.check.values import Value
 from optdsl.check.views import declared_views, ranks_after
 from optdsl.check.vocabulary import GIVEN, TENSORS
 from optdsl.common.interface import IDLE
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Assign, Broadcast, Const, Expr, Guard, Level, Load, Shared, Sides, State, Store, Variant, join
+from optdsl.ir import (
+    Assign,
+    Broadcast,
+    Const,
+    Expr,
+    Guard,
+    IsNew,
+    Level,
+    Load,
+    Shared,
+    Sides,
+    State,
+    Store,
+    Variant,
+    join,
+    needed,
+)
 from optdsl.ir.sharing import SharedValues
 from optdsl.syntax import tree
 
@@ -91,9 +109,12 @@ class _RankElaborator(Elaborator):
         self._scopes: dict[Layer, Scope] = {}
         self._layer = self._layers[0]
         self._follows_mode = False
+        # For each state whose first value is made from `param`: that expression, and the side that declares it.
+        self._from_param: dict[str, tuple[tree.Expression, Side]] = {}
 
     def run(self) -> _Code:
         tensors: Scope = {name: self.builder.assign(name, Load(name, Level.ELEMENT), None) for name in TENSORS}
+        self._stored_param = tensors["param"]
         for layer in self._layers:
             self._scopes[layer] = {name: each for name, each in self.frame.scope.items() if name in layer.names}
         self.frame.scope = tensors
@@ -124,7 +145,33 @@ class _RankElaborator(Elaborator):
     def _run_block(self, layer: Layer) -> None:
         if block := layer.update if self._method is None else layer.methods[self._method]:
             with self._inside(layer):
+                scope, stored = self.frame.scope, dict(self.frame.scope)
+                started = {state.name: self._start_from_passed(state) for state in self._states_to_start(layer)}
                 self.block(block.body)
+                if self._method:  # It creates no state that it only reads.
+                    scope |= {name: stored[name] for name, value in started.items() if scope[name] is value}
+
+    def _states_to_start(self, layer: Layer) -> list[State]:
+        """Those whose first values a wrapper has changed, by changing `param`. It runs last in `eval` and `idle`."""
+        if self._method in ("eval", IDLE) or self.frame.scope["param"] is self._stored_param:
+            return []
+        return [state for name, state in self.states.items() if name in layer.names and name in self._from_param]
+
+    def _start_from_passed(self, state: State) -> Value | Unset:
+        """Elaborates `if is_new(state): state = <its first value>`, with `param` as it is now."""
+        (node, declared), param, builder = self._from_param[state.name], self.frame.scope["param"], self.builder
+        if not isinstance(param, Expr):
+            return Unset()
+        with builder.inside(guarded := Side(declared.guard, dict(declared.conditions))):
+            branch = builder.open(IsNew(state.name), node.span)
+            with self._side(branch.then, Level.TENSOR) as scope:
+                if param.level is not Level.ELEMENT:
+                    scope["param"] = builder.assign("param", Broadcast(param, Level.ELEMENT), node.span)
+                first = self._fitted(self._first_value(node, f"initial_{state.name}")[2], state, node.span)
+                started = self._named(state.name, first, node.span)
+            self._merge(branch, {state.name: started}, {state.name: self.frame.scope[state.name]})
+        builder.side.body += guarded.body
+        return self.frame.scope[state.name]
 
     @contextmanager
     def _inside(self, layer: Layer) -> Iterator[None]:
@@ -191,13 +238,16 @@ class _RankElaborator(Elaborator):
         if name in GIVEN or name in self.frame.scope or name in self.states:
             raise AlreadyReported
         squeezed = self._arguments("squeeze", statement.value)
-        level, sides, first = self._first_value(squeezed["x"] if squeezed else statement.value, f"initial_{name}")
+        node = squeezed["x"] if squeezed else statement.value
+        level, sides, first = self._first_value(node, f"initial_{name}")
         if squeezed and level not in (Level.ROW, Level.COLUMN):
             found = "another shape" if level is Level.SHAPED else f"one per {level}"
             message = f"'squeeze' needs one value per row or per column, but this has {found}"
             raise error(statement.value.span, message, "leave out 'squeeze'")
         if not isinstance(first, Const):
             first = self.builder.bind(f"initial_{name}", first, statement.span)
+            if any(each.var == self._stored_param for each in needed(list(self.builder.statements.values()), [first])):
+                self._from_param[name] = node, self.builder.side
         words, guard = (
             frozenset(word.text for word in statement.words[: -1 if statement.condition else None]),
             self.builder.side.guard,

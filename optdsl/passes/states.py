@@ -4,38 +4,43 @@ import math
 from dataclasses import replace
 
 from optdsl.ir import Const, Level, Program, State, Var, Variant
+from optdsl.passes.copies import copied_slots
 from optdsl.passes.first_values import asked_if_new, assigned
 from optdsl.passes.squares import holding_squares
+from optdsl.passes.weights import holding_weights
 
 
 def described(program: Program) -> Program:
     of_methods = [variant for method in program.methods for variant in method.variants]
-    asked = set().union(*map(asked_if_new, (*program.variants, *of_methods)))
+    variants = (*program.variants, *of_methods)
+    asked = set().union(*map(asked_if_new, variants))
     early = set().union(*map(assigned, of_methods))
     # A wrapper may take over a run that its inner rule began alone.
     of_wrappers = {name for layer in program.layers[1:] for name in layer.states}
+    weights, restored = holding_weights(variants), set().union(*(copied_slots(each)["param"] for each in variants))
     squared_by_methods = set().union(*map(holding_squares, of_methods))
     squares = {each.name: holding_squares(each) | squared_by_methods for each in program.variants}
     if program.methods:  # A method's variants may divide the ranks otherwise.
-        squares = dict.fromkeys(
-            (each.name for each in (*program.variants, *of_methods)), set().union(*squares.values())
-        )
+        squares = dict.fromkeys((each.name for each in variants), set().union(*squares.values()))
+
+    def storage_of(state: State) -> set[str]:
+        """Weights that are put back must come back whole, whatever `state_dtype` is."""
+        needs = {"precise": state.name in weights or not _starts_plainly(state), "wide": state.name in restored}
+        return {word for word, is_needed in needs.items() if is_needed and state.level is Level.ELEMENT}
 
     def state_of(state: State, variant: Variant) -> State:
         may_start_late = state.name in of_wrappers and (isinstance(state.first, Var) or state.name in asked)
         return replace(
             state,
-            words=state.words | ({"precise"} if state.level is Level.ELEMENT and not _starts_plainly(state) else set()),
+            words=state.words | storage_of(state),
             holds_squares=state.name in squares[variant.name],
             asked_if_new=state.name in asked,
             is_tracked=bool(state.guard) or state.follows_mode or state.name in early or may_start_late,
         )
 
     def block_of(block: Program) -> Program:
-        variants = (
-            replace(each, states=tuple(state_of(state, each) for state in each.states)) for each in block.variants
-        )
-        return replace(block, variants=tuple(variants))
+        noted = (replace(each, states=tuple(state_of(state, each) for state in each.states)) for each in block.variants)
+        return replace(block, variants=tuple(noted))
 
     return replace(block_of(program), methods=tuple(map(block_of, program.methods)))
 

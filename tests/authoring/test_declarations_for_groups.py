@@ -62,7 +62,7 @@ def test_a_pinned_option_is_an_argument_with_one_value(value, other):
 def test_a_derived_spec_pins_a_new_key_unless_it_looks_like_a_slip():
     opening = "from sgd import SGD\noptimizer Mine(SGD):\n"
     assert checked(opening + "    pin cautious = False").options[-1].pinned
-    assert "did you mean 'nesterov'" in failure(opening + "    pin nesterv = True")
+    assert "did you mean 'nesterov'" in str(failure(opening + "    pin nesterv = True"))
 
 
 def test_former_values_reach_the_rule():
@@ -91,4 +91,4 @@ def test_an_alias_that_always_applies_is_an_argument():
     ],
 )
 def test_a_mistake_is_named(declaration, message):
-    assert message in failure(spec("param -= lr * grad", f"option lr: float = 1\n{declaration}"))
+    assert message in str(failure(spec("param -= lr * grad", f"option lr: float = 1\n{declaration}")))
