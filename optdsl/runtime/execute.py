@@ -21,6 +21,7 @@ from optdsl.runtime.plan.members import Member, assign, sharing_memory
 from optdsl.runtime.plan.planner import Plan, stage_state
 from optdsl.runtime.plan.shapes import GivenShapes
 from optdsl.runtime.plan.stages import KernelStage, Step
+from optdsl.runtime.state.layouts import Layouts
 from optdsl.runtime.state.store import StateStore
 
 
@@ -29,6 +30,7 @@ class Partition(NamedTuple):
 
     ranks: Any  # The process group whose optimizers hold the rest, or None if there is no rest.
     is_flat: bool  # Whether the tensors are slices of concatenated parameters, and not whole ones.
+    device: torch.device | None = None  # Where the ranks meet, if one of them may have no parameter to show it.
 
 
 class Executor:
@@ -39,7 +41,7 @@ class Executor:
 
     def __init__(self, rule: Rule, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
         self.rule, self.hidden, self.lock = rule, hidden, threading.RLock()
-        self.interrupts, self.aliases = Interrupts(), Aliases(rule)
+        self.interrupts, self.aliases, self.layouts = Interrupts(), Aliases(rule), Layouts(rule)
         self.partition: Partition | None = None
         # One for each rule, under None, and one for each position that steps during the backward pass.
         self.plans: dict[tuple[Rule, int | None], Plan] = {}
@@ -102,6 +104,7 @@ class Executor:
         return step
 
     def _check_shapes(self, rule: Rule, inputs: Inputs, position: int | None) -> None:
+        self.layouts.check(inputs.groups, inputs.store.visible, inputs.start)
         if not (inputs.are_partitions and rule.totals):
             self.shapes.check(rule, inputs.params, are_all=position is None)
 
@@ -112,6 +115,7 @@ class Executor:
 
     def allocate(self, inputs: Inputs, as_template: bool = False) -> None:
         self.shapes.check(self.rule, inputs.params, are_all=True)
+        self.layouts.check(inputs.groups, inputs.store.visible, inputs.start)
         stage_state(inputs, self.members(inputs), as_template)
         self.is_template = as_template
         inputs.commit()

@@ -344,6 +344,11 @@ class Rule:
         return not (self.measures or self.given or self.results or self.opening or IDLE in self.methods)
 
     @cached_property
+    def shares_values(self) -> bool:
+        """Whether its update or any of its methods has shared state or totals."""
+        return any(each.shared or each.measures for each in self.family)
+
+    @cached_property
     def writes_weights(self) -> bool:
         return any("param" in variant.last.writes for variant in self.variants)
 

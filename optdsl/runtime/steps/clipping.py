@@ -13,7 +13,6 @@ from torch import Tensor
 
 from optdsl.runtime.backends.torch import ops
 from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.distributed.exchange import over_all_ranks
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.inputs import Inputs
@@ -63,10 +62,9 @@ def clip(executor: Executor, inputs: Inputs, limit: float) -> Tensor:
         scale = 1.0 if inputs.grad_scale is None else _number(sharing, inputs.grad_scale)
         norm = sharing.results(even_without_gradients=True)[0]["norm"]
         if apart or sharing.ranks is not None:
-            others = sum(sharing.read(_squares(inputs.grads[at])) for at in apart)
-            if sharing.ranks is not None:
-                own = torch.zeros(1, dtype=torch.float64, device=sharing.home).add_(others)
-                others = sharing.read(over_all_ranks(own, "sum", sharing.ranks))
+            nothing = torch.zeros(1, dtype=torch.float64, device=sharing.home)
+            squares = sum((_squares(inputs.grads[at], sharing.home) for at in apart), nothing)
+            others = sharing.read(sharing.over_ranks(squares, "sum"))
             norm = ops.sqrt(norm * norm + ops.div(others, scale * scale))
         if limit < math.inf:
             inputs.grad_scale = scale * ops.maximum((norm + _ADDED_TO_THE_NORM) / limit, 1.0)
@@ -88,8 +86,8 @@ def _unsuited(inputs: Inputs) -> set[int]:
     return set(positions[is_complex | np.array(list(map(is_not, layouts, repeat(torch.strided))), np.bool_)].tolist())
 
 
-def _squares(grad: Any) -> Tensor:
+def _squares(grad: Any, home: torch.device) -> Tensor:
     grad = grad.full_tensor() if dtensors.is_dtensor(grad) else grad
-    values = grad if grad.layout == torch.strided else grad.to_sparse().coalesce().values()
+    values = (grad if grad.layout == torch.strided else grad.to_sparse().coalesce().values()).to(home)
     squares: Tensor = (values.to(torch.complex128).abs() if values.is_complex() else values.double()).square().sum()
     return squares

@@ -48,7 +48,7 @@ class Methods:
 
     def _run(self, rule: Rule, inputs: Inputs, live: Live, undoes: bool) -> None:
         root = self._executor.rule
-        inputs.waits = bool(max_grad_norm_of(root, inputs.groups) or root.shared or root.measures)
+        inputs.waits = bool(max_grad_norm_of(root, inputs.groups)) or root.shares_values
         if not rule.reads_grad:
             # Rounding to nearest keeps repeated calls from making the weights drift.
             groups = [{**group, "rounding": "nearest"} for group in inputs.groups]

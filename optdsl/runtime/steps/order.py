@@ -24,7 +24,7 @@ class Steps:
         executor, rule = self._executor, self._executor.rule
         limit = max_grad_norm_of(rule, inputs.groups)
         check_call(rule, inputs.groups)
-        inputs.waits = bool(limit or rule.shared or rule.measures)
+        inputs.waits = bool(limit) or rule.shares_values
         if rule.steps_each_alone and not limit:
             executor.run(rule, inputs)
             return

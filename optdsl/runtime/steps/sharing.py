@@ -72,7 +72,14 @@ class Sharing:
         return bool(self._inputs.present.any()) or self.ranks is not None
 
     def read(self, value: Tensor) -> Any:
-        return float(value.detach()) if self.on_host else value.to(self.home, torch.float64).reshape(())
+        return float(value.detach()) if self.on_host else value.to(self.home).double().reshape(())
+
+    def over_ranks(self, totals: Tensor, operator: str) -> Tensor:
+        """Completes the totals of plain tensors, where other ranks hold the rest of the model."""
+        if self.ranks is None:
+            return totals
+        device = self._executor.partition and self._executor.partition.device
+        return over_all_ranks(totals.to(device or self.home), operator, self.ranks).to(self.home)
 
     def _old(self, state: Tensor) -> Any:
         """One result may be another's old value, which the stores must spare."""
@@ -123,7 +130,7 @@ class Sharing:
                     parts[number].append(run)
         nothing = torch.full((1,), identity, dtype=torch.float64, device=self.home)
         found = torch.stack([reduce(torch.cat([nothing, *each])) for each in parts])
-        found = found if self.ranks is None else over_all_ranks(found, total.operator, self.ranks)
+        found = self.over_ranks(found, total.operator)
         values = found.tolist() if self.on_host else list(found)
         return values * len(self.known) if is_one else values
 

@@ -9,6 +9,7 @@ from weakref import proxy
 import torch.distributed as dist
 from torch import Tensor
 
+from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.execute import Partition
 from optdsl.runtime.integrations.adapters.base import Adapter, refuse_if_reads_gradients
 from optdsl.runtime.integrations.adapters.search import instances_of
@@ -56,9 +57,14 @@ class _Stages1And2(Adapter):
     def _is_followed_by_same_groups(self, optimizer: Any) -> bool:
         return False
 
+    def _check_call(self, optimizer: Any, name: str, moves_weights: bool) -> None:
+        refuse_if_reads_gradients(optimizer, name, "DeepSpeed")
+        if moves_weights:
+            require_every_rank([self._outer.dp_process_group], f"{name}()", "each rank has only a part of the state")
+
     @contextmanager
     def around_method(self, optimizer: Any, name: str, moves_weights: bool) -> Iterator[None]:
-        refuse_if_reads_gradients(optimizer, name, "DeepSpeed")
+        self._check_call(optimizer, name, moves_weights)
         yield
         if moves_weights:
             self._outer.update_lp_params()
@@ -78,7 +84,7 @@ class _Stage3(_Stages1And2):
     @contextmanager
     def around_method(self, optimizer: Any, name: str, moves_weights: bool) -> Iterator[None]:
         outer, groups = self._outer, optimizer.param_groups
-        refuse_if_reads_gradients(optimizer, name, "DeepSpeed")
+        self._check_call(optimizer, name, moves_weights)
         moves_weights &= any(optimizer.state.values())
         if moves_weights and (outer.swap_optimizer or outer.partial_offload != 1):
             raise RuntimeError(

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
+from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.execute import Partition
 from optdsl.runtime.integrations.adapters.base import Adapter, refuse_if_reads_gradients
 
@@ -15,7 +16,8 @@ _MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
 
 class ZeroRedundancy(Adapter):
     def __init__(self, outer: Any) -> None:
-        self._outer, self.partition = weakref.proxy(outer), Partition(outer.process_group, is_flat=False)
+        self._outer = weakref.proxy(outer)
+        self.partition = Partition(outer.process_group, is_flat=False, device=outer._default_device)
 
     @classmethod
     def constructing(cls) -> Adapter | None:
@@ -31,6 +33,8 @@ class ZeroRedundancy(Adapter):
         outer = self._outer
         if outer.world_size > 1:
             refuse_if_reads_gradients(optimizer, name, "ZeroRedundancyOptimizer")
+        if moves_weights:
+            require_every_rank([outer.process_group], f"{name}()", "each rank has the state of only some parameters")
         outer._sync_param_groups(outer.param_groups, optimizer.param_groups)
         yield
         outer._sync_param_groups(optimizer.param_groups, outer.param_groups)
