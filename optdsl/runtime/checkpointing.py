@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
-from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
 from optdsl.runtime.execute import Executor
+from optdsl.runtime.integrations import dcp
 from optdsl.runtime.state import saving
+from optdsl.runtime.state.groups import upgrade_pickled
 from optdsl.runtime.state.loading import Import
+from optdsl.runtime.state.pending import is_unstepped
 from optdsl.runtime.steps.clipping import Clipping
 
 
@@ -17,30 +19,46 @@ class Checkpointing(torch.optim.Optimizer):
     _optdsl_clipping: Clipping
     _optdsl_attach: Callable[..., None]
 
+    def _patch_step_function(self) -> None:
+        """torch calls this whenever an optimizer is constructed or unpickled."""
+        dcp.install()
+        super()._patch_step_function()
+
     def __getstate__(self) -> dict[str, Any]:
-        return super().__getstate__() | {
-            "_optdsl_hidden": self._optdsl.hidden,
-            "_optdsl_clipping": self._optdsl_clipping,
-        }
+        executor = self._optdsl
+        with executor.lock:
+            self._optdsl_prepare_to_save()
+            pickled = super().__getstate__() | {
+                "_optdsl_hidden": executor.hidden,
+                "_optdsl_clipping": self._optdsl_clipping,
+            }
+            if executor.owners.process_group is not None:
+                store = executor.store(self.state)
+                pickled["state"] = saving.with_whole_matrices(executor.rule, self.param_groups, store)
+            return pickled
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """It also ends a `load_state_dict`."""
-        if not hasattr(self, "_optdsl"):
+        """Unpickles. torch also calls it in `load_state_dict`, to put the loaded groups in place."""
+        if is_pickle := not hasattr(self, "_optdsl"):
             state = dict(state)
             # The second is the name in pickles of interface 1.
             self._optdsl_attach(state.pop("_optdsl_hidden" if "_optdsl_hidden" in state else "_markers", {}))
-            self._optdsl_upgrade(state)
+            for group in (state.get("defaults", {}), *state.get("param_groups", ())):
+                self._optdsl.shapes.add(group.get("params", ()))
+                upgrade_pickled(self._optdsl.rule, group)
         # Past the peer's, which would add its own options and convert `step`.
         torch.optim.Optimizer.__setstate__(self, state)
         self._optdsl.plans.clear()
+        if is_pickle:
+            self._optdsl_adopt_groups()
 
-    def _optdsl_upgrade(self, pickled: dict[str, Any]) -> None:
-        """The spec may have gained options since."""
-        for group in (pickled.get("defaults", {}), *pickled.get("param_groups", ())):
-            self._optdsl.shapes.add(group.get("params", ()))
-            for option in self._optdsl.rule.options:
-                group.setdefault(option.name, option.default)
-            group.update({key: None for key in (MAX_GRAD_NORM, EXACT_WEIGHTS) if key not in group})
+    def _optdsl_prepare_to_save(self) -> None:
+        self._optdsl.aliases.follow(self.param_groups)
+        self._optdsl.layouts.check(self.param_groups, self.state)
+
+    def _optdsl_adopt_groups(self) -> None:
+        self._optdsl.aliases.adopt(self.param_groups)
+        self._optdsl.layouts.restart(self.param_groups)
 
     # The work is done in hooks, so that the user's own hooks see and give checkpoints in their final form.
 
@@ -48,30 +66,45 @@ class Checkpointing(torch.optim.Optimizer):
         executor = self._optdsl
 
         def export(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            saving.export(executor.rule, saved, self.param_groups, self._optdsl.store(self.state), executor.is_template)
+            saving.export(executor.rule, saved, self.param_groups, executor.store(self.state), executor.is_template)
 
         with executor.lock, self.register_state_dict_post_hook(export, prepend=True):
+            self._optdsl_prepare_to_save()
             return super().state_dict()
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """Copies a checkpoint in. One that doesn't fit is refused, and the optimizer stays as it was."""
+        executor = self._optdsl
         imports: list[Import] = []
 
         def check(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            executor = self._optdsl
-            imports.append(
-                Import(executor.rule, saved, self.param_groups, executor.is_template, executor.owners.process_group)
-            )
+            try:
+                imports.append(
+                    Import(executor.rule, saved, self.param_groups, executor.is_template, executor.owners.process_group)
+                )
+            except ValueError:
+                self._optdsl_drop_filled_template()
+                raise
+            executor.interrupts.defer()
             # The base class would cast the state to each parameter's dtype, so it gets none.
             return {"state": imports[0].other_state, "param_groups": imports[0].groups}
 
         def install(_: torch.optim.Optimizer) -> None:
-            imports[0].install(self.param_groups, self._optdsl.store(self.state))
-            self._optdsl.is_template, self._optdsl.owners = False, imports[0].owners
+            imports[0].install(self.param_groups, executor.store(self.state))
+            executor.is_template, executor.owners = False, imports[0].owners
+            self._optdsl_adopt_groups()
 
         with (
-            self._optdsl.lock,
+            executor.lock,
+            executor.interrupts,
             self.register_load_state_dict_pre_hook(check),
             self.register_load_state_dict_post_hook(install, True),
         ):
             super().load_state_dict(state_dict)
+
+    def _optdsl_drop_filled_template(self) -> None:
+        """A distributed checkpoint is read straight into the state that was allocated for it, and only then checked."""
+        if self._optdsl.is_template and not all(is_unstepped(each.get("step", 0)) for each in self.state.values()):
+            self.state.clear()
+            self._optdsl.hidden.clear()
+            self._optdsl.plans.clear()

@@ -32,6 +32,7 @@ class AdaBelief(GeneratedOptimizer):
         decoupled_weight_decay: Shrink the parameter, in place of an L2 penalty. Default: True.
         rectify: Start as SGD with momentum, and adapt by degrees, as RAdam does. Default:
             False.
+        weight_decouple: Another name for `decoupled_weight_decay`.
         maximize: Climb the gradient, in place of descending it.
         foreach: True is `backend="foreach"`, and False alone is `backend="single"`.
         fused: True chooses the kernels: C on a CPU, and Triton on a GPU.
@@ -77,6 +78,7 @@ class AdaBelief(GeneratedOptimizer):
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
         exact_weights: bool | None = None,
+        weight_decouple: bool | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__(
@@ -87,7 +89,7 @@ class AdaBelief(GeneratedOptimizer):
                 "eps": eps,
                 "weight_decay": weight_decay,
                 "amsgrad": amsgrad,
-                "decoupled_weight_decay": decoupled_weight_decay,
+                "decoupled_weight_decay": decoupled_weight_decay if weight_decouple is None else weight_decouple,
                 "rectify": rectify,
                 "maximize": maximize,
                 "foreach": foreach,

@@ -31,6 +31,7 @@ class ADOPT(GeneratedOptimizer):
         clip_exponent: How fast the bound grows. None does not clip. Default: 0.25.
         weight_decay: Strength of the weight decay. Default: 0.
         decoupled_weight_decay: Shrink the parameter, in place of an L2 penalty. Default: False.
+        weight_decouple: Another name for `decoupled_weight_decay`.
         maximize: Climb the gradient, in place of descending it.
         foreach: True is `backend="foreach"`, and False alone is `backend="single"`.
         fused: True chooses the kernels: C on a CPU, and Triton on a GPU.
@@ -74,6 +75,7 @@ class ADOPT(GeneratedOptimizer):
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
         exact_weights: bool | None = None,
+        weight_decouple: bool | None = None,
         process_group: "torch.distributed.ProcessGroup | None" = None,
     ) -> None:
         super().__init__(
@@ -84,7 +86,7 @@ class ADOPT(GeneratedOptimizer):
                 "eps": eps,
                 "clip_exponent": clip_exponent,
                 "weight_decay": weight_decay,
-                "decoupled_weight_decay": decoupled_weight_decay,
+                "decoupled_weight_decay": decoupled_weight_decay if weight_decouple is None else weight_decouple,
                 "maximize": maximize,
                 "foreach": foreach,
                 "fused": fused,

@@ -37,6 +37,13 @@ def print_optimizer(program: Program) -> str:
     # A pinned option is taken too, so that one optimizer's `defaults` can make another.
     named = [name for name in (*provided, *declared) if name not in positional]
     first, last = ([f"{name}: {declared[name]}," for name in dict.fromkeys(names)] for names in (positional, named))
+    other_names = {key: each for key, each in program.other_names.items() if key not in (*declared, PROCESS_GROUP)}
+    last += [f"{key}: {_annotation(each).removesuffix(' | None')} | None = None," for key, each in other_names.items()]
+    values = {key: key for key in [*(option.name for option in options), *provided, *declared]}
+    option_docs = {option.name: _option_doc(option) for option in options}
+    for key, option in other_names.items():
+        values[option.name] = f"{values[option.name]} if {key} is None else {key}"
+        option_docs[key] = f"Another name for `{option.name}`."
     last += [f'{PROCESS_GROUP}: "torch.distributed.ProcessGroup | None" = None,'] * (PROCESS_GROUP not in own)
     states = {state.name: state.doc for variant in program.variants for state in variant.states}
     return render(
@@ -44,9 +51,9 @@ def print_optimizer(program: Program) -> str:
         name=program.name,
         peer=program.peer and program.peer.name,
         doc=program.doc or f"The {program.name} optimizer.",
-        keys=list(dict.fromkeys([*(option.name for option in options), *provided, *declared])),
+        values=values,
         arguments=wrap([*first, *["*,"] * bool(last), *last], indent=8),
-        option_docs=[line for option in options for line in _entry(option.name, _option_doc(option))],
+        option_docs=[line for name, doc in option_docs.items() for line in _entry(name, doc)],
         state_docs=[line for name, doc in states.items() for line in _entry(name, doc)],
         provided=provided,
         takes_process_group=PROCESS_GROUP not in own,

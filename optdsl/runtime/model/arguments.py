@@ -10,7 +10,15 @@ import numpy as np
 import torch
 
 from optdsl.common.interface import MAX_GRAD_NORM
-from optdsl.runtime.model.options import Group, OptionTypeError, flags_of, max_grad_norm_of, read_options, seen_as
+from optdsl.runtime.model.options import (
+    Group,
+    OptionTypeError,
+    computed_defaults,
+    flags_of,
+    max_grad_norm_of,
+    read_options,
+    seen_as,
+)
 from optdsl.runtime.model.rule import Requirement, Rule
 from optdsl.runtime.model.settings import CHOICE_DEFAULTS, DEFAULTS, Settings, capture_refusal, dtype_named
 from optdsl.runtime.model.view import Shape
@@ -42,6 +50,7 @@ def complete_group(rule: Rule, group: dict[str, Any], defaults: Group, earlier: 
     if not group.keys().isdisjoint(CHOICE_DEFAULTS):
         group |= {name: default for name, default in CHOICE_DEFAULTS.items() if name not in group}
     follow_aliases(rule, group, defaults)
+    group |= computed_defaults(rule, group, defaults)
     make_plain(rule, group)
 
 

@@ -11,8 +11,10 @@ from torch import Tensor
 from optdsl.runtime.model import blocks, memory
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.quantized import Coded, Quantized
-from optdsl.runtime.model.slots import Slot, Slots
+from optdsl.runtime.model.slots import REMAINDER, Slot, Slots
 from optdsl.runtime.model.view import Shape
+from optdsl.runtime.state import coded, weights
+from optdsl.runtime.state.pending import PENDING
 
 
 @dataclass(frozen=True)
@@ -28,9 +30,13 @@ class Allocator:
     def complete(self, old: Mapping[str, Any], wanted: Collection[Slot], *, copy: bool = False) -> dict[str, Tensor]:
         """`step` and the `wanted` states: from `old` where it has them, and new otherwise.
 
-        `old` holds the hidden states too. It is left as it is, and with `copy` the result shares no memory with it.
+        `old` holds the hidden states too, and may be in a checkpoint's form. It is left as it is, and with `copy`
+        the result shares no memory with it.
         """
         old = {key: value for key, value in old.items() if value is not None or key == "step"}
+        old |= {
+            slot.name: live_form(slot, old[slot.name], self.param, self.label) for slot in wanted if slot.name in old
+        }
         # torch's SGD and Muon count no steps.
         count = old["step"] if old.get("step") is not None else any(slot.name in old for slot in self.slots.all_states)
         new = {"step": self._conformed(self.slots.step, count, copy)}
@@ -41,6 +47,7 @@ class Allocator:
                 new[slot.name] = self._conformed(slot, old[slot.name], copy)
             elif (
                 old
+                and PENDING not in old
                 and not (slot.state.guard or slot.state.follows_mode or slot in self.slots.remainders)
                 and memory.has_values(new["step"])
                 and new["step"] != 0
@@ -125,6 +132,13 @@ class Allocator:
         if slot.level != "element":
             return value.is_contiguous()
         return memory.same_order(value, self.param) if memory.is_dense(self.param) else memory.is_dense(value)
+
+
+def live_form(slot: Slot, value: Any, param: Tensor, label: str) -> Any:
+    """Undoes the form in which a checkpoint holds a state, for a library that puts it straight in `optimizer.state`."""
+    if slot.name == REMAINDER:
+        return weights.live_form(value)
+    return coded.live_form(value, param, f"state '{slot.name}' of {label}") if isinstance(value, Mapping) else value
 
 
 def is_shared(value: Any) -> bool:

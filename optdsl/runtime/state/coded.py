@@ -18,6 +18,11 @@ def is_coded(value: Any) -> bool:
     return isinstance(dtensors.local(value), Quantized)
 
 
+def must_be_gathered(value: Any) -> bool:
+    """Whether saving it takes a collective."""
+    return dtensors.is_dtensor(value) and is_coded(value) and not _has_whole_blocks(value)
+
+
 def saved_form(value: Any) -> dict[str, Tensor]:
     held, shape = dtensors.local(value), _scales_shape(value.shape)
     if not dtensors.is_dtensor(value):

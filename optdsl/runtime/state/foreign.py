@@ -30,6 +30,12 @@ def group_of_bitsandbytes(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any
     return used | dict.fromkeys(options & {"decoupled_weight_decay"}, True)
 
 
+def floats_of_bitsandbytes(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """For each moment, a tensor of the dtype that its values have: itself, or the scales of its codes."""
+    state = {**saved, **saved.get(_NESTED, {})}
+    return {name: state.get(f"absmax{number}", state.get(f"state{number}")) for number, name in _MOMENTS.items()}
+
+
 def state_of_bitsandbytes(saved: Mapping[str, Any], label: str) -> dict[str, Any]:
     state = {key: value for key, value in {**saved, **saved.get(_NESTED, {})}.items() if key != _NESTED}
     if unread := sorted(state.keys() & {"max1", "max2", "gnorm_vec", "unorm_vec"}):

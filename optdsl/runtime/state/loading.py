@@ -2,29 +2,29 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import reduce
-from numbers import Real
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
+from optdsl.common.interface import EXACT_WEIGHTS
 from optdsl.common.views import Seen, Shape
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.exchange import on_any_rank
 from optdsl.runtime.distributed.owners import Owners
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.arguments import follow_aliases
 from optdsl.runtime.model.errors import StateError
-from optdsl.runtime.model.options import Group, label_of, max_grad_norm_of, read_options, seen_as
+from optdsl.runtime.model.options import Group, label_of, seen_as
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.model.settings import Settings, live_defaults_for
+from optdsl.runtime.model.settings import Settings
 from optdsl.runtime.model.slots import REMAINDER, Slot, Slots, slots_for
-from optdsl.runtime.state import coded, foreign, modes, owned, peers, shared, weights
+from optdsl.runtime.state import coded, dialects, foreign, owned, peers, pending, shared, weights
+from optdsl.runtime.state import groups as saved_groups
+from optdsl.runtime.state.origin import origin_of
+from optdsl.runtime.state.pending import PENDING
 from optdsl.runtime.state.sharded import allocator_for
 from optdsl.runtime.state.store import StateStore
-from optdsl.runtime.state.templates import is_left_out
 
 
 class _Entry(NamedTuple):
@@ -51,11 +51,8 @@ class Import:
 
         self.owners = Owners(rule, process_group)
         self._store = StateStore({}, {}, self.owners)
-        self._is_ours = all(isinstance(group.get("rounding_seed"), int) for group in saved["param_groups"])
-        saved_groups = saved["param_groups"]
-        if any(foreign.is_of_bitsandbytes(rule, state) for state in saved["state"].values()):
-            saved_groups = [foreign.group_of_bitsandbytes(rule, group) for group in saved_groups]
-        self.groups = [self._merged(*pair) for pair in zip(groups, saved_groups, strict=True)]
+        saved = dialects.read(rule, saved)
+        self.groups = self._merged_groups(saved)
         self._filled = [{**merged, "params": live["params"]} for merged, live in zip(self.groups, groups, strict=True)]
         self.other_state = dict(saved["state"])
         entries = list(self._take_entries())
@@ -69,25 +66,17 @@ class Import:
             merged["state_dtype"] = merged["state_dtype"] or self._dtype_that_holds(
                 members, live, Settings.of(rule, merged)
             )
-            self._check_shared(merged, is_stepped=any(entries))
+            saved_groups.check_shared(rule, merged, self._origin, is_stepped=any(entries))
             for entry in members:
                 self._copy_state(entry, merged)
 
-    def _merged(self, live: Group, saved: Group) -> dict[str, Any]:
-        ours = [option.name for option in self._rule.options_in_groups] + ["rounding", "rounding_seed"]
-        saved = {key: live[key] if key in ours and is_left_out(value) else value for key, value in saved.items()}
-        if self._rule.takes_max_grad_norm:  # A run that did not clip may start to.
-            ours.append(MAX_GRAD_NORM)
-            if saved.get(MAX_GRAD_NORM) is None or is_left_out(saved[MAX_GRAD_NORM]):
-                saved.pop(MAX_GRAD_NORM, None)
-        follow_aliases(self._rule, saved, live)
-        self._refuse_group_of_another(saved)
-        merged = {name: live[name] for name in ours if name in live} | saved
-        merged |= {name: live.get(name, default) for name, default in live_defaults_for(self._rule).items()}
-        merged |= self._rule.pinned
-        read_options(self._rule, merged)
-        max_grad_norm_of(self._rule, [merged])
-        return merged
+    def _merged_groups(self, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
+        rule, states = self._rule, [each for each in saved["state"].values() if isinstance(each, Mapping)]
+        groups = [saved_groups.without_left_out(rule, group) for group in saved["param_groups"]]
+        if any(foreign.is_of_bitsandbytes(rule, state) for state in states):
+            groups = [foreign.group_of_bitsandbytes(rule, group) for group in groups]
+        self._origin = origin_of(rule, groups, set().union(*states))
+        return [saved_groups.merged(rule, *pair, self._origin) for pair in zip(self._old_groups, groups, strict=True)]
 
     def _keep_extra_bits(self, group: dict[str, Any], entries: list[_Entry]) -> None:
         """Turns on `exact_weights` for a checkpoint that has it, unless the user has chosen."""
@@ -95,32 +84,6 @@ class Import:
         has_bits = any(entry.state.get(REMAINDER) is not None for entry in entries)
         if is_open and has_bits and not (group["differentiable"] or self._rule.prefers_exact_weights):
             group[EXACT_WEIGHTS] = True
-
-    def _check_shared(self, group: dict[str, Any], is_stepped: bool) -> None:
-        for state in self._rule.shared:
-            if group.get(state.name) is not None:
-                group[state.name] = shared.as_number(state, group[state.name])
-            elif is_stepped and state.is_read:
-                raise StateError(f"the checkpoint's groups lack '{state.name}', on which {self._rule.name} depends")
-
-    def _refuse_group_of_another(self, saved: Group) -> None:
-        """An option may be newer than the checkpoint, unless the peer needs it, or it has one of torch's instead."""
-        rule = self._rule
-        lacking = [each for each in rule.options if each.name not in saved and _is_numeric(each.default)]
-        known = rule.own_keys
-        fitting = [names for names in peers.options_of_all() if names <= saved.keys() and not names <= known]
-        if (best := max(fitting, key=len, default=None)) and len(best) > len(known & saved.keys()):
-            names = ", ".join(sorted(best - known))
-            raise StateError(f"this checkpoint is not {rule.name}'s, but another optimizer's: it has {names}")
-        if not lacking:
-            return
-        needed = peers.keys_of(rule.peer).group if rule.peer else {}
-        known |= {alias.key for alias in rule.aliases if alias.option in saved}
-        others = [key for key in saved if key not in known and _is_numeric(peers.keys_of_all().group.get(key))]
-        if others or any(needed.get(each.name) for each in lacking):
-            has = f", and has {', '.join(others)}" if others else ""
-            names = ", ".join(each.name for each in lacking)
-            raise StateError(f"this checkpoint is not {rule.name}'s, but another optimizer's: it lacks {names}{has}")
 
     def _take_entries(self) -> Iterator[list[_Entry]]:
         """Those of each group. JSON makes strings of the keys."""
@@ -135,7 +98,7 @@ class Import:
                 # torch's Adagrad gives state even to a frozen tensor of integers.
                 if state and (param.is_floating_point() or param.is_complex()):
                     state = dict(state)
-                    if state.get("step") is None or is_left_out(state["step"]):
+                    if state.get("step") is None or saved_groups.is_left_out(state["step"]):
                         state["step"] = merged.get("step")  # Some libraries count for the whole group.
                     entries.append(_Entry(param, label, state, seen_as(self._rule, merged, param, label)))
             position += len(group["params"])
@@ -156,8 +119,13 @@ class Import:
         """None if the default dtypes lose nothing. A template is wider than they are, so its values must tell."""
         dtypes, loses = set(), False
         for entry in entries:
+            is_foreign = foreign.is_of_bitsandbytes(self._rule, entry.state)
+            floats, step = (
+                foreign.floats_of_bitsandbytes(entry.state) if is_foreign else entry.state,
+                entry.state["step"],
+            )
             for slot in self._slots(entry, settings).states:
-                value, step = dtensors.local(entry.state.get(slot.name)), entry.state["step"]
+                value = dtensors.local(floats.get(slot.name))
                 if slot.level != "element" or not isinstance(value, Tensor) or not memory.has_values(value):
                     continue
                 dtypes.add(wide := torch.promote_types(slot.format.dtype, value.dtype.to_real()))
@@ -172,40 +140,44 @@ class Import:
         return slots_for(self._rule.variant_serving(seen, label), param, param, label, settings)
 
     def _copy_state(self, entry: _Entry, group: Group) -> None:
-        (param, label, _, seen), slots = entry, self._slots(entry, settings := Settings.of(self._rule, group))
+        (param, label, *_), slots = entry, self._slots(entry, settings := Settings.of(self._rule, group))
         known = ["step", *(slot.name for slot in slots.all_states if slot.state.is_kept and not slot.is_hidden)]
         saved = self._as_tensors(entry, known)
-        others = {key: value for key, value in saved.items() if key not in (*known, REMAINDER)}
+        others = {key: value for key, value in saved.items() if key not in (*known, REMAINDER, PENDING)}
         for key in others:
-            if key in self._rule.state_names or (key in peers.keys_of_all().state and not self._is_ours):
+            if key in self._rule.state_names or (key in peers.keys_of_all().state and not self._origin.is_ours):
                 raise StateError(
                     f"the checkpoint has state '{key}' for {label}, whose keys are {', '.join(known)}: "
                     "it is another optimizer's, or another model's"
                 )
-        is_used = any(saved.get(key) is not None for key in known)
-        if saved["step"] is None and is_used and self._rule.variant_serving(seen, label).reads_step:
-            raise StateError(f"the checkpoint has no 'step' for {label}, on which {self._rule.name}'s update depends")
+        self._check_complete(entry._replace(state=saved), group, known)
         on_device = settings.capturable or (settings.backend in ("fused", "triton") and param.is_cuda)
         kept = [slot for slot in slots.all_states if slot.state.is_kept]
         wanted = [s for s in kept if not s.state.guard or saved.get(s.state.tracks or s.name) is not None]
         wanted += slots.remainders
-        for name in modes.states_in_force(self._rule, group, param) if saved["step"] else ():
-            if saved.get(name) is None:
-                raise StateError(
-                    f"the checkpoint lacks '{name}' for {label}, which its modes need. A distributed checkpoint loads "
-                    "only what is asked for: before asking, call the method that the saved optimizer had called last"
-                )
         saved |= {
             s.name: self._shaped(saved[s.name], param, group) for s in kept if s.state.is_flat and s.name in saved
         }
         with torch.no_grad():
             shapes = self._bring_home(entry, group, wanted, saved) if slots.owned else {}
-            state = allocator_for(param, label, slots, on_device, shapes).complete(saved, wanted, copy=True)
+            allocator = allocator_for(param, label, slots, on_device, shapes)
+            state = allocator.complete(saved | {PENDING: True}, wanted, copy=True)
             steps = state["step"].item() if memory.has_values(state["step"]) else 0.0
             if not (steps >= 0 and float(steps).is_integer()):
                 raise StateError(f"state 'step' of {label} is {steps}, which is no count of steps")
             others = tree_map_only(Tensor, lambda each: each.to(param.device if each.ndim else None, copy=True), others)
         self._store.write(param, slots, state | others)
+
+    def _check_complete(self, entry: _Entry, group: Group, known: list[str]) -> None:
+        (param, label, saved, seen), rule = entry, self._rule
+        variant, held = rule.variant_serving(seen, label), {key for key in known if saved.get(key) is not None}
+        if saved["step"] is None and held and self._origin.counts_steps:
+            # A variant may read the count only in a branch that keeps the same states as another variant does.
+            alike = (each for each in rule.variants if held <= {state.name for state in each.states})
+            if variant.reads_step or any(each.reads_step for each in alike):
+                raise StateError(f"the checkpoint has no 'step' for {label}, on which {rule.name}'s update depends")
+        if held and param.numel() and not pending.is_unstepped(saved["step"]):
+            pending.refuse_lost(rule, variant, group, seen, saved, label, self._origin)
 
     def _bring_home(self, entry: _Entry, group: Group, wanted: list[Slot], saved: dict[str, Any]) -> dict[str, Shape]:
         """Leaves in `saved` what this rank holds of the owned states, and gives those shapes."""
@@ -246,32 +218,7 @@ class Import:
         store.hidden.clear()
         store.hidden.update(self._store.hidden)
         shared.settle(self._rule, groups)
-        taken: dict[int, float] = {}
-        for group, old in zip(groups, self._old_groups, strict=True):
-            for state in self._rule.shared:
-                group[state.name] = _keeping_identity(old.get(state.name), group[state.name], taken)
-            for option in self._rule.options:
-                if option.is_tuple and str not in (type(old[option.name]), type(group[option.name])):
-                    pairs = zip(old[option.name], group[option.name], strict=True)
-                    group[option.name] = tuple(_keeping_identity(*pair, taken) for pair in pairs)
-                else:
-                    group[option.name] = _keeping_identity(old[option.name], group[option.name], taken)
-
-
-def _keeping_identity(live: Any, loaded: Any, taken: dict[int, float]) -> Any:
-    """A captured graph or a scheduler may hold a tensor option, so it takes the loaded value in place.
-
-    Groups may share one tensor. If the checkpoint gives them different values, only the first keeps it.
-    """
-    if not (isinstance(live, Tensor) and live.is_floating_point()) or loaded is None:
-        return loaded
-    with torch.no_grad():
-        value = float(loaded)
-        return (live if taken.setdefault(id(live), value) == value else live.detach().clone()).fill_(value)
-
-
-def _is_numeric(default: Any) -> bool:
-    return isinstance(default, Real | tuple) and not isinstance(default, bool)
+        saved_groups.keep_tensors(self._rule, groups, self._old_groups)
 
 
 def _survives(value: Tensor, dtype: torch.dtype) -> bool:

@@ -2,16 +2,15 @@
 
 import contextlib
 import inspect
-from collections.abc import Iterator
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
 import torch
 from torch.utils._python_dispatch import _disable_current_modes
 
-from optdsl.common.interface import MAX_GRAD_NORM
-from optdsl.runtime.model.rule import known_rules
-from optdsl.runtime.model.settings import DEFAULTS
+# What torch's schedulers, and `named_parameters()`, add to a group.
+_ADDED = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
 
 
 class Keys(NamedTuple):
@@ -35,24 +34,24 @@ def keys_of(name: str) -> Keys:
 
 
 @cache
-def _each_class() -> list[Keys]:
-    """But for those that take no dense gradient, or need a closure."""
-    found = []
+def _each_class() -> dict[str, Keys]:
+    """By name, but for those that take no dense gradient, or need a closure."""
+    found = {}
     for name in torch.optim.__all__:
         with contextlib.suppress(RuntimeError, TypeError):
-            found.append(keys_of(name))
+            found[name] = keys_of(name)
     return found
 
 
 @cache
 def keys_of_all() -> Keys:
     """Those that some class has."""
-    group = {key: value for each in _each_class() for key, value in each.group.items()}
-    return Keys(group, frozenset().union(*(each.state for each in _each_class())))
+    group = {key: value for each in _each_class().values() for key, value in each.group.items()}
+    return Keys(group, frozenset().union(*(each.state for each in _each_class().values())))
 
 
-def options_of_all() -> Iterator[frozenset[str]]:
-    """The options of each of torch's classes, and of each imported rule, less the keys that any group may have."""
-    common = {*DEFAULTS, "maximize", MAX_GRAD_NORM}
-    yield from (frozenset(each.group.keys() - common) for each in _each_class())
-    yield from (frozenset(option.name for option in rule.options) - common for rule in list(known_rules))
+def classes_that_saved(group: Mapping[str, Any]) -> list[str]:
+    """The names of torch's classes whose groups have exactly this one's keys."""
+    if "rounding_seed" in group or "maximize" not in group:
+        return []
+    return [name for name, keys in _each_class().items() if group.keys() - _ADDED == keys.group.keys()]

@@ -1,72 +1,112 @@
 """Saves state in a form that torch's and Hugging Face's classes load."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
 from optdsl.common.views import Seen
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.arguments import make_plain, plain
 from optdsl.runtime.model.options import Group, given_names, read_options, seen_as
 from optdsl.runtime.model.rule import GroupValues, Rule, Variant
-from optdsl.runtime.model.settings import DEFAULTS, Settings, live_defaults_for
+from optdsl.runtime.model.settings import Settings, live_defaults_for
 from optdsl.runtime.model.slots import REMAINDER, slots_for
 from optdsl.runtime.model.view import level_shape
-from optdsl.runtime.state import coded, owned, peers, shared, templates, weights
+from optdsl.runtime.state import coded, dialects, origin, owned, pending, shared, weights
 from optdsl.runtime.state.allocation import fill
 from optdsl.runtime.state.store import StateStore
 
 
+class _Holder(NamedTuple):
+    """A parameter that has state."""
+
+    param: Tensor
+    group: Group
+    seen: Seen
+    variant: Variant
+
+
 def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore, is_template: bool) -> None:
     """Rewrites what `torch.optim.Optimizer.state_dict` has packed. A template is for loading into."""
-    left_out = templates.placeholder() if is_template else None
+    keys = {}
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         make_plain(rule, saved_group)
         saved_group.update({key: plain(value) for key, value in saved_group.items() if key != "params"})
-        saved_group.update(live_defaults_for(rule))
-        saved_group.update(shared.numbers_of(rule, group))
-        if is_template:  # Earlier releases saved neither.
-            saved_group.update({key: left_out for key in (MAX_GRAD_NORM, EXACT_WEIGHTS) if key not in rule.own_keys})
-        needs_no_count = is_template and _narrow_to_peer(rule, saved_group, left_out)
-        for param, key in zip(group["params"], saved_group["params"], strict=True):
-            if store.visible.get(param, {}).get("step") is None:
-                continue
-            if variant := rule.variant_for(len((seen := seen_as(rule, group, param, "a parameter")).shape)):
-                state = saved["state"][key] = dict(store.visible[param])
-                if isinstance(state["step"], Tensor):
-                    if not memory.has_values(state["step"]):
-                        continue
-                    state["step"] = state["step"].cpu()
-                state |= _unused(rule, variant, group, param, seen, store.read(param), is_template)
-                slots = slots_for(variant, param, param, "it", Settings.of(rule, group))
-                held = [slot for slot in slots.owned if state.get(slot.name) is not None]
-                for name, shape in owned.shapes_of(rule, group, held, seen, "a parameter").items():
-                    state[name] = owned.saved_form(state[name], param, store.owners.home_of(param, seen, groups), shape)
-                state |= {name: coded.saved_form(value) for name, value in state.items() if coded.is_coded(value)}
-                if REMAINDER in state:
-                    state[REMAINDER] = weights.saved_form(state[REMAINDER])
-                if needs_no_count and not slots.stochastic:
-                    if left_out is ...:
-                        state["step"] = left_out
-                    else:
-                        del state["step"]
+        saved_group |= live_defaults_for(rule) | shared.numbers_of(rule, group)
+        saved_group[origin.RULE_KEY] = origin.name_of(rule)
+        keys.update(zip(map(id, group["params"]), saved_group["params"], strict=True))
+    holders = list(_holders(rule, groups, store))
+    _require_ranks(holders, store, "state_dict()")
+    for holder in holders:
+        saved["state"][keys[id(holder.param)]] = _saved_state(rule, holder, groups, store, is_template)
+    dialects.write(rule, saved)
 
 
-def _narrow_to_peer(rule: Rule, group: dict[str, Any], left_out: Any) -> bool:
-    """A distributed checkpoint must hold every key of the template, so that asks only for those of ours that are set.
+def with_whole_matrices(rule: Rule, groups: Sequence[Group], store: StateStore) -> dict[Tensor, Any]:
+    """For a pickle, which has no process group: the state, with the matrices that other replicas own."""
+    holders = [each for each in _holders(rule, groups, store) if not dtensors.is_dtensor(each.param)]
+    _require_ranks(holders, store, "pickle or deepcopy on this optimizer")
+    state = store.visible.copy()
+    for holder in holders:
+        state[holder.param] = state[holder.param] | _gathered(rule, holder, state[holder.param], groups, store)
+    return state
 
-    The result tells that `step` can go too.
-    """
-    if rule.peer is None:
-        return False
-    theirs = peers.keys_of(rule.peer)
-    ours = DEFAULTS | {option.name: option.default for option in rule.options_in_groups}
-    unset = [key for key in ours if not isinstance(group.get(key), Tensor) and group.get(key) == ours[key]]
-    group.update({key: left_out for key in unset if key not in theirs.group})
-    return "step" not in theirs.state and all(each.name in (*theirs.group, *unset) for each in rule.options)
+
+def _holders(rule: Rule, groups: Sequence[Group], store: StateStore) -> Iterator[_Holder]:
+    for group in groups:
+        for param in group["params"]:
+            step = store.visible.get(param, {}).get("step")
+            if step is not None and (not isinstance(step, Tensor) or memory.has_values(step)):
+                seen = seen_as(rule, group, param, "a parameter")
+                if variant := rule.variant_for(len(seen.shape)):
+                    yield _Holder(param, group, seen, variant)
+
+
+def _require_ranks(holders: list[_Holder], store: StateStore, call: str) -> None:
+    """Saving gathers owned state, and 8-bit state whose blocks the shards cut."""
+    process_groups = []
+    for param, _, _, variant in holders:
+        state = store.visible[param]
+        is_owned = any(each.is_owned and state.get(each.name) is not None for each in variant.states)
+        if is_owned or any(map(coded.must_be_gathered, state.values())):
+            process_groups += [peers.group for peers, _ in store.owners.sharers(param)]
+    require_every_rank(process_groups, call, "the optimizer's state is gathered from all of them")
+
+
+def _saved_state(
+    rule: Rule, holder: _Holder, groups: Sequence[Group], store: StateStore, is_template: bool
+) -> dict[str, Any]:
+    param, group, seen, variant = holder
+    state = {key: value for key, value in store.visible[param].items() if key != pending.PENDING}
+    if isinstance(state["step"], Tensor):
+        state["step"] = state["step"].cpu()
+    state |= _unused(rule, variant, group, param, seen, store.read(param), is_template)
+    if not pending.is_unstepped(state["step"]) and (waiting := pending.lacking(rule, variant, group, seen, state)):
+        # torch can't flatten a state of None.
+        state = {key: value for key, value in state.items() if all(key != each.name for each in waiting)}
+        state[pending.PENDING] = True
+    state |= _gathered(rule, holder, state, groups, store)
+    state |= {name: coded.saved_form(value) for name, value in state.items() if coded.is_coded(value)}
+    if REMAINDER in state:
+        state[REMAINDER] = weights.saved_form(state[REMAINDER])
+    return state
+
+
+def _gathered(
+    rule: Rule, holder: _Holder, state: Mapping[str, Any], groups: Sequence[Group], store: StateStore
+) -> dict[str, Any]:
+    """The owned states, brought from their owner."""
+    param, group, seen, variant = holder
+    slots = slots_for(variant, param, param, "a parameter", Settings.of(rule, group))
+    held = [slot for slot in slots.owned if state.get(slot.name) is not None]
+    return {
+        name: owned.saved_form(state[name], param, store.owners.home_of(param, seen, groups), shape)
+        for name, shape in owned.shapes_of(rule, group, held, seen, "a parameter").items()
+    }
 
 
 def _unused(
@@ -82,7 +122,7 @@ def _unused(
             continue
         slots = slots_for(variant, param, param, "a parameter", Settings.of(rule, group))
         values = variant.group_values(read_options(rule, group) | given_names(rule, slots.machine_eps, seen))
-        if state.guard and (live["step"] != 0 or not (is_template or _passes_for_used(rule, variant, values))):
+        if live["step"] != 0 or (state.guard and not (is_template or _passes_for_used(rule, variant, values))):
             # As in torch's SGD, this stands for a state that is yet to be created.
             unused[state.name] = None
         elif state.first is not None and not state.guard:

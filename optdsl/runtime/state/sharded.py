@@ -8,16 +8,18 @@ from torch import Tensor
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model.slots import Slot, Slots
 from optdsl.runtime.model.view import Shape, level_shape
-from optdsl.runtime.state.allocation import Allocator
+from optdsl.runtime.state.allocation import Allocator, live_form
 
 
 class ShardedAllocator(Allocator):
-    """Scalar state stays a plain tensor, which every rank keeps alike. Nothing here communicates."""
+    """Scalar state stays a plain tensor, which every rank keeps alike."""
 
     def complete(self, old: Mapping[str, Any], wanted: Collection[Slot], *, copy: bool = False) -> dict[str, Tensor]:
         dtensors.view_of(self.param, self.label)
         arrays = [slot for slot in wanted if slot.level != "tensor" and not slot.state.is_owned]
-        held = {each.name: self._local(each, old[each.name]) for each in arrays if old.get(each.name) is not None}
+        given = [slot for slot in arrays if old.get(slot.name) is not None]
+        old = {**old, **{slot.name: live_form(slot, old[slot.name], self.param, self.label) for slot in given}}
+        held = {slot.name: self._local(slot, old[slot.name]) for slot in given}
         plain = Allocator(dtensors.local(self.param), self.label, self.slots, self.scalars_on_device, self.owned)
         new = plain.complete({**old, **held}, wanted, copy=copy)
         for slot in arrays:

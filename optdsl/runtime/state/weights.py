@@ -27,12 +27,14 @@ def in_full(rule: Rule, groups: Sequence[Group], store: StateStore) -> dict[Tens
 def _joined(param: Any, remainder: Any) -> Any:
     if remainder is None or param.dtype.itemsize != 2:
         return param.to(torch.promote_types(param.dtype, torch.float32), copy=True)
-    value = remainders.joined(dtensors.local(param), dtensors.local(remainder).to(param.device))
+    value = remainders.joined(dtensors.local(param), dtensors.local(live_form(remainder)).to(param.device))
     return dtensors.placed_like(param, value, param.shape, param.stride())
 
 
 def saved_form(remainder: Any) -> Any:
     """As pairs of bytes along a new last axis, since neither gloo nor NCCL moves int16."""
+    if remainder.dtype == torch.uint8:  # A library has put it in the optimizer as it was saved.
+        return remainder
     pairs = dtensors.local(remainder).contiguous().unsqueeze(-1).view(torch.uint8)
     return dtensors.placed_like(remainder, pairs, (*remainder.shape, 2))
 

@@ -1,0 +1,129 @@
+"""Has `dcp.load` read an optimizer's checkpoint as the files hold it, whatever keys and dtypes the live one has."""
+
+from collections.abc import Callable, Iterable, Mapping
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflatten_state_dict
+from torch.distributed.checkpoint.metadata import TensorStorageMetadata
+
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.integrations.dcp.flat import Vacant, by_prefix
+from optdsl.runtime.model.view import Shape
+from optdsl.runtime.state.origin import RULE_KEY
+
+
+def set_up_planner(
+    original: Callable[..., None], planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
+) -> None:
+    if metadata is not None:
+        _Files(metadata, planner.allow_partial_load).fit_all(state_dict, "")
+    original(planner, state_dict, metadata, *args, **kwargs)
+
+
+def blank(shape: Shape, dtype: torch.dtype, current: Any, siblings: Iterable[Any]) -> Tensor:
+    """A tensor to read a saved state into: `current` if that holds it without loss.
+
+    A new one is sharded like a state of its size among `siblings`, if there is one. Loading takes whole tensors too.
+    """
+    if isinstance(current, Tensor) and current.shape == shape:
+        # FSDP1's sharded tensors can't be made again.
+        is_opaque = type(current) is not Tensor and not dtensors.is_dtensor(current)
+        if is_opaque or torch.promote_types(current.dtype, dtype) == current.dtype:
+            return current
+    # The extra bits of exact weights have one more axis. Owned states come first, and are split in another way.
+    sizes = (shape, shape[:-1]) if dtype == torch.uint8 else (shape,)
+    for model in (current, *reversed(list(siblings))):
+        if dtensors.is_dtensor(model) and model.shape in sizes:
+            held = dtensors.local(model)
+            part = torch.empty((*held.shape, *shape[model.ndim :]), dtype=dtype, device=held.device)
+            placed: Tensor = dtensors.placed_like(model, part, shape)
+            return placed
+    return torch.empty(shape, dtype=dtype, device="cpu")
+
+
+class _Files:
+    """What a checkpoint's files hold. A parameter or a group that they know nothing of is left for torch to refuse."""
+
+    def __init__(self, metadata: Any, allows_partial_load: bool) -> None:
+        self._stored, self._allows_partial_load = metadata.state_dict_metadata, allows_partial_load
+        self._paths = metadata.planner_data if isinstance(metadata.planner_data, Mapping) else {}
+
+    @cached_property
+    def _rests(self) -> dict[str, list[str]]:
+        return by_prefix(self._stored)
+
+    def fit_all(self, request: Any, prefix: str) -> None:
+        """Rewrites in place each optimizer's state dict of ours that `request` holds, at any depth."""
+        if isinstance(request, dict):
+            groups = request.get("param_groups")
+            if isinstance(groups, list) and isinstance(request.get("state"), dict):
+                self._fit_nested(request["state"], groups, prefix)
+            elif names := _flattened_names(request):
+                self._fit_flat(request, names, prefix)
+        items = (
+            request.items() if isinstance(request, dict) else enumerate(request) if isinstance(request, list) else ()
+        )
+        for key, value in items:
+            if isinstance(value, dict | list):
+                self.fit_all(value, f"{prefix}{key}.")
+
+    def _fit_nested(self, state: dict[Any, Any], groups: list[Any], prefix: str) -> None:
+        for number, group in enumerate(groups):
+            if (
+                isinstance(group, dict)
+                and RULE_KEY in group
+                and (at := f"{prefix}param_groups.{number}") in self._rests
+            ):
+                for name in group["params"]:
+                    if (own := f"{prefix}state.{name}") in self._rests or not self._allows_partial_load:
+                        state[name] = self._fitted(state.get(name, {}), own)
+                fitted = self._fitted(group, at)
+                group.clear()
+                group.update(fitted)
+
+    def _fit_flat(self, request: dict[str, Any], names: list[str], prefix: str) -> None:
+        asked = by_prefix(key for key in request if isinstance(key, str))
+        for name in (each for each in names if f"{prefix}param_groups.{each}" in self._rests):
+            added: dict[str, Any] = {}
+            for section in (f"state.{name}", f"param_groups.{name}"):
+                old = {rest: request[f"{section}.{rest}"] for rest in asked.get(section, ())}
+                new = self._leaves(old, prefix + section)
+                request |= {f"{section}.{rest}": new.pop(rest, Vacant()) for rest in old}
+                added |= {section: new} if new else {}
+            if added:
+                carrier = f"param_groups.{name}.{RULE_KEY}"
+                if not isinstance(request[carrier], Vacant):
+                    added.setdefault(f"param_groups.{name}", {})[RULE_KEY] = None
+                request |= added | {carrier: Vacant(added)}
+
+    def _fitted(self, section: dict[str, Any], prefix: str) -> dict[str, Any]:
+        old, paths = flatten_state_dict(section)
+        new = self._leaves(old, prefix)
+        return unflatten_state_dict(new, {rest: paths.get(rest) or self._path(prefix, rest) for rest in new})
+
+    def _leaves(self, old: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+        """By the rest of its key, something to read each stored value into."""
+        new = {}
+        for rest in self._rests.get(prefix, ()):
+            stored, current = self._stored[f"{prefix}.{rest}"], old.get(rest)
+            if isinstance(stored, TensorStorageMetadata):
+                new[rest] = blank(tuple(stored.size), stored.properties.dtype, current, old.values())
+            else:
+                new[rest] = None if isinstance(current, Tensor) else current
+        return new
+
+    def _path(self, prefix: str, rest: str) -> tuple[Any, ...]:
+        """The keys and indices that `rest` was joined from."""
+        path = tuple(self._paths.get(f"{prefix}.{rest}", ()))
+        tails = (path[at:] for at in range(len(path)))
+        return next((tail for tail in tails if ".".join(map(str, tail)) == rest), tuple(rest.split(".")))
+
+
+def _flattened_names(request: Mapping[Any, Any]) -> list[str]:
+    """The parameters of our optimizers, if `request` is a flattened state dict."""
+    start, end = "param_groups.", f".{RULE_KEY}"
+    keys = (key for key in request if isinstance(key, str) and key.startswith(start) and key.endswith(end))
+    return [key.removeprefix(start).removesuffix(end) for key in keys]
