@@ -110,16 +110,18 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_variance) *variance_at = open_tile(variance_room, sizeof *variance_room, frame, SLOT_variance, position, tile.size);
-        #pragma omp simd
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
         for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
             uint32_t first_param = 0;
             uint32_t first_variance = 0;
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -405,15 +407,17 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
             prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd
+            #pragma omp simd linear(keyed : GOLDEN)
             for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
                 real rsqrt_col_var = rsqrt_col_var_at[i];
@@ -711,15 +715,17 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         const real *rsqrt_row_share_at = columns_of(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), job, tile);
         const real *rsqrt_col_var_at = spread_rows(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), ELEMENT, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
             prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd
+            #pragma omp simd linear(keyed : GOLDEN)
             for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real rsqrt_row_share = rsqrt_row_share_at[i];
                 real rsqrt_col_var = rsqrt_col_var_at[WIDE ? 0 : i];
@@ -1091,15 +1097,17 @@ static void each_element_3(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         const real *rsqrt_row_share_at = spread_rows(rsqrt_row_share_room, ARRAY(BUFFER_rsqrt_row_share), ELEMENT, tile);
         const real *rsqrt_col_var_at = columns_of(rsqrt_col_var_room, ARRAY(BUFFER_rsqrt_col_var), job, tile);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
             prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
-            #pragma omp simd
+            #pragma omp simd linear(keyed : GOLDEN)
             for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real rsqrt_row_share = rsqrt_row_share_at[WIDE ? 0 : i];
                 real rsqrt_col_var = rsqrt_col_var_at[i];
@@ -1278,12 +1286,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         const real *row_var_at = SLOT_AT(real, SLOT_row_var, position);
         const real *col_var_at = SLOT_AT(real, SLOT_col_var, position);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        #pragma omp simd
+        #pragma omp simd linear(keyed : GOLDEN)
         for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+            keyed += GOLDEN;
             if (STOCHASTIC_CODES) words[i] = word;
             real row_var = row_var_at[i];
             real column_sum_row_var = row_var;

@@ -96,10 +96,11 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
         for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
             uint32_t first_param = 0;
             uint32_t first_exp_avg = 0;
@@ -107,7 +108,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -536,6 +538,7 @@ static void each_element_4(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
         const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), ELEMENT, tile);
@@ -546,9 +549,10 @@ static void each_element_4(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
             prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd
+            #pragma omp simd linear(keyed : GOLDEN)
             for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real row_scale = row_scale_at[WIDE ? 0 : i];
                 real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
@@ -1005,6 +1009,7 @@ static void each_element_4(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         const real *row_scale_at = columns_of(row_scale_room, ARRAY(BUFFER_row_scale), job, tile);
         const real *rsqrt_exp_avg_sq_col_at = spread_rows(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), ELEMENT, tile);
         const real *row_scale_2_at = columns_of(row_scale_2_room, ARRAY(BUFFER_row_scale_2), job, tile);
@@ -1015,9 +1020,10 @@ static void each_element_4(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
             prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd
+            #pragma omp simd linear(keyed : GOLDEN)
             for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real row_scale = row_scale_at[i];
                 real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[WIDE ? 0 : i];
@@ -1547,6 +1553,7 @@ static void each_element_4(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         const real *row_scale_at = spread_rows(row_scale_room, ARRAY(BUFFER_row_scale), ELEMENT, tile);
         const real *rsqrt_exp_avg_sq_col_at = columns_of(rsqrt_exp_avg_sq_col_room, ARRAY(BUFFER_rsqrt_exp_avg_sq_col), job, tile);
         const real *row_scale_2_at = spread_rows(row_scale_2_room, ARRAY(BUFFER_row_scale_2), ELEMENT, tile);
@@ -1557,9 +1564,10 @@ static void each_element_4(const Frame *frame, int64_t job_number)
             prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
             prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
             prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
-            #pragma omp simd
+            #pragma omp simd linear(keyed : GOLDEN)
             for (int i = from; i < to; i++) {
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real row_scale = row_scale_at[WIDE ? 0 : i];
                 real rsqrt_exp_avg_sq_col = rsqrt_exp_avg_sq_col_at[i];
@@ -1748,15 +1756,17 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         const real *exp_avg_sq_row_at = SLOT_AT(real, SLOT_exp_avg_sq_row, position);
         const real *exp_avg_sq_col_at = SLOT_AT(real, SLOT_exp_avg_sq_col, position);
         STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
         real *exp_avg_res_row_at = SLOT_AT(real, SLOT_exp_avg_res_row, position);
         real *exp_avg_res_col_at = SLOT_AT(real, SLOT_exp_avg_res_col, position);
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
-        #pragma omp simd
+        #pragma omp simd linear(keyed : GOLDEN)
         for (int i = 0; i < tile.size; i++) {
-            const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD(FORMAT_grad, grad_at[i]));
+            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+            keyed += GOLDEN;
             if (STOCHASTIC_CODES) words[i] = word;
             real exp_avg_sq_row = exp_avg_sq_row_at[i];
             real column_sum_exp_avg_sq_row = exp_avg_sq_row;

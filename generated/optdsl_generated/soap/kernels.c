@@ -128,10 +128,11 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
         for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
             uint32_t first_param = 0;
             uint32_t first_rotated_avg = 0;
@@ -139,7 +140,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
@@ -240,12 +242,13 @@ static void each_element(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         const STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
         const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
         STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
         STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
         STORED(FORMAT_input_3) *input_3__at = open_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
-        #pragma omp simd
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
         for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
             uint32_t first_grad = 0;
             uint32_t first_rotated_avg = 0;
@@ -253,7 +256,8 @@ static void each_element(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real grad = LOAD_HALF(FORMAT_grad, grad_at);
                 if (FLAG_is_scaled) {
@@ -407,13 +411,14 @@ static void each_element_2(const Frame *frame, int64_t job_number)
         const int64_t position = position_of(frame, ELEMENT, tile);
         const uint32_t first_index = index_tile(indices, frame, position, tile.size);
         const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
         STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
         const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
         const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
         const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
         STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
         STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
-        #pragma omp simd
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
         for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
             uint32_t first_param = 0;
             uint32_t first_rotated_avg = 0;
@@ -421,7 +426,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
             #pragma GCC unroll 2
             for (int half = 0; half <= PAIRED; half++) {
                 const int i = (turn << PAIRED) + half;
-                const uint32_t word = rounding_word(STRIDED ? indices[i] : first_index + i, key, LOAD_HALF(FORMAT_grad, grad_at));
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
                 if (STOCHASTIC_CODES) words[i] = word;
                 real param = LOAD_HALF(FORMAT_param, param_at);
                 real output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);

@@ -36,7 +36,12 @@ class PairPrinter(SweepPrinter):
             "}",
         ]
         turns = "for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {"
-        return ["#pragma omp simd", turns, *flow.indented(turn), "}"]
+        return [
+            "#pragma omp simd" + " linear(keyed : GOLDEN << PAIRED)" * self._rounds,
+            turns,
+            *flow.indented(turn),
+            "}",
+        ]
 
     def _load(self, stored: str, pointer: str) -> str:
         return f"LOAD_HALF({stored}, {pointer})"

@@ -60,6 +60,7 @@ class SweepPrinter(LoopPrinter):
 
     def _over_tile(self, body: list[str]) -> list[str]:
         pragma = "#pragma omp simd" + (f" reduction(+ : {', '.join(self._sums)})" if self._sums else "")
+        pragma += " linear(keyed : GOLDEN)" * self._rounds
         # A loop that only streams is fastest with the processor's own prefetcher.
         shared = (each.var for each in self.loop.body if isinstance(each, Fetch | Reduction))
         if not self._prefetches or all(var.level.is_scalar for var in shared):
@@ -163,10 +164,12 @@ class SweepPrinter(LoopPrinter):
         """It comes before any store, because a parameter may stand in for its gradient."""
         if not self._rounds:
             return []
-        key, grad = self._key(int(not self.unit.advances)), self.load("grad")
+        key, grad, self._reads_index = self._key(int(not self.unit.advances)), self.load("grad"), True
+        self._before_tile.append(f"uint32_t keyed = first_index * GOLDEN + {key};")
         self._before_job.append("_Alignas(64) uint32_t words[WORDS_ROOM];")
         return [
-            f"const uint32_t word = rounding_word({self._index()}, {key}, {grad});",
+            f"const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + {key} : keyed, {grad});",
+            "keyed += GOLDEN;",
             "if (STOCHASTIC_CODES) words[i] = word;",
         ]
 

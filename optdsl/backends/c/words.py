@@ -8,7 +8,7 @@ _KEYWORDS = """
     struct switch thread_local true typedef typeof typeof_unqual union unsigned void volatile while
 """
 _STANDARD = "errno i386 int64_t linux math_errhandling size_t uint32_t uintptr_t unix"
-_LOCALS = "first_index frame from half i indices job job_number position real tile to turn word words"
+_LOCALS = "first_index frame from half i indices job job_number keyed position real tile to turn word words"
 _FUNCTIONS = """
     band_of close_tile columns_of combined finish_columns first_tile from_bf16 from_f16 from_f32 from_f64 index_tile
     end_of_stretch from_high from_low from_uniform load_half prefetch store_half multipliers rounding_word

@@ -40,21 +40,31 @@ INLINE uint32_t peak_of_full(const float *values)
     return (largest > (highest & INT32_MAX) ? largest : highest & INT32_MAX) | (uint32_t)(highest > 1u << 31) << 31;
 }
 
+/* The codes of 8 values, each in 32 bits. */
+INLINE __m256i codes_at(int i, const float *values, float factor, BlockNoise noise, bool has_negative)
+{
+    const __m256 x = _mm256_loadu_ps(values + i), root = _mm256_sqrt_ps(_mm256_sqrt_ps(has_negative ? magnitudes(x) : x));
+    __m256i u = _mm256_set1_epi32(2048);
+    if (STOCHASTIC_CODES) {
+        const __m256i words = _mm256_loadu_si256((const void *)(noise.words + i));
+        u = _mm256_srli_epi32(_mm256_mullo_epi32(words, _mm256_set1_epi32((int32_t)noise.multiplier)), 20);
+    }
+    const __m256i code = _mm256_srli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(root * factor), u), 12);
+    if (has_negative)
+        return _mm256_sign_epi32(code, (__m256i)x);
+    return _mm256_max_epi32(code, _mm256_min_epi32((__m256i)x, _mm256_set1_epi32(1)));
+}
+
 INLINE void encode_full(uint8_t *restrict codes, const float *restrict values, float factor, BlockNoise noise, bool has_negative)
 {
-    const __m256i one = _mm256_set1_epi32(1), multiplier = _mm256_set1_epi32((int32_t)noise.multiplier);
-    __m256i wide[BLOCK / 8], u = _mm256_set1_epi32(2048);
-    EACH_VECTOR {
-        const __m256 x = _mm256_loadu_ps(values + i), root = _mm256_sqrt_ps(_mm256_sqrt_ps(magnitudes(x)));
-        if (STOCHASTIC_CODES)
-            u = _mm256_srli_epi32(_mm256_mullo_epi32(multiplier, _mm256_loadu_si256((const void *)(noise.words + i))), 20);
-        const __m256i code = _mm256_srli_epi32(_mm256_add_epi32(_mm256_cvtps_epi32(root * factor), u), 12);
-        wide[i / 8] = has_negative ? _mm256_sign_epi32(code, (__m256i)x) : _mm256_max_epi32(code, _mm256_min_epi32((__m256i)x, one));
-    }
 #pragma GCC unroll 2
-    for (int i = 0; i < BLOCK / 8; i += 4) {
-        const __m256i low = _mm256_packs_epi32(wide[i], wide[i + 1]), high = _mm256_packs_epi32(wide[i + 2], wide[i + 3]);
+    for (int i = 0; i < BLOCK; i += 32) {
+        __m256i wide[4];
+#pragma GCC unroll 4
+        for (int j = 0; j < 4; j++)
+            wide[j] = codes_at(i + 8 * j, values, factor, noise, has_negative);
+        const __m256i low = _mm256_packs_epi32(wide[0], wide[1]), high = _mm256_packs_epi32(wide[2], wide[3]);
         const __m256i bytes = has_negative ? _mm256_packs_epi16(low, high) : _mm256_packus_epi16(low, high);
-        _mm256_storeu_si256((void *)(codes + 8 * i), _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
+        _mm256_storeu_si256((void *)(codes + i), _mm256_permutevar8x32_epi32(bytes, _mm256_setr_epi32(0, 4, 1, 5, 2, 6, 3, 7)));
     }
 }

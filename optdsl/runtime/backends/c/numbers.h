@@ -131,12 +131,9 @@ INLINE uint32_t random_key(int64_t stream, uint32_t number, double step)
 
 INLINE uint32_t random_word(uint32_t index, uint32_t key) { return mix_bits(index + key, key); }
 
-/* An element's word for rounding. A slot's noise is its product with the slot's entry in MULTIPLIERS. */
-INLINE uint32_t rounding_word(uint32_t index, uint32_t key, real grad)
-{
-    const uint32_t x = index * GOLDEN + key;
-    return (x ^ x >> 16) + (bits_of((float)grad) << 9);
-}
+/* An element's word for rounding, from `x = index * GOLDEN + key`. A loop steps `x` along, which spares a product.
+ * A slot's noise is the word times the slot's entry in MULTIPLIERS. */
+INLINE uint32_t rounding_word(uint32_t x, real grad) { return (x ^ x >> 16) + (bits_of((float)grad) << 9); }
 
 static const uint32_t multipliers[SLOTS] = {MULTIPLIERS};
 #define NOISE(word, slot) ((word) * multipliers[slot])
