@@ -2,7 +2,8 @@
 
 import sys
 
-from torch.optim import Optimizer, lr_scheduler, swa_utils
+import torch
+from torch.optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
 
 from optdsl_generated.ada_muon import AdaMuon
 from optdsl_generated.adabelief import AdaBelief
@@ -45,13 +46,14 @@ from optdsl_generated.soap import SOAP
 from optdsl_generated.sophia import Sophia
 from optdsl_generated.stable_adamw import StableAdamW
 
-# torch's own base class, schedulers and averaging are here too, so that `optim.lr_scheduler.StepLR` still resolves.
+# What has no spec is torch's own, so that `optim.LBFGS` and `optim.lr_scheduler.StepLR` still resolve.
 __all__ = [
     "ADOPT",
     "ASGD",
     "CAME",
     "LAMB",
     "LARS",
+    "LBFGS",
     "MADGRAD",
     "MARS",
     "SGD",
@@ -87,12 +89,19 @@ __all__ = [
     "Scion",
     "Shampoo",
     "Sophia",
+    "SparseAdam",
     "StableAdamW",
     "lr_scheduler",
     "swa_utils",
 ]
 
+# The rest differs between releases of torch.
+_OTHERS = [name for name in torch.optim.__all__ if name not in __all__]
+globals().update({name: getattr(torch.optim, name) for name in _OTHERS})
+__all__ += _OTHERS
+
 # So that `from optdsl.optim.lr_scheduler import StepLR` and `from optdsl.optim.adamw import AdamW` work too.
 _PACKAGES = [each.rule.package for each in map(globals().__getitem__, __all__) if hasattr(each, "rule")]
-for _name in (lr_scheduler.__name__, swa_utils.__name__, Optimizer.__module__, *_PACKAGES):
+_OF_TORCH = [lr_scheduler.__name__, swa_utils.__name__, *(each.__module__ for each in (Optimizer, LBFGS, SparseAdam))]
+for _name in (*_OF_TORCH, *_PACKAGES):
     sys.modules[f"{__name__}.{_name.rpartition('.')[2]}"] = sys.modules[_name]

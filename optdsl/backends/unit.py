@@ -63,12 +63,6 @@ class Unit:
         return {"param": Level.ELEMENT, "grad": Level.ELEMENT, **states}
 
     @cached_property
-    def rounding_slots(self) -> dict[str, int]:
-        """Numbers the full-size tensors that are stored. Each number has its own random bits."""
-        stored = (slot for slot, level in self.slots.items() if level is Level.ELEMENT and slot != "grad")
-        return {slot: number for number, slot in enumerate(stored)}
-
-    @cached_property
     def rounds(self) -> list[Round]:
         return rounds_of(self.schedule)
 

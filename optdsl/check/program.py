@@ -35,6 +35,7 @@ from optdsl.ir import (
     Reduce,
     Select,
     Variant,
+    assigned,
     children,
     draws_noise,
     static_part,
@@ -72,7 +73,7 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
         _refuse_reductions(variants, context.log)
     names = dict.fromkeys(name for layer in outline.layers for name in layer.methods)
     method_variants = {name: variants_of(context, on_rank, name) for name in names}
-    counts = {name: _count_of_calls(name) for name, each in method_variants.items() if any(map(draws_noise, each))}
+    counts = {name: _count_of_calls(name) for name, each in method_variants.items() if _draws_bits(name, each)}
     openings = [each for layer in outline.layers[::-1] if layer.update for each in layer.opening(layer.update)]
     partitions = None
     with context.log.catching():
@@ -120,6 +121,19 @@ def _layers(outline: Outline) -> tuple[Layer, ...]:
         )
         for layer in outline.layers
     )
+
+
+def _draws_bits(method: str, variants: tuple[Variant, ...]) -> bool:
+    """Whether its calls are counted, so that each draws other random bits.
+
+    Rounding counts only in `idle`, which all replicas run. One of them may well call `eval` alone.
+    """
+
+    def rounds(variant: Variant) -> bool:
+        narrow = {each.name for each in variant.states if each.level is Level.ELEMENT and "wide" not in each.words}
+        return not assigned(variant).isdisjoint({"param", *narrow})
+
+    return any(draws_noise(each) or (method == IDLE and rounds(each)) for each in variants)
 
 
 def _count_of_calls(method: str) -> Option:

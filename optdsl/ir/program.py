@@ -321,6 +321,12 @@ def shared_in(body: Sequence[Assign], wanted: Iterable[Var]) -> set[str]:
     return {node.name for node in nodes if isinstance(node, Shared)}
 
 
+def assigned(variant: Variant) -> set[str]:
+    """The slots that may get a new value."""
+    loads = {(each.value.slot, each.var) for each in variant.body if isinstance(each.value, Load)}
+    return {store.slot for store in variant.stores if (store.slot, store.var) not in loads}
+
+
 def draws_noise(variant: Variant) -> bool:
     """Noise that is only in a state's first value doesn't count."""
     wanted = (var for store in (*variant.stores, *variant.terms) for var in store.reads)

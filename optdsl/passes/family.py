@@ -29,13 +29,14 @@ from optdsl.ir import (
     Type,
     Var,
     Variant,
+    assigned,
     needed,
     op,
     shared_in,
     walk,
 )
 from optdsl.ir.sharing import SharedValues
-from optdsl.passes.first_values import assigned, existence_flags
+from optdsl.passes.first_values import existence_flags
 from optdsl.passes.fresh import Fresh
 from optdsl.passes.states import described
 

@@ -31,6 +31,7 @@ from optdsl.ir import (
     Type,
     Var,
     Variant,
+    assigned,
     op,
     rewrite,
     walk,
@@ -46,12 +47,6 @@ def asked_if_new(variant: Variant) -> set[str]:
     """The states that the spec passes to `is_new`."""
     nodes = (node for statement in variant.body for node in walk(statement.value))
     return {node.state for node in nodes if isinstance(node, IsNew)}
-
-
-def assigned(variant: Variant) -> set[str]:
-    """The slots that may get a new value."""
-    loads = {(each.value.slot, each.var) for each in variant.body if isinstance(each.value, Load)}
-    return {store.slot for store in variant.stores if (store.slot, store.var) not in loads}
 
 
 def existence_flags(variant: Variant) -> list[str]:

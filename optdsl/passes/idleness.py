@@ -15,10 +15,10 @@ from optdsl.ir import (
     Type,
     Var,
     Variant,
+    assigned,
     needed,
     variables,
 )
-from optdsl.passes.first_values import assigned
 from optdsl.passes.fresh import Fresh
 from optdsl.passes.logic import FALSE, all_of, any_of, negation
 

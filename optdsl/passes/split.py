@@ -27,6 +27,7 @@ from optdsl.ir import (
     Type,
     Var,
     Variant,
+    assigned,
     map_children,
     needed,
     op,
@@ -35,7 +36,7 @@ from optdsl.ir import (
     walk,
 )
 from optdsl.passes import regions
-from optdsl.passes.first_values import assigned, tracker_name
+from optdsl.passes.first_values import tracker_name
 from optdsl.passes.fresh import Fresh
 from optdsl.passes.logic import any_of, as_condition
 from optdsl.passes.prune import prune

@@ -3,9 +3,9 @@
 import math
 from dataclasses import replace
 
-from optdsl.ir import Const, Level, Program, State, Var, Variant
+from optdsl.ir import Const, Level, Program, State, Var, Variant, assigned
 from optdsl.passes.copies import copied_slots
-from optdsl.passes.first_values import asked_if_new, assigned
+from optdsl.passes.first_values import asked_if_new
 from optdsl.passes.squares import holding_squares
 from optdsl.passes.weights import holding_weights
 

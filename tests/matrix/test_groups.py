@@ -96,11 +96,11 @@ def test_patterns_and_the_table():
     model = nn.Sequential(nn.Linear(4, 12), nn.Linear(12, 4, bias=False), nn.Linear(4, 2, bias=False))
     groups = optdsl.muon_groups(model, {"0.weight": {"parts": 3}, "1.*": ADAMW | {"lr": 0.5}}, adamw={"lr": 0.1})
     assert str(groups).splitlines() == [
-        "parameter  shape    taken for    options",
-        "0.weight   (12, 4)  0.weight     parts=3",
-        "0.bias     (12,)    vector       algorithm='adamw', lr=0.1",
-        "1.weight   (4, 12)  1.*          algorithm='adamw', lr=0.5",
-        "2.weight   (2, 4)   output head  algorithm='adamw', lr=0.1",
+        "parameter  shape    taken for         options",
+        "0.weight   (12, 4)  matrix, 0.weight  parts=3",
+        "0.bias     (12,)    vector            algorithm='adamw', lr=0.1",
+        "1.weight   (4, 12)  matrix, 1.*       algorithm='adamw', lr=0.5",
+        "2.weight   (2, 4)   output head       algorithm='adamw', lr=0.1",
     ]
     with pytest.raises(ValueError, match="no parameter's name matches 'qkv'"):
         optdsl.muon_groups(model, {"qkv": {"parts": 3}})

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from optdsl import optim
 from tests.support.oracle import make_params, params_of, train
 
-NAMES = [name for name in optim.__all__ if inspect.isclass(getattr(torch.optim, name, None)) and name != "Optimizer"]
+NAMES = [name for name in optim.__all__ if hasattr(torch.optim, name) and hasattr(getattr(optim, name), "rule")]
 CHOOSERS = ("foreach", "fused", "capturable", "differentiable")
 
 

@@ -31,6 +31,7 @@ from optdsl.ir import (
     State,
     Type,
     Var,
+    assigned,
     needed,
     op,
     reads_grad,
@@ -42,7 +43,7 @@ from optdsl.ir import (
 from optdsl.passes.copies import copied_slots
 from optdsl.passes.divisors import zero_divisors
 from optdsl.passes.family import Family
-from optdsl.passes.first_values import assigned, tracker_name
+from optdsl.passes.first_values import tracker_name
 from optdsl.passes.idleness import changes_nothing
 from optdsl.passes.logic import FALSE
 from optdsl.passes.none_uses import none_misuses

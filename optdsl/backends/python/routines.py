@@ -177,7 +177,7 @@ class _Printer:
                 is_same = level.is_scalar or level is Level.SHAPED
                 return self._spell(operand, ATOM) if is_same else f'stack.spread({self._spell(operand)}, "{level}")'
             case Reduce(name, operand, None):
-                return f"matrices.{name}({self._spell(operand)}, (1, 2, 3)).double()"
+                return f"matrices.widened(matrices.{name}({self._spell(operand)}, (1, 2, 3)))"
             case Reduce(name, operand, axis) | Matrix(name, (operand,), axis) if name in REDUCTIONS:
                 return f"matrices.{name}({self._spell(operand)}{'' if axis is None else f', {axis}'})"
             case Matrix("item", (results,), int(number)):

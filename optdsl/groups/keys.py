@@ -1,0 +1,43 @@
+"""Refuses a key that no optimizer would read. A group takes any key, so a misspelt one would have no effect."""
+
+from collections.abc import Collection, Iterable
+from difflib import get_close_matches
+from functools import cache
+
+from optdsl.runtime.model.settings import DEFAULTS
+
+# Those that torch's schedulers, timm's and the loggers of trainers read.
+_OF_TRAINERS = ("name", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "lr_scale")
+
+
+def check_keys(keys: Iterable[str], whose: str, own_keys: Collection[str]) -> None:
+    for key in keys:
+        if key not in own_keys and key not in _of_optimizers() and key not in _of_wrappers():
+            close = get_close_matches(str(key), [*_of_optimizers(), *_of_wrappers(), *own_keys], n=1)
+            advice = f"Did you mean {close[0]!r}? " if close else ""
+            raise ValueError(
+                f"{whose} sets {key!r}, which is no option of a matrix optimizer. "
+                f"{advice}If the key is your own, pass own_keys=[{key!r}]"
+            )
+
+
+@cache
+def _of_optimizers() -> frozenset[str]:
+    """Of every bundled rule that can follow the groups."""
+    from optdsl import optim
+
+    rules = (getattr(getattr(optim, name), "rule", None) for name in optim.__all__)
+    fitting = [rule for rule in rules if rule and "parts" in rule.own_keys]
+    aliases = (alias.key for rule in fitting for alias in rule.aliases)
+    options = (option.name for rule in fitting for option in rule.options_in_groups)
+    return frozenset([*options, *aliases, *DEFAULTS, "max_grad_norm", *_OF_TRAINERS])
+
+
+@cache
+def _of_wrappers() -> frozenset[str]:
+    """This imports the compiler, so it is asked last."""
+    from optdsl import wrappers
+    from optdsl.frontend import analyse
+
+    programs = (analyse(getattr(wrappers, name).sources[0]).wrapper for name in wrappers.__all__)
+    return frozenset(option.name for program in programs if program for option in program.arguments)
