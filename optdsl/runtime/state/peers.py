@@ -52,6 +52,6 @@ def keys_of_all() -> Keys:
 
 def classes_that_saved(group: Mapping[str, Any]) -> list[str]:
     """The names of torch's classes whose groups have exactly this one's keys."""
-    if "rounding_seed" in group or "maximize" not in group:
+    if "rounding_seed" in group:
         return []
     return [name for name, keys in _each_class().items() if group.keys() - _ADDED == keys.group.keys()]

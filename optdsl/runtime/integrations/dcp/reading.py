@@ -19,29 +19,33 @@ def set_up_planner(
     original: Callable[..., None], planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
 ) -> None:
     if metadata is not None:
-        _Files(metadata, planner.allow_partial_load).fit_all(state_dict, "")
+        _Files(metadata, getattr(planner, "allow_partial_load", False)).fit_all(state_dict, "")
     original(planner, state_dict, metadata, *args, **kwargs)
 
 
-def blank(shape: Shape, dtype: torch.dtype, current: Any, siblings: Iterable[Any]) -> Tensor:
-    """A tensor to read a saved state into: `current` if that holds it without loss.
+def sharded_alike(shape: Shape, dtype: torch.dtype, current: Any, siblings: Iterable[Any]) -> Any:
+    """The DTensor whose placements a saved state should get: `current`, or another state of its parameter.
 
-    A new one is sharded like a state of its size among `siblings`, if there is one. Loading takes whole tensors too.
+    With None the state is read whole, which loading accepts too.
     """
+    # The extra bits of exact weights have one more axis. Owned states come first, and are split in another way.
+    sizes = (shape, shape[:-1]) if dtype == torch.uint8 else (shape,)
+    models = (current, *reversed(list(siblings)))
+    return next((each for each in models if dtensors.is_dtensor(each) and each.shape in sizes), None)
+
+
+def _blank(shape: Shape, dtype: torch.dtype, current: Any, siblings: Iterable[Any]) -> Any:
+    """A tensor to read a saved value into: `current` if that holds it without loss."""
     if isinstance(current, Tensor) and current.shape == shape:
         # FSDP1's sharded tensors can't be made again.
         is_opaque = type(current) is not Tensor and not dtensors.is_dtensor(current)
         if is_opaque or torch.promote_types(current.dtype, dtype) == current.dtype:
             return current
-    # The extra bits of exact weights have one more axis. Owned states come first, and are split in another way.
-    sizes = (shape, shape[:-1]) if dtype == torch.uint8 else (shape,)
-    for model in (current, *reversed(list(siblings))):
-        if dtensors.is_dtensor(model) and model.shape in sizes:
-            held = dtensors.local(model)
-            part = torch.empty((*held.shape, *shape[model.ndim :]), dtype=dtype, device=held.device)
-            placed: Tensor = dtensors.placed_like(model, part, shape)
-            return placed
-    return torch.empty(shape, dtype=dtype, device="cpu")
+    if (model := sharded_alike(shape, dtype, current, siblings)) is None:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    held = dtensors.local(model)
+    part = torch.empty((*held.shape, *shape[model.ndim :]), dtype=dtype, device=held.device)
+    return dtensors.placed_like(model, part, shape)
 
 
 class _Files:
@@ -92,7 +96,8 @@ class _Files:
                 old = {rest: request[f"{section}.{rest}"] for rest in asked.get(section, ())}
                 new = self._leaves(old, prefix + section)
                 request |= {f"{section}.{rest}": new.pop(rest, Vacant()) for rest in old}
-                added |= {section: new} if new else {}
+                if new:
+                    added[section] = unflatten_state_dict(new, {rest: tuple(rest.split(".")) for rest in new})
             if added:
                 carrier = f"param_groups.{name}.{RULE_KEY}"
                 if not isinstance(request[carrier], Vacant):
@@ -110,7 +115,7 @@ class _Files:
         for rest in self._rests.get(prefix, ()):
             stored, current = self._stored[f"{prefix}.{rest}"], old.get(rest)
             if isinstance(stored, TensorStorageMetadata):
-                new[rest] = blank(tuple(stored.size), stored.properties.dtype, current, old.values())
+                new[rest] = _blank(tuple(stored.size), stored.properties.dtype, current, old.values())
             else:
                 new[rest] = None if isinstance(current, Tensor) else current
         return new

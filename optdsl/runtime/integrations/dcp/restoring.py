@@ -1,18 +1,19 @@
 """Has `set_state_dict` hand an optimizer its checkpoint whole, in each of the forms that torch's options give."""
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import state_dict as torchs
-from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.owners import replicas
 from optdsl.runtime.integrations.dcp import flat
-from optdsl.runtime.integrations.dcp.reading import blank
+from optdsl.runtime.integrations.dcp.reading import sharded_alike
 from optdsl.runtime.model.view import Shape
 
 
@@ -73,50 +74,59 @@ def _own_part(model: Any, optimizer: Any, saved: Mapping[str, Any], info: Any) -
     return own
 
 
-class _Outline(NamedTuple):
+@dataclass(frozen=True)
+class _Outline:
     """Stands for a tensor until its values have been sent."""
 
     shape: Shape
     dtype: torch.dtype
 
 
-def _broadcast(saved: Any, names: list[list[Any]], model: Any, optimizer: Any) -> dict[str, Any]:
+def _broadcast(saved: Any, names: list[list[Any]], model: Any, optimizer: Any) -> Any:
     """Sends rank 0's checkpoint one tensor at a time. Each rank keeps only its own shard of a full-size state."""
-
-    def outline(tensor: Tensor) -> Any:
-        return _Outline(tuple(tensor.shape), tensor.dtype) if tensor.ndim else tensor.cpu()
-
     is_sender = dist.get_rank() == 0
-    dist.broadcast_object_list(sent := [tree_map_only(Tensor, outline, saved) if is_sender else None], src=0)
-    outlines: Any = sent[0]
-    if outlines and "state" not in outlines:
+    dist.broadcast_object_list(sent := [tree_map_only(Tensor, _outline, saved) if is_sender else None], src=0)
+    if not (outlines := sent[0]):
+        return {}
+    if "state" not in outlines:
         outlines = _nested(outlines, names, optimizer)
-        saved = _nested(saved, names, optimizer) if is_sender else saved
+    if not is_sender:
+        saved = outlines
+    elif "state" not in saved:
+        saved = _nested(saved, names, optimizer)
     live = torchs.get_optimizer_state_dict(model, optimizer)["state"]
-    device = dtensors.local(next(param for group in optimizer.param_groups for param in group["params"])).device
-    device_type = replicas(dist.group.WORLD, device).device_type
-
-    def receive(value: Any, whole: Any, current: Any, siblings: list[Any]) -> Any:
-        if not isinstance(value, _Outline):
-            return value
-        whole = whole.to(device_type) if is_sender else torch.empty(value.shape, dtype=value.dtype, device=device_type)
-        dist.broadcast((whole := whole.contiguous()).view(torch.uint8) if whole.numel() else whole, src=0)
-        if not dtensors.is_dtensor(target := blank(*value, current, siblings)):
-            return whole.cpu()
-        part = dtensors.view_of(target, "a state").part_of(whole).to(dtensors.local(target).device, copy=True)
-        return dtensors.placed_like(target, part, value.shape)
-
-    def received(value: Any, whole: Any, current: Any, siblings: list[Any]) -> Any:
-        if not isinstance(value, Mapping):
-            return tree_map(
-                lambda a, b: receive(a, b, current, siblings), value, whole, is_leaf=lambda x: isinstance(x, _Outline)
-            )
-        current = current if isinstance(current, Mapping) else {}
-        return {key: received(each, whole[key], current.get(key), siblings) for key, each in value.items()}
-
-    source = saved if is_sender else outlines
+    first = next(param for group in optimizer.param_groups for param in group["params"])
+    device = replicas(dist.group.WORLD, dtensors.local(first).device).device_type
     state = {
-        name: received(each, source["state"][name], live.get(name), tree_leaves(live.get(name)))
+        name: _received(each, saved["state"][name], live.get(name), tree_leaves(live.get(name)), device)
         for name, each in outlines["state"].items()
     }
-    return {"state": state, "param_groups": received(outlines["param_groups"], source["param_groups"], None, [])}
+    return {
+        "state": state,
+        "param_groups": _received(outlines["param_groups"], saved["param_groups"], None, [], device),
+    }
+
+
+def _outline(tensor: Tensor) -> Any:
+    return _Outline(tuple(tensor.shape), tensor.dtype) if tensor.ndim else tensor.cpu()
+
+
+def _received(outline: Any, whole: Any, current: Any, siblings: list[Any], device: str) -> Any:
+    """`outline` with tensors again. `whole` has them on rank 0, and `current` is the live optimizer's counterpart."""
+    if isinstance(outline, Mapping):
+        current = current if isinstance(current, Mapping) else {}
+        return {key: _received(each, whole[key], current.get(key), siblings, device) for key, each in outline.items()}
+    if isinstance(outline, list | tuple):
+        return type(outline)(_received(*pair, None, siblings, device) for pair in zip(outline, whole, strict=True))
+    if not isinstance(outline, _Outline):
+        return outline
+    if isinstance(whole, Tensor):
+        whole = whole.detach().to(device).contiguous()
+    else:
+        whole = torch.empty(outline.shape, dtype=outline.dtype, device=device)
+    if whole.numel():
+        dist.broadcast(whole.view(-1).view(torch.uint8), src=0)  # Not every dtype can be sent as it is.
+    if (model := sharded_alike(outline.shape, outline.dtype, current, siblings)) is None:
+        return whole.cpu()
+    part = dtensors.own_part(whole, model.device_mesh, model.placements, "a state")
+    return dtensors.placed_like(model, part.to(dtensors.local(model).device), outline.shape)
