@@ -7,6 +7,8 @@ import torch
 import torch.distributed as dist
 
 from optdsl import optim
+from optdsl.wrappers import SAM
+from tests.distributed.test_adapters import AVERAGING, in_one_process, losses_with_evaluations
 from tests.distributed.world import on_ranks
 from tests.support.oracle import random
 from tests.support.recipes import follow
@@ -56,6 +58,41 @@ def test_the_recipe_trains_and_resumes(stage, tmp_path):
         with pytest.raises(RuntimeError, match="depends on each parameter's shape or totals"):
             engine, *_ = deepspeed.initialize(model=model, optimizer=cls(model.parameters()), config=names["config"])
             losses(engine, engine.backward, engine.step)
+
+
+def engine_for(stage, cls, has_two_groups, **options):
+    deepspeed, model = start()
+    config = follow("DeepSpeed", deepspeed=deepspeed, model=model, stage=stage)["config"]
+    params = list((model := start()[1]).parameters())
+    optimizer = cls([{"params": [each]} for each in params] if has_two_groups else params, **options)
+    return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], optimizer
+
+
+@pytest.mark.parametrize("name", AVERAGING)
+@pytest.mark.parametrize("has_two_groups", [False, True])
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@on_ranks
+def test_the_model_gets_the_average(stage, has_two_groups, name):
+    cls, options = AVERAGING[name]()
+    engine, optimizer = engine_for(stage, cls, has_two_groups, **options)
+    found = losses_with_evaluations(engine, optimizer, engine.step, engine.backward)
+    assert found == pytest.approx(in_one_process(name, has_own_step=True), rel=1e-4)
+
+
+@pytest.mark.parametrize("stage", [1, 2, 3])
+@on_ranks
+def test_totals_cover_the_whole_model_or_are_refused(stage):
+    engine, optimizer = engine_for(stage, optim.Prodigy, False, d0=1e-2, foreach=True)
+    alone = optim.Prodigy((model := start()[1]).parameters(), d0=1e-2, foreach=True)
+    expected = losses(model, torch.Tensor.backward, lambda: (alone.step(), alone.zero_grad()), [0] * 6)
+    assert losses(engine, engine.backward, engine.step, [0] * 6) == pytest.approx(expected, rel=1e-4)
+    assert optimizer.param_groups[0]["d"] > 2e-2
+
+    engine, _ = engine_for(stage, optim.Prodigy, True, foreach=True)
+    with pytest.raises(RuntimeError, match="DeepSpeed steps them in 2 separate calls"):
+        losses(engine, engine.backward, engine.step)
+    with pytest.raises(RuntimeError, match="needs the whole model's gradients"):
+        engine_for(stage, SAM[optim.SGD], False)[1].first_step()
 
 
 @on_ranks

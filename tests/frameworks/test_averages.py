@@ -10,8 +10,8 @@ import schedulefree
 import torch
 import transformers
 
-from optdsl.optim import AdamW, AdamWScheduleFree, Prodigy
-from optdsl.wrappers import EMA
+from optdsl.optim import SGD, AdamW, AdamWScheduleFree, Prodigy
+from optdsl.wrappers import EMA, SAM
 from tests.frameworks.test_recipes import QUIET, Module, linear
 from tests.support.oracle import assert_identical, random
 from tests.support.recipes import follow
@@ -136,3 +136,42 @@ def test_lightning(cls, tmp_path):
     torch.testing.assert_close(validated, by_hand(cls, [*Module().train_dataloader()] * 2, 3))
     assert_identical(torch.load(tmp_path / "epoch=0.ckpt")["state_dict"]["model.weight"], validated[0]["weight"])
     assert_identical([final, fit(ckpt_path=tmp_path / "epoch=0.ckpt")], [validated[1]] * 2)
+
+
+@pytest.mark.parametrize("batches", [1, 2, 4])
+def test_sam_in_lightning_drops_no_batch(batches):
+    class Sharp(Module):
+        def configure_optimizers(self):
+            return SAM[SGD](self.parameters(), lr=0.01, foreach=True)
+
+        def train_dataloader(self):
+            return torch.utils.data.DataLoader(random((8, 5), 0, torch.float32), batch_size=2)
+
+    trainer, module = lightning.Trainer(max_epochs=1, accumulate_grad_batches=batches, **QUIET), Sharp()
+    expected = copy.deepcopy(module)
+    if batches > 1:
+        with pytest.raises(RuntimeError, match="gradient accumulation"):
+            trainer.fit(module)
+    else:
+        trainer.fit(module)
+        optimizer = expected.configure_optimizers()
+        for batch in expected.train_dataloader():
+            optimizer.step(lambda batch=batch: expected.training_step(batch).backward())
+    assert_identical(module.state_dict(), expected.state_dict())
+
+
+def test_peft_keeps_an_adapter_that_is_loaded_during_evaluation():
+    import peft
+
+    model = peft.get_peft_model(torch.nn.Sequential(linear()), peft.LoraConfig(r=2, target_modules=["0"]))
+    optimizer, saved = EMA[SGD](model.parameters(), lr=0.1, ema_decay=0.5, foreach=True), []
+    for step in range(3):
+        optimizer.train()
+        model(random((4, 5), step, torch.float32)).square().mean().backward()
+        optimizer.step()
+        optimizer.eval()
+        saved.append(copy.deepcopy(peft.get_peft_model_state_dict(model)))
+    peft.set_peft_model_state_dict(model, saved[1])
+    with pytest.warns(UserWarning, match="keeps the new values"):
+        optimizer.train()
+    assert_identical(peft.get_peft_model_state_dict(model), saved[1])

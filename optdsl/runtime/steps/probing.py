@@ -47,14 +47,18 @@ class Gradients:
     def evaluate(self, optimizer: torch.optim.Optimizer, rule: Rule, closure: Callable[[], Loss]) -> Loss:
         """Calls a closure on empty gradients, unless that would drop some that it was meant to add to."""
         waiting = self._unused(optimizer.param_groups)
-        optimizer.zero_grad()
-        # NaN is left only if the closure doesn't clear them itself, however it or DDP or FSDP2 accumulates.
-        for param, grad in waiting:
-            param.grad = grad.detach() * math.nan
-        try:
+
+        def leaves_nan(marked: Sequence[tuple[Tensor, Tensor]]) -> tuple[Loss, bool]:
+            optimizer.zero_grad()
+            for param, grad in marked:
+                param.grad = grad.detach() * math.nan
             with torch.enable_grad():
-                loss = closure()
-            if waiting and _is_finite(loss) and any(_is_all_nan(param.grad) for param, _ in waiting):
+                return closure(), any(_is_all_nan(param.grad) for param, _ in waiting)
+
+        try:
+            # NaN in their place is gone if the closure clears them, and stays however it, DDP or FSDP2 adds to them.
+            loss, is_marked = leaves_nan(waiting)
+            if is_marked and not leaves_nan([])[1]:
                 raise RuntimeError(
                     f"{rule.name} evaluates the closure twice, and can't repeat the earlier backward passes whose "
                     "gradients are in .grad, as under gradient accumulation. Have the closure make all the passes of "
@@ -94,7 +98,3 @@ def _is_all_nan(grad: Tensor | None) -> bool:
     if grad is None or not (values := _values(dtensors.local(grad))).numel():
         return False
     return bool(values.isnan().all() if grad.layout == torch.strided else values.isnan().any())
-
-
-def _is_finite(loss: object) -> bool:
-    return not isinstance(loss, Tensor) or bool(loss.isfinite().all())
