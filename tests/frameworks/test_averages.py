@@ -141,6 +141,8 @@ def test_lightning(cls, tmp_path):
 @pytest.mark.parametrize("batches", [1, 2, 4])
 def test_sam_in_lightning_drops_no_batch(batches):
     class Sharp(Module):
+        on_train_batch_end = lightning.LightningModule.on_train_batch_end
+
         def configure_optimizers(self):
             return SAM[SGD](self.parameters(), lr=0.01, foreach=True)
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import weakref
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -322,9 +321,6 @@ class Rule:
     layers: tuple[Layer, ...] = ()  # Innermost first.
     prefers_exact_weights: bool = False
 
-    def __post_init__(self) -> None:
-        known_rules.add(self)
-
     @cached_property
     def advances(self) -> bool:
         return self.variants[0].last.advances
@@ -409,7 +405,3 @@ class Rule:
     def module(self, name: str) -> ModuleType:
         """A back end's module. Each is imported on first use, so that Triton is needed only to run it."""
         return importlib.import_module(f"{self.package}.{name}")
-
-
-# Those that have been imported, by which another rule's checkpoint can be told.
-known_rules: weakref.WeakSet[Rule] = weakref.WeakSet()
