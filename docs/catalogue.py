@@ -23,8 +23,10 @@ def _entry(stem: str, program: Program) -> Iterator[str]:
     states += "".join(f", `{state.name}` (per {state.scope})" for state in program.shared)
     methods = ", ".join(f"`{each.method}()`" for each in program.methods)
     rule = getattr(optim, program.name).rule
+    pins = ", ".join(f"`{name}={value!r}`" for name, value in rule.pinned.items())
     notes = {
         f" Methods: {methods}.": methods,
+        f" Fixed: {pins}.": pins,
         " It is elementwise.": not (rule.needs_whole_tensors or rule.measures),
         " It accepts sparse gradients.": program.accepts_sparse,
     }
@@ -41,7 +43,8 @@ def page() -> str:
         "",
         "Import any of these from `optdsl.optim`, as in `from optdsl.optim import Lion`. Besides the options below,",
         "each takes the [arguments that every optimizer has](optimizers.md#arguments). For help in picking one, see",
-        "[Choosing an optimizer](choosing.md).",
+        "[Choosing an optimizer](choosing.md). [Peers](peers.md) lists the classes of other libraries that these",
+        "match, and says which way their checkpoints load.",
         "",
         "Each entry ends with the keys of `optimizer.state[p]`, some of which exist only under certain options or",
         "shapes. State *per element* is as large as the parameter. State *per optimizer* or *per group* is one number,",

@@ -252,7 +252,7 @@ def test_a_size_that_is_changed_or_negative_is_refused(crossing):
         train(crossing.cls(make_params([(3, 5)]), width=-1), 1)
     optimizer = train(crossing.cls(make_params([(3, 5)])), 1)
     saved, optimizer.param_groups[0]["width"] = optimizer.state_dict(), 4
-    with pytest.raises(ValueError, match=r"state 'thin' of parameter 0 has shape \(3, 2\), where \(3, 4\) is needed"):
+    with pytest.raises(ValueError, match="change of width from 2 to 4 would give the state of parameter 0 another"):
         train(optimizer, 1)
     saved["param_groups"][0]["width"] = 4
     with pytest.raises(ValueError, match=r"state 'thin' of parameter 0 has shape \(3, 2\), where \(3, 4\) is needed"):

@@ -94,7 +94,7 @@ def test_a_view_that_does_not_fit_is_refused_at_construction(factored, shape, op
 def test_a_view_follows_its_options_unless_the_state_no_longer_fits(factored):
     optimizer = train(factored.cls(make_params([(4, 6)])), 1)
     optimizer.param_groups[0]["parts"], before = 2, snapshot(optimizer)
-    with pytest.raises(ValueError, match=r"state 'rows' of parameter 0 has shape \(4,\), where \(2, 2\) is needed"):
+    with pytest.raises(ValueError, match="change of parts from 1 to 2 would give the state of parameter 0 another"):
         train(optimizer, 1)
     assert_identical(snapshot(optimizer), before)
     changed, fresh = (Muon(make_params([(4, 6)]), parts=parts, momentum=0) for parts in (1, 2))

@@ -101,7 +101,9 @@ def test_shampoo_follows_the_paper(shape, sides, block, betas, frequency):
     torch.testing.assert_close(blocks(param), expected, rtol=1e-7, atol=1e-7)
 
 
-@pytest.mark.parametrize(("proj_type", "rank"), [("std", 2), ("reverse_std", 2), ("left", 100), ("right", 100)])
+@pytest.mark.parametrize(
+    ("proj_type", "rank"), [("std", 2), ("reverse_std", 2), ("left", 100), ("right", 100), ("full", 3)]
+)
 def test_galore_up_to_the_signs_of_its_vectors(proj_type, rank):
     shapes, pair = [(6, 9), (9, 6), (7,), (4, 5)], []
     for cls in (optim.GaLore, GaLoreAdamW):

@@ -49,7 +49,7 @@ def cautious_by_share(param, direction, grad, lr):
 
 @dataclass
 class Case:
-    """Both classes get `shared`, and each its own options too."""
+    """Both classes get `shared`, and each the options that the other lacks."""
 
     cls: type
     peer: Callable
@@ -61,16 +61,10 @@ class Case:
         return "-".join([self.cls.__name__, *self.shared, *self.ours])
 
 
-def _plain_root(cls):
-    """Without the 1e-15 that pytorch_optimizer adds under the root."""
-    changed = type(
-        cls.__name__, (cls,), {"apply_ams_bound": staticmethod(partial(cls.apply_ams_bound, exp_avg_sq_eps=0))}
-    )
-    return partial(changed, foreach=False)
-
-
-_AdaBelief = partial(adabelief_pytorch.AdaBelief, print_change_log=False, rectify=False)
-_ADOPT = partial(pytorch_optimizer.ADOPT, clip_lambda=lambda step: (step - 1) ** 0.25)
+_AdaBelief = partial(adabelief_pytorch.AdaBelief, print_change_log=False)
+_ADOPT = pytorch_optimizer.ADOPT
+# Its foreach path has float32 scalars.
+_LaProp = partial(pytorch_optimizer.LaProp, foreach=False)
 _AdEMAMix = partial(pytorch_optimizer.AdEMAMix, weight_decouple=True)
 DECAY = {"lr": 0.05, "weight_decay": 0.1}
 
@@ -92,31 +86,31 @@ CASES = [
     Case(optim.LARS, pytorch_optimizer.LARS, {**DECAY, "momentum": 0}),
     Case(optim.CAME, came_pytorch.CAME, {"lr": 2e-4}),
     Case(optim.CAME, came_pytorch.CAME, {**DECAY, "eps": (0.1, 0.2), "clip_threshold": 3, "betas": (0.5, 0.6, 0.7)}),
-    Case(optim.AdEMAMix, _AdEMAMix, {}),
+    Case(optim.AdEMAMix, pytorch_optimizer.AdEMAMix, {**DECAY, "weight_decouple": False, "t_alpha_beta3": 7}),
     Case(optim.AdEMAMix, _AdEMAMix, DECAY, {"alpha_warmup": 12, "beta3_warmup": 12}, {"t_alpha_beta3": 12}),
-    Case(optim.ADOPT, _ADOPT, {}),
+    Case(optim.ADOPT, _ADOPT, {}, {"clip_delay": 1}, {"clip_lambda": lambda step: (step - 1) ** 0.25}),
     Case(optim.ADOPT, _ADOPT, {**DECAY, "betas": (0.8, 0.9)}),
-    Case(optim.ADOPT, _ADOPT, DECAY, {"decoupled_weight_decay": True}, {"weight_decouple": True}),
+    Case(optim.ADOPT, _ADOPT, {**DECAY, "weight_decouple": True}),
     Case(optim.ADOPT, _ADOPT, {"eps": 0.5}, {"clip_exponent": None}, {"clip_lambda": None}),
     Case(optim.AdaBelief, _AdaBelief, {}),
     Case(optim.AdaBelief, _AdaBelief, {**DECAY, "rectify": True, "eps": 1e-3}),
-    Case(optim.AdaBelief, _AdaBelief, {"amsgrad": True, "betas": (0.5, 0.6)}),
-    Case(optim.AdaBelief, _AdaBelief, DECAY, {"decoupled_weight_decay": False}, {"weight_decouple": False}),
+    Case(optim.AdaBelief, _AdaBelief, {"amsgrad": True, "rectify": False, "betas": (0.5, 0.6)}),
+    Case(optim.AdaBelief, _AdaBelief, {**DECAY, "weight_decouple": False, "rectify": False}),
     Case(optim.Adan, pytorch_optimizer.Adan, {}),
     Case(optim.Adan, pytorch_optimizer.Adan, DECAY),
-    Case(optim.Adan, pytorch_optimizer.Adan, DECAY, {"no_prox": True}, {"weight_decouple": True}),
-    Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {}, {}, {"eps": 1e-6}),
+    Case(optim.Adan, pytorch_optimizer.Adan, {**DECAY, "weight_decouple": True}),
+    Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {}),
     Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {**DECAY, "eps": 0.5, "betas": (0.5, 0.6)}),
     Case(optim.Grams, pytorch_optimizer.Grams, {}),
     Case(optim.Grams, pytorch_optimizer.Grams, {**DECAY, "betas": (0.5, 0.6), "eps": 0.1}),
-    Case(optim.LaProp, _plain_root(pytorch_optimizer.LaProp), {}),
-    Case(optim.LaProp, _plain_root(pytorch_optimizer.LaProp), {**DECAY, "betas": (0.5, 0.6), "eps": 0.1}),
+    Case(optim.LaProp, _LaProp, {}),
+    Case(optim.LaProp, _LaProp, {**DECAY, "betas": (0.5, 0.6), "eps": 0.1}),
     Case(optim.MADGRAD, madgrad.MADGRAD, {}),
     Case(optim.MADGRAD, madgrad.MADGRAD, {**DECAY, "momentum": 0, "eps": 1e-3}),
     Case(optim.MADGRAD, madgrad.MADGRAD, {**DECAY, "decouple_decay": True}),
-    Case(optim.MARS, _plain_root(pytorch_optimizer.MARS), {}),
-    Case(optim.MARS, _plain_root(pytorch_optimizer.MARS), {**DECAY, "gamma": 0.5}, {"lr_1d_factor": 2}, {"lr_1d": 0.1}),
-    Case(optim.MARS, _plain_root(pytorch_optimizer.MARS), {"optimize_1d": True}),
+    Case(optim.MARS, pytorch_optimizer.MARS, {}),
+    Case(optim.MARS, pytorch_optimizer.MARS, {**DECAY, "gamma": 0.5}, {"lr_1d_factor": 2}, {"lr_1d": 0.1}),
+    Case(optim.MARS, pytorch_optimizer.MARS, {"optimize_1d": True}),
     Case(optim.CautiousAdamW, partial(OnTorchAdam, finish=cautious_by_share), {"lr": 0.05}),
     # With no weight on its slow average, AdEMAMix is AdamW.
     Case(optim.CautiousAdamW, _AdEMAMix, DECAY, {"rescale": "count"}, {"alpha": 0, "cautious": True}),

@@ -1,6 +1,6 @@
 """The adapter for the checkpoints of pytorch_optimizer, timm and madgrad. None of those libraries is imported."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from torch import Tensor
@@ -35,17 +35,33 @@ def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
         if "rounding_seed" not in group:  # In a group of optdsl's, an unknown key is the user's own.
             _refuse_another_update(rule, group)
         count = group.pop("step") if _counts_in_groups(rule) and "step" in group else common_count
-        for key in group["params"]:
-            if (state := states.get(key := key if key in states else str(key))) and isinstance(state, Mapping):
-                states[key] = _renamed(rule, state if count is None else {"step": count, **state})
+        keys = (key if key in states else str(key) for key in group["params"])
+        members = {key: _renamed(rule, states[key]) for key in keys if isinstance(states.get(key), Mapping)}
+        if isinstance(count, int):
+            _catch_up([state for state in members.values() if state], count)
+        states |= members
     return {**saved, "state": states, "param_groups": groups}
 
 
 def write(rule: Rule, saved: dict[str, Any]) -> None:
     """Gives each group the count of steps, without which pytorch_optimizer would correct for bias from step 1 again."""
     for group in saved["param_groups"] if _counts_in_groups(rule) else ():
-        counts = (saved["state"].get(key, {}).get("step") for key in group["params"])
-        group["step"] = max((int(each) for each in counts if type(each) is Tensor and each.is_cpu), default=0)
+        group["step"] = _longest_count(saved["state"].get(key, {}) for key in group["params"])
+
+
+def _longest_count(states: Iterable[Mapping[str, Any]]) -> int:
+    counts = (state.get("step") for state in states)
+    return max((int(each) for each in counts if type(each) is Tensor and each.is_cpu and each.isfinite()), default=0)
+
+
+def _catch_up(states: list[dict[str, Any]], count: int) -> None:
+    """These libraries advance only the common count. A state has its own if their run began from one of ours."""
+    behind = count - _longest_count(states)
+    for state in states:
+        if state.get("step") is None:
+            state["step"] = count
+        elif behind > 0 and type(state["step"]) is Tensor:
+            state["step"] = state["step"] + behind
 
 
 def _counts_in_groups(rule: Rule) -> bool:
