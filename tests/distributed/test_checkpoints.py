@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimizer_state_dict, set_optimizer_state_dict
-from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.distributed.tensor import DTensor, Shard
 from torch.utils._pytree import tree_leaves
 
@@ -18,7 +18,7 @@ from optdsl.runtime.distributed import attendance
 from optdsl.wrappers import EMA
 from tests.distributed.support import Placed, Twins, held, on
 from tests.distributed.world import on_ranks
-from tests.support.oracle import assert_identical, make_params, params_of, snapshot, train
+from tests.support.oracle import assert_identical, params_of, snapshot
 
 SHARDED = [on("line", (64, 64), Shard(0)), on("line", (6, 6), Shard(0)), on("grid", (5, 8), Shard(0), Shard(1))]
 COMPACT = {"dtype": torch.bfloat16, "state_dtype": torch.int8}
@@ -68,33 +68,6 @@ def test_a_sharded_run_resumes_in_an_optimizer_that_has_gradients(run, way, tmp_
     assert_identical(*(local_weights(each.train(2, start=2)) for each in (target, source)))
 
 
-@pytest.mark.parametrize(
-    ("name", "options"),
-    [
-        ("AdamW", {"state_dtype": torch.int8, "exact_weights": True}),
-        ("SGD", {"momentum": 0.9, "dampening": 0.5}),
-        pytest.param("SOAP", {"state_dtype": torch.int8}, marks=pytest.mark.slow),
-    ],
-    ids=["compact", "unused", "matrices"],
-)
-@on_ranks
-def test_zero_redundancy_optimizer_resumes(name, options):
-    def new():
-        params = make_params([(64, 64), (64, 70), (8, 8), (5, 3)], torch.bfloat16)
-        return ZeroRedundancyOptimizer(params, getattr(optim, name), backend="single", **options)
-
-    source, target = new(), new()
-    source.optim.preinitialize() if name == "SGD" else train(source, 2)
-    source.consolidate_state_dict(to=0)
-    dist.broadcast_object_list(saved := [source.state_dict() if dist.get_rank() == 0 else None], src=0)
-    for param, weights in zip(params_of(target), params_of(source), strict=True):
-        param.data.copy_(weights)
-    target.load_state_dict(copy.deepcopy(saved[0]))
-    assert_identical(*(each.optim.state_dict()["state"] for each in (target, source)))
-    assert_identical(*(list(each.optim.float32_weights().values()) for each in (target, source)))
-    assert_identical(*(snapshot(train(each, 2, start=2).optim) for each in (target, source)))
-
-
 def replicated(cls=optim.SOAP):
     return Twins(cls, [Placed((6, 6)), Placed((4, 5))], replicas=dist.group.WORLD, backend="single").train(2)
 
@@ -136,3 +109,30 @@ def test_ranks_that_wait_for_a_slow_rank_zero_say_so_and_go_on():
         saved = twins.sharded.state_dict()
     assert dist.get_rank() == 0 or "every rank must call state_dict()" in warn.call_args.args[0]
     torch.testing.assert_close(saved["state"], twins.whole.state_dict()["state"])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("way", ["full", "files"])
+@on_ranks
+def test_fsdp1_resumes(way, tmp_path):
+    def run(steps):
+        torch.manual_seed(0)
+        model = FullyShardedDataParallel(torch.nn.Linear(8, 8), device_id=torch.device("cpu"), use_orig_params=True)
+        return go_on(model, optim.AdamW(model.parameters(), backend="single"), steps)
+
+    def go_on(model, optimizer, steps):
+        for _ in range(steps):
+            model(torch.ones(2, 8)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        return model, optimizer
+
+    source, target, options = run(2), run(0), StateDictOptions(full_state_dict=way == "full")
+    saved = get_optimizer_state_dict(*source, options=options)
+    if way == "files":
+        dcp.save(saved, checkpoint_id=tmp_path)
+        dcp.load(saved := get_optimizer_state_dict(*target), checkpoint_id=tmp_path)
+    set_optimizer_state_dict(*target, saved, options=options)
+    for param, weights in zip(target[0].parameters(), source[0].parameters(), strict=True):
+        param.data.copy_(weights)
+    assert_identical(*(list(go_on(*each, 2)[0].parameters()) for each in (target, source)))

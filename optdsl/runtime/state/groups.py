@@ -39,6 +39,8 @@ def merged(rule: Rule, live: Group, saved: Group, origin: Origin) -> dict[str, A
     follow_aliases(rule, saved, live)
     group = {name: live[name] for name in ours if name in live} | rule.first_modes | saved
     group |= {name: live.get(name, default) for name, default in live_defaults_for(rule).items()}
+    if origin.is_ours and group["state_dtype"] is None:  # Only ZeroRedundancyOptimizer saves one.
+        group["state_dtype"] = saved.get("state_dtype")
     _refuse_unpinned(rule, group)
     group |= rule.pinned
     read_options(rule, group)
