@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from optdsl.common.views import size_of as size_of
+from optdsl.runtime.model.memory import widest_float
 from optdsl.runtime.model.view import REDUCED_AXES, level_shape
 
 Value = Any  # A number, a truth value or a tensor.
@@ -45,7 +46,7 @@ def _tensors(operands: tuple[Value, ...]) -> list[Tensor]:
     """Beside an array a number needs no more precision than that is computed in. Some devices have no float64."""
     given = [each for each in operands if isinstance(each, Tensor)]
     dtypes = [each.dtype for each in given if each.ndim and each.is_floating_point()]
-    dtype = reduce(torch.promote_types, dtypes, torch.float32) if dtypes else torch.float64
+    dtype = reduce(torch.promote_types, dtypes, torch.float32) if dtypes else widest_float(given[0].device)
     return [each if isinstance(each, Tensor) else _constant(each, dtype, given[0].device) for each in operands]
 
 
@@ -63,7 +64,7 @@ def _lerp(start: float, end: float, weight: float) -> float:
 
 def _lerp_tensors(start: Tensor, end: Tensor, weight: Tensor) -> Tensor:
     dtypes = {each.dtype for each in (start, end, weight) if each.ndim}
-    dtype = reduce(torch.promote_types, dtypes) if dtypes else torch.float64
+    dtype = reduce(torch.promote_types, dtypes) if dtypes else widest_float(start.device)
     return torch.lerp(start.to(dtype), end.to(dtype), weight.to(dtype))
 
 
@@ -83,7 +84,7 @@ sign = _lifted(lambda x: float((x > 0) - (x < 0)), np.sign, torch.sign)
 minimum = _lifted(lambda a, b: a if a < b or a != a else b, np.minimum, torch.minimum)
 maximum = _lifted(lambda a, b: a if a > b or a != a else b, np.maximum, torch.maximum)
 lerp = _lifted(_lerp, _lerp, _lerp_tensors)
-real = _lifted(float, float, lambda test: test.to(torch.float64))
+real = _lifted(float, float, lambda test: test.to(widest_float(test.device)))
 negation = _lifted(operator.not_, operator.not_, torch.logical_not)
 
 
