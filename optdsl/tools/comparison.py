@@ -8,7 +8,7 @@ import numpy as np
 from torch import Tensor
 
 from optdsl.interpret import Array
-from optdsl.tools.oracle import Oracle, as_array, params_of, scale_of
+from optdsl.tools.oracle import Oracle, as_array, error_allowed, params_of
 from optdsl.tools.trials import calls_of
 
 
@@ -34,12 +34,17 @@ def first_difference(
         # An option stays as it is, so a peer that changes one does something that the spec doesn't.
         for key, value in (options | oracle.shared.get(0, {})).items():
             is_number = isinstance(value, Real) and isinstance(group.get(key), Tensor | Real)
-            if is_number and (how := _difference(as_array(group[key]), np.asarray(value, np.float64), tolerance, 0.0)):
+            expected = np.asarray(value if is_number else 0, np.float64)
+            if is_number and (how := _difference(as_array(group[key]), expected, error_allowed(expected, tolerance))):
                 return f"{place}, the group's '{key}': {how}"
         # The largest tensors come first, as they are the most like real ones.
         for param in sorted(oracle.values, key=Tensor.numel, reverse=True):
             for key, actual, expected in _pairs(oracle, param, is_peer):
-                if how := _difference(actual, expected, tolerance, oracle.slack[param, key]):
+                is_weight = key == "param" and not is_peer
+                error = (
+                    oracle.weight_error_allowed(param, tolerance) if is_weight else error_allowed(expected, tolerance)
+                )
+                if how := _difference(actual, expected, error + oracle.slack[param, key]):
                     what = "the parameter itself" if key == "param" else f"state '{key}'"
                     return f"{place}, {what}, for a parameter of shape {tuple(param.shape)}: {how}"
     return None
@@ -62,12 +67,12 @@ def _pairs(oracle: Oracle, param: Tensor, is_peer: bool) -> Iterator[tuple[str, 
     yield "param", as_array(param), oracle.values[param]
 
 
-def _difference(actual: Any, expected: Array, tolerance: float, slack: float) -> str | None:
+def _difference(actual: Any, expected: Array, allowed: Array) -> str | None:
     if actual is None:
         return "it is missing"
     if np.shape(actual) != expected.shape:
         return f"it has shape {np.shape(actual)}, and the spec gives {expected.shape}"
-    wrong = ~np.isclose(actual, expected, rtol=tolerance, atol=tolerance * scale_of(expected) + slack, equal_nan=True)
+    wrong = ~np.isclose(actual, expected, rtol=0, atol=allowed, equal_nan=True)
     if not wrong.any():
         return None
     with np.errstate(all="ignore"):

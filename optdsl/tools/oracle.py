@@ -14,9 +14,14 @@ from optdsl import interpret
 from optdsl.interpret import Array, Shape
 from optdsl.ir import PRECISIONS, Matrix, Program, walk, with_loops
 from optdsl.runtime.model.rounding import stream_of
+from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.tools.choices import Choices
 
-TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5, torch.float16: 4e-3, torch.bfloat16: 3e-2}
+# The error that arithmetic in each dtype is allowed, as a share of a tensor's largest value.
+TOLERANCE = {torch.float64: 1e-10, torch.float32: 3e-5}
+# That may be more than a whole update. So a call may also add no more error to a weight than this share of the
+# tensor's largest move, and a few of the weight's own last places.
+_SHARE_OF_A_MOVE, _LAST_PLACES = 0.01, 4
 
 
 def random(shape: Sequence[int], seed: int, dtype: torch.dtype = torch.float64) -> Tensor:
@@ -60,6 +65,15 @@ def scale_of(expected: Array) -> float:
     return float(np.abs(np.asarray(expected))[np.isfinite(expected)].max(initial=0.0))
 
 
+def _sizes(values: Array) -> Array:
+    return np.asarray(np.nan_to_num(np.abs(values), posinf=0.0))
+
+
+def error_allowed(expected: Array, tolerance: float) -> Array:
+    """For each element."""
+    return np.asarray(tolerance * (scale_of(expected) + _sizes(expected)))
+
+
 class Oracle:
     """Keeps the interpreter's own trajectory beside an optimizer's.
 
@@ -75,13 +89,26 @@ class Oracle:
         self.shared: dict[int, dict[str, Any]] = {}  # Each group's shared states and modes.
         # How far a parameter's "param", or a state of it, may stray because the rule has asked for bfloat16.
         self.slack: dict[tuple[Tensor, str], float] = defaultdict(float)
+        # The error that each weight's moves since the last `resync` can account for.
+        self.leeway: dict[Tensor, Any] = defaultdict(float)
+
+    def weights(self) -> dict[Tensor, Array]:
+        """The optimizer's, with the extra bits of exact weights."""
+        optimizer = self.optimizer
+        in_full = optimizer.float32_weights() if isinstance(optimizer, GeneratedOptimizer) else {}
+        return {param: as_array(in_full.get(param, param)) for param in params_of(optimizer)}
+
+    def weight_error_allowed(self, param: Tensor, tolerance: float) -> Array:
+        """For each element. It is far less than the update, however small that is beside the weights."""
+        return np.asarray(np.minimum(error_allowed(self.values[param], tolerance), self.leeway[param]))
 
     def resync(self) -> None:
         """Starts again from what the optimizer has stored, so that rounding doesn't build up."""
         self.slack.clear()
         self.shared.clear()
-        for param in params_of(self.optimizer):
-            self.values[param] = as_array(param)
+        self.leeway.clear()
+        self.values = self.weights()
+        for param in self.values:
             if self.states.get(param):
                 self.states[param] = {key: as_array(self.optimizer.state[param][key]) for key in self.states[param]}
 
@@ -93,11 +120,15 @@ class Oracle:
 
     def _follow(self, method: str | None) -> None:
         params, program = params_of(self.optimizer), self.program
+        if missing := [param for param in params if param not in self.values]:
+            weights = self.weights()
+            self.values |= {param: weights[param] for param in missing}
         groups, exact = self._groups(), self._groups()
         with (choices := Choices()).recording():
             getattr(self.optimizer, method or "step")()
         interpret.run(program, groups, method, manner=interpret.Manner(choose=choices))
         for param, result in zip(params, (each for group in groups for each in group.params), strict=True):
+            self._allow_for_move(param, result)
             self.values[param] = result.value
             if result.state or param in self.states:
                 self.states[param] = result.state
@@ -121,12 +152,19 @@ class Oracle:
 
     def _parameter(self, param: Tensor, position: int, options: Mapping[str, Any]) -> interpret.Parameter:
         return interpret.Parameter(
-            self.values[param] if param in self.values else as_array(param),
+            self.values[param],
             as_array(param.grad),
             self.states.get(param, {}),
             machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
             stream=stream_of(options.get("rounding_seed", 0), position),
         )
+
+    def _allow_for_move(self, param: Tensor, result: interpret.Parameter) -> None:
+        old, new = self.values[param], result.value
+        with np.errstate(invalid="ignore"):
+            move = scale_of(new - old)
+        last_place = result.machine_eps * np.maximum(_sizes(old), _sizes(new))
+        self.leeway[param] = self.leeway[param] + _SHARE_OF_A_MOVE * move + _LAST_PLACES * last_place
 
     def _allow_for_bfloat16(self, param: Tensor, exact_param: Array, exact_state: Mapping[str, Any]) -> None:
         """A sum taken in another order may round the other way, and then errs about as much as rounding does."""

@@ -81,8 +81,7 @@ def test_zeros_make_no_nan(spec, backend, dtype):
         params[2].grad[1] = params[2].grad[:, 2] = params[-1].grad[0] = 0
         oracle.resync()
         oracle.step()
-        # A weight that starts at zero may stay among the subnormals, which lie this far apart.
-        oracle.check(absolute=torch.finfo(dtype).tiny * torch.finfo(dtype).eps)
+        oracle.check()
     assert all(param.isfinite().all() for param in params)
 
 

@@ -7,7 +7,6 @@ import torch
 
 import optdsl
 from optdsl.optim import CAME, SGD, AdamW, AdamWScheduleFree, Prodigy
-from optdsl.runtime.model.quantized import Quantized
 from optdsl.wrappers import EMA, SAM, Lookahead
 from tests.frontend.support import spec as spec_text
 from tests.support.catalogue import BY_STEM, SPECS
@@ -15,7 +14,6 @@ from tests.support.device import BACKENDS, DEVICE, NATIVE, QUICK_BACKENDS
 from tests.support.oracle import (
     Oracle,
     assert_identical,
-    assert_near,
     make_params,
     params_of,
     random,
@@ -30,22 +28,6 @@ SHAPES = [(64, 70), (5,), (3, 4)]
 BOTH = {"state_dtype": torch.int8, "exact_weights": True}
 
 
-class ExactOracle(Oracle):
-    """Each step starts from what is stored. It uses the new state before that is rounded."""
-
-    def follow(self, steps):
-        for step in range(steps):
-            set_grads(params_of(self.optimizer), step)
-            self.resync()
-            self.values |= {key: each.double().cpu().numpy() for key, each in self.optimizer.float32_weights().items()}
-            self.step()
-            for param, value in self.optimizer.float32_weights().items():
-                assert_near(value, self.values[param], 3e-5, absolute=self.slack[param, "param"])
-                for key, expected in self.states[param].items():
-                    found = self.optimizer.state[param][key]
-                    assert_near(found, expected, 0.02 if isinstance(found, Quantized) else 3e-5, key)
-
-
 @pytest.mark.parametrize("spec", SPECS, ids=repr)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_rule_follows_the_interpreter(spec, backend, request):
@@ -53,7 +35,7 @@ def test_every_rule_follows_the_interpreter(spec, backend, request):
     if backend in ("c", "triton") and not (is_usual or request.config.getoption("--slow")):
         pytest.skip("kernels take a while, and no rule's code knows of formats")
     params = make_params(spec.shapes(SHAPES[:1]), torch.bfloat16)
-    ExactOracle(spec, spec.cls(params, **spec.busy_options, **BOTH, backend=backend, max_grad_norm=50)).follow(3)
+    Oracle(spec, spec.cls(params, **spec.busy_options, **BOTH, backend=backend, max_grad_norm=50)).follow(3)
 
 
 def float32_twin(cls, dtype, shapes=SHAPES, **options):
@@ -166,7 +148,7 @@ def test_sparse_gradients(sparse_dim, momentum):
 def test_rows_that_blocks_run_across_take_torch_operations():
     optimizer = CAME(make_params([(16, 32, 3, 3)], torch.bfloat16), **BOTH)
     assert "blocks of 8-bit state" in optimizer.plan()[0].reason
-    ExactOracle(BY_STEM["came"], optimizer).follow(2)
+    Oracle(BY_STEM["came"], optimizer).follow(2)
 
 
 def test_on_float32_exact_weights_do_nothing():

@@ -16,13 +16,12 @@ from optdsl import interpret
 from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN
 from optdsl.frontend import analyse, read_source
 from optdsl.loading import classes
-from optdsl.runtime.model.quantized import Quantized
 from optdsl.syntax.tables import lark_parser
 from tests.search import random_specs
 from tests.search.layouts import Layouts
 from tests.support.catalogue import spec_of
 from tests.support.device import KERNELS, NATIVE
-from tests.support.oracle import TOLERANCE, Oracle, as_array, assert_near, params_of, random
+from tests.support.oracle import Oracle, params_of, random
 
 # Building a kernel takes most of a second, and so does interpreting one.
 QUICK, LONG = {"torch": 25, "c": 2, "triton": 4}, {"torch": 9000, "c": 700, "triton": 300}
@@ -65,11 +64,10 @@ def draw_shapes(rng, drawn, family, formats):
 
 
 class StoredOracle(Oracle):
-    """Each step starts from what is stored, and each tensor is held to the precision of its own format."""
+    """Each step starts from what is stored, and a spec that float32 can't follow is skipped."""
 
     def take(self, method):
         self.resync()
-        self.values |= {param: as_array(each) for param, each in self._weights().items()}
         nudged = self._groups()
         self.call(method) if method else self.step()
         try:
@@ -79,27 +77,10 @@ class StoredOracle(Oracle):
                 raise
             pytest.skip("float32 can't follow this spec: the last bits of its inputs decide a condition")
 
-    def _weights(self):
-        params = params_of(self.optimizer)
-        return (
-            self.optimizer.float32_weights()
-            if params[0].element_size() == 2
-            else dict(zip(params, params, strict=True))
-        )
-
     def _check_stored(self):
         if params_of(self.optimizer)[0].dtype == torch.float64:
             return self.check(1e-8, absolute=1e-9)
-        for number, expected in self.shared.items():
-            for key, value in expected.items():
-                assert_near(float(self.optimizer.param_groups[number][key]), value, 1e-4, key, 1e-4)
-        for param, weight in self._weights().items():
-            stored = torch.float32 if self.optimizer.defaults["exact_weights"] else param.dtype
-            assert_near(weight, self.values[param], TOLERANCE[stored], "param", 1e-4 + self.slack[param, "param"])
-            for key, expected in self.states.get(param, {}).items():
-                found = self.optimizer.state[param][key]
-                tolerance = 0.04 if isinstance(found, Quantized) else max(TOLERANCE[found.dtype], 1e-4)
-                assert_near(found, expected, tolerance, key, 1e-4 + self.slack[param, key])
+        return self.check(absolute=1e-4)
 
     def _is_ill_conditioned(self, groups, method):
         """Whether the interpreter's own result jumps when its inputs move by a few of float32's last places."""
