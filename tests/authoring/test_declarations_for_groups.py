@@ -92,3 +92,28 @@ def test_an_alias_that_always_applies_is_an_argument():
 )
 def test_a_mistake_is_named(declaration, message):
     assert message in str(failure(spec("param -= lr * grad", f"option lr: float = 1\n{declaration}")))
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [
+        ("SGDScheduleFree", {"lr": 0.1}),
+        pytest.param("AdamWScheduleFree", {"lr": 0.01}, marks=pytest.mark.slow),
+        pytest.param("RAdamScheduleFree", {"lr": 0.01}, marks=pytest.mark.slow),
+    ],
+)
+def test_schedule_frees_average_keeps_improving_in_bfloat16(name, options):
+    def errors(dtype):
+        generator = torch.Generator().manual_seed(0)
+        param = (target := (1 + torch.rand(256, generator=generator)).bfloat16().float()).to(dtype, copy=True)
+        optimizer = getattr(optim, name)([param], **options, foreach=False)
+        for steps in (100, 700):
+            optimizer.train()
+            for _ in range(steps):
+                param.grad = (param - target + 0.1 * torch.randn(256, generator=generator)).to(dtype)
+                optimizer.step()
+            optimizer.eval()
+            yield (optimizer.float32_weights()[param] - target).square().mean().sqrt()
+
+    (early, late), (_, expected) = errors(torch.bfloat16), errors(torch.float32)
+    assert late < 0.6 * early and late < 1.3 * expected

@@ -8,6 +8,7 @@ import warnings
 from functools import cache
 
 import pytest
+import torch
 
 import optdsl
 from optdsl.compiler import generate
@@ -179,3 +180,12 @@ def test_the_name_of_the_optimizer():
             # The package still exports the class, once its back ends have been imported.
             assert issubclass(cls, getattr(sys.modules[cls.rule.package], name))
             assert name not in modules
+
+
+def test_all_of_torch_optim_is_there():
+    from optdsl import optim
+    from optdsl.optim.lbfgs import LBFGS
+    from optdsl.optim.sparse_adam import SparseAdam
+
+    assert [name for name in torch.optim.__all__ if name not in optim.__all__ or not hasattr(optim, name)] == []
+    assert (optim.LBFGS, optim.SparseAdam) == (LBFGS, SparseAdam) == (torch.optim.LBFGS, torch.optim.SparseAdam)
