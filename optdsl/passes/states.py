@@ -7,7 +7,7 @@ from optdsl.ir import Const, Level, Program, State, Var, Variant, assigned
 from optdsl.passes.copies import copied_slots
 from optdsl.passes.first_values import asked_if_new
 from optdsl.passes.squares import holding_squares
-from optdsl.passes.weights import holding_weights
+from optdsl.passes.weights import holding_weights, kept_aside
 
 
 def described(program: Program) -> Program:
@@ -18,14 +18,15 @@ def described(program: Program) -> Program:
     # A wrapper may take over a run that its inner rule began alone.
     of_wrappers = {name for layer in program.layers[1:] for name in layer.states}
     weights, restored = holding_weights(variants), set().union(*(copied_slots(each)["param"] for each in variants))
+    # Weights that are put back must come back whole. An average on the side moves by less than 16 bits resolve.
+    wide = restored | (weights & kept_aside(program.variants) if weights else set())
     squared_by_methods = set().union(*map(holding_squares, of_methods))
     squares = {each.name: holding_squares(each) | squared_by_methods for each in program.variants}
     if program.methods:  # A method's variants may divide the ranks otherwise.
         squares = dict.fromkeys((each.name for each in variants), set().union(*squares.values()))
 
     def storage_of(state: State) -> set[str]:
-        """Weights that are put back must come back whole, whatever `state_dtype` is."""
-        needs = {"precise": state.name in weights or not _starts_plainly(state), "wide": state.name in restored}
+        needs = {"precise": state.name in weights or not _starts_plainly(state), "wide": state.name in wide}
         return {word for word, is_needed in needs.items() if is_needed and state.level is Level.ELEMENT}
 
     def state_of(state: State, variant: Variant) -> State:

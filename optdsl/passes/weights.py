@@ -6,7 +6,7 @@ The gradient under an L2 penalty is made from the weights too, but they are only
 from collections.abc import Collection, Iterable, Sequence
 from enum import IntEnum
 
-from optdsl.ir import Expr, Level, Load, Matrix, Op, Select, Type, Var, Variant, children
+from optdsl.ir import Expr, Level, Load, Matrix, Op, Select, Type, Var, Variant, assigned, children, needed
 
 
 class _Kind(IntEnum):
@@ -29,6 +29,17 @@ def holding_weights(variants: Sequence[Variant]) -> set[str]:
         while more := set().union(*(_holding(variant, found, counts_differences) for variant in variants)) - found:
             found |= more
     return found
+
+
+def kept_aside(updates: Sequence[Variant]) -> set[str]:
+    """The states that these updates leave out of the new parameter, and that they carry on from their old values."""
+
+    def read_for(variant: Variant, slot: str) -> set[str]:
+        work = needed(variant.body, (store.var for store in variant.stores if store.slot == slot))
+        return {each.value.slot for each in work if isinstance(each.value, Load)}
+
+    carried = {slot for variant in updates for slot in assigned(variant) if slot in read_for(variant, slot)}
+    return carried.difference(*(read_for(variant, "param") for variant in updates))
 
 
 def _holding(variant: Variant, known: Collection[str], counts_differences: bool) -> set[str]:

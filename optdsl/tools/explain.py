@@ -22,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     inputs.add_spec(parser)
     parser.add_argument("--dtype", choices=SIZES, default="float32", help="of the parameters (default: %(default)s)")
     parser.add_argument("--state-dtype", choices=["int8"], help="with 8-bit state, for parameters large enough")
-    parser.add_argument("--exact-weights", action="store_true", help="with exact_weights=True")
+    parser.add_argument("--exact-weights", action="store_true", help="with exact_weights=True, as a spec may prefer")
     parser.add_argument("--schedule", action="store_true", help="also print every loop, for all options")
 
 
@@ -30,7 +30,8 @@ def run(arguments: argparse.Namespace) -> int:
     program = read_optimizer(arguments.spec)
     options = inputs.chosen_options(program, arguments.set)
     print(f"{program.name} in {arguments.dtype}, with {spelled(options)}")
-    family, storage = family_of(program), (arguments.dtype, bool(arguments.state_dtype), arguments.exact_weights)
+    exact_weights = arguments.exact_weights or program.prefers_exact_weights
+    family, storage = family_of(program), (arguments.dtype, bool(arguments.state_dtype), exact_weights)
     for block in (family, *family.methods):
         if method := block.program.method:
             print(f"\n{paint('Parameters without a gradient' if method == IDLE else f'{method}()', 'bold')}")

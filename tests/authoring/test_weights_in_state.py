@@ -75,6 +75,15 @@ def test_weights_that_are_copied_back_come_back_whole(state_dtype, backend):
     assert torch.equal(param, before)
 
 
+def test_an_average_on_the_side_does_not_stall_in_bfloat16():
+    [param] = make_params([(256,)], torch.bfloat16)
+    optimizer, iterates = optim.ASGD([param], lr=1e-3, t0=0, foreach=False, exact_weights=False), []
+    for step in range(100):
+        iterates.append(params_of(train(optimizer, 1, step))[0].detach().double())
+    error = optimizer.state[param]["ax"] - torch.stack(iterates[1:]).mean(0)
+    assert error.square().mean().sqrt() < 1e-3
+
+
 def test_a_checkpoint_that_holds_weights_in_8_bits_loads():
     source, target = (
         optdsl.loads(BACKUP)(make_params([(64, 64)], torch.float32), state_dtype=torch.int8, foreach=True)

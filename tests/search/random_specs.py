@@ -38,6 +38,8 @@ optimizer Random:
     option width: int = 3
     option bounds: (low: float, high: float) = (-0.6, 0.9)
     alias weight_decay = decay
+    default fast = fast
+    formerly width = 2
     expect lr > 0
 """
 DERIVED = """\
@@ -48,6 +50,7 @@ optimizer Derived(Lookahead[Random]):
     replaces torch.optim.SGD
     option lookahead_steps = 2
     pin width = 2
+    prefer exact_weights
 """
 
 

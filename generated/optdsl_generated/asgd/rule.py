@@ -69,7 +69,7 @@ RULE = model.Rule(
             states=(
                 model.State("eta", "tensor", starts_late=True, first="initial_eta"),
                 model.State("mu", "tensor", fill=1.0),
-                model.State("ax", "element", is_precise=True),
+                model.State("ax", "element", is_precise=True, is_wide=True),
             ),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_weight_decay"),
