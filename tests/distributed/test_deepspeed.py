@@ -1,5 +1,6 @@
 """The real DeepSpeed, on CPUs. tests/runtime/test_surroundings.py has a quick stand-in for its flat partitions."""
 
+import importlib
 import os
 
 import pytest
@@ -19,10 +20,9 @@ pytestmark = pytest.mark.slow
 def start():
     os.environ.update(DS_ACCELERATOR="cpu", LOCAL_RANK="0", RANK=str(dist.get_rank()), WORLD_SIZE="4")
     import deepspeed
-    import deepspeed.comm.torch
 
     # Its collectives in shared memory take minutes to build, and gloo serves.
-    deepspeed.comm.torch.build_shm_op = lambda: None
+    importlib.import_module("deepspeed.comm.torch").build_shm_op = lambda: None
     torch.manual_seed(0)
     return deepspeed, torch.nn.Sequential(torch.nn.Linear(6, 8, bias=False), torch.nn.Linear(8, 4, bias=False))
 
@@ -82,11 +82,11 @@ def test_the_model_gets_the_average(stage, has_two_groups, name):
 @pytest.mark.parametrize("stage", [1, 2, 3])
 @on_ranks
 def test_totals_cover_the_whole_model_or_are_refused(stage):
-    engine, optimizer = engine_for(stage, optim.Prodigy, False, d0=1e-2, foreach=True)
-    alone = optim.Prodigy((model := start()[1]).parameters(), d0=1e-2, foreach=True)
-    expected = losses(model, torch.Tensor.backward, lambda: (alone.step(), alone.zero_grad()), [0] * 6)
-    assert losses(engine, engine.backward, engine.step, [0] * 6) == pytest.approx(expected, rel=1e-4)
-    assert optimizer.param_groups[0]["d"] > 2e-2
+    engine, optimizer = engine_for(stage, optim.Prodigy, False, d0=1e-3, foreach=True)
+    alone = optim.Prodigy((model := start()[1]).parameters(), d0=1e-3, foreach=True)
+    expected = losses(model, torch.Tensor.backward, lambda: (alone.step(), alone.zero_grad()), [0] * 8)
+    assert losses(engine, engine.backward, engine.step, [0] * 8) == pytest.approx(expected, rel=1e-4)
+    assert optimizer.param_groups[0]["d"] > 2e-3
 
     engine, _ = engine_for(stage, optim.Prodigy, True, foreach=True)
     with pytest.raises(RuntimeError, match="DeepSpeed steps them in 2 separate calls"):
