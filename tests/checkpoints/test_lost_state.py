@@ -4,12 +4,14 @@ import copy
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 
 from optdsl import optim
 from optdsl.wrappers import EMA, Lookahead
 from tests.checkpoints.support import WAYS, assert_go_on_alike, assert_refused, move, new, without_ranks
 from tests.support.catalogue import SPECS
-from tests.support.oracle import resume, train
+from tests.support.oracle import resume, set_grads, train
 
 
 def without(optimizer, key, is_named=True):
@@ -73,4 +75,27 @@ def test_an_empty_parameter_that_was_saved_in_evaluation(is_named):
     if not is_named:
         source.register_state_dict_post_hook(lambda _, saved: saved["param_groups"][0].pop("optdsl_rule") and None)
     resume(target, source).train(), source.train()
+    assert_go_on_alike(target, source)
+
+
+@without_ranks
+@given(
+    history=st.lists(st.sampled_from(["step", "step one", "momentum", "centered", "preinitialize"]), max_size=6),
+    way=st.sampled_from(WAYS),
+)
+def test_any_history_resumes(history, way, tmp_path_factory):
+    source = new(optim.RMSprop)
+    group = source.param_groups[0]
+    for number, action in enumerate(history):
+        if action in ("momentum", "centered"):
+            group[action] = not group[action] if action == "centered" else 0.5 - group[action]
+        elif action == "preinitialize":
+            source.preinitialize()
+        else:
+            set_grads(group["params"][: 1 if action == "step one" else None], number)
+            source.step()
+            source.zero_grad()
+    target = move(new(optim.RMSprop), source, way, tmp_path_factory.mktemp("history"))
+    for each in (target, source):
+        each.param_groups[0] |= {"momentum": 0.5, "centered": True}
     assert_go_on_alike(target, source)

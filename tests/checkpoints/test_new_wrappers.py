@@ -98,3 +98,23 @@ def test_what_the_wrapper_had_before_loading_is_gone():
 def test_wrappers_in_another_order_are_refused():
     saved = train(new(EMA[Lookahead[optim.SGD]]), 2).state_dict()
     assert_refused(new(Lookahead[EMA[optim.SGD]]), saved, r"EMA\[Lookahead\[SGD\]\] saved it")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "backend"),
+    [
+        ("AdamW", "c"),
+        ("Prodigy", "foreach"),
+        ("SOAP", "foreach"),
+        ("Muon", "foreach"),
+        ("AdamWScheduleFree", "foreach"),
+    ],
+)
+def test_nested_wrappers_around_each_kind_of_rule(name, backend):
+    source, target = new(cls := getattr(optim, name)), new(EMA[Lookahead[cls]], lookahead_steps=4, ema_decay=0.75)
+    for each in (source, target):
+        each.param_groups[0]["backend"] = backend
+    before = weights(resume(target, train(source, 3)))
+    assert_between(weights(train(target, 1, 3)), before, weights(train(source, 1, 3)), 0.5)
+    assert_between(states(target, "ema"), before, weights(target), 0.25)

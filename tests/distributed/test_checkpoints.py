@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from functools import partial
 from unittest import mock
 
 import pytest
@@ -89,11 +90,15 @@ def test_a_pickle_has_the_other_ranks_matrices():
 def test_rank_zero_alone_is_refused_and_the_ranks_stay_in_step(name):
     assert attendance.PATIENCE < 10
     twins = replicated() if name == "SOAP" else build(name, {}).train(2)
+    pickling, loading = (
+        partial(pickle.dumps, twins.sharded),
+        partial(twins.sharded.load_state_dict, twins.sharded.state_dict()),
+    )
     with mock.patch.object(attendance, "PATIENCE", 0.05):
-        for save in [twins.sharded.state_dict] + [lambda: pickle.dumps(twins.sharded)] * (name == "SOAP"):
+        for call in (twins.sharded.state_dict, pickling if name == "SOAP" else loading):
             if dist.get_rank() == 0:
                 with pytest.raises(RuntimeError, match="every rank must call"):
-                    save()
+                    call()
     dist.barrier()
     twins.train(1, start=2).check(0.05 if name == "NorMuon" else 1e-9)
 

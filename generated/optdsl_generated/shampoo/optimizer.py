@@ -54,7 +54,7 @@ class Shampoo(GeneratedOptimizer):
         differentiable: Let autograd pass through the step.
         backend: Which code runs. "auto" takes the fastest that can serve each tensor.
         state_dtype: How full-size state is stored, which may be torch.int8. By default it follows the parameter.
-        rounding: How values are rounded to bfloat16. "auto" is stochastic, unless differentiable.
+        rounding: How values are rounded to bfloat16 and float16. "auto" is stochastic, unless differentiable.
         rounding_seed: Seeds stochastic rounding, which leaves torch's generator alone.
         max_grad_norm: Scales the gradients down to this norm, over all groups, as the step reads them.
         exact_weights: Keep 16 more bits of each 16-bit parameter, so that it is trained as a float32 one.

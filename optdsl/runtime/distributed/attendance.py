@@ -28,11 +28,10 @@ class _Arrival(NamedTuple):
 
     def withdraw_if_alone(self) -> bool:
         """The test and the withdrawal are one operation of the store, so no rank can go on without this one."""
+        if self.number % self.group.size() != 1:
+            return False
         before = str(self.number - 1)
-        is_first = self.number % self.group.size() == 1
-        return (
-            is_first and self.group.get_group_store().compare_set(self.key, str(self.number), before) == before.encode()
-        )
+        return bool(self.group.get_group_store().compare_set(self.key, str(self.number), before) == before.encode())
 
 
 def require_every_rank(groups: Iterable[Any], call: str, reason: str) -> None:

@@ -11,6 +11,7 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from optdsl.common.interface import EXACT_WEIGHTS
 from optdsl.common.views import Seen, Shape
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.distributed.exchange import on_any_rank
 from optdsl.runtime.distributed.owners import Owners
 from optdsl.runtime.model import memory
@@ -59,6 +60,7 @@ class Import:
         for key, state in self.other_state.items():
             if isinstance(state, Mapping) and state and (str(key).isdigit() or "step" in state):
                 raise StateError(f"the checkpoint has state for parameter {key!r}, which is in none of its groups")
+        self._require_ranks([entry for each in entries for entry in each])
         if fills_template:
             self._mark_if_unused([entry for each in entries for entry in each])
         for live, merged, members in zip(groups, self.groups, entries, strict=True):
@@ -103,6 +105,13 @@ class Import:
                     entries.append(_Entry(param, label, state, seen_as(self._rule, merged, param, label)))
             position += len(group["params"])
             yield entries
+
+    def _require_ranks(self, entries: list[_Entry]) -> None:
+        """Owned state that was saved in shards is sent to its owner."""
+        names = {state.name for variant in self._rule.variants for state in variant.states if state.is_owned}
+        sent = (each.param for each in entries if any(dtensors.is_dtensor(each.state.get(name)) for name in names))
+        process_groups = [ranks.group for param in sent for ranks, _ in self.owners.sharers(param)]
+        require_every_rank(process_groups, "load_state_dict()", "the optimizer's state is gathered from all of them")
 
     def _mark_if_unused(self, entries: list[_Entry]) -> None:
         """A template without `step` may have been saved before any step. It is then all zeros."""

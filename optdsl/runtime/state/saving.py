@@ -32,7 +32,7 @@ class _Holder(NamedTuple):
 
 def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore, is_template: bool) -> None:
     """Rewrites what `torch.optim.Optimizer.state_dict` has packed. A template is for loading into."""
-    keys = {}
+    keys: dict[int, Any] = {}
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         make_plain(rule, saved_group)
         saved_group.update({key: plain(value) for key, value in saved_group.items() if key != "params"})

@@ -1,7 +1,7 @@
 """Flattened state dicts, whose keys are "state.<parameter>.<key>" and "param_groups.<parameter>.<key>"."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
 
@@ -31,10 +31,11 @@ def nested(flat: Mapping[str, Any], groups: Iterable[Iterable[Collection[str]]])
     entries = {key: value for key, value in flat.items() if not isinstance(value, Vacant)}
     for vacant in (each for each in flat.values() if isinstance(each, Vacant)):
         entries |= vacant.added
-    rests, state, saved_groups = by_prefix(entries), {}, []
+    rests, saved_groups = by_prefix(entries), []
+    state: dict[str, Any] = {}
 
     def section(prefix: str) -> dict[str, Any]:
-        return {rest: entries[f"{prefix}.{rest}"] for rest in rests.get(prefix, ())} | entries.get(prefix, {})
+        return {rest: entries[f"{prefix}.{rest}"] for rest in rests.get(prefix, ())} | dict(entries.get(prefix, {}))
 
     for group in groups:
         names = [_saved_name(each, lambda name: bool(section(f"param_groups.{name}"))) for each in group]
@@ -43,7 +44,7 @@ def nested(flat: Mapping[str, Any], groups: Iterable[Iterable[Collection[str]]])
     return {"state": state, "param_groups": saved_groups}
 
 
-def _saved_name(names: Collection[str], is_saved: Any) -> str:
+def _saved_name(names: Collection[str], is_saved: Callable[[str], bool]) -> str:
     """A shared parameter has several names, and is saved under one."""
     if (found := next(filter(is_saved, sorted(names)), None)) is None:
         raise KeyError(f"the checkpoint has no parameter {' or '.join(map(repr, sorted(names)))}")

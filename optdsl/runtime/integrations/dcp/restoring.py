@@ -94,7 +94,7 @@ def _broadcast(saved: Any, names: list[list[Any]], model: Any, optimizer: Any) -
         saved = outlines
     elif "state" not in saved:
         saved = _nested(saved, names, optimizer)
-    live = torchs.get_optimizer_state_dict(model, optimizer)["state"]
+    live: Any = torchs.get_optimizer_state_dict(model, optimizer)["state"]
     first = next(param for group in optimizer.param_groups for param in group["params"])
     device = replicas(dist.group.WORLD, dtensors.local(first).device).device_type
     state = {
