@@ -22,8 +22,8 @@ MODULES = {"optdsl": "optdsl", "torch": "torch", "optim": "optdsl.optim"} | {x: 
 def attributes_of_optimizers():
     programs = [analyse(getattr(wrappers, name).sources[0]).wrapper for name in wrappers.__all__]
     methods = {method.method for program in programs for method in program.methods}
-    # Accelerate's wrapper keeps the real one as `optimizer`.
-    return {"state", "param_groups", "defaults", "optimizer", *methods}.union(*map(dir, CLASSES.values()))
+    # Accelerate's wrapper keeps the real one as `optimizer`, and ZeroRedundancyOptimizer as `optim`.
+    return {"state", "param_groups", "defaults", "optimizer", "optim", *methods}.union(*map(dir, CLASSES.values()))
 
 
 def dotted(node):
