@@ -30,6 +30,7 @@ RUNS = {
     "exact": ("AdamW", COMPACT | {"exact_weights": True, "rounding_seed": 5}, "AdamW", COMPACT),
     "wrapped": ("AdamW", {}, "EMA", {}),
 }
+QUICK = {("muon", "full"), ("muon", "broadcast"), ("exact", "files"), ("wrapped", "broadcast")}
 
 
 def build(name, options):
@@ -43,9 +44,7 @@ def local_weights(twins):
 @pytest.mark.parametrize(
     ("run", "way"),
     [
-        pytest.param(
-            run, way, marks=[pytest.mark.slow] * (way not in ("broadcast", "full" if run == "muon" else "files"))
-        )
+        pytest.param(run, way, marks=[pytest.mark.slow] * ((run, way) not in QUICK))
         for run in RUNS
         for way in ("files", "flat files", "full", "broadcast", "flat broadcast")
     ],
