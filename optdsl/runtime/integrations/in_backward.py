@@ -1,21 +1,20 @@
 """Steps each parameter during the backward pass, so that the gradients never all exist at once."""
 
-import gc
-from collections.abc import Callable
+import warnings
+from collections import Counter
 from contextlib import ExitStack
-from functools import cache, partial
+from dataclasses import dataclass, field
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
+from optdsl.runtime.integrations.adapters import autograd, gradient_users
 from optdsl.runtime.model.arguments import check_call
 from optdsl.runtime.model.options import max_grad_norm_of
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.shapes import is_from_fsdp1
 
 
 class StepInBackward(ExitStack):
@@ -33,13 +32,9 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
     if not hasattr(optimizer, "_optdsl"):
         raise TypeError(f"step_in_backward takes an optimizer that optdsl built, not {type(optimizer).__name__}")
     _check_independent(optimizer)
-    # A backward pass inside compiled code would have Dynamo trace the hooks.
-    hooks, step = StepInBackward(), torch.compiler.disable(partial(_step, cache(partial(_check_ranks, optimizer))))
+    hooks = StepInBackward()
     hooks.callback(optimizer._optdsl.plans.clear)
-    for number, group in enumerate(optimizer.param_groups):
-        for index, param in enumerate(group["params"]):
-            if param.requires_grad:
-                hooks.enter_context(param.register_post_accumulate_grad_hook(partial(step, optimizer, number, index)))
+    _Stepper(optimizer, hooks)
     return hooks
 
 
@@ -51,33 +46,124 @@ def _check_independent(optimizer: Any) -> None:
         raise RuntimeError(f"{rule.name}'s parameters share state or totals, so step_in_backward can't step them apart")
 
 
-def _check_ranks(optimizer: Any) -> None:
-    """It waits for the first backward pass, by when the model is wrapped. DDP leaves no mark on its parameters."""
-    if not (dist.is_available() and dist.is_initialized()):
-        return
-    params = [param for group in optimizer.param_groups for param in group["params"]]
-    wrappers = (each for each in gc.get_objects() if issubclass(type(each), DistributedDataParallel))
-    averaged = {id(param) for each in wrappers for param in getattr(each, "_module_parameters", ())}
-    if any(id(param) in averaged or is_from_fsdp1(param) for param in params):
-        raise RuntimeError(
-            "step_in_backward would use each gradient before DDP or FSDP1 has averaged it over the ranks: "
-            "call optimizer.step() after the backward pass, or use FSDP2 (fully_shard)"
-        )
+@dataclass
+class _Progress:
+    """How far one backward pass has got with one optimizer's parameters, which are known by their ids."""
+
+    updated: set[int] = field(default_factory=set)
+    waiting: dict[int, Tensor] = field(default_factory=dict)  # Those whose gradients may still grow.
 
 
-def _step(check_ranks: Callable[[], None], optimizer: Any, number: int, index: int, param: Tensor) -> None:
-    """Updates one parameter of one group, as a whole step would."""
-    check_ranks()
-    _check_independent(optimizer)
-    executor, group = optimizer._optdsl, optimizer.param_groups[number]
-    if index >= len(group["params"]) or group["params"][index] is not param:
-        raise RuntimeError("the optimizer's parameters have changed: remove step_in_backward, and call it again")
-    position = sum(map(len, map(itemgetter("params"), optimizer.param_groups[:number]))) + index
-    executor.aliases.follow(optimizer.param_groups)
-    alone = group | {key: group[key][index : index + 1] for key in ("params", "param_names") if key in group}
-    with executor.lock, executor.interrupts:
-        check_call(executor.rule, [alone])
-        executor.run(executor.rule, Inputs([alone], executor.store(optimizer.state), start=position), position)
-    # torch's schedulers look for this, and warn that step() was not called if it is missing.
-    optimizer._opt_called = True
-    param.grad = None
+class _Stepper:
+    """Keeps a hook on each of an optimizer's parameters that trains, until `hooks` is closed."""
+
+    def __init__(self, optimizer: Any, hooks: ExitStack) -> None:
+        self._optimizer, self._hooks = optimizer, hooks
+        self._hooked: dict[int, Tensor] = {}
+        self._places: dict[int, list[tuple[int, int]]] = {}  # Each listing of a parameter: its group, and its index.
+        self._progress: dict[autograd.BackwardPass, _Progress] = {}
+        self._updates: Counter[int] = Counter()  # Of each parameter, since `step()` was last called.
+        # Libraries are looked for at the first gradient, by when they have taken the model over.
+        self._is_checked, self._factors = False, list[Tensor]()
+        # A backward pass or a step inside compiled code would have Dynamo trace the hooks.
+        self._on_gradient = torch.compiler.disable(self._take_gradient)
+        hooks.enter_context(autograd.watching(self))
+        hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._refuse_accumulation)))
+        hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._end_step)))
+        self._follow_parameters()
+
+    def begin(self, backward: autograd.BackwardPass) -> None:
+        self._follow_parameters()
+        if not self._is_checked:
+            self._factors = gradient_users.loss_factors(backward.roots)
+        self._progress[backward] = _Progress()
+        backward.at_its_end.push(partial(self._end_pass, backward))
+
+    def _follow_parameters(self) -> None:
+        """Parameters may be added or unfrozen at any time between two passes."""
+        places: dict[int, list[tuple[int, int]]] = {}
+        for number, group in enumerate(self._optimizer.param_groups):
+            for index, param in enumerate(group["params"]):
+                places.setdefault(id(param), []).append((number, index))
+                if param.requires_grad and id(param) not in self._hooked:
+                    self._hooks.enter_context(param.register_post_accumulate_grad_hook(self._on_gradient))
+                    self._hooked[id(param)] = param
+        self._places = places
+
+    def _take_gradient(self, param: Tensor) -> None:
+        try:
+            self._check(param)
+        except RuntimeError:
+            param.grad = None
+            raise
+        backward = autograd.current_pass(param)
+        progress = self._progress.get(backward) if backward else None
+        if backward is None or progress is None:
+            self._update(param)
+        elif id(param) in progress.updated:
+            raise RuntimeError(
+                "a parameter got a second gradient in one backward pass, after step_in_backward had used the first. "
+                "If you checkpoint activations, use torch.utils.checkpoint with use_reentrant=False"
+            )
+        elif backward.is_reentrant:
+            progress.waiting[id(param)] = param
+        else:
+            self._update(param)
+            progress.updated.add(id(param))
+
+    def _check(self, param: Tensor) -> None:
+        if not self._is_checked:
+            if work := list(gradient_users.work_on_gradients(self._optimizer, self._factors)):
+                raise RuntimeError(f"step_in_backward would use each gradient before {'; and before '.join(work)}")
+            self._is_checked, self._factors = True, []
+        _check_independent(self._optimizer)
+        if id(param) not in self._places:
+            raise RuntimeError("the optimizer's parameters have changed: remove step_in_backward, and call it again")
+
+    def _end_pass(self, backward: autograd.BackwardPass, _: Any, error: BaseException | None, __: Any) -> None:
+        progress = self._progress.pop(backward)
+        try:
+            if error is not None and progress.updated:
+                error.add_note(f"step_in_backward had already updated {len(progress.updated)} of the parameters")
+            if error is None and progress.waiting:
+                warnings.warn(
+                    "step_in_backward saves no memory here: under reentrant checkpointing, no gradient is known to be "
+                    "complete until the backward pass ends. Pass use_reentrant=False",
+                    stacklevel=2,
+                )
+                for param in progress.waiting.values():
+                    self._update(param)
+        finally:
+            # The loop need not call zero_grad(), so a partial gradient would be added to the next pass's.
+            for param in progress.waiting.values():
+                param.grad = None
+
+    def _update(self, param: Tensor) -> None:
+        """Updates one parameter, as a whole step would."""
+        optimizer, executor, groups = self._optimizer, self._optimizer._optdsl, self._optimizer.param_groups
+        with executor.lock, executor.interrupts:
+            executor.aliases.follow(groups)
+            for number, index in self._places[id(param)]:
+                group, position = groups[number], sum(map(len, map(itemgetter("params"), groups[:number]))) + index
+                alone = group | {
+                    key: group[key][index : index + 1] for key in ("params", "param_names") if key in group
+                }
+                check_call(executor.rule, [alone])
+                executor.run(executor.rule, Inputs([alone], executor.store(optimizer.state), start=position), position)
+            param.grad = None
+        self._updates[id(param)] += 1
+        # torch's schedulers look for this, and warn that step() was not called if it is missing.
+        optimizer._opt_called = True
+
+    def _refuse_accumulation(self, *_: Any) -> None:
+        if (passes := max(self._updates.values(), default=0)) > 1:
+            self._updates.clear()
+            raise RuntimeError(
+                f"step() was called after {passes} backward passes, but step_in_backward has made an update in each: "
+                "it can't do gradient accumulation. Remove step_in_backward, or make one backward pass for each step"
+            )
+
+    def _end_step(self, *_: Any) -> None:
+        """A closure makes its backward passes inside `step()`."""
+        self._refuse_accumulation()
+        self._updates.clear()

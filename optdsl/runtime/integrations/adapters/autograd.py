@@ -1,0 +1,107 @@
+"""Tells when a backward pass begins and ends, and whether it runs others inside itself.
+
+A hook on a parameter can learn neither, and torch has no hook for a whole pass. So while anything watches, the function
+through which `backward()` starts the autograd engine is wrapped.
+"""
+
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import cache, cached_property
+from typing import Any, Protocol
+from weakref import WeakSet
+
+import torch
+from torch import Tensor
+
+_ENTRY = "_engine_run_backward"
+
+
+class BackwardPass:
+    """A call of `backward()`, with all the calls that its nodes make in turn."""
+
+    def __init__(self, outputs: Sequence[Any]) -> None:
+        self.roots = [each.grad_fn if isinstance(each, Tensor) else each.node for each in outputs]
+        self.thread, self.has_run_another = threading.get_ident(), False
+        self.at_its_end = ExitStack()
+
+    @property
+    def is_reentrant(self) -> bool:
+        """Whether it runs other passes. Those are not in its graph, and any of them may add to any gradient."""
+        return self.has_run_another or self._has_reentrant_node
+
+    def reaches(self, param: Tensor | None) -> bool:
+        return any(getattr(node, "variable", self) is param for node in self._nodes())
+
+    @cached_property
+    def _has_reentrant_node(self) -> bool:
+        return any(map(_starts_a_pass, set(map(type, self._nodes()))))
+
+    def _nodes(self) -> Iterator[Any]:
+        seen = set(waiting := [each for each in self.roots if each is not None])
+        while waiting:
+            yield (node := waiting.pop())
+            for following, _ in node.next_functions:
+                if following is not None and following not in seen:
+                    seen.add(following)
+                    waiting.append(following)
+
+
+@cache
+def _starts_a_pass(node_type: type) -> bool:
+    """Many libraries have a checkpoint function of their own, so one is known by its name or by its call."""
+    if (function := getattr(node_type, "_forward_cls", None)) is None:
+        return False
+    code = getattr(inspect.unwrap(function.backward), "__code__", None)
+    return "checkpoint" in function.__name__.lower() or (code is not None and "backward" in code.co_names)
+
+
+class Watcher(Protocol):
+    def begin(self, backward: BackwardPass) -> None: ...
+
+
+_watchers: WeakSet[Watcher] = WeakSet()
+_running: list[BackwardPass] = []
+
+
+def current_pass(param: Tensor | None = None) -> BackwardPass | None:
+    """The pass that the calling node or hook belongs to. On a GPU those run in a thread of autograd's own."""
+    if len(running := list(_running)) <= 1:
+        return running[0] if running else None
+    own = [each for each in running if each.thread == threading.get_ident()]
+    return own[0] if own else max(running, key=lambda each: (each.reaches(param), each.is_reentrant))
+
+
+@contextmanager
+def watching(watcher: Watcher) -> Iterator[None]:
+    if not hasattr(entry := getattr(torch.autograd, _ENTRY), "unwatched"):
+        setattr(torch.autograd, _ENTRY, _watched(entry))
+    _watchers.add(watcher)
+    try:
+        yield
+    finally:
+        _watchers.discard(watcher)
+        if not _watchers:
+            entry = getattr(torch.autograd, _ENTRY)
+            setattr(torch.autograd, _ENTRY, getattr(entry, "unwatched", entry))
+
+
+def _watched(entry: Callable[..., Any]) -> Callable[..., Any]:
+    def run(outputs: Sequence[Any], *arguments: Any, **options: Any) -> Any:
+        if not options.get("accumulate_grad"):  # `torch.autograd.grad` leaves `.grad` alone.
+            return entry(outputs, *arguments, **options)
+        if torch._C._current_graph_task_id() != -1 and (outer := current_pass()):
+            outer.has_run_another = True
+            return entry(outputs, *arguments, **options)
+        backward = BackwardPass(outputs)
+        with backward.at_its_end:
+            for watcher in list(_watchers):
+                watcher.begin(backward)
+            _running.append(backward)
+            backward.at_its_end.callback(_running.remove, backward)
+            return entry(outputs, *arguments, **options)
+
+    untraced: Any = torch.compiler.disable(run)
+    untraced.unwatched = entry
+    return untraced  # type: ignore[no-any-return]
