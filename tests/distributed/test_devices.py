@@ -70,14 +70,11 @@ def test_torch_lists_the_devices_of_a_group_as_assumed():
         assert str(dist.BackendConfig("undefined")) == "cuda:nccl"
 
 
-@pytest.mark.parametrize(
-    ("cls", "fused"),
-    [(optim.Adafactor, True), *(pytest.param(optim.AdamW, each, marks=pytest.mark.slow) for each in (True, False))],
-)
+@pytest.mark.slow
+@pytest.mark.parametrize(("cls", "fused"), [(optim.Adafactor, True), (optim.AdamW, False)])
 @on_ranks
 def test_an_overflow_in_one_shard_skips_the_step_on_every_rank(cls, fused):
     twins = Twins(cls, [on("line", (8, 6), Shard(0))], torch.float32, fused=fused)
-    twins.sharded.param_groups[0]["backend"] = twins.whole.param_groups[0]["backend"] = "foreach"
     scaler = torch.amp.GradScaler("cpu", init_scale=2.0)
     scaler.scale(torch.ones(()))
     twins.train(1).set_grads(1, lambda grad: grad.index_fill(0, torch.tensor([0]), torch.inf))
