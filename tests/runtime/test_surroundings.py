@@ -25,11 +25,12 @@ def with_grads(params):
 def test_rounding_does_not_repeat_when_the_count_starts_again(how):
     [param], [replica] = (with_grads([torch.ones(4096, dtype=torch.bfloat16)]) for _ in range(2))
     for each in (param, replica):
-        optimizer = optim.SGD([each], lr=1e-4)
+        optimizer, noise = optim.SGD([each], lr=1e-4), torch.Generator().manual_seed(0)
         for _ in range(100):
             optimizer.state.clear()
             optimizer = optimizer if how == "cleared" else optim.SGD([each], lr=1e-4)
             for _ in range(10):
+                each.grad = (1 + 0.2 * torch.randn(4096, generator=noise)).bfloat16()
                 optimizer.step()
     assert param.float().mean().item() == pytest.approx(0.9, abs=0.002)
     assert param.float().std().item() == pytest.approx(0.02, abs=0.002)
