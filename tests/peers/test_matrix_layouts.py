@@ -73,6 +73,11 @@ def test_the_groups_of_muon_groups_are_understood(cls):
     assert state[model["conv"].weight][left].ndim == 2
 
 
+def test_scion_refuses_what_it_would_misread():
+    with pytest.raises(ValueError, match="batched"):
+        optim.Scion([{"params": make_params([(3, 5, 5)]), "batched": True}])
+
+
 @each_rule
 def test_a_checkpoint_from_before_these_options_stays_flattened(cls):
     """Its groups may hold some of their names, which had no effect."""
