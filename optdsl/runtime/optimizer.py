@@ -8,7 +8,7 @@ from typing import Any, ClassVar, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import ParamsT
+from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map_only
 
 from optdsl.runtime.checkpointing import Checkpointing
@@ -90,7 +90,7 @@ class GeneratedOptimizer(Checkpointing):
 
             @wraps(bare)
             def step(self: GeneratedOptimizer, *args: Any, **kwargs: Any) -> Any:
-                return (hooked if self._optdsl_hooked is cls else bare)(self, *args, **kwargs)
+                return (hooked if self._optdsl_hooked is cls and _is_observed(self) else bare)(self, *args, **kwargs)
 
             cls.step = step
             cls.step.hooked = cls._optdsl_hooked = cls
@@ -221,6 +221,18 @@ class GeneratedOptimizer(Checkpointing):
     def _get_lr(self, group: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
         """The rate in use. Schedules that only log, such as those of transformers, call it by this name."""
         return _reports(self._optdsl.rule, group, state).get("lr", group.get("lr"))
+
+
+def _is_observed(optimizer: GeneratedOptimizer) -> bool:
+    """Whether a step has hooks to run or a profiler to report to. torch's wrapper for those is slow beside a kernel."""
+    return bool(
+        torch.compiler.is_compiling()
+        or optimizer._optimizer_step_pre_hooks
+        or optimizer._optimizer_step_post_hooks
+        or _global_optimizer_pre_hooks
+        or _global_optimizer_post_hooks
+        or torch.autograd.profiler._is_profiler_enabled
+    )
 
 
 def _store_of(optimizer: GeneratedOptimizer) -> StateStore:
