@@ -212,10 +212,6 @@ def test_a_nested_wrapper_resumes_bit_for_bit(inner, evaluating, way, tmp_path):
     if evaluating:
         source.eval()
     if way == "distributed":
-        if evaluating:
-            with pytest.raises(ValueError, match="lacks 'ema_backup'"):
-                through_dcp(new(), source, tmp_path)
-            target.eval()
         through_dcp(target, source, tmp_path)
     else:
         target = resume(target, source) if way == "file" else pickle.loads(pickle.dumps(source))

@@ -94,4 +94,5 @@ def _checksum(param: Tensor) -> Tensor | None:
     held = held.detach().resolve_neg()
     reals = torch.view_as_real(held) if held.is_complex() else held
     first, *others = (each.sum() for each in reals.reshape(-1).view(_INTEGERS[reals.element_size()]).split(_CHUNK))
-    return sum(others, first)
+    total: Tensor = sum(others, first)
+    return total
