@@ -29,6 +29,7 @@ VALUES = {
     "beta3": [0.9],
     "clip_lambda": [None],
     "data_format": ["channels_last"],
+    "decay_rate": [-0.5],
     "growth_rate": [1.2],
     "lr": [0.03],
     "mars_type": ["lion", "shampoo"],
