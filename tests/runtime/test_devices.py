@@ -79,6 +79,17 @@ def test_a_wrapper_adds_no_wait(wrapper, cls):
     assert on("cuda", wrapper[cls], {}) == []
 
 
+def test_a_missing_gradient_and_a_scaled_loss_add_no_wait_or_planning():
+    with PretendDevice("cuda") as pretend:
+        optimizer = trained(EMA[optim.AdamW], CLIPPED, pretend)
+        optimizer.param_groups[0]["params"][0].grad = None
+        optimizer.grad_scale, optimizer.found_inf = torch.tensor([2.0, 0.0], device=pretend.device)
+        for _ in range(2):
+            pretend.forget()
+            optimizer.step()
+    assert (dict(pretend.waits), pretend.plans) == ({}, 0)
+
+
 def test_the_triton_kernels_add_no_wait():
     with PretendDevice("cuda") as pretend:
         optimizer = trained(optim.AdamW, CLIPPED | {"backend": "triton"}, pretend, shapes=[(5,)])
@@ -143,7 +154,9 @@ def test_every_rule_with_every_format(spec, kind):
 def test_the_stand_in_notices_planning_at_every_step(monkeypatch):
     """The planted fault keeps the step counts of a matrix rule on the host, while the clipping moves them."""
     right = members.BucketKey.scalars_on_device.fget
-    monkeypatch.setattr(members.BucketKey, "scalars_on_device", property(lambda key: right(key) and not key.variant.stage))
+    monkeypatch.setattr(
+        members.BucketKey, "scalars_on_device", property(lambda key: right(key) and not key.variant.stage)
+    )
     monkeypatch.setattr(members.BucketKey, "capturable", property(lambda key: key.waits and not key.variant.stage))
     with PretendDevice("cuda") as pretend:
         trained(optim.SOAP, CLIPPED, pretend)

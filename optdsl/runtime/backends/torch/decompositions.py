@@ -1,6 +1,7 @@
 """Decompositions for generated matrix stages. Each treats the matrices of a stack apart."""
 
 import contextlib
+import math
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
@@ -47,7 +48,7 @@ def decompose(name: str, x: Tensor) -> Sequence[Tensor]:
     # In float32 the iteration may not converge where many values are equal.
     with contextlib.suppress(torch.linalg.LinAlgError):  # type: ignore[attr-defined]
         factors = _DECOMPOSITIONS[name](x)
-        if not memory.has_values(x) or not torch.stack([each.sum() for each in factors]).isnan().any():
+        if not memory.has_values(x) or not math.isnan(sum(each.detach().sum() for each in factors)):
             return factors
     return [each.to(x.dtype) for each in _DECOMPOSITIONS[name](x.double())]
 
