@@ -57,7 +57,10 @@ class Spec:
     @cached_property
     def busy_options(self):
         """Options that switch on as much of the rule as its requirements allow, with a large `lr`."""
-        return busiest(self.program, {}, changes(self.program))
+        # algorithm="adamw" would switch off the matrix states, which some of these rules have only when busy.
+        has_matrices = any(state.level == "shaped" for variant in self.cls.rule.variants for state in variant.states)
+        wanted = [change for change in changes(self.program) if not (has_matrices and change[0] == "algorithm")]
+        return busiest(self.program, {}, wanted)
 
     @cached_property
     def with_lr(self):
