@@ -4,6 +4,7 @@ import copy
 from pathlib import Path
 
 import pytest
+import pytorch_optimizer
 import torch
 
 import optdsl
@@ -57,6 +58,12 @@ def test_every_class_of_torch_into_every_class(steps):
     theirs = {name: getattr(torch.optim, name) for name in CLASSES if hasattr(torch.optim, name)}
     checkpoints = {name: train(new(cls, shapes=SHAPES), steps).state_dict() for name, cls in theirs.items()}
     assert pairs_that_load(checkpoints) == SAME
+
+
+@pytest.mark.parametrize(("writer", "reader"), [("Prodigy", "AdamW"), ("DAdaptAdam", "AdamW"), ("LaProp", "Grams")])
+def test_another_librarys_rule_that_has_our_states_and_more(writer, reader):
+    theirs = getattr(pytorch_optimizer, writer)([torch.nn.Parameter(torch.ones(SHAPES[0]))])
+    assert_refused(new(CLASSES[reader], shapes=SHAPES), train(theirs, 2).state_dict(), f"as {writer}'s does")
 
 
 def test_a_refusal_names_the_writer_and_changes_nothing():

@@ -43,6 +43,8 @@ def origin_of(rule: Rule, groups: Sequence[Group], state_keys: Collection[str]) 
     for group in groups:
         _refuse_other_wrappers(rule, group)
         _refuse_other_options(rule, group, state_keys, is_ours(groups))
+    if not is_ours(groups):
+        _refuse_more_states(rule, state_keys)
     keys = {*state_keys, *(key for group in groups for key in group)}
     new = tuple(each for each in wrappers if keys.isdisjoint((*each.keys, *each.states)))
     classes = peers.classes_that_saved(groups[0]) if groups else []
@@ -92,6 +94,14 @@ def _refuse_other_options(rule: Rule, group: Group, state_keys: Collection[str],
         raise _refusal(rule, f"it lacks {_listed(before - keys)}")
     if not (before and is_ours):
         _refuse_replaced_options(rule, group, known)
+
+
+def _refuse_more_states(rule: Rule, state_keys: Collection[str]) -> None:
+    """Other libraries name their options in their own ways, but a rule that extends this one shows in its states."""
+    common = rule.state_names.intersection(state_keys)
+    for name, rival in sorted(released.RULES.items(), key=lambda each: -len(each[1].states)):
+        if common and common < rival.states and rival.states.issubset(state_keys):
+            raise _refusal(rule, f"it has {_listed(rival.states - common)}, as {name}'s does")
 
 
 def _refuse_replaced_options(rule: Rule, group: Group, known: Collection[str]) -> None:
