@@ -21,7 +21,7 @@ optimizer Nudge:
         total = total + grad / 512
         param = param + grad / 512
     method shrink:
-        total = total + param / 512
+        total = total + abs(total) / 512
         param = param * 0.998046875
 """
 FORMATS = {
@@ -178,6 +178,23 @@ def test_a_method_without_the_gradient_rounds_to_nearest(format_name, backend):
     optimizer.step()
     expected = [each.detach().clone() for each in (params[0], optimizer.state[params[0]]["total"])]
     optimizer.shrink()
-    expected[1].copy_(expected[1].float() + expected[0].float() / 512)
+    expected[1].copy_(expected[1].float() + expected[1].float().abs() / 512)
     expected[0].copy_(expected[0].float() * 0.998046875)
     assert_identical([params[0].detach(), optimizer.state[params[0]]["total"]], expected)
+
+
+@pytest.mark.parametrize("backend", ["foreach", *(pytest.param(each, marks=pytest.mark.slow) for each in BACKENDS[2:])])
+def test_a_small_decay_adds_up_in_a_parameter_without_a_gradient(backend):
+    cls = optdsl.loads("optimizer Decay:\n  update:\n    param -= grad\n  idle:\n    param -= param / 4096\n")
+
+    def decayed(backend):
+        busy, idle = (torch.ones(size, dtype=torch.bfloat16, device=DEVICE) for size in (1, 1000))
+        optimizer = cls([busy, idle], backend=backend)
+        for step in range(41):
+            busy.grad, idle.grad = torch.zeros_like(busy), None if step else torch.zeros_like(idle)
+            optimizer.step()
+        return idle
+
+    found = decayed(backend)
+    assert found.float().mean().item() == pytest.approx((1 - 2**-12) ** 40, abs=1e-3)
+    assert_identical(found, decayed("single"))
