@@ -19,8 +19,15 @@ TOLERANCES = (
     | dict.fromkeys(["SOAP", "GaLore"], 1e-3)  # The peer decomposes in float32.
     | dict.fromkeys(["NAdam", "ASGD", "LaProp"], 1e-5)  # The peer has float32 scalars.
 )
-# What the peer can't be built without.
-REQUIRED = {"CAME": {"lr": 2e-4}}
+# Both sides get these: the arguments whose defaults differ, as docs/peers.md lists them.
+STATED = {
+    "AdaBelief": {"rectify": True},
+    "AdEMAMix": {"weight_decouple": False},
+    "CAME": {"lr": 2e-4},
+    "StableAdamW": {"eps": 1e-8},
+}
+# Options of ours that are constants in the peer's code. Loading its checkpoint must set them unasked.
+CONSTANTS = {"ADOPT": {"clip_delay": 0}, "LaProp": {"eps_root": 1e-15}, "MARS": {"eps_root": 1e-15}}
 
 
 @dataclass(frozen=True)
@@ -46,6 +53,9 @@ class Pair:
         return {name: each.default for name, each in found.items() if name not in ("params", "kwargs")}
 
     def ours(self, **options):
+        return self.to_resume(**CONSTANTS.get(self.name, {}) | options)
+
+    def to_resume(self, **options):
         backend = {} if options.keys() & {"foreach", "fused"} else {"backend": "single"}
         return self._built(getattr(optim, self.name), options | backend)
 
@@ -54,7 +64,7 @@ class Pair:
 
     def _built(self, cls, options):
         with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-            optimizer = cls(self._groups(), **REQUIRED.get(self.name, {}) | options)
+            optimizer = cls(self._groups(), **STATED.get(self.name, {}) | options)
         getattr(optimizer, "train", list)()
         return optimizer
 

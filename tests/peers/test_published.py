@@ -61,12 +61,13 @@ class Case:
         return "-".join([self.cls.__name__, *self.shared, *self.ours])
 
 
-_AdaBelief = partial(adabelief_pytorch.AdaBelief, print_change_log=False)
+_AdaBelief = partial(adabelief_pytorch.AdaBelief, print_change_log=False, rectify=False)
 _ADOPT = pytorch_optimizer.ADOPT
 # Its foreach path has float32 scalars.
 _LaProp = partial(pytorch_optimizer.LaProp, foreach=False)
 _AdEMAMix = partial(pytorch_optimizer.AdEMAMix, weight_decouple=True)
 DECAY = {"lr": 0.05, "weight_decay": 0.1}
+ROOT = {"eps_root": 1e-15}  # A constant in the peer's code.
 
 CASES = [
     Case(optim.Lion, lion_pytorch.Lion, {}),
@@ -88,9 +89,9 @@ CASES = [
     Case(optim.CAME, came_pytorch.CAME, {**DECAY, "eps": (0.1, 0.2), "clip_threshold": 3, "betas": (0.5, 0.6, 0.7)}),
     Case(optim.AdEMAMix, pytorch_optimizer.AdEMAMix, {**DECAY, "weight_decouple": False, "t_alpha_beta3": 7}),
     Case(optim.AdEMAMix, _AdEMAMix, DECAY, {"alpha_warmup": 12, "beta3_warmup": 12}, {"t_alpha_beta3": 12}),
-    Case(optim.ADOPT, _ADOPT, {}, {"clip_delay": 1}, {"clip_lambda": lambda step: (step - 1) ** 0.25}),
-    Case(optim.ADOPT, _ADOPT, {**DECAY, "betas": (0.8, 0.9)}),
-    Case(optim.ADOPT, _ADOPT, {**DECAY, "weight_decouple": True}),
+    Case(optim.ADOPT, _ADOPT, {}, {}, {"clip_lambda": lambda step: (step - 1) ** 0.25}),
+    Case(optim.ADOPT, _ADOPT, {**DECAY, "betas": (0.8, 0.9)}, {"clip_delay": 0}),
+    Case(optim.ADOPT, _ADOPT, {**DECAY, "weight_decouple": True}, {"clip_delay": 0}),
     Case(optim.ADOPT, _ADOPT, {"eps": 0.5}, {"clip_exponent": None}, {"clip_lambda": None}),
     Case(optim.AdaBelief, _AdaBelief, {}),
     Case(optim.AdaBelief, _AdaBelief, {**DECAY, "rectify": True, "eps": 1e-3}),
@@ -99,18 +100,18 @@ CASES = [
     Case(optim.Adan, pytorch_optimizer.Adan, {}),
     Case(optim.Adan, pytorch_optimizer.Adan, DECAY),
     Case(optim.Adan, pytorch_optimizer.Adan, {**DECAY, "weight_decouple": True}),
-    Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {}),
+    Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {"eps": 1e-6}),
     Case(optim.StableAdamW, pytorch_optimizer.StableAdamW, {**DECAY, "eps": 0.5, "betas": (0.5, 0.6)}),
     Case(optim.Grams, pytorch_optimizer.Grams, {}),
     Case(optim.Grams, pytorch_optimizer.Grams, {**DECAY, "betas": (0.5, 0.6), "eps": 0.1}),
-    Case(optim.LaProp, _LaProp, {}),
-    Case(optim.LaProp, _LaProp, {**DECAY, "betas": (0.5, 0.6), "eps": 0.1}),
+    Case(optim.LaProp, _LaProp, {}, ROOT),
+    Case(optim.LaProp, _LaProp, {**DECAY, "betas": (0.5, 0.6), "eps": 0.1}, ROOT),
     Case(optim.MADGRAD, madgrad.MADGRAD, {}),
     Case(optim.MADGRAD, madgrad.MADGRAD, {**DECAY, "momentum": 0, "eps": 1e-3}),
     Case(optim.MADGRAD, madgrad.MADGRAD, {**DECAY, "decouple_decay": True}),
-    Case(optim.MARS, pytorch_optimizer.MARS, {}),
-    Case(optim.MARS, pytorch_optimizer.MARS, {**DECAY, "gamma": 0.5}, {"lr_1d_factor": 2}, {"lr_1d": 0.1}),
-    Case(optim.MARS, pytorch_optimizer.MARS, {"optimize_1d": True}),
+    Case(optim.MARS, pytorch_optimizer.MARS, {}, ROOT),
+    Case(optim.MARS, pytorch_optimizer.MARS, {**DECAY, "gamma": 0.5, "lr_1d": 0.1}, ROOT),
+    Case(optim.MARS, pytorch_optimizer.MARS, {"optimize_1d": True}, ROOT),
     Case(optim.CautiousAdamW, partial(OnTorchAdam, finish=cautious_by_share), {"lr": 0.05}),
     # With no weight on its slow average, AdEMAMix is AdamW.
     Case(optim.CautiousAdamW, _AdEMAMix, DECAY, {"rescale": "count"}, {"alpha": 0, "cautious": True}),

@@ -8,16 +8,15 @@ import pytorch_optimizer
 import torch
 
 from optdsl import optim
-from tests.peers.table import PAIRS, fit, resumed
+from tests.peers.table import PAIRS, STATED, fit, resumed
 from tests.support.catalogue import SPECS
 from tests.support.oracle import assert_identical, make_params, snapshot, train
 
 BY_NAME = {pair.name: pair for pair in PAIRS}
 each_pair = pytest.mark.parametrize("pair", PAIRS, ids=repr)
 SCHEDULE = (0.5, 1.5, 0.8)
-# The differences that docs/peers.md lists, and arguments that only choose code or messages.
-OTHER_DEFAULTS = {("AdEMAMix", "weight_decouple"), ("CAME", "lr")}
 NONE_MEANS_THEIRS = {"adamw_lr", "adamw_wd", "max_grad_norm"}
+# Arguments that only choose code or messages.
 NO_MEANING = {"foreach", "fused", "capturable", "differentiable", "use_triton", "fsdp_in_use", "print_change_log"}
 # docs/peers.md lists the first. The second has no unique basis, so test_matrix_rules.py judges its loss.
 NOT_COMPARED = {("Adan", "maximize"), ("SOAP", "precondition_1d")}
@@ -49,9 +48,7 @@ UNDECLARED = [{name: True} for name in ("cautious", "stable_adamw", "use_gc", "a
 def busy(pair):
     """A rate other than the default, and weight decay."""
     options = {"lr": 0.03} | ({"weight_decay": 0.1} if "weight_decay" in pair.defaults else {})
-    return options | {"HFAdafactor": {"relative_step": False}, "AdEMAMix": {"weight_decouple": False}}.get(
-        pair.name, {}
-    )
+    return options | ({"relative_step": False} if pair.name == "HFAdafactor" else {})
 
 
 def other_values(name, default):
@@ -91,7 +88,7 @@ def test_the_table_has_every_class_that_names_a_peer():
 def test_the_defaults_are_the_peers(pair):
     ours = inspect.signature(getattr(optim, pair.name)).parameters
     for name in ours.keys() & pair.defaults.keys() - NO_MEANING:
-        if (pair.name, name) not in OTHER_DEFAULTS and name not in NONE_MEANS_THEIRS:
+        if name not in STATED.get(pair.name, ()) and name not in NONE_MEANS_THEIRS:
             assert ours[name].default == pair.defaults[name], name
 
 
@@ -103,7 +100,7 @@ def test_the_same_arguments_give_the_same_updates(pair):
 
 @each_pair
 def test_a_checkpoint_of_the_peer(pair):
-    theirs, ours = fit(pair.theirs(**busy(pair)), range(4), SCHEDULE), pair.ours()
+    theirs, ours = fit(pair.theirs(**busy(pair)), range(4), SCHEDULE), pair.to_resume()
     if pair.loads_theirs:
         pair.assert_same_updates(resumed(ours, theirs), theirs, range(4, 9), SCHEDULE)
     else:
@@ -141,7 +138,7 @@ def assert_followed_or_refused(pair, change):
         pair.assert_same_updates(ours, pair.theirs(**options), range(8))
     try:
         # Only what the checkpoint can't tell is passed again.
-        ours = resumed(pair.ours(**{name: options[name] for name in pair.unsaved if name in options}), theirs)
+        ours = resumed(pair.to_resume(**{name: options[name] for name in pair.unsaved if name in options}), theirs)
     except (ValueError, TypeError) as refusal:
         assert not pair.loads_theirs or all(name in str(refusal) for name in change)
     else:

@@ -24,6 +24,8 @@ _SWITCHES = (
 # pytorch_optimizer's Muons list the coefficients of each round, and repeat the last.
 _USUAL_COEFFICIENTS = (3.4445, -4.775, 2.0315)
 _DECOUPLE = "weight_decouple"
+# What is a constant in pytorch_optimizer's code, and an option of the specs that follow it.
+_CONSTANTS = {"clip_delay": 0, "eps_root": 1e-15}
 
 
 def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -34,6 +36,8 @@ def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
     for group in groups:
         if "rounding_seed" not in group:  # In a group of optdsl's, an unknown key is the user's own.
             _refuse_another_update(rule, group)
+            if _DECOUPLE in group:
+                group |= {key: group.get(key, value) for key, value in _CONSTANTS.items() if key in rule.own_keys}
         count = group.pop("step") if _counts_in_groups(rule) and "step" in group else common_count
         keys = (key if key in states else str(key) for key in group["params"])
         members = {key: _renamed(rule, states[key]) for key in keys if isinstance(states.get(key), Mapping)}
