@@ -14,7 +14,12 @@ from tests.support.catalogue import SPECS
 from tests.support.device import BACKENDS, QUICK_BACKENDS
 from tests.support.oracle import SHAPES, make_params, params_of, set_grads, snapshot, train
 
-TABLE = {info.optim_cls.__name__: info for info in optim_db if hasattr(optdsl.optim, info.optim_cls.__name__)}
+# Those that optdsl has a class of its own for.
+TABLE = {
+    info.optim_cls.__name__: info
+    for info in optim_db
+    if getattr(optdsl.optim, info.optim_cls.__name__, info.optim_cls) is not info.optim_cls
+}
 # tests/matrix compares the rules that ask for less than float64.
 TABLE.pop("Muon", None)
 PEERS = {name: info.optim_cls for name, info in TABLE.items()} | {"HFAdafactor": transformers.optimization.Adafactor}
