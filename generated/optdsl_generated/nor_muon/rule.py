@@ -346,12 +346,12 @@ RULE = model.Rule(
         model.Default(
             "lr",
             lambda options: options["lr"] if options["adamw_lr"] is None else ops.or_nan(options["adamw_lr"]),
-            lambda options: not (not options["use_muon"] or not (options["algorithm"] == "adamw")),
+            lambda options: not (not options["use_muon"] or options["algorithm"] != "adamw"),
         ),
         model.Default(
             "weight_decay",
             lambda options: options["weight_decay"] if options["adamw_wd"] is None else ops.or_nan(options["adamw_wd"]),
-            lambda options: not (not options["use_muon"] or not (options["algorithm"] == "adamw")),
+            lambda options: not (not options["use_muon"] or options["algorithm"] != "adamw"),
         ),
     ),
     pinned={"weight_decouple": True},

@@ -40,8 +40,8 @@ class HostCode:
         match expr:
             case Var():
                 return self.names[expr], ATOM
-            case Op("not", (OptionIs(name, None),)):
-                return f"options[{literal(name)}] is not None", COMPARISON
+            case Op("not", (OptionIs(name, value),)):
+                return f"options[{literal(name)}] {'is not' if value is None else '!='} {literal(value)}", COMPARISON
             case OptionIs(name, value):
                 return (
                     f"options[{literal(name)}] {'is' if value is None else '=='} {literal(value)}",

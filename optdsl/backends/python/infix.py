@@ -50,7 +50,7 @@ class Infix:
                 return f"-{self(operand, ATOM)}", SIGN
             case Op("abs", (operand,)):
                 return f"abs({self(operand)})", ATOM
-            case Op("not", (OptionIs(_, None),)):
+            case Op("not", (OptionIs(),)):
                 return self._leaf(expr)
             case Op("not", (operand,)) if self._is_plain(operand):
                 return f"not {self(operand, BIT_OR)}", NOT
