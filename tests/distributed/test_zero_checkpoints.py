@@ -8,6 +8,7 @@ import torch.distributed as dist
 from torch.distributed.optim import ZeroRedundancyOptimizer
 
 from optdsl import optim
+from optdsl.wrappers import EMA
 from tests.distributed.world import on_ranks
 from tests.support.oracle import assert_identical, make_params, params_of, snapshot, train
 
@@ -59,3 +60,20 @@ def test_the_formats_need_not_be_given_again():
     source = train(new(optim.AdamW, **COMPACT), 2)
     target = resume(new(optim.AdamW), source)
     assert_identical(*(snapshot(train(each, 2, start=2).optim) for each in (target, source)))
+
+
+@on_ranks
+def test_torchs_checkpoint_under_a_new_wrapper():
+    source = train(new(torch.optim.AdamW, torch.float32, lr=0.1), 2)
+    target = resume(new(EMA[optim.AdamW], torch.float32), source)
+    torch.testing.assert_close(*(params_of(train(each, 2, start=2)) for each in (target, source)))
+
+
+@on_ranks
+def test_another_rules_checkpoint_is_refused():
+    saved, target = checkpoint_of(train(new(optim.Grams), 2)), train(new(optim.StableAdamW, lr=0.5), 1)
+    before = snapshot(target.optim)
+    with pytest.raises(ValueError, match="Grams saved it"):
+        target.load_state_dict(saved)
+    assert_identical(snapshot(target.optim), before)
+    assert target.param_groups[0]["lr"] == 0.5

@@ -9,6 +9,7 @@ from typing import Any
 
 from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.execute import Partition
+from optdsl.runtime.integrations.adapters import zero_checkpoints
 from optdsl.runtime.integrations.adapters.base import Adapter, refuse_if_reads_gradients
 
 _MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
@@ -18,6 +19,7 @@ class ZeroRedundancy(Adapter):
     def __init__(self, outer: Any) -> None:
         self._outer = weakref.proxy(outer)
         self.partition = Partition(outer.process_group, is_flat=False, device=outer._default_device)
+        zero_checkpoints.install(outer)
 
     @classmethod
     def constructing(cls) -> Adapter | None:
