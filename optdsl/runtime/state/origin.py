@@ -11,7 +11,8 @@ from optdsl.common.interface import EXACT_WEIGHTS
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Layer, Rule
-from optdsl.runtime.state import peers, released
+from optdsl.runtime.state import peers
+from optdsl.runtime.state.released import released
 
 RULE_KEY = "optdsl_rule"
 
@@ -64,7 +65,7 @@ def _wrappers_in(rule: Rule, name: str) -> list[str]:
 
 
 def _refuse_other_wrappers(rule: Rule, group: Group) -> None:
-    for name, option in released.WRAPPERS.items():
+    for name, option in released().wrappers.items():
         if option in group and option not in rule.own_keys and is_ours([group]):
             raise _refusal(rule, f"it was saved under the wrapper {name}")
 
@@ -75,11 +76,11 @@ def _refuse_other_options(rule: Rule, group: Group, state_keys: Collection[str],
     options = {option.name for option in rule.options if option.name in inner.keys}
     known = options | {alias.key for alias in rule.aliases}
     # None for a user's spec, which may have been edited in any way.
-    before = found.options if (found := released.RULES.get(inner.name)) and found.options <= known else None
+    before = found.options if (found := released().rules.get(inner.name)) and found.options <= known else None
     if before and is_ours and not options <= keys:
         known = set(before)
     explained = len(known & keys)
-    rivals = {name: each for name, each in released.RULES.items() if each.options <= keys and name != inner.name}
+    rivals = {name: each for name, each in released().rules.items() if each.options <= keys and name != inner.name}
     for name, rival in sorted(rivals.items(), key=lambda each: -len(each[1].options)):
         others = rival.options - known if len(rival.options) > explained else frozenset()
         if len(rival.options) >= explained:
@@ -99,7 +100,7 @@ def _refuse_other_options(rule: Rule, group: Group, state_keys: Collection[str],
 def _refuse_more_states(rule: Rule, state_keys: Collection[str]) -> None:
     """Other libraries name their options in their own ways, but a rule that extends this one shows in its states."""
     common = rule.state_names.intersection(state_keys)
-    for name, rival in sorted(released.RULES.items(), key=lambda each: -len(each[1].states)):
+    for name, rival in sorted(released().rules.items(), key=lambda each: -len(each[1].states)):
         if common and common < rival.states and rival.states.issubset(state_keys):
             raise _refusal(rule, f"it has {_listed(rival.states - common)}, as {name}'s does")
 
