@@ -18,6 +18,7 @@ class Checkpointing(torch.optim.Optimizer):
     _optdsl: Executor
     _optdsl_clipping: Clipping
     _optdsl_attach: Callable[..., None]
+    _optdsl_prepare_to_load: Callable[..., None]
 
     def _patch_step_function(self) -> None:
         """torch calls this whenever an optimizer is constructed or unpickled."""
@@ -86,6 +87,7 @@ class Checkpointing(torch.optim.Optimizer):
                 self._optdsl_drop_filled_template()
                 raise
             executor.interrupts.defer()
+            self._optdsl_prepare_to_load(imports[0].groups)
             # The base class would cast the state to each parameter's dtype, so it gets none.
             return {"state": imports[0].other_state, "param_groups": imports[0].groups}
 

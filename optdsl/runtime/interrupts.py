@@ -1,6 +1,8 @@
 """Keeps Ctrl-C, and any other signal that Python handles, from stopping a call that has begun to write."""
 
+import ctypes
 import importlib
+import os
 import signal
 import threading
 from collections.abc import Callable
@@ -12,6 +14,10 @@ from typing import Any
 _signal: Any = importlib.import_module("_signal")
 _SIGNALS = [int(each) for each in signal.valid_signals() if each < 32]
 
+# Setting a Python handler replaces what `faulthandler` or a C library has put before it, so that is saved as well.
+_sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0
+_Action = ctypes.c_uint64 * 32  # Room for any platform's `struct sigaction`.
+
 _Handler = Callable[[int, FrameType | None], object]
 
 
@@ -19,21 +25,28 @@ class _Deferral:
     """Stands in for the handlers of some signals, and runs them when it ends."""
 
     def __init__(self) -> None:
-        self.handlers: dict[int, _Handler] = {}
+        self._handlers: dict[int, _Handler] = {}
+        self._actions: dict[int, object] = {}
         self._received: dict[int, FrameType | None] | None = {}
 
     def __call__(self, number: int, frame: FrameType | None) -> None:
         if self._received is None:  # Another handler raised before this one had been put back.
-            self.handlers[number](number, frame)
+            self._handlers[number](number, frame)
         else:
             self._received[number] = frame
 
+    def take(self, number: int) -> None:
+        _sigaction(number, None, action := _Action())
+        self._actions[number], self._handlers[number] = action, _signal.getsignal(number)
+        _signal.signal(number, self)
+
     def end(self) -> None:
         received, self._received = self._received or {}, None
-        for number, handler in self.handlers.items():
+        for number, handler in self._handlers.items():
             _signal.signal(number, handler)
+            _sigaction(number, self._actions[number], None)
         for number, frame in received.items():
-            self.handlers[number](number, frame)
+            self._handlers[number](number, frame)
 
 
 class Interrupts:
@@ -54,8 +67,7 @@ class Interrupts:
         if self._may_defer and self._deferral is None:
             self._deferral = deferral = _Deferral()
             for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
-                deferral.handlers[number] = _signal.getsignal(number)
-                _signal.signal(number, deferral)
+                deferral.take(number)
 
     def __exit__(self, *exception: object) -> None:
         deferral, self._deferral, self._may_defer = self._deferral, None, False

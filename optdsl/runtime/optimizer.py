@@ -25,7 +25,7 @@ from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.steps.clipping import Clipping
 from optdsl.runtime.steps.methods import moves_weights
 from optdsl.runtime.steps.order import Steps
-from optdsl.runtime.steps.probing import Gradients, pending_probes
+from optdsl.runtime.steps.probing import Gradients, accumulation_refusal, pending_probes
 
 Loss = TypeVar("Loss")
 
@@ -176,6 +176,14 @@ class GeneratedOptimizer(Checkpointing):
     def _optdsl_call(self, method: str, zero_grad: bool = False) -> None:
         _untraced(_call)(self, method, zero_grad)
 
+    def _optdsl_prepare_to_load(self, loaded: Sequence[Group]) -> None:
+        """Puts back training weights that are set aside, if loading these groups would drop the only copy of them."""
+        # Where other ranks take part in a method, they could decide otherwise.
+        if self._optdsl.partition is None:
+            inputs = Inputs(self.param_groups, _store_of(self))
+            if name := self._optdsl_steps.methods.way_back(inputs, loaded):
+                _run_method(self, name)
+
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Takes the lock, so that it can't free a gradient that a step is reading."""
         with nullcontext() if torch.compiler.is_compiling() else self._optdsl.lock:
@@ -249,22 +257,27 @@ def _settle(optimizer: GeneratedOptimizer, groups: Sequence[dict[str, Any]]) -> 
 
 
 def _call(optimizer: GeneratedOptimizer, name: str, zero_grad: bool = False) -> None:
-    executor, groups = optimizer._optdsl, optimizer.param_groups
-    with executor.lock, executor.interrupts:
-        _settle(optimizer, groups)
-        method, adapter = executor.rule.methods[name], optimizer._optdsl_library.adapter(optimizer, is_final=False)
-        with adapter.around_method(optimizer, name, moves_weights(method, groups)):
-            optimizer._optdsl_steps.methods.call(name, Inputs(groups, _store_of(optimizer)), groups)
+    with optimizer._optdsl.lock, optimizer._optdsl.interrupts:
+        _run_method(optimizer, name)
         if zero_grad:
             optimizer.zero_grad()
-        if name in executor.rule.probe:
-            optimizer._optdsl_gradients.mark_used(groups)
+        if name in optimizer._optdsl.rule.probe:
+            optimizer._optdsl_gradients.mark_used(optimizer.param_groups)
+
+
+def _run_method(optimizer: GeneratedOptimizer, name: str) -> None:
+    _settle(optimizer, groups := optimizer.param_groups)
+    adapter = optimizer._optdsl_library.adapter(optimizer, is_final=False)
+    with adapter.around_method(optimizer, name, moves_weights(optimizer._optdsl.rule.methods[name], groups)):
+        optimizer._optdsl_steps.methods.call(name, Inputs(groups, _store_of(optimizer)), groups)
 
 
 def _step_with_probes(optimizer: GeneratedOptimizer, closure: Callable[[], Loss]) -> Loss:
     """Evaluates a closure before and after each method that is still to be called, and returns the first loss."""
     rule = optimizer._optdsl.rule
     pending = pending_probes(rule, optimizer.param_groups)
+    if optimizer._optdsl_library.adapter(optimizer, is_final=False).holds_gradients(optimizer):
+        raise accumulation_refusal(rule)
     evaluate = partial(optimizer._optdsl_gradients.evaluate, optimizer, rule, closure)
     loss = evaluate()
     try:

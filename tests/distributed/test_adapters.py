@@ -1,5 +1,6 @@
 """Methods and totals where FSDP or ZeroRedundancyOptimizer holds the parameters, beside one process."""
 
+import contextlib
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
+from torch.nn.parallel import DistributedDataParallel
 
 from optdsl.optim import SGD, AdamWScheduleFree, Prodigy
 from optdsl.runtime.distributed import attendance
@@ -118,3 +120,32 @@ def test_what_zero_redundancy_refuses():
             zero.optim.eval()
     dist.barrier()
     assert_identical(module.state_dict(), model().state_dict())
+
+
+@pytest.mark.parametrize("way", ["FSDP2", "FSDP2 without reducing", "FSDP1", "DDP"])
+@on_ranks
+def test_sam_drops_no_accumulated_batch(way):
+    module = {
+        "DDP": lambda: DistributedDataParallel(model(), gradient_as_bucket_view=True),
+        "FSDP1": lambda: FullyShardedDataParallel(model(), device_id=torch.device("cpu")),
+    }.get(way, lambda: fully_shard(model(), mesh=MESHES["line"]))()
+    optimizer = SAM[SGD](module.parameters(), foreach=True)
+    for _ in range(2):
+        optimizer.step(lambda: loss_of(module, 0).backward())
+    optimizer.zero_grad()
+    if "without" in way:
+        module.set_requires_gradient_sync(False)
+    with module.no_sync() if way == "DDP" else contextlib.nullcontext():
+        loss_of(module, 1).backward()
+    with pytest.raises(RuntimeError, match="gradient accumulation"):
+        optimizer.step(lambda: loss_of(module, 2).backward())
+
+
+@on_ranks
+def test_an_optimizer_that_a_closure_builds_is_not_one_of_zero_redundancys():
+    def inner_loop():
+        (param := torch.zeros(1)).grad = torch.full((1,), 3.0)
+        SGD([param], lr=1, max_grad_norm=1, foreach=True).step()
+        return param.item()
+
+    assert ZeroRedundancyOptimizer(model().parameters(), SGD).step(inner_loop) == pytest.approx(-1, rel=1e-5)

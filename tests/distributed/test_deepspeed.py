@@ -95,6 +95,20 @@ def test_totals_cover_the_whole_model_or_are_refused(stage):
         engine_for(stage, SAM[optim.SGD], False)[1].first_step()
 
 
+@pytest.mark.parametrize("stage", [2, 3])
+@on_ranks
+def test_the_weights_come_back_after_a_refused_step(stage):
+    cls, options = AVERAGING["EMA"]()
+    engine, optimizer = engine_for(stage, cls, True, **options)
+    losses(engine, engine.backward, engine.step)
+    [before] = losses(engine, float, list, [9])
+    optimizer.eval()
+    with pytest.raises(RuntimeError, match=r"call optimizer\.train\(\)"):
+        losses(engine, engine.backward, engine.step)
+    optimizer.train()
+    assert losses(engine, float, list, [9]) == [before]
+
+
 @on_ranks
 def test_accelerate_keeps_the_decay_decoupled_under_offload():
     deepspeed, model = start()

@@ -55,3 +55,23 @@ def test_it_holds_few_gradients_at_once_and_can_be_removed():
 def test_it_refuses_another_optimizer():
     with pytest.raises(TypeError, match="not SGD"):
         optdsl.step_in_backward(torch.optim.SGD([torch.ones(1)]))
+
+
+@pytest.mark.parametrize("name", ["clip_grad_norm_", "clip_grad_value_"])
+def test_clipping_that_would_find_no_gradients_is_refused(name):
+    (model, loss), (other, other_loss) = (model_and_loss(6, 2, torch.float32) for _ in range(2))
+    with optdsl.step_in_backward(AdamW(model.parameters(), foreach=True)):
+        clip = getattr(torch.nn.utils, name)
+        loss(0).backward(), other_loss(0).backward()
+        with pytest.raises(RuntimeError, match="can't be clipped"):
+            clip(model.parameters(), 0.01)
+        clip(other.parameters(), 0.01)
+    assert 0 < other[0].weight.grad.abs().max() <= 0.01
+
+
+def test_a_scaled_loss_that_is_then_divided_is_refused():
+    (model, loss), scaler = model_and_loss(6, 2, torch.float32), torch.amp.GradScaler("cpu")
+    optimizer = AdamW(model.parameters(), foreach=True)
+    with optdsl.step_in_backward(optimizer), pytest.raises(RuntimeError, match="GradScaler"):
+        (scaler.scale(loss(0)) / 2).backward()
+    assert not optimizer.state

@@ -20,7 +20,7 @@ from hypothesis.stateful import (
 )
 
 from optdsl import optim, wrappers
-from optdsl.runtime.steps import methods
+from optdsl.runtime.steps import nesting
 from tests.support.interrupts import interrupted
 from tests.support.oracle import assert_identical, make_params, params_of, random, snapshot
 
@@ -241,7 +241,7 @@ def test_a_planted_fault_is_found(fault, monkeypatch):
     if fault == "signals are not deferred":
         monkeypatch.setattr("optdsl.runtime.interrupts.Interrupts.defer", lambda self: None)
     else:
-        monkeypatch.setattr(methods, "checked_move", lambda *arguments: methods.Move.ONWARD)
+        monkeypatch.setattr(nesting.Nesting, "checked_move", lambda *arguments: nesting.Move.ONWARD)
     with pytest.raises((AssertionError, ValueError, pytest.fail.Exception)):
         run_state_machine_as_test(
             lambda: Training(QUICK[0].split(), ["foreach"]),

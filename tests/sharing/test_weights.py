@@ -1,7 +1,9 @@
 """No interrupt, order of methods, shared storage or load loses the weights, and no closure drops a gradient."""
 
 import copy
+import faulthandler
 import itertools
+import re
 import signal
 import warnings
 
@@ -167,12 +169,11 @@ def test_weights_that_are_loaded_during_evaluation_are_kept(name):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.parametrize("loaded", ["the average", "the optimizer first", "the model first"])
-def test_loading_the_average_or_a_checkpoint_is_no_edit(loaded):
+@pytest.mark.parametrize("loaded", ["the optimizer first", "the model first"])
+def test_loading_a_checkpoint_is_no_edit(loaded):
     model, optimizer, weights = evaluating(EMA[SGD])
     saved = copy.deepcopy([model.state_dict(), optimizer.state_dict()])
-    if loaded != "the average":
-        optimizer.train(), train(optimizer, 2).eval()
+    optimizer.train(), train(optimizer, 2).eval()
     if loaded == "the optimizer first":
         optimizer.load_state_dict(saved[1])
     model.load_state_dict(saved[0])
@@ -182,16 +183,69 @@ def test_loading_the_average_or_a_checkpoint_is_no_edit(loaded):
     assert_identical(model.state_dict(), weights)
 
 
-@pytest.mark.parametrize("edit", ["cast", "data", "SAM"])
+@pytest.mark.parametrize("edit", ["cast", "data", "one tensor", "the average", "after resuming", "SAM"])
 def test_the_user_is_told_of_an_edit_that_is_not_kept(edit):
     model, optimizer, weights = evaluating(SAM[SGD], away="first_step") if edit == "SAM" else evaluating(EMA[SGD])
+    if edit == "after resuming":
+        optimizer.load_state_dict(optimizer.state_dict())
     if edit == "cast":
         model.half().float()
-    else:
+    elif edit in ("data", "one tensor"):
         (model.bias.data if edit == "data" else model.bias.detach()).zero_()
-    with pytest.warns(UserWarning, match="has overwritten them"):
+    else:
+        model.load_state_dict({key: value + (edit != "the average") for key, value in model.state_dict().items()})
+    with pytest.warns(UserWarning, match="puts the training weights over them"):
         optimizer.restore() if edit == "SAM" else optimizer.train()
     assert_identical(model.state_dict(), weights)
+
+
+@pytest.mark.filterwarnings("ignore:.*written after eval")
+def test_a_model_that_constrains_its_own_weights_gets_its_training_weights_back():
+    model = torch.nn.Embedding(6, 4, max_norm=0.1)
+    optimizer = stepped(EMA[SGD], list(model.parameters()))
+    weights = copies(optimizer)
+    optimizer.eval()
+    for rows in torch.arange(6).chunk(2):
+        model(rows)
+    optimizer.train()
+    assert_identical(copies(optimizer), weights)
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("is_model_loaded", [False, True])
+def test_loading_a_checkpoint_from_training_during_evaluation(is_model_loaded):
+    model, optimizer, weights = evaluating(EMA[SGD])
+    earlier = stepped(EMA[SGD], list((other := torch.nn.Linear(5, 3)).parameters()))
+    if is_model_loaded:
+        model.load_state_dict(weights := other.state_dict())
+    optimizer.load_state_dict(earlier.state_dict())
+    optimizer.train()
+    assert_identical(model.state_dict(), weights)
+
+
+def test_wrappers_that_may_train_in_either_mode_are_left_in_order():
+    free = SMOOTHED.replace("require not is_smooth", "")
+    other = re.sub("(?i)smooth|roughen|total|own", r"\g<0>2", free)
+    optimizer = stepped(optdsl.loads(other)[optdsl.loads(free)[SGD]])
+    weights = copies(optimizer)
+    optimizer.smooth(), optimizer.smooth2()
+    with pytest.raises(RuntimeError, match=r"call roughen2\(\) first"):
+        optimizer.roughen()
+    optimizer.roughen2(), optimizer.roughen()
+    assert_identical(copies(optimizer), weights)
+
+
+def test_a_handler_in_c_outlasts_a_step(tmp_path):
+    usual = signal.signal(signal.SIGUSR1, lambda *_: None)
+    with (tmp_path / "dump").open("w") as file:
+        faulthandler.register(signal.SIGUSR1, file, chain=True)
+        try:
+            stepped(SGD)
+            signal.raise_signal(signal.SIGUSR1)
+        finally:
+            faulthandler.unregister(signal.SIGUSR1)
+            signal.signal(signal.SIGUSR1, usual)
+    assert "test_a_handler_in_c" in (tmp_path / "dump").read_text()
 
 
 def test_an_open_autocast_block_sees_the_average():
@@ -220,12 +274,18 @@ def adding_closure(optimizer):
     return lambda: sum((param - 0.5).pow(4).sum() for param in params_of(optimizer)).backward()
 
 
-def test_a_closure_that_would_drop_accumulated_gradients_is_refused():
+@pytest.mark.parametrize("then", [None, "nan_to_num_", "zero_"])
+def test_a_closure_that_would_drop_accumulated_gradients_is_refused(then):
+    def closure():
+        adding_closure(optimizer)()
+        for param in params_of(optimizer) if then else ():
+            getattr(param.grad, then)()
+
     optimizer = stepped(SAM[SGD])
     set_grads(params_of(optimizer), 0)
     before = snapshot(optimizer), [param.grad.clone() for param in params_of(optimizer)]
     with pytest.raises(RuntimeError, match="gradient accumulation"):
-        optimizer.step(adding_closure(optimizer))
+        optimizer.step(closure)
     assert_identical((snapshot(optimizer), [param.grad for param in params_of(optimizer)]), before)
 
 

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.runtime.integrations.adapters import autograd, gradient_users
+from optdsl.runtime.integrations.adapters import autograd, clipping_functions, gradient_users
 from optdsl.runtime.model.arguments import check_call
 from optdsl.runtime.model.options import max_grad_norm_of
 from optdsl.runtime.plan.inputs import Inputs
@@ -68,6 +68,7 @@ class _Stepper:
         # A backward pass or a step inside compiled code would have Dynamo trace the hooks.
         self._on_gradient = torch.compiler.disable(self._take_gradient)
         hooks.enter_context(autograd.watching(self))
+        hooks.enter_context(clipping_functions.listening(self._refuse_clipping))
         hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._refuse_accumulation)))
         hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._end_step)))
         self._follow_parameters()
@@ -154,6 +155,13 @@ class _Stepper:
         self._updates[id(param)] += 1
         # torch's schedulers look for this, and warn that step() was not called if it is missing.
         optimizer._opt_called = True
+
+    def _refuse_clipping(self, params: list[Tensor]) -> None:
+        if any(id(param) in self._updates for param in params):
+            raise RuntimeError(
+                "these gradients can't be clipped, because step_in_backward has already used and freed them: "
+                "remove the clipping, or call optimizer.step() after the backward pass"
+            )
 
     def _refuse_accumulation(self, *_: Any) -> None:
         if (passes := max(self._updates.values(), default=0)) > 1:

@@ -3,13 +3,14 @@
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from operator import attrgetter, methodcaller
+from operator import attrgetter, methodcaller, sub
 
 import torch
 from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model import memory
+from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.slots import REMAINDER
 from optdsl.runtime.plan.inputs import Inputs
 
@@ -31,15 +32,23 @@ class Edits:
         stepped = () if is_in_every_step else (at for at, count in enumerate(self._counts) if count is not None)
         self._checksums = {at: each for at in stepped if (each := _checksum(self._params[at])) is not None}
 
+    def is_of(self, inputs: Inputs) -> bool:
+        """False once a checkpoint has been loaded."""
+        return any(self._is_live(at, inputs) for at in range(len(self._params)))
+
+    def are_certainly_none(self, inputs: Inputs) -> bool:
+        return bool(self._checksums) and self.is_of(inputs) and not (self._writes(inputs) or self._changed(inputs))
+
     @contextmanager
     def respected(self, method: str, inputs: Inputs) -> Iterator[None]:
         """Around a method that puts the training weights back. Weights that have been loaded since stay instead.
 
-        Where only one of the two signs shows, the model may just have been cast, or have constrained its own weights.
-        The training weights then return, and the user is told.
+        A load writes every parameter, and once. Any other edit may be a cast, or a model that constrains its own
+        weights in each forward pass, so the training weights return, and the user is told.
         """
-        written, changed = self._written(inputs), self._changed(inputs)
-        loaded = {at: dtensors.local(self._params[at]).detach().clone() for at in written & changed}
+        writes, changed = self._writes(inputs), self._changed(inputs)
+        is_load = 1 in writes.values() and len(writes) == sum(count is not None for count in self._counts)
+        loaded = {at: dtensors.local(self._params[at]).detach().clone() for at in writes if is_load and changed}
         yield
         with torch.no_grad():
             for at, value in loaded.items():
@@ -47,20 +56,17 @@ class Edits:
                 if (remainder := inputs.store.visible[self._params[at]].get(REMAINDER)) is not None:
                     dtensors.local(remainder).zero_()
         if loaded:
-            self._warn(
-                len(loaded), f"{method}() keeps the new values, and drops the training weights that they replace"
-            )
-        if dropped := (changed | (written - self._checksums.keys())) - loaded.keys():
-            self._warn(
-                len(dropped), f"{method}() has overwritten them: to keep such a change, make it after {method}()"
-            )
+            outcome = f"{method}() keeps the new values, and drops the training weights that they replace"
+            _warn(len(loaded), self._method, outcome)
+        elif dropped := writes if is_load else changed:
+            _warn(len(dropped), self._method, _overwritten_by(method))
 
-    def _written(self, inputs: Inputs) -> set[int]:
+    def _writes(self, inputs: Inputs) -> dict[int, int]:
+        """How often each parameter has been written, for those that have."""
         if (versions := _versions(self._params)) == self._versions:
-            return set()
-        return {
-            at for at, version in enumerate(versions) if version != self._versions[at] and self._is_live(at, inputs)
-        }
+            return {}
+        counts = enumerate(map(sub, versions, self._versions))
+        return {at: count for at, count in counts if count and self._is_live(at, inputs)}
 
     def _changed(self, inputs: Inputs) -> set[int]:
         pairs = ((at, _checksum(self._params[at])) for at in self._checksums if self._is_live(at, inputs))
@@ -75,9 +81,34 @@ class Edits:
         count = self._counts[at]
         return count is not None and inputs.store.visible.get(self._params[at], {}).get("step") is count
 
-    def _warn(self, count: int, outcome: str) -> None:
-        what = "1 parameter was" if count == 1 else f"{count} parameters were"
-        warnings.warn(f"{what} written after {self._method}(). {outcome}", stacklevel=2)
+
+def warn_if_edited(rule: Rule, method: str, inputs: Inputs) -> None:
+    """For an optimizer that was loaded with its weights set aside, and so has not seen what the model held then.
+
+    Where a method copies a state into the model, the weights should still equal that state, or the training weights.
+    """
+    sources = {name: {x for each in other.variants for x in each.copies} for name, other in rule.methods.items()}
+    if not (others := [name for name, copied in sources.items() if copied - sources[method]]):
+        return
+    edited = 0
+    for param, state in zip(inputs.params, inputs.visible, strict=True):
+        copies = [dtensors.local(state[name]) for name in sources[others[0]] | sources[method] if name in state]
+        if copies and memory.has_values(held := dtensors.local(param).detach()):
+            last_place = torch.finfo(held.dtype).eps
+            edited += not any(
+                torch.isclose(each.to(held), held, last_place, 0, equal_nan=True).all() for each in copies
+            )
+    if edited:
+        _warn(edited, others[0], _overwritten_by(method))
+
+
+def _overwritten_by(method: str) -> str:
+    return f"{method}() puts the training weights over them: to keep such a change, make it after {method}()"
+
+
+def _warn(count: int, method: str, outcome: str) -> None:
+    what = "1 parameter was" if count == 1 else f"{count} parameters were"
+    warnings.warn(f"{what} written after {method}(). {outcome}", stacklevel=2)
 
 
 def _versions(params: Sequence[Tensor]) -> list[int]:

@@ -15,8 +15,8 @@ from optdsl.runtime.model.rule import Options, Rule, Variant
 from optdsl.runtime.model.slots import FLOAT32_EPS, FLOAT64_EPS
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.state import modes
-from optdsl.runtime.steps.edits import Edits
-from optdsl.runtime.steps.nesting import Move, checked_move, modes_after
+from optdsl.runtime.steps.edits import Edits, warn_if_edited
+from optdsl.runtime.steps.nesting import Move, Nesting, modes_after
 from optdsl.runtime.steps.sharing import Live, run_with_totals
 
 
@@ -24,7 +24,7 @@ class Methods:
     """Calls one optimizer's methods, and watches the weights that a call has put in the model for a while."""
 
     def __init__(self, executor: Executor) -> None:
-        self._executor = executor
+        self._executor, self._nesting = executor, Nesting(executor.rule)
         self._edits: Edits | None = None
 
     def call(self, name: str, inputs: Inputs, live: Live) -> None:
@@ -32,8 +32,11 @@ class Methods:
         check_call(rule, groups := inputs.groups)
         options = [unread_options(rule, group) for group in groups]
         has_work = _has_work(rule, options)
-        move = checked_move(root, name, options) if has_work and rule.writes_weights else None
-        edits = self._edits if move is Move.BACK and rule.copies_to_weights else None
+        move = self._nesting.checked_move(name, options) if has_work and rule.writes_weights else None
+        overwrites = move is Move.BACK and rule.copies_to_weights
+        edits = self._edits if overwrites and self._edits and self._edits.is_of(inputs) else None
+        if overwrites and edits is None:
+            warn_if_edited(root, name, inputs)
         with edits.respected(name, inputs) if edits else nullcontext():
             if has_work or rule.results:
                 self._run(rule, inputs, live, undoes=move is Move.BACK)
@@ -45,6 +48,15 @@ class Methods:
             self._edits = Edits(name, inputs.again(), is_in_every_step=name in root.probe)
         elif move is Move.BACK:
             self._edits = None
+
+    def way_back(self, inputs: Inputs, loaded: Sequence[Group]) -> str | None:
+        """The method that leads from the live modes to those of `loaded`, if the model is as the last one left it."""
+        for name, rule in self._executor.rule.methods.items() if self._edits else ():
+            new = modes_after(rule, options := unread_options(rule, inputs.groups[0])).items()
+            leads_there = new <= loaded[0].items() and not new <= options.items()
+            if leads_there and rule.copies_to_weights and self._edits and self._edits.are_certainly_none(inputs):
+                return name
+        return None
 
     def _run(self, rule: Rule, inputs: Inputs, live: Live, undoes: bool) -> None:
         root = self._executor.rule

@@ -25,19 +25,29 @@ def modes_after(method: Rule, options: Options) -> dict[str, bool]:
     return {name: bool(value) for name, value in method.modes(options).items()} if method.modes else {}
 
 
-def checked_move(rule: Rule, name: str, groups: Sequence[Options]) -> Move:
-    """Tells what a call of a method would do, and refuses it while another layer has set the weights aside."""
-    moves = set()
-    for options in {tuple(each[mode] for mode in rule.switches): each for each in groups}.values():
-        needed = _modes_in_training(rule, options)
-        usual = rule.switches | needed
-        changed = {mode: new for mode, new in modes_after(rule.methods[name], options).items() if new != options[mode]}
-        if any(needed.get(mode) == new for mode, new in changed.items()):
-            moves.add(Move.BACK)
-            continue
-        _refuse_if_set_aside(rule, name, options, needed)
-        moves.update(Move.BACK if new == usual[mode] else Move.AWAY for mode, new in changed.items())
-    return Move.BACK if Move.BACK in moves else Move.AWAY if moves else Move.ONWARD
+class Nesting:
+    """The order in which one optimizer's layers have set the weights aside."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule = rule
+        self._left: list[str] = []  # The modes that have left their usual values, the latest last.
+
+    def checked_move(self, name: str, groups: Sequence[Options]) -> Move:
+        """Tells what a call of a method would do, and refuses it while another layer has set the weights aside."""
+        rule, method, moves = self._rule, self._rule.methods[name], set()
+        for options in {tuple(each[mode] for mode in rule.switches): each for each in groups}.values():
+            needed = _modes_in_training(rule, options)
+            usual = rule.switches | needed
+            changed = {mode: new for mode, new in modes_after(method, options).items() if new != options[mode]}
+            back = [mode for mode, new in changed.items() if new == usual[mode]]
+            if needed.keys().isdisjoint(back):
+                # A mode that the update leaves free is in the way only of a copy that was made before it changed.
+                places = [self._left.index(mode) for mode in back if mode in self._left and method.copies_to_weights]
+                later = self._left[min(places, default=len(self._left)) :]
+                _refuse_if_set_aside(rule, name, options, needed | {mode: usual[mode] for mode in later})
+            self._left = [mode for mode in self._left if mode not in changed] + sorted(changed.keys() - back)
+            moves.update(Move.BACK if mode in back else Move.AWAY for mode in changed)
+        return Move.BACK if Move.BACK in moves else Move.AWAY if moves else Move.ONWARD
 
 
 def _modes_in_training(rule: Rule, options: Options) -> dict[str, bool]:

@@ -1,8 +1,8 @@
 """Evaluates the closure of a step whose rule needs gradients at more than one point, as SAM does."""
 
-import math
 import weakref
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from itertools import chain
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -46,40 +46,59 @@ class Gradients:
 
     def evaluate(self, optimizer: torch.optim.Optimizer, rule: Rule, closure: Callable[[], Loss]) -> Loss:
         """Calls a closure on empty gradients, unless that would drop some that it was meant to add to."""
-        waiting = self._unused(optimizer.param_groups)
-
-        def leaves_nan(marked: Sequence[tuple[Tensor, Tensor]]) -> tuple[Loss, bool]:
+        waiting = [_Waiting(param) for param in self._unused(optimizer.param_groups)]
+        if not waiting:
             optimizer.zero_grad()
-            for param, grad in marked:
-                param.grad = grad.detach() * math.nan
-            with torch.enable_grad():
-                return closure(), any(_is_all_nan(param.grad) for param, _ in waiting)
-
         try:
-            # NaN in their place is gone if the closure clears them, and stays however it, DDP or FSDP2 adds to them.
-            loss, is_marked = leaves_nan(waiting)
-            if is_marked and not leaves_nan([])[1]:
-                raise RuntimeError(
-                    f"{rule.name} evaluates the closure twice, and can't repeat the earlier backward passes whose "
-                    "gradients are in .grad, as under gradient accumulation. Have the closure make all the passes of "
-                    f"a step, and make none before it. Or make them all, call {rule.probe[0]}(zero_grad=True), make "
-                    "them all again, and call step() without a closure"
-                )
+            with ExitStack() as hooks, torch.enable_grad():
+                for each in (each for each in waiting if each.param.requires_grad):
+                    hooks.enter_context(each.param.register_hook(each.on_gradient))
+                loss = closure()
+            if not all(each.was_cleared for each in waiting):
+                raise accumulation_refusal(rule)
         except BaseException:
             self.mark_used(optimizer.param_groups)
-            for param, grad in waiting:
-                param.grad = grad
+            for each in waiting:
+                each.param.grad = each.copy
             raise
         self.mark_used(optimizer.param_groups)
         return loss
 
-    def _unused(self, groups: Sequence[Group]) -> list[tuple[Tensor, Tensor]]:
+    def _unused(self, groups: Sequence[Group]) -> list[Tensor]:
+        """The parameters that have gradients, if any of those is neither used nor zero."""
         used = {id(each()): version for each, version in zip(self._used, self._versions, strict=True)}
-        held = ((param, dtensors.local(param.grad)) for param in ([] if is_capturing() else _with_gradients(groups)))
-        new = [
-            (param, grad) for param, grad in held if used.get(id(grad)) != _version(grad) and memory.has_values(grad)
-        ]
-        return [(param, param.grad) for param, _ in new] if any(_values(grad).any() for _, grad in new) else []
+        params = [] if is_capturing() else _with_gradients(groups)
+        grads = (dtensors.local(param.grad) for param in params)
+        new = (grad for grad in grads if used.get(id(grad)) != _version(grad) and memory.has_values(grad))
+        return params if any(_values(grad).any() for grad in new) else []
+
+
+class _Waiting:
+    """Watches whether a closure clears a parameter's gradient before its own arrives."""
+
+    def __init__(self, param: Any) -> None:
+        self.param, self.copy = param, param.grad.clone()
+        self._grad, self._version = param.grad, _version(dtensors.local(param.grad))
+        self._was_zeroed: bool | None = None
+
+    def on_gradient(self, _: Tensor) -> None:
+        if self._was_zeroed is None and self.param.grad is self._grad:
+            self._was_zeroed = _version(dtensors.local(self._grad)) != self._version
+
+    @property
+    def was_cleared(self) -> bool:
+        """FSDP adds to a gradient outside autograd, where no hook sees it, but leaves the same tensor in place."""
+        if self._was_zeroed is not None:
+            return self._was_zeroed
+        return self.param.grad is not self._grad or not _values(dtensors.local(self._grad)).any()
+
+
+def accumulation_refusal(rule: Rule) -> RuntimeError:
+    return RuntimeError(
+        f"{rule.name} evaluates the closure twice, and can't repeat the earlier backward passes that it would add to, "
+        "as under gradient accumulation. Have the closure make all the passes of a step, and make none before it. Or "
+        f"make them all, call {rule.probe[0]}(zero_grad=True), make them all again, and call step() without a closure"
+    )
 
 
 def _with_gradients(groups: Sequence[Group]) -> list[Any]:
@@ -92,9 +111,3 @@ def _version(grad: Tensor) -> int:
 
 def _values(grad: Tensor) -> Tensor:
     return grad if grad.layout == torch.strided else grad.to_sparse().coalesce().values()
-
-
-def _is_all_nan(grad: Tensor | None) -> bool:
-    if grad is None or not (values := _values(dtensors.local(grad))).numel():
-        return False
-    return bool(values.isnan().all() if grad.layout == torch.strided else values.isnan().any())

@@ -11,6 +11,10 @@ class Adapter:
 
     partition: Partition | None = None
 
+    def holds_gradients(self, optimizer: Any) -> bool:
+        """Whether the library has accumulated gradients that `.grad` doesn't show, and `zero_grad()` doesn't clear."""
+        return False
+
     def around_step(self, optimizer: Any) -> AbstractContextManager[object]:
         """It may refuse the step."""
         return nullcontext()

@@ -31,6 +31,7 @@ class _Stages1And2(Adapter):
 
     def __init__(self, outer: Any) -> None:
         self._outer, self.partition = proxy(outer), Partition(dist.group.WORLD, is_flat=True)
+        self._all_groups: list[dict[str, Any]] = []
 
     @property
     def _calls(self) -> int:
@@ -50,7 +51,12 @@ class _Stages1And2(Adapter):
         for group, states in zip(groups, before, strict=True):
             group |= {name: state.clone() for name, state in states.items()}
         is_repeated = self._is_followed_by_same_groups(optimizer)
-        yield
+        try:
+            yield
+        except BaseException:
+            if any(groups[0] is each for each in self._all_groups):  # DeepSpeed won't get to put the others back.
+                optimizer.param_groups = self._all_groups
+            raise
         for group, states in zip(groups, before, strict=True) if is_repeated else ():
             group |= states
 
@@ -59,6 +65,12 @@ class _Stages1And2(Adapter):
 
     def _check_call(self, optimizer: Any, name: str, moves_weights: bool) -> None:
         refuse_if_reads_gradients(optimizer, name, "DeepSpeed")
+        self._all_groups = optimizer.param_groups
+        if moves_weights and len(self._all_groups) < len(getattr(self._outer, "bit16_groups", ())):
+            raise RuntimeError(
+                f"{name}() would reach only one parameter group, because an error in a step has kept DeepSpeed from "
+                "putting the others back: resume from a checkpoint"
+            )
         if moves_weights:
             require_every_rank([self._outer.dp_process_group], f"{name}()", "each rank has only a part of the state")
 

@@ -6,7 +6,7 @@ The next forward pass would use them although the shards have changed, so they a
 import sys
 import weakref
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -39,19 +39,31 @@ class FSDP2(_Gathering):
     def find(cls, optimizer: Any, params: Sequence[Tensor]) -> Adapter | None:
         return cls() if "torch.distributed.fsdp" in sys.modules and any(map(dtensors.is_dtensor, params)) else None
 
+    def holds_gradients(self, optimizer: Any) -> bool:
+        """Passes that don't reduce leave them on the gathered parameters, or under HSDP in a buffer of the unit's."""
+
+        def has_some(unit: Any) -> bool:
+            gathered = (getattr(each, "_unsharded_param", None) for each in unit.fsdp_params)
+            held = [unit._partial_reduce_output, *(each.unsharded_accumulated_grad for each in unit.fsdp_params)]
+            return any(each is not None for each in (*held, *(getattr(each, "grad", None) for each in gathered)))
+
+        return bool(_units_where(has_some, optimizer))
+
     def _drop_gathered_weights(self, optimizer: Any) -> None:
-        states = (
-            each() for each in list(sys.modules["torch.distributed._composable_state"]._module_state_mapping.values())
-        )
-        if gathered := [unit for state in states for unit in _units_of(state) if not unit.is_sharded]:
-            ours = {id(param) for group in optimizer.param_groups for param in group["params"]}
-            for unit in gathered:
-                if any(id(each.sharded_param) in ours for each in unit.fsdp_params):
-                    unit.reshard()
+        for unit in _units_where(lambda unit: not unit.is_sharded, optimizer):
+            unit.reshard()
+
+
+def _units_where(holds: Callable[[Any], bool], optimizer: Any) -> list[Any]:
+    """FSDP2's units that hold parameters of this optimizer, and for which a test holds."""
+    states = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping.values())
+    units = [unit for state in states for unit in _units_of(state()) if holds(unit)]
+    ours = {id(param) for group in optimizer.param_groups for param in group["params"]} if units else set()
+    return [unit for unit in units if any(id(each.sharded_param) in ours for each in unit.fsdp_params)]
 
 
 def _units_of(state: Any) -> list[Any]:
-    """The sets of parameters that a module gathers together. Before torch 2.12 there is at most one."""
+    """The sets of parameters that a module gathers together. Older releases of torch have at most one."""
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return list(filter(None, [getattr(state, "_fsdp_param_group", None)]))

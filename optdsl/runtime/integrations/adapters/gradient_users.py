@@ -16,8 +16,12 @@ _STEP_AFTERWARDS = "call optimizer.step() after the backward pass"
 
 
 def loss_factors(roots: Sequence[Any]) -> list[Tensor]:
-    """What the last operation before a backward pass has multiplied the loss by. The pass itself frees those."""
-    products = (each for each in roots if type(each).__name__ == "MulBackward0")
+    """What the last few operations before a backward pass have multiplied the loss by. The pass itself frees those."""
+    nodes = latest = [each for each in roots if each is not None]
+    for _ in range(3):
+        latest = [following for each in latest for following, _ in each.next_functions if following is not None]
+        nodes = nodes + latest
+    products = (each for each in nodes if type(each).__name__ == "MulBackward0")
     # A tensor that is saved through a hook is computed or fetched when it is read.
     factors = (each._saved_other for each in products if each._raw_saved_other.unpack_hook is None)
     return [each for each in factors if each is not None and not each.ndim and not each.requires_grad]

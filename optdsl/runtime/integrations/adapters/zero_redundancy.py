@@ -25,7 +25,7 @@ class ZeroRedundancy(Adapter):
     def constructing(cls) -> Adapter | None:
         """For an optimizer that is under construction. Only the call stack shows who is building it."""
         for frame, _ in traceback.walk_stack(sys._getframe()) if _MODULE in sys.modules else ():
-            if frame.f_globals.get("__name__") == _MODULE and "self" in frame.f_locals:
+            if frame.f_globals.get("__name__") == _MODULE and frame.f_code.co_name == "_init_local_optimizer":
                 return cls(frame.f_locals["self"])
         return None
 
