@@ -247,7 +247,11 @@ def _check_new_name(outline: Outline, name: tree.Name) -> None:
 
 
 def _change(outline: Outline, statement: tree.Option | tree.Pin, changed: set[str]) -> None:
+    # An alias that always applies is another name for its option.
+    aliases = {each.name.text: each.value for each, elsewhere in outline.aliases.items() if not elsewhere.text}
     name = statement.name
+    if name.text not in outline.options and isinstance(meant := aliases.get(name.text), tree.Name):
+        name = replace(name, text=meant.text)
     option = outline.options.get(name.text)
     # A name that is close to an option's is more likely a slip than a new key.
     if option is None and isinstance(statement, tree.Pin) and not did_you_mean(name.text, outline.options, ""):

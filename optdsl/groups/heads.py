@@ -24,10 +24,29 @@ def heads_of(layers: Sequence[Layer]) -> set[Path]:
     named |= {
         each for each in projections if _name_of(each) in _SURE_NAMES or ("head" in _name_of(each) and each in sized)
     }
-    if found := {each.path for each in layers if each.module in declared or each in named}:
-        return found
-    last = [each for each in outside if each in sized][-1:] or [each for each in projections[-1:] if each in outside]
-    return {each.path for layer in last for each in _with_siblings(layer, outside)}
+    found = {each.path for each in layers if each.module in declared or each in named}
+    if not found:
+        last = [x for x in outside if x in sized][-1:] or [x for x in projections[-1:] if x in outside]
+        found = {each.path for layer in last for each in _with_siblings(layer, outside)}
+        found |= {each.path for each in _branches_ends(projections)}
+    return found | {each.path for each in outside if _name_of(each).endswith("_head")}
+
+
+def _branches_ends(projections: Sequence[Layer]) -> list[Layer]:
+    """If the model ends in a list of layers or of `Sequential`s that can't feed one another, the last layer of each."""
+    member = projections[-1] if projections else None
+    while member and member.parent and isinstance(unwrapped(member.parent.module), nn.Sequential):
+        member = member.parent
+    if not (member and (holder := member.parent) and isinstance(holder.module, nn.ModuleList)) or _is_in_block(holder):
+        return []
+    depth, branches = len(holder.path), dict[str, list[Layer]]()
+    for each in projections:
+        if each.path[:depth] == holder.path and isinstance(each.module, nn.Linear):
+            branches.setdefault(each.path[depth], []).append(each)
+    inputs = {each[0].module.in_features for each in branches.values()}
+    ends = [each[-1] for each in branches.values()]
+    are_apart = len(inputs) == 1 and any(each.module.out_features not in inputs for each in ends[:-1] or ends)
+    return ends if are_apart else []
 
 
 def _is_projection(layer: Layer) -> bool:

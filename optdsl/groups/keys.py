@@ -8,10 +8,14 @@ from optdsl.runtime.model.settings import DEFAULTS
 
 # Those that torch's schedulers, timm's and the loggers of trainers read.
 _OF_TRAINERS = ("name", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "lr_scale")
+# Arguments that give a group its first value of another key.
+_OF_CONSTRUCTORS = {"adamw_lr": "lr", "adamw_wd": "weight_decay"}
 
 
 def check_keys(keys: Iterable[str], whose: str, own_keys: Collection[str]) -> None:
     for key in keys:
+        if key in _OF_CONSTRUCTORS:
+            raise ValueError(f"{whose} sets {key!r}, which only a constructor reads: set {_OF_CONSTRUCTORS[key]!r}")
         if key not in own_keys and key not in _of_optimizers() and key not in _of_wrappers():
             close = get_close_matches(str(key), [*_of_optimizers(), *_of_wrappers(), *own_keys], n=1)
             advice = f"Did you mean {close[0]!r}? " if close else ""

@@ -2,6 +2,8 @@
 
 from optdsl.ir import Expr, Load, Select, Var, Variant
 
+COMPUTED = "<computed>"  # Stands among the slots for any value that is not a copy.
+
 
 def copied_slots(variant: Variant) -> dict[str, frozenset[str]]:
     """For each slot that is stored: the slots whose old values it may get. `variant` is the checker's."""
@@ -15,7 +17,7 @@ def copied_slots(variant: Variant) -> dict[str, frozenset[str]]:
                 return sources[expr]
             case Select(_, then, otherwise):
                 return sources_of(then) | sources_of(otherwise)
-        return frozenset()
+        return frozenset([COMPUTED])
 
     for statement in variant.body:
         sources[statement.var] = sources_of(statement.value)

@@ -17,7 +17,11 @@ def described(program: Program) -> Program:
     early = set().union(*map(assigned, of_methods))
     # A wrapper may take over a run that its inner rule began alone.
     of_wrappers = {name for layer in program.layers[1:] for name in layer.states}
-    weights, restored = holding_weights(variants), set().union(*(copied_slots(each)["param"] for each in variants))
+    copies = list(map(copied_slots, variants))
+    # A state that only ever copies the gradient holds no weights, even if the parameter is set from it.
+    others = {slot for each in copies for slot, sources in each.items() if not sources <= {slot, "grad"}}
+    others |= {state.name for each in variants for state in each.states if not _starts_plainly(state)}
+    weights, restored = holding_weights(variants) & others, others & set().union(*(each["param"] for each in copies))
     # Weights that are put back must come back whole. An average on the side moves by less than 16 bits resolve.
     wide = restored | (weights & kept_aside(program.variants) if weights else set())
     squared_by_methods = set().union(*map(holding_squares, of_methods))

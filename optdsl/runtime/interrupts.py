@@ -41,10 +41,13 @@ class _Deferral:
         _signal.signal(number, self)
 
     def end(self) -> None:
-        received, self._received = self._received or {}, None
-        for number, handler in self._handlers.items():
-            _signal.signal(number, handler)
-            _sigaction(number, self._actions[number], None)
+        try:
+            # Ctrl-C's handler, which raises, goes back last.
+            for number in sorted(self._handlers, key=signal.SIGINT.__eq__):
+                _signal.signal(number, self._handlers[number])
+                _sigaction(number, self._actions[number], None)
+        finally:
+            received, self._received = self._received or {}, None
         for number, frame in received.items():
             self._handlers[number](number, frame)
 

@@ -63,7 +63,9 @@ def test_every_class_of_torch_into_every_class(steps):
 @pytest.mark.parametrize(("writer", "reader"), [("Prodigy", "AdamW"), ("DAdaptAdam", "AdamW"), ("LaProp", "Grams")])
 def test_another_librarys_rule_that_has_our_states_and_more(writer, reader):
     theirs = getattr(pytorch_optimizer, writer)([torch.nn.Parameter(torch.ones(SHAPES[0]))])
-    assert_refused(new(CLASSES[reader], shapes=SHAPES), train(theirs, 2).state_dict(), f"as {writer}'s does")
+    saved = train(theirs, 2).state_dict()
+    saved["param_groups"][0].pop("weight_decouple", None)  # It would be refused for this key first.
+    assert_refused(new(CLASSES[reader], shapes=SHAPES), saved, f"as {writer}'s does")
 
 
 def test_a_refusal_names_the_writer_and_changes_nothing():

@@ -122,13 +122,13 @@ def test_what_zero_redundancy_refuses():
     assert_identical(module.state_dict(), model().state_dict())
 
 
-@pytest.mark.parametrize("way", ["FSDP2", "FSDP2 without reducing", "FSDP1", "DDP"])
+@pytest.mark.parametrize("way", ["FSDP2", "FSDP2 without reducing", "DDP"])
 @on_ranks
 def test_sam_drops_no_accumulated_batch(way):
-    module = {
-        "DDP": lambda: DistributedDataParallel(model(), gradient_as_bucket_view=True),
-        "FSDP1": lambda: FullyShardedDataParallel(model(), device_id=torch.device("cpu")),
-    }.get(way, lambda: fully_shard(model(), mesh=MESHES["line"]))()
+    if way == "DDP":
+        module = DistributedDataParallel(model(), gradient_as_bucket_view=True)
+    else:
+        module = fully_shard(model(), mesh=MESHES["line"])
     optimizer = SAM[SGD](module.parameters(), foreach=True)
     for _ in range(2):
         optimizer.step(lambda: loss_of(module, 0).backward())

@@ -121,3 +121,37 @@ def test_use_muon_false_takes_the_options_for_adamw():
     model = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 2))
     found = choices(optdsl.muon_groups(model, {"0.weight": {"use_muon": False}}, adamw={"lr": 3e-4}))
     assert found["0.weight"] == {"use_muon": False, "lr": 3e-4}
+
+
+def ending_in(**heads):
+    blocks = nn.ModuleList(nn.Sequential(nn.Linear(16, 32), nn.Linear(32, 16)) for _ in range(2))
+    return nn.ModuleDict({"embed": nn.Embedding(50, 16), "blocks": blocks, **heads})
+
+
+def branches(*widths, first=nn.LayerNorm):
+    return nn.ModuleList(nn.Sequential(first(16), nn.Linear(16, width)) for width in widths)
+
+
+@pytest.mark.parametrize(
+    ("heads", "expected"),
+    [
+        ({"output": branches(50, 50)}, ["output.0.1", "output.1.1"]),
+        ({"output": branches(50)}, ["output.0.1"]),
+        ({"output": branches(3, 5, first=lambda width: nn.Linear(width, width))}, ["output.0.1", "output.1.1"]),
+        ({"output": nn.ModuleList([nn.Linear(16, 3), nn.Linear(16, 16)])}, ["output.0", "output.1"]),
+        ({"output": nn.ModuleList([nn.Linear(16, 16), nn.Linear(16, 3)])}, ["output.1"]),
+        ({"policy_head": nn.Linear(16, 7), "value_head": nn.Linear(16, 4)}, ["policy_head", "value_head"]),
+        ({}, []),
+    ],
+)
+def test_heads_side_by_side(heads, expected):
+    *_, adamw = optdsl.muon_groups(ending_in(**heads))
+    matrices = [name for name, param in zip(adamw["param_names"], adamw["params"], strict=True) if param.ndim == 2]
+    assert matrices == [f"{name}.weight" for name in ["embed", *expected]]
+
+
+def test_a_key_that_would_have_no_effect_is_refused():
+    with pytest.raises(ValueError, match="SOAP fixes use_muon"):
+        optdsl.optim.SOAP(optdsl.muon_groups(ending_in(), {"blocks.0.0.weight": {"use_muon": False}}))
+    with pytest.raises(ValueError, match="only a constructor reads: set 'lr'"):
+        optdsl.muon_groups(ending_in(), adamw={"adamw_lr": 0.5})

@@ -3,10 +3,12 @@
 import inspect
 import re
 
+import dadaptation
 import pytest
 import pytorch_optimizer
 import torch
 
+import optdsl
 from optdsl import optim
 from tests.peers.table import PAIRS, STATED, fit, resumed
 from tests.support.catalogue import SPECS
@@ -195,6 +197,7 @@ def test_the_adamw_groups_of_muon_groups_share_lr_unless_adamw_lr_is_given():
         return [group["lr"] for group in optim.NorMuon(groups, lr=0.01, **options).param_groups]
 
     assert (rates(), rates(adamw_lr=0.5)) == ([0.01, 3e-4], [0.5, 0.5])
+    assert rates(use_muon=False) == [0.01, 0.01]
 
 
 @pytest.mark.parametrize(
@@ -203,3 +206,48 @@ def test_the_adamw_groups_of_muon_groups_share_lr_unless_adamw_lr_is_given():
 @pytest.mark.parametrize("value", [False, True])
 def test_the_other_name_of_weight_decouple(name, old, value):
     assert BY_NAME[name].ours(**{old: value}).param_groups[0]["weight_decouple"] is value
+
+
+@pytest.mark.parametrize(
+    ("base", "old"), [("adopt import ADOPT", "decoupled_weight_decay"), ("adan import Adan", "no_prox")]
+)
+@pytest.mark.parametrize("keyword", ["option", "pin"])
+def test_a_derived_spec_may_use_that_name(base, old, keyword):
+    cls = optdsl.loads(f"from {base}\noptimizer Mine({base.split()[-1]}):\n    {keyword} {old} = True\n")
+    assert cls([torch.zeros(1)]).param_groups[0]["weight_decouple"] is True
+
+
+@pytest.mark.parametrize(
+    ("ours", "theirs", "options"),
+    [
+        (optim.Lion, dadaptation.DAdaptLion, {}),
+        (optim.Lion, pytorch_optimizer.Tiger, {}),
+        (optim.AdamW, pytorch_optimizer.Grams, {}),
+        (optim.LAMB, pytorch_optimizer.Lamb, {}),
+        (optim.MADGRAD, pytorch_optimizer.MADGRAD, {"weight_decouple": True, "weight_decay": 0.1}),
+    ],
+)
+def test_another_librarys_checkpoint_of_another_rule_is_refused(ours, theirs, options):
+    saved = train(theirs(make_params([(3, 4)]), **options), 2).state_dict()
+    with pytest.raises(ValueError, match="checkpoint"):
+        ours(make_params([(3, 4)])).load_state_dict(saved)
+
+
+def test_pytorch_optimizers_lion_continues():
+    theirs = train(pytorch_optimizer.Lion(make_params([(3, 4)]), lr=0.1, weight_decay=0.1), 2)
+    ours = resumed(optim.Lion(make_params([(3, 4)])), theirs)
+    torch.testing.assert_close(*(train(each, 2, start=2).param_groups[0]["params"] for each in (ours, theirs)))
+
+
+@pytest.mark.parametrize("rectify", [False, True])
+def test_adabeliefs_checkpoint_tells_whether_it_rectified(rectify):
+    pair = BY_NAME["AdaBelief"]
+    theirs = fit(pair.theirs(rectify=rectify), range(8))
+    pair.assert_same_updates(resumed(pair.ours(rectify=not rectify), theirs), theirs, range(8, 12))
+
+
+def test_a_count_that_only_a_condition_reads_is_needed_too():
+    saved = train(optim.Sophia(make_params([(3,)])), 2).state_dict()
+    del saved["state"][0]["step"]
+    with pytest.raises(ValueError, match="has no 'step'"):
+        optim.Sophia(make_params([(3,)])).load_state_dict(saved)

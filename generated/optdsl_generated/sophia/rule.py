@@ -102,6 +102,7 @@ RULE = model.Rule(
             flags=("is_scaled", "maximize", "not_hessian_is_given", "condition", "has_weight_decay"),
             number_count=8,
             last=model.Part("any", writes=("param", "exp_avg", "hessian")),
+            reads_step=True,
             looks_beyond=(),
         ),
     ),

@@ -36,11 +36,10 @@ from optdsl.ir import (
     op,
     reads_grad,
     shared_in,
-    static_part,
     walk,
     with_loops,
 )
-from optdsl.passes.copies import copied_slots
+from optdsl.passes.copies import COMPUTED, copied_slots
 from optdsl.passes.divisors import zero_divisors
 from optdsl.passes.family import Family
 from optdsl.passes.first_values import tracker_name
@@ -234,7 +233,7 @@ class _Description:
             )
             for names, test in zero_divisors(unit.checked).items()
         ]
-        reads_step = any(Given("step") in walk(each.value) for each in unit.checked.body if not static_part(each.guard))
+        reads_step = any(Given("step") in walk(each.value) for each in with_loops(unit.checked.body))
         program, spares = self._program, None
         if program.accepts_sparse:
             spares = only_named_rows_change(unit.checked) if program.advances else Formula((), FALSE)
@@ -280,7 +279,7 @@ class _Description:
 
 
 def _copies(unit: Unit) -> tuple[str, ...]:
-    return tuple(sorted(copied_slots(unit.checked)["param"] - assigned(unit.checked) - {"param", "grad"}))
+    return tuple(sorted(copied_slots(unit.checked)["param"] - assigned(unit.checked) - {"param", "grad", COMPUTED}))
 
 
 def _fixed(program: Program) -> tuple[str, ...]:

@@ -65,7 +65,10 @@ def computed_defaults(rule: Rule, group: Group, arguments: Group) -> dict[str, A
     for default in rule.defaults:
         known = {**rule.first_modes, **arguments}
         if default.option not in {**group, **found} and default.applies(read_options(rule, {**known, **group})):
-            value = default.value(read_options(rule, known))
+            # An argument that is passed on as it is stays the same tensor, which a scheduler may write.
+            value = default.value(unread := unread_options(rule, arguments))
+            if isinstance(value, Tensor) and not any(value is each for each in unread.values()):
+                value = value.item()
             is_int = any(each.name == default.option and each.fields[0].kind == "int" for each in rule.options)
             found[default.option] = int(value) if is_int and float(value).is_integer() else value
     return found

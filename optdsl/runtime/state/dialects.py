@@ -1,4 +1,4 @@
-"""The adapter for the checkpoints of pytorch_optimizer, timm and madgrad. None of those libraries is imported."""
+"""The adapter for the checkpoints of pytorch_optimizer, timm, madgrad and adabelief_pytorch. None is imported."""
 
 from collections.abc import Iterable, Mapping
 from typing import Any
@@ -38,6 +38,10 @@ def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
             _refuse_another_update(rule, group)
             if _DECOUPLE in group:
                 group |= {key: group.get(key, value) for key, value in _CONSTANTS.items() if key in rule.own_keys}
+        is_stepped = any(states.get(key) or states.get(str(key)) for key in group["params"])
+        if "buffer" in group and "rectify" in rule.own_keys - group.keys() and is_stepped:
+            # adabelief_pytorch doesn't save this argument, but only rectified steps fill its buffer.
+            group["rectify"] = any(each[0] is not None for each in group["buffer"])
         count = group.pop("step") if _counts_in_groups(rule) and "step" in group else common_count
         keys = (key if key in states else str(key) for key in group["params"])
         members = {key: _renamed(rule, states[key]) for key in keys if isinstance(states.get(key), Mapping)}
@@ -77,7 +81,7 @@ def _refuse_another_update(rule: Rule, group: Mapping[str, Any]) -> None:
     keys = [key for key in _SWITCHES if group.get(key)]
     if any(tuple(each) != _USUAL_COEFFICIENTS for each in group.get("ns_coeffs", ())):
         keys.append("ns_coeffs")
-    if group.get(_DECOUPLE) is False and group.get("weight_decay"):
+    if _DECOUPLE in group:  # A rule that follows one of that library's classes has this key too.
         keys.append(_DECOUPLE)
     known = {*rule.own_keys, *(alias.key for alias in rule.aliases)}
     if unknown := [f"{key}={group[key]!r}" for key in keys if key not in known]:

@@ -153,8 +153,8 @@ class Import:
         known = ["step", *(slot.name for slot in slots.all_states if slot.state.is_kept and not slot.is_hidden)]
         saved = self._as_tensors(entry, known)
         others = {key: value for key, value in saved.items() if key not in (*known, REMAINDER, PENDING)}
-        for key in others:
-            if key in self._rule.state_names or (key in peers.keys_of_all().state and not self._origin.is_ours):
+        for key, value in others.items():
+            if key in self._rule.state_names or self._is_another_rules(key, value, param):
                 raise StateError(
                     f"the checkpoint has state '{key}' for {label}, whose keys are {', '.join(known)}: "
                     "it is another optimizer's, or another model's"
@@ -177,14 +177,20 @@ class Import:
             others = tree_map_only(Tensor, lambda each: each.to(param.device if each.ndim else None, copy=True), others)
         self._store.write(param, slots, state | others)
 
+    def _is_another_rules(self, key: str, value: Any, param: Tensor) -> bool:
+        """Whether a key that the rule lacks is part of the saved update, and not something that a framework added.
+
+        Of a class that is neither optdsl's nor torch's, any tensor as large as its parameter must be taken for that.
+        """
+        is_large = isinstance(value, Tensor) and value.numel() == param.numel() > 1
+        is_unknown = is_large and not self._origin.is_torchs
+        return not self._origin.is_ours and (is_unknown or key in peers.keys_of_all().state)
+
     def _check_complete(self, entry: _Entry, group: Group, known: list[str]) -> None:
         (param, label, saved, seen), rule = entry, self._rule
         variant, held = rule.variant_serving(seen, label), {key for key in known if saved.get(key) is not None}
-        if saved["step"] is None and held and self._origin.counts_steps:
-            # A variant may read the count only in a branch that keeps the same states as another variant does.
-            alike = (each for each in rule.variants if held <= {state.name for state in each.states})
-            if variant.reads_step or any(each.reads_step for each in alike):
-                raise StateError(f"the checkpoint has no 'step' for {label}, on which {rule.name}'s update depends")
+        if saved["step"] is None and held and self._origin.counts_steps and variant.reads_step:
+            raise StateError(f"the checkpoint has no 'step' for {label}, on which {rule.name}'s update depends")
         if held and param.numel() and not pending.is_unstepped(saved["step"]):
             pending.refuse_lost(rule, variant, group, seen, saved, label, self._origin)
 

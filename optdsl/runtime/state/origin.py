@@ -24,6 +24,7 @@ class Origin(NamedTuple):
     is_named: bool  # Whether it names its rule.
     new_wrappers: tuple[Layer, ...]  # The loading rule's wrappers that the saved run did not have.
     counts_steps: bool = True  # False for a class of torch's that keeps no `step`.
+    is_torchs: bool = False
 
 
 def name_of(rule: Rule) -> str:
@@ -49,7 +50,8 @@ def origin_of(rule: Rule, groups: Sequence[Group], state_keys: Collection[str]) 
     keys = {*state_keys, *(key for group in groups for key in group)}
     new = tuple(each for each in wrappers if keys.isdisjoint((*each.keys, *each.states)))
     classes = peers.classes_that_saved(groups[0]) if groups else []
-    return Origin(is_ours(groups), False, new, all("step" in peers.keys_of(name).state for name in classes))
+    counts_steps = all("step" in peers.keys_of(name).state for name in classes)
+    return Origin(is_ours(groups), False, new, counts_steps, bool(classes))
 
 
 def _wrappers_in(rule: Rule, name: str) -> list[str]:
@@ -86,7 +88,7 @@ def _refuse_other_options(rule: Rule, group: Group, state_keys: Collection[str],
         if len(rival.options) >= explained:
             others |= rival.states.intersection(state_keys) - rule.state_names
         if others:
-            raise _refusal(rule, f"it has {_listed(others)}, as {name}'s does")
+            raise _refusal(rule, f"it has {_listed(others)}, as {name}'s does. If those keys are your own, delete them")
     if before and (classes := peers.classes_that_saved(group)) and inner.name not in classes:
         raise _refusal(rule, f"torch's {classes[0]} saved it")
     # The release that brought exact weights saved all of these options. An older one may lack a few.
@@ -113,6 +115,7 @@ def _refuse_replaced_options(rule: Rule, group: Group, known: Collection[str]) -
     needed: Mapping[str, Any] = peers.keys_of(rule.peer).group if rule.peer else {}
     unknown = group.keys() - {*known, *rule.own_keys} if lacking else ()
     others = [key for key in unknown if _is_numeric(peers.keys_of_all().group.get(key))]
+    others += [key for key in unknown if f"{key}s" in lacking]
     if others or any(needed.get(name) for name in lacking):
         raise _refusal(rule, f"it lacks {_listed(lacking)}" + f", and has {_listed(others)}" * bool(others))
 

@@ -14,7 +14,7 @@ class Keys(NamedTuple):
 
 class Released(NamedTuple):
     rules: dict[str, Keys]
-    wrappers: dict[str, str]  # An option of each.
+    wrappers: dict[str, str]  # A key of each.
 
 
 @cache

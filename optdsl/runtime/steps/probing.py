@@ -87,7 +87,7 @@ class _Waiting:
 
     @property
     def was_cleared(self) -> bool:
-        """FSDP adds to a gradient outside autograd, where no hook sees it, but leaves the same tensor in place."""
+        """FSDP2 adds to a gradient outside autograd, where no hook sees it, but leaves the same tensor in place."""
         if self._was_zeroed is not None:
             return self._was_zeroed
         return self.param.grad is not self._grad or not _values(dtensors.local(self._grad)).any()
