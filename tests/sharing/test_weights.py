@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import optdsl
-from optdsl.optim import SGD, AdamWScheduleFree, Prodigy
+from optdsl.optim import SGD, SOAP, AdamWScheduleFree, Prodigy
 from optdsl.wrappers import EMA, SAM
 from tests.sharing.test_wrappers import SHAPES, closure_for, copies
 from tests.support.device import QUICK_BACKENDS
@@ -121,6 +121,15 @@ def test_no_order_of_methods_loses_the_weights(name):
             getattr(optimizer, back)()
         torch.testing.assert_close(copies(optimizer), weights, rtol=1e-12 * ("Free" in name), atol=0)
     assert refusals >= {f"{back}() first" for back in pairs.values()}
+
+
+def test_a_method_that_has_nothing_to_do_is_not_refused_where_the_rule_reads_shapes():
+    """Trainers call train() before each pass, and so between SAM's two."""
+    optimizer = stepped(SAM[EMA[SOAP]], steps=2)
+    optimizer.first_step()
+    uphill = copies(optimizer)
+    optimizer.train()
+    assert_identical(copies(optimizer), uphill)
 
 
 @pytest.mark.filterwarnings("ignore:.*duplicate parameters")

@@ -7,6 +7,7 @@ from typing import Any, cast
 import torch
 from torch import Tensor
 
+from optdsl.common.interface import OWN_SHAPE, SHAPE
 from optdsl.common.views import Seen
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.model.arguments import check_call
@@ -112,17 +113,20 @@ def count_call(rule: Rule, live: Live) -> None:
 
 def _has_work(rule: Rule, options: Sequence[Options]) -> bool:
     """Whether a method may change a parameter or its state, of any rank, under some group's options."""
-    return any(
-        variant.reads_ndim or variant.reads_shape or not _changes_nothing(rule, variant, True, each, Seen(((),)))
-        for each in options
-        for variant in rule.variants
-    )
+    try:
+        return not all(
+            _changes_nothing(rule, variant, True, each, None) for each in options for variant in rule.variants
+        )
+    except KeyError:  # The answer depends on the shape.
+        return True
 
 
-def _changes_nothing(rule: Rule, variant: Variant, has_state: bool, options: Options, seen: Seen) -> bool:
+def _changes_nothing(rule: Rule, variant: Variant, has_state: bool, options: Options, seen: Seen | None) -> bool:
     """Whether a method leaves a parameter and its state as they are, whatever their dtype."""
+    facts = given_names(rule, 0.0, seen or Seen(((),)))
+    known = {**options, **{name: x for name, x in facts.items() if seen or name not in (SHAPE, OWN_SHAPE, "ndim")}}
     test = variant.changes_nothing[has_state]
-    return all(test({**options, **given_names(rule, eps, seen)}) is True for eps in (FLOAT32_EPS, FLOAT64_EPS))
+    return all(test(known | {"machine_eps": eps}) is True for eps in (FLOAT32_EPS, FLOAT64_EPS))
 
 
 def _as_grad(param: Tensor) -> Tensor | None:

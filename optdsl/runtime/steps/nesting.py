@@ -34,7 +34,7 @@ class Nesting:
 
     def checked_move(self, name: str, groups: Sequence[Options]) -> Move:
         """Tells what a call of a method would do, and refuses it while another layer has set the weights aside."""
-        rule, method, moves = self._rule, self._rule.methods[name], set()
+        rule, method, moves = self._rule, self._rule.methods[name], set[Move]()
         for options in {tuple(each[mode] for mode in rule.switches): each for each in groups}.values():
             needed = _modes_in_training(rule, options)
             usual = rule.switches | needed
