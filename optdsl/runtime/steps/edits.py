@@ -87,7 +87,8 @@ def warn_if_edited(rule: Rule, method: str, inputs: Inputs) -> None:
 
     Where a method copies a state into the model, the weights should still equal that state, or the training weights.
     """
-    sources = {name: {x for each in other.variants for x in each.copies} for name, other in rule.methods.items()}
+    siblings = (name for layer in rule.layers if method in layer.methods for name in layer.methods)
+    sources = {name: {x for each in rule.methods[name].variants for x in each.copies} for name in siblings}
     if not (others := [name for name, copied in sources.items() if copied - sources[method]]):
         return
     edited = 0
