@@ -44,7 +44,13 @@ FORMATS = {
     "float16": (torch.float16, {"exact_weights": False}, 0.005),
     "8-bit": (torch.float32, {"state_dtype": torch.int8}, 0.03),
 }
-MOMENTS = st.none() | st.integers(1, 1500)
+# Most of a call is planning, so half of the interrupts are timed from the first stage that writes.
+MOMENTS = st.none() | st.tuples(st.integers(1, 1500), st.none()) | st.tuples(st.integers(1, 60), st.just("_advance"))
+
+
+def interrupted_at(moment, call):
+    count, since = moment or (None, None)
+    return interrupted(call, count, since=since)
 
 
 class PlainModel:
@@ -126,7 +132,7 @@ class Training(RuleBasedStateMachine):
                 call()
             assert_identical(snapshot(self.optimizer), before)
             return
-        _, was_interrupted = interrupted(call, moment)
+        _, was_interrupted = interrupted_at(moment, call)
         assert self.observed() in ({self.place, ends_in} if was_interrupted else {ends_in})
         self.place = self.observed()
         counts = {float(self.optimizer.state.get(each, {}).get("step", 0)) for each in params_of(self.optimizer)}
@@ -186,7 +192,7 @@ class Training(RuleBasedStateMachine):
         with torch.no_grad():
             if way == "model first":
                 load_model()
-            interrupted(lambda: self.optimizer.load_state_dict(saved), moment)
+            interrupted_at(moment, lambda: self.optimizer.load_state_dict(saved))
             if moment is not None and not self.optimizer.state:
                 self.optimizer.load_state_dict(saved)
             load_model()

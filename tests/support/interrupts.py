@@ -7,10 +7,11 @@ import sys
 import torch
 
 
-def interrupted(call, moment=None, number=signal.SIGINT):
+def interrupted(call, moment=None, number=signal.SIGINT, since=None):
     """Counts the calls and returns in optdsl's own code, and sends the signal at that `moment`.
 
-    Gives the count, and whether a KeyboardInterrupt came out.
+    With `since`, counting starts when a function of that name is reached. Gives the count, and whether a
+    KeyboardInterrupt came out.
     """
     count, is_grad_enabled = 0, torch.is_grad_enabled()
 
@@ -20,7 +21,7 @@ def interrupted(call, moment=None, number=signal.SIGINT):
         if not frame.f_code.co_flags & inspect.CO_GENERATOR and frame.f_globals.get("__name__", "").startswith(
             "optdsl"
         ):
-            count += 1
+            count += bool(count) or since in (None, frame.f_code.co_name)
             if count == moment:
                 signal.raise_signal(number)
 
