@@ -36,7 +36,7 @@ class Partition(NamedTuple):
 class Executor:
     """All that an optimizer keeps beside torch's attributes. Whoever uses it holds `lock`.
 
-    Whoever has it write does so inside `with interrupts`, so that the call ends whole.
+    Call `run` inside `with interrupts`, so that a signal can't stop the call after its first write.
     """
 
     def __init__(self, rule: Rule, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
@@ -53,7 +53,7 @@ class Executor:
 
     @property
     def steps_with_other_ranks(self) -> bool:
-        """Whether other ranks count on each of this one's steps, so that it may not take one for anything else."""
+        """Whether other ranks may wait for this one in a step, so that no step can be cut short to allocate state."""
         return self.partition is not None and (bool(self.rule.measures) or not self.partition.is_flat)
 
     def store(self, visible: dict[Tensor, Any]) -> StateStore:

@@ -70,6 +70,11 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def stored_values(tensor: Tensor) -> Tensor:
+    """A dense tensor itself, or the entries of a sparse one, with repeated indices summed."""
+    return tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+
+
 def lacks_memory(tensor: Tensor) -> bool:
     """Whether its storage has been shrunk under it, as FSDP does to free a parameter."""
     if not (tensor.numel() and has_address(tensor)):

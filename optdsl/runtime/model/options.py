@@ -62,8 +62,8 @@ def read_option(rule: Rule, option: Option, value: Any, options: dict[str, Any],
 def computed_defaults(rule: Rule, group: Group, arguments: Group) -> dict[str, Any]:
     """What the spec's `default` statements give a new group. For each option, the first that applies counts."""
     found: dict[str, Any] = {}
+    known = {**rule.first_modes, **arguments}
     for default in rule.defaults:
-        known = {**rule.first_modes, **arguments}
         if default.option not in {**group, **found} and default.applies(read_options(rule, {**known, **group})):
             # An argument that is passed on as it is stays the same tensor, which a scheduler may write.
             value = default.value(unread := unread_options(rule, arguments))

@@ -14,6 +14,7 @@ from torch import Tensor
 from optdsl.runtime.backends.torch import ops
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.execute import Executor
+from optdsl.runtime.model import memory
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.steps.sharing import Sharing
@@ -45,7 +46,7 @@ class Clipping:
         return self.skipped
 
     def record(self, norm: Tensor) -> Tensor:
-        """Gives whether the step was skipped for its norm."""
+        """Keeps a step's norm, and tells whether the step was skipped because that is not finite."""
         self.norm = norm.detach()
         self.counter(norm.device).add_(is_skipped := ~self.norm.isfinite())
         return is_skipped
@@ -88,6 +89,6 @@ def _unsuited(inputs: Inputs) -> set[int]:
 
 def _squares(grad: Any, home: torch.device) -> Tensor:
     grad = grad.full_tensor() if dtensors.is_dtensor(grad) else grad
-    values = (grad if grad.layout == torch.strided else grad.to_sparse().coalesce().values()).to(home)
+    values = memory.stored_values(grad).to(home)
     squares: Tensor = (values.to(torch.complex128).abs() if values.is_complex() else values.double()).square().sum()
     return squares

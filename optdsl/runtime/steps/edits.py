@@ -37,6 +37,7 @@ class Edits:
         return any(self._is_live(at, inputs) for at in range(len(self._params)))
 
     def are_certainly_none(self, inputs: Inputs) -> bool:
+        """Whether both the counters and the checksums show that the weights are as the method left them."""
         return bool(self._checksums) and self.is_of(inputs) and not (self._writes(inputs) or self._changed(inputs))
 
     @contextmanager

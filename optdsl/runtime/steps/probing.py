@@ -70,7 +70,7 @@ class Gradients:
         params = [] if is_capturing() else _with_gradients(groups)
         grads = (dtensors.local(param.grad) for param in params)
         new = (grad for grad in grads if used.get(id(grad)) != _version(grad) and memory.has_values(grad))
-        return params if any(_values(grad).any() for grad in new) else []
+        return params if any(memory.stored_values(grad).any() for grad in new) else []
 
 
 class _Waiting:
@@ -90,7 +90,7 @@ class _Waiting:
         """FSDP2 adds to a gradient outside autograd, where no hook sees it, but leaves the same tensor in place."""
         if self._was_zeroed is not None:
             return self._was_zeroed
-        return self.param.grad is not self._grad or not _values(dtensors.local(self._grad)).any()
+        return self.param.grad is not self._grad or not memory.stored_values(dtensors.local(self._grad)).any()
 
 
 def accumulation_refusal(rule: Rule) -> RuntimeError:
@@ -107,7 +107,3 @@ def _with_gradients(groups: Sequence[Group]) -> list[Any]:
 
 def _version(grad: Tensor) -> int:
     return 0 if grad.is_inference() else grad._version
-
-
-def _values(grad: Tensor) -> Tensor:
-    return grad if grad.layout == torch.strided else grad.to_sparse().coalesce().values()
