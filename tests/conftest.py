@@ -15,7 +15,7 @@ from hypothesis.internal.conjecture import providers
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import tiers  # noqa: E402
+from tests.support import marks  # noqa: E402
 
 # With --gpu these run on the GPU, beside the tests that are marked for it.
 PORTABLE = ("tests/contract/", "tests/peers/test_torch.py", "tests/search/")
@@ -46,17 +46,19 @@ def pytest_configure(config):
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
 
 
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem(collector):
+    cases = yield
+    # A GPU has other back ends than the marks name, and no kernels in C to wait for.
+    if cases and isinstance(cases, list) and not collector.config.getoption("--gpu"):
+        marks.mark_the_rest_slow(cases)
+    return cases
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
     if config.getoption("--gpu"):
         items[:] = [item for item in items if item.get_closest_marker("gpu") or item.nodeid.startswith(PORTABLE)]
-        return
-    is_whole_suite = config.args_source is config.ArgsSource.TESTPATHS
-    if is_whole_suite and (faults := tiers.faults([item.nodeid for item in items])):
-        raise pytest.UsageError(f"tests/support/tiers.py is out of date for {', '.join(faults)}")
-    for item in items:
-        if not tiers.is_quick(item.nodeid):
-            item.add_marker(pytest.mark.slow)
 
 
 def pytest_runtest_setup(item):

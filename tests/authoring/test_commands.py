@@ -15,7 +15,7 @@ import torch
 from optdsl.cli import main
 from optdsl.tools import inputs, new, workloads
 from optdsl.tools.trials import trials
-from tests.support.catalogue import BY_STEM, ROOT, SPECS
+from tests.support.catalogue import BY_STEM, ONE_OF_EACH, ROOT, SPECS
 
 COMMANDS = ("new", "check", "verify", "explain", "bench", "build")
 MOMENTUM = """optimizer Momentum:
@@ -198,6 +198,7 @@ def test_explain_counts_bytes(run, line, moved, state):
     assert list(map(int, re.findall(r"State: (\d+) bytes", out))) == state
 
 
+@pytest.mark.quick(spec=ONE_OF_EACH)
 @pytest.mark.parametrize("spec", SPECS, ids=repr)
 def test_explain_lists_the_state_that_a_step_creates(run, spec):
     out = run(f"explain specs/{spec.stem}.opt --schedule").out

@@ -131,10 +131,8 @@ def assert_all_work(names, role):
         assert_works(text_of(names[start : start + BATCH], role))
 
 
-@pytest.mark.parametrize(
-    "role",
-    [role if role in ("option", "state") else pytest.param(role, marks=pytest.mark.slow) for role in ROLES],
-)
+@pytest.mark.quick(role=["option"])
+@pytest.mark.parametrize("role", ROLES)
 def test_likely_names(role):
     assert_all_work(likely_names(), role)
 

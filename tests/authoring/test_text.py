@@ -70,6 +70,7 @@ def assert_runs(spec):
         Oracle(spec, spec.cls(make_params([(3, 5)]), backend=backend)).follow(2)
 
 
+@pytest.mark.quick(kind=["code", "braces", "a last trigraph"])
 @pytest.mark.filterwarnings("error::SyntaxWarning", "error:invalid escape")
 @pytest.mark.parametrize("kind", AWKWARD)
 def test_words_stay_words(kind, tmp_path, monkeypatch):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tests.support.catalogue import SPECS
+from tests.support.catalogue import BY_STEM, ONE_OF_EACH, SPECS
 from tests.support.device import BACKENDS, DEVICE, KERNELS, QUICK_BACKENDS
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, random, set_grads, snapshot, train
 
-pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
+pytestmark = [pytest.mark.parametrize("spec", SPECS, ids=repr), pytest.mark.quick(spec=ONE_OF_EACH)]
 
 GUARD = 12345.0
 LAYOUTS = {
@@ -46,6 +46,7 @@ def test_gradients_that_are_lazy_views(spec):
         oracle.check()
 
 
+@pytest.mark.quick(spec=[BY_STEM["adamw"], BY_STEM["adafactor"]])
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
 @pytest.mark.parametrize(
     ("dtype", "scale"),

@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 
-from tests.support.catalogue import SPECS
+from tests.support.catalogue import ONE_OF_EACH, SPECS
 from tests.support.device import NATIVE, QUICK_BACKENDS
 from tests.support.oracle import assert_identical, backends_of, make_params, params_of, resume, snapshot, train
 
-pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
+pytestmark = [pytest.mark.parametrize("spec", SPECS, ids=repr), pytest.mark.quick(spec=ONE_OF_EACH)]
 
 
 def build(spec, dtype=torch.float64, **options):

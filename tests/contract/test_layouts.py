@@ -71,6 +71,8 @@ def test_random_layouts(cases):
     follow(BY_STEM["adafactor"], cases, NATIVE)
 
 
+@pytest.mark.quick(stem=["adamw"])
+@pytest.mark.quick(backend=["triton"])
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("stem", ["adamw", "adafactor"])
 def test_stochastic_rounding_draws_the_same_bits(stem, backend):

@@ -3,11 +3,11 @@
 import pytest
 import torch
 
-from tests.support.catalogue import SPECS
+from tests.support.catalogue import ONE_OF_EACH, SPECS
 from tests.support.device import BACKENDS, QUICK_BACKENDS
 from tests.support.oracle import SHAPES, Oracle, backends_of, make_params, params_of, set_grads
 
-pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
+pytestmark = [pytest.mark.parametrize("spec", SPECS, ids=repr), pytest.mark.quick(spec=ONE_OF_EACH)]
 
 FORMS = {backend: {"backend": backend} for backend in BACKENDS} | {
     "single-capturable": {"backend": "single", "capturable": True},
@@ -31,6 +31,8 @@ def skip_unless_it_takes(spec, form):
         pytest.skip("it refuses capturable=True")
 
 
+@pytest.mark.quick(spec=ONE_OF_EACH)
+@pytest.mark.quick(busy=[True], form=BACKENDS)
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("busy", [False, True], ids=["default", "busy"])
 def test_float64(spec, form, busy):

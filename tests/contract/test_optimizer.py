@@ -7,11 +7,11 @@ import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.support.catalogue import SPECS
+from tests.support.catalogue import ONE_OF_EACH, SPECS
 from tests.support.device import BACKENDS, DEVICE, QUICK_BACKENDS
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, set_grads, snapshot, train
 
-pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
+pytestmark = [pytest.mark.parametrize("spec", SPECS, ids=repr), pytest.mark.quick(spec=ONE_OF_EACH)]
 quick_backends = pytest.mark.parametrize("backend", QUICK_BACKENDS)
 
 

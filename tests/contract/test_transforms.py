@@ -4,10 +4,10 @@ import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
 
-from tests.support.catalogue import SPECS
+from tests.support.catalogue import ONE_OF_EACH, SPECS
 from tests.support.oracle import assert_identical, make_params, params_of, random, set_grads, snapshot, train
 
-pytestmark = pytest.mark.parametrize("spec", SPECS, ids=repr)
+pytestmark = [pytest.mark.parametrize("spec", SPECS, ids=repr), pytest.mark.quick(spec=ONE_OF_EACH)]
 
 
 def test_gradcheck(spec):

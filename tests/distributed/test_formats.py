@@ -12,6 +12,7 @@ from torch.distributed.tensor import Replicate, Shard
 from optdsl.optim import CAME, AdamW
 from tests.distributed.support import BACKENDS, Placed, Twins, held, is_in, on, shard_like
 from tests.distributed.world import on_ranks
+from tests.support.device import TORCH_BACKENDS
 from tests.support.oracle import assert_identical
 
 BOTH = {"dtype": torch.bfloat16, "state_dtype": torch.int8, "exact_weights": True}
@@ -33,6 +34,7 @@ def check_weights(twins, tolerance):
         torch.testing.assert_close(held(ours), shard_like(whole, ours), rtol=0, atol=tolerance)
 
 
+@pytest.mark.quick(backend=["foreach", "c"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @on_ranks
 def test_whole_blocks_give_the_bits_of_one_process(backend):
@@ -41,6 +43,7 @@ def test_whole_blocks_give_the_bits_of_one_process(backend):
     twins.check(0), check_weights(twins, 0)
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
 @pytest.mark.parametrize("backend", BACKENDS)
 @on_ranks
 def test_cut_blocks_and_reductions(backend):

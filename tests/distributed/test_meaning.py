@@ -13,6 +13,7 @@ from optdsl.runtime.backends.c.backend import Library
 from tests.distributed.support import BACKENDS, Placed, Twins, first_on_rank_zero, held, is_in, on, spec_named
 from tests.distributed.world import on_ranks
 from tests.support.catalogue import SPECS, spec_from_text
+from tests.support.device import TORCH_BACKENDS
 from tests.support.oracle import backends_of
 
 LAYOUTS = [
@@ -52,6 +53,7 @@ def follow(twins, steps):
     twins.train(steps - 1, start=1)
 
 
+@pytest.mark.quick(stem=["every_reduction", "adamw", "adafactor", "muon"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stem", ["every_reduction", *(spec.stem for spec in SPECS)])
 @on_ranks
@@ -114,6 +116,7 @@ def test_shards_in_the_specializations_of_the_c_kernels():
     twins.check()
 
 
+@pytest.mark.quick(stem=["adafactor"])
 @pytest.mark.parametrize("stem", ["adafactor", "every_reduction", "nadam"])
 @on_ranks
 def test_triton_on_shards(stem):
@@ -196,6 +199,7 @@ def test_random_bits_follow_the_index_in_the_whole_tensor(backend):
     twins.check(0)
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
 @pytest.mark.parametrize("backend", BACKENDS)
 @on_ranks
 def test_random_bits_in_a_rule_with_reductions(backend):

@@ -63,6 +63,7 @@ def test_shards_follow_the_whole_on_any_back_ends(options):
     Twins(Muon, LAYOUTS + STACKED, groups=2, lr=0.1, ns_bfloat16=False, backend=backend, **options).train(2).check()
 
 
+@pytest.mark.quick(name=["SOAP"])
 @pytest.mark.parametrize("name", STATEFUL)
 @on_ranks
 def test_rules_with_matrix_state_follow_the_whole_in_many_waves(name):
@@ -112,6 +113,7 @@ def products_of(step):
     return counter.get_total_flops()
 
 
+@pytest.mark.quick(placements=[(R, Shard(0))])
 @pytest.mark.parametrize("cls", [Muon, SOAP])
 @pytest.mark.parametrize(
     ("mesh", "placements"),
@@ -141,6 +143,7 @@ def test_each_matrix_is_worked_on_once_and_the_work_is_even(cls, mesh, placement
     twins.check(1e-9)
 
 
+@pytest.mark.quick(placement=[Shard(0)])
 @pytest.mark.parametrize("placement", [Shard(0), None], ids=["fsdp", "ddp"])
 @on_ranks
 def test_extra_memory_does_not_grow_with_the_number_of_matrices(placement):
@@ -167,6 +170,7 @@ def test_matrix_state_lies_on_one_rank_and_stays_there():
     twins.train(2, start=1).check(1e-9)
 
 
+@pytest.mark.quick(name=["SOAP"])
 @pytest.mark.parametrize("name", STATEFUL)
 @pytest.mark.parametrize("scheme", ["sharded", "replicas"])
 @on_ranks

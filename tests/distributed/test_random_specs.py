@@ -30,6 +30,7 @@ def follow(text, options):
     twins.train(2).check(1e-9)
 
 
+@pytest.mark.quick(seed=[0, 1])
 @pytest.mark.parametrize("seed", range(settings().max_examples // 5))
 def test_random_specs(seed):
     rng = Random(seed)

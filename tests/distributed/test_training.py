@@ -48,6 +48,7 @@ def test_fully_shard(scheme):
         torch.testing.assert_close(held(param), shard_like(twin.detach(), param), rtol=1e-11, atol=1e-13)
 
 
+@pytest.mark.quick(cls=[AdamW])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("cls", [Adafactor, AdamW])
 @on_ranks

@@ -12,7 +12,7 @@ import torch
 import optdsl
 from optdsl.optim import SGD, AdamW
 from optdsl.runtime.model.quantized import Quantized
-from tests.support.device import BACKENDS, DEVICE, QUICK_BACKENDS
+from tests.support.device import BACKENDS, DEVICE, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import assert_identical, backends_of, make_params, params_of, random, snapshot, train
 
 KEEPER = """
@@ -51,6 +51,8 @@ def spread(shape, seed=0):
     return values
 
 
+@pytest.mark.quick(backend=[*TORCH_BACKENDS, "c"])
+@pytest.mark.quick(is_transposed=[True], shape=[(33, 128), (2, 2201), (29, 3, 7, 7), (3, 11, 128), (40, 2, 64)])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     ("shape", "has_axes"),

@@ -9,8 +9,8 @@ import optdsl
 from optdsl.optim import CAME, SGD, AdamW, AdamWScheduleFree, Prodigy
 from optdsl.wrappers import EMA, SAM, Lookahead
 from tests.frontend.support import spec as spec_text
-from tests.support.catalogue import BY_STEM, SPECS
-from tests.support.device import BACKENDS, DEVICE, NATIVE, QUICK_BACKENDS
+from tests.support.catalogue import BY_STEM, ONE_OF_EACH, SPECS
+from tests.support.device import BACKENDS, DEVICE, NATIVE, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import (
     Oracle,
     assert_identical,
@@ -28,6 +28,9 @@ SHAPES = [(64, 70), (5,), (3, 4)]
 BOTH = {"state_dtype": torch.int8, "exact_weights": True}
 
 
+@pytest.mark.quick(backend=["foreach"])
+@pytest.mark.quick(backend=["single", "c"], spec=ONE_OF_EACH)
+@pytest.mark.quick(backend=["triton"], spec=[BY_STEM["sgd"]])
 @pytest.mark.parametrize("spec", SPECS, ids=repr)
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_every_rule_follows_the_interpreter(spec, backend, request):
@@ -52,6 +55,8 @@ def step_twins(ours, twin, step, method="step", is_wide=False):
     getattr(ours, method)(), getattr(twin, method)()
 
 
+@pytest.mark.quick(backend=[*TORCH_BACKENDS, "c"])
+@pytest.mark.quick(state_dtype=[None])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("state_dtype", [None, torch.int8])
@@ -86,6 +91,7 @@ def test_an_overwritten_weight_is_off_by_half_a_place_at_most(dtype, backend):
     torch.testing.assert_close(found, expected, rtol=info.eps / 2, atol=info.tiny * info.eps, equal_nan=True)
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
 def test_wrappers_and_methods_see_the_whole_weight(backend):
     cls = EMA[SAM[Lookahead[AdamWScheduleFree]]]

@@ -54,6 +54,7 @@ def losses_of(trainer):
     return [each["eval_loss"] for each in trainer.state.log_history if "eval_loss" in each]
 
 
+@pytest.mark.quick(cls=[Prodigy])
 @pytest.mark.parametrize("cls", PEERS)
 def test_trainer_follows_the_peer_and_its_own_clipping(cls, tmp_path):
     peer, lr = PEERS[cls]
@@ -64,6 +65,7 @@ def test_trainer_follows_the_peer_and_its_own_clipping(cls, tmp_path):
     torch.testing.assert_close(ours.model.state_dict(), theirs.model.state_dict())
 
 
+@pytest.mark.quick(name=["EMA"])
 @pytest.mark.parametrize("name", ["Prodigy", "AdamWScheduleFree", "EMA"])
 def test_trainer_saves_the_average_and_resumes(name, tmp_path):
     cls = {"Prodigy": Prodigy, "AdamWScheduleFree": AdamWScheduleFree, "EMA": EMA[AdamW]}[name]
@@ -91,6 +93,7 @@ def by_hand(cls, batches, evaluates_every):
     return found
 
 
+@pytest.mark.quick(cls=[AdamWScheduleFree])
 @pytest.mark.parametrize("cls", PEERS)
 def test_accelerate(cls, tmp_path):
     accelerator, model, batches = accelerate.Accelerator(cpu=True), linear(), random((6, 4, 5), 0, torch.float32)

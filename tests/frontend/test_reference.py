@@ -14,7 +14,7 @@ from optdsl.ir.verify import verify
 from optdsl.loading import class_of
 from tests.frontend.support import checked, failure, run, spec
 from tests.support.catalogue import ROOT, Spec
-from tests.support.device import BACKENDS
+from tests.support.device import BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import Oracle, make_params
 
 PAGE = (Path(__file__).parents[2] / "docs" / "language.md").read_text(encoding="utf-8")
@@ -47,6 +47,7 @@ def test_an_example_checks_and_descends(text):
             assert ((param > 0.9) & (param < 1)).all()
 
 
+@pytest.mark.quick(backend=[*TORCH_BACKENDS, "triton"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("page", ["README.md", "docs/language.md", "docs/tutorial.md"])
 def test_every_example_is_stepped(page, backend):

@@ -36,6 +36,7 @@ def choices(groups):
     }
 
 
+@pytest.mark.quick(cls=[Muon])
 @pytest.mark.parametrize(
     ("name", "cls"),
     [("gpt2", Muon), ("llama", Muon), ("mixtral", Muon), ("resnet", Muon), ("gpt2", NorMuon), ("resnet", AdaMuon)],

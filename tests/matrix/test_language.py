@@ -120,6 +120,7 @@ def test_every_level_crosses_the_border_of_the_stage(crossing, form):
     Oracle(crossing, crossing.cls([param.detach() for param in make_params(shapes)], **form)).follow(3)
 
 
+@pytest.mark.quick(first=["lr"])
 @pytest.mark.parametrize(
     ("first", "update", "expected"),
     [

@@ -12,7 +12,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 
 import optdsl
 from optdsl import optim
-from tests.support.catalogue import SPECS
+from tests.support.catalogue import BY_STEM, ONE_OF_EACH, SPECS
 from tests.support.oracle import assert_identical, make_params, params_of, resume, snapshot, train
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
@@ -65,6 +65,7 @@ def test_a_run_goes_on_in_the_other_class(name, homes, way, tmp_path):
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 
+@pytest.mark.quick(spec=[*ONE_OF_EACH, BY_STEM["prodigy"], BY_STEM["soap"]])
 @pytest.mark.parametrize("steps", [0, 3])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("spec", SPECS, ids=repr)

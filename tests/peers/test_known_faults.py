@@ -196,6 +196,7 @@ optimizer Sums:
 """
 
 
+@pytest.mark.quick(backend=["c"])
 @long_runs
 @pytest.mark.parametrize("shape", [(1, 2**24), (2**23, 2), (4096, 4096)])
 def test_a_long_sum_does_not_drift(backend, shape):

@@ -32,9 +32,12 @@ def assert_moves_alike(ours, theirs, shapes, share):
 @pytest.mark.parametrize(
     "options",
     [
-        {},
+        pytest.param({}, marks=pytest.mark.slow),
         {"precondition_frequency": 3, "shampoo_beta": 0.8, "weight_decay": 0.3, "correct_bias": False},
-        {"precondition_frequency": 2, "normalize_gradient": True, "betas": (0.8, 0.9), "maximize": True},
+        pytest.param(
+            {"precondition_frequency": 2, "normalize_gradient": True, "betas": (0.8, 0.9), "maximize": True},
+            marks=pytest.mark.slow,
+        ),
     ],
     ids=str,
 )
@@ -130,6 +133,7 @@ def test_galore_up_to_the_signs_of_its_vectors(proj_type, rank):
     assert_moves_alike(ours, theirs, shapes, 1e-3)
 
 
+@pytest.mark.quick(options=[{}])
 @pytest.mark.parametrize(
     ("name", "options"),
     [
@@ -172,6 +176,7 @@ def test_scion(options, shapes):
     assert_moves_alike(ours, theirs, shapes, 0.03 if options.get("norm_type", 1) in (1, 2) else 1e-9)
 
 
+@pytest.mark.quick(dtype=[torch.float32], cls=[optim.SOAP, optim.GaLore, optim.Muon])
 @pytest.mark.parametrize("cls", [*RULES, optim.Muon])
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
 def test_degenerate_gradients_spoil_no_other_parameter(cls, dtype):
@@ -191,12 +196,14 @@ def test_degenerate_gradients_spoil_no_other_parameter(cls, dtype):
     assert torch.equal(params[0], params_of(ordinary)[0])
 
 
+@pytest.mark.quick(cls=[optim.SOAP])
 @pytest.mark.parametrize("cls", RULES)
 def test_a_very_long_side_takes_no_square_of_it(cls):
     optimizer = cls(params := make_params([(50257, 4), (4, 50257)], torch.float32), **RULES[cls])
     assert peak_bytes(lambda: train(optimizer, 3), params[0].device) < 40 * sum(param.nbytes for param in params)
 
 
+@pytest.mark.quick(cls=[optim.SOAP])
 @pytest.mark.parametrize("cls", RULES)
 def test_formats_clipping_and_a_wrapper_together_resume_bit_for_bit(cls):
     def made():

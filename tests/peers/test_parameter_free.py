@@ -7,7 +7,7 @@ import schedulefree
 import torch
 
 from optdsl import optim
-from tests.support.device import QUICK_BACKENDS
+from tests.support.device import QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import params_of, random, resume
 
 PEERS = {"Prodigy": prodigyopt.Prodigy, "DAdaptAdam": dadaptation.DAdaptAdam} | {
@@ -53,6 +53,7 @@ def assert_same(ours, theirs):
         assert [float(mine[key]) for key in logged] == pytest.approx([float(peer[key]) for key in logged], rel=1e-8)
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
 @each_case
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
 def test_each_step_follows_the_peer(name, options, backend):

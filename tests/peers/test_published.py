@@ -13,7 +13,7 @@ import pytorch_optimizer
 import torch
 
 from optdsl import optim
-from tests.support.device import QUICK_BACKENDS
+from tests.support.device import QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import make_params, params_of, random, train
 
 SHAPES = [(), (7,), (5, 19), (3, 4, 5), (2, 3, 3, 3)]
@@ -123,6 +123,7 @@ def awkward_params():
     return [*make_params(SHAPES), *map(torch.nn.Parameter, (torch.zeros(3, 4).double(), 20 * random((4, 4), 9)))]
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
 @pytest.mark.parametrize("case", CASES, ids=repr)
 def test_each_step_follows_the_peer(case, backend):

@@ -11,7 +11,7 @@ from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_
 
 import optdsl.optim
 from tests.support.catalogue import SPECS
-from tests.support.device import BACKENDS, QUICK_BACKENDS
+from tests.support.device import BACKENDS, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import SHAPES, make_params, params_of, set_grads, snapshot, train
 
 # Those that optdsl has a class of its own for.
@@ -68,6 +68,8 @@ def test_imports_from_submodules():
     assert (AdamW, StepLR, Optimizer) == (optdsl.optim.AdamW, torch.optim.lr_scheduler.StepLR, torch.optim.Optimizer)
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
+@pytest.mark.quick(name=["Adafactor", "AdamW", "SGD"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", PEERS)
 def test_each_step_follows_the_peer(name, backend):
@@ -78,6 +80,7 @@ def test_each_step_follows_the_peer(name, backend):
             assert_same(name, train(ours, 1, start=step), train(theirs, 1, start=step))
 
 
+@pytest.mark.quick(backend=[*TORCH_BACKENDS, "c"])
 @pytest.mark.parametrize("backend", BACKENDS)
 def test_adafactor_for_twenty_steps_on_every_shape(backend):
     ours, theirs = pair("Adafactor", SHAPES, {"weight_decay": 0.1}, backend)

@@ -68,6 +68,7 @@ def copy_of(stem, folder):
     return shutil.copytree(source, folder, ignore=shutil.ignore_patterns("__pycache__"))
 
 
+@pytest.mark.quick(run=[runs.BY_NAME[f"c2d624d-{name}"] for name in ("adamw", "adafactor", "muon", "mine")])
 @each_run([run for run in runs.RUNS if "folder" in run.classes and "SOAP" not in run.classes])
 def test_a_run_from_the_start(run, backend):
     optimizer = runs.start(run)

@@ -117,6 +117,7 @@ def test_a_truncated_entry_is_rebuilt(cache, kept):
     assert all(entry.stat().st_size > kept for entry in cache.iterdir())
 
 
+@pytest.mark.quick(start=[FORKS_DURING_A_BUILD])
 @pytest.mark.parametrize("start", [AFTER_THE_MAIN_THREAD, FORKS_DURING_A_BUILD], ids=["late", "fork"])
 def test_a_first_step_at_an_awkward_time(start):
     result = subprocess.run([sys.executable, "-c", ONE_STEP + start], capture_output=True, text=True)

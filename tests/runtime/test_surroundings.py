@@ -8,7 +8,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from optdsl import optim
-from tests.support.catalogue import SPECS
+from tests.support.catalogue import ONE_OF_EACH, SPECS
 from tests.support.device import QUICK_BACKENDS
 from tests.support.oracle import assert_identical, backends_of, make_params, params_of, resume, train
 
@@ -71,6 +71,7 @@ def test_workers_share_one_count(shared_by):
     assert (param.item(), optimizer.state[param]["step"]) == (pytest.approx(0.8), 2)
 
 
+@pytest.mark.quick(spec=ONE_OF_EACH)
 @pytest.mark.parametrize("spec", SPECS, ids=repr)
 def test_fake_tensors(spec):
     with FakeTensorMode():

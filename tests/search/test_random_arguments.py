@@ -60,6 +60,7 @@ def run(cls, arguments, groups, **more):
     return params_of(train(optimizer, 4))
 
 
+@pytest.mark.quick(name=["Adafactor", "AdamW"])
 @pytest.mark.parametrize("name", NAMES)
 @settings(max_examples=6 * settings().max_examples)
 @given(data=st.data())

@@ -10,8 +10,8 @@ import optdsl
 from optdsl.optim import SGD, AdamW, Prodigy
 from optdsl.tools.timing import peak_bytes
 from optdsl.wrappers import EMA
-from tests.support.catalogue import SPECS
-from tests.support.device import BACKENDS, QUICK_BACKENDS
+from tests.support.catalogue import ONE_OF_EACH, SPECS
+from tests.support.device import BACKENDS, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import assert_identical, make_params, params_of, random, resume, set_grads, snapshot, train
 from tests.support.replay import Recorder
 
@@ -27,6 +27,8 @@ def norm_of(params):
     return math.hypot(*(value for each in grads for value in each.to(torch.complex128).abs().flatten().tolist()))
 
 
+@pytest.mark.quick(backend=["foreach"])
+@pytest.mark.quick(spec=ONE_OF_EACH)
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("spec", SPECS, ids=repr)
 def test_it_is_clipping_and_then_a_step(spec, backend):
@@ -75,6 +77,8 @@ def test_the_norm_spans_dtypes_and_layouts_and_does_not_overflow(size, backend):
         assert math.hypot(*(each.to(torch.complex128).norm() for each in params)) == pytest.approx(1, rel=1e-2)
 
 
+@pytest.mark.quick(backend=[*TORCH_BACKENDS, "c"])
+@pytest.mark.quick(cls=["ema"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize("cls", [AdamW, Prodigy, "ema"])

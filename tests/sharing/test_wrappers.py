@@ -14,7 +14,7 @@ from optdsl.optim import SGD, Adafactor, AdamW, AdamWScheduleFree, Muon, Prodigy
 from optdsl.wrappers import EMA, SAM, Lookahead
 from tests.peers.test_checkpoints import through_dcp
 from tests.support.catalogue import spec_from_text
-from tests.support.device import BACKENDS, QUICK_BACKENDS
+from tests.support.device import BACKENDS, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import (
     Oracle,
     assert_identical,
@@ -70,6 +70,8 @@ def test_the_average_follows_every_step_of_the_optimizer(warmup, backend):
     assert [sorted(each) for each in ours.state.values()] == [["ema", "exp_avg", "exp_avg_sq", "step"]] * 2
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
+@pytest.mark.quick(state_dtype=["bfloat16"])
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
 @pytest.mark.parametrize(
     ("dtype", "state_dtype"), [(torch.bfloat16, None), (torch.float16, None), (torch.float32, "bfloat16")]
@@ -174,6 +176,8 @@ optimizer Nested(EMA[SAM[Lookahead[{1}]]]):
 """
 
 
+@pytest.mark.quick(backend=["foreach"])
+@pytest.mark.quick(inner=[("adafactor", "Adafactor")])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "inner",

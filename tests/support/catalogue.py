@@ -96,3 +96,6 @@ _PROGRAMS = {path.stem: analyse(read_source(path)).program for path in sorted((R
 SPECS = [Spec(stem, program) for stem, program in _PROGRAMS.items() if program is not None]
 CAPTURABLE = [spec for spec in SPECS if spec.can_capture]
 BY_STEM = {spec.stem: spec for spec in SPECS}
+# An elementwise rule, one with reductions and one with matrix products. In CI they stand for all specs wherever a
+# promise is kept by the runtime, which all specs share.
+ONE_OF_EACH = [BY_STEM[stem] for stem in ("adamw", "adafactor", "muon")]

@@ -7,6 +7,8 @@ ON_GPU = DEVICE == "cuda"
 # The device's own kernels, and all that run there.
 NATIVE = "triton" if ON_GPU else "c"
 KERNELS = ("triton",) if ON_GPU else ("c", "triton")
-BACKENDS = ("single", "foreach", *KERNELS)
+# The back ends made of torch operations, which have nothing to compile.
+TORCH_BACKENDS = ("single", "foreach")
+BACKENDS = (*TORCH_BACKENDS, *KERNELS)
 # Triton's interpreter is slow, so what is not about kernels leaves it out.
-QUICK_BACKENDS = ("single", "foreach", NATIVE)
+QUICK_BACKENDS = (*TORCH_BACKENDS, NATIVE)
