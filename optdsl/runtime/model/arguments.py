@@ -9,19 +9,20 @@ from typing import Any
 import numpy as np
 import torch
 
-from optdsl.common.interface import MAX_GRAD_NORM
 from optdsl.runtime.model.options import (
     Group,
     OptionTypeError,
     computed_defaults,
     flags_of,
-    max_grad_norm_of,
     read_options,
     seen_as,
 )
 from optdsl.runtime.model.rule import Requirement, Rule
-from optdsl.runtime.model.settings import CHOICE_DEFAULTS, DEFAULTS, Settings, capture_refusal, dtype_named
+from optdsl.runtime.model.settings import Settings, capture_refusal, defaults_for, dtype_named
 from optdsl.runtime.model.view import Shape
+
+# These spell one choice, so a group that sets one of them inherits none.
+_BACK_END = ("foreach", "fused", "backend")
 
 
 def plain(value: Any) -> Any:
@@ -35,11 +36,11 @@ def plain(value: Any) -> Any:
 
 def make_plain(rule: Rule, group: dict[str, Any]) -> None:
     """Replaces the containers and numbers of configuration libraries."""
-    for name in group.keys() & {*DEFAULTS, MAX_GRAD_NORM, *(option.name for option in rule.options_in_groups)}:
+    for name in group.keys() & {*defaults_for(rule), *(option.name for option in rule.options)}:
         value = group[name].value if isinstance(group[name], Enum) else group[name]
         is_foreign = isinstance(value, Sequence) and not isinstance(value, str | list)
         group[name] = plain(tuple(value) if is_foreign else value)
-    if "state_dtype" in group:
+    if "state_dtype" in group.keys() - rule.own_keys:
         group["state_dtype"] = dtype_named(group["state_dtype"])
 
 
@@ -47,8 +48,9 @@ def complete_group(rule: Rule, group: dict[str, Any], defaults: Group, earlier: 
     """What must come before the defaults are filled in."""
     for mode, first in rule.first_modes.items():
         group.setdefault(mode, earlier[0].get(mode, first) if earlier else first)
-    if not group.keys().isdisjoint(CHOICE_DEFAULTS):
-        group |= {name: default for name, default in CHOICE_DEFAULTS.items() if name not in group}
+    choice = {name: default for name, default in defaults_for(rule).items() if name in _BACK_END}
+    if not group.keys().isdisjoint(choice):
+        group |= {name: default for name, default in choice.items() if name not in group}
     follow_aliases(rule, group, defaults)
     group |= computed_defaults(rule, group, defaults)
     make_plain(rule, group)
@@ -67,7 +69,6 @@ def follow_aliases(rule: Rule, group: dict[str, Any], defaults: Group) -> None:
 def check(rule: Rule, group: Group, is_group: bool) -> None:
     """A broken requirement raises a ValueError that names the option, the rule and the value."""
     Settings.of(rule, group)
-    max_grad_norm_of(rule, [group])
     for name, value in rule.pinned.items():
         if group[name] != value:
             raise OptionTypeError(f"{rule.name} fixes {name} at {value!r}, so it can't be {group[name]!r}")
@@ -113,7 +114,7 @@ def _broken(rule: Rule, requirement: Requirement, options: Mapping[str, Any], *m
 
 def warn_of_near_misses(rule: Rule, group: Group, earlier: Sequence[Group]) -> None:
     """A group may hold keys of the user's own, but one that is close to an option's name is likely a slip."""
-    names = [*(option.name for option in rule.options_in_groups), *DEFAULTS, MAX_GRAD_NORM]
+    names = [*(option.name for option in rule.options), *defaults_for(rule)]
     members = {field.name: option.name for option in rule.options for field in option.fields}
     followed = [alias.key for alias in rule.aliases if alias.key in group and alias.applies(read_options(rule, group))]
     for key in map(

@@ -1,48 +1,55 @@
-"""The arguments that every optimizer has beside its spec's options."""
+"""Reads a group's settings, checks them against their table, and resolves them into what a plan depends on."""
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache
-from numbers import Integral
+from functools import cache, lru_cache
+from numbers import Integral, Real
+from operator import methodcaller
 from typing import Any
 
 import torch
 
-from optdsl.common.interface import EXACT_WEIGHTS
-from optdsl.runtime.model.options import read_options, unread_options
+from optdsl.common.settings import SETTINGS, Setting, settings_beside
+from optdsl.runtime.model.options import Group, OptionTypeError, read_options, unread_options
 from optdsl.runtime.model.rule import Rule
 
-BACKENDS = ("auto", "single", "foreach", "c", "triton")
-ROUNDINGS = ("auto", "stochastic", "nearest")
 REAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-STATE_DTYPES = (None, *REAL_DTYPES, torch.int8)
-
-# These three spell one choice, so a group that sets one of them inherits none.
-CHOICE_DEFAULTS: dict[str, Any] = {"foreach": None, "fused": None, "backend": "auto"}
-# These belong to the live optimizer: a checkpoint holds these defaults, and loading leaves them alone.
-LIVE_DEFAULTS: dict[str, Any] = {
-    **CHOICE_DEFAULTS,
-    "capturable": False,
-    "differentiable": False,
-    "state_dtype": None,
-    EXACT_WEIGHTS: None,
+DEFAULTS = {
+    s.name: s.default for s in SETTINGS.values() if s.kept != "argument" and s.kind != "limit" and not s.is_option
 }
-DEFAULTS: dict[str, Any] = {**LIVE_DEFAULTS, "rounding": "auto", "rounding_seed": 0}
 
 
 @cache
-def defaults_for(rule: Rule) -> Mapping[str, Any]:
-    return {name: default for name, default in DEFAULTS.items() if name not in rule.own_keys}
+def defaults_for(rule: Rule, kept: str | None = None) -> Mapping[str, Any]:
+    """The settings that are keys of this rule's groups, with their defaults: all, or the "live" or "saved" ones."""
+    wanted = [kept] if kept else ["live", "saved"]
+    return {each.name: each.default for each in settings_beside(rule.own_keys) if each.kept in wanted}
 
 
 def live_defaults_for(rule: Rule) -> dict[str, Any]:
-    return {name: default for name, default in LIVE_DEFAULTS.items() if name not in rule.own_keys}
+    return dict(defaults_for(rule, "live"))
+
+
+def setting_of(rule: Rule, group: Group, name: str) -> Any:
+    """A group's checked value of one setting, which is the default if the spec hides it."""
+    setting = SETTINGS[name]
+    value = setting.default if name in rule.own_keys else group.get(name, setting.default)
+    return value if value is setting.default else _checked(setting, value)
+
+
+def max_grad_norm_of(rule: Rule, groups: Sequence[Group]) -> float:
+    """The limit on the norm of all gradients, or 0 if they are not measured."""
+    limits = list(map(methodcaller("get", "max_grad_norm"), groups)) if "max_grad_norm" in defaults_for(rule) else []
+    distinct = dict(zip(map(id, limits), limits, strict=True)).values()  # So that no Python runs for each group.
+    if len(found := {0.0 if each is None else _checked(SETTINGS["max_grad_norm"], each) for each in distinct}) > 1:
+        raise ValueError(f"the norm is that of all groups, so they need one max_grad_norm, and have {sorted(found)}")
+    return found.pop() if found else 0.0
 
 
 def dtype_named(name: Any) -> Any:
-    """Configuration files can't hold a dtype."""
+    """The dtype that a name stands for, since configuration files can't hold one. Other values pass unchanged."""
     return vars(torch).get(name.removeprefix("torch."), name) if isinstance(name, str) else name
 
 
@@ -59,7 +66,9 @@ def capture_refusal(rule: Rule) -> ConflictError:
 
 @dataclass(frozen=True)
 class Settings:
-    backend: str  # One of BACKENDS, or "fused" for the kernels of whichever device holds a tensor.
+    """What a plan depends on in a group, beside the flags of its options. The limit on the norm is not among it."""
+
+    backend: str  # The argument's value, or "fused" for the kernels of whichever device holds a tensor.
     capturable: bool
     differentiable: bool
     state_dtype: torch.dtype | None
@@ -70,31 +79,67 @@ class Settings:
     fixed: tuple[Any, ...]  # The values of the rule's `fixed` fields.
 
     @staticmethod
-    def of(rule: Rule, group: Mapping[str, Any]) -> Settings:
-        given = DEFAULTS | {name: group[name] for name in defaults_for(rule) if name in group}
-        dtype = given["state_dtype"] = dtype_named(given["state_dtype"])
-        for name in ("foreach", "fused", "capturable", "differentiable", EXACT_WEIGHTS):
-            if isinstance(given[name], str):
-                raise ValueError(f"{name} must be True or False, not the string {given[name]!r}")
-        for name, allowed in (("backend", BACKENDS), ("rounding", ROUNDINGS), ("state_dtype", STATE_DTYPES)):
-            if given[name] not in allowed:
-                raise ValueError(f"{name} must be one of {', '.join(map(repr, allowed))}, not {given[name]!r}")
-        if not isinstance(given["rounding_seed"], Integral):
-            raise ValueError(f"rounding_seed must be an int, not {given['rounding_seed']!r}")
-        backend = _chosen(given["backend"], given["foreach"], given["fused"])
-        differentiable = bool(given["differentiable"])
-        if differentiable and backend in ("fused", "c", "triton"):
-            raise ConflictError("autograd can't pass through a kernel: drop differentiable=True or the back end")
-        if differentiable and (dtype == torch.int8 or given[EXACT_WEIGHTS]):
-            raise ConflictError("autograd can't pass through 8-bit state or exact weights: drop differentiable=True")
-        tests = rule.precise_if.items() if dtype == torch.int8 else ()
-        precise = frozenset(name for name, holds in tests if holds(read_options(rule, {**rule.first_modes, **group})))
-        stochastic = given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable)
-        is_preferred = rule.prefers_exact_weights and not differentiable
-        is_exact = is_preferred if given[EXACT_WEIGHTS] is None else bool(given[EXACT_WEIGHTS])
-        storage = dtype, stochastic, int(given["rounding_seed"]), is_exact, precise
+    def of(rule: Rule, group: Group) -> Settings:
+        """Checks a group's settings and resolves them. Groups that spell them alike share one object."""
+        given = {
+            name: _checked(SETTINGS[name], value)
+            for name, default in defaults_for(rule).items()
+            if (value := group.get(name, default)) is not default and not SETTINGS[name].is_option
+        }
+        given.pop("max_grad_norm", None)
+        precise: tuple[str, ...] = ()
+        if given.get("state_dtype") == torch.int8 and rule.precise_if:
+            options = read_options(rule, {**rule.first_modes, **group})
+            precise = tuple(name for name, holds in rule.precise_if.items() if holds(options))
         fixed = tuple(map(unread_options(rule, group).__getitem__, rule.fixed)) if rule.fixed else ()
-        return Settings(backend, bool(given["capturable"]), differentiable, *storage, fixed)
+        return _resolved(rule.prefers_exact_weights, precise, fixed, **given)
+
+
+@lru_cache(maxsize=1024)
+def _resolved(prefers_exact: bool, precise: tuple[str, ...], fixed: tuple[Any, ...], **changed: Any) -> Settings:
+    given = {name: setting.default for name, setting in SETTINGS.items()} | changed
+    backend = _chosen(given["backend"], given["foreach"], given["fused"])
+    differentiable, exact = bool(given["differentiable"]), given["exact_weights"]
+    if differentiable and backend in ("fused", "c", "triton"):
+        raise ConflictError("autograd can't pass through a kernel: drop differentiable=True or the back end")
+    if differentiable and (given["state_dtype"] == torch.int8 or exact):
+        raise ConflictError("autograd can't pass through 8-bit state or exact weights: drop differentiable=True")
+    return Settings(
+        backend=backend,
+        capturable=bool(given["capturable"]),
+        differentiable=differentiable,
+        state_dtype=given["state_dtype"],
+        stochastic=given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable),
+        rounding_seed=given["rounding_seed"],
+        exact_weights=prefers_exact and not differentiable if exact is None else exact,
+        precise=frozenset(precise),
+        fixed=fixed,
+    )
+
+
+def _checked(setting: Setting, value: Any) -> Any:
+    """The plain form of a value other than the default. One that the setting doesn't take raises an error."""
+    match setting.kind:
+        case "flag":
+            if not isinstance(value, str):
+                return bool(value)
+            raise OptionTypeError(f"{setting.name} must be True or False, not the string {value!r}")
+        case "int":
+            if isinstance(value, Integral):
+                return int(value)
+            expected = "an int"
+        case "limit":
+            if isinstance(value, Real) and not isinstance(value, bool) and float(value) >= 0:
+                return float(value)
+            expected = "a number that is 0 or more, or None"
+        case _:
+            allowed: Sequence[Any] = setting.choices
+            if setting.kind == "dtype":
+                value, allowed = dtype_named(value), [None, *map(dtype_named, allowed)]
+            if value in allowed:
+                return value
+            expected = f"one of {', '.join(map(repr, allowed))}"
+    raise OptionTypeError(f"{setting.name} must be {expected}, not {value!r}")
 
 
 def _chosen(backend: str, foreach: bool | None, fused: bool | None) -> str:
@@ -105,6 +150,6 @@ def _chosen(backend: str, foreach: bool | None, fused: bool | None) -> str:
             return "foreach" if foreach else "fused"
         return "auto" if foreach is None and fused is None else "single"
     for name, flag, meant in (("foreach", foreach, ("foreach",)), ("fused", fused, ("c", "triton"))):
-        if flag is not None and bool(flag) != (backend in meant):
+        if flag is not None and flag != (backend in meant):
             raise ConflictError(f"{name}={flag} disagrees with backend={backend!r}: pass only one")
     return backend
