@@ -4,10 +4,11 @@ from collections.abc import Collection, Iterable
 from difflib import get_close_matches
 from functools import cache
 
-from optdsl.runtime.model.settings import DEFAULTS
+from optdsl.runtime.model.settings import defaults_for
+from optdsl.runtime.state.peers import SCHEDULER_KEYS
 
-# Those that torch's schedulers, timm's and the loggers of trainers read.
-_OF_TRAINERS = ("name", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr", "lr_scale")
+# The keys that torch's schedulers, timm's and the loggers of trainers read.
+_OF_TRAINERS = (*SCHEDULER_KEYS, "lr_scale", "name")
 # Arguments that give a group its first value of another key.
 _OF_CONSTRUCTORS = {"adamw_lr": "lr", "adamw_wd": "weight_decay"}
 
@@ -27,19 +28,19 @@ def check_keys(keys: Iterable[str], whose: str, own_keys: Collection[str]) -> No
 
 @cache
 def _of_optimizers() -> frozenset[str]:
-    """Of every bundled rule that can follow the groups."""
+    """The keys of every bundled rule that can follow the groups."""
     from optdsl import optim
 
     rules = (getattr(getattr(optim, name), "rule", None) for name in optim.__all__)
     fitting = [rule for rule in rules if rule and "parts" in rule.own_keys]
     aliases = (alias.key for rule in fitting for alias in rule.aliases)
-    options = (option.name for rule in fitting for option in rule.options_in_groups)
-    return frozenset([*options, *aliases, *DEFAULTS, "max_grad_norm", *_OF_TRAINERS])
+    options = (option.name for rule in fitting for option in rule.options)
+    return frozenset([*options, *aliases, *_OF_TRAINERS]).union(*map(defaults_for, fitting))
 
 
 @cache
 def _of_wrappers() -> frozenset[str]:
-    """This imports the compiler, so it is asked last."""
+    """The options of the bundled wrappers. Finding them imports the compiler, so ask for them last."""
     from optdsl import wrappers
     from optdsl.frontend import analyse
 

@@ -7,8 +7,9 @@ import torch
 
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.integrations import dcp
+from optdsl.runtime.integrations.adapters import Adapters
+from optdsl.runtime.released import pickles
 from optdsl.runtime.state import saving
-from optdsl.runtime.state.groups import upgrade_pickled
 from optdsl.runtime.state.loading import Import
 from optdsl.runtime.state.pending import is_unstepped
 from optdsl.runtime.steps.clipping import Clipping
@@ -16,22 +17,22 @@ from optdsl.runtime.steps.clipping import Clipping
 
 class Checkpointing(torch.optim.Optimizer):
     _optdsl: Executor
+    _optdsl_adapters: Adapters
     _optdsl_clipping: Clipping
     _optdsl_attach: Callable[..., None]
     _optdsl_prepare_to_load: Callable[..., None]
 
     def _patch_step_function(self) -> None:
-        """torch calls this whenever an optimizer is constructed or unpickled."""
         dcp.install()
         super()._patch_step_function()
 
     def __getstate__(self) -> dict[str, Any]:
-        executor = self._optdsl
+        executor, clipping = self._optdsl, self._optdsl_clipping
         with executor.lock:
             self._optdsl_prepare_to_save()
             pickled = super().__getstate__() | {
                 "_optdsl_hidden": executor.hidden,
-                "_optdsl_clipping": self._optdsl_clipping,
+                "_optdsl_clipping": {"norm": clipping.norm, "skipped": clipping.skipped},
             }
             if executor.owners.process_group is not None:
                 store = executor.store(self.state)
@@ -39,19 +40,24 @@ class Checkpointing(torch.optim.Optimizer):
             return pickled
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        """Unpickles. torch also calls it in `load_state_dict`, to put the loaded groups in place."""
+        """Restores a pickle. torch also calls it in `load_state_dict`, to put the loaded groups in place."""
         if is_pickle := not hasattr(self, "_optdsl"):
-            state = dict(state)
-            # The second is the name in pickles of interface 1.
-            self._optdsl_attach(state.pop("_optdsl_hidden" if "_optdsl_hidden" in state else "_markers", {}))
+            state = pickles.upgraded(state)
+            self._optdsl_attach(state.pop("_optdsl_hidden"))
+            vars(self._optdsl_clipping).update(state.pop("_optdsl_clipping"))
             for group in (state.get("defaults", {}), *state.get("param_groups", ())):
-                self._optdsl.shapes.add(group.get("params", ()))
-                upgrade_pickled(self._optdsl.rule, group)
-        # Past the peer's, which would add its own options and convert `step`.
+                getattr(self, "_optdsl_adapters", self._optdsl).shapes.add(group.get("params", ()))
+                pickles.upgrade_group(self._optdsl.rule, group)
+        # This skips the method of torch's class of the same name, which would add its options and convert `step`.
         torch.optim.Optimizer.__setstate__(self, state)
         self._optdsl.plans.clear()
         if is_pickle:
             self._optdsl_adopt_groups()
+
+    def _optdsl_is_template(self) -> bool:
+        if not hasattr(self, "_optdsl_adapters"):
+            return self._optdsl.is_template
+        return self._optdsl_adapters.template.is_held_by(self._optdsl)
 
     def _optdsl_prepare_to_save(self) -> None:
         self._optdsl.aliases.follow(self.param_groups)
@@ -67,7 +73,8 @@ class Checkpointing(torch.optim.Optimizer):
         executor = self._optdsl
 
         def export(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            saving.export(executor.rule, saved, self.param_groups, executor.store(self.state), executor.is_template)
+            store = executor.store(self.state)
+            saving.export(executor.rule, saved, self.param_groups, store, self._optdsl_is_template())
 
         with executor.lock, self.register_state_dict_post_hook(export, prepend=True):
             self._optdsl_prepare_to_save()
@@ -79,12 +86,14 @@ class Checkpointing(torch.optim.Optimizer):
         imports: list[Import] = []
 
         def check(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
+            is_template, ranks = self._optdsl_is_template(), executor.owners.process_group
             try:
-                imports.append(
-                    Import(executor.rule, saved, self.param_groups, executor.is_template, executor.owners.process_group)
-                )
+                imports.append(Import(executor.rule, saved, self.param_groups, is_template, ranks))
             except ValueError:
-                self._optdsl_drop_filled_template()
+                # A distributed checkpoint is read straight into a template, so a refused one must be dropped from it.
+                if is_template and not all(is_unstepped(each.get("step", 0)) for each in self.state.values()):
+                    for each in (self.state, executor.hidden, executor.plans):
+                        each.clear()
                 raise
             executor.interrupts.defer()
             self._optdsl_prepare_to_load(imports[0].groups)
@@ -94,6 +103,7 @@ class Checkpointing(torch.optim.Optimizer):
         def install(_: torch.optim.Optimizer) -> None:
             imports[0].install(self.param_groups, executor.store(self.state))
             executor.is_template, executor.owners = False, imports[0].owners
+            executor.version = getattr(executor, "version", 0) + 1
             self._optdsl_adopt_groups()
 
         with (
@@ -103,10 +113,3 @@ class Checkpointing(torch.optim.Optimizer):
             self.register_load_state_dict_post_hook(install, True),
         ):
             super().load_state_dict(state_dict)
-
-    def _optdsl_drop_filled_template(self) -> None:
-        """A distributed checkpoint is read straight into the state that was allocated for it, and only then checked."""
-        if self._optdsl.is_template and not all(is_unstepped(each.get("step", 0)) for each in self.state.values()):
-            self.state.clear()
-            self._optdsl.hidden.clear()
-            self._optdsl.plans.clear()

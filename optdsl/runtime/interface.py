@@ -1,19 +1,5 @@
-"""The first thing that a generated package calls."""
+"""Where `optdsl.runtime` still imports `check_interface` from."""
 
-from pathlib import Path
+from optdsl.runtime.released.folders import check_interface
 
-from optdsl.common.interface import INTERFACE
-
-
-def check_interface(interface: int, file: str) -> None:
-    """A folder from an earlier release is compiled again, and one from a later release is refused."""
-    if 1 <= interface < INTERFACE:
-        from optdsl.loading import released  # The runtime needs the compiler for nothing else.
-
-        released.redirect(file)
-    elif interface != INTERFACE:
-        folder = Path(file).parent
-        raise ImportError(
-            f"{folder} was generated for optdsl's runtime interface {interface}, and this optdsl has interface "
-            f"{INTERFACE}. Rebuild it: optdsl build {folder / 'spec' / folder.name}.opt -o {folder.parent}"
-        )
+__all__ = ["check_interface"]

@@ -16,17 +16,18 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
-from optdsl.common.interface import MAX_GRAD_NORM
+from optdsl.common.settings import SETTINGS
 from optdsl.runtime.integrations import compiled_graph
 from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.model.settings import DEFAULTS
 from optdsl.runtime.plan.inputs import Inputs
 
 Mode = Literal["eager", "in place", "on copies"]
 
 # Traced code always sees capturable=True, which Dynamo sets for every optimizer.
-_LIVE_SETTINGS = [name for name in (*DEFAULTS, MAX_GRAD_NORM) if name != "capturable"]
+_LIVE_SETTINGS = [
+    x.name for x in SETTINGS.values() if x.kept != "argument" and not x.is_option and x.name != "capturable"
+]
 
 _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -58,9 +59,10 @@ def register(optimizer: Any) -> int:
     return handle
 
 
-def outline(groups: Sequence[Group]) -> list[list[Any]]:
-    """What the operator takes from the live groups. Traced code that changes them does so only after the graph."""
-    return [[*map(id, group["params"]), *[_known(group.get(name)) for name in _LIVE_SETTINGS]] for group in groups]
+def outline(groups: Sequence[Group], rule: Rule | None = None) -> list[list[Any]]:
+    """The parameters and settings that the operator takes from the live groups, which traced code changes too late."""
+    names = [name for name in _LIVE_SETTINGS if rule is None or name not in rule.own_keys]
+    return [[*map(id, group["params"]), *[_known(group.get(name)) for name in names]] for group in groups]
 
 
 def _known(setting: Any) -> Any:
@@ -89,7 +91,8 @@ def prepare_alone(optimizer: Any) -> bool:
 def prepare(optimizer: Any, traced: list[list[Any]]) -> Mode:
     """`optimizer` is the live one, and `traced` is the outline of the groups that the traced code has."""
     inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
-    if traced != outline(inputs.groups) or not (_suits_an_operator(inputs) and compiled_graph.watch(optimizer)):
+    is_live = traced in (outline(inputs.groups), outline(inputs.groups, optimizer._optdsl.rule))
+    if not is_live or not (_suits_an_operator(inputs) and compiled_graph.watch(optimizer)):
         return "eager"
     # The C compiler works while torch's does.
     optimizer._optdsl.start_builds(inputs)

@@ -1,4 +1,4 @@
-"""Brings the parameter groups of a checkpoint or a pickle into the form that the live optimizer needs."""
+"""Brings the parameter groups of a checkpoint into the form that the live optimizer needs."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -6,41 +6,37 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
 from optdsl.runtime.model.arguments import follow_aliases
 from optdsl.runtime.model.errors import StateError
-from optdsl.runtime.model.options import Group, max_grad_norm_of, read_options
+from optdsl.runtime.model.options import Group, read_options
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.model.settings import DEFAULTS, live_defaults_for
+from optdsl.runtime.model.settings import defaults_for, max_grad_norm_of
+from optdsl.runtime.released.checkpoints import add_former_values
+from optdsl.runtime.released.checkpoints import is_left_out as is_left_out
+from optdsl.runtime.released.checkpoints import without_left_out as without_left_out
 from optdsl.runtime.state import shared
 from optdsl.runtime.state.origin import RULE_KEY, Origin
 
 
-def is_left_out(value: Any) -> bool:
-    """Earlier releases saved an empty dict for some keys, if `torch.distributed.checkpoint` asked before any step."""
-    return isinstance(value, dict) and not value
-
-
-def without_left_out(rule: Rule, saved: Group) -> dict[str, Any]:
-    ours = {*rule.own_keys, *DEFAULTS, "maximize", MAX_GRAD_NORM}
-    return {key: value for key, value in saved.items() if not (key in ours and is_left_out(value))}
+def check_sizes(live: Sequence[Group], saved: Sequence[Group]) -> None:
+    sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (live, saved))
+    if sizes != saved_sizes:
+        raise ValueError(f"the checkpoint's groups hold {saved_sizes} parameters, and this optimizer's {sizes}")
 
 
 def merged(rule: Rule, live: Group, saved: Group, origin: Origin) -> dict[str, Any]:
     """The group that results from loading. An option that the checkpoint lacks keeps its live value."""
-    saved = {key: value for key, value in saved.items() if key != RULE_KEY}
-    ours = [option.name for option in rule.options_in_groups] + ["rounding", "rounding_seed"]
-    if rule.takes_max_grad_norm:  # A run that did not clip may start to.
-        ours.append(MAX_GRAD_NORM)
-        if saved.get(MAX_GRAD_NORM) is None:
-            saved.pop(MAX_GRAD_NORM, None)
+    saved, settings = {key: value for key, value in saved.items() if key != RULE_KEY}, defaults_for(rule)
+    if "max_grad_norm" in settings and saved.get("max_grad_norm") is None:  # A run that did not clip may start to.
+        saved.pop("max_grad_norm", None)
     if origin.is_ours:
-        _add_former_values(rule, saved)
+        add_former_values(rule, saved)
     follow_aliases(rule, saved, live)
+    ours = (*(option.name for option in rule.options), *defaults_for(rule, "saved"))
     group = {name: live[name] for name in ours if name in live} | rule.first_modes | saved
-    group |= {name: live.get(name, default) for name, default in live_defaults_for(rule).items()}
-    if origin.is_ours and group["state_dtype"] is None:  # Only ZeroRedundancyOptimizer saves one.
-        group["state_dtype"] = saved.get("state_dtype")
+    group |= {name: live.get(name, default) for name, default in defaults_for(rule, "live").items()}
+    if origin.is_ours and "state_dtype" in settings and group["state_dtype"] is None:
+        group["state_dtype"] = saved.get("state_dtype")  # Only ZeroRedundancyOptimizer saves one.
     _refuse_unpinned(rule, group)
     group |= rule.pinned
     read_options(rule, group)
@@ -48,28 +44,12 @@ def merged(rule: Rule, live: Group, saved: Group, origin: Origin) -> dict[str, A
     return group
 
 
-def upgrade_pickled(rule: Rule, group: dict[str, Any]) -> None:
-    """Gives a pickled group, or the defaults, the options that the spec has gained since."""
-    defaults = {option.name: option.default for option in rule.options}
-    _add_former_values(rule, group)
-    follow_aliases(rule, group, defaults)
-    group |= {
-        key: value for key, value in {MAX_GRAD_NORM: None, EXACT_WEIGHTS: None, **defaults}.items() if key not in group
-    }
-
-
-def _add_former_values(rule: Rule, group: dict[str, Any]) -> None:
-    """If the group is older than some options, any keys of their names were the user's own, and had no effect."""
-    for values in rule.formerly:
-        if not values.keys() <= group.keys():
-            group |= values
-
-
 def _refuse_unpinned(rule: Rule, group: Group) -> None:
-    """A switch that is named after another option, as decoupled_weight_decay is, counts only while that is not 0."""
+    """Refuses another value for an option that the rule fixes."""
     for name, value in rule.pinned.items():
         found = group.get(name, value)
         found = bool(found) if isinstance(value, bool) else tuple(found) if isinstance(found, list) else found
+        # A switch named after another option, as decoupled_weight_decay is, counts only while that is not 0.
         qualified = [group[each.name] for each in rule.options if name.endswith(f"_{each.name}")]
         if found != value and not (isinstance(value, bool) and qualified and not any(qualified)):
             raise StateError(
@@ -79,7 +59,7 @@ def _refuse_unpinned(rule: Rule, group: Group) -> None:
 
 
 def check_shared(rule: Rule, group: dict[str, Any], origin: Origin, is_stepped: bool) -> None:
-    """Makes numbers of the shared states. Those of a new wrapper start at their first values."""
+    """Makes numbers of the saved shared states, and refuses a lost one. A new wrapper's need not be there."""
     new = {key for layer in origin.new_wrappers for key in layer.keys}
     for state in rule.shared:
         if group.get(state.name) is not None:
@@ -89,7 +69,7 @@ def check_shared(rule: Rule, group: dict[str, Any], origin: Origin, is_stepped: 
 
 
 def keep_tensors(rule: Rule, groups: Sequence[dict[str, Any]], old_groups: Sequence[Group]) -> None:
-    """A captured graph or a scheduler may hold a tensor of an old group, so that takes the loaded value in place."""
+    """Writes the loaded values into the old groups' tensors, which a captured graph or a scheduler may hold."""
     taken: dict[int, float] = {}
     for group, old in zip(groups, old_groups, strict=True):
         for state in rule.shared:
@@ -103,7 +83,7 @@ def keep_tensors(rule: Rule, groups: Sequence[dict[str, Any]], old_groups: Seque
 
 
 def _keeping_identity(live: Any, loaded: Any, taken: dict[int, float]) -> Any:
-    """Groups may share one tensor. If the checkpoint gives them different values, only the first keeps it."""
+    """The live tensor with the loaded value in it, or a copy if an earlier group has put another value there."""
     if not (isinstance(live, Tensor) and live.is_floating_point()) or loaded is None:
         return loaded
     with torch.no_grad():

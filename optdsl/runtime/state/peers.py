@@ -1,57 +1,47 @@
-"""What torch's own optimizers keep in a checkpoint. It is found by trying them, so it holds for any release."""
+"""The keys that torch's optimizers and schedulers put in a checkpoint."""
 
-import contextlib
 import inspect
-from collections.abc import Mapping
 from functools import cache
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes
 
-# What torch's schedulers, and `named_parameters()`, add to a group.
-_ADDED = {"params", "param_names", "initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr"}
+from optdsl.runtime.model.options import Group
 
-
-class Keys(NamedTuple):
-    group: dict[str, Any]  # With their defaults.
-    state: frozenset[str]
-
-
-@cache
-def keys_of(name: str) -> Keys:
-    """Those of a class of `torch.optim`, after a step with its optional states switched on."""
-    cls = getattr(torch.optim, name)
-    switches = {"momentum": 0.5, "amsgrad": True, "centered": True}
-    with _disable_current_modes(), torch.inference_mode(False), torch.device("cpu"):
-        param = torch.ones(1, 1, dtype=torch.float32)
-        param.grad, defaults = param.clone(), cls([param]).defaults
-        optimizer = cls([param], **{key: value for key, value in switches.items() if key in defaults})
-        # Past the user's global hooks.
-        with torch.no_grad():
-            inspect.unwrap(cls.step)(optimizer)
-    return Keys(defaults, frozenset(optimizer.state[param]))
+SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
+# The states of each class that takes dense gradients and needs no closure.
+STATES = {
+    "Adafactor": ("step", "row_var", "col_var"),
+    "Adadelta": ("step", "square_avg", "acc_delta"),
+    "Adagrad": ("step", "sum"),
+    "Adam": ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+    "Adamax": ("step", "exp_avg", "exp_inf"),
+    "AdamW": ("step", "exp_avg", "exp_avg_sq", "max_exp_avg_sq"),
+    "ASGD": ("step", "eta", "mu", "ax"),
+    "Muon": ("momentum_buffer",),
+    "NAdam": ("step", "exp_avg", "exp_avg_sq", "mu_product"),
+    "RAdam": ("step", "exp_avg", "exp_avg_sq"),
+    "RMSprop": ("step", "square_avg", "momentum_buffer", "grad_avg"),
+    "Rprop": ("step", "prev", "step_size"),
+    "SGD": ("momentum_buffer",),
+}
+STATE_KEYS = frozenset().union(*STATES.values())
 
 
 @cache
-def _each_class() -> dict[str, Keys]:
-    """By name, but for those that take no dense gradient, or need a closure."""
-    found = {}
-    for name in torch.optim.__all__:
-        with contextlib.suppress(RuntimeError, TypeError):
-            found[name] = keys_of(name)
-    return found
+def defaults_of(name: str) -> dict[str, Any]:
+    """The keys of a group of one of torch's classes, with their defaults: the arguments of its constructors."""
+    bases = reversed(getattr(torch.optim, name).__mro__)
+    arguments = (each for base in bases for each in inspect.signature(base.__init__).parameters.values())
+    return {each.name: each.default for each in arguments if each.default is not each.empty}
 
 
-@cache
-def keys_of_all() -> Keys:
-    """Those that some class has."""
-    group = {key: value for each in _each_class().values() for key, value in each.group.items()}
-    return Keys(group, frozenset().union(*(each.state for each in _each_class().values())))
-
-
-def classes_that_saved(group: Mapping[str, Any]) -> list[str]:
+def classes_that_saved(group: Group) -> list[str]:
     """The names of torch's classes whose groups have exactly this one's keys."""
-    if "rounding_seed" in group:
-        return []
-    return [name for name, keys in _each_class().items() if group.keys() - _ADDED == keys.group.keys()]
+    keys = group.keys() - {"params", "param_names", *SCHEDULER_KEYS}
+    return [name for name in STATES if keys == defaults_of(name).keys()]
+
+
+def keys_of_all() -> Any:
+    """The name by which `loading.py` still asks for `STATE_KEYS`."""
+    return type("Keys", (), {"state": STATE_KEYS})

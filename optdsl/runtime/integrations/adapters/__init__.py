@@ -1,28 +1,74 @@
-"""All that optdsl knows of the libraries that take an optimizer's parameters over. None of them is imported."""
+"""All that a step knows of the libraries that call it or take its parameters over. None of them is imported."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
-from optdsl.runtime.integrations.adapters import deepspeed
-from optdsl.runtime.integrations.adapters.base import Adapter
-from optdsl.runtime.integrations.adapters.fsdp import FSDP1, FSDP2
-from optdsl.runtime.integrations.adapters.zero_redundancy import ZeroRedundancy
+from optdsl.runtime.integrations import dcp
+from optdsl.runtime.integrations.adapters import deepspeed, fsdp, zero_redundancy
+from optdsl.runtime.integrations.adapters.base import Adapter, Run
+from optdsl.runtime.integrations.adapters.former import Choice as Choice
+from optdsl.runtime.integrations.adapters.shapes import GivenShapes
+from optdsl.runtime.integrations.dcp.template import Template
+from optdsl.runtime.model.rule import Rule
 
-_PLAIN = Adapter()
+_has_ranks: Callable[[], bool] = dist.is_initialized if dist.is_available() else lambda: False
 
 
-class Choice:
-    """Chooses an optimizer's adapter. A library may take over at any time from construction to the first step."""
+class Adapters:
+    """Stands between one optimizer and other libraries: each step and each method passes through it."""
 
-    def __init__(self) -> None:
-        self._chosen = ZeroRedundancy.constructing()
+    def __init__(self, optimizer: Any, rule: Rule) -> None:
+        self.shapes, self.template = GivenShapes(), Template()
+        # A library may take the parameters over at any time until the first step in a process group.
+        self._rule, self._is_settled = rule, False
+        self._library: Adapter | None = None
+        dcp.install()
+        if _has_ranks():
+            zero_redundancy.watch(optimizer, self._adopt)
 
-    def adapter(self, optimizer: Any, is_final: bool) -> Adapter:
-        if self._chosen is None and dist.is_available() and dist.is_initialized():
-            params = [param for group in optimizer.param_groups for param in group["params"]]
-            found = (find(optimizer, params) for find in (deepspeed.find, FSDP1.find, FSDP2.find))
-            self._chosen = next(filter(None, found), _PLAIN if is_final else None)
-        adapter = self._chosen or _PLAIN
-        optimizer._optdsl.partition = adapter.partition
-        return adapter
+    def step(self, optimizer: Any, groups: Any, grads: list[Any] | None, run: Callable[..., object]) -> None:
+        """Calls `run(groups, grads, grad_scale, skip)`, unless the step is only a request for the state."""
+        if not self._is_settled and _has_ranks():
+            self._find_library(optimizer)
+            self._is_settled = True
+        if not any(optimizer.state.values()) and self.template.allocate_if_asked(optimizer, groups, grads):
+            return
+        # GradScaler sets these two around its call.
+        grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+        skip = found_inf if found_inf is not None and isinstance(found_inf, Tensor) else None
+        if self._library is None:
+            run(groups, grads, grad_scale, skip)
+        else:
+            self._library.step(optimizer, partial(run, groups, grads, grad_scale, skip))
+
+    def method(self, optimizer: Any, name: str, moves_weights: Callable[[], bool], run: Run) -> None:
+        """Calls `run`, and sees that the model gets the weights that it leaves. Refuses if the model would not."""
+        library = self._find_library(optimizer)
+        is_cut_off = not (library and library.updates_model) and self.shapes.are_replaced(optimizer.param_groups)
+        if is_cut_off and moves_weights() and (self._rule.methods[name].reads_grad or any(optimizer.state.values())):
+            raise RuntimeError(
+                f"{name}() would not reach the model: another library has replaced the optimizer's parameters with "
+                "master copies. Use bfloat16 weights with exact_weights=True in place of that library's copies"
+            )
+        if library is None:
+            run()
+        else:
+            library.method(optimizer, name, moves_weights(), run)
+
+    def holds_gradients(self, optimizer: Any) -> bool:
+        library = self._find_library(optimizer)
+        return library is not None and library.holds_gradients(optimizer)
+
+    def _find_library(self, optimizer: Any) -> Adapter | None:
+        if not self._is_settled and _has_ranks():
+            has_copies = self.shapes.are_replaced(optimizer.param_groups)
+            if found := (has_copies and deepspeed.find(optimizer, self._rule)) or fsdp.find(optimizer):
+                self._adopt(optimizer, found)
+        return self._library
+
+    def _adopt(self, optimizer: Any, library: Adapter) -> None:
+        self._library, self._is_settled, optimizer._optdsl.partition = library, True, library.partition

@@ -1,40 +1,53 @@
-"""What an adapter is: all that optdsl must do differently because another library holds the parameters."""
+"""The interface of an adapter for a library that has taken an optimizer's parameters over."""
 
-from contextlib import AbstractContextManager, nullcontext
+import gc
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from typing import Any
 
+from torch import Tensor
+from torch.optim import Optimizer
+
 from optdsl.runtime.execute import Partition
+from optdsl.runtime.model.rule import Rule
+
+Run = Callable[[], object]
 
 
-class Adapter:
-    """This one is for parameters that are the model's own, and that no library has taken over."""
+class Adapter(ABC):
+    """Wraps steps and methods in what one library needs. Of the optimizer it uses `param_groups` and `state` alone."""
 
     partition: Partition | None = None
+    updates_model = False  # Whether `method` copies the new weights to the model.
 
-    def holds_gradients(self, optimizer: Any) -> bool:
+    def step(self, optimizer: Optimizer, run: Run) -> None:
+        """Calls `run`, or refuses the step."""
+        run()
+
+    @abstractmethod
+    def method(self, optimizer: Optimizer, name: str, moves_weights: bool, run: Run) -> None:
+        """Calls `run` and has the model use the weights that it leaves, or refuses the method."""
+
+    def holds_gradients(self, optimizer: Optimizer) -> bool:
         """Whether the library has accumulated gradients that `.grad` doesn't show, and `zero_grad()` doesn't clear."""
         return False
 
-    def around_step(self, optimizer: Any) -> AbstractContextManager[object]:
-        """It may refuse the step."""
-        return nullcontext()
 
-    def around_method(self, optimizer: Any, name: str, moves_weights: bool) -> AbstractContextManager[object]:
-        """It must see that the model has the weights that the method leaves, or refuse the call."""
-        has_effect = moves_weights and (
-            optimizer._optdsl.rule.methods[name].reads_grad or any(optimizer.state.values())
-        )
-        if has_effect and optimizer._optdsl.shapes.are_replaced_by_copies(optimizer.param_groups):
-            raise RuntimeError(
-                f"{name}() would not reach the model: another library has replaced the optimizer's parameters with "
-                "master copies. Use bfloat16 weights with exact_weights=True in place of that library's copies"
-            )
-        return nullcontext()
+def params_of(optimizer: Optimizer) -> list[Tensor]:
+    return [param for group in optimizer.param_groups for param in group["params"]]
 
 
-def refuse_if_reads_gradients(optimizer: Any, name: str, library: str) -> None:
-    """For a library that hands the optimizer its gradients, or clears them, only as part of its own step."""
-    if optimizer._optdsl.rule.methods[name].reads_grad:
+def instances_of(module: str, name: str) -> list[Any]:
+    """Searches all objects, slowly. It is the last resort, for a library that leaves no way back to itself."""
+    cls = getattr(sys.modules.get(module), name, None)
+    # `isinstance` would wake lazy modules and proxies.
+    return [each for each in gc.get_objects() if issubclass(type(each), cls)] if cls else []
+
+
+def refuse_if_reads_gradients(rule: Rule, name: str, library: str) -> None:
+    """Refuses a method that needs gradients, under a library that supplies them only in its own step."""
+    if rule.methods[name].reads_grad:
         raise RuntimeError(
             f"{name}() needs the whole model's gradients, which {library} doesn't give the optimizer: "
             "use DDP or FSDP2 (fully_shard)"

@@ -1,96 +1,90 @@
-"""FSDP keeps the root module's gathered weights after a forward pass, for a backward pass that may never come.
+"""The adapters for FSDP, which keeps the root module's gathered weights after a forward pass.
 
-The next forward pass would use them although the shards have changed, so they are dropped before any write.
+The next forward pass would use those although the shards have changed, so they are dropped before any write.
 """
 
 import sys
 import weakref
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from abc import abstractmethod
+from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
+from torch.optim import Optimizer
 
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.execute import Partition
-from optdsl.runtime.integrations.adapters.base import Adapter
-from optdsl.runtime.integrations.adapters.search import instances_of
-from optdsl.runtime.plan.shapes import is_from_fsdp1
+from optdsl.runtime.integrations.adapters.base import Adapter, Run, instances_of, params_of
 
 
-class _Gathering(Adapter, ABC):
-    def around_step(self, optimizer: Any) -> AbstractContextManager[object]:
+def find(optimizer: Optimizer) -> Adapter | None:
+    params = params_of(optimizer)
+    if any(map(is_from_fsdp1, params)):
+        return _FSDP1(set(map(id, params)))
+    return _FSDP2() if any(map(dtensors.is_dtensor, params)) else None
+
+
+def is_from_fsdp1(param: Tensor) -> bool:
+    return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
+
+
+class _Gathering(Adapter):
+    def step(self, optimizer: Optimizer, run: Run) -> None:
         self._drop_gathered_weights(optimizer)
-        return nullcontext()
+        run()
 
-    def around_method(self, optimizer: Any, name: str, moves_weights: bool) -> AbstractContextManager[object]:
+    def method(self, optimizer: Optimizer, name: str, moves_weights: bool, run: Run) -> None:
         if moves_weights:
             self._drop_gathered_weights(optimizer)
-        return super().around_method(optimizer, name, moves_weights)
+        run()
 
     @abstractmethod
-    def _drop_gathered_weights(self, optimizer: Any) -> None:
-        """Those of this optimizer's parameters. It needs no other rank."""
+    def _drop_gathered_weights(self, optimizer: Optimizer) -> None:
+        """Frees the gathered copies of this optimizer's parameters, without waiting for any other rank."""
 
 
-class FSDP2(_Gathering):
-    @classmethod
-    def find(cls, optimizer: Any, params: Sequence[Tensor]) -> Adapter | None:
-        return cls() if "torch.distributed.fsdp" in sys.modules and any(map(dtensors.is_dtensor, params)) else None
-
-    def holds_gradients(self, optimizer: Any) -> bool:
-        """Passes that don't reduce leave them on the gathered parameters, or under HSDP in a buffer of the unit's."""
-
+class _FSDP2(_Gathering):
+    def holds_gradients(self, optimizer: Optimizer) -> bool:
         def has_some(unit: Any) -> bool:
+            # A pass that doesn't reduce leaves gradients on the gathered parameters, or under HSDP in a buffer.
             gathered = (getattr(each, "_unsharded_param", None) for each in unit.fsdp_params)
             held = [unit._partial_reduce_output, *(each.unsharded_accumulated_grad for each in unit.fsdp_params)]
             return any(each is not None for each in (*held, *(getattr(each, "grad", None) for each in gathered)))
 
         return bool(_units_where(has_some, optimizer))
 
-    def _drop_gathered_weights(self, optimizer: Any) -> None:
+    def _drop_gathered_weights(self, optimizer: Optimizer) -> None:
         for unit in _units_where(lambda unit: not unit.is_sharded, optimizer):
             unit.reshard()
 
 
-def _units_where(holds: Callable[[Any], bool], optimizer: Any) -> list[Any]:
-    """FSDP2's units that hold parameters of this optimizer, and for which a test holds."""
-    states = list(sys.modules["torch.distributed._composable_state"]._module_state_mapping.values())
-    units = [unit for state in states for unit in _units_of(state()) if holds(unit)]
-    ours = {id(param) for group in optimizer.param_groups for param in group["params"]} if units else set()
+def _units_where(holds: Callable[[Any], bool], optimizer: Optimizer) -> list[Any]:
+    """FSDP2's units that hold parameters of this optimizer, and that pass a test."""
+    registry = getattr(sys.modules.get("torch.distributed._composable_state"), "_module_state_mapping", {})
+    units = [unit for state in list(registry.values()) for unit in _units_of(state()) if holds(unit)]
+    ours = set(map(id, params_of(optimizer))) if units else set()
     return [unit for unit in units if any(id(each.sharded_param) in ours for each in unit.fsdp_params)]
 
 
 def _units_of(state: Any) -> list[Any]:
-    """The sets of parameters that a module gathers together. Older releases of torch have at most one."""
+    """The sets of parameters that a module gathers together. In torch 2.11 a module has at most one."""
     if hasattr(state, "_fsdp_param_groups"):
         return list(state._fsdp_param_groups)
     return list(filter(None, [getattr(state, "_fsdp_param_group", None)]))
 
 
-class FSDP1(_Gathering):
-    def __init__(self, handles: Sequence[Any]) -> None:
-        self._handles = weakref.WeakSet(each for each in handles if each.uses_sharded_strategy)
+class _FSDP1(_Gathering):
+    def __init__(self, param_ids: set[int]) -> None:
+        # FSDP1 marks a parameter, but neither links it to its handle nor keeps a registry of handles.
+        self._handles = weakref.WeakSet(
+            each
+            for each in instances_of("torch.distributed.fsdp._flat_param", "FlatParamHandle")
+            if each.uses_sharded_strategy
+            and param_ids & {*map(id, [each.flat_param, *(each.flat_param._params or ())])}
+        )
         self.partition = Partition(next((each.process_group for each in self._handles), None), is_flat=True)
 
-    @classmethod
-    def find(cls, optimizer: Any, params: Sequence[Tensor]) -> Adapter | None:
-        if not any(map(is_from_fsdp1, params)):
-            return None
-        ours, handles = (
-            set(map(id, params)),
-            instances_of(sys.modules["torch.distributed.fsdp._flat_param"].FlatParamHandle),
-        )
-        return cls(
-            [
-                each
-                for each in handles
-                if not ours.isdisjoint(map(id, [each.flat_param, *(each.flat_param._params or ())]))
-            ]
-        )
-
-    def _drop_gathered_weights(self, optimizer: Any) -> None:
+    def _drop_gathered_weights(self, optimizer: Optimizer) -> None:
         for handle in self._handles:
             # The first forward pass creates the buffer, and `summon_full_params` makes it the parameter for a while.
             is_apart = hasattr(handle.flat_param, "_full_param_padded") and handle.is_sharded(handle.flat_param)

@@ -1,44 +1,89 @@
-"""torch's `ZeroRedundancyOptimizer` builds an optimizer on each rank, for that rank's share of the parameters."""
+"""The adapter for torch's `ZeroRedundancyOptimizer`, which builds an optimizer for each rank's share of the model."""
 
 import sys
-import traceback
 import weakref
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from functools import cache, partial
 from typing import Any
+
+from torch.optim import Optimizer
 
 from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.execute import Partition
-from optdsl.runtime.integrations.adapters import zero_checkpoints
-from optdsl.runtime.integrations.adapters.base import Adapter, refuse_if_reads_gradients
+from optdsl.runtime.integrations.adapters.base import Adapter, Run, refuse_if_reads_gradients
+from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.state import origin
+from optdsl.runtime.state.groups import check_sizes
 
-_MODULE = "torch.distributed.optim.zero_redundancy_optimizer"
+# The optimizers that one may take for its own, each by the function that gives it an adapter.
+_watched: weakref.WeakValueDictionary[Callable[[Any, Adapter], None], Any] = weakref.WeakValueDictionary()
 
 
-class ZeroRedundancy(Adapter):
-    def __init__(self, outer: Any) -> None:
-        self._outer = weakref.proxy(outer)
+def watch(optimizer: Optimizer, adopt: Callable[[Any, Adapter], None]) -> None:
+    """Has `adopt` called if `optimizer`, which is under construction, becomes the `optim` of an outer one."""
+    if module := sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer"):
+        _watched[adopt] = optimizer
+        _follow_assignments(module.ZeroRedundancyOptimizer)
+
+
+@cache
+def _follow_assignments(cls: Any) -> None:
+    def assign(outer: Any, name: str, value: Any) -> None:
+        original(outer, name, value)
+        if name == "optim":  # It may be a wrapper, which shows the groups of the optimizers inside it.
+            for adopt, optimizer in list(_watched.items()):
+                if _group_ids(optimizer) & _group_ids(value):
+                    adopt(optimizer, _ZeroRedundancy(outer, optimizer._optdsl.rule))
+
+    original, cls.__setattr__ = cls.__setattr__, assign
+
+
+def _group_ids(optimizer: Any) -> set[int]:
+    return set(map(id, getattr(optimizer, "param_groups", ())))
+
+
+class _ZeroRedundancy(Adapter):
+    updates_model = True
+
+    def __init__(self, outer: Any, rule: Rule) -> None:
+        self._outer, self._rule, held = weakref.proxy(outer), rule, weakref.ref(outer)
         self.partition = Partition(outer.process_group, is_flat=False, device=outer._default_device)
-        zero_checkpoints.install(outer)
+        # torch puts each saved state straight in the local optimizer, unchecked, before it runs any loading hook.
+        outer.load_state_dict = lambda state_dict: _load(held(), state_dict)
+        outer.register_state_dict_post_hook(partial(_name_the_rule, rule))
 
-    @classmethod
-    def constructing(cls) -> Adapter | None:
-        """For an optimizer that is under construction. Only the call stack shows who is building it."""
-        for frame, _ in traceback.walk_stack(sys._getframe()) if _MODULE in sys.modules else ():
-            if frame.f_globals.get("__name__") == _MODULE and frame.f_code.co_name == "_init_local_optimizer":
-                return cls(frame.f_locals["self"])
-        return None
-
-    @contextmanager
-    def around_method(self, optimizer: Any, name: str, moves_weights: bool) -> Iterator[None]:
+    def method(self, optimizer: Optimizer, name: str, moves_weights: bool, run: Run) -> None:
         """Does what the outer optimizer does around a step: copies the groups in and out, and sends the weights."""
         outer = self._outer
         if outer.world_size > 1:
-            refuse_if_reads_gradients(optimizer, name, "ZeroRedundancyOptimizer")
+            refuse_if_reads_gradients(self._rule, name, "ZeroRedundancyOptimizer")
         if moves_weights:
             require_every_rank([outer.process_group], f"{name}()", "each rank has the state of only some parameters")
         outer._sync_param_groups(outer.param_groups, optimizer.param_groups)
-        yield
+        run()
         outer._sync_param_groups(optimizer.param_groups, outer.param_groups)
         if moves_weights:
             outer._sync_params()
+
+
+def _name_the_rule(rule: Rule, outer: Any, saved: dict[str, Any]) -> None:
+    for group in saved["param_groups"]:
+        group[origin.RULE_KEY] = origin.name_of(rule)
+
+
+def _load(outer: Any, saved: dict[str, Any]) -> None:
+    """Loads this rank's share into the local optimizer, with all its checks, and then its groups into the outer one."""
+    local, groups = outer.optim, saved["param_groups"]
+    check_sizes(outer.param_groups, groups)
+    keys = [key for group in groups for key in group["params"]]
+    shares = [[keys[outer._param_to_index[param]] for param in group["params"]] for group in local.param_groups]
+    elsewhere = set(keys).difference(*shares)
+    outer._sync_param_groups(outer.param_groups, local.param_groups)
+    local.load_state_dict(
+        {
+            "state": {key: state for key, state in saved["state"].items() if key not in elsewhere},
+            "param_groups": [group | {"params": share} for group, share in zip(groups, shares, strict=True)],
+        }
+    )
+    loaded = [own | {"params": group["params"]} for own, group in zip(local.param_groups, groups, strict=True)]
+    type(outer).load_state_dict(outer, {**saved, "state": {}, "param_groups": loaded})

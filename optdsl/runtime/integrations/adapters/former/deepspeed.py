@@ -1,0 +1,117 @@
+"""DeepSpeed gives the optimizer flat master copies of this rank's part of the weights, and steps them one by one."""
+
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any
+from weakref import proxy
+
+import torch.distributed as dist
+from torch import Tensor
+
+from optdsl.runtime.distributed.attendance import require_every_rank
+from optdsl.runtime.execute import Partition
+from optdsl.runtime.integrations.adapters.former.base import Adapter, refuse_if_reads_gradients
+from optdsl.runtime.integrations.adapters.former.search import instances_of
+from optdsl.runtime.model.settings import max_grad_norm_of
+
+
+def find(optimizer: Any, params: Sequence[Tensor]) -> Adapter | None:
+    module = sys.modules.get("deepspeed.runtime.base_optimizer")
+    if module is None or not optimizer._optdsl.shapes.are_replaced_by_copies(optimizer.param_groups):
+        return None
+    for outer in instances_of(module.ZeROOptimizer):
+        if getattr(outer, "optimizer", None) is optimizer:
+            return (_Stage3 if hasattr(outer, "sub_group_to_group_id") else _Stages1And2)(outer)
+    return None
+
+
+class _Stages1And2(Adapter):
+    """These call `step()` once for each group, with the others taken away. The bfloat16 optimizer calls it once."""
+
+    def __init__(self, outer: Any) -> None:
+        self._outer, self.partition = proxy(outer), Partition(dist.group.WORLD, is_flat=True)
+        self._all_groups: list[dict[str, Any]] = []
+
+    @property
+    def _calls(self) -> int:
+        return len(getattr(self._outer, "single_partition_of_fp32_groups", [None]))
+
+    @contextmanager
+    def around_step(self, optimizer: Any) -> Iterator[None]:
+        rule, groups = optimizer._optdsl.rule, optimizer.param_groups
+        if self._calls > 1 and (rule.measures or max_grad_norm_of(rule, groups)):
+            raise RuntimeError(
+                f"{rule.name} needs totals over all parameters here, but DeepSpeed steps them in {self._calls} "
+                "separate calls. Use one parameter group, and in stage 3 a sub_group_size that holds it all, or use "
+                "FSDP2 (fully_shard). To clip, use DeepSpeed's gradient_clipping"
+            )
+        # Each call advances copies of the shared states, so that none is advanced twice in one of DeepSpeed's steps.
+        before = [{each.name: group[each.name] for each in rule.shared} for group in groups]
+        for group, states in zip(groups, before, strict=True):
+            group |= {name: state.clone() for name, state in states.items()}
+        is_repeated = self._is_followed_by_same_groups(optimizer)
+        try:
+            yield
+        except BaseException:
+            if any(groups[0] is each for each in self._all_groups):  # DeepSpeed won't get to put the others back.
+                optimizer.param_groups = self._all_groups
+            raise
+        for group, states in zip(groups, before, strict=True) if is_repeated else ():
+            group |= states
+
+    def _is_followed_by_same_groups(self, optimizer: Any) -> bool:
+        return False
+
+    def _check_call(self, optimizer: Any, name: str, moves_weights: bool) -> None:
+        refuse_if_reads_gradients(optimizer, name, "DeepSpeed")
+        self._all_groups = optimizer.param_groups
+        if moves_weights and len(self._all_groups) < len(getattr(self._outer, "bit16_groups", ())):
+            raise RuntimeError(
+                f"{name}() would reach only one parameter group, because an error in a step has kept DeepSpeed from "
+                "putting the others back: resume from a checkpoint"
+            )
+        if moves_weights:
+            require_every_rank([self._outer.dp_process_group], f"{name}()", "each rank has only a part of the state")
+
+    @contextmanager
+    def around_method(self, optimizer: Any, name: str, moves_weights: bool) -> Iterator[None]:
+        self._check_call(optimizer, name, moves_weights)
+        yield
+        if moves_weights:
+            self._outer.update_lp_params()
+
+
+class _Stage3(_Stages1And2):
+    """Its groups are empty, but for the one partition that a call of `step()` is for."""
+
+    @property
+    def _calls(self) -> int:
+        return len(self._outer.fp32_partitioned_groups_flat)
+
+    def _is_followed_by_same_groups(self, optimizer: Any) -> bool:
+        last = self._outer.fp32_partitioned_groups_flat[-1]
+        return not any(param is last for group in optimizer.param_groups for param in group["params"])
+
+    @contextmanager
+    def around_method(self, optimizer: Any, name: str, moves_weights: bool) -> Iterator[None]:
+        outer, groups = self._outer, optimizer.param_groups
+        self._check_call(optimizer, name, moves_weights)
+        moves_weights &= any(optimizer.state.values())
+        if moves_weights and (outer.swap_optimizer or outer.partial_offload != 1):
+            raise RuntimeError(
+                f"{name}() needs all of the optimizer's state, and DeepSpeed keeps some on NVMe or in an optimizer of "
+                "its own: offload all of it to the CPU, or none"
+            )
+        for number, partition in enumerate(outer.fp32_partitioned_groups_flat):
+            groups[outer.sub_group_to_group_id[number]]["params"].append(partition)
+        try:
+            yield
+        finally:
+            for group in groups:
+                group["params"] = []
+        if moves_weights:
+            outer._partition_all_parameters()
+            for number in range(self._calls):
+                outer._reassign_or_swap_out_partitioned_parameters(number)
+            outer._post_step(set())

@@ -1,0 +1,1 @@
+"""Opens the checkpoints, pickles and folders that earlier versions of optdsl stored."""

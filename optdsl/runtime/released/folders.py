@@ -1,0 +1,19 @@
+"""Checks that a generated folder fits this runtime, before any of its code runs."""
+
+from pathlib import Path
+
+from optdsl.common.interface import INTERFACE
+
+
+def check_interface(interface: int, file: str) -> None:
+    """A folder from an earlier release is compiled again, and one from a later release is refused."""
+    if 1 <= interface < INTERFACE:
+        from optdsl.loading import released  # The runtime needs the compiler for nothing else.
+
+        released.redirect(file)
+    elif interface != INTERFACE:
+        folder = Path(file).parent
+        raise ImportError(
+            f"{folder} was generated for optdsl's runtime interface {interface}, and this optdsl has interface "
+            f"{INTERFACE}. Rebuild it: optdsl build {folder / 'spec' / folder.name}.opt -o {folder.parent}"
+        )
