@@ -19,7 +19,7 @@ def load(key: str, build: Callable[[Path], None], folder: Path) -> ctypes.CDLL:
 
 
 def entries(key: str, folder: Path) -> Iterator[Path]:
-    """Those for `key` that are whole."""
+    """The libraries in `folder` for `key`, but for any whose content doesn't match its name."""
     for entry in folder.glob(f"{key}-*{_suffix()}"):
         with contextlib.suppress(OSError):
             if entry.stem.endswith(_digest(entry)):

@@ -33,7 +33,8 @@ INLINE int64_t padded(int64_t bytes) { return pieces(bytes + LANES * sizeof(real
 INLINE int64_t block_matrices(Shape shape) { return runs_in_tile(shape.rows * shape.columns); }
 INLINE int64_t job_matrices(Shape shape) { return block_matrices(shape) * (JOB / TILE); }
 
-/* Then every loop is one job, and every total has one partial. Knowing that halves the time of a tiny tensor. */
+/* Whether a tensor fits one tile, so that each loop is one job and each total has one partial. This shortcut halves
+ * the time of a tiny tensor. */
 INLINE bool is_one_tile(Shape shape) { return !BATCHED && shape.batch == 1 && size_of(shape) && size_of(shape) <= TILE; }
 
 static int64_t jobs_of(Shape shape, Level level)
@@ -119,7 +120,7 @@ static void run_job(const Frame *frame, int pass, int64_t index, char *room)
         loop->run(frame, index);
 }
 
-/* An empty shard has no terms, but it may have totals, which other shards complete. */
+/* Sets an empty shard's totals to the identity, so that other shards can complete them. */
 static void reduce_nothing(const Frame *frame, int number)
 {
     const Buffer *buffer = &buffers[number];
@@ -155,7 +156,8 @@ static void combine(const Frame *frame, int pass)
     }
 }
 
-/* The scratch holds the frames of the shared tensors, their buffers, and then a room for each thread. */
+/* What the threads of one call share. The scratch holds the shared tensors' frames, their buffers, and then a room
+ * for each thread. */
 typedef struct {
     const Call *call;
     Frame *frames;
@@ -250,7 +252,7 @@ EXPORT int64_t optdsl_scratch_bytes(const Call *call)
     return open_team(&team, call, 0, true) + CACHE_LINE;
 }
 
-/* For batches of small matrices, where each phase starts with a loop over the tensor's scalars. */
+/* The number of passes before a phase of a batch of small matrices. Each phase starts with a loop over scalars. */
 EXPORT int64_t optdsl_passes_before(int phase)
 {
     for (int loop = 0; loop < LOOPS; loop++)
@@ -271,7 +273,7 @@ EXPORT void optdsl_find_totals(const Call *call, int reduction, int64_t *offsets
         offsets[tensor] = (char *)frames[tensor].buffer[number] - call->scratch;
 }
 
-/* To run only some of the passes, share every tensor. */
+/* Runs the call's passes on its tensors. A caller that wants only some passes must mark every tensor as shared. */
 EXPORT void optdsl_run(const Call *call)
 {
     Team team;

@@ -7,7 +7,6 @@ into it, so one that a new spec or release has outdated is never found, and any 
 import ctypes
 import os
 import platform
-import re
 import sys
 from collections.abc import Callable, Mapping
 from functools import cache, partial
@@ -33,6 +32,8 @@ _folders: dict[Path, None] = {}
 
 
 class Recipe(NamedTuple):
+    """What a library is built from: C source, and the -D flags that specialise it."""
+
     source: str
     defines: tuple[str, ...] = ()
 
@@ -42,11 +43,11 @@ class Recipe(NamedTuple):
 
     @property
     def key(self) -> str:
-        return toolchain.digest(_code_digest(self.source), *self.defines)
+        return toolchain.digest(toolchain.code_digest(self.source), *self.defines)
 
 
 def look_in(package: str) -> None:
-    """From now on, the libraries that were built ahead for this package are used."""
+    """Adds a package's folder of prebuilt libraries to those that are searched."""
     for place in getattr(sys.modules.get(package), "__path__", ()) if HAS_LEVELS else ():
         if (folder := Path(place, FOLDER, torch.backends.cpu.get_cpu_capability().lower())).is_dir():
             _folders[folder] = None
@@ -59,7 +60,10 @@ def check_tools() -> None:
 
 
 def start(recipe: Recipe, fallback: Recipe | None = None) -> Callable[[], ctypes.CDLL]:
-    """What waits for the library. A fallback that was built ahead serves where there is no compiler."""
+    """Starts to get a library, and returns a function that waits for it.
+
+    Without a compiler, the library that was built ahead for `fallback` serves in its place.
+    """
     built = _prebuilt(recipe, folders := _in_use())
     if built is None and fallback and (general := _prebuilt(fallback, folders)) and not _has_compiler():
         built = general
@@ -91,9 +95,3 @@ def _in_use() -> tuple[Path, ...]:
 @cache
 def _prebuilt(recipe: Recipe, folders: tuple[Path, ...]) -> ctypes.CDLL | None:
     return library_cache.open_any(entry for folder in folders for entry in library_cache.entries(recipe.key, folder))
-
-
-@cache
-def _code_digest(source: str) -> str:
-    """Comments say where a spec was built from, which changes no library."""
-    return toolchain.digest(re.sub(r"/\*.*?\*/", "", toolchain.headers() + source, flags=re.DOTALL))

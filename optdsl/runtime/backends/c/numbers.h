@@ -50,11 +50,11 @@ INLINE real from_f16(uint16_t stored)
     return float_of((magnitude < 0x400 ? subnormal : normal) | (uint32_t)(stored & 0x8000) << 16);
 }
 
-/* The top bits of `noise` are random. Only the 16-bit formats use them, and only if STOCHASTIC. */
+/* Each to_ function rounds a value for storage. With STOCHASTIC, the 16-bit ones use the random top bits of `noise`. */
 INLINE float to_f32(real value, uint32_t noise) { return (void)noise, (float)value; }
 INLINE double to_f64(real value, uint32_t noise) { return (void)noise, value; }
 
-/* The high half is the result. */
+/* Rounds a value to bfloat16, which it leaves in the high half of the word. */
 INLINE uint32_t nudged_to_bf16(real value, uint32_t noise)
 {
     const float single = (float)value;
@@ -101,7 +101,7 @@ typedef uint32_t Pair __attribute__((may_alias, aligned(2)));
 
 INLINE real load_half(const Pair *pair, int half) { return float_of(half ? *pair & 0xffff0000 : *pair << 16); }
 
-/* The first half is only returned. It comes back as `first`, to be stored with the second. */
+/* Rounds one half of a pair. Half 0 is only returned, and the call for half 1 takes it as `first` and stores both. */
 INLINE uint32_t store_half(Pair *pair, int half, uint32_t first, real value, uint32_t noise)
 {
     const uint32_t bits = nudged_to_bf16(value, noise);
@@ -114,7 +114,7 @@ enum { PAIRS_f32, PAIRS_f64 = 0, PAIRS_f16 = 0, PAIRS_bf16 };
 #define STORE_HALF(format, at, first, value, noise) \
     (PAIRED ? first = store_half((Pair *)(at) + turn, half, first, value, noise) : ((at)[turn] = STORE(format, value, noise), 0))
 
-/* The generator that optdsl/runtime/model/rounding.py defines. */
+/* The generator of random bits that optdsl/runtime/model/rounding.py defines. */
 #define GOLDEN 0x9e3779b9u
 
 INLINE uint32_t mix_bits(uint32_t x, uint32_t key)
@@ -138,16 +138,17 @@ INLINE uint32_t rounding_word(uint32_t x, real grad) { return (x ^ x >> 16) + (b
 static const uint32_t multipliers[SLOTS] = {MULTIPLIERS};
 #define NOISE(word, slot) ((word) * multipliers[slot])
 
-/* The slots that follow from an element's index, or from its random word. */
+/* These load the slots that are not stored, but computed from an element's index or from its random word. */
 INLINE real from_uniform(uint32_t word) { return ((real)(int32_t)(word >> 9) + (real)0.5) * (real)0x1p-23; }
 INLINE real from_high(uint32_t index) { return (real)(int32_t)(index >> 12); }
 INLINE real from_low(uint32_t index) { return (real)(int32_t)(index & 0xfff); }
 
-/* `x`, or NaN if `y` is. In a loop where `y` stays the same, the first is one instruction. */
+/* `x`, or NaN if `y` is. In a loop where `y` stays the same, the float form is one instruction. */
 INLINE float or_nanf(float x, float y) { return float_of(bits_of(x) | -(uint32_t)(y != y)); }
 INLINE double or_nan(double x, double y) { return y != y ? y : x; }
 
-/* min and max pass NaN on, the sign of NaN is 0, and lerp is exact at both ends. */
+/* Defines the language's operators for a type. min and max pass NaN on, the sign of NaN is 0,
+ * and lerp is exact at both ends. */
 #define DEFINE_OPERATORS(T, prefix, f)                                              \
     INLINE T prefix##_abs(T x) { return fabs##f(x); }                               \
     INLINE T prefix##_sign(T x) { return (x > 0 ? (T)1 : 0) - (x < 0 ? (T)1 : 0); } \

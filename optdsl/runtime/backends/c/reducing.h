@@ -11,7 +11,7 @@ INLINE double combined64(Operator op, double a, double b)
 
 INLINE real reduce_run(Operator op, const real *terms, int count)
 {
-    enum { CHAINS = 4 * LANES }; /* Independent ones hide the latency of an addition. */
+    enum { CHAINS = 4 * LANES }; /* Independent chains of additions hide the latency of each. */
     real total = (real)identity_of(op);
     int done = 0;
     if (count >= CHAINS) {
@@ -36,7 +36,7 @@ INLINE real *rows_of(real *partials, const Job *job, Tile tile)
     return partials + job->strip * job->shape.batch * job->shape.rows + tile.row;
 }
 
-/* For a tile that lies in one row. */
+/* Adds the term of a tile that lies in one row to that row's partial. */
 INLINE void reduce_row(Operator op, real *partials, real term, const Job *job, Tile tile)
 {
     real *total = rows_of(partials, job, tile);
@@ -49,7 +49,7 @@ INLINE void reduce_row(Operator op, real *partials, real term, const Job *job, T
 #define sum_rows_by_eights(...) 0
 #endif
 
-/* Uses up `terms`. */
+/* Reduces each row of a tile into its partial. It may overwrite `terms`. */
 INLINE void reduce_rows(Operator op, real *partials, real *terms, const Job *job, Tile tile)
 {
     if (!BATCHED && tile.rows == 1) {

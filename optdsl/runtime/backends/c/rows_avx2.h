@@ -1,5 +1,5 @@
 /* Sums of short rows. A compiler adds the lanes of each row one after another, where eight rows can share the work.
- * It uses no intrinsics, whose header takes longer to compile than most kernels do. */
+ * This file uses no intrinsics, whose header takes longer to compile than most kernels do. */
 
 typedef int32_t LaneBits __attribute__((vector_size(sizeof(Lanes))));
 
@@ -15,7 +15,7 @@ INLINE Lanes add_neighbours(Lanes a, Lanes b)
     return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
 }
 
-/* Returns how many rows it took, which leaves fewer than eight. It reads up to seven values past the last. */
+/* Sums rows eight at a time, and returns how many it has summed. It reads up to seven values past the last row. */
 INLINE int sum_rows_by_eights(float *restrict totals, const float *restrict terms, int rows, int width)
 {
     const int last = (width - 1) / 8 * 8;

@@ -1,6 +1,6 @@
 /* Row, column and matrix values are spread to a tile's length, so that the loop reads them as it reads elements. */
 
-/* Where the sizes are known, a copy in each loop is both short and fast. */
+/* The functions that spread are inlined only if the sizes are known, which makes each copy short and fast. */
 #if ROWS
 #define SPREADER INLINE
 #else

@@ -16,7 +16,7 @@ INLINE void seek(Cursor *cursor, const Axis *axes, int64_t position)
         cursor->offset += (cursor->along[axis] = position % axes[axis].size) * axes[axis].stride;
 }
 
-/* From anywhere in a run along the innermost axis, to the start of the next. */
+/* Moves a cursor from anywhere in a run along the innermost axis to the start of the next run. */
 INLINE void next_run(Cursor *cursor)
 {
     const Axis *axes = cursor->axes;
@@ -40,10 +40,10 @@ INLINE const Axis *axes_of(const Frame *frame, int slot)
     return STRIDED && start && frame->entry->fields[slot] ? frame->axes + start : NULL;
 }
 
-/* A loop over pairs takes one element too many of an odd tile, which is harmless in a room. */
+/* Whether a tile must be copied to a room, because a loop over pairs takes one element too many of an odd tile. */
 INLINE bool needs_padding(const char *tensor, int count) { return PAIRED && count % 2 && tensor; }
 
-/* Where a tile of a full-size tensor lies side by side. `size` is that of one value. */
+/* Returns a tile's values side by side: in the tensor if they lie so, or else in `room`. One value has `size` bytes. */
 INLINE void *gather(void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count)
 {
     if (!axes && needs_padding(tensor, count))

@@ -27,7 +27,7 @@
 enum {
     TILE = 1024,
     LANES = 8,            /* Short runs are copied this many at a time, running past their end. */
-    ROOM = TILE + LANES,  /* So arrays have this much room. */
+    ROOM = TILE + LANES,  /* The length of a tile's arrays, which allows for that. */
     JOB = 64 * TILE,      /* Elements that a thread takes at once. */
     BAND = 128,           /* Fewest rows in a job, which keeps column partials under 1% of a matrix. */
     STRIP = 4 * TILE,     /* Most columns in a job that has many rows. */
@@ -48,7 +48,7 @@ typedef struct {
     int64_t size, stride;
 } Axis;
 
-/* optdsl/runtime/backends/table.py describes it. */
+/* One tensor's row in the table of addresses that optdsl/runtime/backends/table.py fills. */
 typedef struct {
     Shape local, whole;
     int64_t first_index, axes[3], spare, group, stream;
@@ -103,7 +103,8 @@ INLINE Shape as_built(Shape shape) { return ROWS ? (Shape){shape.batch, ROWS, CO
 INLINE Shape whole_of(const Frame *frame) { return as_built(frame->entry->whole); }
 INLINE bool is_wide(Level level) { return WIDE && level == ELEMENT; }
 
-/* A loop over rows or columns has one row of its own for each matrix, so matrix values are its row values. */
+/* The shape of a tensor's values at a level. Row and column values form one row for each matrix, so a loop over them
+ * reads matrix values as its row values. */
 INLINE Shape shape_at(Shape shape, Level level)
 {
     switch (level) {
@@ -125,7 +126,7 @@ static __attribute__((unused)) Grid grid_of_many_tiles(Shape shape, Level level)
     return grid;
 }
 
-/* The divisions that cut a matrix up would take longer than the update of one that fits in a tile. */
+/* Cuts a level's values into jobs. A matrix that fits a tile skips the divisions, which take longer than its update. */
 INLINE Grid grid_of(Shape tensor, Level level)
 {
     const Shape shape = shape_at(tensor, level);
@@ -166,11 +167,11 @@ INLINE Job job_at(const Frame *frame, Level level, int64_t index)
 {
     Job job = BATCHED ? job_of_block(as_built(frame->shape), level, index) : job_in_grid(frame->shape, level, index);
     if (is_wide(level))
-        job.matrices = job.tile_rows = 1; /* So they are already, but now the compiler knows. */
+        job.matrices = job.tile_rows = 1; /* Both are 1 already. This tells the compiler. */
     return job;
 }
 
-/* Its size is 0 past the end of the job. */
+/* The tile of a job that starts at a row and a column. Past the end of the job, its size is 0. */
 INLINE Tile tile_at(const Job *job, int64_t row, int64_t column)
 {
     const int rows = (int)smaller(job->tile_rows, job->end_row - row);
@@ -195,7 +196,7 @@ INLINE int64_t position_of(const Frame *frame, Level level, Tile tile)
     return size_of(shape_at(as_built(before), level)) + tile.start;
 }
 
-/* Integer arithmetic, because the slot of a state that is not in use is null. */
+/* The address of a slot's value. It is computed in integers, because the slot of a state that is not in use is null. */
 #define SLOT_AT(Type, number, position) ((Type *)((uintptr_t)frame->entry->fields[number] + (position) * sizeof(Type)))
 #define ARRAY(number) ((real *)frame->buffer[number])
 #define SCALARS(number) ((double *)frame->buffer[number])

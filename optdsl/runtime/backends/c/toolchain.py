@@ -6,6 +6,7 @@ import errno
 import hashlib
 import os
 import platform
+import re
 import shlex
 import shutil
 import subprocess
@@ -38,12 +39,13 @@ _REQUIRED: tuple[str, ...] = (
     "-ffp-contract=off",
 )
 _REQUIRED += () if sys.platform == "win32" else ("-fPIC",)
-# The first that the compiler takes. Peeling a loop for alignment would make sums depend on addresses.
+# GCC's flags for vectorising. Peeling a loop for alignment would make sums depend on addresses.
 _GCC: tuple[str, ...] = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
 # Scheduling puts other work between a root and the division that waits for it.
 _GCC += ("-fschedule-insns", "-fsched-pressure")
 # Left to themselves, compilers use only half of an AVX-512 register.
 _X86 = ("-march=native", "-mprefer-vector-width=512")
+# The optional flags, best first. A toolchain uses the first set that its compiler accepts.
 _TUNINGS = (
     (*_X86, "-fopenmp-simd", *_GCC),
     (*_X86, "-fopenmp-simd"),
@@ -59,7 +61,7 @@ _PROBE = "#include <math.h>\n#include <stdatomic.h>\ndouble probe(double x) { re
 
 @dataclass(frozen=True)
 class Toolchain:
-    """Without a `command` it has only the libraries in the cache, and `identity` tells why."""
+    """A compiler and its flags. An empty `command` stands for the cache alone, and `identity` then says why."""
 
     command: tuple[str, ...]
     identity: str
@@ -67,7 +69,7 @@ class Toolchain:
 
 
 class Build:
-    """A library that a thread is loading. Where there is no such thread, as after a fork, `wait` does the work."""
+    """Builds and loads a library in a thread. If that thread is missing, as after a fork, `wait` does the work."""
 
     def __init__(self, tools: Toolchain | str, source: str, defines: tuple[str, ...]) -> None:
         # The library, or why it can't be had. A failure is remembered too, so that no step waits for it again.
@@ -126,13 +128,13 @@ def _search(chosen: str, extra: str, path: str) -> Toolchain | str:
             problem = probe.removesuffix(f" {_ADVICE}")
             if probe.startswith(_NOT_STORED):
                 return probe
-    # An image may have been left with the kernels that it needs, and no compiler.
+    # Fall back on the cache alone: a container image may hold the kernels that it needs, and no compiler.
     cached = Toolchain((), f"{problem} {_ADVICE}", extra)
     return cached.identity if isinstance(_load(cached, _PROBE, ()), str) else cached
 
 
 def _words(text: str) -> list[str]:
-    """A command line, or the path of a program as it stands. On Windows a backslash escapes nothing."""
+    """Splits a command line into words. A program's path stays whole, and on Windows a backslash escapes nothing."""
     if shutil.which(text):
         return [text]
     return shlex.split(text.replace("\\", "\\\\") if sys.platform == "win32" else text)
@@ -141,8 +143,8 @@ def _words(text: str) -> list[str]:
 def _load(tools: Toolchain | str, source: str, defines: tuple[str, ...]) -> ctypes.CDLL | str:
     if isinstance(tools, str):
         return tools
-    # A home may be shared by different machines.
-    key = digest(_processor(), tools.extra, *_REQUIRED, *defines, headers(), source)
+    # The key names the processor, since different machines may share a home folder.
+    key = digest(_processor(), tools.extra, *_REQUIRED, *defines, code_digest(source))
     maker = digest(tools.identity, *tools.command) if tools.command else "*"
     try:
         return in_cache(partial(library_cache.load, f"{key}-{maker}", partial(compile_to, tools, defines, source)))
@@ -165,7 +167,7 @@ def compile_to(tools: Toolchain, defines: Sequence[str], source: str, output: Pa
 
 
 def _run(command: Sequence[str], folder: Path | None = None) -> str:
-    # In a session of its own, so that Ctrl-C doesn't end it and pass for a broken compiler.
+    # The compiler runs in a session of its own, so that Ctrl-C doesn't end it and pass for a broken compiler.
     run = partial(subprocess.run, stdin=subprocess.DEVNULL, capture_output=True, start_new_session=True)
     try:
         result = run(command, cwd=folder, env=os.environ | {"LC_ALL": "C"}, text=True, errors="replace")
@@ -180,8 +182,11 @@ def _run(command: Sequence[str], folder: Path | None = None) -> str:
 
 
 @cache
-def headers() -> str:
-    return "".join(header.read_text(encoding="utf-8") for header in sorted(_HEADERS.glob("*.h")))
+def code_digest(source: str) -> str:
+    """Identifies a source and the headers. It leaves out comments and blank lines, which change no library."""
+    headers = "".join(header.read_text(encoding="utf-8") for header in sorted(_HEADERS.glob("*.h")))
+    code = re.sub(r"/\*.*?\*/", " ", headers + source, flags=re.DOTALL)
+    return digest(*filter(None, map(str.rstrip, code.splitlines())))
 
 
 @cache
@@ -202,7 +207,7 @@ def _processor() -> str:
 def parallel_entry() -> int | None:
     """The address of `GOMP_parallel` in the OpenMP runtime that torch uses, if it has one.
 
-    That is the one which the process finds first, since another may have been preloaded.
+    The process's own symbols are searched before torch's libraries, since another runtime may have been preloaded.
     """
     folder = Path(torch.__file__).parent / "lib"
     names = [*map(str, folder.glob("libtorch_cpu.*")), *map(str, folder.glob("libiomp5md.dll"))]
