@@ -27,7 +27,7 @@ def steps_on(pretend, twins):
         for param in twins.params:
             pretend.adopt([param, param.grad])
         with pretend, mock.patch.object(dtensors, "peers_of", on_gpus):
-            pretend.forget()
+            pretend.waits.clear()
             twins.sharded.step()
 
 
@@ -39,7 +39,7 @@ def steps_on(pretend, twins):
 def test_a_sharded_step_never_waits(cls, options):
     twins = Twins(cls, [on("line", (8, 6), Shard(0)), on("grid", (8, 6), Shard(0), Shard(1))], **options, foreach=True)
     steps_on(pretend := PretendDevice("cuda"), twins)
-    assert (dict(pretend.waits), pretend.plans, pretend.sent_from) == ({}, 0, {"cuda"})
+    assert (pretend.waits, pretend.sent_from) == ([], {"cuda"})
     twins.check(1e-9)
 
 

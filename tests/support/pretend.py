@@ -1,52 +1,63 @@
 """Has CPU tensors pass for those of a GPU or of MPS, so that tests without one reach the code for it.
 
-The values are real. What the real device would refuse raises, and what would make the host wait for it is counted.
+The values are real. What the real device would refuse raises, and what would make the host wait for it is recorded.
+It stands between torch and whatever calls torch, and knows nothing of how a step is organized.
 """
 
-import traceback
-from collections import Counter
-from contextlib import ExitStack
+import sys
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+from typing import NamedTuple
 from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from optdsl.runtime.model.quantized import Quantized
-from optdsl.runtime.plan import fingerprint
-from optdsl.runtime.plan.planner import Plan
+_aten = torch.ops.aten
+_TORCH = str(Path(torch.__file__).parent)
 
-_READS = {"item", "tolist", "equal", "nonzero", "coalesce", "__bool__", "__float__", "__int__", "__index__"}
-# On CUDA these read their status back.
-_CHECKED = {"linalg_eigh", "linalg_svd"}
-_NOT_ON_MPS = {*_CHECKED, "geqrf"}
+# These wait for the device without an operator that shows it. The decompositions read their status back.
+_DECOMPOSITIONS = {"linalg_eigh", "linalg_svd"}
+_WAITS = {"tolist", "coalesce", "__repr__", *_DECOMPOSITIONS}
+_NOT_ON_MPS = {"geqrf", *_DECOMPOSITIONS}
 _COLLECTIVES = {"all_reduce", "all_to_all_single", "broadcast"}
 _COPIES = {"copy_", "_foreach_copy_"}
+# Only these take a 0-d tensor on the host as a number, beside tensors on the device.
+_TAKE_HOST_NUMBERS = {
+    *("add", "sub", "mul", "div", "truediv", "pow", "mod", "remainder", "maximum", "minimum", "fill", "masked_fill"),
+    *("eq", "ne", "lt", "le", "gt", "ge", "and", "or", "xor", "radd", "rsub", "rmul", "rdiv", "rtruediv"),
+    *("iadd", "isub", "imul", "itruediv"),
+}
+_OPTIONS_THAT_ARE_NUMBERS = ("alpha", "beta", "value")
+
+
+class Wait(NamedTuple):
+    cause: str
+    place: str  # The file and line.
 
 
 class PretendDevice(TorchFunctionMode):
-    """Inside its `with` block, `tensor.to(pretend.device)` works. `waits` counts each cause and line of code."""
+    """Inside its `with` block, `tensor.to(pretend.device)` works. A tensor's memory stays marked outside the block."""
 
     def __init__(self, kind):
         super().__init__()
-        self.device, self.waits, self.plans = torch.device(kind, 0), Counter(), 0
+        self.device = torch.device(kind, 0)
+        self.waits = []
         self.sent_from = set()  # The types of device whose tensors were handed to a collective.
 
     def __enter__(self):
-        plan = Plan.__init__
+        make_wrapper = Tensor._make_wrapper_subclass
 
-        def counted(*arguments):
-            self.plans += 1
-            plan(*arguments)
+        def wrapper_on_cpu(*args, **kwargs):
+            """No mode sees this call. A wrapper, such as 8-bit state, is where the tensors inside it are."""
+            return make_wrapper(*args, **kwargs | {"device": "cpu"})
 
         self._patches = ExitStack()
-        self._patches.enter_context(mock.patch.object(Plan, "__init__", counted))
+        self._patches.enter_context(mock.patch.object(Tensor, "_make_wrapper_subclass", wrapper_on_cpu))
         self._patches.enter_context(mock.patch("torch.cuda.get_device_capability", return_value=(9, 0)))
-        # The fingerprints that C takes would show the real device.
-        self._patches.enter_context(mock.patch.object(fingerprint, "_compiled", return_value=None))
-        # Triton's interpreter can reach these tensors.
+        # Unlike a real GPU's tensors, these are in reach of Triton's interpreter.
         self._patches.enter_context(mock.patch("optdsl.runtime.backends.triton.launch.check_device"))
         return super().__enter__()
 
@@ -54,13 +65,31 @@ class PretendDevice(TorchFunctionMode):
         self._patches.close()
         return super().__exit__(*failure)
 
-    def forget(self):
-        """Starts counting afresh, as after the first steps."""
-        self.waits.clear()
-        self.plans = 0
+    @contextmanager
+    def watching(self):
+        """Gives a list, which holds the waits of this block once it has ended."""
+        start, waits = len(self.waits), []
+        yield waits
+        waits += self.waits[start:]
+
+    def adopt(self, result):
+        """Marks the memory of the tensors in `result` as the device's."""
+        for tensor in _tensors_in(result):
+            if self.device.type == "mps" and tensor.dtype in (torch.float64, torch.complex128):
+                raise TypeError(f"MPS has no {tensor.dtype}")
+            for storage in _storages(tensor):
+                storage.is_remote = True
+        return result
+
+    def wait(self, cause):
+        """Records a wait, at the innermost line that is neither torch's nor this module's."""
+        frame = sys._getframe()
+        while frame.f_code.co_filename.startswith((_TORCH, __file__)):
+            frame = frame.f_back
+        self.waits.append(Wait(cause, f"{Path(frame.f_code.co_filename).name}:{frame.f_lineno}"))
 
     def __torch_function__(self, function, types, args=(), kwargs=None):
-        name, kwargs = getattr(function, "__name__", ""), kwargs or {}
+        name, kwargs = getattr(function, "__name__", "").partition(".")[0], kwargs or {}
         if name == "__get__":
             return self._attribute(function, args[0])
         if name in ("__set__", "device"):
@@ -71,17 +100,22 @@ class PretendDevice(TorchFunctionMode):
             return self._moved(*args, **kwargs, **({"device": "cpu"} if name == "cpu" else {}))
         if kwargs.get("device") is not None:
             return self._created(name, function, args, kwargs)
-        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, Tensor)]
+        tensors = _tensors_in([args, list(kwargs.values())])
+        on_host = [each for each in tensors if not _is_remote(each)]
         if name in _COLLECTIVES:
             self.sent_from.update(self.device.type if _is_remote(each) else "cpu" for each in tensors)
-        if not any(map(_is_remote, tensors)):
+        if len(on_host) == len(tensors):
             return function(*args, **kwargs)
         if name in _COPIES:
-            for target, source in zip(tree_leaves(args[0]), tree_leaves(args[1]), strict=True):
+            for target, source in zip(_tensors_in(args[0]), _tensors_in(args[1]), strict=False):
                 self._copy(source, _is_remote(target), target.dtype, kwargs.get("non_blocking"))
-            return function(*args, **kwargs)
-        self._check(name, args, tensors)
-        return self.adopt(function(*args, **kwargs))
+        elif name in ("__getitem__", "__setitem__"):
+            self._index(*args)
+        else:
+            self._check(name, args, kwargs, on_host)
+        with _Operators(self, on_host):
+            result = function(*args, **kwargs)
+        return result if name in _COPIES else self.adopt(result)
 
     def _attribute(self, getter, tensor):
         answers = {"device": self.device, "is_cpu": False, f"is_{self.device.type}": True}
@@ -102,61 +136,97 @@ class PretendDevice(TorchFunctionMode):
         return self.adopt(moved) if is_remote else moved
 
     def _copy(self, source, to_remote, dtype, non_blocking):
-        if not isinstance(source, Tensor) or _is_remote(source) == to_remote:
+        if _is_remote(source) == to_remote:
             return
         if self.device.type == "mps" and not to_remote and dtype == torch.float64:
             raise TypeError("MPS can't convert to float64 as it copies to the CPU")
         if source.numel() and not non_blocking:
-            self._wait("a copy to the device" if to_remote else "a copy to the host")
+            self.wait("a copy to the device" if to_remote else "a copy to the host")
 
     def _created(self, name, function, args, kwargs):
-        if torch.device(kwargs["device"]).type != self.device.type:
-            return function(*args, **kwargs)
-        if name in ("tensor", "as_tensor") and not (isinstance(args[0], Tensor) and _is_remote(args[0])):
-            self._wait("a copy to the device")
-        return self.adopt(function(*args, **kwargs | {"device": "cpu"}))
+        is_remote = torch.device(kwargs["device"]).type == self.device.type
+        if name in ("tensor", "as_tensor"):
+            dtype = kwargs.get("dtype")
+            source = args[0] if isinstance(args[0], Tensor) else torch.tensor(args[0], dtype=dtype)
+            return self._moved(source, kwargs["device"], dtype=dtype, copy=name == "tensor")
+        with _Operators(self, [each for each in _tensors_in(args) if not _is_remote(each)]):
+            result = function(*args, **kwargs | ({"device": "cpu"} if is_remote else {}))
+        return self.adopt(result) if is_remote else result
 
-    def _check(self, name, args, tensors):
+    def _index(self, tensor, index, *assigned):
+        parts = index if isinstance(index, tuple) else (index,)
+        if not _is_remote(tensor) and any(map(_is_remote, _tensors_in(parts))):
+            raise RuntimeError(f"a tensor on the CPU was given an index on {self.device}")
+        if any(isinstance(x, list) or (isinstance(x, Tensor) and x.ndim and not _is_remote(x)) for x in parts):
+            self.wait("an index from the host")
+        for source in assigned:
+            if isinstance(source, Tensor):
+                self._copy(source, _is_remote(tensor), tensor.dtype, non_blocking=False)
+            elif not tensor[index].ndim:
+                self.wait("a number assigned to an element")
+
+    def _check(self, name, args, kwargs, on_host):
         if name in ("numpy", "__array__") or (self.device.type == "mps" and name in _NOT_ON_MPS):
             raise NotImplementedError(f"{name} does not run on {self.device}")
-        if name in _READS | _CHECKED:
-            self._wait(name)
-        if name in ("__getitem__", "__setitem__") and isinstance(args[1], list):
-            self._wait("a list as an index")
-        if name == "__setitem__":
-            target, source = args[0][args[1]], args[2]
-            if isinstance(source, Tensor):
-                self._copy(source, _is_remote(args[0]), target.dtype, non_blocking=False)
-            elif not target.ndim:
-                self._wait("a number assigned to an element")
-            return
-        # Most operators take a 0-d tensor on the host as a number.
-        is_written = name.endswith("_") and not name.endswith("__") and not _is_remote(tensors[0])
-        if is_written or any(not _is_remote(x) and (x.ndim or name in ("stack", "cat")) for x in tensors):
+        if name in _WAITS:
+            self.wait(name)
+        is_in_place = name.endswith("_") and not name.endswith("__")
+        written = _tensors_in(args[0] if is_in_place else kwargs.get("out"))
+        numbers = [id(kwargs.get(key)) for key in _OPTIONS_THAT_ARE_NUMBERS]
+        takes_numbers = name.removeprefix("_foreach_").strip("_") in _TAKE_HOST_NUMBERS
+        strays = [each for each in on_host if each.ndim or not (takes_numbers or id(each) in numbers)]
+        if strays or not all(map(_is_remote, written)):
             raise RuntimeError(f"{name} was given tensors on {self.device} and on the CPU")
 
-    def adopt(self, result):
-        """Marks the memory of some tensors as the device's."""
-        for tensor in (each for each in tree_leaves(result) if isinstance(each, Tensor)):
-            if self.device.type == "mps" and tensor.dtype in (torch.float64, torch.complex128):
-                raise TypeError(f"MPS has no {tensor.dtype}")
-            for storage in _storages(tensor):
-                storage.is_remote = True
-        return result
 
-    def _wait(self, cause):
-        frames = (each for each in reversed(traceback.extract_stack()) if each.filename != __file__)
-        frame = next(each for each in frames if "site-packages" not in each.filename)
-        self.waits[f"{cause} at {Path(frame.filename).name}:{frame.lineno}"] += 1
+class _Operators(TorchDispatchMode):
+    """Watches the operators inside one call of torch's API, such as the read that `alpha=tensor` hides."""
+
+    def __init__(self, pretend, on_host):
+        super().__init__()
+        self._pretend, self._on_host = pretend, set(map(id, on_host))
+
+    @classmethod
+    def _should_skip_dynamo(cls):
+        return False
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        kwargs = kwargs or {}
+        if types and not hasattr(types[0], "to_local"):
+            # torch suspends a mode while that handles a call, which would hide the calls that a subclass makes.
+            TorchFunctionMode.__enter__(self._pretend)
+            try:
+                with torch._C._EnableTorchFunction():
+                    return types[0].__torch_dispatch__(operator, types, args, kwargs)
+            finally:
+                TorchFunctionMode.__exit__(self._pretend, None, None, None)
+        if cause := self._cause_of_wait(operator, args):
+            self._pretend.wait(cause)
+        return operator(*args, **kwargs)
+
+    def _cause_of_wait(self, operator, args):
+        if operator is _aten.index.Tensor:
+            return "a mask as an index" if any(each.dtype == torch.bool for each in _tensors_in(args[1])) else None
+        if torch.Tag.dynamic_output_shape in operator.tags:
+            return "a size that depends on values"
+        is_read = torch.Tag.data_dependent_output in operator.tags or operator is _aten._linalg_check_errors.default
+        return "a read" if is_read and id(args[0]) not in self._on_host else None
+
+
+def _tensors_in(value):
+    if isinstance(value, list | tuple):
+        return [tensor for each in value for tensor in _tensors_in(each)]
+    return [value] if isinstance(value, Tensor) else []
 
 
 def _storages(tensor):
-    tensor = getattr(tensor, "_local_tensor", tensor)
-    if isinstance(tensor, Quantized):
-        return [tensor.codes.untyped_storage(), tensor.scales.untyped_storage()]
+    """The memory that holds a tensor's values. For a shard or 8-bit state, it is that of the tensors inside."""
+    if type(tensor).__torch_dispatch__ is not Tensor.__torch_dispatch__:
+        inner = _tensors_in([getattr(tensor, "_local_tensor", None), *vars(tensor).values()])
+        return [storage for each in inner for storage in _storages(each)]
     parts = [tensor._values(), tensor._indices()] if tensor.is_sparse else [tensor]
     return [each.untyped_storage() for each in parts]
 
 
 def _is_remote(tensor):
-    return not tensor.is_meta and getattr(_storages(tensor)[0], "is_remote", False)
+    return any(getattr(storage, "is_remote", False) for storage in _storages(tensor))
