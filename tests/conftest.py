@@ -15,8 +15,6 @@ from hypothesis.internal.conjecture import providers
 
 pytest.register_assert_rewrite("tests.support")
 
-from tests.support import marks  # noqa: E402
-
 # With --gpu these run on the GPU, beside the tests that are marked for it.
 PORTABLE = ("tests/contract/", "tests/peers/test_torch.py", "tests/search/")
 
@@ -42,17 +40,10 @@ def pytest_configure(config):
         raise pytest.UsageError("--gpu needs a GPU, and a build of torch that can use it")
     os.environ["OPTDSL_TEST_DEVICE"] = "cuda" if on_gpu else "cpu"
     if not on_gpu:
+        # A GPU runs every case: it has other back ends than the marks name, and no C kernels to wait for.
+        config.pluginmanager.import_plugin("tests.support.marks")
         # Triton reads the first when it is imported, and then can't reach a GPU.
         os.environ.update(TRITON_INTERPRET="1", CUDA_VISIBLE_DEVICES="")
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_pycollect_makeitem(collector):
-    cases = yield
-    # A GPU has other back ends than the marks name, and no kernels in C to wait for.
-    if cases and isinstance(cases, list) and not collector.config.getoption("--gpu"):
-        marks.mark_the_rest_slow(cases)
-    return cases
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.support.catalogue import ONE_OF_EACH, SPECS
-from tests.support.device import BACKENDS, QUICK_BACKENDS
+from tests.support.catalogue import BY_STEM, ONE_OF_EACH, SPECS
+from tests.support.device import BACKENDS, NATIVE, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import SHAPES, Oracle, backends_of, make_params, params_of, set_grads
 
 pytestmark = [pytest.mark.parametrize("spec", SPECS, ids=repr), pytest.mark.quick(spec=ONE_OF_EACH)]
@@ -24,6 +24,9 @@ LARGE_SHAPES = [
     (40, 200, 3, 3),
     (70000, 1, 1),
 ]
+# A gradient projected on its own singular vectors from both sides is diagonal. The rest is rounding noise, which in
+# float32 is near GaLore's usual eps, and so would move the weights on any back end.
+ABOVE_THE_NOISE = {"galore": {"eps": 0.01}}
 
 
 def skip_unless_it_takes(spec, form):
@@ -31,8 +34,8 @@ def skip_unless_it_takes(spec, form):
         pytest.skip("it refuses capturable=True")
 
 
-@pytest.mark.quick(spec=ONE_OF_EACH)
-@pytest.mark.quick(busy=[True], form=BACKENDS)
+@pytest.mark.quick(spec=ONE_OF_EACH, form=[form for form in FORMS if form != "triton"])
+@pytest.mark.quick(busy=[True], form=[*TORCH_BACKENDS, "triton"])
 @pytest.mark.parametrize("form", FORMS)
 @pytest.mark.parametrize("busy", [False, True], ids=["default", "busy"])
 def test_float64(spec, form, busy):
@@ -41,6 +44,17 @@ def test_float64(spec, form, busy):
     optimizer = spec.cls(make_params(spec.shapes(SHAPES)), **options, **FORMS[form])
     assert backends_of(optimizer) == {FORMS[form]["backend"]}
     Oracle(spec, optimizer).follow(2 if form == "triton" else 8)
+
+
+@pytest.mark.quick(spec=SPECS)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_the_native_kernels_in_the_dtypes_of_training(spec, dtype):
+    """Float64 would not show a constant that underflows in float32, or a fault in how 16 bits are loaded and stored."""
+    params = make_params(spec.shapes(SHAPES), dtype)
+    options = spec.busy_options | ABOVE_THE_NOISE.get(spec.stem, {})
+    optimizer = spec.cls(params, **options, maximize=True, backend=NATIVE)
+    assert backends_of(optimizer) == {NATIVE}
+    Oracle(spec, optimizer).follow(8, resync=True)
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
@@ -64,6 +78,8 @@ def test_the_differentiable_form(spec):
     Oracle(spec, spec.cls(params, **spec.busy_options, differentiable=True)).follow(8)
 
 
+@pytest.mark.quick(spec=ONE_OF_EACH, form=[form for form in FORMS if form != "triton"])
+@pytest.mark.quick(spec=[BY_STEM["adafactor"]])
 @pytest.mark.parametrize("form", FORMS)
 def test_gradients_that_come_and_go(spec, form):
     skip_unless_it_takes(spec, form)

@@ -9,7 +9,15 @@ A case is quick if one of the marks fits it. A test's own marks replace those of
 import pytest
 
 
-def mark_the_rest_slow(cases):
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    cases = yield
+    if cases and isinstance(cases, list):
+        _mark_the_rest_slow(cases)
+    return cases
+
+
+def _mark_the_rest_slow(cases):
     """Given all the cases of one test, marks as slow those that no `quick` mark fits."""
     marks = [mark for mark in cases[0].own_markers if mark.name == "quick"] or list(cases[0].iter_markers("quick"))
     quick = {case for mark in marks for case in _chosen(cases, mark)}
