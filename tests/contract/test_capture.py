@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.catalogue import BY_STEM, CAPTURABLE
+from tests.support.catalogue import BY_STEM, CAPTURABLE, ONE_OF_EACH
 from tests.support.device import DEVICE
 from tests.support.oracle import make_params, params_of, random, snapshot
 from tests.support.replay import HostRead, Recorder
@@ -35,6 +35,8 @@ def check_replay(cls, shapes, options, dtype=torch.float64, steps=7):
         torch.testing.assert_close(snapshot(captured), snapshot(eager), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.quick(backend=["foreach"])
+@pytest.mark.quick(spec=ONE_OF_EACH)
 @each_form
 @pytest.mark.parametrize("spec", CAPTURABLE, ids=repr)
 def test_replays_match_eager_steps(spec, backend):

@@ -52,6 +52,8 @@ def follow(spec, cases, backend):
         oracle.check()
 
 
+@pytest.mark.quick(stem=["adamw", "adafactor"])
+@pytest.mark.quick(backend=["c"])
 @pytest.mark.parametrize("backend", KERNELS)
 @pytest.mark.parametrize("stem", ["adamw", "adafactor", "lamb", "muon"])
 def test_the_kernels_follow_the_interpreter(stem, backend):

@@ -52,6 +52,8 @@ def in_one_process(name, has_own_step=False):
     )
 
 
+@pytest.mark.quick(name=["EMA"])
+@pytest.mark.quick(way=["FSDP2"])
 @pytest.mark.parametrize("name", AVERAGING)
 @pytest.mark.parametrize("way", ["FSDP2", "FSDP2, never resharded", "FSDP1", "FSDP1, original parameters"])
 @on_ranks

@@ -53,7 +53,8 @@ def follow(twins, steps):
     twins.train(steps - 1, start=1)
 
 
-@pytest.mark.quick(stem=["every_reduction", "adamw", "adafactor", "muon"])
+@pytest.mark.quick(stem=["every_reduction"])
+@pytest.mark.quick(stem=["adamw", "adafactor", "muon"], backend=["foreach", "c"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stem", ["every_reduction", *(spec.stem for spec in SPECS)])
 @on_ranks
@@ -96,6 +97,8 @@ def test_shards_on_a_gpu(stem):
     twins.check()
 
 
+@pytest.mark.quick(stem=["every_reduction"])
+@pytest.mark.quick(backend=["foreach"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("stem", ["every_reduction", "hf_adafactor"])
 @on_ranks

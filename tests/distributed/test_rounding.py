@@ -37,6 +37,7 @@ def test_replicas_agree_after_a_trial_step_on_one_rank():
     assert_identical(replicas, [replicas[0]] * RANKS)
 
 
+@pytest.mark.quick(backend=["foreach", "c"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.float16, pytest.param(torch.bfloat16, marks=pytest.mark.slow)], ids=str)
 @on_ranks

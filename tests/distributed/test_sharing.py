@@ -48,6 +48,7 @@ def test_clipping_takes_one_all_reduce():
     assert len(collectives_of(Twins(Prodigy, layouts, groups=2, foreach=True))) == 1
 
 
+@pytest.mark.quick(backend=["foreach"])
 @pytest.mark.parametrize("backend", ["single", "foreach"])
 @on_ranks
 def test_wrappers_and_methods(backend):

@@ -50,6 +50,7 @@ def layouts_on(mesh):
     return [Placed(shape, mesh, (Shard(axis),)) for shape, axis in cuts] + [Placed((3, 3))]
 
 
+@pytest.mark.quick(stem=["adafactor", "sgd"])
 @pytest.mark.parametrize("stem", ["adafactor", "hf_adafactor", "nadam", "sgd"])
 @on_ranks
 def test_saved_on_two_ranks_and_resumed_on_one_and_on_three(stem, tmp_path):

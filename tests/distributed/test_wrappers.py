@@ -50,6 +50,8 @@ def test_a_step_during_backward_is_refused_under_ddp():
     torch.testing.assert_close(module.state_dict(), model().state_dict(), rtol=0, atol=0)
 
 
+@pytest.mark.quick(cls=[optim.Adafactor])
+@pytest.mark.quick(lacking=["another"])
 @pytest.mark.parametrize("lacking", ["another", "one", "all"])
 @pytest.mark.parametrize("cls", [optim.Adafactor, optim.LARS, optim.Muon])
 @on_ranks

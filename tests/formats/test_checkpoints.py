@@ -14,7 +14,7 @@ from optdsl.runtime.model.quantized import Quantized
 from optdsl.tools.timing import peak_bytes
 from optdsl.tools.workloads import WORKLOADS
 from tests.peers.test_checkpoints import through_dcp
-from tests.support.device import QUICK_BACKENDS
+from tests.support.device import QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import assert_identical, make_params, params_of, resume, set_grads, snapshot, train
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -30,6 +30,8 @@ def moments(optimizer):
     return [each[key].float() for each in optimizer.state.values() for key in ("exp_avg", "exp_avg_sq") if key in each]
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
+@pytest.mark.quick(name=["AdamW"])
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
 @pytest.mark.parametrize("way", ["file", "copy", "distributed"])
 @pytest.mark.parametrize("name", ["AdamW", "SGD"])

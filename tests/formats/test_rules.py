@@ -55,8 +55,9 @@ def step_twins(ours, twin, step, method="step", is_wide=False):
     getattr(ours, method)(), getattr(twin, method)()
 
 
-@pytest.mark.quick(backend=[*TORCH_BACKENDS, "c"])
+@pytest.mark.quick(backend=TORCH_BACKENDS)
 @pytest.mark.quick(state_dtype=[None])
+@pytest.mark.quick(backend=["c"], dtype=[torch.bfloat16])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 @pytest.mark.parametrize("state_dtype", [None, torch.int8])

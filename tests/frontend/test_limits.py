@@ -144,6 +144,7 @@ def test_mutants_of_real_specs():
     assert 15 < compiled < 135
 
 
+@pytest.mark.slow
 @given(st.integers(min_value=150))
 def test_more_mutants(seed):
     survives(mutant(seed))

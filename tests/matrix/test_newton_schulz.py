@@ -62,6 +62,8 @@ def gradients():
     return found + [(random((64, rank), 0) @ random((rank, 256), 1)).float().cpu() for rank in (1, 4, 16)]
 
 
+@pytest.mark.quick(coefficients=["polar_express"], rounds=[8])
+@pytest.mark.quick(coefficients=[(3.4445, -4.775, 2.0315)], rounds=[5])
 @pytest.mark.parametrize("coefficients", [(3.4445, -4.775, 2.0315), "polar_express"])
 @pytest.mark.parametrize("rounds", [5, 8])
 def test_the_gram_form_is_as_near_to_exact_arithmetic_as_the_standard_one(gradients, coefficients, rounds):

@@ -53,6 +53,8 @@ def test_a_full_state_dict_resumes(name, home):
     torch.testing.assert_close(params_of(train(target, 3, 3)), params_of(train(source, 3, 3)))
 
 
+@pytest.mark.quick(way=["file", "distributed"])
+@pytest.mark.quick(name=["AdamW", "Adafactor", "Muon", "SGD"])
 @pytest.mark.parametrize("way", ["file", "distributed", "flattened"])
 @pytest.mark.parametrize("homes", [(optim, torch.optim), (torch.optim, optim)], ids=["to torch", "from torch"])
 @pytest.mark.parametrize("name", IN_TORCH)

@@ -69,7 +69,8 @@ def test_imports_from_submodules():
 
 
 @pytest.mark.quick(backend=TORCH_BACKENDS)
-@pytest.mark.quick(name=["Adafactor", "AdamW", "SGD"])
+@pytest.mark.quick(backend=["c"], name=["Adafactor", "AdamW", "SGD"])
+@pytest.mark.quick(backend=["triton"], name=["SGD"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("name", PEERS)
 def test_each_step_follows_the_peer(name, backend):
@@ -87,6 +88,8 @@ def test_adafactor_for_twenty_steps_on_every_shape(backend):
     assert_same("Adafactor", train(ours, 20), train(theirs, 20))
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
+@pytest.mark.quick(name=["AdamW"])
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
 @pytest.mark.parametrize("name", [name for name, info in TABLE.items() if info.supports_complex])
 def test_complex_parameters_follow_the_peer(name, backend):

@@ -51,6 +51,8 @@ def test_it_is_clipping_and_then_a_step(spec, backend):
     torch.testing.assert_close(snapshot(ours), snapshot(plain), rtol=1e-9, atol=1e-12)
 
 
+@pytest.mark.quick(backend=[*TORCH_BACKENDS, "c"])
+@pytest.mark.quick(size=[3e37])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("size", [1e-12, 1.0, 1e25, 3e37])
 def test_the_norm_spans_dtypes_and_layouts_and_does_not_overflow(size, backend):
@@ -77,8 +79,9 @@ def test_the_norm_spans_dtypes_and_layouts_and_does_not_overflow(size, backend):
         assert math.hypot(*(each.to(torch.complex128).norm() for each in params)) == pytest.approx(1, rel=1e-2)
 
 
-@pytest.mark.quick(backend=[*TORCH_BACKENDS, "c"])
-@pytest.mark.quick(cls=["ema"])
+@pytest.mark.quick(backend=TORCH_BACKENDS)
+@pytest.mark.quick(backend=["c"], limit=[1.0])
+@pytest.mark.quick(backend=["triton"], limit=[1.0], cls=["ema"])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("capturable", [False, True])
 @pytest.mark.parametrize("cls", [AdamW, Prodigy, "ema"])

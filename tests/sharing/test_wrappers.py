@@ -46,6 +46,8 @@ def closure_for(optimizer):
     return closure
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
+@pytest.mark.quick(warmup=[True])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("warmup", [False, True])
 def test_the_average_follows_every_step_of_the_optimizer(warmup, backend):
@@ -120,6 +122,8 @@ def test_lookahead(backend):
     torch.testing.assert_close(copies(ours), copies(inner), rtol=1e-11, atol=1e-13)
 
 
+@pytest.mark.quick(backend=TORCH_BACKENDS)
+@pytest.mark.quick(way=["closure"], adaptive=[True])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("adaptive", [False, True])
 @pytest.mark.parametrize("way", ["closure", "two calls"])
