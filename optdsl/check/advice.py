@@ -2,7 +2,8 @@
 
 from collections.abc import Iterable
 
-from optdsl.check.vocabulary import BUILTINS, PROVIDED
+from optdsl.check.vocabulary import BUILTINS
+from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import did_you_mean
 from optdsl.syntax import tree
 
@@ -21,7 +22,7 @@ _NAMES = {
     **dict.fromkeys(("g", "gradient", "grads"), "the gradient is called 'grad'"),
     **dict.fromkeys(("self", "group", "state"), "write an option or a state by its own name"),
     **dict.fromkeys(("t", "k"), "the number of this update is called 'step'"),
-    **dict.fromkeys(PROVIDED, "every optimizer has this argument, and a spec never reads it"),
+    **dict.fromkeys(SETTINGS, "every optimizer has this argument, and a spec never reads it"),
     **dict.fromkeys(("pi", "π"), "write pi"),
     **dict.fromkeys(("inf", "infinity", "Inf"), "write inf"),
     "true": "write 'True'",

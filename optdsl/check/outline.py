@@ -9,8 +9,8 @@ from typing import NamedTuple
 from optdsl.check import options
 from optdsl.check.layers import Layer
 from optdsl.check.modules import Module
-from optdsl.check.vocabulary import PROVIDED, check_declarable
-from optdsl.common.interface import EXACT_WEIGHTS
+from optdsl.check.vocabulary import check_declarable
+from optdsl.common.settings import SETTINGS, settings_beside
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
 from optdsl.ir import Option, Peer, Settings
@@ -101,8 +101,8 @@ def _add(outline: Outline, optimizer: tree.Optimizer, module: Module, log: Log) 
                     _change(outline, statement, changed)
     outline.lineage.append(Ancestor(optimizer, module, names))
     for what in (each.what for each in optimizer.body if isinstance(each, tree.Prefer)):
-        if what.text != EXACT_WEIGHTS:
-            log.error(what.span, f"a spec can't prefer '{what.text}'", f"it can prefer '{EXACT_WEIGHTS}'")
+        if what.text != "exact_weights":
+            log.error(what.span, f"a spec can't prefer '{what.text}'", "it can prefer 'exact_weights'")
         outline.prefers_exact_weights = True
     first_view = next((each.span.line for each in tree.flatten(optimizer.body) if isinstance(each, tree.View)), 0)
     for statement, around in _guarded(optimizer.body):
@@ -175,7 +175,7 @@ def _declare_state(outline: Outline, layer: Layer, statement: tree.State) -> Non
     ) or name.text in outline.shared:
         raise error(name.span, f"state '{name.text}' is already declared", "use another name")
     (outline.shared if statement.is_shared else outline.states).setdefault(name.text, statement)
-    _check_new_name(outline, name)
+    _check_new_name(outline, name, is_key=statement.is_shared)
     if statement.is_shared:
         _check_key(name)
         if statement not in layer.optimizer.body:
@@ -203,7 +203,7 @@ def _declare_option(outline: Outline, layer: Layer, statement: tree.Option | tre
         layer.names.add(name.text)
     for name in names:
         _claim(outline, layer, name)
-        _check_new_name(outline, name)
+        _check_new_name(outline, name, is_key=name is statement.name)
         _check_not_generated(name, _TAKEN_BESIDE_OPTIONS)
     _check_key(statement.name)
     match statement:
@@ -238,8 +238,8 @@ def _check_not_generated(name: tree.Name, taken: tuple[str, ...]) -> None:
         raise error(name.span, f"the generated code already uses '{name.text}'", "rename it")
 
 
-def _check_new_name(outline: Outline, name: tree.Name) -> None:
-    check_declarable(name)
+def _check_new_name(outline: Outline, name: tree.Name, is_key: bool) -> None:
+    check_declarable(name, is_key)
     earlier = outline.option_names.get(name.text, name)
     if earlier is not name:
         message = f"'{name.text}' is already an option, on line {earlier.span.line}"
@@ -287,7 +287,7 @@ def _peer(statement: tree.Replaces, is_second: bool) -> Peer:
         raise error(statement.span, "an optimizer replaces one class", "remove one of the two")
     call = statement.value if isinstance(statement.value, tree.Call) else None
     positional = [each.text if isinstance(each, tree.Name) else "" for _, each in call.arguments] if call else []
-    if not set(positional) <= set(PROVIDED) or len(set(positional)) < len(positional):
+    if not set(positional) <= SETTINGS.keys() or len(set(positional)) < len(positional):
         advice = "list those that torch's class takes by position, each once: replaces torch.optim.Adagrad(foreach)"
         raise error(statement.value.span, "only arguments that every optimizer has can stand here", advice)
     match call.callee if call else statement.value:
@@ -329,10 +329,18 @@ def _add_rule(outline: Outline, statement: _Guarded, around: _Around, before_vie
             if target.is_tuple or target.fields[0].kind == "choice":
                 raise error(name.span, f"'{name.text}' is not a number or a bool", "'default' computes only those")
             outline.defaults[statement] = elsewhere
+        case tree.Alias(name=name) if name.text in _settings_in_groups(outline):
+            raise error(
+                name.span, f"'{name.text}' is a setting, which an alias can't hide", "give the option this name"
+            )
         case tree.Alias(value=tree.Name(text=option)) if option in outline.options:
             outline.aliases[statement] = elsewhere
         case tree.Alias():
             raise error(statement.value.span, "an alias stands for an option", "write 'alias key = option'")
+
+
+def _settings_in_groups(outline: Outline) -> list[str]:
+    return [each.name for each in settings_beside({*outline.options, *outline.shared}) if each.kept != "argument"]
 
 
 def _under(around: _Around, rule: Rule) -> Rule:

@@ -54,6 +54,7 @@ def check(source: Source, find: Finder, log: Log) -> Program | None:
             outline = outline_of(own.optimizer, own, log)
     resolution = resolve(modules, outline, log)
     if outline:
+        usage.refuse_pinned_settings(outline, resolution, log)
         program = _program(Context(outline, resolution, log), tuple(module.source for module in modules))
     log.raise_errors()
     usage.warn_of_unused_code(own, resolution, log)

@@ -5,6 +5,7 @@ from itertools import islice
 from optdsl.check.modules import Module
 from optdsl.check.names import Resolution, assigned
 from optdsl.check.outline import Outline
+from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import Log, did_you_mean, limits
 from optdsl.ir import Const, Program
 from optdsl.ir.program import fields_of
@@ -49,6 +50,16 @@ def warn_of_unused_declarations(outline: Outline, program: Program, resolution: 
         log.warn(layer.update.span, "this update never changes 'param'", "end it with 'param = param - ...'")
     stored = {"param", *outline.states, *outline.shared, *outline.modes}
     _unused_locals(bodies, reads | ({"grad"} if program.is_wrapper else set()), stored, log)
+
+
+def refuse_pinned_settings(outline: Outline, resolution: Resolution, log: Log) -> None:
+    """Refuses a line such as `pin maximize = True` that nothing reads. It would hide the setting, and not set it."""
+    reads = {name for each in outline.lineage for name in resolution.reads.get(each.optimizer, ())}
+    for name, option in outline.options.items():
+        turns_it_on = name in SETTINGS and option.pinned and option.default and option.default != SETTINGS[name].default
+        if turns_it_on and name not in reads:
+            advice = "pass it to the constructor: here it would only hide the setting"
+            log.error(outline.option_names[name].span, f"'{name}' is a setting, which a spec can't pin", advice)
 
 
 def _unused_locals(block: tree.Block, reads: set[str], stored: set[str], log: Log) -> None:

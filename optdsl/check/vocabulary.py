@@ -4,6 +4,7 @@ import keyword
 import math
 from dataclasses import dataclass
 
+from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import error
 from optdsl.ir import DECOMPOSITIONS, PRECISIONS, REDUCTIONS
 from optdsl.syntax import tree
@@ -13,18 +14,6 @@ SCALARS = ("step", "machine_eps")
 GIVEN = (*TENSORS, *SCALARS)
 # A spec's own name hides one of these.
 CONSTANTS = {"inf": math.inf, "pi": math.pi}
-
-PROVIDED = (
-    "maximize",
-    "foreach",
-    "fused",
-    "capturable",
-    "differentiable",
-    "backend",
-    "state_dtype",
-    "rounding",
-    "rounding_seed",
-)
 
 
 @dataclass(frozen=True)
@@ -61,13 +50,17 @@ BUILTINS = {
 }
 
 
-def check_declarable(name: tree.Name) -> None:
+def check_declarable(name: tree.Name, is_key: bool = False) -> None:
+    """Refuses a name that a spec can't take. `is_key` is for a key of the groups, which may hide a setting."""
     text = name.text
     if keyword.iskeyword(text):  # The parser can't see a keyword that is spelled in other letters.
         raise error(name.span, f"'{text}' is a Python keyword, and can't be a name", "rename it")
     if text in GIVEN:
         raise error(name.span, f"'{text}' is given to every spec, and can't be redefined", "use another name")
-    if text in PROVIDED:
-        raise error(name.span, f"'{text}' is an argument that every optimizer already has", "use another name")
+    if (setting := SETTINGS.get(text)) and setting.reserved:
+        raise error(name.span, f"'{text}' is a setting that no spec can hide", f"rename it: {setting.reserved}")
+    if setting and setting.is_option and not is_key:
+        message = f"'{text}' is a setting, which only an option or a shared state can hide"
+        raise error(name.span, message, "use another name")
     if text.startswith("__"):
         raise error(name.span, "a name can't start with '__'", "Python gives such names a meaning of its own")

@@ -18,7 +18,7 @@ Shape = tuple[int, ...]
 
 def settings_of(program: ir.Program, options: Mapping[str, Any]) -> dict[str, Any]:
     # The gradient is negated on the way in, so IR that has been through the passes must not do it again.
-    settings: dict[str, Any] = {"maximize": False}
+    settings: dict[str, Any] = {} if "maximize" in program.own_keys else {"maximize": False}
     for option in program.options:
         settings |= option.settings(options.get(option.name, option.default))
     settings |= {field.name: options[field.name] for field in program.given if field.name in options}

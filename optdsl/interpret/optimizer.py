@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from optdsl import ir
-from optdsl.common.interface import IDLE, MAX_GRAD_NORM
+from optdsl.common.interface import IDLE
 from optdsl.interpret.arithmetic import REDUCTIONS, Array
 from optdsl.interpret.indexed import stream_after
 from optdsl.interpret.machine import Machine, seen_as, settings_of
@@ -49,8 +49,7 @@ def run(
             raise RuntimeError(f"{program.name} requires {check.text}")
     for name in block.opening:
         run(program, groups, name, manner=manner)
-    limit = None if method else groups[0].options.get(MAX_GRAD_NORM)
-    if limit and MAX_GRAD_NORM not in settings_of(program, {}):
+    if not method and (limit := _setting(program, groups[0], "max_grad_norm")):
         if not np.isfinite(norm := np.sqrt(sum(np.square(grad).sum() for grad in grads.values()))):
             return
         grads = {param: grad * min(1, limit / (norm + 1e-6)) for param, grad in grads.items()}
@@ -89,6 +88,11 @@ def _calls(block: ir.Program, group: Group) -> int:
 _Run = tuple[Parameter, ir.Variant, Machine]
 
 
+def _setting(program: ir.Program, group: Group, name: str) -> Any:
+    """A group's value of a setting, or None if it has none or the spec hides it."""
+    return None if name in program.own_keys else group.options.get(name)
+
+
 def _runs(
     block: ir.Program, group: Group, totals: Mapping[str, float], grads: Gradients, manner: Manner | None
 ) -> Iterator[_Run]:
@@ -97,7 +101,7 @@ def _runs(
         variant = block.variant_for(len((seen := seen_as(block, settings, grad.shape)).shape))
         if variant is None:
             raise ValueError(f"{block.name} does not take a parameter of rank {param.value.ndim}")
-        slots = {**param.state, "param": param.value, "grad": -grad if group.options.get("maximize") else grad}
+        slots = {**param.state, "param": param.value, "grad": -grad if _setting(block, group, "maximize") else grad}
         givens = _givens(param) | {"stream": stream_after(param.stream, _calls(block, group))}
         machine = Machine({**settings, **totals}, givens, slots, variant.states, seen, manner)
         machine.run(variant.body)

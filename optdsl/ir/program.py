@@ -272,6 +272,11 @@ class Program:
         return [*fields_of(self.options), *self.given]
 
     @property
+    def own_keys(self) -> set[str]:
+        """The keys of a group that the spec declares. Each hides the setting of its name."""
+        return {each.name for each in self.options} | {each.name for each in self.shared}
+
+    @property
     def arguments(self) -> list[Option]:
         """The options that a caller can set."""
         return [option for option in self.options if not (option.pinned or option.is_mode)]

@@ -18,9 +18,10 @@ from optdsl.passes.symmetry import mark_symmetric_products
 
 def lower(program: Program) -> Program:
     """Runs every pass on a member of a family. The result is what the schedule and the back ends read."""
+    gradient = partial(prepare_gradient, can_maximize="maximize" not in program.own_keys)
     first_values = partial(take_first_values, advances=program.advances)
     sizes = partial(take_sizes_from_host, has_views=bool(program.views))
-    passes: list[Callable[[Variant], Variant]] = [prepare_gradient, first_values, load_indexed, simplify, sizes]
+    passes: list[Callable[[Variant], Variant]] = [gradient, first_values, load_indexed, simplify, sizes]
     passes += [hoist, prune, mark_symmetric_products]
     for run in passes:
         program = replace(program, variants=tuple(map(run, program.variants)))

@@ -20,7 +20,8 @@ from optdsl.ir import (
 from optdsl.passes.fresh import Fresh
 
 
-def prepare_gradient(variant: Variant) -> Variant:
+def prepare_gradient(variant: Variant, can_maximize: bool) -> Variant:
+    """Rewrites the load of the gradient. `can_maximize` is false if the spec hides that setting."""
     fresh = Fresh(variant.body)
     body: list[Assign] = []
 
@@ -36,8 +37,10 @@ def prepare_gradient(variant: Variant) -> Variant:
         is_scaled = bind("is_scaled", op("not", OptionIs(GRAD_SCALE, None)))
         unscale = bind("unscale", op("div", Const(1.0), OptionValue(GRAD_SCALE)))
         unscaled = bind("grad", op("mul", grad, unscale), Test(is_scaled))
-        grad = bind("grad", Select(is_scaled, unscaled, grad))
-        maximize = bind("maximize", OptionValue("maximize", Type.BOOL))
-        negated = bind("grad", op("neg", grad), Test(maximize))
-        body.append(replace(statement, value=Select(maximize, negated, grad)))
+        value = Select(is_scaled, unscaled, grad)
+        if can_maximize:
+            grad = bind("grad", value)
+            maximize = bind("maximize", OptionValue("maximize", Type.BOOL))
+            value = Select(maximize, bind("grad", op("neg", grad), Test(maximize)), grad)
+        body.append(replace(statement, value=value))
     return replace(variant, body=tuple(body))

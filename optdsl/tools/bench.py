@@ -50,7 +50,7 @@ def run(arguments: argparse.Namespace) -> int:
         with console.progress(f"preparing {name}"):
             try:
                 if name in backends:
-                    optimizer = class_of(program)(params, **options, backend=name)
+                    optimizer = class_of(program)(params, **options, **inputs.choosing(program, name))
                     steps[name] = partial(_step, timing.in_training(optimizer), program.probe)
                 elif peer:
                     steps[name] = timing.in_training(peer.build(params, options)).step

@@ -7,12 +7,13 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
+from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import did_you_mean, listing
 from optdsl.ir import Program
 from optdsl.tools.console import UsageError
 from optdsl.tools.trials import Options, objection
 
-BACKENDS = ("single", "foreach", "c", "triton")
+BACKENDS = tuple(name for name in SETTINGS["backend"].choices if name != "auto")
 
 Number = TypeVar("Number", int, float)
 
@@ -52,6 +53,15 @@ def chosen_options(program: Program, settings: Sequence[tuple[str, Any]]) -> Opt
     if options and (reason := objection(program, options)):
         raise UsageError(reason)
     return options
+
+
+def choosing(program: Program, backend: str) -> dict[str, Any]:
+    """The argument that chooses a back end: `backend`, or torch's flag if the spec hides that setting."""
+    flag = ("foreach", backend == "foreach") if backend in ("single", "foreach") else ("fused", True)
+    for name, value in (("backend", backend), flag):
+        if name not in program.own_keys:
+            return {name: value}
+    raise UsageError(f"{program.name} hides both 'backend' and '{flag[0]}', so nothing can choose {backend}")
 
 
 def positive(kind: Callable[[str], Number]) -> Callable[[str], Number]:

@@ -15,6 +15,7 @@ from optdsl.tools import console
 from optdsl.tools.comparison import first_difference
 from optdsl.tools.console import CommandError, counted, paint
 from optdsl.tools.hazards import hazards
+from optdsl.tools.inputs import choosing
 from optdsl.tools.oracle import TOLERANCE, Oracle, make_params, set_grads, set_grads_of_a_loss
 from optdsl.tools.peer import Peer
 from optdsl.tools.trials import Options, objection, spelled, trials
@@ -80,7 +81,8 @@ class Verifier:
 
     def _backend_difference(self, backend: str, options: Options, shapes: Sequence[Shape]) -> str | None:
         for dtype, grads in ((torch.float64, set_grads_of_a_loss), (torch.float32, set_grads)):
-            optimizer = class_of(self._program)(make_params(shapes, dtype, self._device), **options, backend=backend)
+            params = make_params(shapes, dtype, self._device)
+            optimizer = class_of(self._program)(params, **options, **choosing(self._program, backend))
             if detour := next((each for each in optimizer.plan() if each.backend != backend), None):
                 return f"{detour.backend} ran in its place, because {detour.reason}"
             if fault := first_difference(Oracle(self._program, optimizer), grads, self._steps, TOLERANCE[dtype]):

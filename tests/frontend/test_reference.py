@@ -7,7 +7,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from optdsl.check.vocabulary import BUILTINS, PROVIDED
+from optdsl.check.vocabulary import BUILTINS
+from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import SpecError, limits
 from optdsl.frontend import analyse, find_on_disk, source_from_text
 from optdsl.ir.verify import verify
@@ -92,4 +93,4 @@ def test_the_limits():
 
 def test_every_name_is_described():
     assert [name for name in BUILTINS if not re.search(rf"(`|= ){name}\(", PAGE)] == []
-    assert [name for name in PROVIDED if f"`{name}`" not in PAGE] == []
+    assert [name for name in SETTINGS if f"`{name}`" not in PAGE] == []

@@ -40,13 +40,18 @@ class Sophia(GeneratedOptimizer):
         capturable: Make the step safe to capture in a CUDA graph.
         differentiable: Let autograd pass through the step.
         backend: Which code runs. "auto" takes the fastest that can serve each tensor.
-        state_dtype: How full-size state is stored, which may be torch.int8. By default it follows the parameter.
-        rounding: How values are rounded to bfloat16 and float16. "auto" is stochastic, unless differentiable.
+        state_dtype: How full-size state is stored, which may be torch.int8. By default it
+            follows the parameter.
+        rounding: How values are rounded to bfloat16 and float16. "auto" is stochastic, unless
+            differentiable.
         rounding_seed: Seeds stochastic rounding, which leaves torch's generator alone.
-        max_grad_norm: Scales the gradients down to this norm, over all groups, as the step reads them.
-        exact_weights: Keep 16 more bits of each 16-bit parameter, so that it is trained as a float32 one.
-            None keeps them if a loaded checkpoint has them, or if the spec asks for them.
-        process_group: The replicas of plain parameters, as under DDP, which then share the work on whole matrices.
+        max_grad_norm: Scales the gradients down to this norm, over all groups, as the step
+            reads them.
+        exact_weights: Keep 16 more bits of each 16-bit parameter, so that it is trained as a
+            float32 one. None keeps them if a loaded checkpoint has them, or if the spec asks for
+            them.
+        process_group: The replicas of plain parameters, as under DDP, which then share the work
+            on whole matrices.
 
     State:
         step: The number of updates so far.
@@ -100,7 +105,7 @@ class Sophia(GeneratedOptimizer):
                 "max_grad_norm": max_grad_norm,
                 "exact_weights": exact_weights,
             },
-            process_group,
+            process_group=process_group,
         )
 
     def update_hessian(self, zero_grad: bool = False) -> None:
