@@ -11,8 +11,8 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
+from optdsl.runtime.formats import Slot, Slots
 from optdsl.runtime.model.rule import Flags, GroupValues, Part, Rule, Variant
-from optdsl.runtime.model.slots import Slot, Slots
 from optdsl.runtime.model.view import View, Walk
 
 Ints = npt.NDArray[np.int64]
@@ -46,11 +46,13 @@ class Work:
 
     @property
     def rounds_floats_stochastically(self) -> bool:
-        return any(not slot.is_coded for slot in self._rounded)
+        """Whether a kernel's loop needs random bits for its own casts."""
+        return any(slot.format.is_cast for slot in self._rounded)
 
     @property
     def rounds_codes_stochastically(self) -> bool:
-        return any(slot.is_coded for slot in self._rounded)
+        """Whether a kernel has to hand random bits to a format's store."""
+        return any(not slot.format.is_cast for slot in self._rounded)
 
     @property
     def reads_index(self) -> bool:
@@ -58,7 +60,7 @@ class Work:
 
     @cached_property
     def walks(self) -> list[Walk]:
-        return [view.walk(self.part.has_axes, self.reads_index, self.slots.has_blocks) for view in self.views]
+        return [view.walk(self.part.has_axes, self.reads_index, self.slots.block) for view in self.views]
 
     def may_take_whole_matrices(self, lane: int) -> bool:
         """Phases finish the reductions within a matrix on the spot, and must pause when other ranks do."""

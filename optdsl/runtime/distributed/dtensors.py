@@ -2,8 +2,8 @@
 
 import math
 import sys
-from collections.abc import Sequence
-from operator import attrgetter
+from collections.abc import Iterable, Sequence
+from itertools import repeat
 from typing import Any
 
 import torch
@@ -23,19 +23,24 @@ def is_dtensor(tensor: object) -> bool:
     return type(tensor) is not Tensor and _MODULE in sys.modules and isinstance(tensor, api().DTensor)
 
 
-def open_all(tensors: Sequence[Any]) -> tuple[list[Tensor], list[Any]] | None:
-    """The local tensors, and what equals only for those of one shape and placing. None unless all are DTensors.
-
-    Their public methods would run Python for each tensor in each step.
-    """
-    if not all(issubclass(each, api().DTensor) for each in set(map(type, tensors))):
-        return None
-    return list(map(attrgetter("_local_tensor"), tensors)), list(map(attrgetter("_spec"), tensors))
-
-
 def local(tensor: Any) -> Any:
     """A DTensor's shard, or any other tensor itself."""
     return tensor._local_tensor if is_dtensor(tensor) else tensor
+
+
+def local_tensors(tensors: Sequence[Any]) -> list[Any]:
+    """`local` of each, with no Python run for each."""
+    return list(map(getattr, tensors, repeat("_local_tensor"), tensors) if any_on_a_mesh(tensors) else tensors)
+
+
+def any_on_a_mesh(tensors: Iterable[Any]) -> bool:
+    """Whether any of them is spread over ranks, and says so itself."""
+    return _MODULE in sys.modules and any(issubclass(each, api().DTensor) for each in set(map(type, tensors)))
+
+
+def whole(tensor: Any) -> Any:
+    """All of a DTensor, which its ranks gather together, or any other tensor itself."""
+    return tensor.full_tensor() if is_dtensor(tensor) else tensor
 
 
 def peers_of(mesh: Any) -> dict[int, Peers]:
@@ -86,34 +91,6 @@ def own_part(value: Any, mesh: Any, placements: Sequence[Any], what: str) -> Any
             f"where {tuple(placements)} on {mesh} is needed"
         )
     return local(value)
-
-
-def open_pair(param: Any, grad: Any, label: str) -> tuple[View, Tensor, Tensor]:
-    """The view, and the local tensors, of a parameter and its gradient."""
-    if not (is_dtensor(param) and is_dtensor(grad)):
-        raise RuntimeError(f"of {label} and its gradient, only one is a DTensor")
-    view = view_of(param, label)
-    if grad.device_mesh != param.device_mesh:
-        raise RuntimeError(f"{label} is on {param.device_mesh}, but its gradient is on {grad.device_mesh}")
-    if not placed_alike(grad, param.device_mesh, param.placements):
-        raise RuntimeError(
-            f"{label} is placed as {param.placements}, but its gradient as {grad.placements}: "
-            "before the step, set param.grad = param.grad.redistribute(placements=param.placements)"
-        )
-    if local(grad).layout != torch.strided:
-        raise RuntimeError(f"{label} is a DTensor with a sparse gradient, which is not supported")
-    return view, local(param), local(grad)
-
-
-def view_of(tensor: Any, label: str) -> View:
-    """Refuses a placement under which this rank holds anything but a box of the tensor's values."""
-    view = locate(tuple(tensor.shape), tensor.device_mesh, tensor.placements, label)
-    if (held := tuple(local(tensor).shape)) != view.shape:
-        raise RuntimeError(
-            f"{label} has shape {view.whole} and is placed as {tensor.placements}, "
-            f"so this rank should hold a shard of shape {view.shape}, but it holds {held}"
-        )
-    return view
 
 
 def order_of_splits(placements: Sequence[Any]) -> list[int]:

@@ -12,8 +12,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.distributed.owners import replicas
-from optdsl.runtime.distributed.transfer import device_for
+from optdsl.runtime.distributed.transfer import device_for, replicas
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.view import Peers
 

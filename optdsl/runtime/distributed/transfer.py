@@ -149,6 +149,12 @@ def _receiver(works: Sequence[Any], buffers: Sequence[Tensor], expected: list[li
     return wait
 
 
+def replicas(group: Any, device: torch.device) -> Peers:
+    """The ranks of a group. They send tensors from `device`, unless the group has no back end for its type."""
+    served = [pair.partition(":")[0] for pair in dist.get_backend_config(group).split(",")]
+    return Peers(group, device.type if device.type in served else served[0])
+
+
 def device_for(peers: Peers, held_on: torch.device) -> torch.device:
     """Where a tensor has to be for `peers` to send it. A group may be bound to a GPU other than the current one."""
     if held_on.type == peers.device_type:

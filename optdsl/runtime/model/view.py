@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from optdsl.common.views import Shape as Shape
-from optdsl.runtime.model.rule import Reduction
+from optdsl.runtime.model.rule import Reduction, State
 
 # The size and stride of each axis, innermost first, that lead from a position in a walk to an offset. Where the
 # two are equal there are none.
@@ -21,7 +21,6 @@ Axes = tuple[tuple[int, int], ...]
 REDUCED_AXES = {"element": (), "row": (-1,), "column": (-2,), "matrix": (-1, -2)}
 # No back end takes a batch of matrices that are larger than this several at a time.
 _SMALL_MATRIX = 1024
-# The 8-bit codes that share a scale.
 BLOCK = 64
 
 
@@ -30,6 +29,14 @@ def level_shape(shape: Shape, level: str) -> Shape:
     if level == "tensor":
         return ()
     return tuple(1 if axis - len(shape) in REDUCED_AXES[level] else size for axis, size in enumerate(shape))
+
+
+def state_shape(state: State, shape: Shape) -> Shape:
+    """The shape in which a state is kept, for a parameter of `shape`."""
+    sizes = list(level_shape(shape, state.level))
+    if state.squeezed:
+        del sizes[REDUCED_AXES[state.level][0]]
+    return tuple(sizes)
 
 
 def as_matrices(shape: Shape) -> tuple[int, int, int]:
@@ -49,7 +56,7 @@ class Walk(NamedTuple):
 
     sizes: tuple[int, int, int]
     transposed: bool  # Whether its rows are the tensor's columns.
-    param: Axes  # To the memory of the parameter, and of every full-size slot but the gradient and 8-bit codes.
+    param: Axes  # To the memory of the parameter, and of every full-size slot but the gradient and those in blocks.
     grad: Axes
     row_major: Axes  # To the index in the whole tensor, from which random bits are drawn.
 
@@ -82,9 +89,9 @@ class View:
         strides = (each and (*(2 * stride for stride in each), 1) for each in (self.strides, self.grad_strides))
         return View((*self.whole, 2), (*self.shape, 2), (*self.offsets, 0), self.splits, self.placements, *strides)
 
-    def walk(self, has_axes: bool, reads_index: bool, in_blocks: bool) -> Walk:
+    def walk(self, has_axes: bool, reads_index: bool, block: int) -> Walk:
         whole = self.whole if reads_index else None
-        return _walk(self.shape, self.strides, self.grad_strides, whole, has_axes, in_blocks)
+        return _walk(self.shape, self.strides, self.grad_strides, whole, has_axes, block)
 
     def peers_for(self, reduction: Reduction) -> tuple[Peers, ...]:
         """Who holds the rest of its terms. Along an axis that it doesn't reduce, others hold other values."""
@@ -112,17 +119,15 @@ class View:
 
 
 @lru_cache(maxsize=4096)
-def _walk(
-    shape: Shape, strides: Shape, grad_strides: Shape, whole: Shape | None, has_axes: bool, in_blocks: bool
-) -> Walk:
-    """It follows the parameter's memory as far as the rule allows. Blocks are row-major, and each row starts one."""
+def _walk(shape: Shape, strides: Shape, grad_strides: Shape, whole: Shape | None, has_axes: bool, block: int) -> Walk:
+    """The walk that follows the parameter's memory as far as the rule allows, or else the rows of a format's blocks."""
     strides, order = strides or _row_major(shape), list(range(len(shape)))
     batch, rows, columns = sizes = as_matrices(shape)
     swapped, transposed = [*order[:-2], *order[:-3:-1]], False
     is_large = batch == 1 or rows * columns > _SMALL_MATRIX
-    if in_blocks:
+    if block > 1:
         length = math.prod(shape[1:])
-        sizes = sizes if has_axes else (1, shape[0], length) if length % BLOCK else (1, 1, math.prod(shape))
+        sizes = sizes if has_axes else (1, shape[0], length) if length % block else (1, 1, math.prod(shape))
     elif not has_axes:
         order, sizes = sorted(order, key=lambda axis: -strides[axis]), (1, 1, math.prod(shape))
     elif transposed := is_large and bool(_axes(order, shape, strides)) and not _axes(swapped, shape, strides):

@@ -9,14 +9,15 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from optdsl.runtime.backends.base import Ints
-from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.exchange import Channel, Opening
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.options import seen_as
+from optdsl.runtime.model.options import Group, seen_as
 from optdsl.runtime.model.rule import Rule, Variant
 from optdsl.runtime.model.view import View, level_shape
+from optdsl.runtime.placements import Placement
 from optdsl.runtime.plan.inputs import Inputs
 
 
@@ -36,10 +37,15 @@ def agreement_of(rule: Rule, inputs: Inputs) -> Agreement | None:
     sizes: Counter[tuple[int, Channel, bool]] = Counter()
     certain: set[tuple[int, Channel, bool]] = set()  # Those that take place under any options.
     positions: dict[Channel, list[int]] = {}
+    owners = inputs.store.owners
     for position, param in enumerate(inputs.params if rule.needs_whole_tensors else ()):
-        if not (sharers := inputs.store.owners.sharers(param)) or not (found := _seen(rule, inputs, position)):
+        group = inputs.groups[inputs.group_of(position)]
+        if not (sharers := owners.sharers(param, group)):
             continue
-        (variant, view), device = found, dtensors.local(param).device
+        weights = owners.placements_of(param, group).weights
+        if not (found := _seen(rule, param, group, weights)):
+            continue
+        (variant, view), device = found, weights.device
         reached = {peers for peers, _ in sharers} if variant.stage else set()
         for at, one in enumerate(variant.last.rounds):
             for reduction in one.reductions:
@@ -57,12 +63,10 @@ def agreement_of(rule: Rule, inputs: Inputs) -> Agreement | None:
     return Agreement(first, rooms, {channel: np.array(each) for channel, each in positions.items()}) if rooms else None
 
 
-def _seen(rule: Rule, inputs: Inputs, position: int) -> tuple[Variant, View] | None:
-    """None for a parameter that needs no other rank, or that a step refuses if it has a gradient."""
-    param = inputs.params[position]
+def _seen(rule: Rule, param: Tensor, group: Group, weights: Placement) -> tuple[Variant, View] | None:
+    """A parameter's variant and view, unless it needs no other rank, or a step would refuse it."""
     try:
-        variant = rule.variant_serving(seen_as(rule, inputs.groups[inputs.group_of(position)], param, "it"), "it")
-        view = dtensors.view_of(param, "it") if dtensors.is_dtensor(param) else View.of_whole(tuple(param.shape))
+        variant, view = rule.variant_serving(seen_as(rule, group, param, "it"), "it"), weights.view(param, "it")
     except (RuntimeError, ValueError):
         return None
     return None if variant.is_elementwise else (variant, view)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial, reduce
-from operator import attrgetter, iadd, itemgetter
+from operator import iadd, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +10,6 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import FIRST_ADDRESS, NUMBERS, STREAM, Batch, Ints
-from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.model.quantized import Quantized
 from optdsl.runtime.model.rounding import mix
 from optdsl.runtime.plan import fingerprint
 from optdsl.runtime.plan.inputs import Inputs
@@ -27,11 +25,11 @@ class Reading(NamedTuple):
     tensors: dict[str, list[Tensor]]
     addresses: Ints
     fingerprints: Ints
-    placings: list[list[Any]]  # Only for the slots that are DTensors.
+    placings: list[list[Any]]  # Only for the slots whose placements open.
 
 
 def read(key: BucketKey, positions: list[int], inputs: Inputs, reader: fingerprint.Reader) -> Reading | None:
-    """None if a state has gone, or a DTensor or 8-bit state has become something else."""
+    """None if a state has gone, or is no longer in its format and placement."""
     pick, placings = _picker(positions), []
     visible = pick(inputs.visible)
     tensors = {"step": visible, "param": pick(inputs.params), "grad": pick(inputs.grads)}
@@ -40,19 +38,10 @@ def read(key: BucketKey, positions: list[int], inputs: Inputs, reader: fingerpri
             tensors[slot.name] = list(map(itemgetter(slot.name), pick(inputs.hidden) if slot.is_hidden else visible))
     except KeyError:
         return None
-    for slot in (key.slots.param, key.slots.grad, *key.kept) if key.is_dtensor else ():
-        if slot.level != "tensor":
-            if (opened := dtensors.open_all(tensors[slot.name])) is None:
-                return None
-            tensors[slot.name] = opened[0]
-            placings.append(opened[1])
-    for slot in key.states if key.slots.has_blocks else ():
-        if slot.extra:
-            if set(map(type, coded := tensors[slot.name])) != {Quantized}:
-                return None
-            tensors[slot.name], tensors[slot.extra.name] = (
-                list(map(attrgetter(x), coded)) for x in ("codes", "scales")
-            )
+    for slot, placement in key.wrapped:
+        if (facts := slot.open(placement, tensors)) is None:
+            return None
+        placings += facts
     try:
         tensors |= {slot.name: list(map(itemgetter(slot.name), visible)) for slot in key.owned}
     except KeyError:

@@ -15,19 +15,18 @@ from optdsl.common.interface import has_state
 from optdsl.common.views import Seen
 from optdsl.runtime.backends.base import Backend
 from optdsl.runtime.backends.torch.single import SingleBackend
-from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.distributed.owners import Home
+from optdsl.runtime.formats import Slot, Slots, slots_for
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import Group, given_names, is_capturing, read_options, seen_as
 from optdsl.runtime.model.rounding import stream_of
 from optdsl.runtime.model.rule import Flags, GroupValues, MatrixStage, Options, Rule, Variant, holds
 from optdsl.runtime.model.settings import Settings, capture_refusal
-from optdsl.runtime.model.slots import Slot, Slots, slots_for
 from optdsl.runtime.model.view import View
+from optdsl.runtime.placements import Home, Placement, Placements, local
 from optdsl.runtime.plan import routing
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.routing import Route
-from optdsl.runtime.state import allocation, owned
+from optdsl.runtime.state import allocation
 
 _HOGWILD = Route(SingleBackend, "its step count is in shared memory, and is not float64")
 
@@ -45,7 +44,7 @@ class BucketKey:
     seen: Seen  # As far as the host reads it: all, or ones for the rank, or nothing.
     is_sparse: bool
     is_empty: bool
-    is_dtensor: bool
+    arrays: Placements  # Where its arrays lie. `placements` adds its scalars.
     is_fake: bool  # Under FakeTensorMode nothing can be read, as under capture.
     is_addressed: bool  # Whether its tensors are plain memory.
     pauses: bool  # Whether it is a shard whose update depends on the rest of its tensor.
@@ -55,6 +54,10 @@ class BucketKey:
     missing: frozenset[str] = frozenset()  # Among the states that it only reads.
     flag_values: tuple[bool | None, ...] = ()
     apart: Hashable = None  # What else its members must share.
+
+    @property
+    def is_dtensor(self) -> bool:
+        return self.arrays.weights.opens
 
     @property
     def backend(self) -> type[Backend]:
@@ -81,6 +84,16 @@ class BucketKey:
         return self.route.backend, self.slots, self.device, self.flag_values
 
     @cached_property
+    def placements(self) -> Placements:
+        return self.arrays._replace(scalars_on_device=self.scalars_on_device)
+
+    @cached_property
+    def wrapped(self) -> list[tuple[Slot, Placement]]:
+        """The slots whose stored objects are not the raw local tensors that a back end takes."""
+        placed = ((slot, self.placements.of(slot.state)) for slot in (self.slots.param, self.slots.grad, *self.kept))
+        return [(slot, placement) for slot, placement in placed if placement.opens or slot.format.opens]
+
+    @cached_property
     def flags(self) -> Flags:
         return dict(zip(self.variant.flags, self.flag_values, strict=True))
 
@@ -92,7 +105,7 @@ class BucketKey:
     @cached_property
     def kept(self) -> list[Slot]:
         """All that its back end finds in the optimizer's state, beside `step`."""
-        return [*self.states, *self.slots.remainders]
+        return [*self.states, *self.slots.of_weights]
 
     @cached_property
     def owned(self) -> list[Slot]:
@@ -105,7 +118,7 @@ class BucketKey:
     @cached_property
     def keeps_state(self) -> bool:
         """If not, any state that is made for it is dropped afterwards."""
-        stored = [*self.states, *self.owned, *[self.slots.param] * len(self.slots.remainders)]
+        stored = [*self.states, *self.owned, *[self.slots.param] * len(self.slots.of_weights)]
         return self.rule.advances or any(slot.name in self.variant.writes for slot in stored)
 
     @cached_property
@@ -193,14 +206,15 @@ class Member(NamedTuple):
     stream: int
     shares_memory: bool
     home: Home | None  # Only if it has a matrix stage, or owned state.
+    placements: Placements  # The key's, with those of its owned states.
     bulk: int  # The elements of the whole parameter, or of its largest owned state if that has more.
-    # What its tensors must still be like: for each slot in use a fingerprint, and for each DTensor its placing.
+    # What its tensors must still be like: for each slot in use a fingerprint, and for each that is opened its placing.
     fingerprints: tuple[int, ...] = ()
     placings: tuple[Any, ...] = ()
 
 
 def sharing_memory(inputs: Inputs, positions: Iterable[int]) -> set[int]:
-    return memory.overlapping({position: dtensors.local(inputs.params[position]) for position in positions})
+    return memory.overlapping({position: local(inputs.params[position]) for position in positions})
 
 
 def assign(
@@ -209,12 +223,14 @@ def assign(
     """The parameters at `positions` have gradients. The memory of those in `shared` meets another's."""
     settings: dict[int, Settings] = {}
     settled: dict[tuple[int, BucketKey], BucketKey] = {}
+    owners = inputs.store.owners
     for position in positions:
         number, is_shared = inputs.group_of(position), position in shared
         chosen = settings.get(number) or settings.setdefault(number, Settings.of(rule, inputs.groups[number]))
         param, grad = inputs.params[position], inputs.grads[position]
-        seen = seen_as(rule, inputs.groups[number], param, label := inputs.label(position))
-        open_key, view = _key_of(rule, param, grad, label, seen, chosen, is_shared, inputs.waits)
+        seen = seen_as(rule, group := inputs.groups[number], param, label := inputs.label(position))
+        arrays = owners.placements_of(param, group)
+        open_key, view = _key_of(rule, param, grad, label, seen, chosen, arrays, is_shared, inputs.waits)
         state = inputs.state_of(position)
         if missing := frozenset(name for name in open_key.variant.only_read if state.get(name) is None):
             open_key = replace(open_key, missing=missing)
@@ -223,13 +239,13 @@ def assign(
         if (key := settled.get((number, open_key))) is None:
             key = settled[number, open_key] = open_key.under(inputs.groups[number], inputs.givens(number), failures)
         if key.backend.is_kernel:
-            view = view.laid_out(dtensors.local(param), dtensors.local(grad))
+            view = view.laid_out(arrays.weights.local(param), arrays.weights.local(grad))
         if key.slots.param.format.is_complex:
             if not key.variant.is_elementwise_under(key.flags):
                 message = "is complex, and this rule is not elementwise, so it has no meaning there"
                 raise RuntimeError(f"{inputs.label(position)} {message}")
             view = view.as_pairs()
-        home = inputs.store.owners.home_of(param, seen, inputs.groups) if key.stage or key.owned else None
+        home = owners.home_of(param, group, seen, inputs.groups) if key.stage or key.owned else None
         if home and home.hops and (is_shared or chosen.differentiable):
             raise RuntimeError(
                 f"ranks share the work on {label}, so it can't overlap another parameter, or be differentiable"
@@ -238,21 +254,28 @@ def assign(
         if is_shared or key.stage:
             key = replace(key, apart=position if is_shared else (number, view))
         stream = stream_of(chosen.rounding_seed, inputs.start + position)
-        shapes = owned.shapes_of(rule, inputs.groups[number], key.owned, seen, label).values()
-        bulk = max(map(math.prod, (view.whole, *shapes)))
-        yield Member(position, number, key, view, stream, is_shared, home, bulk)
+        owned = [slot.state for slot in key.owned]
+        placements = owners.with_owned(key.placements, owned, group, seen, home, label) if home else key.placements
+        bulk = max(map(math.prod, (view.whole, *(owners.shape_of(each, group, seen, label) for each in owned))))
+        yield Member(position, number, key, view, stream, is_shared, home, placements, bulk)
 
 
 def _key_of(
-    rule: Rule, param: Any, grad: Any, label: str, seen: Seen, settings: Settings, shared: bool, waits: bool
+    rule: Rule,
+    param: Any,
+    grad: Any,
+    label: str,
+    seen: Seen,
+    settings: Settings,
+    arrays: Placements,
+    shared: bool,
+    waits: bool,
 ) -> tuple[BucketKey, View]:
     """The key has no flags yet. Ranks agree on whether it pauses, and may differ in its route."""
     variant, whole = rule.variant_serving(seen, label), tuple(param.shape)
-    slots, view = slots_for(variant, param, grad, label, settings), View.of_whole(whole)
-    if is_dtensor := dtensors.is_dtensor(param) or dtensors.is_dtensor(grad):
-        view, param, grad = dtensors.open_pair(param, grad, label)
-        if settings.differentiable:
-            raise RuntimeError(f"{label} is a DTensor, which differentiable=True does not support")
+    slots, view = slots_for(variant, param, grad, label, settings), arrays.weights.view(param, label)
+    arrays.weights.check_gradient(param, grad, label, settings.differentiable)
+    param, grad = arrays.weights.local(param), arrays.weights.local(grad)
     pauses = bool(view.splits) and not variant.is_elementwise and 0 not in whole
     if pauses and shared:
         raise RuntimeError(f"{label} is sharded and shares memory with another parameter: pass each one once")
@@ -260,7 +283,7 @@ def _key_of(
     is_ordinary = param.device.type in ("cpu", "cuda") and not settings.differentiable
     is_addressed = is_ordinary and memory.has_address(param) and memory.has_address(grad)
     seen = seen if variant.reads_shape else Seen(((1,) * len(seen.shape) * variant.reads_ndim,))
-    facts = seen, grad.layout != torch.strided, 0 in whole, is_dtensor
+    facts = seen, grad.layout != torch.strided, 0 in whole, arrays
     is_fake = not (param.is_meta or memory.has_values(param))
     return BucketKey(
         rule,

@@ -18,8 +18,7 @@ from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import BucketKey, Member, assign, sharing_memory
 from optdsl.runtime.plan.stages import Stage, Step, in_order
 from optdsl.runtime.plan.waves import StackStage, joint_stages, stages_of
-from optdsl.runtime.state import owned
-from optdsl.runtime.state.sharded import allocator_for
+from optdsl.runtime.state.allocation import Allocator, new_states
 
 
 class Plan:
@@ -112,12 +111,13 @@ def stage_state(inputs: Inputs, members: Iterable[Member], as_template: bool = F
     """Allocates and converts the state that these need. A template can take float32 state from a checkpoint."""
     capturing = is_capturing()
     for member in members:
-        position, key, group = member.position, member.key, inputs.groups[member.group]
-        old, label = inputs.state_of(position), inputs.label(position)
-        shapes = owned.held_shapes(key.rule, group, key.owned, member.home, label) if member.home else {}
-        with torch.set_grad_enabled(key.settings.differentiable):
-            allocator = allocator_for(inputs.params[position], label, key.slots, key.scalars_on_device, shapes)
-            new = allocator.complete(old, [*key.owned, *key.kept])
+        position, key, param = member.position, member.key, inputs.params[member.position]
+        old, label, wanted = inputs.state_of(position), inputs.label(position), [*key.owned, *key.kept]
+        if old:
+            with torch.set_grad_enabled(key.settings.differentiable):
+                new = Allocator(param, label, key.slots, member.placements).complete(old, wanted)
+        else:
+            [new] = new_states([key.slots.step, *wanted], member.placements, [param])
         inputs.creates_state |= key.keeps_state and not new.keys() <= old.keys()
         if capturing and key.keeps_state and any(value is not old.get(name) for name, value in new.items()):
             raise RuntimeError(

@@ -12,12 +12,11 @@ from optdsl.runtime.backends.c.backend import CBackend
 from optdsl.runtime.backends.torch.foreach import ForeachBackend
 from optdsl.runtime.backends.torch.single import SingleBackend
 from optdsl.runtime.backends.triton.backend import TritonBackend
+from optdsl.runtime.formats import Slots
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import BuildError
 from optdsl.runtime.model.rule import Variant
 from optdsl.runtime.model.settings import Settings
-from optdsl.runtime.model.slots import Slots
-from optdsl.runtime.model.view import BLOCK
 
 _KERNELS: tuple[type[Backend], ...] = (CBackend, TritonBackend)
 
@@ -54,7 +53,9 @@ def choose(
     fallback = SingleBackend if param.is_cpu else ForeachBackend
     if grad.is_conj() or grad.is_neg():
         return Route(fallback, "its gradient is a lazily conjugated or negated view")
-    if slots.has_blocks and param.ndim > 2 and param.shape[-1] % BLOCK and any(each.has_axes for each in variant.parts):
+    if not slots.suit_kernels:
+        return Route(fallback, "the kernels can't load one of its formats")
+    if param.ndim > 2 and param.shape[-1] % slots.block and any(each.has_axes for each in variant.parts):
         return Route(fallback, "the rule works on rows, which its blocks of 8-bit state run across")
     return route if memory.is_dense(param) else Route(fallback, "the parameter has gaps in memory")
 

@@ -16,7 +16,7 @@ import torch
 from optdsl.runtime.backends.base import Batch
 from optdsl.runtime.backends.torch.operands import stacked
 from optdsl.runtime.distributed import transfer
-from optdsl.runtime.distributed.owners import Home
+from optdsl.runtime.placements import Home
 from optdsl.runtime.plan.buckets import Bucket
 from optdsl.runtime.plan.members import Member
 from optdsl.runtime.plan.stacks import Numbers, Stack

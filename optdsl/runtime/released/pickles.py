@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
+from optdsl.runtime.formats.blocks.tensor import Quantized
 from optdsl.runtime.model.arguments import follow_aliases
-from optdsl.runtime.model.quantized import Quantized
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import defaults_for
 from optdsl.runtime.released.checkpoints import add_former_values

@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.formats.blocks.tensor import Quantized
 from optdsl.runtime.model.errors import StateError
-from optdsl.runtime.model.quantized import Quantized
 from optdsl.runtime.model.rule import Rule
 
 _NESTED = "__bnb_optimizer_quant_state__"

@@ -8,23 +8,22 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from optdsl.common.interface import EXACT_WEIGHTS
-from optdsl.common.views import Seen, Shape
-from optdsl.runtime.distributed import dtensors
+from optdsl.common.views import Seen
 from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.distributed.exchange import on_any_rank
-from optdsl.runtime.distributed.owners import Owners
+from optdsl.runtime.formats import Slot, Slots, format_of, slots_for, weight_keys
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group, label_of, seen_as
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import Settings
-from optdsl.runtime.model.slots import REMAINDER, Slot, Slots, slots_for
-from optdsl.runtime.state import coded, dialects, foreign, owned, peers, pending, shared, weights
+from optdsl.runtime.placements import Owners, Placements, any_on_a_mesh, local
+from optdsl.runtime.released.checkpoints import is_left_out, without_left_out
+from optdsl.runtime.state import dialects, foreign, peers, pending, shared
 from optdsl.runtime.state import groups as saved_groups
+from optdsl.runtime.state.allocation import Allocator
 from optdsl.runtime.state.origin import origin_of
 from optdsl.runtime.state.pending import PENDING
-from optdsl.runtime.state.sharded import allocator_for
 from optdsl.runtime.state.store import StateStore
 
 
@@ -35,6 +34,7 @@ class _Entry(NamedTuple):
     label: str
     state: dict[str, Any]
     seen: Seen
+    group: dict[str, Any]  # As it will be after loading.
 
 
 class Import:
@@ -46,9 +46,7 @@ class Import:
         self._rule, self._old_groups, self._fills_template = rule, groups, fills_template
         if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
             raise ValueError("this is not an optimizer's checkpoint: it needs 'state' and 'param_groups'")
-        sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (groups, saved["param_groups"]))
-        if sizes != saved_sizes:
-            raise ValueError(f"the checkpoint's groups hold {saved_sizes} parameters, and this optimizer's {sizes}")
+        saved_groups.check_sizes(groups, saved["param_groups"])
 
         self.owners = Owners(rule, process_group)
         self._store = StateStore({}, {}, self.owners)
@@ -65,16 +63,15 @@ class Import:
             self._mark_if_unused([entry for each in entries for entry in each])
         for live, merged, members in zip(groups, self.groups, entries, strict=True):
             self._keep_extra_bits(merged, members)
-            merged["state_dtype"] = merged["state_dtype"] or self._dtype_that_holds(
-                members, live, Settings.of(rule, merged)
-            )
+            if "state_dtype" not in rule.own_keys and not merged["state_dtype"]:
+                merged["state_dtype"] = self._dtype_that_holds(members, live, Settings.of(rule, merged))
             saved_groups.check_shared(rule, merged, self._origin, is_stepped=any(entries))
             for entry in members:
-                self._copy_state(entry, merged)
+                self._copy_state(entry)
 
     def _merged_groups(self, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
         rule, states = self._rule, [each for each in saved["state"].values() if isinstance(each, Mapping)]
-        groups = [saved_groups.without_left_out(rule, group) for group in saved["param_groups"]]
+        groups = [without_left_out(rule, group) for group in saved["param_groups"]]
         if any(foreign.is_of_bitsandbytes(rule, state) for state in states):
             groups = [foreign.group_of_bitsandbytes(rule, group) for group in groups]
         self._origin = origin_of(rule, groups, set().union(*states))
@@ -82,13 +79,13 @@ class Import:
 
     def _keep_extra_bits(self, group: dict[str, Any], entries: list[_Entry]) -> None:
         """Turns on `exact_weights` for a checkpoint that has it, unless the user has chosen."""
-        is_open = EXACT_WEIGHTS not in self._rule.own_keys and group[EXACT_WEIGHTS] is None
-        has_bits = any(entry.state.get(REMAINDER) is not None for entry in entries)
+        is_open = "exact_weights" not in self._rule.own_keys and group["exact_weights"] is None
+        has_bits = any(entry.state.get(key) is not None for key in weight_keys() for entry in entries)
         if is_open and has_bits and not (group["differentiable"] or self._rule.prefers_exact_weights):
-            group[EXACT_WEIGHTS] = True
+            group["exact_weights"] = True
 
     def _take_entries(self) -> Iterator[list[_Entry]]:
-        """Those of each group. JSON makes strings of the keys."""
+        """Takes each group's entries out of `other_state`, whose keys JSON may have made strings."""
         position = 0
         for group, merged in zip(self._old_groups, self.groups, strict=True):
             entries = []
@@ -100,32 +97,33 @@ class Import:
                 # torch's Adagrad gives state even to a frozen tensor of integers.
                 if state and (param.is_floating_point() or param.is_complex()):
                     state = dict(state)
-                    if state.get("step") is None or saved_groups.is_left_out(state["step"]):
+                    if state.get("step") is None or is_left_out(state["step"]):
                         state["step"] = merged.get("step")  # Some libraries count for the whole group.
-                    entries.append(_Entry(param, label, state, seen_as(self._rule, merged, param, label)))
+                    entries.append(_Entry(param, label, state, seen_as(self._rule, merged, param, label), merged))
             position += len(group["params"])
             yield entries
 
     def _require_ranks(self, entries: list[_Entry]) -> None:
-        """Owned state that was saved in shards is sent to its owner."""
+        """Checks that every rank is loading, if state that was saved in shards has to be sent to its owner."""
         names = {state.name for variant in self._rule.variants for state in variant.states if state.is_owned}
-        sent = (each.param for each in entries if any(dtensors.is_dtensor(each.state.get(name)) for name in names))
-        process_groups = [ranks.group for param in sent for ranks, _ in self.owners.sharers(param)]
+        sent = (each for each in entries if any_on_a_mesh(map(each.state.get, names)))
+        process_groups = [ranks.group for each in sent for ranks, _ in self.owners.sharers(each.param, each.group)]
         require_every_rank(process_groups, "load_state_dict()", "the optimizer's state is gathered from all of them")
 
     def _mark_if_unused(self, entries: list[_Entry]) -> None:
-        """A template without `step` may have been saved before any step. It is then all zeros."""
+        """Sets `step` to 0 if a checkpoint that counts no steps is all zeros, and so was saved before the first."""
         uncounted = [entry for entry in entries if entry.state["step"] is None]
-        arrays = [
-            dtensors.local(each) for entry in uncounted for each in tree_leaves(entry.state) if torch.is_tensor(each)
-        ]
+        arrays = [local(each) for entry in uncounted for each in tree_leaves(entry.state) if torch.is_tensor(each)]
         is_used = any(memory.has_values(each) and each.any() for each in arrays)
         if uncounted and not on_any_rank(is_used, [entry.param for entry in uncounted]):
             for entry in uncounted:
                 entry.state["step"] = 0
 
     def _dtype_that_holds(self, entries: list[_Entry], group: Group, settings: Settings) -> torch.dtype | None:
-        """None if the default dtypes lose nothing. A template is wider than they are, so its values must tell."""
+        """The `state_dtype` that keeps the saved values, or None if the default dtypes do.
+
+        A template is wider than those whatever was saved, so there the values decide, and not their dtype.
+        """
         dtypes, loses = set(), False
         for entry in entries:
             is_foreign = foreign.is_of_bitsandbytes(self._rule, entry.state)
@@ -134,42 +132,43 @@ class Import:
                 entry.state["step"],
             )
             for slot in self._slots(entry, settings).states:
-                value = dtensors.local(floats.get(slot.name))
+                value = local(floats.get(slot.name))
                 if slot.level != "element" or not isinstance(value, Tensor) or not memory.has_values(value):
                     continue
                 dtypes.add(wide := torch.promote_types(slot.format.dtype, value.dtype.to_real()))
                 if wide != slot.format.dtype and not loses and not (torch.is_tensor(step) and not step.any()):
-                    loses = not self._fills_template or not _survives(value, slot.format.tensor_dtype)
+                    loses = not self._fills_template or not _survives(value, slot.format.state_dtype)
         if self._fills_template and any(param.dtype == torch.bfloat16 for param in group["params"]):
             loses = on_any_rank(loses, group["params"])
         return reduce(torch.promote_types, dtypes) if loses else None
 
     def _slots(self, entry: _Entry, settings: Settings) -> Slots:
-        param, label, _, seen = entry
+        param, label, _, seen, _ = entry
         return slots_for(self._rule.variant_serving(seen, label), param, param, label, settings)
 
-    def _copy_state(self, entry: _Entry, group: Group) -> None:
-        (param, label, *_), slots = entry, self._slots(entry, settings := Settings.of(self._rule, group))
+    def _copy_state(self, entry: _Entry) -> None:
+        param, label, _, _, group = entry
+        slots = self._slots(entry, settings := Settings.of(self._rule, group))
         known = ["step", *(slot.name for slot in slots.all_states if slot.state.is_kept and not slot.is_hidden)]
         saved = self._as_tensors(entry, known)
-        others = {key: value for key, value in saved.items() if key not in (*known, REMAINDER, PENDING)}
+        others = {key: value for key, value in saved.items() if key not in (*known, *weight_keys(), PENDING)}
         for key, value in others.items():
             if key in self._rule.state_names or self._is_another_rules(key, value, param):
                 raise StateError(
                     f"the checkpoint has state '{key}' for {label}, whose keys are {', '.join(known)}: "
                     "it is another optimizer's, or another model's"
                 )
-        self._check_complete(entry._replace(state=saved), group, known)
+        self._check_complete(entry._replace(state=saved), known)
         on_device = settings.capturable or (settings.backend in ("fused", "triton") and param.is_cuda)
         kept = [slot for slot in slots.all_states if slot.state.is_kept]
         wanted = [s for s in kept if not s.state.guard or saved.get(s.state.tracks or s.name) is not None]
-        wanted += slots.remainders
+        wanted += slots.of_weights
         saved |= {
             s.name: self._shaped(saved[s.name], param, group) for s in kept if s.state.is_flat and s.name in saved
         }
         with torch.no_grad():
-            shapes = self._bring_home(entry, group, wanted, saved) if slots.owned else {}
-            allocator = allocator_for(param, label, slots, on_device, shapes)
+            placements = self._placed(entry, wanted, saved)._replace(scalars_on_device=on_device)
+            allocator = Allocator(param, label, slots, placements)
             state = allocator.complete(saved | {PENDING: True}, wanted, copy=True)
             steps = state["step"].item() if memory.has_values(state["step"]) else 0.0
             if not (steps >= 0 and float(steps).is_integer()):
@@ -184,41 +183,41 @@ class Import:
         """
         is_large = isinstance(value, Tensor) and value.numel() == param.numel() > 1
         is_unknown = is_large and not self._origin.is_torchs
-        return not self._origin.is_ours and (is_unknown or key in peers.keys_of_all().state)
+        return not self._origin.is_ours and (is_unknown or key in peers.STATE_KEYS)
 
-    def _check_complete(self, entry: _Entry, group: Group, known: list[str]) -> None:
-        (param, label, saved, seen), rule = entry, self._rule
+    def _check_complete(self, entry: _Entry, known: list[str]) -> None:
+        (param, label, saved, seen, group), rule = entry, self._rule
         variant, held = rule.variant_serving(seen, label), {key for key in known if saved.get(key) is not None}
         if saved["step"] is None and held and self._origin.counts_steps and variant.reads_step:
             raise StateError(f"the checkpoint has no 'step' for {label}, on which {rule.name}'s update depends")
         if held and param.numel() and not pending.is_unstepped(saved["step"]):
             pending.refuse_lost(rule, variant, group, seen, saved, label, self._origin)
 
-    def _bring_home(self, entry: _Entry, group: Group, wanted: list[Slot], saved: dict[str, Any]) -> dict[str, Shape]:
-        """Leaves in `saved` what this rank holds of the owned states, and gives those shapes."""
-        param, label, _, seen = entry
-        home = self.owners.home_of(param, seen, self._filled)
-        for name, shape in owned.shapes_of(self._rule, group, wanted, seen, label).items():
-            saved[name] = owned.live_form(saved.get(name), param, home, shape, f"state '{name}' of {label}")
-        return owned.held_shapes(self._rule, group, wanted, home, label)
+    def _placed(self, entry: _Entry, wanted: list[Slot], saved: dict[str, Any]) -> Placements:
+        """The placements of the `wanted` states. Each one in `saved` is brought to where it is to lie."""
+        param, label, _, seen, group = entry
+        placements = self.owners.placements_of(param, group)
+        if owned := [slot.state for slot in wanted if slot.state.is_owned]:
+            home = self.owners.home_of(param, group, seen, self._filled)
+            placements = self.owners.with_owned(placements, owned, group, seen, home, label)
+        for slot in (each for each in wanted if isinstance(saved.get(each.name), Tensor)):
+            what = f"state '{slot.name}' of {label}"
+            saved[slot.name] = placements.of(slot.state).live_form(param, saved[slot.name], what)
+        return placements
 
     def _as_tensors(self, entry: _Entry, known: list[str]) -> dict[str, Any]:
-        """Another library's codes are decoded here, so for one parameter at a time."""
-        param, label, saved, _ = entry
+        """One parameter's saved state, with the codes of other libraries decoded."""
+        _, label, saved, *_ = entry
         is_foreign = foreign.is_of_bitsandbytes(self._rule, saved)
         saved = foreign.state_of_bitsandbytes(saved, label) if is_foreign else dict(saved)
-        if REMAINDER in saved:
-            saved[REMAINDER] = weights.live_form(saved[REMAINDER])
         for name in saved.keys() & known[1:]:
-            value, what = saved[name], f"state '{name}' of {label}"
-            saved[name] = (
-                coded.live_form(value, param, what) if isinstance(value, Mapping) else foreign.readable(value, what)
-            )
+            if format_of(name, saved[name]).is_cast:
+                saved[name] = foreign.readable(saved[name], f"state '{name}' of {label}")
         return saved
 
     def _shaped(self, value: Any, param: Tensor, group: Group) -> Any:
-        """A peer's flat state has all of the elements, or those that `every` picks, or one number for all."""
-        if not isinstance(value, Tensor) or value.shape == param.shape or value.ndim > 1 or dtensors.is_dtensor(value):
+        """Reshapes a peer's flat state, which has all elements, those that `every` picks, or one number for all."""
+        if not isinstance(value, Tensor) or value.shape == param.shape or value.ndim > 1 or any_on_a_mesh([value]):
             return value
         for stride in (1, *(int(group[name]) for name in self._rule.strides)):
             if value.shape in ((), (-(-param.numel() // stride),)):

@@ -1,23 +1,25 @@
 """Saves state in a form that torch's and Hugging Face's classes load."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from optdsl.common.views import Seen
-from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.attendance import require_every_rank
+from optdsl.runtime.formats import format_of, slots_for
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.arguments import make_plain, plain
 from optdsl.runtime.model.options import Group, given_names, read_options, seen_as
-from optdsl.runtime.model.rule import GroupValues, Rule, Variant
-from optdsl.runtime.model.settings import Settings, live_defaults_for
-from optdsl.runtime.model.slots import REMAINDER, slots_for
+from optdsl.runtime.model.rule import GroupValues, Rule, State, Variant
+from optdsl.runtime.model.settings import Settings, defaults_for
 from optdsl.runtime.model.view import level_shape
-from optdsl.runtime.state import coded, dialects, origin, owned, pending, shared, weights
-from optdsl.runtime.state.allocation import fill
+from optdsl.runtime.placements import Placement, any_on_a_mesh
+from optdsl.runtime.state import dialects, origin, pending, shared
+from optdsl.runtime.state.allocation import filled_like
 from optdsl.runtime.state.store import StateStore
 
 
@@ -28,6 +30,7 @@ class _Holder(NamedTuple):
     group: Group
     seen: Seen
     variant: Variant
+    kept: list[tuple[State, Placement]]  # Its states that have values, and where they lie.
 
 
 def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore, is_template: bool) -> None:
@@ -36,23 +39,24 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         make_plain(rule, saved_group)
         saved_group.update({key: plain(value) for key, value in saved_group.items() if key != "params"})
-        saved_group |= live_defaults_for(rule) | shared.numbers_of(rule, group)
+        saved_group |= dict(defaults_for(rule, "live")) | shared.numbers_of(rule, group)
         saved_group[origin.RULE_KEY] = origin.name_of(rule)
         keys.update(zip(map(id, group["params"]), saved_group["params"], strict=True))
     holders = list(_holders(rule, groups, store))
     _require_ranks(holders, store, "state_dict()")
     for holder in holders:
-        saved["state"][keys[id(holder.param)]] = _saved_state(rule, holder, groups, store, is_template)
+        saved["state"][keys[id(holder.param)]] = _saved_state(rule, holder, store, is_template)
     dialects.write(rule, saved)
 
 
 def with_whole_matrices(rule: Rule, groups: Sequence[Group], store: StateStore) -> dict[Tensor, Any]:
-    """For a pickle, which has no process group: the state, with the matrices that other replicas own."""
-    holders = [each for each in _holders(rule, groups, store) if not dtensors.is_dtensor(each.param)]
+    """The state for a pickle, which has no process group, and so needs what other replicas hold."""
+    holders = [each for each in _holders(rule, groups, store) if not any_on_a_mesh([each.param])]
     _require_ranks(holders, store, "pickle or deepcopy on this optimizer")
     state = store.visible.copy()
-    for holder in holders:
-        state[holder.param] = state[holder.param] | _gathered(rule, holder, state[holder.param], groups, store)
+    for param, *_, kept in holders:
+        gathered = ((each, placement) for each, placement in kept if placement.gathers)
+        state[param] = state[param] | {x.name: at.saved_form(param, x, state[param][x.name]) for x, at in gathered}
     return state
 
 
@@ -63,24 +67,36 @@ def _holders(rule: Rule, groups: Sequence[Group], store: StateStore) -> Iterator
             if step is not None and (not isinstance(step, Tensor) or memory.has_values(step)):
                 seen = seen_as(rule, group, param, "a parameter")
                 if variant := rule.variant_for(len(seen.shape)):
-                    yield _Holder(param, group, seen, variant)
+                    yield _Holder(param, group, seen, variant, _kept(param, group, seen, variant, groups, store))
+
+
+def _kept(
+    param: Tensor, group: Group, seen: Seen, variant: Variant, groups: Sequence[Group], store: StateStore
+) -> list[tuple[State, Placement]]:
+    """Each state of the rule's or of a format's, with its placement. What others have added is saved as it is."""
+    live, owners = store.visible[param], store.owners
+    states = [each for each in variant.states if live.get(each.name) is not None]
+    others = (key for key in live if all(key != each.name for each in states))
+    states += [State(key, "element") for key in others if not format_of(key, live[key]).is_cast]
+    placements = owners.placements_of(param, group)
+    if owned := [each for each in states if each.is_owned]:
+        home = owners.home_of(param, group, seen, groups)
+        placements = owners.with_owned(placements, owned, group, seen, home, "a parameter")
+    return [(each, placements.of(each)) for each in states]
 
 
 def _require_ranks(holders: list[_Holder], store: StateStore, call: str) -> None:
-    """Saving gathers owned state, and 8-bit state whose blocks the shards cut."""
+    """Checks that every rank is saving, if some state has to be gathered."""
     process_groups = []
-    for param, _, _, variant in holders:
-        state = store.visible[param]
-        is_owned = any(each.is_owned and state.get(each.name) is not None for each in variant.states)
-        if is_owned or any(map(coded.must_be_gathered, state.values())):
-            process_groups += [peers.group for peers, _ in store.owners.sharers(param)]
+    for param, group, *_, kept in holders:
+        values = ((each.name, store.visible[param][each.name], placement) for each, placement in kept)
+        if any(at.gathers or format_of(key, value).gathers(value, at) for key, value, at in values):
+            process_groups += [peers.group for peers, _ in store.owners.sharers(param, group)]
     require_every_rank(process_groups, call, "the optimizer's state is gathered from all of them")
 
 
-def _saved_state(
-    rule: Rule, holder: _Holder, groups: Sequence[Group], store: StateStore, is_template: bool
-) -> dict[str, Any]:
-    param, group, seen, variant = holder
+def _saved_state(rule: Rule, holder: _Holder, store: StateStore, is_template: bool) -> dict[str, Any]:
+    param, group, seen, variant, kept = holder
     state = {key: value for key, value in store.visible[param].items() if key != pending.PENDING}
     if isinstance(state["step"], Tensor):
         state["step"] = state["step"].cpu()
@@ -89,24 +105,11 @@ def _saved_state(
         # torch can't flatten a state of None.
         state = {key: value for key, value in state.items() if all(key != each.name for each in waiting)}
         state[pending.PENDING] = True
-    state |= _gathered(rule, holder, state, groups, store)
-    state |= {name: coded.saved_form(value) for name, value in state.items() if coded.is_coded(value)}
-    if REMAINDER in state:
-        state[REMAINDER] = weights.saved_form(state[REMAINDER])
+    for each, placement in kept:
+        if (value := state.get(each.name)) is not None:
+            tensors = format_of(each.name, value).saved_form(value, placement)
+            state[each.name] = tree_map_only(Tensor, partial(placement.saved_form, param, each), tensors)
     return state
-
-
-def _gathered(
-    rule: Rule, holder: _Holder, state: Mapping[str, Any], groups: Sequence[Group], store: StateStore
-) -> dict[str, Any]:
-    """The owned states, brought from their owner."""
-    param, group, seen, variant = holder
-    slots = slots_for(variant, param, param, "a parameter", Settings.of(rule, group))
-    held = [slot for slot in slots.owned if state.get(slot.name) is not None]
-    return {
-        name: owned.saved_form(state[name], param, store.owners.home_of(param, seen, groups), shape)
-        for name, shape in owned.shapes_of(rule, group, held, seen, "a parameter").items()
-    }
 
 
 def _unused(
@@ -126,12 +129,12 @@ def _unused(
             # As in torch's SGD, this stands for a state that is yet to be created.
             unused[state.name] = None
         elif state.first is not None and not state.guard:
-            unused[state.name] = fill(live[state.name].clone(), float(getattr(values, state.first)))
+            unused[state.name] = filled_like(state.name, live[state.name], float(getattr(values, state.first)))
     return unused
 
 
 def _passes_for_used(rule: Rule, variant: Variant, values: GroupValues) -> bool:
-    """Whether a peer, which takes any tensor for a state in use, would make the right first update. It is tried."""
+    """Whether a peer, which takes any tensor for a state in use, would make the right first update of one element."""
 
     def first_update(is_new: bool) -> list[Any]:
         arrays = [("tensor", 1.0), ("element", 1.5), ("element", -0.75)]

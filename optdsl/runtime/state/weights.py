@@ -1,47 +1,45 @@
-"""The bits that `exact_weights` keeps: joined to their parameters, and in a checkpoint."""
+"""The extra bits that a parameter's format keeps in the optimizer's state, as under `exact_weights`."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
+from operator import is_not, methodcaller
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.model import remainders
+from optdsl.runtime.formats import weight_keys, weights_format
 from optdsl.runtime.model.options import Group
-from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.rule import Rule, State
 from optdsl.runtime.model.settings import Settings
-from optdsl.runtime.model.slots import REMAINDER
+from optdsl.runtime.placements import Outline, Placements, local_tensors
 from optdsl.runtime.state.store import StateStore
 
 
 def in_full(rule: Rule, groups: Sequence[Group], store: StateStore) -> dict[Tensor, Tensor]:
+    """A copy of each parameter with its extra bits, in float32 or wider."""
     found = {}
     for group in groups:
-        is_exact = Settings.of(rule, group).exact_weights
+        settings = Settings.of(rule, group)
         for param in group["params"]:
-            found[param] = _joined(param.detach(), store.read(param).get(REMAINDER) if is_exact else None)
+            placements = store.owners.placements_of(param, group)
+            found[param] = _joined(param.detach(), store.read(param), settings, placements)
     return found
 
 
-def _joined(param: Any, remainder: Any) -> Any:
-    if remainder is None or param.dtype.itemsize != 2:
+def _joined(param: Tensor, state: Mapping[str, Any], settings: Settings, placements: Placements) -> Tensor:
+    format, (weights, states, *_) = weights_format(param, settings), placements
+    if (extra := state.get(key := f"param:{format.extra}")) is None:
         return param.to(torch.promote_types(param.dtype, torch.float32), copy=True)
-    value = remainders.joined(dtensors.local(param), dtensors.local(live_form(remainder)).to(param.device))
-    return dtensors.placed_like(param, value, param.shape, param.stride())
+    extra = states.local(format.live_form(extra, states, param, f"state '{key}'")).to(param.device)
+    outline = Outline(param.shape, range(param.ndim), param.stride())
+    joined = states.wrap(format.load(weights.local(param), extra, torch.float32), param, outline)
+    return states.saved_form(param, State("param", "element"), joined)
 
 
-def saved_form(remainder: Any) -> Any:
-    """As pairs of bytes along a new last axis, since neither gloo nor NCCL moves int16."""
-    if remainder.dtype == torch.uint8:  # A library has put it in the optimizer as it was saved.
-        return remainder
-    pairs = dtensors.local(remainder).contiguous().unsqueeze(-1).view(torch.uint8)
-    return dtensors.placed_like(remainder, pairs, (*remainder.shape, 2))
-
-
-def live_form(saved: Any) -> Any:
-    """What is not in the saved form is left for the checks on all state."""
-    if not isinstance(saved, Tensor) or (saved.dtype, saved.shape[-1:]) != (torch.uint8, (2,)):
-        return saved
-    pairs = dtensors.local(saved).clone(memory_format=torch.contiguous_format)
-    return dtensors.placed_like(saved, pairs.view(torch.int16).squeeze(-1), saved.shape[:-1])
+def clear_extra_bits(states: Iterable[Mapping[str, Any]]) -> None:
+    """Has these states add nothing to their parameters, which something else has written."""
+    states = list(states)
+    for key in weight_keys():
+        if extras := list(filter(partial(is_not, None), map(methodcaller("get", key), states))):
+            torch._foreach_zero_(local_tensors(extras))

@@ -17,7 +17,6 @@ from optdsl.runtime.model.rounding import multiplier_of
 from optdsl.runtime.model.view import level_shape
 
 _FORMATS = {torch.float32: "f32", torch.float64: "f64", torch.bfloat16: "bf16", torch.float16: "f16"}
-_CODINGS = {torch.uint8: "BLOCKS", torch.bfloat16: "SPLIT_BF16", torch.float16: "SPLIT_F16"}
 # The largest matrices that are reduced in blocks, without buffers. Several must fit in a tile.
 SMALL_MATRIX = 256
 # A tensor of small matrices that has this many elements repays a library for their exact size.
@@ -159,17 +158,15 @@ class Library:
 
 
 def _defines(work: Work, specialization: Specialization) -> dict[str, object]:
-    slots = work.slots
+    slots, formats = work.slots, [slot.format for slot in work.slots.all[1:]]
     return {
         "VARIANT": work.rule.variants.index(work.variant),
         "PART": work.variant.parts.index(work.part),
         **{name.upper(): int(value) for name, value in specialization._asdict().items()},
-        **{
-            f"FORMAT_{at}": "f32" if slot.extra else _FORMATS[slot.format.dtype]
-            for at, slot in enumerate(slots.all[1:])
-        },
+        # The loop sees a tile of any other format as float32.
+        **{f"FORMAT_{at}": _FORMATS[each.dtype] if each.is_cast else "f32" for at, each in enumerate(formats)},
         "CODED": int(bool(slots.extras)),
-        "CODINGS": ",".join(_CODINGS[slot.format.dtype] if slot.extra else "PLAIN" for slot in slots.all[1:]),
+        "CODINGS": ",".join(str(each.kernel_name) for each in formats),
         "MULTIPLIERS": ",".join(f"{multiplier_of(slot.number)}u" for slot in slots.all[1:]),
         "REAL_IS_DOUBLE": int(slots.work == torch.float64),
         "STOCHASTIC": int(work.rounds_floats_stochastically),

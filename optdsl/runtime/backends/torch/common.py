@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import STREAM, Backend, Batch
-from optdsl.runtime.model.formats import Format
+from optdsl.runtime.formats import Slot
 from optdsl.runtime.model.rounding import Draws, Noise
 from optdsl.runtime.model.rule import holds
-from optdsl.runtime.model.slots import Slot
 
 # A CPU gains from a chunk that stays in its cache, and a GPU from few launches.
 CPU_CHUNK_ELEMENTS = 1 << 18
@@ -26,8 +25,12 @@ class TorchBackend(Backend):
         """Whether generated code can take every array just as it is stored, which saves a pass over small tensors."""
         slots = self.work.slots
         arrays = (slot for slot in slots.all if slot.level != "tensor")
-        as_stored = all(slot.format == Format(slots.work) and slot.squeezed_axis is None for slot in arrays)
+        as_stored = all(self.is_in_place(x) and not (x.format.is_complex or x.state.squeezed) for x in arrays)
         return as_stored and all(view.shape for view in self.work.views)
+
+    def is_in_place(self, slot: Slot) -> bool:
+        """Whether a load gives the stored memory itself, so that generated code's updates need no store."""
+        return slot.format.is_cast and slot.format.dtype == self.work.slots.work
 
     @cached_property
     def written(self) -> set[str]:

@@ -51,7 +51,7 @@ class ForeachBackend(TorchBackend):
                 continue
             stored = batch.tensors[slot.name]
             arrays = list(map(stored.__getitem__, chunk)) if self.is_direct else self.load(batch, slot, chunk)
-            if slot.format.dtype == slots.work:
+            if self.is_in_place(slot):
                 in_place[slot.name] = arrays
             arguments.append(arrays)
         results = zip((slots.param, *slots.all[3:]), self._update(values, *arguments), strict=True)

@@ -12,7 +12,7 @@ from optdsl.runtime.backends.torch import ops
 from optdsl.runtime.backends.torch.common import TorchBackend
 from optdsl.runtime.backends.torch.rounds import in_rounds
 from optdsl.runtime.backends.torch.sparse import update_sparse
-from optdsl.runtime.model.slots import Slot
+from optdsl.runtime.formats import Slot
 
 
 class SingleBackend(TorchBackend):

@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import Batch, Work
-from optdsl.runtime.state.allocation import fill
 
 
 def update_sparse(work: Work, batch: Batch, place: int, tensors: list[Any], update: Callable[..., None]) -> None:
@@ -16,22 +15,22 @@ def update_sparse(work: Work, batch: Batch, place: int, tensors: list[Any], upda
     variant, row = work.variant, batch.rows[place]
     held = dict(zip((slot.name for slot in (*work.slots.all, *work.slots.extras)), tensors, strict=True))
     grad = held["grad"].to_sparse().coalesce()
-    full_size = [state for state in variant.states if state.level == "element" and held[state.name] is not None]
-    late = [state for state in full_size if state.starts_late]
+    full_size = [slot for slot in work.slots.states if slot.level == "element" and held[slot.name] is not None]
+    late = [slot for slot in full_size if slot.state.starts_late]
     spares_rows = variant.only_named_rows_change and variant.only_named_rows_change(batch.scalars.options[row])
     # A rule that reads the parameter's size would read that of the gathered rows.
     if not (
         spares_rows
         and variant.is_elementwise_under(work.flags)
-        and all(state.first for state in late)
+        and all(slot.state.first and not slot.format.opens for slot in late)
         and grad.sparse_dim()
-        and not (work.slots.has_blocks and (late or grad.sparse_dim() > 1))  # Only whole slices hold whole blocks.
+        and not (work.slots.block > 1 and (late or grad.sparse_dim() > 1))  # Only whole slices hold whole blocks.
     ):
         update(list((held | {"grad": grad.to_dense()}).values()))
         return
-    for state in late:
-        if next((held[each.name] for each in variant.states if each.tracks == state.name), held["step"] == 0):
-            fill(held[state.name], float(getattr(batch.scalars.values[row], str(state.first))))
+    for slot in late:
+        if next((held[each.name] for each in variant.states if each.tracks == slot.name), held["step"] == 0):
+            slot.format.fill([held[slot.name]], float(getattr(batch.scalars.values[row], str(slot.state.first))))
     rows = tuple(grad.indices())
     names = "param", *(each.name for each in full_size), *(each.name for each in work.slots.extras)
     gathered = {name: held[name][rows] for name in names if held[name] is not None}

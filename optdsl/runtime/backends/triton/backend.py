@@ -38,7 +38,7 @@ class TritonBackend(Backend):
             if may_be_small and (small := tiling.of_small_matrices(walk.sizes, registers, is_strided)):
                 tilings["small"][lane] = small
             else:
-                tile = partial(tiling.by_matrix, in_blocks=work.slots.has_blocks) if work.part.has_axes else tiling.flat
+                tile = partial(tiling.by_matrix, in_blocks=work.slots.block > 1) if work.part.has_axes else tiling.flat
                 tilings["transposed" if walk.transposed else "general"][lane] = tile(walk.sizes)
         self._launch, self._numbers = launch, Resident[Tensor]()
         in_use = ((getattr(pipelines, name), each, name == "small") for name, each in tilings.items() if each)

@@ -18,7 +18,6 @@ from optdsl.runtime.backends.triton.scratch import Combining, Table
 from optdsl.runtime.backends.triton.tiling import LOOP_SHAPES, Shape, Tilings
 from optdsl.runtime.model.rounding import multiplier_of
 from optdsl.runtime.model.settings import REAL_DTYPES
-from optdsl.runtime.model.view import BLOCK
 
 _DTYPES = {dtype: getattr(tl, str(dtype).removeprefix("torch.")) for dtype in (*REAL_DTYPES, torch.uint8)}
 _COMBINING = Shape((1, 1, 1), 128, False, False)
@@ -113,7 +112,7 @@ class Grids:
         dtypes = tuple(_DTYPES[slot.format.dtype] for slot in slots.all[1:])
         multipliers = tuple(multiplier_of(slot.number) for slot in slots.all[1:])
         tile = *shape.sizes, shape.has_rows, shape.has_columns
-        stochastic, formats = self.work.rounds_floats_stochastically, (bool(slots.remainders), self.extras)
+        stochastic, formats = self.work.rounds_floats_stochastically, (bool(slots.of_weights), self.extras)
         more |= {"stochastic_codes": self.work.rounds_codes_stochastically, "multipliers": multipliers}
         more |= {"folded": shape.folded, "sides": shape.sides}
         config = Config(_DTYPES[slots.work], dtypes, stochastic, *tile, vector, *formats, **more)
@@ -133,7 +132,7 @@ def _maps_of(work: Work, lane: int) -> _Maps:
     walk = work.walks[lane]
     counts = len(walk.param), len(walk.grad), len(walk.row_major)
     counter = tl.int64 if any(counts) and math.prod(walk.sizes) >= 2**32 else tl.uint32
-    return _Maps(counts, counter, work.slots.has_blocks and walk.sizes[2] % BLOCK != 0)
+    return _Maps(counts, counter, walk.sizes[2] % work.slots.block != 0)
 
 
 def _numbered(counts: Ints) -> tuple[Ints, Ints]:

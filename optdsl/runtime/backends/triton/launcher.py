@@ -49,7 +49,7 @@ class Launcher:
         self._table = Table(work, tilings, self._rounds, pipeline.fields)
         self._grids = Grids(work, self._table, tilings, pipeline.fields + len(work.part.shape_axes))
         arrays = [at for at, each in enumerate(work.slots.all, FIRST_ADDRESS) if each.level != "tensor"]
-        self._arrays = np.array(arrays + [FIRST_ADDRESS + len(work.slots.all)] * len(work.slots.remainders))
+        self._arrays = np.array(arrays + [FIRST_ADDRESS + len(work.slots.all)] * len(work.slots.of_weights))
         self._aligned = np.ones(len(tilings), np.bool_)
         self._share: _Share | None = None
         self._calls: list[_Call] = []

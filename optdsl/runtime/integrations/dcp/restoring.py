@@ -11,7 +11,7 @@ from torch.distributed.checkpoint import state_dict as torchs
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.distributed.owners import replicas
+from optdsl.runtime.distributed.transfer import replicas
 from optdsl.runtime.integrations.dcp import flat
 from optdsl.runtime.integrations.dcp.reading import sharded_alike
 from optdsl.runtime.model.view import Shape

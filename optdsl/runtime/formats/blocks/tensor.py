@@ -10,13 +10,13 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from optdsl.runtime.model import blocks
+from optdsl.runtime.formats.blocks.codes import decode, encode, scales_shape
 
 _aten = torch.ops.aten
 
 
 class Coded(Tensor):
-    """Each operation works on decoded copies, and those that it writes are encoded again, rounding to nearest."""
+    """A tensor whose operations work on decoded copies. What they write is encoded again, rounding to nearest."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
@@ -62,7 +62,7 @@ class Coded(Tensor):
 
 
 class Quantized(Coded):
-    """`codes` and `scales` are row-major, and as `blocks` describes them."""
+    """A whole 8-bit state. Its `codes` and `scales` are row-major."""
 
     codes: Tensor
     scales: Tensor
@@ -75,14 +75,14 @@ class Quantized(Coded):
 
     @staticmethod
     def empty(like: Tensor) -> Quantized:
-        scales = torch.empty(blocks.scales_shape(like.shape), dtype=torch.float32, device=like.device)
+        scales = torch.empty(scales_shape(like.shape), dtype=torch.float32, device=like.device)
         return Quantized(scales.new_empty(like.shape, dtype=torch.uint8), scales)
 
     def dequantize(self) -> Tensor:
-        return blocks.decode(self.codes, self.scales, self.scales.new_empty(self.shape))
+        return decode(self.codes, self.scales, self.scales.new_empty(self.shape))
 
     def _assign(self, values: Tensor) -> None:
-        blocks.encode(values, self.codes, self.scales)
+        encode(values, self.codes, self.scales)
 
     @property
     def nbytes(self) -> int:  # type: ignore[override]
@@ -94,7 +94,7 @@ class Quantized(Coded):
 
     @data.setter
     def data(self, value: Tensor) -> None:
-        """torch's own would take the value's shape and device, and keep the old codes."""
+        """Replaces the codes too. torch's own setter would take only the value's shape and device."""
         new: Any = value if isinstance(value, Quantized) else Quantized.empty(value).copy_(value)
         Tensor.data.__set__(self, new)  # type: ignore[attr-defined]
         self.codes, self.scales = new.codes, new.scales
@@ -121,7 +121,7 @@ torch.serialization.add_safe_globals([Quantized])
 
 
 class _View(Coded):
-    """A write to it reaches its base."""
+    """A view of 8-bit state, through which writes reach that state."""
 
     _whole: Coded
     _take: Callable[[Tensor], Tensor]
@@ -155,7 +155,7 @@ def _views(whole: Coded, take: Callable[[Tensor], Any]) -> Any:
 
 
 def _without_decoding(function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
-    """Aliases and copies keep their codes, and a conversion needs no whole float32 tensor."""
+    """The result of an alias, a copy or a conversion, which need no whole float32 tensor. None for the rest."""
     first = args[0]
     if function is _aten.copy_.default and first.shape == (source := args[1]).shape:
         if not isinstance(source, Quantized):
@@ -163,7 +163,7 @@ def _without_decoding(function: Any, args: Any, kwargs: dict[str, Any]) -> Tenso
         elif isinstance(first, Quantized):
             first.codes.copy_(source.codes), first.scales.copy_(source.scales)
         else:
-            blocks.decode(source.codes, source.scales, first)
+            decode(source.codes, source.scales, first)
         return first if isinstance(first, Tensor) else None
     if not isinstance(first, Quantized):
         return None

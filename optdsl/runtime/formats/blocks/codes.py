@@ -21,16 +21,11 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.model.rounding import Noise
-from optdsl.runtime.model.view import BLOCK, Shape
+from optdsl.runtime.model.view import Shape
 
-# Smaller tensors would save next to nothing, and shorter slices less than half.
-FEWEST_ELEMENTS, SHORTEST_SLICE = 4096, 32
+BLOCK = 64
 # What is converted at once, which bounds the temporaries.
 _CPU_CHUNK, _GPU_CHUNK = 1 << 17, 1 << 24
-
-
-def suits(whole: Shape) -> bool:
-    return math.prod(whole) >= FEWEST_ELEMENTS and math.prod(whole[1:]) >= SHORTEST_SLICE
 
 
 def scales_shape(shape: Shape) -> tuple[int, int]:
@@ -49,7 +44,7 @@ def decode(codes: Tensor, scales: Tensor, out: Tensor) -> Tensor:
 
 
 def encode(values: Tensor, codes: Tensor, scales: Tensor, noise: Noise | None = None, slot: int = 0) -> None:
-    """Without `noise` it rounds to nearest."""
+    """Writes the codes and the scales of `values`. Without `noise` it rounds to nearest."""
     for rows in _chunks(codes):
         given = _blocked(values[rows].to(codes.device, torch.float32))
         x, is_finite = given.nan_to_num(0.0, 0.0, 0.0), given.isfinite()
@@ -64,7 +59,7 @@ def encode(values: Tensor, codes: Tensor, scales: Tensor, noise: Noise | None = 
 
 
 def fill(codes: Tensor, scales: Tensor, value: float) -> None:
-    """With a finite value."""
+    """Writes the codes and the scales that give one finite value everywhere."""
     codes.fill_(0 if value == 0 else 255 if value > 0 else 256 - 127)
     scales.fill_(value + 0.0)
 
@@ -76,7 +71,7 @@ def _chunks(codes: Tensor) -> Iterator[slice]:
 
 
 def _blocked(tensor: Tensor) -> Tensor:
-    """As slices, blocks and places. Zeros fill up the last block of each slice."""
+    """The tensor with three axes: slices, blocks and places. Zeros fill up the last block of each slice."""
     slices = tensor.reshape(len(tensor), -1)
     if missing := -slices.shape[1] % BLOCK:
         slices = torch.nn.functional.pad(slices, (0, missing))

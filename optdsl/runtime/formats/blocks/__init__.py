@@ -1,0 +1,1 @@
+"""8-bit state: its codes, the tensor that users see, and the format."""

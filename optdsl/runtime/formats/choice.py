@@ -1,0 +1,95 @@
+"""The one place where formats are chosen, and where that of a stored state is found."""
+
+from functools import cache
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.formats.base import Format
+from optdsl.runtime.formats.blocks.format import Blocks
+from optdsl.runtime.formats.floats import Floats
+from optdsl.runtime.formats.slots import Slot, Slots
+from optdsl.runtime.formats.split import Split
+from optdsl.runtime.model.rule import State, Variant
+from optdsl.runtime.model.settings import REAL_DTYPES, Settings
+
+# The formats that a parameter, and its full-size states, may have in place of floats. The first that suits is taken.
+FOR_WEIGHTS: list[type[Format]] = [Split]
+FOR_STATES: list[type[Format]] = [Blocks]
+
+
+def slots_for(variant: Variant, param: Tensor, grad: Tensor, label: str, settings: Settings) -> Slots:
+    """The slots of one parameter, each with its format."""
+    if param.dtype.to_real() not in REAL_DTYPES:
+        raise TypeError(f"{label} has dtype {param.dtype}; optimizers take 16-, 32- and 64-bit floats, real or complex")
+    if grad.dtype.to_real() not in REAL_DTYPES or grad.dtype.is_complex != param.dtype.is_complex:
+        raise TypeError(f"{label} has dtype {param.dtype}, which a gradient of dtype {grad.dtype} doesn't fit")
+    if param.dtype.is_complex and settings.state_dtype == torch.bfloat16:
+        raise TypeError(f"{label} is complex, and there is no complex bfloat16 for state_dtype to mean")
+    kinds = _suiting(FOR_WEIGHTS, param, settings), _suiting(FOR_STATES, param, settings)
+    return _slots(variant, param.dtype, grad.dtype, *kinds, settings.state_dtype, settings.stochastic, settings.precise)
+
+
+def weights_format(param: Tensor, settings: Settings) -> Format:
+    """The format in which to read a parameter outside a step."""
+    return (_suiting(FOR_WEIGHTS, param, settings) or Floats)(param.dtype)
+
+
+def weight_keys() -> list[str]:
+    """The keys under which the formats of parameters keep a tensor in the optimizer's state."""
+    return [f"param:{kind.extra}" for kind in FOR_WEIGHTS if kind.extra]
+
+
+def format_of(key: str, value: Any) -> type[Format]:
+    """The format that a state is in, live or saved, whatever the settings now ask for."""
+    return next(kind for kind in (*FOR_WEIGHTS, *FOR_STATES, Floats) if kind.recognises(key, value))
+
+
+def _suiting(kinds: list[type[Format]], param: Tensor, settings: Settings) -> type[Format] | None:
+    for kind in kinds:
+        if kind.suits(param, settings):
+            return kind
+    return None
+
+
+@cache
+def _slots(
+    variant: Variant,
+    param: torch.dtype,
+    grad: torch.dtype,
+    for_weights: type[Format] | None,
+    for_states: type[Format] | None,
+    state_dtype: torch.dtype | None,
+    stochastic: bool,
+    precise: frozenset[str],
+) -> Slots:
+    real, is_complex = param.to_real(), param.is_complex
+    # float16 can't hold the square of a gradient, and weights with extra bits need state that is as precise.
+    usual = torch.float32 if real == torch.float16 or for_weights else real
+    state = state_dtype if state_dtype in REAL_DTYPES else usual
+    work = torch.float64 if torch.float64 in (real, state) else torch.float32
+
+    def floats(dtype: torch.dtype) -> Format:
+        return Floats(dtype, is_complex, stochastic and dtype.itemsize == 2)
+
+    def chosen(each: State) -> Format:
+        if each.level != "element" or each.source:
+            return Floats(torch.float64 if each.level == "tensor" else work)
+        if for_states and not (each.is_precise or each.is_wide or each.name in precise):
+            # Rounding so few bits to nearest would lose a slow decay, so an update never does.
+            return for_states(stochastic=stochastic or variant.last.advances)
+        narrow = torch.float32 if each.holds_squares and state == torch.float16 else state
+        return floats(work if each.is_wide else narrow)
+
+    numbers = {each: at for at, each in enumerate((each for each in variant.states if each.level == "element"), 1)}
+    passages = (*variant.stage.inputs, *variant.stage.outputs) if variant.stage else ()
+    return Slots(
+        step=Slot(State("step", "tensor"), Floats(torch.float64)),
+        param=Slot(State("param", "element"), for_weights(real) if for_weights else floats(real)),
+        grad=Slot(State("grad", "element"), Floats(grad.to_real(), is_complex)),
+        states=tuple(Slot(each, chosen(each), numbers.get(each, 0)) for each in variant.states if not each.is_owned),
+        matrices=tuple(Slot(State(name, "element"), Floats(work)) for name in passages),
+        owned=tuple(Slot(each, Floats(work)) for each in variant.states if each.is_owned),
+        work=work,
+    )

@@ -1,0 +1,133 @@
+"""The tensors that a rule reads and writes for one parameter. A slot joins its format to a placement."""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass
+from functools import cache, cached_property, partial
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.formats.base import Format
+from optdsl.runtime.model.rule import Level, State
+from optdsl.runtime.placements import Outline, Placement, Placements
+
+FLOAT32_EPS, FLOAT64_EPS = 2.0**-23, 2.0**-52
+
+
+@dataclass(frozen=True)
+class Slot:
+    """The step count, the parameter, the gradient, a state, or an input or an output of the matrix stage."""
+
+    state: State
+    format: Format
+    number: int = 0  # Among the parameter and its full-size states. It chooses the random bits for rounding.
+
+    @cached_property
+    def name(self) -> str:
+        return self.state.name
+
+    @cached_property
+    def level(self) -> Level:
+        return self.state.level
+
+    @cached_property
+    def is_hidden(self) -> bool:
+        return self.state.tracks is not None
+
+    @cached_property
+    def extra(self) -> "Slot | None":
+        """The slot of the format's second tensor, under a name that no spec can spell."""
+        return Slot(State(f"{self.name}:{self.format.extra}", "element"), self.format) if self.format.extra else None
+
+    def as_argument(self, tensor: Tensor) -> Tensor:
+        """The memory of an array, in the shape that generated code expects."""
+        if self.format.is_complex:
+            return torch.view_as_real(tensor.resolve_conj())
+        if self.state.squeezed:
+            return tensor.unsqueeze(-1 if self.level == "row" else -2)
+        # Against a 0-d tensor, a float64 scalar would decide the dtype of the result.
+        return tensor if tensor.ndim else tensor.unsqueeze(0)
+
+    def open(self, placement: Placement, tensors: dict[str, list[Any]]) -> list[list[Any]] | None:
+        """Replaces this slot's stored objects in `tensors` with raw local tensors, and adds those of its extra.
+
+        Returns the rows of facts that must stay equal from step to step, or None if an object is not as planned.
+        """
+        facts = []
+        if placement.opens:
+            if (placed := placement.open(tensors[self.name])) is None:
+                return None
+            tensors[self.name] = placed[0]
+            facts.append(placed[1])
+        if self.format.opens:
+            if (opened := self.format.open(tensors[self.name])) is None:
+                return None
+            tensors[self.name] = opened[0]
+            tensors |= {self.extra.name: opened[1]} if self.extra else {}
+        return facts
+
+    def allocate(self, placements: Placements, params: Sequence[Tensor], fill: float | None) -> list[Any]:
+        """New state for parameters that are placed alike, as `optimizer.state` holds it. With None it is unfilled."""
+        placement, weights = placements.of(self.state), placements.weights
+        likes = opened[0] if weights.opens and (opened := weights.open(list(params))) else params
+        shapes = None
+        if self.level not in ("element", "tensor"):
+            shapes = map(cache(partial(placement.held_shape, self.state)), map(attrgetter("shape"), likes))
+        # An inference tensor could not be updated by a later step outside that mode.
+        with torch.inference_mode(False) if torch.is_inference_mode_enabled() else nullcontext():
+            parts = self.format.empty(placement, likes, shapes)
+        if fill is not None:
+            self.format.fill(parts, fill)
+        return list(map(placement.wrap, parts, params, map(self.outline, params))) if placement.opens else parts
+
+    def outline(self, param: Tensor) -> Outline:
+        lies_alike = self.level == "element" and self.format.block == 1
+        return Outline.of(self.state, param)._replace(strides=param.stride() if lies_alike else None)
+
+
+@dataclass(frozen=True, eq=False)
+class Slots:
+    """A variant's slots. Equal ones are one object, which `slots_for` makes."""
+
+    step: Slot
+    param: Slot
+    grad: Slot
+    states: tuple[Slot, ...]
+    matrices: tuple[Slot, ...]
+    owned: tuple[Slot, ...]  # The states that only the matrix stage sees.
+    work: torch.dtype  # What arrays are computed in.
+
+    @cached_property
+    def all(self) -> tuple[Slot, ...]:
+        """The slots that back ends take, in their order."""
+        return self.step, self.param, self.grad, *self.states, *self.matrices
+
+    @cached_property
+    def all_states(self) -> tuple[Slot, ...]:
+        """The rule's states, with a hidden one after the one that it tracks."""
+        return *self.owned, *self.states
+
+    @cached_property
+    def extras(self) -> tuple[Slot, ...]:
+        return tuple(slot.extra for slot in self.all if slot.extra)
+
+    @cached_property
+    def of_weights(self) -> tuple[Slot, ...]:
+        """What the parameter's own format keeps in the optimizer's state."""
+        return (self.param.extra,) if self.param.extra else ()
+
+    @cached_property
+    def block(self) -> int:
+        """How many neighbouring elements a kernel must take together."""
+        return max(slot.format.block for slot in self.all)
+
+    @cached_property
+    def suit_kernels(self) -> bool:
+        return all(slot.format.kernel_name for slot in self.all)
+
+    @property
+    def machine_eps(self) -> float:
+        return FLOAT64_EPS if self.param.format.dtype == torch.float64 else FLOAT32_EPS

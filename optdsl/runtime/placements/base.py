@@ -1,0 +1,139 @@
+"""What a placement is. The base class is that of a plain tensor, and every other overrides what differs."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import repeat
+from typing import Any, ClassVar, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.distributed.transfer import replicas
+from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.options import Group
+from optdsl.runtime.model.rule import State
+from optdsl.runtime.model.view import Peers, Shape, View, level_shape, state_shape
+
+# Sets of ranks that share a parameter, each with the axis that it splits, or with None if each rank has a copy.
+Sharers = list[tuple[Peers, int | None]]
+
+
+class Outline(NamedTuple):
+    """A whole tensor that belongs to a parameter, described so that it can be split as the parameter is."""
+
+    shape: Shape
+    axes: Sequence[int | None]  # For each axis of the parameter, the one here that runs along it, if any does.
+    strides: Shape | None = None  # None stands for row-major order.
+
+    @staticmethod
+    def of(state: State, param: Tensor) -> Outline:
+        if state.is_owned:
+            return Outline((), [None] * param.ndim)
+        varies = [size > 1 for size in level_shape((2,) * param.ndim, state.level)]
+        axes = [(sum(varies[:at]) if state.squeezed else at) if each else None for at, each in enumerate(varies)]
+        return Outline(state_shape(state, param.shape), axes)
+
+
+@dataclass(frozen=True)
+class Placement:
+    """A tensor that this rank holds whole. A placement holds no tensor, and serves any number of parameters."""
+
+    opens: ClassVar[bool] = False  # Whether `open` has anything to do. If not, a step doesn't call it.
+    gathers: ClassVar[bool] = False  # Whether `saved_form` needs every rank that shares the parameter.
+
+    device: torch.device
+
+    @classmethod
+    def chosen(cls, so_far: Placements, param: Tensor, group: Group, process_group: Any) -> Placements:
+        """The parameter's placements, with this class wherever it applies."""
+        return so_far
+
+    def view(self, param: Tensor, label: str) -> View:
+        """The part of the parameter that this rank updates."""
+        return View.of_whole(tuple(param.shape))
+
+    def check_gradient(self, param: Tensor, grad: Tensor, label: str, differentiable: bool) -> None:
+        """Refuses a gradient, or a kind of step, that this placement can't serve."""
+        if dtensors.is_dtensor(grad):
+            raise RuntimeError(f"of {label} and its gradient, only one is a DTensor")
+
+    def sharers(self, param: Tensor, process_group: Any) -> Sharers:
+        """The ranks that split the parameter, in the order of the splits, and then those that have copies."""
+        has_copies = process_group is not None and process_group.size() > 1
+        return [(replicas(process_group, param.device), None)] if has_copies else []
+
+    def open(self, stored: list[Any]) -> tuple[list[Tensor], list[Any]] | None:
+        """This rank's part of each, and for each a fact that holds as long as the plan does.
+
+        The result is None if one of them is no longer placed in this way.
+        """
+        return stored, [None] * len(stored)
+
+    def local(self, stored: Any) -> Any:
+        """This rank's part of one tensor, or the tensor itself if it is not placed in this way."""
+        return opened[0][0] if self.opens and (opened := self.open([stored])) else stored
+
+    def after_write(self, params: Iterable[Tensor]) -> None:
+        """Completes a write to this rank's parts of these parameters."""
+
+    def empty(self, likes: Sequence[Tensor], dtype: torch.dtype, shapes: Iterable[Shape] | None = None) -> list[Tensor]:
+        """An unfilled tensor for each local part of a parameter: laid out as that is, or row-major in `shapes`."""
+        if shapes is None:
+            return list(map(partial(torch.empty_like, dtype=dtype, device=self.device), likes))
+        return list(map(partial(Tensor.new_empty, dtype=dtype, device=self.device), likes, shapes))
+
+    def held_shape(self, state: State, like: Shape) -> Shape:
+        """The shape of this rank's part of a state, where its part of the parameter has the shape `like`."""
+        return state_shape(state, like)
+
+    def wrap(self, part: Tensor, param: Tensor, outline: Outline) -> Any:
+        """What `optimizer.state` holds, on a rank that has this part of a tensor."""
+        return part
+
+    def part_of(self, value: Tensor, param: Tensor, outline: Outline, what: str) -> Tensor:
+        """This rank's part of a tensor that is whole, or that is already placed in this way."""
+        return value
+
+    def saved_form(self, param: Tensor, state: State, value: Tensor) -> Tensor:
+        """What a checkpoint holds for one tensor of a state."""
+        return value
+
+    def live_form(self, param: Tensor, saved: Any, what: str) -> Any:
+        """Undoes `saved_form`, as far as `part_of` doesn't. The result may share memory with `saved`."""
+        return saved
+
+
+class Scalars(Placement):
+    """One number for a parameter, which every rank keeps alike, in a plain tensor whatever the parameter's class is."""
+
+    def empty(self, likes: Sequence[Tensor], dtype: torch.dtype, shapes: Iterable[Shape] | None = None) -> list[Tensor]:
+        make: Callable[[Shape], Tensor] = partial(torch.empty, dtype=dtype, device=self.device)
+        return list(map(make, repeat((), len(likes))))
+
+
+_ON_THE_HOST = Scalars(torch.device("cpu"))
+
+
+class Placements(NamedTuple):
+    """The placements of all of a parameter's slots."""
+
+    weights: Placement  # Of the parameter and its gradient.
+    states: Placement  # Of the arrays that kernels see.
+    scalars_on_device: bool = False
+    owned: tuple[tuple[str, Placement], ...] = ()  # Of each state that only the matrix stage sees, by name.
+
+    def of(self, state: State) -> Placement:
+        if state.is_owned:
+            return dict(self.owned)[state.name]
+        if state.level == "tensor":
+            return Scalars(self.weights.device) if self.scalars_on_device else _ON_THE_HOST
+        return self.weights if state.name in ("param", "grad") else self.states
+
+
+def check_shape(value: Tensor, shape: Shape, what: str) -> None:
+    if value.shape != shape:
+        raise StateError(f"{what} has shape {tuple(value.shape)}, where {shape} is needed")

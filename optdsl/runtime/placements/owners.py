@@ -1,0 +1,122 @@
+"""Gives each parameter's matrices one owner among the ranks that share it. All choose alike, with no collective."""
+
+import contextlib
+import math
+from collections.abc import Iterable, Sequence
+from itertools import product
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from optdsl.common.views import Seen
+from optdsl.runtime.distributed.transfer import Hop
+from optdsl.runtime.model.options import Group, flags_of, given_names, seen_as, unread_options
+from optdsl.runtime.model.rule import Rule, State, holds
+from optdsl.runtime.model.view import Peers, Shape, as_matrices, state_shape
+from optdsl.runtime.placements.base import Placements, Sharers
+from optdsl.runtime.placements.choice import placements_for
+from optdsl.runtime.placements.owned import Home, Owned
+
+
+class Owners:
+    """Places one optimizer's parameters. Matrices go, costliest first, to the rank with the least to do, for good."""
+
+    def __init__(self, rule: Rule, process_group: Any = None) -> None:
+        if process_group is not None and not isinstance(process_group, dist.ProcessGroup):
+            raise TypeError(
+                f"process_group must be a ProcessGroup that this rank is in, or None, not {process_group!r}"
+            )
+        self.rule, self.process_group = rule, process_group
+        self._owners: dict[Tensor, dict[Peers, int]] = {}
+        self._loads: dict[frozenset[Peers], dict[tuple[tuple[Peers, int], ...], float]] = {}
+        variants = [variant for member in rule.family for variant in member.variants]
+        self._spans_batch = any(each.stage and each.stage.spans_batch for each in variants)
+        self._has_state = any(state.is_owned for each in variants for state in each.states)
+
+    def placements_of(self, param: Tensor, group: Group) -> Placements:
+        """Where the arrays of a parameter of `group` lie. `with_owned` adds its owned states."""
+        return placements_for(param, group, self.process_group)
+
+    def with_owned(
+        self, placements: Placements, states: Iterable[State], group: Group, seen: Seen, home: Home, label: str
+    ) -> Placements:
+        """The placements, with one for each of these owned states."""
+        weights, owned = placements.weights, []
+        for state in states:
+            whole, at_home = (self.shape_of(state, group, each, label) for each in (seen, home.seen))
+            owned.append((state.name, Owned(weights.device, home, weights, whole, at_home)))
+        return placements._replace(owned=tuple(owned))
+
+    def shape_of(self, state: State, group: Group, seen: Seen, label: str) -> Shape:
+        """The shape of an owned state, for matrices that the rule sees as `seen`."""
+        if state.sides is None:
+            return state_shape(state, seen.shape)
+        sides = state.sides(unread_options(self.rule, group) | given_names(self.rule, 0.0, seen))
+        if not all(side >= 0 and float(side).is_integer() for side in sides):
+            raise ValueError(
+                f"{self.rule.name}: with these options, state '{state.name}' of {label} would have sizes {sides}"
+            )
+        return *seen.shape[:-2], *map(int, sides)
+
+    def sharers(self, param: Tensor, group: Group) -> Sharers:
+        """The ranks that split a parameter, in the order of the splits, and then those that have copies."""
+        if torch.nn.parameter.is_lazy(param) or not param.numel():
+            return []
+        return self.placements_of(param, group).weights.sharers(param, self.process_group)
+
+    def home_of(self, param: Tensor, group: Group, seen: Seen, groups: Sequence[Group]) -> Home:
+        """The home of a parameter of `group`. If it has none yet, all of `groups` get theirs."""
+        way, held = self._way(param, group, seen)
+        if self._is_new(param, way):
+            for each in groups:
+                self._settle(each)
+        if self._is_new(param, way):  # The update does no work on it.
+            self._give(param, way, 0.0)
+        return Home(held, tuple(Hop(peers, axis, self._owners[param][peers]) for peers, axis in way))
+
+    def _way(self, param: Tensor, group: Group, seen: Seen) -> tuple[Sharers, Seen]:
+        """The ranks among which a parameter's matrices travel, and what their owner then holds."""
+        way = self.sharers(param, group)
+        if all(axis != 0 for _, axis in way) or self._spans_batch or not seen.keeps_first_axis:
+            return way, seen
+        if self._has_state and seen.shape[0] != param.shape[0]:  # A checkpoint could not split the state alike.
+            return way, seen
+        slices = len(self.placements_of(param, group).weights.local(param))
+        return [each for each in way if each[1] != 0], seen.of_slices(slices)
+
+    def _is_new(self, param: Tensor, way: Sharers) -> bool:
+        return self._owners.get(param, {}).keys() != {peers for peers, _ in way} and bool(way)
+
+    def _settle(self, group: Group) -> None:
+        waiting = []
+        for param in (each for each in group["params"] if not torch.nn.parameter.is_lazy(each)):
+            with contextlib.suppress(ValueError):  # A step refuses it, if it has a gradient.
+                way, _ = self._way(param, group, seen := seen_as(self.rule, group, param, "it"))
+                if self._is_new(param, way) and (cost := _cost(self.rule, group, seen)):
+                    left_apart = math.prod(
+                        each.group.size() for each, axis in self.sharers(param, group) if (each, axis) not in way
+                    )
+                    waiting.append((param, way, cost / left_apart))
+        for each in sorted(waiting, key=lambda each: -each[2]):
+            self._give(*each)
+
+    def _give(self, param: Tensor, way: Sharers, cost: float) -> None:
+        if (team := frozenset(peers for peers, _ in way)) not in self._loads:
+            ranks: Iterable[list[tuple[Peers, int]]] = ([(x, at) for at in range(x.group.size())] for x, _ in way)
+            self._loads[team] = dict.fromkeys(product(*ranks), 0.0)
+        loads = self._loads[team]
+        loads[owner := min(loads, key=loads.__getitem__)] += cost
+        self._owners[param] = dict(owner)
+
+
+def _cost(rule: Rule, group: Group, seen: Seen) -> float:
+    """Estimates the matrix work: the products of a Newton-Schulz round, and one with each state of other sizes."""
+    variant = rule.variant_for(len(seen.shape))
+    if variant is None or not variant.stage_under(flags := flags_of(rule, variant, group, seen)):
+        return 0.0
+    batch, rows, columns = as_matrices(seen.shape)
+    options, short = unread_options(rule, group) | given_names(rule, 0.0, seen), min(rows, columns)
+    states = sum(math.prod(x.sides(options)) for x in variant.states if x.sides and holds(x.guard, flags))
+    return float(batch * short * (2 * rows * columns + short * short + states))
