@@ -8,6 +8,7 @@ from optdsl.check import advice
 from optdsl.check.modules import Module
 from optdsl.check.outline import Ancestor, Outline
 from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN, SCALARS, TENSORS, Signature, check_declarable
+from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import AlreadyReported, Log, SpecError, error
 from optdsl.ir import DECOMPOSITIONS, REDUCTIONS, Given
 from optdsl.syntax import tree
@@ -112,11 +113,11 @@ class _Resolver:
         self._statements(optimizer.body)
         for block in (each for layer in outline.layers if layer.optimizer is optimizer for each in layer.blocks):
             self._visible = declared.copy()
-            self._body(block.body)
+            self._body(block.body, own)
 
-    def _body(self, block: tree.Block) -> None:
+    def _body(self, block: tree.Block, declared: Collection[str] = ()) -> None:
         names = assigned(block)
-        self._declare(names, TENSORS)
+        self._declare(names, {*TENSORS, *(SETTINGS.keys() & declared)})
         self._visible.update(name.text for name in names)
         self._statements(block)
 

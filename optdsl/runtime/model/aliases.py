@@ -11,14 +11,14 @@ Groups = Sequence[dict[str, Any]]
 
 
 class Aliases:
-    """A group is a plain dict, so the key that was written is found by comparing with what both last held."""
+    """Remembers what each alias and its option last held, which is how a write to a plain dict is noticed."""
 
     def __init__(self, rule: Rule) -> None:
         self._rule = rule
         self._last: dict[tuple[int, str], tuple[Any, Any]] = {}
 
     def adopt(self, groups: Groups, start: int = 0) -> None:
-        """Takes on the groups from number `start`, which were just added or loaded. There the option counts."""
+        """Starts to follow the new or loaded groups from number `start`. Each alias takes its option's value."""
         for number, group in enumerate(groups[start:] if self._rule.aliases else (), start):
             for alias in self._rule.aliases:
                 self._last.pop((number, alias.key), None)
@@ -28,7 +28,7 @@ class Aliases:
                     self._last[number, alias.key] = group[alias.key], group[alias.option]
 
     def follow(self, groups: Groups, copies: Groups = ()) -> None:
-        """Passes on what was written since the last call, to `copies` too. If both keys were, the alias counts."""
+        """Copies a write to the other key of its pair, in `copies` too. If both keys were written, the alias wins."""
         for alias in self._rule.aliases:
             for number, group in enumerate(groups):
                 if alias.key not in group or alias.option not in group:
@@ -44,14 +44,14 @@ class Aliases:
                 self._last[number, alias.key] = held
 
     def _applies(self, alias: Alias, group: dict[str, Any]) -> bool:
-        """The values being passed on are not read, so one that a step has refused can be put right under either key."""
+        """Whether an alias is in force. Aliased values are not read, so a refused one can be fixed by either key."""
         passed_on = {name for each in self._rule.aliases for name in (each.key, each.option)}
         stand_ins = {each.name: each.default for each in self._rule.options if each.name in passed_on}
         return bool(alias.applies(unread_options(self._rule, group | stand_ins)))
 
 
 def _is_same(old: Any, new: Any) -> bool:
-    """Tensors are compared by identity, since reading one could wait for a device."""
+    """Whether a value is unchanged. Tensors are compared by identity, since reading one could wait for a device."""
     if isinstance(old, tuple | list) and isinstance(new, tuple | list):
         return len(old) == len(new) and all(map(_is_same, old, new))
     return old is new or (isinstance(old, int | float | str) and isinstance(new, int | float | str) and old == new)

@@ -18,30 +18,33 @@ from optdsl.runtime.model.rule import Divisor, Field, Flags, Option, Options, Ru
 Group = Mapping[str, Any]
 # What becomes of an option that holds a tensor, given its name.
 TensorReader = Callable[[str, Tensor], Any]
+# A divisor that is zero in both of these steps is taken to be zero in all.
 _SOME_STEPS = (1.0, 2.0**20 + 1)
+_OWN_TYPES = {"float": float, "bool": bool}
 
 
 class ZeroDivisorError(ZeroDivisionError, ValueError, RuntimeError):
-    """torch raises the first of these, and our other refusals are the others."""
+    """Options with which the update would divide by zero. It is torch's error for that, and each type of a refusal."""
 
 
 class OptionTypeError(TypeError, ValueError):
-    """torch raises either type for such a mistake, depending on the optimizer, so handlers of both work."""
+    """An argument with a value that it doesn't take. torch's optimizers raise either type, so this is both."""
 
 
 def read_options(
     rule: Rule, group: Group, read_tensor: TensorReader = lambda _, x: float(x.detach())
 ) -> dict[str, Any]:
+    """A group's options as generated code takes them: checked, numbers as floats, and tuples taken apart."""
     options: dict[str, Any] = {}
     for option in rule.options_in_groups:
-        if option.name not in group and option.name != "maximize":
+        if option.name not in group and option.name in rule.own_keys:
             raise ValueError(f"{rule.name} needs the option '{option.name}', which this parameter group lacks")
         read_option(rule, option, group.get(option.name), options, read_tensor)
     return options
 
 
 def read_option(rule: Rule, option: Option, value: Any, options: dict[str, Any], read_tensor: TensorReader) -> None:
-    """Adds it to `options`, or each of its members if it is a tuple."""
+    """Checks one option's value and puts it in `options`, member by member if it is a tuple."""
     if not option.is_tuple:
         options[option.name] = _converted(rule, option.fields[0], value, read_tensor)
         return
@@ -49,10 +52,8 @@ def read_option(rule: Rule, option: Option, value: Any, options: dict[str, Any],
         options |= {option.name: value, **dict.fromkeys((field.name for field in option.fields), math.nan)}
         return
     if not _is_sequence(value) or len(value) != len(option.fields):
-        names, presets = (
-            ", ".join(field.name for field in option.fields),
-            "".join(map(" or {!r}".format, option.presets)),
-        )
+        names = ", ".join(field.name for field in option.fields)
+        presets = "".join(f" or {each!r}" for each in option.presets)
         raise OptionTypeError(f"{rule.name}: {option.name} must be a tuple ({names}){presets}, not {value!r}")
     options |= dict.fromkeys([option.name] if option.presets else ())
     for field, member in zip(option.fields, value, strict=True):
@@ -75,7 +76,7 @@ def computed_defaults(rule: Rule, group: Group, arguments: Group) -> dict[str, A
 
 
 def refuse_zero_divisors(rule: Rule, divisors: Iterable[Divisor], options: Options) -> None:
-    """A divisor that is zero only in some steps, or that rests on a tensor which can't be read, is let through."""
+    """Refuses options that make a divisor zero in every step. One that rests on an unread tensor is let through."""
     for divisor in divisors:
         if all(divisor.is_zero({**options, "step": step}) is True for step in _SOME_STEPS):
             facts = " and ".join(rule.spelled(name, options) for name in divisor.names)
@@ -89,11 +90,12 @@ def given_names(rule: Rule, machine_eps: float, seen: Seen) -> dict[str, Any]:
 
 
 def unread_options(rule: Rule, group: Group) -> dict[str, Any]:
-    """Tensors stay as they are."""
+    """`read_options` that leaves tensors as they are, and so never waits for a device."""
     return read_options(rule, {**rule.first_modes, **group}, lambda _, value: value)
 
 
 def seen_as(rule: Rule, group: Group, param: Tensor, label: str) -> Seen:
+    """The shapes that the spec's views give a parameter. `label` names it in the error if they don't fit."""
     if not rule.views:
         return Seen((tuple(param.shape),))
     options = unread_options(rule, group)
@@ -104,7 +106,7 @@ def seen_as(rule: Rule, group: Group, param: Tensor, label: str) -> Seen:
 
 
 def flags_of(rule: Rule, variant: Variant, group: Group, seen: Seen) -> Flags:
-    """Outside a plan, where a tensor is not read."""
+    """A variant's flags for a group, without a plan. One that depends on a tensor is None."""
     values = variant.group_values(unread_options(rule, group) | given_names(rule, 0.0, seen))
     return {name: None if isinstance(x, Tensor) else x for name, x in zip(variant.flags, values, strict=False)}
 
@@ -129,13 +131,14 @@ def label_of(group: Group, index: int, position: int) -> str:
 
 
 def _is_sequence(value: Any) -> bool:
-    if isinstance(value, Tensor | np.ndarray):
-        return value.ndim == 1
-    return isinstance(value, Sequence) and not isinstance(value, str)
+    if isinstance(value, Sequence):
+        return not isinstance(value, str)
+    return isinstance(value, Tensor | np.ndarray) and value.ndim == 1
 
 
 def _converted(rule: Rule, field: Field, value: Any, read_tensor: TensorReader) -> Any:
-    if (type(value) is float and field.kind == "float") or (value is None and field.optional):
+    """A field's value as generated code takes it. One of another type raises an error."""
+    if type(value) is _OWN_TYPES.get(field.kind) or (value is None and field.optional):
         return value
     if field.kind == "choice":
         if isinstance(value, str) and value in field.choices:

@@ -49,8 +49,14 @@ class Recipe(NamedTuple):
 def look_in(package: str) -> None:
     """Adds a package's folder of prebuilt libraries to those that are searched."""
     for place in getattr(sys.modules.get(package), "__path__", ()) if HAS_LEVELS else ():
-        if (folder := Path(place, FOLDER, torch.backends.cpu.get_cpu_capability().lower())).is_dir():
+        if (folder := _folder_in(place, torch.backends.cpu.get_cpu_capability())).is_dir():
             _folders[folder] = None
+
+
+@cache
+def _folder_in(package: str, level: str) -> Path:
+    """Where a package's prebuilt libraries lie. Every constructor asks, and a new Path is slow to make."""
+    return Path(package, FOLDER, level.lower())
 
 
 def check_tools() -> None:
