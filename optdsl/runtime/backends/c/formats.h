@@ -11,7 +11,7 @@ static const Coding codings[SLOTS] = {CODINGS};
 
 #define EXTRA_AT(Type, slot, position) SLOT_AT(Type, CODED * (SLOTS + SHAPE_AXES + (slot)), position)
 
-/* Blocks. Those of a tile are found from its rows, each of which starts one. */
+/* Blocks of 8-bit codes. Each row starts a block, and EACH_BLOCK visits those of a tile. */
 
 #define EACH_BLOCK(position, count)                                                                              \
     for (int64_t columns = frame->shape.columns, column = (position) % columns, done = 0, size,                  \
@@ -79,7 +79,7 @@ INLINE void encode_block(uint8_t *restrict codes, const float *restrict values, 
     }
 }
 
-/* Returns the scale. */
+/* Encodes a block that holds an infinity or a NaN, and returns its scale. */
 static __attribute__((unused, cold)) float encode_not_finite(uint8_t *codes, const float *values, BlockNoise noise, int size)
 {
     float finite[BLOCK] = {0};
@@ -111,7 +111,7 @@ static __attribute__((unused)) void decode_blocks(float *room, const Frame *fram
             decode_block(room + done, codes + done, scales[block], (int)size);
 }
 
-/* All the blocks' roots are taken together, as vectors. */
+/* Encodes a tile's blocks. Their factors are computed together, so that the roots vectorise. */
 static __attribute__((unused)) void encode_blocks(const float *room, const uint32_t *words, const Frame *frame, int slot,
                                                   int64_t position, int count)
 {
@@ -137,7 +137,7 @@ static __attribute__((unused)) void encode_blocks(const float *room, const uint3
     }
 }
 
-/* Split weights. */
+/* Split weights: a 16-bit weight and a 16-bit remainder, which together make a float32. */
 
 INLINE bool is_finite(uint32_t bits) { return (bits & INFINITE_BITS) != INFINITE_BITS; }
 
@@ -167,7 +167,7 @@ INLINE void split(Coding coding, float value, uint16_t *weight, int16_t *remaind
         *remainder = (int16_t)(applies ? bits_of(value) - bits_of(single) : 0);
 }
 
-/* What generated code calls. `size` is that of one value in the room. */
+/* Generated code reads a tile through open_tile, and writes it back with close_tile. One value has `size` bytes. */
 
 INLINE void *open_tile(void *room, size_t size, const Frame *frame, int slot, int64_t position, int count)
 {

@@ -19,14 +19,14 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 def function(body: Function) -> Function:
     """`triton.jit` for a function that only kernels call.
 
-    The interpreter has patched the language by then. It would do so again at each call of a jit function,
-    which takes longer than all the arithmetic.
+    Under the interpreter the function stays plain Python. Each call of a jit function would patch the language
+    again, which takes longer than all the arithmetic.
     """
     return body if INTERPRETED else cast(Function, triton.jit(body))
 
 
 def _as_block(value: tl.tensor) -> tl.tensor:
-    """The interpreter gives a comparison of scalars the dtype of its operands once it is broadcast."""
+    """Gives a scalar one axis. Otherwise the interpreter broadcasts a comparison of it in its operands' dtype."""
     return value if len(value.shape) else tl.expand_dims(value, 0)
 
 
@@ -35,7 +35,7 @@ def _as_it_is(value: tl.tensor) -> tl.tensor:
 
 
 def _python_range(count: tl.tensor) -> range:
-    """Triton 3.6's interpreter can't turn a scalar into an index under NumPy 2.4."""
+    """`range` of a scalar, which Triton 3.6's interpreter can't turn into an index under NumPy 2.4."""
     return range(count.handle.data.item())
 
 
@@ -48,7 +48,7 @@ def _with_numpy(ufunc: np.ufunc) -> Callable[..., tl.tensor]:
     return apply
 
 
-# For a spec's values that are the same in every lane.
+# Prepares one of a spec's values that is the same in every lane.
 uniform = _as_block if INTERPRETED else function(_as_it_is)
 # `range` for a count that is known only on the device.
 times: Callable[[tl.tensor], range] = _python_range if INTERPRETED else tl.range

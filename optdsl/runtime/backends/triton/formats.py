@@ -12,7 +12,7 @@ _BLOCK, _NOT_FINITE, _INFINITE_BITS = map(tl.constexpr, (view.BLOCK, -128, 0x7F8
 
 @device.function
 def _blocked(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """A tile's rows hold whole blocks."""
+    """Reshapes a tile, whose rows hold whole blocks, to one row for each block."""
     tile = tl.broadcast_to(x, (config.matrices, config.rows, config.columns))
     return tl.reshape(tile, (config.matrices * config.rows * config.columns // _BLOCK, _BLOCK))
 
@@ -24,7 +24,7 @@ def _unblocked(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
 
 @device.function
 def _first(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Of each block."""
+    """The first value of each block."""
     return tl.sum(tl.where(tl.arange(0, _BLOCK)[None, :] == 0, _blocked(x, config), 0), 1)
 
 
@@ -74,7 +74,7 @@ def store_blocks(
     random_bits: tl.tensor,
     config: tl.constexpr,
 ) -> None:
-    """Without its 12 random bits it rounds to the nearest."""
+    """Encodes a tile as codes and scales. It rounds with 12 random bits or, if those are None, to the nearest."""
     u = 2048 if random_bits is None else _blocked(random_bits.to(tl.int32), config)
     given = _blocked(tl.where(at.mask, value.to(tl.float32), 0.0), config)
     is_finite = _is_finite(given)

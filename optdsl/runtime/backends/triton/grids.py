@@ -25,7 +25,7 @@ _COMBINING = Shape((1, 1, 1), 128, False, False)
 
 @dataclass(frozen=True, eq=False)
 class Grid:
-    """Each word of `pairs` is the two int32 of one program."""
+    """The programs of one launch, and what their kernel is compiled for. Each word of `pairs` is one program's."""
 
     size: int
     pairs: Ints
@@ -66,10 +66,10 @@ class Grids:
         return self._grid(_COMBINING, combining.starts[owners], numbers)
 
     def _of_sweep(self, kernel: Kernel, aligned: NDArray[np.bool_]) -> Iterator[Grid]:
-        """For each kind of tensor, the programs that can move 128 bits at a time, and those that can't."""
+        """A sweep's grids. Each kind of tensor gets one for programs that move 128 bits at once, and one for others."""
         counts = self.table.programs(kernel).prod(axis=1)
         full_size = (slot.format.dtype for slot in self.work.slots.all if slot.level == "element")
-        # 16 codes for each thread would spill.
+        # At most 8 elements, since 16 codes for each thread would spill registers.
         vector = ALIGNMENT.value // max(2, min(dtype.itemsize for dtype in full_size))
         kinds: dict[tuple[Shape, _Maps], int] = {}
         each_kind = (
@@ -107,7 +107,7 @@ class Grids:
         return whole
 
     def _grid(self, shape: Shape, starts: Ints, numbers: Ints, vector: int = 1, **more: Any) -> Grid:
-        """`more` holds further fields of the config."""
+        """The grid of the programs with these entries and numbers. `more` holds further fields of its config."""
         slots = self.work.slots
         dtypes = tuple(_DTYPES[slot.format.dtype] for slot in slots.all[1:])
         multipliers = tuple(multiplier_of(slot.number) for slot in slots.all[1:])
@@ -122,13 +122,13 @@ class Grids:
             # Each thread needs a whole vector. A float64 takes two registers, so more than four of them may spill.
             size = math.prod(shape.sizes)
             threads = min(max(threads, size // 4 if slots.work == torch.float64 else 0), size // vector)
-        # Two tensors for each slot, or an address for each 16-bit value.
+        # Registers run short with two tensors for each slot, or with an address for each 16-bit value.
         is_crowded = bool(slots.extras) or (config.vector == 1 and slots.param.format.dtype.itemsize == 2)
         return Grid(len(pairs), pairs, config, options_for(threads, is_crowded))
 
 
 def _maps_of(work: Work, lane: int) -> _Maps:
-    """A GPU divides 32-bit integers several times as fast."""
+    """Describes a tensor's walk. It counts in 32 bits if it can, which a GPU divides several times as fast."""
     walk = work.walks[lane]
     counts = len(walk.param), len(walk.grad), len(walk.row_major)
     counter = tl.int64 if any(counts) and math.prod(walk.sizes) >= 2**32 else tl.uint32

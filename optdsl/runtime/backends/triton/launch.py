@@ -14,13 +14,13 @@ from torch import Tensor
 from optdsl.runtime.backends.triton.device import INTERPRETED
 from optdsl.runtime.model.errors import BuildError
 
-# The interpreter keeps the running program in global variables.
+# Lets one thread interpret at a time, since the interpreter keeps the running program in global variables.
 _interpreter = threading.Lock()
 
 
 @contextmanager
 def building() -> Iterator[None]:
-    """Around calls that start Triton's driver or compile. Their errors have no common type."""
+    """Raises BuildError for any error from starting Triton's driver or compiling, as those have no common type."""
     try:
         yield
     except Exception as error:
@@ -46,7 +46,7 @@ def options_for(threads: int, is_crowded: bool = False) -> dict[str, Any]:
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
-    """Triton launches on the current device, whichever holds the arguments."""
+    """Makes `device` current, since Triton launches on the current device wherever the arguments lie."""
     return nullcontext() if INTERPRETED else torch.cuda.device(device.index)
 
 
@@ -67,8 +67,7 @@ class Launch(NamedTuple):
     programs: int
     arguments: tuple[Any, ...]
     options: dict[str, Any]
-    # The kernel finds it by address, so the launch has to keep it alive.
-    scratch: Tensor
+    scratch: Tensor  # Held only to keep it alive: the kernel finds it by address.
     round: int
     stream: int | None = None  # By default the current one.
     # What `load` gave for the same kernel and number of programs. It spares Triton's search for the compiled kernel.

@@ -35,13 +35,13 @@ class _Share(NamedTuple):
     """A launcher's part of a batch."""
 
     key: tuple[bytes, bytes]  # The lanes and the words of the whole batch, from which the rest follows.
-    present: Ints  # Those of its tensors that have a gradient.
+    present: Ints  # Which of the launcher's tensors have a gradient.
     places: Ints  # Where they are in the batch.
     words: Ints
 
 
 class Launcher:
-    """It keeps only tables on the device. Each step has its own scratch, which is free between steps."""
+    """Runs one pipeline on some tensors. Only its tables stay on the device: each step allocates its own scratch."""
 
     def __init__(self, work: Work, pipeline: Pipeline, tilings: Mapping[int, Tilings], in_phases: bool) -> None:
         self._work, self._lanes, self._in_phases = work, np.array(list(tilings)), in_phases
@@ -58,7 +58,7 @@ class Launcher:
         self._uploaded_programs: Resident[list[Tensor]] = Resident()
 
     def bind(self, batch: Batch, numbers: Tensor, queue: Queue) -> Run | None:
-        """None if none of its tensors has a gradient. What is new is compiled now, before any write."""
+        """Prepares this step's launches, and compiles new ones before any write. Without a gradient there are none."""
         share, device = self._share_of(batch), self._work.device
         if not share.present.size:
             return None
@@ -79,9 +79,9 @@ class Launcher:
         return self._run_in_rounds(launches, share) if self._work.pauses else self._run(launches)
 
     def _share_of(self, batch: Batch) -> _Share:
-        """It also arranges the calls. Most steps have the gradients of the last one, at the same addresses."""
+        """Picks this launcher's tensors out of a batch, and arranges its calls again if their alignment has changed."""
         last, key = self._share, (batch.lanes.tobytes(), batch.words.tobytes())
-        if last and last.key == key:
+        if last and last.key == key:  # Most steps have the gradients of the last one, at the same addresses.
             return last
         if last and last.key[0] == key[0]:
             present, places = last.present, last.places
@@ -90,7 +90,7 @@ class Launcher:
             present = (places >= 0).nonzero()[0]
             places = places[present]
         words = batch.words.take(places, axis=0)
-        # Alignment decides which kernels run. A tensor without a gradient keeps its last.
+        # Alignment decides which kernels run. A tensor without a gradient counts as it did last.
         aligned = self._aligned.copy()
         aligned[present] = np.bitwise_or.reduce(words.take(self._arrays, axis=1), axis=1) % ALIGNMENT.value == 0
         if present.size and (not self._calls or aligned.tobytes() != self._aligned.tobytes()):
@@ -123,7 +123,7 @@ class Launcher:
                 launch.run()
 
     def _upload_programs(self) -> list[Tensor]:
-        """Those of each call, in one copy. Each starts aligned, since Triton compiles for a pointer's alignment."""
+        """Uploads every call's programs in one copy, each aligned, since Triton compiles for a pointer's alignment."""
         grids = list(dict.fromkeys(call.grid for call in self._calls))
         blocks = [np.pad(grid.pairs, (0, len(grid.pairs) % 2)).view(np.int32) for grid in grids]
         parts = upload(np.concatenate(blocks), self._work.device).split_with_sizes(list(map(len, blocks)))
@@ -137,7 +137,7 @@ class Launcher:
                 yield replace(kernel, keeps=keeps, reductions=reduced)
 
     def _arrange(self, aligned: NDArray[np.bool_]) -> Iterator[_Call]:
-        """Each launch in order."""
+        """The calls of one step, in order: each round's kernels, and then those that combine its reductions."""
         grids: dict[tuple[Level, bool], list[Grid]] = {}
         for at, (kernels, combinings) in enumerate(zip(self._rounds, self._table.combinings, strict=True)):
             for kernel in kernels:

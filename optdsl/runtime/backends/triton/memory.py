@@ -24,7 +24,7 @@ def has_gradient(entry: tl.tensor) -> tl.tensor:
 
 @device.function
 def is_idle(table: tl.tensor, programs: tl.tensor, numbers: tl.tensor) -> tl.tensor:
-    """For a program that works on one tensor."""
+    """Whether a program that works on one tensor has nothing to do: the step is skipped, or there is no gradient."""
     entry, _ = tiles.assignment(table, programs)
     return is_skipped(numbers) | (tl.load(entry + STEP) == 0)
 
@@ -79,7 +79,7 @@ def array(entry: tl.tensor, field: tl.constexpr, dtype: tl.constexpr, config: tl
 
 @device.function
 def _in_line(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """For a tile with a matrix for each thread. Only in one dimension does every Triton deal lanes out in turn."""
+    """Flattens a tile with a matrix for each thread. Only in one dimension does every Triton deal lanes out in turn."""
     if config.sides[0] > 0:
         x = tl.reshape(x, (x.numel,))
     return x
@@ -106,7 +106,7 @@ def _value_in_line(value: tl.tensor, at: Place, config: tl.constexpr) -> tl.tens
 
 @device.function
 def load(pointer: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
-    """In the working dtype. A lane outside the mask holds anything."""
+    """Loads values in the working dtype. A lane outside the mask may hold anything."""
     value = tl.load(pointer + _in_line(at.offsets, config), _in_line(at.mask, config))
     if value.dtype == tl.bfloat16:
         value = rounding.widen(value)
@@ -177,7 +177,7 @@ def _place_by_matrix(at: Place) -> Place:
 def store_elements(
     slot: Elements, at: Place, value: tl.tensor, words: tl.tensor, field: tl.constexpr, config: tl.constexpr
 ) -> None:
-    """`words` are those for rounding."""
+    """Stores a full-size slot in its format. `words` holds each element's random word, for stochastic rounding."""
     multiplier: tl.constexpr = config.multipliers[field]
     if config.sides[0] > 0 and config.rows * config.columns <= MOST_EXCHANGED:
         value = _by_matrix(tl.where(at.mask, value, 0.0))

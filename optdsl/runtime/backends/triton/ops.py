@@ -7,7 +7,7 @@ from optdsl.runtime.backends.triton import device
 
 @device.function
 def constant(value: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    """A bare literal can pass through float32 on its way to float64."""
+    """A literal in exactly this dtype. A bare one can pass through float32 on its way to float64."""
     return device.uniform(tl.full((), value, dtype))
 
 
@@ -29,7 +29,7 @@ def sign(x: tl.tensor) -> tl.tensor:
 
 @device.function
 def div(x: tl.tensor, y: tl.tensor) -> tl.tensor:
-    """Either operand may be a literal."""
+    """Division that is correctly rounded in float32 too. Either operand may be a literal."""
     return x / y if (x * y).dtype == tl.float64 else tl.div_rn(x, y)
 
 
@@ -55,6 +55,6 @@ def maximum(x: tl.tensor, y: tl.tensor) -> tl.tensor:
 
 @device.function
 def lerp(start: tl.tensor, end: tl.tensor, weight: tl.tensor) -> tl.tensor:
-    """Measures from the nearer end, so that both ends are exact."""
+    """Interpolates from the nearer end, so that both ends are exact."""
     near_start = tl.abs(weight) < 0.5
     return tl.where(near_start, start, end) - tl.where(near_start, neg(weight), 1.0 - weight) * (end - start)

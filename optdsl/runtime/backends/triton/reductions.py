@@ -41,7 +41,7 @@ def _identity(operator: tl.constexpr, shape: tl.constexpr, dtype: tl.constexpr) 
 
 @device.function
 def _masked(operator: tl.constexpr, values: tl.tensor, at: Place) -> tl.tensor:
-    """It also spreads a value of a coarser level over the lanes of `at`."""
+    """Puts the operator's identity in the lanes outside `at`, and spreads a value of a coarser level over the rest."""
     return tl.where(at.mask, values, _identity(operator, (), values.dtype))
 
 
@@ -96,13 +96,13 @@ def write(
 
 @device.function
 def finish(to: Destination, operator: tl.constexpr, level: tl.constexpr, tile: Tile, values: tl.tensor) -> None:
-    """The same for running results. The partials are an array of `level` for each part."""
+    """Reduces masked values or running results to `level`, and stores them as totals or as this part's partials."""
     if level == "row":
         part, at, result = tile.across * tile.batch * tile.rows, tiles.at_row(tile), _reduce(operator, values, 2)
     elif level == "column":
         part, at, result = tile.down * tile.batch * tile.columns, tiles.at_column(tile), _reduce(operator, values, 1)
     elif level == "matrix":
-        # It is reduced from rows or from columns, so one of the two positions is 0.
+        # A matrix's value is reduced from rows or from columns, so one of the two positions is 0.
         part, at = (tile.down + tile.across) * tile.batch, tiles.at_matrix(tile)
         result = _reduce(operator, _reduce(operator, values, 2), 1)
     else:

@@ -23,7 +23,7 @@ class Seed(NamedTuple):
 
 @device.function
 def seed_of(entry: tl.tensor, ahead: tl.constexpr = 0) -> Seed:
-    """`ahead` is 1 where `step` has not been advanced."""
+    """Loads a tensor's seed. A kernel that runs before `step` is advanced passes 1 for `ahead`."""
     step = tl.load(tl.load(entry + STEP).to(tl.pointer_type(tl.float64))) + ahead
     stream, first_index = tl.load(entry + STREAM), tl.load(entry + FIRST)
     return Seed(stream.to(tl.uint32), step.to(tl.int64).to(tl.uint32), first_index.to(tl.uint32))
@@ -70,7 +70,7 @@ def noise(words: tl.tensor, multiplier: tl.constexpr, count: tl.constexpr) -> tl
 
 @device.function
 def indexed(seed: Seed, kind: tl.constexpr, number: tl.constexpr, at: Place, config: tl.constexpr) -> tl.tensor:
-    """A slot that follows from each element's index."""
+    """The values of a slot that is not stored, but computed from each element's index."""
     if kind == "uniform":
         value = ((_hash(seed, number, at.offsets) >> 9).to(config.work) + 0.5) * 2.0**-23
     else:
@@ -86,7 +86,7 @@ def widen(value: tl.tensor) -> tl.tensor:
 
 @device.function
 def narrow(value: tl.tensor, random_bits: tl.tensor) -> tl.tensor:
-    """From float32 to bfloat16. Without its 16 random bits it rounds to the nearest, and ties to even."""
+    """Rounds float32 to bfloat16 with 16 random bits or, if those are None, to the nearest with ties to even."""
     bits = value.to(tl.uint32, bitcast=True)
     carry = 0x7FFF + ((bits >> 16) & 1) if random_bits is None else random_bits
     # The sum can carry a NaN's payload into its exponent.

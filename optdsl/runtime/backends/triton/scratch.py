@@ -34,7 +34,7 @@ class Combining(NamedTuple):
 
 
 class Table:
-    """Scratch holds one round's partials, which the next round's replace, and then the totals and buffers."""
+    """The entries that kernels read, and the layout of the scratch: one round's partials, then totals and buffers."""
 
     def __init__(
         self, work: Work, tilings: Mapping[int, Tilings], rounds: Sequence[Sequence[Kernel]], fields: int
@@ -65,7 +65,7 @@ class Table:
         return np.where(_AXES[kernel.level], -(-self.sizes // np.array(LOOP_SHAPES[kernel.level].sizes)), 1)
 
     def filled(self, present: Ints, words: Ints, scratch: int) -> Ints:
-        """The words for one step. The tensors that are `present` have `words`."""
+        """The table for one step, given the `words` of the tensors that are `present` and the scratch's address."""
         entries, reduction_entries = self._entries.copy(), self._reduction_entries.copy()
         table.write_words(entries, present, words, self._work)
         entries[:, self._buffers] += scratch

@@ -20,10 +20,12 @@ class Place(NamedTuple):
 
     offsets: tl.tensor
     mask: tl.tensor
-    walked: tl.tensor  # Their places in the walk, which `mapped` leaves as they are.
+    walked: tl.tensor  # The offsets in the order of the walk, which `mapped` leaves as they are.
 
 
 class Tile(NamedTuple):
+    """The part of a tensor that a program works on at one time."""
+
     entry: tl.tensor
     # Its program's number within the tensor, and that program's position within the matrix.
     number: tl.tensor
@@ -56,7 +58,7 @@ class Stretch(NamedTuple):
 
 @device.function
 def entries(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """One tensor for each lane. Spare lanes repeat the last, and so store the same values again."""
+    """Each lane's entry, in a loop over tensors. Spare lanes repeat the last, and so store the same values again."""
     return table + tl.load(programs + 2 * (tl.program_id(0) * config.columns + tl.arange(0, config.columns)))
 
 
@@ -91,9 +93,9 @@ def locate(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> Tile:
 
 @device.function
 def _matrix_for_each_thread(entry: tl.tensor, number: tl.tensor, config: tl.constexpr) -> Tile:
-    """The matrices are the last axis, and `memory` gives neighbours on that to neighbouring threads.
+    """A tile in which each thread takes one matrix, so that its rows, its columns and their masks are constants.
 
-    A thread's rows and columns are then constants, and so are the masks of its padding.
+    The matrices are the last axis, and `memory` gives neighbours on that axis to neighbouring threads.
     """
     height: tl.constexpr = config.sides[0]
     width: tl.constexpr = config.sides[1]
@@ -210,12 +212,12 @@ def only_if(at: Place, test: tl.tensor) -> Place:
 
 @device.function
 def locate_flat(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> Stretch:
-    """The host gives a strip with a ragged end to a kernel without vectors, so no element is left out."""
+    """This program's strip of a flat tensor. The host gives one with a ragged end to a kernel without vectors."""
     entry, number = assignment(table, programs)
     numel = _in_vectors(tl.load(entry + COLUMNS), config)
     tiles = _of_strips(entry, 0)
     start = number * tiles * config.columns
-    if config.has_rows:  # Each starts a strip, and so a block of 8-bit codes.
+    if config.has_rows:  # Each row starts a strip, and so a block of 8-bit codes.
         across = (numel - 1) // (tiles * config.columns) + 1
         start = number // across * numel + number % across * tiles * config.columns
         numel *= number // across + 1

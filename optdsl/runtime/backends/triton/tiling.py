@@ -46,7 +46,7 @@ class Shape(NamedTuple):
     sides: tuple[int, int] = (0, 0)
 
 
-# For the loops that are not sweeps. In a loop over tensors, the columns are tensors.
+# The tiles of the loops that are not sweeps. In a loop over tensors, the columns are tensors.
 LOOP_SHAPES = {
     "tensor": Shape((1, 1, 64), 64, False, False),
     "matrix": Shape((128, 1, 1), _THREADS, False, False),
@@ -65,14 +65,14 @@ class Tiling(NamedTuple):
 
 
 class Tilings(NamedTuple):
-    """A plain sweep reduces to nothing finer than the tensor, so its tiles need not follow rows and columns."""
+    """How each kind of sweep covers a tensor. A plain one makes only whole totals, so its tiles may cross rows."""
 
     reducing: Tiling
     plain: Tiling
 
 
 def flat(sizes: Sizes) -> Tilings:
-    """For a rule without axes, which sees one long row. Four elements for each thread leave room for many states."""
+    """Tiles a tensor as one long row, for a rule without axes. Four elements a thread leave room for many states."""
     tiles = _strip(sizes, _ROW, _STRIP)
     tiling = Tiling(Shape(_ROW, 256, sizes[1] > 1, True), tiles, _counts(sizes, (1, 1, tiles * _LANES)))
     return Tilings(tiling, tiling)
@@ -80,7 +80,7 @@ def flat(sizes: Sizes) -> Tilings:
 
 @lru_cache(maxsize=4096)
 def by_matrix(sizes: Sizes, in_blocks: bool = False) -> Tilings:
-    """For a rule with axes. With 8-bit state, which is `in_blocks`, the rows of a tile must hold whole blocks."""
+    """Tiles a tensor for a rule with axes. With `in_blocks`, each row of a tile holds whole blocks of 8-bit state."""
     tile = _tile(sizes, in_blocks)
     longest = min(max(_STRIP_HEIGHT // tile[1], _STRIP), _LONGEST_STRIP)
     fits = sizes[2] % min(_VECTOR, tile[2]) == 0 and _busy(sizes, tile) >= _BUSY
@@ -107,7 +107,7 @@ def of_small_matrices(sizes: Sizes, registers: int, is_strided: bool) -> Tilings
 
 
 def _tile(sizes: Sizes, in_blocks: bool) -> Sizes:
-    """The first that is good enough, or else the one that wastes the fewest lanes.
+    """Chooses a tile's sizes: the first that keep enough lanes busy, or else those that waste the fewest.
 
     A tile that cuts short rows would read in short runs, and leave a partial result for every few elements.
     """

@@ -11,7 +11,7 @@ from optdsl.runtime.model.options import is_capturing
 
 Value = TypeVar("Value")
 
-# A graph copies from these at every replay, and nothing tells us when it is destroyed.
+# Pinned tensors that are kept for ever: a graph copies from them at every replay, and its end can't be observed.
 _read_by_graphs: list[Tensor] = []
 
 
@@ -23,10 +23,10 @@ class Queue(NamedTuple):
 
 
 def upload(values: NDArray[Any], device: torch.device) -> Tensor:
-    """Takes over `values`. Each call has its own memory on both sides, so none overwrites what another reads.
+    """Copies `values` to the device without waiting. The caller must not write to them afterwards.
 
-    torch hands out pinned memory again only once the copy from it has finished. Under capture the device's
-    side comes from the graph's pool, and lives as long as the graph.
+    Each call has its own memory on both sides. torch reuses pinned memory only once the copy from it has finished, and
+    under capture the device's side comes from the graph's pool, which lives as long as the graph.
     """
     host = torch.from_numpy(values)
     if device.type == "cpu":
