@@ -66,7 +66,7 @@ def compile_apart(cases: Sequence[Case], environment: Mapping[str, str] = os.env
 
 
 @dataclass
-class _Driver:
+class Driver:
     """As much of a driver as compiling needs. Triton keeps its kernels by device, so each target is one."""
 
     target: str
@@ -81,14 +81,20 @@ class _Driver:
         return 0
 
 
-def _launches_of(case: Case) -> list[Launch]:
-    triton.runtime.driver.set_active(_Driver(case.target))
+@contextlib.contextmanager
+def on_cpu_tensors(driver: Driver) -> Iterator[None]:
+    """Has the Triton back end take CPU tensors, and compile and launch its kernels through `driver`."""
+    triton.runtime.driver.set_active(driver)
     with (
         mock.patch.object(TritonBackend, "can_run_on"),
         mock.patch("optdsl.runtime.backends.triton.launch.check_device"),
         mock.patch.object(torch.cuda, "device", contextlib.nullcontext),
-        mock.patch.object(Launch, "load"),
     ):
+        yield
+
+
+def _launches_of(case: Case) -> list[Launch]:
+    with on_cpu_tensors(Driver(case.target)), mock.patch.object(Launch, "load"):
         return case.launches(case.optimizer())
 
 

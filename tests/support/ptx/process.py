@@ -1,0 +1,32 @@
+"""A process in which Triton compiles. The tests' own has set TRITON_INTERPRET, which Triton reads on import."""
+
+import atexit
+import gc
+import importlib
+import multiprocessing
+import os
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import contextmanager
+from unittest import mock
+
+import torch
+
+
+@contextmanager
+def compiling_process(cache_folder):
+    """Gives `call(function, ...)`, which returns or raises what the function does in that process."""
+    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+        with mock.patch.dict(os.environ, TRITON_INTERPRET="0", TRITON_CACHE_DIR=str(cache_folder)):
+            pool.submit(_prepare).result()
+        yield lambda *arguments, **keywords: pool.submit(*arguments, **keywords).result()
+
+
+def _prepare():
+    torch.set_num_threads(1)
+    # `torch.empty` then fills its memory with NaNs, so reading scratch before it is written spoils a result.
+    torch.set_deterministic_debug_mode("warn")
+    # Each launch asks the collector for the live tensors. This takes the libraries' objects out of its lists.
+    for name in ("tests.support.ptx.driver", "tests.support.catalogue", "torch._dynamo"):
+        importlib.import_module(name)
+    gc.freeze()
+    atexit.register(gc.unfreeze)  # Or Triton's bindings report their objects as leaked.
