@@ -17,7 +17,7 @@ _EXPERT_COUNTS = ("moe_num_experts", "num_experts", "num_local_experts")
 
 
 class Choice(NamedTuple):
-    """`layout` tells Muon how to read the parameter, and counts only if Muon takes it."""
+    """What a parameter is taken for. `layout` tells Muon how to read it, and counts only if Muon takes it."""
 
     kind: str
     is_hidden: bool
@@ -25,7 +25,7 @@ class Choice(NamedTuple):
 
 
 def choice_for(layer: Layer, name: str, param: Tensor, is_head: bool) -> Choice:
-    """`name` is the parameter's own, in its layer."""
+    """Decides what a parameter is, from its layer and its own name in that layer."""
     module, is_vector = layer.module, sum(size > 1 for size in param.shape) < 2
     if is_head and param.ndim >= 2:
         return choice_for(layer, name, param, is_head=False)._replace(kind="output head", is_hidden=False)
@@ -62,7 +62,7 @@ def _matrix(layer: Layer, name: str, param: Tensor) -> Choice:
 
 
 def _attention_parts(attention: nn.Module, name: str, outputs: int, inputs: int) -> int:
-    """Query, key and value, where they are equal thirds. Otherwise one part for each head of each."""
+    """How many matrices a fused projection holds: three if they are equal, or else one for each head of each."""
     owners = attention, getattr(attention, "config", None)
     heads = _count(_HEAD_COUNTS, *owners)
     size = _count(_HEAD_SIZES, *owners) or (inputs // heads if heads else None)

@@ -12,7 +12,7 @@ _NAMES = {"head", "heads", "score"}
 
 
 def heads_of(layers: Sequence[Layer]) -> set[Path]:
-    """Those that the model declares or names so, or else the likeliest layers outside its repeated blocks."""
+    """The layers that the model declares or names as heads, or else the likeliest outside its repeated blocks."""
     getters = (getattr(each.module, "get_output_embeddings", None) for each in layers)
     declared = {get() for get in getters if get}
     vocabularies = {each.module.num_embeddings for each in layers if isinstance(each.module, nn.Embedding)}
@@ -54,12 +54,15 @@ def _is_projection(layer: Layer) -> bool:
 
 
 def _name_of(layer: Layer) -> str:
-    """A member of a list goes by the list's name."""
+    """A layer's name, which for a member of a list is the list's."""
     return next((name for name in reversed(layer.path) if not name.isdigit()), "")
 
 
 def _is_in_block(layer: Layer) -> bool:
-    """A member of a `ModuleList` is a block, unless it is one layer, one of some heads, or last and unlike the rest."""
+    """Whether a layer is inside one of the model's repeated blocks.
+
+    A member of a `ModuleList` is a block, unless it is one layer, one of some heads, or last and unlike the rest.
+    """
     if (parent := layer.parent) is None:
         return False
     if isinstance(parent.module, _BLOCKS) or _is_in_block(parent):
@@ -71,7 +74,7 @@ def _is_in_block(layer: Layer) -> bool:
 
 
 def _kind_of(module: nn.Module) -> object:
-    """Its class, whatever `fully_shard` has made of that, and the width of its last linear layer."""
+    """A module's class, whatever `fully_shard` has made of that, and the width of its last linear layer."""
     if isinstance(module, nn.Sequential | nn.ModuleList):
         return tuple(_kind_of(unwrapped(each)) for each in module)
     widths = [each.out_features for each in module.modules() if isinstance(each, nn.Linear)]
@@ -79,7 +82,7 @@ def _kind_of(module: nn.Module) -> object:
 
 
 def _with_siblings(head: Layer, projections: Sequence[Layer]) -> list[Layer]:
-    """Layers of one list that take the same input, and can't be feeding one another, are heads side by side."""
+    """A head, and the other layers of its list if they all take the same input and can't be feeding one another."""
     if head.parent is None or not isinstance(head.parent.module, nn.ModuleList | nn.ModuleDict):
         return [head]
     siblings = [each for each in projections if each.parent is head.parent and isinstance(each.module, nn.Linear)]

@@ -26,7 +26,7 @@ class Layer:
     adapter: str = ""  # If it is part of what PEFT adds to the layer at `path`: that part's name, such as "lora_A".
 
     def parameters(self) -> Iterator[tuple[str, str, nn.Parameter]]:
-        """Each with its full name, and the name of the attribute that it stands for."""
+        """Each of the layer's parameters, with its full name and the name of the attribute that it stands for."""
         prefix = f"{self.name}.".removeprefix(".")
         is_container = isinstance(self.module, nn.ParameterList | nn.ParameterDict) and self.path
         for own_name, param in nn.Module.named_parameters(self.module, recurse=False):
@@ -37,7 +37,7 @@ class Layer:
 
 
 def layers_of(model: nn.Module) -> list[Layer]:
-    """Parents come first, and a module that is used twice is listed twice."""
+    """All of a model's layers, parents first. A module that is used twice is listed twice."""
     return list(_walk(Layer(model)))
 
 
@@ -47,7 +47,7 @@ def unwrapped(module: nn.Module) -> nn.Module:
 
 
 def is_conv1d(module: nn.Module) -> bool:
-    """Hugging Face's, which is a linear layer. `fully_shard` gives a module a subclass."""
+    """Whether this is Hugging Face's `Conv1D`, which is a linear layer, or the subclass that `fully_shard` makes."""
     return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
 
 
@@ -76,7 +76,7 @@ def _is_wrapped(module: nn.Module, child: str) -> bool:
 
 
 def _children(module: nn.Module) -> list[tuple[str, nn.Module]]:
-    """`named_children` would leave out a repeat."""
+    """A module's children, with the repeats that `named_children` would leave out."""
     return [(name, child) for name, child in module._modules.items() if child is not None]
 
 
@@ -85,5 +85,5 @@ def _parametrizations(module: nn.Module) -> dict[str, nn.Module]:
 
 
 def _is_parametrized(module: nn.Module) -> bool:
-    """A wrapper passes on its module's attributes, so torch's own test would hold for both."""
+    """Whether the module itself is parametrized. torch's own test would also hold for a wrapper around it."""
     return "parametrizations" in module._modules and parametrize.is_parametrized(module)

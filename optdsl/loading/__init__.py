@@ -10,7 +10,8 @@ from typing import Any
 from optdsl.diagnostics import error, whole_file
 from optdsl.diagnostics.source import Source
 from optdsl.frontend import analyse, read_source, source_from_text
-from optdsl.loading.classes import class_from, class_of
+from optdsl.loading.classes import class_of
+from optdsl.loading.released import class_from_files as _rebuild  # noqa: F401  Stored pickles call it by this name.
 from optdsl.loading.wrappers import Wrapper
 
 __all__ = ["Wrapper", "class_of", "load", "loads"]
@@ -40,8 +41,3 @@ def _load(source: Source) -> Any:
     if analysis.program is None:
         raise error(whole_file(source.path), "this file defines no optimizer")
     return class_of(analysis.program)
-
-
-def _rebuild(files: list[tuple[str, str]]) -> Any:
-    """Pickles of interface 1 call it by this name."""
-    return class_from([Source(path, text) for path, text in files])

@@ -15,9 +15,9 @@ from optdsl.common import output
 from optdsl.common.folders import process_folder
 from optdsl.compiler import generate
 from optdsl.compiler.header import without_header
-from optdsl.diagnostics import error, whole_file
+from optdsl.diagnostics import SpecError, error, whole_file
 from optdsl.diagnostics.source import Source
-from optdsl.frontend import analyse
+from optdsl.frontend import analyse, read_source
 from optdsl.ir import Program
 
 _lock = threading.Lock()
@@ -39,7 +39,7 @@ def class_of(program: Program) -> Any:
 
 
 def _import(name: str, files: Mapping[str, str]) -> None:
-    """The package goes on disk, because tracebacks, debuggers and Triton read source from there."""
+    """Imports a package from disk, where tracebacks, debuggers and Triton read its source."""
     folder = process_folder() / name
     output.apply([output.compare(folder, files)])
     spec = importlib.util.spec_from_file_location(name, folder / "__init__.py")
@@ -53,7 +53,7 @@ def _import(name: str, files: Mapping[str, str]) -> None:
 
 
 class _LoadedClass(type):
-    """Pickle names a class by its module, which another process lacks, unless its metaclass has a reducer."""
+    """The metaclass that lets a loaded class be pickled by its spec, since another process lacks its module."""
 
 
 def _reduce(cls: _LoadedClass) -> str | tuple[Any, ...]:
@@ -68,7 +68,7 @@ def class_from(sources: Sequence[Source]) -> Any:
 
 
 def program_from(sources: Sequence[Source]) -> Program:
-    """The first is the spec, and the others are all that it imports."""
+    """Compiles the first source, given all that it imports."""
     main, *imported = sources
     modules: dict[str, Source] = {}
     for source in imported:
@@ -78,6 +78,25 @@ def program_from(sources: Sequence[Source]) -> Program:
             )
     program = analyse(main, lambda module, importer: modules.get(module)).program
     assert program is not None
+    return program
+
+
+def program_in(folder: Path) -> Program:
+    """The program of a generated folder. That may have been renamed, so its spec is the one that imports the rest."""
+    specs = sorted(spec for spec in folder.glob("spec/*.opt") if output.is_generated(spec.read_bytes()))
+    try:
+        programs = [program for spec in specs if (program := analyse(read_source(spec)).program)]
+    except SpecError as error:
+        raise ImportError(f"{folder} is from an earlier optdsl, and its spec no longer compiles:\n{error}") from None
+    # A folder that lacks one of its files would otherwise pass for a bundled spec of that name, or for its own base.
+    whole = (each for each in programs if sorted(Path(source.path) for source in each.sources) == specs)
+    opening = (folder / "__init__.py").read_text(encoding="utf-8-sig")
+    program = next((each for each in whole if each.name in opening.split()), None)
+    if program is None:
+        raise ImportError(
+            f"{folder} is from an earlier optdsl, and can be opened only with the files that were built into "
+            f"{folder / 'spec'}: restore them, or run 'optdsl build' on the original spec"
+        )
     return program
 
 

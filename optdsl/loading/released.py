@@ -1,4 +1,4 @@
-"""Opens a folder that an earlier release generated, by compiling the spec inside it again."""
+"""The part of `optdsl.runtime.released` that needs the compiler: it compiles a stored spec again."""
 
 import hashlib
 import inspect
@@ -6,15 +6,15 @@ import sys
 from collections.abc import Mapping
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 from filelock import FileLock
 
 from optdsl.common import output
 from optdsl.common.folders import in_cache
 from optdsl.compiler import generate
-from optdsl.diagnostics import SpecError
-from optdsl.frontend import analyse, read_source
-from optdsl.ir import Program
+from optdsl.diagnostics.source import Source
+from optdsl.loading.classes import class_from, program_in
 
 
 def redirect(file: str) -> None:
@@ -31,27 +31,13 @@ def redirect(file: str) -> None:
             module.__path__ = [str(rebuilt), str(Path(file).parent)]
 
 
-def program_in(folder: Path) -> Program:
-    """The folder may have been renamed, so its own spec is known as the one that imports all the others."""
-    specs = sorted(spec for spec in folder.glob("spec/*.opt") if output.is_generated(spec.read_bytes()))
-    try:
-        programs = [program for spec in specs if (program := analyse(read_source(spec)).program)]
-    except SpecError as error:
-        raise ImportError(f"{folder} is from an earlier optdsl, and its spec no longer compiles:\n{error}") from None
-    # A folder that lacks one of its files would otherwise pass for a bundled spec of that name, or for its own base.
-    whole = (each for each in programs if sorted(Path(source.path) for source in each.sources) == specs)
-    opening = (folder / "__init__.py").read_text(encoding="utf-8-sig")
-    program = next((each for each in whole if each.name in opening.split()), None)
-    if program is None:
-        raise ImportError(
-            f"{folder} is from an earlier optdsl, and can be opened only with the files that were built into "
-            f"{folder / 'spec'}: restore them, or run 'optdsl build' on the original spec"
-        )
-    return program
+def class_from_files(files: list[tuple[str, str]]) -> Any:
+    """The class of a pickle of interface 1, which holds the path and the text of each spec file."""
+    return class_from([Source(path, text) for path, text in files])
 
 
 def _write(files: Mapping[str, str], cache: Path) -> Path:
-    """Named by its content, so every release and every spec has its own. Several processes may be doing this."""
+    """Writes a package into the cache, under a name made of its content. Several processes may be doing this."""
     folder = cache / f"package-{hashlib.sha256(repr(files).encode()).hexdigest()[:32]}"
     with FileLock(folder.with_suffix(".lock")):
         damaged = {folder / name: text.encode() for name, text in files.items() if not _holds(folder / name, text)}

@@ -10,8 +10,7 @@ from typing import Any
 
 from optdsl.diagnostics.source import Source
 from optdsl.ir import Program
-from optdsl.loading.classes import class_from, program_from
-from optdsl.loading.released import program_in
+from optdsl.loading.classes import class_from, program_from, program_in
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,7 @@ def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
 
 
 def _renamed(sources: Sequence[Source]) -> list[Source]:
-    """The first file gets a name that is its alone, and that an import can spell."""
+    """The sources, with a name for the first that is its alone, and that an import can spell."""
     main, *imported = sources
     digest = hashlib.sha256(main.text.encode()).hexdigest()[:8]
     return [Source(str(Path(main.path).with_name(f"spec_{digest}.opt")), main.text), *imported]

@@ -10,7 +10,7 @@ import contextlib
 import itertools
 import operator
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -35,25 +35,13 @@ _handles = itertools.count()
 _library = torch.library.Library("optdsl", "DEF")
 # Inductor's time grows as the parameters times the arguments, so `skipped` lists the few without a gradient.
 _ARGUMENTS = "Tensor[] grads, int[] skipped, Tensor[] tensors, float[] numbers, str kinds, SymInt handle"
-# They keep state that the graph can't see, so the graph's own capture must leave them out. Exact strides, the default,
-# would have Inductor trace them twice.
+# The steps keep state that the graph can't see, so the graph's own capture must leave them out. Exact strides, the
+# default, would have Inductor trace them twice.
 _TAGS = (torch.Tag.cudagraph_unsafe, torch.Tag.needs_fixed_stride_order)
-_library.define(f"step(Tensor(a!)[] params, {_ARGUMENTS}) -> ()", tags=_TAGS)
-torch.library.register_fake("optdsl::step", lambda *arguments: None, lib=_library)
-# Inductor can't lower an operator that takes complex tensors and writes in place. This one returns updated copies.
-_library.define(f"stepped(Tensor[] params, {_ARGUMENTS}) -> Tensor[]", tags=_TAGS)
-torch.library.register_fake("optdsl::stepped", lambda params, *rest: list(map(torch.empty_like, params)), lib=_library)
-# This one reads and writes the live optimizer, and no argument. So it must be kept from being dropped as dead code
-# and, by its last tag, from being run as a constant by freezing.
-_library.define("lone_step(SymInt handle) -> ()", tags=(*_TAGS, torch.Tag.nondeterministic_seeded))
-torch.library.register_fake("optdsl::lone_step", lambda *arguments: None, lib=_library)
-torch.fx.has_side_effect(torch.ops.optdsl.lone_step.default)
-# `compiled_graph.py` puts this one in.
-_library.define("opaque_copy(Tensor tensor) -> Tensor")
-torch.library.register_fake("optdsl::opaque_copy", torch.empty_like, lib=_library)
 
 
 def register(optimizer: Any) -> int:
+    """Gives an optimizer the number by which the operators find it."""
     handle = next(_handles)
     _optimizers[handle] = optimizer
     return handle
@@ -66,7 +54,7 @@ def outline(groups: Sequence[Group], rule: Rule | None = None) -> list[list[Any]
 
 
 def _known(setting: Any) -> Any:
-    """Dynamo may have made a symbol of an integer, and `index` has it guard on the value."""
+    """A setting's value. Dynamo may have made a symbol of an integer, and `index` has it guard on the value."""
     return operator.index(setting) if isinstance(setting, int) else setting
 
 
@@ -80,7 +68,7 @@ def _suits_an_operator(inputs: Inputs) -> bool:
 
 
 def prepare_alone(optimizer: Any) -> bool:
-    """Whether the step is all that the graph does. Then Dynamo need not see one parameter."""
+    """Whether the step is all that the graph does, so that Dynamo need see no parameter. If so, starts its builds."""
     inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
     if not (_suits_an_operator(inputs) and compiled_graph.is_alone(optimizer)):
         return False
@@ -89,7 +77,7 @@ def prepare_alone(optimizer: Any) -> bool:
 
 
 def prepare(optimizer: Any, traced: list[list[Any]]) -> Mode:
-    """`optimizer` is the live one, and `traced` is the outline of the groups that the traced code has."""
+    """Chooses how the graph holds the step. `traced` is the outline of the groups that the traced code has."""
     inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
     is_live = traced in (outline(inputs.groups), outline(inputs.groups, optimizer._optdsl.rule))
     if not is_live or not (_suits_an_operator(inputs) and compiled_graph.watch(optimizer)):
@@ -200,15 +188,9 @@ def _copy(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor).copy_(tensor)
 
 
-_library.impl("step", _run_in_place, "CompositeExplicitAutograd")
-_library.impl("stepped", _run_on_copies, "CompositeExplicitAutograd")
-_library.impl("lone_step", _run_alone, "CompositeExplicitAutograd")
-_library.impl("opaque_copy", _copy, "CompositeExplicitAutograd")
-
-
 @contextlib.contextmanager
 def _standing_in(own: Iterable[Tensor], given: list[Tensor]) -> Iterator[None]:
-    """The graph may hand over a copy of a parameter, while it still needs the old value. State is keyed by `own`."""
+    """Points each parameter at the copy of it that the graph has handed over, since state is keyed by `own`."""
     swapped = [(param, param.data, copy) for param, copy in zip(own, given, strict=True) if param is not copy]
     try:
         for param, _, copy in swapped:
@@ -217,3 +199,19 @@ def _standing_in(own: Iterable[Tensor], given: list[Tensor]) -> Iterator[None]:
     finally:
         for param, data, _ in swapped:
             param.data = data
+
+
+def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> None:
+    name = _library.define(schema, tags=tags)
+    _library.impl(name, run, "CompositeExplicitAutograd")
+    torch.library.register_fake(f"optdsl::{name}", fake, lib=_library)
+
+
+_define(f"step(Tensor(a!)[] params, {_ARGUMENTS}) -> ()", _run_in_place, lambda *_: None, *_TAGS)
+# Inductor can't lower an operator that writes complex tensors in place, so `stepped` returns updated copies.
+_STEPPED = f"stepped(Tensor[] params, {_ARGUMENTS}) -> Tensor[]"
+_define(_STEPPED, _run_on_copies, lambda params, *_: list(map(torch.empty_like, params)), *_TAGS)
+# `lone_step` takes no tensor, so it must be kept from being run as a constant by freezing, or dropped as dead code.
+_define("lone_step(SymInt handle) -> ()", _run_alone, lambda _: None, *_TAGS, torch.Tag.nondeterministic_seeded)
+torch.fx.has_side_effect(torch.ops.optdsl.lone_step.default)
+_define("opaque_copy(Tensor tensor) -> Tensor", _copy, torch.empty_like)

@@ -1,4 +1,4 @@
-"""What depends on the code around a step, and so needs Dynamo's own view of it. torch has no public way to get that."""
+"""Inspects and edits the graph around a step. That takes Dynamo's private hooks, since torch has no public ones."""
 
 import contextlib
 import weakref
@@ -24,7 +24,7 @@ def _traced_output() -> tuple[Any, Any]:
 
 
 def _assume_not(is_so: Callable[[fx.GraphModule], bool], optimizer: Any, restarts: _Restarts, reason: str) -> bool:
-    """Whether this compilation may. If the finished graph proves it wrong, it starts again, and is then told no."""
+    """Whether this compilation may assume that `is_so` fails. If its finished graph shows otherwise, it restarts."""
     from torch._dynamo.exc import RestartAnalysis
 
     output, compilation = _traced_output()
@@ -42,10 +42,9 @@ def _assume_not(is_so: Callable[[fx.GraphModule], bool], optimizer: Any, restart
 
 
 def is_alone(optimizer: Any) -> bool:
-    """Call it while Dynamo traces a step. It tells whether the graph need hold nothing but a call of the eager step.
+    """Whether the graph that Dynamo is tracing need hold nothing but a call of the eager step.
 
-    That takes traced code with no other work on tensors, and none whose changes are still to be made. If other work
-    follows, the tracing starts again.
+    The traced code must have no other work on tensors, and no pending changes. If work follows, the tracing restarts.
     """
 
     def has_company(module: fx.GraphModule) -> bool:
@@ -62,9 +61,10 @@ def is_alone(optimizer: Any) -> bool:
 
 
 def _has_pending_changes(effects: Any, optimizer: Any) -> bool:
-    """Dynamo changes an object only after the graph has run. A scheduler's private mark on the optimizer can wait."""
+    """Whether traced code has changed an object, which takes effect only after the graph has run."""
     for each in effects.id_to_variable.values():
         if each is effects.id_to_variable.get(id(optimizer)):
+            # A scheduler's private mark on the optimizer can wait.
             if not all(name.startswith("_") for name in effects.store_attr_mutations.get(each, ())):
                 return True
         elif each.source is not None and effects.is_modified(each):
@@ -73,9 +73,9 @@ def _has_pending_changes(effects: Any, optimizer: Any) -> bool:
 
 
 def watch(optimizer: Any) -> bool:
-    """Call it while Dynamo traces a step. It tells whether the graph may hold that step.
+    """Whether the graph that Dynamo is tracing may hold the step. If so, has the graph edited when it is complete.
 
-    Not if the traced code uses the state, which the operator changes unseen. Nor if torch lacks these hooks.
+    It may not if the traced code uses the state, which the operator changes unseen, or if torch lacks these hooks.
     """
     try:
         output, _ = _traced_output()
@@ -112,16 +112,16 @@ def _edit(module: fx.GraphModule) -> None:
 
 
 def _is_work(node: fx.Node) -> bool:
-    """Whether it may touch a tensor."""
+    """Whether a node may touch a tensor."""
     if node.op == "output":
         return bool(node.all_input_nodes)
     return node.op not in ("placeholder", "get_attr") and node.target is not torch._C._set_grad_enabled
 
 
 def _keep_copies_apart(graph: fx.Graph, step: fx.Node, later: list[fx.Node]) -> None:
-    """Inductor drops a copy of what an operator wrote, and returns the parameter itself, which the next step changes.
+    """Writes each parameter whose copy may be an output once more, from a copy that Inductor can't see through.
 
-    So each parameter that may be so returned is written once more, from a copy that Inductor can't see through.
+    Inductor would drop a copy of what an operator wrote, and return the parameter itself, which the next step changes.
     """
     params: list[fx.Node] = []
     fx.map_arg(step.args[0], params.append)

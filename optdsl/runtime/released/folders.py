@@ -6,7 +6,7 @@ from optdsl.common.interface import INTERFACE
 
 
 def check_interface(interface: int, file: str) -> None:
-    """A folder from an earlier release is compiled again, and one from a later release is refused."""
+    """Has a folder from an earlier release compiled again, and refuses one from a later release."""
     if 1 <= interface < INTERFACE:
         from optdsl.loading import released  # The runtime needs the compiler for nothing else.
 

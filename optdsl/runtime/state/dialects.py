@@ -8,7 +8,7 @@ from torch import Tensor
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.rule import Rule
 
-# Keys of a group that change the update of many of their classes, when they are true or not empty.
+# Keys of a group that change the update of many of these libraries' classes, when they are true or not empty.
 _SWITCHES = (
     "adam_debias",
     "adanorm",
@@ -63,8 +63,8 @@ def _longest_count(states: Iterable[Mapping[str, Any]]) -> int:
 
 
 def _catch_up(states: list[dict[str, Any]], count: int) -> None:
-    """These libraries advance only the common count. A state has its own if their run began from one of ours."""
-    behind = count - _longest_count(states)
+    """Brings each state's `step` up to the common count, which is all that these libraries advance."""
+    behind = count - _longest_count(states)  # A state has its own if their run began from one of ours.
     for state in states:
         if state.get("step") is None:
             state["step"] = count
@@ -92,7 +92,7 @@ def _refuse_another_update(rule: Rule, group: Mapping[str, Any]) -> None:
 
 
 def _renamed(rule: Rule, state: Mapping[str, Any]) -> dict[str, Any]:
-    """pytorch_optimizer stores the last gradient negated."""
+    """A state with pytorch_optimizer's negated last gradient in our form."""
     renamed = dict(state)
     if "prev_grad" in rule.state_names and isinstance(state.get("previous_grad"), Tensor):
         renamed["prev_grad"] = -renamed.pop("previous_grad")

@@ -13,9 +13,9 @@ from optdsl.runtime.model.rule import Rule
 
 _NESTED = "__bnb_optimizer_quant_state__"
 _MOMENTS = {"1": "exp_avg", "2": "exp_avg_sq"}
-# Its releases have used these.
+# The sizes of block that releases of bitsandbytes have used.
 _BLOCK_SIZES = (256, 2048)
-# Its groups have these keys whatever the rule, at these values where the rule has no use for them.
+# bitsandbytes gives every group these keys, at these values where the rule has no use for them.
 _UNUSED = {"eps": 0.0, "alpha": 0.0, "t_alpha": None, "t_beta3": None}
 
 
@@ -24,7 +24,7 @@ def is_of_bitsandbytes(rule: Rule, state: Any) -> bool:
 
 
 def group_of_bitsandbytes(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
-    """Its weight decay is decoupled, in Adam too."""
+    """A group without its unused keys, and with decoupled weight decay, which bitsandbytes has in Adam too."""
     options = {option.name for option in rule.options}
     used = {key: value for key, value in group.items() if key in options or _UNUSED.get(key, ...) != value}
     return used | dict.fromkeys(options & {"decoupled_weight_decay"}, True)
@@ -64,7 +64,7 @@ def _looked_up(codes: Any, table: Any, scales: Any, what: str) -> Tensor:
 
 
 def readable(value: Any, what: str) -> Any:
-    """torchao's moments are tensors of classes that know how to decode them."""
+    """A saved state as a plain tensor. torchao's moments are of classes that know how to decode them."""
     held = dtensors.local(value)
     if not isinstance(held, Tensor) or isinstance(held, Quantized) or type(held).dequantize is Tensor.dequantize:
         return value

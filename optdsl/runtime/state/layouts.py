@@ -10,7 +10,7 @@ from optdsl.runtime.model.rule import Rule, holds
 
 
 class Layouts:
-    """The values of those options that each parameter's state was made under."""
+    """Remembers the values of the deciding options that each parameter's state was made under."""
 
     def __init__(self, rule: Rule) -> None:
         self._rule, self._names = rule, _deciding_options(rule)
@@ -21,7 +21,7 @@ class Layouts:
         self._made_under = {id(param): self._values(group) for param, group, _ in self._members(groups)}
 
     def check(self, groups: Sequence[Group], state: Mapping[Tensor, Any], start: int = 0) -> None:
-        """Call it before state is created, used or saved. The first parameter is at `start` in the optimizer."""
+        """Refuses a change before state is created, used or saved. `start` is the first parameter's position."""
         found = {}
         for param, group, label in self._members(groups, start):
             found[id(param)] = new = self._values(group)
@@ -48,7 +48,7 @@ class Layouts:
 
 
 def _deciding_options(rule: Rule) -> list[str]:
-    """Those that views and sizes are made of, and the limits on size under which a matrix is kept."""
+    """The options that views and sizes are made of, and the limits on size under which a matrix is kept."""
     states = [state for variant in rule.variants for state in variant.states if state.is_kept]
     if all(state.level in ("element", "tensor") for state in states):
         return []

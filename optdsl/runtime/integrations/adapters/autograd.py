@@ -28,7 +28,7 @@ class BackwardPass:
 
     @property
     def is_reentrant(self) -> bool:
-        """Whether it runs other passes. Those are not in its graph, and any of them may add to any gradient."""
+        """Whether this pass runs others, which are not in its graph and may add to any gradient."""
         return self.has_run_another or self._has_reentrant_node
 
     def reaches(self, param: Tensor | None) -> bool:
@@ -50,7 +50,7 @@ class BackwardPass:
 
 @cache
 def _starts_a_pass(node_type: type) -> bool:
-    """Many libraries have a checkpoint function of their own, so one is known by its name or by its call."""
+    """Whether a node is a checkpoint function. Many libraries have their own, known by its name or its call."""
     if (function := getattr(node_type, "_forward_cls", None)) is None:
         return False
     code = getattr(inspect.unwrap(function.backward), "__code__", None)

@@ -15,7 +15,7 @@ _listeners: list[Listener] = []
 
 @contextmanager
 def listening(listener: Listener) -> Iterator[None]:
-    """`listener` gets the parameters before they are clipped, and may refuse."""
+    """Calls `listener`, which may refuse, with the parameters whose gradients are about to be clipped."""
     _install()
     _listeners.append(listener)
     try:

@@ -5,7 +5,6 @@ the checkpoint's others in silence. It has no hook for this, so the adapter wrap
 `load_state_dict` then gets the checkpoint as it was saved. The wrappers leave other libraries' optimizers alone.
 """
 
-import importlib
 from collections.abc import Callable
 from functools import cache, wraps
 from typing import Any
@@ -15,18 +14,18 @@ import torch.distributed as dist
 
 @cache
 def install() -> None:
-    if not dist.is_available():
-        return
-    from optdsl.runtime.integrations.dcp import reading, restoring  # These need torch.distributed.
+    """Wraps torch's functions, once."""
+    if dist.is_available():
+        from torch.distributed.checkpoint import DefaultLoadPlanner, state_dict
 
-    planner = importlib.import_module("torch.distributed.checkpoint.default_planner").DefaultLoadPlanner
-    state_dicts = importlib.import_module("torch.distributed.checkpoint.state_dict")
-    _wrap(planner, "set_up_planner", reading.set_up_planner)
-    _wrap(state_dicts, "_init_optim_state", restoring.allocate_state)
-    _wrap(state_dicts, "_load_optim_state_dict", restoring.load_state)
+        from optdsl.runtime.integrations.dcp import reading, restoring
+
+        _wrap(DefaultLoadPlanner, "set_up_planner", reading.set_up_planner)
+        _wrap(state_dict, "_init_optim_state", restoring.allocate_state)
+        _wrap(state_dict, "_load_optim_state_dict", restoring.load_state)
 
 
 def _wrap(owner: Any, name: str, wrapper: Callable[..., Any]) -> None:
-    """`wrapper` takes torch's function, and then its arguments. A function that torch has dropped is skipped."""
+    """Has a function of torch's, if it exists, call `wrapper` with the original and then its own arguments."""
     if original := getattr(owner, name, None):
         setattr(owner, name, wraps(original)(lambda *args, **kwargs: wrapper(original, *args, **kwargs)))

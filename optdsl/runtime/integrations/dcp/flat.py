@@ -4,6 +4,8 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any
 
+from torch.distributed.checkpoint._nested_dict import unflatten_state_dict
+
 
 class Vacant(dict[str, Any]):
     """Stands in a flattened state dict for a key that must stay there, though nothing is to be read for it.
@@ -27,7 +29,7 @@ def by_prefix(keys: Iterable[str]) -> dict[str, list[str]]:
 
 
 def nested(flat: Mapping[str, Any], groups: Iterable[Iterable[Collection[str]]]) -> dict[str, Any]:
-    """The usual form, with every key that was saved. `groups` has the names of each parameter of each group."""
+    """The usual form of a flattened state dict. `groups` has the names of each parameter of each group."""
     entries = {key: value for key, value in flat.items() if not isinstance(value, Vacant)}
     for vacant in (each for each in flat.values() if isinstance(each, Vacant)):
         entries |= vacant.added
@@ -40,24 +42,17 @@ def nested(flat: Mapping[str, Any], groups: Iterable[Iterable[Collection[str]]])
     for group in groups:
         names = [_saved_name(each, lambda name: bool(section(f"param_groups.{name}"))) for each in group]
         saved_groups.append((section(f"param_groups.{names[0]}") if names else {}) | {"params": names})
-        state |= {name: _with_dicts(section(f"state.{name}")) for name in names}
+        state |= {name: unflattened(section(f"state.{name}")) for name in names}
     return {"state": state, "param_groups": saved_groups}
 
 
 def _saved_name(names: Collection[str], is_saved: Callable[[str], bool]) -> str:
-    """A shared parameter has several names, and is saved under one."""
+    """The name that a parameter was saved under. A tied one has several to choose from."""
     if (found := next(filter(is_saved, sorted(names)), None)) is None:
         raise KeyError(f"the checkpoint has no parameter {' or '.join(map(repr, sorted(names)))}")
     return found
 
 
-def _with_dicts(section: Mapping[str, Any]) -> dict[str, Any]:
+def unflattened(section: dict[str, Any]) -> dict[str, Any]:
     """Undoes the flattening of a state that is a dict, as 8-bit state is."""
-    state: dict[str, Any] = {}
-    for key, value in section.items():
-        *outer, last = key.split(".")
-        holder = state
-        for name in outer:
-            holder = holder.setdefault(name, {})
-        holder[last] = value
-    return state
+    return unflatten_state_dict(section, {key: tuple(key.split(".")) for key in section})

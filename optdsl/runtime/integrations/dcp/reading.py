@@ -10,7 +10,7 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflat
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.integrations.dcp.flat import Vacant, by_prefix
+from optdsl.runtime.integrations.dcp.flat import Vacant, by_prefix, unflattened
 from optdsl.runtime.model.view import Shape
 from optdsl.runtime.state.origin import RULE_KEY
 
@@ -18,16 +18,13 @@ from optdsl.runtime.state.origin import RULE_KEY
 def set_up_planner(
     original: Callable[..., None], planner: Any, state_dict: Any, metadata: Any = None, *args: Any, **kwargs: Any
 ) -> None:
-    if metadata is not None:
+    if metadata is not None and isinstance(state_dict, dict):
         _Files(metadata, getattr(planner, "allow_partial_load", False)).fit_all(state_dict, "")
     original(planner, state_dict, metadata, *args, **kwargs)
 
 
 def sharded_alike(shape: Shape, dtype: torch.dtype, current: Any, siblings: Iterable[Any]) -> Any:
-    """The DTensor whose placements a saved state should get: `current`, or another state of its parameter.
-
-    With None the state is read whole, which loading accepts too.
-    """
+    """The DTensor to shard a saved state like: `current`, another state of its parameter, or None to read it whole."""
     # The extra bits of exact weights have one more axis. Owned states come first, and are split in another way.
     sizes = (shape, shape[:-1]) if dtype == torch.uint8 else (shape,)
     models = (current, *reversed(list(siblings)))
@@ -67,20 +64,14 @@ class _Files:
                 self._fit_nested(request["state"], groups, prefix)
             elif names := _flattened_names(request):
                 self._fit_flat(request, names, prefix)
-        items = (
-            request.items() if isinstance(request, dict) else enumerate(request) if isinstance(request, list) else ()
-        )
-        for key, value in items:
+        for key, value in request.items() if isinstance(request, dict) else enumerate(request):
             if isinstance(value, dict | list):
                 self.fit_all(value, f"{prefix}{key}.")
 
     def _fit_nested(self, state: dict[Any, Any], groups: list[Any], prefix: str) -> None:
         for number, group in enumerate(groups):
-            if (
-                isinstance(group, dict)
-                and RULE_KEY in group
-                and (at := f"{prefix}param_groups.{number}") in self._rests
-            ):
+            at = f"{prefix}param_groups.{number}"
+            if isinstance(group, dict) and RULE_KEY in group and at in self._rests:
                 for name in group["params"]:
                     if (own := f"{prefix}state.{name}") in self._rests or not self._allows_partial_load:
                         state[name] = self._fitted(state.get(name, {}), own)
@@ -97,7 +88,7 @@ class _Files:
                 new = self._leaves(old, prefix + section)
                 request |= {f"{section}.{rest}": new.pop(rest, Vacant()) for rest in old}
                 if new:
-                    added[section] = unflatten_state_dict(new, {rest: tuple(rest.split(".")) for rest in new})
+                    added[section] = unflattened(new)
             if added:
                 carrier = f"param_groups.{name}.{RULE_KEY}"
                 if not isinstance(request[carrier], Vacant):
@@ -110,7 +101,7 @@ class _Files:
         return unflatten_state_dict(new, {rest: paths.get(rest) or self._path(prefix, rest) for rest in new})
 
     def _leaves(self, old: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-        """By the rest of its key, something to read each stored value into."""
+        """Something to read each value that is stored under `prefix` into, by the rest of its key."""
         new = {}
         for rest in self._rests.get(prefix, ()):
             stored, current = self._stored[f"{prefix}.{rest}"], old.get(rest)

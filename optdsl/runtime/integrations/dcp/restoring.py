@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.checkpoint import state_dict as torchs
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves_with_path, tree_map_only, tree_map_with_path
 
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.transfer import replicas
@@ -18,7 +18,7 @@ from optdsl.runtime.model.view import Shape
 
 
 def allocate_state(original: Callable[..., None], optimizer: Any) -> None:
-    """torch allocates no state for an optimizer that has gradients, so those are set aside meanwhile."""
+    """Has torch ask for a template even if the parameters have gradients, by setting those aside meanwhile."""
     params = [param for group in optimizer.param_groups for param in group["params"]] if _is_ours(optimizer) else []
     aside = [(param, param.grad) for param in params if param.grad is not None and not optimizer.state]
     try:
@@ -39,7 +39,7 @@ def load_state(original: Callable[..., None], model: Any, optimizers: Iterable[A
 
 
 def _is_ours(optimizer: Any) -> bool:
-    """accelerate and Lightning pass a wrapper, which holds the optimizer under this name."""
+    """Whether this is an optimizer of ours, or accelerate's or Lightning's wrapper of one."""
     return hasattr(optimizer, "_optdsl") or hasattr(getattr(optimizer, "optimizer", None), "_optdsl")
 
 
@@ -57,14 +57,14 @@ def _load(original: Callable[..., None], model: Any, optimizer: Any, saved: Any,
 
 
 def _nested(saved: Mapping[str, Any], names: list[list[Any]], optimizer: Any) -> dict[str, Any]:
-    """Flattening keeps nothing of a group without parameters, so that stays as it is."""
+    """The usual form of a flattened state dict. A group without parameters, which that lacks, stays as it is."""
     nested = flat.nested(saved, names)
     pairs = zip(nested["param_groups"], optimizer.param_groups, strict=True)
     return nested | {"param_groups": [group if group["params"] else dict(live) for group, live in pairs]}
 
 
 def _own_part(model: Any, optimizer: Any, saved: Mapping[str, Any], info: Any) -> dict[str, Any]:
-    """A state dict may hold several optimizers' parameters. One that its groups list, with no state, had none."""
+    """This optimizer's part of a state dict that may hold several. A listed parameter may have no state."""
     state = {name: each for name, each in saved["state"].items() if each}
     listed = (name for group in saved["param_groups"] for name in group["params"])
     state = {name: {} for name in listed} | state
@@ -76,57 +76,44 @@ def _own_part(model: Any, optimizer: Any, saved: Mapping[str, Any], info: Any) -
 
 @dataclass(frozen=True)
 class _Outline:
-    """Stands for a tensor until its values have been sent."""
+    """Stands for a tensor until its values have been sent. A pickle of it leaves them behind."""
 
     shape: Shape
     dtype: torch.dtype
+    values: Tensor | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Outline, (self.shape, self.dtype)
 
 
 def _broadcast(saved: Any, names: list[list[Any]], model: Any, optimizer: Any) -> Any:
     """Sends rank 0's checkpoint one tensor at a time. Each rank keeps only its own shard of a full-size state."""
-    is_sender = dist.get_rank() == 0
-    dist.broadcast_object_list(sent := [tree_map_only(Tensor, _outline, saved) if is_sender else None], src=0)
+    sent = [tree_map_only(Tensor, lambda x: _Outline(tuple(x.shape), x.dtype, x) if x.ndim else x.cpu(), saved)]
+    dist.broadcast_object_list(sent, src=0)
     if not (outlines := sent[0]):
         return {}
-    if "state" not in outlines:
-        outlines = _nested(outlines, names, optimizer)
-    if not is_sender:
-        saved = outlines
-    elif "state" not in saved:
-        saved = _nested(saved, names, optimizer)
+    outlines = outlines if "state" in outlines else _nested(outlines, names, optimizer)
     live: Any = torchs.get_optimizer_state_dict(model, optimizer)["state"]
     first = next(param for group in optimizer.param_groups for param in group["params"])
     device = replicas(dist.group.WORLD, dtensors.local(first).device).device_type
-    state = {
-        name: _received(each, saved["state"][name], live.get(name), tree_leaves(live.get(name)), device)
-        for name, each in outlines["state"].items()
-    }
-    return {
-        "state": state,
-        "param_groups": _received(outlines["param_groups"], saved["param_groups"], None, [], device),
-    }
+    state = {name: _received(each, live.get(name), device) for name, each in outlines["state"].items()}
+    return {"state": state, "param_groups": _received(outlines["param_groups"], None, device)}
 
 
-def _outline(tensor: Tensor) -> Any:
-    return _Outline(tuple(tensor.shape), tensor.dtype) if tensor.ndim else tensor.cpu()
+def _received(outlines: Any, live: Any, device: str) -> Any:
+    """`outlines` with tensors again, each sharded like its counterpart in `live`."""
+    counterparts = dict(tree_leaves_with_path(live))
 
+    def receive(path: Any, outline: Any) -> Any:
+        if not isinstance(outline, _Outline):
+            return outline
+        shape, dtype, values = outline.shape, outline.dtype, outline.values
+        whole = torch.empty(shape, dtype=dtype, device=device) if values is None else values.detach().to(device)
+        if (whole := whole.contiguous()).numel():
+            dist.broadcast(whole.view(-1).view(torch.uint8), src=0)  # Not every dtype can be sent as it is.
+        if (model := sharded_alike(shape, dtype, counterparts.get(path), counterparts.values())) is None:
+            return whole.cpu()
+        part = dtensors.own_part(whole, model.device_mesh, model.placements, "a state")
+        return dtensors.placed_like(model, part.to(dtensors.local(model).device), shape)
 
-def _received(outline: Any, whole: Any, current: Any, siblings: list[Any], device: str) -> Any:
-    """`outline` with tensors again. `whole` has them on rank 0, and `current` is the live optimizer's counterpart."""
-    if isinstance(outline, Mapping):
-        current = current if isinstance(current, Mapping) else {}
-        return {key: _received(each, whole[key], current.get(key), siblings, device) for key, each in outline.items()}
-    if isinstance(outline, list | tuple):
-        return type(outline)(_received(*pair, None, siblings, device) for pair in zip(outline, whole, strict=True))
-    if not isinstance(outline, _Outline):
-        return outline
-    if isinstance(whole, Tensor):
-        whole = whole.detach().to(device).contiguous()
-    else:
-        whole = torch.empty(outline.shape, dtype=outline.dtype, device=device)
-    if whole.numel():
-        dist.broadcast(whole.view(-1).view(torch.uint8), src=0)  # Not every dtype can be sent as it is.
-    if (model := sharded_alike(outline.shape, outline.dtype, current, siblings)) is None:
-        return whole.cpu()
-    part = dtensors.own_part(whole, model.device_mesh, model.placements, "a state")
-    return dtensors.placed_like(model, part.to(dtensors.local(model).device), outline.shape)
+    return tree_map_with_path(receive, outlines)
