@@ -8,7 +8,7 @@ from optdsl.ir import Formula, Given, Guard, Level, OptionValue, Program, State,
 from optdsl.schedule import Loop, Reduction
 from optdsl.tools.trials import Options
 
-# Of a parameter or its gradient, and by default of full-size state, which is float32 beside float16.
+# The bytes in an element of a parameter or its gradient, and by default in one of full-size state.
 SIZES = {"float32": (4, 4), "bfloat16": (2, 2), "float16": (2, 4), "float64": (8, 8)}
 CODED_SIZE = 1 + 4 / 64
 
@@ -32,13 +32,13 @@ class Costs:
 
     @property
     def states(self) -> list[State]:
-        """Those of the spec's own states that exist."""
+        """The spec's own states that exist under the options."""
         declared = {state.name for state in self.unit.checked.states}
         return [state for state in self.unit.whole.states if state.name in declared and self.holds(state.guard)]
 
     @property
     def sweeps(self) -> list[Sweep]:
-        """Those that run."""
+        """The sweeps that run under the options."""
         loops = (loop for part in self.unit.parts for loop in part.schedule.sweeps)
         return [self._sweep(loop) for loop in loops if any(map(self.holds, loop.runs_when))]
 
@@ -73,7 +73,7 @@ class Costs:
         return self.options | {field.name: True for field in self.program.given if field.kind == "bool"}
 
     def _flag(self, var: Var) -> bool | None:
-        """None if it rests on a size, a method's mode, or an option that is None. Both sides are then counted."""
+        """A flag's value, or None if it rests on a size, a mode or an option that is None. Both sides then count."""
         formula = Formula(needed(self.unit.whole.body, [var]), var)
         modes = {option.name for option in self.program.options if option.is_mode and self.program.method}
         nodes = (node for each in formula.body for node in walk(each.value))

@@ -50,7 +50,7 @@ def find_compiler() -> toolchain.Toolchain:
 
 
 def recipes_of(program: Program, chosen: Options) -> set[Recipe]:
-    """What steps ask for, with the usual options and with the `chosen` ones."""
+    """The libraries that steps ask for, with the usual options and with the `chosen` ones."""
     found = {fingerprint.recipe()}
 
     def note(recipe: Recipe, fallback: Recipe | None = None) -> Callable[[], NoReturn]:
@@ -87,7 +87,7 @@ def build(compiler: toolchain.Toolchain, packages: Mapping[Path, set[Recipe]]) -
 
 
 def _fail() -> NoReturn:
-    """The step goes on with torch's operations, so nothing is compiled twice."""
+    """Stands in for a build, so that the step goes on with torch's operations and compiles nothing."""
     raise BuildError("the kernels are only being listed")
 
 

@@ -14,6 +14,7 @@ from optdsl import interpret
 from optdsl.interpret import Array, Shape
 from optdsl.ir import PRECISIONS, Matrix, Program, walk, with_loops
 from optdsl.runtime.model.rounding import stream_of
+from optdsl.runtime.model.settings import setting_of
 from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.tools.choices import Choices
 
@@ -61,7 +62,7 @@ def as_array(value: Any) -> Any:
 
 
 def scale_of(expected: Array) -> float:
-    """Errors count against the largest expected value, since sums of mixed sign cancel."""
+    """The size that errors are measured against: the largest value, since sums of mixed sign cancel."""
     return float(np.abs(np.asarray(expected))[np.isfinite(expected)].max(initial=0.0))
 
 
@@ -70,7 +71,7 @@ def _sizes(values: Array) -> Array:
 
 
 def error_allowed(expected: Array, tolerance: float) -> Array:
-    """For each element."""
+    """The error that each element may have."""
     return np.asarray(tolerance * (scale_of(expected) + _sizes(expected)))
 
 
@@ -93,13 +94,13 @@ class Oracle:
         self.leeway: dict[Tensor, Any] = defaultdict(float)
 
     def weights(self) -> dict[Tensor, Array]:
-        """The optimizer's, with the extra bits of exact weights."""
+        """The optimizer's weights, with the extra bits of exact weights."""
         optimizer = self.optimizer
         in_full = optimizer.float32_weights() if isinstance(optimizer, GeneratedOptimizer) else {}
         return {param: as_array(in_full.get(param, param)) for param in params_of(optimizer)}
 
     def weight_error_allowed(self, param: Tensor, tolerance: float) -> Array:
-        """For each element. It is far less than the update, however small that is beside the weights."""
+        """The error that each weight may have: far less than its update, however small that is beside the weight."""
         return np.asarray(np.minimum(error_allowed(self.values[param], tolerance), self.leeway[param]))
 
     def resync(self) -> None:
@@ -156,7 +157,7 @@ class Oracle:
             as_array(param.grad),
             self.states.get(param, {}),
             machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
-            stream=stream_of(options.get("rounding_seed", 0), position),
+            stream=stream_of(setting_of(self.optimizer._optdsl.rule, options, "rounding_seed"), position),
         )
 
     def _allow_for_move(self, param: Tensor, result: interpret.Parameter) -> None:
@@ -167,7 +168,7 @@ class Oracle:
         self.leeway[param] = self.leeway[param] + _SHARE_OF_A_MOVE * move + _LAST_PLACES * last_place
 
     def _allow_for_bfloat16(self, param: Tensor, exact_param: Array, exact_state: Mapping[str, Any]) -> None:
-        """A sum taken in another order may round the other way, and then errs about as much as rounding does."""
+        """Allows a rule that asks for bfloat16 the error of its own rounding, which another order of a sum may flip."""
         rounded = {"param": self.values[param], **self.states.get(param, {})}
         for key, exact in {"param": exact_param, **exact_state}.items():
             with np.errstate(invalid="ignore"):

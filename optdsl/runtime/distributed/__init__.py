@@ -1,1 +1,1 @@
-"""Shards as views, and the collectives that complete their reductions."""
+"""What involves other ranks: reading DTensors, completing reductions, and moving tensors to their owners."""

@@ -27,7 +27,7 @@ class _Arrival(NamedTuple):
         return max(int(-(-self.number // size) * size - self.group.get_group_store().add(self.key, 0)), 0)
 
     def withdraw_if_alone(self) -> bool:
-        """The test and the withdrawal are one operation of the store, so no rank can go on without this one."""
+        """Takes the arrival back if no other has followed, in one operation of the store. Tells whether it did."""
         if self.number % self.group.size() != 1:
             return False
         before = str(self.number - 1)
@@ -65,7 +65,7 @@ def _arrive(group: Any, key: str) -> _Arrival:
 
 
 def _wait(arrivals: list[_Arrival], seconds: float) -> bool:
-    """False if some ranks are still missing after that time."""
+    """Waits for the other ranks, and tells whether all of them came in time."""
     deadline, pause = time.monotonic() + seconds, 1e-4
     while any(each.missing() for each in arrivals):
         if time.monotonic() > deadline:

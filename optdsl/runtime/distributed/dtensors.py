@@ -1,4 +1,4 @@
-"""Reads DTensors. Their module is slow to import, and until it is, none exists."""
+"""Reads and makes DTensors, without importing their module: that is slow, and until it is imported none exists."""
 
 import math
 import sys
@@ -29,12 +29,12 @@ def local(tensor: Any) -> Any:
 
 
 def local_tensors(tensors: Sequence[Any]) -> list[Any]:
-    """`local` of each, with no Python run for each."""
+    """The shard of each DTensor, and any other tensor itself. No Python runs for each."""
     return list(map(getattr, tensors, repeat("_local_tensor"), tensors) if any_on_a_mesh(tensors) else tensors)
 
 
 def any_on_a_mesh(tensors: Iterable[Any]) -> bool:
-    """Whether any of them is spread over ranks, and says so itself."""
+    """Whether any of the tensors lies on a device mesh, and so knows which ranks share it."""
     return _MODULE in sys.modules and any(issubclass(each, api().DTensor) for each in set(map(type, tensors)))
 
 
@@ -44,12 +44,12 @@ def whole(tensor: Any) -> Any:
 
 
 def peers_of(mesh: Any) -> dict[int, Peers]:
-    """For each axis of a mesh that has more than one rank."""
+    """The ranks along each axis of a mesh that has more than one."""
     return {axis: Peers(mesh.get_group(axis), mesh.device_type) for axis in range(mesh.ndim) if mesh.size(axis) > 1}
 
 
 def split_factor(placement: Any) -> int | None:
-    """FSDP2 gives a placement one when it splits what tensor parallelism has split into that many parts."""
+    """For a strided shard of FSDP2's, the number of parts that tensor parallelism has already made."""
     return getattr(placement, "split_factor", None)
 
 
@@ -77,12 +77,12 @@ def placed(part: Tensor, shape: Sequence[int], mesh: Any, placements: Sequence[A
 
 
 def placed_like(model: Any, part: Tensor, shape: Sequence[int], stride: Any = None) -> Any:
-    """`part` itself if `model` is no DTensor."""
+    """The DTensor that is placed as `model` is and has this part here, or `part` itself if `model` is none."""
     return placed(part, shape, model.device_mesh, model.placements, stride) if is_dtensor(model) else part
 
 
 def own_part(value: Any, mesh: Any, placements: Sequence[Any], what: str) -> Any:
-    """Of a state that is placed as it should be, or that is whole, as in a full checkpoint."""
+    """This rank's part of a state that is either placed as it should be, or whole, as in a full checkpoint."""
     if not is_dtensor(value):
         return locate(tuple(value.shape), mesh, placements, what).part_of(value).clone()
     if not placed_alike(value, mesh, placements):
@@ -94,7 +94,7 @@ def own_part(value: Any, mesh: Any, placements: Sequence[Any], what: str) -> Any
 
 
 def order_of_splits(placements: Sequence[Any]) -> list[int]:
-    """Mesh axes split from left to right, but a strided one splits last."""
+    """The mesh axes in the order in which they split a tensor: from left to right, but a strided one last."""
     return sorted(range(len(placements)), key=lambda each: split_factor(placements[each]) is not None)
 
 
@@ -106,6 +106,7 @@ def chunk_of(size: int, ranks: int, rank: int) -> tuple[int, int]:
 
 
 def locate(whole: tuple[int, ...], mesh: Any, placements: Sequence[Any], label: str) -> View:
+    """This rank's box within a tensor. Placements that give it anything else are refused."""
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise RuntimeError(f"{label} is on {mesh}, which leaves this rank out")
@@ -129,7 +130,7 @@ def locate(whole: tuple[int, ...], mesh: Any, placements: Sequence[Any], label: 
 def _check_strided(
     mesh: Any, placements: Sequence[Any], mesh_axis: int, sharers: Sequence[int], size: int, label: str
 ) -> None:
-    """`sharers` are all the mesh axes that split this axis of the tensor, whose size is `size`."""
+    """Refuses a strided shard that is no box. `sharers` are the mesh axes that split this axis of `size` elements."""
     later = [each for each in sharers if each > mesh_axis]
     is_only = sum(split_factor(placements[each]) is not None for each in sharers) == 1
     if not is_only or split_factor(placements[mesh_axis]) != math.prod(map(mesh.size, later)):

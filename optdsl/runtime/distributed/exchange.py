@@ -51,7 +51,7 @@ _DISAGREEMENT = (
 
 
 def complete(pending: Sequence[Totals], openings: Mapping[Channel, Opening]) -> None:
-    """It takes one collective for each mesh axis, and a second if there is a maximum or a minimum."""
+    """Completes the totals, in one collective for each mesh axis, and a second for any maxima and minima."""
     packs: dict[tuple[Channel, bool], list[Totals]] = {}
     for totals in sorted(pending, key=lambda each: (each.positions.min(), each.number)):
         for peers in totals.peers:
@@ -71,7 +71,7 @@ def complete(pending: Sequence[Totals], openings: Mapping[Channel, Opening]) -> 
 
 
 def _open(pack: Sequence[Totals], channel: Channel, opening: Opening, faults: Tensor | None) -> Tensor:
-    """Completes `pack`, after three more numbers: the faults found so far, the mark, and its negation."""
+    """Completes `pack`, and counts the disagreements. It sends the count so far, the mark and its negation first."""
     peers, device = channel
     sent = torch.zeros(3 + opening.room, dtype=torch.float64, device=device)
     # Assigning a number to an element would copy it from the host, and wait for the device.
@@ -91,7 +91,7 @@ def _open(pack: Sequence[Totals], channel: Channel, opening: Opening, faults: Te
 
 @contextmanager
 def _packed(pack: Sequence[Totals]) -> Iterator[Tensor]:
-    """In float64, so that one buffer serves every dtype, and a sum over many ranks stays accurate."""
+    """Yields the totals in one buffer, and copies them back. float64 serves every dtype, and keeps sums accurate."""
     if not pack:
         yield torch.empty(0, dtype=torch.float64, device="cpu")
         return

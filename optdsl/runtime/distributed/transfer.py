@@ -22,7 +22,7 @@ Pending = Callable[[], Held]
 
 
 class Hop(NamedTuple):
-    """Among `peers`, a tensor is split along `axis`, or with None each has it all. `owner` is one of them."""
+    """One leg of a tensor's way from `owner` to `peers`, who split it along `axis`, or with None each get it all."""
 
     peers: Peers
     axis: int | None
@@ -50,11 +50,11 @@ class Parcel(NamedTuple):
     hops: tuple[Hop, ...]
 
     def reaches(self, at: int) -> bool:
-        """Whether the ranks of this one's hop `at` carry it, which is so if later hops fan out from them."""
+        """Whether this rank's peers in hop `at` carry the parcel, which they do if later hops fan out from them."""
         return all(hop.is_owner for hop in self.hops[at + 1 :])
 
     def piece(self, at: int, rank: int) -> Shape:
-        """What one of the ranks of that hop holds after it."""
+        """The shape that one of the ranks of hop `at` holds after that hop."""
         shape = self.shape
         for hop in self.hops[:at]:
             shape = hop.piece(shape, hop.peers.group.rank())
@@ -62,7 +62,7 @@ class Parcel(NamedTuple):
 
 
 def to_owners(parcels: Sequence[Parcel], shards: Sequence[Tensor]) -> Pending:
-    """The shards may be overwritten as soon as it returns."""
+    """Starts to gather each tensor on its owner. The shards may be overwritten as soon as this returns."""
     splits = [at for at, hop in enumerate(parcels[0].hops) if hop.axis is not None]
     held: Held = (
         list(shards) if splits else [x.clone() if p.reaches(-1) else None for p, x in zip(parcels, shards, strict=True)]
@@ -74,6 +74,7 @@ def to_owners(parcels: Sequence[Parcel], shards: Sequence[Tensor]) -> Pending:
 
 
 def from_owners(parcels: Sequence[Parcel], wholes: Held, like: Tensor) -> Pending:
+    """Starts to send each rank its part of each tensor, in the dtype and on the device of `like`."""
     pending: Pending = wholes.copy
     for at in range(len(parcels[0].hops)):
         pending = _scatter(parcels, pending(), at, like)
@@ -81,7 +82,7 @@ def from_owners(parcels: Sequence[Parcel], wholes: Held, like: Tensor) -> Pendin
 
 
 def _by_owner(parcels: Sequence[Parcel], at: int) -> list[list[int]]:
-    """The numbers of those that this rank's hop carries."""
+    """For each rank of hop `at`, the numbers of the parcels that it owns and that the hop carries."""
     numbers: list[list[int]] = [[] for _ in range(parcels[0].hops[at].peers.group.size())]
     for number, parcel in enumerate(parcels):
         if parcel.reaches(at):
@@ -122,7 +123,7 @@ _Received = Callable[[], list[list[Tensor]]]
 
 
 def _all_to_all(peers: Peers, sent: list[list[Tensor]], expected: list[list[Shape]], like: Tensor) -> _Received:
-    """Both lists have an entry for each rank."""
+    """Starts to send each rank its list of tensors, and to receive those of the `expected` shapes from each."""
     counts = [sum(map(Tensor.numel, each)) for each in sent], [sum(map(math.prod, each)) for each in expected]
     outgoing, incoming = _packed(list(chain(*sent)), peers, like), _room(sum(counts[1]), peers, like)
     work = dist.all_to_all_single(incoming, outgoing, counts[1], counts[0], peers.group, async_op=True)

@@ -35,14 +35,14 @@ class Format(ABC):
     stochastic: bool = False
 
     @classmethod
-    @abstractmethod
     def suits(cls, param: Tensor, settings: Settings) -> bool:
-        """Whether the settings ask for this format, and the parameter can have it."""
+        """Whether the settings ask for this format in place of floats, and the parameter can have it."""
+        return False
 
     @classmethod
-    @abstractmethod
     def recognises(cls, key: str, value: Any) -> bool:
-        """Whether a state, live or saved, is in this format."""
+        """Whether a state, live or saved, is in this format. One that none recognises is taken for floats."""
+        return False
 
     @abstractmethod
     def load(self, stored: Tensor, extra: Any, work: torch.dtype) -> Tensor:

@@ -43,14 +43,11 @@ def weight_keys() -> list[str]:
 
 def format_of(key: str, value: Any) -> type[Format]:
     """The format that a state is in, live or saved, whatever the settings now ask for."""
-    return next(kind for kind in (*FOR_WEIGHTS, *FOR_STATES, Floats) if kind.recognises(key, value))
+    return next((kind for kind in (*FOR_WEIGHTS, *FOR_STATES) if kind.recognises(key, value)), Floats)
 
 
 def _suiting(kinds: list[type[Format]], param: Tensor, settings: Settings) -> type[Format] | None:
-    for kind in kinds:
-        if kind.suits(param, settings):
-            return kind
-    return None
+    return next((kind for kind in kinds if kind.suits(param, settings)), None)
 
 
 @cache

@@ -8,21 +8,12 @@ from torch import Tensor
 
 from optdsl.runtime.formats.base import Format
 from optdsl.runtime.model.rounding import Noise, round_stochastically
-from optdsl.runtime.model.settings import Settings
 
 
 class Floats(Format):
     """The format of every slot that no other format takes."""
 
     is_cast, kernel_name = True, "PLAIN"
-
-    @classmethod
-    def suits(cls, param: Tensor, settings: Settings) -> bool:
-        return True
-
-    @classmethod
-    def recognises(cls, key: str, value: Any) -> bool:
-        return True
 
     def load(self, stored: Tensor, extra: Any, work: torch.dtype) -> Tensor:
         """Gives the tensor itself if it has the working dtype, so that generated code updates it in place."""

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 TensorType = TypeVar("TensorType", bound=type[Tensor])
 
-# It only grows, and each registration makes earlier plans stale.
+# The classes whose memory the kernels may write directly. Plans count them, to notice a new one.
 plain_types: set[type] = {Tensor, torch.nn.Parameter}
 
 
@@ -32,12 +32,12 @@ def is_plain(tensor: Tensor) -> bool:
 
 
 def is_frozen(param: Tensor) -> bool:
-    """A plain tensor may have its gradient set by hand."""
+    """Whether a parameter will get no gradient. A tensor that is no `nn.Parameter` may have one set by hand."""
     return isinstance(param, torch.nn.Parameter) and not param.requires_grad
 
 
 def is_dense(tensor: Tensor) -> bool:
-    """Whether its elements fill one stretch of memory, in some order of the axes."""
+    """Whether a tensor's elements fill one stretch of memory, in some order of the axes."""
     axes = sorted((stride, size) for stride, size in zip(tensor.stride(), tensor.shape, strict=True) if size != 1)
     return tensor.is_contiguous() or [stride for stride, _ in axes] == [1, *map(math.prod, axes[:-1])]
 
@@ -53,7 +53,7 @@ def repeats_elements(tensor: Tensor) -> bool:
 
 
 def has_address(tensor: Tensor) -> bool:
-    """False too for a sparse tensor, and for the wrappers that `torch.func` passes off as plain tensors."""
+    """Whether a kernel can reach a tensor's memory. A sparse one has none, nor has a wrapper of `torch.func`."""
     try:
         return is_plain(tensor) and not tensor.is_meta and tensor.data_ptr() >= 0
     except RuntimeError:
@@ -61,12 +61,12 @@ def has_address(tensor: Tensor) -> bool:
 
 
 def has_values(tensor: Tensor) -> bool:
-    """False on the meta device, and under FakeTensorMode."""
+    """Whether a tensor can be read, as it can't on the meta device or under FakeTensorMode."""
     return not tensor.is_meta and (is_plain(tensor) or not is_fake(tensor))
 
 
 def widest_float(device: torch.device) -> torch.dtype:
-    """float64, but for a device that has none."""
+    """The widest dtype that a device computes in."""
     return torch.float32 if device.type == "mps" else torch.float64
 
 
@@ -75,8 +75,14 @@ def stored_values(tensor: Tensor) -> Tensor:
     return tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
 
 
+def sum_of_squares(tensor: Tensor, device: torch.device) -> Tensor:
+    """The squared norm of a tensor that may be sparse or complex, in float64 on `device`."""
+    values = stored_values(tensor).to(device)
+    return (values.to(torch.complex128).abs() if values.is_complex() else values.double()).square().sum()
+
+
 def lacks_memory(tensor: Tensor) -> bool:
-    """Whether its storage has been shrunk under it, as FSDP does to free a parameter."""
+    """Whether a tensor's storage has been shrunk under it, as FSDP does to free a parameter."""
     if not (tensor.numel() and has_address(tensor)):
         return False
     return tensor.untyped_storage().nbytes() < int(tensor.storage_offset()) * tensor.element_size() + _extent(tensor)
@@ -99,6 +105,7 @@ def overlapping(tensors: Mapping[int, Tensor]) -> set[int]:
 
 
 def _extent(tensor: Tensor) -> int:
+    """The bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes
     last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))

@@ -37,7 +37,7 @@ _WORD = 0xFFFFFFFF
 
 
 def mix(x: Any, key: Any = 0) -> Any:
-    """For Python ints and int64 tensors."""
+    """Hashes a 32-bit word, given as a Python int or an int64 tensor."""
     x = x & _WORD
     x = ((x ^ (x >> 16)) * FIRST) & _WORD
     x = ((x ^ (x >> 15) ^ key) * SECOND) & _WORD
@@ -63,7 +63,7 @@ class Draws:
         self._step = step.detach().to(torch.int64) if isinstance(step, Tensor) else int(step)
 
     def indexed(self, kind: str, number: int, like: Tensor) -> Tensor:
-        """A slot that follows from each element's index, in the shape and dtype of `like`."""
+        """The values of a slot that is a function of each element's index, in the shape and dtype of `like`."""
         if kind == "uniform":
             words = self._hash(FIRST_NOISE + number, self._indices(like))
             return (words >> 9).bitwise_and_(2**23 - 1).to(like.dtype).add_(0.5).mul_(2.0**-23)
@@ -71,7 +71,7 @@ class Draws:
         return (self._indices(like) >> shift).bitwise_and_(2**bits - 1).to(like.dtype)
 
     def for_rounding(self, grad: Tensor, is_update: bool) -> "Noise":
-        """It reads the gradient at once, because a parameter that stands in for one is about to be overwritten."""
+        """The words for rounding. They are made at once, since `grad` may be a parameter that is about to change."""
         x = (self._indices(grad) * _signed(GOLDEN)).add_(self._key(int(not is_update)))
         x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))
         return Noise(x.add_(grad.detach().resolve_neg().float().view(torch.int32), alpha=1 << 9))
@@ -112,7 +112,7 @@ def _signed(word: Any) -> Any:
 
 
 def round_stochastically(value: Tensor, dtype: torch.dtype, noise: Noise, slot: int) -> Tensor:
-    """float32 values that a cast to the 16-bit `dtype` leaves as they are, if they are within its range."""
+    """Rounds up or down at random, to float32 values that the 16-bit `dtype` holds if they are within its range."""
     value = value.detach().to(torch.float32)
     if dtype == torch.bfloat16:
         # The sum can carry a NaN's payload into its exponent.

@@ -63,16 +63,16 @@ class Walk(NamedTuple):
 
 @dataclass(frozen=True)
 class View:
-    """A box within the whole tensor. It may be empty."""
+    """The box within a whole tensor that this rank holds, which may be empty."""
 
     whole: Shape
     shape: Shape
     offsets: Shape
     # For each mesh axis that splits the tensor: the axis that it splits, and the ranks that hold the parts.
     splits: tuple[tuple[int, Peers], ...] = ()
-    # With these, two views that are equal on one rank are equal on all.
+    # torch's placements, so that two views that are equal on one rank are equal on all.
     placements: tuple[Any, ...] = ()
-    # Only kernels need them. None stand for row-major order.
+    # The strides of the parameter and of its gradient, for kernels. An empty tuple stands for row-major order.
     strides: Shape = ()
     grad_strides: Shape = ()
 
@@ -94,17 +94,17 @@ class View:
         return _walk(self.shape, self.strides, self.grad_strides, whole, has_axes, block)
 
     def peers_for(self, reduction: Reduction) -> tuple[Peers, ...]:
-        """Who holds the rest of its terms. Along an axis that it doesn't reduce, others hold other values."""
+        """The ranks that hold the rest of a reduction's terms, which are those that split an axis that it reduces."""
         roles = {len(self.whole) - 1: "columns", len(self.whole) - 2: "rows"}
         return tuple(peers for axis, peers in self.splits if roles.get(axis, "batch") in reduction.reduces)
 
     @property
     def first_index(self) -> int:
-        """The row-major index of its first element in the whole tensor."""
+        """The row-major index of the box's first element in the whole tensor."""
         return sum(offset * stride for offset, stride in zip(self.offsets, _row_major(self.whole), strict=True))
 
     def indices(self, device: torch.device) -> Tensor | None:
-        """The row-major index of each of its elements in the whole tensor, unless it is that tensor."""
+        """The row-major index of each element in the whole tensor, or None if the box is all of it."""
         if not self.splits:
             return None
         dtype = torch.int32 if math.prod(self.whole) < 2**31 else torch.int64
@@ -138,7 +138,7 @@ def _walk(shape: Shape, strides: Shape, grad_strides: Shape, whole: Shape | None
 
 
 def _axes(order: Sequence[int], shape: Shape, strides: Shape) -> Axes:
-    """Axes that run on into each other become one."""
+    """The map from a position in `order` to an offset. Axes that run on into each other become one."""
     axes = [(1, 1)]
     for size, stride in ((shape[axis], strides[axis]) for axis in reversed(order) if shape[axis] != 1):
         if stride == math.prod(axes[-1]):

@@ -39,6 +39,16 @@ class Owners:
         """Where the arrays of a parameter of `group` lie. `with_owned` adds its owned states."""
         return placements_for(param, group, self.process_group)
 
+    def placements_for_states(
+        self, param: Tensor, group: Group, states: Iterable[State], groups: Sequence[Group], label: str
+    ) -> Placements:
+        """Where these states of a parameter lie, outside a step."""
+        placements = self.placements_of(param, group)
+        if not (owned := [state for state in states if state.is_owned]):
+            return placements
+        seen = seen_as(self.rule, group, param, label)
+        return self.with_owned(placements, owned, group, seen, self.home_of(param, group, seen, groups), label)
+
     def with_owned(
         self, placements: Placements, states: Iterable[State], group: Group, seen: Seen, home: Home, label: str
     ) -> Placements:

@@ -92,10 +92,13 @@ class Allocator:
         # torch casts scalar state to the parameter's dtype on loading, so it may have become complex.
         if held.is_complex() and slot.level == "tensor":
             held, copy = held.real, True
-        if held.is_complex() != dtype.is_complex or (held.dtype != dtype and not dtype.to_real().is_floating_point):
+        # A format's integers mean nothing to another format, so only what reads as numbers is converted.
+        kind = format_of(slot.name, held)
+        converts = dtype.to_real().is_floating_point and (kind.is_cast or held.is_floating_point())
+        if held.is_complex() != dtype.is_complex or not (converts or held.dtype == dtype):
             raise StateError(f"{what} has dtype {held.dtype}, where {dtype} is needed")
         if not copy and held.device == placement.device:
-            is_alike = (held.dtype, held.shape, format_of(slot.name, held)) == (dtype, shape, type(slot.format))
+            is_alike = (held.dtype, held.shape, kind) == (dtype, shape, type(slot.format))
             is_fit = is_alike and slot.format.lies_well(held, like if slot.level == "element" else None)
             if is_fit or self._stays_shared(slot, held, like, what):
                 return value if placement.local(value) is held else placement.wrap(held, self.param, outline)
@@ -118,7 +121,7 @@ class Allocator:
 
 
 def is_shared(value: Any) -> bool:
-    """Whether it is a tensor in memory that other processes can write."""
+    """Whether a value is a tensor in memory that other processes can write."""
     return isinstance(value, Tensor) and value.is_cpu and memory.has_address(value) and value.is_shared()
 
 

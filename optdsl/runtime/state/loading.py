@@ -11,13 +11,13 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 from optdsl.common.views import Seen
 from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.distributed.exchange import on_any_rank
-from optdsl.runtime.formats import Slot, Slots, format_of, slots_for, weight_keys
+from optdsl.runtime.formats import Slots, format_of, slots_for, weight_keys
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group, label_of, seen_as
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import Settings
-from optdsl.runtime.placements import Owners, Placements, any_on_a_mesh, local
+from optdsl.runtime.placements import Owners, any_on_a_mesh, local
 from optdsl.runtime.released.checkpoints import is_left_out, without_left_out
 from optdsl.runtime.state import dialects, foreign, peers, pending, shared
 from optdsl.runtime.state import groups as saved_groups
@@ -166,9 +166,12 @@ class Import:
         saved |= {
             s.name: self._shaped(saved[s.name], param, group) for s in kept if s.state.is_flat and s.name in saved
         }
+        placements = self.owners.placements_for_states(param, group, [s.state for s in wanted], self._filled, label)
         with torch.no_grad():
-            placements = self._placed(entry, wanted, saved)._replace(scalars_on_device=on_device)
-            allocator = Allocator(param, label, slots, placements)
+            for slot in (each for each in wanted if isinstance(saved.get(each.name), Tensor)):
+                what = f"state '{slot.name}' of {label}"
+                saved[slot.name] = placements.of(slot.state).live_form(param, saved[slot.name], what)
+            allocator = Allocator(param, label, slots, placements._replace(scalars_on_device=on_device))
             state = allocator.complete(saved | {PENDING: True}, wanted, copy=True)
             steps = state["step"].item() if memory.has_values(state["step"]) else 0.0
             if not (steps >= 0 and float(steps).is_integer()):
@@ -192,18 +195,6 @@ class Import:
             raise StateError(f"the checkpoint has no 'step' for {label}, on which {rule.name}'s update depends")
         if held and param.numel() and not pending.is_unstepped(saved["step"]):
             pending.refuse_lost(rule, variant, group, seen, saved, label, self._origin)
-
-    def _placed(self, entry: _Entry, wanted: list[Slot], saved: dict[str, Any]) -> Placements:
-        """The placements of the `wanted` states. Each one in `saved` is brought to where it is to lie."""
-        param, label, _, seen, group = entry
-        placements = self.owners.placements_of(param, group)
-        if owned := [slot.state for slot in wanted if slot.state.is_owned]:
-            home = self.owners.home_of(param, group, seen, self._filled)
-            placements = self.owners.with_owned(placements, owned, group, seen, home, label)
-        for slot in (each for each in wanted if isinstance(saved.get(each.name), Tensor)):
-            what = f"state '{slot.name}' of {label}"
-            saved[slot.name] = placements.of(slot.state).live_form(param, saved[slot.name], what)
-        return placements
 
     def _as_tensors(self, entry: _Entry, known: list[str]) -> dict[str, Any]:
         """One parameter's saved state, with the codes of other libraries decoded."""

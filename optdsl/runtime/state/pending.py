@@ -34,7 +34,7 @@ def lacking(rule: Rule, variant: Variant, group: Group, seen: Seen, state: Mappi
 def refuse_lost(
     rule: Rule, variant: Variant, group: Group, seen: Seen, saved: Mapping[str, Any], label: str, origin: Origin
 ) -> None:
-    """`saved` is the state of a parameter that has been stepped."""
+    """Refuses the saved state of a stepped parameter if it lacks something that its run must have had."""
     starting = {
         name for layer in (rule.layers[1:] if PENDING in saved else origin.new_wrappers) for name in layer.states
     }

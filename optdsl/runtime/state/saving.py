@@ -34,12 +34,12 @@ class _Holder(NamedTuple):
 
 
 def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore, is_template: bool) -> None:
-    """Rewrites what `torch.optim.Optimizer.state_dict` has packed. A template is for loading into."""
+    """Rewrites what `torch.optim.Optimizer.state_dict` has packed. A template is state that awaits a load."""
     keys: dict[int, Any] = {}
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         make_plain(rule, saved_group)
         saved_group.update({key: plain(value) for key, value in saved_group.items() if key != "params"})
-        saved_group |= dict(defaults_for(rule, "live")) | shared.numbers_of(rule, group)
+        saved_group |= {**defaults_for(rule, "live"), **shared.numbers_of(rule, group)}
         saved_group[origin.RULE_KEY] = origin.name_of(rule)
         keys.update(zip(map(id, group["params"]), saved_group["params"], strict=True))
     holders = list(_holders(rule, groups, store))
@@ -67,21 +67,18 @@ def _holders(rule: Rule, groups: Sequence[Group], store: StateStore) -> Iterator
             if step is not None and (not isinstance(step, Tensor) or memory.has_values(step)):
                 seen = seen_as(rule, group, param, "a parameter")
                 if variant := rule.variant_for(len(seen.shape)):
-                    yield _Holder(param, group, seen, variant, _kept(param, group, seen, variant, groups, store))
+                    yield _Holder(param, group, seen, variant, _kept(param, group, variant, groups, store))
 
 
 def _kept(
-    param: Tensor, group: Group, seen: Seen, variant: Variant, groups: Sequence[Group], store: StateStore
+    param: Tensor, group: Group, variant: Variant, groups: Sequence[Group], store: StateStore
 ) -> list[tuple[State, Placement]]:
     """Each state of the rule's or of a format's, with its placement. What others have added is saved as it is."""
-    live, owners = store.visible[param], store.owners
+    live = store.visible[param]
     states = [each for each in variant.states if live.get(each.name) is not None]
     others = (key for key in live if all(key != each.name for each in states))
     states += [State(key, "element") for key in others if not format_of(key, live[key]).is_cast]
-    placements = owners.placements_of(param, group)
-    if owned := [each for each in states if each.is_owned]:
-        home = owners.home_of(param, group, seen, groups)
-        placements = owners.with_owned(placements, owned, group, seen, home, "a parameter")
+    placements = store.owners.placements_for_states(param, group, states, groups, "a parameter")
     return [(each, placements.of(each)) for each in states]
 
 
@@ -115,7 +112,7 @@ def _saved_state(rule: Rule, holder: _Holder, store: StateStore, is_template: bo
 def _unused(
     rule: Rule, variant: Variant, group: Group, param: Tensor, seen: Seen, live: Mapping[str, Any], is_template: bool
 ) -> dict[str, Any]:
-    """What stands for each state that is allocated, and still waits for its first value."""
+    """What a checkpoint holds for each state that is allocated, and still waits for its first value."""
     is_new = {state.tracks: live.get(state.name) for state in variant.states}
     unused: dict[str, Any] = {}
     for state in (each for each in variant.states if each.starts_late or each.asked_if_new):

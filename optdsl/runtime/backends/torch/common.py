@@ -38,11 +38,11 @@ class TorchBackend(Backend):
         return names | {slot.extra.name for slot in self.work.slots.all if slot.extra and slot.name in names}
 
     def load(self, batch: Batch, slot: Slot, chunk: list[int]) -> list[Tensor]:
-        """Arrays, in the working dtype."""
+        """A slot's arrays for a chunk, in the working dtype."""
         return [slot.format.load(*_stored(batch, slot, place), self.work.slots.work) for place in chunk]
 
     def counted(self, batch: Batch) -> list[Tensor]:
-        """Each parameter's step, with this one included."""
+        """Each parameter's step count with this step included. The stored count advances if the part says so."""
         steps = batch.tensors["step"]
         if not self.work.part.advances:
             return list(torch._foreach_add(steps, 1.0))
@@ -54,7 +54,7 @@ class TorchBackend(Backend):
 
     @contextmanager
     def unless_skipped(self, batch: Batch, places: Iterable[int]) -> Iterator[None]:
-        """A capturable step can't ask whether it is skipped. So it runs, and then puts the old values back if it is."""
+        """Puts the old values back if the step is skipped, which a capturable step can't ask beforehand."""
         if batch.skip is None or not self.work.capturable:
             yield
             return
@@ -67,7 +67,7 @@ class TorchBackend(Backend):
     def indexed(
         self, batch: Batch, slot: Slot, place: int, step: Any, like: Tensor, index: Tensor | None = None
     ) -> Any:
-        """What a slot that follows from the index holds, if it is in use."""
+        """The values of a slot that is a function of each element's index, or None if it is not one in use."""
         if not slot.state.source or holds(slot.state.guard, self.work.flags) is False:
             return None
         like = like.new_empty((), dtype=self.work.slots.work).expand(like.shape)
@@ -95,7 +95,7 @@ class TorchBackend(Backend):
         return [math.prod(view.shape) for view in self.work.views]
 
     def noise(self, batch: Batch, place: int, step: float | Tensor, grad: Tensor, index: Tensor | None = None) -> Noise:
-        """For rounding. `grad` is as it is stored."""
+        """The random bits with which one parameter's results are rounded. `grad` is as it is stored."""
         return self._draws(batch, place, step, index).for_rounding(grad, self.work.part.advances)
 
     def _draws(self, batch: Batch, place: int, step: float | Tensor, index: Tensor | None) -> Draws:
@@ -103,7 +103,7 @@ class TorchBackend(Backend):
         return Draws(int(batch.words[place, STREAM]), step, index)
 
     def store_chunk(self, batch: Batch, chunk: list[int], step: Any, results: Iterable[tuple[Slot, Any]]) -> None:
-        """A scalar, such as `step`, is one value for the whole chunk or a vector."""
+        """Stores a chunk's results. A scalar, such as `step`, is one value for the whole chunk, or a vector."""
         arrays = []
         for slot, values in results:
             if slot.name not in batch.tensors or slot.name not in self.written:

@@ -31,9 +31,9 @@ def svd(x: Tensor) -> list[Tensor]:
 
 
 def _factors(name: str, x: Tensor) -> list[Tensor]:
-    """Those of a matrix that is not finite are NaN. LAPACK, which may raise or never return, is given zeros instead."""
+    """The factors of each matrix, or NaN for one that is not finite, on which LAPACK may raise or never return."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
-    if x.device.type == "mps":  # It has neither these decompositions nor float64.
+    if x.device.type == "mps":  # MPS has neither these decompositions nor float64.
         return [each.to(x.device) for each in _factors(name, x.cpu())]
     if x.is_cpu and memory.has_values(x) and x.sum().isfinite():
         return list(decompose(name, x))
@@ -42,7 +42,7 @@ def _factors(name: str, x: Tensor) -> list[Tensor]:
 
 
 def decompose(name: str, x: Tensor) -> Sequence[Tensor]:
-    """Signs are chosen as the interpreter chooses them, so that devices agree."""
+    """Decomposes finite matrices, with signs chosen as the interpreter chooses them, so that devices agree."""
     if name == "order":
         return [x.argsort(stable=True, dim=-1, descending=True)]
     # In float32 the iteration may not converge where many values are equal.
@@ -59,7 +59,7 @@ def _eigh(x: Tensor) -> Sequence[Tensor]:
 
 
 def _qr(x: Tensor) -> Sequence[Tensor]:
-    """Only q. The product that gives r is left out of a rule that doesn't read it."""
+    """The q of a QR decomposition. Generated code multiplies for r, if the rule reads it."""
     if x.requires_grad:
         q, r = torch.linalg.qr(x)
     elif x.is_cpu and x.shape[:2] == (1, 1) and min(x.shape[2:]) >= _LARGE:
@@ -80,7 +80,7 @@ class _Reflections(NamedTuple):
 
 
 def _qr_in_panels(x: Tensor) -> tuple[Tensor, Tensor]:
-    """q, and a matrix with r's diagonal. Both lie column by column."""
+    """A large matrix's q, and a matrix with r's diagonal, both stored column by column."""
     packed = x[:, : min(x.shape)].mT.clone(memory_format=torch.contiguous_format).mT
     q = torch.eye(*packed.mT.shape, dtype=x.dtype, device=x.device).mT
     for start, vectors, mixing in reversed(list(_reflect(packed, _PANEL_WIDTHS))):
@@ -90,7 +90,7 @@ def _qr_in_panels(x: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _reflect(x: Tensor, widths: Sequence[int]) -> Iterator[_Reflections]:
-    """It leaves in `x` what `geqrf` gives."""
+    """Yields each panel's reflections, and leaves in `x` what `geqrf` would give."""
     for start in range(0, x.shape[1], widths[0]):
         panel, rest = x[start:, start : start + widths[0]], x[start:, start + widths[0] :]
         if widths[1:]:

@@ -19,7 +19,7 @@ def numbers(value: Value, like: Sequence[Tensor]) -> Any:
 
 
 def operands(value: Value, like: Sequence[Tensor]) -> Any:
-    """The same for a scalar that may be on the device, which is never read."""
+    """A scalar that may be on the device, as a foreach operator takes it. The host never reads it."""
     return tensors(value, like) if isinstance(value, Tensor) else ops.fit(value, like[0])
 
 
@@ -30,7 +30,7 @@ def tensors(value: Value, like: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def apply(function: Callable[..., Tensor], *lists: Sequence[Tensor], **keywords: Any) -> list[Tensor]:
-    """For the operators that have no foreach form."""
+    """Applies an operator that has no foreach form to each parameter's operands."""
     return [function(*operands, **keywords) for operands in zip(*lists, strict=True)]
 
 

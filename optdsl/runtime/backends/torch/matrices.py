@@ -67,7 +67,7 @@ def add_gram_(base: Tensor, left: Tensor, right: Tensor, beta: ops.Value, alpha:
 
 @cache
 def _multiplies_quickly(dtype: torch.dtype) -> bool:
-    """On this CPU. Products of 16-bit numbers are exact in float32, and are summed in it either way."""
+    """Whether this CPU has instructions for products in a dtype. If not, float32 gives the same exact products."""
     has_instructions = {
         torch.bfloat16: torch.cpu._is_avx512_bf16_supported,
         torch.float16: torch.cpu._is_amx_fp16_supported,
@@ -76,7 +76,7 @@ def _multiplies_quickly(dtype: torch.dtype) -> bool:
 
 
 def _suits_blas(factor: ops.Value) -> bool:
-    """BLAS skips the term of a zero factor, which would hide a NaN, and torch refuses a factor that overflows."""
+    """Whether BLAS can apply a factor. With zero it would hide a NaN, and torch refuses one that overflows."""
     return not isinstance(factor, Tensor) and 0 < abs(factor) <= torch.finfo(torch.bfloat16).max
 
 
@@ -97,7 +97,7 @@ def rms(x: Tensor, *axis: Axis) -> Tensor:
 
 
 def _root(total_of: Callable[..., Tensor], x: Tensor, *axis: Axis) -> Tensor:
-    """The squares neither overflow nor underflow, because the values are first scaled, exactly, by a power of two."""
+    """The root of a total of squares. Scaling by a power of two first keeps the squares within range."""
     work = torch.promote_types(x.dtype, torch.float32)
     peak = torch.maximum(amax(x.detach(), *axis), -amin(x.detach(), *axis)).to(work)
     limits = torch.finfo(work)

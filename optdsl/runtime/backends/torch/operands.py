@@ -16,7 +16,7 @@ from optdsl.runtime.model.view import as_matrices, level_shape
 class Operands:
     count: int
     seen: Seen
-    like: Tensor  # For the working dtype and the device.
+    like: Tensor  # It has the working dtype and the device.
     inputs: Mapping[str, Tensor]  # Each has the parameters' own shape, after an axis that counts them.
     states: Mapping[str, Sequence[Tensor]]
     scalars: Mapping[str, ops.Value]
@@ -26,7 +26,7 @@ class Operands:
     _stored: dict[str, Tensor] = field(default_factory=dict)
 
     def load(self, name: str) -> Any:
-        """None for a slot that is not in use."""
+        """A slot's values for the whole stack, or None if it is not in use."""
         if name in self.inputs:
             value = self.seen.of(self.inputs[name])
         elif name in self.states:
@@ -41,7 +41,7 @@ class Operands:
         self._stored[name] = value
 
     def add_gram(self, name: str, left: Tensor, right: Tensor, beta: ops.Value, alpha: ops.Value) -> Tensor:
-        """To a state whose old value nothing else reads. A large temporary would cost more in page faults than this."""
+        """Adds a Gram matrix to a state, in place if it can, since a large temporary costs much in page faults."""
         is_free = self.count == 1 and self.skip is None and not self.differentiable
         return (matrices.add_gram_ if is_free else matrices.add_product)(self._loaded[name], left, right, beta, alpha)
 

@@ -26,7 +26,7 @@ _FLOAT32_MAX = torch.finfo(torch.float32).max
 def _lifted(
     on_numbers: Callable[..., Any], ieee: Callable[..., Any], on_tensors: Callable[..., Tensor]
 ) -> Callable[..., Value]:
-    """`on_numbers` is quick, but raises where IEEE gives an infinity or NaN. `ieee` then takes over."""
+    """An operator on numbers and tensors. `ieee` takes over where the quicker `on_numbers` raises."""
 
     def apply(*operands: Value) -> Value:
         for operand in operands:
@@ -43,7 +43,7 @@ def _lifted(
 
 
 def _tensors(operands: tuple[Value, ...]) -> list[Tensor]:
-    """Beside an array a number needs no more precision than that is computed in. Some devices have no float64."""
+    """The operands as tensors. A number beside an array takes that array's precision, as a device may lack float64."""
     given = [each for each in operands if isinstance(each, Tensor)]
     dtypes = [each.dtype for each in given if each.ndim and each.is_floating_point()]
     dtype = reduce(torch.promote_types, dtypes, torch.float32) if dtypes else widest_float(given[0].device)
@@ -139,7 +139,7 @@ def _extreme(reduce: Callable[..., Tensor], of_none: float) -> Callable[..., Ten
     return apply
 
 
-# These take an empty shard too.
+# Unlike torch's, these reductions take an empty shard too.
 amax = _extreme(torch.amax, -math.inf)
 amin = _extreme(torch.amin, math.inf)
 

@@ -39,14 +39,14 @@ class Shards:
         return self._backend.load(self._batch, self.slots[name], self._chunk)
 
     def totals(self, name: str) -> Sequence[Tensor]:
-        """A flat view of each parameter's. Those that are scalars lie in one vector."""
+        """A flat view of each parameter's totals of one reduction."""
         if not isinstance(self.kept[name], Tensor):
             self.kept[name] = [each.contiguous() for each in self.kept[name]]
         return [each.view(-1) for each in self.kept[name]]
 
 
 def in_rounds(backend: TorchBackend, batch: Batch, chunks: list[list[int]]) -> Run:
-    """The parameters of a chunk share their group."""
+    """Runs a part on chunks of one group each, pausing after each round with the totals that it has left."""
     work, counted = backend.work, backend.counted(batch)
     running = [(chunk, Shards(backend, batch, chunk, torch.stack([counted[at] for at in chunk]))) for chunk in chunks]
     for at, each in enumerate(work.part.rounds):

@@ -57,13 +57,13 @@ class SingleBackend(TorchBackend):
 
     @cached_property
     def _is_usual(self) -> bool:
-        """If so, it takes the way with the least Python for each tensor."""
+        """Whether an update needs no conversion, scalar state or scratch, and so can take the shortest loop."""
         slots = self.work.slots
         has_extras = slots.matrices or any(slot.level == "tensor" or slot.state.source for slot in slots.states)
         return self.is_direct and self.work.part.advances and not has_extras
 
     def update_one(self, batch: Batch, place: int, tensors: list[Any], index: Tensor | None = None) -> None:
-        """`tensors` has one for each slot and each extra, or None. `index` is for a selection of the elements."""
+        """Updates one parameter, or the elements at `index`. `tensors` has one, or None, for each slot and extra."""
         slots, step = self.work.slots.all, tensors[0]
         # Not every operator on a GPU takes scalars that are tensors on the host.
         count = step.item() + 1 if self._eager else step.detach().to(self.work.device) + 1
@@ -97,7 +97,7 @@ class SingleBackend(TorchBackend):
         return loaded.clone() if self._general and loaded is tensor and slot.name != "grad" else loaded
 
     def _count_only(self, values: Any, step: Tensor, states: list[Any]) -> None:
-        """For a tensor without elements. Its smaller states take their first values, and keep them."""
+        """Steps a tensor without elements: it counts, and gives the smaller states their first values."""
         for state, tensor in zip((slot.state for slot in self.work.slots.states), states, strict=False):
             if tensor is not None and state.first and state.level != "element":
                 tensor.copy_(torch.where(step == 0, ops.tensor(getattr(values, state.first), tensor), tensor))

@@ -11,7 +11,7 @@ from optdsl.runtime.backends.base import Batch, Work
 
 
 def update_sparse(work: Work, batch: Batch, place: int, tensors: list[Any], update: Callable[..., None]) -> None:
-    """`tensors` has one for each slot and each extra, or None, and `update` takes such a list with a dense gradient."""
+    """Has `update`, which takes a dense gradient, apply a sparse one. `tensors` is as `update_one` takes it."""
     variant, row = work.variant, batch.rows[place]
     held = dict(zip((slot.name for slot in (*work.slots.all, *work.slots.extras)), tensors, strict=True))
     grad = held["grad"].to_sparse().coalesce()
