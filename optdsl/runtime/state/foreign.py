@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.formats.blocks.tensor import Quantized
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.rule import Rule
 
@@ -66,7 +65,7 @@ def _looked_up(codes: Any, table: Any, scales: Any, what: str) -> Tensor:
 def readable(value: Any, what: str) -> Any:
     """A saved state as a plain tensor. torchao's moments are of classes that know how to decode them."""
     held = dtensors.local(value)
-    if not isinstance(held, Tensor) or isinstance(held, Quantized) or type(held).dequantize is Tensor.dequantize:
+    if not isinstance(held, Tensor) or type(held).dequantize is Tensor.dequantize:
         return value
     try:
         values = held.dequantize()

@@ -12,8 +12,6 @@ from optdsl.runtime.model.options import Group, read_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import defaults_for, max_grad_norm_of
 from optdsl.runtime.released.checkpoints import add_former_values
-from optdsl.runtime.released.checkpoints import is_left_out as is_left_out
-from optdsl.runtime.released.checkpoints import without_left_out as without_left_out
 from optdsl.runtime.state import shared
 from optdsl.runtime.state.origin import RULE_KEY, Origin
 

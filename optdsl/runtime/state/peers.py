@@ -40,8 +40,3 @@ def classes_that_saved(group: Group) -> list[str]:
     """The names of torch's classes whose groups have exactly this one's keys."""
     keys = group.keys() - {"params", "param_names", *SCHEDULER_KEYS}
     return [name for name in STATES if keys == defaults_of(name).keys()]
-
-
-def keys_of_all() -> Any:
-    """The name by which `loading.py` still asks for `STATE_KEYS`."""
-    return type("Keys", (), {"state": STATE_KEYS})

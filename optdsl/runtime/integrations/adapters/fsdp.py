@@ -12,16 +12,16 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.execute import Partition
 from optdsl.runtime.integrations.adapters.base import Adapter, Run, instances_of, params_of
+from optdsl.runtime.placements import any_on_a_mesh
 
 
 def find(optimizer: Optimizer) -> Adapter | None:
     params = params_of(optimizer)
     if any(map(is_from_fsdp1, params)):
         return _FSDP1(set(map(id, params)))
-    return _FSDP2() if any(map(dtensors.is_dtensor, params)) else None
+    return _FSDP2() if any_on_a_mesh(params) else None
 
 
 def is_from_fsdp1(param: Tensor) -> bool:

@@ -16,11 +16,11 @@ import torch.distributed as dist
 def install() -> None:
     """Wraps torch's functions, once."""
     if dist.is_available():
-        from torch.distributed.checkpoint import DefaultLoadPlanner, state_dict
+        from torch.distributed.checkpoint import default_planner, state_dict
 
         from optdsl.runtime.integrations.dcp import reading, restoring
 
-        _wrap(DefaultLoadPlanner, "set_up_planner", reading.set_up_planner)
+        _wrap(default_planner.DefaultLoadPlanner, "set_up_planner", reading.set_up_planner)
         _wrap(state_dict, "_init_optim_state", restoring.allocate_state)
         _wrap(state_dict, "_load_optim_state_dict", restoring.load_state)
 

@@ -25,8 +25,8 @@ def set_up_planner(
 
 def sharded_alike(shape: Shape, dtype: torch.dtype, current: Any, siblings: Iterable[Any]) -> Any:
     """The DTensor to shard a saved state like: `current`, another state of its parameter, or None to read it whole."""
-    # The extra bits of exact weights have one more axis. Owned states come first, and are split in another way.
-    sizes = (shape, shape[:-1]) if dtype == torch.uint8 else (shape,)
+    # A format may save integers with one more axis. Owned states come first, and are split in another way.
+    sizes = (shape,) if dtype.to_real().is_floating_point else (shape, shape[:-1])
     models = (current, *reversed(list(siblings)))
     return next((each for each in models if dtensors.is_dtensor(each) and each.shape in sizes), None)
 

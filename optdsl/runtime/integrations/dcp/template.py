@@ -11,12 +11,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.exchange import on_any_rank
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import Group, is_capturing
 from optdsl.runtime.model.settings import setting_of
+from optdsl.runtime.placements import local
 from optdsl.runtime.plan.inputs import Inputs
 
 
@@ -60,6 +60,6 @@ def _has_zero_gradients(inputs: Inputs, has_lr: bool) -> bool:
         return False
     # A spec need not call its rate `lr`. Then the only other sign is a gradient for just the parameters that train.
     differs = not has_lr and [param.requires_grad for param in inputs.params] != inputs.present.tolist()
-    dense = (grad if grad.layout == torch.strided else grad.to_dense() for grad in map(dtensors.local, grads))
+    dense = (grad if grad.layout == torch.strided else grad.to_dense() for grad in map(local, grads))
     # In a warm-up's first step, one rank's shards may have zero gradients while another's don't.
     return not on_any_rank(differs or any(grad.any() for grad in dense), inputs.params)
