@@ -7,6 +7,7 @@ from optdsl.compiler import units_of
 from optdsl.ir import Guard, Level, Var
 from optdsl.loading.wrappers import program_of
 from optdsl.runtime.model.view import as_matrices
+from optdsl.runtime.plan.inputs import Inputs
 from optdsl.schedule import Loop
 
 # A matrix of up to this many elements is taken to fit in one program.
@@ -20,8 +21,9 @@ def least_bytes(optimizer: Any) -> int:
     """
     units, total = units_of(program_of(type(optimizer))), 0
     params = optimizer.param_groups[0]["params"]
-    for position, member in optimizer._optdsl.plans[optimizer.rule, None].members.items():
-        param = params[position]
+    executor = optimizer._optdsl
+    for member in executor.members(Inputs(optimizer.param_groups, executor.store(optimizer.state))):
+        param = params[member.position]
         unit = next(unit for unit in units if unit.variant.serves(param.ndim))
         flags = dict(zip(unit.flags, member.key.flag_values, strict=True))
         _, rows, columns = as_matrices(param.shape)

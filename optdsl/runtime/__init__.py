@@ -1,10 +1,10 @@
 """What generated code needs. Nothing here knows an optimizer by name."""
 
 from optdsl.runtime.backends.torch import decompositions, each, matrices, ops
-from optdsl.runtime.interface import check_interface
 from optdsl.runtime.model.memory import register_tensor_type
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.optimizer import GeneratedOptimizer
+from optdsl.runtime.released.folders import check_interface
 
 __all__ = [
     "GeneratedOptimizer",

@@ -13,18 +13,18 @@ from torch.utils._pytree import tree_map_only
 
 from optdsl.runtime.checkpointing import Checkpointing
 from optdsl.runtime.execute import Executor
-from optdsl.runtime.integrations import adapters, compiled
-from optdsl.runtime.integrations.distributed_checkpoint import is_request_for_state
+from optdsl.runtime.integrations import compiled
+from optdsl.runtime.integrations.adapters import Adapters, grad_scaler
 from optdsl.runtime.model import arguments, memory
-from optdsl.runtime.model.options import Group, max_grad_norm_of, read_options
+from optdsl.runtime.model.options import Group, read_options, unread_options
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.settings import max_grad_norm_of
+from optdsl.runtime.plan.call import Call
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.summary import PlanSummary, summarize
 from optdsl.runtime.state import shared, weights
 from optdsl.runtime.state.store import StateStore
-from optdsl.runtime.steps.clipping import Clipping
-from optdsl.runtime.steps.methods import moves_weights
-from optdsl.runtime.steps.order import Steps
+from optdsl.runtime.steps.methods import has_work
 from optdsl.runtime.steps.probing import Gradients, accumulation_refusal, pending_probes
 
 Loss = TypeVar("Loss")
@@ -51,13 +51,16 @@ class GeneratedOptimizer(Checkpointing):
 
     rule: ClassVar[Rule]
     _optdsl_hooked: ClassVar[type]  # The last class in the line whose `step` runs the hooks.
+    _optdsl_gradients: Gradients
+    _optdsl_handle: int
+    _step_supports_amp_scaling = property(grad_scaler.leaves_scaling_to_the_step)
     # Under `max_grad_norm`: the last step's norm before clipping, and how many steps were skipped for theirs.
     grad_norm = _Reading(attrgetter("_optdsl_clipping.norm"))
     skipped_steps = _Reading(lambda self: self._optdsl_clipping.counter(shared.home_of(self.param_groups)).clone())
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], process_group: Any = None) -> None:
         # Compiled code may construct one, and the operator's handle must be to the real object.
-        torch.compiler.disable(self._optdsl_construct)(params, defaults, process_group)
+        _untraced(GeneratedOptimizer._optdsl_construct)(self, params, defaults, process_group)
 
     def _optdsl_construct(self, params: ParamsT, defaults: dict[str, Any], process_group: Any) -> None:
         self._optdsl_attach({}, process_group)
@@ -67,13 +70,17 @@ class GeneratedOptimizer(Checkpointing):
 
     def _optdsl_attach(self, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
         rules = (vars(cls).get("rule") for cls in type(self).__mro__)
-        self._optdsl = Executor(next(rule for rule in rules if isinstance(rule, Rule)), hidden, process_group)
-        self._optdsl_clipping, self._optdsl_steps = Clipping(), Steps(self._optdsl)
-        self._optdsl_gradients, self._optdsl_library = Gradients(), adapters.Choice()
-        self._optdsl_handle = compiled.register(self)
-        # No decorator, since it imports Dynamo, which is slow.
-        torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_prepare_to_compile)
-        torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_is_compiled_alone)
+        rule = next(each for each in rules if isinstance(each, Rule))
+        adapters = Adapters(self, rule)
+        executor = Executor(rule, hidden, adapters.shapes.check, process_group)
+        vars(self).update(
+            _optdsl=executor,
+            _optdsl_adapters=adapters,
+            _optdsl_clipping=executor.plans.clipping,
+            _optdsl_gradients=Gradients(),
+            _optdsl_handle=compiled.register(self),
+        )
+        _mark_what_dynamo_runs()
 
     def __setattr__(self, name: str, value: Any) -> None:
         """Dynamo would drop the assignment, so it breaks the graph. A scheduler's mark only decides a warning."""
@@ -96,16 +103,8 @@ class GeneratedOptimizer(Checkpointing):
             cls.step.hooked = cls._optdsl_hooked = cls
         super()._patch_step_function()
 
-    @property
-    def _step_supports_amp_scaling(self) -> bool:
-        """Has GradScaler leave unscaling and skipping to the step. Lightning then refuses to clip gradients.
-
-        A step that opens with methods must be called even if it is skipped.
-        """
-        return bool(self.defaults.get("fused") or self._optdsl.rule.opening)
-
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        rule, shapes = self._optdsl.rule, self._optdsl.shapes
+        rule, shapes = self._optdsl.rule, self._optdsl_adapters.shapes
         if isinstance(param_group, dict):
             arguments.complete_group(rule, param_group, self.defaults, self.param_groups)
         super().add_param_group(param_group)
@@ -143,7 +142,7 @@ class GeneratedOptimizer(Checkpointing):
             torch.ops.optdsl.lone_step(self._optdsl_handle)
         else:
             groups = self.param_groups
-            mode = self._optdsl_prepare_to_compile(compiled.outline(groups))
+            mode = self._optdsl_prepare_to_compile(compiled.outline(groups, self._optdsl.rule))
             if not compiled.trace_step(mode, self._optdsl.rule, groups, self._optdsl_handle):
                 torch.compiler.disable(self._optdsl_update)(groups)
         return loss
@@ -157,21 +156,11 @@ class GeneratedOptimizer(Checkpointing):
         return compiled.prepare(self, traced)
 
     def _optdsl_update(self, groups: Sequence[dict[str, Any]], grads: list[Tensor | None] | None = None) -> None:
+        """Takes a step. Compiled code passes copies of the groups, and its own gradients."""
         executor = self._optdsl
         with executor.lock, executor.interrupts:
-            _settle(self, groups)
-            with self._optdsl_library.adapter(self, is_final=True).around_step(self):
-                inputs = Inputs(groups, _store_of(self), grads)
-                if not executor.steps_with_other_ranks and is_request_for_state(executor.rule, inputs):
-                    executor.allocate(inputs, as_template=True)
-                    return
-                # GradScaler sets these two around its call.
-                inputs.grad_scale, found_inf = getattr(self, "grad_scale", None), getattr(self, "found_inf", None)
-                inputs.skip = found_inf if isinstance(found_inf, Tensor) else None
-                inputs.is_traced = grads is not None
-                self._optdsl_steps.take(self._optdsl_clipping, inputs, self.param_groups)
-            if executor.rule.probe:
-                self._optdsl_gradients.mark_used(groups)
+            executor.aliases.follow(self.param_groups, groups)
+            self._optdsl_adapters.step(self, groups, grads, partial(_run_step, self))
 
     def _optdsl_call(self, method: str, zero_grad: bool = False) -> None:
         _untraced(_call)(self, method, zero_grad)
@@ -181,8 +170,8 @@ class GeneratedOptimizer(Checkpointing):
         # Where other ranks take part in a method, they could decide otherwise.
         if self._optdsl.partition is None:
             inputs = Inputs(self.param_groups, _store_of(self))
-            if name := self._optdsl_steps.methods.way_back(inputs, loaded):
-                _run_method(self, name)
+            if name := self._optdsl.plans.aside.way_back(inputs, loaded):
+                _pass_method_on(self, name)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Takes the lock, so that it can't free a gradient that a step is reading."""
@@ -195,7 +184,8 @@ class GeneratedOptimizer(Checkpointing):
         A frozen `nn.Parameter` gets none.
         """
         with self._optdsl.lock:
-            _settle(self, self.param_groups)
+            self._optdsl.aliases.follow(self.param_groups)
+            shared.settle(self._optdsl.rule, self.param_groups)
             self._optdsl_clipping.counter(shared.home_of(self.param_groups))
             self._optdsl.allocate(_expected_inputs(self))
 
@@ -247,36 +237,51 @@ def _store_of(optimizer: GeneratedOptimizer) -> StateStore:
     return optimizer._optdsl.store(optimizer.state)
 
 
-def _settle(optimizer: GeneratedOptimizer, groups: Sequence[dict[str, Any]]) -> None:
-    """Brings aliased options and shared states up to date, in the live groups and in `groups`, which may be copies."""
-    optimizer._optdsl.aliases.follow(optimizer.param_groups, groups)
-    if states := optimizer._optdsl.rule.shared:
-        shared.settle(optimizer._optdsl.rule, optimizer.param_groups)
-        for group, live in zip(groups, optimizer.param_groups, strict=True):
-            group.update({state.name: live[state.name] for state in states})
+@cache
+def _mark_what_dynamo_runs() -> None:
+    """Does the work of two decorators, which would import Dynamo, slowly, along with this module."""
+    torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_prepare_to_compile)
+    torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_is_compiled_alone)
+
+
+def _run_step(optimizer: GeneratedOptimizer, groups: Sequence[Group], grads: Any, grad_scale: Any, skip: Any) -> None:
+    executor = optimizer._optdsl
+    inputs = Inputs(groups, executor.store(optimizer.state), grads)
+    inputs.grad_scale, inputs.skip = grad_scale, skip
+    executor.step(Call(inputs, optimizer.param_groups, executor.partition, is_traced=grads is not None))
+    if executor.rule.probe:
+        optimizer._optdsl_gradients.mark_used(groups)
 
 
 def _call(optimizer: GeneratedOptimizer, name: str, zero_grad: bool = False) -> None:
     with optimizer._optdsl.lock, optimizer._optdsl.interrupts:
-        _run_method(optimizer, name)
+        _pass_method_on(optimizer, name)
         if zero_grad:
             optimizer.zero_grad()
         if name in optimizer._optdsl.rule.probe:
             optimizer._optdsl_gradients.mark_used(optimizer.param_groups)
 
 
-def _run_method(optimizer: GeneratedOptimizer, name: str) -> None:
-    _settle(optimizer, groups := optimizer.param_groups)
-    adapter = optimizer._optdsl_library.adapter(optimizer, is_final=False)
-    with adapter.around_method(optimizer, name, moves_weights(optimizer._optdsl.rule.methods[name], groups)):
-        optimizer._optdsl_steps.methods.call(name, Inputs(groups, _store_of(optimizer)), groups)
+def _pass_method_on(optimizer: GeneratedOptimizer, name: str) -> None:
+    """Runs a method by way of the adapters, which may wrap it in another library's work."""
+    executor, rule = optimizer._optdsl, optimizer._optdsl.rule.methods[name]
+
+    def moves_weights() -> bool:
+        return rule.writes_weights and has_work([unread_options(rule, each) for each in optimizer.param_groups], rule)
+
+    def run() -> None:
+        inputs = Inputs(optimizer.param_groups, executor.store(optimizer.state))
+        executor.run(executor.plans.of_method(name), Call(inputs, optimizer.param_groups, executor.partition))
+
+    executor.aliases.follow(optimizer.param_groups)
+    optimizer._optdsl_adapters.method(optimizer, name, moves_weights, run)
 
 
 def _step_with_probes(optimizer: GeneratedOptimizer, closure: Callable[[], Loss]) -> Loss:
     """Evaluates a closure before and after each method that is still to be called, and returns the first loss."""
     rule = optimizer._optdsl.rule
     pending = pending_probes(rule, optimizer.param_groups)
-    if optimizer._optdsl_library.adapter(optimizer, is_final=False).holds_gradients(optimizer):
+    if optimizer._optdsl_adapters.holds_gradients(optimizer):
         raise accumulation_refusal(rule)
     evaluate = partial(optimizer._optdsl_gradients.evaluate, optimizer, rule, closure)
     loss = evaluate()

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from optdsl.optim import SGD, Adafactor, AdamW
+from optdsl.runtime.plan.apply import Apply
 from optdsl.runtime.plan.buckets import Bucket
 from tests.support.device import BACKENDS
 from tests.support.oracle import assert_identical, make_params, params_of, set_grads, snapshot, train
@@ -31,6 +32,11 @@ def lines_run_by(action):
     finally:
         sys.settrace(earlier)
     return count
+
+
+def arrangement_of(optimizer):
+    [stages] = optimizer._optdsl.plans.of_step()
+    return next(stage.plan for stage in stages if isinstance(stage, Apply))
 
 
 def with_groups(cls, count, groups, **options):
@@ -70,7 +76,7 @@ def test_missing_gradients_and_new_rates_keep_the_plan(cls, backend):
             group["lr"] = optimizer.param_groups[0]["lr"] = chance.random() / 10
             optimizer.step()
         together.step()
-        plans.append(together._optdsl.plans[together.rule, None])
+        plans.append(arrangement_of(together))
     assert_identical(snapshot(together), [snapshot(optimizer)[0] for optimizer in alone])
     assert all(plan is plans[0] for plan in plans)
 
@@ -99,7 +105,7 @@ def test_plans_that_are_out_of_date_are_freed_without_the_collector():
     gc.disable()
     try:
         for _ in range(5):
-            plan = optimizer._optdsl.plans[optimizer.rule, None]
+            plan = arrangement_of(optimizer)
             old += map(weakref.ref, (plan, *(stage.job.bucket for stage in plan.stages)))
             optimizer.param_groups[0]["params"] += make_params([(3,)])
             train(optimizer, 1)

@@ -247,7 +247,7 @@ def test_a_planted_fault_is_found(fault, monkeypatch):
     if fault == "signals are not deferred":
         monkeypatch.setattr("optdsl.runtime.interrupts.Interrupts.defer", lambda self: None)
     else:
-        monkeypatch.setattr(nesting.Nesting, "checked_move", lambda *arguments: nesting.Move.ONWARD)
+        monkeypatch.setattr(nesting, "checked_move", lambda *arguments: (nesting.Move.ONWARD, ()))
     with pytest.raises((AssertionError, ValueError, pytest.fail.Exception)):
         run_state_machine_as_test(
             lambda: Training(QUICK[0].split(), ["foreach"]),

@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.integrations.adapters import autograd, clipping_functions, gradient_users
-from optdsl.runtime.model.arguments import check_call
-from optdsl.runtime.model.options import max_grad_norm_of
+from optdsl.runtime.model.settings import max_grad_norm_of
+from optdsl.runtime.plan.call import Call
 from optdsl.runtime.plan.inputs import Inputs
 
 
@@ -149,8 +149,9 @@ class _Stepper:
                 alone = group | {
                     key: group[key][index : index + 1] for key in ("params", "param_names") if key in group
                 }
-                check_call(executor.rule, [alone])
-                executor.run(executor.rule, Inputs([alone], executor.store(optimizer.state), start=position), position)
+                inputs = Inputs([alone], executor.store(optimizer.state), start=position)
+                inputs.are_all = False
+                executor.step(Call(inputs, [group]), position)
             param.grad = None
         self._updates[id(param)] += 1
         # torch's schedulers look for this, and warn that step() was not called if it is missing.

@@ -340,9 +340,19 @@ class Rule:
         return not (self.measures or self.given or self.results or self.opening or IDLE in self.methods)
 
     @cached_property
+    def reads_groups_apart(self) -> bool:
+        """Whether a group's options matter only to the update of its own parameters."""
+        return self.steps_each_alone and not (self.checks or self.methods)
+
+    @cached_property
     def shares_values(self) -> bool:
         """Whether its update or any of its methods has shared state or totals."""
         return any(each.shared or each.measures for each in self.family)
+
+    @cached_property
+    def common_states(self) -> frozenset[str]:
+        """The shared states that are the whole optimizer's, and not each group's."""
+        return frozenset(state.name for state in self.shared if state.scope == "optimizer")
 
     @cached_property
     def writes_weights(self) -> bool:
@@ -352,6 +362,20 @@ class Rule:
     def copies_to_weights(self) -> bool:
         """Whether it may replace a parameter's values with those of a state."""
         return any(variant.copies for variant in self.variants)
+
+    @cached_property
+    def has_method_that_copies(self) -> bool:
+        return any(each.copies_to_weights for each in self.methods.values())
+
+    @cached_property
+    def mode_states(self) -> frozenset[str]:
+        """The states that exist only while a condition on a mode holds."""
+        return frozenset(state.name for variant in self.variants for state in variant.states if state.follows_mode)
+
+    @cached_property
+    def trackers(self) -> dict[str, str]:
+        """For each state that has one, the hidden state that tells whether it is new."""
+        return {state.tracks: state.name for variant in self.variants for state in variant.states if state.tracks}
 
     @property
     def moves_idle_parameters(self) -> bool:

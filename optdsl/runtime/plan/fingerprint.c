@@ -1,6 +1,15 @@
-/* Reads the addresses and fingerprints of a list of tensors, through DLPack's C exchange interface. */
+/* Reads the addresses, fingerprints and checksums of a list of tensors, through DLPack's C exchange interface. */
 
+#include <stdbool.h>
 #include <stdint.h>
+
+#ifdef _WIN32
+#define EXPORT __declspec(dllexport)
+#else
+#define EXPORT
+#endif
+
+enum { ON_THE_HOST = 1 };
 
 /* DLPack 1.x's DLTensor. */
 typedef struct {
@@ -21,7 +30,16 @@ typedef struct {
     int (*describe)(void *tensor, Description *description);
 } Readers;
 
-/* It is one to one in each argument, so a change of any one word always shows. */
+/* Describes one tensor of the list. It fails for anything but a strided tensor. */
+static bool described(const Readers *readers, void *tensor, Description *seen)
+{
+    if (!readers->describe(tensor, seen))
+        return true;
+    readers->clear_error();
+    return false;
+}
+
+/* Adds a word to a hash. This is one to one in each argument, so a change of any one word always shows. */
 static uint64_t mixed(uint64_t hash, uint64_t word)
 {
     hash = (hash ^ word) * 0x9e3779b97f4a7c15u;
@@ -29,17 +47,13 @@ static uint64_t mixed(uint64_t hash, uint64_t word)
 }
 
 /* `found` gets the addresses and then the fingerprints. Both are 0 for what is not a strided tensor. */
-#ifdef _WIN32
-__declspec(dllexport)
-#endif
-void optdsl_read(const Readers *readers, void *list, int64_t count, uint64_t *found)
+EXPORT void optdsl_read(const Readers *readers, void *list, int64_t count, uint64_t *found)
 {
     for (int64_t index = 0; index < count; index++) {
         void *tensor = readers->item(list, index), *type = readers->type(tensor);
         readers->release(type);
         Description seen;
-        if (readers->describe(tensor, &seen)) {
-            readers->clear_error();
+        if (!described(readers, tensor, &seen)) {
             found[index] = found[count + index] = 0;
             continue;
         }
@@ -49,5 +63,32 @@ void optdsl_read(const Readers *readers, void *list, int64_t count, uint64_t *fo
             hash = mixed(mixed(hash, seen.shape[axis]), seen.strides[axis]);
         found[index] = seen.data ? (uintptr_t)seen.data + seen.byte_offset : 0;
         found[count + index] = hash;
+    }
+}
+
+/* `found` gets the sum of each tensor's words, or INT64_MIN unless it fills one stretch of the host's memory. */
+EXPORT void optdsl_add_up(const Readers *readers, void *list, int64_t count, int64_t *found)
+{
+    for (int64_t index = 0; index < count; index++) {
+        Description seen;
+        found[index] = INT64_MIN;
+        if (!described(readers, readers->item(list, index), &seen) || !seen.data || seen.device_type != ON_THE_HOST)
+            continue;
+        int64_t size = 1, extent = 1;
+        for (int axis = 0; axis < seen.rank; axis++) {
+            size *= seen.shape[axis];
+            extent += (seen.shape[axis] - 1) * seen.strides[axis];
+        }
+        if (size != extent)
+            continue;
+        const void *words = seen.data + seen.byte_offset;
+        uint64_t sum = 0;
+        if (seen.type_bits == 16)
+            for (int64_t word = 0; word < size; word++)
+                sum += ((const int16_t *)words)[word];
+        else
+            for (int64_t word = 0; word < size * seen.type_bits / 32; word++)
+                sum += ((const int32_t *)words)[word];
+        found[index] = (int64_t)sum;
     }
 }

@@ -1,55 +1,99 @@
-"""All that one step is given. It is gathered by `map`, which runs no Python for each tensor."""
+"""A selection of the parameters, with all that a rule needs to run on them. Gathering runs no Python for each."""
 
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
-from functools import cached_property
-from itertools import accumulate, chain, repeat
-from operator import attrgetter, is_, is_not, itemgetter
-from typing import Any
+from collections import deque
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from functools import reduce
+from itertools import accumulate, chain, compress, count, repeat
+from operator import attrgetter, contains, getitem, iadd, is_, is_not, itemgetter, methodcaller, sub
+from types import MappingProxyType
+from typing import Any, TypeVar
 
 import numpy as np
+import numpy.typing as npt
 from torch import Tensor
 
 from optdsl.common.interface import GRAD_SCALE
 from optdsl.runtime.model.options import Group, label_of
 from optdsl.runtime.model.slots import Slots
+from optdsl.runtime.plan.groups import Groups
 from optdsl.runtime.state.store import StateStore
+
+Answer = TypeVar("Answer")
+
+NO_STATE: Mapping[str, Any] = MappingProxyType({})
+_PARAMS, _GRAD = itemgetter("params"), attrgetter("grad")
 
 
 class Inputs:
-    """It holds every tensor until the step is over, so none is freed under a kernel by another thread.
+    """Holds every tensor until the call is over, so that another thread can't free one under a kernel.
 
     A position counts through the parameters of `groups`, the first of which is at `start` in the whole optimizer.
+    The parameters that are selected are those with an entry in `grads`.
     """
 
-    # What gradients are divided by, and what is nonzero if nothing may change: from GradScaler, and from clipping.
+    resolved: Groups
+    # What gradients are divided by, and what is nonzero if nothing may change: from a loss scaler, and from clipping.
     grad_scale: float | Tensor | None = None
     skip: Tensor | None = None
     shared: Sequence[Mapping[str, Any]] = ()  # For each group, the shared values that the rule is given.
     waits = False  # Whether those depend on what the device is still computing.
-    are_partitions = False  # Whether the rule has been told that each rank has its own flat part of the parameters.
-    is_traced = False  # Whether compiled code is calling, which may hold the groups' tensors.
+    are_all = True  # Whether `groups` hold all of the optimizer's parameters.
+    are_partitions = False  # Whether each rank has its own flat part of the parameters.
     undoes = False  # Whether parameters that overlap take their turns backwards, to undo an earlier call.
+    creates_state = False
+    _hidden: list[Any] | None = None
 
     def __init__(self, groups: Sequence[Group], store: StateStore, grads: list[Any] | None = None, start: int = 0):
         self.groups, self.store, self.start = list(groups), store, start
-        members = list(map(itemgetter("params"), groups))
-        self.params: list[Any] = list(chain.from_iterable(members))
-        self.grads = list(map(attrgetter("grad"), self.params)) if grads is None else grads
-        self.ids, self.group_starts = list(map(id, self.params)), list(accumulate(map(len, members), initial=0))
-        self.present = np.frombuffer(bytes(map(is_not, self.grads, repeat(None))), np.bool_)
-        # State that has been allocated or converted for this step, by the parameter's id. No one sees it yet.
+        members = list(map(_PARAMS, self.groups))
+        self.params: list[Any] = reduce(iadd, members, [])
+        self.ids, self.group_starts = list(map(id, self.params)), [0, *accumulate(map(len, members))]
+        self.grads = list(map(_GRAD, self.params)) if grads is None else grads
+        self.mask = bytes(map(is_not, self.grads, repeat(None)))
+        # Each parameter's state. All selections of one call share the first list, and staging copies it.
+        self._stored = self.visible = look_up(store.visible, self.params)
+        # State that has been allocated or converted for this call, by the parameter's id. No one sees it yet.
         self.staged: dict[int, tuple[Tensor, Slots, dict[str, Tensor]]] = {}
-        self.creates_state = False
 
-    def again(self, grads: list[Any] | None = None, groups: Sequence[Group] | None = None) -> Inputs:
-        """For another rule in the same step."""
-        other = Inputs(self.groups if groups is None else groups, self.store, self.grads if grads is None else grads)
-        other.grad_scale, other.skip, other.waits = self.grad_scale, self.skip, self.waits
-        other.are_partitions, other.is_traced = self.are_partitions, self.is_traced
+    def again(self, grads: list[Any] | None = None) -> Inputs:
+        """A copy for another rule in the same call, with another selection if `grads` are given."""
+        other = object.__new__(Inputs)
+        other.__dict__ = self.__dict__.copy()
+        other.visible, other._hidden, other.staged, other.creates_state = self._stored, None, {}, False
+        if grads is not None:
+            other.grads, other.mask = grads, bytes(map(is_not, grads, repeat(None)))
         return other
+
+    def only(self, wanted: Iterable[bool], grads: Sequence[Any]) -> Inputs:
+        """A copy that selects the `wanted` parameters, with these gradients."""
+        return self.again(list(map(getitem, zip(repeat(None), grads), wanted)))
+
+    def by_kind(self, question: Hashable, answer: Callable[[int], Answer]) -> list[Answer]:
+        """`answer(position)` for each parameter, where that depends only on its kind and on the options.
+
+        Parameters are of one kind if they agree in their group and shape, and in being selected and having state.
+        The answers are remembered under `question`.
+        """
+        answers: dict[Hashable, Answer] = self.resolved.remembered(_no_answers, question)
+        numbers = chain.from_iterable(map(repeat, count(), map(sub, self.group_starts[1:], self.group_starts)))
+        kinds = list(zip(numbers, map(Tensor.size, self.params), self.mask, map(bool, self.visible), strict=True))
+        try:
+            return list(map(answers.__getitem__, kinds))
+        except KeyError:
+            answers |= {kind: answer(at) for kind, at in dict(zip(kinds, count())).items() if kind not in answers}
+            return list(map(answers.__getitem__, kinds))
+
+    @property
+    def present(self) -> npt.NDArray[np.bool_]:
+        """Which parameters are selected."""
+        return np.frombuffer(self.mask, np.bool_)
+
+    def has_gradients(self, number: int) -> bool:
+        """Whether any parameter of a group is selected."""
+        return 1 in self.mask[self.group_starts[number] : self.group_starts[number + 1]]
 
     def givens(self, number: int) -> dict[str, Any]:
         return {GRAD_SCALE: self.grad_scale, **(self.shared[number] if self.shared else {})}
@@ -61,36 +105,58 @@ class Inputs:
         number = self.group_of(position)
         return label_of(self.groups[number], position - self.group_starts[number], self.start + position)
 
-    @cached_property
-    def visible(self) -> list[Any]:
-        """Each parameter's state."""
-        return self._look_up(self.store.visible)
-
-    @cached_property
+    @property
     def hidden(self) -> list[Any]:
-        return self._look_up(self.store.hidden)
-
-    def _look_up(self, states: Mapping[Tensor, Any]) -> list[Any]:
-        if len(states) == len(self.params) and all(map(is_, states, self.params)):
-            return list(states.values())
-        # A tensor's hash is a Python function, so a few parameters are looked up by it, and many by their ids.
-        if 8 * len(self.params) < len(states):
-            return list(map(states.get, self.params, repeat({})))
-        by_id = dict(zip(map(id, list(states)), list(states.values()), strict=True))
-        return list(map(by_id.get, self.ids, repeat({})))
+        """Each parameter's hidden states."""
+        if self._hidden is None:
+            self._hidden = look_up(self.store.hidden, self.params)
+        return self._hidden
 
     def state_of(self, position: int) -> dict[str, Any]:
-        staged = self.staged.get(self.ids[position])
-        return staged[2] if staged else self.store.read(self.params[position])
+        """A parameter's visible and hidden states together, as staged if they are."""
+        if staged := self.staged.get(self.ids[position]):
+            return staged[2]
+        return self.store.read(self.params[position]) if self._stored[position] else {}
 
     def stage(self, position: int, slots: Slots, state: dict[str, Tensor], is_kept: bool) -> None:
+        """Has this selection see other state for a parameter. If it `is_kept`, `commit` stores it."""
         if is_kept:
             self.staged[self.ids[position]] = self.params[position], slots, state
+        if self.visible is self._stored:
+            self.visible = self._stored.copy()
         self.visible[position] = self.hidden[position] = state
+
+    def drop(self, names: Sequence[frozenset[str]], trackers: Mapping[str, str]) -> None:
+        """Removes the states of these names from each parameter, along with the hidden states that track them."""
+        for name in frozenset().union(*set(names)):
+            holders = list(map(contains, names, repeat(name)))
+            _pop(compress(self.visible, holders), name)
+            if name in trackers:
+                _pop(compress(self.hidden, holders), trackers[name])
 
     def commit(self) -> None:
         """Puts the staged state in the optimizer."""
-        for staged in self.staged.values():
-            self.store.write(*staged)
         if self.staged:
+            for staged in self.staged.values():
+                self.store.write(*staged)
             self.store.drop_orphans()
+            self._stored[:] = look_up(self.store.visible, self.params)
+
+
+def _pop(states: Iterable[Any], name: str) -> None:
+    deque(map(methodcaller("pop", name, None), filter(None, states)), maxlen=0)
+
+
+def _no_answers(options: object, question: Hashable) -> dict[Hashable, Any]:
+    return {}
+
+
+def look_up(states: Mapping[Tensor, Any], params: list[Any]) -> list[Any]:
+    """Each parameter's entry, or `NO_STATE`."""
+    if len(states) == len(params) and all(map(is_, states, params)):
+        return list(states.values())
+    # A tensor's hash is a Python function, so a few parameters are looked up by it, and many by their ids.
+    if 8 * len(params) < len(states):
+        return list(map(states.get, params, repeat(NO_STATE)))
+    by_id = dict(zip(map(id, list(states)), list(states.values()), strict=True))
+    return list(map(by_id.get, map(id, params), repeat(NO_STATE)))

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import nullcontext
+from collections.abc import Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, compress, count, zip_longest
@@ -20,10 +20,16 @@ from optdsl.runtime.model.rule import Part
 from optdsl.runtime.model.view import Peers
 from optdsl.runtime.plan.agreement import Agreement
 from optdsl.runtime.plan.buckets import Bucket
+from optdsl.runtime.plan.call import Command
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import Member
 
-Command = Callable[[], object]
+_AS_IT_IS = nullcontext()
+
+
+def autograd_if(is_differentiable: bool) -> AbstractContextManager[None]:
+    """Switches autograd on for a differentiable part of a call. The executor has it off."""
+    return torch.enable_grad() if is_differentiable else _AS_IT_IS  # type: ignore[no-untyped-call]
 
 
 @dataclass
@@ -68,7 +74,7 @@ class Job:
 
     def bind(self, step: Step) -> Iterator[list[exchange.Totals]] | None:
         # Autograd refuses to write to a view that was made while it was off.
-        with torch.enable_grad() if self._work.differentiable else nullcontext():
+        with autograd_if(self._work.differentiable):
             batch = self._stack.batch(step) if self._stack else step.batches.get(self.bucket)
         return batch and map(partial(self._totals, batch), count(), self.backend.bind(batch))
 
@@ -107,7 +113,7 @@ class KernelStage:
         return None if run is None else partial(self._advance, run, step.totals)
 
     def _advance(self, run: Iterator[list[exchange.Totals]], totals: list[exchange.Totals]) -> None:
-        with torch.enable_grad() if self.job.bucket.key.settings.differentiable else nullcontext():
+        with autograd_if(self.job.bucket.key.settings.differentiable):
             totals += next(run)
 
 

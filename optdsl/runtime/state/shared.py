@@ -13,11 +13,25 @@ from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group, is_capturing, read_options
 from optdsl.runtime.model.rule import Rule, SharedState
 
+HOST = torch.device("cpu")
+
 
 def home_of(groups: Sequence[Group]) -> torch.device:
-    """Where shared values lie. Other devices may have no float64."""
-    first = next((dtensors.local(group["params"][0]) for group in groups if group["params"]), None)
-    return first.device if first is not None and first.is_cuda else torch.device("cpu")
+    """The device of the shared values: the first parameter's if that is a GPU, since others may have no float64."""
+    for group in groups:
+        for first in group["params"]:
+            return HOST if first.is_cpu or not (held := dtensors.local(first)).is_cuda else held.device
+    return HOST
+
+
+def tensor_of(value: float | Tensor, home: torch.device) -> Tensor:
+    """A new shared state. It is never an inference tensor, which a later step could not write."""
+    if torch.is_inference_mode_enabled():
+        with torch.inference_mode(False), torch.no_grad():
+            return tensor_of(value, home)
+    if isinstance(value, Tensor):
+        return torch.empty((), dtype=torch.float64, device=home).copy_(value)
+    return torch.scalar_tensor(value, dtype=torch.float64, device=home)
 
 
 def settle(rule: Rule, groups: Sequence[dict[str, Any]]) -> None:
@@ -35,9 +49,7 @@ def _settled(rule: Rule, state: SharedState, group: Group, home: torch.device) -
         return value
     if is_capturing():
         raise RuntimeError(f"'{state.name}' would be reset by every replay: call preinitialize() before capture")
-    number = state.first(read_options(rule, group)) if value is None else as_number(state, value)
-    with torch.inference_mode(False):
-        return torch.full((), number, dtype=torch.float64, device=home)
+    return tensor_of(state.first(read_options(rule, group)) if value is None else as_number(state, value), home)
 
 
 def as_number(state: SharedState, value: Any) -> float:

@@ -2,89 +2,105 @@
 
 import importlib
 import math
-from functools import cache
-from itertools import repeat
-from operator import attrgetter, is_not
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import compress, count
+from operator import attrgetter
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.torch import ops
 from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.execute import Executor
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.plan.apply import Apply
+from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.steps.sharing import Sharing
+from optdsl.runtime.plan.stages import autograd_if
+from optdsl.runtime.state import shared
+from optdsl.runtime.steps.sharing import Measure, Values
+from optdsl.runtime.steps.stalls import Stalls
 
 # As in `clip_grad_norm_`.
 _ADDED_TO_THE_NORM = 1e-6
+_KIND = attrgetter("dtype", "layout")
 
 
-@cache
-def _norm_rule() -> Rule:
-    """That of specs/runtime/grad_norm.opt. Generated code imports the runtime, so this waits until it is needed."""
-    rule: Rule = importlib.import_module("optdsl_generated.grad_norm.rule").RULE
-    return rule
+class Clip:
+    """The stage that measures the gradients, and gives the update their scale and whether to skip."""
+
+    def __init__(self, apply: Callable[[Rule], Apply]) -> None:
+        self._apply = apply
+
+    @cached_property
+    def _measure(self) -> Measure:
+        """That of specs/runtime/grad_norm.opt. Generated code imports the runtime, so it is imported on first use."""
+        return Measure(importlib.import_module("optdsl_generated.grad_norm.rule").RULE, self._apply)
+
+    def __call__(self, call: Call) -> list[Command]:
+        if not (limit := (given := call.given).resolved.max_grad_norm):
+            return []
+        apart = _unsuited(given)
+        measured = given.again(
+            [None if at in apart else grad for at, grad in enumerate(given.grads)] if apart else None
+        )
+        measured.skip = None
+        self._measure.add_totals(values := Values(self._measure.rule, call, measured, [{}]), measured)
+        with autograd_if(values.differentiable):
+            scale: Any = 1.0 if given.grad_scale is None else given.grad_scale
+            scale = values.read(scale) if isinstance(scale, Tensor) else scale
+            norm = values.results(even_without_gradients=True)[0]["norm"]
+            if apart or values.ranks is not None:
+                nothing = torch.zeros(1, dtype=torch.float64, device=values.home)
+                squares = sum((_squares(given.grads[at], values.home) for at in apart), nothing)
+                norm = ops.sqrt(norm * norm + ops.div(values.read(values.over_ranks(squares, "sum")), scale * scale))
+            if limit < math.inf:
+                given.grad_scale = scale * ops.maximum((norm + _ADDED_TO_THE_NORM) / limit, 1.0)
+        if values.on_host and math.isfinite(norm):
+            call.norm = norm
+            return []
+        call.norm = norm.detach() if isinstance(norm, Tensor) else shared.tensor_of(norm, values.home)
+        overflowed = ~call.norm.isfinite()
+        given.skip = overflowed if given.skip is None else overflowed | (given.skip.to(values.home).reshape(()) != 0)
+        return []
 
 
 class Clipping:
-    """What an optimizer remembers of it."""
+    """What an optimizer tells of its clipping: the last norm, and how many steps were skipped for theirs."""
 
     def __init__(self) -> None:
         self.norm: Tensor | None = None
         self.skipped: Tensor | None = None
 
     def counter(self, home: torch.device) -> Tensor:
-        """A graph must find it in place."""
+        """The count of skipped steps. It is updated in place, so that a captured graph can count too."""
         with torch.inference_mode(False):
             self.skipped = (
                 torch.zeros((), dtype=torch.int64, device=home) if self.skipped is None else self.skipped.to(home)
             )
         return self.skipped
 
-    def record(self, norm: Tensor) -> Tensor:
-        """Keeps a step's norm, and tells whether the step was skipped because that is not finite."""
-        self.norm = norm.detach()
-        self.counter(norm.device).add_(is_skipped := ~self.norm.isfinite())
-        return is_skipped
+    def record(self, stalls: Stalls, call: Call) -> list[Command]:
+        """The stage that keeps a step's norm, and counts the step if that is not finite."""
+        return [] if call.norm is None else [partial(self._record, stalls, call.norm)]
 
-
-def clip(executor: Executor, inputs: Inputs, limit: float) -> Tensor:
-    """Gives `inputs` its scale and its skip, and returns the norm."""
-    apart = _unsuited(inputs)
-    measured = inputs.again([None if at in apart else grad for at, grad in enumerate(inputs.grads)] if apart else None)
-    measured.skip = None
-    sharing = Sharing(executor, _norm_rule(), measured)
-    sharing.measure()
-    with torch.set_grad_enabled(any(group.get("differentiable") for group in inputs.groups)):
-        scale = 1.0 if inputs.grad_scale is None else _number(sharing, inputs.grad_scale)
-        norm = sharing.results(even_without_gradients=True)[0]["norm"]
-        if apart or sharing.ranks is not None:
-            nothing = torch.zeros(1, dtype=torch.float64, device=sharing.home)
-            squares = sum((_squares(inputs.grads[at], sharing.home) for at in apart), nothing)
-            others = sharing.read(sharing.over_ranks(squares, "sum"))
-            norm = ops.sqrt(norm * norm + ops.div(others, scale * scale))
-        if limit < math.inf:
-            inputs.grad_scale = scale * ops.maximum((norm + _ADDED_TO_THE_NORM) / limit, 1.0)
-    norm = norm if isinstance(norm, Tensor) else torch.full((), norm, dtype=torch.float64, device=sharing.home)
-    overflowed = ~norm.detach().isfinite()
-    inputs.skip = overflowed if inputs.skip is None else overflowed | (inputs.skip.to(sharing.home).reshape(()) != 0)
-    return norm
-
-
-def _number(sharing: Sharing, value: float | Tensor) -> Any:
-    return sharing.read(value) if isinstance(value, Tensor) else value
+    def _record(self, stalls: Stalls, norm: float | Tensor) -> None:
+        if isinstance(norm, Tensor):
+            self.norm = norm
+            self.counter(norm.device).add_(is_skipped := ~norm.isfinite())
+            stalls.watch_skips(is_skipped)
+        else:
+            self.norm = shared.tensor_of(norm, shared.HOST)
+            stalls.watch_skips(None)
 
 
 def _unsuited(inputs: Inputs) -> set[int]:
-    """The gradients that are sparse or complex, which no reduction in a spec takes."""
-    positions = inputs.present.nonzero()[0]
-    grads = list(map(inputs.grads.__getitem__, positions.tolist()))
-    is_complex, layouts = np.array(list(map(Tensor.is_complex, grads)), np.bool_), map(attrgetter("layout"), grads)
-    return set(positions[is_complex | np.array(list(map(is_not, layouts, repeat(torch.strided))), np.bool_)].tolist())
+    """The positions of the gradients that are sparse or complex, which no reduction in a spec takes."""
+    kinds = list(map(_KIND, compress(inputs.grads, inputs.mask)))
+    unsuited = {(dtype, layout) for dtype, layout in set(kinds) if dtype.is_complex or layout != torch.strided}
+    return set(compress(compress(count(), inputs.mask), map(unsuited.__contains__, kinds))) if unsuited else set()
 
 
 def _squares(grad: Any, home: torch.device) -> Tensor:

@@ -1,127 +1,36 @@
-"""Calls a spec's methods, such as `eval()`."""
+"""What a method, such as `eval()`, does beside its work on the parameters: it sets modes and counts its calls."""
 
-from collections.abc import Hashable, Sequence
-from contextlib import nullcontext
+from collections.abc import Sequence
+from functools import partial
 from typing import Any, cast
-
-import torch
-from torch import Tensor
 
 from optdsl.common.interface import OWN_SHAPE, SHAPE
 from optdsl.common.views import Seen
-from optdsl.runtime.execute import Executor
-from optdsl.runtime.model.arguments import check_call
-from optdsl.runtime.model.options import Group, given_names, max_grad_norm_of, seen_as, unread_options
+from optdsl.runtime.model.arguments import _broken
+from optdsl.runtime.model.options import given_names
 from optdsl.runtime.model.rule import Options, Rule, Variant
 from optdsl.runtime.model.slots import FLOAT32_EPS, FLOAT64_EPS
-from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.state import modes
-from optdsl.runtime.steps.edits import Edits, warn_if_edited
-from optdsl.runtime.steps.nesting import Move, Nesting, modes_after
-from optdsl.runtime.steps.sharing import Live, run_with_totals
+from optdsl.runtime.plan.call import Call, Command
+from optdsl.runtime.state.modes import states_in_force
 
 
-class Methods:
-    """Calls one optimizer's methods, and watches the weights that a call has put in the model for a while."""
-
-    def __init__(self, executor: Executor) -> None:
-        self._executor, self._nesting = executor, Nesting(executor.rule)
-        self._edits: Edits | None = None
-
-    def call(self, name: str, inputs: Inputs, live: Live) -> None:
-        root, rule = self._executor.rule, self._executor.rule.methods[name]
-        check_call(rule, groups := inputs.groups)
-        options = [unread_options(rule, group) for group in groups]
-        has_work = _has_work(rule, options)
-        move = self._nesting.checked_move(name, options) if has_work and rule.writes_weights else None
-        overwrites = move is Move.BACK and rule.copies_to_weights
-        edits = self._edits if overwrites and self._edits and self._edits.is_of(inputs) else None
-        if overwrites and edits is None:
-            warn_if_edited(root, name, inputs)
-        with edits.respected(name, inputs) if edits else nullcontext():
-            if has_work or rule.results:
-                self._run(rule, inputs, live, undoes=move is Move.BACK)
-            self._set_modes(rule, options, inputs, live)
-            count_call(rule, live)
-        if move is not None:
-            torch.clear_autocast_cache()  # An open autocast block keeps its casts of the old weights.
-        if move is Move.AWAY and any(each.copies_to_weights for each in root.methods.values()):
-            self._edits = Edits(name, inputs.again(), is_in_every_step=name in root.probe)
-        elif move is Move.BACK:
-            self._edits = None
-
-    def way_back(self, inputs: Inputs, loaded: Sequence[Group]) -> str | None:
-        """The method that leads from the live modes to those of `loaded`, if the model is as the last one left it."""
-        for name, rule in self._executor.rule.methods.items() if self._edits else ():
-            new = modes_after(rule, options := unread_options(rule, inputs.groups[0])).items()
-            leads_there = new <= loaded[0].items() and not new <= options.items()
-            if leads_there and rule.copies_to_weights and self._edits and self._edits.are_certainly_none(inputs):
-                return name
-        return None
-
-    def _run(self, rule: Rule, inputs: Inputs, live: Live, undoes: bool) -> None:
-        root = self._executor.rule
-        inputs.waits = bool(max_grad_norm_of(root, inputs.groups)) or root.shares_values
-        if not rule.reads_grad:
-            # Rounding to nearest keeps repeated calls from making the weights drift.
-            groups = [{**group, "rounding": "nearest"} for group in inputs.groups]
-            inputs = inputs.again(list(map(_as_grad, inputs.params)), groups)
-        run_block(self._executor, rule, inputs, live, undoes)
-
-    def _set_modes(self, rule: Rule, options: Sequence[Options], inputs: Inputs, live: Live) -> None:
-        for known, group, copy in zip(options, live, inputs.groups, strict=True):
-            if not (new := modes_after(rule, known)).items() <= known.items():
-                self._executor.interrupts.defer()
-                group.update(new)
-                cast(dict[str, Any], copy).update(new)
-                modes.drop_others(self._executor.rule, group, inputs.store)
+def check_call(options: Sequence[Options], rule: Rule) -> None:
+    """Refuses a call if a group breaks a requirement that opens the update or the method."""
+    for each in options:
+        for requirement in rule.checks:
+            if requirement.holds(each) is False:  # A tensor is not read.
+                raise RuntimeError(*_broken(rule, requirement, each).args)
 
 
-def moves_weights(rule: Rule, groups: Sequence[Group]) -> bool:
-    """Whether a call of a method may change a parameter. It rests on options and modes alone, so ranks agree."""
-    return rule.writes_weights and _has_work(rule, [unread_options(rule, group) for group in groups])
-
-
-def run_block(executor: Executor, rule: Rule, inputs: Inputs, live: Live, undoes: bool = False) -> None:
-    """Runs a method or the `idle` block, once on each parameter that it would change."""
-    known: dict[Hashable, bool] = {}
-
-    def changes(position: int, has_state: bool) -> bool:
-        param, number = inputs.params[position], inputs.group_of(position)
-        if (key := (number, param.shape, has_state)) not in known:
-            seen = seen_as(rule, inputs.groups[number], param, inputs.label(position))
-            options, variant = unread_options(rule, inputs.groups[number]), rule.variant_for(len(seen.shape))
-            known[key] = variant is None or not _changes_nothing(rule, variant, has_state, options, seen)
-        return known[key]
-
-    # A parameter that is listed twice has one state, and a second run would overwrite what the first saved there.
-    last_listing = {each: position for position, each in enumerate(inputs.ids)}
-    grads = [
-        grad if grad is not None and last_listing[inputs.ids[at]] == at and changes(at, bool(state)) else None
-        for at, (grad, state) in enumerate(zip(inputs.grads, inputs.visible, strict=True))
-    ]
-    (changed := inputs.again(grads)).undoes = undoes
-    run_with_totals(executor, rule, inputs.again(), changed, live)
-
-
-def count_call(rule: Rule, live: Live) -> None:
-    """The count is part of the stream from which a method's next call draws its noise."""
-    if (key := rule.calls_key) is not None:
-        for group in live:
-            group[key] += 1
-
-
-def _has_work(rule: Rule, options: Sequence[Options]) -> bool:
+def has_work(options: Sequence[Options], rule: Rule) -> bool:
     """Whether a method may change a parameter or its state, of any rank, under some group's options."""
     try:
-        return not all(
-            _changes_nothing(rule, variant, True, each, None) for each in options for variant in rule.variants
-        )
+        return not all(changes_nothing(rule, variant, True, each) for each in options for variant in rule.variants)
     except KeyError:  # The answer depends on the shape.
         return True
 
 
-def _changes_nothing(rule: Rule, variant: Variant, has_state: bool, options: Options, seen: Seen | None) -> bool:
+def changes_nothing(rule: Rule, variant: Variant, has_state: bool, options: Options, seen: Seen | None = None) -> bool:
     """Whether a method leaves a parameter and its state as they are, whatever their dtype."""
     facts = given_names(rule, 0.0, seen or Seen(((),)))
     known = {**options, **{name: x for name, x in facts.items() if seen or name not in (SHAPE, OWN_SHAPE, "ndim")}}
@@ -129,7 +38,47 @@ def _changes_nothing(rule: Rule, variant: Variant, has_state: bool, options: Opt
     return all(test(known | {"machine_eps": eps}) is True for eps in (FLOAT32_EPS, FLOAT64_EPS))
 
 
-def _as_grad(param: Tensor) -> Tensor | None:
-    """A parameter stands in for a gradient that nothing reads."""
-    is_usable = (param.is_floating_point() or param.is_complex()) and not torch.nn.parameter.is_lazy(param)
-    return param if is_usable else None
+def modes_after(method: Rule, options: Options) -> dict[str, bool]:
+    """The values that a call gives the modes which it assigns."""
+    return {name: bool(value) for name, value in method.modes(options).items()} if method.modes else {}
+
+
+def finish(root: Rule, rule: Rule, call: Call) -> list[Command]:
+    """The stage that sets a method's modes, and counts the call."""
+    commands: list[Command] = [partial(_count, rule.calls_key, call)] if rule.calls_key else []
+    if changes := call.given.resolved.remembered(_mode_changes, rule):
+        commands.append(partial(_set_modes, root, rule, changes, call))
+    return commands
+
+
+def count_if_run(rule: Rule, call: Call) -> list[Command]:
+    """The stage that counts a call of the `idle` block."""
+    return [partial(_count, rule.calls_key, call)] if rule.calls_key and call.selected else []
+
+
+def _count(key: str, call: Call) -> None:
+    """Advances the count of calls, from which a method's next call draws its noise."""
+    for group in call.live:
+        group[key] += 1
+
+
+def _mode_changes(options: Sequence[Options], rule: Rule) -> dict[int, dict[str, bool]]:
+    """The new modes of the groups in which a call changes any, by their numbers."""
+    after = enumerate(modes_after(rule, each) for each in options)
+    return {number: modes for number, modes in after if not modes.items() <= options[number].items()}
+
+
+def _set_modes(root: Rule, rule: Rule, changes: dict[int, dict[str, bool]], call: Call) -> None:
+    """Sets the new modes, and drops the states that exist only under the old ones."""
+    for number, modes in changes.items():
+        call.live[number].update(modes)
+        cast(dict[str, Any], call.given.groups[number]).update(modes)
+    if root.mode_states:
+        inputs = call.given.again()
+
+        def dropped(position: int) -> frozenset[str]:
+            if (number := inputs.group_of(position)) not in changes or not inputs.visible[position]:
+                return frozenset()
+            return root.mode_states.difference(states_in_force(root, call.live[number], inputs.params[position]))
+
+        inputs.drop(inputs.by_kind((_set_modes, rule), dropped), root.trackers)

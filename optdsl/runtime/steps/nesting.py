@@ -10,6 +10,7 @@ from enum import Enum, auto
 from itertools import product
 
 from optdsl.runtime.model.rule import Options, Rule
+from optdsl.runtime.steps.methods import modes_after
 
 
 class Move(Enum):
@@ -20,34 +21,27 @@ class Move(Enum):
     ONWARD = auto()  # It changes no mode, so what it writes is there to stay.
 
 
-def modes_after(method: Rule, options: Options) -> dict[str, bool]:
-    """The values that a call gives the modes which it assigns."""
-    return {name: bool(value) for name, value in method.modes(options).items()} if method.modes else {}
+def checked_move(
+    rule: Rule, name: str, groups: Sequence[Options], left: tuple[str, ...]
+) -> tuple[Move, tuple[str, ...]]:
+    """Tells what a call of a method would do, and refuses it while another layer has set the weights aside.
 
-
-class Nesting:
-    """The order in which one optimizer's layers have set the weights aside."""
-
-    def __init__(self, rule: Rule) -> None:
-        self._rule = rule
-        self._left: list[str] = []  # The modes that have left their usual values, the latest last.
-
-    def checked_move(self, name: str, groups: Sequence[Options]) -> Move:
-        """Tells what a call of a method would do, and refuses it while another layer has set the weights aside."""
-        rule, method, moves = self._rule, self._rule.methods[name], set[Move]()
-        for options in {tuple(each[mode] for mode in rule.switches): each for each in groups}.values():
-            needed = _modes_in_training(rule, options)
-            usual = rule.switches | needed
-            changed = {mode: new for mode, new in modes_after(method, options).items() if new != options[mode]}
-            back = [mode for mode, new in changed.items() if new == usual[mode]]
-            if needed.keys().isdisjoint(back):
-                # A mode that the update leaves free is in the way only of a copy that was made before it changed.
-                places = [self._left.index(mode) for mode in back if mode in self._left and method.copies_to_weights]
-                later = self._left[min(places, default=len(self._left)) :]
-                _refuse_if_set_aside(rule, name, options, needed | {mode: usual[mode] for mode in later})
-            self._left = [mode for mode in self._left if mode not in changed] + sorted(changed.keys() - back)
-            moves.update(Move.BACK if mode in back else Move.AWAY for mode in changed)
-        return Move.BACK if Move.BACK in moves else Move.AWAY if moves else Move.ONWARD
+    `left` has the modes that have left their usual values, the latest last. It is returned as the call leaves it.
+    """
+    method, moves = rule.methods[name], set[Move]()
+    for options in {tuple(each[mode] for mode in rule.switches): each for each in groups}.values():
+        needed = _modes_in_training(rule, options)
+        usual = rule.switches | needed
+        changed = {mode: new for mode, new in modes_after(method, options).items() if new != options[mode]}
+        back = [mode for mode, new in changed.items() if new == usual[mode]]
+        if needed.keys().isdisjoint(back):
+            # A mode that the update leaves free is in the way only of a copy that was made before it changed.
+            places = [left.index(mode) for mode in back if mode in left and method.copies_to_weights]
+            later = left[min(places, default=len(left)) :]
+            _refuse_if_set_aside(rule, name, options, needed | {mode: usual[mode] for mode in later})
+        left = *(mode for mode in left if mode not in changed), *sorted(changed.keys() - back)
+        moves.update(Move.BACK if mode in back else Move.AWAY for mode in changed)
+    return Move.BACK if Move.BACK in moves else Move.AWAY if moves else Move.ONWARD, left
 
 
 def _modes_in_training(rule: Rule, options: Options) -> dict[str, bool]:

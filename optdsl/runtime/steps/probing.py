@@ -12,10 +12,9 @@ from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.arguments import check_call
 from optdsl.runtime.model.options import Group, is_capturing, unread_options
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.steps.nesting import modes_after
+from optdsl.runtime.steps.methods import check_call, modes_after
 
 Loss = TypeVar("Loss")
 
@@ -29,7 +28,7 @@ def pending_probes(rule: Rule, groups: Sequence[Group]) -> list[str]:
         if not method.modes or any(after[0].get(mode) != later[0].get(mode) for mode in rule.switches):
             pending.append(name)
         later = after
-    check_call(rule, later)
+    check_call([unread_options(rule, group) for group in later], rule)
     return pending
 
 

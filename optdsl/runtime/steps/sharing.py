@@ -1,7 +1,8 @@
-"""Runs a rule's measures, and computes its shared values from their totals. On a GPU the host reads none of them."""
+"""The stages that run a rule's measures, and compute and store its shared values. On a GPU the host reads none."""
 
-from collections.abc import Sequence
-from typing import Any, cast
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -10,17 +11,15 @@ from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.exchange import over_all_ranks
-from optdsl.runtime.execute import Executor
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.options import is_capturing, read_options
-from optdsl.runtime.model.rule import Rule, Total
+from optdsl.runtime.model.options import is_capturing
+from optdsl.runtime.model.rule import Options, Rule, Total
+from optdsl.runtime.plan.apply import Apply
+from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.stages import Step
+from optdsl.runtime.plan.stages import Step, autograd_if
+from optdsl.runtime.state import shared
 from optdsl.runtime.state.allocation import is_shared
-from optdsl.runtime.state.shared import home_of
-
-# The optimizer's own groups. Those of the inputs may be copies, with the options that compiled code has.
-Live = Sequence[dict[str, Any]]
 
 _REDUCERS: dict[str, tuple[Any, float]] = {
     "sum": (torch.sum, 0.0),
@@ -29,140 +28,177 @@ _REDUCERS: dict[str, tuple[Any, float]] = {
 }
 
 
-def run_with_totals(executor: Executor, rule: Rule, measured: Inputs, changed: Inputs, live: Live) -> bool:
-    """Measures, runs the rule, and stores its shared states. False if the host has found the step skipped."""
-    if not (rule.measures or rule.given or rule.results):
-        return executor.run(rule, changed) is not None
-    sharing = Sharing(executor, rule, measured)
-    if not sharing.measure() or executor.run(rule, sharing.inputs_for(rule, changed)) is None:
-        return False
-    sharing.store(live)
-    return True
+class Measure:
+    """The stage that makes a rule's totals, and from them the shared values that it is given."""
+
+    def __init__(self, rule: Rule, apply: Callable[[Rule], Apply]) -> None:
+        self.rule, self._measures = rule, list(map(apply, rule.measures))
+
+    def __call__(self, call: Call) -> list[Command]:
+        if (inputs := call.selected) is not None:
+            shared.settle(self.rule, call.live)
+            call.values = values = Values(self.rule, call, inputs, inputs.resolved.options)
+            values.read_groups(call)
+            if self.add_totals(values, inputs):
+                inputs.shared = values.given_to(self.rule)
+            else:
+                call.selected, call.is_skipped = None, True
+        return []
+
+    def add_totals(self, values: "Values", inputs: Inputs) -> bool:
+        """Runs the measures at once, since they only read. False if the step turns out to be skipped."""
+        for measure in self._measures:
+            measured = inputs.again()
+            measured.shared = values.given_to(measure.rule)
+            if values.ranks is not None:  # A rank without gradients would not learn of a skip, and would wait alone.
+                measured.skip = None
+            if (bound := measure.bind(measured)) is None:
+                return False
+            for command in bound[1]:
+                command()
+            for total in measure.rule.totals:
+                values.add_total(total, bound[0])
+        return True
 
 
-class Sharing:
-    """The shared values of one call. `known` has each group's options, shared states, and the totals made so far."""
+def store_shared(call: Call) -> list[Command]:
+    """The stage that stores the rule's new shared states.
 
-    def __init__(self, executor: Executor, rule: Rule, inputs: Inputs) -> None:
-        self._executor, self._rule, self._inputs, groups = executor, rule, inputs, inputs.groups
-        self._differentiable = any(group.get("differentiable") for group in groups)
-        self.home = home_of(groups)
+    Each gets a new tensor, so that one which the user has logged stays as it was. But a tensor that a graph or another
+    process may hold is written in place.
+    """
+    if call.selected is None:
+        return []
+    values, skip = call.values, call.selected.skip
+    commands: list[Command] = []
+    call.new_shared = call.new_shared or [{} for _ in call.live]
+    for number, results in enumerate(values.results()):
+        for name, value in results.items():
+            old = call.live[number][name]
+            with autograd_if(values.differentiable):
+                if skip is not None:
+                    latest = call.new_shared[number].get(name, old)
+                    value = torch.where(skip.to(values.home).reshape(()) != 0, latest, value)
+                new = shared.tensor_of(value, values.home)
+            holders = slice(None) if name in values.rule.common_states else slice(number, number + 1)
+            _assign(call.new_shared[holders], name, new)
+            if values.capturable or call.is_traced or is_shared(old):
+                commands.append(partial(_overwrite, old, new, values.differentiable))
+            else:
+                commands.append(partial(_assign, call.live[holders], name, new))
+    return commands
+
+
+def _assign(groups: Sequence[dict[str, Any]], name: str, value: Tensor) -> None:
+    for group in groups:
+        group[name] = value
+
+
+def _overwrite(old: Tensor, new: Tensor, differentiable: bool) -> None:
+    with autograd_if(differentiable):
+        old.copy_(new)
+
+
+class Values:
+    """The shared values of one rule in one call. `known` has each group's options, shared states and totals so far."""
+
+    def __init__(self, rule: Rule, call: Call, inputs: Inputs, options: Sequence[Options]) -> None:
+        self.rule, self._inputs, self._partition, groups = rule, inputs, call.partition, inputs.resolved
+        self.differentiable, self.capturable = groups.differentiable, groups.capturable
+        self.home = shared.home_of(inputs.groups)
         # Arithmetic on Python's numbers is many times as fast.
-        self._capturable = any(group.get("capturable") for group in groups)
-        is_eager = not (self._differentiable or self._capturable)
-        self.on_host = self.home.type == "cpu" and is_eager and all(map(memory.has_values, inputs.params[:1]))
-        self.known = [read_options(rule, group, lambda _, value: self.read(value)) for group in groups]
-        for group, known in zip(groups, self.known, strict=True):
-            known.update({each.name: self._old(group[each.name]) for each in rule.shared if each.is_read})
-        self._check_equal()
-        partition = executor.partition
-        is_flat = partition is not None and partition.is_flat
-        asked = rule.partitions and (is_flat or any(map(rule.partitions, self.known)))
-        inputs.are_partitions = bool(asked) and not any(map(dtensors.is_dtensor, inputs.params))
+        is_eager = not (self.differentiable or self.capturable)
+        self.on_host = is_eager and self.home == shared.HOST and all(map(memory.has_values, inputs.params[:1]))
+        self.known = list(map(dict, options))
         # The process group over which totals are completed here. Those of DTensors are complete already.
-        self.ranks = None
-        if partition is not None and (inputs.are_partitions or not is_flat):
-            self.ranks = partition.ranks
-        elif inputs.are_partitions and dist.is_available() and dist.is_initialized():
-            self.ranks = dist.group.WORLD
+        self.ranks = self._ranks() if call.partition or rule.partitions else None
 
-    @property
-    def has_work(self) -> bool:
-        """A rank may hold no part of any gradient."""
-        return bool(self._inputs.present.any()) or self.ranks is not None
+    def _ranks(self) -> Any:
+        inputs, partition, asks = self._inputs, self._partition, self.rule.partitions
+        is_flat = partition is not None and partition.is_flat
+        asked = asks and (is_flat or any(map(asks, self.known)))
+        inputs.are_partitions = bool(asked) and not any(map(dtensors.is_dtensor, inputs.params))
+        if partition is not None and (inputs.are_partitions or not is_flat):
+            return partition.ranks
+        return dist.group.WORLD if inputs.are_partitions and dist.is_available() and dist.is_initialized() else None
+
+    def read_groups(self, call: Call) -> None:
+        """Reads the options that are tensors, and the shared states."""
+        with autograd_if(self.differentiable):
+            for known in map(self.known.__getitem__, self._inputs.resolved.with_tensors):
+                known |= {name: self.read(value) for name, value in known.items() if isinstance(value, Tensor)}
+            for state in self.rule.shared:
+                for number, known in enumerate(self.known) if state.is_read else ():
+                    old = call.live[number][state.name]
+                    latest = call.new_shared[number].get(state.name, old) if call.new_shared else old
+                    # One result may be another's old value, which the stores must spare.
+                    known[state.name] = latest.item() if self.on_host else latest.clone()
+        for name in self.rule.equal:
+            self._check_equal(name)
+
+    def _check_equal(self, name: str) -> None:
+        for values in ((self.known[0][name], other[name]) for other in self.known[1:]):
+            if (is_capturing() or self.home != shared.HOST) and any(isinstance(each, Tensor) for each in values):
+                continue  # Reading them would make the host wait.
+            if values[0] != values[1]:
+                raise ValueError(
+                    f"{self.rule.name} keeps state for all groups together that depends on {name}, so they need the "
+                    f"same one, but have {values[0]!r} and {values[1]!r}"
+                )
 
     def read(self, value: Tensor) -> Any:
+        """A one-element tensor in the form that shared values have here."""
         return float(value.detach()) if self.on_host else value.to(self.home).double().reshape(())
 
     def over_ranks(self, totals: Tensor, operator: str) -> Tensor:
         """Completes the totals of plain tensors, where other ranks hold the rest of the model."""
         if self.ranks is None:
             return totals
-        device = self._executor.partition and self._executor.partition.device
+        device = self._partition and self._partition.device
         return over_all_ranks(totals.to(device or self.home), operator, self.ranks).to(self.home)
 
-    def _old(self, state: Tensor) -> Any:
-        """One result may be another's old value, which the stores must spare."""
-        return state.item() if self.on_host else state.clone()
+    def given_to(self, rule: Rule) -> Sequence[dict[str, Any]]:
+        """For each group, the values that the rule or one of its measures takes."""
+        with autograd_if(self.differentiable):
+            return list(map(rule.given, self.known)) if rule.given else ()
 
-    def _check_equal(self) -> None:
-        first, *others = self.known or [{}]
-        for name, other in ((name, other) for name in self._rule.equal for other in others):
-            values = first[name], other[name]
-            if (is_capturing() or self.home.type != "cpu") and any(isinstance(each, Tensor) for each in values):
-                continue  # Reading them would make the host wait.
-            if values[0] != values[1]:
-                raise ValueError(
-                    f"{self._rule.name} keeps state for all groups together that depends on {name}, so they need the "
-                    f"same one, but have {values[0]!r} and {values[1]!r}"
-                )
-
-    def inputs_for(self, rule: Rule, inputs: Inputs) -> Inputs:
-        with torch.set_grad_enabled(self._differentiable):
-            inputs.shared = list(map(rule.given, self.known)) if rule.given else ()
-        return inputs
-
-    def measure(self) -> bool:
-        """False if the step has turned out to be skipped."""
-        for rule in self._rule.measures:
-            inputs = self.inputs_for(rule, self._inputs.again())
-            if self.ranks is not None:  # A rank without gradients would not learn of a skip, and would wait alone.
-                inputs.skip = None
-            if (step := self._executor.run(rule, inputs)) is None:
-                return False
-            with torch.set_grad_enabled(self._differentiable):
-                for total in rule.totals:
-                    for known, value in zip(self.known, self._values_of(total, step), strict=True):
-                        known[total.name] = value
-        return True
-
-    def _values_of(self, total: Total, step: Step) -> list[Any]:
-        """For each group."""
+    def add_total(self, total: Total, step: Step) -> None:
+        """Reduces the terms that a measure has left: to one number for each group, or to one for all."""
         reduce, identity = _REDUCERS[total.operator]
         is_one = total.scope == "optimizer"
-        parts: list[list[Tensor]] = [[] for _ in range(1 if is_one else len(self.known))]
-        for bucket, batch in step.batches.items():
-            if any(slot.name == total.name for slot in bucket.key.terms):
-                terms = batch.terms[total.name] if batch.terms else torch.stack(batch.tensors[total.name])
-                groups = np.zeros_like(batch.rows) if is_one else bucket.groups[batch.rows]
-                numbers, counts = np.unique(groups, return_counts=True)
-                for number, run in zip(numbers, terms.to(self.home).split(counts.tolist()), strict=True):
-                    parts[number].append(run)
         nothing = torch.full((1,), identity, dtype=torch.float64, device=self.home)
-        found = torch.stack([reduce(torch.cat([nothing, *each])) for each in parts])
-        found = self.over_ranks(found, total.operator)
-        values = found.tolist() if self.on_host else list(found)
-        return values * len(self.known) if is_one else values
+        parts = [[nothing] for _ in range(1 if is_one else len(self.known))]
+        with autograd_if(self.differentiable):
+            for bucket, batch in step.batches.items():
+                if not any(slot.name == total.name for slot in bucket.key.terms):
+                    continue
+                terms = (batch.terms[total.name] if batch.terms else torch.stack(batch.tensors[total.name])).to(
+                    self.home
+                )
+                if is_one:
+                    parts[0].append(terms)
+                    continue
+                numbers, counts = np.unique(bucket.groups[batch.rows], return_counts=True)
+                for number, run in zip(numbers, terms.split(counts.tolist()), strict=True):
+                    parts[number].append(run)
+            found = self.over_ranks(torch.stack([reduce(torch.cat(each)) for each in parts]), total.operator)
+            values = found.tolist() if self.on_host else list(found)
+        for known, value in zip(self.known, values * len(self.known) if is_one else values, strict=True):
+            known[total.name] = value
 
     def results(self, even_without_gradients: bool = False) -> list[dict[str, Any]]:
         """The new shared states of each group. Those that are the optimizer's stand in the first."""
-        rule, inputs = self._rule, self._inputs
-        if rule.results is None or not (self.has_work or even_without_gradients):
+        rule, inputs = self.rule, self._inputs
+        # A rank may hold no part of any gradient.
+        if rule.results is None or not (1 in inputs.mask or self.ranks is not None or even_without_gradients):
             return []
-        is_common = all(state.scope == "optimizer" for state in rule.shared)
-        with torch.set_grad_enabled(self._differentiable):
-            found = list(map(rule.results, self.known[:1] if is_common else self.known))
+        with autograd_if(self.differentiable):
+            if len(rule.common_states) == len(rule.shared):
+                return list(map(rule.results, self.known[:1]))
+            found = list(map(rule.results, self.known))
         for number, results in enumerate(found):
-            is_idle = self.ranks is None and not inputs.present[slice(*inputs.group_starts[number : number + 2])].any()
+            is_idle = self.ranks is None and not inputs.has_gradients(number)
             for state in rule.shared:
                 if number if state.scope == "optimizer" else is_idle and state.needs_gradients:
                     results.pop(state.name, None)
         return found
-
-    def store(self, live: Live) -> None:
-        """Each value gets a new tensor, so that one which the user has logged stays as it was.
-
-        A tensor that a graph or another process may hold is written in place.
-        """
-        inputs, scopes = self._inputs, {state.name: state.scope for state in self._rule.shared}
-        with torch.inference_mode(False), torch.set_grad_enabled(self._differentiable):
-            for number, results in enumerate(self.results()):
-                for name, value in results.items():
-                    old = live[number][name]
-                    if inputs.skip is not None:
-                        value = torch.where(inputs.skip.to(self.home).reshape(()) != 0, old, value)
-                    new = old if self._capturable or inputs.is_traced or is_shared(old) else torch.empty_like(old)
-                    new.copy_(value) if isinstance(value, Tensor) else new.fill_(value)
-                    holders = slice(None) if scopes[name] == "optimizer" else slice(number, number + 1)
-                    for group in (*live[holders], *inputs.groups[holders]):
-                        cast(dict[str, Any], group)[name] = new

@@ -2,6 +2,7 @@
 
 import warnings
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ from torch import Tensor
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import Group, is_capturing
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.plan.call import Call, Command
 
 # GradScaler may need 16 overflows in a row to find its scale.
 _SKIPS_IN_A_ROW = 25
@@ -23,7 +25,7 @@ class _Streak:
         self._count: Tensor | None = None
 
     def has_reached_its_length(self, holds: Tensor) -> bool:
-        """Counts a step. It is true once for each streak, and on a GPU some steps late."""
+        """Counts a step. The answer is true once for each streak, and on a GPU some steps late."""
         if not memory.has_values(holds) or is_capturing():
             return False
         if self._count is None or self._count.device != holds.device:
@@ -34,8 +36,11 @@ class _Streak:
         was_reached, self._was_reached = self._was_reached, bool(self._seen >= self._length)
         return self._was_reached and not was_reached
 
+    def end(self) -> None:
+        self._count, self._was_reached = None, False
+
     def _new_count(self, device: torch.device) -> Tensor:
-        """A GPU's count gets a copy in pinned memory, which the device brings up to date when it gets that far."""
+        """Makes the count. On a GPU it gets a copy in pinned memory, which the host can read without waiting."""
         with torch.inference_mode(False):
             if device.type == "cpu":
                 self._seen = np.zeros((), np.int64)
@@ -54,15 +59,22 @@ class Stalls:
         self._name, self._shared = rule.name, [state.name for state in rule.shared if state.is_read]
         self._skips, self._spoilt = _Streak(_SKIPS_IN_A_ROW), _Streak(1)
 
-    def watch_skips(self, is_skipped: Tensor) -> None:
-        if self._skips.has_reached_its_length(is_skipped):
+    def watch_skips(self, is_skipped: Tensor | None) -> None:
+        """Counts a step under `max_grad_norm`. None stands for one that the host knows was not skipped."""
+        if is_skipped is None:
+            self._skips.end()
+        elif self._skips.has_reached_its_length(is_skipped):
             warnings.warn(
                 f"{self._name} has skipped {_SKIPS_IN_A_ROW} steps in a row, because the gradients' norm was NaN or "
                 "infinite. No weight moves until it is finite: check the loss, the data and the weights",
                 stacklevel=2,
             )
 
-    def watch_shared(self, groups: Sequence[Group]) -> None:
+    def watch_shared(self, call: Call) -> list[Command]:
+        """The stage that looks for NaN in the shared states, once the step has stored them."""
+        return [partial(self._look_at_shared, call.live)]
+
+    def _look_at_shared(self, groups: Sequence[Group]) -> None:
         states = [group[name] for group in groups for name in self._shared]
         if states and self._spoilt.has_reached_its_length(torch.stack(states).isnan().any()):
             warnings.warn(

@@ -1,0 +1,44 @@
+"""One call of `step()` or of a method, and what a plan for it is made of."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.plan.inputs import Inputs
+
+
+class Partition(NamedTuple):
+    """Tells that an optimizer has only this rank's share of a model, in plain tensors."""
+
+    ranks: Any  # The process group whose optimizers hold the rest, or None if there is no rest.
+    is_flat: bool  # Whether the tensors are slices of concatenated parameters, and not whole ones.
+    device: torch.device | None = None  # Where the ranks meet, if one of them may have no parameter to show it.
+
+
+@dataclass(slots=True)
+class Call:
+    """What a call is given, and what each stage leaves for the later ones."""
+
+    given: Inputs
+    # The optimizer's own groups. Those of the inputs may be copies, with the options that compiled code has.
+    live: Sequence[dict[str, Any]]
+    partition: Partition | None = None
+    is_traced: bool = False  # Whether compiled code is calling, which may hold the groups' tensors.
+
+    selected: Inputs | None = None  # What the next rule runs on, if it runs.
+    values: Any = None  # That rule's totals and shared values.
+    new_shared: Sequence[dict[str, Tensor]] = ()  # For each group, its shared states as the call will leave them.
+    norm: float | Tensor | None = None  # Of the gradients, if they have been measured.
+    is_skipped: bool = False  # Whether the host has found that the step must change nothing.
+
+
+# Something that writes.
+Command = Callable[[], object]
+# A stage may read anything and may refuse the call, but it writes only through the commands that it returns.
+Stage = Callable[[Call], Iterable[Command]]
+# All stages of one list are checked before any of their commands runs. Only a step that opens with methods has more
+# than one list, since its later stages must see what those write.
+Plan = Sequence[Sequence[Stage]]

@@ -1,0 +1,54 @@
+"""Checksums of tensors' values: the sums of their 16- or 32-bit words, the same on any device and in any order."""
+
+from collections.abc import Callable
+from functools import cached_property, partial
+from itertools import compress, repeat
+from operator import methodcaller
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.plan import fingerprint
+from optdsl.runtime.plan.fingerprint import UNKNOWN
+
+_SIZE = methodcaller("nbytes")
+_CHUNK = 1 << 22  # torch sums integers by way of a copy in int64.
+
+
+class Checksums:
+    """Takes checksums with no Python for each tensor: in C where it can, and otherwise in torch operations."""
+
+    @cached_property
+    def _add_up(self) -> fingerprint.Adder:
+        return fingerprint.adder()
+
+    def __call__(self, params: list[Any]) -> Callable[[], list[int]]:
+        """Starts on the checksums, and gives the function that waits for them. A tensor without values has UNKNOWN."""
+        tensors = list(map(dtensors.local, params))
+        # A view of a storage that has been freed still has an address.
+        if any(map(Tensor.storage_offset, tensors)) and not all(map(_SIZE, map(Tensor.untyped_storage, tensors))):
+            return partial(list, [UNKNOWN] * len(tensors))
+        if UNKNOWN not in (found := self._add_up(tensors)):
+            return found.copy
+        are_left = np.equal(found, UNKNOWN) & (fingerprint.reader()(tensors)[0] != 0)
+        if not are_left.any():
+            return found.copy
+        sums = _sums_of(list(compress(tensors, are_left.tolist())))
+
+        def wait() -> list[int]:
+            np.place(whole := np.array(found), are_left, sums.tolist())
+            return list(whole.tolist())
+
+        return wait
+
+
+def _sums_of(tensors: list[Tensor]) -> Tensor:
+    flat = list(map(Tensor.flatten, map(Tensor.contiguous, map(Tensor.resolve_neg, map(Tensor.detach, tensors)))))
+    dtypes = map({2: torch.int16}.get, map(Tensor.element_size, flat), repeat(torch.int32))
+    counts = np.array(list(map(Tensor.numel, flat))) // _CHUNK + 1
+    chunks = map(Tensor.chunk, map(Tensor.view, flat, dtypes), counts.tolist())
+    sums = map(sum, map(map, repeat(torch.sum), chunks))
+    return torch.stack(list(map(methodcaller("to", flat[0].device), sums)))

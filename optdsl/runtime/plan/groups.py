@@ -1,0 +1,118 @@
+"""Resolves the parameter groups once for all the stages of a call, and again only where a value has changed."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import cache
+from itertools import chain, compress, count, repeat
+from numbers import Real
+from operator import is_, is_not, itemgetter
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from optdsl.runtime.model.options import Group, read_option, read_options
+from optdsl.runtime.model.rule import Option, Rule
+from optdsl.runtime.model.settings import Settings, defaults_for, max_grad_norm_of
+
+Found = TypeVar("Found")
+
+_UNREAD, _ABSENT = object(), "<absent>"
+_IMMUTABLE = (float, int, str, type(None), torch.dtype, Tensor, Real)
+
+
+class Groups:
+    """Each group's options and settings, as they were at the last `read`. Options that are tensors stay tensors.
+
+    A cell is what one group holds under one key. It is read again once it is another object, or if it is mutable.
+    """
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self._columns = rule, _columns_of(rule)
+        self._get_cells = itemgetter(*self._columns)
+        self._cells: list[Any] = []
+        self._remembered: dict[Hashable, Any] = {}
+        self.options: list[dict[str, Any]] = []
+        self.settings: list[Any] = []
+        self.with_tensors: set[int] = set()  # The numbers of the groups that may have such options.
+        # A count of the changes, and for each group the count at its latest.
+        self.version, self.versions = 0, list[int]()
+        self.max_grad_norm, self.capturable, self.differentiable = 0.0, False, False
+
+    def read(self, groups: Sequence[Group], is_needed: Callable[[int], bool]) -> None:
+        """Catches up with `groups`. A bad value is refused only in a group whose number `is_needed`."""
+        try:
+            cells = list(chain.from_iterable(map(self._get_cells, groups)))
+        except KeyError:  # A setting may be left out, and `read_options` names an option that is.
+            cells = [group.get(name, _ABSENT) for group in groups for name in self._columns]
+        if len(cells) != len(self._cells) or not all(map(is_, cells, self._cells)):
+            self._update(groups, cells, is_needed)
+
+    def remembered(self, find: Callable[..., Found], *arguments: Hashable) -> Found:
+        """The result of `find(self.options, *arguments)`, which is computed again only after a change."""
+        if (found := self._remembered.get(key := (find, arguments), _UNREAD)) is _UNREAD:
+            found = self._remembered[key] = find(self.options, *arguments)
+        return found  # type: ignore[no-any-return]
+
+    def _update(self, groups: Sequence[Group], cells: list[Any], is_needed: Callable[[int], bool]) -> None:
+        old, self._cells = self._cells, []  # After an error, everything is read again.
+        self._remembered.clear()
+        self.version += 1
+        options, width, whole = list(self._columns.values()), len(self._columns), set[int]()
+        if len(old) != len(cells):
+            old, whole = [_UNREAD] * len(cells), set(range(len(groups)))
+            self.options, self.settings, self.versions = [{} for _ in groups], [None] * len(groups), [0] * len(groups)
+            self.with_tensors.clear()
+        for at in list(compress(count(), map(is_not, cells, old))):
+            number, option, cell = at // width, options[at % width], cells[at]
+            self.versions[number] = self.version
+            if option and type(cell) is float and option.fields[0].kind == "float" and not option.is_tuple:
+                self.options[number][option.name] = cell
+                continue
+            if not _is_immutable(cell):
+                cells[at] = _UNREAD
+            if number not in whole and not (option and self._has_read(number, option, cell)):
+                whole.add(number)
+        for number in whole:
+            try:
+                self._resolve(number, groups[number])
+            except (TypeError, ValueError):
+                if is_needed(number):
+                    raise
+                cells[number * width : (number + 1) * width] = repeat(_UNREAD, width)
+        if whole:
+            self.max_grad_norm, settings = max_grad_norm_of(self._rule, groups), list(filter(None, self.settings))
+            self.capturable = any(each.capturable for each in settings)
+            self.differentiable = any(each.differentiable for each in settings)
+        self._cells = cells
+
+    def _has_read(self, number: int, option: Option, cell: Any) -> bool:
+        try:
+            read_option(self._rule, option, cell, self.options[number], self._noting_tensors(number))
+        except (TypeError, ValueError):
+            return False
+        return True
+
+    def _resolve(self, number: int, group: Group) -> None:
+        self.options[number] = read_options(self._rule, group, self._noting_tensors(number))
+        self.settings[number] = Settings.of(self._rule, group)
+
+    def _noting_tensors(self, number: int) -> Callable[[str, Tensor], Tensor]:
+        def keep(name: str, tensor: Tensor) -> Tensor:
+            self.with_tensors.add(number)
+            return tensor
+
+        return keep
+
+
+@cache
+def _columns_of(rule: Rule) -> dict[str, Option | None]:
+    """The keys of a group, each with its option. One that the settings depend on has None."""
+    columns: dict[str, Option | None] = dict.fromkeys(defaults_for(rule))
+    for option in rule.options_in_groups:
+        is_fixed = not {option.name, *(field.name for field in option.fields)}.isdisjoint(rule.fixed)
+        columns[option.name] = None if is_fixed else option
+    return columns
+
+
+def _is_immutable(value: Any) -> bool:
+    return all(map(_is_immutable, value)) if type(value) is tuple else isinstance(value, _IMMUTABLE)

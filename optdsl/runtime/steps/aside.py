@@ -1,0 +1,72 @@
+"""The stages that guard the training weights while a method has set them aside."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import torch
+
+from optdsl.runtime.model.options import Group, unread_options
+from optdsl.runtime.model.rule import Options, Rule
+from optdsl.runtime.plan.call import Call, Command
+from optdsl.runtime.plan.checksums import Checksums
+from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.steps import nesting
+from optdsl.runtime.steps.edits import Edits, warn_if_edited
+from optdsl.runtime.steps.methods import has_work, modes_after
+from optdsl.runtime.steps.nesting import Move
+
+
+class SetAside:
+    """Remembers which of an optimizer's layers have set the weights aside, and what they left in the model."""
+
+    def __init__(self, rule: Rule) -> None:
+        self._rule, self._checksums = rule, Checksums()
+        self._left: tuple[str, ...] = ()  # The modes that have left their usual values, the latest last.
+        self._edits: Edits | None = None
+
+    def guard(self, name: str, call: Call) -> list[Command]:
+        """Refuses a method while another layer has set the weights aside, and has it undo in the right order."""
+        if call.selected:
+            call.selected.undoes = self._move(name, call)[0] is Move.BACK
+        return []
+
+    def watch(self, name: str, call: Call) -> list[Command]:
+        """Notes the weights that a method leaves, or respects the user's edits if it puts the training weights back."""
+        move, left = self._move(name, call)
+        if move is None:
+            return []
+        commands: list[Command] = [partial(self._note, name, move, left, call.given)]
+        if move is Move.BACK and self._rule.methods[name].copies_to_weights:
+            if self._edits and self._edits.is_of(call.given):
+                commands += self._edits.respect(name, call.given)
+            else:
+                warn_if_edited(self._rule, name, call.given.again())
+        return commands
+
+    def way_back(self, inputs: Inputs, loaded: Sequence[Group]) -> str | None:
+        """The method that leads from the live modes to those of `loaded`, if the model is as the last one left it."""
+        for name, rule in self._rule.methods.items() if self._edits else ():
+            new = modes_after(rule, options := unread_options(rule, inputs.groups[0])).items()
+            leads_there = new <= loaded[0].items() and not new <= options.items()
+            if leads_there and rule.copies_to_weights and self._edits and self._edits.are_certainly_none(inputs):
+                return name
+        return None
+
+    def _move(self, name: str, call: Call) -> tuple[Move | None, tuple[str, ...]]:
+        return call.given.resolved.remembered(_move_of, self._rule, name, self._left)
+
+    def _note(self, name: str, move: Move, left: tuple[str, ...], inputs: Inputs) -> None:
+        torch.clear_autocast_cache()  # An open autocast block keeps its casts of the old weights.
+        self._left = left
+        if move is Move.BACK:
+            self._edits = None
+        elif move is Move.AWAY and self._rule.has_method_that_copies:
+            # A checksum takes a pass over the weights, which is too much for a method that is called in every step.
+            self._edits = Edits(name, inputs.again(), None if name in self._rule.probe else self._checksums)
+
+
+def _move_of(
+    options: Sequence[Options], root: Rule, name: str, left: tuple[str, ...]
+) -> tuple[Move | None, tuple[str, ...]]:
+    moves_weights = root.methods[name].writes_weights and has_work(options, root.methods[name])
+    return nesting.checked_move(root, name, options, left) if moves_weights else (None, left)

@@ -1,0 +1,81 @@
+"""The stages that choose the parameters on which the next rule runs."""
+
+from itertools import compress, count
+from operator import and_, attrgetter, gt
+
+import torch
+
+from optdsl.runtime.model.options import seen_as
+from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.plan.call import Call, Command
+from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.steps.methods import changes_nothing, has_work
+
+_KIND = attrgetter("__class__", "dtype")
+
+
+def with_gradients(call: Call) -> list[Command]:
+    """Selects the parameters that a step updates."""
+    call.selected = call.given
+    return []
+
+
+def idle(root: Rule, call: Call) -> list[Command]:
+    """Selects the parameters that have state but no gradient, in a step that updates others."""
+    given, call.selected = call.given, None
+    if 0 in given.mask and (1 in given.mask or call.partition) and not call.is_skipped:
+        stored = given.again()
+        is_idle = list(map(gt, map(bool, stored.visible), given.mask))
+        # A method may have left a count of 0 and the low bits of a weight, but none of the rule's states.
+        for at in list(compress(count(), map(and_, is_idle, map(root.state_names.isdisjoint, stored.visible)))):
+            is_idle[at] = len(stored.visible[at]) == 1 or bool(stored.visible[at].get("step", 1) > 0)
+        call.selected = given.only(is_idle, given.params)
+        call.selected.shared = ()
+    return []
+
+
+def of_method(rule: Rule, call: Call) -> list[Command]:
+    """Selects the parameters that a method can serve, unless it has nothing to do."""
+    given, call.selected = call.given, None
+    if rule.results or given.resolved.remembered(has_work, rule):
+        call.selected = given.again() if rule.reads_grad else _without_gradients(given)
+        call.selected.skip = None
+    return []
+
+
+def _without_gradients(given: Inputs) -> Inputs:
+    """Has each parameter stand in for the gradient that nothing reads."""
+    kinds = list(map(_KIND, given.params))
+    usable = {kind: _is_usable(*kind) for kind in set(kinds)}
+    selected = given.again(given.params) if all(usable.values()) else given.only(map(usable.get, kinds), given.params)
+    # Rounding to nearest keeps repeated calls from making the weights drift.
+    selected.groups = [{**group, "rounding": "nearest"} for group in given.groups]
+    return selected
+
+
+def _is_usable(cls: type, dtype: torch.dtype) -> bool:
+    is_lazy = issubclass(cls, torch.nn.parameter.UninitializedTensorMixin)
+    return (dtype.is_floating_point or dtype.is_complex) and not is_lazy
+
+
+def changed_by(rule: Rule, call: Call) -> list[Command]:
+    """Narrows the selection to the parameters that a method or the `idle` block would change, each taken once."""
+    if (inputs := call.selected) is None:
+        return []
+
+    def changes(position: int) -> bool:
+        if not inputs.mask[position]:
+            return False
+        number, has_state = inputs.group_of(position), bool(inputs.visible[position])
+        seen = seen_as(rule, inputs.groups[number], inputs.params[position], inputs.label(position))
+        variant = rule.variant_for(len(seen.shape))
+        return not (variant and changes_nothing(rule, variant, has_state, inputs.resolved.options[number], seen))
+
+    wanted = inputs.by_kind((changed_by, rule), changes)
+    # A parameter that is listed twice has one state, and a second run would overwrite what the first saved there.
+    if len(set(inputs.ids)) < len(inputs.ids):
+        last_listings = set(dict(zip(inputs.ids, count())).values())
+        wanted = list(map(and_, wanted, map(last_listings.__contains__, count())))
+    if not all(wanted):
+        call.selected = inputs.only(wanted, inputs.grads)
+    return []
