@@ -86,7 +86,7 @@ def check(rule: Rule, group: Group, is_group: bool) -> None:
         if requirement.on_rank:
             on_rank.append(requirement)
         elif not requirement.holds(options):
-            raise _broken(rule, requirement, options)
+            raise broken(rule, requirement, options)
     if is_group and (on_rank or rule.views or settings.capturable):
         _check_shapes(rule, group, options, on_rank, settings)
 
@@ -97,7 +97,7 @@ def _check_shapes(rule: Rule, group: Group, options: Options, on_rank: list[Requ
     def check_rank(before_views: bool, rank: int, fact: str) -> None:
         for requirement in on_rank:
             if requirement.before_views == before_views and not requirement.holds({**options, "ndim": float(rank)}):
-                raise _broken(rule, requirement, options, fact)
+                raise broken(rule, requirement, options, fact)
 
     # A lazy module's parameters have no shape yet. A step refuses a rank that has no rule.
     params = enumerate(group["params"])
@@ -111,16 +111,8 @@ def _check_shapes(rule: Rule, group: Group, options: Options, on_rank: list[Requ
             raise capture_refusal(rule)
 
 
-def check_call(rule: Rule, groups: Sequence[Group]) -> None:
-    """Refuses a step or a method if a group breaks one of the requirements that open its block."""
-    for group in groups if rule.checks else ():
-        options = read_options(rule, group, lambda _, value: value)
-        for requirement in rule.checks:
-            if requirement.holds(options) is False:  # A result that is a tensor passes, since reading it waits.
-                raise RuntimeError(*_broken(rule, requirement, options).args)
-
-
-def _broken(rule: Rule, requirement: Requirement, options: Options, *more: str) -> ValueError:
+def broken(rule: Rule, requirement: Requirement, options: Options, *more: str) -> ValueError:
+    """The error for a requirement that fails. It gives the values of its options, and the facts in `more`."""
     facts = " and ".join([*(rule.spelled(name, options) for name in requirement.fields), *more]) or "it fails"
     advice = f": {requirement.advice}" if requirement.advice else ""
     return ValueError(f"{rule.name} requires {requirement.text}, but {facts}{advice}")

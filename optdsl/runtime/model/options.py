@@ -2,16 +2,14 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from itertools import repeat
 from numbers import Real
-from operator import is_, methodcaller
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.common.interface import GRAD_SCALE, MAX_GRAD_NORM, OWN_SHAPE, SHAPE
+from optdsl.common.interface import GRAD_SCALE, OWN_SHAPE, SHAPE
 from optdsl.common.views import Seen, see
 from optdsl.runtime.model.rule import Divisor, Field, Flags, Option, Options, Rule, Variant
 
@@ -109,19 +107,6 @@ def flags_of(rule: Rule, variant: Variant, group: Group, seen: Seen) -> Flags:
     """A variant's flags for a group, without a plan. One that depends on a tensor is None."""
     values = variant.group_values(unread_options(rule, group) | given_names(rule, 0.0, seen))
     return {name: None if isinstance(x, Tensor) else x for name, x in zip(variant.flags, values, strict=False)}
-
-
-def max_grad_norm_of(rule: Rule, groups: Sequence[Group]) -> float:
-    """0 if gradients are not measured."""
-    limits = list(map(methodcaller("get", MAX_GRAD_NORM), groups)) if rule.takes_max_grad_norm else []
-    if all(map(is_, limits, repeat(None))):
-        return 0.0
-    for limit in {id(each): each for each in limits}.values():
-        if limit is not None and not (isinstance(limit, Real) and not isinstance(limit, bool) and float(limit) >= 0):
-            raise OptionTypeError(f"{MAX_GRAD_NORM} must be a number that is 0 or more, or None, not {limit!r}")
-    if len(found := {float(limit or 0) for limit in set(limits)}) > 1:
-        raise ValueError(f"the norm is that of all groups, so they need one {MAX_GRAD_NORM}, and have {sorted(found)}")
-    return found.pop()
 
 
 def label_of(group: Group, index: int, position: int) -> str:

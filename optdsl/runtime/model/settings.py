@@ -28,10 +28,6 @@ def defaults_for(rule: Rule, kept: str | None = None) -> Mapping[str, Any]:
     return {each.name: each.default for each in settings_beside(rule.own_keys) if each.kept in wanted}
 
 
-def live_defaults_for(rule: Rule) -> dict[str, Any]:
-    return dict(defaults_for(rule, "live"))
-
-
 def setting_of(rule: Rule, group: Group, name: str) -> Any:
     """A group's checked value of one setting, which is the default if the spec hides it."""
     setting = SETTINGS[name]

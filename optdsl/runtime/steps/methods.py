@@ -6,7 +6,7 @@ from typing import Any, cast
 
 from optdsl.common.interface import OWN_SHAPE, SHAPE
 from optdsl.common.views import Seen
-from optdsl.runtime.model.arguments import _broken
+from optdsl.runtime.model.arguments import broken
 from optdsl.runtime.model.options import given_names
 from optdsl.runtime.model.rule import Options, Rule, Variant
 from optdsl.runtime.model.slots import FLOAT32_EPS, FLOAT64_EPS
@@ -19,7 +19,7 @@ def check_call(options: Sequence[Options], rule: Rule) -> None:
     for each in options:
         for requirement in rule.checks:
             if requirement.holds(each) is False:  # A tensor is not read.
-                raise RuntimeError(*_broken(rule, requirement, each).args)
+                raise RuntimeError(*broken(rule, requirement, each).args)
 
 
 def has_work(options: Sequence[Options], rule: Rule) -> bool:
