@@ -14,7 +14,6 @@ from optdsl import interpret
 from optdsl.interpret import Array, Shape
 from optdsl.ir import PRECISIONS, Matrix, Program, walk, with_loops
 from optdsl.runtime.model.rounding import stream_of
-from optdsl.runtime.model.settings import setting_of
 from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.tools.choices import Choices
 
@@ -157,7 +156,9 @@ class Oracle:
             as_array(param.grad),
             self.states.get(param, {}),
             machine_eps=2.0**-52 if param.dtype.to_real() == torch.float64 else 2.0**-23,
-            stream=stream_of(setting_of(self.optimizer._optdsl.rule, options, "rounding_seed"), position),
+            stream=stream_of(
+                0 if "rounding_seed" in self.program.own_keys else options.get("rounding_seed", 0), position
+            ),
         )
 
     def _allow_for_move(self, param: Tensor, result: interpret.Parameter) -> None:

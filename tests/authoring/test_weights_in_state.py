@@ -6,7 +6,7 @@ import torch
 import optdsl
 from optdsl import optim
 from optdsl.passes.states import described
-from optdsl.runtime.model.quantized import Quantized
+from optdsl.runtime.formats.blocks.tensor import Quantized
 from tests.frontend.support import checked, spec
 from tests.support.catalogue import spec_of
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, resume, set_grads, snapshot, train

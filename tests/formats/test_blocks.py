@@ -11,7 +11,7 @@ import torch
 
 import optdsl
 from optdsl.optim import SGD, AdamW
-from optdsl.runtime.model.quantized import Quantized
+from optdsl.runtime.formats.blocks.tensor import Quantized
 from tests.support.device import BACKENDS, DEVICE, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import assert_identical, backends_of, make_params, params_of, random, snapshot, train
 

@@ -10,7 +10,7 @@ import torch
 import torchao.optim
 
 from optdsl import optim
-from optdsl.runtime.model.quantized import Quantized
+from optdsl.runtime.formats.blocks.tensor import Quantized
 from optdsl.tools.timing import peak_bytes
 from optdsl.tools.workloads import WORKLOADS
 from tests.peers.test_checkpoints import through_dcp

@@ -6,7 +6,7 @@ from functools import partial
 import numpy as np
 import torch
 
-from optdsl.runtime.model.quantized import Quantized
+from optdsl.runtime.formats.blocks.tensor import Quantized
 from optdsl.runtime.model.rounding import Draws, stream_of
 from optdsl.runtime.model.settings import Settings
 from optdsl.tools import oracle

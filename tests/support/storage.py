@@ -3,9 +3,9 @@
 import numpy as np
 import torch
 
-from optdsl.runtime.model.quantized import Quantized
+from optdsl.runtime.formats.blocks.codes import BLOCK
+from optdsl.runtime.formats.blocks.tensor import Quantized
 from optdsl.runtime.model.rounding import round_stochastically
-from optdsl.runtime.model.view import BLOCK
 
 
 def either_way(stored, low, high):

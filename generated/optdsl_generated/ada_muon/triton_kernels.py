@@ -66,16 +66,16 @@ def vector_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
@@ -131,17 +131,17 @@ def matrix_before_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if CONDITION:
-            m = memory.load_elements(m_slot, at_param, config)
-            v = memory.load_elements(v_slot, at_param, config)
+            m = memory.load_elements(m_slot, at_param, 2, config)
+            v = memory.load_elements(v_slot, at_param, 3, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         if CONDITION:
@@ -215,27 +215,27 @@ def matrix_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if CONDITION:
-            m = memory.load_elements(m_slot, at_param, config)
-            v = memory.load_elements(v_slot, at_param, config)
+            m = memory.load_elements(m_slot, at_param, 2, config)
+            v = memory.load_elements(v_slot, at_param, 3, config)
         else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         if CONDITION:
             m = ops.lerp(m, grad, one_minus_beta1)
-            output_1 = memory.load_elements(output_1__slot, at_param, config)
+            output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
             v = output_1
-            output_2 = memory.load_elements(output_2__slot, at_param, config)
+            output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
             param = output_2
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)

@@ -52,13 +52,13 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        variance = memory.load_elements(variance_slot, at_param, config)
+        variance = memory.load_elements(variance_slot, at_param, 2, config)
         variance = ops.lerp(variance, ops.square(grad), weight)
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
@@ -108,15 +108,15 @@ def vector_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        variance = memory.load_elements(variance_slot, at_param, config)
+        variance = memory.load_elements(variance_slot, at_param, 2, config)
         variance = ops.lerp(variance, ops.square(grad), weight)
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
@@ -161,7 +161,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -281,8 +281,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -339,10 +339,10 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
@@ -399,7 +399,7 @@ def matrix_small_matrices_0(
     rows = memory.load_scalar(entry, 7, config.work)
     floor = memory.number(numbers, entry, 2, config.work)
     one_over_floor = memory.number(numbers, entry, 3, config.work)
-    grad = memory.load_elements(grad_slot, at_grad, config)
+    grad = memory.load_elements(grad_slot, at_grad, 1, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -416,7 +416,7 @@ def matrix_small_matrices_0(
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    param = memory.load_elements(param_slot, at_param, config)
+    param = memory.load_elements(param_slot, at_param, 0, config)
     scale = rsqrt_row_share * rsqrt_col_var
     direction = grad * ops.minimum(scale, one_over_floor)
     reductions.write(reductions.destination(entry, 9, config), "sum", "tensor", tile, ops.square(param), at_element)
@@ -473,7 +473,7 @@ def matrix_small_matrices_1(
     one_over_floor = memory.number(numbers, entry, 3, config.work)
     one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
     param_factor = memory.load_scalar(entry, 13, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, config)
+    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
     words = rounding.words(seed, 0, at_index, stored_grad, config)
     row_var = memory.load(row_var_ptr, at_row, config)
     column_sum_row_var = reductions.along("sum", row_var, at_row, -2, config)
@@ -483,7 +483,7 @@ def matrix_small_matrices_1(
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    param = memory.load_elements(param_slot, at_param, config)
+    param = memory.load_elements(param_slot, at_param, 0, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
@@ -533,7 +533,7 @@ def matrix_transposed_element_0(
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -655,8 +655,8 @@ def matrix_transposed_element_2(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -715,10 +715,10 @@ def matrix_transposed_element_3(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale

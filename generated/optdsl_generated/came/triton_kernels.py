@@ -46,12 +46,12 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
@@ -105,16 +105,16 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         direction = ops.div(direction, direction_divisor)
@@ -160,7 +160,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -279,7 +279,7 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -329,12 +329,12 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -472,17 +472,17 @@ def matrix_element_5(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
         row_scale_2 = memory.load(row_scale_buffer_2, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -535,7 +535,7 @@ def matrix_small_matrices_0(
     columns = memory.load_scalar(entry, 7, config.work)
     eps1 = memory.number(numbers, entry, 3, config.work)
     rows = memory.load_scalar(entry, 8, config.work)
-    grad = memory.load_elements(grad_slot, at_grad, config)
+    grad = memory.load_elements(grad_slot, at_grad, 1, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -615,7 +615,7 @@ def matrix_small_matrices_1(
     eps2 = memory.number(numbers, entry, 8, config.work)
     one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
     lr = memory.number(numbers, entry, 10, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, config)
+    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
     words = rounding.words(seed, 0, at_index, stored_grad, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
@@ -630,7 +630,7 @@ def matrix_small_matrices_1(
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+    exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     direction = ops.div(direction, direction_divisor)
@@ -648,7 +648,7 @@ def matrix_small_matrices_1(
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
-    param = memory.load_elements(param_slot, at_param, config)
+    param = memory.load_elements(param_slot, at_param, 0, config)
     # x comes first: the two scales of an idle row and column can overflow together.
     change = exp_avg * row_scale * rsqrt_exp_avg_res_col
     if HAS_WEIGHT_DECAY:
@@ -694,7 +694,7 @@ def matrix_transposed_element_0(
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -815,7 +815,7 @@ def matrix_transposed_element_2(
         at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -867,12 +867,12 @@ def matrix_transposed_element_3(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -1010,17 +1010,17 @@ def matrix_transposed_element_5(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         rsqrt_exp_avg_res_col = memory.load(rsqrt_exp_avg_res_col_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)

@@ -66,16 +66,16 @@ def vector_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         new_average = ops.lerp(exp_avg, grad, one_minus_beta1)
         new_squares = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_beta2)
         average = new_average
@@ -126,7 +126,7 @@ def matrix_before_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 1, at_index, stored_grad, config)
         grad = stored_grad
         if IS_SCALED:
@@ -195,21 +195,21 @@ def matrix_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_RANK:
-            output_1 = memory.load_elements(output_1__slot, at_param, config)
+            output_1 = memory.load_elements(output_1__slot, at_param, 6, config)
             product_projector_reduced = output_1
             direction = scale * product_projector_reduced
         else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
             new_average = ops.lerp(exp_avg, grad, one_minus_beta1)
             new_squares = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_beta2)
             average = new_average

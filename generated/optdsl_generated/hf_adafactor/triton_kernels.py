@@ -65,13 +65,13 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
@@ -145,17 +145,17 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_BETA1:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         change = change_factor * direction
@@ -219,7 +219,7 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -340,8 +340,8 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -421,17 +421,17 @@ def matrix_element_3(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_BETA1:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         change = change_factor * direction
@@ -503,7 +503,7 @@ def matrix_small_matrices_0(
     columns = memory.load_scalar(entry, 10, config.work)
     eps1 = memory.number(numbers, entry, 4, config.work)
     rows = memory.load_scalar(entry, 11, config.work)
-    grad = memory.load_elements(grad_slot, at_grad, config)
+    grad = memory.load_elements(grad_slot, at_grad, 1, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
@@ -519,7 +519,7 @@ def matrix_small_matrices_0(
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    param = memory.load_elements(param_slot, at_param, config)
+    param = memory.load_elements(param_slot, at_param, 0, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     reductions.write(reductions.destination(entry, 12, config), "sum", "tensor", tile, ops.square(param), at_element)
@@ -596,7 +596,7 @@ def matrix_small_matrices_1(
     one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
     if HAS_WEIGHT_DECAY:
         param_factor = memory.load_scalar(entry, 17, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, config)
+    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
     words = rounding.words(seed, 0, at_index, stored_grad, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
     column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
@@ -605,14 +605,14 @@ def matrix_small_matrices_1(
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    param = memory.load_elements(param_slot, at_param, config)
+    param = memory.load_elements(param_slot, at_param, 0, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     if HAS_BETA1:
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     change = change_factor * direction
@@ -677,7 +677,7 @@ def matrix_transposed_element_0(
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -800,8 +800,8 @@ def matrix_transposed_element_2(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -881,17 +881,17 @@ def matrix_transposed_element_3(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_BETA1:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         change = change_factor * direction

@@ -73,14 +73,14 @@ def any_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         direction = ops.div(ops.div(exp_avg, correction1), ops.div(ops.sqrt(exp_avg_sq), sqrt_correction2) + eps)
@@ -152,16 +152,16 @@ def any_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         direction = ops.div(ops.div(exp_avg, correction1), ops.div(ops.sqrt(exp_avg_sq), sqrt_correction2) + eps)

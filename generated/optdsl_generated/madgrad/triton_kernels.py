@@ -76,18 +76,18 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        grad_sum_sq = memory.load_elements(grad_sum_sq_slot, at_param, config)
-        s = memory.load_elements(s_slot, at_param, config)
+        grad_sum_sq = memory.load_elements(grad_sum_sq_slot, at_param, 2, config)
+        s = memory.load_elements(s_slot, at_param, 3, config)
         if HAS_MOMENTUM:
-            x0 = memory.load_elements(x0_slot, at_param, config)
+            x0 = memory.load_elements(x0_slot, at_param, 4, config)
             x0 = tl.where(x0_is_new, param, x0)
         if NOT_DECOUPLE_DECAY:
             if HAS_WEIGHT_DECAY:

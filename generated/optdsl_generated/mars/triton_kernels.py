@@ -56,12 +56,12 @@ def vector_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        last_grad = memory.load_elements(last_grad_slot, at_param, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, 4, config)
         if OPTIMIZE_1D:
             corrected = grad + corrected_factor * (grad - last_grad)
             sum_square_corrected = reductions.add("sum", sum_square_corrected, ops.square(corrected), at_element)
@@ -122,17 +122,17 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
-        last_grad = memory.load_elements(last_grad_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, 4, config)
         if OPTIMIZE_1D:
             corrected = grad + corrected_factor * (grad - last_grad)
             corrected = ops.div(corrected, corrected_divisor)
@@ -182,12 +182,12 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        last_grad = memory.load_elements(last_grad_slot, at_param, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, 4, config)
         corrected = grad + corrected_factor * (grad - last_grad)
         sum_square_corrected = reductions.add("sum", sum_square_corrected, ops.square(corrected), at_element)
     reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_square_corrected)
@@ -242,17 +242,17 @@ def matrix_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
-        last_grad = memory.load_elements(last_grad_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, 4, config)
         corrected = grad + corrected_factor * (grad - last_grad)
         corrected = ops.div(corrected, corrected_divisor)
         exp_avg = ops.lerp(exp_avg, corrected, one_minus_first)

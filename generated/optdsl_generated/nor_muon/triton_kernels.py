@@ -66,16 +66,16 @@ def vector_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
@@ -130,16 +130,16 @@ def matrix_before_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if CONDITION:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, config)
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         if CONDITION:
@@ -210,24 +210,24 @@ def matrix_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if CONDITION:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, config)
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
         else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 3, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
         if HAS_WEIGHT_DECAY:
             param = one_minus_lr_times_weight_decay * param
         if CONDITION:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            output_1 = memory.load_elements(output_1__slot, at_param, config)
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
             param = output_1
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)

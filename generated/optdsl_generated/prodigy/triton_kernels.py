@@ -128,18 +128,18 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        s = memory.load_elements(s_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        s = memory.load_elements(s_slot, at_param, 3, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
         if HAS_BETA1:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 5, config)
         if NOT_DECOUPLE:
             if HAS_WEIGHT_DECAY_2:
                 grad = grad + weight_decay * param

@@ -61,19 +61,19 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        square_avg = memory.load_elements(square_avg_slot, at_param, config)
+        square_avg = memory.load_elements(square_avg_slot, at_param, 2, config)
         if HAS_MOMENTUM:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, config)
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 3, config)
         if CENTERED:
-            grad_avg = memory.load_elements(grad_avg_slot, at_param, config)
+            grad_avg = memory.load_elements(grad_avg_slot, at_param, 4, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         square_avg = alpha * square_avg + one_minus_alpha * ops.square(grad)

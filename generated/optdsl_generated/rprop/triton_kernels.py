@@ -52,16 +52,16 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        prev = memory.load_elements(prev_slot, at_param, config)
-        step_size = memory.load_elements(step_size_slot, at_param, config)
+        prev = memory.load_elements(prev_slot, at_param, 2, config)
+        step_size = memory.load_elements(step_size_slot, at_param, 3, config)
         step_size = tl.where(step_size_is_new, initial_step_size, step_size)
         # The signs are multiplied, because the product of two small gradients can underflow to zero.
         agreement = ops.sign(grad) * ops.sign(prev)

@@ -65,13 +65,13 @@ def vector_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, config)
+        d = memory.load_elements(d_slot, at_param, 2, config)
         if not CONSTRAINT:
             if not WEIGHT_DECOUPLE:
                 if HAS_WEIGHT_DECAY:
@@ -142,15 +142,15 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, config)
+        d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
         else:
@@ -215,15 +215,15 @@ def rank2_before_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, config)
+        d = memory.load_elements(d_slot, at_param, 2, config)
         if not CONSTRAINT:
             if not WEIGHT_DECOUPLE:
                 if HAS_WEIGHT_DECAY:
@@ -296,15 +296,15 @@ def rank2_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, config)
+        d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
         else:
@@ -319,14 +319,14 @@ def rank2_element_0(
             direction = d
         else:
             if CONDITION_2:
-                output_1 = memory.load_elements(output_1__slot, at_param, config)
+                output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
                 direction_factor = output_1
                 direction = ratio * direction_factor
             else:
                 if CONDITION_3:
                     direction = ops.div(ops.sign(d), own_shape_1)
                 else:
-                    output_2 = memory.load_elements(output_2__slot, at_param, config)
+                    output_2 = memory.load_elements(output_2__slot, at_param, 5, config)
                     direction = output_2
         param = param - lr_times_scale * direction
         tl.debug_barrier()

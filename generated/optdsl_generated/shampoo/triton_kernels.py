@@ -66,16 +66,16 @@ def vector_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
@@ -139,7 +139,7 @@ def matrix_before_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 1, at_index, stored_grad, config)
         grad = stored_grad
         if IS_SCALED:
@@ -147,8 +147,8 @@ def matrix_before_element_0(
         if MAXIMIZE:
             grad = ops.neg(grad)
         # The roots magnify its rounding error in the directions that gradients seldom take.
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
@@ -235,23 +235,23 @@ def matrix_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         # The roots magnify its rounding error in the directions that gradients seldom take.
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            output_1 = memory.load_elements(output_1__slot, at_param, config)
+            output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
             direction_2 = output_1
             direction = tl.where(condition, direction_2, direction)
         if HAS_WEIGHT_DECAY:

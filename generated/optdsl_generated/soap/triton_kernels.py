@@ -72,13 +72,13 @@ def vector_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         rotated = grad
         rotated_avg = ops.lerp(rotated_avg, rotated, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(rotated), one_minus_beta2)
@@ -140,16 +140,16 @@ def vector_element_1(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         rotated = grad
         rotated_avg_2 = ops.lerp(rotated_avg, rotated, one_minus_beta1)
         exp_avg_sq_2 = ops.lerp(exp_avg_sq, ops.square(rotated), one_minus_beta2)
@@ -200,7 +200,7 @@ def matrix_before_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 1, at_index, stored_grad, config)
         grad = stored_grad
         if IS_SCALED:
@@ -208,8 +208,8 @@ def matrix_before_element_0(
         if MAXIMIZE:
             grad = ops.neg(grad)
         # A refresh spreads its rounding error into directions whose denominator is near zero.
-        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         tl.debug_barrier()
         memory.store_elements(input_1__slot, at_param, grad, words, 6, config)
         memory.store_elements(input_2__slot, at_param, rotated_avg, words, 7, config)
@@ -277,18 +277,18 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        output_1 = memory.load_elements(output_1__slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
         direction = output_1
         param_2 = param - rate * direction
         if HAS_WEIGHT_DECAY:
             param_2 = one_minus_lr_times_weight_decay * param_2
         param = tl.where(has_count, param_2, param)
-        output_2 = memory.load_elements(output_2__slot, at_param, config)
+        output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
         rotated_avg = output_2
-        output_3 = memory.load_elements(output_3__slot, at_param, config)
+        output_3 = memory.load_elements(output_3__slot, at_param, 11, config)
         exp_avg_sq = output_3
         tl.debug_barrier()
         memory.store_elements(param_slot, at_param, param, words, 0, config)

@@ -217,8 +217,10 @@ class _Printer:
         """`home` is a slot, or a variable that has a buffer."""
         if level is Level.TENSOR:
             return f"memory.load_scalar(entry, {self._pipeline.fields[home]}, {self._dtype})"
-        function = "load_elements" if level is Level.ELEMENT else "load"
-        return f"memory.{function}({self._array(home, level)}, {self._place(home, level)}, config)"
+        arguments = f"{self._array(home, level)}, {self._place(home, level)}"
+        if level is not Level.ELEMENT:
+            return f"memory.load({arguments}, config)"
+        return f"memory.load_elements({arguments}, {self._pipeline.fields[home]}, config)"
 
     def _store(self, home: str | Var, var: Var, only_if: Var | None = None) -> str:
         if var.level is Level.TENSOR:

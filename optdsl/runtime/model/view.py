@@ -21,7 +21,6 @@ Axes = tuple[tuple[int, int], ...]
 REDUCED_AXES = {"element": (), "row": (-1,), "column": (-2,), "matrix": (-1, -2)}
 # No back end takes a batch of matrices that are larger than this several at a time.
 _SMALL_MATRIX = 1024
-BLOCK = 64
 
 
 def level_shape(shape: Shape, level: str) -> Shape:

@@ -69,18 +69,18 @@ def any_element_0(
         at_element = tiles.at_flat(strip, index, config)
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_S:
-            s = memory.load_elements(s_slot, at_param, config)
+            s = memory.load_elements(s_slot, at_param, 2, config)
         else:
             s = ops.constant(0.0, config.work)
         if HAS_EXP_AVG_SQ:
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         else:
             exp_avg_sq = ops.constant(0.0, config.work)
         if NOT_DECOUPLE:

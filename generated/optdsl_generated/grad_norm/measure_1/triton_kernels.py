@@ -42,7 +42,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:

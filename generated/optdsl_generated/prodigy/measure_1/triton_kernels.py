@@ -93,19 +93,19 @@ def any_element_0(
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load_elements(param_slot, at_param, config)
-        grad = memory.load_elements(grad_slot, at_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_P0:
-            p0 = memory.load_elements(p0_slot, at_param, config)
+            p0 = memory.load_elements(p0_slot, at_param, 2, config)
             p0 = tl.where(p0_is_new, param, p0)
         else:
             p0 = param
         if HAS_S:
-            s = memory.load_elements(s_slot, at_param, config)
+            s = memory.load_elements(s_slot, at_param, 3, config)
         else:
             s = ops.constant(0.0, config.work)
         if NOT_DECOUPLE:

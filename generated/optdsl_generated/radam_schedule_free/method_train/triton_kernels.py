@@ -48,11 +48,11 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, HAS_Z: tl.cons
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
         if HAS_Z:
-            z = memory.load_elements(z_slot, at_param, config)
+            z = memory.load_elements(z_slot, at_param, 2, config)
             z = tl.where(z_is_new, param, z)
         else:
             z = param

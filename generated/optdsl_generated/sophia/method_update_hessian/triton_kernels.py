@@ -44,14 +44,14 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         at_param = tiles.mapped(table, entry, 0, at_element, config)
         at_grad = tiles.mapped(table, entry, 1, at_element, config)
         at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
         words = rounding.words(seed, 1, at_index, stored_grad, config)
         grad = stored_grad
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        hessian = memory.load_elements(hessian_slot, at_param, config)
+        hessian = memory.load_elements(hessian_slot, at_param, 2, config)
         hessian = beta2 * hessian + one_minus_beta2 * ops.square(grad)
         tl.debug_barrier()
         memory.store_elements(hessian_slot, at_param, hessian, words, 2, config)

@@ -1,8 +1,8 @@
 /* Formats that take two tensors. A tile of such a slot is decoded to float32 in a room on the stack, and encoded from
- * there, so the loop itself knows nothing of them. blocks.py and remainders.py, in optdsl/runtime/model, define them.
+ * there, so the loop itself knows nothing of them. Their classes in optdsl/runtime/formats define them.
  *
- * The build defines each slot's entry in CODINGS. With STOCHASTIC_CODES the loop leaves each element's word for rounding
- * in a room too. */
+ * CODINGS lists the `kernel_name` of each slot's format. With STOCHASTIC_CODES the loop leaves each element's word for
+ * rounding in a room too. */
 
 typedef enum { PLAIN, BLOCKS, SPLIT_BF16, SPLIT_F16 } Coding;
 enum { BLOCK = 64, NOT_FINITE = -128, INFINITE_BITS = 0x7f800000, WORDS_ROOM = STOCHASTIC_CODES ? TILE : 1 };

@@ -1,13 +1,13 @@
-"""On the device: the formats that take two tensors. `blocks` and `remainders`, in the runtime's model, define them."""
+"""On the device: the formats that take two tensors. Their classes in `optdsl.runtime.formats` define them."""
 
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, rounding, tiles
 from optdsl.runtime.backends.triton.layout import COLUMNS
 from optdsl.runtime.backends.triton.tiles import Place
-from optdsl.runtime.model import view
+from optdsl.runtime.formats.blocks.codes import BLOCK
 
-_BLOCK, _NOT_FINITE, _INFINITE_BITS = map(tl.constexpr, (view.BLOCK, -128, 0x7F800000))
+_BLOCK, _NOT_FINITE, _INFINITE_BITS = map(tl.constexpr, (BLOCK, -128, 0x7F800000))
 
 
 @device.function

@@ -17,9 +17,7 @@ from optdsl.runtime.backends.triton.pipeline import Kernel
 from optdsl.runtime.backends.triton.scratch import Combining, Table
 from optdsl.runtime.backends.triton.tiling import LOOP_SHAPES, Shape, Tilings
 from optdsl.runtime.model.rounding import multiplier_of
-from optdsl.runtime.model.settings import REAL_DTYPES
 
-_DTYPES = {dtype: getattr(tl, str(dtype).removeprefix("torch.")) for dtype in (*REAL_DTYPES, torch.uint8)}
 _COMBINING = Shape((1, 1, 1), 128, False, False)
 
 
@@ -109,13 +107,14 @@ class Grids:
     def _grid(self, shape: Shape, starts: Ints, numbers: Ints, vector: int = 1, **more: Any) -> Grid:
         """The grid of the programs with these entries and numbers. `more` holds further fields of its config."""
         slots = self.work.slots
-        dtypes = tuple(_DTYPES[slot.format.dtype] for slot in slots.all[1:])
+        dtypes = tuple(_dtype(slot.format.dtype) for slot in slots.all[1:])
         multipliers = tuple(multiplier_of(slot.number) for slot in slots.all[1:])
         tile = *shape.sizes, shape.has_rows, shape.has_columns
-        stochastic, formats = self.work.rounds_floats_stochastically, (bool(slots.of_weights), self.extras)
+        formats = tuple(str(slot.format.kernel_name) for slot in slots.all[1:])
+        stochastic = self.work.rounds_floats_stochastically
         more |= {"stochastic_codes": self.work.rounds_codes_stochastically, "multipliers": multipliers}
         more |= {"folded": shape.folded, "sides": shape.sides}
-        config = Config(_DTYPES[slots.work], dtypes, stochastic, *tile, vector, *formats, **more)
+        config = Config(_dtype(slots.work), dtypes, stochastic, *tile, vector, formats, self.extras, **more)
         pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()
         threads = shape.threads
         if vector > 1:
@@ -125,6 +124,10 @@ class Grids:
         # Registers run short with two tensors for each slot, or with an address for each 16-bit value.
         is_crowded = bool(slots.extras) or (config.vector == 1 and slots.param.format.dtype.itemsize == 2)
         return Grid(len(pairs), pairs, config, options_for(threads, is_crowded))
+
+
+def _dtype(dtype: torch.dtype) -> Any:
+    return getattr(tl, str(dtype).removeprefix("torch."))
 
 
 def _maps_of(work: Work, lane: int) -> _Maps:

@@ -39,7 +39,7 @@ class Config(NamedTuple):
     has_columns: bool
     # If above 1, every array is aligned, and the size of the last axis present is a multiple of this.
     vector: int
-    exact: bool  # Whether the parameter has a remainder.
+    formats: tuple[str, ...]  # The `kernel_name` of each slot's format, by its field.
     extras: int  # The field of the first slot's extra.
     stochastic_codes: bool = False  # Whether 8-bit codes are rounded with random bits.
     multipliers: tuple[int, ...] = ()  # Of each slot, for those bits.

@@ -129,7 +129,7 @@ def write(pointer: tl.tensor, at: Place, value: tl.tensor, random_bits: tl.tenso
 
 
 class Elements(NamedTuple):
-    """A full-size slot. Its pointers' dtypes tell its format."""
+    """The pointers of a full-size slot. `config.formats` names the format that they are in."""
 
     entry: tl.tensor
     stored: tl.tensor  # Not `values`, which is an attribute of every tuple in compiled Triton.
@@ -139,20 +139,22 @@ class Elements(NamedTuple):
 @device.function
 def elements(entry: tl.tensor, field: tl.constexpr, config: tl.constexpr) -> Elements:
     values = array(entry, field, config.dtypes[field], config)
-    if values.dtype.element_ty == tl.uint8:
+    name: tl.constexpr = config.formats[field]
+    if name == "BLOCKS":
         extra = word(entry, config.extras + field).to(tl.pointer_type(tl.float32))
-    elif field == 0 and config.exact:
-        extra = array(entry, config.extras, tl.int16, config)
+    elif name == "SPLIT_BF16" or name == "SPLIT_F16":
+        extra = array(entry, config.extras + field, tl.int16, config)
     else:
         extra = values
     return Elements(entry, values, extra)
 
 
 @device.function
-def load_elements(slot: Elements, at: Place, config: tl.constexpr) -> tl.tensor:
-    if slot.stored.dtype.element_ty == tl.uint8:
+def load_elements(slot: Elements, at: Place, field: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+    name: tl.constexpr = config.formats[field]
+    if name == "BLOCKS":
         value = formats.load_blocks(slot.entry, slot.stored, slot.extra, at, config)
-    elif slot.extra.dtype.element_ty == tl.int16:
+    elif name == "SPLIT_BF16" or name == "SPLIT_F16":
         value = _out_of_line(formats.load_split(slot.stored, slot.extra, _place_in_line(at, config)), at, config)
     else:
         value = load(slot.stored, at, config)
@@ -178,16 +180,17 @@ def store_elements(
     slot: Elements, at: Place, value: tl.tensor, words: tl.tensor, field: tl.constexpr, config: tl.constexpr
 ) -> None:
     """Stores a full-size slot in its format. `words` holds each element's random word, for stochastic rounding."""
+    name: tl.constexpr = config.formats[field]
     multiplier: tl.constexpr = config.multipliers[field]
     if config.sides[0] > 0 and config.rows * config.columns <= MOST_EXCHANGED:
         value = _by_matrix(tl.where(at.mask, value, 0.0))
         at, words = _place_by_matrix(at), _by_matrix(words)
-    if slot.stored.dtype.element_ty == tl.uint8:
+    if name == "BLOCKS":
         bits = rounding.noise(words, multiplier, 12) if config.stochastic_codes else None
         formats.store_blocks(slot.entry, slot.stored, slot.extra, at, value, bits, config)
     else:
         at, value, words = _place_in_line(at, config), _value_in_line(value, at, config), _in_line(words, config)
-        if slot.extra.dtype.element_ty == tl.int16:
+        if name == "SPLIT_BF16" or name == "SPLIT_F16":
             formats.store_split(slot.stored, slot.extra, at, value)
         elif config.stochastic and slot.stored.dtype.element_ty == tl.bfloat16:
             write(slot.stored, at, value, rounding.noise(words, multiplier, 16))
