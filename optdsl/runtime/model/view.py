@@ -32,6 +32,8 @@ def level_shape(shape: Shape, level: str) -> Shape:
 
 def state_shape(state: State, shape: Shape) -> Shape:
     """The shape in which a state is kept, for a parameter of `shape`."""
+    if state.level == "element":
+        return tuple(shape)
     sizes = list(level_shape(shape, state.level))
     if state.squeezed:
         del sizes[REDUCED_AXES[state.level][0]]

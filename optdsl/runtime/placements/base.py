@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from itertools import repeat
 from typing import Any, ClassVar, NamedTuple
 
@@ -33,9 +33,7 @@ class Outline(NamedTuple):
     def of(state: State, param: Tensor) -> Outline:
         if state.is_owned:
             return Outline((), [None] * param.ndim)
-        varies = [size > 1 for size in level_shape((2,) * param.ndim, state.level)]
-        axes = [(sum(varies[:at]) if state.squeezed else at) if each else None for at, each in enumerate(varies)]
-        return Outline(state_shape(state, param.shape), axes)
+        return Outline(state_shape(state, param.shape), _shared_axes(state.level, state.squeezed, param.ndim))
 
 
 @dataclass(frozen=True)
@@ -111,8 +109,7 @@ class Scalars(Placement):
     """One number for a parameter, which every rank keeps alike, in a plain tensor whatever the parameter's class is."""
 
     def empty(self, likes: Sequence[Tensor], dtype: torch.dtype, shapes: Iterable[Shape] | None = None) -> list[Tensor]:
-        make: Callable[[Shape], Tensor] = partial(torch.empty, dtype=dtype, device=self.device)
-        return list(map(make, repeat((), len(likes))))
+        return list(map(partial(torch.empty, dtype=dtype, device=self.device), repeat((), len(likes))))
 
 
 _ON_THE_HOST = Scalars(torch.device("cpu"))
@@ -132,6 +129,12 @@ class Placements(NamedTuple):
         if state.level == "tensor":
             return Scalars(self.weights.device) if self.scalars_on_device else _ON_THE_HOST
         return self.weights if state.name in ("param", "grad") else self.states
+
+
+@cache
+def _shared_axes(level: str, squeezed: bool, ndim: int) -> tuple[int | None, ...]:
+    varies = [size > 1 for size in level_shape((2,) * ndim, level)]
+    return tuple((sum(varies[:at]) if squeezed else at) if each else None for at, each in enumerate(varies))
 
 
 def check_shape(value: Tensor, shape: Shape, what: str) -> None:

@@ -79,7 +79,7 @@ class Allocator:
     def _conformed(self, slot: Slot, value: Any, copy: bool) -> Any:
         """A state in the slot's format and placement: itself if it already is, and a converted copy otherwise."""
         what, placement = f"state '{slot.name}' of {self.label}", self.placements.of(slot.state)
-        value = format_of(slot.name, value).live_form(value, placement, self.param, what)
+        value = (kind := format_of(slot.name, value)).live_form(value, placement, self.param, what)
         if not isinstance(value, Tensor):
             if slot.level == "tensor" and isinstance(value, Real):
                 return self._new(slot, float(value))
@@ -93,7 +93,6 @@ class Allocator:
         if held.is_complex() and slot.level == "tensor":
             held, copy = held.real, True
         # A format's integers mean nothing to another format, so only what reads as numbers is converted.
-        kind = format_of(slot.name, held)
         converts = dtype.to_real().is_floating_point and (kind.is_cast or held.is_floating_point())
         if held.is_complex() != dtype.is_complex or not (converts or held.dtype == dtype):
             raise StateError(f"{what} has dtype {held.dtype}, where {dtype} is needed")

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_map_only
 
 from optdsl.common.views import Seen
 from optdsl.runtime.distributed.attendance import require_every_rank
@@ -104,8 +103,9 @@ def _saved_state(rule: Rule, holder: _Holder, store: StateStore, is_template: bo
         state[pending.PENDING] = True
     for each, placement in kept:
         if (value := state.get(each.name)) is not None:
-            tensors = format_of(each.name, value).saved_form(value, placement)
-            state[each.name] = tree_map_only(Tensor, partial(placement.saved_form, param, each), tensors)
+            form = format_of(each.name, value).saved_form(value, placement)
+            saved = partial(placement.saved_form, param, each)
+            state[each.name] = {key: saved(x) for key, x in form.items()} if isinstance(form, dict) else saved(form)
     return state
 
 
