@@ -6,7 +6,6 @@ from typing import Any
 import torch
 
 from optdsl.runtime.execute import Executor
-from optdsl.runtime.integrations import dcp
 from optdsl.runtime.integrations.adapters import Adapters
 from optdsl.runtime.released import pickles
 from optdsl.runtime.state import saving
@@ -21,10 +20,6 @@ class Checkpointing(torch.optim.Optimizer):
     _optdsl_clipping: Clipping
     _optdsl_attach: Callable[..., None]
     _optdsl_prepare_to_load: Callable[..., None]
-
-    def _patch_step_function(self) -> None:
-        dcp.install()
-        super()._patch_step_function()
 
     def __getstate__(self) -> dict[str, Any]:
         executor, clipping = self._optdsl, self._optdsl_clipping
@@ -46,18 +41,13 @@ class Checkpointing(torch.optim.Optimizer):
             self._optdsl_attach(state.pop("_optdsl_hidden"))
             vars(self._optdsl_clipping).update(state.pop("_optdsl_clipping"))
             for group in (state.get("defaults", {}), *state.get("param_groups", ())):
-                getattr(self, "_optdsl_adapters", self._optdsl).shapes.add(group.get("params", ()))
+                self._optdsl_adapters.shapes.add(group.get("params", ()))
                 pickles.upgrade_group(self._optdsl.rule, group)
         # This skips the method of torch's class of the same name, which would add its options and convert `step`.
         torch.optim.Optimizer.__setstate__(self, state)
         self._optdsl.plans.clear()
         if is_pickle:
             self._optdsl_adopt_groups()
-
-    def _optdsl_is_template(self) -> bool:
-        if not hasattr(self, "_optdsl_adapters"):
-            return self._optdsl.is_template
-        return self._optdsl_adapters.template.is_held_by(self._optdsl)
 
     def _optdsl_prepare_to_save(self) -> None:
         self._optdsl.aliases.follow(self.param_groups)
@@ -73,8 +63,8 @@ class Checkpointing(torch.optim.Optimizer):
         executor = self._optdsl
 
         def export(_: torch.optim.Optimizer, saved: dict[str, Any]) -> None:
-            store = executor.store(self.state)
-            saving.export(executor.rule, saved, self.param_groups, store, self._optdsl_is_template())
+            is_template = self._optdsl_adapters.template.is_held_by(executor)
+            saving.export(executor.rule, saved, self.param_groups, executor.store(self.state), is_template)
 
         with executor.lock, self.register_state_dict_post_hook(export, prepend=True):
             self._optdsl_prepare_to_save()
@@ -86,7 +76,7 @@ class Checkpointing(torch.optim.Optimizer):
         imports: list[Import] = []
 
         def check(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            is_template, ranks = self._optdsl_is_template(), executor.owners.process_group
+            is_template, ranks = self._optdsl_adapters.template.is_held_by(executor), executor.owners.process_group
             try:
                 imports.append(Import(executor.rule, saved, self.param_groups, is_template, ranks))
             except ValueError:
@@ -102,8 +92,8 @@ class Checkpointing(torch.optim.Optimizer):
 
         def install(_: torch.optim.Optimizer) -> None:
             imports[0].install(self.param_groups, executor.store(self.state))
-            executor.is_template, executor.owners = False, imports[0].owners
-            executor.version = getattr(executor, "version", 0) + 1
+            executor.owners = imports[0].owners
+            executor.version += 1
             self._optdsl_adopt_groups()
 
         with (

@@ -15,8 +15,7 @@ from optdsl.runtime.interrupts import Interrupts
 from optdsl.runtime.model.aliases import Aliases
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan import planner
-from optdsl.runtime.plan.call import Call, Plan
-from optdsl.runtime.plan.call import Partition as Partition
+from optdsl.runtime.plan.call import Call, Partition, Plan
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import Member, assign, sharing_memory
 from optdsl.runtime.state.layouts import Layouts

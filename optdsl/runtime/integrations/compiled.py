@@ -47,9 +47,9 @@ def register(optimizer: Any) -> int:
     return handle
 
 
-def outline(groups: Sequence[Group], rule: Rule | None = None) -> list[list[Any]]:
+def outline(groups: Sequence[Group], rule: Rule) -> list[list[Any]]:
     """The parameters and settings that the operator takes from the live groups, which traced code changes too late."""
-    names = [name for name in _LIVE_SETTINGS if rule is None or name not in rule.own_keys]
+    names = [name for name in _LIVE_SETTINGS if name not in rule.own_keys]
     return [[*map(id, group["params"]), *[_known(group.get(name)) for name in names]] for group in groups]
 
 
@@ -79,7 +79,7 @@ def prepare_alone(optimizer: Any) -> bool:
 def prepare(optimizer: Any, traced: list[list[Any]]) -> Mode:
     """Chooses how the graph holds the step. `traced` is the outline of the groups that the traced code has."""
     inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
-    is_live = traced in (outline(inputs.groups), outline(inputs.groups, optimizer._optdsl.rule))
+    is_live = traced == outline(inputs.groups, optimizer._optdsl.rule)
     if not is_live or not (_suits_an_operator(inputs) and compiled_graph.watch(optimizer)):
         return "eager"
     # The C compiler works while torch's does.

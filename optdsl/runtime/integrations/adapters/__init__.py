@@ -10,7 +10,6 @@ from torch import Tensor
 from optdsl.runtime.integrations import dcp
 from optdsl.runtime.integrations.adapters import deepspeed, fsdp, zero_redundancy
 from optdsl.runtime.integrations.adapters.base import Adapter, Run
-from optdsl.runtime.integrations.adapters.former import Choice as Choice
 from optdsl.runtime.integrations.adapters.shapes import GivenShapes
 from optdsl.runtime.integrations.dcp.template import Template
 from optdsl.runtime.model.rule import Rule

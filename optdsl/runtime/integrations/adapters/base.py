@@ -9,8 +9,8 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optdsl.runtime.execute import Partition
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.plan.call import Partition
 
 Run = Callable[[], object]
 

@@ -7,10 +7,10 @@ import torch.distributed as dist
 from torch.optim import Optimizer
 
 from optdsl.runtime.distributed.attendance import require_every_rank
-from optdsl.runtime.execute import Partition
 from optdsl.runtime.integrations.adapters.base import Adapter, Run, instances_of, params_of, refuse_if_reads_gradients
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import max_grad_norm_of
+from optdsl.runtime.plan.call import Partition
 from optdsl.runtime.state import shared
 
 

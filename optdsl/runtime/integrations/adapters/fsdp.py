@@ -12,9 +12,9 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optdsl.runtime.execute import Partition
 from optdsl.runtime.integrations.adapters.base import Adapter, Run, instances_of, params_of
 from optdsl.runtime.placements import any_on_a_mesh
+from optdsl.runtime.plan.call import Partition
 
 
 def find(optimizer: Optimizer) -> Adapter | None:

@@ -9,9 +9,9 @@ from typing import Any
 from torch.optim import Optimizer
 
 from optdsl.runtime.distributed.attendance import require_every_rank
-from optdsl.runtime.execute import Partition
 from optdsl.runtime.integrations.adapters.base import Adapter, Run, refuse_if_reads_gradients
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.plan.call import Partition
 from optdsl.runtime.state import origin
 from optdsl.runtime.state.groups import check_sizes
 
