@@ -3,13 +3,13 @@
 import io
 import pickle
 import pickletools
+import subprocess
 import sys
 
 import pytest
 import torch
 
 from optdsl import optim
-from optdsl.runtime.released import pickles
 from tests.released import runs
 from tests.support.oracle import make_params, train
 
@@ -29,14 +29,10 @@ def test_a_released_pickle_keeps_the_last_norm():
     assert (float(optimizer.grad_norm), int(optimizer.skipped_steps)) == (pytest.approx(float(norm)), 0)
 
 
-def test_a_class_opens_under_a_package_that_is_gone(monkeypatch):
-    monkeypatch.setitem(pickles.MOVED, "optdsl.gone.module.Thing", complex)
-    try:
-        assert pickle.loads(b"coptdsl.gone.module\nThing\n.") is complex
-        with pytest.raises(ModuleNotFoundError):
-            pickle.loads(b"coptdsl.gone.other\nThing\n.")
-    finally:
-        del sys.modules["optdsl.gone.module"], sys.modules["optdsl.gone"], sys.modules["optdsl"].gone
+@pytest.mark.slow
+def test_a_moved_class_opens_before_optdsl_is_imported():
+    script = r"import pickle; print(pickle.loads(b'coptdsl.runtime.model.quantized\nQuantized\n.').__name__)"
+    assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "Quantized"
 
 
 def test_8_bit_state_opens_under_its_released_name_with_weights_only():

@@ -1,8 +1,6 @@
 """Opens the pickles of earlier versions, which may name modules that are gone and lack newer options."""
 
 import sys
-from importlib.abc import Loader, MetaPathFinder
-from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
@@ -14,25 +12,12 @@ from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import defaults_for
 from optdsl.runtime.released.checkpoints import add_former_values
 
-# Each class that stored pickles name in a module that is gone, by that name.
-MOVED: dict[str, type] = {"optdsl.runtime.model.quantized.Quantized": Quantized}
+# The modules that stored pickles name and that are gone, with their classes. A package that is gone needs a line too.
+MOVED: dict[str, dict[str, type]] = {"optdsl.runtime.model.quantized": {"Quantized": Quantized}}
 
-
-class _FormerModules(MetaPathFinder, Loader):
-    """Answers for the modules in `MOVED`, if no file does."""
-
-    def find_spec(self, name: str, *_: Any, **__: Any) -> ModuleSpec | None:
-        is_former = name.startswith("optdsl.") and any(each.startswith(f"{name}.") for each in MOVED)
-        return ModuleSpec(name, self, is_package=True) if is_former else None
-
-    def exec_module(self, module: ModuleType) -> None:
-        for name, cls in MOVED.items():
-            if name.rpartition(".")[0] == module.__name__:
-                setattr(module, name.rpartition(".")[2], cls)
-
-
-sys.meta_path.append(_FormerModules())
-torch.serialization.add_safe_globals([(cls, name) for name, cls in MOVED.items() if issubclass(cls, torch.Tensor)])
+for _module, _classes in MOVED.items():
+    vars(sys.modules.setdefault(_module, ModuleType(_module))).update(_classes)
+    torch.serialization.add_safe_globals([(cls, f"{_module}.{name}") for name, cls in _classes.items()])
 
 
 def upgraded(pickled: dict[str, Any]) -> dict[str, Any]:
