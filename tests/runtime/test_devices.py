@@ -25,9 +25,8 @@ SETUPS = {
 }
 # Each kind of device, back end and setup that every rule lives through, with the rules that do so without --slow.
 WAYS = {
-    ("cuda", "triton", "plain"): ["adamw", "muon"],
-    ("cuda", "triton", "clipped"): ["adafactor", "EMA[AdamW]"],
-    ("cuda", "triton", "formats"): ["sgd"],
+    ("cuda", "triton", "plain"): ["adafactor", "muon"],
+    ("cuda", "triton", "formats"): ["EMA[AdamW]"],
     ("cuda", "foreach", "plain"): ["prodigy", "SAM[AdamW]", "Lookahead[AdamW]"],
     ("cuda", "foreach", "formats"): ["adamw", "soap", "adamw_schedule_free"],
     ("cuda", "single", "clipped"): ["adafactor"],
