@@ -58,7 +58,9 @@ bench: setup
 	$(PIP) --quiet -e '.[bench]'
 	$(BIN)/python -m benchmarks.steps --compile --out docs/step-times.md
 
-# With GPU_PYTHON=python3 it uses an environment that already has a GPU build of torch, and the `dev` extra.
+# STAGES="clipping muon" runs only those, and keeps the others' results in REPORT. STAGES=--list lists them.
+# With GPU_PYTHON=python3 it uses an environment that already has a GPU build of torch.
 GPU_PYTHON ?= $(BIN)/python
+REPORT ?= reports/gpu-check.md
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),setup)
-	PYTHONPATH=.:generated:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check
+	PYTHONPATH=.:generated:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check --report "$(REPORT)" $(STAGES)

@@ -1,0 +1,1 @@
+"""`make gpu-check`: tests and times the GPU back ends on real hardware, in stages."""
