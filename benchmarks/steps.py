@@ -18,7 +18,6 @@ from benchmarks import report
 from benchmarks.cases import Case, all_cases, compiling_peers
 from benchmarks.gpu_timing import copier
 from benchmarks.report import Result
-from optdsl.common.interface import EXACT_WEIGHTS, MAX_GRAD_NORM
 from optdsl.compiler import units_of
 from optdsl.loading.wrappers import program_of
 from optdsl.passes.family import family_of
@@ -70,9 +69,9 @@ def measure(case: Case, device: str, seconds: float) -> Result:
     times = timing.time_steps({**steps, "floor": timing.floor_step(params)}, device, seconds, before)
     floor = times.pop("floor")
 
-    storage = str(case.dtype).removeprefix("torch."), "state_dtype" in case.options, EXACT_WEIGHTS in case.options
+    storage = str(case.dtype).removeprefix("torch."), "state_dtype" in case.options, "exact_weights" in case.options
     moved = sum(param.numel() * _bytes_per_element(case.cls, param.ndim, *storage) for param in own)
-    moved += sum(param.nbytes for param in own) * (MAX_GRAD_NORM in case.options)
+    moved += sum(param.nbytes for param in own) * ("max_grad_norm" in case.options)
     if device == "cpu":
         queued, limit = {}, sum(param.numel() for param in params) * timing.FLOOR_BYTES_PER_FLOAT32 / floor
     else:
