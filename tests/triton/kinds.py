@@ -53,11 +53,11 @@ def _walk(launch):
 
 def _formats(config):
     param, _, *states = config.dtypes
-    if config.exact:
+    if is_exact := config.formats[0] != "PLAIN":
         yield f"exact {_FLOATS[param]}"
     elif param.primitive_bitwidth > 16:
         yield _FLOATS[param]
-    for dtype in states if config.exact else (param, *states):
+    for dtype in states if is_exact else (param, *states):
         if dtype == tl.uint8:
             yield f"8-bit {_rounding(config.stochastic_codes)}"
         elif dtype.primitive_bitwidth == 16:
