@@ -10,12 +10,13 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.c import libraries
-from optdsl.runtime.distributed.owners import Owners
 from optdsl.runtime.interrupts import Interrupts
 from optdsl.runtime.model.aliases import Aliases
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.placements import Owners
 from optdsl.runtime.plan import planner
 from optdsl.runtime.plan.call import Call, Partition, Plan
+from optdsl.runtime.plan.groups import Groups
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import Member, assign, sharing_memory
 from optdsl.runtime.state.layouts import Layouts
@@ -59,13 +60,15 @@ class Executor:
 
     def members(self, inputs: Inputs) -> list[Member]:
         """How a step would update the parameters that have a gradient. It changes nothing."""
-        positions = inputs.present.nonzero()[0].tolist()
+        positions, inputs.resolved = inputs.positions, Groups(self.rule)
+        inputs.resolved.read(inputs.groups, inputs.has_gradients)
         return list(assign(self.rule, inputs, positions, sharing_memory(inputs, positions), self.plans.failures))
 
     def allocate(self, inputs: Inputs) -> None:
         """Creates the state that a step would."""
         self.plans.check(self.rule, inputs)
-        planner.stage_state(inputs, self.members(inputs))
+        with torch.no_grad():
+            planner.stage_state(inputs, self.members(inputs))
         inputs.commit()
         self.version += 1
         self.plans.clear()
@@ -73,7 +76,7 @@ class Executor:
     def start_builds(self, inputs: Inputs) -> None:
         """Starts to compile a step's kernels. What can't be planned is left for the step to refuse."""
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
-            planner.Plan(self.rule, inputs, {member.position: member for member in self.members(inputs)})
+            planner.Arrangement(self.rule, inputs, {member.position: member for member in self.members(inputs)})
 
 
 def _check(layouts: Layouts, check_shapes: ShapeCheck, rule: Rule, inputs: Inputs) -> None:

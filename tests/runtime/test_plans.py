@@ -36,7 +36,7 @@ def lines_run_by(action):
 
 def arrangement_of(optimizer):
     [stages] = optimizer._optdsl.plans.of_step()
-    return next(stage.plan for stage in stages if isinstance(stage, Apply))
+    return next(stage.arrangement for stage in stages if isinstance(stage, Apply))
 
 
 def with_groups(cls, count, groups, **options):
@@ -106,7 +106,7 @@ def test_plans_that_are_out_of_date_are_freed_without_the_collector():
     try:
         for _ in range(5):
             plan = arrangement_of(optimizer)
-            old += map(weakref.ref, (plan, *(stage.job.bucket for stage in plan.stages)))
+            old += map(weakref.ref, (plan, *(task.job.bucket for task in plan.tasks)))
             optimizer.param_groups[0]["params"] += make_params([(3,)])
             train(optimizer, 1)
         del plan

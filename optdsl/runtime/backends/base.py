@@ -88,7 +88,7 @@ class Batch(NamedTuple):
     positions: Ints  # Its place in the optimizer.
     rows: Ints  # Its row of `scalars`.
     # A row for each parameter. It has an address for each of `Slots.all`, or 0 for one not in use. If any has an
-    # extra, the address of that follows for each but `step`.
+    # extra, the address of that follows for each but `step`. Nothing writes to an array once it is in a batch.
     words: Ints
     tensors: dict[str, list[Tensor]]  # For each slot that is in use.
     scalars: Scalars

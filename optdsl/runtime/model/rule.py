@@ -10,7 +10,8 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any, Literal
 
-from optdsl.common.interface import IDLE, MAX_GRAD_NORM
+from optdsl.common.interface import IDLE
+from optdsl.common.settings import settings_beside
 from optdsl.common.views import Seen, View
 
 # Each option by name, with tuple options taken apart, and the given names that are the same for a group.
@@ -331,10 +332,6 @@ class Rule:
         return frozenset([each.name for each in self.options] + [each.name for each in self.shared])
 
     @cached_property
-    def takes_max_grad_norm(self) -> bool:
-        return MAX_GRAD_NORM not in self.own_keys
-
-    @cached_property
     def steps_each_alone(self) -> bool:
         """Whether a parameter's update has nothing to do with the others."""
         return not (self.measures or self.given or self.results or self.opening or IDLE in self.methods)
@@ -393,8 +390,9 @@ class Rule:
 
     @cached_property
     def options_in_groups(self) -> tuple[Option, ...]:
-        """The spec's own, and those that every rule has."""
-        return *self.options, Option("maximize", (Field("maximize", "bool"),), False)
+        """The spec's options, and the settings that generated code reads as options."""
+        read = (each for each in settings_beside(self.own_keys) if each.is_option)
+        return *self.options, *(Option(each.name, (Field(each.name, "bool"),), each.default) for each in read)
 
     @cached_property
     def state_names(self) -> set[str]:

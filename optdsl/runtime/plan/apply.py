@@ -8,15 +8,17 @@ from torch import Tensor
 
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import BuildError
+from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan import routing
 from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.planner import Plan
-from optdsl.runtime.plan.stages import KernelStage, Step
+from optdsl.runtime.plan.planner import Arrangement, planned
+from optdsl.runtime.plan.tasks import KernelTask, Progress
 
-# It refuses parameters that the rule can't serve as a whole, and is called whenever their buckets change.
+# A check refuses parameters that the rule can't serve as a whole. It is called whenever their buckets change.
 Check = Callable[[Rule, Inputs], None]
+_ATTEMPTS = 4
 
 
 class Apply:
@@ -24,63 +26,79 @@ class Apply:
 
     def __init__(self, rule: Rule, check: Check, failures: set[Hashable]) -> None:
         self.rule, self._check, self._failures = rule, check, failures
-        self.plan: Plan | None = None
+        self.arrangement: Arrangement | None = None
 
     def __call__(self, call: Call) -> list[Command]:
-        if call.selected is None:
+        if (inputs := call.selected) is None:
             return []
-        if (bound := self.bind(call.selected)) is None:
+        if (progress := self.bind(inputs)) is None:
             call.selected, call.is_skipped = None, True
             return []
-        return bound[1]
+        commit = [inputs.commit] if inputs.staged or inputs.added else []
+        return [*commit, *progress.commands, partial(_publish, inputs, progress)]
 
-    def bind(self, inputs: Inputs) -> tuple[Step, list[Command]] | None:
-        """The checked tensors, and the commands that run the rule on them. None if the step is found to be skipped."""
-        rule, plan = self.rule, self.plan or Plan(self.rule, inputs, {})
+    def bind(self, inputs: Inputs) -> Progress | None:
+        """Checks the selected tensors, and binds the tasks to them. None if the host finds the step skipped."""
+        arrangement = self.arrangement
         while True:
             try:
-                plan, step = plan.prepare(rule, inputs, self._failures)
+                arrangement, progress = self._gather(arrangement, inputs)
             except ValueError:  # A flat partition may also have a rank, or a state, that doesn't fit.
-                self._check(rule, inputs)
+                self._check(self.rule, inputs)
                 raise
-            if inputs.skip is not None and _must_read(inputs.skip, plan, step) and inputs.skip.item():
+            if inputs.skip is not None and _must_read(inputs.skip, arrangement, progress) and inputs.skip.item():
                 return None
-            commands: list[Command] = [partial(_begin, step)]
             try:
-                for stage in plan.stages:
-                    if command := stage.bind(step):
-                        commands.append(command)
+                for task in arrangement.tasks:
+                    if command := task.bind(progress):
+                        progress.commands.append(command)
                 break
             except BuildError as error:
-                if not isinstance(stage, KernelStage) or (key := stage.job.bucket.key).settings.backend != "auto":
+                if not isinstance(task, KernelTask) or (key := task.job.bucket.key).settings.backend != "auto":
                     raise
                 routing.warn_once(str(error))
                 self._failures.add(key.build)
-                plan = plan.without(rule, inputs, key.build)
-        if plan is not self.plan:
-            self._check(rule, inputs)
-            if not plan.lacks_state:
-                self.plan = plan
-        return step, commands
+                others = {at: each for at, each in arrangement.members.items() if each.key.build != key.build}
+                arrangement = Arrangement(self.rule, inputs, others, arrangement)
+        if arrangement is not self.arrangement:
+            self._check(self.rule, inputs)
+            self.arrangement = arrangement if arrangement.lasts else self.arrangement
+        return progress
+
+    def _gather(self, arrangement: Arrangement | None, inputs: Inputs) -> tuple[Arrangement, Progress]:
+        """The arrangement or its successor, and the checked tensors."""
+        if arrangement is None:
+            arrangement = Arrangement(self.rule, inputs, planned(self.rule, inputs, inputs.positions, self._failures))
+        elif not arrangement.serves(inputs):
+            arrangement = Arrangement(self.rule, inputs, arrangement.unmoved(inputs), arrangement)
+        batches, stale = arrangement.gather(inputs)
+        for _ in range(_ATTEMPTS) if stale else ():  # Another thread may be changing the tensors.
+            members = {**arrangement.members, **planned(self.rule, inputs, stale, self._failures)}
+            arrangement = Arrangement(self.rule, inputs, members, arrangement)
+            batches, stale = arrangement.gather(inputs)
+            if not stale:
+                break
+        if stale:
+            raise RuntimeError(f"{inputs.label(stale[0])} or its group changed while its step was being planned")
+        if is_capturing() and not all(bucket.key.capturable for bucket in batches):
+            raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
+        return arrangement, Progress(inputs, batches, arrangement.buffer_sizes)
 
 
-def _begin(step: Step) -> None:
-    (inputs := step.inputs).commit()
-    for bucket, batch in step.batches.items():
-        if "param" not in bucket.key.variant.last.writes:
-            continue
-        # Autograd can't see a kernel's writes, and may have saved either a DTensor or its local tensor.
-        if bucket.key.backend.is_kernel:
-            torch.autograd.graph.increment_version(batch.tensors["param"])
-        if bucket.key.is_dtensor:
-            torch.autograd.graph.increment_version(list(map(inputs.params.__getitem__, batch.positions.tolist())))
+def _publish(inputs: Inputs, progress: Progress) -> None:
+    """Makes the new weights known: to autograd, which can't see a kernel's writes, and to their placement."""
+    for bucket, batch in progress.batches.items():
+        if "param" in (key := bucket.key).variant.last.writes:
+            if key.route.backend.is_kernel:
+                torch.autograd.graph.increment_version(batch.tensors["param"])
+            key.arrays.weights.after_write(map(inputs.params.__getitem__, batch.positions))
 
 
-def _must_read(skip: Tensor, plan: Plan, step: Step) -> bool:
+def _must_read(skip: Tensor, arrangement: Arrangement, progress: Progress) -> bool:
     """Whether the host has to know if the step is skipped. Where that is free, a skipped step creates no state."""
-    inputs = step.inputs
-    if skip.is_cpu and (inputs.creates_state or plan.communicates):
+    inputs = progress.inputs
+    if skip.is_cpu and (inputs.creates_state or arrangement.communicates):
         return memory.has_values(skip)
-    if plan.communicates and not step.batches:
+    if arrangement.communicates and not progress.batches:
         return not (inputs.waits or all(group.get("capturable") for group in inputs.groups))
-    return not all(bucket.key.skips_on_device for bucket in step.batches)
+    return not all(bucket.key.skips_on_device for bucket in progress.batches)

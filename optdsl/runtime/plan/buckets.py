@@ -2,7 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial, reduce
-from operator import iadd, itemgetter
+from itertools import repeat
+from operator import contains, iadd, is_, itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,129 +11,177 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import FIRST_ADDRESS, NUMBERS, STREAM, Batch, Ints
+from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rounding import mix
 from optdsl.runtime.plan import fingerprint
-from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.plan.call import autograd_if
+from optdsl.runtime.plan.inputs import NO_STATE, Inputs
 from optdsl.runtime.plan.members import BucketKey, Member
 from optdsl.runtime.plan.scalars import ScalarTable
 
 _BEYOND_ANY_OFFSET = 1 << 42
 
+Picker = Callable[[list[Any]], list[Any]]
+
 
 class Reading(NamedTuple):
-    """Some members' tensors as they are now. Each of these has a row for each slot in use."""
+    """Some members' tensors as they are now, with a row for each slot in use."""
 
     tensors: dict[str, list[Tensor]]
-    addresses: Ints
-    fingerprints: Ints
+    table: Ints  # Their addresses, and then their fingerprints.
     placings: list[list[Any]]  # Only for the slots whose placements open.
 
+    def fingerprints(self) -> Ints:
+        """With its address in each parameter's, since one that has moved may have come to overlap another."""
+        addresses, fingerprints = self.table.reshape(2, len(self.tensors), -1).copy()
+        fingerprints[1] ^= addresses[1]
+        return fingerprints  # type: ignore[no-any-return]
 
-def read(key: BucketKey, positions: list[int], inputs: Inputs, reader: fingerprint.Reader) -> Reading | None:
-    """None if a state has gone, or is no longer in its format and placement."""
-    pick, placings = _picker(positions), []
-    visible = pick(inputs.visible)
+
+def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reader) -> Reading | None:
+    """Reads the tensors of the picked members. None if a state has gone, or has another format or placement."""
+    visible, placings = pick(inputs.visible), []
     tensors = {"step": visible, "param": pick(inputs.params), "grad": pick(inputs.grads)}
+    renewed = _renewed(key, pick, inputs) if key.passing else {}
     try:
-        for slot in (key.slots.step, *key.kept):
-            tensors[slot.name] = list(map(itemgetter(slot.name), pick(inputs.hidden) if slot.is_hidden else visible))
+        for name, get, is_hidden in key.stored:
+            tensors[name] = renewed.get(name) or list(map(get, pick(inputs.hidden) if is_hidden else visible))
+        for slot, placement in key.wrapped:
+            if (facts := slot.open(placement, tensors)) is None:
+                return None
+            placings += facts
+        for slot in key.owned:
+            tensors[slot.name] = list(map(itemgetter(slot.name), visible))
     except KeyError:
         return None
-    for slot, placement in key.wrapped:
-        if (facts := slot.open(placement, tensors)) is None:
-            return None
-        placings += facts
-    try:
-        tensors |= {slot.name: list(map(itemgetter(slot.name), visible)) for slot in key.owned}
-    except KeyError:
-        return None
-    flat: list[Tensor] = reduce(iadd, tensors.values(), [])
-    addresses, fingerprints = reader(flat).reshape(2, len(tensors), -1)
-    # A parameter that has moved may have come to overlap another.
-    fingerprints[1] ^= addresses[1]
-    if key.is_addressed and any(negated := list(map(Tensor.is_neg, tensors["grad"]))):
-        fingerprints[2] ^= negated
-    if key.is_addressed and key.slots.param.format.is_complex and fingerprints.all():
-        fingerprints ^= 2 * np.reshape(list(map(Tensor.is_conj, flat)), fingerprints.shape)
-    return Reading(tensors, addresses, fingerprints, placings)
+    table = reader(flat := reduce(iadd, tensors.values(), []))
+    # A fingerprint doesn't show that a view is lazily negated or conjugated.
+    if key.is_addressed and any(map(Tensor.is_neg, tensors["grad"])):
+        table[1].reshape(len(tensors), -1)[2] ^= list(map(Tensor.is_neg, tensors["grad"]))
+    if key.is_addressed and key.slots.param.format.is_complex and table[1].all():
+        table[1] ^= 2 * np.array(list(map(Tensor.is_conj, flat)))
+    return Reading(tensors, table, placings)
+
+
+def _renewed(key: BucketKey, pick: Picker, inputs: Inputs) -> dict[str, list[Any]]:
+    """Allocates the states that come and go with a mode, if no member has them, so that they need no new plan."""
+    holders = [pick(inputs.hidden if slot.is_hidden else inputs.visible) for slot in key.passing]
+    for slot, states in zip(key.passing, holders, strict=True):
+        if any(map(contains, states, repeat(slot.name))) or any(map(is_, states, repeat(NO_STATE))) or is_capturing():
+            return {}
+    params, renewed = pick(inputs.params), {}
+    for slot, states in zip(key.passing, holders, strict=True):
+        renewed[slot.name] = slot.allocate(key.placements, params, slot.state.fill)
+        inputs.add(states, slot.name, renewed[slot.name])
+    return renewed
+
+
+class Lanes(NamedTuple):
+    """The members of a bucket that a call has selected, with what was planned for them."""
+
+    lanes: Ints
+    positions: Ints
+    pick: Picker
+    rows: Ints
+    distinct_rows: set[int]
+    placings: list[list[Any]]
 
 
 class Bucket:
-    """It holds no tensor of the user's, so state that is moved or dropped between steps is really freed."""
+    """Members that run the same code. It holds no tensor, so state that the user moves or drops is really freed."""
 
     def __init__(self, key: BucketKey, members: Sequence[Member]) -> None:
         self.key, self.members = key, members
-        self.positions = np.array([each.position for each in members])
-        groups, self._rows = np.unique([each.group for each in members], return_inverse=True)
+        self._positions = np.array([each.position for each in members])
+        rows = {number: row for row, number in enumerate(sorted({each.group for each in members}))}
+        self.groups: Ints = np.array(list(rows))  # The number of the group in each row of the scalars.
+        self._rows, self._table = np.array([rows[each.group] for each in members]), ScalarTable(key, list(rows))
         columns = [*key.slots.all, *(slot.extra for slot in key.slots.all[1:] if key.slots.extras)]
+        self._columns = {slot.name: column for column, slot in enumerate(columns, FIRST_ADDRESS) if slot}
         self._words = np.zeros((len(members), FIRST_ADDRESS + len(columns)), np.int64)
         self._words[:, NUMBERS] = self._rows * key.variant.number_count
         self._words[:, STREAM] = [each.stream for each in members]
-        self.groups: Ints = groups  # The number of the group in each row of the scalars.
-        self._table = ScalarTable(key, groups.tolist())
         self._fingerprints = np.array([each.fingerprints for each in members], np.int64).T.copy()
         self._placings = list(map(list, zip(*(each.placings for each in members), strict=True)))
-        in_use = (key.slots.step, key.slots.param, key.slots.grad, *key.kept, *(x.extra for x in key.states if x.extra))
-        self._slots_in_use = np.array([FIRST_ADDRESS + columns.index(slot) for slot in in_use])
-        self._checked_addresses = b""
+        # The last call's lanes, table and words. Most calls have the same tensors, at the same addresses.
+        self._last: tuple[Lanes | None, bytes, Any] = None, b"", None
 
     @cached_property
     def _reader(self) -> fingerprint.Reader:
         return fingerprint.reader(self.key.is_addressed)
 
-    def gather(self, inputs: Inputs, lanes: Ints) -> Batch | list[int]:
-        """The batch of the members at `lanes`, or else the positions of those that have to be planned again."""
-        positions, rows = self.positions[lanes], self._rows[lanes]
-        listed: list[int] = positions.tolist()
-        with torch.set_grad_enabled(self.key.settings.differentiable):
-            found = read(self.key, listed, inputs, self._reader) if self._table.refresh(inputs, rows) else None
-        if found is None or found.placings != [_picker(lanes.tolist())(each) for each in self._placings]:
-            return listed
-        if found.fingerprints.tobytes() != (expected := self._fingerprints.take(lanes, axis=1)).tobytes():
-            return list(positions[(found.fingerprints != expected).any(axis=0)].tolist())
-        if self.key.is_addressed:
-            self._refuse_freed(found)
-        words = self._words.take(lanes, axis=0)
-        if calls_key := self.key.rule.calls_key:  # Each call of a method draws from another stream.
-            words[:, STREAM] ^= np.array([mix(int(inputs.groups[each][calls_key])) for each in self.groups])[rows]
-        words.T[self._slots_in_use] = found.addresses[: len(self._slots_in_use)]
-        skip = inputs.skip if self.key.skips_on_device else None  # Otherwise the host reads it before the step runs.
-        batch = Batch(lanes, positions, rows, words, found.tensors, self._table.scalars, skip, {})
-        return self._with_terms(batch) if self.key.terms else batch
+    @cached_property
+    def _columns_in_use(self) -> Ints:
+        """For each slot that `read` finds and a back end takes, the column of its address among the words."""
+        extras = (slot.extra for slot in self.key.states if slot.extra)
+        names = ("step", "param", "grad", *(slot.name for slot in (*self.key.kept, *extras)))
+        return np.array(list(map(self._columns.__getitem__, names)))
+
+    def select(self, present: Any) -> Lanes | None:
+        """The members whose positions are `present`, if any are."""
+        if not len(lanes := present[self._positions].nonzero()[0]):
+            return None
+        positions, rows = self._positions[lanes], self._rows[lanes]
+        placings = [picker(lanes.tolist())(each) for each in self._placings]
+        return Lanes(lanes, positions, picker(positions.tolist()), rows, set(rows.tolist()), placings)
+
+    def gather(self, inputs: Inputs, chosen: Lanes) -> Batch | list[int]:
+        """The batch of the chosen members, or else the positions of those that have to be planned again."""
+        key = self.key
+        with autograd_if(key.settings.differentiable):
+            is_current = self._table.refresh(inputs, chosen.distinct_rows)
+            found = read(key, chosen.pick, inputs, self._reader) if is_current else None
+        if found is None or found.placings != chosen.placings:
+            return list(chosen.positions.tolist())
+        last_chosen, last_table, words = self._last
+        if (table := found.table.tobytes()) != last_table or chosen is not last_chosen:
+            fingerprints, planned = found.fingerprints(), self._fingerprints.take(chosen.lanes, axis=1)
+            if fingerprints.tobytes() != planned.tobytes():
+                return list(chosen.positions[(fingerprints != planned).any(axis=0)].tolist())
+            addresses = found.table[0].reshape(planned.shape)
+            if key.is_addressed and addresses.min() < _BEYOND_ANY_OFFSET:
+                _refuse_freed(found.tensors, addresses)
+            words = self._words.take(chosen.lanes, axis=0)
+            words.T[self._columns_in_use] = addresses[: len(self._columns_in_use)]
+            self._last = chosen, table, words
+        if calls_key := key.rule.calls_key:  # Each call of a method draws from another stream.
+            calls = np.array([mix(int(inputs.groups[number][calls_key])) for number in self.groups])
+            (words := words.copy())[:, STREAM] ^= calls[chosen.rows]
+        skip = inputs.skip if key.skips_on_device else None  # Otherwise the host reads it before the step runs.
+        batch = Batch(chosen.lanes, chosen.positions, chosen.rows, words, found.tensors, self._table.scalars, skip, {})
+        return self._with_terms(batch) if key.terms else batch
 
     def _with_terms(self, batch: Batch) -> Batch:
-        """They last for one step. An empty tensor's stay at the reduction's identity."""
-        key, count = self.key, len(batch.lanes)
-        device = key.device if key.scalars_on_device else "cpu"
-        full = partial(torch.full, dtype=torch.float64, device=device)
+        """Adds the tensors in which a measure leaves its terms. An empty tensor's stays at the reduction's identity."""
+        key, count, words = self.key, len(batch.lanes), batch.words.copy()
+        full = partial(torch.full, dtype=torch.float64, device=key.device if key.scalars_on_device else "cpu")
         for slot in key.terms:
             if key.settings.differentiable:  # Autograd needs tensors that are no views.
                 batch.tensors[slot.name] = [full((), slot.state.fill) for _ in range(count)]
                 continue
             row = batch.terms[slot.name] = full((count,), slot.state.fill)
             if key.backend.is_kernel:
-                batch.words[:, FIRST_ADDRESS + key.slots.all.index(slot)] = row.data_ptr() + 8 * np.arange(count)
+                words[:, self._columns[slot.name]] = np.arange(row.data_ptr(), row.data_ptr() + 8 * count, 8)
             else:
                 batch.tensors[slot.name] = list(row.unbind())
-        return batch
-
-    def _refuse_freed(self, found: Reading) -> None:
-        """A freed storage is at address 0, so a view of it is at its own offset."""
-        if found.addresses.min() >= _BEYOND_ANY_OFFSET or found.addresses.tobytes() == self._checked_addresses:
-            return
-        for (name, tensors), addresses in zip(found.tensors.items(), found.addresses, strict=True):
-            offsets = np.array(list(map(Tensor.storage_offset, tensors))) * tensors[0].element_size()
-            # An empty shard has no memory, and needs none.
-            for place in np.flatnonzero((addresses <= offsets) & np.array(list(map(Tensor.numel, tensors)), bool)):
-                what, shape = {"param": "data", "grad": "gradient"}.get(name, name), found.tensors["param"][place].shape
-                raise RuntimeError(
-                    f"the {what} of a parameter of shape {tuple(shape)} has no memory: its storage has been freed"
-                )
-        self._checked_addresses = found.addresses.tobytes()
+        return batch._replace(words=words)
 
 
-def _picker(places: list[int]) -> Callable[[list[Any]], list[Any]]:
-    """`places` rise."""
+def _refuse_freed(tensors: dict[str, list[Tensor]], addresses: Ints) -> None:
+    """Refuses a view of a storage that has been freed. That storage is at address 0, so the view is at its offset."""
+    if addresses.all() and not any(map(Tensor.storage_offset, reduce(iadd, tensors.values(), []))):
+        return
+    for (name, row), found in zip(tensors.items(), addresses, strict=True):
+        offsets = np.array(list(map(Tensor.storage_offset, row))) * row[0].element_size()
+        # An empty shard has no memory, and needs none.
+        for place in np.flatnonzero((found <= offsets) & np.array(list(map(Tensor.numel, row)), bool)):
+            what, shape = {"param": "data", "grad": "gradient"}.get(name, name), tuple(tensors["param"][place].shape)
+            raise RuntimeError(f"the {what} of a parameter of shape {shape} has no memory: its storage has been freed")
+
+
+def picker(places: list[int]) -> Picker:
+    """The function that takes the items at these places, which rise, from a list."""
     if places[-1] - places[0] == len(places) - 1:
         return itemgetter(slice(places[0], places[-1] + 1))
-    return lambda items: list(itemgetter(*places)(items))
+    pick = itemgetter(*places)
+    return lambda items: list(pick(items))

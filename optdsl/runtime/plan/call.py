@@ -1,6 +1,7 @@
 """One call of `step()` or of a method, and what a plan for it is made of."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -42,3 +43,10 @@ Stage = Callable[[Call], Iterable[Command]]
 # All stages of one list are checked before any of their commands runs. Only a step that opens with methods has more
 # than one list, since its later stages must see what those write.
 Plan = Sequence[Sequence[Stage]]
+
+_AS_IT_IS = nullcontext()
+
+
+def autograd_if(is_differentiable: bool) -> AbstractContextManager[None]:
+    """Switches autograd on for a differentiable part of a call. The executor has it off."""
+    return torch.enable_grad() if is_differentiable else _AS_IT_IS

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.placements import local_tensors
 from optdsl.runtime.plan import fingerprint
 from optdsl.runtime.plan.fingerprint import UNKNOWN
 
@@ -27,7 +27,7 @@ class Checksums:
 
     def __call__(self, params: list[Any]) -> Callable[[], list[int]]:
         """Starts on the checksums, and gives the function that waits for them. A tensor without values has UNKNOWN."""
-        tensors = list(map(dtensors.local, params))
+        tensors = local_tensors(params)
         # A view of a storage that has been freed still has an address.
         if any(map(Tensor.storage_offset, tensors)) and not all(map(_SIZE, map(Tensor.untyped_storage, tensors))):
             return partial(list, [UNKNOWN] * len(tensors))

@@ -1,6 +1,7 @@
 """Resolves the parameter groups once for all the stages of a call, and again only where a value has changed."""
 
 from collections.abc import Callable, Hashable, Sequence
+from dataclasses import replace
 from functools import cache
 from itertools import chain, compress, count, repeat
 from numbers import Real
@@ -26,8 +27,8 @@ class Groups:
     A cell is what one group holds under one key. It is read again once it is another object, or if it is mutable.
     """
 
-    def __init__(self, rule: Rule) -> None:
-        self._rule, self._columns = rule, _columns_of(rule)
+    def __init__(self, rule: Rule, rounds_to_nearest: bool = False) -> None:
+        self._rule, self._columns, self._rounds_to_nearest = rule, _columns_of(rule), rounds_to_nearest
         self._get_cells = itemgetter(*self._columns)
         self._cells: list[Any] = []
         self._remembered: dict[Hashable, Any] = {}
@@ -94,7 +95,8 @@ class Groups:
 
     def _resolve(self, number: int, group: Group) -> None:
         self.options[number] = read_options(self._rule, group, self._noting_tensors(number))
-        self.settings[number] = Settings.of(self._rule, group)
+        settings = Settings.of(self._rule, group)
+        self.settings[number] = replace(settings, stochastic=False) if self._rounds_to_nearest else settings
 
     def _noting_tensors(self, number: int) -> Callable[[str, Tensor], Tensor]:
         def keep(name: str, tensor: Tensor) -> Tensor:

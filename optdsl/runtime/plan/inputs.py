@@ -7,7 +7,7 @@ from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import accumulate, chain, compress, count, repeat
-from operator import attrgetter, contains, getitem, iadd, is_, is_not, itemgetter, methodcaller, sub
+from operator import attrgetter, contains, getitem, iadd, is_, is_not, itemgetter, methodcaller, setitem, sub
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -16,8 +16,8 @@ import numpy.typing as npt
 from torch import Tensor
 
 from optdsl.common.interface import GRAD_SCALE
+from optdsl.runtime.formats import Slots
 from optdsl.runtime.model.options import Group, label_of
-from optdsl.runtime.model.slots import Slots
 from optdsl.runtime.plan.groups import Groups
 from optdsl.runtime.state.store import StateStore
 
@@ -44,6 +44,7 @@ class Inputs:
     are_partitions = False  # Whether each rank has its own flat part of the parameters.
     undoes = False  # Whether parameters that overlap take their turns backwards, to undo an earlier call.
     creates_state = False
+    added: Sequence[tuple[list[Any], str, list[Any]]] = ()  # Staged too: some states, a key, and a value for each.
     _hidden: list[Any] | None = None
 
     def __init__(self, groups: Sequence[Group], store: StateStore, grads: list[Any] | None = None, start: int = 0):
@@ -62,7 +63,7 @@ class Inputs:
         """A copy for another rule in the same call, with another selection if `grads` are given."""
         other = object.__new__(Inputs)
         other.__dict__ = self.__dict__.copy()
-        other.visible, other._hidden, other.staged, other.creates_state = self._stored, None, {}, False
+        other.visible, other._hidden, other.staged, other.added, other.creates_state = self._stored, None, {}, (), False
         if grads is not None:
             other.grads, other.mask = grads, bytes(map(is_not, grads, repeat(None)))
         return other
@@ -90,6 +91,11 @@ class Inputs:
     def present(self) -> npt.NDArray[np.bool_]:
         """Which parameters are selected."""
         return np.frombuffer(self.mask, np.bool_)
+
+    @property
+    def positions(self) -> list[int]:
+        """The positions of the selected parameters."""
+        return list(compress(count(), self.mask))
 
     def has_gradients(self, number: int) -> bool:
         """Whether any parameter of a group is selected."""
@@ -126,6 +132,10 @@ class Inputs:
             self.visible = self._stored.copy()
         self.visible[position] = self.hidden[position] = state
 
+    def add(self, states: list[Any], name: str, values: list[Any]) -> None:
+        """Stages one more value in each of some states that exist."""
+        self.added, self.creates_state = [*self.added, (states, name, values)], True
+
     def drop(self, names: Sequence[frozenset[str]], trackers: Mapping[str, str]) -> None:
         """Removes the states of these names from each parameter, along with the hidden states that track them."""
         for name in frozenset().union(*set(names)):
@@ -136,6 +146,8 @@ class Inputs:
 
     def commit(self) -> None:
         """Puts the staged state in the optimizer."""
+        for states, name, values in self.added:
+            deque(map(setitem, states, repeat(name), values), maxlen=0)
         if self.staged:
             for staged in self.staged.values():
                 self.store.write(*staged)

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator
+from collections.abc import Callable, Collection, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, NamedTuple
+from operator import itemgetter
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from optdsl.runtime.backends.base import Backend
 from optdsl.runtime.backends.torch.single import SingleBackend
 from optdsl.runtime.formats import Slot, Slots, slots_for
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.options import Group, given_names, is_capturing, read_options, seen_as
+from optdsl.runtime.model.options import given_names, is_capturing, seen_as
 from optdsl.runtime.model.rounding import stream_of
 from optdsl.runtime.model.rule import Flags, GroupValues, MatrixStage, Options, Rule, Variant, holds
 from optdsl.runtime.model.settings import Settings, capture_refusal
@@ -55,9 +56,12 @@ class BucketKey:
     flag_values: tuple[bool | None, ...] = ()
     apart: Hashable = None  # What else its members must share.
 
-    @property
-    def is_dtensor(self) -> bool:
-        return self.arrays.weights.opens
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.slots, self.settings, self.route, self.seen, self.flag_values, self.apart))
 
     @property
     def backend(self) -> type[Backend]:
@@ -72,7 +76,7 @@ class BucketKey:
     def scalars_on_device(self) -> bool:
         return self.capturable or self.waits or self.pauses or self.route.backend.reads_on_device
 
-    @property
+    @cached_property
     def skips_on_device(self) -> bool:
         """Ranks must make the same collectives, so shards do only where all of them would."""
         is_free = self.capturable or (self.route.backend.reads_on_device and not self.pauses)
@@ -108,6 +112,17 @@ class BucketKey:
         return [*self.states, *self.slots.of_weights]
 
     @cached_property
+    def stored(self) -> list[tuple[str, Callable[[Any], Any], bool]]:
+        """For `step` and each kept slot: its name, what takes it from a state, and whether it is hidden."""
+        return [(slot.name, itemgetter(slot.name), slot.is_hidden) for slot in (self.slots.step, *self.kept)]
+
+    @cached_property
+    def passing(self) -> list[Slot]:
+        """The slots that it writes and that exist only under a mode, with the hidden ones that track them."""
+        names = {slot.name for slot in self.states if slot.state.follows_mode and slot.name in self.variant.writes}
+        return [slot for slot in self.states if slot.name in names or slot.state.tracks in names]
+
+    @cached_property
     def owned(self) -> list[Slot]:
         return [slot for slot in self.slots.owned if holds(slot.state.guard, self.flags)]
 
@@ -140,10 +155,10 @@ class BucketKey:
         existing = {has_state(name): name not in self.missing for name in self.variant.only_read}
         return given_names(self.rule, self.slots.machine_eps, self.seen) | existing
 
-    def read_givens(self, givens: Options) -> dict[str, Any]:
-        return {name: self.read_tensor(name, x) if isinstance(x, Tensor) else x for name, x in givens.items()}
+    def with_tensors_read(self, options: Options) -> dict[str, Any]:
+        return {name: self._read_tensor(name, x) if isinstance(x, Tensor) else x for name, x in options.items()}
 
-    def read_tensor(self, name: str, value: Tensor) -> float | Tensor:
+    def _read_tensor(self, name: str, value: Tensor) -> float | Tensor:
         """What becomes of an option that holds a tensor."""
         stays_on_device = self.route.backend.reads_on_device and value.device.type != "cpu"
         if not (self.capturable or self.settings.differentiable or stays_on_device):
@@ -166,19 +181,19 @@ class BucketKey:
             values = values._replace(**dict(zip(self.variant.flags, flags, strict=True)))
         return values, tuple(None if isinstance(flag, Tensor) else flag for flag in flags)
 
-    def under(self, group: Group, givens: Options, failures: Collection[Hashable]) -> BucketKey:
-        """Itself with the flags that the group's options give."""
-        options = read_options(self.rule, group, self.read_tensor) | self.facts | self.read_givens(givens)
+    def under(self, given: Options, failures: Collection[Hashable]) -> BucketKey:
+        """The key with the flags that follow from a group's options and shared values."""
+        options = self.facts | self.with_tensors_read(given)
         settled = replace(self, flag_values=self.group_values(options)[1])
         if (reads_host := settled.stage and settled.stage.reads_host) and self.settings.capturable:
             raise capture_refusal(self.rule)
         if settled.build in failures and self.settings.backend == "auto":
-            return replace(self, route=routing.instead_of(self.route.backend)).under(group, givens, failures)
+            return replace(self, route=routing.instead_of(self.route.backend)).under(given, failures)
         if None not in settled.flag_values:
             return settled
         objection = settled._objection_to_unread_flags(options)
         if (objection or reads_host) and self.waits and not (self.settings.capturable or self.is_fake):
-            return replace(self, reads_flags=True).under(group, givens, failures)
+            return replace(self, reads_flags=True).under(given, failures)
         if objection:
             raise RuntimeError(f"{self.rule.name}: {objection} must be a number, not a tensor")
         return replace(settled, route=Route(SingleBackend, "a condition depends on a tensor option that can't be read"))
@@ -196,7 +211,8 @@ class BucketKey:
         return None
 
 
-class Member(NamedTuple):
+@dataclass(slots=True)
+class Member:
     """A parameter in a plan."""
 
     position: int
@@ -209,8 +225,8 @@ class Member(NamedTuple):
     placements: Placements  # The key's, with those of its owned states.
     bulk: int  # The elements of the whole parameter, or of its largest owned state if that has more.
     # What its tensors must still be like: for each slot in use a fingerprint, and for each that is opened its placing.
-    fingerprints: tuple[int, ...] = ()
-    placings: tuple[Any, ...] = ()
+    fingerprints: Sequence[int] = ()
+    placings: Sequence[Any] = ()
 
 
 def sharing_memory(inputs: Inputs, positions: Iterable[int]) -> set[int]:
@@ -221,12 +237,11 @@ def assign(
     rule: Rule, inputs: Inputs, positions: Iterable[int], shared: Collection[int], failures: Collection[Hashable]
 ) -> Iterator[Member]:
     """The parameters at `positions` have gradients. The memory of those in `shared` meets another's."""
-    settings: dict[int, Settings] = {}
     settled: dict[tuple[int, BucketKey], BucketKey] = {}
     owners = inputs.store.owners
     for position in positions:
         number, is_shared = inputs.group_of(position), position in shared
-        chosen = settings.get(number) or settings.setdefault(number, Settings.of(rule, inputs.groups[number]))
+        chosen = inputs.resolved.settings[number]
         param, grad = inputs.params[position], inputs.grads[position]
         seen = seen_as(rule, group := inputs.groups[number], param, label := inputs.label(position))
         arrays = owners.placements_of(param, group)
@@ -237,7 +252,9 @@ def assign(
         if allocation.is_shared(step := state.get("step", 0)) and step.dtype != torch.float64:
             open_key = replace(open_key, route=_HOGWILD)
         if (key := settled.get((number, open_key))) is None:
-            key = settled[number, open_key] = open_key.under(inputs.groups[number], inputs.givens(number), failures)
+            key = settled[number, open_key] = open_key.under(
+                inputs.resolved.options[number] | inputs.givens(number), failures
+            )
         if key.backend.is_kernel:
             view = view.laid_out(arrays.weights.local(param), arrays.weights.local(grad))
         if key.slots.param.format.is_complex:

@@ -18,7 +18,7 @@ from optdsl.runtime.model.rule import holds
 from optdsl.runtime.model.settings import capture_refusal
 from optdsl.runtime.plan.buckets import Bucket
 from optdsl.runtime.plan.counts import Counts
-from optdsl.runtime.plan.stages import Step
+from optdsl.runtime.plan.tasks import Progress
 
 # For each of a stage's scalars, the value of each parameter that has a gradient.
 Numbers = Mapping[str, Sequence[float]]
@@ -41,23 +41,25 @@ class Stack:
     def buffers(self) -> dict[str, Hashable]:
         return {name: (name, self.bucket.key.device, self.bucket.key.slots.work) for name in self.inputs + self.outputs}
 
-    def scratch(self, step: Step, slot: str, count: int) -> Tensor:
+    def scratch(self, progress: Progress, slot: str, count: int) -> Tensor:
         """Each lies in memory as its parameter does."""
         key, view, name = self.bucket.key, self.members[0].view, self.buffers[slot]
-        if name not in step.buffers:
-            step.buffers[name] = torch.empty(step.buffer_sizes[name], dtype=key.slots.work, device=key.device)
-        stack = step.buffers[name][self._offset :][: count * math.prod(view.shape)].view(count, *view.shape)
+        if name not in progress.buffers:
+            progress.buffers[name] = torch.empty(progress.buffer_sizes[name], dtype=key.slots.work, device=key.device)
+        stack = progress.buffers[name][self._offset :][: count * math.prod(view.shape)].view(count, *view.shape)
         return stack.as_strided(stack.shape, (stack.stride(0), *view.strides)) if view.strides else stack
 
-    def batch(self, step: Step) -> Batch | None:
-        key, whole = self.bucket.key, step.batches.get(self.bucket)
+    def batch(self, progress: Progress) -> Batch | None:
+        key, whole = self.bucket.key, progress.batches.get(self.bucket)
         if whole is None or not len(taken := np.flatnonzero(np.isin(whole.lanes, self._lanes))):
             return None
         words, listed = whole.words[taken], taken.tolist()
         tensors = {name: list(map(each.__getitem__, listed)) for name, each in whole.tensors.items()}
         for at, slot in enumerate(key.slots.all, FIRST_ADDRESS):
             if slot.name in self.buffers:
-                tensors[slot.name] = list(map(self.scratch(step, slot.name, len(taken)).__getitem__, range(len(taken))))
+                tensors[slot.name] = list(
+                    map(self.scratch(progress, slot.name, len(taken)).__getitem__, range(len(taken)))
+                )
                 words[:, at] = list(map(Tensor.data_ptr, tensors[slot.name])) if key.backend.is_kernel else 0
         lanes, positions, rows = np.arange(len(taken)), whole.positions[taken], whole.rows[taken]
         return whole._replace(lanes=lanes, positions=positions, rows=rows, words=words, tensors=tensors)

@@ -1,4 +1,4 @@
-"""The stages of the parameters that have matrix work. They go a bounded number at a time, in waves of stacks.
+"""The tasks of the parameters that have matrix work. They go a bounded number at a time, in waves of stacks.
 
 Where ranks share the work, a wave has something for each owner. It is made of positions and whole shapes alone, so all
 ranks make the same waves, however each has bucketed its tensors.
@@ -18,9 +18,10 @@ from optdsl.runtime.backends.torch.operands import stacked
 from optdsl.runtime.distributed import transfer
 from optdsl.runtime.placements import Home
 from optdsl.runtime.plan.buckets import Bucket
+from optdsl.runtime.plan.call import Command, autograd_if
 from optdsl.runtime.plan.members import Member
 from optdsl.runtime.plan.stacks import Numbers, Stack
-from optdsl.runtime.plan.stages import Command, Job, Stage, Step, side_by_side
+from optdsl.runtime.plan.tasks import Job, Progress, Task, side_by_side
 
 # The most elements that a rank owns in one wave, unless one parameter alone has more.
 CPU_STACK_ELEMENTS = 1 << 22
@@ -28,19 +29,21 @@ GPU_STACK_ELEMENTS = 1 << 25
 
 
 @dataclass(frozen=True)
-class StackStage:
+class StackTask:
     """Something that is done with those of some stacks that have gradients."""
 
     stacks: Sequence[Stack]
-    run: Callable[[Step, list["_Bound"]], None]
+    run: Callable[[Progress, list["_Bound"]], None]
 
-    def bind(self, step: Step) -> Command | None:
+    def bind(self, progress: Progress) -> Command | None:
         for stack in self.stacks:
-            if stack not in step.stacks:
-                with torch.set_grad_enabled(stack.bucket.key.settings.differentiable):
-                    step.stacks[stack] = (batch := stack.batch(step)) and _Bound(stack, batch, stack.numbers(batch))
-        bound = [step.stacks[stack] for stack in self.stacks if step.stacks[stack]]
-        return partial(self.run, step, bound) if bound else None
+            if stack not in progress.stacks:
+                with autograd_if(stack.bucket.key.settings.differentiable):
+                    progress.stacks[stack] = (batch := stack.batch(progress)) and _Bound(
+                        stack, batch, stack.numbers(batch)
+                    )
+        bound = [progress.stacks[stack] for stack in self.stacks if progress.stacks[stack]]
+        return partial(self.run, progress, bound) if bound else None
 
 
 class _Bound(NamedTuple):
@@ -55,39 +58,39 @@ def is_joint(bucket: Bucket) -> bool:
     return bool(bucket.key.stage and member.home and (member.home.hops or member.view.splits))
 
 
-def stages_of(bucket: Bucket) -> list[Stage]:
+def tasks_of(bucket: Bucket) -> list[Task]:
     """Making them changes no tensor, and starts to build any C kernels that they need."""
     key, lanes = bucket.key, range(len(bucket.members))
     if not key.stage:
-        return Job(bucket, key.variant.last).stages
+        return Job(bucket, key.variant.last).tasks
     most = max(1, _limit(key.device) // bucket.members[0].bulk)
     waves = ([Stack(bucket, lanes[start : start + most])] for start in ([] if is_joint(bucket) else lanes[::most]))
-    return [stage for wave in waves for stage in (*_before(wave), StackStage(wave, _compute_here), *_after(wave))]
+    return [task for wave in waves for task in (*_before(wave), StackTask(wave, _compute_here), *_after(wave))]
 
 
-def joint_stages(buckets: Iterable[Bucket]) -> list[Stage]:
+def joint_tasks(buckets: Iterable[Bucket]) -> list[Task]:
     """One wave travels to its owners, and another back, while a third is computed."""
-    waves, stages = list(_waves(filter(is_joint, buckets))), list[Stage]()
+    waves, tasks = list(_waves(filter(is_joint, buckets))), list[Task]()
     for sent, computed, received in zip([*waves, None, None], [None, *waves, None], [None, None, *waves], strict=True):
-        stages += [*_before(sent), StackStage(sent, _send)] if sent else []
-        stages += [StackStage(computed, _compute_own)] if computed else []
-        stages += [StackStage(received, _receive), *_after(received)] if received else []
-    return stages
+        tasks += [*_before(sent), StackTask(sent, _send)] if sent else []
+        tasks += [StackTask(computed, _compute_own)] if computed else []
+        tasks += [StackTask(received, _receive), *_after(received)] if received else []
+    return tasks
 
 
 def _limit(device: torch.device) -> int:
     return CPU_STACK_ELEMENTS if device.type == "cpu" else GPU_STACK_ELEMENTS
 
 
-def _before(wave: Sequence[Stack]) -> Iterator[Stage]:
-    jobs = [Job(stack.bucket, stack.stage.before, stack).stages for stack in wave if stack.inputs]
+def _before(wave: Sequence[Stack]) -> Iterator[Task]:
+    jobs = [Job(stack.bucket, stack.stage.before, stack).tasks for stack in wave if stack.inputs]
     return side_by_side(jobs, pause=any(stack.bucket.key.pauses for stack in wave))
 
 
-def _after(wave: Sequence[Stack]) -> Iterator[Stage]:
-    jobs = [Job(stack.bucket, stack.bucket.key.variant.last, stack).stages for stack in wave]
+def _after(wave: Sequence[Stack]) -> Iterator[Task]:
+    jobs = [Job(stack.bucket, stack.bucket.key.variant.last, stack).tasks for stack in wave]
     yield from side_by_side(jobs, pause=any(stack.bucket.key.pauses for stack in wave))
-    yield StackStage(wave, _record)
+    yield StackTask(wave, _record)
 
 
 def _waves(buckets: Iterable[Bucket]) -> Iterator[list[Stack]]:
@@ -132,15 +135,15 @@ def _size(member: Member) -> int:
     return member.bulk // math.prod(x.group.size() for _, x in member.view.splits if x not in travels)
 
 
-def _compute_here(step: Step, bound: list[_Bound]) -> None:
+def _compute_here(progress: Progress, bound: list[_Bound]) -> None:
     [(stack, batch, numbers)] = bound
     count = len(batch.lanes)
-    with torch.set_grad_enabled(stack.bucket.key.settings.differentiable):
+    with autograd_if(stack.bucket.key.settings.differentiable):
         for places in stack.alike(range(count), numbers):
             chosen: Any = slice(None) if len(places) == count else places
-            inputs = {name: stack.scratch(step, name, count)[chosen] for name in stack.inputs}
+            inputs = {name: stack.scratch(progress, name, count)[chosen] for name in stack.inputs}
             for name, value in stack.compute(batch, places, inputs, numbers).items():
-                stack.scratch(step, name, count)[chosen] = value
+                stack.scratch(progress, name, count)[chosen] = value
 
 
 class _Item(NamedTuple):
@@ -165,14 +168,14 @@ def _items(bound: list[_Bound], side: str) -> list[_Item]:
     return [item for _, items in sorted(found, key=lambda each: each[0]) for item in items]
 
 
-def _send(step: Step, bound: list[_Bound]) -> None:
+def _send(progress: Progress, bound: list[_Bound]) -> None:
     if items := _items(bound, "inputs"):
         pending = transfer.to_owners([item.parcel for item in items], [item.shard for item in items])
-        step.transfers[bound[0].stack] = pending
+        progress.transfers[bound[0].stack] = pending
 
 
-def _compute_own(step: Step, bound: list[_Bound]) -> None:
-    arrived = step.transfers.pop(bound[0].stack, list)()
+def _compute_own(progress: Progress, bound: list[_Bound]) -> None:
+    arrived = progress.transfers.pop(bound[0].stack, list)()
     wholes: dict[Hashable, Any] = {
         item[:3]: whole for item, whole in zip(_items(bound, "inputs"), arrived, strict=True)
     }
@@ -185,14 +188,14 @@ def _compute_own(step: Step, bound: list[_Bound]) -> None:
                 wholes |= {(stack, at, name): value for at, value in zip(places, values, strict=True)}
     if items := _items(bound, "outputs"):
         held = [wholes.get(item[:3]) for item in items]
-        step.transfers[bound[0].stack] = transfer.from_owners([item.parcel for item in items], held, items[0].shard)
+        progress.transfers[bound[0].stack] = transfer.from_owners([item.parcel for item in items], held, items[0].shard)
 
 
-def _receive(step: Step, bound: list[_Bound]) -> None:
-    for item, shard in zip(_items(bound, "outputs"), step.transfers.pop(bound[0].stack, list)(), strict=True):
+def _receive(progress: Progress, bound: list[_Bound]) -> None:
+    for item, shard in zip(_items(bound, "outputs"), progress.transfers.pop(bound[0].stack, list)(), strict=True):
         item.shard.copy_(shard)  # type: ignore[arg-type]
 
 
-def _record(step: Step, bound: list[_Bound]) -> None:
+def _record(progress: Progress, bound: list[_Bound]) -> None:
     for stack, batch, numbers in bound:
         stack.record(batch, numbers)

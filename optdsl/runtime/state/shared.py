@@ -7,11 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group, is_capturing, read_options
 from optdsl.runtime.model.rule import Rule, SharedState
+from optdsl.runtime.placements import local
 
 HOST = torch.device("cpu")
 
@@ -20,7 +20,7 @@ def home_of(groups: Sequence[Group]) -> torch.device:
     """The device of the shared values: the first parameter's if that is a GPU, since others may have no float64."""
     for group in groups:
         for first in group["params"]:
-            return HOST if first.is_cpu or not (held := dtensors.local(first)).is_cuda else held.device
+            return HOST if first.is_cpu or not (held := local(first)).is_cuda else held.device
     return HOST
 
 

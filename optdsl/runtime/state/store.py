@@ -5,8 +5,8 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from optdsl.runtime.distributed.owners import Owners
-from optdsl.runtime.model.slots import Slots
+from optdsl.runtime.formats import Slots
+from optdsl.runtime.placements import Owners
 
 
 class StateStore(NamedTuple):

@@ -12,13 +12,12 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.torch import ops
-from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.placements import whole
 from optdsl.runtime.plan.apply import Apply
-from optdsl.runtime.plan.call import Call, Command
+from optdsl.runtime.plan.call import Call, Command, autograd_if
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.stages import autograd_if
 from optdsl.runtime.state import shared
 from optdsl.runtime.steps.sharing import Measure, Values
 from optdsl.runtime.steps.stalls import Stalls
@@ -46,7 +45,8 @@ class Clip:
         measured = given.again(
             [None if at in apart else grad for at, grad in enumerate(given.grads)] if apart else None
         )
-        measured.skip = None
+        # The sign changes no norm, and the spec may have an option of its own under that name.
+        measured.skip, measured.shared = None, [{"maximize": False}] * len(given.groups)
         self._measure.add_totals(values := Values(self._measure.rule, call, measured, [{}]), measured)
         with autograd_if(values.differentiable):
             scale: Any = 1.0 if given.grad_scale is None else given.grad_scale
@@ -54,7 +54,7 @@ class Clip:
             norm = values.results(even_without_gradients=True)[0]["norm"]
             if apart or values.ranks is not None:
                 nothing = torch.zeros(1, dtype=torch.float64, device=values.home)
-                squares = sum((_squares(given.grads[at], values.home) for at in apart), nothing)
+                squares = sum((memory.sum_of_squares(whole(given.grads[at]), values.home) for at in apart), nothing)
                 norm = ops.sqrt(norm * norm + ops.div(values.read(values.over_ranks(squares, "sum")), scale * scale))
             if limit < math.inf:
                 given.grad_scale = scale * ops.maximum((norm + _ADDED_TO_THE_NORM) / limit, 1.0)
@@ -101,10 +101,3 @@ def _unsuited(inputs: Inputs) -> set[int]:
     kinds = list(map(_KIND, compress(inputs.grads, inputs.mask)))
     unsuited = {(dtype, layout) for dtype, layout in set(kinds) if dtype.is_complex or layout != torch.strided}
     return set(compress(compress(count(), inputs.mask), map(unsuited.__contains__, kinds))) if unsuited else set()
-
-
-def _squares(grad: Any, home: torch.device) -> Tensor:
-    grad = grad.full_tensor() if dtensors.is_dtensor(grad) else grad
-    values = memory.stored_values(grad).to(home)
-    squares: Tensor = (values.to(torch.complex128).abs() if values.is_complex() else values.double()).square().sum()
-    return squares

@@ -9,14 +9,14 @@ from operator import attrgetter, is_, is_not, methodcaller, ne, sub
 import torch
 from torch import Tensor
 
-from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.model.slots import REMAINDER
+from optdsl.runtime.placements import local, local_tensors
 from optdsl.runtime.plan.call import Command
 from optdsl.runtime.plan.checksums import Checksums
 from optdsl.runtime.plan.fingerprint import UNKNOWN
 from optdsl.runtime.plan.inputs import Inputs, look_up
+from optdsl.runtime.state.weights import clear_extra_bits
 
 _NEVER_STEPPED = object()
 
@@ -55,7 +55,7 @@ class Edits:
         is_load = 1 in writes.values() and len(writes) == len(self._stepped)
         if is_load and changed:
             params = [self._params[at] for at in writes]
-            keep = partial(_put_back, params, [dtensors.local(each).detach().clone() for each in params], inputs)
+            keep = partial(_put_back, params, list(map(Tensor.clone, local_tensors(params))), inputs)
             outcome = f"{method}() keeps the new values, and drops the training weights that they replace"
             return [keep, partial(_warn, len(writes), self._method, outcome)]
         dropped = writes if is_load else changed
@@ -79,11 +79,9 @@ class Edits:
         return map(is_, map(methodcaller("get", "step"), look_up(inputs.store.visible, self._params)), self._counts)
 
 
-def _put_back(params: Sequence[Tensor], values: Sequence[Tensor], inputs: Inputs) -> None:
-    for param, value in zip(params, values, strict=True):
-        dtensors.local(param).copy_(value)
-        if (remainder := inputs.store.visible[param].get(REMAINDER)) is not None:
-            dtensors.local(remainder).zero_()
+def _put_back(params: list[Tensor], values: list[Tensor], inputs: Inputs) -> None:
+    torch._foreach_copy_(local_tensors(params), values)
+    clear_extra_bits(look_up(inputs.store.visible, params))
 
 
 def warn_if_edited(rule: Rule, method: str, inputs: Inputs) -> None:
@@ -97,8 +95,8 @@ def warn_if_edited(rule: Rule, method: str, inputs: Inputs) -> None:
         return
     edited = 0
     for param, state in zip(inputs.params, inputs.visible, strict=True):
-        copies = [dtensors.local(state[name]) for name in sources[others[0]] | sources[method] if name in state]
-        if copies and memory.has_values(held := dtensors.local(param).detach()):
+        copies = [local(state[name]) for name in sources[others[0]] | sources[method] if name in state]
+        if copies and memory.has_values(held := local(param).detach()):
             last_place = torch.finfo(held.dtype).eps
             edited += not any(
                 torch.isclose(each.to(held), held, last_place, 0, equal_nan=True).all() for each in copies

@@ -6,10 +6,10 @@ from typing import Any, cast
 
 from optdsl.common.interface import OWN_SHAPE, SHAPE
 from optdsl.common.views import Seen
+from optdsl.runtime.formats.slots import FLOAT32_EPS, FLOAT64_EPS
 from optdsl.runtime.model.arguments import broken
 from optdsl.runtime.model.options import given_names
 from optdsl.runtime.model.rule import Options, Rule, Variant
-from optdsl.runtime.model.slots import FLOAT32_EPS, FLOAT64_EPS
 from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.state.modes import states_in_force
 

@@ -57,7 +57,13 @@ class Plans:
 
     def _method(self, name: str) -> list[Stage]:
         rule = self._rule.methods[name]
-        stages = [self._read(), *_require(rule), partial(selections.of_method, rule), partial(self.aside.guard, name)]
+        # Rounding to nearest keeps repeated calls from making the weights drift.
+        stages = [
+            self._read(rounds_to_nearest=not rule.reads_grad),
+            *_require(rule),
+            partial(selections.of_method, rule),
+            partial(self.aside.guard, name),
+        ]
         return [*stages, *self._block(rule), partial(methods.finish, self._rule, rule), partial(self.aside.watch, name)]
 
     def _block(self, rule: Rule) -> list[Stage]:
@@ -66,8 +72,8 @@ class Plans:
         stages += [self._apply(rule)] if rule.advances else [partial(selections.changed_by, rule), self._apply(rule)]
         return stages + [store_shared] * bool(rule.results)
 
-    def _read(self) -> Stage:
-        return partial(_read_groups, self._rule, Groups(self._rule))
+    def _read(self, rounds_to_nearest: bool = False) -> Stage:
+        return partial(_read_groups, self._rule, Groups(self._rule, rounds_to_nearest))
 
 
 def _read_groups(rule: Rule, groups: Groups, call: Call) -> list[Command]:

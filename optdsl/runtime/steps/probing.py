@@ -10,10 +10,10 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import Group, is_capturing, unread_options
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.placements import local
 from optdsl.runtime.steps.methods import check_call, modes_after
 
 Loss = TypeVar("Loss")
@@ -40,7 +40,7 @@ class Gradients:
         self._versions: list[int] = []
 
     def mark_used(self, groups: Sequence[Group]) -> None:
-        grads = [dtensors.local(param.grad) for param in _with_gradients(groups)]
+        grads = [local(param.grad) for param in _with_gradients(groups)]
         self._used, self._versions = list(map(weakref.ref, grads)), list(map(_version, grads))
 
     def evaluate(self, optimizer: torch.optim.Optimizer, rule: Rule, closure: Callable[[], Loss]) -> Loss:
@@ -67,7 +67,7 @@ class Gradients:
         """The parameters that have gradients, if any of those is neither used nor zero."""
         used = {id(each()): version for each, version in zip(self._used, self._versions, strict=True)}
         params = [] if is_capturing() else _with_gradients(groups)
-        grads = (dtensors.local(param.grad) for param in params)
+        grads = (local(param.grad) for param in params)
         new = (grad for grad in grads if used.get(id(grad)) != _version(grad) and memory.has_values(grad))
         return params if any(memory.stored_values(grad).any() for grad in new) else []
 
@@ -77,19 +77,19 @@ class _Waiting:
 
     def __init__(self, param: Any) -> None:
         self.param, self.copy = param, param.grad.clone()
-        self._grad, self._version = param.grad, _version(dtensors.local(param.grad))
+        self._grad, self._version = param.grad, _version(local(param.grad))
         self._was_zeroed: bool | None = None
 
     def on_gradient(self, _: Tensor) -> None:
         if self._was_zeroed is None and self.param.grad is self._grad:
-            self._was_zeroed = _version(dtensors.local(self._grad)) != self._version
+            self._was_zeroed = _version(local(self._grad)) != self._version
 
     @property
     def was_cleared(self) -> bool:
         """FSDP2 adds to a gradient outside autograd, where no hook sees it, but leaves the same tensor in place."""
         if self._was_zeroed is not None:
             return self._was_zeroed
-        return self.param.grad is not self._grad or not memory.stored_values(dtensors.local(self._grad)).any()
+        return self.param.grad is not self._grad or not memory.stored_values(local(self._grad)).any()
 
 
 def accumulation_refusal(rule: Rule) -> RuntimeError:

@@ -47,10 +47,7 @@ def _without_gradients(given: Inputs) -> Inputs:
     """Has each parameter stand in for the gradient that nothing reads."""
     kinds = list(map(_KIND, given.params))
     usable = {kind: _is_usable(*kind) for kind in set(kinds)}
-    selected = given.again(given.params) if all(usable.values()) else given.only(map(usable.get, kinds), given.params)
-    # Rounding to nearest keeps repeated calls from making the weights drift.
-    selected.groups = [{**group, "rounding": "nearest"} for group in given.groups]
-    return selected
+    return given.again(given.params) if all(usable.values()) else given.only(map(usable.get, kinds), given.params)
 
 
 def _is_usable(cls: type, dtype: torch.dtype) -> bool:

@@ -9,15 +9,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.exchange import over_all_ranks
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rule import Options, Rule, Total
+from optdsl.runtime.placements import any_on_a_mesh
 from optdsl.runtime.plan.apply import Apply
-from optdsl.runtime.plan.call import Call, Command
+from optdsl.runtime.plan.call import Call, Command, autograd_if
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.stages import Step, autograd_if
+from optdsl.runtime.plan.tasks import Progress
 from optdsl.runtime.state import shared
 from optdsl.runtime.state.allocation import is_shared
 
@@ -49,15 +49,15 @@ class Measure:
         """Runs the measures at once, since they only read. False if the step turns out to be skipped."""
         for measure in self._measures:
             measured = inputs.again()
-            measured.shared = values.given_to(measure.rule)
+            measured.shared = values.given_to(measure.rule) or inputs.shared
             if values.ranks is not None:  # A rank without gradients would not learn of a skip, and would wait alone.
                 measured.skip = None
-            if (bound := measure.bind(measured)) is None:
+            if (progress := measure.bind(measured)) is None:
                 return False
-            for command in bound[1]:
+            for command in progress.commands:
                 command()
             for total in measure.rule.totals:
-                values.add_total(total, bound[0])
+                values.add_total(total, progress)
         return True
 
 
@@ -117,7 +117,7 @@ class Values:
         inputs, partition, asks = self._inputs, self._partition, self.rule.partitions
         is_flat = partition is not None and partition.is_flat
         asked = asks and (is_flat or any(map(asks, self.known)))
-        inputs.are_partitions = bool(asked) and not any(map(dtensors.is_dtensor, inputs.params))
+        inputs.are_partitions = bool(asked) and not any_on_a_mesh(inputs.params)
         if partition is not None and (inputs.are_partitions or not is_flat):
             return partition.ranks
         return dist.group.WORLD if inputs.are_partitions and dist.is_available() and dist.is_initialized() else None
@@ -162,14 +162,14 @@ class Values:
         with autograd_if(self.differentiable):
             return list(map(rule.given, self.known)) if rule.given else ()
 
-    def add_total(self, total: Total, step: Step) -> None:
+    def add_total(self, total: Total, progress: Progress) -> None:
         """Reduces the terms that a measure has left: to one number for each group, or to one for all."""
         reduce, identity = _REDUCERS[total.operator]
         is_one = total.scope == "optimizer"
         nothing = torch.full((1,), identity, dtype=torch.float64, device=self.home)
         parts = [[nothing] for _ in range(1 if is_one else len(self.known))]
         with autograd_if(self.differentiable):
-            for bucket, batch in step.batches.items():
+            for bucket, batch in progress.batches.items():
                 if not any(slot.name == total.name for slot in bucket.key.terms):
                     continue
                 terms = (batch.terms[total.name] if batch.terms else torch.stack(batch.tensors[total.name])).to(

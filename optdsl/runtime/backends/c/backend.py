@@ -65,7 +65,7 @@ class CBackend(Backend):
 
     def bind(self, batch: Batch) -> Run:
         runs = [library.run() for library in self.libraries if library.point_at(batch)]
-        return (list(chain(*partials)) for partials in zip(*runs, strict=True))
+        return runs[0] if len(runs) == 1 else (list(chain(*partials)) for partials in zip(*runs, strict=True))
 
 
 class Call(ctypes.Structure):
@@ -92,6 +92,7 @@ class Library:
         self._call = Call(axes=self._axes.ctypes.data, parallel=toolchain.parallel_entry())
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._selected: object = None
+        self._words: Ints | None = None  # Those that the table holds.
 
     @cached_property
     def _code(self) -> ctypes.CDLL:
@@ -102,10 +103,13 @@ class Library:
     def point_at(self, batch: Batch) -> bool:
         """Takes this step's tensors and numbers, and tells whether any of the tensors is its own."""
         if (selected := (batch.lanes.tobytes(), torch.get_num_threads())) != self._selected:
-            self._selected = None
+            self._selected = self._words = None
             self._select(batch)
             self._selected = selected
-        table.write_words(self._table, slice(None), batch.words.take(self._places, axis=0), self._work)
+        if batch.words is not self._words:
+            self._words = None
+            table.write_words(self._table, slice(None), batch.words.take(self._places, axis=0), self._work)
+            self._words = batch.words
         return bool(len(self._table))
 
     def _select(self, batch: Batch) -> None:
@@ -123,12 +127,11 @@ class Library:
         call.shared = call.count if self._work.pauses else np.count_nonzero(sizes > limit)
         if (needed := self._code.optdsl_scratch_bytes(ctypes.byref(call))) > len(self._scratch):
             self._scratch = torch.empty(needed, dtype=torch.uint8, device="cpu")
-        call.scratch = self._scratch.data_ptr()
+        call.scratch, call.end_pass = self._scratch.data_ptr(), self._code.optdsl_passes()
 
     def run(self) -> Run:
         work, code, call = self._work, self._code, self._call
         if not work.pauses:
-            call.first_pass, call.end_pass = 0, code.optdsl_passes()
             code.optdsl_run(ctypes.byref(call))
             yield []
             return

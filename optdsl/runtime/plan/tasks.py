@@ -1,9 +1,8 @@
-"""The stages of a plan: kernels, and reductions across ranks. Their order is decided here."""
+"""The tasks that apply a rule to its buckets: kernels, and reductions across ranks. Their order is decided here."""
 
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, partial
 from itertools import chain, compress, count, zip_longest
@@ -20,42 +19,40 @@ from optdsl.runtime.model.rule import Part
 from optdsl.runtime.model.view import Peers
 from optdsl.runtime.plan.agreement import Agreement
 from optdsl.runtime.plan.buckets import Bucket
-from optdsl.runtime.plan.call import Command
+from optdsl.runtime.plan.call import Command, autograd_if
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import Member
 
-_AS_IT_IS = nullcontext()
-
-
-def autograd_if(is_differentiable: bool) -> AbstractContextManager[None]:
-    """Switches autograd on for a differentiable part of a call. The executor has it off."""
-    return torch.enable_grad() if is_differentiable else _AS_IT_IS  # type: ignore[no-untyped-call]
-
 
 @dataclass
-class Step:
-    """What the stages of one step share."""
+class Progress:
+    """What the tasks of one rule share in one call."""
 
     inputs: Inputs
     batches: dict[Bucket, Batch]  # Of the buckets that have something to do.
     buffer_sizes: Mapping[Hashable, int]
+    commands: list[Command] = field(default_factory=list)
     buffers: dict[Hashable, Tensor] = field(default_factory=dict)
-    runs: dict[Job, Iterator[list[exchange.Totals]] | None] = field(default_factory=dict)
+    runs: dict[Job, Iterator[list[Any]] | None] = field(default_factory=dict)
     totals: list[exchange.Totals] = field(default_factory=list)  # Those that wait for other ranks.
     stacks: dict[Hashable, Any] = field(default_factory=dict)  # What each was bound to.
     transfers: dict[Hashable, Pending] = field(default_factory=dict)  # Those that are under way.
 
 
-class Stage(Protocol):
-    def bind(self, step: Step) -> Command | None:
-        """It may refuse, and writes nothing. The command, if there is anything to do, runs after earlier stages'."""
+class Task(Protocol):
+    @property
+    def stacks(self) -> Sequence[Any]:
+        """The stacks whose scratch memory it uses."""
+
+    def bind(self, progress: Progress) -> Command | None:
+        """Gives the command for this call, if there is anything to do. It may refuse, and writes nothing."""
 
 
 class Selection(Protocol):
     @property
     def members(self) -> Sequence[Member]: ...
 
-    def batch(self, step: Step) -> Batch | None: ...
+    def batch(self, progress: Progress) -> Batch | None: ...
 
 
 class Job:
@@ -69,14 +66,21 @@ class Job:
         self.backend = key.backend(self._work)
 
     @property
-    def stages(self) -> list[Stage]:
-        return [KernelStage(self)] * (len(self._work.part.rounds) if self._work.pauses else 1)
+    def tasks(self) -> list[Task]:
+        return [KernelTask(self)] * (len(self._work.part.rounds) if self._work.pauses else 1)
 
-    def bind(self, step: Step) -> Iterator[list[exchange.Totals]] | None:
-        # Autograd refuses to write to a view that was made while it was off.
-        with autograd_if(self._work.differentiable):
-            batch = self._stack.batch(step) if self._stack else step.batches.get(self.bucket)
-        return batch and map(partial(self._totals, batch), count(), self.backend.bind(batch))
+    def bind(self, progress: Progress) -> Iterator[list[Any]] | None:
+        """The run on this call's tensors, which gives the totals that each round leaves for other ranks."""
+        if self._stack is None:
+            batch = progress.batches.get(self.bucket)
+        else:
+            # Autograd refuses to write to a view that was made while it was off.
+            with autograd_if(self._work.differentiable):
+                batch = self._stack.batch(progress)
+        if batch is None:
+            return None
+        run = self.backend.bind(batch)
+        return map(partial(self._totals, batch), count(), run) if self._work.pauses else run
 
     def _totals(self, batch: Batch, at: int, results: list[Partials]) -> list[exchange.Totals]:
         """Those of a round's results that other ranks have a part of."""
@@ -101,16 +105,17 @@ class Job:
 
 
 @dataclass(frozen=True)
-class KernelStage:
+class KernelTask:
     """Runs a job on its back end, to its next pause or its end."""
 
     job: Job
+    stacks = ()
 
-    def bind(self, step: Step) -> Command | None:
-        if self.job not in step.runs:
-            step.runs[self.job] = self.job.bind(step)
-        run = step.runs[self.job]
-        return None if run is None else partial(self._advance, run, step.totals)
+    def bind(self, progress: Progress) -> Command | None:
+        if self.job not in progress.runs:
+            progress.runs[self.job] = self.job.bind(progress)
+        run = progress.runs[self.job]
+        return None if run is None else partial(self._advance, run, progress.totals)
 
     def _advance(self, run: Iterator[list[exchange.Totals]], totals: list[exchange.Totals]) -> None:
         with autograd_if(self.job.bucket.key.settings.differentiable):
@@ -118,38 +123,39 @@ class KernelStage:
 
 
 @dataclass(frozen=True)
-class ReductionStage:
-    """Completes all the totals that earlier stages have left. The first of a step also checks the `agreement`."""
+class ReductionTask:
+    """Completes all the totals that earlier tasks have left. The first of a step also checks the `agreement`."""
 
     agreement: Agreement | None = None
+    stacks = ()
 
-    def bind(self, step: Step) -> Command | None:
-        return partial(self._complete, step)
+    def bind(self, progress: Progress) -> Command | None:
+        return partial(self._complete, progress)
 
-    def _complete(self, step: Step) -> None:
+    def _complete(self, progress: Progress) -> None:
         try:
-            exchange.complete(step.totals, self.agreement.openings(step.inputs) if self.agreement else {})
+            exchange.complete(progress.totals, self.agreement.openings(progress.inputs) if self.agreement else {})
         except exchange.DisagreementError:
-            for bucket, batch in step.batches.items():
+            for bucket, batch in progress.batches.items():
                 if bucket.key.pauses and bucket.key.rule.advances and not bucket.key.stage:
                     torch._foreach_sub_(batch.tensors["step"], 1.0)
             raise
-        step.totals.clear()
+        progress.totals.clear()
 
 
-def in_order(stages: Mapping[Bucket, Sequence[Stage]], agreement: Agreement | None) -> list[Stage]:
+def in_order(tasks: Mapping[Bucket, Sequence[Task]], agreement: Agreement | None) -> list[Task]:
     """Buckets of shards go round by round, sharing their collectives. The others then run to their ends."""
-    waiting = {bucket: each for bucket, each in stages.items() if bucket.key.pauses and not bucket.key.stage}
-    alone = (each for bucket, each in stages.items() if bucket not in waiting)
+    waiting = {bucket: each for bucket, each in tasks.items() if bucket.key.pauses and not bucket.key.stage}
+    alone = (each for bucket, each in tasks.items() if bucket not in waiting)
     together = list(side_by_side(list(waiting.values()), pause=True))
     if agreement:
-        pauses = [at for at, stage in enumerate(together) if isinstance(stage, ReductionStage)]
+        pauses = [at for at, task in enumerate(together) if isinstance(task, ReductionTask)]
         at = pauses[agreement.round] if agreement.round < len(pauses) else len(together)
-        together[at : at + 1] = [ReductionStage(agreement)]
+        together[at : at + 1] = [ReductionTask(agreement)]
     return [*together, *chain(*alone)]
 
 
-def side_by_side(jobs: Sequence[Sequence[Stage]], pause: bool) -> Iterator[Stage]:
-    for stages in zip_longest(*jobs):
-        yield from filter(None, stages)
-        yield from [ReductionStage()] * pause
+def side_by_side(jobs: Sequence[Sequence[Task]], pause: bool) -> Iterator[Task]:
+    for tasks in zip_longest(*jobs):
+        yield from filter(None, tasks)
+        yield from [ReductionTask()] * pause

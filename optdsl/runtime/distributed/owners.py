@@ -1,5 +1,0 @@
-"""Moved to `optdsl.runtime.placements`."""
-
-from optdsl.runtime.placements import Owners
-
-__all__ = ["Owners"]
