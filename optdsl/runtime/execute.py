@@ -47,11 +47,7 @@ class Executor:
         """Checks everything, and then writes everything. Call it inside `with interrupts`."""
         with torch.set_grad_enabled(False):
             for stages in plan:
-                commands = [command for stage in stages for command in stage(call)]
-                if commands:
-                    self.interrupts.defer()
-                for command in commands:
-                    command()
+                self.interrupts.run([command for stage in stages for command in stage(call)])
 
     def step(self, call: Call, position: int | None = None) -> None:
         """Runs a step: of all parameters, or during the backward pass of the one at `position`."""

@@ -5,8 +5,11 @@ import importlib
 import os
 import signal
 import threading
-from collections.abc import Callable
-from itertools import compress
+from collections import deque
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import compress, repeat
+from operator import call
 from types import FrameType
 from typing import Any
 
@@ -19,6 +22,16 @@ _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arg
 _Action = ctypes.c_uint64 * 32  # Room for any platform's `struct sigaction`.
 
 _Handler = Callable[[int, FrameType | None], object]
+
+
+# A command is something that a call does once all of its checks have passed.
+Command = Callable[[], object]
+
+
+class Native(partial[object]):
+    """A command that runs no Python, so that no signal handler can run in the middle of it."""
+
+    held: object = None  # What must stay alive until it has run.
 
 
 class _Deferral:
@@ -65,6 +78,13 @@ class Interrupts:
     def __enter__(self) -> None:
         # Python runs handlers in the main thread only.
         self._may_defer = threading.get_ident() == threading.main_thread().ident
+
+    def run(self, commands: Sequence[Command]) -> None:
+        """Runs all the commands before any signal is handled."""
+        # Deferring takes four system calls. Native commands need none, as long as no Python runs between them.
+        if not all(map(isinstance, commands, repeat(Native))):
+            self.defer()
+        deque(map(call, commands), maxlen=0)
 
     def defer(self) -> None:
         if self._may_defer and self._deferral is None:

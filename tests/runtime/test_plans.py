@@ -106,7 +106,7 @@ def test_plans_that_are_out_of_date_are_freed_without_the_collector():
     try:
         for _ in range(5):
             plan = arrangement_of(optimizer)
-            old += map(weakref.ref, (plan, *(task.job.bucket for task in plan.tasks)))
+            old += map(weakref.ref, (plan, plan.tasks[0].bucket))
             optimizer.param_groups[0]["params"] += make_params([(3,)])
             train(optimizer, 1)
         del plan

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.formats import Slot, Slots
+from optdsl.runtime.interrupts import Command
 from optdsl.runtime.model.rule import Flags, GroupValues, Part, Rule, Variant
 from optdsl.runtime.model.view import View, Walk
 
@@ -142,3 +143,7 @@ class Backend(ABC):
     @abstractmethod
     def bind(self, batch: Batch) -> Run:
         """It may refuse, and writes nothing. The run applies the part, and advances `step` if that does."""
+
+    def commands(self, batch: Batch) -> list[Command]:
+        """Binds work that has no pauses, and gives the commands that do all of it."""
+        return [partial(next, self.bind(batch))]

@@ -144,15 +144,15 @@ class _Stepper:
         optimizer, executor, groups = self._optimizer, self._optimizer._optdsl, self._optimizer.param_groups
         with executor.lock, executor.interrupts:
             executor.aliases.follow(groups)
+            grad = param.grad  # The first listing's step frees it.
             for number, index in self._places[id(param)]:
                 group, position = groups[number], sum(map(len, map(itemgetter("params"), groups[:number]))) + index
                 alone = group | {
                     key: group[key][index : index + 1] for key in ("params", "param_names") if key in group
                 }
-                inputs = Inputs([alone], executor.store(optimizer.state), start=position)
+                inputs = Inputs([alone], executor.store(optimizer.state), [grad], position)
                 inputs.are_all = False
                 executor.step(Call(inputs, [group]), position)
-            param.grad = None
         self._updates[id(param)] += 1
         # torch's schedulers look for this, and warn that step() was not called if it is missing.
         optimizer._opt_called = True

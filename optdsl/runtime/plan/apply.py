@@ -1,9 +1,7 @@
 """The stage that runs one rule on a selection of the parameters."""
 
 from collections.abc import Callable, Hashable
-from functools import partial
 
-import torch
 from torch import Tensor
 
 from optdsl.runtime.model import memory
@@ -14,7 +12,7 @@ from optdsl.runtime.plan import routing
 from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.planner import Arrangement, planned
-from optdsl.runtime.plan.tasks import KernelTask, Progress
+from optdsl.runtime.plan.tasks import Job, Progress
 
 # A check refuses parameters that the rule can't serve as a whole. It is called whenever their buckets change.
 Check = Callable[[Rule, Inputs], None]
@@ -31,13 +29,12 @@ class Apply:
     def __call__(self, call: Call) -> list[Command]:
         if (inputs := call.selected) is None:
             return []
-        if (progress := self.bind(inputs)) is None:
+        if (bound := self.bind(inputs)) is None:
             call.selected, call.is_skipped = None, True
             return []
-        commit = [inputs.commit] if inputs.staged or inputs.added else []
-        return [*commit, *progress.commands, partial(_publish, inputs, progress)]
+        return bound[0]
 
-    def bind(self, inputs: Inputs) -> Progress | None:
+    def bind(self, inputs: Inputs) -> tuple[list[Command], Progress] | None:
         """Checks the selected tensors, and binds the tasks to them. None if the host finds the step skipped."""
         arrangement = self.arrangement
         while True:
@@ -48,13 +45,13 @@ class Apply:
                 raise
             if inputs.skip is not None and _must_read(inputs.skip, arrangement, progress) and inputs.skip.item():
                 return None
+            commands: list[Command] = [inputs.commit] if inputs.staged or inputs.added else []
             try:
                 for task in arrangement.tasks:
-                    if command := task.bind(progress):
-                        progress.commands.append(command)
+                    commands += task.bind(progress)
                 break
             except BuildError as error:
-                if not isinstance(task, KernelTask) or (key := task.job.bucket.key).settings.backend != "auto":
+                if not isinstance(task, Job) or (key := task.bucket.key).settings.backend != "auto":
                     raise
                 routing.warn_once(str(error))
                 self._failures.add(key.build)
@@ -63,7 +60,7 @@ class Apply:
         if arrangement is not self.arrangement:
             self._check(self.rule, inputs)
             self.arrangement = arrangement if arrangement.lasts else self.arrangement
-        return progress
+        return commands, progress
 
     def _gather(self, arrangement: Arrangement | None, inputs: Inputs) -> tuple[Arrangement, Progress]:
         """The arrangement or its successor, and the checked tensors."""
@@ -83,15 +80,6 @@ class Apply:
         if is_capturing() and not all(bucket.key.capturable for bucket in batches):
             raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
         return arrangement, Progress(inputs, batches, arrangement.buffer_sizes)
-
-
-def _publish(inputs: Inputs, progress: Progress) -> None:
-    """Makes the new weights known: to autograd, which can't see a kernel's writes, and to their placement."""
-    for bucket, batch in progress.batches.items():
-        if "param" in (key := bucket.key).variant.last.writes:
-            if key.route.backend.is_kernel:
-                torch.autograd.graph.increment_version(batch.tensors["param"])
-            key.arrays.weights.after_write(map(inputs.params.__getitem__, batch.positions))
 
 
 def _must_read(skip: Tensor, arrangement: Arrangement, progress: Progress) -> bool:

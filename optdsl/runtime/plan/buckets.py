@@ -16,7 +16,8 @@ from optdsl.runtime.model.rounding import mix
 from optdsl.runtime.plan import fingerprint
 from optdsl.runtime.plan.call import autograd_if
 from optdsl.runtime.plan.inputs import NO_STATE, Inputs
-from optdsl.runtime.plan.members import BucketKey, Member
+from optdsl.runtime.plan.keys import BucketKey
+from optdsl.runtime.plan.members import Member
 from optdsl.runtime.plan.scalars import ScalarTable
 
 _BEYOND_ANY_OFFSET = 1 << 42
@@ -103,8 +104,8 @@ class Bucket:
         self._words[:, STREAM] = [each.stream for each in members]
         self._fingerprints = np.array([each.fingerprints for each in members], np.int64).T.copy()
         self._placings = list(map(list, zip(*(each.placings for each in members), strict=True)))
-        # The last call's lanes, table and words. Most calls have the same tensors, at the same addresses.
-        self._last: tuple[Lanes | None, bytes, Any] = None, b"", None
+        # The last call's lanes, addresses and words. Most calls have the same tensors, at the same addresses.
+        self._last: tuple[Lanes | None, object, Any] = None, None, None
 
     @cached_property
     def _reader(self) -> fingerprint.Reader:
@@ -133,38 +134,43 @@ class Bucket:
             found = read(key, chosen.pick, inputs, self._reader) if is_current else None
         if found is None or found.placings != chosen.placings:
             return list(chosen.positions.tolist())
-        last_chosen, last_table, words = self._last
-        if (table := found.table.tobytes()) != last_table or chosen is not last_chosen:
+        terms, term_tensors, term_addresses = _terms(key, len(chosen.lanes)) if key.terms else ({}, {}, {})
+        last_chosen, last_addresses, words = self._last
+        if (addresses := (found.table.tobytes(), term_addresses)) != last_addresses or chosen is not last_chosen:
             fingerprints, planned = found.fingerprints(), self._fingerprints.take(chosen.lanes, axis=1)
             if fingerprints.tobytes() != planned.tobytes():
                 return list(chosen.positions[(fingerprints != planned).any(axis=0)].tolist())
-            addresses = found.table[0].reshape(planned.shape)
-            if key.is_addressed and addresses.min() < _BEYOND_ANY_OFFSET:
-                _refuse_freed(found.tensors, addresses)
-            words = self._words.take(chosen.lanes, axis=0)
-            words.T[self._columns_in_use] = addresses[: len(self._columns_in_use)]
-            self._last = chosen, table, words
+            words = self._words_of(chosen.lanes, found, term_addresses)
+            self._last = chosen, addresses, words
         if calls_key := key.rule.calls_key:  # Each call of a method draws from another stream.
             calls = np.array([mix(int(inputs.groups[number][calls_key])) for number in self.groups])
             (words := words.copy())[:, STREAM] ^= calls[chosen.rows]
         skip = inputs.skip if key.skips_on_device else None  # Otherwise the host reads it before the step runs.
-        batch = Batch(chosen.lanes, chosen.positions, chosen.rows, words, found.tensors, self._table.scalars, skip, {})
-        return self._with_terms(batch) if key.terms else batch
+        tensors = found.tensors | term_tensors
+        return Batch(chosen.lanes, chosen.positions, chosen.rows, words, tensors, self._table.scalars, skip, terms)
 
-    def _with_terms(self, batch: Batch) -> Batch:
-        """Adds the tensors in which a measure leaves its terms. An empty tensor's stays at the reduction's identity."""
-        key, count, words = self.key, len(batch.lanes), batch.words.copy()
-        full = partial(torch.full, dtype=torch.float64, device=key.device if key.scalars_on_device else "cpu")
-        for slot in key.terms:
-            if key.settings.differentiable:  # Autograd needs tensors that are no views.
-                batch.tensors[slot.name] = [full((), slot.state.fill) for _ in range(count)]
-                continue
-            row = batch.terms[slot.name] = full((count,), slot.state.fill)
-            if key.backend.is_kernel:
-                words[:, self._columns[slot.name]] = np.arange(row.data_ptr(), row.data_ptr() + 8 * count, 8)
-            else:
-                batch.tensors[slot.name] = list(row.unbind())
-        return batch._replace(words=words)
+    def _words_of(self, lanes: Ints, found: Reading, term_addresses: dict[str, int]) -> Ints:
+        addresses, words = found.table[0].reshape(-1, len(lanes)), self._words.take(lanes, axis=0)
+        if self.key.is_addressed and addresses.min() < _BEYOND_ANY_OFFSET:
+            _refuse_freed(found.tensors, addresses)
+        words.T[self._columns_in_use] = addresses[: len(self._columns_in_use)]
+        for name, start in term_addresses.items():
+            words[:, self._columns[name]] = np.arange(start, start + 8 * len(lanes), 8)
+        return words
+
+
+def _terms(key: BucketKey, count: int) -> tuple[dict[str, Tensor], dict[str, list[Tensor]], dict[str, int]]:
+    """New memory for a measure's terms: as vectors, as a tensor for each parameter, and as the vectors' addresses.
+
+    Each is left out where the back end has no use for it. An empty tensor's term stays at the reduction's identity.
+    """
+    full = partial(torch.full, dtype=torch.float64, device=key.placements.of(key.slots.step.state).device)
+    if key.settings.differentiable:  # Autograd needs tensors that are no views.
+        return {}, {slot.name: [full((), slot.state.fill) for _ in range(count)] for slot in key.terms}, {}
+    vectors = {slot.name: full((count,), slot.state.fill) for slot in key.terms}
+    if key.backend.is_kernel:
+        return vectors, {}, {name: vector.data_ptr() for name, vector in vectors.items()}
+    return vectors, {name: list(vector.unbind()) for name, vector in vectors.items()}, {}
 
 
 def _refuse_freed(tensors: dict[str, list[Tensor]], addresses: Ints) -> None:

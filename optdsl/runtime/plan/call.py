@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optdsl.runtime.interrupts import Command as Command
 from optdsl.runtime.plan.inputs import Inputs
 
 
@@ -36,8 +37,6 @@ class Call:
     is_skipped: bool = False  # Whether the host has found that the step must change nothing.
 
 
-# Something that writes.
-Command = Callable[[], object]
 # A stage may read anything and may refuse the call, but it writes only through the commands that it returns.
 Stage = Callable[[Call], Iterable[Command]]
 # All stages of one list are checked before any of their commands runs. Only a step that opens with methods has more

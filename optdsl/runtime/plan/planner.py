@@ -17,8 +17,9 @@ from optdsl.runtime.plan.agreement import agreement_of
 from optdsl.runtime.plan.buckets import Bucket, Lanes, picker, read
 from optdsl.runtime.plan.call import autograd_if
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.members import BucketKey, Member, assign, sharing_memory
-from optdsl.runtime.plan.tasks import Task, in_order
+from optdsl.runtime.plan.keys import BucketKey
+from optdsl.runtime.plan.members import Member, assign, sharing_memory
+from optdsl.runtime.plan.tasks import PublishTask, Task, in_order
 from optdsl.runtime.plan.waves import joint_tasks, tasks_of
 from optdsl.runtime.state.allocation import Allocator, new_states
 
@@ -41,7 +42,7 @@ class Arrangement:
             self._tasks[bucket] = tasks
         agreement = agreement_of(rule, inputs)
         turns = dict(reversed(self._tasks.items())) if inputs.undoes and self._overlapping else self._tasks
-        self.tasks = [*in_order(turns, agreement), *joint_tasks(self._tasks)]
+        self.tasks = [*in_order(turns, agreement), *joint_tasks(self._tasks), PublishTask()]
         self.communicates = agreement is not None
         # If a bucket does without a state, it can't tell when that appears, and so serves one call only.
         self.lasts = not any(bucket.key.lacks_state for bucket in self._tasks)

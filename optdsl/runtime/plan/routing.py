@@ -29,7 +29,7 @@ class Route(NamedTuple):
 def choose(
     param: Tensor, grad: Tensor, label: str, variant: Variant, slots: Slots, settings: Settings, shared: bool
 ) -> Route:
-    """`shared` tells that the parameter's memory meets another's."""
+    """The back end for one parameter. `shared` tells that its memory meets another's."""
     _refuse_what_none_can_serve(param, grad, label, variant, settings)
     if settings.differentiable:
         return Route(SingleBackend, "autograd passes through the single-tensor path")
@@ -44,7 +44,7 @@ def choose(
         return Route(SingleBackend, "its memory overlaps another parameter's")
     if param.is_neg():
         return Route(SingleBackend, "it is a lazily negated view")
-    route = fastest(param.device) if settings.backend == "auto" else _asked_for(settings.backend, param.device, label)
+    route = preferred(settings.backend, param.device, label)
     if not route.backend.is_kernel:
         return route
     if not (memory.has_address(param) and memory.has_address(grad)):
@@ -85,7 +85,10 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
         raise RuntimeError(f"{label} has a sparse gradient, whose size a captured step can't follow")
 
 
-def _asked_for(name: str, device: torch.device, label: str) -> Route:
+def preferred(name: str, device: torch.device, label: str = "a parameter") -> Route:
+    """The route of an ordinary tensor on a device, where the setting `backend` has this value."""
+    if name == "auto":
+        return fastest(device)
     named: list[type[Backend]] = [ForeachBackend, *_KERNELS]
     meant = [backend for backend in named if name == backend.name] or list(_KERNELS)
     for backend in meant:

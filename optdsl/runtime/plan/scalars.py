@@ -11,7 +11,7 @@ from torch import Tensor
 from optdsl.runtime.backends.base import Scalars
 from optdsl.runtime.model.options import refuse_zero_divisors
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.members import BucketKey
+from optdsl.runtime.plan.keys import BucketKey
 
 
 class ScalarTable:

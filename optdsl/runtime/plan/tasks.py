@@ -15,6 +15,7 @@ from torch import Tensor
 from optdsl.runtime.backends.base import Batch, Ints, Partials, Work
 from optdsl.runtime.distributed import exchange
 from optdsl.runtime.distributed.transfer import Pending
+from optdsl.runtime.interrupts import Native
 from optdsl.runtime.model.rule import Part
 from optdsl.runtime.model.view import Peers
 from optdsl.runtime.plan.agreement import Agreement
@@ -31,9 +32,8 @@ class Progress:
     inputs: Inputs
     batches: dict[Bucket, Batch]  # Of the buckets that have something to do.
     buffer_sizes: Mapping[Hashable, int]
-    commands: list[Command] = field(default_factory=list)
     buffers: dict[Hashable, Tensor] = field(default_factory=dict)
-    runs: dict[Job, Iterator[list[Any]] | None] = field(default_factory=dict)
+    runs: dict[Job, Iterator[list[exchange.Totals]] | None] = field(default_factory=dict)
     totals: list[exchange.Totals] = field(default_factory=list)  # Those that wait for other ranks.
     stacks: dict[Hashable, Any] = field(default_factory=dict)  # What each was bound to.
     transfers: dict[Hashable, Pending] = field(default_factory=dict)  # Those that are under way.
@@ -44,8 +44,8 @@ class Task(Protocol):
     def stacks(self) -> Sequence[Any]:
         """The stacks whose scratch memory it uses."""
 
-    def bind(self, progress: Progress) -> Command | None:
-        """Gives the command for this call, if there is anything to do. It may refuse, and writes nothing."""
+    def bind(self, progress: Progress) -> list[Command]:
+        """Gives the commands for this call. It may refuse, and writes nothing."""
 
 
 class Selection(Protocol):
@@ -56,7 +56,9 @@ class Selection(Protocol):
 
 
 class Job:
-    """One part of the rule, on a bucket or on one of its stacks."""
+    """The task that runs one part of the rule on a bucket, or on one of its stacks. It is listed for each round."""
+
+    stacks = ()
 
     def __init__(self, bucket: Bucket, part: Part, stack: Selection | None = None) -> None:
         self.bucket, self._stack, key = bucket, stack, bucket.key
@@ -67,20 +69,22 @@ class Job:
 
     @property
     def tasks(self) -> list[Task]:
-        return [KernelTask(self)] * (len(self._work.part.rounds) if self._work.pauses else 1)
+        return [self] * (len(self._work.part.rounds) if self._work.pauses else 1)
 
-    def bind(self, progress: Progress) -> Iterator[list[Any]] | None:
-        """The run on this call's tensors, which gives the totals that each round leaves for other ranks."""
-        if self._stack is None:
-            batch = progress.batches.get(self.bucket)
-        else:
+    def bind(self, progress: Progress) -> list[Command]:
+        """The commands that run it on this call's tensors, to its next pause or its end."""
+        if self not in progress.runs:
             # Autograd refuses to write to a view that was made while it was off.
             with autograd_if(self._work.differentiable):
-                batch = self._stack.batch(progress)
-        if batch is None:
-            return None
-        run = self.backend.bind(batch)
-        return map(partial(self._totals, batch), count(), run) if self._work.pauses else run
+                batch = self._stack.batch(progress) if self._stack else progress.batches.get(self.bucket)
+            if batch and not (self._work.pauses or self._work.differentiable):
+                return self.backend.commands(batch)
+            progress.runs[self] = batch and map(partial(self._totals, batch), count(), self.backend.bind(batch))
+        return [partial(self._advance, run, progress.totals)] if (run := progress.runs[self]) else []
+
+    def _advance(self, run: Iterator[list[exchange.Totals]], totals: list[exchange.Totals]) -> None:
+        with autograd_if(self._work.differentiable):
+            totals += next(run)
 
     def _totals(self, batch: Batch, at: int, results: list[Partials]) -> list[exchange.Totals]:
         """Those of a round's results that other ranks have a part of."""
@@ -104,22 +108,21 @@ class Job:
         return [[masks([view.peers_for(each) for view in views]) for each in one.reductions] for one in rounds]
 
 
-@dataclass(frozen=True)
-class KernelTask:
-    """Runs a job on its back end, to its next pause or its end."""
+class PublishTask:
+    """Makes the new weights known: to autograd, which can't see a kernel's writes, and to their placement."""
 
-    job: Job
     stacks = ()
 
-    def bind(self, progress: Progress) -> Command | None:
-        if self.job not in progress.runs:
-            progress.runs[self.job] = self.job.bind(progress)
-        run = progress.runs[self.job]
-        return None if run is None else partial(self._advance, run, progress.totals)
-
-    def _advance(self, run: Iterator[list[exchange.Totals]], totals: list[exchange.Totals]) -> None:
-        with autograd_if(self.job.bucket.key.settings.differentiable):
-            totals += next(run)
+    def bind(self, progress: Progress) -> list[Command]:
+        commands: list[Command] = []
+        for bucket, batch in progress.batches.items():
+            if "param" in (key := bucket.key).variant.last.writes:
+                if key.route.backend.is_kernel:
+                    commands.append(Native(torch._C._increment_version, batch.tensors["param"]))
+                if (weights := key.arrays.weights).opens:
+                    params = map(progress.inputs.params.__getitem__, batch.positions.tolist())
+                    commands.append(partial(weights.after_write, params))
+        return commands
 
 
 @dataclass(frozen=True)
@@ -129,8 +132,8 @@ class ReductionTask:
     agreement: Agreement | None = None
     stacks = ()
 
-    def bind(self, progress: Progress) -> Command | None:
-        return partial(self._complete, progress)
+    def bind(self, progress: Progress) -> list[Command]:
+        return [partial(self._complete, progress)]
 
     def _complete(self, progress: Progress) -> None:
         try:

@@ -35,7 +35,7 @@ class StackTask:
     stacks: Sequence[Stack]
     run: Callable[[Progress, list["_Bound"]], None]
 
-    def bind(self, progress: Progress) -> Command | None:
+    def bind(self, progress: Progress) -> list[Command]:
         for stack in self.stacks:
             if stack not in progress.stacks:
                 with autograd_if(stack.bucket.key.settings.differentiable):
@@ -43,7 +43,7 @@ class StackTask:
                         stack, batch, stack.numbers(batch)
                     )
         bound = [progress.stacks[stack] for stack in self.stacks if progress.stacks[stack]]
-        return partial(self.run, progress, bound) if bound else None
+        return [partial(self.run, progress, bound)] if bound else []
 
 
 class _Bound(NamedTuple):

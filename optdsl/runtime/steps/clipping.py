@@ -30,8 +30,9 @@ _KIND = attrgetter("dtype", "layout")
 class Clip:
     """The stage that measures the gradients, and gives the update their scale and whether to skip."""
 
-    def __init__(self, apply: Callable[[Rule], Apply]) -> None:
-        self._apply = apply
+    def __init__(self, rule: Rule, apply: Callable[[Rule], Apply]) -> None:
+        # The measure reads `maximize`, which changes no norm. The spec may have a key of its own by that name.
+        self._apply, self._given = apply, [{"maximize": False}] * ("maximize" in rule.own_keys)
 
     @cached_property
     def _measure(self) -> Measure:
@@ -45,8 +46,7 @@ class Clip:
         measured = given.again(
             [None if at in apart else grad for at, grad in enumerate(given.grads)] if apart else None
         )
-        # The sign changes no norm, and the spec may have an option of its own under that name.
-        measured.skip, measured.shared = None, [{"maximize": False}] * len(given.groups)
+        measured.skip, measured.shared = None, self._given * len(given.groups)
         self._measure.add_totals(values := Values(self._measure.rule, call, measured, [{}]), measured)
         with autograd_if(values.differentiable):
             scale: Any = 1.0 if given.grad_scale is None else given.grad_scale

@@ -4,6 +4,7 @@ from collections.abc import Hashable
 from functools import partial
 
 from optdsl.common.interface import IDLE
+from optdsl.runtime.interrupts import Native
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.apply import Apply, Check
 from optdsl.runtime.plan.call import Call, Command, Plan, Stage
@@ -21,7 +22,7 @@ class Plans:
     def __init__(self, rule: Rule, check: Check) -> None:
         self._rule, self.check, self.failures = rule, check, set[Hashable]()
         self._apply = partial(Apply, check=check, failures=self.failures)
-        self._made: dict[int | str | None, Plan] = {}
+        self._made: dict[int | str | None, list[list[Stage]]] = {}
         self.clipping, self.aside, self._stalls = Clipping(), SetAside(rule), Stalls(rule)
 
     def clear(self) -> None:
@@ -31,6 +32,7 @@ class Plans:
         """The plan of a whole step, or of one parameter's during the backward pass."""
         if position not in self._made:
             self._made[position] = [*map(self._opening, self._rule.opening), self._step()]
+            self._made[position][-1] += [_free_gradients] * (position is not None)
         return self._made[position]
 
     def of_method(self, name: str) -> Plan:
@@ -40,7 +42,7 @@ class Plans:
 
     def _step(self) -> list[Stage]:
         rule = self._rule
-        stages = [self._read(), *_require(rule) * (not rule.opening), Clip(self._apply)]
+        stages = [self._read(), *_require(rule) * (not rule.opening), Clip(rule, self._apply)]
         stages += [selections.with_gradients, *self._block(rule)]
         if idle := rule.methods.get(IDLE):
             stages += [partial(selections.idle, rule), *self._block(idle), partial(methods.count_if_run, idle)]
@@ -81,6 +83,10 @@ def _read_groups(rule: Rule, groups: Groups, call: Call) -> list[Command]:
     groups.read(given.groups, given.has_gradients if rule.reads_groups_apart else _always)
     given.resolved, given.waits = groups, rule.shares_values or groups.max_grad_norm > 0
     return []
+
+
+def _free_gradients(call: Call) -> list[Command]:
+    return [Native(setattr, param, "grad", None) for param in call.given.params]
 
 
 def _always(number: int) -> bool:

@@ -52,9 +52,10 @@ class Measure:
             measured.shared = values.given_to(measure.rule) or inputs.shared
             if values.ranks is not None:  # A rank without gradients would not learn of a skip, and would wait alone.
                 measured.skip = None
-            if (progress := measure.bind(measured)) is None:
+            if (bound := measure.bind(measured)) is None:
                 return False
-            for command in progress.commands:
+            commands, progress = bound
+            for command in commands:
                 command()
             for total in measure.rule.totals:
                 values.add_total(total, progress)
@@ -170,19 +171,20 @@ class Values:
         parts = [[nothing] for _ in range(1 if is_one else len(self.known))]
         with autograd_if(self.differentiable):
             for bucket, batch in progress.batches.items():
-                if not any(slot.name == total.name for slot in bucket.key.terms):
+                if total.name not in batch.terms and total.name not in batch.tensors:
                     continue
-                terms = (batch.terms[total.name] if batch.terms else torch.stack(batch.tensors[total.name])).to(
-                    self.home
-                )
+                terms = batch.terms[total.name] if batch.terms else torch.stack(batch.tensors[total.name])
+                terms = terms if terms.device == self.home else terms.to(self.home)
                 if is_one:
                     parts[0].append(terms)
                     continue
                 numbers, counts = np.unique(bucket.groups[batch.rows], return_counts=True)
                 for number, run in zip(numbers, terms.split(counts.tolist()), strict=True):
                     parts[number].append(run)
-            found = self.over_ranks(torch.stack([reduce(torch.cat(each)) for each in parts]), total.operator)
-            values = found.tolist() if self.on_host else list(found)
+            found = list(map(reduce, map(torch.cat, parts)))
+            if self.ranks is not None:
+                found = list(self.over_ranks(torch.stack(found), total.operator))
+        values = list(map(Tensor.item, found)) if self.on_host else found
         for known, value in zip(self.known, values * len(self.known) if is_one else values, strict=True):
             known[total.name] = value
 

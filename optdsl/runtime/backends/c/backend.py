@@ -13,6 +13,7 @@ import torch
 from optdsl.runtime.backends import table
 from optdsl.runtime.backends.base import Backend, Batch, Ints, Partials, Run, Work
 from optdsl.runtime.backends.c import libraries, toolchain
+from optdsl.runtime.interrupts import Command, Native
 from optdsl.runtime.model.rounding import multiplier_of
 from optdsl.runtime.model.view import level_shape
 
@@ -65,7 +66,10 @@ class CBackend(Backend):
 
     def bind(self, batch: Batch) -> Run:
         runs = [library.run() for library in self.libraries if library.point_at(batch)]
-        return runs[0] if len(runs) == 1 else (list(chain(*partials)) for partials in zip(*runs, strict=True))
+        return (list(chain(*partials)) for partials in zip(*runs, strict=True))
+
+    def commands(self, batch: Batch) -> list[Command]:
+        return [library.command(batch) for library in self.libraries if library.point_at(batch)]
 
 
 class Call(ctypes.Structure):
@@ -129,12 +133,15 @@ class Library:
             self._scratch = torch.empty(needed, dtype=torch.uint8, device="cpu")
         call.scratch, call.end_pass = self._scratch.data_ptr(), self._code.optdsl_passes()
 
+    def command(self, batch: Batch) -> Command:
+        """The call that runs all passes."""
+        command = Native(self._code.optdsl_run, ctypes.byref(self._call))
+        command.held = self, batch
+        return command
+
     def run(self) -> Run:
+        """Runs the passes of one round at a time."""
         work, code, call = self._work, self._code, self._call
-        if not work.pauses:
-            code.optdsl_run(ctypes.byref(call))
-            yield []
-            return
         lengths = (each.phases if self._is_batched else each.loops for each in work.part.rounds)
         bounds = map(code.optdsl_passes_before if self._is_batched else int, accumulate(lengths, initial=0))
         for at, (call.first_pass, call.end_pass) in enumerate(pairwise(bounds)):

@@ -1,0 +1,209 @@
+"""The key of a bucket, and what follows from it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Hashable
+from dataclasses import dataclass, replace
+from functools import cached_property
+from operator import itemgetter
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from optdsl.common.interface import has_state
+from optdsl.common.views import Seen
+from optdsl.runtime.backends.base import Backend
+from optdsl.runtime.backends.torch.single import SingleBackend
+from optdsl.runtime.formats import Slot, Slots
+from optdsl.runtime.model.options import given_names, is_capturing
+from optdsl.runtime.model.rule import Flags, GroupValues, MatrixStage, Options, Rule, Variant, holds
+from optdsl.runtime.model.settings import Settings, capture_refusal
+from optdsl.runtime.placements import Placement, Placements
+from optdsl.runtime.plan import routing
+from optdsl.runtime.plan.routing import Route
+
+
+@dataclass(frozen=True)
+class BucketKey:
+    """All that decides which code updates a parameter. Those that agree in it form a bucket, whatever their groups."""
+
+    rule: Rule
+    variant: Variant
+    settings: Settings
+    route: Route
+    device: torch.device
+    slots: Slots
+    seen: Seen  # As far as the host reads it: all, or ones for the rank, or nothing.
+    is_sparse: bool
+    is_empty: bool
+    arrays: Placements  # Where its arrays lie. `placements` adds its scalars.
+    is_fake: bool  # Under FakeTensorMode nothing can be read, as under capture.
+    is_addressed: bool  # Whether its tensors are plain memory.
+    pauses: bool  # Whether it is a shard whose update depends on the rest of its tensor.
+    # Whether it is on a GPU, and the optimizer computes values there. Every rule then keeps its scalars there too.
+    waits: bool
+    reads_flags: bool = False  # Whether the host reads such values all the same, to settle a flag that it must know.
+    missing: frozenset[str] = frozenset()  # Among the states that it only reads.
+    flag_values: tuple[bool | None, ...] = ()
+    apart: Hashable = None  # What else its members must share.
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @cached_property
+    def _hash(self) -> int:
+        return hash((self.slots, self.settings, self.route, self.seen, self.flag_values, self.apart))
+
+    @cached_property
+    def _with_flags(self) -> dict[tuple[bool | None, ...], BucketKey]:
+        """The keys that `under` has made from this one, so that each works out its properties once."""
+        return {}
+
+    @property
+    def backend(self) -> type[Backend]:
+        return SingleBackend if self.is_empty else self.route.backend
+
+    @property
+    def capturable(self) -> bool:
+        reads_nothing = self.settings.capturable or self.is_fake or (self.waits and not self.reads_flags)
+        return reads_nothing and self.route.backend.can_capture and not self.is_sparse
+
+    @property
+    def scalars_on_device(self) -> bool:
+        return self.capturable or self.waits or self.pauses or self.route.backend.reads_on_device
+
+    @cached_property
+    def skips_on_device(self) -> bool:
+        """Ranks must make the same collectives, so shards do only where all of them would."""
+        is_free = self.capturable or (self.route.backend.reads_on_device and not self.pauses)
+        return is_free and (self.is_fake or not (self.stage and self.stage.reads_host))
+
+    @property
+    def build(self) -> Hashable:
+        """What a failure to build is remembered by."""
+        return self.route.backend, self.slots, self.device, self.flag_values
+
+    @cached_property
+    def placements(self) -> Placements:
+        return self.arrays._replace(scalars_on_device=self.scalars_on_device)
+
+    @cached_property
+    def wrapped(self) -> list[tuple[Slot, Placement]]:
+        """The slots whose stored objects are not the raw local tensors that a back end takes."""
+        placed = ((slot, self.placements.of(slot.state)) for slot in (self.slots.param, self.slots.grad, *self.kept))
+        return [(slot, placement) for slot, placement in placed if placement.opens or slot.format.opens]
+
+    @cached_property
+    def flags(self) -> Flags:
+        return dict(zip(self.variant.flags, self.flag_values, strict=True))
+
+    @cached_property
+    def states(self) -> list[Slot]:
+        """Those that are kept, and whose guards hold."""
+        return [slot for slot in self.slots.states if slot.state.is_kept and holds(slot.state.guard, self.flags)]
+
+    @cached_property
+    def kept(self) -> list[Slot]:
+        """All that its back end finds in the optimizer's state, beside `step`."""
+        return [*self.states, *self.slots.of_weights]
+
+    @cached_property
+    def stored(self) -> list[tuple[str, Callable[[Any], Any], bool]]:
+        """For `step` and each kept slot: its name, what takes it from a state, and whether it is hidden."""
+        return [(slot.name, itemgetter(slot.name), slot.is_hidden) for slot in (self.slots.step, *self.kept)]
+
+    @cached_property
+    def passing(self) -> list[Slot]:
+        """The slots that it writes and that exist only under a mode, with the hidden ones that track them."""
+        names = {slot.name for slot in self.states if slot.state.follows_mode and slot.name in self.variant.writes}
+        return [slot for slot in self.states if slot.name in names or slot.state.tracks in names]
+
+    @cached_property
+    def owned(self) -> list[Slot]:
+        return [slot for slot in self.slots.owned if holds(slot.state.guard, self.flags)]
+
+    @cached_property
+    def terms(self) -> list[Slot]:
+        return [slot for slot in self.slots.states if slot.state.is_term]
+
+    @cached_property
+    def keeps_state(self) -> bool:
+        """If not, any state that is made for it is dropped afterwards."""
+        stored = [*self.states, *self.owned, *[self.slots.param] * len(self.slots.of_weights)]
+        return self.rule.advances or any(slot.name in self.variant.writes for slot in stored)
+
+    @cached_property
+    def lacks_state(self) -> bool:
+        """Whether it does without a state that an update would create. The last flag of that guard tells of it."""
+        return any(each.name in self.missing and holds(each.guard[:-1], self.flags) for each in self.variant.states)
+
+    @cached_property
+    def stage(self) -> MatrixStage | None:
+        return None if self.is_empty else self.variant.stage_under(self.flags)
+
+    @property
+    def is_stage_general(self) -> bool:
+        """Whether its matrix stage has to compute both sides of the conditions on float options."""
+        return self.stage is not None and None in map(self.flags.get, self.stage.flags)
+
+    @cached_property
+    def facts(self) -> dict[str, Any]:
+        existing = {has_state(name): name not in self.missing for name in self.variant.only_read}
+        return given_names(self.rule, self.slots.machine_eps, self.seen) | existing
+
+    def with_tensors_read(self, options: Options) -> dict[str, Any]:
+        return {name: self._read_tensor(name, x) if isinstance(x, Tensor) else x for name, x in options.items()}
+
+    def _read_tensor(self, name: str, value: Tensor) -> float | Tensor:
+        """What becomes of an option that holds a tensor."""
+        stays_on_device = self.route.backend.reads_on_device and value.device.type != "cpu"
+        if not (self.capturable or self.settings.differentiable or stays_on_device):
+            return float(value.detach())
+        if value.device != self.device and is_capturing():
+            raise RuntimeError(f"{name} is on {value.device}: to follow it, a captured step needs it on {self.device}")
+        return value.to(self.device, torch.float64).reshape(())
+
+    def group_values(self, options: Options) -> tuple[GroupValues, tuple[bool | None, ...]]:
+        """The variant's group values, and its flags, with None for one that can't be read."""
+        for name, is_misused in self.variant.none_misuses.items():
+            misused = options[name] is None and is_misused(options)
+            # If it rests on a tensor that can't be read, both sides are computed.
+            if (self.capturable and isinstance(misused, Tensor)) or misused:
+                raise TypeError(f"{self.rule.name}: {name} is None, but with these options the update uses it")
+        values: Any = self.variant.group_values(options)
+        flags = values[: len(self.variant.flags)]
+        if self.settings.differentiable or not self.capturable:
+            flags = tuple(map(bool, flags))
+            values = values._replace(**dict(zip(self.variant.flags, flags, strict=True)))
+        return values, tuple(None if isinstance(flag, Tensor) else flag for flag in flags)
+
+    def under(self, given: Options, failures: Collection[Hashable]) -> BucketKey:
+        """The key with the flags that follow from a group's options and shared values."""
+        options = self.facts | self.with_tensors_read(given)
+        if (settled := self._with_flags.get(flags := self.group_values(options)[1])) is None:
+            settled = self._with_flags[flags] = replace(self, flag_values=flags)
+        if (reads_host := settled.stage and settled.stage.reads_host) and self.settings.capturable:
+            raise capture_refusal(self.rule)
+        if settled.build in failures and self.settings.backend == "auto":
+            return replace(self, route=routing.instead_of(self.route.backend)).under(given, failures)
+        if None not in settled.flag_values:
+            return settled
+        objection = settled._objection_to_unread_flags(options)
+        if (objection or reads_host) and self.waits and not (self.settings.capturable or self.is_fake):
+            return replace(self, reads_flags=True).under(given, failures)
+        if objection:
+            raise RuntimeError(f"{self.rule.name}: {objection} must be a number, not a tensor")
+        return replace(settled, route=Route(SingleBackend, "a condition depends on a tensor option that can't be read"))
+
+    def _objection_to_unread_flags(self, options: Options) -> str | None:
+        """Why a step can't go on by computing both sides of the conditions that the host has not read."""
+        for state in self.variant.states:
+            if holds(state.guard, self.flags) is None:
+                names = " and ".join(name for name in state.guard_fields if isinstance(options[name], Tensor))
+                return f"{names} decides whether the state '{state.name}' exists, so with capturable=True it"
+        if self.pauses:
+            return "with capturable=True and sharded parameters, an option that a condition depends on"
+        if self.is_stage_general and len(self.owned) < len(self.slots.owned):
+            return "with capturable=True, an option that its matrix work depends on"
+        return None

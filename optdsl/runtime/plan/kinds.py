@@ -1,0 +1,96 @@
+"""Finds what follows from a parameter's shape, dtype and layout: its variant, its formats and its back end."""
+
+from collections.abc import Hashable
+from functools import cache
+from operator import attrgetter
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from optdsl.common.views import Seen
+from optdsl.runtime.formats import slots_for
+from optdsl.runtime.model import memory
+from optdsl.runtime.model.options import seen_as
+from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.view import View
+from optdsl.runtime.placements import Placements
+from optdsl.runtime.plan import routing
+from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.plan.keys import BucketKey
+
+
+class Kind(NamedTuple):
+    key: BucketKey  # It has no flags yet.
+    seen: Seen
+    view: View
+    kernel_view: View  # With the strides.
+
+
+# The plain kinds that kernels serve, by all that decides them. Layers repeat their shapes, and so do optimizers.
+KNOWN: dict[Hashable, Kind] = {}
+_MOST_KNOWN = 4096
+_FACTS = attrgetter("__class__", "dtype", "device", "shape")
+
+
+class Kinds:
+    """The kinds of one call's parameters."""
+
+    def __init__(self, rule: Rule, inputs: Inputs) -> None:
+        # What can be built depends on the environment, so each call asks again.
+        self._rule, self._inputs, self._preferred = rule, inputs, cache(routing.preferred)
+
+    def of(self, position: int, number: int, is_shared: bool) -> Kind:
+        """The kind of a parameter of group `number`. `is_shared` tells that its memory meets another's."""
+        inputs = self._inputs
+        param, settings = inputs.params[position], inputs.resolved.settings[number]
+        arrays = inputs.store.owners.placements_of(param, inputs.groups[number])
+        facts = self._rule, settings, arrays, is_shared, inputs.waits, _facts(param), _facts(inputs.grads[position])
+        kind = KNOWN.get(facts)
+        if kind is None or kind.key.route != self._preferred(settings.backend, kind.key.device):
+            kind = self._found(position, number, arrays, is_shared)
+            if len(KNOWN) == _MOST_KNOWN:
+                KNOWN.clear()
+            if kind.key.route.backend.is_kernel and all(facts[-2:]) and not arrays.weights.opens:
+                KNOWN[facts] = kind
+        return kind
+
+    def _found(self, position: int, number: int, arrays: Placements, is_shared: bool) -> Kind:
+        rule, inputs, label = self._rule, self._inputs, self._inputs.label(position)
+        param, grad, settings = inputs.params[position], inputs.grads[position], inputs.resolved.settings[number]
+        seen = seen_as(rule, inputs.groups[number], param, label)
+        variant = rule.variant_serving(seen, label)
+        slots, view = slots_for(variant, param, grad, label, settings), arrays.weights.view(param, label)
+        arrays.weights.check_gradient(param, grad, label, settings.differentiable)
+        param, grad = arrays.weights.local(param), arrays.weights.local(grad)
+        # Ranks agree on whether it pauses, and may differ in its route.
+        pauses = bool(view.splits) and not variant.is_elementwise and 0 not in view.whole
+        if pauses and is_shared:
+            raise RuntimeError(f"{label} is sharded and shares memory with another parameter: pass each one once")
+        route = routing.choose(param, grad, label, variant, slots, settings, is_shared)
+        is_ordinary = param.device.type in ("cpu", "cuda") and not settings.differentiable
+        key = BucketKey(
+            rule,
+            variant,
+            settings,
+            route,
+            param.device,
+            slots,
+            seen=seen if variant.reads_shape else Seen(((1,) * len(seen.shape) * variant.reads_ndim,)),
+            is_sparse=grad.layout != torch.strided,
+            is_empty=0 in view.whole,
+            arrays=arrays,
+            is_fake=not (param.is_meta or memory.has_values(param)),
+            is_addressed=is_ordinary and memory.has_address(param) and memory.has_address(grad),
+            pauses=pauses,
+            waits=inputs.waits and param.is_cuda,
+        )
+        return Kind(key, seen, view, view.laid_out(param, grad) if route.backend.is_kernel else view)
+
+
+def _facts(tensor: Tensor) -> Hashable:
+    """All that planning asks of a tensor in plain memory, or None for any other."""
+    if not memory.has_address(tensor):
+        return None
+    layout = tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()
+    return _FACTS(tensor), layout, tensor.is_neg(), tensor.is_conj()
