@@ -40,7 +40,7 @@ class Outline(NamedTuple):
 class Placement:
     """A tensor that this rank holds whole. A placement holds no tensor, and serves any number of parameters."""
 
-    opens: ClassVar[bool] = False  # Whether `open` has anything to do. If not, a step doesn't call it.
+    opens: ClassVar[bool] = False  # Whether a step has to call `open`, `wrap` and `after_write`.
     gathers: ClassVar[bool] = False  # Whether `saved_form` needs every rank that shares the parameter.
 
     device: torch.device
