@@ -1,5 +1,6 @@
 """What the step benchmark compares: for each row, optdsl's optimizer, its peers and its target."""
 
+import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -30,6 +31,8 @@ class Case:
     layout: Callable[[torch.Tensor], torch.Tensor] | None = None
     change: changes.Change = changes.nothing
     group_for_each: bool = False
+    # Makes optdsl's optimizer from its class and arguments, and may put more work into its `step`.
+    make: Callable[..., Any] = operator.call
 
     @property
     def cls(self) -> Any:
@@ -71,9 +74,9 @@ def _compiled(cls: Factory, params: list[torch.nn.Parameter]) -> torch.optim.Opt
     return optimizer
 
 
-def _clipped_adamw(params: list[torch.nn.Parameter], averages: bool = False) -> torch.optim.Optimizer:
+def _clipped(cls: Factory, params: list[torch.nn.Parameter], averages: bool = False) -> torch.optim.Optimizer:
     """A usual loop's work between two passes."""
-    optimizer = torch.optim.AdamW(params, fused=True)
+    optimizer = cls(params, fused=True)
     update, weights = optimizer.step, [param.detach() for param in params]
     average = [each.clone() for each in weights if averages]
 
@@ -87,15 +90,53 @@ def _clipped_adamw(params: list[torch.nn.Parameter], averages: bool = False) -> 
     return optimizer
 
 
+def _evaluated(cls: Any, params: list[torch.nn.Parameter]) -> Any:
+    """An optimizer whose `step` also switches to the averaged weights and back."""
+    optimizer = cls(params)
+    update = optimizer.step
+
+    def step() -> None:
+        update()
+        optimizer.eval()
+        optimizer.train()
+
+    optimizer.__dict__["step"] = step
+    return optimizer
+
+
+def _made_anew(cls: Factory, params: list[torch.nn.Parameter], **options: Any) -> torch.optim.Optimizer:
+    """An optimizer whose `step` makes another like it, and takes that one's first step."""
+    optimizer = cls(params, **options)
+    optimizer.__dict__["step"] = lambda: cls(params, **options).step()
+    return optimizer
+
+
+def _host_times() -> list[Case]:
+    """On six small tensors, nearly all the time goes to what surrounds the kernel."""
+    case, adam, ema = partial(Case, "host", workload="mlp"), torch.optim.Adam, optdsl.wrappers.EMA[optdsl.optim.Adam]
+    clipped = partial(case, options={"max_grad_norm": 1}, detail="clipped")
+    evaluated = partial(case, make=_evaluated, detail="a step, `eval()` and `train()`")
+    new = partial(case, make=_made_anew, detail="a new optimizer and one step")
+    return [
+        case("Adam", peers={"torch fused": partial(adam, fused=True)}, target=1.2),
+        clipped("Adam", peers={"torch, clipped": partial(_clipped, adam)}, target=1.2),
+        case("SGD", peers={"torch fused": partial(torch.optim.SGD, fused=True)}, target=0.8),
+        evaluated("EMA[Adam]", peers={"its step alone": ema}, target=1 / 4),
+        new("Adam", peers={"torch": partial(_made_anew, adam)}, target=1 / 2),
+        new("Adam", peers={"torch fused": partial(_made_anew, adam, fused=True)}),
+    ]
+
+
 def _whole_updates() -> list[Case]:
+    clipped = partial(_clipped, torch.optim.AdamW)
     case, clips = partial(Case, "whole", workload="gpt2"), {"max_grad_norm": 1}
-    averaged: dict[str, Factory] = {"torch, clipped and averaged": partial(_clipped_adamw, averages=True)}
+    averaged: dict[str, Factory] = {"torch, clipped and averaged": partial(clipped, averages=True)}
     paths: dict[str, Factory] = {
         f"schedulefree {label}": partial(_installed, "schedulefree:AdamWScheduleFree", foreach=label == "foreach")
         for label in ("loop", "foreach")
     }
     return [
-        case("AdamW", peers={"torch, clipped": _clipped_adamw}, target=1.25, options=clips, detail="clipped"),
+        case("AdamW", peers={"torch, clipped": clipped}, target=1.25, options=clips, detail="clipped"),
         case("EMA[AdamW]", peers=averaged, target=1.4, options=clips, detail="clipped"),
         case("Prodigy", peers={"prodigyopt": partial(_installed, "prodigyopt:Prodigy")}, target=3.5),
         case("AdamWScheduleFree", peers=paths, target=4.0),
@@ -163,7 +204,7 @@ def all_cases(on_gpu: bool) -> list[Case]:
         small(3.0, detail="200 groups with new rates", change=changes.new_rates, group_for_each=True),
     ]
 
-    cases += _whole_updates() + _formats()
+    cases += _host_times() + _whole_updates() + _formats()
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases}

@@ -17,6 +17,7 @@ SECTIONS = {
     "changing": "With a new rate, and gradients at new addresses, in every step",
     "layouts": "Other layouts, beside optdsl's own step on row-major tensors",
     "irregular": "Missing gradients, and many groups",
+    "host": "Host time, on the six tensors of a 4-64-64-2 network",
     "whole": "Clipping, averaging, Prodigy and Schedule-Free",
     "formats": "8-bit state and exact weights",
     "catalogue": "The rest of the catalogue",
@@ -86,7 +87,8 @@ def _speed(times: dict[str, float]) -> float | None:
 
 
 def _milliseconds(seconds: float) -> str:
-    return f"{1e3 * seconds:,.{0 if seconds >= 0.1 else 1 if seconds >= 0.01 else 2}f}"
+    decimals = sum(seconds < limit for limit in (0.1, 0.01, 0.0002))
+    return f"{1e3 * seconds:,.{decimals}f}"
 
 
 def _cells(result: Result) -> dict[str, str]:
@@ -101,7 +103,11 @@ def _cells(result: Result) -> dict[str, str]:
         detail = {"Queued, ms": _milliseconds(result.queued["optdsl"]) + (f", {speed:.2f}×" if speed else "")}
     else:
         detail = {"Floors": f"{ours / result.floor:.2f}"}
-    rate = result.bandwidth * result.limit / 1e9
+    # These two describe one step's kernels, which are a small part of what a row of host time measures.
+    if case.section != "host":
+        rate = result.bandwidth * result.limit / 1e9
+        detail["Bandwidth"] = f"{rate:,.{0 if rate >= 100 else 1}f} GB/s, {result.bandwidth:.0%}"
+        detail["Extra"] = f"{result.extra['optdsl']:.1%}"
     return {
         "Optimizer": f"{case.name} {case.options.get('backend', '')}".strip(),
         "Workload": ", ".join(filter(None, (case.workload, case.detail))),
@@ -109,8 +115,6 @@ def _cells(result: Result) -> dict[str, str]:
         "Peers, ms": ", ".join(peers),
         "Speed": f"{result.speed:.2f}×" if result.speed else "",
         **detail,
-        "Bandwidth": f"{rate:,.{0 if rate >= 100 else 1}f} GB/s, {result.bandwidth:.0%}",
-        "Extra": f"{result.extra['optdsl']:.1%}",
         "Target": result.verdict,
     }
 

@@ -55,7 +55,7 @@ def measure(case: Case, device: str, seconds: float) -> Result:
     params, own = by_dtype[torch.float32], by_dtype[case.dtype]
     if case.layout:
         own = [_laid_out(param, case.layout) for param in own]
-    ours = timing.in_training(case.cls(grouped(own), **case.options))
+    ours = timing.in_training(case.make(case.cls, grouped(own), **case.options))
     ours.preinitialize()
     # The first step allocates the scratch that the kernels keep, so it shows their peak.
     extra = {"optdsl": timing.peak_bytes(ours.step, device)}

@@ -33,6 +33,7 @@ WORKLOADS: dict[str, list[Shape]] = {
     "gpt2": _gpt2(),
     "lora": [(8, 4096), (4096, 8)] * 112,
     "tiny": [(10, 10), (10,)] * 100,
+    "mlp": [(64, 4), (64,), (64, 64), (64,), (2, 64), (2,)],
     "experts": [(8, 8)] * 200,
     "resnet50": _resnet50(),
     # Widths that no vector length divides.
