@@ -172,7 +172,11 @@ def _only(table, *names):
     return {name: table[name] for name in names}
 
 
-CASES = _crossed(FAMILIES, FLOATS) | _crossed(IN_BLOCKS, CODED) | _crossed(TILES, _only(FLOATS, "float32"))
+# The width of an element decides how a tile is dealt to threads. The code that rounds it has one path for a matrix in
+# each thread, and one for all other tiles.
+CASES = _crossed(FAMILIES, _only(FLOATS, "float32", "float64", "bfloat16", "exact float16"))
+CASES |= _crossed(_only(FAMILIES, "flat", "thread"), FLOATS)
+CASES |= _crossed(IN_BLOCKS, CODED) | _crossed(TILES, _only(FLOATS, "float32"))
 CASES |= _crossed(_only(FAMILIES, "flat"), OTHERS)
 # Each element is a whole vector.
 CASES["flat-complex128"] = Case(FAMILIES["flat"]._replace(tiles={"flat+"}), Format(torch.complex128, {}, {"float64"}))

@@ -89,6 +89,7 @@ def test_every_bfloat16_is_loaded_exactly(device):
     assert_identical(state["first"].cpu(), values.float())
 
 
+@pytest.mark.quick(shape=[(503, 10)])
 @pytest.mark.parametrize("rule", ["first = grad", "first = grad + 0 * amax(param * 0 + 1 > 2, axis=-1)"])
 @pytest.mark.parametrize("shape", [(10, 503), (503, 10), (503, 2, 5)])
 def test_stochastic_bits_are_those_of_the_reference(rule, shape, device):

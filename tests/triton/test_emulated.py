@@ -21,9 +21,11 @@ def test_tiles_and_formats(name, apart):
 @slow
 @pytest.mark.parametrize("spec", SPECS, ids=repr)
 def test_every_spec(spec, apart):
-    shapes = Shapes(spec.stem, spec.shapes([(31, 64), (15, 64)]), set())
-    ran = apart(emulated.follow, Case(shapes, FLOATS["float32"], options=spec.busy_options))
-    assert ran.tiles <= {"flat+", "16x64+"} and ran.formats == {"float32"}
+    # A decomposition in float32 can err by more than the oracle allows, on any back end.
+    format_ = FLOATS["float64" if spec.has_matrix_stage else "float32"]
+    shapes = Shapes(spec.stem, [(31, 64), (47, 64)], set())
+    ran = apart(emulated.follow, Case(shapes, format_, options=spec.busy_options))
+    assert ran.tiles <= {"flat+", "16x64+"} and ran.formats == format_.names
 
 
 @pytest.mark.quick(name=["SAM"])

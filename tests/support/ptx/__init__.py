@@ -7,6 +7,7 @@
 | `arithmetic` | The instructions that stay within a thread |
 | `transfers` | Those that reach memory or other threads |
 | `memory`, `races` | Global and shared memory, with the checks of alignment, bounds and races |
+| `allocations` | Which addresses are in bounds |
 | `machine` | Branches, calls and barriers: which threads run next |
 | `driver` | A driver for Triton that launches on the machine |
 | `process` | The process that this needs, in which Triton compiles and doesn't interpret |

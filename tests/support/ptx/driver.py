@@ -1,6 +1,5 @@
 """A driver for Triton that launches on the emulator. All above it is real: the plan, the launcher and Triton's JIT."""
 
-import gc
 from contextlib import contextmanager
 from functools import cache
 from types import SimpleNamespace
@@ -11,7 +10,7 @@ import triton
 from triton.backends.nvidia.compiler import CUDABackend
 
 from benchmarks.kernels import offline
-from tests.support.ptx import machine
+from tests.support.ptx import allocations, machine
 from tests.support.ptx.parsing import parse
 from tests.support.ptx.registers import WARP
 
@@ -25,6 +24,7 @@ def emulating(target="sm_90", edit=lambda ptx: ptx):
 
     The assembler is left out and a kernel's binary is its PTX, so Triton's cache must be one that no GPU uses.
     """
+    allocations.note_older_objects()
     driver = _Driver(target, edit)
     with (
         offline.on_cpu_tensors(driver),
@@ -61,16 +61,5 @@ class _Driver(offline.Driver):
         # The other arguments are compile-time constants. Triton adds two pointers to scratch memory that is not used.
         pointers = [each.data_ptr() for each in arguments if isinstance(each, torch.Tensor)] + [0, 0]
         module, width = self._module_of(binary), metadata.num_warps * WARP
-        machine.launch(module, programs, width, metadata.shared, pointers, _live_regions())
+        machine.launch(module, programs, width, metadata.shared, pointers, allocations.live_regions())
         self.launches += 1
-
-
-def _live_regions():
-    """The start and the end of every tensor. A kernel reads addresses from a table, so any may be meant."""
-    tensors = (each for each in gc.get_objects() if type(each) in (torch.Tensor, torch.nn.Parameter))
-    return [_region_of(each) for each in tensors if each.layout == torch.strided and each.numel() and each.is_cpu]
-
-
-def _region_of(tensor):
-    last = sum((size - 1) * stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True))
-    return tensor.data_ptr(), tensor.data_ptr() + (last + 1) * tensor.itemsize

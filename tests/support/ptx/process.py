@@ -1,8 +1,5 @@
 """A process in which Triton compiles. The tests' own has set TRITON_INTERPRET, which Triton reads on import."""
 
-import atexit
-import gc
-import importlib
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -25,8 +22,3 @@ def _prepare():
     torch.set_num_threads(1)
     # `torch.empty` then fills its memory with NaNs, so reading scratch before it is written spoils a result.
     torch.set_deterministic_debug_mode("warn")
-    # Each launch asks the collector for the live tensors. This takes the libraries' objects out of its lists.
-    for name in ("tests.support.ptx.driver", "tests.support.catalogue", "torch._dynamo"):
-        importlib.import_module(name)
-    gc.freeze()
-    atexit.register(gc.unfreeze)  # Or Triton's bindings report their objects as leaked.
