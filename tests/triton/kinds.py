@@ -6,6 +6,8 @@ from optdsl.runtime.backends.triton.memory import MOST_EXCHANGED
 from tests.triton.support import name_of
 
 _FLOATS = {tl.float64: "float64", tl.float32: "float32", tl.bfloat16: "bfloat16", tl.float16: "float16"}
+_EXACT = {"SPLIT_BF16": "exact bfloat16", "SPLIT_F16": "exact float16"}
+_PARAM, _GRAD = 0, 1
 _MAPS = "strided parameter", "strided gradient", "strided index"
 
 
@@ -52,16 +54,15 @@ def _walk(launch):
 
 
 def _formats(config):
-    param, _, *states = config.dtypes
-    if is_exact := config.formats[0] != "PLAIN":
-        yield f"exact {_FLOATS[param]}"
-    elif param.primitive_bitwidth > 16:
-        yield _FLOATS[param]
-    for dtype in states if is_exact else (param, *states):
-        if dtype == tl.uint8:
+    for field, (name, dtype) in enumerate(zip(config.formats, config.dtypes, strict=True)):
+        if name == "BLOCKS":
             yield f"8-bit {_rounding(config.stochastic_codes)}"
-        elif dtype.primitive_bitwidth == 16:
+        elif name != "PLAIN":
+            yield _EXACT.get(name, name)
+        elif dtype.primitive_bitwidth == 16 and field != _GRAD:
             yield f"{_FLOATS[dtype]} {_rounding(config.stochastic)}"
+        elif field == _PARAM:
+            yield _FLOATS[dtype]
 
 
 def _rounding(is_stochastic):
