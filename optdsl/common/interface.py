@@ -10,9 +10,6 @@ GRAD_SCALE = "<grad_scale>"
 # Those under which it passes the parameter's shape after the views, and before them.
 SHAPE, OWN_SHAPE = "<shape>", "<own shape>"
 
-# Arguments of every optimizer whose spec has no key of that name. Released specs may have one.
-MAX_GRAD_NORM, EXACT_WEIGHTS, PROCESS_GROUP = "max_grad_norm", "exact_weights", "process_group"
-
 # The name of the method that a step runs on the parameters that have no gradient.
 IDLE = "<idle>"
 

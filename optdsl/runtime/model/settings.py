@@ -16,9 +16,6 @@ from optdsl.runtime.model.options import Group, OptionTypeError, read_options, u
 from optdsl.runtime.model.rule import Rule
 
 REAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
-DEFAULTS = {
-    s.name: s.default for s in SETTINGS.values() if s.kept != "argument" and s.kind != "limit" and not s.is_option
-}
 
 
 @cache
