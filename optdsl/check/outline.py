@@ -21,7 +21,17 @@ _TAKEN_BY_TORCH = ("self", "params", "param_names", "initial_lr")
 # The generated constructor calls `super`, and the runtime keeps the rank among the options.
 _TAKEN_BESIDE_OPTIONS = ("super", "ndim")
 # A generated package has modules of these names beside its class.
-_TAKEN_BESIDE_THE_CLASS = ("super", "optimizer", "rule", "single", "general", "sharded", "routines", "triton_kernels")
+_TAKEN_BESIDE_THE_CLASS = (
+    "super",
+    "optimizer",
+    "rule",
+    "single",
+    "foreach",
+    "general",
+    "sharded",
+    "routines",
+    "triton_kernels",
+)
 
 
 @dataclass(frozen=True)

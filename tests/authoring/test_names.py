@@ -125,7 +125,8 @@ def assert_works(text, backends=BACKENDS):
 
 
 def assert_all_work(names, role):
-    names = allowed(names, role)
+    # An option of this name would hide the setting that chooses the back end. tests/runtime/test_settings.py has it.
+    names = allowed(names - {"backend"} if role in ("option", "flag") else names, role)
     assert len(names) > 30
     for start in range(0, len(names), BATCH):
         assert_works(text_of(names[start : start + BATCH], role))
