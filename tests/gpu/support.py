@@ -6,14 +6,16 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support.oracle import params_of, random, set_grads
+from optdsl.tools.oracle import set_grads_of_a_loss
+from optdsl.tools.trials import calls_of
+from tests.support.oracle import Oracle, params_of, random, set_grads
 from tests.triton.support import interpreted, params_on, recording
 
 BACKENDS = ("single", "foreach", "triton")
 SMALL = [(), (5,), (3, 4), (2, 3, 2)]
 LARGE = [(300_001,), (1030, 768), (333, 301), (8, 4096), (4096, 8), (3, 200, 96), (64, 32, 3, 3), (256, 64, 1, 1)]
-# Many programs in few kinds of tile, so that a test has little to compile.
-FEW_TILES = [(1030, 768), (333, 301), (4099,)]
+# Many programs in few kinds of tile, so that a test has little to compile, and the interpreter keeps up.
+FEW_TILES = [(520, 256), (133, 301), (4099,)]
 
 
 class Gpu:
@@ -95,6 +97,16 @@ def cases(specs, backends=BACKENDS, quick=()):
         for gpu in on_gpu_or("cpu", is_quick=backend == "triton" and spec.stem in quick)
     ]
     return pytest.mark.parametrize(("spec", "backend", "gpu"), rows, indirect=["gpu"])
+
+
+def follow(spec, optimizer, steps):
+    """Holds each step and method to the interpreter. The gradients agree, so sums over the model don't cancel."""
+    oracle = Oracle(spec, optimizer)
+    for seed, (_, method) in enumerate(calls_of(spec.program, steps)):
+        set_grads_of_a_loss(params_of(optimizer), seed)
+        oracle.resync()
+        oracle.call(method) if method else oracle.step()
+        oracle.check()
 
 
 def capturable(spec, backend, device, dtype=torch.float64, shapes=SMALL, **more):

@@ -6,9 +6,9 @@ import pytest
 import torch
 
 from optdsl.optim import SGD, AdamW
-from tests.gpu.support import FEW_TILES, capturable, load_step, rehearsed
+from tests.gpu.support import FEW_TILES, capturable, follow, load_step, rehearsed
 from tests.support.catalogue import BY_STEM
-from tests.support.oracle import Oracle, assert_identical, params_of, set_grads, snapshot, train
+from tests.support.oracle import assert_identical, params_of, set_grads, snapshot, train
 from tests.triton.support import params_on
 
 each_backend = pytest.mark.parametrize("backend", ["triton", "foreach"])
@@ -28,7 +28,7 @@ def norm_of(params):
 def test_a_clipped_step_follows_the_interpreter(stem, backend, gpu):
     spec, params = BY_STEM[stem], params_for(gpu)
     optimizer = spec.cls([{"params": params[:1]}, {"params": params[1:]}], max_grad_norm=0.5, backend=backend)
-    Oracle(spec, optimizer).follow(3, resync=True)
+    follow(spec, optimizer, 3)
     assert optimizer.grad_norm.item() == pytest.approx(norm_of(params), rel=1e-5)
 
 

@@ -20,7 +20,7 @@ FORMATS = {
 
 def shapes_for(gpu):
     """Rows of whole blocks of codes, rows that end inside one, and a tensor that is too small for codes."""
-    return gpu.shapes([(1030, 768), (333, 301), (5,)], [(64, 70)])
+    return gpu.shapes([(520, 256), (133, 301), (5,)], [(64, 70)])
 
 
 def build(cls, gpu, dtype=torch.bfloat16, device=None, backend="triton", **options):

@@ -4,10 +4,9 @@ import pytest
 import torch
 
 from optdsl import wrappers
-from optdsl.tools.trials import calls_of
-from tests.gpu.support import FEW_TILES, capturable, load_step, rehearsed
+from tests.gpu.support import FEW_TILES, capturable, follow, load_step, rehearsed
 from tests.support.lives import Life, rule_named
-from tests.support.oracle import Oracle, assert_identical, params_of, set_grads, snapshot, train
+from tests.support.oracle import assert_identical, params_of, set_grads, snapshot, train
 from tests.triton.support import params_on
 
 NAMES = [*(f"{name}[AdamW]" for name in wrappers.__all__), "EMA[Lookahead[Adafactor]]"]
@@ -29,13 +28,7 @@ def build(name, gpu, dtype=torch.float32):
 @each_rule
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
 def test_steps_and_methods_follow_the_interpreter(name, dtype, gpu):
-    spec, optimizer = rule_named(name), build(name, gpu, dtype)
-    oracle = Oracle(spec, optimizer)
-    for seed, (_, method) in enumerate(calls_of(spec.program, 2)):
-        set_grads(params_of(optimizer), seed)
-        oracle.resync()
-        oracle.call(method) if method else oracle.step()
-        oracle.check()
+    follow(rule_named(name), build(name, gpu, dtype), 2)
 
 
 @rehearsed()
