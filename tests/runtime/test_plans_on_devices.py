@@ -5,7 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
-from optdsl.runtime.plan.planner import Plan
+from optdsl.runtime.plan.planner import Arrangement
 from tests.support.lives import RULES, rule_named
 from tests.support.oracle import make_params, params_of, set_grads
 from tests.support.pretend import PretendDevice
@@ -19,7 +19,7 @@ def plans_in_the_fourth_step(name, kind, change=lambda optimizer, step: None):
         for step in range(4):
             set_grads(params, step)
             change(optimizer, step)
-            with mock.patch.object(Plan, "__init__", autospec=True, side_effect=Plan.__init__) as made:
+            with mock.patch.object(Arrangement, "__init__", autospec=True, side_effect=Arrangement.__init__) as made:
                 for method in (*spec.program.probe, "step"):
                     getattr(optimizer, method)()
     return made.call_count
