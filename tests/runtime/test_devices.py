@@ -90,6 +90,13 @@ def test_every_rule(name, kind, backend, setup):
     check_life(name, kind, backend, setup)
 
 
+@pytest.mark.parametrize("name", ["adamw", "prodigy"])
+def test_not_even_the_first_step_after_a_load_waits(name):
+    with PretendDevice("cuda") as pretend:
+        life = Life(rule_named(name), *SETUPS["clipped"], pretend.device, pretend.watching).live()
+    assert [call.waits for call in life.calls] == [[]] * 5
+
+
 def _average(optimizer):
     return optimizer.state[params_of(optimizer)[0]]["ema"]
 

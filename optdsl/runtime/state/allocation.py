@@ -102,7 +102,9 @@ class Allocator:
             if is_fit or self._stays_shared(slot, held, like, what):
                 return value if placement.local(value) is held else placement.wrap(held, self.param, outline)
         dense, new = held if held.layout == torch.strided else held.to_dense(), self._new(slot, None)
-        placement.local(new).copy_(dense if dense.shape == shape else dense.reshape(shape))
+        # A load leaves scalars on the host. Otherwise the next step would wait for a GPU once for each of them.
+        is_queued = slot.level == "tensor" and placement.device.type == "cuda"
+        placement.local(new).copy_(dense if dense.shape == shape else dense.reshape(shape), non_blocking=is_queued)
         return new
 
     def _stays_shared(self, slot: Slot, held: Tensor, like: Tensor, what: str) -> bool:
