@@ -63,4 +63,4 @@ bench: setup
 GPU_PYTHON ?= $(BIN)/python
 REPORT ?= reports/gpu-check.md
 gpu-check: $(if $(filter $(BIN)/python,$(GPU_PYTHON)),setup)
-	PYTHONPATH=.:generated:$$PYTHONPATH $(GPU_PYTHON) -m benchmarks.gpu_check --report "$(REPORT)" $(STAGES)
+	PYTHONPATH=.:generated:$$PYTHONPATH exec $(GPU_PYTHON) -m benchmarks.gpu_check --report "$(REPORT)" $(STAGES)
