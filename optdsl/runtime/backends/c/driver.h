@@ -4,7 +4,6 @@
  * phases for batches of small matrices, and 0 if each pass is one loop. */
 
 #include <stdatomic.h>
-#include <stddef.h>
 
 #ifdef _WIN32
 #define EXPORT __declspec(dllexport)
@@ -12,18 +11,14 @@
 #define EXPORT __attribute__((visibility("default")))
 #endif
 
-enum { CACHE_LINE = 64 };
-
-/* GOMP_parallel of the OpenMP runtime that torch has loaded. Calling it by pointer needs no OpenMP in the
- * compiler, and can't bring a second runtime into the process. */
-typedef void (*Parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
-
 typedef struct {
     const Entry *table; /* Largest first. */
     const Axis *axes;
     const double *numbers;
     char *scratch;
-    Parallel parallel;
+    /* GOMP_parallel of the OpenMP runtime that torch has loaded. Calling it by pointer needs no OpenMP in the
+     * compiler, and can't bring a second runtime into the process. */
+    void (*parallel)(void (*work)(void *), void *argument, unsigned threads, unsigned flags);
     /* The first `shared` tensors are split among the threads, pass by pass, and their buffers outlive the call.
      * Each of the others goes to one thread, which runs all of its passes while it is in the cache. */
     int64_t count, shared, threads, first_pass, end_pass;
@@ -46,7 +41,7 @@ static int64_t jobs_of(Shape shape, Level level)
     if (BATCHED)
         return pieces(shape.batch, job_matrices(shape));
     const Grid grid = grid_of(shape, level);
-    return jobs_in(&grid);
+    return grid.shape.batch * grid.bands * grid.strips;
 }
 
 static int64_t partials_of(Shape shape, const Buffer *buffer)
@@ -120,35 +115,25 @@ static void run_job(const Frame *frame, int pass, int64_t index, char *room)
         loop->run(frame, index);
 }
 
-/* Sets an empty shard's totals to the identity, so that other shards can complete them. */
-static void reduce_nothing(const Frame *frame, int number)
-{
-    const Buffer *buffer = &buffers[number];
-    if (buffer->level == TENSOR)
-        SCALARS(number)[0] = identity_of(buffer->op);
-    else
-        for (int64_t value = 0; value < size_of(shape_at(frame->shape, buffer->level)); value++)
-            ARRAY(number)[value] = (real)identity_of(buffer->op);
-}
-
-/* Combines the partials of a pass in float64, in order, leaving each total in the place of its first partial. */
+/* Combines the partials of a pass in float64, in order, leaving each total in the place of its first partial. An empty
+ * shard's totals are the identity, so that other shards can complete them. */
 static void combine(const Frame *frame, int pass)
 {
     for (int number = 0; number < BUFFERS; number++) {
         const Buffer *buffer = &buffers[number];
         if (buffer->op == KEPT || loops[buffer->loop].pass != pass || !buffer->is_used || is_in_block(buffer))
             continue;
-        if (jobs_of(frame->shape, loops[buffer->loop].level) == 0)
-            reduce_nothing(frame, number);
-        const int64_t partials = partials_of(frame->shape, buffer);
+        const bool is_empty = jobs_of(frame->shape, loops[buffer->loop].level) == 0;
+        const int64_t partials = partials_of(frame->shape, buffer), size = size_of(shape_at(frame->shape, buffer->level));
         if (buffer->level == TENSOR) {
+            if (is_empty)
+                SCALARS(number)[0] = identity_of(buffer->op);
             for (int64_t partial = 1; partial < partials; partial++)
                 SCALARS(number)[0] = combined64(buffer->op, SCALARS(number)[0], SCALARS(number)[partial]);
             continue;
         }
-        const int64_t size = partials > 1 ? size_of(shape_at(frame->shape, buffer->level)) : 0;
-        for (int64_t value = 0; value < size; value++) {
-            double total = ARRAY(number)[value];
+        for (int64_t value = 0; (is_empty || partials > 1) && value < size; value++) {
+            double total = is_empty ? identity_of(buffer->op) : ARRAY(number)[value];
             for (int64_t partial = 1; partial < partials; partial++)
                 total = combined64(buffer->op, total, ARRAY(number)[partial * size + value]);
             ARRAY(number)[value] = (real)total;
@@ -245,12 +230,7 @@ static void run_team(Team *team, void (*work)(void *), bool is_parallel)
 }
 
 EXPORT int64_t optdsl_passes(void) { return PASSES; }
-
-EXPORT int64_t optdsl_scratch_bytes(const Call *call)
-{
-    Team team;
-    return open_team(&team, call, 0, true) + CACHE_LINE;
-}
+EXPORT int64_t optdsl_scratch_bytes(const Call *call) { return open_team(&(Team){0}, call, 0, true) + CACHE_LINE; }
 
 /* The number of passes before a phase of a batch of small matrices. Each phase starts with a loop over scalars. */
 EXPORT int64_t optdsl_passes_before(int phase)

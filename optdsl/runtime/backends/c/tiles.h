@@ -31,6 +31,7 @@ enum {
     JOB = 64 * TILE,      /* Elements that a thread takes at once. */
     BAND = 128,           /* Fewest rows in a job, which keeps column partials under 1% of a matrix. */
     STRIP = 4 * TILE,     /* Most columns in a job that has many rows. */
+    CACHE_LINE = 64,      /* Bytes. */
 };
 
 /* A vector, or half of one, at any address. */
@@ -135,8 +136,6 @@ INLINE Grid grid_of(Shape tensor, Level level)
     return (Grid){shape, is_wide(level) ? 1 : shape.rows, shape.rows, shape.columns, .bands = 1, .strips = 1};
 }
 
-INLINE int64_t jobs_in(const Grid *grid) { return grid->shape.batch * grid->bands * grid->strips; }
-
 static __attribute__((unused)) Job job_in_grid(Shape tensor, Level level, int64_t index)
 {
     const Grid grid = grid_of(tensor, level);
@@ -217,7 +216,7 @@ INLINE void prefetch(const Frame *frame, int slot, size_t size, int64_t position
         return;
     const char *ahead = SLOT_AT(char, slot, position * size + AHEAD);
 #pragma GCC unroll 16
-    for (size_t line = 0; line < STRETCH * size; line += 64)
+    for (size_t line = 0; line < STRETCH * size; line += CACHE_LINE)
         __builtin_prefetch(ahead + line);
 }
 
