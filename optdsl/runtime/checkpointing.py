@@ -7,10 +7,10 @@ import torch
 
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.integrations.adapters import Adapters
-from optdsl.runtime.released import pickles
+from optdsl.runtime.released.saved import upgrade_group, upgraded
 from optdsl.runtime.state import saving
+from optdsl.runtime.state.allocation import is_unstepped
 from optdsl.runtime.state.loading import Import
-from optdsl.runtime.state.pending import is_unstepped
 from optdsl.runtime.steps.clipping import Clipping
 
 
@@ -37,12 +37,12 @@ class Checkpointing(torch.optim.Optimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         """Restores a pickle. torch also calls it in `load_state_dict`, to put the loaded groups in place."""
         if is_pickle := not hasattr(self, "_optdsl"):
-            state = pickles.upgraded(state)
+            state = upgraded(state)
             self._optdsl_attach(state.pop("_optdsl_hidden"))
             vars(self._optdsl_clipping).update(state.pop("_optdsl_clipping"))
             for group in (state.get("defaults", {}), *state.get("param_groups", ())):
                 self._optdsl_adapters.shapes.add(group.get("params", ()))
-                pickles.upgrade_group(self._optdsl.rule, group)
+                upgrade_group(self._optdsl.rule, group)
         # This skips the method of torch's class of the same name, which would add its options and convert `step`.
         torch.optim.Optimizer.__setstate__(self, state)
         self._optdsl.plans.clear()

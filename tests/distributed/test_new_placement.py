@@ -13,7 +13,7 @@ from optdsl.runtime.distributed.dtensors import chunk_of
 from optdsl.runtime.distributed.transfer import replicas
 from optdsl.runtime.model.view import Peers, View
 from optdsl.runtime.placements import Outline, Placement, Placements
-from optdsl.runtime.placements.choice import PLACEMENTS
+from optdsl.runtime.placements.owners import PLACEMENTS
 from tests.distributed.world import on_ranks
 
 

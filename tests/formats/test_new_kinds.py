@@ -12,7 +12,7 @@ from optdsl.runtime.formats import Format
 from optdsl.runtime.formats.choice import FOR_STATES
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.placements import Placement
-from optdsl.runtime.placements.choice import PLACEMENTS
+from optdsl.runtime.placements.owners import PLACEMENTS
 from tests.support.oracle import assert_identical
 
 BACKENDS = ["single", "foreach"]

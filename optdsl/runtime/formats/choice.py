@@ -9,7 +9,7 @@ from torch import Tensor
 from optdsl.runtime.formats.base import Format
 from optdsl.runtime.formats.blocks.format import Blocks
 from optdsl.runtime.formats.floats import Floats
-from optdsl.runtime.formats.slots import Slot, Slots
+from optdsl.runtime.formats.slots import Slots
 from optdsl.runtime.formats.split import Split
 from optdsl.runtime.model.rule import State, Variant
 from optdsl.runtime.model.settings import REAL_DTYPES, Settings
@@ -79,14 +79,6 @@ def _slots(
         narrow = torch.float32 if each.holds_squares and state == torch.float16 else state
         return floats(work if each.is_wide else narrow)
 
-    numbers = {each: at for at, each in enumerate((each for each in variant.states if each.level == "element"), 1)}
-    passages = (*variant.stage.inputs, *variant.stage.outputs) if variant.stage else ()
-    return Slots(
-        step=Slot(State("step", "tensor"), Floats(torch.float64)),
-        param=Slot(State("param", "element"), for_weights(real) if for_weights else floats(real)),
-        grad=Slot(State("grad", "element"), Floats(grad.to_real(), is_complex)),
-        states=tuple(Slot(each, chosen(each), numbers.get(each, 0)) for each in variant.states if not each.is_owned),
-        matrices=tuple(Slot(State(name, "element"), Floats(work)) for name in passages),
-        owned=tuple(Slot(each, Floats(work)) for each in variant.states if each.is_owned),
-        work=work,
-    )
+    states = {each: chosen(each) for each in variant.states if not each.is_owned}
+    weights = for_weights(real) if for_weights else floats(real)
+    return Slots(variant, weights, Floats(grad.to_real(), is_complex), states, work)

@@ -29,5 +29,8 @@ class Floats(Format):
     @classmethod
     def fill(cls, held: list[Any], value: float) -> None:
         """Fills both parts of a complex number, and rounds a value that is too large to infinity."""
+        if value == 0 and math.copysign(1, value) > 0 and set(map(type, held)) == {Tensor}:
+            torch._foreach_zero_(held)  # Most state starts so, and this is one call for all of it.
+            return
         parts = list(map(torch.view_as_real, held)) if held[0].is_complex() else held
         super().fill(parts, value * math.inf if value and abs(value) > torch.finfo(parts[0].dtype).max else value)

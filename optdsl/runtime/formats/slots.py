@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.formats.base import Format
-from optdsl.runtime.model.rule import Level, State
+from optdsl.runtime.formats.floats import Floats
+from optdsl.runtime.model.rule import Level, State, Variant
 from optdsl.runtime.placements import Outline, Placement, Placements
 
 FLOAT32_EPS, FLOAT64_EPS = 2.0**-23, 2.0**-52
@@ -88,46 +89,29 @@ class Slot:
         return Outline.of(self.state, param)._replace(strides=param.stride() if lies_alike else None)
 
 
-@dataclass(frozen=True, eq=False)
 class Slots:
     """A variant's slots. Equal ones are one object, which `slots_for` makes."""
 
-    step: Slot
-    param: Slot
-    grad: Slot
-    states: tuple[Slot, ...]
-    matrices: tuple[Slot, ...]
-    owned: tuple[Slot, ...]  # The states that only the matrix stage sees.
-    work: torch.dtype  # What arrays are computed in.
+    def __init__(self, variant: Variant, param: Format, grad: Format, states: dict[State, Format], work: torch.dtype):
+        self.work = work  # What arrays are computed in.
+        self.machine_eps = FLOAT64_EPS if param.dtype == torch.float64 else FLOAT32_EPS
+        numbers = {each: at for at, each in enumerate((each for each in variant.states if each.level == "element"), 1)}
+        passages = (*variant.stage.inputs, *variant.stage.outputs) if variant.stage else ()
 
-    @cached_property
-    def all(self) -> tuple[Slot, ...]:
-        """The slots that back ends take, in their order."""
-        return self.step, self.param, self.grad, *self.states, *self.matrices
+        self.step = Slot(State("step", "tensor"), Floats(torch.float64))
+        self.param, self.grad = Slot(State("param", "element"), param), Slot(State("grad", "element"), grad)
+        self.states = tuple(Slot(each, format, numbers.get(each, 0)) for each, format in states.items())
+        self.matrices = tuple(Slot(State(name, "element"), Floats(work)) for name in passages)
+        # The states that only the matrix stage sees.
+        self.owned = tuple(Slot(each, Floats(work)) for each in variant.states if each.is_owned)
 
-    @cached_property
-    def all_states(self) -> tuple[Slot, ...]:
-        """The rule's states, with a hidden one after the one that it tracks."""
-        return *self.owned, *self.states
-
-    @cached_property
-    def extras(self) -> tuple[Slot, ...]:
-        return tuple(slot.extra for slot in self.all if slot.extra)
-
-    @cached_property
-    def of_weights(self) -> tuple[Slot, ...]:
-        """What the parameter's own format keeps in the optimizer's state."""
-        return (self.param.extra,) if self.param.extra else ()
-
-    @cached_property
-    def block(self) -> int:
-        """How many neighbouring elements a kernel must take together."""
-        return max(slot.format.block for slot in self.all)
-
-    @cached_property
-    def suit_kernels(self) -> bool:
-        return all(slot.format.kernel_name for slot in self.all)
-
-    @property
-    def machine_eps(self) -> float:
-        return FLOAT64_EPS if self.param.format.dtype == torch.float64 else FLOAT32_EPS
+        # The slots that back ends take, in their order.
+        self.all = (self.step, self.param, self.grad, *self.states, *self.matrices)
+        # The rule's states, with a hidden one after the one that it tracks.
+        self.all_states = (*self.owned, *self.states)
+        self.extras = tuple(slot.extra for slot in self.all if slot.extra)
+        # What the parameter's own format keeps in the optimizer's state.
+        self.of_weights: tuple[Slot, ...] = (self.param.extra,) if self.param.extra else ()
+        # How many neighbouring elements a kernel must take together.
+        self.block = max(slot.format.block for slot in self.all)
+        self.suit_kernels = all(slot.format.kernel_name for slot in self.all)

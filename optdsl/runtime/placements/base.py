@@ -11,8 +11,9 @@ from typing import Any, ClassVar, NamedTuple
 import torch
 from torch import Tensor
 
-from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.distributed.transfer import replicas
+from optdsl.common.views import Seen
+from optdsl.runtime.distributed import dtensors, transfer
+from optdsl.runtime.distributed.transfer import Hop, Parcel, replicas
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import State
@@ -34,6 +35,25 @@ class Outline(NamedTuple):
         if state.is_owned:
             return Outline((), [None] * param.ndim)
         return Outline(state_shape(state, param.shape), _shared_axes(state.level, state.squeezed, param.ndim))
+
+
+class Home(NamedTuple):
+    """Where the work on a parameter's matrices is done."""
+
+    seen: Seen  # Of what the owner holds. Whole matrices that are split along the first axis stay where they are.
+    hops: tuple[Hop, ...] = ()
+
+    @property
+    def is_here(self) -> bool:
+        return all(hop.is_owner for hop in self.hops)
+
+    @property
+    def parcel(self) -> Parcel:
+        return Parcel(self.seen.shapes[0], self.hops)
+
+    def sent_out(self, parcel: Parcel, value: Tensor) -> Any:
+        """This rank's part of the owner's `value`, once that has travelled as `parcel`."""
+        return transfer.from_owners([parcel], [value if self.is_here else None], like=value)()[0]
 
 
 @dataclass(frozen=True)
@@ -103,6 +123,14 @@ class Placement:
     def live_form(self, param: Tensor, saved: Any, what: str) -> Any:
         """Undoes `saved_form`, as far as `part_of` doesn't. The result may share memory with `saved`."""
         return saved
+
+    def from_owner(self, param: Tensor, home: Home, whole: Shape, value: Tensor) -> Any:
+        """What a checkpoint, which has no owners, holds for an owned state of a parameter that is placed so."""
+        return home.sent_out(Parcel(whole, tuple(hop._replace(axis=None) for hop in home.hops)), value)
+
+    def to_owner(self, param: Tensor, home: Home, saved: Tensor, what: str) -> Any:
+        """Undoes `from_owner`. Every rank takes part, and only the owner's result counts."""
+        return dtensors.whole(saved)
 
 
 class Scalars(Placement):

@@ -1,8 +1,9 @@
-"""Gives each parameter's matrices one owner among the ranks that share it. All choose alike, with no collective."""
+"""Chooses each parameter's placements, and the owner of its matrices. All ranks choose alike, with no collective."""
 
 import contextlib
 import math
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from itertools import product
 from typing import Any
 
@@ -11,13 +12,41 @@ import torch.distributed as dist
 from torch import Tensor
 
 from optdsl.common.views import Seen
+from optdsl.runtime.distributed.attendance import require_every_rank
+from optdsl.runtime.distributed.dtensors import local
 from optdsl.runtime.distributed.transfer import Hop
 from optdsl.runtime.model.options import Group, flags_of, given_names, seen_as, unread_options
 from optdsl.runtime.model.rule import Rule, State, holds
 from optdsl.runtime.model.view import Peers, Shape, as_matrices, state_shape
-from optdsl.runtime.placements.base import Placements, Sharers
-from optdsl.runtime.placements.choice import placements_for
-from optdsl.runtime.placements.owned import Home, Owned
+from optdsl.runtime.placements.base import Home, Placement, Placements, Sharers, check_shape
+from optdsl.runtime.placements.shard import Shard
+
+# The placements to choose from. Each may replace what those before it have chosen, or build on it.
+PLACEMENTS: list[type[Placement]] = [Shard]
+_ELSEWHERE = (0,)
+
+
+@dataclass(frozen=True)
+class Owned(Placement):
+    """State that lies with the owner of its parameter's matrices. Other ranks keep an empty tensor in its place."""
+
+    gathers = True
+
+    home: Home
+    weights: Placement  # Of the parameter.
+    whole: Shape
+    at_home: Shape  # The owner has only its own matrices of a batch that is split along the first axis.
+
+    def held_shape(self, state: State, like: Shape) -> Shape:
+        return self.at_home if self.home.is_here else _ELSEWHERE
+
+    def saved_form(self, param: Tensor, state: State, value: Tensor) -> Any:
+        return self.weights.from_owner(param, self.home, self.whole, value)
+
+    def live_form(self, param: Tensor, saved: Any, what: str) -> Any:
+        check_shape(saved, self.whole, what)
+        held = self.weights.to_owner(param, self.home, saved, what)
+        return held if self.home.is_here else local(saved).new_empty(_ELSEWHERE)
 
 
 class Owners:
@@ -37,7 +66,10 @@ class Owners:
 
     def placements_of(self, param: Tensor, group: Group) -> Placements:
         """Where the arrays of a parameter of `group` lie. `with_owned` adds its owned states."""
-        return placements_for(param, group, self.process_group)
+        placements = Placements(plain := Placement(param.device), plain)
+        for kind in PLACEMENTS:
+            placements = kind.chosen(placements, param, group, self.process_group)
+        return placements
 
     def placements_for_states(
         self, param: Tensor, group: Group, states: Iterable[State], groups: Sequence[Group], label: str
@@ -75,6 +107,11 @@ class Owners:
         if torch.nn.parameter.is_lazy(param) or not param.numel():
             return []
         return self.placements_of(param, group).weights.sharers(param, self.process_group)
+
+    def require_sharers(self, params: Iterable[tuple[Tensor, Group]], call: str) -> None:
+        """Checks that every rank that shares one of these parameters is making this call, which moves their state."""
+        process_groups = [peers.group for param, group in params for peers, _ in self.sharers(param, group)]
+        require_every_rank(process_groups, call, "the optimizer's state is gathered from all of them")
 
     def home_of(self, param: Tensor, group: Group, seen: Seen, groups: Sequence[Group]) -> Home:
         """The home of a parameter of `group`. If it has none yet, all of `groups` get theirs."""

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.distributed.transfer import Hop, Parcel, to_owners
 from optdsl.runtime.model.options import Group
-from optdsl.runtime.model.view import View
-from optdsl.runtime.placements.base import Outline, Placement, Placements, Sharers, check_shape
+from optdsl.runtime.model.view import Shape, View
+from optdsl.runtime.placements.base import Home, Outline, Placement, Placements, Sharers, check_shape
 
 
 class Shard(Placement):
@@ -74,6 +75,31 @@ class Shard(Placement):
             return value
         check_shape(value, outline.shape, what)
         return dtensors.own_part(value, param.device_mesh, _placements(param, outline), what)
+
+    def from_owner(self, param: Any, home: Home, whole: Shape, value: Tensor) -> Any:
+        parcel, placements = _way_to_checkpoint(param, home, whole)
+        return dtensors.placed(home.sent_out(parcel, value), whole, param.device_mesh, placements)
+
+    def to_owner(self, param: Any, home: Home, saved: Tensor, what: str) -> Any:
+        parcel, placements = _way_to_checkpoint(param, home, tuple(saved.shape))
+        if dtensors.is_dtensor(saved) and dtensors.placed_alike(saved, param.device_mesh, placements):
+            return to_owners([parcel], [dtensors.local(saved)])()[0]
+        if parcel.shape == saved.shape:
+            return dtensors.whole(saved)
+        return dtensors.whole(saved).narrow(0, self.view(param, what).offsets[0], parcel.shape[0])
+
+
+def _way_to_checkpoint(param: Any, home: Home, whole: Shape) -> tuple[Parcel, list[Any]]:
+    """How an owned state travels to a checkpoint, and torch's placements of it there: split along its last axis."""
+    api, peers, last = dtensors.api(), dtensors.peers_of(param.device_mesh), len(whole) - 1
+    owners = {hop.peers: hop.owner for hop in home.hops}
+    hops = tuple(Hop(each, last, owners[each]) for each in peers.values() if each in owners)
+    apart = [at for at, each in peers.items() if each not in owners and param.numel()]
+    placements = [
+        each if at in apart else api.Shard(last) if peers.get(at) in owners else api.Replicate()
+        for at, each in enumerate(param.placements)
+    ]
+    return Parcel((home.seen.shape[0], *whole[1:]) if apart else whole, hops), placements
 
 
 def _placements(param: Any, outline: Outline) -> list[Any]:

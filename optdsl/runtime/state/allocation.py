@@ -9,12 +9,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from optdsl.common.views import Seen
 from optdsl.runtime.formats import Slot, Slots, format_of
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import StateError
+from optdsl.runtime.model.options import Group, flags_of
+from optdsl.runtime.model.rule import Rule, State, Variant, holds
 from optdsl.runtime.placements import Placements, local
 from optdsl.runtime.placements.base import check_shape
-from optdsl.runtime.state.pending import PENDING
+
+# A parameter that has been stepped may still wait for a state: after an option is switched on, or a wrapper is added.
+# Its saved state then has this key, which tells that from a state that the checkpoint has lost.
+PENDING = "optdsl_pending"
 
 
 def new_states(slots: Sequence[Slot], placements: Placements, params: Sequence[Tensor]) -> list[dict[str, Any]]:
@@ -119,6 +125,18 @@ class Allocator:
                 "as its parameter is: pass state_dtype, or call share_memory() on this optimizer"
             )
         return False
+
+
+def is_unstepped(step: Any) -> bool:
+    """Whether a saved `step` is 0, or is a tensor that has no values."""
+    return not (memory.has_values(step) and bool(step.any())) if isinstance(step, Tensor) else bool(step == 0)
+
+
+def lacking(rule: Rule, variant: Variant, group: Group, seen: Seen, state: Mapping[str, Any]) -> list[State]:
+    """The states that the rule keeps under the group's options, and that `state` has no value for."""
+    absent = [each for each in variant.states if each.is_kept and not each.tracks and state.get(each.name) is None]
+    flags = flags_of(rule, variant, group, seen) if any(each.guard for each in absent) else {}
+    return [each for each in absent if holds(each.guard, flags)]
 
 
 def is_shared(value: Any) -> bool:

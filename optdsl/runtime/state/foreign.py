@@ -1,6 +1,10 @@
-"""Reads the compressed state of bitsandbytes and torchao, with neither imported. Moments take torch's names."""
+"""The adapter for other libraries' checkpoints. None of them is imported.
 
-from collections.abc import Mapping
+pytorch_optimizer, timm, madgrad and adabelief_pytorch have keys and counts of their own. bitsandbytes and torchao
+compress their moments, which are decoded for one parameter at a time.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
@@ -10,6 +14,26 @@ from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.rule import Rule
 
+# Keys of a group that change the update of many of these libraries' classes, when they are true or not empty.
+_SWITCHES = (
+    "adam_debias",
+    "adanorm",
+    "ams_bound",
+    "caution",
+    "cautious",
+    "corrected_weight_decay",
+    "fixed_decay",
+    "norm_kwargs",
+    "stable_adamw",
+    "use_gc",
+)
+# pytorch_optimizer's Muons list the coefficients of each round, and repeat the last.
+_USUAL_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+_DECOUPLE = "weight_decouple"
+# What is a constant in pytorch_optimizer's code, and an option of the specs that follow it.
+_CONSTANTS = {"clip_delay": 0, "eps_root": 1e-15}
+
+# Where bitsandbytes nests its state, and torch's names for its moments.
 _NESTED = "__bnb_optimizer_quant_state__"
 _MOMENTS = {"1": "exp_avg", "2": "exp_avg_sq"}
 # The sizes of block that releases of bitsandbytes have used.
@@ -18,34 +42,107 @@ _BLOCK_SIZES = (256, 2048)
 _UNUSED = {"eps": 0.0, "alpha": 0.0, "t_alpha": None, "t_beta3": None}
 
 
-def is_of_bitsandbytes(rule: Rule, state: Any) -> bool:
+def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
+    """The checkpoint with its state in the form that `rule` keeps. `saved` is left as it is."""
+    states, groups = dict(saved["state"]), [dict(group) for group in saved["param_groups"]]
+    # madgrad keeps one count beside the parameters' states.
+    common_count = int(states.pop("k")) if isinstance(states.get("k"), Tensor) else None
+    for group in groups:
+        if "rounding_seed" not in group:  # In a group of optdsl's, an unknown key is the user's own.
+            _refuse_another_update(rule, group)
+            if _DECOUPLE in group:
+                group |= {key: group.get(key, value) for key, value in _CONSTANTS.items() if key in rule.own_keys}
+        is_stepped = any(states.get(key) or states.get(str(key)) for key in group["params"])
+        if "buffer" in group and "rectify" in rule.own_keys - group.keys() and is_stepped:
+            # adabelief_pytorch doesn't save this argument, but only rectified steps fill its buffer.
+            group["rectify"] = any(each[0] is not None for each in group["buffer"])
+        count = group.pop("step") if _counts_in_groups(rule) and "step" in group else common_count
+        keys = (key if key in states else str(key) for key in group["params"])
+        members = {key: dict(states[key]) for key in keys if isinstance(states.get(key), Mapping)}
+        for state in members.values():
+            # pytorch_optimizer keeps the last gradient negated.
+            if "prev_grad" in rule.state_names and isinstance(state.get("previous_grad"), Tensor):
+                state["prev_grad"] = -state.pop("previous_grad")
+        if isinstance(count, int):
+            _catch_up([state for state in members.values() if state], count)
+        states |= members
+    if any(_is_of_bitsandbytes(rule, state) for state in states.values()):
+        groups = [_group_of_bitsandbytes(rule, group) for group in groups]
+    return {**saved, "state": states, "param_groups": groups}
+
+
+def write(rule: Rule, saved: dict[str, Any]) -> None:
+    """Gives each group the count of steps, without which pytorch_optimizer would correct for bias from step 1 again."""
+    for group in saved["param_groups"] if _counts_in_groups(rule) else ():
+        group["step"] = _longest_count(saved["state"].get(key, {}) for key in group["params"])
+
+
+def _longest_count(states: Iterable[Mapping[str, Any]]) -> int:
+    counts = (state.get("step") for state in states)
+    return max((int(each) for each in counts if type(each) is Tensor and each.is_cpu and each.isfinite()), default=0)
+
+
+def _catch_up(states: list[dict[str, Any]], count: int) -> None:
+    """Brings each state's `step` up to the common count, which is all that these libraries advance."""
+    behind = count - _longest_count(states)  # A state has its own if their run began from one of ours.
+    for state in states:
+        if state.get("step") is None:
+            state["step"] = count
+        elif behind > 0 and type(state["step"]) is Tensor:
+            state["step"] = state["step"] + behind
+
+
+def _counts_in_groups(rule: Rule) -> bool:
+    """Whether the rule has the option that marks pytorch_optimizer's classes."""
+    return _DECOUPLE in rule.own_keys
+
+
+def _refuse_another_update(rule: Rule, group: Mapping[str, Any]) -> None:
+    keys = [key for key in _SWITCHES if group.get(key)]
+    if any(tuple(each) != _USUAL_COEFFICIENTS for each in group.get("ns_coeffs", ())):
+        keys.append("ns_coeffs")
+    if _DECOUPLE in group:  # A rule that follows one of that library's classes has this key too.
+        keys.append(_DECOUPLE)
+    known = {*rule.own_keys, *(alias.key for alias in rule.aliases)}
+    if unknown := [f"{key}={group[key]!r}" for key in keys if key not in known]:
+        raise StateError(
+            f"the checkpoint was made with {' and '.join(unknown)}, which {rule.name} does not have, so its updates "
+            "would differ. Resume with the class that saved it, or delete that from its 'param_groups' to go on without"
+        )
+
+
+def _is_of_bitsandbytes(rule: Rule, state: Any) -> bool:
     return isinstance(state, Mapping) and "state1" not in rule.state_names and (_NESTED in state or "state1" in state)
 
 
-def group_of_bitsandbytes(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
+def _group_of_bitsandbytes(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
     """A group without its unused keys, and with decoupled weight decay, which bitsandbytes has in Adam too."""
     options = {option.name for option in rule.options}
     used = {key: value for key, value in group.items() if key in options or _UNUSED.get(key, ...) != value}
     return used | dict.fromkeys(options & {"decoupled_weight_decay"}, True)
 
 
-def floats_of_bitsandbytes(saved: Mapping[str, Any]) -> dict[str, Any]:
-    """For each moment, a tensor of the dtype that its values have: itself, or the scales of its codes."""
+def floats_of(rule: Rule, saved: Mapping[str, Any]) -> Mapping[str, Any]:
+    """For each state, a tensor of the dtype that its values have: itself, or the scales of bitsandbytes' codes."""
+    if not _is_of_bitsandbytes(rule, saved):
+        return saved
     state = {**saved, **saved.get(_NESTED, {})}
     return {name: state.get(f"absmax{number}", state.get(f"state{number}")) for number, name in _MOMENTS.items()}
 
 
-def state_of_bitsandbytes(saved: Mapping[str, Any], label: str) -> dict[str, Any]:
+def decoded(rule: Rule, saved: Mapping[str, Any], label: str) -> dict[str, Any]:
+    """A copy of one parameter's saved state, with bitsandbytes' moments decoded and under torch's names."""
+    if not _is_of_bitsandbytes(rule, saved):
+        return dict(saved)
     state = {key: value for key, value in {**saved, **saved.get(_NESTED, {})}.items() if key != _NESTED}
     if unread := sorted(state.keys() & {"max1", "max2", "gnorm_vec", "unorm_vec"}):
         raise StateError(f"bitsandbytes' state of {label} has '{unread[0]}', from an option that optdsl lacks")
     for number, name in _MOMENTS.items():
         value, table, scales = (state.pop(f"{key}{number}", None) for key in ("state", "qmap", "absmax"))
-        is_coded = (
-            table is not None or scales is not None or (isinstance(value, Tensor) and not value.is_floating_point())
-        )
-        if is_coded or value is not None:
-            state[name] = _looked_up(value, table, scales, f"'state{number}' of {label}") if is_coded else value
+        if table is not None or scales is not None or (isinstance(value, Tensor) and not value.is_floating_point()):
+            state[name] = _looked_up(value, table, scales, f"'state{number}' of {label}")
+        elif value is not None:
+            state[name] = value
     return state
 
 

@@ -1,6 +1,6 @@
 """Refuses a change of an option, such as a rank, that would give existing state another shape or basis."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from torch import Tensor
@@ -18,33 +18,26 @@ class Layouts:
 
     def restart(self, groups: Sequence[Group]) -> None:
         """Takes the state to fit the groups as they are, as it does after loading."""
-        self._made_under = {id(param): self._values(group) for param, group, _ in self._members(groups)}
+        self._made_under = {}
+        self.check(groups, {})
 
     def check(self, groups: Sequence[Group], state: Mapping[Tensor, Any], start: int = 0) -> None:
         """Refuses a change before state is created, used or saved. `start` is the first parameter's position."""
-        found = {}
-        for param, group, label in self._members(groups, start):
-            found[id(param)] = new = self._values(group)
+        found, rule = {}, self._rule
+        members = ((group, *each) for group in groups if self._names for each in enumerate(group["params"]))
+        for position, (group, index, param) in enumerate(members, start):
+            found[id(param)] = new = {name: group.get(name) for name in self._names}
             old = self._made_under.get(id(param), new)
-            if state.get(param) and old != new:
-                self._compare(param, label, group, old)
+            if not state.get(param) or old == new:
+                continue
+            label = label_of(group, index, position)
+            if _layout(rule, group, param, label) != _layout(rule, {**group, **old}, param, label):
+                changes = " and of ".join(f"{x} from {old[x]!r} to {new[x]!r}" for x in old if new[x] != old[x])
+                raise ValueError(
+                    f"{rule.name}: the change of {changes} would give the state of {label} another shape or basis. "
+                    "Undo it, or start the group's state again with `del optimizer.state[param]` for each"
+                )
         self._made_under |= found
-
-    def _members(self, groups: Sequence[Group], start: int = 0) -> Iterator[tuple[Tensor, Group, str]]:
-        places = ((group, index) for group in groups if self._names for index in range(len(group["params"])))
-        for position, (group, index) in enumerate(places, start):
-            yield group["params"][index], group, label_of(group, index, position)
-
-    def _values(self, group: Group) -> dict[str, Any]:
-        return {name: group.get(name) for name in self._names}
-
-    def _compare(self, param: Tensor, label: str, group: Group, old: Mapping[str, Any]) -> None:
-        if _layout(self._rule, group, param, label) != _layout(self._rule, {**group, **old}, param, label):
-            changes = (f"{name} from {was!r} to {group[name]!r}" for name, was in old.items() if group[name] != was)
-            raise ValueError(
-                f"{self._rule.name}: the change of {' and of '.join(changes)} would give the state of {label} another "
-                "shape or basis. Undo it, or start the group's state again with `del optimizer.state[param]` for each"
-            )
 
 
 def _deciding_options(rule: Rule) -> list[str]:
@@ -71,10 +64,6 @@ def _layout(rule: Rule, group: Group, param: Tensor, label: str) -> Any:
         for state in variant.states
         if state.is_kept and state.level not in ("element", "tensor") and holds(state.guard, flags)
     }
-    return (_steps_of(seen.shapes, seen.transposes), sizes) if sizes else None
-
-
-def _steps_of(shapes: Sequence[tuple[int, ...]], transposes: Sequence[bool]) -> list[Any]:
-    """The views, less those that change nothing."""
-    steps = zip(shapes, shapes[1:], transposes, strict=False)
-    return [(after, swaps) for before, after, swaps in steps if swaps or before != after]
+    steps = zip(seen.shapes, seen.shapes[1:], seen.transposes, strict=False)
+    views = [(after, swaps) for before, after, swaps in steps if swaps or before != after]
+    return (views, sizes) if sizes else None

@@ -9,21 +9,19 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optdsl.common.views import Seen
-from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.distributed.exchange import on_any_rank
-from optdsl.runtime.formats import Slots, format_of, slots_for, weight_keys
+from optdsl.runtime.formats import format_of, slots_for, weight_keys
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group, label_of, seen_as
-from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.rule import Rule, Variant
 from optdsl.runtime.model.settings import Settings
 from optdsl.runtime.placements import Owners, any_on_a_mesh, local
-from optdsl.runtime.released.checkpoints import is_left_out, without_left_out
-from optdsl.runtime.state import dialects, foreign, peers, pending, shared
+from optdsl.runtime.released.saved import is_left_out, without_left_out
+from optdsl.runtime.state import foreign, peers, shared
 from optdsl.runtime.state import groups as saved_groups
-from optdsl.runtime.state.allocation import Allocator
+from optdsl.runtime.state.allocation import PENDING, Allocator, is_unstepped, lacking
 from optdsl.runtime.state.origin import origin_of
-from optdsl.runtime.state.pending import PENDING
 from optdsl.runtime.state.store import StateStore
 
 
@@ -34,6 +32,7 @@ class _Entry(NamedTuple):
     label: str
     state: dict[str, Any]
     seen: Seen
+    variant: Variant
     group: dict[str, Any]  # As it will be after loading.
 
 
@@ -50,17 +49,24 @@ class Import:
 
         self.owners = Owners(rule, process_group)
         self._store = StateStore({}, {}, self.owners)
-        saved = dialects.read(rule, saved)
-        self.groups = self._merged_groups(saved)
+        saved = foreign.read(rule, saved)
+        loaded = [without_left_out(rule, group) for group in saved["param_groups"]]
+        state_keys = {key for each in saved["state"].values() if isinstance(each, Mapping) for key in each}
+        self._origin = origin_of(rule, loaded, state_keys)
+        self.groups = [saved_groups.merged(rule, *pair, self._origin) for pair in zip(groups, loaded, strict=True)]
         self._filled = [{**merged, "params": live["params"]} for merged, live in zip(self.groups, groups, strict=True)]
         self.other_state = dict(saved["state"])
         entries = list(self._take_entries())
         for key, state in self.other_state.items():
             if isinstance(state, Mapping) and state and (str(key).isdigit() or "step" in state):
                 raise StateError(f"the checkpoint has state for parameter {key!r}, which is in none of its groups")
-        self._require_ranks([entry for each in entries for entry in each])
+        all_entries = [entry for each in entries for entry in each]
+        # Owned state that was saved in shards has to be sent to its owner.
+        owned = {state.name for variant in rule.variants for state in variant.states if state.is_owned}
+        sent = [(each.param, each.group) for each in all_entries if any_on_a_mesh(map(each.state.get, owned))]
+        self.owners.require_sharers(sent, "load_state_dict()")
         if fills_template:
-            self._mark_if_unused([entry for each in entries for entry in each])
+            self._mark_if_unused(all_entries)
         for live, merged, members in zip(groups, self.groups, entries, strict=True):
             self._keep_extra_bits(merged, members)
             if "state_dtype" not in rule.own_keys and not merged["state_dtype"]:
@@ -68,14 +74,6 @@ class Import:
             saved_groups.check_shared(rule, merged, self._origin, is_stepped=any(entries))
             for entry in members:
                 self._copy_state(entry)
-
-    def _merged_groups(self, saved: Mapping[str, Any]) -> list[dict[str, Any]]:
-        rule, states = self._rule, [each for each in saved["state"].values() if isinstance(each, Mapping)]
-        groups = [without_left_out(rule, group) for group in saved["param_groups"]]
-        if any(foreign.is_of_bitsandbytes(rule, state) for state in states):
-            groups = [foreign.group_of_bitsandbytes(rule, group) for group in groups]
-        self._origin = origin_of(rule, groups, set().union(*states))
-        return [saved_groups.merged(rule, *pair, self._origin) for pair in zip(self._old_groups, groups, strict=True)]
 
     def _keep_extra_bits(self, group: dict[str, Any], entries: list[_Entry]) -> None:
         """Turns on `exact_weights` for a checkpoint that has it, unless the user has chosen."""
@@ -99,16 +97,10 @@ class Import:
                     state = dict(state)
                     if state.get("step") is None or is_left_out(state["step"]):
                         state["step"] = merged.get("step")  # Some libraries count for the whole group.
-                    entries.append(_Entry(param, label, state, seen_as(self._rule, merged, param, label), merged))
+                    seen = seen_as(self._rule, merged, param, label)
+                    entries.append(_Entry(param, label, state, seen, self._rule.variant_serving(seen, label), merged))
             position += len(group["params"])
             yield entries
-
-    def _require_ranks(self, entries: list[_Entry]) -> None:
-        """Checks that every rank is loading, if state that was saved in shards has to be sent to its owner."""
-        names = {state.name for variant in self._rule.variants for state in variant.states if state.is_owned}
-        sent = (each for each in entries if any_on_a_mesh(map(each.state.get, names)))
-        process_groups = [ranks.group for each in sent for ranks, _ in self.owners.sharers(each.param, each.group)]
-        require_every_rank(process_groups, "load_state_dict()", "the optimizer's state is gathered from all of them")
 
     def _mark_if_unused(self, entries: list[_Entry]) -> None:
         """Sets `step` to 0 if a checkpoint that counts no steps is all zeros, and so was saved before the first."""
@@ -125,13 +117,9 @@ class Import:
         A template is wider than those whatever was saved, so there the values decide, and not their dtype.
         """
         dtypes, loses = set(), False
-        for entry in entries:
-            is_foreign = foreign.is_of_bitsandbytes(self._rule, entry.state)
-            floats, step = (
-                foreign.floats_of_bitsandbytes(entry.state) if is_foreign else entry.state,
-                entry.state["step"],
-            )
-            for slot in self._slots(entry, settings).states:
+        for param, label, state, _, variant, _ in entries:
+            floats, step = foreign.floats_of(self._rule, state), state["step"]
+            for slot in slots_for(variant, param, param, label, settings).states:
                 value = local(floats.get(slot.name))
                 if slot.level != "element" or not isinstance(value, Tensor) or not memory.has_values(value):
                     continue
@@ -142,30 +130,28 @@ class Import:
             loses = on_any_rank(loses, group["params"])
         return reduce(torch.promote_types, dtypes) if loses else None
 
-    def _slots(self, entry: _Entry, settings: Settings) -> Slots:
-        param, label, _, seen, _ = entry
-        return slots_for(self._rule.variant_serving(seen, label), param, param, label, settings)
-
     def _copy_state(self, entry: _Entry) -> None:
-        param, label, _, _, group = entry
-        slots = self._slots(entry, settings := Settings.of(self._rule, group))
-        known = ["step", *(slot.name for slot in slots.all_states if slot.state.is_kept and not slot.is_hidden)]
-        saved = self._as_tensors(entry, known)
+        (param, label, saved, _, variant, group), rule = entry, self._rule
+        slots = slots_for(variant, param, param, label, settings := Settings.of(rule, group))
+        kept = [slot for slot in slots.all_states if slot.state.is_kept]
+        known = ["step", *(slot.name for slot in kept if not slot.is_hidden)]
+        saved = foreign.decoded(rule, saved, label)
+        for name in saved.keys() & known[1:]:
+            if format_of(name, saved[name]).is_cast:
+                saved[name] = foreign.readable(saved[name], f"state '{name}' of {label}")
         others = {key: value for key, value in saved.items() if key not in (*known, *weight_keys(), PENDING)}
         for key, value in others.items():
-            if key in self._rule.state_names or self._is_another_rules(key, value, param):
+            if key in rule.state_names or self._is_another_rules(key, value, param):
                 raise StateError(
                     f"the checkpoint has state '{key}' for {label}, whose keys are {', '.join(known)}: "
                     "it is another optimizer's, or another model's"
                 )
         self._check_complete(entry._replace(state=saved), known)
         on_device = settings.capturable or (settings.backend in ("fused", "triton") and param.is_cuda)
-        kept = [slot for slot in slots.all_states if slot.state.is_kept]
         wanted = [s for s in kept if not s.state.guard or saved.get(s.state.tracks or s.name) is not None]
         wanted += slots.of_weights
-        saved |= {
-            s.name: self._shaped(saved[s.name], param, group) for s in kept if s.state.is_flat and s.name in saved
-        }
+        for name in (slot.name for slot in kept if slot.state.is_flat and slot.name in saved):
+            saved[name] = self._shaped(saved[name], param, group)
         placements = self.owners.placements_for_states(param, group, [s.state for s in wanted], self._filled, label)
         with torch.no_grad():
             for slot in (each for each in wanted if isinstance(saved.get(each.name), Tensor)):
@@ -189,22 +175,25 @@ class Import:
         return not self._origin.is_ours and (is_unknown or key in peers.STATE_KEYS)
 
     def _check_complete(self, entry: _Entry, known: list[str]) -> None:
-        (param, label, saved, seen, group), rule = entry, self._rule
-        variant, held = rule.variant_serving(seen, label), {key for key in known if saved.get(key) is not None}
-        if saved["step"] is None and held and self._origin.counts_steps and variant.reads_step:
+        """Refuses the saved state of a stepped parameter if it lacks something that its run must have had."""
+        (param, label, saved, seen, variant, group), rule, origin = entry, self._rule, self._origin
+        has_state = any(saved.get(key) is not None for key in known)
+        if saved["step"] is None and has_state and origin.counts_steps and variant.reads_step:
             raise StateError(f"the checkpoint has no 'step' for {label}, on which {rule.name}'s update depends")
-        if held and param.numel() and not pending.is_unstepped(saved["step"]):
-            pending.refuse_lost(rule, variant, group, seen, saved, label, self._origin)
-
-    def _as_tensors(self, entry: _Entry, known: list[str]) -> dict[str, Any]:
-        """One parameter's saved state, with the codes of other libraries decoded."""
-        _, label, saved, *_ = entry
-        is_foreign = foreign.is_of_bitsandbytes(self._rule, saved)
-        saved = foreign.state_of_bitsandbytes(saved, label) if is_foreign else dict(saved)
-        for name in saved.keys() & known[1:]:
-            if format_of(name, saved[name]).is_cast:
-                saved[name] = foreign.readable(saved[name], f"state '{name}' of {label}")
-        return saved
+        if not (has_state and param.numel()) or is_unstepped(saved["step"]):
+            return
+        starting = rule.layers[1:] if PENDING in saved else origin.new_wrappers
+        for state in lacking(rule, variant, group, seen, saved):
+            # In torch's checkpoints, and in those of earlier releases, None stands for a state yet to be created.
+            is_none = state.name in saved and not (origin.is_named or state.follows_mode)
+            if any(state.name in each.states for each in starting) or (state.guard and (PENDING in saved or is_none)):
+                continue
+            switches = "" if state.follows_mode else " or ".join(state.guard_fields)
+            advice = "was changed just before saving, undo that in its 'param_groups', and redo it after loading"
+            raise StateError(
+                f"the checkpoint's state of {label} has been stepped, but lacks '{state.name}', on which {rule.name} "
+                f"depends: it is damaged, or another optimizer's." + (f" If {switches} {advice}" if switches else "")
+            )
 
     def _shaped(self, value: Any, param: Tensor, group: Group) -> Any:
         """Reshapes a peer's flat state, which has all elements, those that `every` picks, or one number for all."""

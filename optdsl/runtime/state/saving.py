@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from optdsl.common.views import Seen
-from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.formats import format_of, slots_for
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.arguments import make_plain, plain
@@ -17,8 +16,8 @@ from optdsl.runtime.model.rule import GroupValues, Rule, State, Variant
 from optdsl.runtime.model.settings import Settings, defaults_for
 from optdsl.runtime.model.view import level_shape
 from optdsl.runtime.placements import Placement, any_on_a_mesh
-from optdsl.runtime.state import dialects, origin, pending, shared
-from optdsl.runtime.state.allocation import filled_like
+from optdsl.runtime.state import foreign, origin, shared
+from optdsl.runtime.state.allocation import PENDING, filled_like, is_unstepped, lacking
 from optdsl.runtime.state.store import StateStore
 
 
@@ -30,6 +29,7 @@ class _Holder(NamedTuple):
     seen: Seen
     variant: Variant
     kept: list[tuple[State, Placement]]  # Its states that have values, and where they lie.
+    gathers: bool  # Whether saving those needs every rank that shares the parameter.
 
 
 def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: StateStore, is_template: bool) -> None:
@@ -42,65 +42,50 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
         saved_group[origin.RULE_KEY] = origin.name_of(rule)
         keys.update(zip(map(id, group["params"]), saved_group["params"], strict=True))
     holders = list(_holders(rule, groups, store))
-    _require_ranks(holders, store, "state_dict()")
+    store.owners.require_sharers(((each.param, each.group) for each in holders if each.gathers), "state_dict()")
     for holder in holders:
         saved["state"][keys[id(holder.param)]] = _saved_state(rule, holder, store, is_template)
-    dialects.write(rule, saved)
+    foreign.write(rule, saved)
 
 
 def with_whole_matrices(rule: Rule, groups: Sequence[Group], store: StateStore) -> dict[Tensor, Any]:
     """The state for a pickle, which has no process group, and so needs what other replicas hold."""
-    holders = [each for each in _holders(rule, groups, store) if not any_on_a_mesh([each.param])]
-    _require_ranks(holders, store, "pickle or deepcopy on this optimizer")
+    holders = [each for each in _holders(rule, groups, store) if each.gathers and not any_on_a_mesh([each.param])]
+    store.owners.require_sharers(((each.param, each.group) for each in holders), "pickle or deepcopy on this optimizer")
     state = store.visible.copy()
-    for param, *_, kept in holders:
+    for param, *_, kept, _ in holders:
         gathered = ((each, placement) for each, placement in kept if placement.gathers)
         state[param] = state[param] | {x.name: at.saved_form(param, x, state[param][x.name]) for x, at in gathered}
     return state
 
 
 def _holders(rule: Rule, groups: Sequence[Group], store: StateStore) -> Iterator[_Holder]:
-    for group in groups:
-        for param in group["params"]:
-            step = store.visible.get(param, {}).get("step")
-            if step is not None and (not isinstance(step, Tensor) or memory.has_values(step)):
-                seen = seen_as(rule, group, param, "a parameter")
-                if variant := rule.variant_for(len(seen.shape)):
-                    yield _Holder(param, group, seen, variant, _kept(param, group, variant, groups, store))
-
-
-def _kept(
-    param: Tensor, group: Group, variant: Variant, groups: Sequence[Group], store: StateStore
-) -> list[tuple[State, Placement]]:
-    """Each state of the rule's or of a format's, with its placement. What others have added is saved as it is."""
-    live = store.visible[param]
-    states = [each for each in variant.states if live.get(each.name) is not None]
-    others = (key for key in live if all(key != each.name for each in states))
-    states += [State(key, "element") for key in others if not format_of(key, live[key]).is_cast]
-    placements = store.owners.placements_for_states(param, group, states, groups, "a parameter")
-    return [(each, placements.of(each)) for each in states]
-
-
-def _require_ranks(holders: list[_Holder], store: StateStore, call: str) -> None:
-    """Checks that every rank is saving, if some state has to be gathered."""
-    process_groups = []
-    for param, group, *_, kept in holders:
-        values = ((each.name, store.visible[param][each.name], placement) for each, placement in kept)
-        if any(at.gathers or format_of(key, value).gathers(value, at) for key, value, at in values):
-            process_groups += [peers.group for peers, _ in store.owners.sharers(param, group)]
-    require_every_rank(process_groups, call, "the optimizer's state is gathered from all of them")
+    for param, group in ((member, each) for each in groups for member in each["params"]):
+        live = store.visible.get(param, {})
+        if (step := live.get("step")) is None or (isinstance(step, Tensor) and not memory.has_values(step)):
+            continue
+        seen = seen_as(rule, group, param, "a parameter")
+        if variant := rule.variant_for(len(seen.shape)):
+            states = [each for each in variant.states if live.get(each.name) is not None]
+            # Of the other keys, some are a format's. What a user or a library has added is saved as it is.
+            others = (key for key in live if all(key != each.name for each in states))
+            states += [State(key, "element") for key in others if not format_of(key, live[key]).is_cast]
+            placements = store.owners.placements_for_states(param, group, states, groups, "a parameter")
+            kept = [(each, placements.of(each)) for each in states]
+            gathers = any(at.gathers or format_of(x.name, live[x.name]).gathers(live[x.name], at) for x, at in kept)
+            yield _Holder(param, group, seen, variant, kept, gathers)
 
 
 def _saved_state(rule: Rule, holder: _Holder, store: StateStore, is_template: bool) -> dict[str, Any]:
-    param, group, seen, variant, kept = holder
-    state = {key: value for key, value in store.visible[param].items() if key != pending.PENDING}
+    param, group, seen, variant, kept, _ = holder
+    state = {key: value for key, value in store.visible[param].items() if key != PENDING}
     if isinstance(state["step"], Tensor):
         state["step"] = state["step"].cpu()
-    state |= _unused(rule, variant, group, param, seen, store.read(param), is_template)
-    if not pending.is_unstepped(state["step"]) and (waiting := pending.lacking(rule, variant, group, seen, state)):
+    state |= _unused(rule, holder, store.read(param), is_template)
+    if not is_unstepped(state["step"]) and (waiting := lacking(rule, variant, group, seen, state)):
         # torch can't flatten a state of None.
         state = {key: value for key, value in state.items() if all(key != each.name for each in waiting)}
-        state[pending.PENDING] = True
+        state[PENDING] = True
     for each, placement in kept:
         if (value := state.get(each.name)) is not None:
             form = format_of(each.name, value).saved_form(value, placement)
@@ -109,16 +94,13 @@ def _saved_state(rule: Rule, holder: _Holder, store: StateStore, is_template: bo
     return state
 
 
-def _unused(
-    rule: Rule, variant: Variant, group: Group, param: Tensor, seen: Seen, live: Mapping[str, Any], is_template: bool
-) -> dict[str, Any]:
+def _unused(rule: Rule, holder: _Holder, live: Mapping[str, Any], is_template: bool) -> dict[str, Any]:
     """What a checkpoint holds for each state that is allocated, and still waits for its first value."""
+    param, group, seen, variant, *_ = holder
     is_new = {state.tracks: live.get(state.name) for state in variant.states}
     unused: dict[str, Any] = {}
     for state in (each for each in variant.states if each.starts_late or each.asked_if_new):
-        if live.get(state.name) is None or not (
-            is_new.get(state.name) if state.name in is_new else live.get("step") == 0
-        ):
+        if live.get(state.name) is None or not (is_new[state.name] if state.name in is_new else live["step"] == 0):
             continue
         slots = slots_for(variant, param, param, "a parameter", Settings.of(rule, group))
         values = variant.group_values(read_options(rule, group) | given_names(rule, slots.machine_eps, seen))

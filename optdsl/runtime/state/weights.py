@@ -12,7 +12,7 @@ from optdsl.runtime.formats import weight_keys, weights_format
 from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule, State
 from optdsl.runtime.model.settings import Settings
-from optdsl.runtime.placements import Outline, Placements, local_tensors
+from optdsl.runtime.placements import Outline, local_tensors
 from optdsl.runtime.state.store import StateStore
 
 
@@ -22,19 +22,16 @@ def in_full(rule: Rule, groups: Sequence[Group], store: StateStore) -> dict[Tens
     for group in groups:
         settings = Settings.of(rule, group)
         for param in group["params"]:
-            placements = store.owners.placements_of(param, group)
-            found[param] = _joined(param.detach(), store.read(param), settings, placements)
+            format, detached = weights_format(param, settings), param.detach()
+            if (extra := store.read(param).get(key := f"param:{format.extra}")) is None:
+                found[param] = detached.to(torch.promote_types(param.dtype, torch.float32), copy=True)
+                continue
+            weights, states, *_ = store.owners.placements_of(param, group)
+            extra = states.local(format.live_form(extra, states, param, f"state '{key}'")).to(param.device)
+            outline = Outline(param.shape, range(param.ndim), param.stride())
+            joined = states.wrap(format.load(weights.local(detached), extra, torch.float32), param, outline)
+            found[param] = states.saved_form(detached, State("param", "element"), joined)
     return found
-
-
-def _joined(param: Tensor, state: Mapping[str, Any], settings: Settings, placements: Placements) -> Tensor:
-    format, (weights, states, *_) = weights_format(param, settings), placements
-    if (extra := state.get(key := f"param:{format.extra}")) is None:
-        return param.to(torch.promote_types(param.dtype, torch.float32), copy=True)
-    extra = states.local(format.live_form(extra, states, param, f"state '{key}'")).to(param.device)
-    outline = Outline(param.shape, range(param.ndim), param.stride())
-    joined = states.wrap(format.load(weights.local(param), extra, torch.float32), param, outline)
-    return states.saved_form(param, State("param", "element"), joined)
 
 
 def clear_extra_bits(states: Iterable[Mapping[str, Any]]) -> None:

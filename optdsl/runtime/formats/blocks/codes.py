@@ -58,12 +58,6 @@ def encode(values: Tensor, codes: Tensor, scales: Tensor, noise: Noise | None = 
         scales[rows] = torch.where(is_signed, -peak, peak).squeeze(-1)
 
 
-def fill(codes: Tensor, scales: Tensor, value: float) -> None:
-    """Writes the codes and the scales that give one finite value everywhere."""
-    codes.fill_(0 if value == 0 else 255 if value > 0 else 256 - 127)
-    scales.fill_(value + 0.0)
-
-
 def _chunks(codes: Tensor) -> Iterator[slice]:
     if codes.numel():
         rows = max(1, (_CPU_CHUNK if codes.is_cpu else _GPU_CHUNK) // codes[0].numel())

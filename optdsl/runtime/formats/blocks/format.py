@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.formats.base import Format
-from optdsl.runtime.formats.blocks.codes import BLOCK, decode, encode, fill, scales_shape
+from optdsl.runtime.formats.blocks.codes import BLOCK, decode, encode, scales_shape
 from optdsl.runtime.formats.blocks.tensor import Coded, Quantized
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import StateError
@@ -62,7 +62,8 @@ class Blocks(Format):
     @classmethod
     def fill(cls, held: list[Any], value: float) -> None:
         for each in held:
-            fill(each.codes, each.scales, value)
+            each.codes.fill_(0 if value == 0 else 255 if value > 0 else 256 - 127)
+            each.scales.fill_(value + 0.0)
 
     def lies_well(self, held: Tensor, like: Tensor | None) -> bool:
         return isinstance(held, Quantized)
