@@ -68,7 +68,7 @@ def test_exact_weights_equal_a_float32_run(gpu):
     torch.testing.assert_close(list(ours.float32_weights().values()), params_of(twin), rtol=2**-23, atol=1e-10)
 
 
-@rehearsed(is_quick=True)
+@rehearsed()
 def test_a_checkpoint_passes_through_the_cpu_bit_for_bit(gpu):
     first = train(build(AdamW, gpu, **BOTH), 1)
     second = resume(build(AdamW, gpu, **BOTH), resume(build(AdamW, gpu, device="cpu", backend="single", **BOTH), first))
