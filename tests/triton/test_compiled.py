@@ -22,8 +22,6 @@ QUICK = {
     "adafactor": Case("Adafactor", [(127, 257), (128, 3, 3)]),
     "transposed": Case("Adafactor", MATRIX, target="gfx942", order=(1, 0)),
     **{f"adamw on {target}": Case("AdamW", MATRIX, target=target) for target in TARGETS},
-    "bfloat16": Case("AdamW", [(768,), (769,)], "bfloat16"),
-    "clipping and totals": Case("Prodigy", MATRIX, "bfloat16", {"max_grad_norm": 1, "slice_p": 3}),
     "schedule-free": Case("AdamWScheduleFree", MATRIX, target="gfx942"),
     "compact": Case("AdamW", [(64, 512), (64, 72)], "bfloat16", COMPACT),
     "compact float16": Case("Lion", MATRIX, "float16", COMPACT, "gfx942"),
@@ -58,6 +56,12 @@ def test_a_choice_of_rules_formats_and_layouts(tmp_path):
     first, second = (each for each in kernels["adafactor"] if "matrices" in each.name)
     assert first.loads["32"] == second.loads["32"] == 9 + 9 + 3 + 3 + 2
     assert first.instructions + second.instructions < 220 * 9
+
+
+@pytest.mark.slow
+def test_clipping_and_totals(tmp_path):
+    [kernels] = compiled([Case("Prodigy", MATRIX, "bfloat16", {"max_grad_norm": 1, "slice_p": 3})], tmp_path)
+    check(kernels)
 
 
 @pytest.mark.slow

@@ -58,6 +58,8 @@ def test_every_format_has_a_case():
         options = {"state_dtype": state, "rounding": rounding, "exact_weights": is_exact}
         formats |= formats_in(launches_for(AdamW, [Layout((64, 64))], dtype, **options))
     assert formats == {name for case in CASES.values() for name in case.format.names}
+    # A kernel sees complex numbers as pairs of reals, so its config doesn't show them.
+    assert {case.format.dtype for case in CASES.values()} >= {torch.complex64, torch.complex128}
 
 
 # `counter` changes only for a tensor of 2³² elements, and has a test of its own.
