@@ -15,7 +15,6 @@ import threading
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cache, partial
-from importlib.resources import files
 from pathlib import Path
 
 import torch
@@ -24,21 +23,14 @@ from optdsl.common.folders import in_cache
 from optdsl.runtime.backends.c import cache as library_cache
 from optdsl.runtime.model.errors import BuildError
 
-_HEADERS = Path(str(files(__package__)))
+_HEADERS = Path(__file__).parent
 _ADVICE = "Install gcc or clang (`apt install gcc`, or `xcode-select --install` on macOS), or name one in CC."
 _NOT_STORED = "the C kernels could not be stored or loaded"
 
 # No -ffast-math: it breaks NaN handling, and can make the whole process flush subnormals. No contraction: a
 # loop's vector body and its tail must round alike.
-_REQUIRED: tuple[str, ...] = (
-    "-std=c11",
-    "-O2",
-    "-shared",
-    "-fno-math-errno",
-    "-fno-trapping-math",
-    "-ffp-contract=off",
-)
-_REQUIRED += () if sys.platform == "win32" else ("-fPIC",)
+_ARITHMETIC = ("-fno-math-errno", "-fno-trapping-math", "-ffp-contract=off")
+_REQUIRED = ("-std=c11", "-O2", "-shared", *_ARITHMETIC, *(() if sys.platform == "win32" else ("-fPIC",)))
 # GCC's flags for vectorising. Peeling a loop for alignment would make sums depend on addresses.
 _GCC: tuple[str, ...] = ("-ftree-vectorize", "-fvect-cost-model=dynamic", "--param=vect-max-peeling-for-alignment=0")
 # Scheduling puts other work between a root and the division that waits for it.

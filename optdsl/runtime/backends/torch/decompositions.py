@@ -3,7 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -18,18 +18,6 @@ def order(row: Tensor) -> Tensor:
     return decompose("order", row.nan_to_num())[0]
 
 
-def eigh(x: Tensor) -> list[Tensor]:
-    return _factors("eigh", x)
-
-
-def qr(x: Tensor) -> list[Tensor]:
-    return _factors("qr", x)
-
-
-def svd(x: Tensor) -> list[Tensor]:
-    return _factors("svd", x)
-
-
 def _factors(name: str, x: Tensor) -> list[Tensor]:
     """The factors of each matrix, or NaN for one that is not finite, on which LAPACK may raise or never return."""
     x = x.to(torch.promote_types(x.dtype, torch.float32))
@@ -39,6 +27,9 @@ def _factors(name: str, x: Tensor) -> list[Tensor]:
         return list(decompose(name, x))
     is_finite = x.isfinite().all((-2, -1), keepdim=True)
     return [torch.where(is_finite, each, torch.nan) for each in decompose(name, torch.where(is_finite, x, 0))]
+
+
+eigh, qr, svd = partial(_factors, "eigh"), partial(_factors, "qr"), partial(_factors, "svd")
 
 
 def decompose(name: str, x: Tensor) -> Sequence[Tensor]:
@@ -71,14 +62,6 @@ def _qr(x: Tensor) -> Sequence[Tensor]:
     return [q * signs if x.requires_grad else q.mul_(signs)]
 
 
-class _Reflections(NamedTuple):
-    """Some Householder reflections from row `start` on, whose product is `I - vectors @ mixing @ vectors.T`."""
-
-    start: int
-    vectors: Tensor
-    mixing: Tensor
-
-
 def _qr_in_panels(x: Tensor) -> tuple[Tensor, Tensor]:
     """A large matrix's q, and a matrix with r's diagonal, both stored column by column."""
     packed = x[:, : min(x.shape)].mT.clone(memory_format=torch.contiguous_format).mT
@@ -89,12 +72,15 @@ def _qr_in_panels(x: Tensor) -> tuple[Tensor, Tensor]:
     return q, packed
 
 
-def _reflect(x: Tensor, widths: Sequence[int]) -> Iterator[_Reflections]:
-    """Yields each panel's reflections, and leaves in `x` what `geqrf` would give."""
+def _reflect(x: Tensor, widths: Sequence[int]) -> Iterator[tuple[int, Tensor, Tensor]]:
+    """Leaves in `x` what `geqrf` would give, and yields each panel's Householder reflections.
+
+    They act from row `start` on, and their product is `I - vectors @ mixing @ vectors.T`.
+    """
     for start in range(0, x.shape[1], widths[0]):
         panel, rest = x[start:, start : start + widths[0]], x[start:, start + widths[0] :]
         if widths[1:]:
-            scales = torch.cat([each.mixing.diagonal() for each in _reflect(panel, widths[1:])])
+            scales = torch.cat([mixing.diagonal() for _, _, mixing in _reflect(panel, widths[1:])])
         else:
             packed, scales = torch.geqrf(panel)
             panel.copy_(packed)
@@ -103,7 +89,7 @@ def _reflect(x: Tensor, widths: Sequence[int]) -> Iterator[_Reflections]:
         overlaps = scales[:, None] * (vectors.mT @ vectors)
         mixing = torch.linalg.solve_triangular(overlaps, scales.diag(), upper=True, unitriangular=True)
         rest.addmm_(vectors, mixing.mT @ (vectors.mT @ rest), alpha=-1)
-        yield _Reflections(start, vectors, mixing)
+        yield start, vectors, mixing
 
 
 def _svd(x: Tensor) -> Sequence[Tensor]:

@@ -1,7 +1,7 @@
 """Products and reductions for generated matrix stages. Each treats the matrices of a stack apart."""
 
 from collections.abc import Callable, Sequence
-from functools import cache, reduce
+from functools import cache, partial, reduce
 from itertools import pairwise
 
 import torch
@@ -12,8 +12,6 @@ from optdsl.runtime.model import memory
 
 # Of a symmetric product on a CPU, only the bands of rows up to the diagonal are computed. Narrower ones would be slow.
 _BAND, _MOST_BANDS = 128, 8
-
-Axis = int | tuple[int, ...]
 
 
 def product(left: Tensor, right: Tensor, symmetric: bool = False) -> Tensor:
@@ -68,11 +66,9 @@ def add_gram_(base: Tensor, left: Tensor, right: Tensor, beta: ops.Value, alpha:
 @cache
 def _multiplies_quickly(dtype: torch.dtype) -> bool:
     """Whether this CPU has instructions for products in a dtype. If not, float32 gives the same exact products."""
-    has_instructions = {
-        torch.bfloat16: torch.cpu._is_avx512_bf16_supported,
-        torch.float16: torch.cpu._is_amx_fp16_supported,
-    }
-    return dtype not in has_instructions or has_instructions[dtype]()
+    if dtype == torch.bfloat16:
+        return torch.cpu._is_avx512_bf16_supported()
+    return dtype != torch.float16 or torch.cpu._is_amx_fp16_supported()
 
 
 def _suits_blas(factor: ops.Value) -> bool:
@@ -84,19 +80,7 @@ def _of_each_matrix(total: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return lambda x, axis=(-2, -1): total(x, axis, keepdim=True)
 
 
-sum, mean = _of_each_matrix(torch.sum), _of_each_matrix(torch.mean)
-amax, amin = _of_each_matrix(torch.amax), _of_each_matrix(torch.amin)
-
-
-def norm(x: Tensor, *axis: Axis) -> Tensor:
-    return _root(sum, x, *axis)
-
-
-def rms(x: Tensor, *axis: Axis) -> Tensor:
-    return _root(mean, x, *axis)
-
-
-def _root(total_of: Callable[..., Tensor], x: Tensor, *axis: Axis) -> Tensor:
+def _root(total_of: Callable[..., Tensor], x: Tensor, *axis: int | tuple[int, ...]) -> Tensor:
     """The root of a total of squares. Scaling by a power of two first keeps the squares within range."""
     work = torch.promote_types(x.dtype, torch.float32)
     peak = torch.maximum(amax(x.detach(), *axis), -amin(x.detach(), *axis)).to(work)
@@ -107,13 +91,15 @@ def _root(total_of: Callable[..., Tensor], x: Tensor, *axis: Axis) -> Tensor:
     return (torch.sqrt(ops.only_where(total != 0, total)) * scale).to(x.dtype)
 
 
+sum, mean = _of_each_matrix(torch.sum), _of_each_matrix(torch.mean)
+amax, amin = _of_each_matrix(torch.amax), _of_each_matrix(torch.amin)
+norm, rms = partial(_root, sum), partial(_root, mean)
+upper = torch.triu
+
+
 def widened(total: Tensor) -> Tensor:
     """A total of each tensor, in the dtype in which scalars are computed on its device."""
     return total.to(memory.widest_float(total.device))
-
-
-def upper(x: Tensor) -> Tensor:
-    return x.triu()
 
 
 def first_columns(x: Tensor, count: float) -> Tensor:

@@ -67,15 +67,12 @@ class Operands:
                 self._stored[name] = value.clone()
         for name in changed:
             for at, state in enumerate(self.states[name]):
-                state.copy_(self._unless_skipped(self._stored[name][at].reshape(state.shape), state))
-        return {name: self._output(name) for name in outputs}
-
-    def _unless_skipped(self, new: Tensor, old: Tensor) -> Tensor:
-        return new if self.skip is None else torch.where(self.skip.to(old.device).reshape(()) != 0, old, new)
-
-    def _output(self, name: str) -> Any:
-        value = self._stored[name] if name in self._stored else self.spread(0.0, "element")
-        return self.seen.undo(value.reshape(self.count, *self.seen.shape))
+                new = self._stored[name][at].reshape(state.shape)
+                if self.skip is not None:
+                    new = torch.where(self.skip.to(state.device).reshape(()) != 0, state, new)
+                state.copy_(new)
+        values = {name: self._stored[name] if name in self._stored else self.spread(0.0, "element") for name in outputs}
+        return {name: self.seen.undo(value.reshape(self.count, *self.seen.shape)) for name, value in values.items()}
 
 
 def stacked(tensors: Sequence[Tensor]) -> Tensor:
