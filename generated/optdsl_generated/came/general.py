@@ -26,7 +26,7 @@ def update_vector(
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * (ops.square(grad) + group.eps1)
     direction = grad * ops.rsqrt(exp_avg_sq)
     sum_square_direction = ops.square(direction).sum().double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction = ops.div(direction, direction_divisor)
     exp_avg = ops.lerp(exp_avg, direction, group.one_minus_beta1)
@@ -54,12 +54,12 @@ def update_matrix(
     if group.maximize:
         grad = -grad
     row_sum_square_grad = ops.square(grad).sum(-1, keepdim=True)
-    columns = ops.size(like, "columns")
+    columns = ops.size_of(like.shape, "columns")
     exp_avg_sq_row = (
         group.beta2 * exp_avg_sq_row + group.one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + group.eps1)
     )
     column_sum_square_grad = ops.square(grad).sum(-2, keepdim=True)
-    rows = ops.size(like, "rows")
+    rows = ops.size_of(like.shape, "rows")
     exp_avg_sq_col = (
         group.beta2 * exp_avg_sq_col + group.one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + group.eps1)
     )
@@ -72,7 +72,7 @@ def update_matrix(
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     sum_square_direction = ops.square(direction).sum().double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction = ops.div(direction, direction_divisor)
     exp_avg = ops.lerp(exp_avg, direction, group.one_minus_beta1)

@@ -27,7 +27,7 @@ def update_vector(
     exp_avg_sq.mul_(group.beta2).add_(grad.square().add_(group.eps1), alpha=ops.fit(group.one_minus_beta2, like))
     direction = exp_avg_sq.rsqrt().mul_(grad)
     sum_square_direction = ops.sum_of_squares(direction).item()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction.div_(direction_divisor)
     exp_avg.lerp_(direction, ops.fit(group.one_minus_beta1, like))
@@ -55,12 +55,12 @@ def update_matrix(
     if group.maximize:
         grad = grad.neg()
     row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    columns = ops.size(like, "columns")
+    columns = ops.size_of(like.shape, "columns")
     exp_avg_sq_row.mul_(group.beta2).add_(
         row_sum_square_grad.div_(columns).add_(group.eps1), alpha=ops.fit(group.one_minus_beta2, like)
     )
     column_sum_square_grad = ops.sum_of_squares(grad, axis=-2)
-    rows = ops.size(like, "rows")
+    rows = ops.size_of(like.shape, "rows")
     exp_avg_sq_col.mul_(group.beta2).add_(
         column_sum_square_grad.div_(rows).add_(group.eps1), alpha=ops.fit(group.one_minus_beta2, like)
     )
@@ -73,7 +73,7 @@ def update_matrix(
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad.mul(row_scale).mul_(rsqrt_exp_avg_sq_col)
     sum_square_direction = ops.sum_of_squares(direction).item()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction.div_(direction_divisor)
     exp_avg.lerp_(direction, ops.fit(group.one_minus_beta1, like))
@@ -112,7 +112,7 @@ def update_vector_capturable(
     exp_avg_sq.mul_(group.beta2).add_(grad.square().add_(group.eps1).mul_(group.one_minus_beta2))
     direction = exp_avg_sq.rsqrt().mul_(grad)
     sum_square_direction = ops.sum_of_squares(direction).double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction.div_(direction_divisor)
     exp_avg.lerp_(direction, ops.fit(group.one_minus_beta1, like))
@@ -141,12 +141,12 @@ def update_matrix_capturable(
     if group.maximize:
         grad = grad.neg()
     row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    columns = ops.size(like, "columns")
+    columns = ops.size_of(like.shape, "columns")
     exp_avg_sq_row.mul_(group.beta2).add_(
         row_sum_square_grad.div_(columns).add_(group.eps1).mul_(group.one_minus_beta2)
     )
     column_sum_square_grad = ops.sum_of_squares(grad, axis=-2)
-    rows = ops.size(like, "rows")
+    rows = ops.size_of(like.shape, "rows")
     exp_avg_sq_col.mul_(group.beta2).add_(
         column_sum_square_grad.div_(rows).add_(group.eps1).mul_(group.one_minus_beta2)
     )
@@ -159,7 +159,7 @@ def update_matrix_capturable(
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad.mul(row_scale).mul_(rsqrt_exp_avg_sq_col)
     sum_square_direction = ops.sum_of_squares(direction).double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), group.clip_threshold))
     direction.div_(direction_divisor)
     exp_avg.lerp_(direction, ops.fit(group.one_minus_beta1, like))

@@ -29,10 +29,10 @@ def update_any(
     agrees = ops.sign(exp_avg) * ops.sign(grad) > 0.0
     count = ops.real(agrees).sum().double()
     if group.rescale_is_share:
-        numel = ops.size(like, "numel")
+        numel = ops.size_of(like.shape, "numel")
         share = ops.maximum(ops.div(count, numel), 0.001)
     else:
-        numel = ops.size(like, "numel")
+        numel = ops.size_of(like.shape, "numel")
         share = ops.div(count + 1.0, numel)
     step_size = ops.div(ops.div(group.lr, 1.0 - ops.power(group.beta1, step)), share)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))

@@ -31,10 +31,10 @@ def update_any(
     agrees = torch.gt(exp_avg.sign().mul_(grad.sign()), ops.tensor(0.0, like))
     count = agrees.to(like.dtype).sum().item()
     if group.rescale_is_share:
-        numel = ops.size(like, "numel")
+        numel = ops.size_of(like.shape, "numel")
         share = ops.maximum(ops.div(count, numel), 0.001)
     else:
-        numel = ops.size(like, "numel")
+        numel = ops.size_of(like.shape, "numel")
         share = ops.div(count + 1.0, numel)
     step_size = ops.div(ops.div(group.lr, 1.0 - ops.power(group.beta1, step)), share)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
@@ -60,10 +60,10 @@ def update_any_capturable(
     agrees = torch.gt(exp_avg.sign().mul_(grad.sign()), ops.tensor(0.0, like))
     count = agrees.to(like.dtype).sum().double()
     if group.rescale_is_share:
-        numel = ops.size(like, "numel")
+        numel = ops.size_of(like.shape, "numel")
         share = ops.maximum(ops.div(count, numel), 0.001)
     else:
-        numel = ops.size(like, "numel")
+        numel = ops.size_of(like.shape, "numel")
         share = ops.div(count + 1.0, numel)
     step_size = ops.div(ops.div(group.lr, 1.0 - ops.power(group.beta1, step)), share)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))

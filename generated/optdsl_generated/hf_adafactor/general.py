@@ -30,7 +30,7 @@ def update_vector(
     if group.maximize:
         grad = -grad
     sum_square_param = ops.square(param).sum().double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -78,7 +78,7 @@ def update_matrix(
     if group.maximize:
         grad = -grad
     sum_square_param = ops.square(param).sum().double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -94,10 +94,10 @@ def update_matrix(
     weight = ops.power(step, group.decay_rate)
     one_minus_weight = 1.0 - weight
     row_sum_square_grad = ops.square(grad).sum(-1, keepdim=True)
-    columns = ops.size(like, "columns")
+    columns = ops.size_of(like.shape, "columns")
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + group.eps1)
     column_sum_square_grad = ops.square(grad).sum(-2, keepdim=True)
-    rows = ops.size(like, "rows")
+    rows = ops.size_of(like.shape, "rows")
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + group.eps1)
     column_sum_exp_avg_sq_row = exp_avg_sq_row.sum(-2, keepdim=True)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))

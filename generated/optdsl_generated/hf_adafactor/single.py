@@ -31,7 +31,7 @@ def update_vector(
     if group.maximize:
         grad = grad.neg()
     sum_square_param = ops.sum_of_squares(param).item()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -79,7 +79,7 @@ def update_matrix(
     if group.maximize:
         grad = grad.neg()
     sum_square_param = ops.sum_of_squares(param).item()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -95,12 +95,12 @@ def update_matrix(
     weight = ops.power(step, group.decay_rate)
     one_minus_weight = 1.0 - weight
     row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    columns = ops.size(like, "columns")
+    columns = ops.size_of(like.shape, "columns")
     exp_avg_sq_row.mul_(one_minus_weight).add_(
         row_sum_square_grad.div_(columns).add_(group.eps1), alpha=ops.fit(weight, like)
     )
     column_sum_square_grad = ops.sum_of_squares(grad, axis=-2)
-    rows = ops.size(like, "rows")
+    rows = ops.size_of(like.shape, "rows")
     exp_avg_sq_col.mul_(one_minus_weight).add_(
         column_sum_square_grad.div_(rows).add_(group.eps1), alpha=ops.fit(weight, like)
     )
@@ -142,7 +142,7 @@ def update_vector_capturable(
     if group.maximize:
         grad = grad.neg()
     sum_square_param = ops.sum_of_squares(param).double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -191,7 +191,7 @@ def update_matrix_capturable(
     if group.maximize:
         grad = grad.neg()
     sum_square_param = ops.sum_of_squares(param).double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if group.relative_step:
         if group.warmup_init:
@@ -207,10 +207,10 @@ def update_matrix_capturable(
     weight = ops.power(step, group.decay_rate)
     one_minus_weight = 1.0 - weight
     row_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    columns = ops.size(like, "columns")
+    columns = ops.size_of(like.shape, "columns")
     exp_avg_sq_row.mul_(one_minus_weight).add_(row_sum_square_grad.div_(columns).add_(group.eps1).mul_(weight))
     column_sum_square_grad = ops.sum_of_squares(grad, axis=-2)
-    rows = ops.size(like, "rows")
+    rows = ops.size_of(like.shape, "rows")
     exp_avg_sq_col.mul_(one_minus_weight).add_(column_sum_square_grad.div_(rows).add_(group.eps1).mul_(weight))
     column_sum_exp_avg_sq_row = exp_avg_sq_row.sum(-2, keepdim=True)
     row_scale_factor = column_sum_exp_avg_sq_row.div_(rows).sqrt_()

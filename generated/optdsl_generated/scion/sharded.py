@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime import each, ops
-from optdsl.runtime.backends.torch.rounds import Shards, Stores
+from optdsl.runtime.backends.torch.common import Shards, Stores
 
 from .rule import Rank2Group, VectorGroup
 

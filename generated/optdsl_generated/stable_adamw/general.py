@@ -32,7 +32,7 @@ def update_any(
     root = ops.sqrt(exp_avg_sq)
     direction = ops.div(grad, ops.maximum(root, group.eps))
     sum_square_direction = ops.square(direction).sum().double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     step_size = ops.div(group.lr, ops.maximum(1.0, ops.sqrt(ops.div(sum_square_direction, numel)) / 1.0))
     param_factor = 1.0 - step_size * group.weight_decay
     param_2 = param_factor * param

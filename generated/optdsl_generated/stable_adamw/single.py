@@ -33,7 +33,7 @@ def update_any(
     root = exp_avg_sq.sqrt()
     direction = grad.div(root.clamp_min(ops.fit(group.eps, like)))
     sum_square_direction = ops.sum_of_squares(direction).item()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     step_size = ops.div(group.lr, ops.maximum(1.0, ops.sqrt(ops.div(sum_square_direction, numel)) / 1.0))
     if group.has_weight_decay:
         param_factor = 1.0 - step_size * group.weight_decay
@@ -60,7 +60,7 @@ def update_any_capturable(
     root = exp_avg_sq.sqrt()
     direction = grad.div(root.clamp_min(ops.fit(group.eps, like)))
     sum_square_direction = ops.sum_of_squares(direction).double()
-    numel = ops.size(like, "numel")
+    numel = ops.size_of(like.shape, "numel")
     step_size = ops.div(group.lr, ops.maximum(1.0, ops.sqrt(ops.div(sum_square_direction, numel)) / 1.0))
     if group.has_weight_decay:
         param_factor = 1.0 - step_size * group.weight_decay

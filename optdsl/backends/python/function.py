@@ -17,7 +17,7 @@ from optdsl.schedule import Statement
 
 
 def which_size(given: Given) -> str:
-    """How `ops.size` is asked for it."""
+    """How `ops.size_of` is asked for it."""
     return f'"{given.name}"' if given.axis is None else str(given.axis)
 
 
@@ -58,7 +58,7 @@ class UpdatePrinter:
         return self.names[store.var]
 
     def size(self, given: Given) -> str:
-        return f"ops.size(like, {which_size(given)})"
+        return f"ops.size_of(like.shape, {which_size(given)})"
 
     def leaf(self, expr: Expr) -> Spelling:
         match expr:

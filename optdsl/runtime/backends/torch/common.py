@@ -1,15 +1,16 @@
-"""What the back ends made of torch operations share: chunks, and moving values in and out of slots."""
+"""What the back ends made of torch operations share: chunks, loads and stores, and rounds on shards."""
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backends.base import STREAM, Backend, Batch
+from optdsl.runtime.backends.base import STREAM, Backend, Batch, Partials, Run
 from optdsl.runtime.formats import Slot
 from optdsl.runtime.model.rounding import Draws, Noise
 from optdsl.runtime.model.rule import holds
@@ -17,6 +18,8 @@ from optdsl.runtime.model.rule import holds
 # A CPU gains from a chunk that stays in its cache, and a GPU from few launches.
 CPU_CHUNK_ELEMENTS = 1 << 18
 GPU_CHUNK_ELEMENTS = 1 << 25
+# The new value of each slot that a round stores, by name.
+Stores = dict[str, Any]
 
 
 class TorchBackend(Backend):
@@ -37,8 +40,16 @@ class TorchBackend(Backend):
         names = {*self.work.part.writes, *["step"] * self.work.part.advances}
         return names | {slot.extra.name for slot in self.work.slots.all if slot.extra and slot.name in names}
 
-    def load(self, batch: Batch, slot: Slot, chunk: list[int]) -> list[Tensor]:
-        """A slot's arrays for a chunk, in the working dtype."""
+    def load(self, batch: Batch, slot: Slot, chunk: list[int], step: Any) -> list[Any] | None:
+        """A slot's arrays for a chunk, in the working dtype, or None for a state that is not in use."""
+        if slot.state.source:
+            steps = step if isinstance(step, Tensor) else [step] * len(chunk)
+            params = (_stored(batch, self.work.slots.param, place)[0] for place in chunk)
+            return [self.indexed(batch, slot, *each) for each in zip(chunk, steps, params, strict=True)]
+        if slot.name not in batch.tensors:
+            return None
+        if self.is_direct:
+            return list(map(batch.tensors[slot.name].__getitem__, chunk))
         return [slot.format.load(*_stored(batch, slot, place), self.work.slots.work) for place in chunk]
 
     def counted(self, batch: Batch) -> list[Tensor]:
@@ -72,10 +83,6 @@ class TorchBackend(Backend):
             return None
         like = like.new_empty((), dtype=self.work.slots.work).expand(like.shape)
         return self._draws(batch, place, step, index).indexed(*slot.state.source, like)
-
-    def indexed_chunk(self, batch: Batch, slot: Slot, chunk: list[int], step: Any, like: list[Tensor]) -> list[Any]:
-        steps = step if isinstance(step, Tensor) else [step] * len(chunk)
-        return [self.indexed(batch, slot, *each) for each in zip(chunk, steps, like, strict=True)]
 
     def chunks(self, batch: Batch, keys: Iterable[Any]) -> Iterator[tuple[Any, list[int]]]:
         """The places in the batch that share a key, a few at a time so that temporaries stay bounded."""
@@ -122,6 +129,50 @@ class TorchBackend(Backend):
             for slot, stored, values in arrays:
                 if values[at] is not stored[at]:
                     slot.format.store(*_stored(batch, slot, place), values[at], noise, slot.number)
+
+    def in_rounds(self, batch: Batch, chunks: list[list[int]]) -> Run:
+        """Runs a part on shards, in chunks of one group each. It pauses after each round with that round's totals."""
+        work, counted = self.work, self.counted(batch)
+        running = [Shards(self, batch, chunk, torch.stack([counted[at] for at in chunk])) for chunk in chunks]
+        for at, each in enumerate(work.part.rounds):
+            function = getattr(work.rule.module("sharded"), f"{work.part.name}_round_{at}")
+            for shards in running:
+                with self.unless_skipped(batch, shards.chunk):
+                    stores = function(batch.scalars.values[batch.rows[shards.chunk[0]]], shards.step, shards)
+                    results = ((shards.slots[name], values) for name, values in stores.items())
+                    self.store_chunk(batch, shards.chunk, shards.step, results)
+            yield [
+                Partials(number, np.array(shards.chunk), shards.totals(reduction.name))
+                for number, reduction in each.in_use(work.flags)
+                for shards in running
+            ]
+
+
+class Shards:
+    """A chunk's tensors in one step, as the generated rounds see them."""
+
+    def __init__(self, backend: TorchBackend, batch: Batch, chunk: list[int], step: Tensor) -> None:
+        self._backend, self._batch, self.chunk, self.step = backend, batch, chunk, step
+        work = backend.work
+        self.slots = {slot.name: slot for slot in work.slots.all}
+        # What earlier rounds have left for later ones: only rows, columns and scalars.
+        self.kept: dict[str, Any] = {}
+        # Without memory of their own: the shapes of the whole tensors, and of the shards, in the working dtype.
+        one = torch.empty((), dtype=work.slots.work, device=work.device)
+        views = [work.views[lane] for lane in batch.lanes[chunk].tolist()]
+        self.wholes, self.like = [one.expand(view.whole) for view in views], [one.expand(view.shape) for view in views]
+
+    def load(self, name: str) -> Any:
+        """A slot in the working dtype, or None for a state that is not in use."""
+        if self.slots[name].level == "tensor" and name in self._batch.tensors:
+            return torch.stack([self._batch.tensors[name][place] for place in self.chunk])
+        return self._backend.load(self._batch, self.slots[name], self.chunk, self.step)
+
+    def totals(self, name: str) -> Sequence[Tensor]:
+        """A flat view of each parameter's totals of one reduction."""
+        if not isinstance(self.kept[name], Tensor):
+            self.kept[name] = [each.contiguous() for each in self.kept[name]]
+        return [each.view(-1) for each in self.kept[name]]
 
 
 def _stored(batch: Batch, slot: Slot, place: int) -> tuple[Tensor, Tensor | None]:

@@ -46,7 +46,7 @@ def stack(totals: list[Tensor], device: str | None = None) -> Tensor:
 
 
 def sizes(like: Sequence[Tensor], which: str | int, on_device: bool = False) -> Value:
-    values = [ops.size(param, which) for param in like]
+    values = [ops.size_of(param.shape, which) for param in like]
     if len(set(values)) == 1:
         return values[0]
     if not on_device:

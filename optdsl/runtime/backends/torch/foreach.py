@@ -6,7 +6,6 @@ import torch
 
 from optdsl.runtime.backends.base import Batch, Run
 from optdsl.runtime.backends.torch.common import TorchBackend
-from optdsl.runtime.backends.torch.rounds import in_rounds
 from optdsl.runtime.model.rule import GroupValues
 
 
@@ -16,7 +15,7 @@ class ForeachBackend(TorchBackend):
     def bind(self, batch: Batch) -> Run:
         work = self.work
         if work.pauses:
-            return in_rounds(self, batch, [chunk for _, chunk in self.chunks(batch, batch.rows.tolist())])
+            return self.in_rounds(batch, [chunk for _, chunk in self.chunks(batch, batch.rows.tolist())])
         suffix = "_capturable" if work.capturable else ""
         self._update = getattr(work.rule.module("foreach"), f"update_{work.part.name}{suffix}")
         return self._run(batch)
@@ -43,17 +42,12 @@ class ForeachBackend(TorchBackend):
     def _update_chunk(self, batch: Batch, chunk: list[int], values: GroupValues, scalars: dict[str, Any]) -> None:
         slots, arguments, in_place = self.work.slots, list[Any](), {}
         for slot in slots.all:
-            if slot.state.source:
-                arguments.append(self.indexed_chunk(batch, slot, chunk, scalars["step"], like=arguments[1]))
-                continue
-            if slot.level == "tensor" or slot.name not in batch.tensors:
+            if slot.level == "tensor":
                 arguments.append(scalars.get(slot.name))
                 continue
-            stored = batch.tensors[slot.name]
-            arrays = list(map(stored.__getitem__, chunk)) if self.is_direct else self.load(batch, slot, chunk)
+            arguments.append(self.load(batch, slot, chunk, scalars["step"]))
             if self.is_in_place(slot):
-                in_place[slot.name] = arrays
-            arguments.append(arrays)
+                in_place[slot.name] = arguments[-1]
         results = zip((slots.param, *slots.all[3:]), self._update(values, *arguments), strict=True)
         moved = [(slot, result) for slot, result in results if result is not in_place.get(slot.name)]
         self.store_chunk(batch, chunk, scalars["step"], moved)

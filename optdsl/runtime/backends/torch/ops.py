@@ -143,11 +143,6 @@ def _extreme(reduce: Callable[..., Tensor], of_none: float) -> Callable[..., Ten
 amax = _extreme(torch.amax, -math.inf)
 amin = _extreme(torch.amin, math.inf)
 
-
-def size(param: Tensor, which: str | int) -> float:
-    return size_of(param.shape, which)
-
-
 # torch.norm adds its terms one after another, so it drifts on long runs, and is slow across rows. torch.sum
 # does neither, but needs the squares in memory. Norms of short contiguous runs, summed, have neither fault.
 _SHORT_RUN = 4096

@@ -1,6 +1,7 @@
 """The single-tensor back end. It also serves what no other can: autograd, sparse gradients and empty tensors."""
 
-from functools import cached_property, partial
+import math
+from functools import cached_property
 from itertools import repeat
 from typing import Any
 
@@ -10,8 +11,6 @@ from torch import Tensor
 from optdsl.runtime.backends.base import Batch, Run
 from optdsl.runtime.backends.torch import ops
 from optdsl.runtime.backends.torch.common import TorchBackend
-from optdsl.runtime.backends.torch.rounds import in_rounds
-from optdsl.runtime.backends.torch.sparse import update_sparse
 from optdsl.runtime.formats import Slot
 
 
@@ -21,7 +20,7 @@ class SingleBackend(TorchBackend):
     def bind(self, batch: Batch) -> Run:
         work = self.work
         if work.pauses:
-            return in_rounds(self, batch, [[place] for place in range(len(batch.lanes))])
+            return self.in_rounds(batch, [[place] for place in range(len(batch.lanes))])
         # The general form works out of place, and selects on every condition that could be a tensor.
         self._general = work.differentiable or None in work.flags.values()
         self._eager = not (self._general or work.capturable)
@@ -40,7 +39,7 @@ class SingleBackend(TorchBackend):
                     self._count_only(values, step, states)
         elif batch.tensors["grad"][0].layout != torch.strided:
             for place, (_, *tensors) in enumerate(rows):
-                update_sparse(self.work, batch, place, tensors, partial(self.update_one, batch, place))
+                self._update_sparse(batch, place, tensors)
         elif self._eager and self._is_usual:
             for values, step, param, grad, *states in rows:
                 count = step.item() + 1
@@ -96,9 +95,45 @@ class SingleBackend(TorchBackend):
         # Autograd keeps the old values, and one result may be another's old value, so the stores must spare them.
         return loaded.clone() if self._general and loaded is tensor and slot.name != "grad" else loaded
 
+    def _update_sparse(self, batch: Batch, place: int, tensors: list[Any]) -> None:
+        """Updates just the rows that a sparse gradient names if the rule spares the rest, or else makes it dense."""
+        work, variant, row = self.work, self.work.variant, batch.rows[place]
+        held = dict(zip((slot.name for slot in (*work.slots.all, *work.slots.extras)), tensors, strict=True))
+        grad = held["grad"].to_sparse().coalesce()
+        full_size = [slot for slot in work.slots.states if slot.level == "element" and held[slot.name] is not None]
+        late = [slot for slot in full_size if slot.state.starts_late]
+        spares_rows = variant.only_named_rows_change and variant.only_named_rows_change(batch.scalars.options[row])
+        # A rule that reads the parameter's size would read that of the gathered rows.
+        if not (
+            spares_rows
+            and variant.is_elementwise_under(work.flags)
+            and all(slot.state.first and not slot.format.opens for slot in late)
+            and grad.sparse_dim()
+            and not (work.slots.block > 1 and (late or grad.sparse_dim() > 1))  # Only whole slices hold whole blocks.
+        ):
+            self.update_one(batch, place, list((held | {"grad": grad.to_dense()}).values()))
+            return
+        for slot in late:
+            if next((held[each.name] for each in variant.states if each.tracks == slot.name), held["step"] == 0):
+                slot.format.fill([held[slot.name]], float(getattr(batch.scalars.values[row], str(slot.state.first))))
+        rows = tuple(grad.indices())
+        names = "param", *(each.name for each in full_size), *(each.name for each in work.slots.extras)
+        gathered = {name: held[name][rows] for name in names if held[name] is not None}
+        index = _element_indices(grad) if work.reads_index else None
+        self.update_one(batch, place, list((held | gathered | {"grad": grad.values()}).values()), index)
+        for name, values in gathered.items():
+            held[name].index_put_(rows, values)
+
     def _count_only(self, values: Any, step: Tensor, states: list[Any]) -> None:
         """Steps a tensor without elements: it counts, and gives the smaller states their first values."""
         for state, tensor in zip((slot.state for slot in self.work.slots.states), states, strict=False):
             if tensor is not None and state.first and state.level != "element":
                 tensor.copy_(torch.where(step == 0, ops.tensor(getattr(values, state.first), tensor), tensor))
         step.add_(1.0)
+
+
+def _element_indices(grad: Tensor) -> Tensor:
+    """The row-major index in the whole tensor of each value of a coalesced gradient."""
+    starts = sum(index * math.prod(grad.shape[axis + 1 :]) for axis, index in enumerate(grad.indices()))
+    within = torch.arange(math.prod(grad.shape[grad.sparse_dim() :]), device=grad.device)
+    return torch.as_tensor(starts, device=grad.device)[:, None] + within
