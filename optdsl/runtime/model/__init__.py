@@ -1,1 +1,1 @@
-"""The frozen data that the rest of the runtime speaks in: rules, settings, slots and views."""
+"""The data that the rest of the runtime works on: rules, options, settings and views."""

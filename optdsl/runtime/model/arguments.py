@@ -2,7 +2,7 @@
 
 import difflib
 import warnings
-from collections.abc import Sequence
+from collections.abc import KeysView, Sequence
 from enum import Enum
 from functools import cache
 from typing import Any
@@ -10,18 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from optdsl.runtime.model.options import (
-    Group,
-    OptionTypeError,
-    computed_defaults,
-    flags_of,
-    read_options,
-    seen_as,
-)
+from optdsl.runtime.model.options import Group, OptionTypeError, computed_defaults, flags_of, read_options, seen_as
 from optdsl.runtime.model.rule import Options, Requirement, Rule
 from optdsl.runtime.model.settings import Settings, capture_refusal, defaults_for, dtype_named
 
-# These spell one choice, so a group that sets one of them inherits none.
+# These settings all choose the back end, so a group that sets one of them inherits none.
 _BACK_END = ("foreach", "fused", "backend")
 _PLAIN_TYPES = frozenset([float, int, bool, str, type(None)])
 
@@ -36,8 +29,8 @@ def plain(value: Any) -> Any:
 
 
 @cache
-def _argument_names(rule: Rule) -> frozenset[str]:
-    return frozenset([*(option.name for option in rule.options), *defaults_for(rule)])
+def _argument_names(rule: Rule) -> KeysView[str]:
+    return dict.fromkeys([*(option.name for option in rule.options), *defaults_for(rule)]).keys()
 
 
 def make_plain(rule: Rule, group: dict[str, Any]) -> None:
@@ -45,7 +38,7 @@ def make_plain(rule: Rule, group: dict[str, Any]) -> None:
     for name, value in group.items():
         if type(value) not in _PLAIN_TYPES and name in _argument_names(rule):
             value = value.value if isinstance(value, Enum) else value
-            is_foreign = isinstance(value, Sequence) and not isinstance(value, str | list)
+            is_foreign = isinstance(value, (tuple, Sequence)) and not isinstance(value, (str, list))
             group[name] = plain(tuple(value) if is_foreign else value)
     if group.get("state_dtype") is not None and "state_dtype" in defaults_for(rule):
         group["state_dtype"] = dtype_named(group["state_dtype"])
@@ -65,11 +58,8 @@ def complete_group(rule: Rule, group: dict[str, Any], defaults: Group, earlier: 
 def follow_aliases(rule: Rule, group: dict[str, Any], defaults: Group) -> None:
     """Gives a group each option that it holds only under an alias."""
     for alias in rule.aliases:
-        if (
-            alias.key in group
-            and alias.option not in group
-            and alias.applies(read_options(rule, {**defaults, **group}))
-        ):
+        is_alone = alias.key in group and alias.option not in group
+        if is_alone and alias.applies(read_options(rule, {**defaults, **group})):
             group[alias.option] = group[alias.key]
 
 
@@ -120,9 +110,9 @@ def broken(rule: Rule, requirement: Requirement, options: Options, *more: str) -
 
 def warn_of_near_misses(rule: Rule, group: Group, earlier: Sequence[Group]) -> None:
     """Warns of a key that is close to an argument's name, and so more likely a slip than a key of the user's own."""
-    if not (unknown := group.keys() - _argument_names(rule) - rule.own_keys - {"params", "param_names"}):
+    names = _argument_names(rule)
+    if not (unknown := group.keys() - names - rule.own_keys - {"params", "param_names"}):
         return
-    names = [*(option.name for option in rule.options), *defaults_for(rule)]
     members = {field.name: option.name for option in rule.options for field in option.fields}
     followed = {alias.key for alias in rule.aliases if alias.key in group and alias.applies(read_options(rule, group))}
     for key in map(str, unknown - followed):

@@ -14,15 +14,16 @@ from optdsl.common.views import Seen, see
 from optdsl.runtime.model.rule import Divisor, Field, Flags, Option, Options, Rule, Variant
 
 Group = Mapping[str, Any]
-# What becomes of an option that holds a tensor, given its name.
+# Turns an option that holds a tensor into the value that generated code gets. It takes the option's name too.
 TensorReader = Callable[[str, Tensor], Any]
 # A divisor that is zero in both of these steps is taken to be zero in all.
 _SOME_STEPS = (1.0, 2.0**20 + 1)
 _OWN_TYPES = {"float": float, "bool": bool}
+_EXPECTED = {"float": "a number or a one-element tensor", "int": "a whole number", "bool": "True or False"}
 
 
 class ZeroDivisorError(ZeroDivisionError, ValueError, RuntimeError):
-    """Options with which the update would divide by zero. It is torch's error for that, and each type of a refusal."""
+    """Options with which the update would divide by zero. Code that catches torch's error, or ours, catches it."""
 
 
 class OptionTypeError(TypeError, ValueError):
@@ -45,17 +46,16 @@ def read_option(rule: Rule, option: Option, value: Any, options: dict[str, Any],
     """Checks one option's value and puts it in `options`, member by member if it is a tuple."""
     if not option.is_tuple:
         options[option.name] = _converted(rule, option.fields[0], value, read_tensor)
-        return
-    if isinstance(value, str) and value in option.presets:
+    elif isinstance(value, str) and value in option.presets:
         options |= {option.name: value, **dict.fromkeys((field.name for field in option.fields), math.nan)}
-        return
-    if not _is_sequence(value) or len(value) != len(option.fields):
+    elif _is_sequence(value) and len(value) == len(option.fields):
+        options |= dict.fromkeys([option.name] if option.presets else ())
+        for field, member in zip(option.fields, value, strict=True):
+            options[field.name] = _converted(rule, field, member, read_tensor)
+    else:
         names = ", ".join(field.name for field in option.fields)
         presets = "".join(f" or {each!r}" for each in option.presets)
         raise OptionTypeError(f"{rule.name}: {option.name} must be a tuple ({names}){presets}, not {value!r}")
-    options |= dict.fromkeys([option.name] if option.presets else ())
-    for field, member in zip(option.fields, value, strict=True):
-        options[field.name] = _converted(rule, field, member, read_tensor)
 
 
 def computed_defaults(rule: Rule, group: Group, arguments: Group) -> dict[str, Any]:
@@ -116,7 +116,7 @@ def label_of(group: Group, index: int, position: int) -> str:
 
 
 def _is_sequence(value: Any) -> bool:
-    if isinstance(value, Sequence):
+    if isinstance(value, (tuple, Sequence)):  # The common type comes first, as testing for an abstract one is slow.
         return not isinstance(value, str)
     return isinstance(value, Tensor | np.ndarray) and value.ndim == 1
 
@@ -137,16 +137,11 @@ def _converted(rule: Rule, field: Field, value: Any, read_tensor: TensorReader) 
             return read_tensor(field.name, value)
     elif isinstance(value, np.ndarray) and value.size == 1:
         return _converted(rule, field, value.item(), read_tensor)
-    elif isinstance(value, Real) and (field.kind == "float" or float(value).is_integer()):
+    elif isinstance(value, (int, float, Real)) and (field.kind == "float" or float(value).is_integer()):
         return float(value)
     found = f"a {value.dtype} tensor of shape {tuple(value.shape)}" if isinstance(value, Tensor) else repr(value)
-    raise OptionTypeError(f"{rule.name}: {field.name} must be {_expected(field)}, not {found}")
-
-
-def _expected(field: Field) -> str:
-    kinds = {"float": "a number or a one-element tensor", "int": "a whole number", "bool": "True or False"}
-    expected = kinds.get(field.kind) or " or ".join(map(repr, field.choices))
-    return f"{expected}, or None" if field.optional else expected
+    expected = (_EXPECTED.get(field.kind) or " or ".join(map(repr, field.choices))) + ", or None" * field.optional
+    raise OptionTypeError(f"{rule.name}: {field.name} must be {expected}, not {found}")
 
 
 def is_capturing() -> bool:

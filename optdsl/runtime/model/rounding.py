@@ -18,8 +18,7 @@ otherwise repeat their bits. It is read as it is stored, and the shift leaves on
 `maximize`, nor a loss scale that is a power of two, nor a wider dtype changes the word.
 """
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -55,7 +54,7 @@ def multiplier_of(slot: int) -> int:
 class Draws:
     """The random bits of one parameter in one call. `index` is needed for a selection of its elements.
 
-    It computes in int32, which is twice as fast as int64. Those shifts copy the sign bit, hence the masks.
+    The arithmetic is in int32, which is twice as fast as int64. Its right shifts copy the sign bit, hence the masks.
     """
 
     def __init__(self, stream: int, step: float | Tensor, index: Tensor | None = None) -> None:
@@ -65,8 +64,12 @@ class Draws:
     def indexed(self, kind: str, number: int, like: Tensor) -> Tensor:
         """The values of a slot that is a function of each element's index, in the shape and dtype of `like`."""
         if kind == "uniform":
-            words = self._hash(FIRST_NOISE + number, self._indices(like))
-            return (words >> 9).bitwise_and_(2**23 - 1).to(like.dtype).add_(0.5).mul_(2.0**-23)
+            key = self._key(FIRST_NOISE + number)
+            x: Tensor = self._indices(like) + key  # The next three lines are `mix(x, key)`.
+            x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(FIRST)
+            x.bitwise_xor_((x >> 15).bitwise_and_(0x1FFFF)).bitwise_xor_(key).mul_(_signed(SECOND))
+            x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))
+            return (x >> 9).bitwise_and_(2**23 - 1).to(like.dtype).add_(0.5).mul_(2.0**-23)
         shift, bits = (LOW_INDEX_BITS, 32 - LOW_INDEX_BITS) if kind == "high" else (0, LOW_INDEX_BITS)
         return (self._indices(like) >> shift).bitwise_and_(2**bits - 1).to(like.dtype)
 
@@ -86,16 +89,8 @@ class Draws:
     def _key(self, number: int) -> Any:
         return _signed(mix(mix(self._stream + GOLDEN * number) ^ self._step))
 
-    def _hash(self, number: int, index: Tensor) -> Tensor:
-        key = self._key(number)
-        x: Tensor = index + key
-        x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF)).mul_(FIRST)
-        x.bitwise_xor_((x >> 15).bitwise_and_(0x1FFFF)).bitwise_xor_(key).mul_(_signed(SECOND))
-        return x.bitwise_xor_((x >> 16).bitwise_and_(0xFFFF))
 
-
-@dataclass(frozen=True)
-class Noise:
+class Noise(NamedTuple):
     """The int32 word of each element, from which every slot takes its bits for rounding."""
 
     words: Tensor

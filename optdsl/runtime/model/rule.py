@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import ModuleType
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from optdsl.common.interface import IDLE
 from optdsl.common.settings import settings_beside
@@ -24,11 +24,13 @@ Flags = Mapping[str, bool | None]
 Guard = tuple[tuple[str, bool], ...]
 Level = Literal["tensor", "matrix", "row", "column", "element", "shaped"]
 Scope = Literal["optimizer", "group"]
-# Some values by name, computed from options, shared states and totals.
+# Generated code that computes one value, or several by name, from options, shared states and totals.
+Formula = Callable[[Options], Any]
 Values = Callable[[Options], dict[str, Any]]
 
 
 def holds(guard: Guard, flags: Flags) -> bool | None:
+    """Whether a guard holds, or None if that depends on a tensor that can't be read."""
     tests = [None if flags[name] is None else flags[name] == value for name, value in guard]
     return False if False in tests else None if None in tests else True
 
@@ -37,8 +39,7 @@ def read_beside(file: str, name: str) -> str:
     return Path(file).with_name(name).read_text(encoding="utf-8")
 
 
-@dataclass(frozen=True)
-class Field:
+class Field(NamedTuple):
     """An option that holds one value, or a member of a tuple option."""
 
     name: str
@@ -47,110 +48,93 @@ class Field:
     choices: tuple[str, ...] = ()
 
 
-@dataclass(frozen=True)
-class Option:
+class Option(NamedTuple):
     name: str
     fields: tuple[Field, ...]
     default: Any
     is_tuple: bool = False
-    is_mode: bool = False  # No argument sets it, and methods do.
-    presets: tuple[str, ...] = ()  # What may stand in place of a tuple.
+    is_mode: bool = False  # Whether methods set it, in place of an argument.
+    presets: tuple[str, ...] = ()  # The words that may be given in place of the tuple.
 
 
-@dataclass(frozen=True)
-class Requirement:
-    holds: Callable[[Options], Any]
+class Requirement(NamedTuple):
+    holds: Formula
     text: str
     fields: tuple[str, ...]
-    on_rank: bool = False
-    binds_groups: bool = True
+    on_rank: bool = False  # Whether it reads a parameter's rank.
+    binds_groups: bool = True  # If not, only the constructor's arguments must meet it.
     advice: str = ""
-    before_views: bool = False
+    before_views: bool = False  # Whether it reads the rank from before the spec's views.
 
 
-@dataclass(frozen=True)
-class Alias:
+class Alias(NamedTuple):
     """A key under which a group may give an option."""
 
     key: str
     option: str
-    applies: Callable[[Options], Any]
+    applies: Formula
 
 
-@dataclass(frozen=True)
-class Default:
+class Default(NamedTuple):
     """What a group gets for an option that it leaves out. `value` reads the arguments, and `applies` the group."""
 
     option: str
-    value: Callable[[Options], Any]
-    applies: Callable[[Options], Any]
+    value: Formula
+    applies: Formula
 
 
-@dataclass(frozen=True)
-class Divisor:
+class Divisor(NamedTuple):
     """Something that the update divides by, and that is made of `names` and `step` alone."""
 
     names: tuple[str, ...]
-    is_zero: Callable[[Options], Any]
-    fields: tuple[str, ...]  # All that `is_zero` reads.
+    is_zero: Formula
+    fields: tuple[str, ...]  # The options that `is_zero` reads.
 
 
-@dataclass(frozen=True)
-class State:
+class State(NamedTuple):
     name: str
     level: Level
-    # What it is allocated with.
-    fill: float = 0.0
-    # Whether its first update replaces that, and with which group value, if it is one.
-    starts_late: bool = False
-    first: str | None = None
-    # Whether the rule reads its old value, and whether it asks if the state is new.
-    is_read: bool = True
+    fill: float = 0.0  # The value that it is allocated with.
+    starts_late: bool = False  # Whether its first update replaces `fill` with a computed value.
+    first: str | None = None  # The name of that value, if it is a group value.
+    is_read: bool = True  # Whether the rule reads its old value.
     asked_if_new: bool = False
     holds_squares: bool = False
     squeezed: bool = False
-    # The words that close its declaration.
-    is_precise: bool = False
+    is_precise: bool = False  # This and the next two are the words that may close its declaration.
     is_wide: bool = False
     is_flat: bool = False
-    follows_mode: bool = False  # It is dropped when its guard stops holding.
-    # It is created once these flags have these values. They depend on `guard_fields`.
-    guard: Guard = ()
-    guard_fields: tuple[str, ...] = ()
-    # For a hidden scalar that holds 1 until a guarded state is first used: the name of that state.
-    tracks: str | None = None
-    # These two are not kept: a parameter's term of a total, and the kind and number of a function of the index.
-    is_term: bool = False
-    source: tuple[str, int] | None = None
-    # Whether it lies with the owner of its parameter's matrices. A shaped one has these rows and columns.
-    is_owned: bool = False
-    sides: Callable[[Options], tuple[float, float]] | None = None
+    follows_mode: bool = False  # Whether it is dropped when its guard stops holding.
+    guard: Guard = ()  # The state is created once this holds.
+    guard_fields: tuple[str, ...] = ()  # The options that the guard depends on.
+    tracks: str | None = None  # Set for a hidden scalar that holds 1 until the state of this name is first used.
+    is_term: bool = False  # Whether it is scratch for a parameter's term of a total.
+    source: tuple[str, int] | None = None  # For scratch that is a function of the index: its kind and number.
+    is_owned: bool = False  # Whether it is stored on the rank that owns its parameter's matrices.
+    sides: Callable[[Options], tuple[float, float]] | None = None  # The rows and columns of a shaped state.
 
     @property
     def is_kept(self) -> bool:
         return not (self.is_term or self.source)
 
 
-@dataclass(frozen=True)
-class SharedState:
+class SharedState(NamedTuple):
     """A number that is a key of each group."""
 
     name: str
     scope: Scope
-    first: Callable[[Options], Any]
+    first: Formula
     is_read: bool = True
-    needs_gradients: bool = False  # Whether it rests on a total over its group, and so waits for a gradient there.
+    needs_gradients: bool = False  # Whether it needs a total over its group, and so waits for a gradient there.
 
 
-@dataclass(frozen=True)
-class Total:
-    name: str  # Also that of the slot of each parameter's term.
+class Total(NamedTuple):
+    name: str  # The slot of each parameter's term has this name too.
     operator: Literal["sum", "amax", "amin"]
     scope: Scope
 
 
-@dataclass(frozen=True)
-class Reduction:
+class Reduction(NamedTuple):
     """A reduction to `level`. Shards that split an axis which it `reduces` must combine their totals."""
 
     name: str
@@ -160,13 +144,12 @@ class Reduction:
     guard: Guard = ()
 
     def leaves_totals(self, in_phases: bool) -> bool:
-        """A phase finishes those within a matrix on the spot."""
+        """Whether its totals go through memory. A phase finishes a reduction within a matrix on the spot."""
         return self.level == "tensor" or not in_phases
 
 
-@dataclass(frozen=True)
-class Round:
-    """Some loops of the schedule, and the reductions that they make. Only later rounds read those."""
+class Round(NamedTuple):
+    """Some loops of the schedule, and the reductions that they make. Only later rounds read the totals."""
 
     loops: int
     reductions: tuple[Reduction, ...] = ()
@@ -174,13 +157,12 @@ class Round:
     phases: int = 0
 
     def in_use(self, flags: Flags, in_phases: bool = False) -> list[tuple[int, Reduction]]:
-        """Those that leave totals in memory, each with its number."""
+        """The reductions that run under these flags and leave totals in memory, each with its number."""
         numbered = enumerate(self.reductions)
         return [(at, each) for at, each in numbered if holds(each.guard, flags) and each.leaves_totals(in_phases)]
 
 
-@dataclass(frozen=True)
-class Part:
+class Part(NamedTuple):
     """Generated code for some of a variant's work. It changes the slots that it `writes`."""
 
     name: str
@@ -188,22 +170,20 @@ class Part:
     advances: bool = True  # Only the last part of the update counts the step.
     has_axes: bool = False
     shape_axes: tuple[int, ...] = ()
-    # How shards take it together. An elementwise rule has none.
-    rounds: tuple[Round, ...] = ()
+    rounds: tuple[Round, ...] = ()  # Shards combine their totals after each. An elementwise rule has none.
 
 
 @dataclass(frozen=True, eq=False)
 class MatrixStage:
     """A variant's work on whole matrices, which is done when its guard holds."""
 
-    before: Part  # It writes the inputs, and the last part reads the outputs.
-    # Scratch slots, each in use when its guard holds.
-    inputs: Mapping[str, Guard]
+    before: Part  # The part that writes the inputs. The variant's last part reads the outputs.
+    inputs: Mapping[str, Guard]  # Inputs and outputs are scratch slots, each in use when its guard holds.
     outputs: Mapping[str, Guard]
-    writes: tuple[str, ...] = ()  # Among the owned states.
+    writes: tuple[str, ...] = ()  # The owned states that it changes.
     scalars: tuple[str, ...] = ()  # What it reads of `step` and the hidden states.
     guard: Guard = ()
-    flags: tuple[str, ...] = ()  # Those that it branches on, and that may rest on a tensor.
+    flags: tuple[str, ...] = ()  # The flags that it branches on and that may depend on a tensor.
     reads_host: bool = False  # Whether it takes its scalars as numbers, and can't be captured.
     spans_batch: bool = False  # Whether one matrix's result depends on others of its parameter.
 
@@ -221,14 +201,14 @@ class Variant:
     number_count: int
     last: Part
     # For each optional option: whether the update would do arithmetic on its None.
-    none_misuses: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)
+    none_misuses: Mapping[str, Formula] = field(default_factory=dict)
     divisors: tuple[Divisor, ...] = ()
     reads_step: bool = False
     # Present if the spec accepts sparse gradients: whether the rows that one doesn't name stay as they are.
-    only_named_rows_change: Callable[[Options], Any] | None = None
-    looks_beyond: tuple[Guard, ...] = ((),)  # When an element's update depends on others, or on the shape.
+    only_named_rows_change: Formula | None = None
+    looks_beyond: tuple[Guard, ...] = ((),)  # The cases in which an element's update reads others, or the shape.
     # For a method: whether it would leave alone a parameter that has no state, and one that has.
-    changes_nothing: tuple[Callable[[Options], Any], ...] = ()
+    changes_nothing: tuple[Formula, ...] = ()
     reads_ndim: bool = False
     reads_shape: bool = False
     stage: MatrixStage | None = None
@@ -261,26 +241,25 @@ class Variant:
 
     @property
     def is_elementwise(self) -> bool:
-        """Whatever the options are."""
+        """Whether each element is updated by itself, whatever the options are."""
         return not self.looks_beyond
 
     def is_elementwise_under(self, flags: Flags) -> bool:
         return all(holds(guard, flags) is False for guard in self.looks_beyond)
 
 
-@dataclass(frozen=True)
-class Layer:
+class Layer(NamedTuple):
     """What one spec contributes to a rule: the innermost optimizer, or a wrapper around it."""
 
     name: str
-    keys: tuple[str, ...]  # Of a group: its options, modes and shared states.
-    states: tuple[str, ...]  # Of a parameter.
+    keys: tuple[str, ...]  # Its keys in a group: options, modes and shared states.
+    states: tuple[str, ...]  # Its keys in a parameter's state.
     methods: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)
 class Rule:
-    """An update. Each of its methods and measures is described in the same way."""
+    """Describes an optimizer's update, or one of its methods or measures."""
 
     name: str
     package: str
@@ -289,7 +268,7 @@ class Rule:
     options: tuple[Option, ...]
     requirements: tuple[Requirement, ...]
     variants: tuple[Variant, ...]
-    views: tuple[View[Callable[[Options], Any]], ...] = ()
+    views: tuple[View[Formula], ...] = ()
     fixed: tuple[str, ...] = ()  # The fields that the views, and the shapes of states, are made of.
     aliases: tuple[Alias, ...] = ()
     defaults: tuple[Default, ...] = ()
@@ -300,26 +279,24 @@ class Rule:
     peer: str | None = None  # The class of `torch.optim` that it stands for.
     pinned: Mapping[str, Any] = field(default_factory=dict)
     # Numbers for logging. Their functions find `step` and the scalar states among their options.
-    reports: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)
-    checks: tuple[Requirement, ...] = ()  # For each call.
+    reports: Mapping[str, Formula] = field(default_factory=dict)
+    checks: tuple[Requirement, ...] = ()  # The requirements that are checked at every call.
     shared: tuple[SharedState, ...] = ()
-    # They run first, in order. Each reads the parameters, and makes its `totals`.
-    measures: tuple[Rule, ...] = ()
+    measures: tuple[Rule, ...] = ()  # The read-only rules that run first, in order, each to make its `totals`.
     totals: tuple[Total, ...] = ()
-    # The shared values that its variants take as they take options, and the shared states and modes that it leaves.
-    given: Values | None = None
+    given: Values | None = None  # Computes the shared values that the variants take as they take options.
     given_names: tuple[str, ...] = ()
-    results: Values | None = None
-    modes: Values | None = None
+    results: Values | None = None  # Computes the shared states that a call leaves.
+    modes: Values | None = None  # Computes the modes that a call leaves.
     equal: tuple[str, ...] = ()  # The options that all groups must agree in.
-    partitions: Callable[[Options], Any] | None = None  # Whether each rank has its own flat part of the parameters.
-    precise_if: Mapping[str, Callable[[Options], Any]] = field(default_factory=dict)  # By the name of a state.
+    partitions: Formula | None = None  # Whether each rank has its own flat part of the parameters.
+    precise_if: Mapping[str, Formula] = field(default_factory=dict)  # For each state: when it is kept out of 8 bits.
     methods: Mapping[str, Rule] = field(default_factory=dict)
     opening: tuple[str, ...] = ()  # The methods that a step calls first.
-    probe: tuple[str, ...] = ()  # Those that it calls between two evaluations of a closure.
+    probe: tuple[str, ...] = ()  # The methods that a step calls between two evaluations of a closure.
     strides: tuple[str, ...] = ()  # The options that `every` is given.
     reads_grad: bool = True
-    layers: tuple[Layer, ...] = ()  # Innermost first.
+    layers: tuple[Layer, ...] = ()  # The optimizer and its wrappers, innermost first.
     prefers_exact_weights: bool = False
 
     @cached_property
@@ -328,7 +305,7 @@ class Rule:
 
     @cached_property
     def own_keys(self) -> frozenset[str]:
-        """Those of a group that the spec declares."""
+        """The keys of a group that the spec declares."""
         return frozenset([each.name for each in self.options] + [each.name for each in self.shared])
 
     @cached_property
@@ -385,7 +362,7 @@ class Rule:
 
     @cached_property
     def switches(self) -> dict[str, bool]:
-        """The first values of the modes that the spec declares. The others count calls."""
+        """The first values of the modes that the spec declares, which leaves out the counters of calls."""
         return {name: first for name, first in self.first_modes.items() if isinstance(first, bool)}
 
     @cached_property
@@ -407,7 +384,7 @@ class Rule:
 
     @cached_property
     def family(self) -> list[Rule]:
-        """Itself, and its measures and methods."""
+        """This rule, its measures and its methods, at any depth."""
         return [self, *(each for member in (*self.measures, *self.methods.values()) for each in member.family)]
 
     def spelled(self, name: str, options: Options) -> str:

@@ -16,6 +16,8 @@ from optdsl.runtime.model.options import Group, OptionTypeError, read_options, u
 from optdsl.runtime.model.rule import Rule
 
 REAL_DTYPES = (torch.float32, torch.float64, torch.bfloat16, torch.float16)
+_FLOATS = (None, *REAL_DTYPES)  # Any other `state_dtype` asks for a format that is not floats.
+_LIMIT_OF = methodcaller("get", "max_grad_norm")
 
 
 @cache
@@ -26,15 +28,13 @@ def defaults_for(rule: Rule, kept: str | None = None) -> Mapping[str, Any]:
 
 
 def setting_of(rule: Rule, group: Group, name: str) -> Any:
-    """A group's checked value of one setting, which is the default if the spec hides it."""
-    setting = SETTINGS[name]
-    value = setting.default if name in rule.own_keys else group.get(name, setting.default)
-    return value if value is setting.default else _checked(setting, value)
+    """A group's value of one setting, which is the default if the spec hides it."""
+    return SETTINGS[name].default if name in rule.own_keys else group.get(name, SETTINGS[name].default)
 
 
 def max_grad_norm_of(rule: Rule, groups: Sequence[Group]) -> float:
     """The limit on the norm of all gradients, or 0 if they are not measured."""
-    limits = list(map(methodcaller("get", "max_grad_norm"), groups)) if "max_grad_norm" in defaults_for(rule) else []
+    limits = list(map(_LIMIT_OF, groups)) if "max_grad_norm" in defaults_for(rule) else []
     distinct = dict(zip(map(id, limits), limits, strict=True)).values()  # So that no Python runs for each group.
     if len(found := {0.0 if each is None else _checked(SETTINGS["max_grad_norm"], each) for each in distinct}) > 1:
         raise ValueError(f"the norm is that of all groups, so they need one max_grad_norm, and have {sorted(found)}")
@@ -47,7 +47,7 @@ def dtype_named(name: Any) -> Any:
 
 
 class ConflictError(ValueError, RuntimeError):
-    """Arguments that contradict each other. torch raises a RuntimeError for those that it has."""
+    """Arguments that contradict each other. It is a RuntimeError too, since torch's optimizers raise that."""
 
 
 def capture_refusal(rule: Rule) -> ConflictError:
@@ -59,7 +59,7 @@ def capture_refusal(rule: Rule) -> ConflictError:
 
 @dataclass(frozen=True)
 class Settings:
-    """What a plan depends on in a group, beside the flags of its options. The limit on the norm is not among it."""
+    """What a plan depends on in a group, beside the flags of its options. `max_grad_norm` is left out."""
 
     backend: str  # The argument's value, or "fused" for the kernels of whichever device holds a tensor.
     capturable: bool
@@ -81,7 +81,7 @@ class Settings:
         }
         given.pop("max_grad_norm", None)
         precise: tuple[str, ...] = ()
-        if given.get("state_dtype") == torch.int8 and rule.precise_if:
+        if rule.precise_if and given.get("state_dtype") not in _FLOATS:
             options = read_options(rule, {**rule.first_modes, **group})
             precise = tuple(name for name, holds in rule.precise_if.items() if holds(options))
         fixed = tuple(map(unread_options(rule, group).__getitem__, rule.fixed)) if rule.fixed else ()
@@ -95,7 +95,7 @@ def _resolved(prefers_exact: bool, precise: tuple[str, ...], fixed: tuple[Any, .
     differentiable, exact = bool(given["differentiable"]), given["exact_weights"]
     if differentiable and backend in ("fused", "c", "triton"):
         raise ConflictError("autograd can't pass through a kernel: drop differentiable=True or the back end")
-    if differentiable and (given["state_dtype"] == torch.int8 or exact):
+    if differentiable and (given["state_dtype"] not in _FLOATS or exact):
         raise ConflictError("autograd can't pass through 8-bit state or exact weights: drop differentiable=True")
     return Settings(
         backend=backend,
@@ -118,11 +118,11 @@ def _checked(setting: Setting, value: Any) -> Any:
                 return bool(value)
             raise OptionTypeError(f"{setting.name} must be True or False, not the string {value!r}")
         case "int":
-            if isinstance(value, Integral):
+            if isinstance(value, (int, Integral)):
                 return int(value)
             expected = "an int"
         case "limit":
-            if isinstance(value, Real) and not isinstance(value, bool) and float(value) >= 0:
+            if isinstance(value, (float, int, Real)) and not isinstance(value, bool) and float(value) >= 0:
                 return float(value)
             expected = "a number that is 0 or more, or None"
         case _:
