@@ -1,5 +1,10 @@
-"""Has `dcp.load` read an optimizer's checkpoint as the files hold it, whatever keys and dtypes the live one has."""
+"""Has `dcp.load` read an optimizer's checkpoint as the files hold it, whatever keys and dtypes the live one has.
 
+The keys of a flattened state dict are "state.<parameter>.<key>" and "param_groups.<parameter>.<key>".
+"""
+
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -10,9 +15,37 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflat
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from optdsl.runtime.distributed import dtensors
-from optdsl.runtime.integrations.dcp.flat import Vacant, by_prefix, unflattened
 from optdsl.runtime.model.view import Shape
 from optdsl.runtime.state.origin import RULE_KEY
+
+# In a flattened state dict, each parameter of an optimizer of ours has such a key.
+_FLAT_RULE_KEY = re.compile(rf"param_groups\.(.*)\.{re.escape(RULE_KEY)}")
+
+
+class Vacant(dict[str, Any]):
+    """Stands in a flattened state dict for a key that must stay there, though nothing is to be read for it.
+
+    `dcp.load` hands back only the top-level keys that it was given, so `added` carries the entries for any others.
+    """
+
+    def __init__(self, added: Mapping[str, Any] | None = None) -> None:
+        super().__init__()
+        self.added = added or {}
+
+
+def by_prefix(keys: Iterable[str]) -> dict[str, list[str]]:
+    """For each part of a key that ends before a dot, the rest of every key that starts with it."""
+    found = defaultdict(list)
+    for key in keys:
+        parts = key.split(".")
+        for at in range(1, len(parts)):
+            found[".".join(parts[:at])].append(".".join(parts[at:]))
+    return dict(found)
+
+
+def unflattened(section: dict[str, Any]) -> dict[str, Any]:
+    """Undoes the flattening of a state that is a dict, as 8-bit state is."""
+    return unflatten_state_dict(section, {key: tuple(key.split(".")) for key in section})
 
 
 def set_up_planner(
@@ -62,7 +95,7 @@ class _Files:
             groups = request.get("param_groups")
             if isinstance(groups, list) and isinstance(request.get("state"), dict):
                 self._fit_nested(request["state"], groups, prefix)
-            elif names := _flattened_names(request):
+            elif names := [found[1] for key in request if (found := _FLAT_RULE_KEY.fullmatch(str(key)))]:
                 self._fit_flat(request, names, prefix)
         for key, value in request.items() if isinstance(request, dict) else enumerate(request):
             if isinstance(value, dict | list):
@@ -116,10 +149,3 @@ class _Files:
         path = tuple(self._paths.get(f"{prefix}.{rest}", ()))
         tails = (path[at:] for at in range(len(path)))
         return next((tail for tail in tails if ".".join(map(str, tail)) == rest), tuple(rest.split(".")))
-
-
-def _flattened_names(request: Mapping[Any, Any]) -> list[str]:
-    """The parameters of our optimizers, if `request` is a flattened state dict."""
-    start, end = "param_groups.", f".{RULE_KEY}"
-    keys = (key for key in request if isinstance(key, str) and key.startswith(start) and key.endswith(end))
-    return [key.removeprefix(start).removesuffix(end) for key in keys]

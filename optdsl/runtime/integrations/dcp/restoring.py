@@ -12,8 +12,7 @@ from torch.utils._pytree import tree_leaves_with_path, tree_map_only, tree_map_w
 
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.distributed.transfer import replicas
-from optdsl.runtime.integrations.dcp import flat
-from optdsl.runtime.integrations.dcp.reading import sharded_alike
+from optdsl.runtime.integrations.dcp.reading import Vacant, by_prefix, sharded_alike, unflattened
 from optdsl.runtime.model.view import Shape
 
 
@@ -31,6 +30,7 @@ def allocate_state(original: Callable[..., None], optimizer: Any) -> None:
 
 
 def load_state(original: Callable[..., None], model: Any, optimizers: Iterable[Any], saved: Any, info: Any) -> None:
+    """Loads each optimizer of ours whole, and leaves any other to torch."""
     for optimizer in optimizers:
         if info.handle_optim and _is_ours(optimizer):
             _load(original, model, optimizer, saved, info)
@@ -56,11 +56,28 @@ def _load(original: Callable[..., None], model: Any, optimizer: Any, saved: Any,
         optimizer.load_state_dict(_own_part(model, optimizer, saved, info))
 
 
-def _nested(saved: Mapping[str, Any], names: list[list[Any]], optimizer: Any) -> dict[str, Any]:
-    """The usual form of a flattened state dict. A group without parameters, which that lacks, stays as it is."""
-    nested = flat.nested(saved, names)
-    pairs = zip(nested["param_groups"], optimizer.param_groups, strict=True)
-    return nested | {"param_groups": [group if group["params"] else dict(live) for group, live in pairs]}
+def _nested(flat: Mapping[str, Any], names: list[list[Any]], optimizer: Any) -> dict[str, Any]:
+    """The usual form of a flattened state dict. `names` has the names of each parameter of each group."""
+    entries = {key: value for key, value in flat.items() if not isinstance(value, Vacant)}
+    for vacant in (each for each in flat.values() if isinstance(each, Vacant)):
+        entries |= vacant.added
+    rests, groups = by_prefix(entries), []
+
+    def section(prefix: str) -> dict[str, Any]:
+        return {rest: entries[f"{prefix}.{rest}"] for rest in rests.get(prefix, ())} | dict(entries.get(prefix, {}))
+
+    def saved_name(tied: Iterable[str]) -> str:
+        for name in sorted(tied):
+            if section(f"param_groups.{name}"):
+                return name
+        raise KeyError(f"the checkpoint has no parameter {' or '.join(map(repr, sorted(tied)))}")
+
+    for group, live in zip(names, optimizer.param_groups, strict=True):
+        saved = list(map(saved_name, group))
+        # The flattened form lacks a group without parameters, which so stays as it is.
+        groups.append(section(f"param_groups.{saved[0]}") | {"params": saved} if saved else dict(live))
+    state = {name: unflattened(section(f"state.{name}")) for group in groups for name in group["params"]}
+    return {"state": state, "param_groups": groups}
 
 
 def _own_part(model: Any, optimizer: Any, saved: Mapping[str, Any], info: Any) -> dict[str, Any]:

@@ -51,7 +51,7 @@ class Template:
 def _is_zero(rate: Any) -> bool:
     if isinstance(rate, Tensor):  # A learned rate of 0 has a gradient, which only a real step gives.
         return not (rate.requires_grad or is_capturing()) and memory.has_values(rate) and not rate
-    return isinstance(rate, Real) and not rate
+    return isinstance(rate, (float, Real)) and not rate
 
 
 def _has_zero_gradients(inputs: Inputs, has_lr: bool) -> bool:
