@@ -156,7 +156,7 @@ def test_passes_in_two_threads_stay_apart():
 
 
 def test_removing_it_leaves_torch_as_it_was(monkeypatch):
-    monkeypatch.setattr("optdsl.runtime.integrations.adapters.autograd._watchers", set())
+    monkeypatch.setattr("optdsl.runtime.integrations.adapters.autograd._watchers", [])
     monkeypatch.setattr(torch.autograd, "_engine_run_backward", entry := torch.autograd.graph._engine_run_backward)
     with optdsl.step_in_backward(layers_and_optimizer()[1]), optdsl.step_in_backward(layers_and_optimizer()[1]):
         assert torch.autograd._engine_run_backward.unwatched is entry

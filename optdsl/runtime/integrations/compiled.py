@@ -6,11 +6,10 @@ stays behind a handle. A graph with no other work needs none of them, so its cos
 """
 
 import ast
-import contextlib
 import itertools
 import operator
 import weakref
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, Literal
 
 import torch
@@ -18,6 +17,7 @@ from torch import Tensor
 
 from optdsl.common.settings import SETTINGS
 from optdsl.runtime.integrations import compiled_graph
+from optdsl.runtime.integrations.adapters.base import params_of
 from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.inputs import Inputs
@@ -58,33 +58,32 @@ def _known(setting: Any) -> Any:
     return operator.index(setting) if isinstance(setting, int) else setting
 
 
-def _suits_an_operator(inputs: Inputs) -> bool:
-    return not (
-        # A subclass that takes over dispatch, as DTensor does, may run the operator on other tensors, or twice.
-        any(type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ for param in inputs.params)
-        # The operator has no derivative.
-        or any(group.get("differentiable") for group in inputs.groups)
-    )
-
-
-def prepare_alone(optimizer: Any) -> bool:
-    """Whether the step is all that the graph does, so that Dynamo need see no parameter. If so, starts its builds."""
+def _can_be_an_operator(optimizer: Any, graph_allows: Callable[[Any], bool]) -> bool:
+    """Whether the step can go in the graph. If so, starts to build its kernels while torch's compiler works."""
     inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
-    if not (_suits_an_operator(inputs) and compiled_graph.is_alone(optimizer)):
+    # A subclass that takes over dispatch, as DTensor does, may run the operator on other tensors, or twice.
+    if any(type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ for param in inputs.params):
+        return False
+    try:
+        if any(group.get("differentiable") for group in inputs.groups) or not graph_allows(optimizer):
+            return False
+    except (ImportError, AttributeError):  # This release of torch lacks the private hooks.
         return False
     optimizer._optdsl.start_builds(inputs)
     return True
 
 
+def prepare_alone(optimizer: Any) -> bool:
+    """Whether the step is all that the graph does, so that Dynamo need see no parameter."""
+    return _can_be_an_operator(optimizer, compiled_graph.is_alone)
+
+
 def prepare(optimizer: Any, traced: list[list[Any]]) -> Mode:
     """Chooses how the graph holds the step. `traced` is the outline of the groups that the traced code has."""
-    inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
-    is_live = traced == outline(inputs.groups, optimizer._optdsl.rule)
-    if not is_live or not (_suits_an_operator(inputs) and compiled_graph.watch(optimizer)):
+    is_live = traced == outline(optimizer.param_groups, optimizer._optdsl.rule)
+    if not (is_live and _can_be_an_operator(optimizer, compiled_graph.watch)):
         return "eager"
-    # The C compiler works while torch's does.
-    optimizer._optdsl.start_builds(inputs)
-    return "on copies" if any(param.is_complex() for param in inputs.params) else "in place"
+    return "on copies" if any(param.is_complex() for param in params_of(optimizer)) else "in place"
 
 
 def trace_step(mode: Mode, rule: Rule, groups: Sequence[Group], handle: int) -> bool:
@@ -132,11 +131,8 @@ def _members(option: Any) -> Sequence[Any]:
     return option if isinstance(option, (tuple, list)) else (option,)
 
 
-def _run(
-    positions: Iterable[int], grads: list[Tensor], tensors: list[Tensor], numbers: list[float], kinds: str, handle: int
-) -> None:
-    """Steps the live parameters at `positions`, with the graph's gradients and options."""
-    optimizer = _optimizers[handle]
+def _traced_groups(optimizer: Any, tensors: list[Tensor], numbers: list[float], kinds: str) -> list[dict[str, Any]]:
+    """Copies of the live groups, with the options that the graph has passed to the operator."""
     lists: dict[str, Iterator[Any]] = {"tensor": iter(tensors), "number": iter(numbers)}
     pending = iter(kinds.split("\n"))
 
@@ -149,22 +145,24 @@ def _run(
         for name in (option.name for option in optimizer._optdsl.rule.options_in_groups):
             live = group[name]
             group[name] = tuple(map(as_traced, live)) if isinstance(live, tuple | list) else as_traced(live)
-
-    count = sum(len(group["params"]) for group in groups)
-    optimizer._optdsl_update(groups, list(map(dict(zip(positions, grads, strict=True)).get, range(count))))
-
-
-def _stepped(handle: int, skipped: list[int]) -> dict[int, Tensor]:
-    """The live parameters that have a gradient in the graph, by position."""
-    groups = _optimizers[handle].param_groups
-    params = dict(enumerate(itertools.chain.from_iterable(group["params"] for group in groups)))
-    return {position: params[position] for position in sorted(params.keys() - skipped)}
+    return groups
 
 
 def _run_in_place(params: list[Tensor], grads: list[Tensor], skipped: list[int], *rest: Any) -> None:
-    stepped = _stepped(handle=rest[-1], skipped=skipped)
-    with _standing_in(stepped.values(), params):
-        _run(stepped.keys(), grads, *rest)
+    *options, handle = rest
+    optimizer = _optimizers[handle]
+    live = params_of(optimizer)
+    positions = sorted(set(range(len(live))).difference(skipped))
+    grad_at = dict(zip(positions, grads, strict=True))
+    # State is keyed by the live parameters, so each is pointed at any copy of it that the graph has handed over.
+    swapped = [(live[at], live[at].data, x) for at, x in zip(positions, params, strict=True) if live[at] is not x]
+    try:
+        for param, _, copy in swapped:
+            param.data = copy
+        optimizer._optdsl_update(_traced_groups(optimizer, *options), list(map(grad_at.get, range(len(live)))))
+    finally:
+        for param, data, _ in swapped:
+            param.data = data
 
 
 def _run_on_copies(params: list[Tensor], *rest: Any) -> list[Tensor]:
@@ -175,30 +173,15 @@ def _run_on_copies(params: list[Tensor], *rest: Any) -> list[Tensor]:
 
 def _run_alone(handle: int) -> None:
     optimizer = _optimizers[handle]
-    groups = optimizer.param_groups
-    if any(group.get("differentiable") for group in groups):
+    if any(group.get("differentiable") for group in optimizer.param_groups):
         raise RuntimeError("this step was compiled before a group had differentiable=True: call torch.compiler.reset()")
-    optimizer._optdsl_update(groups)
+    optimizer._optdsl_update(optimizer.param_groups)
     # torch's operations count no writes inside an operator, and the graph counts only the declared ones.
-    params = (param for group in groups for param in group["params"])
-    torch.autograd.graph.increment_version([param for param in params if param.grad is not None])
+    torch.autograd.graph.increment_version([param for param in params_of(optimizer) if param.grad is not None])
 
 
 def _copy(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor).copy_(tensor)
-
-
-@contextlib.contextmanager
-def _standing_in(own: Iterable[Tensor], given: list[Tensor]) -> Iterator[None]:
-    """Points each parameter at the copy of it that the graph has handed over, since state is keyed by `own`."""
-    swapped = [(param, param.data, copy) for param, copy in zip(own, given, strict=True) if param is not copy]
-    try:
-        for param, _, copy in swapped:
-            param.data = copy
-        yield
-    finally:
-        for param, data, _ in swapped:
-            param.data = data
 
 
 def _define(schema: str, run: Callable[..., Any], fake: Callable[..., Any], *tags: torch.Tag) -> None:

@@ -46,18 +46,14 @@ def is_alone(optimizer: Any) -> bool:
 
     The traced code must have no other work on tensors, and no pending changes. If work follows, the tracing restarts.
     """
+    output, _ = _traced_output()
+    if any(map(_is_work, output.graph.nodes)) or _has_pending_changes(output.side_effects, optimizer):
+        return False
 
     def has_company(module: fx.GraphModule) -> bool:
         return sum(map(_is_work, module.graph.nodes)) > 1 or _uses_state(output, optimizer)
 
-    try:
-        output, _ = _traced_output()
-        if any(map(_is_work, output.graph.nodes)) or _has_pending_changes(output.side_effects, optimizer):
-            return False
-        reason = "compiled code does other work after an optimizer's step"
-        return _assume_not(has_company, optimizer, _had_company, reason)
-    except (ImportError, AttributeError):
-        return False
+    return _assume_not(has_company, optimizer, _had_company, "compiled code does other work after an optimizer's step")
 
 
 def _has_pending_changes(effects: Any, optimizer: Any) -> bool:
@@ -73,21 +69,15 @@ def _has_pending_changes(effects: Any, optimizer: Any) -> bool:
 
 
 def watch(optimizer: Any) -> bool:
-    """Whether the graph that Dynamo is tracing may hold the step. If so, has the graph edited when it is complete.
-
-    It may not if the traced code uses the state, which the operator changes unseen, or if torch lacks these hooks.
-    """
-    try:
-        output, _ = _traced_output()
-        if _uses_state(output, optimizer):
-            return False
-        reason = "compiled code uses an optimizer's state after its step"
-        if not _assume_not(lambda _: _uses_state(output, optimizer), optimizer, _used_state, reason):
-            return False
-        if _edit not in output.register_finalizer_fns:
-            output.add_graph_finalizer(_edit)
-    except (ImportError, AttributeError):
+    """Whether the graph may hold the step, which changes the state unseen. If so, has the finished graph edited."""
+    output, _ = _traced_output()
+    if _uses_state(output, optimizer):
         return False
+    reason = "compiled code uses an optimizer's state after its step"
+    if not _assume_not(lambda _: _uses_state(output, optimizer), optimizer, _used_state, reason):
+        return False
+    if _edit not in output.register_finalizer_fns:
+        output.add_graph_finalizer(_edit)
     return True
 
 
@@ -123,8 +113,7 @@ def _keep_copies_apart(graph: fx.Graph, step: fx.Node, later: list[fx.Node]) -> 
 
     Inductor would drop a copy of what an operator wrote, and return the parameter itself, which the next step changes.
     """
-    params: list[fx.Node] = []
-    fx.map_arg(step.args[0], params.append)
+    params: Any = step.args[0]
     returned = _copied_to_outputs(params, later)
     with graph.inserting_before(step.next):
         for param in params:

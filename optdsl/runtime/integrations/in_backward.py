@@ -11,19 +11,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.runtime.integrations.adapters import autograd, clipping_functions, gradient_users
+from optdsl.runtime.integrations.adapters import autograd, gradient_users
 from optdsl.runtime.model.settings import max_grad_norm_of
 from optdsl.runtime.plan.call import Call
 from optdsl.runtime.plan.inputs import Inputs
 
 
-class StepInBackward(ExitStack):
-    """What `step_in_backward` returns. `remove()`, or leaving its `with` block, restores ordinary steps."""
-
-    remove = ExitStack.close
-
-
-def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
+def step_in_backward(optimizer: torch.optim.Optimizer) -> "StepInBackward":
     """Has `backward()` update each parameter as soon as its gradient is complete, and free that gradient.
 
     The result is that of `backward()` and then `step()`. Each backward pass is one step, and nothing can come
@@ -32,10 +26,7 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> StepInBackward:
     if not hasattr(optimizer, "_optdsl"):
         raise TypeError(f"step_in_backward takes an optimizer that optdsl built, not {type(optimizer).__name__}")
     _check_independent(optimizer)
-    hooks = StepInBackward()
-    hooks.callback(optimizer._optdsl.plans.clear)
-    _Stepper(optimizer, hooks)
-    return hooks
+    return StepInBackward(optimizer)
 
 
 def _check_independent(optimizer: Any) -> None:
@@ -51,26 +42,29 @@ class _Progress:
     """How far one backward pass has got with one optimizer's parameters, which are known by their ids."""
 
     updated: set[int] = field(default_factory=set)
-    waiting: dict[int, Tensor] = field(default_factory=dict)  # Those whose gradients may still grow.
+    waiting: dict[int, Tensor] = field(default_factory=dict)  # The parameters whose gradients may still grow.
 
 
-class _Stepper:
-    """Keeps a hook on each of an optimizer's parameters that trains, until `hooks` is closed."""
+class StepInBackward(ExitStack):
+    """Keeps a hook on each parameter that trains. `remove()`, or leaving its `with` block, restores ordinary steps."""
 
-    def __init__(self, optimizer: Any, hooks: ExitStack) -> None:
-        self._optimizer, self._hooks = optimizer, hooks
+    remove = ExitStack.close
+
+    def __init__(self, optimizer: Any) -> None:
+        super().__init__()
+        self._optimizer = optimizer
         self._hooked: dict[int, Tensor] = {}
         self._places: dict[int, list[tuple[int, int]]] = {}  # Each listing of a parameter: its group, and its index.
         self._progress: dict[autograd.BackwardPass, _Progress] = {}
-        self._updates: Counter[int] = Counter()  # Of each parameter, since `step()` was last called.
+        self._updates: Counter[int] = Counter()  # How often each parameter was updated since the last `step()`.
         # Libraries are looked for at the first gradient, by when they have taken the model over.
         self._is_checked, self._factors = False, list[Tensor]()
         # A backward pass or a step inside compiled code would have Dynamo trace the hooks.
         self._on_gradient = torch.compiler.disable(self._take_gradient)
-        hooks.enter_context(autograd.watching(self))
-        hooks.enter_context(clipping_functions.listening(self._refuse_clipping))
-        hooks.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._refuse_accumulation)))
-        hooks.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._end_step)))
+        self.callback(optimizer._optdsl.plans.clear)
+        self.enter_context(autograd.watching(self))
+        self.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._refuse_accumulation)))
+        self.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._end_step)))
         self._follow_parameters()
 
     def begin(self, backward: autograd.BackwardPass) -> None:
@@ -81,13 +75,13 @@ class _Stepper:
         backward.at_its_end.push(partial(self._end_pass, backward))
 
     def _follow_parameters(self) -> None:
-        """Parameters may be added or unfrozen at any time between two passes."""
+        """Hooks the parameters that have been added or unfrozen since the last pass, and notes where each is."""
         places: dict[int, list[tuple[int, int]]] = {}
         for number, group in enumerate(self._optimizer.param_groups):
             for index, param in enumerate(group["params"]):
                 places.setdefault(id(param), []).append((number, index))
                 if param.requires_grad and id(param) not in self._hooked:
-                    self._hooks.enter_context(param.register_post_accumulate_grad_hook(self._on_gradient))
+                    self.enter_context(param.register_post_accumulate_grad_hook(self._on_gradient))
                     self._hooked[id(param)] = param
         self._places = places
 
@@ -147,17 +141,15 @@ class _Stepper:
             grad = param.grad  # The first listing's step frees it.
             for number, index in self._places[id(param)]:
                 group, position = groups[number], sum(map(len, map(itemgetter("params"), groups[:number]))) + index
-                alone = group | {
-                    key: group[key][index : index + 1] for key in ("params", "param_names") if key in group
-                }
-                inputs = Inputs([alone], executor.store(optimizer.state), [grad], position)
+                own = {key: group[key][index : index + 1] for key in ("params", "param_names") if key in group}
+                inputs = Inputs([group | own], executor.store(optimizer.state), [grad], position)
                 inputs.are_all = False
                 executor.step(Call(inputs, [group]), position)
         self._updates[id(param)] += 1
         # torch's schedulers look for this, and warn that step() was not called if it is missing.
         optimizer._opt_called = True
 
-    def _refuse_clipping(self, params: list[Tensor]) -> None:
+    def before_clipping(self, params: list[Tensor]) -> None:
         if any(id(param) in self._updates for param in params):
             raise RuntimeError(
                 "these gradients can't be clipped, because step_in_backward has already used and freed them: "
@@ -173,6 +165,6 @@ class _Stepper:
             )
 
     def _end_step(self, *_: Any) -> None:
-        """A closure makes its backward passes inside `step()`."""
+        """Checks the backward passes that a closure has made inside `step()`, and starts the count again."""
         self._refuse_accumulation()
         self._updates.clear()

@@ -1,16 +1,15 @@
-"""Tells when a backward pass begins and ends, and whether it runs others inside itself.
+"""Tells a watcher when a backward pass begins and ends, and when gradients are about to be clipped.
 
-A hook on a parameter can learn neither, and torch has no hook for a whole pass. So while anything watches, the function
-through which `backward()` starts the autograd engine is wrapped.
+torch has a hook for neither, so this wraps its clipping functions, and the one through which `backward()` starts.
 """
 
 import inspect
+import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from functools import cache, cached_property
+from functools import cache, cached_property, wraps
 from typing import Any, Protocol
-from weakref import WeakSet
 
 import torch
 from torch import Tensor
@@ -59,9 +58,10 @@ def _starts_a_pass(node_type: type) -> bool:
 
 class Watcher(Protocol):
     def begin(self, backward: BackwardPass) -> None: ...
+    def before_clipping(self, params: list[Tensor]) -> None: ...
 
 
-_watchers: WeakSet[Watcher] = WeakSet()
+_watchers: list[Watcher] = []
 _running: list[BackwardPass] = []
 
 
@@ -75,19 +75,20 @@ def current_pass(param: Tensor | None = None) -> BackwardPass | None:
 
 @contextmanager
 def watching(watcher: Watcher) -> Iterator[None]:
+    _wrap_clipping()
     if not hasattr(entry := getattr(torch.autograd, _ENTRY), "unwatched"):
         setattr(torch.autograd, _ENTRY, _watched(entry))
-    _watchers.add(watcher)
+    _watchers.append(watcher)
     try:
         yield
     finally:
-        _watchers.discard(watcher)
+        _watchers.remove(watcher)
         if not _watchers:
             entry = getattr(torch.autograd, _ENTRY)
             setattr(torch.autograd, _ENTRY, getattr(entry, "unwatched", entry))
 
 
-def _watched(entry: Callable[..., Any]) -> Callable[..., Any]:
+def _watched(entry: Callable[..., Any]) -> Any:
     def run(outputs: Sequence[Any], *arguments: Any, **options: Any) -> Any:
         if not options.get("accumulate_grad"):  # `torch.autograd.grad` leaves `.grad` alone.
             return entry(outputs, *arguments, **options)
@@ -104,4 +105,24 @@ def _watched(entry: Callable[..., Any]) -> Callable[..., Any]:
 
     untraced: Any = torch.compiler.disable(run)
     untraced.unwatched = entry
-    return untraced  # type: ignore[no-any-return]
+    return untraced
+
+
+@cache
+def _wrap_clipping() -> None:
+    # `clip_grad_norm_` looks the first up at each call, so it is reached however that was imported.
+    for owner, name in ((torch.nn.utils.clip_grad, "_clip_grads_with_norm_"), (torch.nn.utils, "clip_grad_value_")):
+        setattr(owner, name, _announced(getattr(owner, name)))
+
+
+def _announced(clip: Callable[..., None]) -> Callable[..., None]:
+    @wraps(clip)
+    def announced(parameters: Any, *arguments: Any, **options: Any) -> None:
+        # A limit of infinity only measures.
+        if _watchers and (arguments or (options.get("clip_value"),))[0] != math.inf:
+            parameters = [parameters] if isinstance(parameters, Tensor) else list(parameters)
+            for watcher in _watchers:
+                watcher.before_clipping(parameters)
+        clip(parameters, *arguments, **options)
+
+    return announced

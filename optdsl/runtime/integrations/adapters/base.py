@@ -2,7 +2,6 @@
 
 import gc
 import sys
-from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from optdsl.runtime.plan.call import Partition
 Run = Callable[[], object]
 
 
-class Adapter(ABC):
+class Adapter:
     """Wraps steps and methods in what one library needs. Of the optimizer it uses `param_groups` and `state` alone."""
 
     partition: Partition | None = None
@@ -23,11 +22,17 @@ class Adapter(ABC):
 
     def step(self, optimizer: Optimizer, run: Run) -> None:
         """Calls `run`, or refuses the step."""
+        self.drop_gathered_weights(optimizer)
         run()
 
-    @abstractmethod
     def method(self, optimizer: Optimizer, name: str, moves_weights: bool, run: Run) -> None:
         """Calls `run` and has the model use the weights that it leaves, or refuses the method."""
+        if moves_weights:
+            self.drop_gathered_weights(optimizer)
+        run()
+
+    def drop_gathered_weights(self, optimizer: Optimizer) -> None:
+        """Frees any copies of the parameters that a write would leave stale, without waiting for another rank."""
 
     def holds_gradients(self, optimizer: Optimizer) -> bool:
         """Whether the library has accumulated gradients that `.grad` doesn't show, and `zero_grad()` doesn't clear."""
@@ -39,7 +44,7 @@ def params_of(optimizer: Optimizer) -> list[Tensor]:
 
 
 def instances_of(module: str, name: str) -> list[Any]:
-    """Searches all objects, slowly. It is the last resort, for a library that leaves no way back to itself."""
+    """Every live instance of a class. This slow search finds a library that leaves no way back to itself."""
     cls = getattr(sys.modules.get(module), name, None)
     # `isinstance` would wake lazy modules and proxies.
     return [each for each in gc.get_objects() if issubclass(type(each), cls)] if cls else []

@@ -15,7 +15,7 @@ from optdsl.runtime.state import shared
 
 
 def find(optimizer: Optimizer, rule: Rule) -> Adapter | None:
-    """Looks for DeepSpeed around an optimizer that holds master copies. Neither it nor they lead back to DeepSpeed."""
+    """Looks for DeepSpeed around an optimizer that holds master copies. Nothing in it leads back to DeepSpeed."""
     for outer in instances_of("deepspeed.runtime.base_optimizer", "ZeROOptimizer"):
         if getattr(outer, "optimizer", None) is optimizer:
             return (_Stage3 if hasattr(outer, "sub_group_to_group_id") else _Stages1And2)(outer, rule)
@@ -23,7 +23,7 @@ def find(optimizer: Optimizer, rule: Rule) -> Adapter | None:
 
 
 class _Stages1And2(Adapter):
-    """These stages call `step()` once for each group, with the others taken away. The bfloat16 one calls it once."""
+    """For ZeRO 1 and 2, which step each group with the others taken away, and for bfloat16, which steps all."""
 
     updates_model = True
 
@@ -60,6 +60,7 @@ class _Stages1And2(Adapter):
                 group |= states
 
     def _is_followed_by_same_groups(self, optimizer: Optimizer) -> bool:
+        """Whether DeepSpeed will step these groups again before its own step is over."""
         return False
 
     def _check_method(self, optimizer: Optimizer, name: str, moves_weights: bool) -> None:
@@ -81,7 +82,7 @@ class _Stages1And2(Adapter):
 
 
 class _Stage3(_Stages1And2):
-    """Stage 3 leaves the groups empty, but for the one partition that a call of `step()` is for."""
+    """For ZeRO 3, which leaves the groups empty, but for the one partition that a call of `step()` is for."""
 
     @property
     def _calls(self) -> int:

@@ -5,14 +5,13 @@ The next forward pass would use those although the shards have changed, so they 
 
 import sys
 import weakref
-from abc import abstractmethod
 from collections.abc import Callable
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optdsl.runtime.integrations.adapters.base import Adapter, Run, instances_of, params_of
+from optdsl.runtime.integrations.adapters.base import Adapter, instances_of, params_of
 from optdsl.runtime.placements import any_on_a_mesh
 from optdsl.runtime.plan.call import Partition
 
@@ -28,22 +27,7 @@ def is_from_fsdp1(param: Tensor) -> bool:
     return hasattr(param, "_fsdp_flattened") or hasattr(param, "_is_flat_param")
 
 
-class _Gathering(Adapter):
-    def step(self, optimizer: Optimizer, run: Run) -> None:
-        self._drop_gathered_weights(optimizer)
-        run()
-
-    def method(self, optimizer: Optimizer, name: str, moves_weights: bool, run: Run) -> None:
-        if moves_weights:
-            self._drop_gathered_weights(optimizer)
-        run()
-
-    @abstractmethod
-    def _drop_gathered_weights(self, optimizer: Optimizer) -> None:
-        """Frees the gathered copies of this optimizer's parameters, without waiting for any other rank."""
-
-
-class _FSDP2(_Gathering):
+class _FSDP2(Adapter):
     def holds_gradients(self, optimizer: Optimizer) -> bool:
         def has_some(unit: Any) -> bool:
             # A pass that doesn't reduce leaves gradients on the gathered parameters, or under HSDP in a buffer.
@@ -53,7 +37,7 @@ class _FSDP2(_Gathering):
 
         return bool(_units_where(has_some, optimizer))
 
-    def _drop_gathered_weights(self, optimizer: Optimizer) -> None:
+    def drop_gathered_weights(self, optimizer: Optimizer) -> None:
         for unit in _units_where(lambda unit: not unit.is_sharded, optimizer):
             unit.reshard()
 
@@ -73,7 +57,7 @@ def _units_of(state: Any) -> list[Any]:
     return list(filter(None, [getattr(state, "_fsdp_param_group", None)]))
 
 
-class _FSDP1(_Gathering):
+class _FSDP1(Adapter):
     def __init__(self, param_ids: set[int]) -> None:
         # FSDP1 marks a parameter, but neither links it to its handle nor keeps a registry of handles.
         self._handles = weakref.WeakSet(
@@ -84,7 +68,7 @@ class _FSDP1(_Gathering):
         )
         self.partition = Partition(next((each.process_group for each in self._handles), None), is_flat=True)
 
-    def _drop_gathered_weights(self, optimizer: Optimizer) -> None:
+    def drop_gathered_weights(self, optimizer: Optimizer) -> None:
         for handle in self._handles:
             # The first forward pass creates the buffer, and `summon_full_params` makes it the parameter for a while.
             is_apart = hasattr(handle.flat_param, "_full_param_padded") and handle.is_sharded(handle.flat_param)

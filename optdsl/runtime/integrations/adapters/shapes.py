@@ -10,8 +10,8 @@ from collections.abc import Iterable, Sequence
 from itertools import chain
 from operator import itemgetter
 
-import torch
 from torch import Tensor
+from torch.nn.parameter import Parameter, is_lazy
 
 from optdsl.runtime.integrations.adapters.fsdp import is_from_fsdp1
 from optdsl.runtime.model.errors import StateError
@@ -27,20 +27,20 @@ class GivenShapes:
         self._shapes: dict[int, Shape] = {}
 
     def add(self, params: Iterable[Tensor]) -> None:
-        self._shapes |= {id(each): tuple(each.shape) for each in params if not torch.nn.parameter.is_lazy(each)}
+        self._shapes |= {id(each): tuple(each.shape) for each in params if not is_lazy(each)}
 
     def are_replaced(self, groups: Sequence[Group]) -> bool:
         """Whether a library has taken the parameters out of the groups, to put its own plain tensors there."""
         params = list(chain.from_iterable(map(itemgetter("params"), groups)))
         if all(map(self._shapes.__contains__, map(id, params))):
             return not params and bool(self._shapes)
-        return any(id(each) not in self._shapes and not isinstance(each, torch.nn.Parameter) for each in params)
+        return any(id(each) not in self._shapes and not isinstance(each, Parameter) for each in params)
 
     def check(self, rule: Rule, params: Sequence[Tensor], are_all: bool) -> None:
         """Refuses flat partitions. A copy of a parameter is allowed, and so is a resized one, such as a vocabulary."""
         if not rule.needs_whole_tensors:
             return
-        params = [each for each in params if not torch.nn.parameter.is_lazy(each)]
+        params = [each for each in params if not is_lazy(each)]
         marked = [each for each in params if is_from_fsdp1(each)]
         if marked and all(each.ndim == 1 for each in marked):
             raise _refusal(rule, "FSDP1 has flattened its parameters")

@@ -15,7 +15,7 @@ from optdsl.runtime.plan.call import Partition
 from optdsl.runtime.state import origin
 from optdsl.runtime.state.groups import check_sizes
 
-# The optimizers that one may take for its own, each by the function that gives it an adapter.
+# The optimizers that an outer one may yet take over, each under the function that gives it an adapter.
 _watched: weakref.WeakValueDictionary[Callable[[Any, Adapter], None], Any] = weakref.WeakValueDictionary()
 
 
@@ -30,7 +30,7 @@ def watch(optimizer: Optimizer, adopt: Callable[[Any, Adapter], None]) -> None:
 def _follow_assignments(cls: Any) -> None:
     def assign(outer: Any, name: str, value: Any) -> None:
         original(outer, name, value)
-        if name == "optim":  # It may be a wrapper, which shows the groups of the optimizers inside it.
+        if name == "optim":  # The value may be a wrapper, which shows the groups of the optimizers inside it.
             for adopt, optimizer in list(_watched.items()):
                 if _group_ids(optimizer) & _group_ids(value):
                     adopt(optimizer, _ZeroRedundancy(outer, optimizer._optdsl.rule))
