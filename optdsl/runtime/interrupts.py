@@ -31,8 +31,6 @@ Command = Callable[[], object]
 class Native(partial[object]):
     """A command that runs no Python, so that no signal handler can run in the middle of it."""
 
-    held: object = None  # What must stay alive until it has run.
-
 
 class _Deferral:
     """Stands in for the handlers of some signals, and runs them when it ends."""
@@ -76,8 +74,7 @@ class Interrupts:
         self._deferral: _Deferral | None = None
 
     def __enter__(self) -> None:
-        # Python runs handlers in the main thread only.
-        self._may_defer = threading.get_ident() == threading.main_thread().ident
+        self._may_defer = True
 
     def run(self, commands: Sequence[Command]) -> None:
         """Runs all the commands before any signal is handled."""
@@ -87,7 +84,8 @@ class Interrupts:
         deque(map(call, commands), maxlen=0)
 
     def defer(self) -> None:
-        if self._may_defer and self._deferral is None:
+        # Python runs handlers in the main thread only.
+        if self._may_defer and self._deferral is None and threading.get_ident() == threading.main_thread().ident:
             self._deferral = deferral = _Deferral()
             for number in compress(_SIGNALS, map(callable, map(_signal.getsignal, _SIGNALS))):
                 deferral.take(number)

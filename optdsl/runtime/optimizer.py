@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cache, partial, wraps
-from operator import attrgetter
 from typing import Any, ClassVar, TypeVar, cast, overload
 
 import torch
 from torch import Tensor
+from torch._C._dynamo.eval_frame import get_eval_frame_callback
 from torch.optim.optimizer import ParamsT, _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 from torch.utils._pytree import tree_map_only
 
@@ -25,16 +25,21 @@ from optdsl.runtime.plan.summary import PlanSummary, summarize
 from optdsl.runtime.state import shared, weights
 from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.steps.methods import has_work
-from optdsl.runtime.steps.probing import Gradients, accumulation_refusal, pending_probes
+from optdsl.runtime.steps.probing import accumulation_refusal, pending_probes
 
 Loss = TypeVar("Loss")
 
-# Where torch.compile gives up on a frame, it goes on to trace the functions that the frame calls.
-_untraced = cache(torch.compiler.disable)
+_disabled = cache(torch.compiler.disable)
+
+
+def _untraced(function: Callable[..., Any]) -> Any:
+    """The function, hidden from torch.compile, which goes on to trace what a frame calls after giving up on it."""
+    is_watched = torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None
+    return _disabled(function) if is_watched else function
 
 
 class _Reading:
-    """A property that gives way to an attribute of the same name. Compiled code breaks its graph to read it."""
+    """A property that a subclass may replace with an attribute. Compiled code breaks its graph to read it."""
 
     def __init__(self, read: Callable[[Any], Any]) -> None:
         self._read = read
@@ -44,18 +49,17 @@ class _Reading:
 
 
 class GeneratedOptimizer(Checkpointing):
-    """A subclass supplies `rule`, and a constructor that gathers its arguments into `defaults`.
+    """The optimizer that users see. A subclass supplies `rule`, and a constructor that gathers its `defaults`.
 
     Users' subclasses have names of their own, so every private one here starts with `_optdsl`.
     """
 
     rule: ClassVar[Rule]
     _optdsl_hooked: ClassVar[type]  # The last class in the line whose `step` runs the hooks.
-    _optdsl_gradients: Gradients
     _optdsl_handle: int
     _step_supports_amp_scaling = property(grad_scaler.leaves_scaling_to_the_step)
     # Under `max_grad_norm`: the last step's norm before clipping, and how many steps were skipped for theirs.
-    grad_norm = _Reading(attrgetter("_optdsl_clipping.norm"))
+    grad_norm = _Reading(lambda self: self._optdsl_clipping.last_norm())
     skipped_steps = _Reading(lambda self: self._optdsl_clipping.counter(shared.home_of(self.param_groups)).clone())
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], process_group: Any = None) -> None:
@@ -77,27 +81,35 @@ class GeneratedOptimizer(Checkpointing):
             _optdsl=executor,
             _optdsl_adapters=adapters,
             _optdsl_clipping=executor.plans.clipping,
-            _optdsl_gradients=Gradients(),
             _optdsl_handle=compiled.register(self),
         )
         _mark_what_dynamo_runs()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Dynamo would drop the assignment, so it breaks the graph. A scheduler's mark only decides a warning."""
+        """Breaks a compiled graph, since Dynamo would drop the assignment. A scheduler's mark may safely be lost."""
         if name != "_opt_called" and torch.compiler.is_dynamo_compiling():
             torch.compiler.disable(setattr)(self, name, value)
         else:
             super().__setattr__(name, value)
 
     def _patch_step_function(self) -> None:
-        """torch wraps the `step` of each class in the hooks, so a subclass that calls its parent's runs them twice."""
+        """Wraps `step` in the hooks, so that they run once even for a subclass that calls its parent's."""
         cls: Any = type(self)
         if getattr(vars(cls).get("step"), "hooked", None) is not cls:
             bare, hooked = cls.step, self.profile_hook_step(cls.step)
 
             @wraps(bare)
             def step(self: GeneratedOptimizer, *args: Any, **kwargs: Any) -> Any:
-                return (hooked if self._optdsl_hooked is cls and _is_observed(self) else bare)(self, *args, **kwargs)
+                # torch's wrapper is slow beside a kernel, so it runs only if it has hooks or a profiler to serve.
+                is_observed = (
+                    torch.compiler.is_dynamo_compiling()
+                    or self._optimizer_step_pre_hooks
+                    or self._optimizer_step_post_hooks
+                    or _global_optimizer_pre_hooks
+                    or _global_optimizer_post_hooks
+                    or torch.autograd.profiler._is_profiler_enabled
+                )
+                return (hooked if is_observed and self._optdsl_hooked is cls else bare)(self, *args, **kwargs)
 
             cls.step = step
             cls.step.hooked = cls._optdsl_hooked = cls
@@ -114,7 +126,8 @@ class GeneratedOptimizer(Checkpointing):
         except ValueError:  # A flat partition may have a rank that the rule refuses.
             shapes.check(rule, param_group["params"], are_all=False)
             raise
-        max_grad_norm_of(rule, [*self.param_groups[:1], param_group])
+        if self.param_groups:
+            max_grad_norm_of(rule, [self.param_groups[0], param_group])
         shared.settle(rule, [*self.param_groups[:1], param_group])
         arguments.warn_of_near_misses(rule, param_group, self.param_groups)
         shapes.add(param_group["params"])
@@ -148,18 +161,19 @@ class GeneratedOptimizer(Checkpointing):
         return loss
 
     def _optdsl_is_compiled_alone(self) -> bool:
-        """Dynamo runs this for real, once for each compilation."""
+        """Whether the step is all that a graph does. Dynamo runs this for real, once for each compilation."""
         return compiled.prepare_alone(self)
 
     def _optdsl_prepare_to_compile(self, traced: list[list[Any]]) -> compiled.Mode:
-        """Dynamo runs this for real, once for each compilation. Its guards on `traced` keep the mode right."""
+        """Chooses how the step enters a graph. Dynamo runs this for real, and guards the choice on `traced`."""
         return compiled.prepare(self, traced)
 
     def _optdsl_update(self, groups: Sequence[dict[str, Any]], grads: list[Tensor | None] | None = None) -> None:
         """Takes a step. Compiled code passes copies of the groups, and its own gradients."""
         executor = self._optdsl
         with executor.lock, executor.interrupts:
-            executor.aliases.follow(self.param_groups, groups)
+            if executor.rule.aliases:
+                executor.aliases.follow(self.param_groups, groups)
             self._optdsl_adapters.step(self, groups, grads, partial(_run_step, self))
 
     def _optdsl_call(self, method: str, zero_grad: bool = False) -> None:
@@ -221,18 +235,6 @@ class GeneratedOptimizer(Checkpointing):
         return _reports(self._optdsl.rule, group, state).get("lr", group.get("lr"))
 
 
-def _is_observed(optimizer: GeneratedOptimizer) -> bool:
-    """Whether a step has hooks to run or a profiler to report to. torch's wrapper for those is slow beside a kernel."""
-    return bool(
-        torch.compiler.is_compiling()
-        or optimizer._optimizer_step_pre_hooks
-        or optimizer._optimizer_step_post_hooks
-        or _global_optimizer_pre_hooks
-        or _global_optimizer_post_hooks
-        or torch.autograd.profiler._is_profiler_enabled
-    )
-
-
 def _store_of(optimizer: GeneratedOptimizer) -> StateStore:
     return optimizer._optdsl.store(optimizer.state)
 
@@ -249,17 +251,16 @@ def _run_step(optimizer: GeneratedOptimizer, groups: Sequence[Group], grads: Any
     inputs = Inputs(groups, executor.store(optimizer.state), grads)
     inputs.grad_scale, inputs.skip = grad_scale, skip
     executor.step(Call(inputs, optimizer.param_groups, executor.partition, is_traced=grads is not None))
-    if executor.rule.probe:
-        optimizer._optdsl_gradients.mark_used(groups)
 
 
 def _call(optimizer: GeneratedOptimizer, name: str, zero_grad: bool = False) -> None:
+    """Calls one of the spec's methods."""
     with optimizer._optdsl.lock, optimizer._optdsl.interrupts:
         _pass_method_on(optimizer, name)
         if zero_grad:
             optimizer.zero_grad()
         if name in optimizer._optdsl.rule.probe:
-            optimizer._optdsl_gradients.mark_used(optimizer.param_groups)
+            optimizer._optdsl.plans.gradients.mark_used(optimizer.param_groups)
 
 
 def _pass_method_on(optimizer: GeneratedOptimizer, name: str) -> None:
@@ -271,7 +272,7 @@ def _pass_method_on(optimizer: GeneratedOptimizer, name: str) -> None:
 
     def run() -> None:
         inputs = Inputs(optimizer.param_groups, executor.store(optimizer.state))
-        executor.run(executor.plans.of_method(name), Call(inputs, optimizer.param_groups, executor.partition))
+        executor.run(name, Call(inputs, optimizer.param_groups, executor.partition))
 
     executor.aliases.follow(optimizer.param_groups)
     optimizer._optdsl_adapters.method(optimizer, name, moves_weights, run)
@@ -283,7 +284,7 @@ def _step_with_probes(optimizer: GeneratedOptimizer, closure: Callable[[], Loss]
     pending = pending_probes(rule, optimizer.param_groups)
     if optimizer._optdsl_adapters.holds_gradients(optimizer):
         raise accumulation_refusal(rule)
-    evaluate = partial(optimizer._optdsl_gradients.evaluate, optimizer, rule, closure)
+    evaluate = partial(optimizer._optdsl.plans.gradients.evaluate, optimizer, rule, closure)
     loss = evaluate()
     try:
         for name in pending:
@@ -298,6 +299,8 @@ def _step_with_probes(optimizer: GeneratedOptimizer, closure: Callable[[], Loss]
 
 
 def _expected_inputs(optimizer: GeneratedOptimizer) -> Inputs:
+    """The inputs of a step in which each parameter that trains has a gradient."""
+
     def expected_grad(param: Tensor) -> Tensor | None:
         return param if param.grad is None and not memory.is_frozen(param) else param.grad
 

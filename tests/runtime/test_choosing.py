@@ -26,7 +26,12 @@ def ran(monkeypatch):
                 served.setdefault(self.name, set()).update(map(id, batch.tensors["param"]))
                 yield partials
 
+        def commands(self, batch, original=backend.commands):
+            ids = list(map(id, batch.tensors["param"]))
+            return [*original(self, batch), lambda: served.setdefault(self.name, set()).update(ids)]
+
         monkeypatch.setattr(backend, "bind", bind)
+        monkeypatch.setattr(backend, "commands", commands)
     return served
 
 

@@ -35,7 +35,7 @@ def lines_run_by(action):
 
 
 def arrangement_of(optimizer):
-    [stages] = optimizer._optdsl.plans.of_step()
+    [stages] = optimizer._optdsl.plans[None]
     return next(stage.arrangement for stage in stages if isinstance(stage, Apply))
 
 

@@ -1,7 +1,7 @@
 """What a back end is, and what it is handed."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from typing import Any, ClassVar, NamedTuple
@@ -136,14 +136,14 @@ class Backend(ABC):
         return None
 
     @staticmethod
-    def check_tools() -> None:
-        """Raises BuildError if what builds its kernels is missing."""
-        return
+    def check_tools() -> Hashable:
+        """Raises BuildError if what builds its kernels is missing. The result changes if those tools do."""
+        return None
 
     @abstractmethod
     def bind(self, batch: Batch) -> Run:
         """It may refuse, and writes nothing. The run applies the part, and advances `step` if that does."""
 
     def commands(self, batch: Batch) -> list[Command]:
-        """Binds work that has no pauses, and gives the commands that do all of it."""
+        """Binds work that has no pauses, and gives the commands that do all of it. The caller keeps `batch` alive."""
         return [partial(next, self.bind(batch))]

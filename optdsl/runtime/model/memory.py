@@ -1,8 +1,7 @@
 """Questions about how tensors lie in memory."""
 
 import math
-from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable
 from typing import TypeVar
 
 import torch
@@ -88,15 +87,12 @@ def lacks_memory(tensor: Tensor) -> bool:
     return tensor.untyped_storage().nbytes() < int(tensor.storage_offset()) * tensor.element_size() + _extent(tensor)
 
 
-def overlapping(tensors: Mapping[int, Tensor]) -> set[int]:
+def overlapping(keys: Iterable[int], tensors: list[Tensor]) -> set[int]:
     """The keys of the tensors that are listed twice, or whose stretch of memory meets another's."""
-    counts = Counter(map(id, tensors.values()))
-    found = {key for key, tensor in tensors.items() if counts[id(tensor)] > 1}
-    spans = (
-        (each.data_ptr(), _extent(each), key) for key, each in tensors.items() if has_address(each) and each.numel()
-    )
-    end, owner = 0, -1
-    for start, extent, key in sorted(spans):
+    # One without memory can overlap only itself, so it stands at its id, negated to keep clear of all addresses.
+    spans = [(x.data_ptr(), _extent(x)) if has_address(x) and x.numel() else (-id(x), 1) for x in tensors]
+    found, end, owner = set(), -math.inf, -1
+    for (start, extent), key in sorted(zip(spans, keys, strict=True)):
         if start < end:
             found |= {key, owner}
         if start + extent > end:

@@ -17,6 +17,9 @@ from optdsl.runtime.plan.tasks import Job, Progress
 # A check refuses parameters that the rule can't serve as a whole. It is called whenever their buckets change.
 Check = Callable[[Rule, Inputs], None]
 _ATTEMPTS = 4
+# For each rule, the last arrangement that an optimizer has dropped. The next one may be for the same shapes, as in an
+# inner loop or after loading a checkpoint, and then takes over the buckets and their kernels.
+_spares: dict[Rule, Arrangement] = {}
 
 
 class Apply:
@@ -26,12 +29,17 @@ class Apply:
         self.rule, self._check, self._failures = rule, check, failures
         self.arrangement: Arrangement | None = None
 
+    def __del__(self, spares: dict[Rule, Arrangement] = _spares) -> None:
+        if self.arrangement and self.arrangement.is_light:
+            spares[self.rule] = self.arrangement
+
     def __call__(self, call: Call) -> list[Command]:
         if (inputs := call.selected) is None:
             return []
         if (bound := self.bind(inputs)) is None:
             call.selected, call.is_skipped = None, True
             return []
+        call.held = call.held, bound
         return bound[0]
 
     def bind(self, inputs: Inputs) -> tuple[list[Command], Progress] | None:
@@ -39,11 +47,12 @@ class Apply:
         arrangement = self.arrangement
         while True:
             try:
-                arrangement, progress = self._gather(arrangement, inputs)
+                progress = self._gather(arrangement, inputs)
             except ValueError:  # A flat partition may also have a rank, or a state, that doesn't fit.
                 self._check(self.rule, inputs)
                 raise
-            if inputs.skip is not None and _must_read(inputs.skip, arrangement, progress) and inputs.skip.item():
+            arrangement = progress.arrangement
+            if inputs.skip is not None and _must_read(inputs.skip, progress) and inputs.skip.item():
                 return None
             commands: list[Command] = [inputs.commit] if inputs.staged or inputs.added else []
             try:
@@ -62,10 +71,13 @@ class Apply:
             self.arrangement = arrangement if arrangement.lasts else self.arrangement
         return commands, progress
 
-    def _gather(self, arrangement: Arrangement | None, inputs: Inputs) -> tuple[Arrangement, Progress]:
-        """The arrangement or its successor, and the checked tensors."""
+    def _gather(self, arrangement: Arrangement | None, inputs: Inputs) -> Progress:
+        """The checked tensors, with the arrangement or its successor."""
         if arrangement is None:
-            arrangement = Arrangement(self.rule, inputs, planned(self.rule, inputs, inputs.positions, self._failures))
+            members = planned(self.rule, inputs, inputs.positions, self._failures)
+            if spare := _spares.pop(self.rule, None):
+                spare.hand_over(members)
+            arrangement = Arrangement(self.rule, inputs, members, spare)
         elif not arrangement.serves(inputs):
             arrangement = Arrangement(self.rule, inputs, arrangement.unmoved(inputs), arrangement)
         batches, stale = arrangement.gather(inputs)
@@ -79,12 +91,12 @@ class Apply:
             raise RuntimeError(f"{inputs.label(stale[0])} or its group changed while its step was being planned")
         if is_capturing() and not all(bucket.key.capturable for bucket in batches):
             raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
-        return arrangement, Progress(inputs, batches, arrangement.buffer_sizes)
+        return Progress(inputs, batches, arrangement)
 
 
-def _must_read(skip: Tensor, arrangement: Arrangement, progress: Progress) -> bool:
+def _must_read(skip: Tensor, progress: Progress) -> bool:
     """Whether the host has to know if the step is skipped. Where that is free, a skipped step creates no state."""
-    inputs = progress.inputs
+    inputs, arrangement = progress.inputs, progress.arrangement
     if skip.is_cpu and (inputs.creates_state or arrangement.communicates):
         return memory.has_values(skip)
     if arrangement.communicates and not progress.batches:

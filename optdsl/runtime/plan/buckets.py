@@ -14,7 +14,6 @@ from optdsl.runtime.backends.base import FIRST_ADDRESS, NUMBERS, STREAM, Batch, 
 from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rounding import mix
 from optdsl.runtime.plan import fingerprint
-from optdsl.runtime.plan.call import autograd_if
 from optdsl.runtime.plan.inputs import NO_STATE, Inputs
 from optdsl.runtime.plan.keys import BucketKey
 from optdsl.runtime.plan.members import Member
@@ -23,6 +22,9 @@ from optdsl.runtime.plan.scalars import ScalarTable
 _BEYOND_ANY_OFFSET = 1 << 42
 
 Picker = Callable[[list[Any]], list[Any]]
+# A measure's terms by name, in the forms that its back end uses: vectors, a tensor for each parameter, and addresses.
+_Terms = tuple[dict[str, Tensor], dict[str, list[Tensor]], dict[str, int]]
+_NO_TERMS: _Terms = {}, {}, {}
 
 
 class Reading(NamedTuple):
@@ -36,7 +38,7 @@ class Reading(NamedTuple):
         """With its address in each parameter's, since one that has moved may have come to overlap another."""
         addresses, fingerprints = self.table.reshape(2, len(self.tensors), -1).copy()
         fingerprints[1] ^= addresses[1]
-        return fingerprints  # type: ignore[no-any-return]
+        return fingerprints
 
 
 def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reader) -> Reading | None:
@@ -55,7 +57,8 @@ def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reade
             tensors[slot.name] = list(map(itemgetter(slot.name), visible))
     except KeyError:
         return None
-    table = reader(flat := reduce(iadd, tensors.values(), []))
+    flat: list[Tensor] = reduce(iadd, tensors.values(), [])
+    table = reader(flat)
     # A fingerprint doesn't show that a view is lazily negated or conjugated.
     if key.is_addressed and any(map(Tensor.is_neg, tensors["grad"])):
         table[1].reshape(len(tensors), -1)[2] ^= list(map(Tensor.is_neg, tensors["grad"]))
@@ -92,7 +95,7 @@ class Bucket:
     """Members that run the same code. It holds no tensor, so state that the user moves or drops is really freed."""
 
     def __init__(self, key: BucketKey, members: Sequence[Member]) -> None:
-        self.key, self.members = key, members
+        self.key = key
         self._positions = np.array([each.position for each in members])
         rows = {number: row for row, number in enumerate(sorted({each.group for each in members}))}
         self.groups: Ints = np.array(list(rows))  # The number of the group in each row of the scalars.
@@ -102,10 +105,15 @@ class Bucket:
         self._words = np.zeros((len(members), FIRST_ADDRESS + len(columns)), np.int64)
         self._words[:, NUMBERS] = self._rows * key.variant.number_count
         self._words[:, STREAM] = [each.stream for each in members]
-        self._fingerprints = np.array([each.fingerprints for each in members], np.int64).T.copy()
+        self._host_terms: dict[int, _Terms] = {}
+        self.take(members)
+
+    def take(self, members: Sequence[Member]) -> None:
+        """Takes on the tensors that these members were planned with. Otherwise they equal its own."""
+        self.members, self._fingerprints = members, np.array([each.fingerprints for each in members]).T.copy()
         self._placings = list(map(list, zip(*(each.placings for each in members), strict=True)))
-        # The last call's lanes, addresses and words. Most calls have the same tensors, at the same addresses.
-        self._last: tuple[Lanes | None, object, Any] = None, None, None
+        # The last call's lanes, fingerprints, addresses and words. Most calls have the same ones.
+        self._last: tuple[Lanes | None, object, object, Any] = None, None, None, None
 
     @cached_property
     def _reader(self) -> fingerprint.Reader:
@@ -129,19 +137,21 @@ class Bucket:
     def gather(self, inputs: Inputs, chosen: Lanes) -> Batch | list[int]:
         """The batch of the chosen members, or else the positions of those that have to be planned again."""
         key = self.key
-        with autograd_if(key.settings.differentiable):
-            is_current = self._table.refresh(inputs, chosen.distinct_rows)
-            found = read(key, chosen.pick, inputs, self._reader) if is_current else None
+        is_current = self._table.refresh(inputs, chosen.distinct_rows)
+        found = read(key, chosen.pick, inputs, self._reader) if is_current else None
         if found is None or found.placings != chosen.placings:
             return list(chosen.positions.tolist())
-        terms, term_tensors, term_addresses = _terms(key, len(chosen.lanes)) if key.terms else ({}, {}, {})
-        last_chosen, last_addresses, words = self._last
-        if (addresses := (found.table.tobytes(), term_addresses)) != last_addresses or chosen is not last_chosen:
+        terms, term_tensors, term_addresses = self._terms(len(chosen.lanes)) if key.terms else _NO_TERMS
+        # A parameter's address counts with the fingerprints. Those of the other slots may change freely.
+        table, row = found.table.tobytes(), 8 * len(chosen.lanes)
+        last_chosen, last_facts, last_addresses, words = self._last
+        if (facts := table[row : 2 * row] + table[len(table) // 2 :]) != last_facts or chosen is not last_chosen:
             fingerprints, planned = found.fingerprints(), self._fingerprints.take(chosen.lanes, axis=1)
             if fingerprints.tobytes() != planned.tobytes():
                 return list(chosen.positions[(fingerprints != planned).any(axis=0)].tolist())
+        if (table, term_addresses) != last_addresses or chosen is not last_chosen:
             words = self._words_of(chosen.lanes, found, term_addresses)
-            self._last = chosen, addresses, words
+            self._last = chosen, facts, (table, term_addresses), words
         if calls_key := key.rule.calls_key:  # Each call of a method draws from another stream.
             calls = np.array([mix(int(inputs.groups[number][calls_key])) for number in self.groups])
             (words := words.copy())[:, STREAM] ^= calls[chosen.rows]
@@ -151,26 +161,28 @@ class Bucket:
 
     def _words_of(self, lanes: Ints, found: Reading, term_addresses: dict[str, int]) -> Ints:
         addresses, words = found.table[0].reshape(-1, len(lanes)), self._words.take(lanes, axis=0)
-        if self.key.is_addressed and addresses.min() < _BEYOND_ANY_OFFSET:
+        if self.key.is_addressed and addresses.item(addresses.argmin()) < _BEYOND_ANY_OFFSET:
             _refuse_freed(found.tensors, addresses)
         words.T[self._columns_in_use] = addresses[: len(self._columns_in_use)]
         for name, start in term_addresses.items():
             words[:, self._columns[name]] = np.arange(start, start + 8 * len(lanes), 8)
         return words
 
-
-def _terms(key: BucketKey, count: int) -> tuple[dict[str, Tensor], dict[str, list[Tensor]], dict[str, int]]:
-    """New memory for a measure's terms: as vectors, as a tensor for each parameter, and as the vectors' addresses.
-
-    Each is left out where the back end has no use for it. An empty tensor's term stays at the reduction's identity.
-    """
-    full = partial(torch.full, dtype=torch.float64, device=key.placements.of(key.slots.step.state).device)
-    if key.settings.differentiable:  # Autograd needs tensors that are no views.
-        return {}, {slot.name: [full((), slot.state.fill) for _ in range(count)] for slot in key.terms}, {}
-    vectors = {slot.name: full((count,), slot.state.fill) for slot in key.terms}
-    if key.backend.is_kernel:
-        return vectors, {}, {name: vector.data_ptr() for name, vector in vectors.items()}
-    return vectors, {name: list(vector.unbind()) for name, vector in vectors.items()}, {}
+    def _terms(self, count: int) -> _Terms:
+        """The memory for a measure's terms. An empty tensor's term stays at the reduction's identity."""
+        if found := self._host_terms.get(count):
+            return found
+        key = self.key
+        full = partial(torch.full, dtype=torch.float64, device=key.device if key.scalars_on_device else "cpu")
+        if key.settings.differentiable:  # Autograd needs tensors that are no views.
+            return {}, {slot.name: [full((), slot.state.fill) for _ in range(count)] for slot in key.terms}, {}
+        vectors = {slot.name: full((count,), slot.state.fill) for slot in key.terms}
+        if not key.backend.is_kernel:
+            return vectors, {name: list(vector.unbind()) for name, vector in vectors.items()}, {}
+        found = vectors, {}, {name: vector.data_ptr() for name, vector in vectors.items()}
+        # A kernel on the host writes every term before it returns, so the next call can use the same memory.
+        self._host_terms = {} if key.scalars_on_device else {count: found}
+        return found
 
 
 def _refuse_freed(tensors: dict[str, list[Tensor]], addresses: Ints) -> None:

@@ -33,7 +33,7 @@ class Call:
     selected: Inputs | None = None  # What the next rule runs on, if it runs.
     values: Any = None  # That rule's totals and shared values.
     new_shared: Sequence[dict[str, Tensor]] = ()  # For each group, its shared states as the call will leave them.
-    norm: float | Tensor | None = None  # Of the gradients, if they have been measured.
+    held: Any = None  # What the commands write through bare addresses, and so must stay alive until they have run.
     is_skipped: bool = False  # Whether the host has found that the step must change nothing.
 
 

@@ -7,6 +7,7 @@ tensor, so it is done in C where it can be.
 import ctypes
 from array import array
 from collections.abc import Callable
+from contextlib import suppress
 from functools import cache
 from importlib.resources import files
 from operator import attrgetter
@@ -27,16 +28,16 @@ Adder = Callable[[list[Any]], list[int]]
 UNKNOWN = -(2**63)
 
 _FACTS = attrgetter("__class__", "shape", "dtype", "device", "layout")
-_Memory = ctypes.c_char * 0  # Passes any buffer to C, more quickly than NumPy's own `ctypes` does.
+_Memory: Any = ctypes.c_char * 0  # Passes any buffer to C, more quickly than NumPy's own `ctypes` does.
 
 
 def reader(is_addressed: bool = True) -> Reader:
     """The fastest reader at hand."""
-    return ((built := _built()) and built[0]) or in_python if is_addressed else without_addresses
+    return _functions()[0] if is_addressed else without_addresses
 
 
 def adder() -> Adder:
-    return ((built := _built()) and built[1]) or (lambda tensors: [UNKNOWN] * len(tensors))
+    return _functions()[1]
 
 
 def in_python(tensors: list[Any]) -> Ints:
@@ -61,11 +62,11 @@ def recipe() -> libraries.Recipe:
     return libraries.Recipe(files(__package__).joinpath("fingerprint.c").read_text(encoding="utf-8"))
 
 
-def _built() -> tuple[Reader, Adder] | None:
-    try:
-        return _compiled(libraries.start(recipe())())
-    except BuildError:
-        return None
+def _functions() -> tuple[Reader, Adder]:
+    with suppress(BuildError):
+        if compiled := _compiled(libraries.start(recipe())()):
+            return compiled
+    return in_python, lambda tensors: [UNKNOWN] * len(tensors)
 
 
 @cache

@@ -1,8 +1,9 @@
 """Resolves the parameter groups once for all the stages of a call, and again only where a value has changed."""
 
 from collections.abc import Callable, Hashable, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from itertools import chain, compress, count, repeat
 from numbers import Real
 from operator import is_, is_not, itemgetter
@@ -16,7 +17,9 @@ from optdsl.runtime.model.rule import Option, Rule
 from optdsl.runtime.model.settings import Settings, defaults_for, max_grad_norm_of
 
 Found = TypeVar("Found")
+Needed = Callable[[int], bool] | None
 
+_versions = count()
 _UNREAD, _ABSENT = object(), "<absent>"
 _IMMUTABLE = (float, int, str, type(None), torch.dtype, Tensor, Real)
 
@@ -35,12 +38,11 @@ class Groups:
         self.options: list[dict[str, Any]] = []
         self.settings: list[Any] = []
         self.with_tensors: set[int] = set()  # The numbers of the groups that may have such options.
-        # A count of the changes, and for each group the count at its latest.
-        self.version, self.versions = 0, list[int]()
+        self.versions: list[int] = []  # For each group, a number that changes whenever the group does.
         self.max_grad_norm, self.capturable, self.differentiable = 0.0, False, False
 
-    def read(self, groups: Sequence[Group], is_needed: Callable[[int], bool]) -> None:
-        """Catches up with `groups`. A bad value is refused only in a group whose number `is_needed`."""
+    def read(self, groups: Sequence[Group], is_needed: Needed = None) -> None:
+        """Catches up with `groups`. With `is_needed`, a bad value is refused only in a group whose number passes it."""
         try:
             cells = list(chain.from_iterable(map(self._get_cells, groups)))
         except KeyError:  # A setting may be left out, and `read_options` names an option that is.
@@ -54,10 +56,10 @@ class Groups:
             found = self._remembered[key] = find(self.options, *arguments)
         return found  # type: ignore[no-any-return]
 
-    def _update(self, groups: Sequence[Group], cells: list[Any], is_needed: Callable[[int], bool]) -> None:
+    def _update(self, groups: Sequence[Group], cells: list[Any], is_needed: Needed) -> None:
         old, self._cells = self._cells, []  # After an error, everything is read again.
         self._remembered.clear()
-        self.version += 1
+        version = next(_versions)
         options, width, whole = list(self._columns.values()), len(self._columns), set[int]()
         if len(old) != len(cells):
             old, whole = [_UNREAD] * len(cells), set(range(len(groups)))
@@ -65,19 +67,22 @@ class Groups:
             self.with_tensors.clear()
         for at in list(compress(count(), map(is_not, cells, old))):
             number, option, cell = at // width, options[at % width], cells[at]
-            self.versions[number] = self.version
+            self.versions[number] = version
             if option and type(cell) is float and option.fields[0].kind == "float" and not option.is_tuple:
                 self.options[number][option.name] = cell
                 continue
-            if not _is_immutable(cell):
+            if not all(map(isinstance, cell if type(cell) is tuple else [cell], repeat(_IMMUTABLE))):
                 cells[at] = _UNREAD
-            if number not in whole and not (option and self._has_read(number, option, cell)):
-                whole.add(number)
+            if option and number not in whole:
+                with suppress(TypeError, ValueError):  # Reading the whole group raises it again, if that is needed.
+                    read_option(self._rule, option, cell, self.options[number], partial(self._keep, number))
+                    continue
+            whole.add(number)
         for number in whole:
             try:
                 self._resolve(number, groups[number])
             except (TypeError, ValueError):
-                if is_needed(number):
+                if is_needed is None or is_needed(number):
                     raise
                 cells[number * width : (number + 1) * width] = repeat(_UNREAD, width)
         if whole:
@@ -86,24 +91,14 @@ class Groups:
             self.differentiable = any(each.differentiable for each in settings)
         self._cells = cells
 
-    def _has_read(self, number: int, option: Option, cell: Any) -> bool:
-        try:
-            read_option(self._rule, option, cell, self.options[number], self._noting_tensors(number))
-        except (TypeError, ValueError):
-            return False
-        return True
-
     def _resolve(self, number: int, group: Group) -> None:
-        self.options[number] = read_options(self._rule, group, self._noting_tensors(number))
+        self.options[number] = read_options(self._rule, group, partial(self._keep, number))
         settings = Settings.of(self._rule, group)
         self.settings[number] = replace(settings, stochastic=False) if self._rounds_to_nearest else settings
 
-    def _noting_tensors(self, number: int) -> Callable[[str, Tensor], Tensor]:
-        def keep(name: str, tensor: Tensor) -> Tensor:
-            self.with_tensors.add(number)
-            return tensor
-
-        return keep
+    def _keep(self, number: int, name: str, tensor: Tensor) -> Tensor:
+        self.with_tensors.add(number)
+        return tensor
 
 
 @cache
@@ -114,7 +109,3 @@ def _columns_of(rule: Rule) -> dict[str, Option | None]:
         is_fixed = not {option.name, *(field.name for field in option.fields)}.isdisjoint(rule.fixed)
         columns[option.name] = None if is_fixed else option
     return columns
-
-
-def _is_immutable(value: Any) -> bool:
-    return all(map(_is_immutable, value)) if type(value) is tuple else isinstance(value, _IMMUTABLE)

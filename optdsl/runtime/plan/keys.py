@@ -73,6 +73,11 @@ class BucketKey:
     def scalars_on_device(self) -> bool:
         return self.capturable or self.waits or self.pauses or self.route.backend.reads_on_device
 
+    @property
+    def is_on_host(self) -> bool:
+        """Whether a kernel on the host does all of its work."""
+        return self.backend.is_kernel and not (self.scalars_on_device or self.stage or self.owned)
+
     @cached_property
     def skips_on_device(self) -> bool:
         """Ranks must make the same collectives, so shards do only where all of them would."""

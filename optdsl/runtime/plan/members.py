@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -40,15 +40,13 @@ class Member:
     home: Home | None = None
     bulk: int = 0
     # What its tensors must still be like: for each slot in use a fingerprint, and for each that is opened its placing.
-    fingerprints: Sequence[int] = ()
-    placings: Sequence[Any] = ()
+    fingerprints: Sequence[int] = field(default=(), compare=False)
+    placings: Sequence[Any] = field(default=(), compare=False)
 
 
-def sharing_memory(inputs: Inputs, positions: Iterable[int]) -> set[int]:
-    positions = list(positions)
-    return memory.overlapping(
-        dict(zip(positions, local_tensors(list(map(inputs.params.__getitem__, positions))), strict=True))
-    )
+def sharing_memory(inputs: Inputs, positions: Collection[int]) -> set[int]:
+    """Those of these parameters that are listed twice, or whose memory meets another's."""
+    return memory.overlapping(positions, local_tensors(list(map(inputs.params.__getitem__, positions))))
 
 
 def assign(
@@ -63,7 +61,7 @@ def assign(
         state = inputs.state_of(position)
         if key.variant.only_read and (missing := {name for name in key.variant.only_read if state.get(name) is None}):
             key = replace(key, missing=frozenset(missing))
-        if state and allocation.is_shared(step := state.get("step")) and step.dtype != torch.float64:
+        if state and allocation.is_shared(state.get("step")) and state["step"].dtype != torch.float64:
             key = replace(key, route=_HOGWILD)
         if (number, key) not in settled:
             settled[number, key] = key.under(inputs.resolved.options[number] | inputs.givens(number), failures)
@@ -86,19 +84,13 @@ def assign(
 
 def _give_home(member: Member, inputs: Inputs, seen: Seen) -> None:
     """Places a member's matrix work, and the state that only that work sees."""
-    key, owners, group, label = (
-        member.key,
-        inputs.store.owners,
-        inputs.groups[member.group],
-        inputs.label(member.position),
-    )
-    member.home = home = owners.home_of(inputs.params[member.position], group, seen, inputs.groups)
+    key, owners, at = member.key, inputs.store.owners, member.position
+    group, label, owned = inputs.groups[member.group], inputs.label(at), [slot.state for slot in key.owned]
+    member.home = home = owners.home_of(inputs.params[at], group, seen, inputs.groups)
     if home.hops and (member.shares_memory or key.settings.differentiable):
         raise RuntimeError(
             f"ranks share the work on {label}, so it can't overlap another parameter, or be differentiable"
         )
-    owned = [slot.state for slot in key.owned]
     member.placements = owners.with_owned(key.placements, owned, group, seen, home, label)
-    member.bulk = max(
-        map(math.prod, (member.view.whole, *(owners.shape_of(each, group, seen, label) for each in owned)))
-    )
+    shapes = member.view.whole, *(owners.shape_of(each, group, seen, label) for each in owned)
+    member.bulk = max(map(math.prod, shapes))

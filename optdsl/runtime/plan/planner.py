@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Hashable, Iterable, Mapping, Sequence
+from itertools import filterfalse
 from typing import Any
-
-import numpy as np
 
 from optdsl.runtime.backends.base import Batch
 from optdsl.runtime.model import memory
@@ -19,9 +18,12 @@ from optdsl.runtime.plan.call import autograd_if
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.keys import BucketKey
 from optdsl.runtime.plan.members import Member, assign, sharing_memory
+from optdsl.runtime.plan.stacks import Buffer
 from optdsl.runtime.plan.tasks import PublishTask, Task, in_order
-from optdsl.runtime.plan.waves import joint_tasks, tasks_of
+from optdsl.runtime.plan.waves import StackTask, joint_tasks, tasks_of
 from optdsl.runtime.state.allocation import Allocator, new_states
+
+_FEW = 1024
 
 
 class Arrangement:
@@ -46,12 +48,12 @@ class Arrangement:
         self.communicates = agreement is not None
         # If a bucket does without a state, it can't tell when that appears, and so serves one call only.
         self.lasts = not any(bucket.key.lacks_state for bucket in self._tasks)
-        self.buffer_sizes: dict[Hashable, int] = {}
-        for stack in (stack for task in self.tasks for stack in task.stacks):
+        # Whether it holds little memory, and none on a device.
+        self.is_light = len(members) <= _FEW and all(bucket.key.is_on_host for bucket in self._tasks)
+        self.buffer_sizes: dict[Buffer, int] = {}
+        for stack in (stack for task in self.tasks if isinstance(task, StackTask) for stack in task.stacks):
             for name in stack.buffers.values():
                 self.buffer_sizes[name] = max(stack.end, self.buffer_sizes.get(name, 0))
-        self._is_unplanned = np.ones(len(inputs.params), np.bool_)
-        self._is_unplanned[list(members)] = False
         # The last call's mask, with the lanes that it selects, and the positions that it selects in no bucket.
         self._last: tuple[bytes | None, list[tuple[Bucket, Lanes]], list[int]] = None, [], []
 
@@ -60,7 +62,8 @@ class Arrangement:
         if inputs.mask != self._last[0]:
             present = inputs.present
             selected = [(bucket, lanes) for bucket in self._tasks if (lanes := bucket.select(present))]
-            self._last = inputs.mask, selected, (present & self._is_unplanned).nonzero()[0].tolist()
+            unplanned = inputs.positions if len(self.members) < len(inputs.params) else []
+            self._last = inputs.mask, selected, list(filterfalse(self.members.__contains__, unplanned))
         batches, stale, inputs.added = {}, self._last[2].copy(), []
         if self._overlapping:
             shared = sharing_memory(inputs, contested := [at for at in self._overlapping if inputs.mask[at]])
@@ -71,6 +74,11 @@ class Arrangement:
             else:
                 stale += found
         return batches, stale
+
+    def hand_over(self, members: Mapping[int, Member]) -> None:
+        """Has the buckets of an arrangement that nobody uses take on other members, if those equal its own."""
+        for bucket in self._tasks if members == self.members else ():
+            bucket.take([members[each.position] for each in bucket.members])
 
     def serves(self, inputs: Inputs) -> bool:
         """Whether the parameters are the same ones, in the same groups."""
@@ -123,7 +131,7 @@ def _first_states(inputs: Inputs, members: Iterable[Member]) -> dict[int, dict[s
     """The new state of each member that has none, by position. Members that are alike get theirs together."""
     alike: dict[tuple[BucketKey, Placements], list[int]] = {}
     for member in members:
-        if not inputs.visible[member.position]:
+        if not inputs.state_of(member.position):
             alike.setdefault((member.key, member.placements), []).append(member.position)
     first: dict[int, dict[str, Any]] = {}
     for (key, placements), positions in alike.items():

@@ -1,6 +1,7 @@
 """Chooses the back end for each parameter, and says why."""
 
 import warnings
+from collections.abc import Hashable
 from functools import cache
 from typing import NamedTuple
 
@@ -24,6 +25,7 @@ _KERNELS: tuple[type[Backend], ...] = (CBackend, TritonBackend)
 class Route(NamedTuple):
     backend: type[Backend]
     reason: str
+    tools: Hashable = None  # What its kernels are built with.
 
 
 def choose(
@@ -93,8 +95,7 @@ def preferred(name: str, device: torch.device, label: str = "a parameter") -> Ro
     meant = [backend for backend in named if name == backend.name] or list(_KERNELS)
     for backend in meant:
         if backend.can_run_on(device):
-            backend.check_tools()
-            return Route(backend, "it was asked for")
+            return Route(backend, "it was asked for", backend.check_tools())
     if name == "fused":
         return Route(ForeachBackend, f"there are no kernels for {device.type}")
     raise RuntimeError(f"{label} is on {device}, and backend={name!r} takes {meant[0].takes}")
@@ -107,11 +108,11 @@ def fastest(device: torch.device) -> Route:
     if objection := backend.objection(device):
         return Route(ForeachBackend, objection)
     try:
-        backend.check_tools()
+        tools = backend.check_tools()
     except BuildError as error:
         warn_once(str(error))
         return instead_of(backend)
-    return Route(backend, f"it is the fastest on a {'CPU' if device.type == 'cpu' else 'GPU'}")
+    return Route(backend, f"it is the fastest on a {'CPU' if device.type == 'cpu' else 'GPU'}", tools)
 
 
 def instead_of(backend: type[Backend]) -> Route:

@@ -1,8 +1,9 @@
 """Keeps a bucket's table of scalars up to date. Python runs only for the groups that have changed."""
 
 from collections.abc import Sequence
-from itertools import chain, compress, count, cycle, repeat
-from operator import is_, itemgetter, ne
+from itertools import compress, count, repeat
+from operator import is_, ne
+from struct import Struct
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from optdsl.runtime.backends.base import Scalars
 from optdsl.runtime.model.options import refuse_zero_divisors
+from optdsl.runtime.plan.call import autograd_if
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.keys import BucketKey
 
@@ -22,8 +24,10 @@ class ScalarTable:
         # The version of its group that each row was computed from, or None if the row holds for one call only.
         self._versions: list[int | None] = [None] * len(numbers)
         self._settings = key.settings  # The last object that was found equal to the key's.
-        divisors = {name for each in key.variant.divisors for name in each.fields}
-        self._get_divisors, self._sound_divisors = itemgetter(*divisors) if divisors else None, set[Any]()
+        # What the divisors are made of, and for each row the values with which they were last found not to be zero.
+        self._divisors = [name for each in key.variant.divisors for name in each.fields]
+        self._sound: list[list[Any]] = [[]] * len(numbers)
+        self._row = Struct(f"{key.variant.number_count}d")
         table = np.zeros((len(numbers), key.variant.number_count))
         self.scalars = Scalars([{}] * len(numbers), [()] * len(numbers), table, set())
 
@@ -37,42 +41,38 @@ class ScalarTable:
             return True
         else:
             rows = list(wanted.intersection(compress(count(), map(ne, versions, self._versions))))
-        givens = None if inputs.shared else key.facts | key.with_tensors_read(inputs.givens(0))
-        for row in rows:
-            number, self._versions[row] = self._numbers[row], None
-            if (settings := groups.settings[number]) is not self._settings and settings != key.settings:
-                return False
-            self._settings, options = settings, groups.options[number]
-            if number in groups.with_tensors:
-                options, versions[row] = key.with_tensors_read(options), -1
-            self.scalars.options[row] = options | (givens or key.facts | key.with_tensors_read(inputs.givens(number)))
-        if not self._compute(rows):
-            return False
-        for row in () if is_given else rows:
-            self._versions[row] = versions[row]
+        with autograd_if(key.settings.differentiable):
+            givens = None if inputs.shared else key.facts | key.with_tensors_read(inputs.givens(0))
+            for row in rows:
+                number, self._versions[row] = self._numbers[row], None
+                if (settings := groups.settings[number]) is not self._settings and settings != key.settings:
+                    return False
+                self._settings, options = settings, groups.options[number]
+                if has_tensors := number in groups.with_tensors:
+                    options = key.with_tensors_read(options)
+                own = givens or key.facts | key.with_tensors_read(inputs.givens(number))
+                if not self._compute(row, options | own):
+                    return False
+                self._versions[row] = None if is_given or has_tensors else versions[row]
         return True
 
-    def _compute(self, rows: list[int]) -> bool:
+    def _compute(self, row: int, options: dict[str, Any]) -> bool:
         key, scalars, flag_count = self._key, self.scalars, len(self._key.flag_values)
-        options = list(map(scalars.options.__getitem__, rows))
-        if self._get_divisors and not self._sound_divisors.issuperset(map(self._get_divisors, options)):
-            distinct = dict(zip(map(self._get_divisors, options), options, strict=True))
-            for each in distinct.values():
-                refuse_zero_divisors(key.rule, key.variant.divisors, each)
-            self._sound_divisors = set(distinct)
-        values = list(map(key.variant.group_values, options))
-        flags = chain(*map(itemgetter(slice(flag_count)), values))
-        is_plain = not key.variant.none_misuses and all(map(is_, flags, cycle(key.flag_values)))
-        for row, each in zip(rows, values, strict=True):
-            scalars.values[row], settled = (each, None) if is_plain else key.group_values(scalars.options[row])
-            if not is_plain and settled != key.flag_values:
+        divisors = list(map(options.__getitem__, self._divisors))
+        if divisors and not (self._sound[row] and all(map(is_, divisors, self._sound[row]))):
+            refuse_zero_divisors(key.rule, key.variant.divisors, options)
+            self._sound[row] = divisors
+        values = key.variant.group_values(options)
+        if key.variant.none_misuses or not all(map(is_, values, key.flag_values)):
+            values, flags = key.group_values(options)
+            if flags != key.flag_values:
                 return False
-        if key.route.backend.is_kernel and rows:
-            numbers = list(chain(*map(itemgetter(slice(flag_count, None)), values)))
-            width, reads_on_device = key.variant.number_count, key.route.backend.reads_on_device
-            scalars.on_device.difference_update(rows)
-            for at in compress(count(), map(isinstance, numbers, repeat(Tensor))) if reads_on_device else ():
-                scalars.on_device.add(rows[at // width])
-                numbers[at] = 0.0
-            scalars.numbers[rows] = np.array(numbers, np.float64).reshape(len(rows), width)
+        scalars.options[row], scalars.values[row] = options, values
+        if (backend := key.route.backend).is_kernel:
+            numbers: Sequence[Any] = values[flag_count:]
+            scalars.on_device.discard(row)
+            if backend.reads_on_device and any(map(isinstance, numbers, repeat(Tensor))):
+                scalars.on_device.add(row)
+                numbers = [0.0 if isinstance(each, Tensor) else each for each in numbers]
+            self._row.pack_into(scalars.numbers, row * self._row.size, *numbers)
         return True

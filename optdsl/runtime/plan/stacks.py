@@ -1,7 +1,7 @@
 """A stack: members of one bucket that go through its matrix stage together."""
 
 import math
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from functools import cached_property
 from typing import Any
@@ -17,11 +17,13 @@ from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rule import holds
 from optdsl.runtime.model.settings import capture_refusal
 from optdsl.runtime.plan.buckets import Bucket
+from optdsl.runtime.plan.call import autograd_if
 from optdsl.runtime.plan.counts import Counts
-from optdsl.runtime.plan.tasks import Progress
 
 # For each of a stage's scalars, the value of each parameter that has a gradient.
 Numbers = Mapping[str, Sequence[float]]
+# The name of some scratch memory: a slot's, with a device and a dtype.
+Buffer = tuple[str, torch.device, torch.dtype]
 
 
 class Stack:
@@ -38,30 +40,28 @@ class Stack:
         self.end, self._counts = offset + len(lanes) * math.prod(self.members[0].view.shape), Counts()
 
     @cached_property
-    def buffers(self) -> dict[str, Hashable]:
+    def buffers(self) -> dict[str, Buffer]:
         return {name: (name, self.bucket.key.device, self.bucket.key.slots.work) for name in self.inputs + self.outputs}
 
-    def scratch(self, progress: Progress, slot: str, count: int) -> Tensor:
-        """Each lies in memory as its parameter does."""
-        key, view, name = self.bucket.key, self.members[0].view, self.buffers[slot]
-        if name not in progress.buffers:
-            progress.buffers[name] = torch.empty(progress.buffer_sizes[name], dtype=key.slots.work, device=key.device)
-        stack = progress.buffers[name][self._offset :][: count * math.prod(view.shape)].view(count, *view.shape)
+    def scratch(self, memory_of: Callable[[Buffer], Tensor], slot: str, count: int) -> Tensor:
+        """One slot's tensors for `count` parameters, stacked. Each lies in memory as its parameter does."""
+        view = self.members[0].view
+        stack = memory_of(self.buffers[slot])[self._offset :][: count * math.prod(view.shape)].view(count, *view.shape)
         return stack.as_strided(stack.shape, (stack.stride(0), *view.strides)) if view.strides else stack
 
-    def batch(self, progress: Progress) -> Batch | None:
-        key, whole = self.bucket.key, progress.batches.get(self.bucket)
-        if whole is None or not len(taken := np.flatnonzero(np.isin(whole.lanes, self._lanes))):
+    def batch(self, whole: Batch, memory_of: Callable[[Buffer], Tensor]) -> Batch | None:
+        """The stack's part of its bucket's batch, with its scratch slots, if it has one."""
+        if not len(taken := np.flatnonzero(np.isin(whole.lanes, self._lanes))):
             return None
-        words, listed = whole.words[taken], taken.tolist()
+        key, words, listed, count = self.bucket.key, whole.words[taken], taken.tolist(), len(taken)
         tensors = {name: list(map(each.__getitem__, listed)) for name, each in whole.tensors.items()}
-        for at, slot in enumerate(key.slots.all, FIRST_ADDRESS):
-            if slot.name in self.buffers:
-                tensors[slot.name] = list(
-                    map(self.scratch(progress, slot.name, len(taken)).__getitem__, range(len(taken)))
-                )
-                words[:, at] = list(map(Tensor.data_ptr, tensors[slot.name])) if key.backend.is_kernel else 0
-        lanes, positions, rows = np.arange(len(taken)), whole.positions[taken], whole.rows[taken]
+        # Autograd refuses to write to a view that was made while it was off.
+        with autograd_if(key.settings.differentiable):
+            for at, slot in enumerate(key.slots.all, FIRST_ADDRESS):
+                if slot.name in self.buffers:
+                    tensors[slot.name] = list(map(self.scratch(memory_of, slot.name, count).__getitem__, range(count)))
+                    words[:, at] = list(map(Tensor.data_ptr, tensors[slot.name])) if key.backend.is_kernel else 0
+        lanes, positions, rows = np.arange(count), whole.positions[taken], whole.rows[taken]
         return whole._replace(lanes=lanes, positions=positions, rows=rows, words=words, tensors=tensors)
 
     def numbers(self, batch: Batch) -> Numbers:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, compress, count, zip_longest
 from typing import Any, Protocol
@@ -22,45 +22,36 @@ from optdsl.runtime.plan.agreement import Agreement
 from optdsl.runtime.plan.buckets import Bucket
 from optdsl.runtime.plan.call import Command, autograd_if
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.members import Member
+from optdsl.runtime.plan.stacks import Buffer, Stack
 
 
-@dataclass
 class Progress:
     """What the tasks of one rule share in one call."""
 
-    inputs: Inputs
-    batches: dict[Bucket, Batch]  # Of the buckets that have something to do.
-    buffer_sizes: Mapping[Hashable, int]
-    buffers: dict[Hashable, Tensor] = field(default_factory=dict)
-    runs: dict[Job, Iterator[list[exchange.Totals]] | None] = field(default_factory=dict)
-    totals: list[exchange.Totals] = field(default_factory=list)  # Those that wait for other ranks.
-    stacks: dict[Hashable, Any] = field(default_factory=dict)  # What each was bound to.
-    transfers: dict[Hashable, Pending] = field(default_factory=dict)  # Those that are under way.
+    def __init__(self, inputs: Inputs, batches: dict[Bucket, Batch], arrangement: Any) -> None:
+        self.inputs, self.batches, self.arrangement = inputs, batches, arrangement
+        self.buffers: dict[Buffer, Tensor] = {}
+        self.runs: dict[Job, Iterator[list[exchange.Totals]] | None] = {}
+        self.totals: list[exchange.Totals] = []  # Those that wait for other ranks.
+        self.stacks: dict[Hashable, Any] = {}  # What each was bound to.
+        self.transfers: dict[Hashable, Pending] = {}  # Those that are under way.
+
+    def buffer(self, name: Buffer) -> Tensor:
+        """The scratch memory of this name, which all stacks share. It lasts for the call."""
+        if name not in self.buffers:
+            self.buffers[name] = torch.empty(self.arrangement.buffer_sizes[name], device=name[1], dtype=name[2])
+        return self.buffers[name]
 
 
 class Task(Protocol):
-    @property
-    def stacks(self) -> Sequence[Any]:
-        """The stacks whose scratch memory it uses."""
-
     def bind(self, progress: Progress) -> list[Command]:
         """Gives the commands for this call. It may refuse, and writes nothing."""
-
-
-class Selection(Protocol):
-    @property
-    def members(self) -> Sequence[Member]: ...
-
-    def batch(self, progress: Progress) -> Batch | None: ...
 
 
 class Job:
     """The task that runs one part of the rule on a bucket, or on one of its stacks. It is listed for each round."""
 
-    stacks = ()
-
-    def __init__(self, bucket: Bucket, part: Part, stack: Selection | None = None) -> None:
+    def __init__(self, bucket: Bucket, part: Part, stack: Stack | None = None) -> None:
         self.bucket, self._stack, key = bucket, stack, bucket.key
         views = [member.view for member in (stack or bucket).members]
         forms = key.capturable, key.settings.differentiable, key.pauses
@@ -74,9 +65,8 @@ class Job:
     def bind(self, progress: Progress) -> list[Command]:
         """The commands that run it on this call's tensors, to its next pause or its end."""
         if self not in progress.runs:
-            # Autograd refuses to write to a view that was made while it was off.
-            with autograd_if(self._work.differentiable):
-                batch = self._stack.batch(progress) if self._stack else progress.batches.get(self.bucket)
+            batch = progress.batches.get(self.bucket)
+            batch = self._stack.batch(batch, progress.buffer) if batch and self._stack else batch
             if batch and not (self._work.pauses or self._work.differentiable):
                 return self.backend.commands(batch)
             progress.runs[self] = batch and map(partial(self._totals, batch), count(), self.backend.bind(batch))
@@ -111,8 +101,6 @@ class Job:
 class PublishTask:
     """Makes the new weights known: to autograd, which can't see a kernel's writes, and to their placement."""
 
-    stacks = ()
-
     def bind(self, progress: Progress) -> list[Command]:
         commands: list[Command] = []
         for bucket, batch in progress.batches.items():
@@ -130,7 +118,6 @@ class ReductionTask:
     """Completes all the totals that earlier tasks have left. The first of a step also checks the `agreement`."""
 
     agreement: Agreement | None = None
-    stacks = ()
 
     def bind(self, progress: Progress) -> list[Command]:
         return [partial(self._complete, progress)]

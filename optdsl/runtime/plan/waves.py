@@ -38,10 +38,8 @@ class StackTask:
     def bind(self, progress: Progress) -> list[Command]:
         for stack in self.stacks:
             if stack not in progress.stacks:
-                with autograd_if(stack.bucket.key.settings.differentiable):
-                    progress.stacks[stack] = (batch := stack.batch(progress)) and _Bound(
-                        stack, batch, stack.numbers(batch)
-                    )
+                batch = (whole := progress.batches.get(stack.bucket)) and stack.batch(whole, progress.buffer)
+                progress.stacks[stack] = batch and _Bound(stack, batch, stack.numbers(batch))
         bound = [progress.stacks[stack] for stack in self.stacks if progress.stacks[stack]]
         return [partial(self.run, progress, bound)] if bound else []
 
@@ -141,9 +139,9 @@ def _compute_here(progress: Progress, bound: list[_Bound]) -> None:
     with autograd_if(stack.bucket.key.settings.differentiable):
         for places in stack.alike(range(count), numbers):
             chosen: Any = slice(None) if len(places) == count else places
-            inputs = {name: stack.scratch(progress, name, count)[chosen] for name in stack.inputs}
+            inputs = {name: stack.scratch(progress.buffer, name, count)[chosen] for name in stack.inputs}
             for name, value in stack.compute(batch, places, inputs, numbers).items():
-                stack.scratch(progress, name, count)[chosen] = value
+                stack.scratch(progress.buffer, name, count)[chosen] = value
 
 
 class _Item(NamedTuple):

@@ -36,8 +36,8 @@ def tensor_of(value: float | Tensor, home: torch.device) -> Tensor:
 
 def settle(rule: Rule, groups: Sequence[dict[str, Any]]) -> None:
     """Creates what is missing, and converts numbers. The first group's value stands for the optimizer's."""
-    home = home_of(groups)
     for state in rule.shared:
+        home = home_of(groups)
         for group in groups:
             is_copy = state.scope == "optimizer" and group is not groups[0]
             group[state.name] = groups[0][state.name] if is_copy else _settled(rule, state, group, home)

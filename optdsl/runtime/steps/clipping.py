@@ -4,14 +4,15 @@ import importlib
 import math
 from collections.abc import Callable
 from functools import cached_property, partial
-from itertools import compress, count
-from operator import attrgetter
+from itertools import compress, count, repeat
+from operator import attrgetter, is_not, or_
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.torch import ops
+from optdsl.runtime.interrupts import Native
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.placements import whole
@@ -24,15 +25,32 @@ from optdsl.runtime.steps.stalls import Stalls
 
 # As in `clip_grad_norm_`.
 _ADDED_TO_THE_NORM = 1e-6
-_KIND = attrgetter("dtype", "layout")
+
+
+class Clipping:
+    """What an optimizer tells of its clipping: the last norm, and how many steps were skipped for theirs."""
+
+    norm: float | Tensor | None = None
+    skipped: Tensor | None = None
+
+    def last_norm(self) -> Tensor | None:
+        return shared.tensor_of(self.norm, shared.HOST) if isinstance(self.norm, float) else self.norm
+
+    def counter(self, home: torch.device) -> Tensor:
+        """The count of skipped steps. It is updated in place, so that a captured graph can count too."""
+        with torch.inference_mode(False):
+            old = self.skipped
+            self.skipped = torch.zeros((), dtype=torch.int64, device=home) if old is None else old.to(home)
+        return self.skipped
 
 
 class Clip:
     """The stage that measures the gradients, and gives the update their scale and whether to skip."""
 
-    def __init__(self, rule: Rule, apply: Callable[[Rule], Apply]) -> None:
+    def __init__(self, rule: Rule, apply: Callable[[Rule], Apply], clipping: Clipping, stalls: Stalls) -> None:
+        self._apply, self._clipping, self._stalls = apply, clipping, stalls
         # The measure reads `maximize`, which changes no norm. The spec may have a key of its own by that name.
-        self._apply, self._given = apply, [{"maximize": False}] * ("maximize" in rule.own_keys)
+        self._given = [{"maximize": False}] if "maximize" in rule.own_keys else []
 
     @cached_property
     def _measure(self) -> Measure:
@@ -59,45 +77,20 @@ class Clip:
             if limit < math.inf:
                 given.grad_scale = scale * ops.maximum((norm + _ADDED_TO_THE_NORM) / limit, 1.0)
         if values.on_host and math.isfinite(norm):
-            call.norm = norm
-            return []
-        call.norm = norm.detach() if isinstance(norm, Tensor) else shared.tensor_of(norm, values.home)
-        overflowed = ~call.norm.isfinite()
+            return [Native(setattr, self._clipping, "norm", norm), *self._stalls.end_skips()]
+        norm = norm.detach() if isinstance(norm, Tensor) else shared.tensor_of(norm, values.home)
+        overflowed = ~norm.isfinite()
         given.skip = overflowed if given.skip is None else overflowed | (given.skip.to(values.home).reshape(()) != 0)
-        return []
+        return [partial(self._record, norm, overflowed)]
 
-
-class Clipping:
-    """What an optimizer tells of its clipping: the last norm, and how many steps were skipped for theirs."""
-
-    def __init__(self) -> None:
-        self.norm: Tensor | None = None
-        self.skipped: Tensor | None = None
-
-    def counter(self, home: torch.device) -> Tensor:
-        """The count of skipped steps. It is updated in place, so that a captured graph can count too."""
-        with torch.inference_mode(False):
-            self.skipped = (
-                torch.zeros((), dtype=torch.int64, device=home) if self.skipped is None else self.skipped.to(home)
-            )
-        return self.skipped
-
-    def record(self, stalls: Stalls, call: Call) -> list[Command]:
-        """The stage that keeps a step's norm, and counts the step if that is not finite."""
-        return [] if call.norm is None else [partial(self._record, stalls, call.norm)]
-
-    def _record(self, stalls: Stalls, norm: float | Tensor) -> None:
-        if isinstance(norm, Tensor):
-            self.norm = norm
-            self.counter(norm.device).add_(is_skipped := ~norm.isfinite())
-            stalls.watch_skips(is_skipped)
-        else:
-            self.norm = shared.tensor_of(norm, shared.HOST)
-            stalls.watch_skips(None)
+    def _record(self, norm: Tensor, overflowed: Tensor) -> None:
+        self._clipping.norm = norm
+        self._clipping.counter(norm.device).add_(overflowed)
+        self._stalls.watch_skips(overflowed)
 
 
 def _unsuited(inputs: Inputs) -> set[int]:
     """The positions of the gradients that are sparse or complex, which no reduction in a spec takes."""
-    kinds = list(map(_KIND, compress(inputs.grads, inputs.mask)))
-    unsuited = {(dtype, layout) for dtype, layout in set(kinds) if dtype.is_complex or layout != torch.strided}
-    return set(compress(compress(count(), inputs.mask), map(unsuited.__contains__, kinds))) if unsuited else set()
+    grads = list(compress(inputs.grads, inputs.mask))
+    is_sparse = map(is_not, map(attrgetter("layout"), grads), repeat(torch.strided))
+    return set(compress(compress(count(), inputs.mask), map(or_, map(Tensor.is_complex, grads), is_sparse)))

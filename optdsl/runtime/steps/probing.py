@@ -3,6 +3,7 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
 from itertools import chain
 from operator import itemgetter
 from typing import Any, TypeVar
@@ -14,6 +15,7 @@ from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import Group, is_capturing, unread_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.placements import local
+from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.steps.methods import check_call, modes_after
 
 Loss = TypeVar("Loss")
@@ -42,6 +44,10 @@ class Gradients:
     def mark_used(self, groups: Sequence[Group]) -> None:
         grads = [local(param.grad) for param in _with_gradients(groups)]
         self._used, self._versions = list(map(weakref.ref, grads)), list(map(_version, grads))
+
+    def mark_stepped(self, call: Call) -> list[Command]:
+        """The stage of a step that marks its gradients as used."""
+        return [partial(self.mark_used, call.given.groups)]
 
     def evaluate(self, optimizer: torch.optim.Optimizer, rule: Rule, closure: Callable[[], Loss]) -> Loss:
         """Calls a closure on empty gradients, unless that would drop some that it was meant to add to."""

@@ -1,5 +1,6 @@
 """The stages that choose the parameters on which the next rule runs."""
 
+from functools import cache
 from itertools import compress, count
 from operator import and_, attrgetter, gt
 
@@ -10,14 +11,6 @@ from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.steps.methods import changes_nothing, has_work
-
-_KIND = attrgetter("__class__", "dtype")
-
-
-def with_gradients(call: Call) -> list[Command]:
-    """Selects the parameters that a step updates."""
-    call.selected = call.given
-    return []
 
 
 def idle(root: Rule, call: Call) -> list[Command]:
@@ -45,13 +38,13 @@ def of_method(rule: Rule, call: Call) -> list[Command]:
 
 def _without_gradients(given: Inputs) -> Inputs:
     """Has each parameter stand in for the gradient that nothing reads."""
-    kinds = list(map(_KIND, given.params))
-    usable = {kind: _is_usable(*kind) for kind in set(kinds)}
-    return given.again(given.params) if all(usable.values()) else given.only(map(usable.get, kinds), given.params)
+    usable = list(map(_is_usable, map(type, given.params), map(attrgetter("dtype"), given.params)))
+    return given.again(given.params) if all(usable) else given.only(usable, given.params)
 
 
+@cache
 def _is_usable(cls: type, dtype: torch.dtype) -> bool:
-    is_lazy = issubclass(cls, torch.nn.parameter.UninitializedTensorMixin)
+    is_lazy = issubclass(cls, (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer))
     return (dtype.is_floating_point or dtype.is_complex) and not is_lazy
 
 

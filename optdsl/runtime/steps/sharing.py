@@ -1,7 +1,7 @@
 """The stages that run a rule's measures, and compute and store its shared values. On a GPU the host reads none."""
 
 from collections.abc import Callable, Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
@@ -90,6 +90,11 @@ def store_shared(call: Call) -> list[Command]:
     return commands
 
 
+@cache
+def _on_host(value: float) -> Tensor:
+    return torch.from_numpy(np.array([value]))
+
+
 def _assign(groups: Sequence[dict[str, Any]], name: str, value: Tensor) -> None:
     for group in groups:
         group[name] = value
@@ -167,7 +172,9 @@ class Values:
         """Reduces the terms that a measure has left: to one number for each group, or to one for all."""
         reduce, identity = _REDUCERS[total.operator]
         is_one = total.scope == "optimizer"
-        nothing = torch.full((1,), identity, dtype=torch.float64, device=self.home)
+        nothing = (
+            _on_host(identity) if self.on_host else torch.full((1,), identity, dtype=torch.float64, device=self.home)
+        )
         parts = [[nothing] for _ in range(1 if is_one else len(self.known))]
         with autograd_if(self.differentiable):
             for bucket, batch in progress.batches.items():

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optdsl.runtime.interrupts import Native
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import Group, is_capturing
 from optdsl.runtime.model.rule import Rule
@@ -22,22 +23,19 @@ class _Streak:
 
     def __init__(self, length: int) -> None:
         self._length, self._was_reached = length, False
-        self._count: Tensor | None = None
+        self.count: Tensor | None = None
 
     def has_reached_its_length(self, holds: Tensor) -> bool:
         """Counts a step. The answer is true once for each streak, and on a GPU some steps late."""
         if not memory.has_values(holds) or is_capturing():
             return False
-        if self._count is None or self._count.device != holds.device:
-            self._count = self._new_count(holds.device)
-        self._count.add_(1).mul_(holds)
-        if self._copy is not self._count:
-            self._copy.copy_(self._count, non_blocking=True)
+        if self.count is None or self.count.device != holds.device:
+            self.count = self._new_count(holds.device)
+        self.count.add_(1).mul_(holds)
+        if self._copy is not self.count:
+            self._copy.copy_(self.count, non_blocking=True)
         was_reached, self._was_reached = self._was_reached, bool(self._seen >= self._length)
         return self._was_reached and not was_reached
-
-    def end(self) -> None:
-        self._count, self._was_reached = None, False
 
     def _new_count(self, device: torch.device) -> Tensor:
         """Makes the count. On a GPU it gets a copy in pinned memory, which the host can read without waiting."""
@@ -59,11 +57,12 @@ class Stalls:
         self._name, self._shared = rule.name, [state.name for state in rule.shared if state.is_read]
         self._skips, self._spoilt = _Streak(_SKIPS_IN_A_ROW), _Streak(1)
 
-    def watch_skips(self, is_skipped: Tensor | None) -> None:
-        """Counts a step under `max_grad_norm`. None stands for one that the host knows was not skipped."""
-        if is_skipped is None:
-            self._skips.end()
-        elif self._skips.has_reached_its_length(is_skipped):
+    def end_skips(self) -> list[Command]:
+        """What follows a step that the host knows was not skipped."""
+        return [] if self._skips.count is None else [Native(setattr, self, "_skips", _Streak(_SKIPS_IN_A_ROW))]
+
+    def watch_skips(self, is_skipped: Tensor) -> None:
+        if self._skips.has_reached_its_length(is_skipped):
             warnings.warn(
                 f"{self._name} has skipped {_SKIPS_IN_A_ROW} steps in a row, because the gradients' norm was NaN or "
                 "infinite. No weight moves until it is finite: check the loss, the data and the weights",

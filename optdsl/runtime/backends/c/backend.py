@@ -52,6 +52,7 @@ def specialization_of(work: Work, lane: int) -> Specialization:
 class CBackend(Backend):
     name, device_type, takes = "c", "cpu", "CPU tensors"
     is_kernel, can_capture = True, False
+    check_tools = staticmethod(libraries.check_tools)
 
     def __init__(self, work: Work) -> None:
         super().__init__(work)
@@ -60,16 +61,12 @@ class CBackend(Backend):
             lanes.setdefault(specialization_of(work, lane), []).append(lane)
         self.libraries = [Library(work, *each) for each in lanes.items()]
 
-    @staticmethod
-    def check_tools() -> None:
-        libraries.check_tools()
-
     def bind(self, batch: Batch) -> Run:
         runs = [library.run() for library in self.libraries if library.point_at(batch)]
         return (list(chain(*partials)) for partials in zip(*runs, strict=True))
 
     def commands(self, batch: Batch) -> list[Command]:
-        return [library.command(batch) for library in self.libraries if library.point_at(batch)]
+        return [library.command for library in self.libraries if library.point_at(batch)]
 
 
 class Call(ctypes.Structure):
@@ -133,11 +130,10 @@ class Library:
             self._scratch = torch.empty(needed, dtype=torch.uint8, device="cpu")
         call.scratch, call.end_pass = self._scratch.data_ptr(), self._code.optdsl_passes()
 
-    def command(self, batch: Batch) -> Command:
-        """The call that runs all passes."""
-        command = Native(self._code.optdsl_run, ctypes.byref(self._call))
-        command.held = self, batch
-        return command
+    @cached_property
+    def command(self) -> Command:
+        """The call that runs all passes on the tensors that it was last pointed at."""
+        return Native(self._code.optdsl_run, ctypes.byref(self._call))
 
     def run(self) -> Run:
         """Runs the passes of one round at a time."""

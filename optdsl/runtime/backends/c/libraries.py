@@ -8,7 +8,7 @@ import ctypes
 import os
 import platform
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping
 from functools import cache, partial
 from pathlib import Path
 from typing import NamedTuple
@@ -47,22 +47,15 @@ class Recipe(NamedTuple):
 
 
 def look_in(package: str) -> None:
-    """Adds a package's folder of prebuilt libraries to those that are searched."""
+    """Adds a package's folder of prebuilt libraries, if it has one, to those that are searched."""
     for place in getattr(sys.modules.get(package), "__path__", ()) if HAS_LEVELS else ():
-        if (folder := _folder_in(place, torch.backends.cpu.get_cpu_capability())).is_dir():
-            _folders[folder] = None
+        if os.access(folder := f"{place}/{FOLDER}/{torch.backends.cpu.get_cpu_capability().lower()}", os.R_OK):
+            _folders[Path(folder)] = None
 
 
-@cache
-def _folder_in(package: str, level: str) -> Path:
-    """Where a package's prebuilt libraries lie. Every constructor asks, and a new Path is slow to make."""
-    return Path(package, FOLDER, level.lower())
-
-
-def check_tools() -> None:
-    """Raises BuildError if no library at all can be had."""
-    if not _in_use():
-        toolchain.find()
+def check_tools() -> Hashable:
+    """Where libraries come from: the folders of prebuilt ones, or else a compiler. Raises BuildError if neither."""
+    return _in_use() or toolchain.find()
 
 
 def start(recipe: Recipe, fallback: Recipe | None = None) -> Callable[[], ctypes.CDLL]:
