@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from types import SimpleNamespace
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -39,30 +38,23 @@ def _python_range(count: tl.tensor) -> range:
     return range(count.handle.data.item())
 
 
-def _with_numpy(ufunc: np.ufunc) -> Callable[..., tl.tensor]:
-    def apply(*operands: tl.tensor) -> tl.tensor:
-        like = sum(operands[1:], operands[0])
-        values = ufunc(*(operand.handle.data for operand in operands))
-        return tl.tensor(replace(like.handle, data=values), like.type)
+class _NumPyLibrary:
+    """Stands in for the vendor's math library, with NumPy's function of each name."""
 
-    return apply
+    def __getattr__(self, name: str) -> Callable[..., tl.tensor]:
+        ufunc = getattr(np, {"pow": "power", "atan2": "arctan2"}.get(name, name))
+
+        def apply(*operands: tl.tensor) -> tl.tensor:
+            like = sum(operands[1:], operands[0])
+            values = ufunc(*(operand.handle.data for operand in operands))
+            return tl.tensor(replace(like.handle, data=values), like.type)
+
+        return apply
 
 
 # Prepares one of a spec's values that is the same in every lane.
 uniform = _as_block if INTERPRETED else function(_as_it_is)
 # `range` for a count that is known only on the device.
 times: Callable[[tl.tensor], range] = _python_range if INTERPRETED else tl.range
-
 # The vendor's math library, which torch's own kernels use too. The interpreter can't call it.
-_UFUNCS = {
-    "exp": np.exp,
-    "log": np.log,
-    "tanh": np.tanh,
-    "sin": np.sin,
-    "cos": np.cos,
-    "pow": np.power,
-    "atan2": np.arctan2,
-}
-library: Any = (
-    SimpleNamespace(**{name: _with_numpy(ufunc) for name, ufunc in _UFUNCS.items()}) if INTERPRETED else libdevice
-)
+library: Any = _NumPyLibrary() if INTERPRETED else libdevice

@@ -1,5 +1,7 @@
 """On the device: the formats that take two tensors. Their classes in `optdsl.runtime.formats` define them."""
 
+from typing import NamedTuple
+
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, rounding, tiles
@@ -10,31 +12,33 @@ from optdsl.runtime.formats.blocks.codes import BLOCK
 _BLOCK, _NOT_FINITE, _INFINITE_BITS = map(tl.constexpr, (BLOCK, -128, 0x7F800000))
 
 
+class Elements(NamedTuple):
+    """The pointers of a full-size slot. `config.formats` names the format that they are in."""
+
+    entry: tl.tensor
+    stored: tl.tensor  # Not `values`, which is an attribute of every tuple in compiled Triton.
+    extra: tl.tensor  # The scales of 8-bit codes, or the remainders of split weights.
+
+
 @device.function
-def _blocked(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
+def _blocked(x: tl.tensor) -> tl.tensor:
     """Reshapes a tile, whose rows hold whole blocks, to one row for each block."""
-    tile = tl.broadcast_to(x, (config.matrices, config.rows, config.columns))
-    return tl.reshape(tile, (config.matrices * config.rows * config.columns // _BLOCK, _BLOCK))
+    return tl.reshape(x, (x.numel // _BLOCK, _BLOCK))
 
 
 @device.function
-def _unblocked(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    return tl.reshape(x, (config.matrices, config.rows, config.columns))
-
-
-@device.function
-def _first(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
+def _first(x: tl.tensor) -> tl.tensor:
     """The first value of each block."""
-    return tl.sum(tl.where(tl.arange(0, _BLOCK)[None, :] == 0, _blocked(x, config), 0), 1)
+    return tl.sum(tl.where(tl.arange(0, _BLOCK)[None, :] == 0, _blocked(x), 0), 1)
 
 
 @device.function
 def _scales_at(entry: tl.tensor, at: Place, config: tl.constexpr) -> Place:
-    start = _first(at.walked, config)
+    start = _first(at.walked)
     if config.ragged:
         columns = tl.load(entry + COLUMNS)
         start += start // columns * ((_BLOCK - columns % _BLOCK) % _BLOCK)
-    return tiles.place(start // _BLOCK, _first(at.mask.to(tl.int32), config) != 0)
+    return tiles.place(start // _BLOCK, _first(at.mask.to(tl.int32)) != 0)
 
 
 @device.function
@@ -53,30 +57,22 @@ def _is_finite(x: tl.tensor) -> tl.tensor:
 
 
 @device.function
-def load_blocks(entry: tl.tensor, codes: tl.tensor, scales: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
-    blocks = _scales_at(entry, at, config)
-    stored = _blocked(tl.load(codes + at.walked, at.mask), config)
-    scale = tl.load(scales + blocks.offsets, blocks.mask)[:, None]
+def load_blocks(slot: Elements, at: Place, config: tl.constexpr) -> tl.tensor:
+    blocks = _scales_at(slot.entry, at, config)
+    stored = _blocked(tl.load(slot.stored + at.walked, at.mask))
+    scale = tl.load(slot.extra + blocks.offsets, blocks.mask)[:, None]
     is_signed = _bits(scale) < 0
     code = tl.where(is_signed, stored.to(tl.int8, bitcast=True).to(tl.float32), stored.to(tl.float32))
     root = code * tl.where(is_signed, 1 / 127, 1 / 255)
     value = root * root * (root * tl.abs(root)) * tl.abs(scale)
-    return _unblocked(_float(tl.where(code == _NOT_FINITE, 0x7FC00000, _bits(value))), config)
+    return tl.reshape(_float(tl.where(code == _NOT_FINITE, 0x7FC00000, _bits(value))), at.mask.shape)
 
 
 @device.function
-def store_blocks(
-    entry: tl.tensor,
-    codes: tl.tensor,
-    scales: tl.tensor,
-    at: Place,
-    value: tl.tensor,
-    random_bits: tl.tensor,
-    config: tl.constexpr,
-) -> None:
+def store_blocks(slot: Elements, at: Place, value: tl.tensor, random_bits: tl.tensor, config: tl.constexpr) -> None:
     """Encodes a tile as codes and scales. It rounds with 12 random bits or, if those are None, to the nearest."""
-    u = 2048 if random_bits is None else _blocked(random_bits.to(tl.int32), config)
-    given = _blocked(tl.where(at.mask, value.to(tl.float32), 0.0), config)
+    u = 2048 if random_bits is None else _blocked(random_bits.to(tl.int32))
+    given = _blocked(tl.where(at.mask, value.to(tl.float32), 0.0))
     is_finite = _is_finite(given)
     x = tl.where(is_finite, given, 0.0)
     peak = tl.max(tl.abs(x), 1)
@@ -88,9 +84,10 @@ def store_blocks(
     fine = _bits(tl.sqrt_rn(tl.sqrt_rn(tl.abs(x))) * factor[:, None] + 2.0**23) & (2**23 - 1)
     code = (fine + u) >> 12
     code = tl.where(x < 0, -code, tl.maximum(code, ((x > 0) & (kind[:, None] < 2)).to(tl.int32)))
-    tl.store(codes + at.walked, _unblocked(tl.where(is_finite, code, _NOT_FINITE).to(tl.uint8), config), at.mask)
-    blocks = _scales_at(entry, at, config)
-    tl.store(scales + blocks.offsets, _float(_bits(peak) | ((kind > 0).to(tl.int32) << 31)), blocks.mask)
+    stored = tl.where(is_finite, code, _NOT_FINITE).to(tl.uint8)
+    tl.store(slot.stored + at.walked, tl.reshape(stored, at.mask.shape), at.mask)
+    blocks = _scales_at(slot.entry, at, config)
+    tl.store(slot.extra + blocks.offsets, _float(_bits(peak) | ((kind > 0).to(tl.int32) << 31)), blocks.mask)
 
 
 @device.function
@@ -99,8 +96,9 @@ def _unit(single: tl.tensor) -> tl.tensor:
 
 
 @device.function
-def load_split(weights: tl.tensor, remainders: tl.tensor, at: Place) -> tl.tensor:
-    weight, remainder = tl.load(weights + at.offsets, at.mask), tl.load(remainders + at.offsets, at.mask).to(tl.int32)
+def load_split(slot: Elements, at: Place) -> tl.tensor:
+    weight = tl.load(slot.stored + at.offsets, at.mask)
+    remainder = tl.load(slot.extra + at.offsets, at.mask).to(tl.int32)
     if weight.dtype == tl.float16:
         single = weight.to(tl.float32)
         value = tl.where(remainder == 0, single, single + remainder.to(tl.float32) * _unit(single))
@@ -112,9 +110,9 @@ def load_split(weights: tl.tensor, remainders: tl.tensor, at: Place) -> tl.tenso
 
 
 @device.function
-def store_split(weights: tl.tensor, remainders: tl.tensor, at: Place, value: tl.tensor) -> None:
+def store_split(slot: Elements, at: Place, value: tl.tensor) -> None:
     value = value.to(tl.float32)
-    if weights.dtype.element_ty == tl.float16:
+    if slot.stored.dtype.element_ty == tl.float16:
         weight = value.to(tl.float16)
         single = weight.to(tl.float32)
         rest = tl.div_rn(value - single, _unit(single)).to(tl.int32)
@@ -122,5 +120,5 @@ def store_split(weights: tl.tensor, remainders: tl.tensor, at: Place, value: tl.
         weight = rounding.narrow(value, 0x8000)
         single = rounding.widen(weight)
         rest = tl.sub(_bits(value), _bits(single), sanitize_overflow=False)
-    tl.store(weights + at.offsets, weight, at.mask)
-    tl.store(remainders + at.offsets, tl.where(_is_finite(single), rest, 0).to(tl.int16), at.mask)
+    tl.store(slot.stored + at.offsets, weight, at.mask)
+    tl.store(slot.extra + at.offsets, tl.where(_is_finite(single), rest, 0).to(tl.int16), at.mask)

@@ -1,10 +1,9 @@
 """On the device: the one place where kernels load and store, and so where dtypes and rounding apply."""
 
-from typing import NamedTuple
-
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, formats, rounding, tiles
+from optdsl.runtime.backends.triton.formats import Elements
 from optdsl.runtime.backends.triton.layout import ALIGNMENT, FIELDS, GROUP, STEP, WHOLE_BATCH
 from optdsl.runtime.backends.triton.tiles import Place
 
@@ -91,13 +90,6 @@ def _place_in_line(at: Place, config: tl.constexpr) -> Place:
 
 
 @device.function
-def _out_of_line(x: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
-    if config.sides[0] > 0:
-        x = tl.reshape(x, at.offsets.shape)
-    return x
-
-
-@device.function
 def _value_in_line(value: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
     if config.sides[0] > 0:
         value = _in_line(tl.where(at.mask, value, 0.0), config)
@@ -110,7 +102,7 @@ def load(pointer: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
     value = tl.load(pointer + _in_line(at.offsets, config), _in_line(at.mask, config))
     if value.dtype == tl.bfloat16:
         value = rounding.widen(value)
-    return _out_of_line(value.to(config.work), at, config)
+    return tl.reshape(value.to(config.work), at.offsets.shape)
 
 
 @device.function
@@ -126,14 +118,6 @@ def write(pointer: tl.tensor, at: Place, value: tl.tensor, random_bits: tl.tenso
     elif pointer.dtype.element_ty == tl.float16:
         value = value.to(tl.float32).to(tl.float16)
     tl.store(pointer + at.offsets, value.to(pointer.dtype.element_ty), at.mask)
-
-
-class Elements(NamedTuple):
-    """The pointers of a full-size slot. `config.formats` names the format that they are in."""
-
-    entry: tl.tensor
-    stored: tl.tensor  # Not `values`, which is an attribute of every tuple in compiled Triton.
-    extra: tl.tensor
 
 
 @device.function
@@ -153,26 +137,12 @@ def elements(entry: tl.tensor, field: tl.constexpr, config: tl.constexpr) -> Ele
 def load_elements(slot: Elements, at: Place, field: tl.constexpr, config: tl.constexpr) -> tl.tensor:
     name: tl.constexpr = config.formats[field]
     if name == "BLOCKS":
-        value = formats.load_blocks(slot.entry, slot.stored, slot.extra, at, config)
+        value = formats.load_blocks(slot, at, config)
     elif name == "SPLIT_BF16" or name == "SPLIT_F16":
-        value = _out_of_line(formats.load_split(slot.stored, slot.extra, _place_in_line(at, config)), at, config)
+        value = tl.reshape(formats.load_split(slot, _place_in_line(at, config)), at.offsets.shape)
     else:
         value = load(slot.stored, at, config)
     return value.to(config.work)
-
-
-@device.function
-def _by_matrix(x: tl.tensor) -> tl.tensor:
-    """Where each thread holds a matrix, this makes neighbouring threads store neighbouring elements.
-
-    The cache merges scattered loads, but each scattered store goes to memory alone.
-    """
-    return tl.permute(x, (2, 0, 1))
-
-
-@device.function
-def _place_by_matrix(at: Place) -> Place:
-    return Place(_by_matrix(at.offsets), _by_matrix(at.mask), _by_matrix(at.walked))
 
 
 @device.function
@@ -183,15 +153,18 @@ def store_elements(
     name: tl.constexpr = config.formats[field]
     multiplier: tl.constexpr = config.multipliers[field]
     if config.sides[0] > 0 and config.rows * config.columns <= MOST_EXCHANGED:
-        value = _by_matrix(tl.where(at.mask, value, 0.0))
-        at, words = _place_by_matrix(at), _by_matrix(words)
+        # The cache merges scattered loads, but each scattered store goes to memory alone. With the matrices as the
+        # first axis, neighbouring threads store neighbouring elements.
+        value = tl.where(at.mask, value, 0.0).permute(2, 0, 1)
+        at = Place(at.offsets.permute(2, 0, 1), at.mask.permute(2, 0, 1), at.walked.permute(2, 0, 1))
+        words = words.permute(2, 0, 1)
     if name == "BLOCKS":
         bits = rounding.noise(words, multiplier, 12) if config.stochastic_codes else None
-        formats.store_blocks(slot.entry, slot.stored, slot.extra, at, value, bits, config)
+        formats.store_blocks(slot, at, value, bits, config)
     else:
         at, value, words = _place_in_line(at, config), _value_in_line(value, at, config), _in_line(words, config)
         if name == "SPLIT_BF16" or name == "SPLIT_F16":
-            formats.store_split(slot.stored, slot.extra, at, value)
+            formats.store_split(slot, at, value)
         elif config.stochastic and slot.stored.dtype.element_ty == tl.bfloat16:
             write(slot.stored, at, value, rounding.noise(words, multiplier, 16))
         elif config.stochastic and slot.stored.dtype.element_ty == tl.float16:

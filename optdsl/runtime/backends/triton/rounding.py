@@ -47,12 +47,6 @@ def _key(seed: Seed, number: tl.constexpr) -> tl.tensor:
 
 
 @device.function
-def _hash(seed: Seed, number: tl.constexpr, offsets: tl.tensor) -> tl.tensor:
-    key = _key(seed, number)
-    return _mix(_plus(offsets.to(tl.uint32), _plus(seed.first_index, key)), key)
-
-
-@device.function
 def words(seed: Seed, number: tl.constexpr, at: Place, grad: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Each element's word for rounding, from the gradient as it was loaded. `number` chooses the key."""
     x = at.offsets.to(tl.uint32)
@@ -72,7 +66,9 @@ def noise(words: tl.tensor, multiplier: tl.constexpr, count: tl.constexpr) -> tl
 def indexed(seed: Seed, kind: tl.constexpr, number: tl.constexpr, at: Place, config: tl.constexpr) -> tl.tensor:
     """The values of a slot that is not stored, but computed from each element's index."""
     if kind == "uniform":
-        value = ((_hash(seed, number, at.offsets) >> 9).to(config.work) + 0.5) * 2.0**-23
+        key = _key(seed, number)
+        bits = _mix(_plus(at.offsets.to(tl.uint32), _plus(seed.first_index, key)), key)
+        value = ((bits >> 9).to(config.work) + 0.5) * 2.0**-23
     else:
         index = _plus(at.offsets.to(tl.uint32), seed.first_index)
         value = (index >> 12 if kind == "high" else index & 0xFFF).to(config.work)

@@ -42,8 +42,8 @@ class Tile(NamedTuple):
     column: tl.tensor
     # How many rows lie side by side in a row of the tile, and each lane's place in the matrix of such longer rows.
     fold: tl.tensor
-    folded_row: tl.tensor
-    folded_column: tl.tensor
+    long_row: tl.tensor
+    long_column: tl.tensor
 
 
 class Stretch(NamedTuple):
@@ -82,39 +82,16 @@ def _of_strips(entry: tl.tensor, which: tl.constexpr) -> tl.tensor:
 
 @device.function
 def locate(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> Tile:
-    """This program's first tile."""
+    """This program's first tile. If each thread takes a matrix, its rows, its columns and their masks are constants."""
     entry, number = assignment(table, programs)
-    if config.sides[0] > 0:
-        tile = _matrix_for_each_thread(entry, number, config)
-    else:
-        tile = _first_of_strip(entry, number, config)
-    return tile
-
-
-@device.function
-def _matrix_for_each_thread(entry: tl.tensor, number: tl.tensor, config: tl.constexpr) -> Tile:
-    """A tile in which each thread takes one matrix, so that its rows, its columns and their masks are constants.
-
-    The matrices are the last axis, and `memory` gives neighbours on that axis to neighbouring threads.
-    """
-    height: tl.constexpr = config.sides[0]
-    width: tl.constexpr = config.sides[1]
-    zero, one = tl.full((), 0, tl.int64), tl.full((), 1, tl.int64)
-    matrix = number * config.matrices + tl.arange(0, config.matrices)[None, None, :]
-    row = tl.arange(0, config.rows).to(tl.int64)[:, None, None]
-    column = tl.arange(0, config.columns).to(tl.int64)[None, :, None]
-    rows, columns = tl.full((), height, tl.int64), tl.full((), width, tl.int64)
-    batch = tl.load(entry + BATCH)
-    return Tile(entry, number, zero, zero, one, batch, rows, columns, matrix, row, column, one, row, column)
-
-
-@device.function
-def _first_of_strip(entry: tl.tensor, number: tl.tensor, config: tl.constexpr) -> Tile:
     one = tl.full((), 1, tl.int64)
     batch = tl.load(entry + BATCH)
-    rows = tl.load(entry + ROWS) if config.has_rows else one
-    columns = tl.load(entry + COLUMNS) if config.has_columns else one
-    tiles = _of_strips(entry, 1 if config.plain else 0) if config.has_rows and config.has_columns else one
+    if config.sides[0] > 0:
+        rows, columns, tiles = one * config.sides[0], one * config.sides[1], one
+    else:
+        rows = tl.load(entry + ROWS) if config.has_rows else one
+        columns = tl.load(entry + COLUMNS) if config.has_columns else one
+        tiles = _of_strips(entry, 1 if config.plain else 0) if config.has_rows and config.has_columns else one
     fold = _of_strips(entry, 2) if config.folded else one
     if config.has_columns:
         columns = columns if config.folded else _in_vectors(columns, config)
@@ -134,40 +111,35 @@ def _first_of_strip(entry: tl.tensor, number: tl.tensor, config: tl.constexpr) -
         # With more than one axis, Triton 3.6 would give the rows' values to other threads than the elements.
         lane = tl.arange(0, config.rows * config.columns)
         matrix = first_matrix + tl.arange(0, 1)
-        folded_row, folded_column = top + lane // config.columns, across * config.columns + lane % config.columns
+        long_row, long_column = top + lane // config.columns, across * config.columns + lane % config.columns
         # A folded row has fewer than 2**32 elements. Lanes beyond its end get a column that is masked.
-        further = (folded_column.to(tl.uint32) // columns.to(tl.uint32)).to(tl.int64)
-        row = folded_row * fold + further
-        column = tl.where(folded_column < width, folded_column - further * columns, columns)
+        further = (long_column.to(tl.uint32) // columns.to(tl.uint32)).to(tl.int64)
+        row = long_row * fold + further
+        column = tl.where(long_column < width, long_column - further * columns, columns)
+    elif config.sides[0] > 0:
+        # The matrices are the last axis, and `memory` gives neighbours on that axis to neighbouring threads.
+        matrix = first_matrix + tl.arange(0, config.matrices)[None, None, :]
+        row = tl.arange(0, config.rows).to(tl.int64)[:, None, None]
+        column = tl.arange(0, config.columns).to(tl.int64)[None, :, None]
     else:
         matrix = first_matrix + tl.arange(0, config.matrices)[:, None, None]
         row = top + tl.arange(0, config.rows)[None, :, None]
         column = across * config.columns + tl.arange(0, config.columns)[None, None, :]
-        folded_row, folded_column = row, column
+    if not config.folded:
+        long_row, long_column = row, column
     tiles = tl.minimum(tiles, (height - top - 1) // config.rows + 1)
     return Tile(
-        entry, number, down, across, tiles, batch, rows, columns, matrix, row, column, fold, folded_row, folded_column
+        entry, number, down, across, tiles, batch, rows, columns, matrix, row, column, fold, long_row, long_column
     )
 
 
 @device.function
 def below(first: Tile, index: tl.tensor, config: tl.constexpr) -> Tile:
     """The tile that is `index` tiles further down the strip."""
+    entry, number, down, across, tiles, batch, rows, columns, matrix, row, column, fold, long_row, long_column = first
+    row, long_row = row + index * config.rows * fold, long_row + index * config.rows
     return Tile(
-        first.entry,
-        first.number,
-        first.down,
-        first.across,
-        first.tiles,
-        first.batch,
-        first.rows,
-        first.columns,
-        first.matrix,
-        first.row + index * config.rows * first.fold,
-        first.column,
-        first.fold,
-        first.folded_row + index * config.rows,
-        first.folded_column,
+        entry, number, down, across, tiles, batch, rows, columns, matrix, row, column, fold, long_row, long_column
     )
 
 
@@ -197,8 +169,8 @@ def at_element(tile: Tile, config: tl.constexpr) -> Place:
     if config.folded:
         # The host gives a strip with a ragged end to a kernel without vectors, so no element is left out.
         width = _in_vectors(tile.fold * tile.columns, config)
-        offsets = tile.folded_row * width + tile.folded_column
-        mask = (tile.folded_column < width) & (offsets < _in_vectors(tile.rows * tile.columns, config))
+        offsets = tile.long_row * width + tile.long_column
+        mask = (tile.long_column < width) & (offsets < _in_vectors(tile.rows * tile.columns, config))
     else:
         rows = at_row(tile)
         offsets, mask = rows.offsets * tile.columns + tile.column, rows.mask & (tile.column < tile.columns)
