@@ -12,7 +12,6 @@ from torch import Tensor
 
 from optdsl.runtime.backends.base import Backend, Batch, Run, Work
 from optdsl.runtime.backends.triton import tiling
-from optdsl.runtime.backends.triton.upload import Queue, Resident, upload
 from optdsl.runtime.model.errors import BuildError
 from optdsl.runtime.model.options import is_capturing
 
@@ -40,7 +39,7 @@ class TritonBackend(Backend):
             else:
                 tile = partial(tiling.by_matrix, in_blocks=work.slots.block > 1) if work.part.has_axes else tiling.flat
                 tilings["transposed" if walk.transposed else "general"][lane] = tile(walk.sizes)
-        self._launch, self._numbers = launch, Resident[Tensor]()
+        self._launch, self._numbers = launch, launch.Resident[Tensor]()
         in_use = ((getattr(pipelines, name), each, name == "small") for name, each in tilings.items() if each)
         self._launchers = [launcher.Launcher(work, *each) for each in in_use]
 
@@ -67,15 +66,15 @@ class TritonBackend(Backend):
 
     def bind(self, batch: Batch) -> Run:
         with self._launch.on_device(self.work.device):
-            queue = Queue(self._launch.current_stream(self.work.device.index), is_capturing())
-            numbers = self._numbers_of(batch, queue)
-            runs = [run for launcher in self._launchers if (run := launcher.bind(batch, numbers, queue))]
+            stream = None if is_capturing() else self._launch.current_stream(self.work.device.index)
+            numbers = self._numbers_of(batch, stream)
+            runs = [run for launcher in self._launchers if (run := launcher.bind(batch, numbers, stream))]
         if len(runs) == 1:
             return runs[0]
         return (list(chain(*partials)) for partials in zip(*runs, strict=True))
 
-    def _numbers_of(self, batch: Batch, queue: Queue) -> Tensor:
-        """Those that are tensors are copied on the device, so that a graph's replay follows them."""
+    def _numbers_of(self, batch: Batch, stream: int | None) -> Tensor:
+        """The kernels' `numbers`. Tensors among them are copied on the device, so that a graph's replay sees them."""
         scalars, device = batch.scalars, self.work.device
         tensors = {} if batch.skip is None else {0: batch.skip}
         for row in scalars.on_device and scalars.on_device.intersection(batch.rows.tolist()):
@@ -83,10 +82,11 @@ class TritonBackend(Backend):
             tensors |= {index: value for index, value in values if isinstance(value, Tensor)}
 
         def known() -> Tensor:
-            return upload(np.append(0.0, scalars.numbers), device)
+            uploaded: Tensor = self._launch.upload(np.append(0.0, scalars.numbers), device)
+            return uploaded
 
         if not tensors:
-            return self._numbers.get(queue, scalars.numbers.tobytes(), known)
+            return self._numbers.get(stream, scalars.numbers.tobytes(), known)
         numbers = known()
         for index, value in tensors.items():
             numbers[index].copy_(value.detach().reshape(()), non_blocking=True)

@@ -1,21 +1,27 @@
-"""One launch of one kernel. Every launch goes through `Launch.run`, so a recorder need wrap only that."""
+"""Queues work on the device without waiting for it: copies of tables, and launches of kernels."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import torch
 import triton
+from numpy.typing import NDArray
 from torch import Tensor
 
 from optdsl.runtime.backends.triton.device import INTERPRETED
 from optdsl.runtime.model.errors import BuildError
+from optdsl.runtime.model.options import is_capturing
+
+Value = TypeVar("Value")
 
 # Lets one thread interpret at a time, since the interpreter keeps the running program in global variables.
 _interpreter = threading.Lock()
+# Pinned tensors that are kept for ever: a graph copies from them at every replay, and its end can't be observed.
+_read_by_graphs: list[Tensor] = []
 
 
 @contextmanager
@@ -62,7 +68,38 @@ def current_stream(device: int) -> int:
     return stream
 
 
+def upload(values: NDArray[Any], device: torch.device) -> Tensor:
+    """Copies `values` to the device without waiting. The caller must not write to them afterwards.
+
+    Each call has its own memory on both sides. torch reuses pinned memory only once the copy from it has finished, and
+    under capture the device's side comes from the graph's pool, which lives as long as the graph.
+    """
+    host = torch.from_numpy(values)
+    if device.type == "cpu":
+        return host
+    pinned = host.pin_memory()
+    if is_capturing():
+        _read_by_graphs.append(pinned)
+    return pinned.to(device, non_blocking=True)
+
+
+class Resident(Generic[Value]):
+    """An upload that later steps use again, until its key or their stream changes. Kernels only read it."""
+
+    _held: tuple[Hashable, Value] | None = None
+
+    def get(self, stream: int | None, key: Hashable, make: Callable[[], Value]) -> Value:
+        """`stream` is None under capture. A graph may outlive what is held here, and copies only when replayed."""
+        if stream is None:
+            return make()
+        if self._held is None or self._held[0] != (stream, key):
+            self._held = (stream, key), make()
+        return self._held[1]
+
+
 class Launch(NamedTuple):
+    """One launch of one kernel. Every launch goes through `run`, so a recorder need wrap only that."""
+
     kernel: Any
     programs: int
     arguments: tuple[Any, ...]

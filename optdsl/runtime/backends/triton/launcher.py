@@ -1,7 +1,6 @@
 """The launches that take some tensors through one pipeline, with no wait for the device."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,13 +11,12 @@ from torch import Tensor
 from optdsl.runtime.backends import table
 from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Partials, Run, Work
 from optdsl.runtime.backends.triton import reductions
-from optdsl.runtime.backends.triton.grids import Grid, Grids
-from optdsl.runtime.backends.triton.launch import Launch, building, on_device
+from optdsl.runtime.backends.triton.grids import Grid, combining_grid, grids_of
+from optdsl.runtime.backends.triton.launch import Launch, Resident, building, on_device, upload
 from optdsl.runtime.backends.triton.layout import ALIGNMENT
 from optdsl.runtime.backends.triton.pipeline import Kernel, Pipeline
 from optdsl.runtime.backends.triton.scratch import Table
 from optdsl.runtime.backends.triton.tiling import Tilings
-from optdsl.runtime.backends.triton.upload import Queue, Resident, upload
 from optdsl.runtime.model.rule import Level, holds
 
 
@@ -47,28 +45,26 @@ class Launcher:
         self._work, self._lanes, self._in_phases = work, np.array(list(tilings)), in_phases
         self._rounds = [list(self._in_use(kernels)) for kernels in pipeline.rounds]
         self._table = Table(work, tilings, self._rounds, pipeline.fields)
-        self._grids = Grids(work, self._table, tilings, pipeline.fields + len(work.part.shape_axes))
         arrays = [at for at, each in enumerate(work.slots.all, FIRST_ADDRESS) if each.level != "tensor"]
         self._arrays = np.array(arrays + [FIRST_ADDRESS + len(work.slots.all)] * len(work.slots.of_weights))
         self._aligned = np.ones(len(tilings), np.bool_)
         self._share: _Share | None = None
         self._calls: list[_Call] = []
         self._loaded: list[Any] = []
-        self._uploaded_table: Resident[Tensor] = Resident()
-        self._uploaded_programs: Resident[list[Tensor]] = Resident()
+        self._uploaded_table, self._uploaded_programs = Resident[Tensor](), Resident[list[Tensor]]()
 
-    def bind(self, batch: Batch, numbers: Tensor, queue: Queue) -> Run | None:
+    def bind(self, batch: Batch, numbers: Tensor, stream: int | None) -> Run | None:
         """Prepares this step's launches, and compiles new ones before any write. Without a gradient there are none."""
         share, device = self._share_of(batch), self._work.device
         if not share.present.size:
             return None
         scratch = torch.empty(self._table.scratch_bytes, dtype=torch.uint8, device=device)
-        address, stream = scratch.data_ptr(), queue.stream
+        address = scratch.data_ptr()
         key = share.present.tobytes(), share.words.tobytes(), address
         entries = self._uploaded_table.get(
-            queue, key, lambda: upload(self._table.filled(share.present, share.words, address), device)
+            stream, key, lambda: upload(self._table.filled(share.present, share.words, address), device)
         )
-        programs = self._uploaded_programs.get(queue, self._aligned.tobytes(), self._upload_programs)
+        programs = self._uploaded_programs.get(stream, self._aligned.tobytes(), self._upload_programs)
         launches = [
             Launch(kernel, grid.size, (entries, pairs, numbers, *constants), grid.options, scratch, at, stream, loaded)
             for (at, kernel, grid, constants), pairs, loaded in zip(self._calls, programs, self._loaded, strict=True)
@@ -134,17 +130,17 @@ class Launcher:
             if any(holds(guard, self._work.flags) for guard in kernel.runs_when):
                 keeps = tuple(each for each in kernel.keeps if holds(each.guard, self._work.flags))
                 reduced = tuple(each for each in kernel.reductions if holds(each.guard, self._work.flags))
-                yield replace(kernel, keeps=keeps, reductions=reduced)
+                yield kernel._replace(keeps=keeps, reductions=reduced)
 
     def _arrange(self, aligned: NDArray[np.bool_]) -> Iterator[_Call]:
         """The calls of one step, in order: each round's kernels, and then those that combine its reductions."""
         grids: dict[tuple[Level, bool], list[Grid]] = {}
-        for at, (kernels, combinings) in enumerate(zip(self._rounds, self._table.combinings, strict=True)):
+        for at, (kernels, combining) in enumerate(zip(self._rounds, self._table.combinings, strict=True)):
             for kernel in kernels:
                 if (key := (kernel.level, kernel.is_plain)) not in grids:
-                    grids[key] = self._grids.of_kernel(kernel, aligned)
+                    grids[key] = grids_of(self._table, kernel, aligned)
                 flags = tuple(bool(self._work.flags[name]) for name in kernel.flags)
                 yield from (_Call(at, kernel.function, grid, (grid.config, *flags)) for grid in grids[key])
-            for each in combinings:
-                grid = self._grids.of_combining(each)
-                yield _Call(at, reductions.combine, grid, (grid.config, each.operator))
+            for operator, (starts, programs) in combining.items():
+                grid = combining_grid(self._table, starts, programs)
+                yield _Call(at, reductions.combine, grid, (grid.config, operator))

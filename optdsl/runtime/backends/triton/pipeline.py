@@ -1,13 +1,11 @@
 """How a generated module describes its kernels to the launcher."""
 
-from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from optdsl.runtime.model.rule import Guard, Level
 
 
-@dataclass(frozen=True)
-class Buffer:
+class Buffer(NamedTuple):
     """A value that one kernel computes and later ones read. `field` holds its address."""
 
     name: str
@@ -17,8 +15,7 @@ class Buffer:
     guard: Guard = ()
 
 
-@dataclass(frozen=True)
-class Kernel:
+class Kernel(NamedTuple):
     """One loop of the schedule. It takes `flags` after the usual arguments, and runs if any guard holds."""
 
     function: Any
@@ -34,16 +31,14 @@ class Kernel:
         return self.level == "element" and all(each.level == "tensor" for each in self.reductions)
 
 
-@dataclass(frozen=True)
-class Pipeline:
+class Pipeline(NamedTuple):
     """One step, in rounds. A round's reductions are combined after it. `fields` counts the addresses."""
 
     fields: int
     rounds: tuple[tuple[Kernel, ...], ...]
 
 
-@dataclass(frozen=True)
-class Pipelines:
+class Pipelines(NamedTuple):
     """A part's kernels: for any tensor and, if it has axes, for batches of small matrices and for transposed ones."""
 
     general: Pipeline
