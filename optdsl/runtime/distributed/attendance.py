@@ -7,31 +7,30 @@ ranks in step.
 import time
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch.distributed as dist
 
 PATIENCE = 8.0  # Seconds.
 
 
-class _Arrival(NamedTuple):
+class _Arrival:
     """This rank's entry in a counter that grows by the size of the group with each call."""
 
-    group: Any
-    key: str
-    number: int
+    def __init__(self, group: Any, key: str) -> None:
+        self.group, self.store, self.size, self.key = group, group.get_group_store(), group.size(), key
+        self.number = self.store.add(key, 1)
 
     def missing(self) -> int:
         """How many of the group's ranks have yet to make this call."""
-        size = self.group.size()
-        return max(int(-(-self.number // size) * size - self.group.get_group_store().add(self.key, 0)), 0)
+        return max(int(-(-self.number // self.size) * self.size - self.store.add(self.key, 0)), 0)
 
     def withdraw_if_alone(self) -> bool:
         """Takes the arrival back if no other has followed, in one operation of the store. Tells whether it did."""
-        if self.number % self.group.size() != 1:
+        if self.number % self.size != 1:
             return False
         before = str(self.number - 1)
-        return bool(self.group.get_group_store().compare_set(self.key, str(self.number), before) == before.encode())
+        return bool(self.store.compare_set(self.key, str(self.number), before) == before.encode())
 
 
 def require_every_rank(groups: Iterable[Any], call: str, reason: str) -> None:
@@ -41,7 +40,7 @@ def require_every_rank(groups: Iterable[Any], call: str, reason: str) -> None:
     warning and goes on, since the first rank is often late with work of its own, such as writing the model's file.
     """
     real = [each for each in dict.fromkeys(groups) if each.size() > 1 and dist.get_backend(each) != "fake"]
-    arrivals = [_arrive(each, f"optdsl/{call}") for each in real]
+    arrivals = [_Arrival(each, f"optdsl/{call}") for each in real]
     if _wait(arrivals, PATIENCE):
         return
     message = f"every rank must call {call}, because {reason}"
@@ -52,16 +51,12 @@ def require_every_rank(groups: Iterable[Any], call: str, reason: str) -> None:
                 f"{message}. No other rank has called it within {PATIENCE:g} seconds. "
                 "If the others are only late, call torch.distributed.barrier() first"
             )
-        arrivals = [_arrive(x.group, x.key) if is_out else x for x, is_out in zip(arrivals, withdrawn, strict=True)]
+        arrivals = [_Arrival(x.group, x.key) if is_out else x for x, is_out in zip(arrivals, withdrawn, strict=True)]
     warnings.warn(f"{message}. Rank {dist.get_rank()} is still waiting for the others", RuntimeWarning, stacklevel=2)
     if not _wait(arrivals, limit := max(each.get_group_store().timeout.total_seconds() for each in real)):
         for each in arrivals:
-            each.group.get_group_store().add(each.key, -1 if each.missing() else 0)
+            each.store.add(each.key, -1 if each.missing() else 0)
         raise RuntimeError(f"{message}. Some have not called it within the group's timeout of {limit:g} seconds")
-
-
-def _arrive(group: Any, key: str) -> _Arrival:
-    return _Arrival(group, key, group.get_group_store().add(key, 1))
 
 
 def _wait(arrivals: list[_Arrival], seconds: float) -> bool:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.model.errors import StateError
-from optdsl.runtime.model.view import Peers, View
+from optdsl.runtime.model.view import Peers, Shape, View
 
 _MODULE = "torch.distributed.tensor"
 
@@ -76,9 +76,9 @@ def placed(part: Tensor, shape: Sequence[int], mesh: Any, placements: Sequence[A
         return tensor.to(part.device)
 
 
-def placed_like(model: Any, part: Tensor, shape: Sequence[int], stride: Any = None) -> Any:
+def placed_like(model: Any, part: Tensor, shape: Sequence[int]) -> Any:
     """The DTensor that is placed as `model` is and has this part here, or `part` itself if `model` is none."""
-    return placed(part, shape, model.device_mesh, model.placements, stride) if is_dtensor(model) else part
+    return placed(part, shape, model.device_mesh, model.placements) if is_dtensor(model) else part
 
 
 def own_part(value: Any, mesh: Any, placements: Sequence[Any], what: str) -> Any:
@@ -105,19 +105,13 @@ def chunk_of(size: int, ranks: int, rank: int) -> tuple[int, int]:
     return start, min(chunk, size - start)
 
 
-def locate(whole: tuple[int, ...], mesh: Any, placements: Sequence[Any], label: str) -> View:
-    """This rank's box within a tensor. Placements that give it anything else are refused."""
+def locate(whole: Shape, mesh: Any, placements: Sequence[Any], label: str) -> View:
+    """This rank's box within a tensor."""
     coordinate = mesh.get_coordinate()
     if coordinate is None:
         raise RuntimeError(f"{label} is on {mesh}, which leaves this rank out")
     axes = [split_axis(placement, len(whole)) for placement in placements]
-    for mesh_axis, (placement, axis) in enumerate(zip(placements, axes, strict=True)):
-        if axis is None and not placement.is_replicate():
-            raise RuntimeError(f"{label} has the placement {placement!r}; only Shard and Replicate are supported")
-        if axis is not None and split_factor(placement) is not None:
-            sharers = [each for each in range(mesh.ndim) if axes[each] == axis]
-            _check_strided(mesh, placements, mesh_axis, sharers, whole[axis], label)
-
+    _check_is_box(whole, mesh, placements, axes, label)
     shape, offsets = list(whole), [0] * len(whole)
     for mesh_axis in order_of_splits(placements):
         if (axis := axes[mesh_axis]) is not None:
@@ -127,18 +121,17 @@ def locate(whole: tuple[int, ...], mesh: Any, placements: Sequence[Any], label: 
     return View(whole, tuple(shape), tuple(offsets), tuple(splits), tuple(placements))
 
 
-def _check_strided(
-    mesh: Any, placements: Sequence[Any], mesh_axis: int, sharers: Sequence[int], size: int, label: str
-) -> None:
-    """Refuses a strided shard that is no box. `sharers` are the mesh axes that split this axis of `size` elements."""
-    later = [each for each in sharers if each > mesh_axis]
-    is_only = sum(split_factor(placements[each]) is not None for each in sharers) == 1
-    if not is_only or split_factor(placements[mesh_axis]) != math.prod(map(mesh.size, later)):
-        raise RuntimeError(
-            f"{label} is placed as {tuple(placements)}; a strided shard is supported only in the form that "
-            "FSDP2 over tensor parallelism gives it"
-        )
-    if size % (parts := math.prod(map(mesh.size, sharers))):
-        raise RuntimeError(
-            f"{label} is placed as {tuple(placements)}; a strided shard must be even, and {parts} doesn't divide {size}"
-        )
+def _check_is_box(whole: Shape, mesh: Any, placements: Sequence[Any], axes: list[int | None], label: str) -> None:
+    """Refuses placements that give a rank no box. `axes` holds the tensor's axis that each splits, if it does."""
+    for mesh_axis, (placement, axis) in enumerate(zip(placements, axes, strict=True)):
+        if axis is None and not placement.is_replicate():
+            raise RuntimeError(f"{label} has the placement {placement!r}; only Shard and Replicate are supported")
+        if axis is None or split_factor(placement) is None:
+            continue
+        refusal = f"{label} is placed as {tuple(placements)}; a strided shard"
+        sharers = [each for each in range(mesh.ndim) if axes[each] == axis]
+        is_only = sum(split_factor(placements[each]) is not None for each in sharers) == 1
+        if not is_only or split_factor(placement) != math.prod(mesh.size(each) for each in sharers if each > mesh_axis):
+            raise RuntimeError(f"{refusal} is supported only in the form that FSDP2 over tensor parallelism gives it")
+        if whole[axis] % (parts := math.prod(map(mesh.size, sharers))):
+            raise RuntimeError(f"{refusal} must be even, and {parts} doesn't divide {whole[axis]}")

@@ -6,6 +6,7 @@ It returns a function that waits for the last collective, so that other work can
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -92,14 +93,13 @@ def _by_owner(parcels: Sequence[Parcel], at: int) -> list[list[int]]:
 
 def _gather(parcels: Sequence[Parcel], held: Sequence[Any], at: int, like: Tensor) -> Pending:
     peers, numbers = parcels[0].hops[at].peers, _by_owner(parcels, at)
-    if not any(numbers):
-        return lambda: [None] * len(parcels)
     mine = numbers[peers.group.rank()]
     expected = [[parcels[number].piece(at, rank) for number in mine] for rank in range(len(numbers))]
-    wait = _all_to_all(peers, [[held[number] for number in each] for each in numbers], expected, like)
+    wait = _exchange(peers, [[held[number] for number in each] for each in numbers], expected, like)
 
     def finish() -> Held:
-        pieces = dict(zip(mine, zip(*wait(), strict=True), strict=True))
+        received = wait()
+        pieces = {number: received[place :: len(mine)] for place, number in enumerate(mine)}
         return [torch.cat(pieces[n], p.hops[at].axis or 0) if n in pieces else None for n, p in enumerate(parcels)]
 
     return finish
@@ -107,45 +107,42 @@ def _gather(parcels: Sequence[Parcel], held: Sequence[Any], at: int, like: Tenso
 
 def _scatter(parcels: Sequence[Parcel], held: Sequence[Any], at: int, like: Tensor) -> Pending:
     (peers, axis, _), numbers = parcels[0].hops[at], _by_owner(parcels, at)
-    if not any(numbers):
-        return lambda: [None] * len(parcels)
     mine = numbers[own := peers.group.rank()]
     expected = [[parcels[number].piece(at, own) for number in each] for each in numbers]
     if axis is None:
-        wait = _broadcasts(peers, [held[number] for number in mine], expected, like)
+        sent = [[held[number] for number in mine]]
     else:
         sent = [[parcels[number].hops[at].cut(held[number], rank) for number in mine] for rank in range(len(numbers))]
-        wait = _all_to_all(peers, sent, expected, like)
-    return lambda: list(map(dict(zip(chain(*numbers), chain(*wait()), strict=True)).get, range(len(parcels))))
+    wait = _exchange(peers, sent, expected, like)
+    return lambda: list(map(dict(zip(chain(*numbers), wait(), strict=True)).get, range(len(parcels))))
 
 
-_Received = Callable[[], list[list[Tensor]]]
+def _exchange(
+    peers: Peers, sent: list[list[Tensor]], expected: list[list[Shape]], like: Tensor
+) -> Callable[[], list[Tensor]]:
+    """Starts to send each rank its list of tensors, and to receive those of the `expected` shapes from each in turn.
 
+    If `sent` has only one list, it goes to every rank.
+    """
+    if not any(sent) and not any(expected):
+        return list
+    counts = [sum(map(math.prod, each)) for each in expected]
+    incoming = like.new_empty(sum(counts), device=device_for(peers, like.device))
+    if len(sent) == 1:
+        rooms = incoming.split(counts)
+        _pack(sent[0], rooms[peers.group.rank()])
+        start = partial(dist.broadcast, group=peers.group, async_op=True)
+        works: list[Any] = [start(room, group_src=rank) for rank, room in enumerate(rooms) if len(room)]
+    else:
+        sent_counts = [sum(map(Tensor.numel, each)) for each in sent]
+        outgoing = incoming.new_empty(sum(sent_counts))
+        _pack(list(chain(*sent)), outgoing)
+        works = [dist.all_to_all_single(incoming, outgoing, counts, sent_counts, peers.group, async_op=True)]
 
-def _all_to_all(peers: Peers, sent: list[list[Tensor]], expected: list[list[Shape]], like: Tensor) -> _Received:
-    """Starts to send each rank its list of tensors, and to receive those of the `expected` shapes from each."""
-    counts = [sum(map(Tensor.numel, each)) for each in sent], [sum(map(math.prod, each)) for each in expected]
-    outgoing, incoming = _packed(list(chain(*sent)), peers, like), _room(sum(counts[1]), peers, like)
-    work = dist.all_to_all_single(incoming, outgoing, counts[1], counts[0], peers.group, async_op=True)
-    return _receiver([work], incoming.split(counts[1]), expected, like)
-
-
-def _broadcasts(peers: Peers, sent: list[Tensor], expected: list[list[Shape]], like: Tensor) -> _Received:
-    buffers = [
-        _packed(sent, peers, like) if rank == peers.group.rank() else _room(sum(map(math.prod, shapes)), peers, like)
-        for rank, shapes in enumerate(expected)
-    ]
-    works = [
-        dist.broadcast(x, group=peers.group, group_src=at, async_op=True) for at, x in enumerate(buffers) if len(x)
-    ]
-    return _receiver(works, buffers, expected, like)
-
-
-def _receiver(works: Sequence[Any], buffers: Sequence[Tensor], expected: list[list[Shape]], like: Tensor) -> _Received:
-    def wait() -> list[list[Tensor]]:
+    def wait() -> list[Tensor]:
         for work in works:
             work.wait()
-        return [_unpacked(each.to(like.device), shapes) for each, shapes in zip(buffers, expected, strict=True)]
+        return _unpacked(incoming.to(like.device), list(chain(*expected)))
 
     return wait
 
@@ -164,15 +161,9 @@ def device_for(peers: Peers, held_on: torch.device) -> torch.device:
     return bound if bound is not None and bound.type == peers.device_type else torch.device(peers.device_type)
 
 
-def _room(count: int, peers: Peers, like: Tensor) -> Tensor:
-    return like.new_empty(count, device=device_for(peers, like.device))
-
-
-def _packed(tensors: Sequence[Tensor], peers: Peers, like: Tensor) -> Tensor:
-    packed = _room(sum(map(Tensor.numel, tensors)), peers, like)
+def _pack(tensors: Sequence[Tensor], packed: Tensor) -> None:
     for place, tensor in zip(_unpacked(packed, [each.shape for each in tensors]), tensors, strict=True):
         place.copy_(tensor)
-    return packed
 
 
 def _unpacked(packed: Tensor, shapes: Sequence[Shape]) -> list[Tensor]:
