@@ -35,7 +35,7 @@ def local_tensors(tensors: Sequence[Any]) -> list[Any]:
 
 def any_on_a_mesh(tensors: Iterable[Any]) -> bool:
     """Whether any of the tensors lies on a device mesh, and so knows which ranks share it."""
-    return _MODULE in sys.modules and any(issubclass(each, api().DTensor) for each in set(map(type, tensors)))
+    return _MODULE in sys.modules and any(map(issubclass, set(map(type, tensors)), repeat(api().DTensor)))
 
 
 def whole(tensor: Any) -> Any:
