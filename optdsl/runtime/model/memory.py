@@ -1,7 +1,8 @@
 """Questions about how tensors lie in memory."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
+from operator import attrgetter
 from typing import TypeVar
 
 import torch
@@ -62,6 +63,14 @@ def has_address(tensor: Tensor) -> bool:
 def has_values(tensor: Tensor) -> bool:
     """Whether a tensor can be read, as it can't on the meta device or under FakeTensorMode."""
     return not tensor.is_meta and (is_plain(tensor) or not is_fake(tensor))
+
+
+def versions(tensors: Sequence[Tensor]) -> list[int]:
+    """The tensors' version counters. One that was made in inference mode has none, and counts as 0."""
+    try:
+        return list(map(attrgetter("_version"), tensors))
+    except RuntimeError:
+        return [0 if each.is_inference() else each._version for each in tensors]
 
 
 def widest_float(device: torch.device) -> torch.dtype:

@@ -1,10 +1,10 @@
 """Notices that the user has written the weights between two methods, the second of which would overwrite them."""
 
 import warnings
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable
 from functools import partial
 from itertools import compress, count, repeat
-from operator import attrgetter, is_, is_not, methodcaller, ne, sub
+from operator import is_, is_not, methodcaller, ne, sub
 
 import torch
 from torch import Tensor
@@ -28,7 +28,7 @@ class Edits:
     """
 
     def __init__(self, method: str, inputs: Inputs, checksums: Checksums | None) -> None:
-        self._method, self._params, self._versions = method, inputs.params, _versions(inputs.params)
+        self._method, self._params, self._versions = method, inputs.params, memory.versions(inputs.params)
         # Loading a checkpoint replaces these, and the weights that are loaded with it are no edit.
         self._counts = list(map(methodcaller("get", "step", _NEVER_STEPPED), inputs.visible))
         self._stepped = list(compress(count(), map(is_not, self._counts, repeat(_NEVER_STEPPED))))
@@ -63,7 +63,7 @@ class Edits:
 
     def _writes(self, inputs: Inputs) -> dict[int, int]:
         """How often each parameter has been written, for those that have."""
-        if (versions := _versions(self._params)) == self._versions:
+        if (versions := memory.versions(self._params)) == self._versions:
             return {}
         counts = compress(enumerate(map(sub, versions, self._versions)), self._live(inputs))
         return {at: times for at, times in counts if times}
@@ -112,10 +112,3 @@ def _overwritten_by(method: str) -> str:
 def _warn(count: int, method: str, outcome: str) -> None:
     what = "1 parameter was" if count == 1 else f"{count} parameters were"
     warnings.warn(f"{what} written after {method}(). {outcome}", stacklevel=2)
-
-
-def _versions(params: Sequence[Tensor]) -> list[int]:
-    try:
-        return list(map(attrgetter("_version"), params))
-    except RuntimeError:  # A tensor that was made in inference mode has no counter.
-        return [0 if each.is_inference() else each._version for each in params]

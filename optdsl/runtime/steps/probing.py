@@ -4,8 +4,8 @@ import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import chain
-from operator import itemgetter
+from itertools import chain, compress, repeat
+from operator import attrgetter, is_not, itemgetter
 from typing import Any, TypeVar
 
 import torch
@@ -14,7 +14,7 @@ from torch import Tensor
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import Group, is_capturing, unread_options
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.placements import local
+from optdsl.runtime.placements import local, local_tensors
 from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.steps.methods import check_call, modes_after
 
@@ -42,8 +42,8 @@ class Gradients:
         self._versions: list[int] = []
 
     def mark_used(self, groups: Sequence[Group]) -> None:
-        grads = [local(param.grad) for param in _with_gradients(groups)]
-        self._used, self._versions = list(map(weakref.ref, grads)), list(map(_version, grads))
+        grads = local_tensors(list(map(attrgetter("grad"), _with_gradients(groups))))
+        self._used, self._versions = list(map(weakref.ref, grads)), memory.versions(grads)
 
     def mark_stepped(self, call: Call) -> list[Command]:
         """The stage of a step that marks its gradients as used."""
@@ -83,12 +83,12 @@ class _Waiting:
 
     def __init__(self, param: Any) -> None:
         self.param, self.copy = param, param.grad.clone()
-        self._grad, self._version = param.grad, _version(local(param.grad))
+        self._grad, self._version = param.grad, _version(param.grad)
         self._was_zeroed: bool | None = None
 
     def on_gradient(self, _: Tensor) -> None:
         if self._was_zeroed is None and self.param.grad is self._grad:
-            self._was_zeroed = _version(local(self._grad)) != self._version
+            self._was_zeroed = _version(self._grad) != self._version
 
     @property
     def was_cleared(self) -> bool:
@@ -107,8 +107,9 @@ def accumulation_refusal(rule: Rule) -> RuntimeError:
 
 
 def _with_gradients(groups: Sequence[Group]) -> list[Any]:
-    return [param for param in chain.from_iterable(map(itemgetter("params"), groups)) if param.grad is not None]
+    params = list(chain.from_iterable(map(itemgetter("params"), groups)))
+    return list(compress(params, map(is_not, map(attrgetter("grad"), params), repeat(None))))
 
 
 def _version(grad: Tensor) -> int:
-    return 0 if grad.is_inference() else grad._version
+    return memory.versions([local(grad)])[0]

@@ -1,0 +1,177 @@
+"""A whole call is one plan: all of it is checked before any of it is written, and other stages fit beside ours."""
+
+import gc
+import random
+
+import pytest
+import torch
+
+from optdsl.optim import SGD, Adam, AdamW, AdamWScheduleFree, Lion
+from optdsl.runtime.plan import apply, fingerprint
+from optdsl.runtime.plan.call import Call
+from optdsl.runtime.plan.checksums import Checksums
+from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.steps.clipping import Clip
+from optdsl.wrappers import EMA, SAM
+from tests.runtime.test_plans import arrangement_of, lines_run_by, with_groups
+from tests.support.interrupts import interrupted
+from tests.support.oracle import assert_identical, make_params, params_of, set_grads, snapshot, train
+
+SHAPES = [(3, 4), (5,), (2, 3, 3)]
+
+
+@pytest.mark.parametrize("count", [400, pytest.param(20_000, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("name", ["EMA", "EMA with frozen parameters", "Schedule-Free", "SAM", "clipping"])
+def test_methods_and_measures_run_no_python_for_each_tensor(name, count):
+    def lines(count):
+        cls = {"Schedule-Free": AdamWScheduleFree, "SAM": SAM[SGD], "clipping": AdamW}.get(name, EMA[Adam])
+        optimizer = with_groups(cls, count, groups=2, max_grad_norm=1.0 if name == "clipping" else None)
+        for param in params_of(optimizer)[::2] if "frozen" in name else ():
+            param.grad = None
+        calls = {"SAM": ["first_step", "step"], "clipping": ["step"]}.get(name, ["train", "step", "eval", "train"])
+
+        def cycle():
+            for call in calls:
+                getattr(optimizer, call)()
+
+        cycle(), cycle()
+        # Addresses that the allocator happens to repeat spare a few lines.
+        return lines_run_by(cycle)
+
+    assert lines(count) < lines(8) + 100
+
+
+def test_a_refusal_in_the_idle_block_comes_before_the_update_writes():
+    optimizer = train(EMA[SGD](make_params(SHAPES), lr=0.1), 2)
+    idle = params_of(optimizer)[1]
+    idle.grad, optimizer.state[idle]["ema"] = None, torch.zeros(7, dtype=idle.dtype)
+    before = snapshot(optimizer), optimizer.state_dict()["param_groups"]
+    with pytest.raises(ValueError, match="'ema' of parameter 1 has shape"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before[0])
+    assert optimizer.state_dict()["param_groups"] == before[1]
+
+
+@pytest.mark.parametrize("options", [{}, {"max_grad_norm": 0.1}])
+def test_a_step_of_several_kernels_is_whole_without_deferring_signals(options):
+    def made():
+        return train(AdamW(make_params(SHAPES) + make_params([(2,)], torch.float32), backend="c", **options), 2)
+
+    def steps_of(optimizer):
+        return optimizer.state[params_of(optimizer)[0]]["step"]
+
+    ours, whole, outcomes = made(), made(), set()
+    moments, _ = interrupted(ours.step)
+    whole.step()
+    for moment in range(1, moments, 3):
+        interrupted(ours.step, moment)
+        outcomes.add(has_stepped := bool(steps_of(ours) > steps_of(whole)))
+        if has_stepped:
+            whole.step()
+        assert_identical(snapshot(ours), snapshot(whole))
+    assert outcomes == {False, True}
+
+
+def test_groups_may_follow_different_rules_in_one_plan():
+    """One norm, and one step that is refused as a whole, from the stages that there are and the same loop."""
+
+    def made(**options):
+        params = make_params(SHAPES)
+        return AdamW(params[:2], backend="foreach", **options), Lion(params[2:], backend="foreach", **options)
+
+    def within(part):
+        [stages] = part._optdsl.plans[None]
+
+        def stage(call):
+            own = Inputs(part.param_groups, part._optdsl.store(part.state))
+            own.grad_scale, own.skip, inner = call.given.grad_scale, call.given.skip, Call(own, part.param_groups)
+            call.held = call.held, inner
+            return [command for each in stages for command in each(inner)]
+
+        return stage
+
+    def step(parts, clipper):
+        executor = clipper._optdsl
+        [[start, clip, *_]] = executor.plans[None]
+        assert isinstance(clip, Clip)
+        executor.plans["combined"] = [[start, clip, *map(within, parts)]]
+        with executor.interrupts:
+            executor.run("combined", Call(Inputs(clipper.param_groups, executor.store({})), clipper.param_groups))
+
+    parts, apart = made(), made()
+    ours, theirs = ([param for each in optimizers for param in params_of(each)] for optimizers in (parts, apart))
+    clipper = SGD(ours, max_grad_norm=0.1, backend="foreach")
+    for number in range(3):
+        set_grads(ours, number), set_grads(theirs, number)
+        step(parts, clipper)
+        torch.nn.utils.clip_grad_norm_(theirs, 0.1)
+        for each in apart:
+            each.step()
+    torch.testing.assert_close(ours, theirs, rtol=1e-12, atol=1e-14)
+
+    parts[1].param_groups[0]["lr"], before = "fast", list(map(snapshot, parts))
+    with pytest.raises(TypeError, match="lr must be"):
+        step(parts, clipper)
+    assert_identical(list(map(snapshot, parts)), before)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_checksums_are_the_same_in_c_and_in_torch(seed, monkeypatch):
+    chance, generator = random.Random(seed), torch.Generator().manual_seed(seed)
+    dtypes = [torch.float32, torch.float64, torch.bfloat16, torch.float16, torch.complex64, torch.complex128]
+    layouts = [lambda x: x, lambda x: x.transpose(0, -1), lambda x: x[::2], lambda x: x[1:], lambda x: x[0, 0]]
+    shapes = [[chance.randint(2, 9) for _ in range(chance.randint(2, 4))] for _ in range(6)]
+    tensors = [chance.choice(layouts)(torch.randn(x, dtype=chance.choice(dtypes), generator=generator)) for x in shapes]
+
+    def words(tensor):
+        return tensor.contiguous().flatten().view(torch.int16 if tensor.element_size() == 2 else torch.int32).tolist()
+
+    expected = [sum(words(tensor)) for tensor in tensors]
+    assert Checksums()(tensors)() == expected
+    monkeypatch.setattr(fingerprint, "_compiled", lambda built: None)
+    monkeypatch.setattr("optdsl.runtime.plan.checksums._CHUNK", 7)
+    assert Checksums()(tensors)() == expected
+
+
+def test_a_tensor_without_memory_has_no_checksum():
+    view = (buffer := torch.ones(8))[4:]
+    buffer.untyped_storage().resize_(0)
+    assert Checksums()([view])() == [fingerprint.UNKNOWN]
+    assert Checksums()([torch.empty(3, device="meta"), torch.zeros(3)])() == [fingerprint.UNKNOWN, 0]
+
+
+CHANGES = {
+    "nothing": (True, SHAPES, {}),
+    "the rate": (True, SHAPES, {"lr": 0.5}),
+    "a flag": (False, SHAPES, {"amsgrad": True}),
+    "a setting": (False, SHAPES, {"rounding_seed": 1}),
+    "a shape": (False, [(4, 3), *SHAPES[1:]], {}),
+}
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_a_new_optimizer_takes_over_only_buckets_that_are_like_its_own(change):
+    def run():
+        optimizer = train(Adam(make_params(shapes, torch.float32), **options), 3)
+        return snapshot(optimizer), arrangement_of(optimizer).tasks[0]
+
+    is_taken, shapes, options = CHANGES[change]
+    gc.collect()
+    apply._spares.clear()
+    expected, _ = run()
+    earlier = train(Adam(left := make_params(SHAPES, torch.float32)), 1)
+    job, weights = arrangement_of(earlier).tasks[0], [param.clone() for param in left]
+    del earlier
+    found, own_job = run()
+    assert (own_job is job) == is_taken
+    assert_identical(found, expected)
+    assert_identical(left, weights)
+
+
+def test_a_kind_that_is_known_does_not_hide_a_storage_that_has_shrunk():
+    train(SGD(make_params([(8,)], torch.float32)), 1)
+    optimizer = SGD(params := make_params([(8,)], torch.float32))
+    set_grads(params, 0)
+    params[0].grad.untyped_storage().resize_(4)
+    with pytest.raises(RuntimeError, match="has no memory"):
+        optimizer.step()
