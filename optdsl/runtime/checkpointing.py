@@ -7,7 +7,7 @@ import torch
 
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.integrations.adapters import Adapters
-from optdsl.runtime.released.saved import upgrade_group, upgraded
+from optdsl.runtime.released import upgrade_group, upgraded
 from optdsl.runtime.state import saving
 from optdsl.runtime.state.allocation import is_unstepped
 from optdsl.runtime.state.loading import Import

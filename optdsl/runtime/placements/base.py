@@ -74,10 +74,9 @@ class Placement:
         """The part of the parameter that this rank updates."""
         return View.of_whole(tuple(param.shape))
 
-    def check_gradient(self, param: Tensor, grad: Tensor, label: str, differentiable: bool) -> None:
-        """Refuses a gradient, or a kind of step, that this placement can't serve."""
-        if dtensors.is_dtensor(grad):
-            raise RuntimeError(f"of {label} and its gradient, only one is a DTensor")
+    @classmethod
+    def check_gradient(cls, param: Tensor, grad: Tensor, label: str, differentiable: bool) -> None:
+        """Refuses a gradient, or a kind of step, that this class can't serve. It is asked of every parameter."""
 
     def sharers(self, param: Tensor, process_group: Any) -> Sharers:
         """The ranks that split the parameter, in the order of the splits, and then those that have copies."""

@@ -71,6 +71,10 @@ class Owners:
             placements = kind.chosen(placements, param, group, self.process_group)
         return placements
 
+    def check_gradient(self, param: Tensor, grad: Tensor, label: str, differentiable: bool) -> None:
+        for kind in PLACEMENTS:
+            kind.check_gradient(param, grad, label, differentiable)
+
     def placements_for_states(
         self, param: Tensor, group: Group, states: Iterable[State], groups: Sequence[Group], label: str
     ) -> Placements:

@@ -32,9 +32,12 @@ class Shard(Placement):
             )
         return view
 
-    def check_gradient(self, param: Any, grad: Any, label: str, differentiable: bool) -> None:
-        if not dtensors.is_dtensor(grad):
+    @classmethod
+    def check_gradient(cls, param: Any, grad: Any, label: str, differentiable: bool) -> None:
+        if dtensors.is_dtensor(param) != dtensors.is_dtensor(grad):
             raise RuntimeError(f"of {label} and its gradient, only one is a DTensor")
+        if not dtensors.is_dtensor(param):
+            return
         if grad.device_mesh != param.device_mesh:
             raise RuntimeError(f"{label} is on {param.device_mesh}, but its gradient is on {grad.device_mesh}")
         if not dtensors.placed_alike(grad, param.device_mesh, param.placements):

@@ -61,7 +61,7 @@ class Kinds:
         seen = seen_as(rule, inputs.groups[number], param, label)
         variant = rule.variant_serving(seen, label)
         slots, view = slots_for(variant, param, grad, label, settings), arrays.weights.view(param, label)
-        arrays.weights.check_gradient(param, grad, label, settings.differentiable)
+        inputs.store.owners.check_gradient(param, grad, label, settings.differentiable)
         param, grad = arrays.weights.local(param), arrays.weights.local(grad)
         # Ranks agree on whether it pauses, and may differ in its route.
         pauses = bool(view.splits) and not variant.is_elementwise and 0 not in view.whole

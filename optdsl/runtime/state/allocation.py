@@ -1,10 +1,10 @@
-"""Allocates state, and brings state that exists into the form that the back ends need."""
+"""Allocates state, tells which is due, and brings state that exists into the form that the back ends need."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import repeat
 from numbers import Real
-from typing import Any
+from typing import Any, TypeGuard
 
 import torch
 from torch import Tensor
@@ -13,7 +13,7 @@ from optdsl.common.views import Seen
 from optdsl.runtime.formats import Slot, Slots, format_of
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.errors import StateError
-from optdsl.runtime.model.options import Group, flags_of
+from optdsl.runtime.model.options import Group, flags_of, seen_as
 from optdsl.runtime.model.rule import Rule, State, Variant, holds
 from optdsl.runtime.placements import Placements, local
 from optdsl.runtime.placements.base import check_shape
@@ -139,7 +139,16 @@ def lacking(rule: Rule, variant: Variant, group: Group, seen: Seen, state: Mappi
     return [each for each in absent if holds(each.guard, flags)]
 
 
-def is_shared(value: Any) -> bool:
+def states_in_force(rule: Rule, group: Group, param: Tensor) -> list[str]:
+    """Of the states that exist only under some modes, those that a parameter has under its group's."""
+    variant = rule.variant_for(len((seen := seen_as(rule, group, param, "a parameter")).shape))
+    if variant is None or not (states := [state for state in variant.states if state.follows_mode]):
+        return []
+    flags = flags_of(rule, variant, group, seen)
+    return [state.name for state in states if holds(state.guard, flags) is not False]
+
+
+def is_shared(value: Any) -> TypeGuard[Tensor]:
     """Whether a value is a tensor in memory that other processes can write."""
     return isinstance(value, Tensor) and value.is_cpu and memory.has_address(value) and value.is_shared()
 

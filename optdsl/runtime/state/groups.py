@@ -11,7 +11,7 @@ from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group, read_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import defaults_for, max_grad_norm_of
-from optdsl.runtime.released.saved import add_former_values
+from optdsl.runtime.released import add_former_values
 from optdsl.runtime.state import shared
 from optdsl.runtime.state.origin import RULE_KEY, Origin
 

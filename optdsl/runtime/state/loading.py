@@ -17,7 +17,7 @@ from optdsl.runtime.model.options import Group, label_of, seen_as
 from optdsl.runtime.model.rule import Rule, Variant
 from optdsl.runtime.model.settings import Settings
 from optdsl.runtime.placements import Owners, any_on_a_mesh, local
-from optdsl.runtime.released.saved import is_left_out, without_left_out
+from optdsl.runtime.released import is_left_out, without_left_out
 from optdsl.runtime.state import foreign, peers, shared
 from optdsl.runtime.state import groups as saved_groups
 from optdsl.runtime.state.allocation import PENDING, Allocator, is_unstepped, lacking

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Layer, Rule
-from optdsl.runtime.released.saved import keys_by_rule, wrappers_lost_by
+from optdsl.runtime.released import keys_by_rule, wrappers_lost_by
 from optdsl.runtime.state import peers
 
 RULE_KEY = "optdsl_rule"

@@ -11,7 +11,7 @@ from optdsl.runtime.model.arguments import broken
 from optdsl.runtime.model.options import given_names
 from optdsl.runtime.model.rule import Options, Rule, Variant
 from optdsl.runtime.plan.call import Call, Command
-from optdsl.runtime.state.modes import states_in_force
+from optdsl.runtime.state.allocation import states_in_force
 
 
 def check_call(options: Sequence[Options], rule: Rule) -> None:

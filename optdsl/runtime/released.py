@@ -1,14 +1,16 @@
-"""Opens the checkpoints and pickles of earlier versions, which may lack options and name modules that are gone."""
+"""Opens the checkpoints, pickles and generated folders that earlier versions of optdsl stored."""
 
 import sys
 import tomllib
 from functools import cache
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import torch
 
 from optdsl.common import resources
+from optdsl.common.interface import INTERFACE
 from optdsl.runtime.formats.blocks.tensor import Quantized
 from optdsl.runtime.model.arguments import follow_aliases
 from optdsl.runtime.model.options import Group
@@ -71,3 +73,17 @@ def upgrade_group(rule: Rule, group: dict[str, Any]) -> None:
     add_former_values(rule, group)
     follow_aliases(rule, group, defaults)
     group |= {key: value for key, value in {**defaults_for(rule), **defaults}.items() if key not in group}
+
+
+def check_interface(interface: int, file: str) -> None:
+    """Has a folder from an earlier release compiled again, and refuses one from a later release."""
+    if 1 <= interface < INTERFACE:
+        from optdsl.loading import released  # The runtime needs the compiler for nothing else.
+
+        released.redirect(file)
+    elif interface != INTERFACE:
+        folder = Path(file).parent
+        raise ImportError(
+            f"{folder} was generated for optdsl's runtime interface {interface}, and this optdsl has interface "
+            f"{INTERFACE}. Rebuild it: optdsl build {folder / 'spec' / folder.name}.opt -o {folder.parent}"
+        )

@@ -1,1 +1,0 @@
-"""Opens the checkpoints, pickles and folders that earlier versions of optdsl stored."""
