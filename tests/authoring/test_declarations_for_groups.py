@@ -99,7 +99,8 @@ def test_a_mistake_is_named(declaration, message):
     [
         ("SGDScheduleFree", {"lr": 0.1}),
         pytest.param("AdamWScheduleFree", {"lr": 0.01}, marks=pytest.mark.slow),
-        pytest.param("RAdamScheduleFree", {"lr": 0.01}, marks=pytest.mark.slow),
+        # With the default betas its rate is still rising after 800 steps, and so is the error, in float32 too.
+        pytest.param("RAdamScheduleFree", {"lr": 0.01, "betas": (0.9, 0.95)}, marks=pytest.mark.slow),
     ],
 )
 def test_schedule_frees_average_keeps_improving_in_bfloat16(name, options):

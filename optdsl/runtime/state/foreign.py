@@ -59,9 +59,9 @@ def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
         count = group.pop("step") if _counts_in_groups(rule) and "step" in group else common_count
         keys = (key if key in states else str(key) for key in group["params"])
         members = {key: dict(states[key]) for key in keys if isinstance(states.get(key), Mapping)}
-        for state in members.values():
-            # pytorch_optimizer keeps the last gradient negated.
-            if "prev_grad" in rule.state_names and isinstance(state.get("previous_grad"), Tensor):
+        # pytorch_optimizer keeps the last gradient negated, and under another name.
+        for state in members.values() if rule.state_names & {"prev_grad", "previous_grad"} == {"prev_grad"} else ():
+            if isinstance(state.get("previous_grad"), Tensor):
                 state["prev_grad"] = -state.pop("previous_grad")
         if isinstance(count, int):
             _catch_up([state for state in members.values() if state], count)
