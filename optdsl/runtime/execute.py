@@ -47,7 +47,7 @@ class Executor:
         """Runs one of the `plans`: checks everything, and then writes everything. Call it inside `with interrupts`."""
         with torch.set_grad_enabled(False):
             for stages in self.plans[key]:
-                self.interrupts.run([command for stage in stages for command in stage(call)])
+                self.interrupts.run([command for stage in stages for command in stage(call)], call.goes_on)
 
     def step(self, call: Call, position: int | None = None) -> None:
         """Runs a step: of all parameters, or during the backward pass of the one at `position`."""

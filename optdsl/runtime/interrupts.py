@@ -6,7 +6,7 @@ import os
 import signal
 import threading
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from itertools import compress, repeat
 from operator import call
@@ -30,6 +30,11 @@ Command = Callable[[], object]
 
 class Native(partial[object]):
     """A command that runs no Python, so that no signal handler can run in the middle of it."""
+
+
+def for_each(function: Callable[..., object], *arguments: Iterable[Any]) -> Native:
+    """The command that calls a built-in function with one item of each of `arguments` at a time."""
+    return Native(deque, map(function, *arguments), 0)
 
 
 class _Deferral:
@@ -76,10 +81,10 @@ class Interrupts:
     def __enter__(self) -> None:
         self._may_defer = True
 
-    def run(self, commands: Sequence[Command]) -> None:
-        """Runs all the commands before any signal is handled."""
+    def run(self, commands: Sequence[Command], goes_on: bool = False) -> None:
+        """Runs all the commands before any signal is handled, and if the call `goes_on` the rest of the block too."""
         # Deferring takes four system calls. Native commands need none, as long as no Python runs between them.
-        if not all(map(isinstance, commands, repeat(Native))):
+        if commands and (goes_on or not all(map(isinstance, commands, repeat(Native)))):
             self.defer()
         deque(map(call, commands), maxlen=0)
 

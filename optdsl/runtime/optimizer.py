@@ -185,7 +185,7 @@ class GeneratedOptimizer(Checkpointing):
         if self._optdsl.partition is None:
             inputs = Inputs(self.param_groups, _store_of(self))
             if name := self._optdsl.plans.aside.way_back(inputs, loaded):
-                _pass_method_on(self, name)
+                _run_method(self, name, goes_on=True)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         """Takes the lock, so that it can't free a gradient that a step is reading."""
@@ -255,24 +255,26 @@ def _run_step(optimizer: GeneratedOptimizer, groups: Sequence[Group], grads: Any
 
 def _call(optimizer: GeneratedOptimizer, name: str, zero_grad: bool = False) -> None:
     """Calls one of the spec's methods."""
-    with optimizer._optdsl.lock, optimizer._optdsl.interrupts:
-        _pass_method_on(optimizer, name)
+    executor, is_probe = optimizer._optdsl, name in optimizer._optdsl.rule.probe
+    with executor.lock, executor.interrupts:
+        _run_method(optimizer, name, goes_on=zero_grad or is_probe)
         if zero_grad:
             optimizer.zero_grad()
-        if name in optimizer._optdsl.rule.probe:
-            optimizer._optdsl.plans.gradients.mark_used(optimizer.param_groups)
+        if is_probe:
+            executor.plans.gradients.mark_used(optimizer.param_groups)
 
 
-def _pass_method_on(optimizer: GeneratedOptimizer, name: str) -> None:
-    """Runs a method by way of the adapters, which may wrap it in another library's work."""
+def _run_method(optimizer: GeneratedOptimizer, name: str, goes_on: bool) -> None:
+    """Runs a method's plan by way of the adapters, which may wrap it in another library's work."""
     executor, rule = optimizer._optdsl, optimizer._optdsl.rule.methods[name]
 
     def moves_weights() -> bool:
         return rule.writes_weights and has_work([unread_options(rule, each) for each in optimizer.param_groups], rule)
 
     def run() -> None:
-        inputs = Inputs(optimizer.param_groups, executor.store(optimizer.state))
-        executor.run(name, Call(inputs, optimizer.param_groups, executor.partition))
+        groups, partition = optimizer.param_groups, executor.partition
+        inputs = Inputs(groups, executor.store(optimizer.state), None if rule.reads_grad else [])
+        executor.run(name, Call(inputs, groups, partition, goes_on=goes_on or partition is not None))
 
     executor.aliases.follow(optimizer.param_groups)
     optimizer._optdsl_adapters.method(optimizer, name, moves_weights, run)

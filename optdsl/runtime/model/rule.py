@@ -346,11 +346,6 @@ class Rule:
         """The states that exist only while a condition on a mode holds."""
         return frozenset(state.name for variant in self.variants for state in variant.states if state.follows_mode)
 
-    @cached_property
-    def trackers(self) -> dict[str, str]:
-        """For each state that has one, the hidden state that tells whether it is new."""
-        return {state.tracks: state.name for variant in self.variants for state in variant.states if state.tracks}
-
     @property
     def moves_idle_parameters(self) -> bool:
         """Whether a step may write a parameter that has no gradient."""

@@ -54,7 +54,7 @@ class Apply:
             arrangement = progress.arrangement
             if inputs.skip is not None and _must_read(inputs.skip, progress) and inputs.skip.item():
                 return None
-            commands: list[Command] = [inputs.commit] if inputs.staged or inputs.added else []
+            commands: list[Command] = [inputs.commit, *inputs.additions] if inputs.staged else [*inputs.additions]
             try:
                 for task in arrangement.tasks:
                     commands += task.bind(progress)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial, reduce
 from itertools import repeat
-from operator import contains, iadd, is_, itemgetter
+from operator import iadd, itemgetter, setitem
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import FIRST_ADDRESS, NUMBERS, STREAM, Batch, Ints
+from optdsl.runtime.interrupts import for_each
 from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rounding import mix
 from optdsl.runtime.plan import fingerprint
-from optdsl.runtime.plan.inputs import NO_STATE, Inputs
+from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.keys import BucketKey
 from optdsl.runtime.plan.members import Member
 from optdsl.runtime.plan.scalars import ScalarTable
@@ -57,6 +58,9 @@ def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reade
             tensors[slot.name] = list(map(itemgetter(slot.name), visible))
     except KeyError:
         return None
+    # A hidden state outlives the one that it tracks, and means nothing while that is gone.
+    for slot in (each for each in key.states if each.state.tracks in renewed) if renewed else ():
+        slot.format.fill(tensors[slot.name], 1.0)
     flat: list[Tensor] = reduce(iadd, tensors.values(), [])
     table = reader(flat)
     # A fingerprint doesn't show that a view is lazily negated or conjugated.
@@ -69,15 +73,14 @@ def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reade
 
 def _renewed(key: BucketKey, pick: Picker, inputs: Inputs) -> dict[str, list[Any]]:
     """Allocates the states that come and go with a mode, if no member has them, so that they need no new plan."""
-    holders = [pick(inputs.hidden if slot.is_hidden else inputs.visible) for slot in key.passing]
-    for slot, states in zip(key.passing, holders, strict=True):
-        if any(map(contains, states, repeat(slot.name))) or any(map(is_, states, repeat(NO_STATE))) or is_capturing():
-            return {}
-    params, renewed = pick(inputs.params), {}
-    for slot, states in zip(key.passing, holders, strict=True):
-        renewed[slot.name] = slot.allocate(key.placements, params, slot.state.fill)
-        inputs.add(states, slot.name, renewed[slot.name])
-    return renewed
+    states = pick(inputs.visible)
+    if is_capturing() or not all(map(key.passing.keys().isdisjoint, states)):
+        return {}
+    params = pick(inputs.params)
+    new = {name: slot.allocate(key.placements, params, slot.state.fill) for name, slot in key.passing.items()}
+    inputs.additions = [*inputs.additions, *(for_each(setitem, states, repeat(name), new[name]) for name in new)]
+    inputs.creates_state = True
+    return new
 
 
 class Lanes(NamedTuple):

@@ -29,18 +29,20 @@ class Call:
     live: Sequence[dict[str, Any]]
     partition: Partition | None = None
     is_traced: bool = False  # Whether compiled code is calling, which may hold the groups' tensors.
+    goes_on: bool = False  # Whether the caller has more to write after the plan.
 
     selected: Inputs | None = None  # What the next rule runs on, if it runs.
     values: Any = None  # That rule's totals and shared values.
     new_shared: Sequence[dict[str, Tensor]] = ()  # For each group, its shared states as the call will leave them.
     held: Any = None  # What the commands write through bare addresses, and so must stay alive until they have run.
+    has_set_aside: bool = False  # Whether a method takes the training weights out of the model.
     is_skipped: bool = False  # Whether the host has found that the step must change nothing.
 
 
 # A stage may read anything and may refuse the call, but it writes only through the commands that it returns.
 Stage = Callable[[Call], Iterable[Command]]
-# All stages of one list are checked before any of their commands runs. Only a step that opens with methods has more
-# than one list, since its later stages must see what those write.
+# All stages of one list are checked before any of their commands runs. A later list is for stages that must see what
+# those commands write, as the rest of a step that opens with methods must.
 Plan = Sequence[Sequence[Stage]]
 
 _AS_IT_IS = nullcontext()

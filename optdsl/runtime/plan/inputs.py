@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 from bisect import bisect_right
-from collections import deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from functools import reduce
 from itertools import accumulate, chain, compress, count, repeat
-from operator import attrgetter, contains, getitem, iadd, is_, is_not, itemgetter, methodcaller, setitem, sub
+from operator import attrgetter, getitem, iadd, is_, is_not, itemgetter, sub
 from types import MappingProxyType
 from typing import Any, TypeVar
 
@@ -17,6 +16,7 @@ from torch import Tensor
 
 from optdsl.common.interface import GRAD_SCALE
 from optdsl.runtime.formats import Slots
+from optdsl.runtime.interrupts import Command
 from optdsl.runtime.model.options import Group, label_of
 from optdsl.runtime.plan.groups import Groups
 from optdsl.runtime.state.store import StateStore
@@ -44,7 +44,8 @@ class Inputs:
     are_partitions = False  # Whether each rank has its own flat part of the parameters.
     undoes = False  # Whether parameters that overlap take their turns backwards, to undo an earlier call.
     creates_state = False
-    added: Sequence[tuple[list[Any], str, list[Any]]] = ()  # Staged too: some states, a key, and a value for each.
+    additions: Sequence[Command] = ()  # Each puts one more value in some states that exist.
+    known_kinds: list[Hashable] | None = None
     _hidden: list[Any] | None = None
 
     def __init__(self, groups: Sequence[Group], store: StateStore, grads: list[Any] | None = None, start: int = 0):
@@ -55,7 +56,7 @@ class Inputs:
         self.grads = list(map(_GRAD, self.params)) if grads is None else grads
         self.mask = bytes(map(is_not, self.grads, repeat(None)))
         # Each parameter's state. All selections of one call share the first list, and staging copies it.
-        self._stored = self.visible = look_up(store.visible, self.params)
+        self.stored = self.visible = look_up(store.visible, self.params)
         # State that has been allocated or converted for this call, by the parameter's id. No one sees it yet.
         self.staged: dict[int, tuple[Tensor, Slots, dict[str, Tensor]]] = {}
 
@@ -63,7 +64,7 @@ class Inputs:
         """A copy for another rule in the same call, with another selection if `grads` are given."""
         other = object.__new__(Inputs)
         other.__dict__ = self.__dict__.copy()
-        other.visible, other._hidden, other.staged, other.added, other.creates_state = self._stored, None, {}, (), False
+        other.visible, other._hidden, other.staged, other.creates_state = self.stored, None, {}, False
         if grads is not None:
             other.grads, other.mask = grads, bytes(map(is_not, grads, repeat(None)))
         return other
@@ -72,20 +73,22 @@ class Inputs:
         """A copy that selects the `wanted` parameters, with these gradients."""
         return self.again(list(map(getitem, zip(repeat(None), grads), wanted)))
 
-    def by_kind(self, question: Hashable, answer: Callable[[int], Answer]) -> list[Answer]:
-        """`answer(position)` for each parameter, where that depends only on its kind and on the options.
+    @property
+    def kinds(self) -> list[Hashable]:
+        """For each parameter: the number of its group, its shape, and whether it has state."""
+        if self.known_kinds is None:
+            numbers = chain.from_iterable(map(repeat, count(), map(sub, self.group_starts[1:], self.group_starts)))
+            self.known_kinds = list(zip(numbers, map(Tensor.size, self.params), map(bool, self.stored), strict=True))
+        return self.known_kinds
 
-        Parameters are of one kind if they agree in their group and shape, and in being selected and having state.
-        The answers are remembered under `question`.
-        """
+    def by_kind(self, question: Hashable, answer: Callable[[int], Answer]) -> list[Answer]:
+        """`answer(position)` for each parameter, where that depends only on its kind and on the options."""
         answers: dict[Hashable, Answer] = self.resolved.remembered(_no_answers, question)
-        numbers = chain.from_iterable(map(repeat, count(), map(sub, self.group_starts[1:], self.group_starts)))
-        kinds = list(zip(numbers, map(Tensor.size, self.params), self.mask, map(bool, self.visible), strict=True))
         try:
-            return list(map(answers.__getitem__, kinds))
+            return list(map(answers.__getitem__, self.kinds))
         except KeyError:
-            answers |= {kind: answer(at) for kind, at in dict(zip(kinds, count())).items() if kind not in answers}
-            return list(map(answers.__getitem__, kinds))
+            answers |= {kind: answer(at) for kind, at in dict(zip(self.kinds, count())).items() if kind not in answers}
+            return list(map(answers.__getitem__, self.kinds))
 
     @property
     def present(self) -> npt.NDArray[np.bool_]:
@@ -122,41 +125,22 @@ class Inputs:
         """A parameter's visible and hidden states together, as staged if they are."""
         if staged := self.staged.get(self.ids[position]):
             return staged[2]
-        return self.store.read(self.params[position]) if self._stored[position] else {}
+        return self.store.read(self.params[position]) if self.stored[position] else {}
 
     def stage(self, position: int, slots: Slots, state: dict[str, Tensor], is_kept: bool) -> None:
         """Has this selection see other state for a parameter. If it `is_kept`, `commit` stores it."""
         if is_kept:
             self.staged[self.ids[position]] = self.params[position], slots, state
-        if self.visible is self._stored:
-            self.visible = self._stored.copy()
+        if self.visible is self.stored:
+            self.visible = self.stored.copy()
         self.visible[position] = self.hidden[position] = state
-
-    def add(self, states: list[Any], name: str, values: list[Any]) -> None:
-        """Stages one more value in each of some states that exist."""
-        self.added, self.creates_state = [*self.added, (states, name, values)], True
-
-    def drop(self, names: Sequence[frozenset[str]], trackers: Mapping[str, str]) -> None:
-        """Removes the states of these names from each parameter, along with the hidden states that track them."""
-        for name in frozenset().union(*set(names)):
-            holders = list(map(contains, names, repeat(name)))
-            _pop(compress(self.visible, holders), name)
-            if name in trackers:
-                _pop(compress(self.hidden, holders), trackers[name])
 
     def commit(self) -> None:
         """Puts the staged state in the optimizer."""
-        for states, name, values in self.added:
-            deque(map(setitem, states, repeat(name), values), maxlen=0)
-        if self.staged:
-            for staged in self.staged.values():
-                self.store.write(*staged)
-            self.store.drop_orphans()
-            self._stored[:] = look_up(self.store.visible, self.params)
-
-
-def _pop(states: Iterable[Any], name: str) -> None:
-    deque(map(methodcaller("pop", name, None), filter(None, states)), maxlen=0)
+        for staged in self.staged.values():
+            self.store.write(*staged)
+        self.store.drop_orphans()
+        self.stored[:] = look_up(self.store.visible, self.params)
 
 
 def _no_answers(options: object, question: Hashable) -> dict[Hashable, Any]:

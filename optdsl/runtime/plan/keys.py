@@ -119,10 +119,9 @@ class BucketKey:
         return [(slot.name, itemgetter(slot.name), slot.is_hidden) for slot in (self.slots.step, *self.kept)]
 
     @cached_property
-    def passing(self) -> list[Slot]:
-        """The slots that it writes and that exist only under a mode, with the hidden ones that track them."""
-        names = {slot.name for slot in self.states if slot.state.follows_mode and slot.name in self.variant.writes}
-        return [slot for slot in self.states if slot.name in names or slot.state.tracks in names]
+    def passing(self) -> dict[str, Slot]:
+        """The slots that it writes and that exist only under a mode, by name."""
+        return {x.name: x for x in self.states if x.state.follows_mode and x.name in self.variant.writes}
 
     @cached_property
     def owned(self) -> list[Slot]:

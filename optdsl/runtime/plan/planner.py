@@ -64,7 +64,7 @@ class Arrangement:
             selected = [(bucket, lanes) for bucket in self._tasks if (lanes := bucket.select(present))]
             unplanned = inputs.positions if len(self.members) < len(inputs.params) else []
             self._last = inputs.mask, selected, list(filterfalse(self.members.__contains__, unplanned))
-        batches, stale, inputs.added = {}, self._last[2].copy(), []
+        batches, stale, inputs.additions = {}, self._last[2].copy(), []
         if self._overlapping:
             shared = sharing_memory(inputs, contested := [at for at in self._overlapping if inputs.mask[at]])
             stale += [at for at in contested if self.members[at].shares_memory != (at in shared)]

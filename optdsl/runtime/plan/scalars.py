@@ -74,5 +74,5 @@ class ScalarTable:
             if backend.reads_on_device and any(map(isinstance, numbers, repeat(Tensor))):
                 scalars.on_device.add(row)
                 numbers = [0.0 if isinstance(each, Tensor) else each for each in numbers]
-            self._row.pack_into(scalars.numbers, row * self._row.size, *numbers)
+            self._row.pack_into(scalars.numbers.data, row * self._row.size, *numbers)
         return True

@@ -1,10 +1,10 @@
 """The stages that guard the training weights while a method has set them aside."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
+from optdsl.runtime.interrupts import Native
 from optdsl.runtime.model.options import Group, unread_options
 from optdsl.runtime.model.rule import Options, Rule
 from optdsl.runtime.plan.call import Call, Command
@@ -31,17 +31,28 @@ class SetAside:
         return []
 
     def watch(self, name: str, call: Call) -> list[Command]:
-        """Notes the weights that a method leaves, or respects the user's edits if it puts the training weights back."""
+        """Records a method's move, and respects the user's edits if it puts the training weights back."""
         move, left = self._move(name, call)
         if move is None:
             return []
-        commands: list[Command] = [partial(self._note, name, move, left, call.given)]
+        # An open autocast block keeps its casts of the old weights.
+        commands: list[Command] = [Native(torch.clear_autocast_cache), Native(setattr, self, "_left", left)]
+        if move is not Move.ONWARD:
+            commands.append(Native(setattr, self, "_edits", None))
+        call.has_set_aside = move is Move.AWAY
         if move is Move.BACK and self._rule.methods[name].copies_to_weights:
             if self._edits and self._edits.is_of(call.given):
                 commands += self._edits.respect(name, call.given)
             else:
-                warn_if_edited(self._rule, name, call.given.again())
+                warn_if_edited(self._rule, name, call.given)
         return commands
+
+    def note_weights(self, name: str, call: Call) -> list[Command]:
+        """Notes the weights that a method has put in the model, if a later one may overwrite them."""
+        if call.has_set_aside and self._rule.has_method_that_copies:
+            # A checksum takes a pass over the weights, which is too much for a method that is called in every step.
+            self._edits = Edits(name, call.given, None if name in self._rule.probe else self._checksums)
+        return []
 
     def way_back(self, inputs: Inputs, loaded: Sequence[Group]) -> str | None:
         """The method that leads from the live modes to those of `loaded`, if the model is as the last one left it."""
@@ -54,15 +65,6 @@ class SetAside:
 
     def _move(self, name: str, call: Call) -> tuple[Move | None, tuple[str, ...]]:
         return call.given.resolved.remembered(_move_of, self._rule, name, self._left)
-
-    def _note(self, name: str, move: Move, left: tuple[str, ...], inputs: Inputs) -> None:
-        torch.clear_autocast_cache()  # An open autocast block keeps its casts of the old weights.
-        self._left = left
-        if move is Move.BACK:
-            self._edits = None
-        elif move is Move.AWAY and self._rule.has_method_that_copies:
-            # A checksum takes a pass over the weights, which is too much for a method that is called in every step.
-            self._edits = Edits(name, inputs.again(), None if name in self._rule.probe else self._checksums)
 
 
 def _move_of(

@@ -28,9 +28,10 @@ class Edits:
     """
 
     def __init__(self, method: str, inputs: Inputs, checksums: Checksums | None) -> None:
-        self._method, self._params, self._versions = method, inputs.params, memory.versions(inputs.params)
+        self._method, self._params, self._ids = method, inputs.params, inputs.ids
+        self._versions = memory.versions(inputs.params)
         # Loading a checkpoint replaces these, and the weights that are loaded with it are no edit.
-        self._counts = list(map(methodcaller("get", "step", _NEVER_STEPPED), inputs.visible))
+        self._counts = list(map(methodcaller("get", "step", _NEVER_STEPPED), inputs.stored))
         self._stepped = list(compress(count(), map(is_not, self._counts, repeat(_NEVER_STEPPED))))
         stepped = list(map(self._params.__getitem__, self._stepped))
         self._take: Callable[[], Callable[[], list[int]]] = partial(checksums, stepped) if checksums else lambda: list
@@ -76,7 +77,8 @@ class Edits:
         return {at for at, *sums in differing if UNKNOWN not in sums} & set(compress(count(), self._live(inputs)))
 
     def _live(self, inputs: Inputs) -> Iterable[bool]:
-        return map(is_, map(methodcaller("get", "step"), look_up(inputs.store.visible, self._params)), self._counts)
+        states = inputs.stored if inputs.ids == self._ids else look_up(inputs.store.visible, self._params)
+        return map(is_, map(methodcaller("get", "step"), states), self._counts)
 
 
 def _put_back(params: list[Tensor], values: list[Tensor], inputs: Inputs) -> None:
@@ -85,7 +87,7 @@ def _put_back(params: list[Tensor], values: list[Tensor], inputs: Inputs) -> Non
 
 
 def warn_if_edited(rule: Rule, method: str, inputs: Inputs) -> None:
-    """For an optimizer that was loaded with its weights set aside, and so has not seen what the model held then.
+    """Looks for edits where no `Edits` were noted, as in an optimizer that was loaded with its weights set aside.
 
     Where a method copies a state into the model, the weights should still equal that state, or the training weights.
     """
@@ -94,7 +96,7 @@ def warn_if_edited(rule: Rule, method: str, inputs: Inputs) -> None:
     if not (others := [name for name, copied in sources.items() if copied - sources[method]]):
         return
     edited = 0
-    for param, state in zip(inputs.params, inputs.visible, strict=True):
+    for param, state in zip(inputs.params, inputs.stored, strict=True):
         copies = [local(state[name]) for name in sources[others[0]] | sources[method] if name in state]
         if copies and memory.has_values(held := local(param).detach()):
             last_place = torch.finfo(held.dtype).eps

@@ -1,12 +1,16 @@
 """What a method, such as `eval()`, does beside its work on the parameters: it sets modes and counts its calls."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import partial
+from itertools import compress, repeat
+from operator import contains, methodcaller
 from typing import Any, cast
 
 from optdsl.common.interface import OWN_SHAPE, SHAPE
 from optdsl.common.views import Seen
 from optdsl.runtime.formats.slots import FLOAT32_EPS, FLOAT64_EPS
+from optdsl.runtime.interrupts import Native, for_each
 from optdsl.runtime.model.arguments import broken
 from optdsl.runtime.model.options import given_names
 from optdsl.runtime.model.rule import Options, Rule, Variant
@@ -44,10 +48,26 @@ def modes_after(method: Rule, options: Options) -> dict[str, bool]:
 
 
 def finish(root: Rule, rule: Rule, call: Call) -> list[Command]:
-    """The stage that sets a method's modes, and counts the call."""
+    """The stage that counts a method's call, sets its modes, and drops the states that only the old modes had."""
     commands: list[Command] = [partial(_count, rule.calls_key, call)] if rule.calls_key else []
-    if changes := call.given.resolved.remembered(_mode_changes, rule):
-        commands.append(partial(_set_modes, root, rule, changes, call))
+    given = call.given
+    changes = given.resolved.remembered(_mode_changes, rule)
+    for number, modes in changes.items():
+        commands += [Native(group.update, modes) for group in (call.live[number], cast(Any, given.groups[number]))]
+    if not (changes and root.mode_states):
+        return commands
+
+    def dropped(position: int) -> frozenset[str]:
+        if (number := given.group_of(position)) in changes:
+            with suppress(RuntimeError, ValueError):  # A parameter that the rule can't serve has no state.
+                group = {**given.groups[number], **changes[number]}
+                return root.mode_states.difference(states_in_force(root, group, given.params[position]))
+        return frozenset()
+
+    names = given.by_kind((finish, rule), dropped)
+    for name in frozenset().union(*set(names)):
+        holders = filter(None, compress(given.stored, map(contains, names, repeat(name))))
+        commands.append(for_each(methodcaller("pop", name, None), holders))
     return commands
 
 
@@ -66,19 +86,3 @@ def _mode_changes(options: Sequence[Options], rule: Rule) -> dict[int, dict[str,
     """The new modes of the groups in which a call changes any, by their numbers."""
     after = enumerate(modes_after(rule, each) for each in options)
     return {number: modes for number, modes in after if not modes.items() <= options[number].items()}
-
-
-def _set_modes(root: Rule, rule: Rule, changes: dict[int, dict[str, bool]], call: Call) -> None:
-    """Sets the new modes, and drops the states that exist only under the old ones."""
-    for number, modes in changes.items():
-        call.live[number].update(modes)
-        cast(dict[str, Any], call.given.groups[number]).update(modes)
-    if root.mode_states:
-        inputs = call.given.again()
-
-        def dropped(position: int) -> frozenset[str]:
-            if (number := inputs.group_of(position)) not in changes or not inputs.visible[position]:
-                return frozenset()
-            return root.mode_states.difference(states_in_force(root, call.live[number], inputs.params[position]))
-
-        inputs.drop(inputs.by_kind((_set_modes, rule), dropped), root.trackers)

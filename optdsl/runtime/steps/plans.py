@@ -30,7 +30,7 @@ class Plans(dict[int | str | None, Plan]):
 
     def __missing__(self, key: int | str | None) -> Plan:
         if isinstance(key, str):
-            plan = [self._method(key)]
+            plan: Plan = [self._method(key), [partial(self.aside.note_weights, key)]]
         else:
             # The step's own requirements are checked first, before any method that it opens with.
             openings = [self._method(name, [] if at else [self._rule]) for at, name in enumerate(self._rule.opening)]
@@ -46,7 +46,9 @@ class Plans(dict[int | str | None, Plan]):
             stages.append(self.gradients.mark_stepped)
         if rule.measures:
             stages.append(self._stalls.watch_shared)
-        return [*stages, _free_gradients] if is_in_backward else stages
+        if is_in_backward:
+            stages.append(_free_gradients)
+        return stages
 
     def _method(self, name: str, also_required: list[Rule] | None = None) -> list[Stage]:
         rule = self._rule.methods[name]
@@ -74,7 +76,7 @@ def _start(rule: Rule, groups: Groups, required: list[Rule], call: Call) -> list
     """The first stage: it resolves the groups, checks the rules' requirements, and selects all that has a gradient."""
     call.selected = given = call.given
     groups.read(given.groups, given.has_gradients if rule.reads_groups_apart else None)
-    given.resolved, given.waits = groups, rule.shares_values or groups.max_grad_norm > 0
+    given.resolved, given.known_kinds, given.waits = groups, None, rule.shares_values or groups.max_grad_norm > 0
     for each in required:
         groups.remembered(methods.check_call, each)
     return []

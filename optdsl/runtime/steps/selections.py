@@ -17,11 +17,10 @@ def idle(root: Rule, call: Call) -> list[Command]:
     """Selects the parameters that have state but no gradient, in a step that updates others."""
     given, call.selected = call.given, None
     if 0 in given.mask and (1 in given.mask or call.partition) and not call.is_skipped:
-        stored = given.again()
-        is_idle = list(map(gt, map(bool, stored.visible), given.mask))
+        is_idle = list(map(gt, map(bool, given.stored), given.mask))
         # A method may have left a count of 0 and the low bits of a weight, but none of the rule's states.
-        for at in list(compress(count(), map(and_, is_idle, map(root.state_names.isdisjoint, stored.visible)))):
-            is_idle[at] = len(stored.visible[at]) == 1 or bool(stored.visible[at].get("step", 1) > 0)
+        for at in list(compress(count(), map(and_, is_idle, map(root.state_names.isdisjoint, given.stored)))):
+            is_idle[at] = len(given.stored[at]) == 1 or bool(given.stored[at].get("step", 1) > 0)
         call.selected = given.only(is_idle, given.params)
         call.selected.shared = ()
     return []
@@ -54,14 +53,15 @@ def changed_by(rule: Rule, call: Call) -> list[Command]:
         return []
 
     def changes(position: int) -> bool:
-        if not inputs.mask[position]:
-            return False
-        number, has_state = inputs.group_of(position), bool(inputs.visible[position])
-        seen = seen_as(rule, inputs.groups[number], inputs.params[position], inputs.label(position))
+        number, has_state = inputs.group_of(position), bool(inputs.stored[position])
+        try:
+            seen = seen_as(rule, inputs.groups[number], inputs.params[position], "it")
+        except (RuntimeError, ValueError):  # Planning refuses it, if it is selected.
+            return True
         variant = rule.variant_for(len(seen.shape))
         return not (variant and changes_nothing(rule, variant, has_state, inputs.resolved.options[number], seen))
 
-    wanted = inputs.by_kind((changed_by, rule), changes)
+    wanted = call.given.by_kind((changed_by, rule), changes)
     # A parameter that is listed twice has one state, and a second run would overwrite what the first saved there.
     if len(set(inputs.ids)) < len(inputs.ids):
         last_listings = set(dict(zip(inputs.ids, count())).values())
