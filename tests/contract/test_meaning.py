@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.support.catalogue import BY_STEM, ONE_OF_EACH, SPECS
+from tests.support.catalogue import ABOVE_THE_NOISE, BY_STEM, ONE_OF_EACH, SPECS
 from tests.support.device import BACKENDS, NATIVE, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import SHAPES, Oracle, backends_of, make_params, params_of, set_grads
 
@@ -24,9 +24,6 @@ LARGE_SHAPES = [
     (40, 200, 3, 3),
     (70000, 1, 1),
 ]
-# A gradient projected on its own singular vectors from both sides is diagonal. The rest is rounding noise, which in
-# float32 is near GaLore's usual eps, and so would move the weights on any back end.
-ABOVE_THE_NOISE = {"galore": {"eps": 0.01}}
 
 
 def skip_unless_it_takes(spec, form):

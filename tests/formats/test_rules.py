@@ -9,7 +9,7 @@ import optdsl
 from optdsl.optim import CAME, SGD, AdamW, AdamWScheduleFree, Prodigy
 from optdsl.wrappers import EMA, SAM, Lookahead
 from tests.frontend.support import spec as spec_text
-from tests.support.catalogue import BY_STEM, ONE_OF_EACH, SPECS
+from tests.support.catalogue import ABOVE_THE_NOISE, BY_STEM, ONE_OF_EACH, SPECS
 from tests.support.device import BACKENDS, DEVICE, NATIVE, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import (
     Oracle,
@@ -38,7 +38,8 @@ def test_every_rule_follows_the_interpreter(spec, backend, request):
     if backend in ("c", "triton") and not (is_usual or request.config.getoption("--slow")):
         pytest.skip("kernels take a while, and no rule's code knows of formats")
     params = make_params(spec.shapes(SHAPES[:1]), torch.bfloat16)
-    Oracle(spec, spec.cls(params, **spec.busy_options, **BOTH, backend=backend, max_grad_norm=50)).follow(3)
+    options = spec.busy_options | ABOVE_THE_NOISE.get(spec.stem, {})
+    Oracle(spec, spec.cls(params, **options, **BOTH, backend=backend, max_grad_norm=50)).follow(3)
 
 
 def float32_twin(cls, dtype, shapes=SHAPES, **options):

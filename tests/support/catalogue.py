@@ -14,6 +14,9 @@ from optdsl.loading.wrappers import program_of
 from optdsl.tools.trials import busiest, changes
 
 ROOT = Path(__file__).resolve().parents[2]
+# A gradient projected on its own singular vectors from both sides is diagonal. The rest is rounding noise, which in
+# float32 is near GaLore's usual eps, and so would move the weights on any back end.
+ABOVE_THE_NOISE = {"galore": {"eps": 0.01}}
 
 
 @dataclass(frozen=True, eq=False)
