@@ -63,11 +63,12 @@ def test_each_pass_can_run_alone(monkeypatch):
         for call.first_pass in range(self._code.optdsl_passes()):
             call.end_pass = call.first_pass + 1
             self._code.optdsl_run(ctypes.byref(call))
-        yield []
+        passes.append(call.end_pass)
 
-    expected = run()
-    monkeypatch.setattr(Library, "run", one_at_a_time)
+    expected, passes = run(), []
+    monkeypatch.setattr(Library, "command", property(lambda self: lambda: one_at_a_time(self)))
     assert_identical(run(), expected)
+    assert max(passes) > 1
 
 
 def test_two_optimizers_on_two_threads():
