@@ -18,17 +18,17 @@ from optdsl.runtime.plan import planner
 from optdsl.runtime.plan.call import Call, Partition
 from optdsl.runtime.plan.groups import Groups
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.members import Member, assign, sharing_memory
+from optdsl.runtime.plan.members import Member, assign
 from optdsl.runtime.state.layouts import Layouts
 from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.steps.plans import Plans
 
-# It refuses parameters whose shapes another library has changed. The last argument tells whether they are all.
+# Refuses parameters whose shapes another library has changed. The flag tells that they are all of the optimizer's.
 ShapeCheck = Callable[[Rule, Sequence[Tensor], bool], None]
 
 
 class Executor:
-    """All that an optimizer keeps beside torch's attributes. Whoever uses it holds `lock`."""
+    """Runs an optimizer's plans, and keeps all that it has beside torch's attributes. Its users hold `lock`."""
 
     def __init__(
         self, rule: Rule, hidden: dict[Tensor, dict[str, Tensor]], check_shapes: ShapeCheck, process_group: Any = None
@@ -37,7 +37,7 @@ class Executor:
         self.interrupts, self.aliases, self.layouts = Interrupts(), Aliases(rule), Layouts(rule)
         self.owners, self.plans = Owners(rule, process_group), Plans(rule, partial(_check, self.layouts, check_shapes))
         self.partition: Partition | None = None
-        self.version = 0  # It changes whenever state is allocated, stepped or loaded.
+        self.version = 0  # Rises whenever state is allocated, stepped or loaded.
         libraries.look_in(rule.package)
 
     def store(self, visible: dict[Tensor, Any]) -> StateStore:
@@ -47,7 +47,7 @@ class Executor:
         """Runs one of the `plans`: checks everything, and then writes everything. Call it inside `with interrupts`."""
         with torch.set_grad_enabled(False):
             for stages in self.plans[key]:
-                self.interrupts.run([command for stage in stages for command in stage(call)], call.goes_on)
+                self.interrupts.run([command for stage in stages for command in stage(call) or ()], call.goes_on)
 
     def step(self, call: Call, position: int | None = None) -> None:
         """Runs a step: of all parameters, or during the backward pass of the one at `position`."""
@@ -55,16 +55,16 @@ class Executor:
         self.version += not call.is_skipped
 
     def members(self, inputs: Inputs) -> list[Member]:
-        """How a step would update the parameters that have a gradient. It changes nothing."""
-        positions, inputs.resolved = inputs.positions, Groups(self.rule)
+        """Works out how a step would update each parameter that has a gradient, and changes nothing."""
+        inputs.resolved = Groups(self.rule)
         inputs.resolved.read(inputs.groups, inputs.has_gradients)
-        return list(assign(self.rule, inputs, positions, sharing_memory(inputs, positions), self.plans.failures))
+        return list(assign(self.rule, inputs, inputs.positions, self.plans.failures).values())
 
     def allocate(self, inputs: Inputs) -> None:
-        """Creates the state that a step would."""
+        """Creates the state that a step would create, and updates nothing."""
         self.plans.check(self.rule, inputs)
         with torch.no_grad():
-            planner.stage_state(inputs, self.members(inputs))
+            planner.prepare_state(inputs, self.members(inputs))
         inputs.commit()
         self.version += 1
         self.plans.clear()
@@ -76,6 +76,7 @@ class Executor:
 
 
 def _check(layouts: Layouts, check_shapes: ShapeCheck, rule: Rule, inputs: Inputs) -> None:
+    """Refuses parameters that no longer fit their state, or that another library has flattened."""
     layouts.check(inputs.groups, inputs.store.visible, inputs.start)
     if not (inputs.are_partitions and rule.totals):
         check_shapes(rule, inputs.params, inputs.are_all)

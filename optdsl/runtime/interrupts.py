@@ -17,7 +17,7 @@ from typing import Any
 _signal: Any = importlib.import_module("_signal")
 _SIGNALS = [int(each) for each in signal.valid_signals() if each < 32]
 
-# Setting a Python handler replaces what `faulthandler` or a C library has put before it, so that is saved as well.
+# Setting a Python handler replaces any that `faulthandler` or a C library has set, so `sigaction` saves those.
 _sigaction = ctypes.PyDLL(None).sigaction if os.name == "posix" else lambda *arguments: 0
 _Action = ctypes.c_uint64 * 32  # Room for any platform's `struct sigaction`.
 
@@ -69,9 +69,9 @@ class _Deferral:
 
 
 class Interrupts:
-    """A `with` block around one call. From `defer()` to the end of the block, signals wait.
+    """A `with` block around one call, which holds signals back from `defer()` to the block's end.
 
-    So planning and compiling, which write nothing and may take seconds, can still be interrupted.
+    Checking and compiling come before that. They write nothing and may take seconds, so they can be interrupted.
     """
 
     def __init__(self) -> None:
@@ -82,7 +82,7 @@ class Interrupts:
         self._may_defer = True
 
     def run(self, commands: Sequence[Command], goes_on: bool = False) -> None:
-        """Runs all the commands before any signal is handled, and if the call `goes_on` the rest of the block too."""
+        """Runs all the commands before any signal is handled. If the call `goes_on`, they wait to the block's end."""
         # Deferring takes four system calls. Native commands need none, as long as no Python runs between them.
         if commands and (goes_on or not all(map(isinstance, commands, repeat(Native)))):
             self.defer()

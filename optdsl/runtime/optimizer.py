@@ -23,7 +23,6 @@ from optdsl.runtime.plan.call import Call
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.summary import PlanSummary, summarize
 from optdsl.runtime.state import shared, weights
-from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.steps.methods import has_work
 from optdsl.runtime.steps.probing import accumulation_refusal, pending_probes
 
@@ -33,7 +32,7 @@ _disabled = cache(torch.compiler.disable)
 
 
 def _untraced(function: Callable[..., Any]) -> Any:
-    """The function, hidden from torch.compile, which goes on to trace what a frame calls after giving up on it."""
+    """Hides a function from torch.compile, which goes on to trace what a frame calls after giving up on the frame."""
     is_watched = torch.compiler.is_dynamo_compiling() or get_eval_frame_callback() is not None
     return _disabled(function) if is_watched else function
 
@@ -63,7 +62,7 @@ class GeneratedOptimizer(Checkpointing):
     skipped_steps = _Reading(lambda self: self._optdsl_clipping.counter(shared.home_of(self.param_groups)).clone())
 
     def __init__(self, params: ParamsT, defaults: dict[str, Any], process_group: Any = None) -> None:
-        # Compiled code may construct one, and the operator's handle must be to the real object.
+        # Compiled code may construct an optimizer, and the operator's handle must lead to the real object.
         _untraced(GeneratedOptimizer._optdsl_construct)(self, params, defaults, process_group)
 
     def _optdsl_construct(self, params: ParamsT, defaults: dict[str, Any], process_group: Any) -> None:
@@ -73,6 +72,7 @@ class GeneratedOptimizer(Checkpointing):
         torch.optim.Optimizer.__init__(self, params, defaults)
 
     def _optdsl_attach(self, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
+        """Gives a new or unpickled optimizer its executor and its adapters."""
         rules = (vars(cls).get("rule") for cls in type(self).__mro__)
         rule = next(each for each in rules if isinstance(each, Rule))
         adapters = Adapters(self, rule)
@@ -86,7 +86,7 @@ class GeneratedOptimizer(Checkpointing):
         _mark_what_dynamo_runs()
 
     def __setattr__(self, name: str, value: Any) -> None:
-        """Breaks a compiled graph, since Dynamo would drop the assignment. A scheduler's mark may safely be lost."""
+        """Breaks a compiled graph, which would drop the assignment. Only a scheduler's `_opt_called` may be lost."""
         if name != "_opt_called" and torch.compiler.is_dynamo_compiling():
             torch.compiler.disable(setattr)(self, name, value)
         else:
@@ -120,14 +120,14 @@ class GeneratedOptimizer(Checkpointing):
         if isinstance(param_group, dict):
             arguments.complete_group(rule, param_group, self.defaults, self.param_groups)
         super().add_param_group(param_group)
-        self.param_groups.pop()
+        self.param_groups.pop()  # torch has filled in the defaults. The group joins once it has passed our checks.
         try:
             arguments.check(rule, param_group, is_group=True)
         except ValueError:  # A flat partition may have a rank that the rule refuses.
             shapes.check(rule, param_group["params"], are_all=False)
             raise
         if self.param_groups:
-            max_grad_norm_of(rule, [self.param_groups[0], param_group])
+            max_grad_norm_of(rule, [self.param_groups[0], param_group])  # Refuses groups that differ in it.
         shared.settle(rule, [*self.param_groups[:1], param_group])
         arguments.warn_of_near_misses(rule, param_group, self.param_groups)
         shapes.add(param_group["params"])
@@ -181,9 +181,9 @@ class GeneratedOptimizer(Checkpointing):
 
     def _optdsl_prepare_to_load(self, loaded: Sequence[Group]) -> None:
         """Puts back training weights that are set aside, if loading these groups would drop the only copy of them."""
-        # Where other ranks take part in a method, they could decide otherwise.
+        # Ranks that hold partitions run a method together, and might not all decide to run it.
         if self._optdsl.partition is None:
-            inputs = Inputs(self.param_groups, _store_of(self))
+            inputs = Inputs(self.param_groups, self._optdsl.store(self.state))
             if name := self._optdsl.plans.aside.way_back(inputs, loaded):
                 _run_method(self, name, goes_on=True)
 
@@ -221,7 +221,7 @@ class GeneratedOptimizer(Checkpointing):
     def float32_weights(self) -> dict[Tensor, Tensor]:
         """A copy of each parameter's full value, which under `exact_weights` has more bits than the parameter."""
         with self._optdsl.lock:
-            return weights.in_full(self._optdsl.rule, self.param_groups, _store_of(self))
+            return weights.in_full(self._optdsl.rule, self.param_groups, self._optdsl.store(self.state))
 
     def report(self, param: Tensor) -> dict[str, float]:
         """The numbers that the spec reports for logging, such as a learning rate that it works out itself."""
@@ -231,17 +231,13 @@ class GeneratedOptimizer(Checkpointing):
         raise ValueError("this tensor is not one of the optimizer's parameters")
 
     def _get_lr(self, group: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
-        """The rate in use. Schedules that only log, such as those of transformers, call it by this name."""
+        """The learning rate in use. Schedules that only log, such as those of transformers, call it by this name."""
         return _reports(self._optdsl.rule, group, state).get("lr", group.get("lr"))
-
-
-def _store_of(optimizer: GeneratedOptimizer) -> StateStore:
-    return optimizer._optdsl.store(optimizer.state)
 
 
 @cache
 def _mark_what_dynamo_runs() -> None:
-    """Does the work of two decorators, which would import Dynamo, slowly, along with this module."""
+    """Marks the two methods that Dynamo runs for real. Decorators would import Dynamo, slowly, with this module."""
     torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_prepare_to_compile)
     torch.compiler.assume_constant_result(GeneratedOptimizer._optdsl_is_compiled_alone)
 
@@ -254,7 +250,7 @@ def _run_step(optimizer: GeneratedOptimizer, groups: Sequence[Group], grads: Any
 
 
 def _call(optimizer: GeneratedOptimizer, name: str, zero_grad: bool = False) -> None:
-    """Calls one of the spec's methods."""
+    """Calls one of the spec's methods, and then clears the gradients if asked to."""
     executor, is_probe = optimizer._optdsl, name in optimizer._optdsl.rule.probe
     with executor.lock, executor.interrupts:
         _run_method(optimizer, name, goes_on=zero_grad or is_probe)
@@ -302,12 +298,9 @@ def _step_with_probes(optimizer: GeneratedOptimizer, closure: Callable[[], Loss]
 
 def _expected_inputs(optimizer: GeneratedOptimizer) -> Inputs:
     """The inputs of a step in which each parameter that trains has a gradient."""
-
-    def expected_grad(param: Tensor) -> Tensor | None:
-        return param if param.grad is None and not memory.is_frozen(param) else param.grad
-
-    groups = optimizer.param_groups
-    return Inputs(groups, _store_of(optimizer), [expected_grad(param) for group in groups for param in group["params"]])
+    params = (param for group in optimizer.param_groups for param in group["params"])
+    grads = [param if param.grad is None and not memory.is_frozen(param) else param.grad for param in params]
+    return Inputs(optimizer.param_groups, optimizer._optdsl.store(optimizer.state), grads)
 
 
 def _reports(rule: Rule, group: Group, state: Mapping[str, Any]) -> dict[str, float]:

@@ -86,7 +86,7 @@ def test_groups_may_follow_different_rules_in_one_plan():
             own = Inputs(part.param_groups, part._optdsl.store(part.state))
             own.grad_scale, own.skip, inner = call.given.grad_scale, call.given.skip, Call(own, part.param_groups)
             call.held = call.held, inner
-            return [command for each in stages for command in each(inner)]
+            return [command for each in stages for command in each(inner) or ()]
 
         return stage
 

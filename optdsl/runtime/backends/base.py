@@ -11,7 +11,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from optdsl.runtime.formats import Slot, Slots
+from optdsl.runtime.formats import Slots
 from optdsl.runtime.interrupts import Command
 from optdsl.runtime.model.rule import Flags, GroupValues, Part, Rule, Variant
 from optdsl.runtime.model.view import View, Walk
@@ -23,7 +23,7 @@ NUMBERS, STREAM, FIRST_ADDRESS = range(3)
 
 @dataclass(frozen=True, eq=False)
 class Work:
-    """One part of a rule, and the views that it is to run on. It stays the same from step to step."""
+    """What a back end is made for: one part of a rule, and the views that it runs on in every step."""
 
     rule: Rule
     variant: Variant
@@ -33,27 +33,17 @@ class Work:
     flags: Flags
     capturable: bool
     differentiable: bool
-    pauses: bool  # Whether it stops after each round, for its totals to be completed.
+    pauses: bool  # Whether the back end stops after each round, for ranks to complete its totals.
     views: Sequence[View]
 
     @cached_property
-    def _rounded(self) -> list[Slot]:
-        """The slots that it stores with random bits."""
-        return [slot for slot in self.slots.all if slot.format.stochastic and slot.name in self.part.writes]
-
-    @property
     def stochastic(self) -> bool:
-        return bool(self._rounded)
+        return self.rounds_stochastically(by_cast=True) or self.rounds_stochastically(by_cast=False)
 
-    @property
-    def rounds_floats_stochastically(self) -> bool:
-        """Whether a kernel's loop needs random bits for its own casts."""
-        return any(slot.format.is_cast for slot in self._rounded)
-
-    @property
-    def rounds_codes_stochastically(self) -> bool:
-        """Whether a kernel has to hand random bits to a format's store."""
-        return any(not slot.format.is_cast for slot in self._rounded)
+    def rounds_stochastically(self, by_cast: bool) -> bool:
+        """Whether a kernel needs random bits for its own casts, or else to hand them to a format's store."""
+        written = (slot.format for slot in self.slots.all if slot.name in self.part.writes)
+        return any(each.stochastic and each.is_cast == by_cast for each in written)
 
     @property
     def reads_index(self) -> bool:
@@ -64,7 +54,7 @@ class Work:
         return [view.walk(self.part.has_axes, self.reads_index, self.slots.block) for view in self.views]
 
     def may_take_whole_matrices(self, lane: int) -> bool:
-        """Phases finish the reductions within a matrix on the spot, and must pause when other ranks do."""
+        """Whether a kernel may take a view's matrices whole, in phases, and still pause whenever other ranks do."""
         view = self.views[lane]
         if self.walks[lane].transposed or any(axis >= len(view.whole) - 2 for axis, _ in view.splits):
             return False
@@ -73,39 +63,38 @@ class Work:
 
 @dataclass
 class Scalars:
-    """A row for each parameter group. Only the rows that a batch names are up to date."""
+    """The options and group values, in a row for each group. Only the rows that a batch names are up to date."""
 
     options: list[dict[str, Any]]
     values: list[GroupValues]
-    # The values that follow the flags, for kernels. A row of `on_device` has tensors, which are 0 here.
-    numbers: npt.NDArray[np.float64]
-    on_device: set[int]
+    numbers: npt.NDArray[np.float64]  # For kernels: the values without their flags, and with 0 for a tensor.
+    on_device: set[int]  # The rows whose values include tensors.
 
 
 class Batch(NamedTuple):
     """The tensors of one step, for the views that have a gradient. A back end keeps none of them."""
 
     lanes: Ints  # Each parameter's place in `Work.views`, in rising order.
-    positions: Ints  # Its place in the optimizer.
-    rows: Ints  # Its row of `scalars`.
-    # A row for each parameter. It has an address for each of `Slots.all`, or 0 for one not in use. If any has an
-    # extra, the address of that follows for each but `step`. Nothing writes to an array once it is in a batch.
+    positions: Ints  # Each parameter's place in the optimizer.
+    rows: Ints  # Each parameter's row of `scalars`.
+    # A row for each parameter, with an address for each of `Slots.all`, or 0 for one not in use. If any slot has an
+    # extra, the extras' addresses follow, for all but `step`. The array is never written again, so it may be cached.
     words: Ints
-    tensors: dict[str, list[Tensor]]  # For each slot that is in use.
+    tensors: dict[str, list[Tensor]]  # The tensors of each slot that is in use.
     scalars: Scalars
-    skip: Tensor | None  # If it is nonzero, nothing may change.
-    terms: dict[str, Tensor]  # For each slot of terms, the vector that they lie in.
+    skip: Tensor | None  # A flag on the device: if it is nonzero, nothing may change.
+    terms: dict[str, Tensor]  # For each of a measure's totals, the vector of the parameters' terms.
 
 
 class Partials(NamedTuple):
     """Flat views of where a reduction has left its totals, for the parameters at `places` in the batch."""
 
-    number: int  # Among the reductions of its round.
+    number: int  # The reduction's index in its round.
     places: Ints
     values: Sequence[Tensor]
 
 
-# Each `next` does the work up to the next pause, or all of it.
+# A part under way. Each `next` does its work up to the next pause, or to the end.
 Run = Iterator[list[Partials]]
 
 
@@ -123,7 +112,7 @@ class Backend(ABC):
     takes: ClassVar[str] = ""
 
     def __init__(self, work: Work) -> None:
-        """It may start a build, and does not wait for one."""
+        """Prepares for the work. It may start to build kernels, but doesn't wait for them."""
         self.work = work
 
     @classmethod
@@ -132,17 +121,17 @@ class Backend(ABC):
 
     @staticmethod
     def objection(device: torch.device) -> str | None:
-        """Why "auto" should pass it over on a device that it is for."""
+        """The reason, if any, why "auto" should not choose this back end on a device of its type."""
         return None
 
     @staticmethod
     def check_tools() -> Hashable:
-        """Raises BuildError if what builds its kernels is missing. The result changes if those tools do."""
+        """Identifies the tools that build its kernels, and raises BuildError if they are missing."""
         return None
 
     @abstractmethod
     def bind(self, batch: Batch) -> Run:
-        """It may refuse, and writes nothing. The run applies the part, and advances `step` if that does."""
+        """Gives the run that applies the part to a batch. Binding may refuse the batch, and writes nothing."""
 
     def commands(self, batch: Batch) -> list[Command]:
         """Binds work that has no pauses, and gives the commands that do all of it. The caller keeps `batch` alive."""

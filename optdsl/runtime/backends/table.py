@@ -9,10 +9,10 @@ from torch import Tensor
 from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Work
 from optdsl.runtime.model.view import Axes, as_matrices
 
-# The sizes of the walk; those of the whole tensor, which a spec's sizes mean; and the row-major index of the first
-# element in that.
+# An entry starts with the sizes of the walk, those of the whole tensor, which a spec means by its sizes, and the
+# row-major index of the view's first element in the whole tensor.
 BATCH, ROWS, COLUMNS, WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = range(7)
-# Where each of the walk's `Axes` starts in the list of all of them, or 0 if it has none. Then a back end's own word.
+# Next come where each of the walk's `Axes` starts in the list of axes, or 0, and a word for the back end's own use.
 PARAM_AXES, GRAD_AXES, INDEX_AXES, SPARE = range(7, 11)
 # From here to the last slot, each step writes `Batch.words`.
 GROUP, STREAM, STEP = range(11, 14)
@@ -22,7 +22,7 @@ FIELDS = 14
 
 
 def entries_of(work: Work, lanes: Sequence[int], fields: int) -> tuple[Ints, Ints]:
-    """The entries, with 0 for what a step writes, and the list of axes. In that, a size of 0 ends each `Axes`."""
+    """Makes the entries, with 0 for what a step writes, and the list of axes, in which a size of 0 ends each `Axes`."""
     starts: dict[Axes, int] = {(): 0}
     axes, entries, blank = [(0, 0)], [], [0] * (FIELDS - SPARE + fields)
     extras = [0] * (len(work.slots.all) - 1 if work.slots.extras else 0)
@@ -39,6 +39,7 @@ def entries_of(work: Work, lanes: Sequence[int], fields: int) -> tuple[Ints, Int
 
 
 def write_words(entries: Ints, rows: Ints | slice, words: Ints, work: Work) -> None:
+    """Copies a batch's words into these rows of the table."""
     usual = FIRST_ADDRESS + len(work.slots.all)
     entries[rows, GROUP : GROUP + usual] = words[:, :usual]
     if extras := words.shape[1] - usual:
@@ -53,6 +54,6 @@ def places_of(lanes: Ints, work: Work, batch: Batch) -> Ints:
 
 
 def views_in(scratch: Tensor, starts: Ints, counts: Ints, dtype: torch.dtype) -> Sequence[Tensor]:
-    """`counts[i]` values from each byte `starts[i]`."""
+    """Views of scratch memory: for each `i`, `counts[i]` values of `dtype` from byte `starts[i]`."""
     bounds = np.stack([starts // dtype.itemsize, starts // dtype.itemsize + counts], axis=1)
     return scratch.view(dtype).tensor_split(bounds.ravel().tolist())[1::2]

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import is_fake
 
 TensorType = TypeVar("TensorType", bound=type[Tensor])
 
-# The classes whose memory the kernels may write directly. Plans count them, to notice a new one.
+# The classes whose memory the kernels may write directly. Arrangements count them, to notice a new one.
 plain_types: set[type] = {Tensor, torch.nn.Parameter}
 
 
@@ -98,7 +98,7 @@ def lacks_memory(tensor: Tensor) -> bool:
 
 def overlapping(keys: Iterable[int], tensors: list[Tensor]) -> set[int]:
     """The keys of the tensors that are listed twice, or whose stretch of memory meets another's."""
-    # One without memory can overlap only itself, so it stands at its id, negated to keep clear of all addresses.
+    # A tensor without memory can overlap only itself, so it stands at its negated id, clear of all addresses.
     spans = [(x.data_ptr(), _extent(x)) if has_address(x) and x.numel() else (-id(x), 1) for x in tensors]
     found, end, owner = set(), -math.inf, -1
     for (start, extent), key in sorted(zip(spans, keys, strict=True)):

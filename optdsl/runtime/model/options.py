@@ -103,9 +103,14 @@ def seen_as(rule: Rule, group: Group, param: Tensor, label: str) -> Seen:
         raise ValueError(f"{rule.name}: {label} {misfit}") from None
 
 
+def options_for(rule: Rule, group: Group, seen: Seen) -> dict[str, Any]:
+    """All that a formula may read outside a step, for a parameter of `group` that the rule sees as `seen`."""
+    return unread_options(rule, group) | given_names(rule, 0.0, seen)
+
+
 def flags_of(rule: Rule, variant: Variant, group: Group, seen: Seen) -> Flags:
     """A variant's flags for a group, without a plan. One that depends on a tensor is None."""
-    values = variant.group_values(unread_options(rule, group) | given_names(rule, 0.0, seen))
+    values = variant.group_values(options_for(rule, group, seen))
     return {name: None if isinstance(x, Tensor) else x for name, x in zip(variant.flags, values, strict=False)}
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 from optdsl.common.views import Shape as Shape
 from optdsl.runtime.model.rule import Reduction, State
 
-# The size and stride of each axis, innermost first, that lead from a position in a walk to an offset. Where the
-# two are equal there are none.
+# The size and stride of each axis, innermost first, that lead from a position in a walk to an offset. It is empty
+# if the position is the offset.
 Axes = tuple[tuple[int, int], ...]
 
 REDUCED_AXES = {"element": (), "row": (-1,), "column": (-2,), "matrix": (-1, -2)}
@@ -57,9 +57,9 @@ class Walk(NamedTuple):
 
     sizes: tuple[int, int, int]
     transposed: bool  # Whether its rows are the tensor's columns.
-    param: Axes  # To the memory of the parameter, and of every full-size slot but the gradient and those in blocks.
-    grad: Axes
-    row_major: Axes  # To the index in the whole tensor, from which random bits are drawn.
+    param: Axes  # Leads to the memory of the parameter, and of its full-size states that are not in blocks.
+    grad: Axes  # Leads to the gradient's memory.
+    row_major: Axes  # Leads to the index in the whole tensor, from which random bits are drawn.
 
 
 @dataclass(frozen=True)

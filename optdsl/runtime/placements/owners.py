@@ -15,7 +15,7 @@ from optdsl.common.views import Seen
 from optdsl.runtime.distributed.attendance import require_every_rank
 from optdsl.runtime.distributed.dtensors import local
 from optdsl.runtime.distributed.transfer import Hop
-from optdsl.runtime.model.options import Group, flags_of, given_names, seen_as, unread_options
+from optdsl.runtime.model.options import Group, flags_of, options_for, seen_as
 from optdsl.runtime.model.rule import Rule, State, holds
 from optdsl.runtime.model.view import Peers, Shape, as_matrices, state_shape
 from optdsl.runtime.placements.base import Home, Placement, Placements, Sharers, check_shape
@@ -99,7 +99,7 @@ class Owners:
         """The shape of an owned state, for matrices that the rule sees as `seen`."""
         if state.sides is None:
             return state_shape(state, seen.shape)
-        sides = state.sides(unread_options(self.rule, group) | given_names(self.rule, 0.0, seen))
+        sides = state.sides(options_for(self.rule, group, seen))
         if not all(side >= 0 and float(side).is_integer() for side in sides):
             raise ValueError(
                 f"{self.rule.name}: with these options, state '{state.name}' of {label} would have sizes {sides}"
@@ -168,6 +168,6 @@ def _cost(rule: Rule, group: Group, seen: Seen) -> float:
     if variant is None or not variant.stage_under(flags := flags_of(rule, variant, group, seen)):
         return 0.0
     batch, rows, columns = as_matrices(seen.shape)
-    options, short = unread_options(rule, group) | given_names(rule, 0.0, seen), min(rows, columns)
+    options, short = options_for(rule, group, seen), min(rows, columns)
     states = sum(math.prod(x.sides(options)) for x in variant.states if x.sides and holds(x.guard, flags))
     return float(batch * short * (2 * rows * columns + short * short + states))

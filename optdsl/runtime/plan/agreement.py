@@ -9,33 +9,34 @@ from collections import Counter
 from typing import NamedTuple
 
 import numpy as np
-from torch import Tensor
 
 from optdsl.runtime.backends.base import Ints
 from optdsl.runtime.distributed.exchange import Channel, Opening
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.options import Group, seen_as
-from optdsl.runtime.model.rule import Rule, Variant
-from optdsl.runtime.model.view import View, level_shape
-from optdsl.runtime.placements import Placement
+from optdsl.runtime.model.options import seen_as
+from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.view import level_shape
 from optdsl.runtime.plan.inputs import Inputs
 
 
 class Agreement(NamedTuple):
-    round: int  # The first in which any parameter has totals to send.
-    rooms: dict[Channel, tuple[bool, int]]  # Whether it is a sum, and how many totals it holds.
-    positions: dict[Channel, Ints]  # Of the parameters that the channel's ranks share.
+    """The layout of a step's first all-reduce, which is the same on every rank whatever gradients it has."""
+
+    round: int  # The first round of reductions in which any parameter has totals to send.
+    rooms: dict[Channel, tuple[bool, int]]  # For each channel: whether it adds its totals up, and how many it holds.
+    positions: dict[Channel, Ints]  # For each channel, the parameters that its ranks share.
 
     def openings(self, inputs: Inputs) -> dict[Channel, Opening]:
+        """Each channel's room, with a hash of which of its parameters have gradients on this rank."""
         digests = (hashlib.blake2s(inputs.present[each].tobytes(), digest_size=4) for each in self.positions.values())
         marks = (int.from_bytes(each.digest()) for each in digests)
         return {channel: Opening(*room, mark) for (channel, room), mark in zip(self.rooms.items(), marks, strict=True)}
 
 
 def agreement_of(rule: Rule, inputs: Inputs) -> Agreement | None:
-    """None if no rank needs another. Nothing here depends on which gradients exist, or on a flag."""
-    sizes: Counter[tuple[int, Channel, bool]] = Counter()
-    certain: set[tuple[int, Channel, bool]] = set()  # Those that take place under any options.
+    """Lays out the all-reduce, unless no rank needs another. Neither gradients nor flags may affect the layout."""
+    sizes: Counter[tuple[int, Channel, bool]] = Counter()  # How many totals, by round, channel and whether a sum.
+    certain: set[tuple[int, Channel, bool]] = set()  # The reductions that take place under any options.
     positions: dict[Channel, list[int]] = {}
     owners = inputs.store.owners
     for position, param in enumerate(inputs.params if rule.needs_whole_tensors else ()):
@@ -43,30 +44,24 @@ def agreement_of(rule: Rule, inputs: Inputs) -> Agreement | None:
         if not (sharers := owners.sharers(param, group)):
             continue
         weights = owners.placements_of(param, group).weights
-        if not (found := _seen(rule, param, group, weights)):
+        try:
+            variant, view = rule.variant_serving(seen_as(rule, group, param, "it"), "it"), weights.view(param, "it")
+        except (RuntimeError, ValueError):  # A step refuses the parameter, if it has a gradient.
             continue
-        (variant, view), device = found, weights.device
+        if variant.is_elementwise:
+            continue
         reached = {peers for peers, _ in sharers} if variant.stage else set()
         for at, one in enumerate(variant.last.rounds):
             for reduction in one.reductions:
                 reached.update(view.peers_for(reduction))
                 for peers in view.peers_for(reduction):
-                    key = at, (peers, device), reduction.operator == "sum"
+                    key = at, (peers, weights.device), reduction.operator == "sum"
                     sizes[key] += 0 if memory.is_frozen(param) else math.prod(level_shape(view.shape, reduction.level))
                     certain.update(() if reduction.guard else [key])
         for peers in (*(peers for _, peers in view.splits), *(peers for peers, axis in sharers if axis is None)):
             if peers in reached:
-                positions.setdefault((peers, device), []).append(position)
+                positions.setdefault((peers, weights.device), []).append(position)
     first = min((at for at, _, _ in sizes), default=0)
     sums = {each: (first, each, True) in certain or (first, each, False) not in sizes for each in positions}
     rooms = {channel: (is_sum, sizes[first, channel, is_sum]) for channel, is_sum in sums.items()}
     return Agreement(first, rooms, {channel: np.array(each) for channel, each in positions.items()}) if rooms else None
-
-
-def _seen(rule: Rule, param: Tensor, group: Group, weights: Placement) -> tuple[Variant, View] | None:
-    """A parameter's variant and view, unless it needs no other rank, or a step would refuse it."""
-    try:
-        variant, view = rule.variant_serving(seen_as(rule, group, param, "it"), "it"), weights.view(param, "it")
-    except (RuntimeError, ValueError):
-        return None
-    return None if variant.is_elementwise else (variant, view)

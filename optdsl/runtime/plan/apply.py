@@ -11,25 +11,25 @@ from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan import routing
 from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.plan.planner import Arrangement, planned
+from optdsl.runtime.plan.planner import Arrangement, new_members
 from optdsl.runtime.plan.tasks import Job, Progress
 
 # A check refuses parameters that the rule can't serve as a whole. It is called whenever their buckets change.
 Check = Callable[[Rule, Inputs], None]
-_ATTEMPTS = 4
+_ATTEMPTS = 5
 # For each rule, the last arrangement that an optimizer has dropped. The next one may be for the same shapes, as in an
 # inner loop or after loading a checkpoint, and then takes over the buckets and their kernels.
 _spares: dict[Rule, Arrangement] = {}
 
 
 class Apply:
-    """Keeps the buckets of one update, method or measure from call to call. `failures` are the builds to avoid."""
+    """Keeps an arrangement for one update, method or measure from call to call, and gives its tasks' commands."""
 
     def __init__(self, rule: Rule, check: Check, failures: set[Hashable]) -> None:
-        self.rule, self._check, self._failures = rule, check, failures
+        self.rule, self._check, self._failures = rule, check, failures  # The failures are builds to avoid.
         self.arrangement: Arrangement | None = None
 
-    def __del__(self, spares: dict[Rule, Arrangement] = _spares) -> None:
+    def __del__(self, spares: dict[Rule, Arrangement] = _spares) -> None:  # At exit, the global may be gone.
         if self.arrangement and self.arrangement.is_light:
             spares[self.rule] = self.arrangement
 
@@ -43,7 +43,7 @@ class Apply:
         return bound[0]
 
     def bind(self, inputs: Inputs) -> tuple[list[Command], Progress] | None:
-        """Checks the selected tensors, and binds the tasks to them. None if the host finds the step skipped."""
+        """Checks the selected tensors, and gives the commands for them, or None if the host finds the step skipped."""
         arrangement = self.arrangement
         while True:
             try:
@@ -54,10 +54,10 @@ class Apply:
             arrangement = progress.arrangement
             if inputs.skip is not None and _must_read(inputs.skip, progress) and inputs.skip.item():
                 return None
-            commands: list[Command] = [inputs.commit, *inputs.additions] if inputs.staged else [*inputs.additions]
+            commands: list[Command] = [inputs.commit, *inputs.additions] if inputs.uncommitted else [*inputs.additions]
             try:
                 for task in arrangement.tasks:
-                    commands += task.bind(progress)
+                    commands += task(progress)
                 break
             except BuildError as error:
                 if not isinstance(task, Job) or (key := task.bucket.key).settings.backend != "auto":
@@ -68,26 +68,25 @@ class Apply:
                 arrangement = Arrangement(self.rule, inputs, others, arrangement)
         if arrangement is not self.arrangement:
             self._check(self.rule, inputs)
-            self.arrangement = arrangement if arrangement.lasts else self.arrangement
+            self.arrangement = arrangement if arrangement.is_reusable else self.arrangement
         return commands, progress
 
     def _gather(self, arrangement: Arrangement | None, inputs: Inputs) -> Progress:
-        """The checked tensors, with the arrangement or its successor."""
+        """Gathers each bucket's batch. Where tensors have changed, it makes a new arrangement for them first."""
         if arrangement is None:
-            members = planned(self.rule, inputs, inputs.positions, self._failures)
+            members = new_members(self.rule, inputs, inputs.positions, self._failures)
             if spare := _spares.pop(self.rule, None):
                 spare.hand_over(members)
             arrangement = Arrangement(self.rule, inputs, members, spare)
         elif not arrangement.serves(inputs):
             arrangement = Arrangement(self.rule, inputs, arrangement.unmoved(inputs), arrangement)
-        batches, stale = arrangement.gather(inputs)
-        for _ in range(_ATTEMPTS) if stale else ():  # Another thread may be changing the tensors.
-            members = {**arrangement.members, **planned(self.rule, inputs, stale, self._failures)}
-            arrangement = Arrangement(self.rule, inputs, members, arrangement)
+        for _ in range(_ATTEMPTS):  # Another thread may be changing the tensors.
             batches, stale = arrangement.gather(inputs)
             if not stale:
                 break
-        if stale:
+            members = {**arrangement.members, **new_members(self.rule, inputs, stale, self._failures)}
+            arrangement = Arrangement(self.rule, inputs, members, arrangement)
+        else:
             raise RuntimeError(f"{inputs.label(stale[0])} or its group changed while its step was being planned")
         if is_capturing() and not all(bucket.key.capturable for bucket in batches):
             raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
@@ -95,7 +94,7 @@ class Apply:
 
 
 def _must_read(skip: Tensor, progress: Progress) -> bool:
-    """Whether the host has to know if the step is skipped. Where that is free, a skipped step creates no state."""
+    """Whether the host reads `skip`: because some bucket can't, or because that is free and saves creating state."""
     inputs, arrangement = progress.inputs, progress.arrangement
     if skip.is_cpu and (inputs.creates_state or arrangement.communicates):
         return memory.has_values(skip)

@@ -1,4 +1,4 @@
-"""A bucket: parameters that one back end updates together, and the check that they still are as planned."""
+"""A bucket: parameters that one back end updates together, and the check that their tensors haven't changed."""
 
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial, reduce
@@ -20,7 +20,7 @@ from optdsl.runtime.plan.keys import BucketKey
 from optdsl.runtime.plan.members import Member
 from optdsl.runtime.plan.scalars import ScalarTable
 
-_BEYOND_ANY_OFFSET = 1 << 42
+_BEYOND_ANY_OFFSET = 1 << 42  # A lower address may be only an offset into a storage that has been freed.
 
 Picker = Callable[[list[Any]], list[Any]]
 # A measure's terms by name, in the forms that its back end uses: vectors, a tensor for each parameter, and addresses.
@@ -32,21 +32,21 @@ class Reading(NamedTuple):
     """Some members' tensors as they are now, with a row for each slot in use."""
 
     tensors: dict[str, list[Tensor]]
-    table: Ints  # Their addresses, and then their fingerprints.
-    placings: list[list[Any]]  # Only for the slots whose placements open.
+    table: Ints  # A row of all their addresses, and a row of their fingerprints.
+    placings: list[list[Any]]  # How the tensors are placed, for each slot whose placement wraps them.
 
     def fingerprints(self) -> Ints:
-        """With its address in each parameter's, since one that has moved may have come to overlap another."""
+        """The fingerprints by slot. A parameter's includes its address, as one that moves may overlap another."""
         addresses, fingerprints = self.table.reshape(2, len(self.tensors), -1).copy()
         fingerprints[1] ^= addresses[1]
         return fingerprints
 
 
 def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reader) -> Reading | None:
-    """Reads the tensors of the picked members. None if a state has gone, or has another format or placement."""
+    """Reads the picked members' tensors, or gives None if a state has gone or has another format or placement."""
     visible, placings = pick(inputs.visible), []
     tensors = {"step": visible, "param": pick(inputs.params), "grad": pick(inputs.grads)}
-    renewed = _renewed(key, pick, inputs) if key.passing else {}
+    renewed = _renewed(key, pick, inputs) if key.mode_states else {}
     try:
         for name, get, is_hidden in key.stored:
             tensors[name] = renewed.get(name) or list(map(get, pick(inputs.hidden) if is_hidden else visible))
@@ -72,30 +72,30 @@ def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reade
 
 
 def _renewed(key: BucketKey, pick: Picker, inputs: Inputs) -> dict[str, list[Any]]:
-    """Allocates the states that come and go with a mode, if no member has them, so that they need no new plan."""
+    """Allocates the states that come and go with a mode, if no member has them, so that the bucket can stay."""
     states = pick(inputs.visible)
-    if is_capturing() or not all(map(key.passing.keys().isdisjoint, states)):
+    if is_capturing() or not all(map(key.mode_states.keys().isdisjoint, states)):
         return {}
     params = pick(inputs.params)
-    new = {name: slot.allocate(key.placements, params, slot.state.fill) for name, slot in key.passing.items()}
+    new = {name: slot.allocate(key.placements, params, slot.state.fill) for name, slot in key.mode_states.items()}
     inputs.additions = [*inputs.additions, *(for_each(setitem, states, repeat(name), new[name]) for name in new)]
     inputs.creates_state = True
     return new
 
 
 class Lanes(NamedTuple):
-    """The members of a bucket that a call has selected, with what was planned for them."""
+    """The members of a bucket that a call has selected. A lane is a member's index in its bucket."""
 
     lanes: Ints
     positions: Ints
-    pick: Picker
-    rows: Ints
+    pick: Picker  # Takes their items from a list that has one for each parameter.
+    rows: Ints  # Their rows in the table of scalars.
     distinct_rows: set[int]
     placings: list[list[Any]]
 
 
 class Bucket:
-    """Members that run the same code. It holds no tensor, so state that the user moves or drops is really freed."""
+    """Checks and gathers members that run the same code. It holds no tensor, so state that is dropped is freed."""
 
     def __init__(self, key: BucketKey, members: Sequence[Member]) -> None:
         self.key = key
@@ -112,7 +112,7 @@ class Bucket:
         self.take(members)
 
     def take(self, members: Sequence[Member]) -> None:
-        """Takes on the tensors that these members were planned with. Otherwise they equal its own."""
+        """Makes these its members, and expects their fingerprints from now on. They may differ in nothing else."""
         self.members, self._fingerprints = members, np.array([each.fingerprints for each in members]).T.copy()
         self._placings = list(map(list, zip(*(each.placings for each in members), strict=True)))
         # The last call's lanes, fingerprints, addresses and words. Most calls have the same ones.
@@ -138,7 +138,7 @@ class Bucket:
         return Lanes(lanes, positions, picker(positions.tolist()), rows, set(rows.tolist()), placings)
 
     def gather(self, inputs: Inputs, chosen: Lanes) -> Batch | list[int]:
-        """The batch of the chosen members, or else the positions of those that have to be planned again."""
+        """The batch of the chosen members, or else the positions of those that must be assigned anew."""
         key = self.key
         is_current = self._table.refresh(inputs, chosen.distinct_rows)
         found = read(key, chosen.pick, inputs, self._reader) if is_current else None

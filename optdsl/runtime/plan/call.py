@@ -13,7 +13,7 @@ from optdsl.runtime.plan.inputs import Inputs
 
 
 class Partition(NamedTuple):
-    """Tells that an optimizer has only this rank's share of a model, in plain tensors."""
+    """Describes an optimizer that has only this rank's share of a model, in plain tensors."""
 
     ranks: Any  # The process group whose optimizers hold the rest, or None if there is no rest.
     is_flat: bool  # Whether the tensors are slices of concatenated parameters, and not whole ones.
@@ -31,16 +31,16 @@ class Call:
     is_traced: bool = False  # Whether compiled code is calling, which may hold the groups' tensors.
     goes_on: bool = False  # Whether the caller has more to write after the plan.
 
-    selected: Inputs | None = None  # What the next rule runs on, if it runs.
-    values: Any = None  # That rule's totals and shared values.
+    selected: Inputs | None = None  # The parameters that the next rule runs on, or None if it is not to run.
+    values: Any = None  # The `Values` of that rule: its totals and shared values.
     new_shared: Sequence[dict[str, Tensor]] = ()  # For each group, its shared states as the call will leave them.
     held: Any = None  # What the commands write through bare addresses, and so must stay alive until they have run.
     has_set_aside: bool = False  # Whether a method takes the training weights out of the model.
     is_skipped: bool = False  # Whether the host has found that the step must change nothing.
 
 
-# A stage may read anything and may refuse the call, but it writes only through the commands that it returns.
-Stage = Callable[[Call], Iterable[Command]]
+# A stage may read anything and may refuse the call, but it writes only through the commands that it returns, if any.
+Stage = Callable[[Call], Iterable[Command] | None]
 # All stages of one list are checked before any of their commands runs. A later list is for stages that must see what
 # those commands write, as the rest of a step that opens with methods must.
 Plan = Sequence[Sequence[Stage]]
@@ -49,5 +49,5 @@ _AS_IT_IS = nullcontext()
 
 
 def autograd_if(is_differentiable: bool) -> AbstractContextManager[None]:
-    """Switches autograd on for a differentiable part of a call. The executor has it off."""
+    """Switches autograd on for a differentiable part of a call. The executor has switched it off for the rest."""
     return torch.enable_grad() if is_differentiable else _AS_IT_IS

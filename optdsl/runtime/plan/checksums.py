@@ -22,18 +22,18 @@ class Checksums:
     """Takes checksums with no Python for each tensor: in C where it can, and otherwise in torch operations."""
 
     @cached_property
-    def _add_up(self) -> fingerprint.Adder:
-        return fingerprint.adder()
+    def _functions(self) -> tuple[fingerprint.Reader, fingerprint.Adder]:
+        return fingerprint.functions()
 
     def __call__(self, params: list[Any]) -> Callable[[], list[int]]:
-        """Starts on the checksums, and gives the function that waits for them. A tensor without values has UNKNOWN."""
-        tensors = local_tensors(params)
+        """Starts the checksums, and gives a function that waits for them. A tensor without values gets UNKNOWN."""
+        tensors, (read, add_up) = local_tensors(params), self._functions
         # A view of a storage that has been freed still has an address.
         if any(map(Tensor.storage_offset, tensors)) and not all(map(_SIZE, map(Tensor.untyped_storage, tensors))):
             return partial(list, [UNKNOWN] * len(tensors))
-        if UNKNOWN not in (found := self._add_up(tensors)):
+        if UNKNOWN not in (found := add_up(tensors)):
             return found.copy
-        are_left = np.equal(found, UNKNOWN) & (fingerprint.reader()(tensors)[0] != 0)
+        are_left = np.equal(found, UNKNOWN) & (read(tensors)[0] != 0)
         if not are_left.any():
             return found.copy
         sums = _sums_of(list(compress(tensors, are_left.tolist())))
@@ -46,6 +46,7 @@ class Checksums:
 
 
 def _sums_of(tensors: list[Tensor]) -> Tensor:
+    """The checksums by torch's operations, on the first tensor's device."""
     flat = list(map(Tensor.flatten, map(Tensor.contiguous, map(Tensor.resolve_neg, map(Tensor.detach, tensors)))))
     dtypes = map({2: torch.int16}.get, map(Tensor.element_size, flat), repeat(torch.int32))
     counts = np.array(list(map(Tensor.numel, flat))) // _CHUNK + 1

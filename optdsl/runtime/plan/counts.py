@@ -1,32 +1,38 @@
-"""The host's knowledge of step counts and hidden states, by which a matrix stage skips work."""
+"""Tells the host the step counts and hidden states, from which a matrix stage decides what work to skip."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import torch
 from torch import Tensor
 
+from optdsl.runtime.backends.base import Batch
 from optdsl.runtime.model import memory
+
+# The values of `step` and of hidden states, by name, with one for each parameter of a batch.
+Numbers = Mapping[str, Sequence[float]]
 
 
 class Counts:
-    """On a GPU it remembers what the last step left, and waits for the device only if something else has written."""
+    """Remembers what the last step left on a GPU, so that the host waits for it only if something else has written."""
 
     def __init__(self) -> None:
         self._known: dict[tuple[str, int], tuple[tuple[int, int], float]] = {}
 
-    def read(self, name: str, positions: Sequence[int], tensors: Sequence[Tensor]) -> list[float]:
-        if not memory.has_values(tensors[0]):
+    def read(self, batch: Batch, name: str) -> list[float]:
+        if not memory.has_values((tensors := batch.tensors[name])[0]):
             return [0.0] * len(tensors)
-        known = [self._known.get((name, position), (None, 0.0)) for position in positions]
+        known = [self._known.get((name, position), (None, 0.0)) for position in batch.positions.tolist()]
         if is_remote(tensors[0]) and [mark for mark, _ in known] == list(map(_mark, tensors)):
             return [value for _, value in known]
-        return list(torch.stack(list(tensors)).tolist())
+        return list(torch.stack(tensors).tolist())
 
-    def record(self, name: str, positions: Sequence[int], tensors: Sequence[Tensor], values: Sequence[float]) -> None:
-        if is_remote(tensors[0]) and memory.has_values(tensors[0]):
-            torch.autograd.graph.increment_version(tensors)  # Other plans must notice what a kernel has written.
-            for position, tensor, value in zip(positions, tensors, values, strict=True):
-                self._known[name, position] = _mark(tensor), value
+    def advance(self, batch: Batch, before: Numbers) -> None:
+        """Notes what an update has left: each `step` is one more, and each hidden state is 0."""
+        for name, values in before.items():
+            if is_remote((tensors := batch.tensors[name])[0]) and memory.has_values(tensors[0]):
+                torch.autograd.graph.increment_version(tensors)  # Other stacks must notice what a kernel has written.
+                for position, tensor, old in zip(batch.positions.tolist(), tensors, values, strict=True):
+                    self._known[name, position] = _mark(tensor), old + 1 if name == "step" else 0.0
 
 
 def is_remote(tensor: Tensor) -> bool:

@@ -33,11 +33,7 @@ _Memory: Any = ctypes.c_char * 0  # Passes any buffer to C, more quickly than Nu
 
 def reader(is_addressed: bool = True) -> Reader:
     """The fastest reader at hand."""
-    return _functions()[0] if is_addressed else without_addresses
-
-
-def adder() -> Adder:
-    return _functions()[1]
+    return functions()[0] if is_addressed else without_addresses
 
 
 def in_python(tensors: list[Any]) -> Ints:
@@ -62,7 +58,8 @@ def recipe() -> libraries.Recipe:
     return libraries.Recipe(files(__package__).joinpath("fingerprint.c").read_text(encoding="utf-8"))
 
 
-def _functions() -> tuple[Reader, Adder]:
+def functions() -> tuple[Reader, Adder]:
+    """The reader and the adder in C, or stand-ins where those can't be had. The first call waits for the build."""
     with suppress(BuildError):
         if compiled := _compiled(libraries.start(recipe())()):
             return compiled

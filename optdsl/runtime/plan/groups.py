@@ -37,12 +37,12 @@ class Groups:
         self._remembered: dict[Hashable, Any] = {}
         self.options: list[dict[str, Any]] = []
         self.settings: list[Any] = []
-        self.with_tensors: set[int] = set()  # The numbers of the groups that may have such options.
+        self.with_tensors: set[int] = set()  # The numbers of the groups whose options may hold tensors.
         self.versions: list[int] = []  # For each group, a number that changes whenever the group does.
         self.max_grad_norm, self.capturable, self.differentiable = 0.0, False, False
 
     def read(self, groups: Sequence[Group], is_needed: Needed = None) -> None:
-        """Catches up with `groups`. With `is_needed`, a bad value is refused only in a group whose number passes it."""
+        """Reads what has changed in `groups`. Given `is_needed`, only the groups that pass it can be refused."""
         try:
             cells = list(chain.from_iterable(map(self._get_cells, groups)))
         except KeyError:  # A setting may be left out, and `read_options` names an option that is.
@@ -57,6 +57,7 @@ class Groups:
         return found  # type: ignore[no-any-return]
 
     def _update(self, groups: Sequence[Group], cells: list[Any], is_needed: Needed) -> None:
+        """Reads each changed option by itself where it can, and otherwise its whole group."""
         old, self._cells = self._cells, []  # After an error, everything is read again.
         self._remembered.clear()
         version = next(_versions)
@@ -75,12 +76,14 @@ class Groups:
                 cells[at] = _UNREAD
             if option and number not in whole:
                 with suppress(TypeError, ValueError):  # Reading the whole group raises it again, if that is needed.
-                    read_option(self._rule, option, cell, self.options[number], partial(self._keep, number))
+                    read_option(self._rule, option, cell, self.options[number], partial(self._note_tensor, number))
                     continue
             whole.add(number)
         for number in whole:
             try:
-                self._resolve(number, groups[number])
+                self.options[number] = read_options(self._rule, groups[number], partial(self._note_tensor, number))
+                own = Settings.of(self._rule, groups[number])
+                self.settings[number] = replace(own, stochastic=False) if self._rounds_to_nearest else own
             except (TypeError, ValueError):
                 if is_needed is None or is_needed(number):
                     raise
@@ -91,19 +94,14 @@ class Groups:
             self.differentiable = any(each.differentiable for each in settings)
         self._cells = cells
 
-    def _resolve(self, number: int, group: Group) -> None:
-        self.options[number] = read_options(self._rule, group, partial(self._keep, number))
-        settings = Settings.of(self._rule, group)
-        self.settings[number] = replace(settings, stochastic=False) if self._rounds_to_nearest else settings
-
-    def _keep(self, number: int, name: str, tensor: Tensor) -> Tensor:
+    def _note_tensor(self, number: int, name: str, tensor: Tensor) -> Tensor:
         self.with_tensors.add(number)
         return tensor
 
 
 @cache
 def _columns_of(rule: Rule) -> dict[str, Option | None]:
-    """The keys of a group, each with its option. One that the settings depend on has None."""
+    """The keys to watch in a group, each with its option, or with None if the settings depend on it."""
     columns: dict[str, Option | None] = dict.fromkeys(defaults_for(rule))
     for option in rule.options_in_groups:
         is_fixed = not {option.name, *(field.name for field in option.fields)}.isdisjoint(rule.fixed)

@@ -28,23 +28,23 @@ _PARAMS, _GRAD = itemgetter("params"), attrgetter("grad")
 
 
 class Inputs:
-    """Holds every tensor until the call is over, so that another thread can't free one under a kernel.
+    """The tensors of one call, held until it is over, so that another thread can't free one under a kernel.
 
     A position counts through the parameters of `groups`, the first of which is at `start` in the whole optimizer.
     The parameters that are selected are those with an entry in `grads`.
     """
 
     resolved: Groups
-    # What gradients are divided by, and what is nonzero if nothing may change: from a loss scaler, and from clipping.
+    # From a loss scaler and from clipping: what gradients are divided by, and a flag that nothing may change.
     grad_scale: float | Tensor | None = None
     skip: Tensor | None = None
     shared: Sequence[Mapping[str, Any]] = ()  # For each group, the shared values that the rule is given.
-    waits = False  # Whether those depend on what the device is still computing.
+    waits = False  # Whether the call computes shared values or a norm, which on a GPU the host would have to wait for.
     are_all = True  # Whether `groups` hold all of the optimizer's parameters.
     are_partitions = False  # Whether each rank has its own flat part of the parameters.
     undoes = False  # Whether parameters that overlap take their turns backwards, to undo an earlier call.
     creates_state = False
-    additions: Sequence[Command] = ()  # Each puts one more value in some states that exist.
+    additions: Sequence[Command] = ()  # Commands that add a mode's states to parameters that already have others.
     known_kinds: list[Hashable] | None = None
     _hidden: list[Any] | None = None
 
@@ -55,23 +55,23 @@ class Inputs:
         self.ids, self.group_starts = list(map(id, self.params)), [0, *accumulate(map(len, members))]
         self.grads = list(map(_GRAD, self.params)) if grads is None else grads
         self.mask = bytes(map(is_not, self.grads, repeat(None)))
-        # Each parameter's state. All selections of one call share the first list, and staging copies it.
+        # Each parameter's state: as the optimizer has it, and as this selection sees it. `propose` parts the two.
         self.stored = self.visible = look_up(store.visible, self.params)
-        # State that has been allocated or converted for this call, by the parameter's id. No one sees it yet.
-        self.staged: dict[int, tuple[Tensor, Slots, dict[str, Tensor]]] = {}
+        # State that has been allocated or converted for this call, by the parameter's id, until `commit`.
+        self.uncommitted: dict[int, tuple[Tensor, Slots, dict[str, Tensor]]] = {}
 
-    def again(self, grads: list[Any] | None = None) -> Inputs:
+    def copy(self, grads: list[Any] | None = None) -> Inputs:
         """A copy for another rule in the same call, with another selection if `grads` are given."""
         other = object.__new__(Inputs)
         other.__dict__ = self.__dict__.copy()
-        other.visible, other._hidden, other.staged, other.creates_state = self.stored, None, {}, False
+        other.visible, other._hidden, other.uncommitted, other.creates_state = self.stored, None, {}, False
         if grads is not None:
             other.grads, other.mask = grads, bytes(map(is_not, grads, repeat(None)))
         return other
 
     def only(self, wanted: Iterable[bool], grads: Sequence[Any]) -> Inputs:
         """A copy that selects the `wanted` parameters, with these gradients."""
-        return self.again(list(map(getitem, zip(repeat(None), grads), wanted)))
+        return self.copy(list(map(getitem, zip(repeat(None), grads), wanted)))
 
     @property
     def kinds(self) -> list[Hashable]:
@@ -82,7 +82,7 @@ class Inputs:
         return self.known_kinds
 
     def by_kind(self, question: Hashable, answer: Callable[[int], Answer]) -> list[Answer]:
-        """`answer(position)` for each parameter, where that depends only on its kind and on the options."""
+        """Gives `answer(position)` for each parameter. It asks once for each kind, until the options change."""
         answers: dict[Hashable, Answer] = self.resolved.remembered(_no_answers, question)
         try:
             return list(map(answers.__getitem__, self.kinds))
@@ -104,7 +104,8 @@ class Inputs:
         """Whether any parameter of a group is selected."""
         return 1 in self.mask[self.group_starts[number] : self.group_starts[number + 1]]
 
-    def givens(self, number: int) -> dict[str, Any]:
+    def given_values(self, number: int) -> dict[str, Any]:
+        """What the rule is given for a group beside its options: the gradients' scale, and the shared values."""
         return {GRAD_SCALE: self.grad_scale, **(self.shared[number] if self.shared else {})}
 
     def group_of(self, position: int) -> int:
@@ -122,23 +123,23 @@ class Inputs:
         return self._hidden
 
     def state_of(self, position: int) -> dict[str, Any]:
-        """A parameter's visible and hidden states together, as staged if they are."""
-        if staged := self.staged.get(self.ids[position]):
-            return staged[2]
+        """A parameter's visible and hidden states together, or what has been proposed in their place."""
+        if entry := self.uncommitted.get(self.ids[position]):
+            return entry[2]
         return self.store.read(self.params[position]) if self.stored[position] else {}
 
-    def stage(self, position: int, slots: Slots, state: dict[str, Tensor], is_kept: bool) -> None:
+    def propose(self, position: int, slots: Slots, state: dict[str, Tensor], is_kept: bool) -> None:
         """Has this selection see other state for a parameter. If it `is_kept`, `commit` stores it."""
         if is_kept:
-            self.staged[self.ids[position]] = self.params[position], slots, state
+            self.uncommitted[self.ids[position]] = self.params[position], slots, state
         if self.visible is self.stored:
             self.visible = self.stored.copy()
         self.visible[position] = self.hidden[position] = state
 
     def commit(self) -> None:
-        """Puts the staged state in the optimizer."""
-        for staged in self.staged.values():
-            self.store.write(*staged)
+        """Puts the proposed state in the optimizer."""
+        for entry in self.uncommitted.values():
+            self.store.write(*entry)
         self.store.drop_orphans()
         self.stored[:] = look_up(self.store.visible, self.params)
 
@@ -148,7 +149,7 @@ def _no_answers(options: object, question: Hashable) -> dict[Hashable, Any]:
 
 
 def look_up(states: Mapping[Tensor, Any], params: list[Any]) -> list[Any]:
-    """Each parameter's entry, or `NO_STATE`."""
+    """Each parameter's entry in `states`, or `NO_STATE` where it has none."""
     if len(states) == len(params) and all(map(is_, states, params)):
         return list(states.values())
     # A tensor's hash is a Python function, so a few parameters are looked up by it, and many by their ids.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import itemgetter
 from typing import Any
@@ -26,7 +26,7 @@ from optdsl.runtime.plan.routing import Route
 
 @dataclass(frozen=True)
 class BucketKey:
-    """All that decides which code updates a parameter. Those that agree in it form a bucket, whatever their groups."""
+    """All that decides which code updates a parameter. Parameters with equal keys form a bucket, in any group."""
 
     rule: Rule
     variant: Variant
@@ -34,19 +34,21 @@ class BucketKey:
     route: Route
     device: torch.device
     slots: Slots
-    seen: Seen  # As far as the host reads it: all, or ones for the rank, or nothing.
+    seen: Seen  # The shape, as far as group values read it: all of it, ones that give its rank, or nothing.
     is_sparse: bool
     is_empty: bool
-    arrays: Placements  # Where its arrays lie. `placements` adds its scalars.
+    arrays: Placements  # Where the parameters and their state lie. `placements` adds where the scalars do.
     is_fake: bool  # Under FakeTensorMode nothing can be read, as under capture.
-    is_addressed: bool  # Whether its tensors are plain memory.
-    pauses: bool  # Whether it is a shard whose update depends on the rest of its tensor.
-    # Whether it is on a GPU, and the optimizer computes values there. Every rule then keeps its scalars there too.
+    is_addressed: bool  # Whether the tensors are plain memory, whose addresses can be taken.
+    pauses: bool  # Whether these are shards whose update must stop for totals from other ranks.
+    # Whether the optimizer computes shared values on this GPU. Every rule then keeps its scalars there too.
     waits: bool
-    reads_flags: bool = False  # Whether the host reads such values all the same, to settle a flag that it must know.
-    missing: frozenset[str] = frozenset()  # Among the states that it only reads.
-    flag_values: tuple[bool | None, ...] = ()
-    apart: Hashable = None  # What else its members must share.
+    reads_flags: bool = False  # Whether the host waits for those values all the same, to settle a flag.
+    missing: frozenset[str] = frozenset()  # The states that the rule only reads, and that don't exist.
+    flag_values: tuple[bool | None, ...] = ()  # For each of the variant's flags, with None for one that is not read.
+    apart: Hashable = None  # Anything else that the members must agree in, such as the shape for a matrix stage.
+    # The keys that `with_flags` has made from this one, so that each works out its properties only once.
+    _flagged: dict[Hashable, BucketKey] = field(default_factory=dict, init=False, repr=False, compare=False)
 
     def __hash__(self) -> int:
         return self._hash
@@ -55,17 +57,13 @@ class BucketKey:
     def _hash(self) -> int:
         return hash((self.slots, self.settings, self.route, self.seen, self.flag_values, self.apart))
 
-    @cached_property
-    def _with_flags(self) -> dict[tuple[bool | None, ...], BucketKey]:
-        """The keys that `under` has made from this one, so that each works out its properties once."""
-        return {}
-
     @property
     def backend(self) -> type[Backend]:
         return SingleBackend if self.is_empty else self.route.backend
 
     @property
     def capturable(self) -> bool:
+        """Whether the update reads no tensor on the host, as a CUDA graph requires."""
         reads_nothing = self.settings.capturable or self.is_fake or (self.waits and not self.reads_flags)
         return reads_nothing and self.route.backend.can_capture and not self.is_sparse
 
@@ -75,18 +73,18 @@ class BucketKey:
 
     @property
     def is_on_host(self) -> bool:
-        """Whether a kernel on the host does all of its work."""
+        """Whether a kernel on the host does all of the bucket's work."""
         return self.backend.is_kernel and not (self.scalars_on_device or self.stage or self.owned)
 
     @cached_property
     def skips_on_device(self) -> bool:
-        """Ranks must make the same collectives, so shards do only where all of them would."""
+        """Whether the back end itself obeys `skip`. Shards do so only if all ranks would, to keep their collectives."""
         is_free = self.capturable or (self.route.backend.reads_on_device and not self.pauses)
         return is_free and (self.is_fake or not (self.stage and self.stage.reads_host))
 
     @property
     def build(self) -> Hashable:
-        """What a failure to build is remembered by."""
+        """Identifies the bucket's kernels, so that a failure to build them can be remembered."""
         return self.route.backend, self.slots, self.device, self.flag_values
 
     @cached_property
@@ -105,22 +103,22 @@ class BucketKey:
 
     @cached_property
     def states(self) -> list[Slot]:
-        """Those that are kept, and whose guards hold."""
+        """The slots of the states that exist under these flags, without scratch or owned ones."""
         return [slot for slot in self.slots.states if slot.state.is_kept and holds(slot.state.guard, self.flags)]
 
     @cached_property
     def kept(self) -> list[Slot]:
-        """All that its back end finds in the optimizer's state, beside `step`."""
+        """The slots that the back end finds in the optimizer's state, beside `step`."""
         return [*self.states, *self.slots.of_weights]
 
     @cached_property
     def stored(self) -> list[tuple[str, Callable[[Any], Any], bool]]:
-        """For `step` and each kept slot: its name, what takes it from a state, and whether it is hidden."""
+        """How to find `step` and each kept slot: its name, a getter for it, and whether it is a hidden state."""
         return [(slot.name, itemgetter(slot.name), slot.is_hidden) for slot in (self.slots.step, *self.kept)]
 
     @cached_property
-    def passing(self) -> dict[str, Slot]:
-        """The slots that it writes and that exist only under a mode, by name."""
+    def mode_states(self) -> dict[str, Slot]:
+        """The slots that the rule writes and that exist only under some mode, by name."""
         return {x.name: x for x in self.states if x.state.follows_mode and x.name in self.variant.writes}
 
     @cached_property
@@ -133,13 +131,13 @@ class BucketKey:
 
     @cached_property
     def keeps_state(self) -> bool:
-        """If not, any state that is made for it is dropped afterwards."""
+        """Whether state that is made for the bucket is stored. A rule that writes none has it dropped afterwards."""
         stored = [*self.states, *self.owned, *[self.slots.param] * len(self.slots.of_weights)]
         return self.rule.advances or any(slot.name in self.variant.writes for slot in stored)
 
     @cached_property
     def lacks_state(self) -> bool:
-        """Whether it does without a state that an update would create. The last flag of that guard tells of it."""
+        """Whether a state is missing that an update would create. The last flag of its guard asks if it exists."""
         return any(each.name in self.missing and holds(each.guard[:-1], self.flags) for each in self.variant.states)
 
     @cached_property
@@ -148,11 +146,12 @@ class BucketKey:
 
     @property
     def is_stage_general(self) -> bool:
-        """Whether its matrix stage has to compute both sides of the conditions on float options."""
+        """Whether the matrix stage has to compute both sides of a condition, because a flag is not read."""
         return self.stage is not None and None in map(self.flags.get, self.stage.flags)
 
     @cached_property
     def facts(self) -> dict[str, Any]:
+        """What group values read beside the options: the shape, the machine epsilon, and which states exist."""
         existing = {has_state(name): name not in self.missing for name in self.variant.only_read}
         return given_names(self.rule, self.slots.machine_eps, self.seen) | existing
 
@@ -160,7 +159,7 @@ class BucketKey:
         return {name: self._read_tensor(name, x) if isinstance(x, Tensor) else x for name, x in options.items()}
 
     def _read_tensor(self, name: str, value: Tensor) -> float | Tensor:
-        """What becomes of an option that holds a tensor."""
+        """An option that holds a tensor, as a number, or as a tensor on the device where the host must not read it."""
         stays_on_device = self.route.backend.reads_on_device and value.device.type != "cpu"
         if not (self.capturable or self.settings.differentiable or stays_on_device):
             return float(value.detach())
@@ -182,26 +181,26 @@ class BucketKey:
             values = values._replace(**dict(zip(self.variant.flags, flags, strict=True)))
         return values, tuple(None if isinstance(flag, Tensor) else flag for flag in flags)
 
-    def under(self, given: Options, failures: Collection[Hashable]) -> BucketKey:
-        """The key with the flags that follow from a group's options and shared values."""
+    def with_flags(self, given: Options, failures: Collection[Hashable]) -> BucketKey:
+        """This key with the flags that follow from a group's options and shared values, and a route that suits them."""
         options = self.facts | self.with_tensors_read(given)
-        if (settled := self._with_flags.get(flags := self.group_values(options)[1])) is None:
-            settled = self._with_flags[flags] = replace(self, flag_values=flags)
+        if (settled := self._flagged.get(flags := self.group_values(options)[1])) is None:
+            settled = self._flagged[flags] = replace(self, flag_values=flags)
         if (reads_host := settled.stage and settled.stage.reads_host) and self.settings.capturable:
             raise capture_refusal(self.rule)
         if settled.build in failures and self.settings.backend == "auto":
-            return replace(self, route=routing.instead_of(self.route.backend)).under(given, failures)
+            return replace(self, route=routing.instead_of(self.route.backend)).with_flags(given, failures)
         if None not in settled.flag_values:
             return settled
         objection = settled._objection_to_unread_flags(options)
         if (objection or reads_host) and self.waits and not (self.settings.capturable or self.is_fake):
-            return replace(self, reads_flags=True).under(given, failures)
+            return replace(self, reads_flags=True).with_flags(given, failures)
         if objection:
             raise RuntimeError(f"{self.rule.name}: {objection} must be a number, not a tensor")
         return replace(settled, route=Route(SingleBackend, "a condition depends on a tensor option that can't be read"))
 
     def _objection_to_unread_flags(self, options: Options) -> str | None:
-        """Why a step can't go on by computing both sides of the conditions that the host has not read."""
+        """Names the option that must be read, if computing both sides of the unread conditions won't do."""
         for state in self.variant.states:
             if holds(state.guard, self.flags) is None:
                 names = " and ".join(name for name in state.guard_fields if isinstance(options[name], Tensor))

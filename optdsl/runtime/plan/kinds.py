@@ -21,20 +21,20 @@ from optdsl.runtime.plan.keys import BucketKey
 
 
 class Kind(NamedTuple):
-    key: BucketKey  # It has no flags yet.
+    key: BucketKey  # The key before `with_flags`.
     seen: Seen
     view: View
-    kernel_view: View  # With the strides.
+    kernel_view: View  # The view with the strides of the parameter and its gradient, which kernels follow.
 
 
-# The plain kinds that kernels serve, by all that decides them. Layers repeat their shapes, and so do optimizers.
+# Caches the kinds of plain tensors that kernels serve. Layers repeat their shapes, and so do optimizers.
 KNOWN: dict[Hashable, Kind] = {}
 _MOST_KNOWN = 4096
 _FACTS = attrgetter("__class__", "dtype", "device", "shape")
 
 
 class Kinds:
-    """The kinds of one call's parameters."""
+    """Finds the kinds of one call's parameters."""
 
     def __init__(self, rule: Rule, inputs: Inputs) -> None:
         # What can be built depends on the environment, so each call asks again.
@@ -48,14 +48,14 @@ class Kinds:
         facts = self._rule, settings, arrays, is_shared, inputs.waits, _facts(param), _facts(inputs.grads[position])
         kind = KNOWN.get(facts)
         if kind is None or kind.key.route != self._preferred(settings.backend, kind.key.device):
-            kind = self._found(position, number, arrays, is_shared)
+            kind = self._work_out(position, number, arrays, is_shared)
             if len(KNOWN) == _MOST_KNOWN:
                 KNOWN.clear()
             if kind.key.route.backend.is_kernel and all(facts[-2:]) and not arrays.weights.opens:
                 KNOWN[facts] = kind
         return kind
 
-    def _found(self, position: int, number: int, arrays: Placements, is_shared: bool) -> Kind:
+    def _work_out(self, position: int, number: int, arrays: Placements, is_shared: bool) -> Kind:
         rule, inputs, label = self._rule, self._inputs, self._inputs.label(position)
         param, grad, settings = inputs.params[position], inputs.grads[position], inputs.resolved.settings[number]
         seen = seen_as(rule, inputs.groups[number], param, label)
@@ -63,7 +63,7 @@ class Kinds:
         slots, view = slots_for(variant, param, grad, label, settings), arrays.weights.view(param, label)
         inputs.store.owners.check_gradient(param, grad, label, settings.differentiable)
         param, grad = arrays.weights.local(param), arrays.weights.local(grad)
-        # Ranks agree on whether it pauses, and may differ in its route.
+        # All ranks agree on whether a shard pauses, though each may choose another route for it.
         pauses = bool(view.splits) and not variant.is_elementwise and 0 not in view.whole
         if pauses and is_shared:
             raise RuntimeError(f"{label} is sharded and shares memory with another parameter: pass each one once")
@@ -89,7 +89,7 @@ class Kinds:
 
 
 def _facts(tensor: Tensor) -> Hashable:
-    """All that planning asks of a tensor in plain memory, or None for any other."""
+    """All that a kind depends on in a tensor in plain memory, or None for any other tensor."""
     if not memory.has_address(tensor):
         return None
     layout = tensor.stride(), tensor.storage_offset(), tensor.untyped_storage().nbytes()

@@ -1,9 +1,7 @@
 """Decides, without changing anything, how each parameter is to be updated."""
 
-from __future__ import annotations
-
 import math
-from collections.abc import Collection, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Collection, Hashable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -27,35 +25,33 @@ _HOGWILD = Route(SingleBackend, "its step count is in shared memory, and is not 
 
 @dataclass(slots=True)
 class Member:
-    """A parameter in a plan."""
+    """A parameter in an arrangement, with all that has been decided about its update."""
 
     position: int
-    group: int
+    group: int  # The number of its group.
     key: BucketKey
     view: View
-    stream: int
+    stream: int  # Selects its random bits.
     shares_memory: bool
-    placements: Placements  # The key's, with those of its owned states.
-    # Only with a matrix stage or owned state: where that lies, and the elements of the parameter or its largest state.
+    placements: Placements  # The key's placements, and those of the member's owned states.
+    # With a matrix stage or owned state: where that lies, and the size of the parameter or of its largest state.
     home: Home | None = None
     bulk: int = 0
-    # What its tensors must still be like: for each slot in use a fingerprint, and for each that is opened its placing.
+    # What each call checks the tensors against: a fingerprint for each slot, and a placing for each wrapped one.
     fingerprints: Sequence[int] = field(default=(), compare=False)
     placings: Sequence[Any] = field(default=(), compare=False)
 
 
 def sharing_memory(inputs: Inputs, positions: Collection[int]) -> set[int]:
-    """Those of these parameters that are listed twice, or whose memory meets another's."""
+    """Finds, among these positions, the parameters that are listed twice or whose memory meets another's."""
     return memory.overlapping(positions, local_tensors(list(map(inputs.params.__getitem__, positions))))
 
 
-def assign(
-    rule: Rule, inputs: Inputs, positions: Iterable[int], shared: Collection[int], failures: Collection[Hashable]
-) -> Iterator[Member]:
-    """Plans the parameters at `positions`, which have gradients. The memory of those in `shared` meets another's."""
+def assign(rule: Rule, inputs: Inputs, positions: Iterable[int], failures: Collection[Hashable]) -> dict[int, Member]:
+    """Makes members of the selected parameters at `positions`, and of all the selected ones that share memory."""
     settled: dict[tuple[int, BucketKey], BucketKey] = {}
-    kinds = Kinds(rule, inputs)
-    for position in positions:
+    members, kinds, shared = {}, Kinds(rule, inputs), sharing_memory(inputs, inputs.positions)
+    for position in sorted({*positions, *shared}):  # Each listing of a parameter must find the same state.
         number, is_shared = inputs.group_of(position), position in shared
         key, seen, view, kernel_view = kinds.of(position, number, is_shared)
         state = inputs.state_of(position)
@@ -64,7 +60,9 @@ def assign(
         if state and allocation.is_shared(state.get("step")) and state["step"].dtype != torch.float64:
             key = replace(key, route=_HOGWILD)
         if (number, key) not in settled:
-            settled[number, key] = key.under(inputs.resolved.options[number] | inputs.givens(number), failures)
+            settled[number, key] = key.with_flags(
+                inputs.resolved.options[number] | inputs.given_values(number), failures
+            )
         key = settled[number, key]
         view = kernel_view if key.backend.is_kernel else view
         if key.slots.param.format.is_complex:
@@ -72,14 +70,14 @@ def assign(
                 message = "is complex, and this rule is not elementwise, so it has no meaning there"
                 raise RuntimeError(f"{inputs.label(position)} {message}")
             view = view.as_pairs()
-        # Those that share memory are stepped in turn, and a matrix stage takes a stack of one shape and one group.
+        # Parameters that share memory take turns, and a matrix stage takes stacks of one shape and one group.
         if is_shared or key.stage:
             key = replace(key, apart=position if is_shared else (number, view))
         stream = stream_of(key.settings.rounding_seed, inputs.start + position)
-        member = Member(position, number, key, view, stream, is_shared, key.placements)
+        members[position] = Member(position, number, key, view, stream, is_shared, key.placements)
         if key.stage or key.owned:
-            _give_home(member, inputs, seen)
-        yield member
+            _give_home(members[position], inputs, seen)
+    return members
 
 
 def _give_home(member: Member, inputs: Inputs, seen: Seen) -> None:
@@ -88,9 +86,8 @@ def _give_home(member: Member, inputs: Inputs, seen: Seen) -> None:
     group, label, owned = inputs.groups[member.group], inputs.label(at), [slot.state for slot in key.owned]
     member.home = home = owners.home_of(inputs.params[at], group, seen, inputs.groups)
     if home.hops and (member.shares_memory or key.settings.differentiable):
-        raise RuntimeError(
-            f"ranks share the work on {label}, so it can't overlap another parameter, or be differentiable"
-        )
+        message = "so it can't overlap another parameter, or be differentiable"
+        raise RuntimeError(f"ranks share the work on {label}, {message}")
     member.placements = owners.with_owned(key.placements, owned, group, seen, home, label)
     shapes = member.view.whole, *(owners.shape_of(each, group, seen, label) for each in owned)
     member.bulk = max(map(math.prod, shapes))

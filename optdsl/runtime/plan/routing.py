@@ -23,9 +23,11 @@ _KERNELS: tuple[type[Backend], ...] = (CBackend, TritonBackend)
 
 
 class Route(NamedTuple):
+    """The back end that serves a parameter, and the reason that `optimizer.plan()` gives for it."""
+
     backend: type[Backend]
     reason: str
-    tools: Hashable = None  # What its kernels are built with.
+    tools: Hashable = None  # What its kernels are built with, so that a change of compiler gives another route.
 
 
 def choose(
@@ -102,6 +104,7 @@ def preferred(name: str, device: torch.device, label: str = "a parameter") -> Ro
 
 
 def fastest(device: torch.device) -> Route:
+    """The route that "auto" takes on a device: its kernels if they can be built, and otherwise foreach."""
     backend = next((each for each in _KERNELS if each.device_type == device.type), None)
     if backend is None:
         return Route(ForeachBackend, f"it is the default on {device.type}")

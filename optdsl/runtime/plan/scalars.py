@@ -24,15 +24,15 @@ class ScalarTable:
         # The version of its group that each row was computed from, or None if the row holds for one call only.
         self._versions: list[int | None] = [None] * len(numbers)
         self._settings = key.settings  # The last object that was found equal to the key's.
-        # What the divisors are made of, and for each row the values with which they were last found not to be zero.
+        # The options that divisors are made of, and for each row the last values with which no divisor was zero.
         self._divisors = [name for each in key.variant.divisors for name in each.fields]
-        self._sound: list[list[Any]] = [[]] * len(numbers)
+        self._checked: list[list[Any]] = [[]] * len(numbers)
         self._row = Struct(f"{key.variant.number_count}d")
         table = np.zeros((len(numbers), key.variant.number_count))
         self.scalars = Scalars([{}] * len(numbers), [()] * len(numbers), table, set())
 
     def refresh(self, inputs: Inputs, wanted: set[int]) -> bool:
-        """Brings the `wanted` rows up to date. False if a group's settings or flags are no longer the bucket's."""
+        """Brings the `wanted` rows up to date, and tells whether their groups' settings and flags still fit the key."""
         key, groups = self._key, inputs.resolved
         versions = list(map(groups.versions.__getitem__, self._numbers))
         if is_given := inputs.grad_scale is not None or bool(inputs.shared):
@@ -42,7 +42,7 @@ class ScalarTable:
         else:
             rows = list(wanted.intersection(compress(count(), map(ne, versions, self._versions))))
         with autograd_if(key.settings.differentiable):
-            givens = None if inputs.shared else key.facts | key.with_tensors_read(inputs.givens(0))
+            givens = None if inputs.shared else key.facts | key.with_tensors_read(inputs.given_values(0))
             for row in rows:
                 number, self._versions[row] = self._numbers[row], None
                 if (settings := groups.settings[number]) is not self._settings and settings != key.settings:
@@ -50,18 +50,19 @@ class ScalarTable:
                 self._settings, options = settings, groups.options[number]
                 if has_tensors := number in groups.with_tensors:
                     options = key.with_tensors_read(options)
-                own = givens or key.facts | key.with_tensors_read(inputs.givens(number))
+                own = givens or key.facts | key.with_tensors_read(inputs.given_values(number))
                 if not self._compute(row, options | own):
                     return False
                 self._versions[row] = None if is_given or has_tensors else versions[row]
         return True
 
     def _compute(self, row: int, options: dict[str, Any]) -> bool:
+        """Fills one row, and tells whether its flags are still the key's."""
         key, scalars, flag_count = self._key, self.scalars, len(self._key.flag_values)
         divisors = list(map(options.__getitem__, self._divisors))
-        if divisors and not (self._sound[row] and all(map(is_, divisors, self._sound[row]))):
+        if divisors and not (self._checked[row] and all(map(is_, divisors, self._checked[row]))):
             refuse_zero_divisors(key.rule, key.variant.divisors, options)
-            self._sound[row] = divisors
+            self._checked[row] = divisors
         values = key.variant.group_values(options)
         if key.variant.none_misuses or not all(map(is_, values, key.flag_values)):
             values, flags = key.group_values(options)

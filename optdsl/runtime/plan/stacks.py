@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -18,16 +17,17 @@ from optdsl.runtime.model.rule import holds
 from optdsl.runtime.model.settings import capture_refusal
 from optdsl.runtime.plan.buckets import Bucket
 from optdsl.runtime.plan.call import autograd_if
-from optdsl.runtime.plan.counts import Counts
+from optdsl.runtime.plan.counts import Counts, Numbers
 
-# For each of a stage's scalars, the value of each parameter that has a gradient.
-Numbers = Mapping[str, Sequence[float]]
-# The name of some scratch memory: a slot's, with a device and a dtype.
+# Identifies a buffer of scratch memory, by its slot's name, its device and its dtype.
 Buffer = tuple[str, torch.device, torch.dtype]
 
 
 class Stack:
-    """Its scratch starts `offset` elements into buffers that all stacks share. A place counts those with a gradient."""
+    """Runs a matrix stage on some members of a bucket. Its scratch starts at `offset` in buffers that all stacks share.
+
+    A place is an index into a batch, which has only the members that the call has selected.
+    """
 
     def __init__(self, bucket: Bucket, lanes: Sequence[int], offset: int = 0) -> None:
         assert bucket.key.stage
@@ -37,11 +37,8 @@ class Stack:
             [name for name, guard in side.items() if holds(guard, bucket.key.flags) is not False]
             for side in (self.stage.inputs, self.stage.outputs)
         )
-        self.end, self._counts = offset + len(lanes) * math.prod(self.members[0].view.shape), Counts()
-
-    @cached_property
-    def buffers(self) -> dict[str, Buffer]:
-        return {name: (name, self.bucket.key.device, self.bucket.key.slots.work) for name in self.inputs + self.outputs}
+        self.end, self.counts = offset + len(lanes) * math.prod(self.members[0].view.shape), Counts()
+        self.buffers = {name: (name, bucket.key.device, bucket.key.slots.work) for name in self.inputs + self.outputs}
 
     def scratch(self, memory_of: Callable[[Buffer], Tensor], slot: str, count: int) -> Tensor:
         """One slot's tensors for `count` parameters, stacked. Each lies in memory as its parameter does."""
@@ -50,7 +47,7 @@ class Stack:
         return stack.as_strided(stack.shape, (stack.stride(0), *view.strides)) if view.strides else stack
 
     def batch(self, whole: Batch, memory_of: Callable[[Buffer], Tensor]) -> Batch | None:
-        """The stack's part of its bucket's batch, with its scratch slots, if it has one."""
+        """The stack's part of its bucket's batch, with the scratch slots added, or None if that part is empty."""
         if not len(taken := np.flatnonzero(np.isin(whole.lanes, self._lanes))):
             return None
         key, words, listed, count = self.bucket.key, whole.words[taken], taken.tolist(), len(taken)
@@ -65,36 +62,22 @@ class Stack:
         return whole._replace(lanes=lanes, positions=positions, rows=rows, words=words, tensors=tensors)
 
     def numbers(self, batch: Batch) -> Numbers:
-        """As they are before this step, if the stage takes them from the host."""
-        if self.stage.reads_host and is_capturing():
+        """The step counts and hidden states that the matrix stage takes from the host, as they are before this call."""
+        if not self.stage.reads_host:
+            return {}
+        if is_capturing():
             raise capture_refusal(self.bucket.key.rule)
-        names, positions = [name for name in self.stage.scalars if name in batch.tensors], batch.positions.tolist()
-        return {
-            name: self._counts.read(name, positions, batch.tensors[name]) for name in names if self.stage.reads_host
-        }
-
-    def record(self, batch: Batch, numbers: Numbers) -> None:
-        """An update leaves no state new."""
-        for name, old in numbers.items() if self.bucket.key.rule.advances else ():
-            new = [each + 1 if name == "step" else 0.0 for each in old]
-            self._counts.record(name, batch.positions.tolist(), batch.tensors[name], new)
-
-    def alike(self, places: Sequence[int], numbers: Numbers) -> list[list[int]]:
-        """Those that agree in their numbers, and so can be computed together."""
-        found: dict[tuple[float, ...], list[int]] = {}
-        for place in places:
-            found.setdefault(tuple(each[place] for each in numbers.values()), []).append(place)
-        return list(found.values())
+        return {name: self.counts.read(batch, name) for name in self.stage.scalars if name in batch.tensors}
 
     def compute(
         self, batch: Batch, places: list[int], inputs: Mapping[str, Tensor], numbers: Numbers
     ) -> dict[str, Tensor]:
-        """Runs the stage on whole tensors, updates the states that it owns, and gives its outputs."""
-        key, home = self.bucket.key, self.members[0].home
+        """Runs the matrix stage on whole tensors, updates the states that it owns, and gives its outputs."""
+        key, home, count = self.bucket.key, self.members[0].home, len(places)
         assert home
         like = torch.empty(0, dtype=key.slots.work, device=key.device)
         if 0 in home.seen.shape:
-            return dict.fromkeys(self.outputs, like.view(len(places), *home.seen.shapes[0]))
+            return dict.fromkeys(self.outputs, like.view(count, *home.seen.shapes[0]))
         scalars: dict[str, Any] = {name: each[places[0]] for name, each in numbers.items()}
         for name in batch.tensors.keys() & self.stage.scalars - scalars.keys():
             stacked = torch.stack([batch.tensors[name][at] for at in places]).view(-1, 1, 1, 1)
@@ -104,11 +87,9 @@ class Stack:
         states = {slot.name: [slot.as_argument(batch.tensors[slot.name][at]) for at in places] for slot in key.owned}
         name = f"update_{key.variant.name}{'_general' * key.is_stage_general}"
         if key.is_stage_general:
-            zeros = like.new_zeros(()).expand(len(places), *home.seen.shapes[0])
+            zeros = like.new_zeros(()).expand(count, *home.seen.shapes[0])
             inputs = dict.fromkeys(self.stage.inputs, zeros) | dict(inputs)
-        operands = Operands(
-            len(places), home.seen, like, inputs, states, scalars, key.settings.differentiable, batch.skip
-        )
+        operands = Operands(count, home.seen, like, inputs, states, scalars, key.settings.differentiable, batch.skip)
         has_autocast = torch.amp.is_autocast_available(key.device.type)
         with torch.autocast(key.device.type, enabled=False) if has_autocast else nullcontext():
             getattr(key.rule.module("routines"), name)(batch.scalars.options[0], operands)

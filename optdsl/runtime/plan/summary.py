@@ -5,9 +5,9 @@ from dataclasses import dataclass, field
 
 from torch import Tensor
 
+from optdsl.runtime.model.grouping import grouped
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import Member
-from optdsl.runtime.plan.routing import Route
 
 
 @dataclass(frozen=True)
@@ -35,11 +35,8 @@ class PlanSummary(list[Assignment]):
 
 
 def summarize(inputs: Inputs, members: list[Member]) -> PlanSummary:
-    alike: dict[tuple[int, Route], list[int]] = {}
-    for member in members:
-        alike.setdefault((member.group, member.key.route), []).append(member.position)
     summary = PlanSummary()
-    for (number, route), positions in alike.items():
+    for (number, route), positions in grouped(((x.group, x.key.route), x.position) for x in members).items():
         given, start = inputs.groups[number].get("param_names"), inputs.group_starts[number]
         names = tuple(given[at - start] if given else at for at in positions)
         params = tuple(inputs.params[at] for at in positions)

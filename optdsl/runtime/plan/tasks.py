@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import chain, compress, count, zip_longest
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import torch
@@ -31,10 +31,10 @@ class Progress:
     def __init__(self, inputs: Inputs, batches: dict[Bucket, Batch], arrangement: Any) -> None:
         self.inputs, self.batches, self.arrangement = inputs, batches, arrangement
         self.buffers: dict[Buffer, Tensor] = {}
-        self.runs: dict[Job, Iterator[list[exchange.Totals]] | None] = {}
-        self.totals: list[exchange.Totals] = []  # Those that wait for other ranks.
-        self.stacks: dict[Hashable, Any] = {}  # What each was bound to.
-        self.transfers: dict[Hashable, Pending] = {}  # Those that are under way.
+        self.runs: dict[Job, Iterator[list[exchange.Totals]] | None] = {}  # Jobs that go a round at a time.
+        self.totals: list[exchange.Totals] = []  # The totals that wait for other ranks.
+        self.stacks: dict[Hashable, Any] = {}  # Each stack's batch and numbers, once a task has found them.
+        self.transfers: dict[Hashable, Pending] = {}  # The transfers that are under way, by their wave's first stack.
 
     def buffer(self, name: Buffer) -> Tensor:
         """The scratch memory of this name, which all stacks share. It lasts for the call."""
@@ -43,13 +43,12 @@ class Progress:
         return self.buffers[name]
 
 
-class Task(Protocol):
-    def bind(self, progress: Progress) -> list[Command]:
-        """Gives the commands for this call. It may refuse, and writes nothing."""
+# A task gives its commands for one call. Like a stage it may refuse the call, and writes nothing itself.
+Task = Callable[[Progress], list[Command]]
 
 
 class Job:
-    """The task that runs one part of the rule on a bucket, or on one of its stacks. It is listed for each round."""
+    """The task that runs one part of the rule on a bucket or a stack. One that pauses is listed for each round."""
 
     def __init__(self, bucket: Bucket, part: Part, stack: Stack | None = None) -> None:
         self.bucket, self._stack, key = bucket, stack, bucket.key
@@ -62,8 +61,8 @@ class Job:
     def tasks(self) -> list[Task]:
         return [self] * (len(self._work.part.rounds) if self._work.pauses else 1)
 
-    def bind(self, progress: Progress) -> list[Command]:
-        """The commands that run it on this call's tensors, to its next pause or its end."""
+    def __call__(self, progress: Progress) -> list[Command]:
+        """The commands that run the part on this call's tensors, to its next pause or to its end."""
         if self not in progress.runs:
             batch = progress.batches.get(self.bucket)
             batch = self._stack.batch(batch, progress.buffer) if batch and self._stack else batch
@@ -77,7 +76,7 @@ class Job:
             totals += next(run)
 
     def _totals(self, batch: Batch, at: int, results: list[Partials]) -> list[exchange.Totals]:
-        """Those of a round's results that other ranks have a part of."""
+        """Picks out the results of round `at` that other ranks hold a part of."""
         totals = []
         for number, places, values in results:
             operator = self._work.part.rounds[at].reductions[number].operator
@@ -89,7 +88,7 @@ class Job:
 
     @cached_property
     def _peers(self) -> list[list[dict[tuple[Peers, ...], Ints]]]:
-        """For each reduction of each round: which views combine their totals with which ranks."""
+        """For each reduction of each round: a mask of the views that combine their totals with each set of peers."""
 
         def masks(peers: list[tuple[Peers, ...]]) -> dict[tuple[Peers, ...], Ints]:
             return {some: np.array([each == some for each in peers]) for some in dict.fromkeys(peers) if some}
@@ -98,34 +97,32 @@ class Job:
         return [[masks([view.peers_for(each) for view in views]) for each in one.reductions] for one in rounds]
 
 
-class PublishTask:
-    """Makes the new weights known: to autograd, which can't see a kernel's writes, and to their placement."""
-
-    def bind(self, progress: Progress) -> list[Command]:
-        commands: list[Command] = []
-        for bucket, batch in progress.batches.items():
-            if "param" in (key := bucket.key).variant.last.writes:
-                if key.route.backend.is_kernel:
-                    commands.append(Native(torch._C._increment_version, batch.tensors["param"]))
-                if (weights := key.arrays.weights).opens:
-                    params = map(progress.inputs.params.__getitem__, batch.positions.tolist())
-                    commands.append(partial(weights.after_write, params))
-        return commands
+def publish(progress: Progress) -> list[Command]:
+    """The task that tells of the new weights: autograd, which can't see a kernel's writes, and their placement."""
+    commands: list[Command] = []
+    for bucket, batch in progress.batches.items():
+        if "param" in (key := bucket.key).variant.last.writes:
+            if key.route.backend.is_kernel:
+                commands.append(Native(torch._C._increment_version, batch.tensors["param"]))
+            if (weights := key.arrays.weights).opens:
+                params = map(progress.inputs.params.__getitem__, batch.positions.tolist())
+                commands.append(partial(weights.after_write, params))
+    return commands
 
 
 @dataclass(frozen=True)
 class ReductionTask:
-    """Completes all the totals that earlier tasks have left. The first of a step also checks the `agreement`."""
+    """The task that completes the waiting totals across ranks. A step's first one also checks the `agreement`."""
 
     agreement: Agreement | None = None
 
-    def bind(self, progress: Progress) -> list[Command]:
+    def __call__(self, progress: Progress) -> list[Command]:
         return [partial(self._complete, progress)]
 
     def _complete(self, progress: Progress) -> None:
         try:
             exchange.complete(progress.totals, self.agreement.openings(progress.inputs) if self.agreement else {})
-        except exchange.DisagreementError:
+        except exchange.DisagreementError:  # The first round has counted the step, which now doesn't take place.
             for bucket, batch in progress.batches.items():
                 if bucket.key.pauses and bucket.key.rule.advances and not bucket.key.stage:
                     torch._foreach_sub_(batch.tensors["step"], 1.0)
@@ -134,7 +131,7 @@ class ReductionTask:
 
 
 def in_order(tasks: Mapping[Bucket, Sequence[Task]], agreement: Agreement | None) -> list[Task]:
-    """Buckets of shards go round by round, sharing their collectives. The others then run to their ends."""
+    """Orders all tasks. Buckets of shards go first, round by round to share collectives, and then the others."""
     waiting = {bucket: each for bucket, each in tasks.items() if bucket.key.pauses and not bucket.key.stage}
     alone = (each for bucket, each in tasks.items() if bucket not in waiting)
     together = list(side_by_side(list(waiting.values()), pause=True))
@@ -146,6 +143,8 @@ def in_order(tasks: Mapping[Bucket, Sequence[Task]], agreement: Agreement | None
 
 
 def side_by_side(jobs: Sequence[Sequence[Task]], pause: bool) -> Iterator[Task]:
+    """Takes one task from each job in turn. With `pause`, the ranks complete their totals after each round."""
     for tasks in zip_longest(*jobs):
         yield from filter(None, tasks)
-        yield from [ReductionTask()] * pause
+        if pause:
+            yield ReductionTask()

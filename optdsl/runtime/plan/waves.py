@@ -1,4 +1,4 @@
-"""The tasks of the parameters that have matrix work. They go a bounded number at a time, in waves of stacks.
+"""The tasks of parameters that have a matrix stage. These go in waves of stacks, which bound the scratch memory.
 
 Where ranks share the work, a wave has something for each owner. It is made of positions and whole shapes alone, so all
 ranks make the same waves, however each has bucketed its tensors.
@@ -9,18 +9,21 @@ from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import zip_longest
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any, Literal, NamedTuple
 
 import torch
 
 from optdsl.runtime.backends.base import Batch
 from optdsl.runtime.backends.torch.operands import stacked
 from optdsl.runtime.distributed import transfer
+from optdsl.runtime.model.grouping import grouped
 from optdsl.runtime.placements import Home
 from optdsl.runtime.plan.buckets import Bucket
 from optdsl.runtime.plan.call import Command, autograd_if
+from optdsl.runtime.plan.counts import Numbers
 from optdsl.runtime.plan.members import Member
-from optdsl.runtime.plan.stacks import Numbers, Stack
+from optdsl.runtime.plan.stacks import Stack
 from optdsl.runtime.plan.tasks import Job, Progress, Task, side_by_side
 
 # The most elements that a rank owns in one wave, unless one parameter alone has more.
@@ -30,12 +33,12 @@ GPU_STACK_ELEMENTS = 1 << 25
 
 @dataclass(frozen=True)
 class StackTask:
-    """Something that is done with those of some stacks that have gradients."""
+    """The task that calls `run` on the stacks of a wave in which the call has selected any member."""
 
     stacks: Sequence[Stack]
     run: Callable[[Progress, list["_Bound"]], None]
 
-    def bind(self, progress: Progress) -> list[Command]:
+    def __call__(self, progress: Progress) -> list[Command]:
         for stack in self.stacks:
             if stack not in progress.stacks:
                 batch = (whole := progress.batches.get(stack.bucket)) and stack.batch(whole, progress.buffer)
@@ -50,25 +53,29 @@ class _Bound(NamedTuple):
     numbers: Numbers
 
 
-def is_joint(bucket: Bucket) -> bool:
-    """Whether its matrix stage must keep in step with other ranks."""
+def _is_joint(bucket: Bucket) -> bool:
+    """Whether a bucket's matrix stage must keep in step with other ranks."""
     member = bucket.members[0]
     return bool(bucket.key.stage and member.home and (member.home.hops or member.view.splits))
 
 
 def tasks_of(bucket: Bucket) -> list[Task]:
-    """Making them changes no tensor, and starts to build any C kernels that they need."""
+    """A bucket's tasks, unless they are joint. Making them starts to build any C kernels that they need."""
     key, lanes = bucket.key, range(len(bucket.members))
     if not key.stage:
         return Job(bucket, key.variant.last).tasks
-    most = max(1, _limit(key.device) // bucket.members[0].bulk)
-    waves = ([Stack(bucket, lanes[start : start + most])] for start in ([] if is_joint(bucket) else lanes[::most]))
-    return [task for wave in waves for task in (*_before(wave), StackTask(wave, _compute_here), *_after(wave))]
+    if _is_joint(bucket):
+        return []
+    most, tasks = max(1, _limit(key.device) // bucket.members[0].bulk), list[Task]()
+    for start in lanes[::most]:
+        wave = [Stack(bucket, lanes[start : start + most])]
+        tasks += [*_before(wave), StackTask(wave, _compute_here), *_after(wave)]
+    return tasks
 
 
 def joint_tasks(buckets: Iterable[Bucket]) -> list[Task]:
-    """One wave travels to its owners, and another back, while a third is computed."""
-    waves, tasks = list(_waves(filter(is_joint, buckets))), list[Task]()
+    """The tasks that ranks do together. One wave travels to its owners, and another back, while a third computes."""
+    waves, tasks = list(_waves(filter(_is_joint, buckets))), list[Task]()
     for sent, computed, received in zip([*waves, None, None], [None, *waves, None], [None, None, *waves], strict=True):
         tasks += [*_before(sent), StackTask(sent, _send)] if sent else []
         tasks += [StackTask(computed, _compute_own)] if computed else []
@@ -81,37 +88,38 @@ def _limit(device: torch.device) -> int:
 
 
 def _before(wave: Sequence[Stack]) -> Iterator[Task]:
+    """The tasks that write the inputs of a wave's matrix stage."""
     jobs = [Job(stack.bucket, stack.stage.before, stack).tasks for stack in wave if stack.inputs]
     return side_by_side(jobs, pause=any(stack.bucket.key.pauses for stack in wave))
 
 
 def _after(wave: Sequence[Stack]) -> Iterator[Task]:
+    """The tasks that finish a wave's update from the outputs of its matrix stage."""
     jobs = [Job(stack.bucket, stack.bucket.key.variant.last, stack).tasks for stack in wave]
     yield from side_by_side(jobs, pause=any(stack.bucket.key.pauses for stack in wave))
-    yield StackTask(wave, _record)
+    if wave[0].bucket.key.rule.advances:
+        yield StackTask(wave, _advance_counts)
 
 
 def _waves(buckets: Iterable[Bucket]) -> Iterator[list[Stack]]:
     places = {member.position: (bucket, lane) for bucket in buckets for lane, member in enumerate(bucket.members)}
-    teams: dict[Hashable, list[Member]] = {}
-    for bucket, lane in map(places.__getitem__, sorted(places)):
-        member = bucket.members[lane]
-        way = tuple((hop.peers, hop.axis is None) for hop in _home(member).hops)
-        splitters = tuple(peers for _, peers in member.view.splits)
-        teams.setdefault((way, splitters, bucket.key.device, bucket.key.slots.work), []).append(member)
-    for members in teams.values():
-        for loads in zip_longest(*_loads(members), fillvalue=list[Member]()):
-            lanes: dict[Bucket, list[int]] = {}
-            for bucket, lane in map(places.__getitem__, sorted(each.position for load in loads for each in load)):
-                lanes.setdefault(bucket, []).append(lane)
-            wave: list[Stack] = []
-            for bucket, some in lanes.items():
+    members = sorted((bucket.members[lane] for bucket, lane in places.values()), key=attrgetter("position"))
+    for team in grouped((_team(member), member) for member in members).values():
+        for loads in zip_longest(*_loads(team), fillvalue=list[Member]()):
+            positions, wave = sorted(each.position for load in loads for each in load), list[Stack]()
+            for bucket, some in grouped(map(places.__getitem__, positions)).items():
                 wave.append(Stack(bucket, some, wave[-1].end if wave else 0))
             yield wave
 
 
+def _team(member: Member) -> Hashable:
+    """What parameters must agree in to travel in one wave."""
+    way = tuple((hop.peers, hop.axis is None) for hop in _home(member).hops)
+    return way, tuple(peers for _, peers in member.view.splits), member.key.device, member.key.slots.work
+
+
 def _loads(members: Sequence[Member]) -> Iterable[list[list[Member]]]:
-    """For each owner, what it takes in each wave. Every copy holds a shard of all that its team takes."""
+    """For each owner, the members that it takes in each wave. Copies share the limit, as each holds all of a wave."""
     copies = math.prod(hop.peers.group.size() for hop in _home(members[0]).hops if hop.axis is None)
     limit, loads = _limit(members[0].key.device) // copies, dict[Hashable, list[list[Member]]]()
     for member in sorted(members, key=lambda each: (-_size(each), each.view.whole)):
@@ -128,16 +136,22 @@ def _home(member: Member) -> Home:
 
 
 def _size(member: Member) -> int:
-    """About what its owner holds, and the same on every rank."""
+    """Estimates how many elements a member's owner holds. The estimate is the same on every rank."""
     travels = [hop.peers for hop in _home(member).hops]
     return member.bulk // math.prod(x.group.size() for _, x in member.view.splits if x not in travels)
 
 
+def _alike(places: Iterable[int], numbers: Numbers) -> Iterable[list[int]]:
+    """Sorts places in a batch into lists that agree in their numbers, and so can be computed together."""
+    return grouped((tuple(each[at] for each in numbers.values()), at) for at in places).values()
+
+
 def _compute_here(progress: Progress, bound: list[_Bound]) -> None:
+    """Runs the matrix stage of a stack that needs no other rank."""
     [(stack, batch, numbers)] = bound
     count = len(batch.lanes)
     with autograd_if(stack.bucket.key.settings.differentiable):
-        for places in stack.alike(range(count), numbers):
+        for places in _alike(range(count), numbers):
             chosen: Any = slice(None) if len(places) == count else places
             inputs = {name: stack.scratch(progress.buffer, name, count)[chosen] for name in stack.inputs}
             for name, value in stack.compute(batch, places, inputs, numbers).items():
@@ -145,25 +159,25 @@ def _compute_here(progress: Progress, bound: list[_Bound]) -> None:
 
 
 class _Item(NamedTuple):
-    """One parameter's input or output."""
+    """One input or output of one parameter's matrix stage. The first three fields identify it."""
 
     stack: Stack
     place: int
     slot: str
+    position: int
     parcel: transfer.Parcel
     shard: torch.Tensor
 
 
-def _items(bound: list[_Bound], side: str) -> list[_Item]:
+def _items(bound: list[_Bound], side: Literal["inputs", "outputs"]) -> list[_Item]:
+    """All that travels one way in a wave, in the order of the positions, which is the same on every rank."""
     found = []
     for stack, batch, _ in bound:
         homes = {member.position: _home(member) for member in stack.members}
-        for place, position in enumerate(batch.positions.tolist()):
-            items = (
-                _Item(stack, place, x, homes[position].parcel, batch.tensors[x][place]) for x in getattr(stack, side)
-            )
-            found.append((position, list(items)))
-    return [item for _, items in sorted(found, key=lambda each: each[0]) for item in items]
+        for place, at in enumerate(batch.positions.tolist()):
+            for slot in getattr(stack, side):
+                found.append(_Item(stack, place, slot, at, homes[at].parcel, batch.tensors[slot][place]))
+    return sorted(found, key=attrgetter("position"))
 
 
 def _send(progress: Progress, bound: list[_Bound]) -> None:
@@ -173,14 +187,13 @@ def _send(progress: Progress, bound: list[_Bound]) -> None:
 
 
 def _compute_own(progress: Progress, bound: list[_Bound]) -> None:
+    """Waits for the inputs that this rank owns, runs the matrix stage on them, and starts to send the outputs back."""
     arrived = progress.transfers.pop(bound[0].stack, list)()
-    wholes: dict[Hashable, Any] = {
-        item[:3]: whole for item, whole in zip(_items(bound, "inputs"), arrived, strict=True)
-    }
-    del arrived
+    wholes: dict[Hashable, Any] = dict(zip((item[:3] for item in _items(bound, "inputs")), arrived, strict=True))
+    del arrived  # So that each input is freed once it has been used.
     for stack, batch, numbers in bound:
         own = {member.position for member in stack.members if _home(member).is_here}
-        for places in stack.alike([at for at, each in enumerate(batch.positions.tolist()) if each in own], numbers):
+        for places in _alike([at for at, each in enumerate(batch.positions.tolist()) if each in own], numbers):
             inputs = {name: stacked([wholes.pop((stack, at, name)) for at in places]) for name in stack.inputs}
             for name, values in stack.compute(batch, places, inputs, numbers).items():
                 wholes |= {(stack, at, name): value for at, value in zip(places, values, strict=True)}
@@ -194,6 +207,6 @@ def _receive(progress: Progress, bound: list[_Bound]) -> None:
         item.shard.copy_(shard)  # type: ignore[arg-type]
 
 
-def _record(progress: Progress, bound: list[_Bound]) -> None:
+def _advance_counts(progress: Progress, bound: list[_Bound]) -> None:
     for stack, batch, numbers in bound:
-        stack.record(batch, numbers)
+        stack.counts.advance(batch, numbers)

@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from optdsl.runtime.model.options import Group, flags_of, given_names, label_of, seen_as, unread_options
+from optdsl.runtime.model.options import Group, flags_of, label_of, options_for, seen_as
 from optdsl.runtime.model.rule import Rule, holds
 
 
@@ -58,7 +58,7 @@ def _layout(rule: Rule, group: Group, param: Tensor, label: str) -> Any:
     """The view, and the sizes of the states that depend on it. Full-size state lies as the parameter itself does."""
     seen = seen_as(rule, group, param, label)
     variant = rule.variant_serving(seen, label)
-    flags, options = flags_of(rule, variant, group, seen), unread_options(rule, group) | given_names(rule, 0.0, seen)
+    flags, options = flags_of(rule, variant, group, seen), options_for(rule, group, seen)
     sizes = {
         state.name: state.sides and state.sides(options)
         for state in variant.states

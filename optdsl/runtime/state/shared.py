@@ -1,4 +1,4 @@
-"""Shared state: 0-d float64 tensors in the groups. A checkpoint holds numbers."""
+"""Keeps shared states in the groups, as 0-d float64 tensors. A checkpoint holds them as numbers."""
 
 from collections.abc import Sequence
 from numbers import Real
@@ -35,7 +35,7 @@ def tensor_of(value: float | Tensor, home: torch.device) -> Tensor:
 
 
 def settle(rule: Rule, groups: Sequence[dict[str, Any]]) -> None:
-    """Creates what is missing, and converts numbers. The first group's value stands for the optimizer's."""
+    """Makes each shared state a tensor in its home. One of the whole optimizer is the first group's, in all groups."""
     for state in rule.shared:
         home = home_of(groups)
         for group in groups:
@@ -59,9 +59,6 @@ def as_number(state: SharedState, value: Any) -> float:
 
 
 def numbers_of(rule: Rule, group: Group) -> dict[str, float]:
-    held = (state for state in rule.shared if state.name in group)
-    return {state.name: as_number(state, group[state.name]) for state in held if _can_read(group[state.name])}
-
-
-def _can_read(value: Any) -> bool:
-    return not isinstance(value, Tensor) or memory.has_values(value)
+    """The values of a group's shared states, but for those that can't be read."""
+    held = ((state, group[state.name]) for state in rule.shared if state.name in group)
+    return {state.name: as_number(state, x) for state, x in held if not isinstance(x, Tensor) or memory.has_values(x)}

@@ -1,4 +1,4 @@
-"""`optimizer.state`, joined with the hidden states, which must stay out of it to keep torch's keys."""
+"""Joins `optimizer.state` with the hidden states, which stay out of it so that it has only torch's keys."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple

@@ -6,14 +6,14 @@ import torch
 
 from optdsl.runtime.interrupts import Native
 from optdsl.runtime.model.options import Group, unread_options
-from optdsl.runtime.model.rule import Options, Rule
+from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.plan.checksums import Checksums
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.steps import nesting
 from optdsl.runtime.steps.edits import Edits, warn_if_edited
-from optdsl.runtime.steps.methods import has_work, modes_after
-from optdsl.runtime.steps.nesting import Move
+from optdsl.runtime.steps.methods import modes_after
+from optdsl.runtime.steps.nesting import Modes, Move
 
 
 class SetAside:
@@ -21,14 +21,13 @@ class SetAside:
 
     def __init__(self, rule: Rule) -> None:
         self._rule, self._checksums = rule, Checksums()
-        self._left: tuple[str, ...] = ()  # The modes that have left their usual values, the latest last.
+        self._left: Modes = ()
         self._edits: Edits | None = None
 
-    def guard(self, name: str, call: Call) -> list[Command]:
-        """Refuses a method while another layer has set the weights aside, and has it undo in the right order."""
+    def guard(self, name: str, call: Call) -> None:
+        """Refuses a method while another layer has set the weights aside, and tells it whether it undoes a move."""
         if call.selected:
             call.selected.undoes = self._move(name, call)[0] is Move.BACK
-        return []
 
     def watch(self, name: str, call: Call) -> list[Command]:
         """Records a method's move, and respects the user's edits if it puts the training weights back."""
@@ -41,34 +40,26 @@ class SetAside:
             commands.append(Native(setattr, self, "_edits", None))
         call.has_set_aside = move is Move.AWAY
         if move is Move.BACK and self._rule.methods[name].copies_to_weights:
-            if self._edits and self._edits.is_of(call.given):
+            if self._edits and self._edits.apply_to(call.given):
                 commands += self._edits.respect(name, call.given)
             else:
                 warn_if_edited(self._rule, name, call.given)
         return commands
 
-    def note_weights(self, name: str, call: Call) -> list[Command]:
+    def note_weights(self, name: str, call: Call) -> None:
         """Notes the weights that a method has put in the model, if a later one may overwrite them."""
         if call.has_set_aside and self._rule.has_method_that_copies:
             # A checksum takes a pass over the weights, which is too much for a method that is called in every step.
             self._edits = Edits(name, call.given, None if name in self._rule.probe else self._checksums)
-        return []
 
     def way_back(self, inputs: Inputs, loaded: Sequence[Group]) -> str | None:
-        """The method that leads from the live modes to those of `loaded`, if the model is as the last one left it."""
-        for name, rule in self._rule.methods.items() if self._edits else ():
-            new = modes_after(rule, options := unread_options(rule, inputs.groups[0])).items()
-            leads_there = new <= loaded[0].items() and not new <= options.items()
-            if leads_there and rule.copies_to_weights and self._edits and self._edits.are_certainly_none(inputs):
-                return name
+        """Finds a method that takes the live modes to those of `loaded`, provided that no weight has been edited."""
+        for name, rule in self._rule.methods.items():
+            if self._edits and rule.copies_to_weights:
+                new = modes_after(rule, options := unread_options(rule, inputs.groups[0])).items()
+                if new <= loaded[0].items() and not new <= options.items() and self._edits.are_ruled_out(inputs):
+                    return name
         return None
 
-    def _move(self, name: str, call: Call) -> tuple[Move | None, tuple[str, ...]]:
-        return call.given.resolved.remembered(_move_of, self._rule, name, self._left)
-
-
-def _move_of(
-    options: Sequence[Options], root: Rule, name: str, left: tuple[str, ...]
-) -> tuple[Move | None, tuple[str, ...]]:
-    moves_weights = root.methods[name].writes_weights and has_work(options, root.methods[name])
-    return nesting.checked_move(root, name, options, left) if moves_weights else (None, left)
+    def _move(self, name: str, call: Call) -> tuple[Move | None, Modes]:
+        return call.given.resolved.remembered(nesting.checked_move, self._rule, name, self._left)

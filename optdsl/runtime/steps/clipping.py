@@ -23,12 +23,12 @@ from optdsl.runtime.state import shared
 from optdsl.runtime.steps.sharing import Measure, Values
 from optdsl.runtime.steps.stalls import Stalls
 
-# As in `clip_grad_norm_`.
+# `clip_grad_norm_` adds the same, so as never to divide by zero.
 _ADDED_TO_THE_NORM = 1e-6
 
 
 class Clipping:
-    """What an optimizer tells of its clipping: the last norm, and how many steps were skipped for theirs."""
+    """What an optimizer reports of its clipping: the last norm, and how many steps had one that wasn't finite."""
 
     norm: float | Tensor | None = None
     skipped: Tensor | None = None
@@ -54,16 +54,14 @@ class Clip:
 
     @cached_property
     def _measure(self) -> Measure:
-        """That of specs/runtime/grad_norm.opt. Generated code imports the runtime, so it is imported on first use."""
+        """The measure of specs/runtime/grad_norm.opt. Generated code imports the runtime, so this imports it late."""
         return Measure(importlib.import_module("optdsl_generated.grad_norm.rule").RULE, self._apply)
 
     def __call__(self, call: Call) -> list[Command]:
         if not (limit := (given := call.given).resolved.max_grad_norm):
             return []
-        apart = _unsuited(given)
-        measured = given.again(
-            [None if at in apart else grad for at, grad in enumerate(given.grads)] if apart else None
-        )
+        apart = _sparse_or_complex(given)
+        measured = given.copy([None if at in apart else x for at, x in enumerate(given.grads)] if apart else None)
         measured.skip, measured.shared = None, self._given * len(given.groups)
         self._measure.add_totals(values := Values(self._measure.rule, call, measured, [{}]), measured)
         with autograd_if(values.differentiable):
@@ -89,7 +87,7 @@ class Clip:
         self._stalls.watch_skips(overflowed)
 
 
-def _unsuited(inputs: Inputs) -> set[int]:
+def _sparse_or_complex(inputs: Inputs) -> set[int]:
     """The positions of the gradients that are sparse or complex, which no reduction in a spec takes."""
     grads = list(compress(inputs.grads, inputs.mask))
     is_sparse = map(is_not, map(attrgetter("layout"), grads), repeat(torch.strided))

@@ -19,10 +19,12 @@ from optdsl.runtime.plan.inputs import Inputs, look_up
 from optdsl.runtime.state.weights import clear_extra_bits
 
 _NEVER_STEPPED = object()
+_KEPT = "{}() keeps the new values, and drops the training weights that they replace"
+_LOST = "{0}() puts the training weights over them: to keep such a change, make it after {0}()"
 
 
 class Edits:
-    """The weights as a method such as `eval()` has left them, known by their version counters and their checksums.
+    """Finds writes to the weights that a method such as `eval()` has left, by their version counters and checksums.
 
     It takes both, because a counter misses a write to `.data`, and counts one that changes nothing.
     """
@@ -30,24 +32,24 @@ class Edits:
     def __init__(self, method: str, inputs: Inputs, checksums: Checksums | None) -> None:
         self._method, self._params, self._ids = method, inputs.params, inputs.ids
         self._versions = memory.versions(inputs.params)
-        # Loading a checkpoint replaces these, and the weights that are loaded with it are no edit.
+        # Loading a checkpoint replaces the step counts, and the weights that are loaded with it are no edit.
         self._counts = list(map(methodcaller("get", "step", _NEVER_STEPPED), inputs.stored))
         self._stepped = list(compress(count(), map(is_not, self._counts, repeat(_NEVER_STEPPED))))
         stepped = list(map(self._params.__getitem__, self._stepped))
         self._take: Callable[[], Callable[[], list[int]]] = partial(checksums, stepped) if checksums else lambda: list
         self._checksums = self._take()
 
-    def is_of(self, inputs: Inputs) -> bool:
-        """Whether these are still the weights that belong to the state, as they are not once that has been loaded."""
+    def apply_to(self, inputs: Inputs) -> bool:
+        """Whether the optimizer still has the state that these weights belong to, which loading replaces."""
         return any(self._live(inputs))
 
-    def are_certainly_none(self, inputs: Inputs) -> bool:
+    def are_ruled_out(self, inputs: Inputs) -> bool:
         """Whether both the counters and the checksums show that the weights are as the method left them."""
-        is_checked = bool(set(self._checksums()) - {UNKNOWN}) and self.is_of(inputs)
+        is_checked = bool(set(self._checksums()) - {UNKNOWN}) and self.apply_to(inputs)
         return is_checked and not (self._writes(inputs) or self._changed(inputs))
 
     def respect(self, method: str, inputs: Inputs) -> list[Command]:
-        """What follows a method that puts the training weights back. Weights that have been loaded since stay instead.
+        """The commands that follow a method which puts the training weights back. They keep any that were loaded since.
 
         A load writes every parameter, and once. Any other edit may be a cast, or a model that constrains its own
         weights in each forward pass, so the training weights return, and the user is told.
@@ -56,11 +58,10 @@ class Edits:
         is_load = 1 in writes.values() and len(writes) == len(self._stepped)
         if is_load and changed:
             params = [self._params[at] for at in writes]
-            keep = partial(_put_back, params, list(map(Tensor.clone, local_tensors(params))), inputs)
-            outcome = f"{method}() keeps the new values, and drops the training weights that they replace"
-            return [keep, partial(_warn, len(writes), self._method, outcome)]
+            keep = partial(_keep_loaded, params, list(map(Tensor.clone, local_tensors(params))), inputs)
+            return [keep, partial(_warn, len(writes), self._method, _KEPT.format(method))]
         dropped = writes if is_load else changed
-        return [partial(_warn, len(dropped), self._method, _overwritten_by(method))] if dropped else []
+        return [partial(_warn, len(dropped), self._method, _LOST.format(method))] if dropped else []
 
     def _writes(self, inputs: Inputs) -> dict[int, int]:
         """How often each parameter has been written, for those that have."""
@@ -70,18 +71,19 @@ class Edits:
         return {at: times for at, times in counts if times}
 
     def _changed(self, inputs: Inputs) -> set[int]:
-        """The parameters whose values are others."""
+        """The positions of the parameters whose checksums have changed."""
         if (new := self._take()()) == (old := self._checksums()):
             return set()
         differing = compress(zip(self._stepped, new, old, strict=True), map(ne, new, old))
         return {at for at, *sums in differing if UNKNOWN not in sums} & set(compress(count(), self._live(inputs)))
 
     def _live(self, inputs: Inputs) -> Iterable[bool]:
+        """For each parameter, whether it still has the state that it had when the method ran."""
         states = inputs.stored if inputs.ids == self._ids else look_up(inputs.store.visible, self._params)
         return map(is_, map(methodcaller("get", "step"), states), self._counts)
 
 
-def _put_back(params: list[Tensor], values: list[Tensor], inputs: Inputs) -> None:
+def _keep_loaded(params: list[Tensor], values: list[Tensor], inputs: Inputs) -> None:
     torch._foreach_copy_(local_tensors(params), values)
     clear_extra_bits(look_up(inputs.store.visible, params))
 
@@ -99,16 +101,10 @@ def warn_if_edited(rule: Rule, method: str, inputs: Inputs) -> None:
     for param, state in zip(inputs.params, inputs.stored, strict=True):
         copies = [local(state[name]) for name in sources[others[0]] | sources[method] if name in state]
         if copies and memory.has_values(held := local(param).detach()):
-            last_place = torch.finfo(held.dtype).eps
-            edited += not any(
-                torch.isclose(each.to(held), held, last_place, 0, equal_nan=True).all() for each in copies
-            )
+            is_close = partial(torch.isclose, other=held, rtol=torch.finfo(held.dtype).eps, atol=0, equal_nan=True)
+            edited += not any(is_close(each.to(held)).all() for each in copies)
     if edited:
-        _warn(edited, others[0], _overwritten_by(method))
-
-
-def _overwritten_by(method: str) -> str:
-    return f"{method}() puts the training weights over them: to keep such a change, make it after {method}()"
+        _warn(edited, others[0], _LOST.format(method))
 
 
 def _warn(count: int, method: str, outcome: str) -> None:

@@ -22,7 +22,7 @@ def check_call(options: Sequence[Options], rule: Rule) -> None:
     """Refuses a call if a group breaks a requirement that opens the update or the method."""
     for each in options:
         for requirement in rule.checks:
-            if requirement.holds(each) is False:  # A tensor is not read.
+            if requirement.holds(each) is False:  # One that depends on a tensor is not read, and passes.
                 raise RuntimeError(*broken(rule, requirement, each).args)
 
 
@@ -83,6 +83,6 @@ def _count(key: str, call: Call) -> None:
 
 
 def _mode_changes(options: Sequence[Options], rule: Rule) -> dict[int, dict[str, bool]]:
-    """The new modes of the groups in which a call changes any, by their numbers."""
+    """The new modes of each group in which a call changes any, by the group's number."""
     after = enumerate(modes_after(rule, each) for each in options)
     return {number: modes for number, modes in after if not modes.items() <= options[number].items()}

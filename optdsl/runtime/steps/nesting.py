@@ -2,7 +2,7 @@
 
 Between `eval()` and `train()`, or `first_step()` and `restore()`, one layer has set the training weights aside and put
 others in the model. A second layer that saved those would later write them back as if they were the training weights.
-No spec declares this. It shows in a mode that has another value than the update allows.
+No spec declares that weights are set aside: it shows in a mode whose value the update doesn't allow.
 """
 
 from collections.abc import Mapping, Sequence
@@ -10,25 +10,28 @@ from enum import Enum, auto
 from itertools import product
 
 from optdsl.runtime.model.rule import Options, Rule
-from optdsl.runtime.steps.methods import modes_after
+from optdsl.runtime.steps.methods import has_work, modes_after
+
+# The modes that have left their usual values, the latest last.
+Modes = tuple[str, ...]
 
 
 class Move(Enum):
     """What a method that writes the weights does with them."""
 
-    AWAY = auto()  # It leaves a mode other than it is in training.
-    BACK = auto()  # It returns one to that value.
+    AWAY = auto()  # It sets them aside, which shows in a mode that it takes from its value in training.
+    BACK = auto()  # It puts them back, and returns a mode to that value.
     ONWARD = auto()  # It changes no mode, so what it writes is there to stay.
 
 
-def checked_move(
-    rule: Rule, name: str, groups: Sequence[Options], left: tuple[str, ...]
-) -> tuple[Move, tuple[str, ...]]:
-    """Tells what a call of a method would do, and refuses it while another layer has set the weights aside.
+def checked_move(groups: Sequence[Options], rule: Rule, name: str, left: Modes) -> tuple[Move | None, Modes]:
+    """What a method would do with the weights, if anything, and which modes would then have `left` their usual values.
 
-    `left` has the modes that have left their usual values, the latest last. It is returned as the call leaves it.
+    It refuses the method while another layer has set the weights aside.
     """
     method, moves = rule.methods[name], set[Move]()
+    if not (method.writes_weights and has_work(groups, method)):
+        return None, left
     for options in {tuple(each[mode] for mode in rule.switches): each for each in groups}.values():
         needed = _modes_in_training(rule, options)
         usual = rule.switches | needed
@@ -59,11 +62,8 @@ def _modes_in_training(rule: Rule, options: Options) -> dict[str, bool]:
 def _refuse_if_set_aside(rule: Rule, name: str, options: Options, needed: Mapping[str, bool]) -> None:
     for layer in (each for each in rule.layers if name not in each.methods):
         for mode in (each for each in layer.keys if each in needed and options[each] != needed[each]):
-            for other in layer.methods:
-                if (
-                    rule.methods[other].writes_weights
-                    and modes_after(rule.methods[other], options).get(mode) == needed[mode]
-                ):
+            for other in (each for each in layer.methods if rule.methods[each].writes_weights):
+                if modes_after(rule.methods[other], options).get(mode) == needed[mode]:
                     raise RuntimeError(
                         f"{name}() would lose the training weights, which {layer.name} has taken out of the model "
                         f"({mode} is {options[mode]}): call {other}() first"

@@ -1,10 +1,11 @@
 """Lists the stages of each kind of call, in order."""
 
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 
 from optdsl.common.interface import IDLE
 from optdsl.runtime.interrupts import Native
+from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.apply import Apply, Check
 from optdsl.runtime.plan.call import Call, Command, Plan, Stage
@@ -39,13 +40,13 @@ class Plans(dict[int | str | None, Plan]):
 
     def _step(self, is_in_backward: bool) -> list[Stage]:
         rule, clip = self._rule, Clip(self._rule, self._apply, self.clipping, self._stalls)
-        stages = [self._start([] if rule.opening else [rule]), clip, *self._block(rule)]
+        stages: list[Stage] = [self._start([] if rule.opening else [rule]), clip, *self._block(rule)]
         if idle := rule.methods.get(IDLE):
             stages += [partial(selections.idle, rule), *self._block(idle), partial(methods.count_if_run, idle)]
         if rule.probe:
-            stages.append(self.gradients.mark_stepped)
+            stages.append(partial(_afterwards, self.gradients.mark_used))
         if rule.measures:
-            stages.append(self._stalls.watch_shared)
+            stages.append(partial(_afterwards, self._stalls.watch_shared))
         if is_in_backward:
             stages.append(_free_gradients)
         return stages
@@ -63,23 +64,29 @@ class Plans(dict[int | str | None, Plan]):
         ]
 
     def _block(self, rule: Rule) -> list[Stage]:
-        """An update, a method or the `idle` block: its measures, its work on each parameter, and its shared states."""
+        """The stages of an update, a method or the `idle` block: its measures, its buckets and its shared states."""
         stages: list[Stage] = [Measure(rule, self._apply)] if rule.measures or rule.given or rule.results else []
         stages += [self._apply(rule)] if rule.advances else [partial(selections.changed_by, rule), self._apply(rule)]
         return [*stages, store_shared] if rule.results else stages
 
     def _start(self, required: list[Rule], rounds_to_nearest: bool = False) -> Stage:
-        return partial(_start, self._rule, Groups(self._rule, rounds_to_nearest), [x for x in required if x.checks])
+        return partial(
+            _read_groups, self._rule, Groups(self._rule, rounds_to_nearest), [x for x in required if x.checks]
+        )
 
 
-def _start(rule: Rule, groups: Groups, required: list[Rule], call: Call) -> list[Command]:
+def _read_groups(rule: Rule, groups: Groups, required: list[Rule], call: Call) -> None:
     """The first stage: it resolves the groups, checks the rules' requirements, and selects all that has a gradient."""
     call.selected = given = call.given
     groups.read(given.groups, given.has_gradients if rule.reads_groups_apart else None)
     given.resolved, given.known_kinds, given.waits = groups, None, rule.shares_values or groups.max_grad_norm > 0
     for each in required:
         groups.remembered(methods.check_call, each)
-    return []
+
+
+def _afterwards(action: Callable[[Sequence[Group]], None], call: Call) -> list[Command]:
+    """A stage that checks nothing, and calls `action` on the groups once the earlier commands have run."""
+    return [partial(action, call.live)]
 
 
 def _free_gradients(call: Call) -> list[Command]:

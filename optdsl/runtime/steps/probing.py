@@ -3,7 +3,6 @@
 import weakref
 from collections.abc import Callable, Sequence
 from contextlib import ExitStack
-from functools import partial
 from itertools import chain, compress, repeat
 from operator import attrgetter, is_not, itemgetter
 from typing import Any, TypeVar
@@ -15,7 +14,6 @@ from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import Group, is_capturing, unread_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.placements import local, local_tensors
-from optdsl.runtime.plan.call import Call, Command
 from optdsl.runtime.steps.methods import check_call, modes_after
 
 Loss = TypeVar("Loss")
@@ -45,10 +43,6 @@ class Gradients:
         grads = local_tensors(list(map(attrgetter("grad"), _with_gradients(groups))))
         self._used, self._versions = list(map(weakref.ref, grads)), memory.versions(grads)
 
-    def mark_stepped(self, call: Call) -> list[Command]:
-        """The stage of a step that marks its gradients as used."""
-        return [partial(self.mark_used, call.given.groups)]
-
     def evaluate(self, optimizer: torch.optim.Optimizer, rule: Rule, closure: Callable[[], Loss]) -> Loss:
         """Calls a closure on empty gradients, unless that would drop some that it was meant to add to."""
         waiting = [_Waiting(param) for param in self._unused(optimizer.param_groups)]
@@ -70,7 +64,7 @@ class Gradients:
         return loss
 
     def _unused(self, groups: Sequence[Group]) -> list[Tensor]:
-        """The parameters that have gradients, if any of those is neither used nor zero."""
+        """All parameters that have gradients, if any gradient is neither used nor zero, and otherwise none."""
         used = {id(each()): version for each, version in zip(self._used, self._versions, strict=True)}
         params = [] if is_capturing() else _with_gradients(groups)
         grads = (local(param.grad) for param in params)
@@ -92,7 +86,7 @@ class _Waiting:
 
     @property
     def was_cleared(self) -> bool:
-        """FSDP2 adds to a gradient outside autograd, where no hook sees it, but leaves the same tensor in place."""
+        """Whether the closure cleared the gradient. FSDP2 adds to one outside autograd, where no hook sees it."""
         if self._was_zeroed is not None:
             return self._was_zeroed
         return self.param.grad is not self._grad or not memory.stored_values(local(self._grad)).any()

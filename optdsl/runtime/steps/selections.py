@@ -8,12 +8,11 @@ import torch
 
 from optdsl.runtime.model.options import seen_as
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.plan.call import Call, Command
-from optdsl.runtime.plan.inputs import Inputs
+from optdsl.runtime.plan.call import Call
 from optdsl.runtime.steps.methods import changes_nothing, has_work
 
 
-def idle(root: Rule, call: Call) -> list[Command]:
+def idle(root: Rule, call: Call) -> None:
     """Selects the parameters that have state but no gradient, in a step that updates others."""
     given, call.selected = call.given, None
     if 0 in given.mask and (1 in given.mask or call.partition) and not call.is_skipped:
@@ -23,22 +22,18 @@ def idle(root: Rule, call: Call) -> list[Command]:
             is_idle[at] = len(given.stored[at]) == 1 or bool(given.stored[at].get("step", 1) > 0)
         call.selected = given.only(is_idle, given.params)
         call.selected.shared = ()
-    return []
 
 
-def of_method(rule: Rule, call: Call) -> list[Command]:
+def of_method(rule: Rule, call: Call) -> None:
     """Selects the parameters that a method can serve, unless it has nothing to do."""
     given, call.selected = call.given, None
     if rule.results or given.resolved.remembered(has_work, rule):
-        call.selected = given.again() if rule.reads_grad else _without_gradients(given)
+        if rule.reads_grad:
+            call.selected = given.copy()
+        else:  # Each parameter stands in for the gradient that nothing reads.
+            usable = list(map(_is_usable, map(type, given.params), map(attrgetter("dtype"), given.params)))
+            call.selected = given.copy(given.params) if all(usable) else given.only(usable, given.params)
         call.selected.skip = None
-    return []
-
-
-def _without_gradients(given: Inputs) -> Inputs:
-    """Has each parameter stand in for the gradient that nothing reads."""
-    usable = list(map(_is_usable, map(type, given.params), map(attrgetter("dtype"), given.params)))
-    return given.again(given.params) if all(usable) else given.only(usable, given.params)
 
 
 @cache
@@ -47,10 +42,10 @@ def _is_usable(cls: type, dtype: torch.dtype) -> bool:
     return (dtype.is_floating_point or dtype.is_complex) and not is_lazy
 
 
-def changed_by(rule: Rule, call: Call) -> list[Command]:
+def changed_by(rule: Rule, call: Call) -> None:
     """Narrows the selection to the parameters that a method or the `idle` block would change, each taken once."""
     if (inputs := call.selected) is None:
-        return []
+        return
 
     def changes(position: int) -> bool:
         number, has_state = inputs.group_of(position), bool(inputs.stored[position])
@@ -68,4 +63,3 @@ def changed_by(rule: Rule, call: Call) -> list[Command]:
         wanted = list(map(and_, wanted, map(last_listings.__contains__, count())))
     if not all(wanted):
         call.selected = inputs.only(wanted, inputs.grads)
-    return []

@@ -34,21 +34,21 @@ class Measure:
     def __init__(self, rule: Rule, apply: Callable[[Rule], Apply]) -> None:
         self.rule, self._measures = rule, list(map(apply, rule.measures))
 
-    def __call__(self, call: Call) -> list[Command]:
-        if (inputs := call.selected) is not None:
-            shared.settle(self.rule, call.live)
-            call.values = values = Values(self.rule, call, inputs, inputs.resolved.options)
-            values.read_groups(call)
-            if self.add_totals(values, inputs):
-                inputs.shared = values.given_to(self.rule)
-            else:
-                call.selected, call.is_skipped = None, True
-        return []
+    def __call__(self, call: Call) -> None:
+        if (inputs := call.selected) is None:
+            return
+        shared.settle(self.rule, call.live)
+        call.values = values = Values(self.rule, call, inputs, inputs.resolved.options)
+        values.read_groups(call)
+        if self.add_totals(values, inputs):
+            inputs.shared = values.given_to(self.rule)
+        else:
+            call.selected, call.is_skipped = None, True
 
     def add_totals(self, values: "Values", inputs: Inputs) -> bool:
-        """Runs the measures at once, since they only read. False if the step turns out to be skipped."""
+        """Runs the measures straight away, since they only read, and tells whether the step is still to be taken."""
         for measure in self._measures:
-            measured = inputs.again()
+            measured = inputs.copy()
             measured.shared = values.given_to(measure.rule) or inputs.shared
             if values.ranks is not None:  # A rank without gradients would not learn of a skip, and would wait alone.
                 measured.skip = None
@@ -106,7 +106,7 @@ def _overwrite(old: Tensor, new: Tensor, differentiable: bool) -> None:
 
 
 class Values:
-    """The shared values of one rule in one call. `known` has each group's options, shared states and totals so far."""
+    """Computes one rule's shared values in one call. `known` has each group's options, shared states and totals."""
 
     def __init__(self, rule: Rule, call: Call, inputs: Inputs, options: Sequence[Options]) -> None:
         self.rule, self._inputs, self._partition, groups = rule, inputs, call.partition, inputs.resolved
@@ -120,6 +120,7 @@ class Values:
         self.ranks = self._ranks() if call.partition or rule.partitions else None
 
     def _ranks(self) -> Any:
+        """The process group that holds the rest of the model, if any. It also sets `are_partitions` in the inputs."""
         inputs, partition, asks = self._inputs, self._partition, self.rule.partitions
         is_flat = partition is not None and partition.is_flat
         asked = asks and (is_flat or any(map(asks, self.known)))
@@ -129,7 +130,7 @@ class Values:
         return dist.group.WORLD if inputs.are_partitions and dist.is_available() and dist.is_initialized() else None
 
     def read_groups(self, call: Call) -> None:
-        """Reads the options that are tensors, and the shared states."""
+        """Reads the options that are tensors, and the shared states, into `known`."""
         with autograd_if(self.differentiable):
             for known in map(self.known.__getitem__, self._inputs.resolved.with_tensors):
                 known |= {name: self.read(value) for name, value in known.items() if isinstance(value, Tensor)}
@@ -137,7 +138,7 @@ class Values:
                 for number, known in enumerate(self.known) if state.is_read else ():
                     old = call.live[number][state.name]
                     latest = call.new_shared[number].get(state.name, old) if call.new_shared else old
-                    # One result may be another's old value, which the stores must spare.
+                    # The copy keeps the old value, which a result may be, from being overwritten.
                     known[state.name] = latest.item() if self.on_host else latest.clone()
         for name in self.rule.equal:
             self._check_equal(name)
@@ -171,17 +172,15 @@ class Values:
     def add_total(self, total: Total, progress: Progress) -> None:
         """Reduces the terms that a measure has left: to one number for each group, or to one for all."""
         reduce, identity = _REDUCERS[total.operator]
-        is_one = total.scope == "optimizer"
-        nothing = (
-            _on_host(identity) if self.on_host else torch.full((1,), identity, dtype=torch.float64, device=self.home)
-        )
+        is_one, home = total.scope == "optimizer", self.home
+        nothing = _on_host(identity) if self.on_host else torch.full((1,), identity, dtype=torch.float64, device=home)
         parts = [[nothing] for _ in range(1 if is_one else len(self.known))]
         with autograd_if(self.differentiable):
             for bucket, batch in progress.batches.items():
                 if total.name not in batch.terms and total.name not in batch.tensors:
                     continue
                 terms = batch.terms[total.name] if batch.terms else torch.stack(batch.tensors[total.name])
-                terms = terms if terms.device == self.home else terms.to(self.home)
+                terms = terms if terms.device == home else terms.to(home)
                 if is_one:
                     parts[0].append(terms)
                     continue
@@ -196,7 +195,7 @@ class Values:
             known[total.name] = value
 
     def results(self, even_without_gradients: bool = False) -> list[dict[str, Any]]:
-        """The new shared states of each group. Those that are the optimizer's stand in the first."""
+        """The new shared states of each group. Those of the whole optimizer are among the first group's."""
         rule, inputs = self.rule, self._inputs
         # A rank may hold no part of any gradient.
         if rule.results is None or not (1 in inputs.mask or self.ranks is not None or even_without_gradients):

@@ -2,7 +2,6 @@
 
 import warnings
 from collections.abc import Sequence
-from functools import partial
 
 import numpy as np
 import torch
@@ -12,7 +11,7 @@ from optdsl.runtime.interrupts import Native
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import Group, is_capturing
 from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.plan.call import Call, Command
+from optdsl.runtime.plan.call import Command
 
 # GradScaler may need 16 overflows in a row to find its scale.
 _SKIPS_IN_A_ROW = 25
@@ -26,7 +25,7 @@ class _Streak:
         self.count: Tensor | None = None
 
     def has_reached_its_length(self, holds: Tensor) -> bool:
-        """Counts a step. The answer is true once for each streak, and on a GPU some steps late."""
+        """Counts a step, and tells whether the streak has just reached its length. On a GPU that comes late."""
         if not memory.has_values(holds) or is_capturing():
             return False
         if self.count is None or self.count.device != holds.device:
@@ -58,7 +57,7 @@ class Stalls:
         self._skips, self._spoilt = _Streak(_SKIPS_IN_A_ROW), _Streak(1)
 
     def end_skips(self) -> list[Command]:
-        """What follows a step that the host knows was not skipped."""
+        """The commands that end a streak of skips, for a step that the host knows is not skipped."""
         return [] if self._skips.count is None else [Native(setattr, self, "_skips", _Streak(_SKIPS_IN_A_ROW))]
 
     def watch_skips(self, is_skipped: Tensor) -> None:
@@ -69,11 +68,8 @@ class Stalls:
                 stacklevel=2,
             )
 
-    def watch_shared(self, call: Call) -> list[Command]:
-        """The stage that looks for NaN in the shared states, once the step has stored them."""
-        return [partial(self._look_at_shared, call.live)]
-
-    def _look_at_shared(self, groups: Sequence[Group]) -> None:
+    def watch_shared(self, groups: Sequence[Group]) -> None:
+        """Warns when a shared state has become NaN."""
         states = [group[name] for group in groups for name in self._shared]
         if states and self._spoilt.has_reached_its_length(torch.stack(states).isnan().any()):
             warnings.warn(

@@ -14,6 +14,7 @@ from optdsl.runtime.backends import table
 from optdsl.runtime.backends.base import Backend, Batch, Ints, Partials, Run, Work
 from optdsl.runtime.backends.c import libraries, toolchain
 from optdsl.runtime.interrupts import Command, Native
+from optdsl.runtime.model.grouping import grouped
 from optdsl.runtime.model.rounding import multiplier_of
 from optdsl.runtime.model.view import level_shape
 
@@ -40,7 +41,7 @@ class Specialization(NamedTuple):
 
 
 def specialization_of(work: Work, lane: int) -> Specialization:
-    """It depends on that tensor alone, so its company in a step changes no bit of its result."""
+    """Chooses a tensor's library. Only that tensor counts, so the others in a step change no bit of its result."""
     walk = work.walks[lane]
     (batch, rows, columns), strided = walk.sizes, bool(walk.param or walk.grad or walk.row_major)
     if batch > 1 and rows * columns <= SMALL_MATRIX and work.may_take_whole_matrices(lane):
@@ -56,9 +57,7 @@ class CBackend(Backend):
 
     def __init__(self, work: Work) -> None:
         super().__init__(work)
-        lanes: dict[Specialization, list[int]] = {}
-        for lane in range(len(work.views)):
-            lanes.setdefault(specialization_of(work, lane), []).append(lane)
+        lanes = grouped((specialization_of(work, lane), lane) for lane in range(len(work.views)))
         self.libraries = [Library(work, *each) for each in lanes.items()]
 
     def bind(self, batch: Batch) -> Run:
@@ -93,7 +92,7 @@ class Library:
         self._call = Call(axes=self._axes.ctypes.data, parallel=toolchain.parallel_entry())
         self._scratch = torch.empty(0, dtype=torch.uint8, device="cpu")
         self._selected: object = None
-        self._words: Ints | None = None  # Those that the table holds.
+        self._words: Ints | None = None  # The words that the table holds.
 
     @cached_property
     def _code(self) -> ctypes.CDLL:
@@ -114,6 +113,7 @@ class Library:
         return bool(len(self._table))
 
     def _select(self, batch: Batch) -> None:
+        """Sets up the table, the threads and the scratch memory for the tensors that a batch has."""
         places, call = table.places_of(self._lanes, self._work, batch), self._call
         self._present = places >= 0
         self._places, self._table, sizes = (each[self._present] for each in (places, self._entries, self._sizes))
@@ -122,8 +122,8 @@ class Library:
         call.numbers = batch.scalars.numbers.ctypes.data
         call.table, call.count, total = self._table.ctypes.data, len(sizes), sizes.sum()
         call.threads = torch.get_num_threads() if call.parallel and total >= 2 * _ELEMENTS_PER_THREAD else 1
-        # Whole tensors make the best use of the cache, so only one that would unbalance the threads is split. But
-        # only the buffers of those that are split outlive a call.
+        # Whole tensors make the best use of the cache, so only one that would unbalance the threads is split. Work
+        # that pauses has all of them split, since only those have buffers that outlive a call.
         limit = max(total // (4 * call.threads), _ELEMENTS_PER_THREAD) if call.threads > 1 else total
         call.shared = call.count if self._work.pauses else np.count_nonzero(sizes > limit)
         if (needed := self._code.optdsl_scratch_bytes(ctypes.byref(call))) > len(self._scratch):
@@ -146,9 +146,8 @@ class Library:
 
     def _partials(self, at: int) -> Iterator[Partials]:
         work, starts = self._work, np.empty(len(self._table), np.int64)
-        in_memory = [
-            each for one in work.part.rounds for each in one.reductions if each.leaves_totals(self._is_batched)
-        ]
+        reductions = (each for one in work.part.rounds for each in one.reductions)
+        in_memory = [each for each in reductions if each.leaves_totals(self._is_batched)]
         for number, each in work.part.rounds[at].in_use(work.flags, self._is_batched):
             self._code.optdsl_find_totals(ctypes.byref(self._call), in_memory.index(each), starts.ctypes)
             dtype = torch.float64 if each.level == "tensor" else work.slots.work
@@ -164,6 +163,7 @@ class Library:
 
 
 def _defines(work: Work, specialization: Specialization) -> dict[str, object]:
+    """The macros that specialise a rule's C source."""
     slots, formats = work.slots, [slot.format for slot in work.slots.all[1:]]
     return {
         "VARIANT": work.rule.variants.index(work.variant),
@@ -175,8 +175,8 @@ def _defines(work: Work, specialization: Specialization) -> dict[str, object]:
         "CODINGS": ",".join(str(each.kernel_name) for each in formats),
         "MULTIPLIERS": ",".join(f"{multiplier_of(slot.number)}u" for slot in slots.all[1:]),
         "REAL_IS_DOUBLE": int(slots.work == torch.float64),
-        "STOCHASTIC": int(work.rounds_floats_stochastically),
-        "STOCHASTIC_CODES": int(work.rounds_codes_stochastically),
+        "STOCHASTIC": int(work.rounds_stochastically(by_cast=True)),
+        "STOCHASTIC_CODES": int(work.rounds_stochastically(by_cast=False)),
         "READS_INDEX": int(work.reads_index),
         **{f"FLAG_{name}": int(bool(flag)) for name, flag in work.flags.items()},
     }

@@ -69,10 +69,10 @@ def start(recipe: Recipe, fallback: Recipe | None = None) -> Callable[[], ctypes
     if built is not None:
         return lambda: built
     build = toolchain.start(*recipe)
-    return partial(_noting_the_gap, build) if folders else build.wait
+    return partial(_wait_or_advise, build) if folders else build.wait
 
 
-def _noting_the_gap(build: toolchain.Build) -> ctypes.CDLL:
+def _wait_or_advise(build: toolchain.Build) -> ctypes.CDLL:
     try:
         return build.wait()
     except BuildError as error:
@@ -88,6 +88,7 @@ def _has_compiler() -> bool:
 
 
 def _in_use() -> tuple[Path, ...]:
+    """The folders of prebuilt libraries. None count if the user has asked for compiler flags of their own."""
     return () if os.environ.get("OPTDSL_CFLAGS") else tuple(_folders)
 
 

@@ -89,9 +89,9 @@ def _grid(table: Table, shape: Shape, starts: Ints, numbers: Ints, vector: int =
     formats = tuple(str(slot.format.kernel_name) for slot in slots.all[1:])
     multipliers = tuple(multiplier_of(slot.number) for slot in slots.all[1:])
     tile, extras = (*shape.sizes, shape.has_rows, shape.has_columns), table.fields + len(work.part.shape_axes)
-    more |= {"stochastic_codes": work.rounds_codes_stochastically, "multipliers": multipliers}
+    more |= {"stochastic_codes": work.rounds_stochastically(by_cast=False), "multipliers": multipliers}
     more |= {"folded": shape.folded, "sides": shape.sides}
-    stochastic = work.rounds_floats_stochastically
+    stochastic = work.rounds_stochastically(by_cast=True)
     config = Config(_dtype(slots.work), dtypes, stochastic, *tile, vector, formats, extras, **more)
     pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()
     threads = shape.threads

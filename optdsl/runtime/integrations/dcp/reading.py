@@ -4,7 +4,6 @@ The keys of a flattened state dict are "state.<parameter>.<key>" and "param_grou
 """
 
 import re
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping
 from functools import cached_property
 from typing import Any
@@ -15,6 +14,7 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict, unflat
 from torch.distributed.checkpoint.metadata import TensorStorageMetadata
 
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.model.grouping import grouped
 from optdsl.runtime.model.view import Shape
 from optdsl.runtime.state.origin import RULE_KEY
 
@@ -35,12 +35,8 @@ class Vacant(dict[str, Any]):
 
 def by_prefix(keys: Iterable[str]) -> dict[str, list[str]]:
     """For each part of a key that ends before a dot, the rest of every key that starts with it."""
-    found = defaultdict(list)
-    for key in keys:
-        parts = key.split(".")
-        for at in range(1, len(parts)):
-            found[".".join(parts[:at])].append(".".join(parts[at:]))
-    return dict(found)
+    split = (key.split(".") for key in keys)
+    return grouped((".".join(parts[:at]), ".".join(parts[at:])) for parts in split for at in range(1, len(parts)))
 
 
 def unflattened(section: dict[str, Any]) -> dict[str, Any]:
