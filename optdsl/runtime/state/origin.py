@@ -50,7 +50,8 @@ def origin_of(rule: Rule, groups: Sequence[Group], state_keys: Collection[str]) 
 
 
 def _is_ours(group: Group) -> bool:
-    return RULE_KEY in group or isinstance(group.get("rounding_seed"), int)
+    """Whether optdsl wrote a group. A spec may hide `rounding_seed` with a key of its own, which need not be an int."""
+    return isinstance(group.get("rounding_seed"), int) or group.keys() >= {RULE_KEY, "rounding_seed"}
 
 
 def _wrappers_in(rule: Rule, name: str) -> list[str]:
