@@ -45,9 +45,11 @@ class Executor:
 
     def run(self, key: int | str | None, call: Call) -> None:
         """Runs one of the `plans`: checks everything, and then writes everything. Call it inside `with interrupts`."""
+        plan = self.plans[key]
         with torch.set_grad_enabled(False):
-            for stages in self.plans[key]:
-                self.interrupts.run([command for stage in stages for command in stage(call) or ()], call.goes_on)
+            for stages in plan:
+                commands = [command for stage in stages for command in stage(call) or ()]
+                self.interrupts.run(commands, goes_on=call.goes_on or stages is not plan[-1])
 
     def step(self, call: Call, position: int | None = None) -> None:
         """Runs a step: of all parameters, or during the backward pass of the one at `position`."""

@@ -1,12 +1,14 @@
 """A whole call is one plan: all of it is checked before any of it is written, and other stages fit beside ours."""
 
+import copy
 import gc
 import random
 
 import pytest
 import torch
 
-from optdsl.optim import SGD, Adam, AdamW, AdamWScheduleFree, Lion
+import optdsl
+from optdsl.optim import SGD, Adam, AdamW, AdamWScheduleFree, Lion, RMSprop
 from optdsl.runtime.plan import apply, fingerprint
 from optdsl.runtime.plan.call import Call
 from optdsl.runtime.plan.checksums import Checksums
@@ -175,3 +177,87 @@ def test_a_kind_that_is_known_does_not_hide_a_storage_that_has_shrunk():
     params[0].grad.untyped_storage().resize_(4)
     with pytest.raises(RuntimeError, match="has no memory"):
         optimizer.step()
+
+
+@pytest.mark.parametrize("name", ["EMA", "SAM"])
+def test_an_interrupt_does_not_part_a_write_from_what_follows_it(name):
+    """After eval() that is the note of the weights, and after the restore() that opens SAM's step it is the update."""
+    cls = EMA[Adam] if name == "EMA" else SAM[SGD]
+    optimizer = cls([param := torch.ones(3)], lr=0.1, backend="c")
+    param.grad = torch.ones(3)
+    before, call, after = ("step", "eval", "train") if name == "EMA" else ("first_step", "step", "restore")
+
+    def attempt(moment):
+        getattr(optimizer, before)()
+        saved, held = copy.deepcopy(optimizer.state_dict()), param.clone()
+        count = float(optimizer.state[param]["step"])
+        moments, _ = interrupted(getattr(optimizer, call), moment)
+        if name == "EMA":
+            optimizer.load_state_dict(saved) if moment else None
+            assert torch.equal(param, held) or not moment
+        else:
+            assert torch.equal(param, held) == (optimizer.state[param]["step"] == count)
+        getattr(optimizer, after)()
+        return moments
+
+    for moment in range(1, min(attempt(None) for _ in range(3)), 5):
+        attempt(None), attempt(None), attempt(moment)
+
+
+def test_a_tensor_that_stands_for_a_tuple_is_followed():
+    def gradient(as_given):
+        param, betas = torch.ones(2, requires_grad=True).double(), torch.tensor([0.9, 0.99]).double().requires_grad_()
+        optimizer = Adam([param], lr=0.1, betas=as_given(betas), differentiable=True)
+        for grad in ([1.0, 2.0], [-3.0, 0.5]):
+            param.grad = torch.tensor(grad).double()
+            optimizer.step()
+        return torch.autograd.grad(param.sum(), betas)[0]
+
+    assert gradient(tuple).all()
+    assert_identical(gradient(lambda betas: betas), gradient(tuple))
+
+    ours, plain = (train(Adam(make_params(SHAPES), betas=x), 1) for x in (torch.tensor([0.5, 0.75]), (0.5, 0.75)))
+    ours.param_groups[0]["betas"].data, plain.param_groups[0]["betas"] = torch.tensor([0.25, 0.5]), (0.25, 0.5)
+    assert_identical(*(snapshot(train(each, 1, start=1)) for each in (ours, plain)))
+
+
+SWITCHING = """
+optimizer Switching:
+    option lr: float = 0.1
+    mode is_fine = False
+
+    update:
+        param -= (lr if is_fine else 1) * grad
+
+    method choose:
+        if lr < 0.05:
+            is_fine = True
+"""
+
+
+def test_a_mode_follows_a_tensor_option_that_is_written_in_place():
+    optimizer = optdsl.loads(SWITCHING)([torch.ones(2)], lr=(rate := torch.tensor(0.1)), backend="single")
+    found = []
+    for value in (0.1, 0.1, 0.01):
+        rate.fill_(value)
+        optimizer.choose()
+        found.append(optimizer.param_groups[0]["is_fine"])
+    assert found == [False, False, True]
+
+
+def test_an_empty_parameter_leaves_the_others_their_checksums():
+    buffer = torch.ones(6)
+    optimizer = train(EMA[SGD]([buffer[:3], buffer[3:], torch.empty(0)], backend="foreach"), 2)
+    optimizer.eval()
+    buffer.data[4] = 7
+    with pytest.warns(UserWarning, match="1 parameter was written after eval"):
+        optimizer.train()
+
+
+def test_an_option_that_makes_a_state_precise_takes_it_out_of_8_bits():
+    optimizer = train(RMSprop(make_params([(64, 64)], torch.float32), state_dtype=torch.int8, backend="foreach"), 1)
+    [state] = optimizer.state.values()
+    assert state["square_avg"].nbytes < 2 * 64 * 64
+    optimizer.param_groups[0]["centered"] = True
+    train(optimizer, 1, start=1)
+    assert state["square_avg"].nbytes == 4 * 64 * 64

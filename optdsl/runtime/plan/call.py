@@ -35,14 +35,13 @@ class Call:
     values: Any = None  # The `Values` of that rule: its totals and shared values.
     new_shared: Sequence[dict[str, Tensor]] = ()  # For each group, its shared states as the call will leave them.
     held: Any = None  # What the commands write through bare addresses, and so must stay alive until they have run.
-    has_set_aside: bool = False  # Whether a method takes the training weights out of the model.
     is_skipped: bool = False  # Whether the host has found that the step must change nothing.
 
 
 # A stage may read anything and may refuse the call, but it writes only through the commands that it returns, if any.
 Stage = Callable[[Call], Iterable[Command] | None]
-# All stages of one list are checked before any of their commands runs. A later list is for stages that must see what
-# those commands write, as the rest of a step that opens with methods must.
+# All stages of one list are checked before any of their commands runs. Only a step that opens with methods has more
+# than one list, since the rest of it must see what those write.
 Plan = Sequence[Sequence[Stage]]
 
 _AS_IT_IS = nullcontext()

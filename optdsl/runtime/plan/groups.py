@@ -51,8 +51,8 @@ class Groups:
             self._update(groups, cells, is_needed)
 
     def remembered(self, find: Callable[..., Found], *arguments: Hashable) -> Found:
-        """The result of `find(self.options, *arguments)`, which is computed again only after a change."""
-        if (found := self._remembered.get(key := (find, arguments), _UNREAD)) is _UNREAD:
+        """The result of `find(self.options, *arguments)`, kept until a change unless an option is a tensor."""
+        if (found := self._remembered.get(key := (find, arguments), _UNREAD)) is _UNREAD or self.with_tensors:
             found = self._remembered[key] = find(self.options, *arguments)
         return found  # type: ignore[no-any-return]
 
@@ -66,33 +66,44 @@ class Groups:
             old, whole = [_UNREAD] * len(cells), set(range(len(groups)))
             self.options, self.settings, self.versions = [{} for _ in groups], [None] * len(groups), [0] * len(groups)
             self.with_tensors.clear()
-        for at in list(compress(count(), map(is_not, cells, old))):
+        kept = cells.copy()
+        for at in compress(count(), map(is_not, cells, old)):
             number, option, cell = at // width, options[at % width], cells[at]
             self.versions[number] = version
+            if self._rule.precise_if and getattr(self.settings[number], "state_dtype", None):
+                whole.add(number)  # Any option may decide which states get that dtype.
             if option and type(cell) is float and option.fields[0].kind == "float" and not option.is_tuple:
                 self.options[number][option.name] = cell
                 continue
-            if not all(map(isinstance, cell if type(cell) is tuple else [cell], repeat(_IMMUTABLE))):
-                cells[at] = _UNREAD
-            if option and number not in whole:
+            # The members of a tensor that stands for a tuple are views, which must be taken again.
+            members = cell if type(cell) is tuple else [[] if option and option.is_tuple else cell]
+            if not all(map(isinstance, members, repeat(_IMMUTABLE))):
+                kept[at] = _UNREAD
+            elif option and number not in whole:
                 with suppress(TypeError, ValueError):  # Reading the whole group raises it again, if that is needed.
                     read_option(self._rule, option, cell, self.options[number], partial(self._note_tensor, number))
                     continue
             whole.add(number)
         for number in whole:
             try:
-                self.options[number] = read_options(self._rule, groups[number], partial(self._note_tensor, number))
-                own = Settings.of(self._rule, groups[number])
-                self.settings[number] = replace(own, stochastic=False) if self._rounds_to_nearest else own
+                self._resolve(number, cells[number * width : (number + 1) * width])
             except (TypeError, ValueError):
                 if is_needed is None or is_needed(number):
                     raise
-                cells[number * width : (number + 1) * width] = repeat(_UNREAD, width)
+                kept[number * width : (number + 1) * width] = repeat(_UNREAD, width)
         if whole:
             self.max_grad_norm, settings = max_grad_norm_of(self._rule, groups), list(filter(None, self.settings))
             self.capturable = any(each.capturable for each in settings)
             self.differentiable = any(each.differentiable for each in settings)
-        self._cells = cells
+        self._cells = kept
+
+    def _resolve(self, number: int, cells: list[Any]) -> None:
+        """Reads a whole group from its cells, since another thread may have changed the group itself by now."""
+        group = dict(compress(zip(self._columns, cells, strict=True), map(is_not, cells, repeat(_ABSENT))))
+        with torch.enable_grad():  # A differentiable step follows a tuple's members back to their tensor.
+            self.options[number] = read_options(self._rule, group, partial(self._note_tensor, number))
+        own = Settings.of(self._rule, group)
+        self.settings[number] = replace(own, stochastic=False) if self._rounds_to_nearest else own
 
     def _note_tensor(self, number: int, name: str, tensor: Tensor) -> Tensor:
         self.with_tensors.add(number)

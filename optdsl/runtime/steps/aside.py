@@ -1,6 +1,7 @@
 """The stages that guard the training weights while a method has set them aside."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import torch
 
@@ -36,9 +37,10 @@ class SetAside:
             return []
         # An open autocast block keeps its casts of the old weights.
         commands: list[Command] = [Native(torch.clear_autocast_cache), Native(setattr, self, "_left", left)]
-        if move is not Move.ONWARD:
+        if move is Move.BACK:
             commands.append(Native(setattr, self, "_edits", None))
-        call.has_set_aside = move is Move.AWAY
+        elif move is Move.AWAY and self._rule.has_method_that_copies:
+            commands.append(partial(self._note_weights, name, call.given))
         if move is Move.BACK and self._rule.methods[name].copies_to_weights:
             if self._edits and self._edits.apply_to(call.given):
                 commands += self._edits.respect(name, call.given)
@@ -46,11 +48,10 @@ class SetAside:
                 warn_if_edited(self._rule, name, call.given)
         return commands
 
-    def note_weights(self, name: str, call: Call) -> None:
-        """Notes the weights that a method has put in the model, if a later one may overwrite them."""
-        if call.has_set_aside and self._rule.has_method_that_copies:
-            # A checksum takes a pass over the weights, which is too much for a method that is called in every step.
-            self._edits = Edits(name, call.given, None if name in self._rule.probe else self._checksums)
+    def _note_weights(self, name: str, inputs: Inputs) -> None:
+        """Notes the weights that a method has put in the model, which a later one may overwrite."""
+        # A checksum takes a pass over the weights, which is too much for a method that is called in every step.
+        self._edits = Edits(name, inputs, None if name in self._rule.probe else self._checksums)
 
     def way_back(self, inputs: Inputs, loaded: Sequence[Group]) -> str | None:
         """Finds a method that takes the live modes to those of `loaded`, provided that no weight has been edited."""

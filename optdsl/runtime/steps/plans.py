@@ -31,7 +31,7 @@ class Plans(dict[int | str | None, Plan]):
 
     def __missing__(self, key: int | str | None) -> Plan:
         if isinstance(key, str):
-            plan: Plan = [self._method(key), [partial(self.aside.note_weights, key)]]
+            plan: Plan = [self._method(key)]
         else:
             # The step's own requirements are checked first, before any method that it opens with.
             openings = [self._method(name, [] if at else [self._rule]) for at, name in enumerate(self._rule.opening)]
