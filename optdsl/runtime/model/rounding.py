@@ -18,6 +18,7 @@ otherwise repeat their bits. It is read as it is stored, and the shift leaves on
 `maximize`, nor a loss scale that is a power of two, nor a wider dtype changes the word.
 """
 
+from functools import lru_cache
 from typing import Any, NamedTuple
 
 import torch
@@ -43,6 +44,7 @@ def mix(x: Any, key: Any = 0) -> Any:
     return x ^ (x >> 16)
 
 
+@lru_cache(maxsize=4096)
 def stream_of(seed: int, position: int) -> int:
     return int(mix(mix(mix(seed) ^ (seed >> 32)) + GOLDEN * (position + 1)))
 

@@ -4,6 +4,7 @@ import contextlib
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from functools import cache
 from itertools import product
 from typing import Any
 
@@ -60,13 +61,10 @@ class Owners:
         self.rule, self.process_group = rule, process_group
         self._owners: dict[Tensor, dict[Peers, int]] = {}
         self._loads: dict[frozenset[Peers], dict[tuple[tuple[Peers, int], ...], float]] = {}
-        variants = [variant for member in rule.family for variant in member.variants]
-        self._spans_batch = any(each.stage and each.stage.spans_batch for each in variants)
-        self._has_state = any(state.is_owned for each in variants for state in each.states)
 
     def placements_of(self, param: Tensor, group: Group) -> Placements:
         """Where the arrays of a parameter of `group` lie. `with_owned` adds its owned states."""
-        placements = Placements(plain := Placement(param.device), plain)
+        placements = _plain(param.device)
         for kind in PLACEMENTS:
             placements = kind.chosen(placements, param, group, self.process_group)
         return placements
@@ -130,9 +128,13 @@ class Owners:
     def _way(self, param: Tensor, group: Group, seen: Seen) -> tuple[Sharers, Seen]:
         """The ranks among which a parameter's matrices travel, and what their owner then holds."""
         way = self.sharers(param, group)
-        if all(axis != 0 for _, axis in way) or self._spans_batch or not seen.keeps_first_axis:
+        if all(axis != 0 for _, axis in way) or not seen.keeps_first_axis:
             return way, seen
-        if self._has_state and seen.shape[0] != param.shape[0]:  # A checkpoint could not split the state alike.
+        variants = [variant for member in self.rule.family for variant in member.variants]
+        if any(each.stage and each.stage.spans_batch for each in variants):
+            return way, seen
+        # A checkpoint could not split owned state as the parameter is split.
+        if seen.shape[0] != param.shape[0] and any(state.is_owned for each in variants for state in each.states):
             return way, seen
         slices = len(self.placements_of(param, group).weights.local(param))
         return [each for each in way if each[1] != 0], seen.of_slices(slices)
@@ -160,6 +162,11 @@ class Owners:
         loads = self._loads[team]
         loads[owner := min(loads, key=loads.__getitem__)] += cost
         self._owners[param] = dict(owner)
+
+
+@cache
+def _plain(device: torch.device) -> Placements:
+    return Placements(plain := Placement(device), plain)
 
 
 def _cost(rule: Rule, group: Group, seen: Seen) -> float:

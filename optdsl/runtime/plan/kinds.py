@@ -1,7 +1,6 @@
 """Finds what follows from a parameter's shape, dtype and layout: its variant, its formats and its back end."""
 
 from collections.abc import Hashable
-from functools import cache
 from operator import attrgetter
 from typing import NamedTuple
 
@@ -37,8 +36,8 @@ class Kinds:
     """Finds the kinds of one call's parameters."""
 
     def __init__(self, rule: Rule, inputs: Inputs) -> None:
-        # What can be built depends on the environment, so each call asks again.
-        self._rule, self._inputs, self._preferred = rule, inputs, cache(routing.preferred)
+        self._rule, self._inputs = rule, inputs
+        self._checked: set[BucketKey] = set()  # What can be built depends on the environment, so each call asks again.
 
     def of(self, position: int, number: int, is_shared: bool) -> Kind:
         """The kind of a parameter of group `number`. `is_shared` tells that its memory meets another's."""
@@ -46,14 +45,20 @@ class Kinds:
         param, settings = inputs.params[position], inputs.resolved.settings[number]
         arrays = inputs.store.owners.placements_of(param, inputs.groups[number])
         facts = self._rule, settings, arrays, is_shared, inputs.waits, _facts(param), _facts(inputs.grads[position])
-        kind = KNOWN.get(facts)
-        if kind is None or kind.key.route != self._preferred(settings.backend, kind.key.device):
-            kind = self._work_out(position, number, arrays, is_shared)
-            if len(KNOWN) == _MOST_KNOWN:
+        if (kind := KNOWN.get(facts)) and (kind.key in self._checked or self._is_still_preferred(kind.key)):
+            return kind
+        kind = self._work_out(position, number, arrays, is_shared)
+        if kind.key.route.backend.is_kernel and all(facts[-2:]) and not arrays.weights.opens:
+            if len(KNOWN) >= _MOST_KNOWN:
                 KNOWN.clear()
-            if kind.key.route.backend.is_kernel and all(facts[-2:]) and not arrays.weights.opens:
-                KNOWN[facts] = kind
+            # Kinds with equal keys share one object, which is quicker to compare.
+            kind = KNOWN[facts] = kind._replace(key=KNOWN.setdefault(kind.key, kind).key)
         return kind
+
+    def _is_still_preferred(self, key: BucketKey) -> bool:
+        if key.route == routing.preferred(key.settings.backend, key.device):
+            self._checked.add(key)
+        return key in self._checked
 
     def _work_out(self, position: int, number: int, arrays: Placements, is_shared: bool) -> Kind:
         rule, inputs, label = self._rule, self._inputs, self._inputs.label(position)

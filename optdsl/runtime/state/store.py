@@ -19,9 +19,9 @@ class StateStore(NamedTuple):
         return {**state, **self.hidden.get(param, {})} if state else {}
 
     def write(self, param: Tensor, slots: Slots, values: Mapping[str, Tensor]) -> None:
-        hidden = {slot.name for slot in slots.states if slot.is_hidden}
+        visible, hidden = self.visible.setdefault(param, {}), {slot.name for slot in slots.states if slot.is_hidden}
         for name, value in values.items():
-            (self.hidden if name in hidden else self.visible).setdefault(param, {})[name] = value
+            (self.hidden.setdefault(param, {}) if name in hidden else visible)[name] = value
 
     def drop_orphans(self) -> None:
         """Forgets the hidden states of parameters that no longer have state, so as not to keep those alive."""
