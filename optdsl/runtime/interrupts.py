@@ -32,6 +32,10 @@ class Native(partial[object]):
     """A command that runs no Python, so that no signal handler can run in the middle of it."""
 
 
+class Repeatable(partial[object]):
+    """A call's last command, which only takes a note. If a signal stops it, it is simply run again."""
+
+
 def for_each(function: Callable[..., object], *arguments: Iterable[Any]) -> Native:
     """The command that calls a built-in function with one item of each of `arguments` at a time."""
     return Native(deque, map(function, *arguments), 0)
@@ -84,9 +88,15 @@ class Interrupts:
     def run(self, commands: Sequence[Command], goes_on: bool = False) -> None:
         """Runs all the commands before any signal is handled. If the call `goes_on`, they wait to the block's end."""
         # Deferring takes four system calls. Native commands need none, as long as no Python runs between them.
-        if commands and (goes_on or not all(map(isinstance, commands, repeat(Native)))):
+        if commands and (goes_on or not all(map(isinstance, commands, repeat((Native, Repeatable))))):
             self.defer()
-        deque(map(call, commands), maxlen=0)
+        waiting = iter(commands)
+        try:
+            deque(map(call, waiting), maxlen=0)
+        except BaseException:
+            if commands and isinstance(commands[-1], Repeatable) and not list(waiting):
+                commands[-1]()
+            raise
 
     def defer(self) -> None:
         # Python runs handlers in the main thread only.

@@ -272,7 +272,8 @@ def _run_method(optimizer: GeneratedOptimizer, name: str, goes_on: bool) -> None
         inputs = Inputs(groups, executor.store(optimizer.state), None if rule.reads_grad else [])
         executor.run(name, Call(inputs, groups, partition, goes_on=goes_on or partition is not None))
 
-    executor.aliases.follow(optimizer.param_groups)
+    if executor.rule.aliases:
+        executor.aliases.follow(optimizer.param_groups)
     optimizer._optdsl_adapters.method(optimizer, name, moves_weights, run)
 
 

@@ -200,7 +200,7 @@ def test_an_interrupt_does_not_part_a_write_from_what_follows_it(name):
         getattr(optimizer, after)()
         return moments
 
-    for moment in range(1, min(attempt(None) for _ in range(3)), 5):
+    for moment in range(1, min(attempt(None) for _ in range(3)), 3):
         attempt(None), attempt(None), attempt(moment)
 
 

@@ -59,8 +59,9 @@ def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reade
     except KeyError:
         return None
     # A hidden state outlives the one that it tracks, and means nothing while that is gone.
-    for slot in (each for each in key.states if each.state.tracks in renewed) if renewed else ():
-        slot.format.fill(tensors[slot.name], 1.0)
+    for slot in key.states if renewed else ():
+        if slot.state.tracks in renewed:
+            slot.format.fill(tensors[slot.name], 1.0)
     flat: list[Tensor] = reduce(iadd, tensors.values(), [])
     table = reader(flat)
     # A fingerprint doesn't show that a view is lazily negated or conjugated.
@@ -76,10 +77,10 @@ def _renewed(key: BucketKey, pick: Picker, inputs: Inputs) -> dict[str, list[Any
     states = pick(inputs.visible)
     if is_capturing() or not all(map(key.mode_states.keys().isdisjoint, states)):
         return {}
-    params = pick(inputs.params)
-    new = {name: slot.allocate(key.placements, params, slot.state.fill) for name, slot in key.mode_states.items()}
-    inputs.additions = [*inputs.additions, *(for_each(setitem, states, repeat(name), new[name]) for name in new)]
-    inputs.creates_state = True
+    new, inputs.creates_state = {}, True
+    for name, slot in key.mode_states.items():
+        new[name] = slot.allocate(key.placements, pick(inputs.params), slot.state.fill)
+        inputs.additions = [*inputs.additions, for_each(setitem, states, repeat(name), new[name])]
     return new
 
 

@@ -1,11 +1,10 @@
 """The stages that guard the training weights while a method has set them aside."""
 
 from collections.abc import Sequence
-from functools import partial
 
 import torch
 
-from optdsl.runtime.interrupts import Native
+from optdsl.runtime.interrupts import Native, Repeatable
 from optdsl.runtime.model.options import Group, unread_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.call import Call, Command
@@ -40,7 +39,7 @@ class SetAside:
         if move is Move.BACK:
             commands.append(Native(setattr, self, "_edits", None))
         elif move is Move.AWAY and self._rule.has_method_that_copies:
-            commands.append(partial(self._note_weights, name, call.given))
+            commands.append(Repeatable(self._note_weights, name, call.given))
         if move is Move.BACK and self._rule.methods[name].copies_to_weights:
             if self._edits and self._edits.apply_to(call.given):
                 commands += self._edits.respect(name, call.given)

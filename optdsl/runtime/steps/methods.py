@@ -53,7 +53,9 @@ def finish(root: Rule, rule: Rule, call: Call) -> list[Command]:
     given = call.given
     changes = given.resolved.remembered(_mode_changes, rule)
     for number, modes in changes.items():
-        commands += [Native(group.update, modes) for group in (call.live[number], cast(Any, given.groups[number]))]
+        commands.append(Native(call.live[number].update, modes))
+        if call.is_traced:  # The rest of a compiled step reads copies of the groups.
+            commands.append(Native(cast(Any, given.groups[number]).update, modes))
     if not (changes and root.mode_states):
         return commands
 
