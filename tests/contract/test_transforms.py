@@ -1,5 +1,7 @@
 """Autograd passes through every step, and torch.compile takes it whole."""
 
+from functools import partial
+
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -10,17 +12,26 @@ from tests.support.oracle import assert_identical, make_params, params_of, rando
 pytestmark = [pytest.mark.parametrize("spec", SPECS, ids=repr), pytest.mark.quick(spec=ONE_OF_EACH)]
 
 
-def test_gradcheck(spec):
-    def two_steps(start, first, second, lr):
-        param = start.clone()
-        optimizer = spec.cls([param], **spec.busy_options | spec.with_lr | {"lr": lr}, differentiable=True)
-        for grad in (first, second):
-            param.grad = grad
-            optimizer.step()
-        return param, *(value for value in optimizer.state[param].values() if value.requires_grad)
+def two_steps(spec, options, start, first, second, lr):
+    param = start.clone()
+    optimizer = spec.cls([param], **options | spec.with_lr | {"lr": lr}, differentiable=True)
+    for grad in (first, second):
+        param.grad = grad
+        optimizer.step()
+    return param, *(value for value in optimizer.state[param].values() if value.requires_grad)
 
+
+def test_gradcheck(spec):
+    # A gradient projected on its own singular vectors from both sides is diagonal, and a root has no derivative at 0.
+    options = spec.busy_options | ({"proj_type": "std"} if spec.stem == "galore" else {})
     inputs = [*(random((2, 3), seed) for seed in range(3)), torch.tensor(0.05, dtype=torch.float64)]
-    assert torch.autograd.gradcheck(two_steps, [each.requires_grad_() for each in inputs], fast_mode=True)
+    inputs = [each.requires_grad_() for each in inputs]
+    assert torch.autograd.gradcheck(partial(two_steps, spec, options), inputs, fast_mode=True)
+
+
+def test_the_gradient_of_the_rate_under_default_options(spec):
+    steps = partial(two_steps, spec, {}, *(random((2, 3), seed) for seed in range(3)))
+    assert torch.autograd.gradcheck(steps, torch.tensor(0.05, dtype=torch.float64, requires_grad=True))
 
 
 @pytest.mark.parametrize("is_alone", [True, False], ids=["alone", "among other work"])
