@@ -142,6 +142,8 @@ def _compiled(launch: Launch) -> tuple[Any, ...]:
     code, tile = kernel.asm, [config.matrices, config.rows, config.columns]
     offsets = re.findall(r"tt\.addptr .*: tensor<\S*ptr<b?f\d+>>, tensor<\S*x(i\d+)>", code["ttir"])
     machine = _from_nvidia(code, any(config.sides)) if "ptx" in code else _from_amd(code)
+    if machine[1] and (roomier := launch.with_all_registers()):  # As `Launch.load` does, where a driver tells of it.
+        return _compiled(roomier)
     return kernel.name, tile, config.vector, *machine, "tt.atomic" in code["ttir"], sorted(set(offsets))
 
 

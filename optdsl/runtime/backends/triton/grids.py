@@ -99,9 +99,7 @@ def _grid(table: Table, shape: Shape, starts: Ints, numbers: Ints, vector: int =
         # Each thread needs a whole vector. A float64 takes two registers, so more than four of them may spill.
         size = math.prod(shape.sizes)
         threads = min(max(threads, size // 4 if slots.work == torch.float64 else 0), size // vector)
-    # Registers run short with two tensors for each slot, or with an address for each 16-bit value.
-    is_crowded = bool(slots.extras) or (vector == 1 and slots.param.format.dtype.itemsize == 2)
-    return Grid(len(pairs), pairs, config, options_for(threads, is_crowded))
+    return Grid(len(pairs), pairs, config, options_for(threads))
 
 
 def _dtype(dtype: torch.dtype) -> Any:

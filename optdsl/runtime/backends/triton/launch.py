@@ -36,19 +36,13 @@ def building() -> Iterator[None]:
         ) from error
 
 
-def options_for(threads: int, is_crowded: bool = False) -> dict[str, Any]:
-    """How to compile for the current device: with no fused multiply-add, and no flushing of subnormals.
-
-    NVIDIA's assembler may spill a few registers to fit one more program on a multiprocessor. A kernel that `is_crowded`
-    is told to take all it needs. Others are not, since they would then take more than they need.
-    """
+def options_for(threads: int) -> dict[str, Any]:
+    """How to compile for the current device: with no fused multiply-add, and no flushing of subnormals."""
     if INTERPRETED:
         return {}
     target = triton.runtime.driver.active.get_current_target()
     options = {"num_warps": threads // target.warp_size, "num_stages": 1, "enable_fp_fusion": False}
-    if target.backend == "cuda":
-        options |= {"enable_reflect_ftz": False, **({"maxnreg": 255} if is_crowded else {})}
-    return options
+    return options | ({"enable_reflect_ftz": False, "maxnreg": None} if target.backend == "cuda" else {})
 
 
 def on_device(device: torch.device) -> AbstractContextManager[Any]:
@@ -117,8 +111,12 @@ class Launch(NamedTuple):
         """Compiles the kernel for the current device. The result takes the arguments, and a `stream`."""
         if INTERPRETED:
             return partial(_interpret, self.kernel[(self.programs,)])
-        loaded: Callable[..., None] = self.compile()[self.programs, 1, 1]
-        return loaded
+        loaded: Callable[..., None] = (kernel := self.compile())[self.programs, 1, 1]
+        return roomier.load() if kernel.n_spills and (roomier := self.with_all_registers()) else loaded
+
+    def with_all_registers(self) -> "Launch | None":
+        """The launch to try if NVIDIA's assembler has spilled registers so as to fit more programs on the device."""
+        return None if self.options.get("maxnreg", True) else self._replace(options=self.options | {"maxnreg": 255})
 
     def run(self) -> None:
         (self.loaded or self.load())(*self.arguments, stream=self.stream)
