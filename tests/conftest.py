@@ -13,6 +13,8 @@ import torch
 from hypothesis import HealthCheck, settings
 from hypothesis.internal.conjecture import providers
 
+from optdsl.runtime.plan import apply
+
 pytest.register_assert_rewrite("tests.support")
 
 # With --gpu these run on the GPU, beside the tests that are marked for it.
@@ -57,6 +59,12 @@ def pytest_runtest_setup(item):
         pytest.skip("run with --slow")
     if item.get_closest_marker("gpu") and not item.config.getoption("--gpu"):
         pytest.skip("run with --gpu")
+
+
+@pytest.fixture(autouse=True)
+def without_spares():
+    """Keeps a test from taking over the kernels of an optimizer that an earlier one has patched or measured."""
+    apply._spares.clear()
 
 
 @pytest.fixture

@@ -3,6 +3,7 @@
 import pytest
 import torch
 
+from optdsl.runtime.state.layouts import deciding_options
 from tests.support.catalogue import ABOVE_THE_NOISE, BY_STEM, ONE_OF_EACH, SPECS
 from tests.support.device import BACKENDS, NATIVE, QUICK_BACKENDS, TORCH_BACKENDS
 from tests.support.oracle import SHAPES, Oracle, backends_of, make_params, params_of, set_grads
@@ -93,9 +94,11 @@ def test_gradients_that_come_and_go(spec, form):
 @pytest.mark.parametrize("form", [form for form in FORMS if form != "triton"])
 def test_options_are_read_at_every_step(spec, form):
     skip_unless_it_takes(spec, form)
-    optimizer = spec.cls(make_params(spec.shapes([(3, 4), (5,)])), **FORMS[form])
+    # A change of the options that decide the shapes of states is refused.
+    fixed = {name: value for name, value in spec.busy_options.items() if name in deciding_options(spec.cls.rule)}
+    optimizer = spec.cls(make_params(spec.shapes([(3, 4), (5,)])), **fixed, **FORMS[form])
     group, oracle = optimizer.param_groups[0], Oracle(spec, optimizer)
-    defaults = dict(group)
+    defaults = {name: group[name] for name in spec.busy_options}
     for step, options in enumerate([defaults, spec.busy_options, spec.busy_options, defaults, spec.busy_options]):
         group.update(options)
         set_grads(group["params"], step)

@@ -207,4 +207,6 @@ def test_the_chosen_back_end_is_the_one_that_runs(spec, backend):
         optimizer.step()
     assert any("foreach" in name for name in operators.names) == (backend == "foreach")
     if backend == "c" and spec.is_elementwise:
-        assert operators.names <= ({"_local_scalar_dense.default", "fill_.Scalar"} if spec.program.shared else set())
+        assert operators.names <= (
+            {"_local_scalar_dense.default", "scalar_tensor.default"} if spec.program.shared else set()
+        )

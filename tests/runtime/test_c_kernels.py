@@ -13,6 +13,7 @@ import torch
 from optdsl.optim import SGD, Adafactor, AdamW
 from optdsl.runtime.backends.c import toolchain
 from optdsl.runtime.backends.c.backend import Library
+from optdsl.runtime.plan import apply
 from optdsl.tools.timing import peak_bytes
 from optdsl.tools.workloads import WORKLOADS
 from tests.support.catalogue import ROOT
@@ -66,6 +67,7 @@ def test_each_pass_can_run_alone(monkeypatch):
         passes.append(call.end_pass)
 
     expected, passes = run(), []
+    monkeypatch.setattr(apply.Apply, "__del__", lambda self: None)  # Its altered calls must not become a spare.
     monkeypatch.setattr(Library, "command", property(lambda self: lambda: one_at_a_time(self)))
     assert_identical(run(), expected)
     assert max(passes) > 1

@@ -1,6 +1,7 @@
 """Which addresses the kernels touch, and how many bytes they move."""
 
 import math
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -9,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 
 from benchmarks.kernels.least import least_bytes
 from benchmarks.kernels.traffic import traffic_of
+from optdsl.runtime.backends.triton.backend import TritonBackend
 from optdsl.runtime.backends.triton.launch import Launch
 from tests.support.catalogue import BY_STEM
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, set_grads, snapshot, train
@@ -17,6 +19,7 @@ from tests.triton.watch import Access, Trace, in_reverse, watching
 
 pytestmark = interpreted
 
+BIND = TritonBackend.bind
 SHAPES = [(), (4099,), (19, 300), (300, 8), (2, 40, 30), (70, 3, 3), (130, 2, 3), (301, 3)]
 WITH_REDUCTIONS = [
     *quick_for(KERNELS_ONLY, "adafactor", "adamw"),
@@ -30,16 +33,19 @@ def optimizer_of(spec):
 
 @pytest.mark.parametrize("spec", WITH_REDUCTIONS)
 def test_programs_stay_in_bounds_and_apart(spec):
-    with watching() as traces:
+    with watching() as traces, mock.patch.object(TritonBackend, "bind", autospec=True, side_effect=BIND) as bind:
         optimizer = train(optimizer_of(spec), 1)
-    params = params_of(optimizer)
+    params, batches = params_of(optimizer), [call.args[1] for call in bind.call_args_list]
+    # A measure writes its terms, and before the first update it reads step counts that the optimizer never holds.
+    terms = [vector for batch in batches for vector in batch.terms.values()]
+    counts = [count for batch in batches if batch.terms for count in batch.tensors["step"]]
     states = (*optimizer.state.values(), *optimizer._optdsl.hidden.values())
-    written = [*params, *(tensor for state in states for tensor in state.values())]
+    written = [*params, *terms, *(tensor for state in states for tensor in state.values())]
     assert traces
     for trace in traces:
         launch = trace.launch
         writable = [*written, launch.scratch] if launch.scratch.numel() else written
-        readable = [*writable, *(param.grad for param in params), *launch.arguments[:3]]
+        readable = [*writable, *counts, *(param.grad for param in params), *launch.arguments[:3]]
         assert trace.strays(readable, stores=False) == 0, name_of(launch)
         assert trace.strays(writable, stores=True) == 0, name_of(launch)
         assert trace.races() == 0, name_of(launch)
@@ -70,6 +76,7 @@ def test_bytes_moved_are_near_the_least(spec):
     shape = (16, 4096) if spec.is_elementwise else (512, 768)
     optimizer = spec.cls(make_params([shape], torch.float32), backend="triton")
     set_grads(params_of(optimizer), 0)
+    optimizer.preinitialize()  # A measure does without the states that don't exist yet.
     moved, least = sum(traffic_of(launch).moved for launch in launches_of(optimizer)), least_bytes(optimizer)
     assert least <= moved <= 1.05 * least
     if expected := {"adafactor": 24, "adamw": 28}.get(spec.stem):

@@ -13,7 +13,7 @@ class Layouts:
     """Remembers the values of the deciding options that each parameter's state was made under."""
 
     def __init__(self, rule: Rule) -> None:
-        self._rule, self._names = rule, _deciding_options(rule)
+        self._rule, self._names = rule, deciding_options(rule)
         self._made_under: dict[int, dict[str, Any]] = {}  # By the parameter's id, so as not to keep it alive.
 
     def restart(self, groups: Sequence[Group]) -> None:
@@ -40,7 +40,7 @@ class Layouts:
         self._made_under |= found
 
 
-def _deciding_options(rule: Rule) -> list[str]:
+def deciding_options(rule: Rule) -> list[str]:
     """The options that views and sizes are made of, and the limits on size under which a matrix is kept."""
     states = [state for variant in rule.variants for state in variant.states if state.is_kept]
     if all(state.level in ("element", "tensor") for state in states):
