@@ -1,11 +1,13 @@
 """Runs steps on the PTX emulator and checks their results. All of it is called in the process where Triton compiles."""
 
 import math
+import re
 from contextlib import contextmanager
 from unittest import mock
 
 import torch
 import triton.language as tl
+from triton.compiler import CompiledKernel
 
 from optdsl.runtime.backends.triton.launch import Launch
 from optdsl.tools.oracle import TOLERANCE
@@ -64,6 +66,19 @@ def follow(case, edit=str, **changes):
 
 def follow_with_wide_counters(case):
     return follow(case, counter=tl.int64)
+
+
+def follow_with_spills(case):
+    """Has the driver report a spill in every kernel, and gives the limits on registers of those that are launched."""
+    limits = set()
+
+    def note_limit(ptx):
+        limits.add(tuple(re.findall(r"\.maxnreg (\d+)", ptx)))
+        return ptx
+
+    with mock.patch.object(CompiledKernel, "n_spills", property(lambda _: 2, lambda *_: None), create=True):
+        follow(case, note_limit)
+    return limits
 
 
 def clip(case):

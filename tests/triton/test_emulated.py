@@ -50,6 +50,10 @@ def test_strides_that_are_counted_in_64_bits(apart):
     assert "strided index" in apart(emulated.follow_with_wide_counters, CASES["strided-bfloat16"]).tiles
 
 
+def test_a_kernel_that_spills_is_compiled_once_more_with_all_registers(apart):
+    assert apart(emulated.follow_with_spills, CASES["flat-float32"]) == {("255",)}
+
+
 def clipped(shapes, format_):
     return Case(shapes, format_, options={"max_grad_norm": 0.5})
 
