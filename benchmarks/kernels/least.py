@@ -38,7 +38,7 @@ def _least_of(optimizer: Any, family: Family, rule: Rule) -> int:
     for member in assign(rule, inputs, inputs.positions, ()).values():
         param = inputs.params[member.position]
         unit = next(unit for unit in units if unit.variant.serves(param.ndim))
-        flags = dict(zip(unit.flags, member.key.flag_values, strict=True))
+        flags = dict(zip(unit.flags, map(bool, member.key.flag_values), strict=True))
         _, rows, columns = as_matrices(param.shape)
         phases = [phase.loops for phase in unit.schedule.phases] if rows * columns <= _SMALL else []
         passes = phases or [(sweep,) for sweep in unit.schedule.sweeps]

@@ -66,7 +66,8 @@ def test_a_group_is_handed_tensors_on_a_device_that_it_serves(config, held_on, s
 def test_torch_lists_the_devices_of_a_group_as_assumed():
     assert dist.get_backend_config(dist.group.WORLD).startswith("cpu:gloo")
     assert str(dist.BackendConfig("nccl")) == "cuda:nccl"
-    with mock.patch("torch._C._get_accelerator", return_value=torch.device("cuda")):
+    a_gpu = mock.Mock(return_value=torch.device("cuda"))  # torch 2.14 asks by the second name.
+    with mock.patch("torch._C._get_accelerator", a_gpu), mock.patch("torch.accelerator.current_accelerator", a_gpu):
         assert str(dist.BackendConfig("undefined")) == "cuda:nccl"
 
 

@@ -13,7 +13,7 @@ import torch
 
 from optdsl.optim import SGD, Adafactor
 from optdsl.runtime.backends.c import toolchain
-from optdsl.runtime.plan import fingerprint, routing
+from optdsl.runtime.plan import apply, fingerprint, routing
 from tests.support.oracle import backends_of
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="uses shell scripts and fork")
@@ -47,6 +47,7 @@ def forget():
     toolchain._start.cache_clear()
     fingerprint._compiled.cache_clear()
     routing.warn_once.cache_clear()
+    apply._spares.clear()
 
 
 @pytest.fixture(autouse=True)
