@@ -64,7 +64,7 @@ def pytest_runtest_setup(item):
 @pytest.fixture(autouse=True)
 def without_spares():
     """Keeps a test from taking over the kernels of an optimizer that an earlier one has patched or measured."""
-    apply._spares.clear()
+    apply.SPARES.clear()
 
 
 @pytest.fixture

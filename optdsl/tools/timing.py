@@ -1,5 +1,6 @@
 """Times steps against each other, and measures the memory that one needs."""
 
+import gc
 import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
@@ -8,6 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.profiler import ProfilerActivity, profile
+
+from optdsl.runtime.plan.apply import SPARES
 
 Step = Callable[[], object]
 
@@ -61,6 +64,8 @@ def time_steps(
 
 def peak_bytes(work: Step, device: torch.device | str) -> int:
     """The most that torch's allocator holds during `work`, beyond what it held before."""
+    gc.collect()
+    SPARES.clear()  # A step that took over an earlier optimizer's scratch would seem to need none.
     if torch.device(device).type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)

@@ -47,7 +47,7 @@ def forget():
     toolchain._start.cache_clear()
     fingerprint._compiled.cache_clear()
     routing.warn_once.cache_clear()
-    apply._spares.clear()
+    apply.SPARES.clear()
 
 
 @pytest.fixture(autouse=True)

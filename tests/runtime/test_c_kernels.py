@@ -107,6 +107,16 @@ def test_extra_memory_is_under_two_percent(shapes):
     assert 0 < peak_bytes(optimizer.step, "cpu") < 0.02 * sum(param.nbytes for param in params_of(optimizer))
 
 
+def test_the_peak_counts_scratch_that_an_earlier_optimizer_has_left():
+    def peak():
+        optimizer = Adafactor(make_params([(64, 64)], torch.float32), backend="c")
+        optimizer.preinitialize()
+        set_grads(params_of(optimizer), 0)
+        return peak_bytes(optimizer.step, "cpu")
+
+    assert peak() == peak() > 0
+
+
 def test_foreach_memory_does_not_grow_with_the_model():
     def peak(count):
         optimizer = train(Adafactor(make_params([(256, 256)] * count, torch.float32), backend="foreach"), 1)

@@ -159,7 +159,7 @@ def test_a_new_optimizer_takes_over_only_buckets_that_are_like_its_own(change):
 
     is_taken, shapes, options = CHANGES[change]
     gc.collect()
-    apply._spares.clear()
+    apply.SPARES.clear()
     expected, _ = run()
     earlier = train(Adam(left := make_params(SHAPES, torch.float32)), 1)
     job, weights = arrangement_of(earlier).tasks[0], [param.clone() for param in left]

@@ -19,7 +19,7 @@ Check = Callable[[Rule, Inputs], None]
 _ATTEMPTS = 5
 # For each rule, the last arrangement that an optimizer has dropped. The next one may be for the same shapes, as in an
 # inner loop or after loading a checkpoint, and then takes over the buckets and their kernels.
-_spares: dict[Rule, Arrangement] = {}
+SPARES: dict[Rule, Arrangement] = {}
 
 
 class Apply:
@@ -29,7 +29,7 @@ class Apply:
         self.rule, self._check, self._failures = rule, check, failures  # The failures are builds to avoid.
         self.arrangement: Arrangement | None = None
 
-    def __del__(self, spares: dict[Rule, Arrangement] = _spares) -> None:  # At exit, the global may be gone.
+    def __del__(self, spares: dict[Rule, Arrangement] = SPARES) -> None:  # At exit, the global may be gone.
         if self.arrangement and self.arrangement.is_light:
             spares[self.rule] = self.arrangement
 
@@ -75,7 +75,7 @@ class Apply:
         """Gathers each bucket's batch. Where tensors have changed, it makes a new arrangement for them first."""
         if arrangement is None:
             members = new_members(self.rule, inputs, inputs.positions, self._failures)
-            if spare := _spares.pop(self.rule, None):
+            if spare := SPARES.pop(self.rule, None):
                 spare.hand_over(members)
             arrangement = Arrangement(self.rule, inputs, members, spare)
         elif not arrangement.serves(inputs):
