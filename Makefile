@@ -15,9 +15,11 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	$(PIP) -e .
 	touch $@
 
+# timm's optimizers are peers. They don't need torchvision, which would bring another build of torch.
 $(VENV)/.installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --quiet -e '.[dev]'
+	$(PIP) --quiet --no-deps timm
 	touch $@ $(VENV)/.base
 
 build: setup
