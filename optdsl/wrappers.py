@@ -1,5 +1,6 @@
 """The bundled wrappers. `EMA[AdamW]` is an optimizer class, with the options of both."""
 
+import re
 from functools import cache
 from typing import Any
 
@@ -17,4 +18,5 @@ Lookahead: Wrapper
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module 'optdsl.wrappers' has no attribute '{name}'")
-    return load(resources.folder("specs") / f"{name.lower()}.opt")
+    stem = re.sub(r"(?<=[a-z])(?=[A-Z])", "_", name).lower()  # CautiousDecay is in cautious_decay.opt.
+    return load(resources.folder("specs") / f"{stem}.opt")
