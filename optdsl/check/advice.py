@@ -50,6 +50,8 @@ _FUNCTIONS = {
     **dict.fromkeys(("t", "transpose"), "write x.T"),
     "argsort": "write sort(x, by=values)",
     "diag": "to scale columns by a row of values, write x * values",
+    "tril": "write triu(x.T).T",
+    **dict.fromkeys(("solve", "triangular_solve"), "for a triangular matrix, write solve_triangular(x, b)"),
     "randn_like": "write randn(x)",
     "isfinite": "write abs(x) < inf",
     "isnan": "write x != x",

@@ -36,8 +36,9 @@ def call_builtin(
             advice = "write 'state name = squeeze(zeros(mean(param, axis=-1)))'"
             raise error(call.span, "'squeeze' can only enclose the first value of a state", advice)
         case "randn":
-            if (level := filled(elaborator, arguments, None)[1]) is Level.SHAPED:
-                raise error(call.span, "noise has the shape of the parameter, or of its rows or columns")
+            _, level, sides = filled(elaborator, arguments, None)
+            if level is Level.SHAPED or "columns" in arguments:
+                return indexed.random_matrix(elaborator, call, sides)
             return indexed.randn(elaborator, call, level)
         case "every":
             return indexed.every(elaborator, arguments["n"])

@@ -5,7 +5,7 @@ import math
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.common.interface import LOW_INDEX_BITS
 from optdsl.diagnostics import error
-from optdsl.ir import Const, Expr, Given, Indexed, Level, OptionValue, Reduce, op
+from optdsl.ir import Const, Expr, Given, Indexed, Level, Matrix, OptionValue, Reduce, Sides, op
 from optdsl.syntax import tree
 
 _AXES = {Level.ROW: (-1,), Level.COLUMN: (-2,), Level.MATRIX: (-1, -2), Level.ELEMENT: ()}
@@ -14,14 +14,24 @@ _COUNTS = {-1: "columns", -2: "rows", None: "numel"}
 
 def randn(elaborator: ExpressionElaborator, call: tree.Call, level: Level) -> Expr:
     """By the Box-Muller transform. Coarser noise is a scaled sum of that, which is standard normal again."""
-    elaborator.allow("index", call.span, "noise")
-    noises = elaborator.context.noises
-    number = 2 * noises.setdefault((elaborator.frame.calls, call), len(noises))
+    number = _first_stream(elaborator, call)
     radius = op("sqrt", op("mul", Const(-2.0), op("log", Indexed("uniform", number))))
     noise: Expr = op("mul", radius, op("cos", op("mul", Const(2 * math.pi), Indexed("uniform", number + 1))))
     for axis in _AXES.get(level, (None,)):
         noise = op("mul", Reduce("sum", noise, axis), op("rsqrt", Given(_COUNTS[axis])))
     return elaborator.builder.assign("noise", noise, call.span)
+
+
+def random_matrix(elaborator: ExpressionElaborator, call: tree.Call, sides: Sides) -> Expr:
+    """Noise that the matrix stage draws for itself, so that it costs nothing in a step that skips it."""
+    return Matrix("randn", (Given("step"), *sides), _first_stream(elaborator, call))
+
+
+def _first_stream(elaborator: ExpressionElaborator, call: tree.Call) -> int:
+    """The number of the first of the two uniform streams that belong to this call."""
+    elaborator.allow("index", call.span, "noise")
+    noises = elaborator.context.noises
+    return 2 * noises.setdefault((elaborator.frame.calls, call), len(noises))
 
 
 def every(elaborator: ExpressionElaborator, node: tree.Expression) -> Expr:

@@ -5,10 +5,10 @@ from collections.abc import Mapping
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.sizes import ONE
 from optdsl.diagnostics import error
-from optdsl.ir import DECOMPOSITIONS, PRECISIONS, Expr, Level, Matrix, op
+from optdsl.ir import DECOMPOSITIONS, PRECISIONS, Const, Expr, Level, Matrix, op
 from optdsl.syntax import tree
 
-NAMES = (*DECOMPOSITIONS, *PRECISIONS, "eye", "first_columns", "sort")
+NAMES = (*DECOMPOSITIONS, *PRECISIONS, "eye", "first_columns", "solve_triangular", "sort", "triu")
 
 
 def call_on_matrices(
@@ -27,7 +27,19 @@ def call_on_matrices(
         case "sort":
             axis = elaborator.axis(arguments["axis"]) if "axis" in arguments else -1
             return [Matrix("take", (x, Matrix("order", (elaborator.matrix(arguments["by"], "'sort'"),))), axis)]
+        case "triu":
+            return [Matrix("upper", (x,))]
+        case "solve_triangular":
+            name = "solve_upper" if _is_upper(elaborator, arguments.get("upper")) else "solve_lower"
+            return [Matrix(name, (x, elaborator.matrix(arguments["b"], f"'{builtin}'")))]
     return _factors(elaborator, call, builtin, x) if builtin in DECOMPOSITIONS else [Matrix(builtin, (x,))]
+
+
+def _is_upper(elaborator: ExpressionElaborator, node: tree.Expression | None) -> bool:
+    known = Const(True) if node is None else elaborator.builder.known(elaborator.expr(node))
+    if node and known not in (Const(True), Const(False)):
+        raise error(node.span, "'upper' must be True or False", "to choose between the triangles, write an 'if'")
+    return known == Const(True)
 
 
 def _factors(elaborator: ExpressionElaborator, call: tree.Call, name: str, x: Expr) -> list[Expr]:

@@ -69,8 +69,8 @@ class Shapes:
         operands = node.operands
         rows, columns = first = self.of(operands[0], span, cases)
         match node.name:
-            case "expand" | "eye":
-                return operands[-2 if node.name == "expand" else 0], operands[-1]
+            case "expand" | "eye" | "randn":
+                return operands[0 if node.name == "eye" else -2], operands[-1]
             case "transpose":
                 return columns, rows
             case "first_columns":
@@ -87,10 +87,13 @@ class Shapes:
                     what = "column" if node.number == -1 else "row"
                     message = f"'by' must be one row, with a value for each {what} of {shapes[0]}, but is {shapes[1]}"
                     raise self._misfit(message, span, wrong)
-            case "eigh" if wrong := cases & ~self._sizes.equal(rows, columns):
-                raise self._misfit(
-                    f"'eigh' needs a square matrix, and this is {self._spelled(first, wrong)}", span, wrong
-                )
+            case "eigh":
+                self._require_square("eigh", first, span, cases)
+            case "solve_upper" | "solve_lower":
+                self._require_square("solve_triangular", first, span, cases)
+                known = self.of(operands[1], span, cases)
+                self._require(self._sizes.equal(rows, known[0]), "solve with", first, known, span, cases)
+                return known
             case name if name in REDUCTIONS:
                 return rows if node.number == -1 else ONE, columns if node.number == -2 else ONE
         return first
@@ -146,6 +149,11 @@ class Shapes:
     def _require(self, fitting: Cases, verb: str, a: Sides, b: Sides, span: Span, cases: Cases) -> None:
         if wrong := cases & ~fitting:
             message = f"this can't {verb} the shapes {self._spelled(a, wrong)} and {self._spelled(b, wrong)}"
+            raise self._misfit(message, span, wrong)
+
+    def _require_square(self, name: str, sides: Sides, span: Span, cases: Cases) -> None:
+        if wrong := cases & ~self._sizes.equal(*sides):
+            message = f"'{name}' needs a square matrix, and this is {self._spelled(sides, wrong)}"
             raise self._misfit(message, span, wrong)
 
     def _misfit(self, message: str, span: Span, wrong: Cases) -> SpecError:

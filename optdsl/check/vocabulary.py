@@ -38,7 +38,7 @@ BUILTINS = {
     "lerp": Signature(("start", "end", "weight")),
     "where": Signature(("condition", "a", "b")),
     "is_new": Signature(("state",)),
-    "randn": Signature(("x",)),
+    "randn": Signature(("x",), ("columns",)),
     "every": Signature(("n",)),
     "zeros": Signature(("x",), ("columns",)),
     "full": Signature(("x", "value")),
@@ -47,6 +47,8 @@ BUILTINS = {
     "eye": Signature(("size",)),
     "first_columns": Signature(("x", "count")),
     "sort": Signature(("x", "by"), ("axis",)),
+    "triu": Signature(("x",)),
+    "solve_triangular": Signature(("x", "b"), ("upper",)),
 }
 
 

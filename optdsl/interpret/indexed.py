@@ -19,6 +19,12 @@ def indexed(node: ir.Indexed, shape: tuple[int, ...], stream: int, step: int) ->
     return np.asarray((_mix(index + key, key) // 2**9 + 0.5) / 2**23)
 
 
+def normal(number: int, shape: tuple[int, ...], stream: int, step: int) -> Array:
+    """Standard normal noise, by the Box-Muller transform of the uniform streams `number` and `number + 1`."""
+    first, second = (indexed(ir.Indexed("uniform", number + at), shape, stream, step) for at in range(2))
+    return np.asarray(np.sqrt(-2 * np.log(first)) * np.cos(2 * math.pi * second))
+
+
 def stream_after(stream: int, calls: int) -> int:
     """The stream from which a method draws, once it has been called so many times."""
     return stream ^ int(_mix(np.asarray(calls, np.uint64)))

@@ -10,7 +10,7 @@ from optdsl import ir
 from optdsl.common.views import Seen, see, size_of
 from optdsl.interpret import matrices
 from optdsl.interpret.arithmetic import OPERATORS, REDUCTIONS, Array
-from optdsl.interpret.indexed import indexed
+from optdsl.interpret.indexed import indexed, normal
 from optdsl.interpret.matrices import Manner, Value
 
 Shape = tuple[int, ...]
@@ -122,6 +122,11 @@ class Machine:
         return matrices.rounded(function(*(each.data for each in operands)), operands, self._manner)
 
     def _apply(self, node: ir.Matrix) -> Value:
+        if ir.is_random_matrix(node):
+            step, *sides = (int(self.value(each)) for each in node.operands)
+            return Value(
+                normal(node.number or 0, (*self._shape[:-2], *sides), int(self._givens["stream"]), step), "work"
+            )
         return matrices.apply(node, list(map(self._typed, node.operands)), self._shape[:-2], self._manner)
 
     def _repeat(self, loop: ir.Loop) -> Value:

@@ -102,6 +102,16 @@ def _total(name: str, x: Array, axis: Any) -> Any:
     return total * scale
 
 
+def _solved(triangle: Array, known: Array) -> Array:
+    """The solution for each matrix. It is NaN where an operand is not finite, or the diagonal has a zero."""
+    is_finite = np.isfinite(np.concatenate([triangle, known], -1)).all((-2, -1))
+    is_sound = (is_finite & triangle.diagonal(0, -2, -1).all(-1))[..., None, None]
+    result, size = np.zeros(known.shape), triangle.shape[-1]
+    for row in (slice(at, at + 1) for at in reversed(range(size))):
+        result[..., row, :] = (known[..., row, :] - triangle[..., row, :] @ result) / triangle[..., row, row]
+    return np.where(is_sound, result, np.nan)
+
+
 def _swapped(x: Array) -> Array:
     return x.swapaxes(-1, -2)
 
@@ -122,6 +132,9 @@ _ROUNDINGS: dict[str | None, Callable[[Array], Array]] = {
 _OPERATIONS: dict[str, Callable[..., Any]] = {
     "transpose": _swapped,
     "upper": np.triu,
+    "solve_upper": lambda x, b: _solved(np.triu(x), b),
+    # With its equations and its unknowns in reverse order, a lower triangle is an upper one.
+    "solve_lower": lambda x, b: np.flip(_solved(np.flip(np.tril(x), (-2, -1)), np.flip(b, -2)), -2),
     "product": np.matmul,
     "add_product": lambda beta, base, alpha, left, right: beta * base + alpha * (left @ right),
     "first_columns": lambda x, count: x[..., : max(0, int(count))],

@@ -195,6 +195,8 @@ class Matrix:
     - `at_level(x)` is `x` at `level`, whose shape it has. Below the shaped level it has the working precision.
     - `expand(x, rows, columns)`, `eye(size)`, `transpose(x)`, `upper(x)` and `first_columns(x, count)`.
     - `product(x, y)`, and `add_product(beta, base, alpha, x, y)`, which rounds `beta * base + alpha * (x @ y)` once.
+    - `solve_upper(x, b)` and `solve_lower(x, b)` give the `y` for which that triangle of `x`, times `y`, is `b`.
+    - `randn(step, rows, columns)` is normal noise, from the uniform streams `number` and `number + 1`.
     - One of `PRECISIONS` rounds its operand. An operation whose matrices all have one of them rounds its result to it.
     - One of `REDUCTIONS`, along axis `number`, or along both.
     - One of `DECOMPOSITIONS`, and a `Loop`, have several results, of which `item(results)` takes the `number`th.
@@ -260,6 +262,10 @@ def size_at(level: Level) -> Expr:
         return Const(1.0) if level.is_scalar else Given("numel")
     side = {Level.ROW: "rows", Level.COLUMN: "columns"}.get(level)
     return op("mul", Given("batch"), Given(side)) if side else Given("batch")
+
+
+def is_random_matrix(expr: Expr) -> bool:
+    return isinstance(expr, Matrix) and expr.name == "randn"
 
 
 def children(expr: Expr) -> tuple[Expr, ...]:

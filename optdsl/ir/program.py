@@ -15,7 +15,19 @@ from typing import Any, Literal
 
 from optdsl.common.views import View
 from optdsl.diagnostics.source import Source, Span
-from optdsl.ir.expressions import Const, Expr, Indexed, Load, Loop, Shared, Sides, Var, variables, walk
+from optdsl.ir.expressions import (
+    Const,
+    Expr,
+    Indexed,
+    Load,
+    Loop,
+    Shared,
+    Sides,
+    Var,
+    is_random_matrix,
+    variables,
+    walk,
+)
 from optdsl.ir.levels import Level, Scope
 
 
@@ -336,7 +348,7 @@ def draws_noise(variant: Variant) -> bool:
     """Noise that is only in a state's first value doesn't count."""
     wanted = (var for store in (*variant.stores, *variant.terms) for var in store.reads)
     nodes = (node for statement in needed(variant.body, wanted) for node in walk(statement.value))
-    return any(isinstance(node, Indexed) and node.kind == "uniform" for node in nodes)
+    return any(is_random_matrix(node) or (isinstance(node, Indexed) and node.kind == "uniform") for node in nodes)
 
 
 def reads_grad(block: Program) -> bool:

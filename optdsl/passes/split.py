@@ -16,7 +16,6 @@ from optdsl.ir import (
     Guard,
     Level,
     Load,
-    Matrix,
     OptionValue,
     Program,
     Reduce,
@@ -153,7 +152,7 @@ class _Splitter:
                 body, stores = body + made, [*stores, store]
         body = list(
             needed(
-                _group_first([*_with_lazy_identities(body), *self._conditions]),
+                _group_first([*_with_lazy_first_values(body, self._variant.states), *self._conditions]),
                 (var for each in stores for var in each.reads),
             )
         )
@@ -210,11 +209,12 @@ class _Splitter:
         return prune(replace(outer, name=name, body=tuple(body), stores=tuple(stores)))
 
 
-def _with_lazy_identities(body: Sequence[Assign]) -> list[Assign]:
-    """One that is a state's first value is then made only in the step that selects it."""
-    eyes: dict[Expr, Expr] = {x.var: x.value for x in body if isinstance(x.value, Matrix) and x.value.name == "eye"}
+def _with_lazy_first_values(body: Sequence[Assign], states: Sequence[State]) -> list[Assign]:
+    """Moves each matrix that a state starts from into its select, so that only the state's first step makes it."""
+    firsts = {state.first for state in states if state.level is Level.SHAPED}
+    values: dict[Expr, Expr] = {x.var: x.value for x in body if x.var in firsts and x.var.level is Level.SHAPED}
     return [
-        replace(each, value=map_children(each.value, lambda side: eyes.get(side, side)))
+        replace(each, value=map_children(each.value, lambda side: values.get(side, side)))
         if isinstance(each.value, Select)
         else each
         for each in body

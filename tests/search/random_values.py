@@ -60,6 +60,8 @@ PRODUCTS = (
     "squashed({})",
     "tabled({})",
     "narrowed({}, width)",
+    "sketched({}, width)",
+    "solved({})",
     "sort({}, by=mean(grad, axis=-2))",
 )
 FUNCTIONS = """\
@@ -103,6 +105,14 @@ def tabled(x):
 def narrowed(x, count):
     y = first_columns(tanh(x), count)
     return tanh(y @ y.T @ x / 9)
+
+def sketched(x, count):
+    y = randn(x.shape[-2], count)
+    return tanh(y @ (y.T @ x) / 9 + 0.1 * randn(x.shape[-2], x.shape[-1]))
+
+def solved(x):
+    y = tanh(x @ x.T) / x.shape[-2] + 2 * eye(x.shape[-2])
+    return solve_triangular(y, triu(x)) + solve_triangular(y, x, upper=False)
 
 def in_bfloat16(x):
     return bfloat16(x) @ bfloat16(x).T @ bfloat16(x) / 20

@@ -32,6 +32,7 @@ from optdsl.ir import (
     Type,
     Var,
     assigned,
+    is_random_matrix,
     needed,
     op,
     reads_grad,
@@ -309,7 +310,7 @@ def _stage(stage: MatrixStage, before: Unit) -> str:
         guard=_guard(before, stage),
         flags=_unless((), tuple(map(before.group_values.__getitem__, stage.flags))),
         reads_host=_unless(False, stage.reads_host),
-        spans_batch=_unless(False, any(isinstance(node, Reduce) and node.axis is None for node in nodes)),
+        spans_batch=_unless(False, any(is_random_matrix(x) or (isinstance(x, Reduce) and not x.axis) for x in nodes)),
     )
 
 

@@ -183,6 +183,8 @@ class _Printer:
             case Matrix("item", (results,), int(number)):
                 loop = self._loops.get(results)
                 return self._names[loop.carried[number].var] if loop else f"{self._spell(results)}[{number}]"
+            case Matrix("randn", operands, number):  # The step must not be narrowed to the working dtype.
+                return f"stack.randn({number}, {', '.join(map(self._spell, operands))})"
             case Matrix(name, (operand,)) if name in _METHODS:
                 return f"{self._spell(operand, ATOM)}.{_METHODS[name]}"
         assert isinstance(expr, Matrix)

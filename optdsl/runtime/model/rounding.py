@@ -75,6 +75,11 @@ class Draws:
         shift, bits = (LOW_INDEX_BITS, 32 - LOW_INDEX_BITS) if kind == "high" else (0, LOW_INDEX_BITS)
         return (self._indices(like) >> shift).bitwise_and_(2**bits - 1).to(like.dtype)
 
+    def normal(self, number: int, like: Tensor) -> Tensor:
+        """Standard normal noise, by the Box-Muller transform of the uniform streams `number` and `number + 1`."""
+        radius, angle = (self.indexed("uniform", number + at, like) for at in range(2))
+        return radius.log_().mul_(-2.0).sqrt_().mul_(angle.mul_(2 * torch.pi).cos_())
+
     def for_rounding(self, grad: Tensor, is_update: bool) -> "Noise":
         """The words for rounding. They are made at once, since `grad` may be a parameter that is about to change."""
         x = (self._indices(grad) * _signed(GOLDEN)).add_(self._key(int(not is_update)))

@@ -185,7 +185,7 @@ class MatrixStage:
     guard: Guard = ()
     flags: tuple[str, ...] = ()  # The flags that it branches on and that may depend on a tensor.
     reads_host: bool = False  # Whether it takes its scalars as numbers, and can't be captured.
-    spans_batch: bool = False  # Whether one matrix's result depends on others of its parameter.
+    spans_batch: bool = False  # Whether a matrix's result depends on others of its parameter, or on its index.
 
 
 @dataclass(frozen=True, eq=False)

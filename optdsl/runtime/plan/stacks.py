@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch
+from optdsl.runtime.backends.base import FIRST_ADDRESS, STREAM, Batch
 from optdsl.runtime.backends.torch.operands import Operands
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import is_capturing
@@ -89,7 +89,8 @@ class Stack:
         if key.is_stage_general:
             zeros = like.new_zeros(()).expand(count, *home.seen.shapes[0])
             inputs = dict.fromkeys(self.stage.inputs, zeros) | dict(inputs)
-        operands = Operands(count, home.seen, like, inputs, states, scalars, key.settings.differentiable, batch.skip)
+        differentiable, streams = key.settings.differentiable, batch.words[places, STREAM].tolist()
+        operands = Operands(count, home.seen, like, inputs, states, scalars, differentiable, batch.skip, streams)
         has_autocast = torch.amp.is_autocast_available(key.device.type)
         with torch.autocast(key.device.type, enabled=False) if has_autocast else nullcontext():
             getattr(key.rule.module("routines"), name)(batch.scalars.options[0], operands)

@@ -97,6 +97,20 @@ norm, rms = partial(_root, sum), partial(_root, mean)
 upper = torch.triu
 
 
+def _solve(x: Tensor, known: Tensor, upper: bool) -> Tensor:
+    """Solves with one triangle of each matrix. Where there is no solution libraries differ, so this gives NaN."""
+    dtype = torch.promote_types(x.dtype, known.dtype)
+    work = torch.promote_types(dtype, torch.float32)  # No library solves in 16 bits.
+    triangle, known = (x.triu() if upper else x.tril()).to(work), known.to(work)
+    checks = triangle.isfinite(), known.isfinite(), triangle.diagonal(0, -2, -1).unsqueeze(-1) != 0
+    is_solvable = reduce(torch.logical_and, (each.all((-2, -1), keepdim=True) for each in checks))
+    result = torch.linalg.solve_triangular(triangle.where(is_solvable, 1), known.where(is_solvable, 0), upper=upper)
+    return torch.where(is_solvable, result, torch.nan).to(dtype)
+
+
+solve_upper, solve_lower = partial(_solve, upper=True), partial(_solve, upper=False)
+
+
 def widened(total: Tensor) -> Tensor:
     """A total of each tensor, in the dtype in which scalars are computed on its device."""
     return total.to(memory.widest_float(total.device))

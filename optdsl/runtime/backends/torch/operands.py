@@ -9,6 +9,7 @@ from torch import Tensor
 
 from optdsl.common.views import Seen
 from optdsl.runtime.backends.torch import matrices, ops
+from optdsl.runtime.model.rounding import Draws
 from optdsl.runtime.model.view import as_matrices, level_shape
 
 
@@ -22,6 +23,7 @@ class Operands:
     scalars: Mapping[str, ops.Value]
     differentiable: bool
     skip: Tensor | None  # If it is nonzero, no state may change.
+    streams: Sequence[int]  # Each parameter's stream of random bits.
     _loaded: dict[str, Tensor] = field(default_factory=dict)
     _stored: dict[str, Tensor] = field(default_factory=dict)
 
@@ -57,6 +59,12 @@ class Operands:
 
     def eye(self, size: float) -> Tensor:
         return self.expand(torch.eye(int(size), dtype=self.like.dtype, device=self.like.device), size, size)
+
+    def randn(self, number: int, step: ops.Value, rows: float, columns: float) -> Tensor:
+        """Each parameter's own noise. `step` is one number for the whole stack, or a tensor with one for each."""
+        like = self.expand(0.0, rows, columns)[0]
+        steps = step.flatten() if isinstance(step, Tensor) else [step] * self.count
+        return stacked([Draws(*each).normal(number, like) for each in zip(self.streams, steps, strict=True)])
 
     def finish(self, outputs: Sequence[str]) -> dict[str, Tensor]:
         """Writes the states, and gives the outputs. One that was not computed is zeros."""
