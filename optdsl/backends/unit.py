@@ -22,6 +22,7 @@ class Unit:
     stage: MatrixStage | None = None
     before: Unit | None = None  # The last part stands for the variant, and has the other.
     advances: bool = True  # Whether it is the last part of the update, which counts the step.
+    frame: str | None = None  # Whose rows it works on, if not the parameter's: see the runtime's `Part`.
 
     @property
     def parts(self) -> list[Unit]:

@@ -2,7 +2,7 @@
 
 from functools import partial, reduce
 
-from optdsl.check import indexed, sharing
+from optdsl.check import indexed, neurons, sharing
 from optdsl.check.context import FIRST_VALUE, STATE_SHAPE
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.vocabulary import BUILTINS
@@ -42,6 +42,9 @@ def call_builtin(
             return indexed.randn(elaborator, call, level)
         case "every":
             return indexed.every(elaborator, arguments["n"])
+        case _ if neurons.is_neuron(arguments.get("per")):
+            value, axes = neurons.operand_and_axes(elaborator, builtin, arguments)
+            return _along(elaborator, call, builtin, value, axes) if axes else _of_one_term(builtin, value)
         case _ if "per" in arguments:
             return sharing.total(elaborator, call, builtin, arguments)
         case _ if builtin in REDUCTIONS:
@@ -98,13 +101,24 @@ def _reduction(elaborator: ExpressionElaborator, call: tree.Call, name: str, arg
         value = Matrix(name, (value,), axes[0] if len(axes) == 1 else None)
         # Each of these reductions, of its own results for parts of one size, gives that of the whole.
         return Reduce(name, elaborator.narrowed(value, call.span), None) if axes == (None,) else value
+    neurons.check_axes(elaborator, value, axes, call.span)
+    return _along(elaborator, call, name, value, axes)
+
+
+def _along(
+    elaborator: ExpressionElaborator, call: tree.Call, name: str, value: Expr, axes: tuple[int | None, ...]
+) -> Expr:
     for axis in axes:
         if (level := value.level.reduced(axis)) is value.level:
-            value = op("abs", value) if name in ("rms", "norm") else value
+            value = _of_one_term(name, value)
         else:
             _check_condition(elaborator, call, level)
             value = Reduce(name, value, axis)
     return value
+
+
+def _of_one_term(name: str, value: Expr) -> Expr:
+    return op("abs", value) if name in ("rms", "norm") else value
 
 
 def _check_condition(elaborator: ExpressionElaborator, call: tree.Call, level: Level) -> None:

@@ -15,6 +15,7 @@ from optdsl.diagnostics import Log, limits
 from optdsl.diagnostics.source import Span
 from optdsl.ir import Field, Level, Total
 from optdsl.ir.program import fields_of
+from optdsl.syntax import tree
 
 
 @dataclass(frozen=True)
@@ -100,6 +101,10 @@ class Context:
     @cached_property
     def fields(self) -> dict[str, Field]:
         return {each.name: each for each in fields_of(self.outline.options.values())}
+
+    @cached_property
+    def has_views(self) -> bool:
+        return tree.contains(self.outline.layers[0].optimizer.body, tree.View)
 
     @cached_property
     def sizes(self) -> Sizes:

@@ -5,11 +5,8 @@ import math
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.common.interface import LOW_INDEX_BITS
 from optdsl.diagnostics import error
-from optdsl.ir import Const, Expr, Given, Indexed, Level, Matrix, OptionValue, Reduce, Sides, op
+from optdsl.ir import Const, Expr, Given, Indexed, Level, Matrix, OptionValue, Reduce, Sides, count_of, op
 from optdsl.syntax import tree
-
-_AXES = {Level.ROW: (-1,), Level.COLUMN: (-2,), Level.MATRIX: (-1, -2), Level.ELEMENT: ()}
-_COUNTS = {-1: "columns", -2: "rows", None: "numel"}
 
 
 def randn(elaborator: ExpressionElaborator, call: tree.Call, level: Level) -> Expr:
@@ -17,8 +14,8 @@ def randn(elaborator: ExpressionElaborator, call: tree.Call, level: Level) -> Ex
     number = _first_stream(elaborator, call)
     radius = op("sqrt", op("mul", Const(-2.0), op("log", Indexed("uniform", number))))
     noise: Expr = op("mul", radius, op("cos", op("mul", Const(2 * math.pi), Indexed("uniform", number + 1))))
-    for axis in _AXES.get(level, (None,)):
-        noise = op("mul", Reduce("sum", noise, axis), op("rsqrt", Given(_COUNTS[axis])))
+    for axis in level.reduced_axes:
+        noise = op("mul", total := Reduce("sum", noise, axis), op("rsqrt", count_of(total)))
     return elaborator.builder.assign("noise", noise, call.span)
 
 

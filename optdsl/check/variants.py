@@ -4,6 +4,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 
 from optdsl.check import context as places
+from optdsl.check import neurons
 from optdsl.check.builder import Side
 from optdsl.check.builtins import filled
 from optdsl.check.context import Context, Frame, Scope, Unset
@@ -19,6 +20,7 @@ from optdsl.common.interface import IDLE
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
 from optdsl.ir import (
+    SQUEEZABLE,
     Assign,
     Broadcast,
     Const,
@@ -58,6 +60,8 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
         rank += 1
     variants = tuple(_variant(code, ranks, context.top_rank) for code, ranks in ranks_of.items())
     _check_shared_alike(variants, assigned, context.log)
+    if context.has_views:
+        neurons.refuse_beside_rows(variants, context.log)
     return variants
 
 
@@ -240,7 +244,7 @@ class _RankElaborator(Elaborator):
         squeezed = self._arguments("squeeze", statement.value)
         node = squeezed["x"] if squeezed else statement.value
         level, sides, first = self._first_value(node, f"initial_{name}")
-        if squeezed and level not in (Level.ROW, Level.COLUMN):
+        if squeezed and level not in SQUEEZABLE:
             found = "another shape" if level is Level.SHAPED else f"one per {level}"
             message = f"'squeeze' needs one value per row or per column, but this has {found}"
             raise error(statement.value.span, message, "leave out 'squeeze'")
@@ -296,6 +300,7 @@ class _RankElaborator(Elaborator):
 def _reduce_to(level: Level) -> str:
     reduction = {
         Level.TENSOR: "mean(x)",
+        Level.NEURON: "mean(x, per=neuron)",
         Level.MATRIX: "mean(mean(x, axis=-1), axis=-2)",
         Level.ROW: "mean(x, axis=-1)",
         Level.COLUMN: "mean(x, axis=-2)",

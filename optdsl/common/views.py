@@ -65,6 +65,16 @@ class Seen(NamedTuple):
         return self._replace(shapes=tuple((each[0] // self.shapes[0][0] * count, *each[1:]) for each in self.shapes))
 
 
+def by_neuron(shape: Shape) -> Seen:
+    """A tensor as one matrix, with a row for each neuron. A scalar is one neuron."""
+    return Seen((shape, (math.prod(shape[:1]), math.prod(shape[1:]))), (False,))
+
+
+def neuron_shape(shape: Shape) -> Shape:
+    """The shape of a value for each neuron."""
+    return (*shape[:1], *(1 for _ in shape[1:]))
+
+
 def _follow(array: Any, shapes: Sequence[Shape], transposes: Sequence[bool]) -> Any:
     leading = array.shape[: array.ndim - len(shapes[0])]
     for shape, swaps in zip(shapes[1:], transposes, strict=True):
@@ -109,8 +119,10 @@ def _filled(sizes: Sequence[float | None], numel: int) -> Shape | None:
 
 
 def size_of(shape: Shape, which: str | int) -> float:
-    """That of an axis, which is NaN if there is none, or the "batch", "rows", "columns" or "numel"."""
+    """That of an axis, which is NaN if there is none, or the "batch", "rows", "columns", "neurons" or "numel"."""
     if isinstance(which, int):
         return float(shape[which]) if -len(shape) <= which < len(shape) else math.nan
+    if which == "neurons":
+        return float(math.prod(shape[:1]))
     *batch, rows, columns = (1, 1, *shape)
     return float({"batch": math.prod(batch), "rows": rows, "columns": columns, "numel": math.prod(shape)}[which])

@@ -12,8 +12,8 @@ from optdsl.backends.triton import print_triton
 from optdsl.backends.unit import Unit
 from optdsl.common.interface import INTERFACE
 from optdsl.compiler.header import header, without_header
-from optdsl.ir import Program, Variant
-from optdsl.passes import lower
+from optdsl.ir import Level, Program, Variant
+from optdsl.passes import lower, neurons
 from optdsl.passes.family import Family, family_of
 from optdsl.passes.split import split
 from optdsl.schedule import schedule
@@ -29,8 +29,13 @@ def units_of(program: Program | Family) -> list[Unit]:
 def _unit(checked: Variant, lowered: Variant, program: Program) -> Unit:
     parts = split(lowered, program)
     whole, last, stage = parts.whole, parts.last, parts.stage
-    before = Unit(checked, stage.before, schedule(stage.before), whole, stage, advances=False) if stage else None
-    return Unit(checked, last, schedule(last), whole, stage, before, program.advances)
+
+    def unit_of(part: Variant, before: Unit | None, advances: bool) -> Unit:
+        frame = "neurons" if Level.NEURON in neurons.levels_in(part) else None
+        part = neurons.as_rows(part) if frame else part
+        return Unit(checked, part, schedule(part), whole, stage, before, advances, frame)
+
+    return unit_of(last, unit_of(stage.before, None, advances=False) if stage else None, program.advances)
 
 
 def generate(program: Program, spec_path: str) -> dict[str, str]:

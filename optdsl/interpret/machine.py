@@ -7,7 +7,7 @@ from typing import Any, assert_never
 import numpy as np
 
 from optdsl import ir
-from optdsl.common.views import Seen, see, size_of
+from optdsl.common.views import Seen, by_neuron, neuron_shape, see, size_of
 from optdsl.interpret import matrices
 from optdsl.interpret.arithmetic import OPERATORS, REDUCTIONS, Array
 from optdsl.interpret.indexed import indexed, normal
@@ -41,11 +41,13 @@ def seen_as(program: ir.Program, settings: Mapping[str, Any], shape: Shape) -> S
 
 
 @lru_cache
-def _shape_at(level: ir.Level, shape: Shape) -> Shape:
+def _shape_at(level: ir.Level, seen: Seen) -> Shape:
     """The shape of a value, with its reduced axes kept."""
     if level.is_scalar:
         return ()
-    axes = range(-len(shape), 0)
+    if level is ir.Level.NEURON:
+        return neuron_shape(seen.shapes[0])
+    axes = range(-len(shape := seen.shape), 0)
     return tuple(shape[axis] if axis < -2 or level.has_axis(axis) else 1 for axis in axes)
 
 
@@ -99,9 +101,21 @@ class Machine:
         """An array of exactly the shape that the expression's level has."""
         if expr.level is ir.Level.SHAPED:
             return np.asarray(self._typed(expr).data)
-        value, shape = np.asarray(self._compute(expr)), _shape_at(expr.level, self._shape)
+        value, shape = np.asarray(self._compute(expr)), _shape_at(expr.level, self._seen)
         # Broadcasting is most of the time that a small array takes.
         return value if value.shape == shape else np.broadcast_to(value, shape)
+
+    def _operand(self, expr: ir.Expr, level: ir.Level) -> Array:
+        """A value that broadcasts to `level`. Neurons lie along the parameter's own axes, and not those of a view."""
+        value = self.value(expr)
+        if expr.level is ir.Level.NEURON and level is ir.Level.ELEMENT:
+            value = self._seen.of(np.broadcast_to(value, self._seen.shapes[0]))
+        return value
+
+    def _per_neuron(self, reduction: ir.Reduce) -> Array:
+        value = self.value(reduction.operand)
+        own = self._seen.undo(value) if reduction.operand.level is ir.Level.ELEMENT else value
+        return np.reshape(REDUCTIONS[reduction.name](by_neuron(own.shape).of(own), -1), neuron_shape(own.shape))
 
     def _typed(self, expr: ir.Expr) -> Value:
         match expr:
@@ -162,7 +176,7 @@ class Machine:
             value = self.value(ir.Load(slot, state.level if state else ir.Level.ELEMENT))
         if state is None or state.level is ir.Level.ELEMENT:
             value = self._seen.undo(value)
-        return np.array(np.squeeze(value, _reduced_axis(state)) if state and state.squeezed else value)
+        return np.array(np.squeeze(value, self._squeezed_axes(state)) if state and state.squeezed else value)
 
     def _compute(self, expr: ir.Expr) -> Any:
         match expr:
@@ -176,7 +190,7 @@ class Machine:
                 setting = self._settings[expr.name]
                 return setting is None if expr.value is None else setting == expr.value
             case ir.Given() if expr.is_size:
-                shape = self._seen.shapes[0 if expr.name == "own_shape" else -1]
+                shape = self._seen.shapes[0 if expr.is_before_views else -1]
                 return size_of(shape, expr.name if expr.axis is None else expr.axis)
             case ir.Given():
                 return float(self._givens[expr.name])
@@ -193,13 +207,15 @@ class Machine:
                 decider = self.value(left)
                 return decider if decider == (expr.name == "or") else self.value(right)
             case ir.Op():
-                return OPERATORS[expr.name](*map(self.value, expr.operands))
+                return OPERATORS[expr.name](*(self._operand(each, expr.level) for each in expr.operands))
             case ir.Select() if expr.test.level.is_scalar:
-                return self.value(expr.then if self.value(expr.test) else expr.otherwise)
+                return self._operand(expr.then if self.value(expr.test) else expr.otherwise, expr.level)
             case ir.Select():
-                return np.where(self.value(expr.test), self.value(expr.then), self.value(expr.otherwise))
+                return np.where(*(self._operand(each, expr.level) for each in ir.children(expr)))
             case ir.Broadcast():
-                return self.value(expr.operand)
+                return self._operand(expr.operand, expr.level)
+            case ir.Reduce(axis=ir.PER_NEURON):
+                return self._per_neuron(expr)
             case ir.Reduce():
                 return REDUCTIONS[expr.name](self.value(expr.operand), expr.axis)
             case ir.Matrix() | ir.Loop():
@@ -215,16 +231,17 @@ class Machine:
     def _load(self, load: ir.Load) -> Array:
         state = self._states.get(load.slot)
         sides = [int(self.value(each)) for each in state.sides] if state and state.sides else None
-        shape = (*self._shape[:-2], *sides) if sides else _shape_at(load.level, self._shape)
+        shape = (*self._shape[:-2], *sides) if sides else _shape_at(load.level, self._seen)
         if state and load.slot not in self._slots:
             is_computed = isinstance(state.first, ir.Const) or state.first in self._values
-            return np.broadcast_to(self.value(state.first) if is_computed else 0.0, shape)
+            return np.broadcast_to(self._operand(state.first, load.level) if is_computed else 0.0, shape)
         value = np.asarray(self._slots[load.slot], np.float64)
-        kept = np.expand_dims(value, _reduced_axis(state)) if state and state.squeezed else value
+        kept = np.expand_dims(value, self._squeezed_axes(state)) if state and state.squeezed else value
         if kept.shape != (self._seen.shapes[0] if load.level is ir.Level.ELEMENT else shape):
             raise ValueError(f"the state '{load.slot}' has the shape {value.shape}, which does not fit")
         return self._seen.of(kept) if load.level is ir.Level.ELEMENT else kept
 
-
-def _reduced_axis(state: ir.State) -> int:
-    return -1 if state.level is ir.Level.ROW else -2
+    def _squeezed_axes(self, state: ir.State) -> tuple[int, ...]:
+        if state.level is ir.Level.NEURON:
+            return tuple(range(1, len(self._seen.shapes[0])))
+        return (-1 if state.level is ir.Level.ROW else -2,)

@@ -20,6 +20,7 @@ from optdsl.ir.expressions import (
     Sides,
     Var,
     children,
+    count_of,
     is_random_matrix,
     map_children,
     op,
@@ -28,7 +29,7 @@ from optdsl.ir.expressions import (
     variables,
     walk,
 )
-from optdsl.ir.levels import Level, Scope, join
+from optdsl.ir.levels import PER_NEURON, SQUEEZABLE, Level, Scope, join
 from optdsl.ir.operators import BASIC_REDUCTIONS, DECOMPOSITIONS, OPERATORS, PRECISIONS, REDUCTIONS, Type
 from optdsl.ir.program import (
     Alias,
@@ -64,8 +65,10 @@ __all__ = [
     "BASIC_REDUCTIONS",
     "DECOMPOSITIONS",
     "OPERATORS",
+    "PER_NEURON",
     "PRECISIONS",
     "REDUCTIONS",
+    "SQUEEZABLE",
     "Alias",
     "Assign",
     "Broadcast",
@@ -109,6 +112,7 @@ __all__ = [
     "Variant",
     "assigned",
     "children",
+    "count_of",
     "draws_noise",
     "is_random_matrix",
     "join",

@@ -69,7 +69,7 @@ class Given:
     """A fact about the parameter.
 
     Specs name `machine_eps`, `ndim`, `step`, `numel`, and `shape` and `own_shape`, which have an `axis`. The passes
-    add `batch`, `rows` and `columns`, the sizes of the parameter as a batch of matrices.
+    add `batch`, `rows` and `columns`, the sizes of the parameter as a batch of matrices, and `neurons`.
 
     A kernel reads a size from its table. A static one is the host's, which then keeps parameters of each shape apart.
     """
@@ -82,6 +82,10 @@ class Given:
     @property
     def level(self) -> Level:
         return Level.GROUP if self.is_static or self.name in ("machine_eps", "ndim") else Level.TENSOR
+
+    @property
+    def is_before_views(self) -> bool:
+        return self.name in ("own_shape", "neurons")
 
     @property
     def is_size(self) -> bool:
@@ -260,8 +264,18 @@ def size_at(level: Level) -> Expr:
     """How many values of a level one parameter has."""
     if level.is_scalar or level is Level.ELEMENT:
         return Const(1.0) if level.is_scalar else Given("numel")
+    if level is Level.NEURON:
+        return Given("neurons")
     side = {Level.ROW: "rows", Level.COLUMN: "columns"}.get(level)
     return op("mul", Given("batch"), Given(side)) if side else Given("batch")
+
+
+def count_of(reduction: Reduce) -> Expr:
+    """How many terms each result of a reduction has."""
+    if reduction.axis in (-1, -2):
+        return Given("columns" if reduction.axis == -1 else "rows")
+    terms = size_at(reduction.operand.level)
+    return terms if reduction.axis is None else op("div", terms, Given("neurons"))
 
 
 def is_random_matrix(expr: Expr) -> bool:

@@ -4,18 +4,24 @@ from __future__ import annotations
 
 from enum import Enum, IntEnum
 
+# Stands as the axis of a reduction that keeps only the parameter's first one.
+PER_NEURON = 0
+
 
 class Level(Enum):
     """Each member is the set of things that a value may vary with. They are listed coarsest first."""
 
     GROUP = frozenset[str]()
     TENSOR = frozenset({"tensor"})
-    MATRIX = frozenset({"tensor", "batch"})
-    ROW = frozenset({"tensor", "batch", "rows"})
-    COLUMN = frozenset({"tensor", "batch", "columns"})
-    ELEMENT = frozenset({"tensor", "batch", "rows", "columns"})
+    # One value for each slice along the parameter's own first axis. Without views it is used from rank 3 up, where
+    # a slice is whole matrices. With views, the checker keeps it apart from the three levels that follow.
+    NEURON = frozenset({"tensor", "neurons"})
+    MATRIX = frozenset({"tensor", "neurons", "batch"})
+    ROW = frozenset({"tensor", "neurons", "batch", "rows"})
+    COLUMN = frozenset({"tensor", "neurons", "batch", "columns"})
+    ELEMENT = frozenset({"tensor", "neurons", "batch", "rows", "columns"})
     # A matrix of any sizes for each matrix of the batch. No kernel sees one.
-    SHAPED = frozenset({"tensor", "batch", "rows", "columns", "sizes"})
+    SHAPED = frozenset({"tensor", "neurons", "batch", "rows", "columns", "sizes"})
 
     def __str__(self) -> str:
         return self.name.lower()
@@ -33,10 +39,19 @@ class Level(Enum):
         """Whether values vary along axis -1 or -2. If not, that axis has size 1."""
         return _AXES[axis] in self.value
 
+    @property
+    def reduced_axes(self) -> tuple[int | None, ...]:
+        """The axes of the reductions that take a full-size value to this level."""
+        if self in (Level.GROUP, Level.TENSOR, Level.NEURON):
+            return (PER_NEURON if self is Level.NEURON else None,)
+        return tuple(axis for axis in _AXES if not self.has_axis(axis))
+
     def reduced(self, axis: int | None) -> Level:
-        """The level left by reducing along axis -1 or -2, or along every axis."""
+        """The level left by reducing along axis -1 or -2, to each neuron, or along every axis."""
         if axis is None:
             return Level.GROUP if self is Level.GROUP else Level.TENSOR
+        if axis == PER_NEURON:
+            return Level(self.value & Level.NEURON.value)
         return Level(self.value - {_AXES[axis]})
 
 
@@ -51,6 +66,8 @@ class Scope(IntEnum):
         return self.name.lower()
 
 
+# The levels whose states may be stored without their reduced axes.
+SQUEEZABLE = (Level.NEURON, Level.ROW, Level.COLUMN)
 _AXES = {-1: "columns", -2: "rows"}
 
 

@@ -22,6 +22,7 @@ from optdsl.ir.expressions import (
     Shared,
     Var,
 )
+from optdsl.ir.levels import PER_NEURON
 from optdsl.ir.operators import Type
 from optdsl.ir.program import Assign, Field, Formula, Guard, Option, Program, Variant
 
@@ -78,7 +79,7 @@ def format_expr(expr: Expr) -> str:
         case Broadcast():
             return f"broadcast({format_expr(expr.operand)}, {expr.level})"
         case Reduce():
-            axis = "" if expr.axis is None else f", axis={expr.axis}"
+            axis = {None: "", PER_NEURON: ", per=neuron"}.get(expr.axis, f", axis={expr.axis}")
             return f"{expr.name}({format_expr(expr.operand)}{axis})"
     assert_never(expr)
 

@@ -21,12 +21,14 @@ from optdsl.ir.expressions import (
     Var,
     children,
 )
-from optdsl.ir.levels import Level
+from optdsl.ir.levels import PER_NEURON, SQUEEZABLE, Level
 from optdsl.ir.operators import OPERATORS, REDUCTIONS, Type
 from optdsl.ir.printer import format_assign, format_expr
 from optdsl.ir.program import Assign, Field, Formula, Guard, Program, State, Variant, static_part, with_loops
 
-_GIVENS = frozenset({"machine_eps", "ndim", "step", "numel", "shape", "own_shape", "batch", "rows", "columns"})
+_GIVENS = frozenset(
+    {"machine_eps", "ndim", "step", "numel", "shape", "own_shape", "batch", "rows", "columns", "neurons"}
+)
 _MAXIMIZE = Field("maximize", "bool")
 _GRAD_SCALE = Field(GRAD_SCALE, "float", optional=True)
 
@@ -113,7 +115,7 @@ class _Verifier:
         self.expect((state.level is Level.SHAPED) == bool(state.sides), f"state {name} has the wrong sides")
         self.expect(state.level is not Level.GROUP, f"state {name} has the group level")
         self.expect(static_part(state.guard) == state.guard, f"the guard of state {name} is not static")
-        self.expect(not state.squeezed or state.level in (Level.ROW, Level.COLUMN), f"{name} can't be squeezed")
+        self.expect(not state.squeezed or state.level in SQUEEZABLE, f"{name} can't be squeezed")
         fits = state.first.type is Type.REAL and state.level.covers(state.first.level)
         self.expect(fits, f"the first value of {name} does not fit it")
         self._guard(state.guard)
@@ -213,11 +215,12 @@ class _Verifier:
             case Broadcast():
                 self.expect(expr.level.covers(expr.operand.level), "a broadcast is to a coarser level")
             case Reduce():
-                self.expect(expr.name in REDUCTIONS and expr.axis in (None, -1, -2), "there is no such reduction")
+                is_known = expr.name in REDUCTIONS and expr.axis in (None, PER_NEURON, -1, -2)
+                self.expect(is_known, "there is no such reduction")
                 self.expect(expr.operand.type is Type.REAL, "a truth value is reduced")
                 self.expect(expr.operand.level is not Level.SHAPED, "a shaped value is reduced as an element one")
                 self.expect(expr.level is not expr.operand.level, "a reduction has nothing to reduce")
-                self._axis(expr.axis)
+                self._axis(None if expr.axis == PER_NEURON else expr.axis)
 
     def _option(self, expr: OptionValue | OptionIs) -> None:
         self.expect(expr.name in self._fields, f"there is no option {expr.name}")

@@ -3,7 +3,21 @@
 A name is made from the expression alone, so an edit elsewhere in the spec does not change it.
 """
 
-from optdsl.ir import Broadcast, Const, Expr, Given, Matrix, Op, OptionIs, OptionValue, Reduce, Type, Var, children
+from optdsl.ir import (
+    PER_NEURON,
+    Broadcast,
+    Const,
+    Expr,
+    Given,
+    Matrix,
+    Op,
+    OptionIs,
+    OptionValue,
+    Reduce,
+    Type,
+    Var,
+    children,
+)
 
 _LONGEST = 32
 _NUMBERS = {0.0: "zero", 0.5: "half", 1.0: "one", 2.0: "two"}
@@ -28,7 +42,7 @@ _ROLES = {
     "pow": ("base", "exponent"),
     "lerp": ("end", "weight"),
 }
-_ALONG = {None: "", -1: "row_", -2: "column_"}
+_ALONG = {None: "", PER_NEURON: "neuron_", -1: "row_", -2: "column_"}
 
 
 def describe(expr: Expr, target: str, parent: Expr | None) -> str:

@@ -6,12 +6,17 @@ of the parameter's own shape, or few others, cross its border.
 
 from collections.abc import Collection, Sequence
 
-from optdsl.ir import DECOMPOSITIONS, Assign, Level, Load, Loop, Matrix, Reduce, Select, Var, variables, walk
+from optdsl.ir import DECOMPOSITIONS, Assign, Level, Load, Loop, Matrix, Reduce, Select, Var, Variant, variables, walk
+from optdsl.passes.neurons import has_two_kinds_of_rows
 
 
-def levels_apart(has_views: bool) -> set[Level]:
-    """Those that no kernel sees. Kernels know nothing of views, which may cut a shard's rows anywhere."""
-    return {Level.SHAPED, *((Level.MATRIX, Level.ROW, Level.COLUMN) if has_views else ())}
+def levels_apart(variant: Variant, has_views: bool) -> set[Level]:
+    """Those that no kernel sees. A view may cut a shard's rows anywhere, and a kernel has only one kind of rows."""
+    if has_views:
+        return {Level.SHAPED, Level.MATRIX, Level.ROW, Level.COLUMN}
+    if has_two_kinds_of_rows(variant) or any(state.is_owned for state in variant.states):
+        return {Level.SHAPED, Level.NEURON}
+    return {Level.SHAPED}
 
 
 def matrix_work(body: Sequence[Assign], apart: Collection[Level]) -> set[Var]:

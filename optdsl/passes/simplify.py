@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from optdsl.ir import Const, Expr, Given, Level, Op, Reduce, Select, Variant, op, rewrite, size_at
+from optdsl.ir import Const, Expr, Level, Op, Reduce, Select, Variant, count_of, op, rewrite
 
 _POWERS = {2.0: "square", 0.5: "sqrt"}
 
@@ -22,15 +22,9 @@ def _simpler(node: Expr) -> Expr:
         case Op("or", (left, right)) if left.level is Level.GROUP and right.level is not Level.GROUP:
             return Select(left, Const(True), right)
         case Reduce("mean", operand, axis):
-            return op("div", Reduce("sum", operand, axis), _count(node))
+            return op("div", Reduce("sum", operand, axis), count_of(node))
         case Reduce("norm", operand, axis):
             return op("sqrt", Reduce("sum", op("square", operand), axis))
         case Reduce("rms", operand, axis):
-            return op("sqrt", op("div", Reduce("sum", op("square", operand), axis), _count(node)))
+            return op("sqrt", op("div", Reduce("sum", op("square", operand), axis), count_of(node)))
     return node
-
-
-def _count(reduction: Reduce) -> Expr:
-    if reduction.axis is None:
-        return size_at(reduction.operand.level)
-    return Given("columns" if reduction.axis == -1 else "rows")

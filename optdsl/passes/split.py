@@ -40,14 +40,6 @@ from optdsl.passes.fresh import Fresh
 from optdsl.passes.logic import any_of, as_condition
 from optdsl.passes.prune import prune
 
-_REDUCED_AXES = {
-    Level.ELEMENT: (),
-    Level.ROW: (-1,),
-    Level.COLUMN: (-2,),
-    Level.MATRIX: (-1, -2),
-    Level.TENSOR: (None,),
-}
-
 
 @dataclass(frozen=True)
 class MatrixStage:
@@ -72,7 +64,7 @@ class Split:
 
 
 def split(variant: Variant, program: Program) -> Split:
-    apart = regions.levels_apart(bool(program.views))
+    apart = regions.levels_apart(variant, bool(program.views))
     if inside := regions.matrix_work(variant.body, apart):
         states = tuple(replace(state, is_owned=state.level in apart) for state in variant.states)
         return _Splitter(replace(variant, states=states), inside, program).split()
@@ -190,7 +182,7 @@ class _Splitter:
         """The slot has a variable of its own, since the value may be assigned to the name of another slot."""
         made: list[Assign] = []
         last = self._bind(made, scratch.name, Load(scratch.name, Level.ELEMENT), scratch.guard)
-        for axis in _REDUCED_AXES[var.level]:
+        for axis in var.level.reduced_axes:
             last = self._bind(made, var.name, Reduce("amax", last, axis), scratch.guard)
         return [*made, Assign(var, op("ne", last, Const(0.0)) if var.type is Type.BOOL else last, scratch.guard)]
 

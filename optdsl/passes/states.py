@@ -6,6 +6,7 @@ from dataclasses import replace
 from optdsl.ir import Const, Level, Program, State, Var, Variant, assigned
 from optdsl.passes.copies import copied_slots
 from optdsl.passes.first_values import asked_if_new
+from optdsl.passes.neurons import has_two_kinds_of_rows
 from optdsl.passes.squares import holding_squares
 from optdsl.passes.weights import holding_weights, kept_aside
 
@@ -29,6 +30,10 @@ def described(program: Program) -> Program:
     if program.methods:  # A method's variants may divide the ranks otherwise.
         squares = dict.fromkeys((each.name for each in variants), set().union(*squares.values()))
 
+    # Beside work on the last two axes, the matrix stage keeps the states of neurons, for every block alike.
+    mixed = [each for each in variants if has_two_kinds_of_rows(each) and not program.views]
+    owned = {state.name for each in mixed for state in each.states}
+
     def storage_of(state: State) -> set[str]:
         needs = {"precise": state.name in weights or not _starts_plainly(state), "wide": state.name in wide}
         return {word for word, is_needed in needs.items() if is_needed and state.level is Level.ELEMENT}
@@ -41,6 +46,7 @@ def described(program: Program) -> Program:
             holds_squares=state.name in squares[variant.name],
             asked_if_new=state.name in asked,
             is_tracked=bool(state.guard) or state.follows_mode or state.name in early or may_start_late,
+            is_owned=state.level is Level.NEURON and state.name in owned,
         )
 
     def block_of(block: Program) -> Program:

@@ -321,6 +321,7 @@ def _part(unit: Unit) -> str:
         writes=literal(tuple(unit.writes)),
         advances=_unless(True, unit.advances),
         has_axes=_unless(False, unit.has_axes),
+        frame=_unless(None, unit.frame),
         shape_axes=_unless((), tuple(unit.shape_axes)),
         rounds=None if unit.is_elementwise else _rounds(unit),
     )

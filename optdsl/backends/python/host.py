@@ -52,7 +52,7 @@ class HostCode:
             case OptionValue(name) if name in self._optional:
                 return f"ops.or_nan(options[{literal(name)}])", ATOM
             case Given(name, axis, is_static=True):
-                shape = OWN_SHAPE if name == "own_shape" else SHAPE
+                shape = OWN_SHAPE if expr.is_before_views else SHAPE
                 return f"ops.size_of(options[{literal(shape)}], {literal(name if axis is None else axis)})", ATOM
             case OptionValue(name) | Given(name) | Load(name) | Shared(name):
                 return f"options[{literal(name)}]", ATOM

@@ -33,6 +33,7 @@ from optdsl.ir import (
     Var,
     children,
     map_children,
+    rewrite,
     with_loops,
 )
 from optdsl.passes.split import MatrixStage
@@ -84,6 +85,8 @@ class _Printer:
         self._parts: dict[Expr, Spelling] = {}
         self._numbers: set[Expr] = set(stage.readable)
         self._used_up: dict[Var, str] = {}
+        # The coarsest level that a neuron's value fills. A view may cut across neurons.
+        self._beside_neurons = Level.ELEMENT if program.views else Level.MATRIX
         self._infix = Infix(self._parts.__getitem__, self._is_number)
 
     def print(self, name: str) -> Function:
@@ -119,8 +122,17 @@ class _Printer:
             return [*comment, f"{self._names[var]} = {call}"]
         if value.level is not var.level and var.level is not Level.SHAPED:
             value = Broadcast(value, var.level)
-        name, text = self._names[var], self._spell(value)
+        name, text = self._names[var], self._spell(rewrite(value, self._with_neurons_spread))
         return [] if text == name else [*comment, f"{name} = {text}"]
+
+    def _with_neurons_spread(self, node: Expr) -> Expr:
+        """Neurons lie along another axis than the stack's other values, so they don't broadcast by themselves."""
+
+        def spread(child: Expr) -> Expr:
+            is_neuron = child.level is Level.NEURON
+            return Matrix("of_neurons", (child,), level=self._beside_neurons, type=child.type) if is_neuron else child
+
+        return node if Level.NEURON.covers(node.level) else map_children(node, spread)
 
     def _loop(self, loop: Loop) -> Iterator[str]:
         self._names |= {var: self._namespace.fresh(var.name) for var in (each.var for each in loop.carried)}
@@ -178,6 +190,10 @@ class _Printer:
                 return self._spell(operand, ATOM) if is_same else f'stack.spread({self._spell(operand)}, "{level}")'
             case Reduce(name, operand, None):
                 return f"matrices.widened(matrices.{name}({self._spell(operand)}, (1, 2, 3)))"
+            case Reduce(name, operand) if expr.level is Level.NEURON:
+                return f"matrices.{name}(stack.by_neuron({self._spell(operand)}), -1)"
+            case Matrix("of_neurons", (operand,), level=level):
+                return f'stack.of_neurons({self._spell(operand)}, "{level}")'
             case Reduce(name, operand, axis) | Matrix(name, (operand,), axis) if name in REDUCTIONS:
                 return f"matrices.{name}({self._spell(operand)}{'' if axis is None else f', {axis}'})"
             case Matrix("item", (results,), int(number)):

@@ -51,12 +51,12 @@ class Work:
 
     @cached_property
     def walks(self) -> list[Walk]:
-        return [view.walk(self.part.has_axes, self.reads_index, self.slots.block) for view in self.views]
+        return [view.walk(self.part, self.reads_index, self.slots.block) for view in self.views]
 
     def may_take_whole_matrices(self, lane: int) -> bool:
         """Whether a kernel may take a view's matrices whole, in phases, and still pause whenever other ranks do."""
         view = self.views[lane]
-        if self.walks[lane].transposed or any(axis >= len(view.whole) - 2 for axis, _ in view.splits):
+        if self.walks[lane].transposed or (view.splits and set(view.split_roles) != {"batch"}):
             return False
         return not view.splits or any(each.phases for each in self.part.rounds)
 

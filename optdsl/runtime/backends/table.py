@@ -33,7 +33,7 @@ def entries_of(work: Work, lanes: Sequence[int], fields: int) -> tuple[Ints, Int
                 starts[each] = len(axes)
                 axes += [*each, (0, 0)]
         sides = [view.whole[axis] for axis in work.part.shape_axes]
-        sizes = *walk.sizes, *as_matrices(view.whole)
+        sizes = *walk.sizes, *as_matrices(view.reframed.whole.shape if view.reframed else view.whole)
         entries.append([*sizes, view.first_index, *map(starts.get, maps), *blank, *sides, *extras])
     return np.array(entries, np.int64), np.array(axes, np.int64)
 

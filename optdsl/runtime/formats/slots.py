@@ -47,6 +47,8 @@ class Slot:
         """The memory of an array, in the shape that generated code expects."""
         if self.format.is_complex:
             return torch.view_as_real(tensor.resolve_conj())
+        if self.level == "neuron":
+            return tensor.view(tensor.numel(), 1)
         if self.state.squeezed:
             return tensor.unsqueeze(-1 if self.level == "row" else -2)
         # Against a 0-d tensor, a float64 scalar would decide the dtype of the result.

@@ -22,7 +22,7 @@ GroupValues = tuple[Any, ...]
 Flags = Mapping[str, bool | None]
 # Flags, with the value that each must have.
 Guard = tuple[tuple[str, bool], ...]
-Level = Literal["tensor", "matrix", "row", "column", "element", "shaped"]
+Level = Literal["tensor", "neuron", "matrix", "row", "column", "element", "shaped"]
 Scope = Literal["optimizer", "group"]
 # Generated code that computes one value, or several by name, from options, shared states and totals.
 Formula = Callable[[Options], Any]
@@ -171,6 +171,8 @@ class Part(NamedTuple):
     has_axes: bool = False
     shape_axes: tuple[int, ...] = ()
     rounds: tuple[Round, ...] = ()  # Shards combine their totals after each. An elementwise rule has none.
+    # Whose rows and columns it works on, if not those of the parameter's last two axes: those of `(shape[0], -1)`.
+    frame: Literal["neurons"] | None = None
 
 
 @dataclass(frozen=True, eq=False)

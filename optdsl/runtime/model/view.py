@@ -11,8 +11,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from optdsl.common.views import Seen, by_neuron, neuron_shape
 from optdsl.common.views import Shape as Shape
-from optdsl.runtime.model.rule import Reduction, State
+from optdsl.runtime.model.rule import Part, Reduction, State
 
 # The size and stride of each axis, innermost first, that lead from a position in a walk to an offset. It is empty
 # if the position is the offset.
@@ -27,6 +28,8 @@ def level_shape(shape: Shape, level: str) -> Shape:
     """The shape of a value of `level`, for a parameter of `shape`."""
     if level == "tensor":
         return ()
+    if level == "neuron":
+        return neuron_shape(shape)
     return tuple(1 if axis - len(shape) in REDUCED_AXES[level] else size for axis, size in enumerate(shape))
 
 
@@ -34,6 +37,8 @@ def state_shape(state: State, shape: Shape) -> Shape:
     """The shape in which a state is kept, for a parameter of `shape`."""
     if state.level == "element":
         return tuple(shape)
+    if state.level == "neuron" and state.squeezed:
+        return tuple(shape[:1])
     sizes = list(level_shape(shape, state.level))
     if state.squeezed:
         del sizes[REDUCED_AXES[state.level][0]]
@@ -62,6 +67,14 @@ class Walk(NamedTuple):
     row_major: Axes  # Leads to the index in the whole tensor, from which random bits are drawn.
 
 
+class Frame(NamedTuple):
+    """The shapes whose last two axes are the rows and columns of a part's code."""
+
+    whole: Seen
+    held: Seen  # The same, for this rank's box.
+    split_axes: tuple[int, ...]  # The axis that each of the view's splits falls on.
+
+
 @dataclass(frozen=True)
 class View:
     """The box within a whole tensor that this rank holds, which may be empty."""
@@ -76,6 +89,7 @@ class View:
     # The strides of the parameter and of its gradient, for kernels. An empty tuple stands for row-major order.
     strides: Shape = ()
     grad_strides: Shape = ()
+    reframed: Frame | None = None  # For a part that doesn't work on the tensor's own last two axes.
 
     @staticmethod
     def of_whole(shape: Shape) -> View:
@@ -90,14 +104,33 @@ class View:
         strides = (each and (*(2 * stride for stride in each), 1) for each in (self.strides, self.grad_strides))
         return View((*self.whole, 2), (*self.shape, 2), (*self.offsets, 0), self.splits, self.placements, *strides)
 
-    def walk(self, has_axes: bool, reads_index: bool, block: int) -> Walk:
+    @property
+    def frame(self) -> Frame:
+        return self.reframed or Frame(Seen((self.whole,)), Seen((self.shape,)), tuple(axis for axis, _ in self.splits))
+
+    def for_part(self, part: Part) -> View:
+        """This view, in the frame that a part works in."""
+        if part.frame is None:
+            return self
+        axes = tuple(min(axis, 1) for axis, _ in self.splits)
+        return replace(self, reframed=Frame(by_neuron(self.whole), by_neuron(self.shape), axes))
+
+    def walk(self, part: Part, reads_index: bool, block: int) -> Walk:
         whole = self.whole if reads_index else None
-        return _walk(self.shape, self.strides, self.grad_strides, whole, has_axes, block)
+        if self.reframed:
+            return _walk_by_neuron(self.shape, self.strides, self.grad_strides, whole, block)
+        return _walk(self.shape, self.strides, self.grad_strides, whole, part.has_axes, block)
+
+    @property
+    def split_roles(self) -> list[str]:
+        """Which of the frame's batch, rows and columns each split divides."""
+        rank = len((frame := self.frame).whole.shape)
+        return [{rank - 1: "columns", rank - 2: "rows"}.get(axis, "batch") for axis in frame.split_axes]
 
     def peers_for(self, reduction: Reduction) -> tuple[Peers, ...]:
         """The ranks that hold the rest of a reduction's terms, which are those that split an axis that it reduces."""
-        roles = {len(self.whole) - 1: "columns", len(self.whole) - 2: "rows"}
-        return tuple(peers for axis, peers in self.splits if roles.get(axis, "batch") in reduction.reduces)
+        splits = zip(self.split_roles, self.splits, strict=True)
+        return tuple(peers for role, (_, peers) in splits if role in reduction.reduces)
 
     @property
     def first_index(self) -> int:
@@ -136,6 +169,21 @@ def _walk(shape: Shape, strides: Shape, grad_strides: Shape, whole: Shape | None
     maps = strides, grad_strides or _row_major(shape), strides if whole is None else _row_major(whole)
     param, grad, index = (_axes(order, shape, each) for each in maps)
     return Walk(sizes, transposed, param, grad, () if whole is None else index)
+
+
+@lru_cache(maxsize=4096)
+def _walk_by_neuron(shape: Shape, strides: Shape, grad_strides: Shape, whole: Shape | None, block: int) -> Walk:
+    strides, order = strides or _row_major(shape), list(range(len(shape)))
+    rows, columns = by_neuron(shape).shape
+    transposed = False
+    if block == 1:
+        order[1:] = sorted(order[1:], key=lambda axis: -strides[axis])
+        swapped = [*order[1:], *order[:1]]
+        if transposed := bool(_axes(order, shape, strides)) and not _axes(swapped, shape, strides):
+            order, rows, columns = swapped, columns, rows
+    maps = strides, grad_strides or _row_major(shape), strides if whole is None else _row_major(whole)
+    param, grad, index = (_axes(order, shape, each) for each in maps)
+    return Walk((1, rows, columns), transposed, param, grad, () if whole is None else index)
 
 
 def _axes(order: Sequence[int], shape: Shape, strides: Shape) -> Axes:

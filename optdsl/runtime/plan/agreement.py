@@ -51,12 +51,14 @@ def agreement_of(rule: Rule, inputs: Inputs) -> Agreement | None:
         if variant.is_elementwise:
             continue
         reached = {peers for peers, _ in sharers} if variant.stage else set()
+        view = view.for_part(variant.last)
         for at, one in enumerate(variant.last.rounds):
             for reduction in one.reductions:
                 reached.update(view.peers_for(reduction))
                 for peers in view.peers_for(reduction):
                     key = at, (peers, weights.device), reduction.operator == "sum"
-                    sizes[key] += 0 if memory.is_frozen(param) else math.prod(level_shape(view.shape, reduction.level))
+                    count = math.prod(level_shape(view.frame.held.shape, reduction.level))
+                    sizes[key] += 0 if memory.is_frozen(param) else count
                     certain.update(() if reduction.guard else [key])
         for peers in (*(peers for _, peers in view.splits), *(peers for peers, axis in sharers if axis is None)):
             if peers in reached:

@@ -59,7 +59,7 @@ def choose(
         return Route(fallback, "its gradient is a lazily conjugated or negated view")
     if not slots.suit_kernels:
         return Route(fallback, "the kernels can't load one of its formats")
-    if param.ndim > 2 and param.shape[-1] % slots.block and any(each.has_axes for each in variant.parts):
+    if param.ndim > 2 and param.shape[-1] % slots.block and any(x.has_axes and not x.frame for x in variant.parts):
         return Route(fallback, "the rule works on rows, which its blocks of 8-bit state run across")
     return route if memory.is_dense(param) else Route(fallback, "the parameter has gaps in memory")
 

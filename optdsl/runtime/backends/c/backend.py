@@ -157,7 +157,7 @@ class Library:
     @cached_property
     def _counts(self) -> dict[str, Ints]:
         """How many values of each level each tensor has."""
-        shapes = [self._work.views[lane].shape for lane in self._lanes]
+        shapes = [self._work.views[lane].frame.held.shape for lane in self._lanes]
         levels = {each.level for one in self._work.part.rounds for each in one.reductions}
         return {level: np.array([math.prod(level_shape(shape, level)) for shape in shapes]) for level in levels}
 

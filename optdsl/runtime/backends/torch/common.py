@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import STREAM, Backend, Batch, Partials, Run
+from optdsl.runtime.backends.torch.frames import into_frame, out_of_frame
 from optdsl.runtime.formats import Slot
 from optdsl.runtime.model.rounding import Draws, Noise
 from optdsl.runtime.model.rule import holds
@@ -33,7 +34,7 @@ class TorchBackend(Backend):
 
     def is_in_place(self, slot: Slot) -> bool:
         """Whether a load gives the stored memory itself, so that generated code's updates need no store."""
-        return slot.format.is_cast and slot.format.dtype == self.work.slots.work
+        return slot.format.is_cast and slot.format.dtype == self.work.slots.work and not self.work.part.frame
 
     @cached_property
     def written(self) -> set[str]:
@@ -42,6 +43,13 @@ class TorchBackend(Backend):
 
     def load(self, batch: Batch, slot: Slot, chunk: list[int], step: Any) -> list[Any] | None:
         """A slot's arrays for a chunk, in the working dtype, or None for a state that is not in use."""
+        arrays = self._load(batch, slot, chunk, step)
+        if arrays is None or not (self.work.part.frame and slot.level == "element"):
+            return arrays
+        lanes = batch.lanes[chunk].tolist()
+        return [x if x is None else into_frame(self.work, lane, x) for lane, x in zip(lanes, arrays, strict=True)]
+
+    def _load(self, batch: Batch, slot: Slot, chunk: list[int], step: Any) -> list[Any] | None:
         if slot.state.source:
             steps = step if isinstance(step, Tensor) else [step] * len(chunk)
             params = (_stored(batch, self.work.slots.param, place)[0] for place in chunk)
@@ -128,7 +136,14 @@ class TorchBackend(Backend):
             noise = self.noise(batch, place, count, _stored(batch, self.work.slots.grad, place)[0]) if rounds else None
             for slot, stored, values in arrays:
                 if values[at] is not stored[at]:
-                    slot.format.store(*_stored(batch, slot, place), values[at], noise, slot.number)
+                    self.store(batch.lanes[place], slot, *_stored(batch, slot, place), values[at], noise)
+
+    def store(
+        self, lane: int, slot: Slot, stored: Tensor, extra: Tensor | None, value: Tensor, noise: Noise | None
+    ) -> None:
+        if self.work.part.frame and slot.level == "element":
+            value = out_of_frame(self.work, lane, value, stored)
+        slot.format.store(stored, extra, value, noise, slot.number)
 
     def in_rounds(self, batch: Batch, chunks: list[list[int]]) -> Run:
         """Runs a part on shards, in chunks of one group each. It pauses after each round with that round's totals."""
@@ -159,8 +174,9 @@ class Shards:
         self.kept: dict[str, Any] = {}
         # Without memory of their own: the shapes of the whole tensors, and of the shards, in the working dtype.
         one = torch.empty((), dtype=work.slots.work, device=work.device)
-        views = [work.views[lane] for lane in batch.lanes[chunk].tolist()]
-        self.wholes, self.like = [one.expand(view.whole) for view in views], [one.expand(view.shape) for view in views]
+        frames = [work.views[lane].frame for lane in batch.lanes[chunk].tolist()]
+        self.wholes = [one.expand(each.whole.shape) for each in frames]
+        self.like = [one.expand(each.held.shape) for each in frames]
 
     def load(self, name: str) -> Any:
         """A slot in the working dtype, or None for a state that is not in use."""

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from optdsl.common.views import Seen
+from optdsl.common.views import Seen, by_neuron, neuron_shape
 from optdsl.runtime.backends.torch import matrices, ops
 from optdsl.runtime.model.rounding import Draws
 from optdsl.runtime.model.view import as_matrices, level_shape
@@ -51,7 +51,24 @@ class Operands:
         return value.to(self.like.dtype) if isinstance(value, Tensor) else value
 
     def spread(self, value: ops.Value, level: str) -> Tensor:
-        return ops.tensor(value, self.like).expand(self.count, *level_shape(as_matrices(self.seen.shape), level))
+        sizes = (1, self._neurons, 1) if level == "neuron" else level_shape(as_matrices(self.seen.shape), level)
+        return ops.tensor(value, self.like).expand(self.count, *sizes)
+
+    @property
+    def _neurons(self) -> int:
+        return by_neuron(self.seen.shapes[0]).shape[0]
+
+    def by_neuron(self, value: Tensor) -> Tensor:
+        """Each parameter's values as one matrix, with a row for each neuron. Under views they are full-size."""
+        own = self.seen.undo(value.reshape(self.count, *self.seen.shape)) if self.seen.transposes else value
+        return own.reshape(self.count, 1, self._neurons, -1)
+
+    def of_neurons(self, value: Tensor, level: str) -> Tensor:
+        """A value for each neuron, repeated for each of its elements or of its matrices."""
+        own = self.seen.shapes[0]
+        full = self.seen.of(value.reshape(self.count, *neuron_shape(own)).expand(self.count, *own))
+        kept: Tensor = full[..., :1, :1] if level == "matrix" else full
+        return kept.reshape(self.count, *as_matrices(kept.shape[1:]))
 
     def expand(self, value: ops.Value, rows: float, columns: float) -> Tensor:
         tensor = value if isinstance(value, Tensor) else ops.tensor(value, self.like)

@@ -11,6 +11,7 @@ from torch import Tensor
 from optdsl.runtime.backends.base import Batch, Run
 from optdsl.runtime.backends.torch import ops
 from optdsl.runtime.backends.torch.common import TorchBackend
+from optdsl.runtime.backends.torch.frames import into_frame
 from optdsl.runtime.formats import Slot
 
 
@@ -75,13 +76,16 @@ class SingleBackend(TorchBackend):
         for at, slot in enumerate(slots[1:] if self.work.variant.reads_index else ()):
             if (values := self.indexed(batch, slot, place, count, stored[1][1], index)) is not None:
                 arguments[at] = values
+        for at, (slot, tensor) in enumerate(stored[1:] if self.work.part.frame else ()):
+            if arguments[at] is not None and (slot.level == "element" or tensor is None):
+                arguments[at] = into_frame(self.work, batch.lanes[place], arguments[at])
         results = self._update(batch.scalars.values[batch.rows[place]], count, *arguments)
         noise = self.noise(batch, place, count, stored[2][1], index) if self.work.stochastic else None
         for (slot, tensor), value in zip((stored[1], *stored[3:], stored[0]), (*results, count), strict=True):
             if tensor is None or value is tensor or slot.name not in self.written:
                 continue
             if isinstance(value, Tensor):
-                slot.format.store(tensor, extras.get(slot.name), value, noise, slot.number)
+                self.store(batch.lanes[place], slot, tensor, extras.get(slot.name), value, noise)
             else:
                 tensor.fill_(value)
 

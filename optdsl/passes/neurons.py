@@ -1,0 +1,47 @@
+"""Gives work on neurons to the back ends as work on rows: those of the parameter as one matrix, `(shape[0], -1)`."""
+
+from dataclasses import replace
+
+from optdsl.ir import PER_NEURON, Broadcast, Expr, Given, Guard, Level, Load, Reduce, Var, Variant, rewrite, walk
+
+
+def levels_in(variant: Variant) -> set[Level]:
+    nodes = [node for statement in variant.body for node in walk(statement.value)]
+    counted = [Level.NEURON] if Given("neurons") in nodes else []
+    return {*(each.level for each in nodes), *(each.level for each in variant.states), *counted}
+
+
+def has_two_kinds_of_rows(variant: Variant) -> bool:
+    """Whether it works both on neurons and on the last two axes. No kernel can see a tensor in both ways."""
+    levels = levels_in(variant)
+    return Level.NEURON in levels and not levels.isdisjoint((Level.MATRIX, Level.ROW, Level.COLUMN))
+
+
+def as_rows(part: Variant) -> Variant:
+    body = (replace(x, var=_var(x.var), value=rewrite(x.value, _node), guard=_guard(x.guard)) for x in part.body)
+    states = (
+        replace(x, level=_level(x.level), first=_var(x.first) if isinstance(x.first, Var) else x.first)
+        for x in part.states
+    )
+    stores = (replace(x, var=_var(x.var)) for x in part.stores)
+    return replace(part, body=tuple(body), states=tuple(states), stores=tuple(stores))
+
+
+def _level(level: Level) -> Level:
+    return Level.ROW if level is Level.NEURON else level
+
+
+def _var(var: Var) -> Var:
+    return replace(var, level=_level(var.level))
+
+
+def _guard(guard: Guard) -> Guard:
+    return tuple(replace(test, var=_var(test.var)) for test in guard)
+
+
+def _node(node: Expr) -> Expr:
+    if isinstance(node, Var | Load | Broadcast):
+        return replace(node, level=_level(node.level))
+    if isinstance(node, Reduce) and node.axis == PER_NEURON:
+        return replace(node, axis=-1)
+    return Given("rows") if node == Given("neurons") else node
