@@ -7,11 +7,27 @@ from typing import Any
 from optdsl.common import resources
 from optdsl.loading import Wrapper, load
 
-__all__ = ["EMA", "SAM", "Lookahead"]
+__all__ = [
+    "EMA",
+    "SAM",
+    "Accumulate",
+    "Cautious",
+    "CautiousDecay",
+    "CorrectedDecay",
+    "Hyperball",
+    "Lookahead",
+    "Monitor",
+]
 
 EMA: Wrapper
 SAM: Wrapper
+Accumulate: Wrapper
+Cautious: Wrapper
+CautiousDecay: Wrapper
+CorrectedDecay: Wrapper
+Hyperball: Wrapper
 Lookahead: Wrapper
+Monitor: Wrapper
 
 
 @cache

@@ -11,7 +11,7 @@ from optdsl.check.names import Resolution
 from optdsl.check.outline import Outline
 from optdsl.check.sizes import Sizes
 from optdsl.check.values import Value
-from optdsl.diagnostics import Log, limits
+from optdsl.diagnostics import AlreadyReported, Log, limits
 from optdsl.diagnostics.source import Span
 from optdsl.ir import Field, Level, Total
 from optdsl.ir.program import fields_of
@@ -100,7 +100,9 @@ class Context:
 
     @cached_property
     def fields(self) -> dict[str, Field]:
-        return {each.name: each for each in fields_of(self.outline.options.values())}
+        """A wrapper that is checked alone takes each option of its inner rule for a whole number."""
+        unknown = {name: Field(name, "int") for name in self.resolution.inner_options.values() if "." in name}
+        return unknown | {each.name: each for each in fields_of(self.outline.options.values())}
 
     @cached_property
     def has_views(self) -> bool:
@@ -118,6 +120,11 @@ class Context:
             for name, setting in option.settings(option.default).items() if option.pinned else ():
                 scope[name] = values.constant(setting, self.fields[name])
         return scope
+
+    def inner_option(self, node: tree.Expression) -> Value:
+        if isinstance(value := self.option_scope[self.resolution.inner_options[node]], Unset):
+            raise AlreadyReported
+        return value
 
     def spend(self, span: Span) -> None:
         self.work += 1

@@ -85,6 +85,8 @@ class ExpressionElaborator(ABC):
                     return self.conditional(node.test, node.then, node.otherwise, name)
                 case _ if node in self.context.resolution.facts:
                     return self._fact(node)
+                case _ if node in self.context.resolution.inner_options:
+                    return self.context.inner_option(node)
                 case tree.Attribute():
                     return Matrix("transpose", (self.matrix(node.owner, "'.T'"),))
                 case tree.Subscript(owner=tree.Attribute(owner=owner)):

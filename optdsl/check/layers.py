@@ -29,6 +29,10 @@ class Layer:
     def blocks(self) -> list[tree.Update | tree.Method]:
         return [*filter(None, [self.update]), *self.methods.values()]
 
+    @property
+    def reports(self) -> bool:
+        return tree.contains(self.optimizer.body, tree.Report)
+
     def is_inner(self, call: tree.Invoke) -> bool:
         return self.optimizer.inner is not None and call.name.text == self.optimizer.inner.text
 

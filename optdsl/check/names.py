@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from graphlib import CycleError, TopologicalSorter
 
 from optdsl.check import advice
+from optdsl.check.inner import InnerRule
 from optdsl.check.modules import Module
 from optdsl.check.outline import Ancestor, Outline
 from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN, SCALARS, TENSORS, Signature, check_declarable
@@ -34,6 +35,7 @@ class Resolution:
     calls: dict[tree.Call, Callee] = field(default_factory=dict)
     facts: dict[tree.Expression, Given] = field(default_factory=dict)
     constants: dict[tree.Name, float] = field(default_factory=dict)
+    inner_options: dict[tree.Expression, str] = field(default_factory=dict)  # For `Inner.lr`: the option's name.
     broken: set[tree.Expression] = field(default_factory=set)
     reads: dict[Owner, set[str]] = field(default_factory=dict)
     routines: set[tree.Function] = field(default_factory=set)
@@ -57,7 +59,8 @@ def resolve(modules: Iterable[Module], outline: Outline | None, log: Log) -> Res
 
 
 def assigned(block: tree.Block) -> list[tree.Name]:
-    statements = (each for each in tree.flatten(block) if isinstance(each, tree.Assign | tree.Unpack | tree.For))
+    kinds = tree.Assign | tree.Unpack | tree.For | tree.Invoke
+    statements = (each for each in tree.flatten(block) if isinstance(each, kinds))
     return [name for each in statements for name in ((each.name,) if isinstance(each, tree.Assign) else each.names)]
 
 
@@ -80,6 +83,7 @@ class _Resolver:
         self._visible: set[str] = set()
         self._hidden: dict[str, advice.Explanation] = {}
         self._in_routine = False
+        self._inner: InnerRule | None = None
 
     def function(self, function: tree.Function) -> None:
         self._visible = set(SCALARS)
@@ -103,8 +107,8 @@ class _Resolver:
         optimizer, own = ancestor.optimizer, ancestor.names
         if optimizer.inner:
             inner = {*outline.option_names, *outline.states, *outline.shared}.difference(own)
-            hint = "it sees param, grad and what it declares itself"
-            self._hidden = {name: (f"a wrapper can't read '{name}' of the rule that it wraps", hint) for name in inner}
+            self._inner = InnerRule(optimizer, outline)
+            self._hidden = {name: self._inner.why_hidden(name) for name in inner}
         for name, option in outline.options.items():
             if option.is_tuple and not option.preset and name in own:
                 members = ", ".join(member.name for member in option.fields)
@@ -191,6 +195,8 @@ class _Resolver:
                 self._expressions(*node.operands)
             case tree.Conditional():
                 self._expressions(node.then, node.test, node.otherwise)
+            case tree.Attribute(owner=tree.Name() as owner) if self._inner and self._is_inner(owner):
+                self._resolution.inner_options[node] = self._inner.option(node)
             case tree.Attribute() | tree.Subscript() if matrix := self._matrix_in(node):
                 self._expressions(matrix)
             case tree.Attribute() | tree.Subscript():
@@ -198,6 +204,9 @@ class _Resolver:
             case tree.Call():
                 self._expressions(*(value for key, value in node.arguments if not self._is_scope(node, key)))
                 self._resolution.calls[node] = self._callee(node)
+
+    def _is_inner(self, name: tree.Name) -> bool:
+        return self._inner is not None and name.text == self._inner.name and name.text not in self._visible
 
     def _is_scope(self, call: tree.Call, keyword: tree.Name | None) -> bool:
         """What follows `per=` in a reduction is a word, and no value."""
@@ -246,6 +255,9 @@ class _Resolver:
             raise AlreadyReported
         if name in BUILTINS:
             return Callee(name, _bind(call, name, BUILTINS[name]))
+        if self._is_inner(callee):
+            form = f"write '{name}()' on a line of its own, or 'keep, move = {name}()'"
+            raise error(call.span, "the inner rule can't be called inside an expression", form)
         if name in self._visible:
             raise error(callee.span, f"'{name}' is not a function", "to multiply, write '*'")
         raise error(callee.span, *advice.for_unknown_function(name, [*BUILTINS, *self._module.homes]))

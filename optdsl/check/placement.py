@@ -65,6 +65,8 @@ def check_placement(file: tree.Block, log: Log) -> None:
                     log.error(statement.span, *for_unused_value(statement.value))
                 case _ if not isinstance(statement, allowed):
                     what, advice = _HOMES[type(statement)]
+                    if isinstance(statement, tree.Invoke) and statement.names:
+                        what = "the call of the inner rule"
                     if allowed is _IN_DERIVED:
                         advice = "a derived optimizer can only set defaults, pin options and add requirements"
                     log.error(statement.span, f"{what} can't be {place}", advice)

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from optdsl.diagnostics import did_you_mean, error, listing
+from optdsl.diagnostics import AlreadyReported, did_you_mean, error, listing
 from optdsl.diagnostics.source import Span
 from optdsl.ir import Const, Expr, Field, Matrix, Op, OptionIs, OptionValue, Select, Setting, Type, op
 
@@ -116,6 +116,8 @@ def same_symbol(value: Value, symbol: Symbol, span: Span, fields: dict[str, Fiel
     if symbol.setting is None and not isinstance(value, Symbol):
         may_be_none = isinstance(value, OptionValue) and fields[value.name].optional
         return OptionIs(value.name, None) if isinstance(value, OptionValue) and may_be_none else Const(False)
+    if isinstance(value, OptionValue) and "." in value.name:
+        raise AlreadyReported  # `Inner.name` may be a choice. The statement is checked once the inner rule is known.
     if not isinstance(value, Symbol):
         raise error(span, "a number can't be compared with a string", "only a choice option holds a string")
     field = value.field

@@ -1,10 +1,10 @@
 """Elaborates the state and the update once for each rank, and merges the ranks that come out alike."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from optdsl.check import context as places
-from optdsl.check import neurons
+from optdsl.check import descent, effects, neurons
 from optdsl.check.builder import Side
 from optdsl.check.builtins import filled
 from optdsl.check.context import Context, Frame, Scope, Unset
@@ -12,7 +12,6 @@ from optdsl.check.formulas import rules_out
 from optdsl.check.layers import Layer, in_order
 from optdsl.check.outline import Rule
 from optdsl.check.sharing import declared_scope
-from optdsl.check.statements import Elaborator
 from optdsl.check.values import Value
 from optdsl.check.views import declared_views, ranks_after
 from optdsl.check.vocabulary import GIVEN, TENSORS
@@ -29,10 +28,12 @@ from optdsl.ir import (
     IsNew,
     Level,
     Load,
+    Notice,
     Shared,
     Sides,
     State,
     Store,
+    Var,
     Variant,
     join,
     needed,
@@ -40,7 +41,8 @@ from optdsl.ir import (
 from optdsl.ir.sharing import SharedValues
 from optdsl.syntax import tree
 
-_Code = tuple[tuple[State, ...], tuple[Assign, ...], tuple[Store, ...], tuple[Store, ...], tuple[Store, ...]]
+_Stores = tuple[Store, ...]
+_Code = tuple[tuple[State, ...], tuple[Assign, ...], _Stores, _Stores, _Stores, tuple[Notice, ...]]
 _STORAGE = ("precise", "wide", "flat")
 
 
@@ -104,7 +106,7 @@ def _variant(code: _Code, ranks: list[int], top_rank: int) -> Variant:
     return Variant(names.get(label, f"rank{label}"), tuple(ranks), and_above, *code)
 
 
-class _RankElaborator(Elaborator):
+class _RankElaborator(descent.DescentElaborator):
     """Each layer has a scope of its own. `param` passes from one to the next."""
 
     def __init__(self, context: Context, rank: int, method: str | None) -> None:
@@ -115,6 +117,11 @@ class _RankElaborator(Elaborator):
         self._follows_mode = False
         # For each state whose first value is made from `param`: that expression, and the side that declares it.
         self._from_param: dict[str, tuple[tree.Expression, Side]] = {}
+        # While a wrapper takes the step: the lines that wait for its weights, and the results that it has passed over.
+        self._waiting: list[tuple[Layer, tree.Block]] = []
+        self._passed_over: set[Var] = set()
+        self._calls: dict[Layer, tuple[Scope, tuple[Value | Unset, ...]]] = {}  # What each `Inner()` got and gave.
+        self._passages: list[effects.Passage] = []
 
     def run(self) -> _Code:
         tensors: Scope = {name: self.builder.assign(name, Load(name, Level.ELEMENT), None) for name in TENSORS}
@@ -140,20 +147,75 @@ class _RankElaborator(Elaborator):
         body = tuple(self.builder.side.body)
         kept = {statement.var for statement in body}
         terms = (term for term in self.builder.terms if term.var in kept)
-        return tuple(self.states.values()), body, tuple(stores), tuple(shared), tuple(terms)
+        rule = self._layers[0].optimizer.name.text
+        notices = (x for each in self._passages for x in effects.notices_of(each, rule, body, self.states))
+        return tuple(self.states.values()), body, tuple(stores), tuple(shared), tuple(terms), tuple(notices)
 
     def invoke(self, statement: tree.Invoke) -> None:
-        if self._method is None and self._layer.is_inner(statement) and (at := self._layers.index(self._layer)):
-            self._run_block(self._layers[at - 1])
+        if self._method is not None or not self._layer.is_inner(statement):
+            return
+        scope, inner = self.frame.scope, self._layers[: self._layers.index(self._layer)]
+        passed: Scope = {name: scope[name] for name in TENSORS}
+        if statement.names:
+            self._calls[self._layer] = passed, self._take_step(statement, inner)
+        elif inner:
+            self._run_block(inner[-1])
+            self._calls[self._layer] = passed, (scope["param"],)
+
+    def _take_step(self, statement: tree.Invoke, inner: Sequence[Layer]) -> tuple[Expr, Expr]:
+        """Elaborates `keep, move = Inner()`. A wrapper that is checked alone has no `inner`."""
+        descent.refuse_shared_methods(self._layer, inner, statement.span, self.context.log)
+        outer, self.taker = self.taker, self._layer.optimizer.name.text
+        with self.within(Frame(self.frame.scope | descent.NO_STEP)):
+            for layer in inner[-1:]:
+                self._run_block(layer)
+            self.taker, scope = outer, self.frame.scope
+        if isinstance(result := scope["param"], Expr):
+            self._passed_over |= self.moved_results(result)
+        step = self.taken(scope, statement.span)
+        line = tree.Unpack(statement.span, "", statement.names, tree.Call(statement.span, statement.name, ()))
+        for name, value in zip(statement.names, step, strict=True):
+            self._assign(name, line, value)
+        return step
 
     def _run_block(self, layer: Layer) -> None:
         if block := layer.update if self._method is None else layer.methods[self._method]:
             with self._inside(layer):
                 scope, stored = self.frame.scope, dict(self.frame.scope)
+                is_taken = descent.KEEP in scope
+                now, later = descent.split_at_last_change(layer, block.body) if is_taken else (block.body, ())
                 started = {state.name: self._start_from_passed(state) for state in self._states_to_start(layer)}
-                self.block(block.body)
+                self.block(now)
+                self._note_passage(layer, stored, scope["param"])
+                if is_taken:
+                    self._waiting.append((layer, later))
+                elif self._waiting:
+                    self._finish_waiting()
                 if self._method:  # It creates no state that it only reads.
                     scope |= {name: stored[name] for name, value in started.items() if scope[name] is value}
+
+    def _note_passage(self, layer: Layer, given: Scope, result: Value | Unset) -> None:
+        passed, gave = self._calls.get(layer, ({}, ()))
+        inner = tuple(each for each in gave if isinstance(each, Expr))
+        if inner and isinstance(param := given["param"], Expr) and isinstance(result, Expr):
+            as_given = all(given[name] is value for name, value in passed.items())
+            self._passages.append(effects.Passage(layer, param, as_given, inner, result))
+
+    def _finish_waiting(self) -> None:
+        """Runs the inner rules' last lines on the wrapper's weights, and refuses states that have recorded others."""
+        states, declared = dict[str, Var](), self.context.outline.states | self.context.outline.shared
+        for layer, lines in self._waiting:
+            with self._inside(layer, ("param",)):
+                self.block(lines)
+                held = self.frame.scope.items()
+                states |= {name: x for name, x in held if self.is_declared(name, declared) and isinstance(x, Var)}
+        if isinstance(weights := self.frame.scope["param"], Var):
+            body, wrapper = list(self.builder.statements.values()), self._layer.optimizer.name.text
+            for name in descent.recorded_results(states, self._passed_over, weights, body, self.builder.terms):
+                message = f"state '{name}' records new weights that {wrapper} goes on to replace"
+                advice = "assign it below the last line or 'if' that changes 'param'"
+                self.context.log.error(declared[name].name.span, message, advice)
+        self._waiting = []
 
     def _states_to_start(self, layer: Layer) -> list[State]:
         """Those whose first values a wrapper has changed, by changing `param`. It runs last in `eval` and `idle`."""
@@ -178,15 +240,15 @@ class _RankElaborator(Elaborator):
         return self.frame.scope[state.name]
 
     @contextmanager
-    def _inside(self, layer: Layer) -> Iterator[None]:
+    def _inside(self, layer: Layer, passed: Collection[str] = (*TENSORS, *descent.NO_STEP)) -> Iterator[None]:
         outer, scope = (self.frame, self._layer, self.declared), self._scopes[layer]
-        scope |= {name: self.frame.scope[name] for name in TENSORS}
+        scope |= (given := {name: self.frame.scope[name] for name in passed if name in self.frame.scope})
         self.frame, self._layer, self.declared = Frame(scope), layer, layer.names
         try:
             yield
         finally:
             self.frame, self._layer, self.declared = outer
-            self.frame.scope["param"] = scope["param"]
+            self.frame.scope |= {name: scope[name] for name in given if name != "grad"}
 
     def _declare(self, block: tree.Block) -> None:
         for statement in block:

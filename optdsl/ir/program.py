@@ -114,6 +114,7 @@ class Variant:
     shared: tuple[Store, ...] = ()
     # Its term of each total, which counts where the guard holds. These guards need not be static.
     terms: tuple[Store, ...] = ()
+    notices: tuple[Notice, ...] = ()
 
     def serves(self, rank: int) -> bool:
         return rank in self.ranks or (self.and_above and rank > self.ranks[-1])
@@ -161,6 +162,14 @@ class Formula:
 
     body: tuple[Assign, ...]
     result: Expr
+
+
+@dataclass(frozen=True)
+class Notice:
+    """What a constructor warns of, if it applies to every parameter."""
+
+    text: str
+    applies: Formula
 
 
 @dataclass(frozen=True)

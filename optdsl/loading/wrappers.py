@@ -3,11 +3,12 @@
 import hashlib
 import inspect
 import weakref
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
+from optdsl.diagnostics import Diagnostic, SpecError
 from optdsl.diagnostics.source import Source
 from optdsl.ir import Program
 from optdsl.loading.classes import class_from, program_from, program_in
@@ -36,7 +37,11 @@ class Wrapper:
             f"from {Path(outer[0].path).stem} import {self.name}\nfrom {Path(wrapped[0].path).stem} import {name}\n"
         )
         text = f"{imports}\n\noptimizer {self.name}{name}({self.name}[{name}]):\n    pass\n"
-        return class_from([Source(f"{self.name}[{name}].opt", text), *outer, *wrapped])
+        try:
+            return class_from([Source(f"{self.name}[{name}].opt", text), *outer, *wrapped])
+        except SpecError as failure:
+            files = {outer[0]: self.sources[0], wrapped[0]: sources[0]}
+            raise SpecError(_in_files(each, files) for each in failure.diagnostics) from None
 
 
 _applied: weakref.WeakKeyDictionary[type, dict[Wrapper, Any]] = weakref.WeakKeyDictionary()
@@ -55,6 +60,13 @@ def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
         advice = "subclass the result instead" if hasattr(cls, "rule") and own else "such as optdsl.optim.AdamW"
         raise TypeError(f"{wrapper} wraps a class that optdsl built from a spec, and not {cls!r}: {advice}")
     return program_in(Path(inspect.getfile(cls)).parent).sources
+
+
+def _in_files(diagnostic: Diagnostic, files: Mapping[Source, Source]) -> Diagnostic:
+    """Has an error name the author's files, in place of their renamed copies."""
+    span, call = diagnostic.span, diagnostic.called_from
+    call = call and replace(call, source=files.get(call.source, call.source))
+    return replace(diagnostic, span=replace(span, source=files.get(span.source, span.source)), called_from=call)
 
 
 def _renamed(sources: Sequence[Source]) -> list[Source]:

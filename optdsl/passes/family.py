@@ -133,7 +133,9 @@ def _measure(variant: Variant, made: Sequence[Total]) -> Variant:
             body.append(Assign(var := fresh(var.name, value), value, term.guard[:depth]))
         states.append(State(total.name, Level.TENSOR, identity, is_term=True))
         stores.append(Store(total.name, var))
-    return replace(variant, states=tuple(states), body=tuple(body), stores=tuple(stores), shared=(), terms=())
+    return replace(
+        variant, states=tuple(states), body=tuple(body), stores=tuple(stores), shared=(), terms=(), notices=()
+    )
 
 
 def _trimmed(variant: Variant, keeps_states: bool) -> Variant:

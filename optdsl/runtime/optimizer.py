@@ -70,6 +70,7 @@ class GeneratedOptimizer(Checkpointing):
         arguments.make_plain(self._optdsl.rule, defaults)
         arguments.check(self._optdsl.rule, defaults, is_group=False)
         torch.optim.Optimizer.__init__(self, params, defaults)
+        arguments.warn_of_idle_wrappers(self._optdsl.rule, self.param_groups)
 
     def _optdsl_attach(self, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:
         """Gives a new or unpickled optimizer its executor and its adapters."""

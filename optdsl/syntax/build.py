@@ -29,6 +29,7 @@ class TreeBuilder:
         self._source = source
         self._log = log
         self._lines = {token.line: line for line in lines for token in line.tokens}
+        self._inner: tree.Name | None = None  # What the wrapper at hand calls the rule that it wraps.
 
     def block(self, parsed: Parsed, depth: int = 0) -> tree.Block:
         """Leaves out `pass`, and strings on lines of their own, which are documentation."""
@@ -61,7 +62,9 @@ class TreeBuilder:
             case "optimizer", name, inner, base, body:
                 doc = literals.docstring(_lone_string(body.children[0]) or "")
                 inner, base = inner and self._name(inner), base and self._base(base, depth)
-                return tree.Optimizer(span, comment, self._name(name), inner, base, doc, self.block(body, depth))
+                self._inner = inner
+                block, self._inner = self.block(body, depth), None
+                return tree.Optimizer(span, comment, self._name(name), inner, base, doc, block)
             case "option", name, kind, default:
                 is_tuple = kind is not None and kind.data == "members"
                 parts = kind.children if is_tuple else []
@@ -105,6 +108,8 @@ class TreeBuilder:
                 return tree.If(span, comment, expression(test), _text(line, test), *sides)
             case "loop", names, over, body:
                 return tree.For(span, comment, self._names(names), expression(over), self.block(body, depth))
+            case "assign", target, "=", value if self._calls_inner(value):
+                return _taking_step(span, comment, expression(target), expression(value))
             case "assign", target, "=", value if "tuple" in (target.data, value.data):
                 return _several(span, comment, expression(target), expression(value))
             case "assign", target, operator, value:
@@ -125,7 +130,12 @@ class TreeBuilder:
         if operator != "=":
             old = tree.Name(target.span, target.text)
             value = tree.Binary(span, old, operator[:-1], value, span_of(self._source, operator))
-        return tree.Assign(span, comment, target, value)
+        return tree.Assign(span, comment, target, value, operator[:-1])
+
+    def _calls_inner(self, parsed: Parsed) -> bool:
+        if self._inner is None or parsed.data != "call" or (callee := parsed.children[0]).data != "name":
+            return False
+        return self._name(cast(Token, callee.children[0])).text == self._inner.text
 
     def _base(self, parsed: Parsed, depth: int) -> tree.Base:
         token, inner = cast(list[Any], parsed.children)
@@ -215,6 +225,16 @@ def _several(span: Span, comment: str, targets: tree.Expression, value: tree.Exp
     held = [tree.Name(name.span, f"new {name.text}") for name in names]
     pairs = [*zip(held, items, strict=True), *zip(names, held, strict=True)]
     return [tree.Assign(span, "" if at else comment, *pair) for at, pair in enumerate(pairs)]
+
+
+def _taking_step(span: Span, comment: str, targets: tree.Expression, call: tree.Expression) -> tree.Invoke:
+    assert isinstance(call, tree.Call) and isinstance(call.callee, tree.Name)
+    form = f"write 'keep, move = {call.callee.text}()'"
+    if call.arguments:
+        raise error(call.span, "the inner rule takes no arguments", "it gets 'param' and 'grad' as they are here")
+    if not isinstance(targets, tree.Tuple) or len(targets.items) != 2:
+        raise error(targets.span, "the inner rule gives two values: a factor of the weights, and a step", form)
+    return tree.Invoke(span, comment, call.callee, tuple(map(_target, targets.items)))
 
 
 def _unary(span: Span, operator: str, operand: tree.Expression) -> tree.Expression:

@@ -152,8 +152,11 @@ class Definition(Statement):
     value: Expression
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Assign(Definition):
-    """`x += y` is held as `x = x + y`."""
+    """`x += y` is held as `x = x + y`, with the `operator` "+"."""
+
+    operator: str = ""
 
 
 class Alias(Definition):
@@ -252,9 +255,10 @@ class Probe(Statement):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Invoke(Statement):
-    """`name()` on a line of its own: a wrapper's inner rule, or a method."""
+    """`name()` on a line of its own: a wrapper's inner rule, or a method. `keep, move = Inner()` has `names`."""
 
     name: Name
+    names: tuple[Name, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)

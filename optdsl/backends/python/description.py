@@ -263,6 +263,7 @@ class _Description:
             reads_shape=_unless(False, unit.reads_shape),
             stage=_stage(unit.stage, unit.before) if unit.stage and unit.before else None,
             copies=_unless((), _copies(unit)) if program.method else None,
+            notices=_dict((each.text, self._function("warns", each.applies)) for each in unit.checked.notices),
         )
 
     def _views(self, views: Sequence[View[Formula]]) -> str:

@@ -10,7 +10,15 @@ from typing import Any
 import numpy as np
 import torch
 
-from optdsl.runtime.model.options import Group, OptionTypeError, computed_defaults, flags_of, read_options, seen_as
+from optdsl.runtime.model.options import (
+    Group,
+    OptionTypeError,
+    computed_defaults,
+    flags_of,
+    options_for,
+    read_options,
+    seen_as,
+)
 from optdsl.runtime.model.rule import Options, Requirement, Rule
 from optdsl.runtime.model.settings import Settings, capture_refusal, defaults_for, dtype_named
 
@@ -106,6 +114,21 @@ def broken(rule: Rule, requirement: Requirement, options: Options, *more: str) -
     facts = " and ".join([*(rule.spelled(name, options) for name in requirement.fields), *more]) or "it fails"
     advice = f": {requirement.advice}" if requirement.advice else ""
     return ValueError(f"{rule.name} requires {requirement.text}, but {facts}{advice}")
+
+
+def warn_of_idle_wrappers(rule: Rule, groups: Sequence[Group]) -> None:
+    """Gives each of the rule's warnings that applies to all the parameters, such as that a wrapper has no effect."""
+    texts = {text for variant in rule.variants for text in variant.notices}
+    params = [(group, param) for group in groups if texts for param in group["params"]]
+    for group, param in params:
+        if not texts or torch.nn.parameter.is_lazy(param):
+            return
+        seen = seen_as(rule, group, param, "a parameter")
+        notices = variant.notices if (variant := rule.variant_for(len(seen.shape))) else {}
+        options = options_for(rule, group, seen) | {"lr": 1.0}  # A schedule may start from 0.
+        texts = {text for text in texts & notices.keys() if notices[text](options) is True}
+    for text in sorted(texts) if params else ():
+        warnings.warn(text, stacklevel=2)
 
 
 def warn_of_near_misses(rule: Rule, group: Group, earlier: Sequence[Group]) -> None:

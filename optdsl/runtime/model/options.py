@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import takewhile
 from numbers import Real
 from typing import Any
 
@@ -65,12 +66,20 @@ def computed_defaults(rule: Rule, group: Group, arguments: Group) -> dict[str, A
     for default in rule.defaults:
         if default.option not in {**group, **found} and default.applies(read_options(rule, {**known, **group})):
             # An argument that is passed on as it is stays the same tensor, which a scheduler may write.
-            value = default.value(unread := unread_options(rule, arguments))
+            value = default.value(
+                unread := unread_options(rule, _seen_by(rule, default.option, {**group, **found}, arguments))
+            )
             if isinstance(value, Tensor) and not any(value is each for each in unread.values()):
                 value = value.item()
             is_int = any(each.name == default.option and each.fields[0].kind == "int" for each in rule.options)
             found[default.option] = int(value) if is_int and float(value).is_integer() else value
     return found
+
+
+def _seen_by(rule: Rule, option: str, group: Group, arguments: Group) -> Group:
+    """What an option's default reads: the constructor's arguments, but the group's own options for `Inner.lr`."""
+    inner = (key for layer in takewhile(lambda each: option not in each.keys, rule.layers) for key in layer.keys)
+    return {**arguments, **{key: group[key] for key in inner if key in group}}
 
 
 def refuse_zero_divisors(rule: Rule, divisors: Iterable[Divisor], options: Options) -> None:

@@ -215,6 +215,7 @@ class Variant:
     reads_shape: bool = False
     stage: MatrixStage | None = None
     copies: tuple[str, ...] = ()  # The states that it may copy to the parameter as they are, and doesn't assign.
+    notices: Mapping[str, Formula] = field(default_factory=dict)  # When each warning of the constructor applies.
 
     @property
     def parts(self) -> list[Part]:
