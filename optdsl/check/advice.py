@@ -115,7 +115,7 @@ def for_subscript(subscript: tree.Subscript) -> Explanation:
     index = subscript.index
     if isinstance(index, tree.Literal) and isinstance(index.value, str):
         return "options and state are not looked up by key", f"write {index.value}"
-    return "a value can't be indexed", "a rule treats all elements alike; only a shape takes an index"
+    return "a value can't be indexed", "a rule treats all elements alike; only a table or a shape takes an index"
 
 
 def for_unused_value(value: tree.Expression) -> Explanation:

@@ -45,7 +45,7 @@ def call_builtin(
         case _ if neurons.is_neuron(arguments.get("per")):
             value, axes = neurons.operand_and_axes(elaborator, builtin, arguments)
             return _along(elaborator, call, builtin, value, axes) if axes else _of_one_term(builtin, value)
-        case _ if "per" in arguments:
+        case _ if "per" in arguments and not _is_per_tensor(arguments):
             return sharing.total(elaborator, call, builtin, arguments)
         case _ if builtin in REDUCTIONS:
             return _reduction(elaborator, call, builtin, arguments)
@@ -93,11 +93,16 @@ def _is_new(elaborator: ExpressionElaborator, call: tree.Call, argument: tree.Ex
 
 def _reduction(elaborator: ExpressionElaborator, call: tree.Call, name: str, arguments: Arguments) -> Expr:
     axes = _axes(elaborator, arguments.get("axis"))
+    if _is_per_tensor(arguments) and axes != (None,):
+        raise error(arguments["axis"].span, "a reduction over the whole tensor has no axis", "leave out one of the two")
     value = elaborator.real(arguments["x"])
     if elaborator.frame.in_routine and not value.level.is_scalar:
-        value, axes = elaborator.whole(value), (-1, -2) if axes == (None,) else axes
+        value = elaborator.whole(value)
+        if axes == (None,) and not _is_per_tensor(arguments):
+            axes = (-1, -2)
+            elaborator.context.unspoken_axes.append((call.span, elaborator.rank or 0, elaborator.frame.called_from))
     if value.level is Level.SHAPED:
-        _check_condition(elaborator, call, Level.MATRIX)
+        _check_condition(elaborator, call, Level.TENSOR if _is_per_tensor(arguments) else Level.MATRIX)
         value = Matrix(name, (value,), axes[0] if len(axes) == 1 else None)
         # Each of these reductions, of its own results for parts of one size, gives that of the whole.
         return Reduce(name, elaborator.narrowed(value, call.span), None) if axes == (None,) else value
@@ -119,6 +124,10 @@ def _along(
 
 def _of_one_term(name: str, value: Expr) -> Expr:
     return op("abs", value) if name in ("rms", "norm") else value
+
+
+def _is_per_tensor(arguments: Arguments) -> bool:
+    return isinstance(per := arguments.get("per"), tree.Name) and per.text == "tensor"
 
 
 def _check_condition(elaborator: ExpressionElaborator, call: tree.Call, level: Level) -> None:

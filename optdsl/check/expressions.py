@@ -14,7 +14,7 @@ from optdsl.check.builder import Builder
 from optdsl.check.context import IDLE, METHOD, VIEW, Context, Frame, Place, Unset
 from optdsl.check.shapes import Shapes
 from optdsl.check.sizes import as_static
-from optdsl.check.values import Symbol, Value
+from optdsl.check.values import Symbol, Table, Value
 from optdsl.check.vocabulary import GIVEN, SCALARS
 from optdsl.diagnostics import AlreadyReported, error, limits
 from optdsl.diagnostics.source import Span
@@ -54,7 +54,7 @@ class ExpressionElaborator(ABC):
         self._depth = 0
 
     @abstractmethod
-    def call(self, node: tree.Call, name: str | None) -> Value: ...
+    def call(self, node: tree.Call | tree.Subscript, name: str | None) -> Value: ...
 
     def value(self, node: tree.Expression, name: str | None = None) -> Value:
         """`name` is what the value will be called, should it need statements of its own."""
@@ -91,11 +91,10 @@ class ExpressionElaborator(ABC):
                     return Matrix("transpose", (self.matrix(node.owner, "'.T'"),))
                 case tree.Subscript(owner=tree.Attribute(owner=owner)):
                     return self.shapes.of(self.matrix(owner, "'.shape'"), owner.span)[self.axis(node.index)]
-                case tree.Call():
+                case tree.Call() | tree.Subscript():
                     return self.call(node, name)
-            raise error(
-                node.span, "a tuple is not a number", "a tuple can only follow 'in' or 'return', or be a default"
-            )
+            assert isinstance(node, tree.Tuple)
+            return values.written_out(node, name)
 
     def expr(self, node: tree.Expression, name: str | None = None) -> Expr:
         return values.computable(self.value(node, name), node.span)
@@ -123,6 +122,11 @@ class ExpressionElaborator(ABC):
 
     def static(self, expr: Expr) -> Expr | None:
         return as_static(expr, self.context.fields, self.builder.statements, self._from_end)
+
+    def counted(self, expr: Expr) -> Expr | None:
+        """A whole number as a static tree, which may hold the counters of loops."""
+        found = as_static(expr, self.context.fields, self.builder.statements, int, self.builder.counters)
+        return None if isinstance(found, Const) and found.value % 1 else found
 
     def _from_end(self, axis: int) -> int:
         if axis < 0 or self.rank is None or self.place is VIEW:
@@ -280,7 +284,7 @@ class ExpressionElaborator(ABC):
         return self.builder.assign(name, expr, span) if children(expr) else expr
 
     def _truth(self, value: Value, span: Span) -> Expr:
-        if isinstance(value, Symbol):
+        if isinstance(value, Symbol) and not isinstance(value, Table):
             if not value.is_free:
                 return Const(bool(value.setting))
             if value.field and value.field.optional and "" not in value.field.choices:
@@ -389,7 +393,7 @@ class ExpressionElaborator(ABC):
         if is_identity and Symbol(None) not in (left, right):
             raise error(right_node.span, f"'{operator}' only tests for None", "to compare, write '==' or '!='")
         if is_identity or operator in ("==", "!="):
-            if isinstance(left, Symbol) and not left.field:
+            if type(left) is Symbol and not left.field:
                 left_node, left, right_node, right = right_node, right, left_node, left
             if isinstance(right, Symbol):
                 if right == Symbol(None):
@@ -407,7 +411,7 @@ class ExpressionElaborator(ABC):
         if field is None or value is not self.context.option_scope[field.name]:
             raise error(node.span, "only an option can be None", "test the option itself, before any assignment")
         if not field.optional:
-            raise error(node.span, f"'{field.name}' is never None", "add '| None' to its type")
+            raise error(node.span, f"'{field.name}' is never None", "" if field.columns else "add '| None' to its type")
 
     def _order(self, operator: str, left: Expr, right: Expr, span: Span) -> Expr:
         name, holds = values.COMPARISONS[operator]

@@ -1,13 +1,12 @@
 """Elaborates loops. One over a table is written out, and one over a range stays a loop."""
 
-from collections import ChainMap
 from collections.abc import Callable
 from dataclasses import replace
 
 from optdsl.check.context import Unset
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.names import assigned
-from optdsl.check.sizes import as_static
+from optdsl.check.values import Table
 from optdsl.diagnostics import error, limits
 from optdsl.ir import Assign, Carry, Const, Expr, Level, Loop, Matrix, Var, children, rewrite
 from optdsl.syntax import tree
@@ -32,6 +31,9 @@ def repeat(elaborator: ExpressionElaborator, loop: tree.For, block: Block) -> No
             start, stop = (Const(0.0), *(_bound(elaborator, node) for _, node in bounds))[-2:]
             _check_turns(loop)
             _Repeater(elaborator, loop, block).run(start, stop)
+        case tree.Name(text=name) if isinstance(elaborator.frame.scope.get(name), Table):
+            advice = f"write 'for i in range(count):', and take each row with {name}[i]"
+            raise error(loop.over.span, "a loop can run over a table only where that is written out", advice)
         case _:
             advice = "write 'for _ in range(count):'"
             raise error(loop.over.span, "a loop can only repeat, or run over a table of numbers", advice)
@@ -48,12 +50,8 @@ def _cells(loop: tree.For, row: tree.Expression) -> list[tree.Statement]:
 
 
 def _bound(elaborator: ExpressionElaborator, node: tree.Expression) -> Expr:
-    bound, builder = elaborator.real(node), elaborator.builder
-    statements = ChainMap({each: Assign(each, Const(0.0)) for each in builder.counters}, builder.statements)
-    known = builder.known(bound)
-    if as_static(bound, elaborator.context.fields, statements, int) is None or (
-        isinstance(known, Const) and known.value % 1
-    ):
+    known = elaborator.builder.known(bound := elaborator.real(node))
+    if elaborator.counted(bound) is None:
         raise error(node.span, "a loop's count is a whole number", "make it of whole numbers, int options and sizes")
     if isinstance(known, Const) and not 0 <= known.value <= limits.LOOP_COUNT:
         raise error(node.span, f"a loop's count must be between 0 and {limits.LOOP_COUNT:,}")

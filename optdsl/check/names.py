@@ -199,6 +199,8 @@ class _Resolver:
                 self._resolution.inner_options[node] = self._inner.option(node)
             case tree.Attribute() | tree.Subscript() if matrix := self._matrix_in(node):
                 self._expressions(matrix)
+            case tree.Subscript() if self._may_take_a_row(node):
+                self._expressions(node.owner, node.index)
             case tree.Attribute() | tree.Subscript():
                 self._resolution.facts[node] = self._fact(node)
             case tree.Call():
@@ -212,6 +214,15 @@ class _Resolver:
         """What follows `per=` in a reduction is a word, and no value."""
         name = call.callee.text if isinstance(call.callee, tree.Name) else ""
         return keyword is not None and keyword.text == "per" and name in REDUCTIONS and name not in self._module.homes
+
+    def _may_take_a_row(self, node: tree.Subscript) -> bool:
+        """Whether this could index a table. Only elaboration can tell if a name holds one."""
+        if isinstance(node.index, tree.Literal) and isinstance(node.index.value, str):
+            return False
+        owner = node.owner
+        return isinstance(owner, tree.Tuple) or (
+            isinstance(owner, tree.Name) and owner.text not in {*TENSORS, *self._hidden}
+        )
 
     def _matrix_in(self, node: tree.Attribute | tree.Subscript) -> tree.Expression | None:
         """The `x` of `x.T` or `x.shape[i]`. A routine may call its own argument `param`."""

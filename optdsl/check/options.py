@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
+from optdsl.check.values import written_out
 from optdsl.check.vocabulary import CONSTANTS
 from optdsl.diagnostics import did_you_mean, error, listing
-from optdsl.ir import Field, Option, Setting
+from optdsl.ir import Field, Option, Rows, Setting
 from optdsl.syntax import tree
 
 _TYPES = 'the types are float, int, bool, choices such as "a" | "b", and any of them with \'| None\''
@@ -64,6 +65,10 @@ def _field(member: tree.Member) -> Field:
     kinds = [a for a in member.alternatives if isinstance(a, tree.Name)]
     choices = tuple(a.value for a in member.alternatives if isinstance(a, tree.Literal) and isinstance(a.value, str))
     optional = "None" in spellings
+    if member.columns or spellings == ["table"]:
+        if spellings[0] != "table" or not member.columns:
+            raise error(first.span, "a table's type names the numbers in a row", "write 'table(a, b)'")
+        return Field(name, "table", choices=choices, columns=tuple(each.text for each in member.columns))
     if choices and not kinds:
         return Field(name, "choice", optional, choices)
     if len(kinds) != 1 or choices:
@@ -75,7 +80,20 @@ def _field(member: tree.Member) -> Field:
     raise error(kinds[0].span, f"unknown type '{kinds[0].text}'", advice)
 
 
+def _table(node: tree.Expression, field: Field) -> Setting:
+    if isinstance(node, tree.Literal) and node.value in field.choices:
+        return node.value
+    table, width = written_out(node, None) if isinstance(node, tree.Tuple) else None, len(field.columns)
+    if table is None or not (table.width == width or (table.is_flat and width == 1)):
+        forms = [f"a row ({', '.join(field.columns)})", "a tuple of such rows", *(f'"{x}"' for x in field.choices)]
+        raise error(node.span, f"'{field.name}' is a table", f"give {listing(forms, 'or')}")
+    assert isinstance(table.rows, Rows)
+    return table.rows.values[0] if table.is_flat else table.rows.values
+
+
 def _setting(node: tree.Expression, field: Field) -> Setting:
+    if field.kind == "table":
+        return _table(node, field)
     if isinstance(node, tree.Tuple):
         advice = f"to declare a tuple, write 'option {field.name}: (a: float, b: float)'"
         raise error(node.span, f"'{field.name}' holds one value", advice)

@@ -336,7 +336,7 @@ def _add_rule(outline: Outline, statement: _Guarded, around: _Around, before_vie
             raise error(statement.span, "'accept sparse' can't be under an 'if'", "move it out")
         case tree.Default(name=name):
             target = _option_named(outline, name, outline.lineage[-1].names)
-            if target.is_tuple or target.fields[0].kind == "choice":
+            if target.is_tuple or target.fields[0].kind in ("choice", "table"):
                 raise error(name.span, f"'{name.text}' is not a number or a bool", "'default' computes only those")
             outline.defaults[statement] = elsewhere
         case tree.Alias(name=name) if name.text in _settings_in_groups(outline):

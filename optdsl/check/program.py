@@ -55,7 +55,8 @@ def check(source: Source, find: Finder, log: Log) -> Program | None:
     resolution = resolve(modules, outline, log)
     if outline:
         usage.refuse_pinned_settings(outline, resolution, log)
-        program = _program(Context(outline, resolution, log), tuple(module.source for module in modules))
+        program = _program(context := Context(outline, resolution, log), tuple(module.source for module in modules))
+        usage.warn_of_unspoken_axes(context)
     log.raise_errors()
     usage.warn_of_unused_code(own, resolution, log)
     if outline and program:

@@ -27,8 +27,8 @@ def total(elaborator: ExpressionElaborator, call: tree.Call, name: str, argument
     """A reduction with `per=`."""
     per = arguments["per"]
     if not isinstance(per, tree.Name) or per.text not in _SCOPES:
-        advice = "per=neuron keeps the first axis, and the other two reduce over many parameters"
-        raise error(per.span, "'per' takes 'neuron', 'group' or 'optimizer'", advice)
+        advice = "per=neuron keeps the first axis, per=tensor none, and the other two reduce over many parameters"
+        raise error(per.span, "'per' takes 'neuron', 'tensor', 'group' or 'optimizer'", advice)
     if "axis" in arguments:
         advice = f"reduce along the axis first: {name}({name}(x, axis=-1), per={per.text})"
         raise error(arguments["axis"].span, "a total over many parameters has no axis", advice)

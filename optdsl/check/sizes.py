@@ -6,7 +6,7 @@ neighbours of the spec's own numbers. So a comparison, unless it is contrived, h
 
 import math
 import operator
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Container, Iterable, Mapping
 from dataclasses import replace
 from functools import cached_property
 from random import Random
@@ -56,9 +56,13 @@ class _NotStatic(Exception):
 
 
 def as_static(
-    expr: Expr, fields: Mapping[str, Field], statements: Mapping[Var, Assign], from_end: Callable[[int], int]
+    expr: Expr,
+    fields: Mapping[str, Field],
+    statements: Mapping[Var, Assign],
+    from_end: Callable[[int], int],
+    counters: Container[Var] = (),
 ) -> Expr | None:
-    """The same value as a tree of the group level without variables, if there is one of a modest size.
+    """The same value as a tree of the group level with no variables but `counters`, if there is one of a modest size.
 
     `from_end` gives an axis as -1 or -2 if it is one of those, so that each size has one spelling.
     """
@@ -68,13 +72,15 @@ def as_static(
         if next(budget, None) is None or not node.level.is_scalar:
             raise _NotStatic
         match node:
+            case Var() if node in counters:
+                return node
             case Var() if node in statements:
                 return expanded(statements[node].value)
             case Given("own_shape"):
                 return node
             case Given(axis=axis) if node.is_size:
                 return replace(node, axis=axis if axis is None else from_end(axis), is_static=True)
-            case OptionValue(name) if fields[name].kind != "float":
+            case OptionValue(name) if not fields[name].may_hold_tensors:
                 return node
             case Const() | OptionIs() | Given("ndim") | Select():
                 return map_children(node, expanded)
@@ -123,7 +129,7 @@ class Sizes:
                 return list(map(_OPERATORS[name], *operands))
             case OptionIs(name, value):
                 field = self._fields[name]
-                settings = [*(field.choices or [...]), *[None] * field.optional]
+                settings = [*field.choices, *[...] * (field.kind != "choice"), *[None] * field.optional]
                 return [each == value for each in Random(name).choices(settings, k=_COUNT)]
             case OptionValue(name) if self._fields[name].kind == "bool":
                 return Random(f"{name} value").choices([False, True], k=_COUNT)

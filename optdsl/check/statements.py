@@ -16,6 +16,7 @@ from optdsl.check.names import assigned
 from optdsl.check.shapes import sides_at
 from optdsl.check.sharing import check_assignment
 from optdsl.check.sizes import EVERY_CASE
+from optdsl.check.tables import name_table, row_of
 from optdsl.check.values import Symbol, Value
 from optdsl.check.vocabulary import TENSORS
 from optdsl.diagnostics import AlreadyReported, SpecError, error
@@ -60,10 +61,12 @@ class Elaborator(ExpressionElaborator):
     def invoke(self, statement: tree.Invoke) -> None:
         """Only an update has these."""
 
-    def call(self, node: tree.Call, name: str | None) -> Value:
+    def call(self, node: tree.Call | tree.Subscript, name: str | None) -> Value:
         return self._results(node, name, 1)[0]
 
-    def _results(self, node: tree.Call, name: str | None, wanted: int) -> list[Value]:
+    def _results(self, node: tree.Call | tree.Subscript, name: str | None, wanted: int) -> list[Value]:
+        if isinstance(node, tree.Subscript):
+            return [*row_of(self, node, wanted)]
         if len(results := self._inline(node, name)) != wanted:
             message = f"this gives {len(results)} value{'s' * (len(results) > 1)}, and {wanted} would fit here"
             raise error(node.span, message, "assign each to a name of its own: 'a, b = f(x)'" * (wanted == 1))
@@ -103,6 +106,8 @@ class Elaborator(ExpressionElaborator):
         """After an error, what the statement would have assigned gives no more errors."""
         with self.context.log.catching(self.frame.called_from), self.nested(statement.span):
             match statement:
+                case tree.Assign(value=tree.Tuple() as rows):
+                    name_table(self, statement.name, rows)
                 case tree.Assign():
                     self._assign(statement.name, statement)
                 case tree.Unpack(names=names):

@@ -2,6 +2,7 @@
 
 from itertools import islice
 
+from optdsl.check.context import Context
 from optdsl.check.modules import Module
 from optdsl.check.names import Resolution, assigned
 from optdsl.check.outline import Outline
@@ -50,6 +51,15 @@ def warn_of_unused_declarations(outline: Outline, program: Program, resolution: 
         log.warn(layer.update.span, "this update never changes 'param'", "end it with 'param = param - ...'")
     stored = {"param", *outline.states, *outline.shared, *outline.modes}
     _unused_locals(bodies, reads | ({"grad"} if program.is_wrapper else set()), stored, log)
+
+
+def warn_of_unspoken_axes(context: Context) -> None:
+    """Warns of each reduction that a routine makes one for each matrix, if a parameter could hold several."""
+    batched = min(3, context.top_rank)  # The top rank stands for all that are higher.
+    calls = {span: called_from for span, rank, called_from in reversed(context.unspoken_axes) if rank >= batched}
+    for span, called_from in calls.items():
+        message = "in a matrix routine this gives one value for each matrix, and elsewhere one for the whole tensor"
+        context.log.warn(span, message, "say which: add axis=(-2, -1), or per=tensor", called_from)
 
 
 def refuse_pinned_settings(outline: Outline, resolution: Resolution, log: Log) -> None:

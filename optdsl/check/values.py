@@ -1,12 +1,14 @@
 """What an expression can stand for, and the operators that need no statements."""
 
+import math
 import operator
 from collections.abc import Callable
 from dataclasses import dataclass
 
 from optdsl.diagnostics import AlreadyReported, did_you_mean, error, listing
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Const, Expr, Field, Matrix, Op, OptionIs, OptionValue, Select, Setting, Type, op
+from optdsl.ir import Const, Expr, Field, Matrix, Op, OptionIs, OptionValue, Rows, Select, Setting, Type, op
+from optdsl.syntax import tree
 
 ARITHMETIC = {"+": "add", "-": "sub", "*": "mul", "/": "div", "**": "pow"}
 
@@ -32,24 +34,62 @@ class Symbol:
     is_free: bool = False
 
 
+@dataclass(frozen=True, kw_only=True)
+class Table(Symbol):
+    """Rows of `width` numbers, which can be indexed, passed to a function, and compared with a preset.
+
+    One that `is_flat` is written as a single tuple of numbers, and so may be meant as a column.
+    """
+
+    rows: Expr
+    width: int
+    is_flat: bool = False
+
+
 Value = Expr | Symbol
 
 
+def written_out(node: tree.Tuple, name: str | None) -> Table:
+    """The table that a tuple of numbers, or of such tuples, stands for."""
+    is_flat = not isinstance(node.items[0], tree.Tuple)
+    rows: list[tuple[float, ...]] = []
+    for row in (node,) if is_flat else node.items:
+        rows.append(tuple(map(_number_in_table, row.items if isinstance(row, tree.Tuple) else (row,))))
+        if len(rows[-1]) != len(rows[0]):
+            raise error(row.span, f"this row has {len(rows[-1])}, and the first {len(rows[0])} numbers")
+    return Table(None, rows=Rows(tuple(rows), name or "table"), width=len(rows[0]), is_flat=is_flat)
+
+
+def _number_in_table(node: tree.Expression) -> float:
+    if isinstance(node, tree.Literal) and isinstance(node.value, int | float) and not isinstance(node.value, bool):
+        return float(node.value)
+    raise error(node.span, "a table holds numbers, written out", "a tuple of other values can follow 'in' or 'return'")
+
+
 def free_option(field: Field) -> Value:
+    if field.kind == "table":
+        return Table(None, field, is_free=True, rows=OptionValue(field.name, Type.TABLE), width=len(field.columns))
     if field.kind == "choice":
         return Symbol(None, field, is_free=True)
-    return OptionValue(field.name, Type.BOOL if field.kind == "bool" else Type.REAL)
+    return OptionValue(field.name, field.type)
 
 
 def constant(setting: Setting, field: Field | None = None) -> Value:
-    if setting is None or isinstance(setting, str):
-        return Symbol(setting, field)
-    return Const(setting if isinstance(setting, bool) else float(setting))
+    if field and field.kind == "table":
+        preset, width = setting if isinstance(setting, str) else None, len(field.columns)
+        rows = setting if isinstance(setting, tuple) else ((math.nan,) * width,)
+        return Table(preset, field, rows=Rows(rows, field.name), width=width)
+    if isinstance(setting, int | float):
+        return Const(setting if isinstance(setting, bool) else float(setting))
+    assert not isinstance(setting, tuple)
+    return Symbol(setting, field)
 
 
 def computable(value: Value, span: Span) -> Expr:
     if not isinstance(value, Symbol):
         return value
+    if isinstance(value, Table):
+        raise error(span, "a table is not a number", "take the numbers of one row, as in 'a, b = table[i]'")
     if value.field and value.field.choices:
         name = value.field.name
         raise error(span, f"'{name}' is a choice, not a number", f'test it: {name} == "{value.field.choices[0]}"')
@@ -111,8 +151,12 @@ def _scaled(term: Expr) -> tuple[Expr, Expr]:
 
 def same_symbol(value: Value, symbol: Symbol, span: Span, fields: dict[str, Field]) -> Expr:
     """Whether `value` is the None or the string that `symbol` is."""
+    if isinstance(symbol, Table):
+        raise error(span, "a table can only be compared with a preset", "write the preset out, in quotes")
     if symbol.is_free:
         raise error(span, "a choice can only be compared with a string", "write the choice out, in quotes")
+    if isinstance(value, Table) and symbol.setting is None:
+        return Const(False)
     if symbol.setting is None and not isinstance(value, Symbol):
         may_be_none = isinstance(value, OptionValue) and fields[value.name].optional
         return OptionIs(value.name, None) if isinstance(value, OptionValue) and may_be_none else Const(False)

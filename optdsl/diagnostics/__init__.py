@@ -107,8 +107,8 @@ class Log:
     def warnings(self) -> tuple[Diagnostic, ...]:
         return _in_order(self._warnings)
 
-    def warn(self, span: Span, message: str, advice: str = "") -> None:
-        self._warnings.append(Diagnostic(span, message, advice, "warning"))
+    def warn(self, span: Span, message: str, advice: str = "", called_from: Span | None = None) -> None:
+        self._warnings.append(Diagnostic(span, message, advice, "warning", called_from))
 
     def error(self, span: Span, message: str, advice: str = "") -> None:
         self._add(Diagnostic(span, message, advice))

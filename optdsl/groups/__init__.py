@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from optdsl.groups.choices import Choice, Options, choice_for
+from optdsl.groups.choices import ATTENTION_HEADS, UNKNOWN_HEADS, Choice, Options, choice_for
 from optdsl.groups.heads import heads_of
 from optdsl.groups.keys import check_keys
 from optdsl.groups.layers import layers_of
@@ -40,6 +40,7 @@ def muon_groups(
     patterns: Patterns | None = None,
     *,
     adamw: Mapping[str, Any] | None = None,
+    by_head: bool = False,
     own_keys: Collection[str] = (),
 ) -> MuonGroups:
     """Parameter groups for `Muon` and the other matrix optimizers. Print them to see what was chosen.
@@ -49,6 +50,7 @@ def muon_groups(
         patterns: Options for the parameters whose names match, as in `{"*embed*": {"lr": 0.05}}`. They are added to
             what is chosen. Where two patterns set the same option, the first counts.
         adamw: More options for the parameters that follow AdamW, such as their `lr`.
+        by_head: Makes each attention head's queries, keys and values a matrix of their own.
         own_keys: Keys of your own that `patterns` or `adamw` set. Any other key that is no option is refused.
     """
     if not isinstance(model, nn.Module):
@@ -57,7 +59,7 @@ def muon_groups(
     check_keys(adamw, "adamw=", own_keys)
     for pattern, options in patterns.items():
         check_keys(options, f"the pattern {pattern!r}", own_keys)
-    found, names = _survey(model)
+    found, names = _survey(model, by_head)
     matches = {
         name: [each for each in patterns if any(fnmatchcase(alias, each) for alias in (name, *names[param]))]
         for name, param in params.items()
@@ -68,10 +70,17 @@ def muon_groups(
         asked = {key: value for pattern in reversed(matching) for key, value in patterns[pattern].items()}
         choice = found[params[name]]
         choices[name] = ", ".join([choice.kind, *matching]), _options(choice, asked, adamw)
+        if choice.kind == UNKNOWN_HEADS and "parts" not in asked and not _follows_adamw(asked):
+            raise ValueError(
+                f"by_head=True can't tell how many heads '{name}' has: give its attention module a `head_dim`, "
+                f"or add the pattern {{{name!r}: {{'parts': ...}}}}"
+            )
+    if by_head and not any(each.kind in (ATTENTION_HEADS, UNKNOWN_HEADS) for each in found.values()):
+        raise ValueError("by_head=True found no attention in this model: set 'parts' for its projections by a pattern")
     return MuonGroups(params, choices)
 
 
-def _survey(model: nn.Module) -> tuple[dict[Tensor, Choice], dict[Tensor, list[str]]]:
+def _survey(model: nn.Module, by_head: bool) -> tuple[dict[Tensor, Choice], dict[Tensor, list[str]]]:
     """Each parameter's choice, and the names that it has, with and without the model's wrappers."""
     layers = layers_of(model)
     heads, found, names = heads_of(layers), dict[Tensor, Choice](), dict[Tensor, list[str]]()
@@ -81,7 +90,7 @@ def _survey(model: nn.Module) -> tuple[dict[Tensor, Choice], dict[Tensor, list[s
                 raise ValueError(f"'{name}' has no shape yet: run the model once first")
             bare = [] if layer.adapter else [".".join([*layer.path, name.removeprefix(f"{layer.name}.")])]
             names.setdefault(param, []).extend([name, *bare])
-            choice = choice_for(layer, own_name, param, is_head=layer.path in heads)
+            choice = choice_for(layer, own_name, param, is_head=layer.path in heads, by_head=by_head)
             if param not in found or (found[param].is_hidden and not choice.is_hidden):
                 found[param] = choice  # A tied parameter follows AdamW if any of its uses does.
     return found, names

@@ -4,15 +4,12 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 
-from optdsl.groups.layers import CONVOLUTIONS, Layer, is_conv1d
+from optdsl.groups.attention import FUSED, fused_parts, head_count, is_projection
+from optdsl.groups.layers import CONVOLUTIONS, Layer, count_in, is_conv1d
 
 Options = dict[str, Any]
 
-_FUSED_ATTENTION = {"c_attn", "qkv", "qkv_proj", "query_key_value", "to_qkv", "W_pack", "Wqkv", "wqkv"}
-# These attention modules of transformers interleave their heads' queries, keys and values, as `query_key_value` does.
-_INTERLEAVING = ("CodeGenAttention", "GPTBigCodeAttention")
-_HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "dim_head")
-_HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head")
+ATTENTION_HEADS, UNKNOWN_HEADS = "attention heads", "attention with unknown heads"
 _EXPERT_COUNTS = ("moe_num_experts", "num_experts", "num_local_experts")
 
 
@@ -24,8 +21,8 @@ class Choice(NamedTuple):
     layout: Options
 
 
-def choice_for(layer: Layer, name: str, param: Tensor, is_head: bool) -> Choice:
-    """Decides what a parameter is, from its layer and its own name in that layer."""
+def choice_for(layer: Layer, name: str, param: Tensor, is_head: bool, by_head: bool = False) -> Choice:
+    """Decides what a parameter is, from its layer and its own name in that layer. `by_head` splits attention."""
     module, is_vector = layer.module, sum(size > 1 for size in param.shape) < 2
     if is_head and param.ndim >= 2:
         return choice_for(layer, name, param, is_head=False)._replace(kind="output head", is_hidden=False)
@@ -41,46 +38,27 @@ def choice_for(layer: Layer, name: str, param: Tensor, is_head: bool) -> Choice:
         return Choice("stacked experts", True, {"batched": True, **_layout(parts, _has_transposed_experts(module))})
     if param.ndim > 2:
         return Choice("unknown", False, {})
-    return Choice("matrix", True, {}) if layer.adapter else _matrix(layer, name, param)
+    return Choice("matrix", True, {}) if layer.adapter else _matrix(layer, name, param, by_head)
 
 
-def _matrix(layer: Layer, name: str, param: Tensor) -> Choice:
+def _matrix(layer: Layer, name: str, param: Tensor, by_head: bool) -> Choice:
     module, layer_name = layer.module, layer.path[-1] if layer.path else ""
     is_transposed = is_conv1d(module)
     outputs, inputs = param.shape[::-1] if is_transposed else param.shape
-    experts = _count(_EXPERT_COUNTS, module) if "expert" in type(module).__name__.lower() else None
+    experts = count_in(_EXPERT_COUNTS, module) if "expert" in type(module).__name__.lower() else None
     if experts and outputs > experts and outputs % experts == 0:  # As in DBRX. A router has one row for each.
         return Choice("stacked experts", True, _layout(experts, is_transposed))
+    if by_head and is_projection(layer, name):
+        heads = head_count(layer, name, outputs)
+        return Choice(ATTENTION_HEADS if heads else UNKNOWN_HEADS, True, _layout(heads or 1, is_transposed))
     if name == "in_proj_weight" and outputs in (2 * inputs, 3 * inputs):
         return Choice("fused attention", True, _layout(outputs // inputs, is_transposed))
-    if layer_name in _FUSED_ATTENTION and layer.parent:
-        parts = _attention_parts(layer.parent.module, layer_name, outputs, inputs)
+    if layer_name in FUSED and layer.parent:
+        parts = fused_parts(layer.parent.module, layer_name, outputs, inputs)
         return Choice("fused attention" if parts > 1 else "matrix", True, _layout(parts, is_transposed))
     if layer_name == "gate_up_proj" and outputs % 2 == 0:
         return Choice("fused gate", True, _layout(2, is_transposed))
     return Choice("matrix", True, _layout(1, is_transposed))
-
-
-def _attention_parts(attention: nn.Module, name: str, outputs: int, inputs: int) -> int:
-    """How many matrices a fused projection holds: three if they are equal, or else one for each head of each."""
-    owners = attention, getattr(attention, "config", None)
-    heads = _count(_HEAD_COUNTS, *owners)
-    size = _count(_HEAD_SIZES, *owners) or (inputs // heads if heads else None)
-    queries = heads * size if heads and size else inputs
-    if outputs == 2 * inputs and name == "c_attn" and (hasattr(attention, "q_attn") or not size):
-        return 2  # The keys and values of cross-attention.
-    interleaves = name == "query_key_value" or type(attention).__name__.endswith(_INTERLEAVING)
-    is_equal = outputs == 3 * queries
-    if size and outputs % size == 0 and (interleaves or not is_equal):
-        return outputs // size
-    # With no size of a head to go by, the parts are as wide as the keys.
-    keys, rest = divmod(outputs - inputs, 2)
-    return 3 if is_equal else outputs // keys if keys > 0 and not rest and inputs % keys == 0 else 1
-
-
-def _count(names: tuple[str, ...], *owners: object) -> int | None:
-    found = (getattr(owner, name, None) for owner in owners for name in names)
-    return next((each for each in found if isinstance(each, int) and each > 0), None)
 
 
 def _layout(parts: int, is_transposed: bool) -> Options:

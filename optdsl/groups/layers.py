@@ -51,6 +51,12 @@ def is_conv1d(module: nn.Module) -> bool:
     return any(cls.__name__ == "Conv1D" for cls in type(module).__mro__)
 
 
+def count_in(names: tuple[str, ...], *owners: object) -> int | None:
+    """The first positive whole number that a module or a config has under one of these names."""
+    found = (getattr(owner, name, None) for owner in owners for name in names)
+    return next((each for each in found if isinstance(each, int) and each > 0), None)
+
+
 def _walk(layer: Layer) -> Iterator[Layer]:
     yield layer
     module = layer.module

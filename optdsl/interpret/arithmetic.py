@@ -14,6 +14,10 @@ def _lerp(start: Array, end: Array, weight: Array) -> Any:
     return np.where(abs(weight) < 0.5, start + weight * (end - start), end - (end - start) * (1 - weight))
 
 
+def _entry(table: Array, row: Array, column: Array) -> Any:
+    return np.nan if np.isnan(row) or not table.size else table[int(np.clip(row, 0, len(table) - 1)), int(column)]
+
+
 OPERATORS: dict[str, Callable[..., Any]] = {
     "neg": np.negative,
     "abs": np.abs,
@@ -46,6 +50,7 @@ OPERATORS: dict[str, Callable[..., Any]] = {
     "or": np.logical_or,
     "not": np.logical_not,
     "real": lambda x: x.astype(np.float64),
+    "entry": _entry,
 }
 
 

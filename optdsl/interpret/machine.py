@@ -101,6 +101,8 @@ class Machine:
         """An array of exactly the shape that the expression's level has."""
         if expr.level is ir.Level.SHAPED:
             return np.asarray(self._typed(expr).data)
+        if expr.type is ir.Type.TABLE:
+            return np.asarray(self._compute(expr))
         value, shape = np.asarray(self._compute(expr)), _shape_at(expr.level, self._seen)
         # Broadcasting is most of the time that a small array takes.
         return value if value.shape == shape else np.broadcast_to(value, shape)
@@ -182,6 +184,8 @@ class Machine:
         match expr:
             case ir.Const():
                 return expr.value
+            case ir.Rows():
+                return expr.values
             case ir.Var():
                 return self._values[expr].data
             case ir.OptionValue():
@@ -222,10 +226,12 @@ class Machine:
                 return (self._apply(expr) if isinstance(expr, ir.Matrix) else self._repeat(expr)).data
         assert_never(expr)
 
-    def _option(self, option: ir.OptionValue) -> float | bool:
+    def _option(self, option: ir.OptionValue) -> Any:
         setting = self._settings[option.name]
         if setting is None:
             raise ValueError(f"the option '{option.name}' is None, but the update computes with it")
+        if option.type is ir.Type.TABLE:
+            return np.empty((0, 0)) if isinstance(setting, str) else setting
         return bool(setting) if option.type is ir.Type.BOOL else float(setting)
 
     def _load(self, load: ir.Load) -> Array:

@@ -130,6 +130,6 @@ def _connect(name: str, a: int, b: int = 0, c: int = 0) -> int:
 
 
 def _settings(field: Field) -> list[object]:
-    """What `OptionIs` can tell apart. `...` stands for any number or truth value."""
-    values: list[object] = list(field.choices) or [...]
+    """What `OptionIs` can tell apart. `...` stands for any number, truth value or table."""
+    values: list[object] = [*field.choices, *[...] * (field.kind != "choice")]
     return [*values, None] if field.optional else values

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Literal
 
@@ -32,6 +32,16 @@ class Const:
 
 
 @dataclass(frozen=True)
+class Rows:
+    """A table that the spec writes out. `name` is what the spec calls it."""
+
+    values: tuple[tuple[float, ...], ...]
+    name: str = field(default="table", compare=False)
+    level = Level.GROUP
+    type = Type.TABLE
+
+
+@dataclass(frozen=True)
 class Var:
     """A value that is assigned once. `name` is the author's, and `version` tells its assignments apart."""
 
@@ -47,7 +57,7 @@ class Var:
 
 @dataclass(frozen=True)
 class OptionValue:
-    """The value of a float, int or bool option, or of a member of a tuple option."""
+    """The value of a float, int, bool or table option, or of a member of a tuple option."""
 
     name: str
     type: Type = Type.REAL
@@ -249,7 +259,7 @@ class Loop:
         return tuple(var for var in dict.fromkeys(reads) if var not in own)
 
 
-Leaf = Const | Var | OptionValue | OptionIs | Given | Load | IsNew | Shared | Indexed
+Leaf = Const | Rows | Var | OptionValue | OptionIs | Given | Load | IsNew | Shared | Indexed
 Expr = Leaf | Op | Select | Broadcast | Reduce | Matrix | Loop
 
 # The rows and the columns of a value: trees of static sizes and of options.

@@ -7,6 +7,7 @@ from enum import Enum
 class Type(Enum):
     BOOL = "bool"
     REAL = "real"
+    TABLE = "table"  # Rows of numbers, which stay on the host. Only "entry" takes one.
 
 
 @dataclass(frozen=True)
@@ -29,6 +30,8 @@ OPERATORS: dict[str, Signature] = {
     **_family("and or", (_B, _B), _B),
     **_family("not", (_B,), _B),
     **_family("real", (_B,), _R),  # False and True as 0 and 1.
+    # A table's number in a row and a column. A row beyond either end is the nearest, and a preset's numbers are NaN.
+    **_family("entry", (Type.TABLE, _R, _R), _R),
 }
 
 # Partial results of these combine with the same operator. The passes rewrite the others into them.

@@ -18,6 +18,7 @@ from optdsl.ir.expressions import (
     OptionIs,
     OptionValue,
     Reduce,
+    Rows,
     Select,
     Shared,
     Var,
@@ -48,6 +49,8 @@ def format_expr(expr: Expr) -> str:
     match expr:
         case Const():
             return repr(expr.value)
+        case Rows():
+            return repr(expr.values)
         case Var():
             return f"{expr.name}.{expr.version}"
         case OptionValue():
@@ -146,7 +149,8 @@ def _indented(lines: Iterable[str]) -> list[str]:
 
 
 def _type(field: Field) -> str:
-    return " | ".join([*(map(repr, field.choices) if field.choices else [field.kind]), *["None"] * field.optional])
+    kinds = {"choice": [], "table": [f"table({', '.join(field.columns)})"]}.get(field.kind, [field.kind])
+    return " | ".join([*kinds, *map(repr, field.choices), *["None"] * field.optional])
 
 
 def _option(option: Option) -> str:

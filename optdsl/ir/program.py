@@ -29,6 +29,7 @@ from optdsl.ir.expressions import (
     walk,
 )
 from optdsl.ir.levels import Level, Scope
+from optdsl.ir.operators import Type
 
 
 @dataclass(frozen=True)
@@ -125,12 +126,31 @@ class Field:
     """An option that holds one value, or a member of a tuple option."""
 
     name: str
-    kind: Literal["float", "int", "bool", "choice"]
+    kind: Literal["float", "int", "bool", "choice", "table"]
     optional: bool = False
-    choices: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()  # Of a table, these are the presets that may stand in its place.
+    columns: tuple[str, ...] = ()  # The names of the numbers in a table's row.
+
+    @property
+    def type(self) -> Type:
+        return {"bool": Type.BOOL, "table": Type.TABLE}.get(self.kind, Type.REAL)
+
+    @property
+    def may_hold_tensors(self) -> bool:
+        return self.kind in ("float", "table")
+
+    def rows_of(self, table: Any) -> tuple[tuple[float, ...], ...]:
+        """The rows of a table's value, which may be a single row, or for one column a flat sequence."""
+
+        def numbers(part: Any) -> list[float]:
+            is_number = not getattr(part, "ndim", isinstance(part, Sequence))
+            return [float(part)] if is_number else [number for each in part for number in numbers(each)]
+
+        flat, width = numbers(table), len(self.columns)
+        return tuple(tuple(flat[at : at + width]) for at in range(0, len(flat), width))
 
 
-Setting = float | int | bool | str | None
+Setting = float | int | bool | str | tuple[Any, ...] | None  # The tuple is a table's one row, or its rows.
 # Some options by name, each with a value.
 Settings = tuple[tuple[str, Setting | tuple[Setting, ...]], ...]
 
@@ -150,8 +170,10 @@ class Option:
     preset: Field | None = None
 
     def settings(self, value: Any) -> dict[str, Any]:
-        """The value of each field. Beside a preset, the members are NaN."""
+        """The value of each field. Beside a preset, the members are NaN. A table always has rows."""
         names, preset = [each.name for each in self.fields], value if isinstance(value, str) else None
+        if self.fields[0].kind == "table":
+            return {self.name: self.fields[0].rows_of(value) if preset is None else preset}
         members = [math.nan] * len(names) if self.preset and preset else value if self.is_tuple else (value,)
         return dict(zip(names, members, strict=True)) | ({self.name: preset} if self.preset else {})
 

@@ -3,7 +3,20 @@
 from collections.abc import Mapping
 from functools import partial
 
-from optdsl.ir.expressions import Broadcast, Const, Expr, Op, OptionIs, OptionValue, Select, Shared, Var, rewrite, walk
+from optdsl.ir.expressions import (
+    Broadcast,
+    Const,
+    Expr,
+    Op,
+    OptionIs,
+    OptionValue,
+    Rows,
+    Select,
+    Shared,
+    Var,
+    rewrite,
+    walk,
+)
 from optdsl.ir.levels import Scope
 from optdsl.ir.program import Assign, Variant
 
@@ -14,7 +27,7 @@ def scope_of(expr: Expr, scopes: Mapping[Var, Scope]) -> Scope:
     def own(node: Expr) -> Scope:
         if isinstance(node, Var | Shared):
             return scopes[node] if isinstance(node, Var) else node.scope
-        is_plain = isinstance(node, Const | OptionValue | OptionIs | Op | Select | Broadcast)
+        is_plain = isinstance(node, Const | Rows | OptionValue | OptionIs | Op | Select | Broadcast)
         return Scope.OPTIMIZER if is_plain and node.level.is_scalar else Scope.PARAMETER
 
     return max(map(own, walk(expr)))

@@ -228,7 +228,7 @@ class _Verifier:
         if isinstance(expr, OptionIs):
             fits = field.optional if expr.value is None else expr.value in field.choices
         else:
-            fits = field.kind != "choice" and (expr.type is Type.BOOL) == (field.kind == "bool")
+            fits = field.kind != "choice" and expr.type is field.type
         self.expect(fits, f"{format_expr(expr)} does not fit the option's type")
 
     def _axis(self, axis: int | None) -> None:

@@ -74,7 +74,7 @@ def split(variant: Variant, program: Program) -> Split:
 class _Splitter:
     def __init__(self, variant: Variant, inside: set[Var], program: Program) -> None:
         self._variant, self._inside, self._fresh = variant, inside, Fresh(variant.body)
-        self._floats = {OptionValue(field.name) for field in program.fields if field.kind == "float"}
+        self._floats = {OptionValue(field.name, field.type) for field in program.fields if field.may_hold_tensors}
         self._owned = {state.name for state in variant.states if state.is_owned}
         self._counts = regions.counted(variant.body, {tracker_name(state.name) for state in variant.states})
         self._outside = [each for each in variant.body if each.var not in inside]

@@ -145,8 +145,11 @@ class TreeBuilder:
 
     def _member(self, name: Token, kind: Parsed) -> tree.Member:
         tokens: list[Any] = kind.children[::2]
+        columns: tuple[tree.Name, ...] = ()
+        if kind.data == "table":
+            tokens, columns = [kind.children[0], *kind.children[2:]], self._names(kind.children[1])
         alternatives = (self._name(t) if t.type == "NAME" else self._literal(t) for t in tokens)
-        return tree.Member(self._name(name), tuple(alternatives))
+        return tree.Member(self._name(name), tuple(alternatives), columns)
 
     def _expression(self, parsed: Parsed, depth: int) -> tree.Expression:
         span = self._span(parsed)
@@ -216,9 +219,13 @@ def _target(node: tree.Expression) -> tree.Name:
 def _several(span: Span, comment: str, targets: tree.Expression, value: tree.Expression) -> list[tree.Statement]:
     """Every value is computed before any name changes, under a name that no spec can spell."""
     names = tuple(map(_target, targets.items if isinstance(targets, tree.Tuple) else (targets,)))
-    if isinstance(value, tree.Call):
+    if isinstance(value, tree.Call | tree.Subscript):
         return [tree.Unpack(span, comment, names, value)]
     items = value.items if isinstance(value, tree.Tuple) else (value,)
+    # In brackets, several values for one name are a table. Without them, a comma is more likely a decimal point.
+    is_bracketed = (value.span.line, value.span.column) != (items[0].span.line, items[0].span.column)
+    if isinstance(targets, tree.Name) and is_bracketed:
+        return [tree.Assign(span, comment, targets, value)]
     if len(items) != len(names):
         advice = "give each name one value" + "; write decimals with '.'" * (len(items) > len(names))
         raise error(value.span, f"there are {len(names)} on the left of '=', and {len(items)} on the right", advice)

@@ -124,10 +124,11 @@ class Optimizer(Statement):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Member:
-    """A name with its type, which is a list of alternatives."""
+    """A name with its type, which is a list of alternatives. A table's type names its `columns` too."""
 
     name: Name
     alternatives: tuple[Name | Literal, ...]
+    columns: tuple[Name, ...] = ()
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -218,10 +219,10 @@ class Replaces(Statement):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Unpack(Statement):
-    """`a, b = f(x)`. Where the values are written out, it is held as plain assignments."""
+    """`a, b = f(x)` or `a, b = table[i]`. Where the values are written out, it is held as plain assignments."""
 
     names: tuple[Name, ...]
-    value: Call
+    value: Call | Subscript
 
 
 @dataclass(frozen=True, eq=False, repr=False)

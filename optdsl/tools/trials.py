@@ -60,8 +60,8 @@ def trials(program: Program, fixed: Options, only: Collection[str] | None = None
 
     One change can hide another, as decoupled weight decay hides the L2 penalty, so the last is not enough.
     """
-    if only is not None:  # A peer has no presets.
-        only = [each.name for each in program.options if each.name in only and not each.preset]
+    if only is not None:  # A peer has no presets or tables.
+        only = [x.name for x in program.options if x.name in only and not (x.preset or x.fields[0].columns)]
     candidates = [
         change for change in changes(program) if change[0] not in fixed and (only is None or change[0] in only)
     ]
@@ -93,7 +93,11 @@ def spelled(options: Options) -> str:
 
 def _other_values(option: Option) -> Iterator[Any]:
     [field] = (replace(option.preset, optional=False),) if option.preset else option.fields
-    if field.kind in ("bool", "choice"):
+    if field.kind == "table":
+        yield from (each for each in field.choices if each != option.default)
+        first = (0.5,) * len(field.columns) if isinstance(option.default, str) else field.rows_of(option.default)[0]
+        yield tuple(tuple(factor * number for number in first) for factor in (0.5, 1, 0.75))
+    elif field.kind in ("bool", "choice"):
         values = (True, False) if field.kind == "bool" else reversed(field.choices)
         yield from (value for value in values if value != option.default)
     elif option.name == "lr" and field.kind == "float":
@@ -115,6 +119,10 @@ def _fits(option: Option, value: Any) -> bool:
 def _fits_field(field: Field, value: Any) -> bool:
     if value is None:
         return field.optional
-    if field.kind == "choice":
+    if field.kind == "table" and isinstance(value, tuple | list):
+        rows = value if len(field.columns) == 1 or any(isinstance(x, tuple | list) for x in value) else [value]
+        rows = [row if isinstance(row, tuple | list) else [row] for row in rows]
+        return bool(rows) and all(len(x) == len(field.columns) and {*map(type, x)} <= {float, int} for x in rows)
+    if field.kind in ("choice", "table"):
         return value in field.choices
     return type(value) in {"float": (float, int), "int": (int,), "bool": (bool,)}[field.kind]

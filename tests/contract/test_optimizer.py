@@ -180,6 +180,9 @@ def test_float_options_may_be_tensors(spec, backend):
     optimizer = build(spec, backend=backend)
     group = optimizer.param_groups[0]
     for option in (each for each in spec.program.options if not isinstance(group[each.name], str)):
+        if option.fields[0].kind == "table":
+            group[option.name] = torch.tensor(group[option.name], dtype=torch.float64)
+            continue
         values = group[option.name] if option.is_tuple else [group[option.name]]
         tensors = [
             torch.tensor([value], dtype=torch.float64) if field.kind == "float" and value is not None else value

@@ -63,6 +63,14 @@ def test_shards_follow_the_whole_on_any_back_ends(options):
     Twins(Muon, LAYOUTS + STACKED, groups=2, lr=0.1, ns_bfloat16=False, backend=backend, **options).train(2).check()
 
 
+@pytest.mark.quick(method=["gram"])
+@pytest.mark.parametrize("method", ["standard", "gram"])
+@on_ranks
+def test_shards_follow_a_table_of_coefficients(method):
+    options = {"ns_coefficients": [[3.5, -4.75, 2.0], [2.5, -2.0, 0.5], [1.875, -1.25, 0.375]], "ns_method": method}
+    Twins(NorMuon, LAYOUTS, **options, ns_bfloat16=False, foreach=True).train(2).check()
+
+
 @pytest.mark.quick(name=["SOAP"])
 @pytest.mark.parametrize("name", STATEFUL)
 @on_ranks

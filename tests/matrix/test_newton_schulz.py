@@ -83,5 +83,5 @@ def test_a_preset_is_saved_and_may_be_changed_for_numbers():
     for optimizer in (source, target):
         train(optimizer, 1, start=1).param_groups[0]["ns_coefficients"] = (1.5, -0.5, 0.0)
     assert_identical(snapshot(train(source, 1, start=2)), snapshot(train(target, 1, start=2)))
-    with pytest.raises(ValueError, match=r"must be a tuple \(a, b, c\) or 'polar_express', not 'polar'"):
+    with pytest.raises(ValueError, match=r"must be a row \(a, b, c\) or .* 'polar_express', not 'polar'"):
         Muon(make_params([(4, 6)]), ns_coefficients="polar")

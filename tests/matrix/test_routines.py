@@ -6,6 +6,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from optdsl import interpret
+from optdsl.frontend import analyse, source_from_text
 from optdsl.optim import Muon
 from optdsl.runtime.plan import waves
 from tests.support.catalogue import BY_STEM, spec_from_text
@@ -18,7 +19,7 @@ BUSY = """
 def whitened(torch, rate, rounds):
     range = 1 / (1 + abs(rate))
     for _ in range(rounds):
-        torch = torch / max(norm(torch), 1e-3)
+        torch = torch / max(norm(torch, axis=(-2, -1)), 1e-3)
         torch = torch - range * (torch @ torch.T @ torch)
     return torch
 
@@ -31,8 +32,8 @@ def matrices(x, centred, weight):
         x = x - amin(x, axis=-1) * weight
     for _ in range(2):
         x = tanh(x @ (x.T @ x) / x.shape[-1] - weight * x)
-    x = amax(x) + (x @ x.T) @ x
-    return clamp(lerp(x, -x, weight) ** 2, max=3) / (1 + rms(x, axis=-1)) + sum(x) / 100
+    x = amax(x, axis=(-2, -1)) + (x @ x.T) @ x
+    return clamp(lerp(x, -x, weight) ** 2, max=3) / (1 + rms(x, axis=-1)) + sum(x, axis=(-2, -1)) / 100
 
 
 optimizer Busy:
@@ -168,3 +169,40 @@ def test_a_condition_that_cannot_be_read_is_a_select():
     spec = spec_from_text(BUSY.replace("centred, weight=mix", "centred and lr > 0, weight=mix"))
     for lr in (0.1, -0.1):
         Oracle(spec, spec.cls(make_params([(3, 2)]), lr=torch.tensor(lr), capturable=True, foreach=True)).follow(2)
+
+
+SCALED = """
+def scaled(x, rounds):
+    y = x.T / {reduction}(x{how})
+    for _ in range(rounds):
+        y = y + 0.5 * {reduction}(y{how})
+    return y.T
+
+optimizer Scaled:
+    require param.ndim >= 2
+
+    update:
+        param -= scaled(grad, 2)
+"""
+
+
+@pytest.mark.filterwarnings("ignore:.*in a matrix routine")
+@pytest.mark.quick(reduction=["norm", "mean"])
+@pytest.mark.parametrize("reduction", ["sum", "mean", "rms", "norm", "amax", "amin"])
+@pytest.mark.parametrize(("how", "axes"), [("", (-2, -1)), (", axis=(-2, -1)", (-2, -1)), (", per=tensor", (0, 1, 2))])
+def test_a_routine_reduces_each_matrix_with_a_warning_unless_it_says_which(reduction, how, axes):
+    def reduced(x):
+        if reduction in ("rms", "norm"):
+            return getattr(x.square(), "mean" if reduction == "rms" else "sum")(axes, keepdim=True).sqrt()
+        return getattr(x, reduction)(axes, keepdim=True)
+
+    text = SCALED.format(reduction=reduction, how=how)
+    assert len(analyse(source_from_text(text, "scaled.opt")).warnings) == (0 if how else 2)
+    spec, params = spec_from_text(text), make_params([(2, 3, 4)] * 2)
+    before = [each.detach().clone() for each in params]
+    Oracle(spec, spec.cls(params, foreach=True)).follow(1)
+    for param, old in zip(params, before, strict=True):
+        y = param.grad / reduced(param.grad)
+        for _ in range(2):
+            y = y + 0.5 * reduced(y)
+        torch.testing.assert_close(param.detach(), old - y)

@@ -37,6 +37,7 @@ optimizer Random:
     option kind: "a" | "b" | "c" = "a"
     option width: int = 3
     option bounds: (low: float, high: float) = (-0.6, 0.9)
+    option turns: table(keep, turn) | "even" = ((0.5, 0.2), (0.9, -0.1))
     alias weight_decay = decay
     default fast = fast
     formerly width = 2
@@ -72,6 +73,7 @@ def options(rng):
         "cap": [None, 0.5],
         "kind": "abc",
         "bounds": [(-0.6, 0.9), (-1.3, 0.4)],
+        "turns": ["even", (0.6, 0.1), ((0.5, 0.2), (0.9, -0.1))],
         "maximize": [False, True],
     }
     return {name: rng.choice(values) for name, values in choices.items()}

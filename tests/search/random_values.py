@@ -59,6 +59,8 @@ PRODUCTS = (
     "whitened({})",
     "squashed({})",
     "tabled({})",
+    "by_rows({}, turns, width)",
+    "by_rows({}, ((0.7, 0.1), (0.4, 0.3)), 3)",
     "narrowed({}, width)",
     "sketched({}, width)",
     "solved({})",
@@ -100,6 +102,16 @@ def squashed(x):
 def tabled(x):
     for a, b in ((0.5, 0.2), (0.9, -0.1)):
         x = tanh(a * x + b * (x @ x.T @ x) / x.shape[-1])
+    return x
+
+def by_rows(x, rows, rounds):
+    weights = (1, 0.8)
+    for k in range(rounds):
+        if rows == "even":
+            a, b = 0.5, 0.5
+        else:
+            a, b = rows[k]
+        x = tanh(a * x + weights[k] * b * (x @ x.T @ x) / x.shape[-1] + mean(x, per=tensor))
     return x
 
 def narrowed(x, count):

@@ -363,6 +363,7 @@ def _option(option: Option) -> str:
             literal(field.kind),
             optional=_unless(False, field.optional),
             choices=_unless((), field.choices),
+            columns=_unless((), field.columns),
         )
         for field in option.fields
     ]

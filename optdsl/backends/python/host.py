@@ -7,13 +7,13 @@ from optdsl.backends.python.infix import ATOM, COMPARISON, Infix, Spelling
 from optdsl.backends.python.module import RESERVED
 from optdsl.backends.text import literal, python_comment
 from optdsl.common.interface import GRAD_SCALE, OWN_SHAPE, SHAPE
-from optdsl.ir import Assign, Expr, Given, Load, Op, OptionIs, OptionValue, Program, Shared, Type, Var, walk
+from optdsl.ir import Assign, Expr, Given, Load, Op, OptionIs, OptionValue, Program, Rows, Shared, Type, Var, walk
 
 
 def may_be_tensors(program: Program, body: Sequence[Assign]) -> set[Expr]:
     """The float options and shared values, which may be tensors, and the variables of `body` that depend on them."""
-    names = [field.name for field in program.fields if field.kind == "float"]
-    found: set[Expr] = {OptionValue(name, Type.REAL) for name in (*names, GRAD_SCALE)}
+    options = (OptionValue(field.name, field.type) for field in program.fields if field.may_hold_tensors)
+    found: set[Expr] = {*options, OptionValue(GRAD_SCALE)}
     for statement in body:
         found.update(node for node in walk(statement.value) if isinstance(node, Shared))
         if not found.isdisjoint(walk(statement.value)):
@@ -40,6 +40,8 @@ class HostCode:
         match expr:
             case Var():
                 return self.names[expr], ATOM
+            case Rows(values):
+                return literal(values), ATOM
             case Op("not", (OptionIs(name, value),)):
                 return f"options[{literal(name)}] {'is not' if value is None else '!='} {literal(value)}", COMPARISON
             case OptionIs(name, value):

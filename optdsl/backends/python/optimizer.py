@@ -10,7 +10,7 @@ from optdsl.common.interface import IDLE
 from optdsl.common.settings import settings_beside
 from optdsl.ir import Field, Option, Program, reads_grad
 
-_ANNOTATIONS = {"float": "float | torch.Tensor", "int": "int", "bool": "bool"}
+_ANNOTATIONS = {"float": "float | torch.Tensor", "int": "int", "bool": "bool", "table": "tuple | list | torch.Tensor"}
 
 
 def print_optimizer(program: Program) -> str:
@@ -59,12 +59,14 @@ def _annotation(option: Option) -> str:
 
 
 def _field_annotation(field: Field) -> str:
-    kind = _ANNOTATIONS.get(field.kind) or f"Literal[{', '.join(map(literal, field.choices))}]"
-    return f"{kind} | None" if field.optional else kind
+    choices = field.choices and f"Literal[{', '.join(map(literal, field.choices))}]"
+    return " | ".join(each for each in (_ANNOTATIONS.get(field.kind), choices, field.optional and "None") if each)
 
 
 def _option_doc(option: Option) -> str:
     members = f"({', '.join(field.name for field in option.fields)}). " if option.is_tuple else ""
+    if columns := option.fields[0].columns:
+        members = f"One row ({', '.join(columns)}), or a table of them. "
     return f"{members}{option.doc} Default: {literal(option.default)}."
 
 

@@ -10,6 +10,7 @@ import itertools
 import operator
 import weakref
 from collections.abc import Callable, Iterator, Sequence
+from functools import reduce
 from typing import Any, Literal
 
 import torch
@@ -28,6 +29,8 @@ Mode = Literal["eager", "in place", "on copies"]
 _LIVE_SETTINGS = [
     x.name for x in SETTINGS.values() if x.kept != "argument" and not x.is_option and x.name != "capturable"
 ]
+
+_SEQUENCE = "sequence of "
 
 _optimizers: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()
 _handles = itertools.count()
@@ -121,14 +124,18 @@ def trace_step(mode: Mode, rule: Rule, groups: Sequence[Group], handle: int) -> 
 
 
 def _kind(value: Any) -> str:
-    """How an option reaches the operator: in one of its lists, as this literal, or from the live group."""
+    """How an option reaches the operator: in one of its lists, as this literal, as members, or from the live group."""
     if value is None or isinstance(value, (bool, str)):
         return repr(value)
+    if isinstance(value, (tuple, list)):
+        return f"{_SEQUENCE}{len(value)}"
     return "tensor" if isinstance(value, Tensor) else "number" if isinstance(value, (int, float)) else "live"
 
 
 def _members(option: Any) -> Sequence[Any]:
-    return option if isinstance(option, (tuple, list)) else (option,)
+    """A value, and then its members at any depth."""
+    members = option if isinstance(option, (tuple, list)) else ()
+    return [option, *[each for member in members for each in _members(member)]]
 
 
 def _traced_groups(optimizer: Any, tensors: list[Tensor], numbers: list[float], kinds: str) -> list[dict[str, Any]]:
@@ -136,15 +143,18 @@ def _traced_groups(optimizer: Any, tensors: list[Tensor], numbers: list[float], 
     lists: dict[str, Iterator[Any]] = {"tensor": iter(tensors), "number": iter(numbers)}
     pending = iter(kinds.split("\n"))
 
-    def as_traced(live: Any) -> Any:
+    def as_traced(live: Any, *path: int) -> Any:
         kind = next(pending)
-        return next(lists[kind]) if kind in lists else live if kind == "live" else ast.literal_eval(kind)
+        if kind.startswith(_SEQUENCE):
+            return tuple(as_traced(live, *path, at) for at in range(int(kind.removeprefix(_SEQUENCE))))
+        if kind == "live":
+            return reduce(operator.getitem, path, live)
+        return next(lists[kind]) if kind in lists else ast.literal_eval(kind)
 
     groups = [dict(group) for group in optimizer.param_groups]
     for group in groups:
         for name in (option.name for option in optimizer._optdsl.rule.options_in_groups):
-            live = group[name]
-            group[name] = tuple(map(as_traced, live)) if isinstance(live, tuple | list) else as_traced(live)
+            group[name] = as_traced(group[name])
     return groups
 
 

@@ -41,13 +41,18 @@ def _argument_names(rule: Rule) -> KeysView[str]:
     return dict.fromkeys([*(option.name for option in rule.options), *defaults_for(rule)]).keys()
 
 
+def _in_own_containers(value: Any) -> Any:
+    """Makes a tuple of each sequence that is no list, at any depth."""
+    if not isinstance(value, (tuple, Sequence)) or isinstance(value, str):
+        return value
+    return (list if isinstance(value, list) else tuple)(map(_in_own_containers, value))
+
+
 def make_plain(rule: Rule, group: dict[str, Any]) -> None:
     """Replaces the containers, enums and numbers of configuration libraries, among a group's options and settings."""
     for name, value in group.items():
         if type(value) not in _PLAIN_TYPES and name in _argument_names(rule):
-            value = value.value if isinstance(value, Enum) else value
-            is_foreign = isinstance(value, (tuple, Sequence)) and not isinstance(value, (str, list))
-            group[name] = plain(tuple(value) if is_foreign else value)
+            group[name] = plain(_in_own_containers(value.value if isinstance(value, Enum) else value))
     if group.get("state_dtype") is not None and "state_dtype" in defaults_for(rule):
         group["state_dtype"] = dtype_named(group["state_dtype"])
 

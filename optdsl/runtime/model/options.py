@@ -1,7 +1,7 @@
 """Reads a spec's options from a parameter group, and checks them."""
 
 import math
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from itertools import takewhile
 from numbers import Real
 from typing import Any
@@ -135,10 +135,41 @@ def _is_sequence(value: Any) -> bool:
     return isinstance(value, Tensor | np.ndarray) and value.ndim == 1
 
 
+def has_parts(value: Any) -> bool:
+    """Whether an option's value, or a part of it, is a sequence. An array of one element is a number."""
+    return math.prod(value.shape) != 1 if isinstance(value, Tensor | np.ndarray) else _is_sequence(value)
+
+
+def _rows(rule: Rule, field: Field, table: Any, read_tensor: TensorReader) -> tuple[tuple[Any, ...], ...]:
+    """A table's rows of numbers. It may be given as a single row, or if it has one column, as a flat sequence."""
+
+    def refusal(fault: str) -> OptionTypeError:
+        forms = [f"a row ({', '.join(field.columns)})", "a table of such rows", *map(repr, field.choices)]
+        return OptionTypeError(f"{rule.name}: {field.name} must be {' or '.join(forms)}, {fault}")
+
+    def converted(at: int, row: Any) -> Iterator[Any]:
+        if len(cells := row if has_parts(row) else [row]) != width:
+            raise refusal(f"but its row {at} is {row!r}" if is_table else f"not {table!r}")
+        for column, cell in zip(field.columns, cells, strict=True):
+            name = f"{column} in row {at} of {field.name}"
+            number = _converted(rule, Field(name, "float"), cell, read_tensor)
+            if isinstance(number, float) and not math.isfinite(number):
+                raise refusal(f"but {column} in its row {at} is {number}")
+            yield number
+
+    width = len(field.columns)
+    if isinstance(table, str) or (has_parts(table) and not len(table)):
+        raise refusal(f"not {table!r}")
+    is_table = has_parts(table) and (width == 1 or any(map(has_parts, table)))
+    return tuple(tuple(converted(at, row)) for at, row in enumerate(table if is_table else [table]))
+
+
 def _converted(rule: Rule, field: Field, value: Any, read_tensor: TensorReader) -> Any:
     """A field's value as generated code takes it. One of another type raises an error."""
     if type(value) is _OWN_TYPES.get(field.kind) or (value is None and field.optional):
         return value
+    if field.kind == "table":
+        return value if isinstance(value, str) and value in field.choices else _rows(rule, field, value, read_tensor)
     if field.kind == "choice":
         if isinstance(value, str) and value in field.choices:
             return value

@@ -43,9 +43,10 @@ class Field(NamedTuple):
     """An option that holds one value, or a member of a tuple option."""
 
     name: str
-    kind: Literal["float", "int", "bool", "choice"]
+    kind: Literal["float", "int", "bool", "choice", "table"]
     optional: bool = False
-    choices: tuple[str, ...] = ()
+    choices: tuple[str, ...] = ()  # Of a table, these are the presets that may stand in its place.
+    columns: tuple[str, ...] = ()  # The names of the numbers in a table's row.
 
 
 class Option(NamedTuple):
@@ -55,6 +56,11 @@ class Option(NamedTuple):
     is_tuple: bool = False
     is_mode: bool = False  # Whether methods set it, in place of an argument.
     presets: tuple[str, ...] = ()  # The words that may be given in place of the tuple.
+
+    @property
+    def has_members(self) -> bool:
+        """Whether its value is taken apart, as a tuple's or a table's is."""
+        return self.is_tuple or self.fields[0].kind == "table"
 
 
 class Requirement(NamedTuple):

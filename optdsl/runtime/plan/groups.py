@@ -75,9 +75,7 @@ class Groups:
             if option and type(cell) is float and option.fields[0].kind == "float" and not option.is_tuple:
                 self.options[number][option.name] = cell
                 continue
-            # The members of a tensor that stands for a tuple are views, which must be taken again.
-            members = cell if type(cell) is tuple else [[] if option and option.is_tuple else cell]
-            if not all(map(isinstance, members, repeat(_IMMUTABLE))):
+            if not _stays_as_read(cell, has_members=bool(option and option.has_members)):
                 kept[at] = _UNREAD
             elif option and number not in whole:
                 with suppress(TypeError, ValueError):  # Reading the whole group raises it again, if that is needed.
@@ -108,6 +106,13 @@ class Groups:
     def _note_tensor(self, number: int, name: str, tensor: Tensor) -> Tensor:
         self.with_tensors.add(number)
         return tensor
+
+
+def _stays_as_read(cell: Any, has_members: bool) -> bool:
+    """Whether a cell can't change in place. A tensor's members are views, which must be taken again."""
+    if type(cell) is tuple:
+        return all(type(each) is float or _stays_as_read(each, has_members) for each in cell)
+    return isinstance(cell, _IMMUTABLE) and not (has_members and isinstance(cell, Tensor) and cell.ndim)
 
 
 @cache

@@ -156,7 +156,12 @@ class BucketKey:
         return given_names(self.rule, self.slots.machine_eps, self.seen) | existing
 
     def with_tensors_read(self, options: Options) -> dict[str, Any]:
-        return {name: self._read_tensor(name, x) if isinstance(x, Tensor) else x for name, x in options.items()}
+        def read(name: str, value: Any) -> Any:
+            if type(value) is tuple:  # A table, or one of its rows.
+                return tuple(read(name, each) for each in value)
+            return self._read_tensor(name, value) if isinstance(value, Tensor) else value
+
+        return {name: read(name, x) if isinstance(x, (tuple, Tensor)) else x for name, x in options.items()}
 
     def _read_tensor(self, name: str, value: Tensor) -> float | Tensor:
         """An option that holds a tensor, as a number, or as a tensor on the device where the host must not read it."""

@@ -24,11 +24,12 @@ _SWITCHES = (
     "corrected_weight_decay",
     "fixed_decay",
     "norm_kwargs",
+    "ns_coeffs",
     "stable_adamw",
     "use_gc",
 )
-# pytorch_optimizer's Muons list the coefficients of each round, and repeat the last.
-_USUAL_COEFFICIENTS = (3.4445, -4.775, 2.0315)
+# pytorch_optimizer's name for its Muons' table of coefficients, and torch's.
+_THEIR_TABLE, _TABLE = "ns_coeffs", "ns_coefficients"
 _DECOUPLE = "weight_decouple"
 # What is a constant in pytorch_optimizer's code, and an option of the specs that follow it.
 _CONSTANTS = {"clip_delay": 0, "eps_root": 1e-15}
@@ -49,6 +50,8 @@ def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
     common_count = int(states.pop("k")) if isinstance(states.get("k"), Tensor) else None
     for group in groups:
         if "rounding_seed" not in group:  # In a group of optdsl's, an unknown key is the user's own.
+            if _THEIR_TABLE in group and _TABLE in rule.own_keys:
+                group[_TABLE] = group.pop(_THEIR_TABLE)
             _refuse_another_update(rule, group)
             if _DECOUPLE in group:
                 group |= {key: group.get(key, value) for key, value in _CONSTANTS.items() if key in rule.own_keys}
@@ -99,8 +102,6 @@ def _counts_in_groups(rule: Rule) -> bool:
 
 def _refuse_another_update(rule: Rule, group: Mapping[str, Any]) -> None:
     keys = [key for key in _SWITCHES if group.get(key)]
-    if any(tuple(each) != _USUAL_COEFFICIENTS for each in group.get("ns_coeffs", ())):
-        keys.append("ns_coeffs")
     if _DECOUPLE in group:  # A rule that follows one of that library's classes has this key too.
         keys.append(_DECOUPLE)
     known = {*rule.own_keys, *(alias.key for alias in rule.aliases)}

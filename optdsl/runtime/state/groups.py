@@ -8,7 +8,7 @@ from torch import Tensor
 
 from optdsl.runtime.model.arguments import follow_aliases
 from optdsl.runtime.model.errors import StateError
-from optdsl.runtime.model.options import Group, read_options
+from optdsl.runtime.model.options import Group, has_parts, read_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import defaults_for, max_grad_norm_of
 from optdsl.runtime.released import add_former_values
@@ -73,11 +73,15 @@ def keep_tensors(rule: Rule, groups: Sequence[dict[str, Any]], old_groups: Seque
         for state in rule.shared:
             group[state.name] = _keeping_identity(old.get(state.name), group[state.name], taken)
         for option in rule.options:
-            if option.is_tuple and str not in (type(old[option.name]), type(group[option.name])):
-                pairs = zip(old[option.name], group[option.name], strict=True)
-                group[option.name] = tuple(_keeping_identity(*pair, taken) for pair in pairs)
-            else:
-                group[option.name] = _keeping_identity(old[option.name], group[option.name], taken)
+            group[option.name] = _keeping_members(old[option.name], group[option.name], taken)
+
+
+def _keeping_members(live: Any, loaded: Any, taken: dict[int, float]) -> Any:
+    """`_keeping_identity` for each number of a tuple or a table, as far as the two values have the same form."""
+    if has_parts(live) and has_parts(loaded) and len(live) == len(loaded):
+        return tuple(_keeping_members(*pair, taken) for pair in zip(live, loaded, strict=True))
+    is_alike = not (has_parts(live) or has_parts(loaded) or isinstance(loaded, str))
+    return _keeping_identity(live, loaded, taken) if is_alike else loaded
 
 
 def _keeping_identity(live: Any, loaded: Any, taken: dict[int, float]) -> Any:

@@ -94,6 +94,13 @@ def where(test: Value, then: Value, otherwise: Value) -> Value:
     return then if test else otherwise
 
 
+def entry(table: tuple[tuple[Value, ...], ...] | str, row: float, column: float) -> Value:
+    """A table's number in the nearest row that it has. A preset has no numbers."""
+    if isinstance(table, str) or math.isnan(row):
+        return math.nan
+    return table[int(min(max(row, 0), len(table) - 1))][int(column)]
+
+
 def or_nan(option: Value) -> Value:
     """An optional option as a number. A step that would use its None has been refused, so this never shows."""
     return math.nan if option is None else option
