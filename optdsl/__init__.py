@@ -8,13 +8,15 @@ if TYPE_CHECKING:
     from optdsl.groups import muon_groups
     from optdsl.loading import load, loads
     from optdsl.runtime import register_tensor_type
+    from optdsl.runtime.combined import combine
     from optdsl.runtime.integrations.in_backward import step_in_backward
 
-__all__ = ["SpecError", "load", "loads", "muon_groups", "register_tensor_type", "step_in_backward"]
+__all__ = ["SpecError", "combine", "load", "loads", "muon_groups", "register_tensor_type", "step_in_backward"]
 
 # Imported on first use: the compiler must start without torch, and the runtime without the compiler.
 _HOMES = {
     "SpecError": "optdsl.diagnostics",
+    "combine": "optdsl.runtime.combined",
     "load": "optdsl.loading",
     "loads": "optdsl.loading",
     "muon_groups": "optdsl.groups",

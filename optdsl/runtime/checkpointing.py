@@ -1,23 +1,22 @@
 """The part of a generated optimizer that saves and restores it, as a checkpoint or as a pickle."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
+from optdsl.runtime.base import BaseOptimizer
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.integrations.adapters import Adapters
 from optdsl.runtime.released import upgrade_group, upgraded
 from optdsl.runtime.state import saving
 from optdsl.runtime.state.allocation import is_unstepped
 from optdsl.runtime.state.loading import Import
-from optdsl.runtime.steps.clipping import Clipping
 
 
-class Checkpointing(torch.optim.Optimizer):
+class Checkpointing(BaseOptimizer):
     _optdsl: Executor
     _optdsl_adapters: Adapters
-    _optdsl_clipping: Clipping
     _optdsl_attach: Callable[..., None]
     _optdsl_prepare_to_load: Callable[..., None]
 
@@ -57,8 +56,6 @@ class Checkpointing(torch.optim.Optimizer):
         self._optdsl.aliases.adopt(self.param_groups)
         self._optdsl.layouts.restart(self.param_groups)
 
-    # The work is done in hooks, so that the user's own hooks see and give checkpoints in their final form.
-
     def state_dict(self) -> dict[str, Any]:
         executor = self._optdsl
 
@@ -66,40 +63,27 @@ class Checkpointing(torch.optim.Optimizer):
             is_template = self._optdsl_adapters.template.is_held_by(executor)
             saving.export(executor.rule, saved, self.param_groups, executor.store(self.state), is_template)
 
+        # The work is done in a hook, so that the user's own hooks see the checkpoint in its final form.
         with executor.lock, self.register_state_dict_post_hook(export, prepend=True):
             self._optdsl_prepare_to_save()
             return super().state_dict()
 
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Copies a checkpoint in. One that doesn't fit is refused, and the optimizer stays as it was."""
+    def _optdsl_imports(self, saved: dict[str, Any]) -> list[Import]:
         executor = self._optdsl
-        imports: list[Import] = []
+        is_template = self._optdsl_adapters.template.is_held_by(executor)
+        return [Import(executor.rule, saved, self.param_groups, is_template, executor.owners.process_group)]
 
-        def check(_: torch.optim.Optimizer, saved: dict[str, Any]) -> dict[str, Any]:
-            is_template, ranks = self._optdsl_adapters.template.is_held_by(executor), executor.owners.process_group
-            try:
-                imports.append(Import(executor.rule, saved, self.param_groups, is_template, ranks))
-            except ValueError:
-                # A distributed checkpoint is read straight into a template, so a refused one must be dropped from it.
-                if is_template and not all(is_unstepped(each.get("step", 0)) for each in self.state.values()):
-                    for each in (self.state, executor.hidden, executor.plans):
-                        each.clear()
-                raise
-            executor.interrupts.defer()
-            self._optdsl_prepare_to_load(imports[0].groups)
-            # The base class would cast the state to each parameter's dtype, so it gets none.
-            return {"state": imports[0].other_state, "param_groups": imports[0].groups}
+    def _optdsl_drop_filled_template(self) -> None:
+        """A distributed checkpoint is read straight into a template, so a refused one must be dropped from it."""
+        executor = self._optdsl
+        is_template = self._optdsl_adapters.template.is_held_by(executor)
+        if is_template and not all(is_unstepped(each.get("step", 0)) for each in self.state.values()):
+            for each in (self.state, executor.hidden, executor.plans):
+                each.clear()
 
-        def install(_: torch.optim.Optimizer) -> None:
-            imports[0].install(self.param_groups, executor.store(self.state))
-            executor.owners = imports[0].owners
-            executor.version += 1
-            self._optdsl_adopt_groups()
-
-        with (
-            executor.lock,
-            executor.interrupts,
-            self.register_load_state_dict_pre_hook(check),
-            self.register_load_state_dict_post_hook(install, True),
-        ):
-            super().load_state_dict(state_dict)
+    def _optdsl_install(self, imports: Sequence[Import]) -> None:
+        executor, [loaded] = self._optdsl, imports
+        loaded.install(self.param_groups, executor.store(self.state))
+        executor.owners = loaded.owners
+        executor.version += 1
+        self._optdsl_adopt_groups()

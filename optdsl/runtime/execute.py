@@ -15,7 +15,7 @@ from optdsl.runtime.model.aliases import Aliases
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.placements import Owners
 from optdsl.runtime.plan import planner
-from optdsl.runtime.plan.call import Call, Partition
+from optdsl.runtime.plan.call import Call, Partition, Plan
 from optdsl.runtime.plan.groups import Groups
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import Member, assign
@@ -43,9 +43,8 @@ class Executor:
     def store(self, visible: dict[Tensor, Any]) -> StateStore:
         return StateStore(visible, self.hidden, self.owners)
 
-    def run(self, key: int | str | None, call: Call) -> None:
-        """Runs one of the `plans`: checks everything, and then writes everything. Call it inside `with interrupts`."""
-        plan = self.plans[key]
+    def run(self, plan: Plan, call: Call) -> None:
+        """Checks everything, and then writes everything. Call it inside `with interrupts`."""
         with torch.set_grad_enabled(False):
             for stages in plan:
                 commands = [command for stage in stages for command in stage(call) or ()]
@@ -53,7 +52,7 @@ class Executor:
 
     def step(self, call: Call, position: int | None = None) -> None:
         """Runs a step: of all parameters, or during the backward pass of the one at `position`."""
-        self.run(position, call)
+        self.run(self.plans[position], call)
         self.version += not call.is_skipped
 
     def members(self, inputs: Inputs) -> list[Member]:

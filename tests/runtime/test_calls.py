@@ -1,4 +1,4 @@
-"""A whole call is one plan: all of it is checked before any of it is written, and other stages fit beside ours."""
+"""A whole call is one plan: all of it is checked before any of it is written."""
 
 import copy
 import gc
@@ -8,12 +8,9 @@ import pytest
 import torch
 
 import optdsl
-from optdsl.optim import SGD, Adam, AdamW, AdamWScheduleFree, Lion, RMSprop
+from optdsl.optim import SGD, Adam, AdamW, AdamWScheduleFree, RMSprop
 from optdsl.runtime.plan import apply, fingerprint
-from optdsl.runtime.plan.call import Call
 from optdsl.runtime.plan.checksums import Checksums
-from optdsl.runtime.plan.inputs import Inputs
-from optdsl.runtime.steps.clipping import Clip
 from optdsl.wrappers import EMA, SAM
 from tests.runtime.test_plans import arrangement_of, lines_run_by, with_groups
 from tests.support.interrupts import interrupted
@@ -72,49 +69,6 @@ def test_a_step_of_several_kernels_is_whole_without_deferring_signals(options):
             whole.step()
         assert_identical(snapshot(ours), snapshot(whole))
     assert outcomes == {False, True}
-
-
-def test_groups_may_follow_different_rules_in_one_plan():
-    """One norm, and one step that is refused as a whole, from the stages that there are and the same loop."""
-
-    def made(**options):
-        params = make_params(SHAPES)
-        return AdamW(params[:2], backend="foreach", **options), Lion(params[2:], backend="foreach", **options)
-
-    def within(part):
-        [stages] = part._optdsl.plans[None]
-
-        def stage(call):
-            own = Inputs(part.param_groups, part._optdsl.store(part.state))
-            own.grad_scale, own.skip, inner = call.given.grad_scale, call.given.skip, Call(own, part.param_groups)
-            call.held = call.held, inner
-            return [command for each in stages for command in each(inner) or ()]
-
-        return stage
-
-    def step(parts, clipper):
-        executor = clipper._optdsl
-        [[start, clip, *_]] = executor.plans[None]
-        assert isinstance(clip, Clip)
-        executor.plans["combined"] = [[start, clip, *map(within, parts)]]
-        with executor.interrupts:
-            executor.run("combined", Call(Inputs(clipper.param_groups, executor.store({})), clipper.param_groups))
-
-    parts, apart = made(), made()
-    ours, theirs = ([param for each in optimizers for param in params_of(each)] for optimizers in (parts, apart))
-    clipper = SGD(ours, max_grad_norm=0.1, backend="foreach")
-    for number in range(3):
-        set_grads(ours, number), set_grads(theirs, number)
-        step(parts, clipper)
-        torch.nn.utils.clip_grad_norm_(theirs, 0.1)
-        for each in apart:
-            each.step()
-    torch.testing.assert_close(ours, theirs, rtol=1e-12, atol=1e-14)
-
-    parts[1].param_groups[0]["lr"], before = "fast", list(map(snapshot, parts))
-    with pytest.raises(TypeError, match="lr must be"):
-        step(parts, clipper)
-    assert_identical(list(map(snapshot, parts)), before)
 
 
 @pytest.mark.parametrize("seed", range(20))

@@ -24,6 +24,7 @@ from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.inputs import Inputs
 
 Mode = Literal["eager", "in place", "on copies"]
+GroupsWithRules = Sequence[tuple[Group, Rule]]
 
 # Traced code always sees capturable=True, which Dynamo sets for every optimizer.
 _LIVE_SETTINGS = [
@@ -50,10 +51,12 @@ def register(optimizer: Any) -> int:
     return handle
 
 
-def outline(groups: Sequence[Group], rule: Rule) -> list[list[Any]]:
+def outline(groups: GroupsWithRules) -> list[list[Any]]:
     """The parameters and settings that the operator takes from the live groups, which traced code changes too late."""
-    names = [name for name in _LIVE_SETTINGS if name not in rule.own_keys]
-    return [[*map(id, group["params"]), *[_known(group.get(name)) for name in names]] for group in groups]
+    return [
+        [*map(id, group["params"]), *[_known(group.get(name)) for name in _LIVE_SETTINGS if name not in rule.own_keys]]
+        for group, rule in groups
+    ]
 
 
 def _known(setting: Any) -> Any:
@@ -63,16 +66,16 @@ def _known(setting: Any) -> Any:
 
 def _can_be_an_operator(optimizer: Any, graph_allows: Callable[[Any], bool]) -> bool:
     """Whether the step can go in the graph. If so, starts to build its kernels while torch's compiler works."""
-    inputs = Inputs(optimizer.param_groups, optimizer._optdsl.store({}))
     # A subclass that takes over dispatch, as DTensor does, may run the operator on other tensors, or twice.
-    if any(type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ for param in inputs.params):
+    if any(type(param).__torch_dispatch__ is not Tensor.__torch_dispatch__ for param in params_of(optimizer)):
         return False
     try:
-        if any(group.get("differentiable") for group in inputs.groups) or not graph_allows(optimizer):
+        if any(group.get("differentiable") for group in optimizer.param_groups) or not graph_allows(optimizer):
             return False
     except (ImportError, AttributeError):  # This release of torch lacks the private hooks.
         return False
-    optimizer._optdsl.start_builds(inputs)
+    for part in optimizer._optdsl_parts:
+        part._optdsl.start_builds(Inputs(part.param_groups, part._optdsl.store({})))
     return True
 
 
@@ -83,33 +86,34 @@ def prepare_alone(optimizer: Any) -> bool:
 
 def prepare(optimizer: Any, traced: list[list[Any]]) -> Mode:
     """Chooses how the graph holds the step. `traced` is the outline of the groups that the traced code has."""
-    is_live = traced == outline(optimizer.param_groups, optimizer._optdsl.rule)
+    is_live = traced == outline(optimizer._optdsl_groups_with_rules())
     if not (is_live and _can_be_an_operator(optimizer, compiled_graph.watch)):
         return "eager"
     return "on copies" if any(param.is_complex() for param in params_of(optimizer)) else "in place"
 
 
-def trace_step(mode: Mode, rule: Rule, groups: Sequence[Group], handle: int) -> bool:
+def trace_step(mode: Mode, groups: GroupsWithRules, handle: int) -> bool:
     """Puts the step in the graph, and tells whether it could. Dynamo traces this, so it does little for a parameter."""
     if mode == "eager":
         return False
     params: list[Tensor] = []
     grads: list[Tensor] = []
     skipped: list[int] = []
-    for group in groups:
+    for group, rule in groups:
+        moves_idle_parameters = rule.moves_idle_parameters
         for param in group["params"]:
             grad = param.grad
             if grad is None:
+                if moves_idle_parameters:
+                    return False
                 skipped.append(len(params) + len(skipped))
             elif grad.is_sparse:
                 return False
             else:
                 params += [param]
                 grads += [grad]
-    if skipped and rule.moves_idle_parameters:
-        return False
     # The traced code may have changed an option, and such a change reaches the group only after the graph has run.
-    values = [value for group in groups for each in rule.options_in_groups for value in _members(group[each.name])]
+    values = [x for group, rule in groups for each in rule.options_in_groups for x in _members(group[each.name])]
     kinds = [_kind(value) for value in values]
     tensors = [value for value, kind in zip(values, kinds, strict=True) if kind == "tensor"]
     numbers = [float(value) for value, kind in zip(values, kinds, strict=True) if kind == "number"]
@@ -151,11 +155,11 @@ def _traced_groups(optimizer: Any, tensors: list[Tensor], numbers: list[float], 
             return reduce(operator.getitem, path, live)
         return next(lists[kind]) if kind in lists else ast.literal_eval(kind)
 
-    groups = [dict(group) for group in optimizer.param_groups]
-    for group in groups:
-        for name in (option.name for option in optimizer._optdsl.rule.options_in_groups):
+    copies = [(dict(group), rule) for group, rule in optimizer._optdsl_groups_with_rules()]
+    for group, rule in copies:
+        for name in (option.name for option in rule.options_in_groups):
             group[name] = as_traced(group[name])
-    return groups
+    return [group for group, _ in copies]
 
 
 def _run_in_place(params: list[Tensor], grads: list[Tensor], skipped: list[int], *rest: Any) -> None:
@@ -185,7 +189,7 @@ def _run_alone(handle: int) -> None:
     optimizer = _optimizers[handle]
     if any(group.get("differentiable") for group in optimizer.param_groups):
         raise RuntimeError("this step was compiled before a group had differentiable=True: call torch.compiler.reset()")
-    optimizer._optdsl_update(optimizer.param_groups)
+    optimizer._optdsl_update()
     # torch's operations count no writes inside an operator, and the graph counts only the declared ones.
     torch.autograd.graph.increment_version([param for param in params_of(optimizer) if param.grad is not None])
 

@@ -82,15 +82,16 @@ def watch(optimizer: Any) -> bool:
 
 
 def _uses_state(output: Any, optimizer: Any) -> bool:
-    states = [optimizer.state, *optimizer.state.values()]
-    tensors = (value for state in states[1:] for value in state.values() if isinstance(value, Tensor))
-    shared = (group.get(each.name) for group in optimizer.param_groups for each in optimizer._optdsl.rule.shared)
+    tables = [optimizer.state, *(part.state for part in optimizer._optdsl_parts)]
+    states = list(optimizer.state.values())
+    tensors = (value for state in states for value in state.values() if isinstance(value, Tensor))
+    shared = (group.get(each.name) for group, rule in optimizer._optdsl_groups_with_rules() for each in rule.shared)
     traced = output.side_effects.id_to_variable
     # Dynamo makes an input of every tensor in a group, used or not.
     is_read = any(
         traced[id(each)].as_proxy().node.users for each in shared if isinstance(each, Tensor) and id(each) in traced
     )
-    return is_read or not traced.keys().isdisjoint(map(id, (*states, *tensors)))
+    return is_read or not traced.keys().isdisjoint(map(id, (*tables, *states, *tensors)))
 
 
 def _edit(module: fx.GraphModule) -> None:

@@ -23,18 +23,25 @@ def step_in_backward(optimizer: torch.optim.Optimizer) -> "StepInBackward":
     The result is that of `backward()` and then `step()`. Each backward pass is one step, and nothing can come
     between the gradient and the update: no clipping, accumulation, loss scaling or averaging over ranks.
     """
-    if not hasattr(optimizer, "_optdsl"):
+    if not hasattr(optimizer, "_optdsl_parts"):
         raise TypeError(f"step_in_backward takes an optimizer that optdsl built, not {type(optimizer).__name__}")
     _check_independent(optimizer)
     return StepInBackward(optimizer)
 
 
 def _check_independent(optimizer: Any) -> None:
-    rule = optimizer._optdsl.rule
-    if max_grad_norm_of(rule, optimizer.param_groups[:1]):
-        raise RuntimeError("max_grad_norm needs all the gradients at once, which step_in_backward never has")
-    if not rule.steps_each_alone:
-        raise RuntimeError(f"{rule.name}'s parameters share state or totals, so step_in_backward can't step them apart")
+    for part in optimizer._optdsl_parts:
+        rule = part._optdsl.rule
+        if max_grad_norm_of(rule, part.param_groups[:1]):
+            raise RuntimeError("max_grad_norm needs all the gradients at once, which step_in_backward never has")
+        if not rule.steps_each_alone:
+            raise RuntimeError(
+                f"{rule.name}'s parameters share state or totals, so step_in_backward can't step them apart"
+            )
+
+
+# A listing of a parameter: the part that has it, the number of its group there, and its index in that group.
+_Place = tuple[Any, int, int]
 
 
 @dataclass
@@ -54,14 +61,15 @@ class StepInBackward(ExitStack):
         super().__init__()
         self._optimizer = optimizer
         self._hooked: dict[int, Tensor] = {}
-        self._places: dict[int, list[tuple[int, int]]] = {}  # Each listing of a parameter: its group, and its index.
+        self._places: dict[int, list[_Place]] = {}
         self._progress: dict[autograd.BackwardPass, _Progress] = {}
         self._updates: Counter[int] = Counter()  # How often each parameter was updated since the last `step()`.
         # Libraries are looked for at the first gradient, by when they have taken the model over.
         self._is_checked, self._factors = False, list[Tensor]()
         # A backward pass or a step inside compiled code would have Dynamo trace the hooks.
         self._on_gradient = torch.compiler.disable(self._take_gradient)
-        self.callback(optimizer._optdsl.plans.clear)
+        for part in optimizer._optdsl_parts:
+            self.callback(part._optdsl.plans.clear)
         self.enter_context(autograd.watching(self))
         self.enter_context(optimizer.register_step_pre_hook(torch.compiler.disable(self._refuse_accumulation)))
         self.enter_context(optimizer.register_step_post_hook(torch.compiler.disable(self._end_step)))
@@ -76,10 +84,11 @@ class StepInBackward(ExitStack):
 
     def _follow_parameters(self) -> None:
         """Hooks the parameters that have been added or unfrozen since the last pass, and notes where each is."""
-        places: dict[int, list[tuple[int, int]]] = {}
-        for number, group in enumerate(self._optimizer.param_groups):
+        places: dict[int, list[_Place]] = {}
+        owners = [(part, at) for part in self._optimizer._optdsl_parts for at in range(len(part.param_groups))]
+        for (part, number), group in zip(owners, self._optimizer.param_groups, strict=True):
             for index, param in enumerate(group["params"]):
-                places.setdefault(id(param), []).append((number, index))
+                places.setdefault(id(param), []).append((part, number, index))
                 if param.requires_grad and id(param) not in self._hooked:
                     self.enter_context(param.register_post_accumulate_grad_hook(self._on_gradient))
                     self._hooked[id(param)] = param
@@ -135,19 +144,20 @@ class StepInBackward(ExitStack):
 
     def _update(self, param: Tensor) -> None:
         """Updates one parameter, as a whole step would."""
-        optimizer, executor, groups = self._optimizer, self._optimizer._optdsl, self._optimizer.param_groups
+        part = self._places[id(param)][0][0]
+        executor, groups = part._optdsl, part.param_groups
         with executor.lock, executor.interrupts:
             executor.aliases.follow(groups)
             grad = param.grad  # The first listing's step frees it.
-            for number, index in self._places[id(param)]:
+            for _, number, index in self._places[id(param)]:
                 group, position = groups[number], sum(map(len, map(itemgetter("params"), groups[:number]))) + index
                 own = {key: group[key][index : index + 1] for key in ("params", "param_names") if key in group}
-                inputs = Inputs([group | own], executor.store(optimizer.state), [grad], position)
+                inputs = Inputs([group | own], executor.store(part.state), [grad], position)
                 inputs.are_all = False
                 executor.step(Call(inputs, [group]), position)
         self._updates[id(param)] += 1
         # torch's schedulers look for this, and warn that step() was not called if it is missing.
-        optimizer._opt_called = True
+        self._optimizer._opt_called = part._opt_called = True
 
     def before_clipping(self, params: list[Tensor]) -> None:
         if any(id(param) in self._updates for param in params):

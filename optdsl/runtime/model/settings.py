@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from numbers import Integral, Real
@@ -36,7 +36,17 @@ def max_grad_norm_of(rule: Rule, groups: Sequence[Group]) -> float:
     """The limit on the norm of all gradients, or 0 if they are not measured."""
     limits = list(map(_LIMIT_OF, groups)) if "max_grad_norm" in defaults_for(rule) else []
     distinct = dict(zip(map(id, limits), limits, strict=True)).values()  # So that no Python runs for each group.
-    if len(found := {0.0 if each is None else _checked(SETTINGS["max_grad_norm"], each) for each in distinct}) > 1:
+    return one_limit(map(limit_of, distinct))
+
+
+def limit_of(max_grad_norm: Any) -> float:
+    """Checks a value of `max_grad_norm`, and gives 0 for one that asks for no norm."""
+    return 0.0 if max_grad_norm is None else float(_checked(SETTINGS["max_grad_norm"], max_grad_norm))
+
+
+def one_limit(limits: Iterable[float]) -> float:
+    """The limit that all groups have. Groups that differ in it are refused."""
+    if len(found := set(limits)) > 1:
         raise ValueError(f"the norm is that of all groups, so they need one max_grad_norm, and have {sorted(found)}")
     return found.pop() if found else 0.0
 

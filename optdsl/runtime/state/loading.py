@@ -36,6 +36,11 @@ class _Entry(NamedTuple):
     group: dict[str, Any]  # As it will be after loading.
 
 
+def check_form(saved: Mapping[str, Any]) -> None:
+    if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
+        raise ValueError("this is not an optimizer's checkpoint: it needs 'state' and 'param_groups'")
+
+
 class Import:
     """A checkpoint that has been checked and copied. The optimizer is untouched until `install`."""
 
@@ -43,8 +48,7 @@ class Import:
         self, rule: Rule, saved: Mapping[str, Any], groups: Sequence[Group], fills_template: bool, process_group: Any
     ) -> None:
         self._rule, self._old_groups, self._fills_template = rule, groups, fills_template
-        if not isinstance(saved.get("state"), Mapping) or "param_groups" not in saved:
-            raise ValueError("this is not an optimizer's checkpoint: it needs 'state' and 'param_groups'")
+        check_form(saved)
         saved_groups.check_sizes(groups, saved["param_groups"])
 
         self.owners = Owners(rule, process_group)

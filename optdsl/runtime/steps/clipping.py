@@ -6,7 +6,7 @@ from collections.abc import Callable
 from functools import cached_property, partial
 from itertools import compress, count, repeat
 from operator import attrgetter, is_not, or_
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -44,6 +44,14 @@ class Clipping:
         return self.skipped
 
 
+class Measured(NamedTuple):
+    """The norm of some gradients, once they have been divided by the loss scale."""
+
+    norm: Any
+    scale: Any
+    values: Values  # Tells the form that both have: numbers, or tensors on one device.
+
+
 class Clip:
     """The stage that measures the gradients, and gives the update their scale and whether to skip."""
 
@@ -58,8 +66,11 @@ class Clip:
         return Measure(importlib.import_module("optdsl_generated.grad_norm.rule").RULE, self._apply)
 
     def __call__(self, call: Call) -> list[Command]:
-        if not (limit := (given := call.given).resolved.max_grad_norm):
-            return []
+        limit = call.given.resolved.max_grad_norm
+        return self.limit(call.given, limit, self.measure(call)) if limit else []
+
+    def measure(self, call: Call) -> Measured:
+        given = call.given
         apart = _sparse_or_complex(given)
         measured = given.copy([None if at in apart else x for at, x in enumerate(given.grads)] if apart else None)
         measured.skip, measured.shared = None, self._given * len(given.groups)
@@ -72,7 +83,13 @@ class Clip:
                 nothing = torch.zeros(1, dtype=torch.float64, device=values.home)
                 squares = sum((memory.sum_of_squares(whole(given.grads[at]), values.home) for at in apart), nothing)
                 norm = ops.sqrt(norm * norm + ops.div(values.read(values.over_ranks(squares, "sum")), scale * scale))
-            if limit < math.inf:
+        return Measured(norm, scale, values)
+
+    def limit(self, given: Inputs, limit: float, measured: Measured) -> list[Command]:
+        """Sets the gradients' scale and whether to skip, and gives the commands that record the norm."""
+        norm, scale, values = measured
+        if limit < math.inf:
+            with autograd_if(values.differentiable):
                 given.grad_scale = scale * ops.maximum((norm + _ADDED_TO_THE_NORM) / limit, 1.0)
         if values.on_host and math.isfinite(norm):
             return [Native(setattr, self._clipping, "norm", norm), *self._stalls.end_skips()]

@@ -5,10 +5,9 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
-from torch import Tensor
 
 from optdsl.runtime.integrations import dcp
-from optdsl.runtime.integrations.adapters import deepspeed, fsdp, zero_redundancy
+from optdsl.runtime.integrations.adapters import deepspeed, fsdp, grad_scaler, zero_redundancy
 from optdsl.runtime.integrations.adapters.base import Adapter, Run
 from optdsl.runtime.integrations.adapters.shapes import GivenShapes
 from optdsl.runtime.integrations.dcp.template import Template
@@ -36,9 +35,7 @@ class Adapters:
             self._is_settled = True
         if not any(optimizer.state.values()) and self.template.allocate_if_asked(optimizer, groups, grads):
             return
-        # GradScaler sets these two around its call.
-        grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
-        skip = found_inf if found_inf is not None and isinstance(found_inf, Tensor) else None
+        grad_scale, skip = grad_scaler.scale_and_skip(optimizer)
         if self._library is None:
             run(groups, grads, grad_scale, skip)
         else:
@@ -57,6 +54,16 @@ class Adapters:
             run()
         else:
             library.method(optimizer, name, moves_weights(), run)
+
+    def check_as_part(self, part: Any, combined: Any) -> None:
+        """Refuses a library that needs the call to run inside its adapter, as a combined optimizer's can't."""
+        library = self._library
+        if not self._is_settled and _has_ranks() and self.shapes.are_replaced(part.param_groups):
+            library = deepspeed.find(combined, self._rule)
+        if library is not None and library.needs_one_rule:
+            raise RuntimeError(
+                f"{library.needs_one_rule} can't take a combined optimizer: use DDP or FSDP2 (fully_shard)"
+            )
 
     def holds_gradients(self, optimizer: Any) -> bool:
         library = self._find_library(optimizer)

@@ -19,6 +19,7 @@ class Adapter:
 
     partition: Partition | None = None
     updates_model = False  # Whether `method` copies the new weights to the model.
+    needs_one_rule = ""  # The library's name, if its adapter does anything after calling `run`.
 
     def step(self, optimizer: Optimizer, run: Run) -> None:
         """Calls `run`, or refuses the step."""

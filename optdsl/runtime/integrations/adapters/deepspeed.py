@@ -25,7 +25,7 @@ def find(optimizer: Optimizer, rule: Rule) -> Adapter | None:
 class _Stages1And2(Adapter):
     """For ZeRO 1 and 2, which step each group with the others taken away, and for bfloat16, which steps all."""
 
-    updates_model = True
+    updates_model, needs_one_rule = True, "DeepSpeed's ZeRO"
 
     def __init__(self, outer: Any, rule: Rule) -> None:
         self._outer, self._rule, self.partition = proxy(outer), rule, Partition(dist.group.WORLD, is_flat=True)

@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from torch import Tensor
+
 from optdsl.runtime.model.settings import setting_of
 
 
@@ -10,5 +12,11 @@ def leaves_scaling_to_the_step(optimizer: Any) -> bool:
 
     A step that opens with methods must be called even if it is skipped.
     """
-    rule = optimizer._optdsl.rule
-    return bool(setting_of(rule, optimizer.defaults, "fused") or rule.opening)
+    parts = optimizer._optdsl_parts
+    return any(setting_of(each._optdsl.rule, each.defaults, "fused") or each._optdsl.rule.opening for each in parts)
+
+
+def scale_and_skip(optimizer: Any) -> tuple[Tensor | None, Tensor | None]:
+    """What GradScaler has set on the optimizer around its call of `step()`, if anything."""
+    grad_scale, found_inf = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
+    return grad_scale, found_inf if found_inf is not None and isinstance(found_inf, Tensor) else None

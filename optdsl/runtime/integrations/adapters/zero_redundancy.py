@@ -43,7 +43,7 @@ def _group_ids(optimizer: Any) -> set[int]:
 
 
 class _ZeroRedundancy(Adapter):
-    updates_model = True
+    updates_model, needs_one_rule = True, "ZeroRedundancyOptimizer"
 
     def __init__(self, outer: Any, rule: Rule) -> None:
         self._outer, self._rule, held = weakref.proxy(outer), rule, weakref.ref(outer)

@@ -40,7 +40,7 @@ def load_state(original: Callable[..., None], model: Any, optimizers: Iterable[A
 
 def _is_ours(optimizer: Any) -> bool:
     """Whether this is an optimizer of ours, or accelerate's or Lightning's wrapper of one."""
-    return hasattr(optimizer, "_optdsl") or hasattr(getattr(optimizer, "optimizer", None), "_optdsl")
+    return any(hasattr(each, "_optdsl_parts") for each in (optimizer, getattr(optimizer, "optimizer", None)))
 
 
 def _load(original: Callable[..., None], model: Any, optimizer: Any, saved: Any, info: Any) -> None:
