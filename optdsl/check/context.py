@@ -9,11 +9,12 @@ from functools import cached_property
 from optdsl.check import values
 from optdsl.check.names import Resolution
 from optdsl.check.outline import Outline
+from optdsl.check.parts import Called, key_in_function
 from optdsl.check.sizes import Sizes
 from optdsl.check.values import Value
 from optdsl.diagnostics import AlreadyReported, Log, limits
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Field, Level, Total
+from optdsl.ir import Field, Level, Sides, Total
 from optdsl.ir.program import fields_of
 from optdsl.syntax import tree
 
@@ -66,6 +67,8 @@ class Unset:
 
 
 Scope = dict[str, Value | Unset]
+# The calls of parts that an update makes for one rank, with the shapes of the arguments that their states depend on.
+Reached = dict[Called, dict[str, tuple[Level, Sides]]]
 
 
 @dataclass
@@ -82,6 +85,10 @@ class Frame:
     @property
     def called_from(self) -> Span | None:
         return self.calls[0] if self.calls else None
+
+    def key(self, name: str) -> str:
+        """Where its scope holds a state or a mode."""
+        return key_in_function(name) if self.calls else name
 
 
 @dataclass

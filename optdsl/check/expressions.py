@@ -5,15 +5,18 @@ from __future__ import annotations
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
+from dataclasses import replace
 from functools import partial, reduce
 from itertools import pairwise
 
 from optdsl.check import values
-from optdsl.check.builder import Builder
-from optdsl.check.context import IDLE, METHOD, VIEW, Context, Frame, Place, Unset
+from optdsl.check.builder import Branch, Builder
+from optdsl.check.context import IDLE, METHOD, VIEW, Context, Frame, Place, Scope, Unset
+from optdsl.check.parts import name_at
 from optdsl.check.shapes import Shapes
 from optdsl.check.sizes import as_static
+from optdsl.check.statics import Passed
 from optdsl.check.values import Symbol, Table, Value
 from optdsl.check.vocabulary import GIVEN, SCALARS
 from optdsl.diagnostics import AlreadyReported, error, limits
@@ -70,6 +73,9 @@ class ExpressionElaborator(ABC):
                     return self._read(node)
                 case tree.Literal():
                     return values.constant(node.value)
+                case Passed():
+                    with self._as_passed():
+                        return self.value(node.value, name)
                 case tree.Unary(operator="not"):
                     return values.negation(self.test(node.operand))
                 case tree.Unary():
@@ -154,6 +160,9 @@ class ExpressionElaborator(ABC):
 
     def test(self, node: tree.Expression) -> Expr:
         """An expression's truth, as Python's `if` sees it."""
+        if isinstance(node, Passed):
+            with self._as_passed():
+                return self.test(node.value)
         if isinstance(node, tree.Binary) and node.operator in ("and", "or"):
             with self.nested(node.span):
                 return self._connect(node.operator, self.test(node.left), partial(self.test, node.right), node.span)
@@ -192,6 +201,9 @@ class ExpressionElaborator(ABC):
         finally:
             self.frame = outer
 
+    def _as_passed(self) -> AbstractContextManager[None]:
+        return self.within(replace(self.frame, scope=self.frame.scope | self.context.option_scope))
+
     def need_matrices(self, what: str, span: Span) -> None:
         self.allow("matrices", span, "a matrix")
         self.need_axis(-2, what, span)
@@ -209,18 +221,19 @@ class ExpressionElaborator(ABC):
             advice = f"put it under 'if param.ndim >= {least}:', or add 'require param.ndim >= {least}'"
             raise error(span, f"{what} needs a parameter of rank {least} or more", advice)
 
-    def is_declared(self, name: str, among: Collection[str]) -> bool:
-        return name in among and name in self.declared and name not in GIVEN and not self.frame.called_from
+    def is_declared(self, key: str, among: Collection[str]) -> bool:
+        name = name_at(key)
+        return name in among and name in self.declared and name not in GIVEN and key == self.frame.key(name)
 
     def state(self, node: tree.Name) -> State | None:
         """The state that a name stands for, if any. It is an error to use one where it may not exist."""
-        name = node.text
-        if not self.is_declared(name, self.context.outline.states):
+        name = name_at(node.text)
+        if not self.is_declared(node.text, self.context.outline.states):
             return None
         self.allow("state", node.span, f"the state '{name}'")
         state = self.states.get(name)
         if state is None:
-            raise AlreadyReported if name in self.frame.scope else self.absent_state(node)
+            raise AlreadyReported if node.text in self.frame.scope else self.absent_state(replace(node, text=name))
         is_implied = self.builder.is_implied(state.guard)
         if not is_implied:
             line = self.context.outline.states[name].span.line
@@ -230,6 +243,10 @@ class ExpressionElaborator(ABC):
             raise error(node.span, f"state '{name}' may not exist here", advice)
         self.builder.side.assumed.add(state.guard)
         return state
+
+    @abstractmethod
+    def merge(self, branch: Branch, then: Scope, otherwise: Scope) -> None:
+        """Closes a branch, and gives each name that its sides' scopes have the value of the side that is taken."""
 
     @abstractmethod
     def absent_state(self, node: tree.Name) -> Exception: ...
@@ -307,22 +324,28 @@ class ExpressionElaborator(ABC):
         """One of two values: as a tree, unless a side needs the test as its guard.
 
         It does if it makes statements, which might compute with an option that is None, or if it reads a
-        state that exists only on that side.
+        state that exists only on that side. A side may also call a part, and so change a state.
         """
         decided = self.builder.decided(test)
         if decided is not None:
             return then() if decided else otherwise()
+        before = dict(self.frame.scope)
         if not test.level.is_scalar:  # No back end can skip a side, and a side may reduce over all elements.
-            return combine(test, then(), otherwise())
-        branch = self.builder.open(test, span)
-        with self.builder.inside(branch.then):
+            chosen = combine(test, then(), otherwise())
+            if _changed(before, self.frame.scope):
+                message = f"this condition varies per {test.level}, and a call that depends on it changes state"
+                raise error(span, message, "to change all of the state, call it on an earlier line; else write an 'if'")
+            return chosen
+        branch, sides = self.builder.open(test, span), [replace(self.frame, scope=dict(before)) for _ in range(2)]
+        with self.builder.inside(branch.then), self.within(sides[0]):
             a = then()
-        with self.builder.inside(branch.otherwise):
+        with self.builder.inside(branch.otherwise), self.within(sides[1]):
             b = otherwise()
-        if self.builder.withdraw(branch):
+        changed = [key for side in sides for key in _changed(before, side.scope)]
+        if not changed and self.builder.withdraw(branch):
             return combine(test, a, b)
         selection = self.builder.selection(branch, name, a, b)
-        self.builder.close(branch)
+        self.merge(branch, *({key: side.scope[key] for key in changed} for side in sides))
         return self.builder.assign(name, selection, span)
 
     def _connect(self, word: str, left: Expr, right: Callable[[], Expr], span: Span) -> Expr:
@@ -405,7 +428,7 @@ class ExpressionElaborator(ABC):
 
     def _check_may_be_none(self, node: tree.Expression, value: Value) -> None:
         """A function may test any argument, since another call may pass an option that can be None."""
-        if self.frame.called_from:
+        if self.frame.called_from or isinstance(node, Passed):
             return
         field = self.context.fields.get(node.text) if isinstance(node, tree.Name) else None
         if field is None or value is not self.context.option_scope[field.name]:
@@ -432,3 +455,7 @@ class ExpressionElaborator(ABC):
         if bound > limits.RANK:
             raise error(span, f"param.ndim can't be compared with more than {limits.RANK}")
         self.context.top_rank = max(self.context.top_rank, math.floor(bound) + 1)
+
+
+def _changed(before: Scope, after: Scope) -> list[str]:
+    return [key for key, value in before.items() if after[key] is not value]

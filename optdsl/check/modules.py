@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import PurePath
 
 from optdsl.check.placement import check_placement
+from optdsl.check.vocabulary import check_declarable
 from optdsl.diagnostics import Log, did_you_mean, error, limits
 from optdsl.diagnostics.source import Source
 from optdsl.syntax import parse, tree
@@ -25,11 +26,12 @@ class Module:
     body: tree.Block
     definitions: dict[str, Definition] = field(default_factory=dict)
     homes: dict[str, Module | None] = field(default_factory=dict)
+    renamed: dict[str, str] = field(default_factory=dict)  # What its home calls each name that `as` has given.
     optimizer: tree.Optimizer | None = None
 
     def definition(self, name: str) -> Definition | None:
         home = self.homes.get(name)
-        return home.definitions[name] if home else None
+        return home.definitions[self.renamed.get(name, name)] if home else None
 
 
 def load(source: Source, find: Finder, log: Log) -> list[Module]:
@@ -72,9 +74,12 @@ class _Loader:
         home = None
         with self._log.catching():
             home = self._imported(statement.module, module.source)
-        for name in statement.names:
+        for name, alias in zip(statement.names, statement.aliases, strict=True):
             with self._log.catching():
-                _claim(module, name, home if home and name.text in home.definitions else None)
+                _claim(module, alias, home if home and name.text in home.definitions else None)
+                if alias.text != name.text:
+                    check_declarable(alias)
+                    module.renamed[alias.text] = name.text
                 if home and name.text not in home.definitions:
                     advice = did_you_mean(name.text, home.definitions)
                     raise error(name.span, f"{home.source.path} does not define '{name.text}'", advice)

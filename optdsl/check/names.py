@@ -8,6 +8,8 @@ from optdsl.check import advice
 from optdsl.check.inner import InnerRule
 from optdsl.check.modules import Module
 from optdsl.check.outline import Ancestor, Outline
+from optdsl.check.parts import Copy, Functions, declared_names, fields_of, key_in_function
+from optdsl.check.statics import Passed
 from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN, SCALARS, TENSORS, Signature, check_declarable
 from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import AlreadyReported, Log, SpecError, error
@@ -42,19 +44,21 @@ class Resolution:
     whole_numbers: set[int] = field(default_factory=set)
 
 
-def resolve(modules: Iterable[Module], outline: Outline | None, log: Log) -> Resolution:
+def resolve(modules: Iterable[Module], functions: Functions, outline: Outline | None, log: Log) -> Resolution:
     resolution = Resolution()
     calls = {}
     for module in modules:
         for function in module.definitions.values():
             if isinstance(function, tree.Function):
-                resolver = _Resolver(function, module, resolution, log)
+                resolver = _Resolver(function, functions, resolution, log)
                 resolver.function(function)
                 calls[function] = resolver.calls
     _refuse_recursion(calls, resolution, log)
     if outline:
+        for copy in (each for each in functions.copies.values() if each.body):
+            _Resolver(copy, functions, resolution, log).copy(copy)
         for each in outline.lineage:
-            _Resolver(each.optimizer, each.module, resolution, log).optimizer(each, outline)
+            _Resolver(each.optimizer, functions, resolution, log).optimizer(each, outline)
     return resolution
 
 
@@ -74,9 +78,9 @@ def _needs_routine(node: tree.Expression | tree.Statement) -> bool:
 class _Resolver:
     """Resolves one function or optimizer."""
 
-    def __init__(self, owner: Owner, module: Module, resolution: Resolution, log: Log) -> None:
+    def __init__(self, owner: Owner, functions: Functions, resolution: Resolution, log: Log) -> None:
         self.calls: dict[tree.Function, list[tree.Call]] = {}
-        self._module = module
+        self._owner, self._functions = owner, functions
         self._resolution = resolution
         self._log = log
         self._reads = resolution.reads[owner] = set()
@@ -86,16 +90,46 @@ class _Resolver:
         self._inner: InnerRule | None = None
 
     def function(self, function: tree.Function) -> None:
-        self._visible = set(SCALARS)
-        self._hidden = {name: (f"a function can't see '{name}'", "pass it as an argument") for name in TENSORS}
-        self._in_routine = any(map(_needs_routine, tree.walk(function.body)))
         self._declare([function.name])
         self._declare(function.parameters, TENSORS)
-        for index, name in enumerate(function.parameters):
+        declared = [name for each in tree.flatten(function.declarations) for name in declared_names(each)]
+        for index, name in enumerate((*function.parameters, *declared)):
             if any(name.text == earlier.text for earlier in function.parameters[:index]):
                 self._log.error(name.span, f"'{name.text}' is already an argument", "use another name")
-        self._visible.update(name.text for name in function.parameters)
-        self._body(function.body)
+        self._defaults(function)
+        own = {*(name.text for name in (*function.parameters, *declared)), *self._functions.conditions(function)}
+        self._visible = {*GIVEN, *own}
+        self._statements(function.declarations)
+        for method in (each for each in function.declarations if isinstance(each, tree.Method)):
+            self._visible = {*GIVEN, *own}
+            self._body(method.body, own)
+        if function.body or not function.declarations:
+            self._code(function, own)
+
+    def copy(self, copy: Copy) -> None:
+        for each in (x for x in copy.declarations if isinstance(x, tree.Option) and x.name.text not in fields_of(x)):
+            self._hide_tuple(each.name.text, fields_of(each))
+        self._code(copy, {*(name.text for name in copy.parameters), *copy.options, *map(key_in_function, copy.reaches)})
+
+    def _defaults(self, function: tree.Function) -> None:
+        for value in function.defaults:
+            names = (each for each in tree.walk(value) if isinstance(each, tree.Name) and each.text not in CONSTANTS)
+            if name := next(names, None):
+                self._resolution.broken.add(value)
+                self._log.error(
+                    name.span, "an argument's default must be written out", "to follow an option, declare it"
+                )
+            else:
+                self._expression(value)
+
+    def _hide_tuple(self, name: str, members: Iterable[str]) -> None:
+        self._hidden[name] = (f"'{name}' is a tuple", f"use its members by name: {', '.join(members)}")
+
+    def _code(self, function: tree.Function, own: set[str]) -> None:
+        self._visible = {*SCALARS, *own}
+        self._hidden |= {name: (f"a function can't see '{name}'", "pass it as an argument") for name in TENSORS}
+        self._in_routine = any(map(_needs_routine, tree.walk(function.body)))
+        self._body(function.body, own)
         calls = (self._resolution.calls.get(each) for each in tree.walk(function.body) if isinstance(each, tree.Call))
         if self._in_routine or any(callee and callee.function in DECOMPOSITIONS for callee in calls):
             self._resolution.routines.add(function)
@@ -111,8 +145,13 @@ class _Resolver:
             self._hidden = {name: self._inner.why_hidden(name) for name in inner}
         for name, option in outline.options.items():
             if option.is_tuple and not option.preset and name in own:
-                members = ", ".join(member.name for member in option.fields)
-                self._hidden[name] = (f"'{name}' is a tuple", f"use its members by name: {members}")
+                self._hide_tuple(name, (member.name for member in option.fields))
+            for member in (x.name.removeprefix(f"{name}_") for x in option.fields if option.is_tuple and name in own):
+                if member not in own:
+                    hint = f"to read it here too, declare 'option {name}' in the optimizer"
+                    self._hidden.setdefault(
+                        member, (f"'{member}' is a name of the function that declares '{name}'", hint)
+                    )
         self._visible = (declared := {*GIVEN, *own} - self._hidden.keys()).copy()
         self._statements(optimizer.body)
         for block in (each for layer in outline.layers if layer.optimizer is optimizer for each in layer.blocks):
@@ -155,6 +194,8 @@ class _Resolver:
                     self._expressions(*(node for _, node in bounds))
                 case tree.If():
                     self._expression(statement.test)
+                case tree.Condition() | tree.Use():
+                    self._expression(statement.value)
                 case tree.State(condition=condition) if condition:
                     self._expressions(statement.value, condition)
                 case tree.Assign() | tree.Unpack() | tree.State() | tree.Report() | tree.Default() | tree.Return():
@@ -181,6 +222,11 @@ class _Resolver:
                 elif name not in self._visible:
                     explanation = self._hidden.get(name) or advice.for_unknown_name(name, self._visible)
                     raise error(node.span, *explanation)
+            case Passed():  # Its names are checked where it is written.
+                names = {each.text for each in tree.walk(node) if isinstance(each, tree.Name)}
+                outer, self._visible = self._visible, self._visible | names
+                self._expressions(node.value)
+                self._visible = outer
             case tree.Literal(value=int(number)):
                 self._resolution.whole_numbers.add(number)
             case tree.Tuple():
@@ -213,7 +259,8 @@ class _Resolver:
     def _is_scope(self, call: tree.Call, keyword: tree.Name | None) -> bool:
         """What follows `per=` in a reduction is a word, and no value."""
         name = call.callee.text if isinstance(call.callee, tree.Name) else ""
-        return keyword is not None and keyword.text == "per" and name in REDUCTIONS and name not in self._module.homes
+        is_built_in = name in REDUCTIONS and name not in self._functions.module_of(call.callee).homes
+        return keyword is not None and keyword.text == "per" and is_built_in
 
     def _may_take_a_row(self, node: tree.Subscript) -> bool:
         """Whether this could index a table. Only elaboration can tell if a name holds one."""
@@ -257,24 +304,34 @@ class _Resolver:
             raise error(callee.span, *advice.for_method(callee))
         if not isinstance(callee, tree.Name):
             raise error(callee.span, "this is not a function", "to multiply, write '*'")
-        name, function = callee.text, self._module.definition(callee.text)
+        name, module = callee.text, self._functions.module_of(callee)
+        function = self._functions.copies.get(callee) or module.definition(name)
+        if isinstance(function, Copy):
+            self._reads |= function.reaches
+        elif (
+            isinstance(self._owner, tree.Optimizer)
+            and (part := self._functions.written(call))
+            and self._functions.declares(part)
+        ):
+            message = f"'{name}' has declarations, which a derived optimizer can't add"
+            raise error(callee.span, message, "call it in the base")
         if isinstance(function, tree.Function):
-            signature = Signature(tuple(parameter.text for parameter in function.parameters))
             self.calls.setdefault(function, []).append(call)
-            return Callee(function, _bind(call, name, signature))
-        if name in self._module.homes and function is None:
+            given = bind(call, name, self._functions.signature(function))
+            return Callee(function, given | {x: value for x, value in function.default_of.items() if x not in given})
+        if name in module.homes and function is None:
             raise AlreadyReported
         if name in BUILTINS:
-            return Callee(name, _bind(call, name, BUILTINS[name]))
+            return Callee(name, bind(call, name, BUILTINS[name]))
         if self._is_inner(callee):
             form = f"write '{name}()' on a line of its own, or 'keep, move = {name}()'"
             raise error(call.span, "the inner rule can't be called inside an expression", form)
         if name in self._visible:
             raise error(callee.span, f"'{name}' is not a function", "to multiply, write '*'")
-        raise error(callee.span, *advice.for_unknown_function(name, [*BUILTINS, *self._module.homes]))
+        raise error(callee.span, *advice.for_unknown_function(name, [*BUILTINS, *module.homes]))
 
 
-def _bind(call: tree.Call, name: str, signature: Signature) -> dict[str, tree.Expression]:
+def bind(call: tree.Call, name: str, signature: Signature) -> dict[str, tree.Expression]:
     form = signature.spelled(name)
     parameters = signature.required + signature.optional
     bound: dict[str, tree.Expression] = {}
@@ -282,7 +339,7 @@ def _bind(call: tree.Call, name: str, signature: Signature) -> dict[str, tree.Ex
     for position, (keyword, argument) in enumerate(call.arguments):
         if keyword:
             has_keywords = True
-            if keyword.text not in parameters:
+            if keyword.text not in parameters + signature.by_name:
                 message = f"'{name}' has no argument '{keyword.text}'"
                 raise error(keyword.span, message, advice.for_unknown_keyword(keyword.text, form))
             if keyword.text in bound:

@@ -18,7 +18,7 @@ def declare(declaration: tree.Option) -> Option:
     fields = tuple(map(_field, declaration.members))
     preset = replace(_field(tree.Member(name, declaration.presets)), optional=True) if declaration.presets else None
     option = Option(name.text, fields, declaration.is_tuple, None, doc=declaration.comment, preset=preset)
-    return replace(option, default=default_of(declaration, option))
+    return replace(option, default=default_of(declaration, option), pinned=declaration.is_pinned)
 
 
 def declare_mode(mode: tree.Mode) -> Option:

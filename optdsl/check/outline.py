@@ -114,10 +114,11 @@ def _add(outline: Outline, optimizer: tree.Optimizer, module: Module, log: Log) 
         if what.text != "exact_weights":
             log.error(what.span, f"a spec can't prefer '{what.text}'", "it can prefer 'exact_weights'")
         outline.prefers_exact_weights = True
-    first_view = next((each.span.line for each in tree.flatten(optimizer.body) if isinstance(each, tree.View)), 0)
+    statements = list(tree.flatten(optimizer.body))
+    first_view = next((at for at, each in enumerate(statements) if isinstance(each, tree.View)), 0)
     for statement, around in _guarded(optimizer.body):
         with log.catching():
-            _add_rule(outline, statement, around, before_views=statement.span.line < first_view)
+            _add_rule(outline, statement, around, before_views=statement in statements[:first_view])
 
 
 def _add_base(outline: Outline, base: tree.Base, module: Module, log: Log) -> None:
@@ -197,7 +198,10 @@ def _claim(outline: Outline, layer: Layer, name: tree.Name) -> None:
     for other in outline.layers[:-1]:
         if name.text in other.names:
             message = f"both {other.optimizer.name.text} and {layer.optimizer.name.text} declare '{name.text}'"
-            raise error(name.span, message, "a wrapper and its inner rule need different names: rename one")
+            advice = "a wrapper and its inner rule need different names: rename one"
+            state = outline.states.get(name.text) or outline.shared.get(name.text)
+            first = state.name if state else outline.option_names[name.text]
+            raise error(name.span, message, advice, (first.span, "it is also declared here"))
 
 
 def _check_key(name: tree.Name) -> None:

@@ -7,9 +7,10 @@ from optdsl.syntax import tree
 _Kinds = tuple[type[tree.Statement], ...]
 
 _IN_FILE: _Kinds = (tree.Import, tree.Function, tree.Optimizer)
-_IN_GUARD: _Kinds = (tree.View, tree.State, tree.Require, tree.Alias, tree.Default, tree.Accept, tree.If)
+_IN_GUARD: _Kinds = (tree.View, tree.State, tree.Require, tree.Alias, tree.Default, tree.Accept, tree.Use, tree.If)
 _IN_OPTIMIZER: _Kinds = (
     *_IN_GUARD,
+    tree.Condition,
     tree.Option,
     tree.Pin,
     tree.Formerly,
@@ -21,6 +22,8 @@ _IN_OPTIMIZER: _Kinds = (
     tree.Update,
     tree.Method,
 )
+# These speak for a whole optimizer, so no function can declare them.
+_OF_THE_WHOLE: _Kinds = (tree.Accept, tree.Replaces, tree.Probe, tree.Update)
 _IN_DERIVED: _Kinds = (tree.Option, tree.Pin, tree.Require, tree.Replaces, tree.Prefer)
 _IN_UPDATE: _Kinds = (tree.Assign, tree.Unpack, tree.If)
 _IN_BLOCK: _Kinds = (*_IN_UPDATE, tree.Require, tree.Invoke)
@@ -28,6 +31,7 @@ _IN_FUNCTION: _Kinds = (*_IN_UPDATE, tree.For, tree.Return)
 
 _AT_TOP = "move it to the top level of the file"
 _DECLARED = "move it directly under 'optimizer Name:'"
+_OPENS = "move it to the start of the function"
 _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Import: ("an import", _AT_TOP),
     tree.Function: ("a function", _AT_TOP),
@@ -44,6 +48,8 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Prefer: ("'prefer'", _DECLARED),
     tree.Probe: ("'probe'", _DECLARED),
     tree.Invoke: ("a call on a line of its own", "it stands directly under 'update:', under no condition"),
+    tree.Use: ("a call on a line of its own", _DECLARED),
+    tree.Condition: ("an assignment", _DECLARED),
     tree.Pin: ("'pin'", _DECLARED),
     tree.Default: ("'default'", _DECLARED),
     tree.Formerly: ("'formerly'", _DECLARED),
@@ -69,8 +75,16 @@ def check_placement(file: tree.Block, log: Log) -> None:
                         what = "the call of the inner rule"
                     if allowed is _IN_DERIVED:
                         advice = "a derived optimizer can only set defaults, pin options and add requirements"
+                    elif allowed is _IN_FUNCTION and advice is _DECLARED and not isinstance(statement, _OF_THE_WHOLE):
+                        log.error(statement.span, f"{what} can't follow a function's code", _OPENS)
+                        continue
                     log.error(statement.span, f"{what} can't be {place}", advice)
-                case tree.Function() | tree.For():
+                case tree.Function():
+                    for each in (x for x in tree.flatten(statement.declarations) if isinstance(x, _OF_THE_WHOLE)):
+                        log.error(each.span, f"{_HOMES[type(each)][0]} can't be in a function", _DECLARED)
+                    check(statement.declarations, _IN_OPTIMIZER, "among the declarations")
+                    check(statement.body, _IN_FUNCTION, "in a function")
+                case tree.For():
                     check(statement.body, _IN_FUNCTION, "in a function")
                 case tree.Optimizer(base=None):
                     check(statement.body, _IN_OPTIMIZER, "among the declarations")

@@ -4,6 +4,7 @@ from dataclasses import replace
 
 from optdsl.check import usage
 from optdsl.check.context import Context
+from optdsl.check.expansion import expand
 from optdsl.check.formulas import (
     aliases_of,
     checks_of,
@@ -18,6 +19,7 @@ from optdsl.check.layers import in_order
 from optdsl.check.modules import Finder, load
 from optdsl.check.names import resolve
 from optdsl.check.outline import Outline, outline_of
+from optdsl.check.parts import Functions
 from optdsl.check.variants import variants_of
 from optdsl.check.views import views_of
 from optdsl.common.interface import IDLE
@@ -49,10 +51,10 @@ def check(source: Source, find: Finder, log: Log) -> Program | None:
     own, outline, program = modules[0], None, None
     if not own.body:
         log.error(whole_file(source.path), "this file has no optimizer", "start one with 'optimizer Name:'")
-    if own.optimizer:
+    if expand(modules, functions := Functions(modules), log) and own.optimizer:
         with log.catching():
             outline = outline_of(own.optimizer, own, log)
-    resolution = resolve(modules, outline, log)
+    resolution = resolve(modules, functions, outline, log)
     if outline:
         usage.refuse_pinned_settings(outline, resolution, log)
         program = _program(context := Context(outline, resolution, log), tuple(module.source for module in modules))

@@ -13,6 +13,7 @@ from optdsl.check.context import BLOCKS, Context, Frame, Place, Scope, Unset
 from optdsl.check.expressions import ExpressionElaborator
 from optdsl.check.loops import repeat
 from optdsl.check.names import assigned
+from optdsl.check.parts import Called, Copy, key_in_function, name_at
 from optdsl.check.shapes import sides_at
 from optdsl.check.sharing import check_assignment
 from optdsl.check.sizes import EVERY_CASE
@@ -61,6 +62,9 @@ class Elaborator(ExpressionElaborator):
     def invoke(self, statement: tree.Invoke) -> None:
         """Only an update has these."""
 
+    def reach(self, call: Called, arguments: Scope) -> None:
+        """Notes a call of a part that has states. Only an update has these."""
+
     def call(self, node: tree.Call | tree.Subscript, name: str | None) -> Value:
         return self._results(node, name, 1)[0]
 
@@ -81,6 +85,13 @@ class Elaborator(ExpressionElaborator):
             return [call_builtin(self, node, function, callee.arguments, name)]
         is_routine = function in self.context.resolution.routines
         scope: Scope = {key: self._argument(key, argument, is_routine) for key, argument in callee.arguments.items()}
+        lent: dict[str, str] = {}  # The keys of the states that a part works on, here and in its own scope.
+        if isinstance(function, Copy):
+            if function.states:
+                self.reach(function.states, scope)
+            lent = self._lent(function)
+            scope |= {name: self.context.option_scope[full] for name, full in function.options.items()}
+            scope |= {inner: self.frame.scope[outer] for outer, inner in lent.items()}
         caller, calls = (self.frame, self._result_name), (*self.frame.calls, node.span)
         self.frame = Frame(scope, calls, self.frame.branch_level, is_routine or self.frame.in_routine)
         self._result_name = name or function.name.text
@@ -90,9 +101,15 @@ class Elaborator(ExpressionElaborator):
             results = [self.frame.scope[key] for key in _result_keys(self.frame.scope)]
         finally:
             self.frame, self._result_name = caller
+        self.frame.scope |= {outer: scope[inner] for outer, inner in lent.items()}
         if not results or any(isinstance(each, Unset) for each in results):
             raise AlreadyReported
         return [each for each in results if not isinstance(each, Unset)]
+
+    def _lent(self, part: Copy) -> dict[str, str]:
+        outline = self.context.outline
+        names = sorted(part.reaches & {*outline.states, *outline.shared, *outline.modes})
+        return {key: key_in_function(name) for name in names if (key := self.frame.key(name)) in self.frame.scope}
 
     def _argument(self, name: str, node: tree.Expression, is_whole: bool) -> Value:
         """An option is passed as itself, so that the function can test it for None or for a choice."""
@@ -133,14 +150,14 @@ class Elaborator(ExpressionElaborator):
         return [self.settled(values.computable(each, statement.value.span), statement.span) for each in results]
 
     def _assign(self, target: tree.Name, statement: tree.Assign | tree.Unpack, value: Expr | None = None) -> None:
-        name = target.text
+        key, name = target.text, name_at(target.text)
         state = self.state(target)
         value = value or self.expr(statement.value, name)
-        is_shared = self.is_declared(name, self.context.outline.shared)
+        is_shared = self.is_declared(key, self.context.outline.shared)
         if state or is_shared or name in TENSORS:
             value = values.real(value)
-        if is_shared or self.is_declared(name, self.context.outline.modes):
-            check_assignment(self, target, value, statement.value.span)
+        if is_shared or self.is_declared(key, self.context.outline.modes):
+            check_assignment(self, replace(target, text=name), value, statement.value.span)
             self.last_assigned[name] = target.span
         if state or (name == "param" and not self.frame.called_from):
             value = self._fitted(value, state, statement.value.span)
@@ -150,7 +167,7 @@ class Elaborator(ExpressionElaborator):
             raise error(target.span, message, "assign it outside the 'if', or reduce the condition")
         if state and not state.level.covers(value.level):
             self.widened[name] = statement.value.span
-        self.frame.scope[name] = self._named(name, value, statement.span, statement.comment)
+        self.frame.scope[key] = self._named(name, value, statement.span, statement.comment)
 
     def _fitted(self, value: Expr, state: State | None, span: Span) -> Expr:
         """In the shape of a state or else of the parameter, if either it or the value is shaped."""
@@ -189,7 +206,7 @@ class Elaborator(ExpressionElaborator):
             self.block(statement.then)
         with self._side(branch.otherwise, test.level) as otherwise:
             self.block(statement.otherwise)
-        self._merge(branch, then, otherwise)
+        self.merge(branch, then, otherwise)
 
     @contextmanager
     def _side(self, side: Side, condition: Level) -> Iterator[Scope]:
@@ -197,14 +214,15 @@ class Elaborator(ExpressionElaborator):
         with self.within(frame), self.builder.inside(side):
             yield frame.scope
 
-    def _merge(self, branch: Branch, then: Scope, otherwise: Scope) -> None:
+    def merge(self, branch: Branch, then: Scope, otherwise: Scope) -> None:
         selections = {}
         returned = _result_keys(then), _result_keys(otherwise)
         is_sound = Unset() not in (then.get(_RESULT), otherwise.get(_RESULT))
         if all(returned) and is_sound and returned[0] != returned[1]:
             message = f"one side of this returns {len(returned[0])} and the other {len(returned[1])} values"
             raise error(branch.span, message, "return as many on every path")
-        for name in max(returned, key=len) or then | otherwise:
+        results = max(returned, key=len)
+        for name in (x for x in then | otherwise if not results or x in results or x != name_at(x)):
             a, b = then.get(name, Unset(branch.span)), otherwise.get(name, Unset(branch.span))
             if self.frame.in_routine and Unset(branch.span) in (a, b) and self.static(branch.condition):
                 a, b = self._or_gap(a, b), self._or_gap(b, a)
@@ -217,7 +235,7 @@ class Elaborator(ExpressionElaborator):
                 selections[name] = self.builder.selection(branch, self._spelling(name), *sides)
         self.builder.close(branch)
         for name, selection in selections.items():
-            state = self.states.get(name) if self.is_declared(name, self.states) else None
+            state = self.states.get(name_at(name)) if self.is_declared(name, self.states) else None
             under = state.guard if state else ()
             self.frame.scope[name] = self._selected(name, selection, branch.span, under)
 
@@ -242,14 +260,14 @@ class Elaborator(ExpressionElaborator):
                 raise
             return Unset(span, "gets shapes that don't fit each other from the 'if' on")
         if self.is_declared(name, self.states) or (name == "param" and not self.frame.called_from):
-            value = self._fitted(value, self.states.get(name), span)
+            value = self._fitted(value, self.states.get(name_at(name)), span)
         var = self.builder.assign(self._spelling(name), value, span, "", under)
         self.shapes.of(var, span)
         self.shapes.gaps[var] = reduce(int.__or__, gaps, 0)
         return var
 
     def _spelling(self, name: str) -> str:
-        return self._result_name if name.partition(" ")[0] == _RESULT else name
+        return self._result_name if name.partition(" ")[0] == _RESULT else name_at(name)
 
 
 def _result_keys(scope: Scope) -> list[str]:

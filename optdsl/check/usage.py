@@ -6,6 +6,7 @@ from optdsl.check.context import Context
 from optdsl.check.modules import Module
 from optdsl.check.names import Resolution, assigned
 from optdsl.check.outline import Outline
+from optdsl.check.parts import Copy, name_at
 from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import Log, did_you_mean, limits
 from optdsl.ir import Const, Program
@@ -15,17 +16,18 @@ from optdsl.syntax import tree
 
 def warn_of_unused_code(module: Module, resolution: Resolution, log: Log) -> None:
     called = {
-        call.callee.text for call in resolution.calls if _is_in(module, call) and isinstance(call.callee, tree.Name)
+        x.callee.text for x in tree.walk(module.body) if isinstance(x, tree.Call) and isinstance(x.callee, tree.Name)
     }
     bases = tree.walk(module.optimizer.base if module.optimizer else ())
     called |= {base.text for base in bases if isinstance(base, tree.Base)}
     for statement in module.body:
         if isinstance(statement, tree.Import):
-            for name in statement.names:
+            for name in statement.aliases:
                 if name.text not in called:
                     log.warn(name.span, f"'{name.text}' is imported but never used", "remove it")
         elif isinstance(statement, tree.Function):
-            _unused_locals(statement.body, resolution.reads[statement], set(), log)
+            stored = {each.name.text for each in tree.flatten(statement.declarations) if isinstance(each, tree.State)}
+            _unused_locals(statement.body, resolution.reads[statement], stored, log)
 
 
 def warn_of_unused_declarations(outline: Outline, program: Program, resolution: Resolution, log: Log) -> None:
@@ -34,7 +36,10 @@ def warn_of_unused_declarations(outline: Outline, program: Program, resolution: 
         return
     reads = resolution.reads[optimizer]
     bodies = tuple(statement for block in layer.blocks for statement in block.body)
-    targets = {name.text for name in assigned(bodies)}
+    copies = tuple(statement for each in resolution.reads if isinstance(each, Copy) for statement in each.body)
+    targets = {name.text for name in assigned(bodies)} | {
+        name_at(x.text) for x in assigned(copies) if x.text != name_at(x.text)
+    }
     for field in fields_of(program.arguments):
         if field.name not in reads:
             log.warn(outline.option_names[field.name].span, f"option '{field.name}' is never used", "remove it")
@@ -79,7 +84,3 @@ def _unused_locals(block: tree.Block, reads: set[str], stored: set[str], log: Lo
             unused.setdefault(name.text, name)
     for text, name in islice(unused.items(), limits.ERRORS):
         log.warn(name.span, f"'{text}' is assigned but never used", did_you_mean(text, stored, "remove it"))
-
-
-def _is_in(module: Module, node: tree.Expression) -> bool:
-    return node.span.source is module.source

@@ -1,16 +1,20 @@
 """Elaborates the state and the update once for each rank, and merges the ranks that come out alike."""
 
+from __future__ import annotations
+
 from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from optdsl.check import context as places
 from optdsl.check import descent, effects, neurons
+from optdsl.check.additions import TWO_COPIES
 from optdsl.check.builder import Side
 from optdsl.check.builtins import filled
-from optdsl.check.context import Context, Frame, Scope, Unset
+from optdsl.check.context import Context, Frame, Reached, Scope, Unset
 from optdsl.check.formulas import rules_out
 from optdsl.check.layers import Layer, in_order
 from optdsl.check.outline import Rule
+from optdsl.check.parts import Around, Called, StandIn
 from optdsl.check.sharing import declared_scope
 from optdsl.check.values import Value
 from optdsl.check.views import declared_views, ranks_after
@@ -54,8 +58,8 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
     rank = 0
     while rank <= context.top_rank:  # Elaborating one rank can show that higher ones differ.
         if _can_be_seen(context, rules_on_rank, rank):
-            elaborator = _RankElaborator(context, rank, method)
-            code: _Code = for_any_rank or elaborator.run()
+            if for_any_rank is None:
+                elaborator, code = _elaborated(context, rank, method)
             for_any_rank = None if elaborator.depends_on_rank else code
             ranks_of.setdefault(code, []).append(rank)
             assigned |= elaborator.last_assigned
@@ -65,6 +69,27 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
     if context.has_views:
         neurons.refuse_beside_rows(variants, context.log)
     return variants
+
+
+def _elaborated(context: Context, rank: int, method: str | None) -> tuple[_RankElaborator, _Code]:
+    """States are declared first, but only the update shows which parts it calls, and with what shapes.
+
+    So it starts again whenever it meets another, and a method takes over what the update has found.
+    """
+    reached: Reached = {}
+    depends_on_rank = False
+    if method and any(tree.contains(layer.optimizer.body, Called) for layer in context.outline.layers):
+        update, _ = _elaborated(context, rank, None)
+        reached, depends_on_rank = update.reached, update.depends_on_rank
+    while True:
+        with context.log.retracted_on(_NewCall):
+            elaborator = _RankElaborator(context, rank, method, reached)
+            elaborator.depends_on_rank = depends_on_rank
+            return elaborator, elaborator.run()
+
+
+class _NewCall(Exception):
+    """The update has reached a part whose states are not declared yet."""
 
 
 def _can_be_seen(context: Context, rules: Sequence[Rule], rank: int) -> bool:
@@ -109,9 +134,12 @@ def _variant(code: _Code, ranks: list[int], top_rank: int) -> Variant:
 class _RankElaborator(descent.DescentElaborator):
     """Each layer has a scope of its own. `param` passes from one to the next."""
 
-    def __init__(self, context: Context, rank: int, method: str | None) -> None:
+    def __init__(self, context: Context, rank: int, method: str | None, reached: Reached) -> None:
         super().__init__(context, rank, {None: places.UPDATE, IDLE: places.IDLE}.get(method, places.METHOD))
         self._method, self._layers = method, context.outline.layers
+        self.reached = reached
+        self._declarers: dict[str, Called] = {}  # The call behind each state of a part.
+        self._stand_ins: dict[tree.Expression, tuple[Level, Sides]] = {}
         self._scopes: dict[Layer, Scope] = {}
         self._layer = self._layers[0]
         self._follows_mode = False
@@ -178,6 +206,29 @@ class _RankElaborator(descent.DescentElaborator):
             self._assign(name, line, value)
         return step
 
+    def reach(self, call: Called, arguments: Scope) -> None:
+        if call not in self.reached:
+            self.reached[call] = {name: self._shape_of(value, call.span) for name, value in arguments.items()}
+            raise _NewCall
+
+    def _shape_of(self, value: Value | Unset, span: Span) -> tuple[Level, Sides]:
+        value = self.narrowed(value, span) if isinstance(value, Expr) else Const(0.0)
+        return join(value.level, Level.TENSOR), self.shapes.of(value, span)
+
+    def _value(self, node: tree.Expression, name: str | None) -> Value:
+        match node:
+            case tree.Subscript(owner=tree.Attribute(owner=StandIn())) if self.place is places.FIRST_VALUE:
+                with self.reading_as(places.STATE_SHAPE):
+                    return super()._value(node, name)
+            case StandIn(argument=argument):
+                if self.place is not places.STATE_SHAPE:
+                    message = f"a first value can take only its shape from '{argument}', which the update computes"
+                    raise error(node.span, message, "start from zeros, and assign the state under 'if is_new(name):'")
+                level, sides = self._stand_ins[node]
+                self.shapes.known[var := self.builder.variable(argument, level)] = sides
+                return var
+        return super()._value(node, name)
+
     def _run_block(self, layer: Layer) -> None:
         if block := layer.update if self._method is None else layer.methods[self._method]:
             with self._inside(layer):
@@ -235,7 +286,7 @@ class _RankElaborator(descent.DescentElaborator):
                     scope["param"] = builder.assign("param", Broadcast(param, Level.ELEMENT), node.span)
                 first = self._fitted(self._first_value(node, f"initial_{state.name}")[2], state, node.span)
                 started = self._named(state.name, first, node.span)
-            self._merge(branch, {state.name: started}, {state.name: self.frame.scope[state.name]})
+            self.merge(branch, {state.name: started}, {state.name: self.frame.scope[state.name]})
         builder.side.body += guarded.body
         return self.frame.scope[state.name]
 
@@ -255,6 +306,8 @@ class _RankElaborator(descent.DescentElaborator):
             with self.context.log.catching():
                 if isinstance(statement, tree.State):
                     self._declare_state(statement)
+                elif isinstance(statement, Called):
+                    self._declare_called(statement)
                 elif isinstance(statement, tree.If) and tree.contains((statement,), tree.State):
                     self._declare_guarded(statement)
                 continue
@@ -262,6 +315,16 @@ class _RankElaborator(descent.DescentElaborator):
                 if isinstance(failed, tree.State) and failed.name.text not in GIVEN:
                     self.states.pop(failed.name.text, None)
                     self.frame.scope[failed.name.text] = Unset()
+
+    def _declare_called(self, call: Called) -> None:
+        if call not in self.reached:
+            return
+        for name in (each.name.text for each in tree.flatten(call.then) if isinstance(each, tree.State)):
+            if (first := self._declarers.setdefault(name, call)) is not call:
+                message = f"this call declares the state '{name}' again"
+                raise error(call.span, message, TWO_COPIES, (first.span, "the first call is here"))
+        self._stand_ins |= {x: self.reached[call][x.argument] for x in tree.walk(call) if isinstance(x, StandIn)}
+        self._declare(call.then)
 
     def _declare_guarded(self, statement: tree.If) -> None:
         names = {node.text for node in tree.walk(statement.test) if isinstance(node, tree.Name)}
@@ -277,6 +340,9 @@ class _RankElaborator(descent.DescentElaborator):
     def _declare_sides(self, statement: tree.If) -> None:
         with self.reading_as(places.STATE_GUARD):
             test = self.test(statement.test)
+        if test.level is not Level.GROUP and isinstance(statement, Around):
+            self._declare(statement.then + statement.otherwise)
+            return
         if test.level is not Level.GROUP:
             raise error(statement.test.span, "a state can't depend on this", places.STATE_GUARD.advice)
         decided = self.builder.decided(test)

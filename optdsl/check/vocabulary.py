@@ -18,14 +18,18 @@ CONSTANTS = {"inf": math.inf, "pi": math.pi}
 
 @dataclass(frozen=True)
 class Signature:
-    """A variadic function takes any number of arguments after those that it requires."""
+    """A variadic function takes any number of arguments after those that it requires.
+
+    `by_name` has the options and states of a function, which a call can give only by their names.
+    """
 
     required: tuple[str, ...]
     optional: tuple[str, ...] = ()
     is_variadic: bool = False
+    by_name: tuple[str, ...] = ()
 
     def spelled(self, name: str) -> str:
-        parts = [*self.required, *(f"{optional}=..." for optional in self.optional)]
+        parts = [*self.required, *(f"{optional}=..." for optional in self.optional + self.by_name)]
         return f"{name}({', '.join(parts + ['...'] * self.is_variadic)})"
 
 

@@ -12,19 +12,20 @@ from optdsl.diagnostics import limits
 from optdsl.diagnostics.source import Source, Span
 
 _BOLD = "1"
-_COLOURS = {"error": "1;31", "warning": "1;33"}
+_COLOURS = {"error": "1;31", "warning": "1;33", "note": "1;36"}
 _EXCERPT_WIDTH = 160
 
 
 @dataclass(frozen=True)
 class Diagnostic:
-    """`called_from` is the call that led to a fault inside a function."""
+    """`called_from` is the call that led to a fault inside a function. `note` shows a second place."""
 
     span: Span
     message: str
     advice: str = ""
-    severity: Literal["error", "warning"] = "error"
+    severity: Literal["error", "warning", "note"] = "error"
     called_from: Span | None = None
+    note: tuple[Span, str] | None = None
 
     def __str__(self) -> str:
         return self.render()
@@ -45,6 +46,8 @@ class Diagnostic:
             lines.append(f"{'':5} | {paint(self.advice, style)}")
         if self.called_from:
             lines.append(f"{_place(self.called_from)}: note: in the call made here")
+        if self.note:
+            lines.append(Diagnostic(*self.note, severity="note").render(colour))
         return "\n".join(lines)
 
 
@@ -73,8 +76,8 @@ class LimitError(SpecError):
     """A spec is beyond one of the limits, so checking does not go on."""
 
 
-def error(span: Span, message: str, advice: str = "") -> SpecError:
-    return SpecError([Diagnostic(span, message, advice)])
+def error(span: Span, message: str, advice: str = "", note: tuple[Span, str] | None = None) -> SpecError:
+    return SpecError([Diagnostic(span, message, advice, note=note)])
 
 
 def whole_file(path: str) -> Span:
@@ -125,7 +128,16 @@ class Log:
             raise
         except SpecError as failure:
             for diagnostic in failure.diagnostics:
-                self._add(replace(diagnostic, called_from=called_from))
+                self._add(replace(diagnostic, called_from=None if called_from == diagnostic.span else called_from))
+
+    @contextmanager
+    def retracted_on(self, restart: type[Exception]) -> Iterator[None]:
+        """Swallows `restart`, and forgets the errors that the block found before it raised that."""
+        errors = dict(self._errors)
+        try:
+            yield
+        except restart:
+            self._errors = errors
 
     def raise_errors(self) -> None:
         if self._errors:

@@ -1,6 +1,7 @@
 """Turns Lark's parse tree into the syntax tree."""
 
 import unicodedata
+from dataclasses import replace
 from typing import Any, cast
 
 from lark import Token, Tree
@@ -54,16 +55,18 @@ class TreeBuilder:
 
         rule: list[Any] = [parsed.data, *parsed.children]
         match rule:
-            case "import_from", module, names:
-                return tree.Import(span, comment, self._name(module), self._names(names))
-            case "function", name, names, body:
-                parameters = self._names(names) if names else ()
-                return tree.Function(span, comment, self._name(name), parameters, self.block(body, depth))
+            case "import_from", module, imports:
+                names = tuple(self._name(each.children[0]) for each in imports.children)
+                aliases = tuple(self._name(each.children[1] or each.children[0]) for each in imports.children)
+                return tree.Import(span, comment, self._name(module), names, aliases)
+            case "function", name, parameters, body:
+                signature = self._signature(parameters.children if parameters else [], depth)
+                return tree.Function(span, comment, self._name(name), *signature, *_opened(self.block(body, depth)))
             case "optimizer", name, inner, base, body:
                 doc = literals.docstring(_lone_string(body.children[0]) or "")
                 inner, base = inner and self._name(inner), base and self._base(base, depth)
                 self._inner = inner
-                block, self._inner = self.block(body, depth), None
+                block, self._inner = _as_declarations(self.block(body, depth)), None
                 return tree.Optimizer(span, comment, self._name(name), inner, base, doc, block)
             case "option", name, kind, default:
                 is_tuple = kind is not None and kind.data == "members"
@@ -137,6 +140,18 @@ class TreeBuilder:
             return False
         return self._name(cast(Token, callee.children[0])).text == self._inner.text
 
+    def _signature(
+        self, parameters: list[Any], depth: int
+    ) -> tuple[tuple[tree.Name, ...], tuple[tree.Expression, ...]]:
+        names, defaults = [], []
+        for token, default in (each.children for each in parameters):
+            names.append(self._name(token))
+            if default:
+                defaults.append(self._expression(default, depth))
+            elif defaults:
+                raise error(names[-1].span, "this argument follows one with a default", "give it one, or move it first")
+        return tuple(names), tuple(defaults)
+
     def _base(self, parsed: Parsed, depth: int) -> tree.Base:
         token, inner = cast(list[Any], parsed.children)
         name = self._name(token)
@@ -207,6 +222,41 @@ class TreeBuilder:
         if depth > limits.NESTING:
             message = f"this is nested more than {limits.NESTING} deep"
             self._log.stop(span, message, "give its parts names, on lines of their own")
+
+
+def _opened(body: tree.Block) -> tuple[tree.Block, tree.Block]:
+    """The declarations that open a function, and the rest of it."""
+    count = 0
+    for index, statement in enumerate(body):
+        inside = list(tree.flatten(_as_declarations((statement,))))
+        if any(isinstance(each, tree.Assign | tree.Unpack | tree.For | tree.Return) for each in inside):
+            break
+        if not all(isinstance(each, tree.Condition | tree.If | tree.Bare) for each in inside):
+            count = index + 1
+    else:
+        count = count and len(body)  # It only declares, so the assignments at its end name conditions too.
+    return _as_declarations(body[:count]), body[count:]
+
+
+def _as_declarations(block: tree.Block, is_guarded: bool = False) -> tree.Block:
+    """Among declarations, an assignment names a condition, and a call brings in what its function declares."""
+
+    def declaration(statement: tree.Statement) -> tree.Statement:
+        match statement:
+            case tree.Assign(name=name, value=value, operator="") if not is_guarded and not isinstance(value, tree.Literal):
+                is_plain = name.text.isidentifier()  # Not one of `a, b = ...`.
+                return tree.Condition(statement.span, statement.comment, name, value) if is_plain else statement
+            case tree.Invoke(name=name, names=()):
+                return tree.Use(statement.span, statement.comment, tree.Call(statement.span, name, ()))
+            case tree.Bare(value=tree.Call(callee=tree.Name()) as call):
+                return tree.Use(statement.span, statement.comment, call)
+            case tree.If(then=then, otherwise=otherwise):
+                return replace(
+                    statement, then=_as_declarations(then, True), otherwise=_as_declarations(otherwise, True)
+                )
+        return statement
+
+    return tuple(map(declaration, block))
 
 
 def _target(node: tree.Expression) -> tree.Name:

@@ -46,7 +46,7 @@ _FIRST_WORDS = {
 
 _FORMS = {
     "FROM": "from common import name, other",
-    "DEF": "def name(a, b):",
+    "DEF": "def name(a, b=1):",
     "RETURN": "return value",
     "IF": "if condition:",
     "ELIF": "elif condition:",

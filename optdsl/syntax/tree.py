@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
+from typing import Any, TypeVar
 
 from optdsl.diagnostics.source import Span
 
@@ -95,15 +96,26 @@ Block = tuple[Statement, ...]
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Import(Statement):
+    """`aliases` has what the importing file calls each of the names."""
+
     module: Name
     names: tuple[Name, ...]
+    aliases: tuple[Name, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Function(Statement):
+    """`defaults` are those of its last parameters. `declarations` open it, and `body` is the rest."""
+
     name: Name
     parameters: tuple[Name, ...]
+    defaults: tuple[Expression, ...]
+    declarations: Block
     body: Block
+
+    @property
+    def default_of(self) -> dict[str, Expression]:
+        return {name.text: value for name, value in zip(self.parameters[::-1], self.defaults[::-1], strict=False)}
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -143,6 +155,7 @@ class Option(Statement):
     is_tuple: bool
     default: Expression | None
     presets: tuple[Literal, ...] = ()
+    is_pinned: bool = False  # For a `pin` of a function's option, which keeps that option's type.
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -158,6 +171,10 @@ class Assign(Definition):
     """`x += y` is held as `x = x + y`, with the `operator` "+"."""
 
     operator: str = ""
+
+
+class Condition(Definition):
+    """`name = value` among declarations, which names a static condition."""
 
 
 class Alias(Definition):
@@ -296,6 +313,13 @@ class Bare(Statement):
     value: Expression
 
 
+@dataclass(frozen=True, eq=False, repr=False)
+class Use(Statement):
+    """A call on a line of its own among declarations."""
+
+    value: Call
+
+
 def flatten(block: Block) -> Iterator[Statement]:
     """The statements of a block, of both sides of its `if`s and of its loops, in order."""
     for statement in block:
@@ -308,6 +332,31 @@ def flatten(block: Block) -> Iterator[Statement]:
 
 def contains(block: Block, kind: type[Statement]) -> bool:
     return any(isinstance(statement, kind) for statement in flatten(block))
+
+
+Node = TypeVar("Node", bound=Expression | Statement)
+
+
+def mapped(node: Node, change: Callable[[Any], Any]) -> Node:
+    """A node with `change` applied to the values and blocks' statements in it. It is the same node if none changes.
+
+    Names that stand for no value stay: a call's function and keywords, what follows `per=`, and an attribute.
+    """
+
+    def changed(part: Any) -> Any:
+        match part:
+            case (Name(text="per"), Name()) if isinstance(node, Call):
+                return part
+            case (Name() | None as keyword, Expression() as value) if isinstance(node, Call):
+                return part if (new := change(value)) is value else (keyword, new)
+            case tuple():
+                return part if (items := tuple(map(changed, part))) == part else items
+        return change(part) if isinstance(part, Expression | Statement) else part
+
+    kept = {Call: "callee", Attribute: "name", State: "words", Method: "name", Invoke: "name"}.get(type(node))
+    old = {field.name: getattr(node, field.name) for field in fields(node) if field.name != kept}
+    new = {name: changed(part) for name, part in old.items()}
+    return node if all(new[name] is part for name, part in old.items()) else replace(node, **new)
 
 
 def walk(part: object) -> Iterator[Expression | Statement]:

@@ -1,0 +1,137 @@
+"""A part is a function that has declarations, or calls one that has. This finds what each declares."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+
+from optdsl.check.modules import Module
+from optdsl.check.statics import Placed
+from optdsl.check.vocabulary import Signature
+from optdsl.syntax import tree
+
+# What lasts from one update to the next, or works on that. Only an update can call a function that has any.
+LASTING = (tree.State, tree.Mode, tree.Method)
+_KEPT = "kept "
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Copy(tree.Function):
+    """A part as one call runs it. Its bound options are parameters, and its states go by `key_in_function`.
+
+    `options` has the optimizer's name for each of its other options. `reaches` has the optimizer's names that it uses,
+    itself or through its calls.
+    """
+
+    options: Mapping[str, str]
+    reaches: frozenset[str]
+    states: Called | None
+
+
+class Called(tree.If):
+    """Holds the states of the call at its span, in `then`. They exist only for the ranks that reach that call."""
+
+
+class Around(tree.If):
+    """A condition around a call. It guards the call's states if it proves static."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class StandIn(Placed):
+    """In a first value, an argument that only the update computes. Its shape is all that can be read."""
+
+    argument: str
+
+
+def key_in_function(name: str) -> str:
+    """Where a function's scope holds a state or a mode of the optimizer. No spec can spell it."""
+    return _KEPT + name
+
+
+def name_at(key: str) -> str:
+    """The name that a key of a scope stands for."""
+    return key.removeprefix(_KEPT)
+
+
+def declared_names(statement: tree.Statement) -> list[tree.Name]:
+    """The names that a declaration takes. A method's has the word before it, since methods have their own namespace."""
+    match statement:
+        case tree.Option(is_tuple=True):
+            return [statement.name, *(each.name for each in statement.members)]
+        case tree.Option() | tree.Pin() | tree.Mode() | tree.State():
+            return [statement.name]
+        case tree.Method(name=name):
+            return [replace(name, text=f"method '{name.text}'")]
+    return []
+
+
+def fields_of(option: tree.Option) -> list[str]:
+    """The names by which code reads an option: its members' if it is a tuple, and its own unless it is only that."""
+    members = [each.name.text for each in option.members] if option.is_tuple else []
+    return members + [option.name.text] * (not members or bool(option.presets))
+
+
+class Functions:
+    """The functions of all of a spec's files. `copies` has the one that each call of a part runs, by its callee."""
+
+    def __init__(self, modules: Iterable[Module]) -> None:
+        self._modules = {module.source: module for module in modules}
+        self._reached: dict[tree.Function, list[tree.Function]] = {}
+        self._bindable: dict[tree.Function, dict[str, tree.Option | tree.State]] = {}
+        self.copies: dict[tree.Expression, Copy] = {}
+
+    def module_of(self, node: tree.Expression) -> Module:
+        return self._modules[node.span.source]
+
+    def written(self, call: tree.Call) -> tree.Function | None:
+        """The function that a call names, as its file has it."""
+        found = self.module_of(callee).definition(callee.text) if isinstance(callee := call.callee, tree.Name) else None
+        return found if isinstance(found, tree.Function) else None
+
+    def prefix(self, call: tree.Call) -> str:
+        """What `import ... as` puts before the names that the call declares."""
+        name = call.callee.text if isinstance(call.callee, tree.Name) else ""
+        return f"{name}_" if name in self.module_of(call.callee).renamed else ""
+
+    def reached(self, function: tree.Function) -> list[tree.Function]:
+        """A function, and all that it calls, directly or not."""
+        if function not in self._reached:
+            self._reached[function] = found = [function]
+            for each in found:
+                found += dict.fromkeys(callee for _, callee in self._calls(each) if callee not in found)
+        return self._reached[function]
+
+    def declares(self, function: tree.Function, kinds: tuple[type, ...] = (tree.Statement,)) -> bool:
+        return any(isinstance(x, kinds) for each in self.reached(function) for x in tree.flatten(each.declarations))
+
+    def bindable(self, function: tree.Function) -> dict[str, tree.Option | tree.State]:
+        """The options and states that a caller may name: its own, and those that its own calls leave alone."""
+        if function not in self._bindable:
+            self._bindable[function] = found = {}
+            for each in tree.flatten(function.declarations):
+                if isinstance(each, tree.Option | tree.State):
+                    found.setdefault(each.name.text, each)
+            for call, callee in self._calls(function):
+                given = {keyword.text for keyword, _ in call.arguments if keyword}
+                for name, each in list(self.bindable(callee).items()):
+                    if name not in given:
+                        found.setdefault(self.prefix(call) + name, each)
+        return self._bindable[function]
+
+    def conditions(self, function: tree.Function, callers: tuple[tree.Function, ...] = ()) -> list[str]:
+        """The names of its own conditions, and of those that the calls among its declarations bring in."""
+        names = [each.name.text for each in function.declarations if isinstance(each, tree.Condition)]
+        for call in (each.value for each in tree.flatten(function.declarations) if isinstance(each, tree.Use)):
+            if (callee := self.written(call)) and callee not in callers:
+                names += [self.prefix(call) + each for each in self.conditions(callee, (*callers, callee))]
+        return names
+
+    def signature(self, function: tree.Function) -> Signature:
+        names, count = [each.text for each in function.parameters], len(function.parameters) - len(function.defaults)
+        by_name = () if isinstance(function, Copy) else tuple(x for x in self.bindable(function) if x not in names)
+        return Signature(tuple(names[:count]), tuple(names[count:]), by_name=by_name)
+
+    def _calls(self, function: tree.Function) -> Iterator[tuple[tree.Call, tree.Function]]:
+        for node in tree.walk(function.declarations + function.body):
+            if isinstance(node, tree.Call) and (callee := self.written(node)):
+                yield node, callee
