@@ -18,7 +18,7 @@ from optdsl.check.names import assigned, bind
 from optdsl.check.parts import LASTING, Called, Copy, Functions, declared_names, fields_of, key_in_function
 from optdsl.check.statics import Declared, passed, spelled, substituted
 from optdsl.check.vocabulary import check_declarable
-from optdsl.diagnostics import AlreadyReported, Log, error
+from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
 from optdsl.syntax import tree
 
@@ -170,6 +170,13 @@ class _InOptimizer(_Caller):
                 if owner := additions.states.get(target.text):
                     message = f"'{target.text}' belongs to '{owner.name.text}', and only that function can assign it"
                     raise error(target.span, message, "use another name")
+        for name in (name for each in body if isinstance(each, tree.Order) for name in each.names):
+            with additions.catching():
+                if name.text not in additions.states:
+                    advice = did_you_mean(name.text, additions.states, f"write 'state {name.text} = zeros(param)'")
+                    raise error(
+                        name.span, f"state '{name.text}' has no first value, and no function declares it", advice
+                    )
         return replace(self._optimizer, body=additions.joined(body))
 
     def name(self, node: tree.Name) -> tree.Expression:

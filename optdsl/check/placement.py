@@ -11,6 +11,7 @@ _IN_GUARD: _Kinds = (tree.View, tree.State, tree.Require, tree.Alias, tree.Defau
 _IN_OPTIMIZER: _Kinds = (
     *_IN_GUARD,
     tree.Condition,
+    tree.Order,
     tree.Option,
     tree.Pin,
     tree.Formerly,
@@ -23,7 +24,7 @@ _IN_OPTIMIZER: _Kinds = (
     tree.Method,
 )
 # These speak for a whole optimizer, so no function can declare them.
-_OF_THE_WHOLE: _Kinds = (tree.Accept, tree.Replaces, tree.Probe, tree.Update)
+_OF_THE_WHOLE: _Kinds = (tree.Order, tree.Accept, tree.Replaces, tree.Probe, tree.Update)
 _IN_DERIVED: _Kinds = (tree.Option, tree.Pin, tree.Require, tree.Replaces, tree.Prefer)
 _IN_UPDATE: _Kinds = (tree.Assign, tree.Unpack, tree.If)
 _IN_BLOCK: _Kinds = (*_IN_UPDATE, tree.Require, tree.Invoke)
@@ -39,6 +40,7 @@ _HOMES: dict[type[tree.Statement], tuple[str, str]] = {
     tree.Option: ("'option'", _DECLARED),
     tree.Require: ("'require'", _DECLARED),
     tree.State: ("'state'", _DECLARED),
+    tree.Order: ("a state without a first value", _DECLARED),
     tree.View: ("'view'", _DECLARED),
     tree.Report: ("'report'", _DECLARED),
     tree.Accept: ("'accept'", _DECLARED),

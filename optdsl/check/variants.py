@@ -139,6 +139,7 @@ class _RankElaborator(descent.DescentElaborator):
         self._method, self._layers = method, context.outline.layers
         self.reached = reached
         self._declarers: dict[str, Called] = {}  # The call behind each state of a part.
+        self._state_order: list[str] = []  # Of the states, which decides the random bits that each is rounded with.
         self._stand_ins: dict[tree.Expression, tuple[Level, Sides]] = {}
         self._scopes: dict[Layer, Scope] = {}
         self._layer = self._layers[0]
@@ -160,6 +161,7 @@ class _RankElaborator(descent.DescentElaborator):
         for layer in self._layers:
             with self._inside(layer):
                 self._declare(layer.optimizer.body)
+        self.states = {name: self.states[name] for name in self._state_order if name in self.states}
         for layer in self._layers[-1:] if self._method is None else in_order(self._layers, self._method):
             self._run_block(layer)
         for layer, scope in self._scopes.items():
@@ -306,6 +308,8 @@ class _RankElaborator(descent.DescentElaborator):
             with self.context.log.catching():
                 if isinstance(statement, tree.State):
                     self._declare_state(statement)
+                elif isinstance(statement, tree.Order):
+                    self._state_order += (name.text for name in statement.names)
                 elif isinstance(statement, Called):
                     self._declare_called(statement)
                 elif isinstance(statement, tree.If) and tree.contains((statement,), tree.State):
@@ -384,6 +388,7 @@ class _RankElaborator(descent.DescentElaborator):
             frozenset(word.text for word in statement.words[: -1 if statement.condition else None]),
             self.builder.side.guard,
         )
+        self._state_order.append(name)
         self.states[name] = State(
             name,
             level,

@@ -14,6 +14,7 @@ from optdsl.passes.prune import prune
 from optdsl.passes.simplify import simplify
 from optdsl.passes.sizes import take_sizes_from_host
 from optdsl.passes.symmetry import mark_symmetric_products
+from optdsl.passes.units import skip_unit_factors
 
 
 def lower(program: Program) -> Program:
@@ -21,8 +22,8 @@ def lower(program: Program) -> Program:
     gradient = partial(prepare_gradient, can_maximize="maximize" not in program.own_keys)
     first_values = partial(take_first_values, advances=program.advances)
     sizes = partial(take_sizes_from_host, has_views=bool(program.views))
-    passes: list[Callable[[Variant], Variant]] = [gradient, first_values, load_indexed, simplify, sizes]
-    passes += [hoist, prune, mark_symmetric_products]
+    passes: list[Callable[[Variant], Variant]] = [gradient, first_values, load_indexed, simplify]
+    passes += [skip_unit_factors, sizes, hoist, prune, mark_symmetric_products]
     for run in passes:
         program = replace(program, variants=tuple(map(run, program.variants)))
         verify(program)

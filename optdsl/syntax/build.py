@@ -86,6 +86,8 @@ class TreeBuilder:
                 test = expression(words.pop().children[0]) if words and not isinstance(words[-1], Token) else None
                 names = tuple(map(self._name, words))
                 return tree.State(span, comment, self._name(name), expression(value), names, test)
+            case "order", names:
+                return tree.Order(span, comment, self._names(names))
             case "require" | "expect" as word, test, advice:
                 advice = literals.string(advice) if advice else ""
                 return tree.Require(span, comment, expression(test), _text(line, test), word == "require", advice)
@@ -243,7 +245,9 @@ def _as_declarations(block: tree.Block, is_guarded: bool = False) -> tree.Block:
 
     def declaration(statement: tree.Statement) -> tree.Statement:
         match statement:
-            case tree.Assign(name=name, value=value, operator="") if not is_guarded and not isinstance(value, tree.Literal):
+            case tree.Assign(name=name, value=value, operator="") if not is_guarded and not isinstance(
+                value, tree.Literal
+            ):
                 is_plain = name.text.isidentifier()  # Not one of `a, b = ...`.
                 return tree.Condition(statement.span, statement.comment, name, value) if is_plain else statement
             case tree.Invoke(name=name, names=()):

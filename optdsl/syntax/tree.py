@@ -208,6 +208,13 @@ class State(Definition):
 
 
 @dataclass(frozen=True, eq=False, repr=False)
+class Order(Statement):
+    """`state a, b`, which gives states that functions declare a place among the optimizer's own."""
+
+    names: tuple[Name, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
 class Require(Statement):
     """`text` is the test as written, on one line. An `expect` does not bind groups."""
 

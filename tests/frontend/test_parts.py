@@ -174,6 +174,11 @@ WRITTEN_OUT = {
         "state total = zeros(param)",
         f"old = total\n{SUM}\nparam -= total + old * total",
     ),
+    "a place among the optimizer's states": (
+        "last = summed(grad)\nparam -= last",
+        "state total = zeros(param)\nstate last = zeros(param)",
+        f"{SUM}\nlast = total\nparam -= last",
+    ),
     "another key": (
         'param -= summed(grad, total="first") - summed(grad ** 2, total="second")',
         "state first = zeros(param)\nstate second = zeros(param)",
@@ -186,7 +191,8 @@ WRITTEN_OUT = {
 def test_a_call_means_its_lines(case, program):
     update, declarations, lines = WRITTEN_OUT[case]
     option = "option on: bool = False\n" * (" on" in update)
-    ours, plain = program(update, option), checked(spec(lines, option + declarations))
+    own = "state total\nstate last = zeros(param)" * ("last" in update)
+    ours, plain = program(update, option + own), checked(spec(lines, option + declarations))
     for options in [{"on": False}, {"on": True}] if option else [{}]:
         assert_alike(ours, plain, **options)
 
