@@ -11,8 +11,10 @@ __all__ = [
     "EMA",
     "SAM",
     "Accumulate",
+    "AdaptiveClip",
     "Cautious",
     "CautiousDecay",
+    "Centralized",
     "CorrectedDecay",
     "Hyperball",
     "Lookahead",
@@ -22,8 +24,10 @@ __all__ = [
 EMA: Wrapper
 SAM: Wrapper
 Accumulate: Wrapper
+AdaptiveClip: Wrapper
 Cautious: Wrapper
 CautiousDecay: Wrapper
+Centralized: Wrapper
 CorrectedDecay: Wrapper
 Hyperball: Wrapper
 Lookahead: Wrapper

@@ -3,17 +3,33 @@
 from collections.abc import Iterable
 
 from optdsl.check.expressions import ExpressionElaborator
+from optdsl.check.names import Resolution
 from optdsl.diagnostics import Log, error
 from optdsl.diagnostics.source import Span
-from optdsl.ir import PER_NEURON, Expr, Level, Reduce, Variant, children, walk, with_loops
+from optdsl.ir import OF_MATRICES, PER_NEURON, Expr, Level, Reduce, Variant, children, walk, with_loops
 from optdsl.syntax import tree
 
-_OF_THE_VIEW = (Level.MATRIX, Level.ROW, Level.COLUMN, Level.SHAPED)
+_OF_THE_VIEW = (*OF_MATRICES, Level.SHAPED)
 _CUT_APART = "a view may cut across neurons, so neurons meet its rows, columns and matrices only in full-size values"
 
 
 def is_neuron(per: tree.Expression | None) -> bool:
     return isinstance(per, tree.Name) and per.text == "neuron"
+
+
+def are_reduced(block: tree.Block, resolution: Resolution) -> bool:
+    """Whether a block, or a function that it calls, has a reduction with `per=neuron`."""
+    pending, known = [block], set[tree.Function]()
+    while pending:
+        calls = (resolution.calls.get(each) for each in tree.walk(pending.pop()) if isinstance(each, tree.Call))
+        for callee in filter(None, calls):
+            if isinstance(callee.function, str):
+                if is_neuron(callee.arguments.get("per")):
+                    return True
+            elif callee.function not in known:
+                known.add(callee.function)
+                pending.append(callee.function.body)
+    return False
 
 
 def operand_and_axes(

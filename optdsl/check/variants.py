@@ -16,7 +16,7 @@ from optdsl.check.layers import Layer, in_order
 from optdsl.check.outline import Rule
 from optdsl.check.parts import Around, Called, StandIn
 from optdsl.check.sharing import declared_scope
-from optdsl.check.values import Value
+from optdsl.check.values import COMPARISONS, Value
 from optdsl.check.views import declared_views, ranks_after
 from optdsl.check.vocabulary import GIVEN, TENSORS
 from optdsl.common.interface import IDLE
@@ -28,6 +28,7 @@ from optdsl.ir import (
     Broadcast,
     Const,
     Expr,
+    Given,
     Guard,
     IsNew,
     Level,
@@ -47,6 +48,7 @@ from optdsl.syntax import tree
 
 _Stores = tuple[Store, ...]
 _Code = tuple[tuple[State, ...], tuple[Assign, ...], _Stores, _Stores, _Stores, tuple[Notice, ...]]
+_OWN_RANK = Given("own_ndim", is_static=True)
 _STORAGE = ("precise", "wide", "flat")
 
 
@@ -230,6 +232,24 @@ class _RankElaborator(descent.DescentElaborator):
                 self.shapes.known[var := self.builder.variable(argument, level)] = sides
                 return var
         return super()._value(node, name)
+
+    def _fact(self, node: tree.Expression) -> Given:
+        """A wrapper that reduces per neuron asks for the rank to learn whether there are any, so it gets the own."""
+        fact, wrapper = super()._fact(node), self._layer.optimizer
+        asks_for_own = fact.name == "ndim" and wrapper.inner and self.context.has_views
+        return _OWN_RANK if asks_for_own and neurons.are_reduced(wrapper.body, self.context.resolution) else fact
+
+    def _order(self, operator: str, left: Expr, right: Expr, span: Span) -> Expr:
+        """Settles a condition on the own rank, if it is the same for all that the views take to this one."""
+        bound = self.builder.known(right if left == _OWN_RANK else left)
+        if _OWN_RANK in (left, right) and isinstance(bound, Const):
+            self._note_rank(bound.value, span)
+            views, holds = declared_views(self.context), COMPARISONS[operator][1]
+            ranks = (x for x in range(self.context.top_rank + 1) if self.rank in ranks_after(self.context, views, x))
+            results = {holds(x, bound.value) if left == _OWN_RANK else holds(bound.value, x) for x in ranks}
+            if len(results) == 1:
+                return Const(results.pop())
+        return super()._order(operator, left, right, span)
 
     def _run_block(self, layer: Layer) -> None:
         if block := layer.update if self._method is None else layer.methods[self._method]:

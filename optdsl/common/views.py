@@ -64,6 +64,36 @@ class Seen(NamedTuple):
         """For some of those slices."""
         return self._replace(shapes=tuple((each[0] // self.shapes[0][0] * count, *each[1:]) for each in self.shapes))
 
+    def axes_along(self, axis: int) -> list[int] | None:
+        """For each shape, the axis that holds all of the parameter's `axis`. None if a view cuts that one in two."""
+        size, inside, found = self.shapes[0][axis], 1, [axis]  # `inside` is its stride within the axis that holds it.
+        for old, new, swaps in zip(self.shapes, self.shapes[1:], self.transposes, strict=False):
+            if swaps:
+                found.append({len(new) - 1: len(new) - 2, len(new) - 2: len(new) - 1}.get(found[-1], found[-1]))
+                continue
+            stride, strides = (
+                inside * math.prod(old[found[-1] + 1 :]),
+                [math.prod(new[at:]) for at in range(len(new) + 1)],
+            )
+            fits = (
+                at for at in range(len(new)) if stride % strides[at + 1] == 0 and strides[at] % (stride * size) == 0
+            )
+            if (at := next(fits, None)) is None:
+                return None
+            inside = stride // strides[at + 1]
+            found.append(at)
+        return found
+
+    def of_box(self, box: Shape, axes: Sequence[int]) -> Seen | None:
+        """The same views of a box that is cut along these axes of the parameter, if that is a box in each of them."""
+        shapes = list(map(list, self.shapes))
+        for axis in set(axes):
+            if (along := self.axes_along(axis)) is None:
+                return None
+            for shape, at in zip(shapes, along, strict=True):
+                shape[at] = shape[at] // self.shapes[0][axis] * box[axis]
+        return self._replace(shapes=tuple(map(tuple, shapes)))
+
 
 def by_neuron(shape: Shape) -> Seen:
     """A tensor as one matrix, with a row for each neuron. A scalar is one neuron."""
@@ -119,10 +149,10 @@ def _filled(sizes: Sequence[float | None], numel: int) -> Shape | None:
 
 
 def size_of(shape: Shape, which: str | int) -> float:
-    """That of an axis, which is NaN if there is none, or the "batch", "rows", "columns", "neurons" or "numel"."""
+    """That of an axis, which is NaN if there is none, or a size that the IR's `Given` names, such as "rows"."""
     if isinstance(which, int):
         return float(shape[which]) if -len(shape) <= which < len(shape) else math.nan
-    if which == "neurons":
-        return float(math.prod(shape[:1]))
+    if which in ("neurons", "own_ndim"):
+        return float(math.prod(shape[:1]) if which == "neurons" else len(shape))
     *batch, rows, columns = (1, 1, *shape)
     return float({"batch": math.prod(batch), "rows": rows, "columns": columns, "numel": math.prod(shape)}[which])

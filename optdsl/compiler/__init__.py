@@ -1,5 +1,6 @@
 """The pipeline: a checked program in, the files of its package out. Nothing is written here."""
 
+from dataclasses import replace
 from pathlib import PurePath
 
 from optdsl.backends.c import print_c
@@ -12,10 +13,10 @@ from optdsl.backends.triton import print_triton
 from optdsl.backends.unit import Unit
 from optdsl.common.interface import INTERFACE
 from optdsl.compiler.header import header, without_header
-from optdsl.ir import Level, Program, Variant
+from optdsl.ir import OF_MATRICES, Level, Program, Variant
 from optdsl.passes import lower, neurons
 from optdsl.passes.family import Family, family_of
-from optdsl.passes.split import split
+from optdsl.passes.split import Split, split
 from optdsl.schedule import schedule
 
 
@@ -27,15 +28,21 @@ def units_of(program: Program | Family) -> list[Unit]:
 
 
 def _unit(checked: Variant, lowered: Variant, program: Program) -> Unit:
-    parts = split(lowered, program)
-    whole, last, stage = parts.whole, parts.last, parts.stage
+    unit = _form(checked, split(lowered, program), program, rows_of=None)
+    if not (program.views and unit.stage):
+        return unit
+    parts = split(replace(lowered, name=f"{lowered.name}_viewed"), program, kernels_follow_views=True)
+    return replace(unit, viewed=_form(checked, parts, program, rows_of="views")) if parts.gains_by_views else unit
 
+
+def _form(checked: Variant, parts: Split, program: Program, rows_of: str | None) -> Unit:
     def unit_of(part: Variant, before: Unit | None, advances: bool) -> Unit:
-        frame = "neurons" if Level.NEURON in neurons.levels_in(part) else None
-        part = neurons.as_rows(part) if frame else part
-        return Unit(checked, part, schedule(part), whole, stage, before, advances, frame)
+        levels = neurons.levels_in(part)
+        frame = "neurons" if Level.NEURON in levels else None if levels.isdisjoint(OF_MATRICES) else rows_of
+        part = neurons.as_rows(part) if frame == "neurons" else part
+        return Unit(checked, part, schedule(part), parts.whole, parts.stage, before, advances, frame)
 
-    return unit_of(last, unit_of(stage.before, None, advances=False) if stage else None, program.advances)
+    return unit_of(parts.last, parts.stage and unit_of(parts.stage.before, None, advances=False), program.advances)
 
 
 def generate(program: Program, spec_path: str) -> dict[str, str]:
@@ -52,18 +59,19 @@ def generate(program: Program, spec_path: str) -> dict[str, str]:
 
 def _code(family: Family) -> dict[str, str]:
     program, units = family.program, units_of(family)
-    parts = [part for unit in units for part in unit.parts]
+    forms = [*units, *(unit.viewed for unit in units if unit.viewed)]
+    parts = [part for unit in forms for part in unit.parts]
     files = {
         "rule.py": print_rule(family, units),
         "single.py": print_single(program, parts),
         "foreach.py": print_foreach(program, parts),
         "general.py": print_general(program, parts),
-        "kernels.c": print_c(program, units),
+        "kernels.c": print_c(program, forms),
         "triton_kernels.py": print_triton(program, parts),
     }
     if in_rounds := [part for part in parts if not part.is_elementwise]:
         files["sharded.py"] = print_sharded(program, in_rounds)
-    if staged := [unit for unit in units if unit.stage]:
+    if staged := [unit for unit in forms if unit.stage and not unit.stage.is_relay]:
         files["routines.py"] = print_routines(program, staged)
     for folder, member in folders_of(family).items():
         what = "Each parameter's terms of some totals" if member.totals else f"The method {member.program.method}"

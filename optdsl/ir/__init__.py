@@ -30,7 +30,7 @@ from optdsl.ir.expressions import (
     variables,
     walk,
 )
-from optdsl.ir.levels import PER_NEURON, SQUEEZABLE, Level, Scope, join
+from optdsl.ir.levels import OF_MATRICES, PER_NEURON, SQUEEZABLE, Level, Scope, join
 from optdsl.ir.operators import BASIC_REDUCTIONS, DECOMPOSITIONS, OPERATORS, PRECISIONS, REDUCTIONS, Type
 from optdsl.ir.program import (
     Alias,
@@ -66,6 +66,7 @@ from optdsl.ir.program import (
 __all__ = [
     "BASIC_REDUCTIONS",
     "DECOMPOSITIONS",
+    "OF_MATRICES",
     "OPERATORS",
     "PER_NEURON",
     "PRECISIONS",

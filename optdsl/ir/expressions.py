@@ -80,6 +80,7 @@ class Given:
 
     Specs name `machine_eps`, `ndim`, `step`, `numel`, and `shape` and `own_shape`, which have an `axis`. The passes
     add `batch`, `rows` and `columns`, the sizes of the parameter as a batch of matrices, and `neurons`.
+    `own_ndim` is the rank before any view.
 
     A kernel reads a size from its table. A static one is the host's, which then keeps parameters of each shape apart.
     """
@@ -95,7 +96,7 @@ class Given:
 
     @property
     def is_before_views(self) -> bool:
-        return self.name in ("own_shape", "neurons")
+        return self.name in ("own_shape", "own_ndim", "neurons")
 
     @property
     def is_size(self) -> bool:

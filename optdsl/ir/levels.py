@@ -66,6 +66,8 @@ class Scope(IntEnum):
         return self.name.lower()
 
 
+# The levels that tell the last two axes from the others.
+OF_MATRICES = (Level.MATRIX, Level.ROW, Level.COLUMN)
 # The levels whose states may be stored without their reduced axes.
 SQUEEZABLE = (Level.NEURON, Level.ROW, Level.COLUMN)
 _AXES = {-1: "columns", -2: "rows"}

@@ -1,8 +1,24 @@
 """Gives work on neurons to the back ends as work on rows: those of the parameter as one matrix, `(shape[0], -1)`."""
 
+from collections.abc import Iterable
 from dataclasses import replace
 
-from optdsl.ir import PER_NEURON, Broadcast, Expr, Given, Guard, Level, Load, Reduce, Var, Variant, rewrite, walk
+from optdsl.ir import (
+    OF_MATRICES,
+    PER_NEURON,
+    Assign,
+    Broadcast,
+    Expr,
+    Given,
+    Guard,
+    Level,
+    Load,
+    Reduce,
+    Var,
+    Variant,
+    rewrite,
+    walk,
+)
 
 
 def levels_in(variant: Variant) -> set[Level]:
@@ -14,7 +30,13 @@ def levels_in(variant: Variant) -> set[Level]:
 def has_two_kinds_of_rows(variant: Variant) -> bool:
     """Whether it works both on neurons and on the last two axes. No kernel can see a tensor in both ways."""
     levels = levels_in(variant)
-    return Level.NEURON in levels and not levels.isdisjoint((Level.MATRIX, Level.ROW, Level.COLUMN))
+    return Level.NEURON in levels and not levels.isdisjoint(OF_MATRICES)
+
+
+def needs_only_neurons(body: Iterable[Assign]) -> bool:
+    """Whether a kernel whose rows are the neurons can run all of these statements."""
+    levels = {node.level for statement in body for node in walk(statement.value)}
+    return levels <= {Level.GROUP, Level.TENSOR, Level.NEURON, Level.ELEMENT}
 
 
 def as_rows(part: Variant) -> Variant:

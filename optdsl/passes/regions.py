@@ -6,14 +6,28 @@ of the parameter's own shape, or few others, cross its border.
 
 from collections.abc import Collection, Sequence
 
-from optdsl.ir import DECOMPOSITIONS, Assign, Level, Load, Loop, Matrix, Reduce, Select, Var, Variant, variables, walk
+from optdsl.ir import (
+    DECOMPOSITIONS,
+    OF_MATRICES,
+    Assign,
+    Level,
+    Load,
+    Loop,
+    Matrix,
+    Reduce,
+    Select,
+    Var,
+    Variant,
+    variables,
+    walk,
+)
 from optdsl.passes.neurons import has_two_kinds_of_rows
 
 
-def levels_apart(variant: Variant, has_views: bool) -> set[Level]:
+def levels_apart(variant: Variant, hides_views: bool) -> set[Level]:
     """Those that no kernel sees. A view may cut a shard's rows anywhere, and a kernel has only one kind of rows."""
-    if has_views:
-        return {Level.SHAPED, Level.MATRIX, Level.ROW, Level.COLUMN}
+    if hides_views:
+        return {Level.SHAPED, *OF_MATRICES}
     if has_two_kinds_of_rows(variant) or any(state.is_owned for state in variant.states):
         return {Level.SHAPED, Level.NEURON}
     return {Level.SHAPED}

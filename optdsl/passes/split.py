@@ -9,6 +9,7 @@ from collections.abc import Container, Sequence
 from dataclasses import dataclass, replace
 
 from optdsl.ir import (
+    OF_MATRICES,
     Assign,
     Broadcast,
     Const,
@@ -38,6 +39,7 @@ from optdsl.passes import regions
 from optdsl.passes.first_values import tracker_name
 from optdsl.passes.fresh import Fresh
 from optdsl.passes.logic import any_of, as_condition
+from optdsl.passes.neurons import levels_in, needs_only_neurons
 from optdsl.passes.prune import prune
 
 
@@ -55,6 +57,11 @@ class MatrixStage:
     readable: frozenset[Var]
     reads_host: bool
 
+    @property
+    def is_relay(self) -> bool:
+        """Whether it has no work, because the part before it writes its outputs."""
+        return not self.body
+
 
 @dataclass(frozen=True)
 class Split:
@@ -62,9 +69,17 @@ class Split:
     last: Variant
     stage: MatrixStage | None = None
 
+    @property
+    def gains_by_views(self) -> bool:
+        """Whether kernels that follow the views take over some of the stage's work, and leave it none of theirs."""
+        parts = [self.last, self.stage.before] if self.stage else [self.last]
+        staged = {each.level for each in self.whole.states if each.is_owned}
+        staged |= {each.var.level for each in self.stage.body} if self.stage else set()
+        return any(not levels_in(part).isdisjoint(OF_MATRICES) for part in parts) and Level.NEURON not in staged
 
-def split(variant: Variant, program: Program) -> Split:
-    apart = regions.levels_apart(variant, bool(program.views))
+
+def split(variant: Variant, program: Program, kernels_follow_views: bool = False) -> Split:
+    apart = regions.levels_apart(variant, bool(program.views) and not kernels_follow_views)
     if inside := regions.matrix_work(variant.body, apart):
         states = tuple(replace(state, is_owned=state.level in apart) for state in variant.states)
         return _Splitter(replace(variant, states=states), inside, program).split()
@@ -106,16 +121,27 @@ class _Splitter:
             elif statement.var not in inside:
                 body.append(replace(statement, guard=tuple(x for x in statement.guard if x.var not in inside)))
         body = _group_first([*body, *self._conditions])
-        states = (replace(x, first=Const(0.0)) if x.first in inside else x for x in variant.states if not x.is_owned)
+        states = [replace(x, first=Const(0.0)) if x.first in inside else x for x in variant.states if not x.is_owned]
         outer = replace(variant, states=(*states, *scratches), body=tuple(body))
         whole, last = replace(variant, body=tuple(body)), self._part(outer, variant.name, kept)
         if not work:
             return Split(whole, last)
+        if not self._owned and needs_only_neurons(needed(variant.body, outputs)):
+            return self._relay(replace(outer, states=(*states, *outputs.values())), kept, outputs, guard)
         sent = [self._sent(var, scratch, scratch.guard) for var, scratch in inputs.items()]
         # The stage computes both sides of a condition on data, so its inputs are made under none.
         body = [replace(each, guard=static_part(each.guard)) for each in body] + [x for made, _ in sent for x in made]
         before = self._part(replace(outer, body=tuple(body)), f"{variant.name}_before", [store for _, store in sent])
         return Split(whole, last, self._stage(before, work, inputs, outputs, owned, guard))
+
+    def _relay(self, outer: Variant, kept: list[Store], outputs: dict[Var, State], guard: Guard) -> Split:
+        """Work on neurons that needs nothing of the rows and columns is a part of its own, and stays in the kernels."""
+        whole = replace(self._variant, body=tuple(_group_first([*self._variant.body, *self._conditions])))
+        sent = [self._sent(var, scratch, scratch.guard) for var, scratch in outputs.items()]
+        body = [replace(x, guard=static_part(x.guard)) for x in whole.body] + [x for made, _ in sent for x in made]
+        before = self._part(replace(outer, body=tuple(body)), f"{whole.name}_before", [store for _, store in sent])
+        stage = MatrixStage(before, (), (), (), tuple(outputs.values()), guard, (), frozenset(), reads_host=False)
+        return Split(whole, self._part(outer, whole.name, kept), stage)
 
     def _work(self, wanted: Sequence[Var]) -> list[Assign]:
         work = [each for each in self._variant.body if each.var in self._inside]

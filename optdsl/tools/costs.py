@@ -19,6 +19,11 @@ class Sweep:
     writes: list[str]
     reductions: list[Reduction]
     bytes_per_element: float
+    frame: str | None
+
+    def unit_of(self, reduction: Reduction) -> Level:
+        """What a reduction gives one value for."""
+        return Level.NEURON if (self.frame, reduction.var.level) == ("neurons", Level.ROW) else reduction.var.level
 
 
 @dataclass(frozen=True)
@@ -39,12 +44,12 @@ class Costs:
     @property
     def sweeps(self) -> list[Sweep]:
         """The sweeps that run under the options."""
-        loops = (loop for part in self.unit.parts for loop in part.schedule.sweeps)
-        return [self._sweep(loop) for loop in loops if any(map(self.holds, loop.runs_when))]
+        loops = ((loop, part.frame) for part in self.unit.parts for loop in part.schedule.sweeps)
+        return [self._sweep(loop, frame) for loop, frame in loops if any(map(self.holds, loop.runs_when))]
 
     @property
     def has_matrix_stage(self) -> bool:
-        return self.unit.stage is not None and self.holds(self.unit.stage.guard)
+        return self.unit.stage is not None and not self.unit.stage.is_relay and self.holds(self.unit.stage.guard)
 
     @property
     def remainder_size(self) -> int:
@@ -84,7 +89,7 @@ class Costs:
         except ValueError:
             return None
 
-    def _sweep(self, loop: Loop) -> Sweep:
+    def _sweep(self, loop: Loop, frame: str | None) -> Sweep:
         loaded = {slot for slot, guard in loop.loads.items() if self.holds(guard)}
         stored = {store.slot for store in loop.stores if self.holds(store.guard) and not store.only_if}
         full_size = [
@@ -92,4 +97,4 @@ class Costs:
         ]
         reads, writes = ([slot for slot in full_size if slot in slots] for slots in (loaded, stored))
         reductions = [reduction for reduction in loop.reductions if self.holds(reduction.guard)]
-        return Sweep(reads, writes, reductions, sum(map(self.size_of, [*reads, *writes])))
+        return Sweep(reads, writes, reductions, sum(map(self.size_of, [*reads, *writes])), frame)

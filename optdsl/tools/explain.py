@@ -37,13 +37,17 @@ def run(arguments: argparse.Namespace) -> int:
             print(f"\n{paint('Parameters without a gradient' if method == IDLE else f'{method}()', 'bold')}")
         for units in zip(*map(units_of, (*block.measures, block)), strict=True):
             members = zip((*block.measures, block), units, strict=True)
-            costs = [Costs(member.program, unit, options, *storage) for member, unit in members]
+            costs = [Costs(member.program, unit.viewed or unit, options, *storage) for member, unit in members]
             print(f"\n{paint(_ranks(units[-1].variant), 'bold')}")
             sections = [_stages(costs), *([] if method else [_state(costs[-1])]), _levels(units[-1].checked)]
             for heading, *lines in sections:
                 print("", f"  {heading}", *(f"    {line}" for line in lines), sep="\n")
             if arguments.schedule:
-                print(*(f"\n{format_schedule(part.schedule)}" for unit in units for part in unit.parts), sep="", end="")
+                print(
+                    *(f"\n{format_schedule(part.schedule)}" for each in costs for part in each.unit.parts),
+                    sep="",
+                    end="",
+                )
     return 0
 
 
@@ -60,12 +64,14 @@ def _stages(costs: Sequence[Costs]) -> Iterator[str]:
     yield f"{counted(len(sweeps), 'stage')}: the kernels move {total:g} bytes per element"
     rows: list[tuple[str, ...]] = [("stage", "bytes", "reads", "writes", "reduces")]
     for number, sweep in enumerate(sweeps, 1):
-        reductions = [f"{reduction.var.name} per {reduction.var.level}" for reduction in sweep.reductions]
+        reductions = [f"{reduction.var.name} per {sweep.unit_of(reduction)}" for reduction in sweep.reductions]
         lists = (", ".join(names) or "-" for names in (sweep.reads, sweep.writes, reductions))
         rows.append((str(number), f"{sweep.bytes_per_element:g}", *lists))
     yield from table(rows, ">><<<")
     if any(each.has_matrix_stage for each in costs):
         yield "Between them, a matrix stage runs as torch operations, which are not counted."
+    if any(part.frame == "views" for each in costs for part in each.unit.parts):
+        yield "Where the kernels can't follow the views, a matrix stage does the work on rows and columns."
 
 
 def _state(costs: Costs) -> Iterator[str]:

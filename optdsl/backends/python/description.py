@@ -13,6 +13,7 @@ from optdsl.backends.unit import Unit
 from optdsl.backends.wrap import wrap
 from optdsl.common.views import Reshape, View, When
 from optdsl.ir import (
+    OF_MATRICES,
     Assign,
     Const,
     Expr,
@@ -260,9 +261,10 @@ class _Description:
             looks_beyond=None if () in beyond else literal(tuple(beyond)),
             changes_nothing=_listed(self._function(f"{unit.name}_changes_nothing", each) for each in idle),
             reads_ndim=_unless(False, reads_ndim),
-            reads_shape=_unless(False, unit.reads_shape),
+            reads_shape=_unless(False, unit.reads_shape or any(part.frame == "views" for part in unit.parts)),
             stage=_stage(unit.stage, unit.before) if unit.stage and unit.before else None,
             copies=_unless((), _copies(unit)) if program.method else None,
+            viewed=unit.viewed and self._variant(unit.viewed),
             notices=_dict((each.text, self._function("warns", each.applies)) for each in unit.checked.notices),
         )
 
@@ -311,6 +313,7 @@ def _stage(stage: MatrixStage, before: Unit) -> str:
         guard=_guard(before, stage),
         flags=_unless((), tuple(map(before.group_values.__getitem__, stage.flags))),
         reads_host=_unless(False, stage.reads_host),
+        is_relay=_unless(False, stage.is_relay),
         spans_batch=_unless(False, any(is_random_matrix(x) or (isinstance(x, Reduce) and not x.axis) for x in nodes)),
     )
 
@@ -323,6 +326,7 @@ def _part(unit: Unit) -> str:
         advances=_unless(True, unit.advances),
         has_axes=_unless(False, unit.has_axes),
         frame=_unless(None, unit.frame),
+        keeps_columns=_unless(False, unit.frame == "views" and Level.COLUMN in unit.slots.values()),
         shape_axes=_unless((), tuple(unit.shape_axes)),
         rounds=None if unit.is_elementwise else _rounds(unit),
     )
@@ -402,6 +406,7 @@ def _state(program: Program, unit: Unit, state: State) -> str:
         is_term=_unless(False, state.is_term),
         source=state.source and literal((state.source.kind, state.source.number)),
         is_owned=_unless(False, state.is_owned),
+        follows_views=_unless(False, bool(program.views) and state.level in OF_MATRICES and not state.is_owned),
         sides=sides and f"lambda options: {sides}",
         guard=_guard(unit, state),
         guard_fields=_unless((), fields),

@@ -51,7 +51,9 @@ class Work:
 
     @cached_property
     def walks(self) -> list[Walk]:
-        return [view.walk(self.part, self.reads_index, self.slots.block) for view in self.views]
+        walks = [view.walk(self.part, self.reads_index, self.slots.block) for view in self.views]
+        assert None not in walks  # Routing gives such a tensor to no kernel.
+        return list(filter(None, walks))
 
     def may_take_whole_matrices(self, lane: int) -> bool:
         """Whether a kernel may take a view's matrices whole, in phases, and still pause whenever other ranks do."""

@@ -117,6 +117,7 @@ class State(NamedTuple):
     is_term: bool = False  # Whether it is scratch for a parameter's term of a total.
     source: tuple[str, int] | None = None  # For scratch that is a function of the index: its kind and number.
     is_owned: bool = False  # Whether it is stored on the rank that owns its parameter's matrices.
+    follows_views: bool = False  # Whether kernels keep it in the shape of a view. Otherwise such a state is owned.
     sides: Callable[[Options], tuple[float, float]] | None = None  # The rows and columns of a shaped state.
 
     @property
@@ -177,8 +178,9 @@ class Part(NamedTuple):
     has_axes: bool = False
     shape_axes: tuple[int, ...] = ()
     rounds: tuple[Round, ...] = ()  # Shards combine their totals after each. An elementwise rule has none.
-    # Whose rows and columns it works on, if not those of the parameter's last two axes: those of `(shape[0], -1)`.
-    frame: Literal["neurons"] | None = None
+    # Whose rows and columns it works on, if not the parameter's: those of `(shape[0], -1)`, or of the rule's views.
+    frame: Literal["neurons", "views"] | None = None
+    keeps_columns: bool = False  # Whether it has a state for each column of a view.
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,6 +196,7 @@ class MatrixStage:
     flags: tuple[str, ...] = ()  # The flags that it branches on and that may depend on a tensor.
     reads_host: bool = False  # Whether it takes its scalars as numbers, and can't be captured.
     spans_batch: bool = False  # Whether a matrix's result depends on others of its parameter, or on its index.
+    is_relay: bool = False  # Whether it has no work. `before` then writes the outputs, in another frame than the last.
 
 
 @dataclass(frozen=True, eq=False)
@@ -221,6 +224,7 @@ class Variant:
     reads_shape: bool = False
     stage: MatrixStage | None = None
     copies: tuple[str, ...] = ()  # The states that it may copy to the parameter as they are, and doesn't assign.
+    viewed: Variant | None = None  # The same update for tensors whose views kernels can follow: see `plan/viewed.py`.
     notices: Mapping[str, Formula] = field(default_factory=dict)  # When each warning of the constructor applies.
 
     @property
@@ -385,6 +389,11 @@ class Rule:
         first, *others = self.variants
         by_rank = bool(others) or first.reads_ndim or any(each.on_rank for each in self.requirements)
         return by_rank or bool(self.views) or not first.is_elementwise
+
+    @cached_property
+    def forms(self) -> list[Variant]:
+        """The variants and then their viewed forms, as the C source numbers them."""
+        return [*self.variants, *(each.viewed for each in self.variants if each.viewed)]
 
     @cached_property
     def family(self) -> list[Rule]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import torch
@@ -108,17 +108,26 @@ class View:
     def frame(self) -> Frame:
         return self.reframed or Frame(Seen((self.whole,)), Seen((self.shape,)), tuple(axis for axis, _ in self.splits))
 
-    def for_part(self, part: Part) -> View:
-        """This view, in the frame that a part works in."""
-        if part.frame is None:
-            return self
-        axes = tuple(min(axis, 1) for axis, _ in self.splits)
-        return replace(self, reframed=Frame(by_neuron(self.whole), by_neuron(self.shape), axes))
+    def frame_of(self, seen: Seen) -> Frame | None:
+        """The frame of a rule's views, unless a split cuts across them. All ranks find one, or none does."""
+        axes = [axis for axis, _ in self.splits]
+        held = seen.of_box(self.shape, axes)
+        return held and Frame(seen, held, tuple(along[-1] for along in map(seen.axes_along, axes) if along))
 
-    def walk(self, part: Part, reads_index: bool, block: int) -> Walk:
+    def for_part(self, part: Part, seen: Seen) -> View:
+        """This view, in the frame that a part works in."""
+        if part.frame == "neurons":
+            axes = tuple(min(axis, 1) for axis, _ in self.splits)
+            return replace(self, reframed=Frame(by_neuron(self.whole), by_neuron(self.shape), axes))
+        return replace(self, reframed=self.frame_of(seen)) if part.frame else self
+
+    def walk(self, part: Part, reads_index: bool, block: int) -> Walk | None:
+        """How a kernel visits the elements, or None if that would take a copy, which only a frame can cause."""
         whole = self.whole if reads_index else None
         if self.reframed:
-            return _walk_by_neuron(self.shape, self.strides, self.grad_strides, whole, block)
+            # The order of the columns shows in a state of them, and in the totals that other ranks add theirs to.
+            in_order = part.keeps_columns or (part.frame == "views" and bool(self.splits))
+            return _walk_in_frame(self.reframed.held, self.strides, self.grad_strides, whole, in_order, block)
         return _walk(self.shape, self.strides, self.grad_strides, whole, part.has_axes, block)
 
     @property
@@ -172,18 +181,50 @@ def _walk(shape: Shape, strides: Shape, grad_strides: Shape, whole: Shape | None
 
 
 @lru_cache(maxsize=4096)
-def _walk_by_neuron(shape: Shape, strides: Shape, grad_strides: Shape, whole: Shape | None, block: int) -> Walk:
+def _walk_in_frame(
+    seen: Seen, strides: Shape, grad_strides: Shape, whole: Shape | None, in_order: bool, block: int
+) -> Walk | None:
+    """The walk over the matrices of a frame: by rows, or by columns if that is the order of the parameter's memory."""
+    shape, (batch, rows, columns) = seen.shapes[0], as_matrices(seen.shape)
     strides, order = strides or _row_major(shape), list(range(len(shape)))
-    rows, columns = by_neuron(shape).shape
-    transposed = False
-    if block == 1:
-        order[1:] = sorted(order[1:], key=lambda axis: -strides[axis])
-        swapped = [*order[1:], *order[:1]]
-        if transposed := bool(_axes(order, shape, strides)) and not _axes(swapped, shape, strides):
-            order, rows, columns = swapped, columns, rows
+    swaps = [as_matrices(each)[1:] for each, is_swap in zip(seen.shapes, seen.transposes, strict=False) if is_swap]
+    neurons, length = by_neuron(shape).shape
+    if block > 1 and (swaps or (columns != length and (columns % block or length % block))):
+        return None
+    if block == 1 and not (in_order or swaps) and (batch * rows, columns) == (neurons, length):
+        order[1:] = sorted(order[1:], key=lambda axis: -strides[axis])  # So channels_last is read as it lies.
+
+    def axes_of(strides: Shape, swaps: Sequence[Shape]) -> Axes | None:
+        return reduce(_swapped, swaps, _axes(order, shape, strides) or ((math.prod(shape), 1),))
+
+    straight, turned = (axes_of(strides, each) for each in (swaps, [*swaps, (rows, columns)]))
+    is_large = batch == 1 or rows * columns > _SMALL_MATRIX
+    if transposed := bool(block == 1 and is_large and straight and turned and turned[0][1] == 1 != straight[0][1]):
+        swaps, rows, columns = [*swaps, (rows, columns)], columns, rows
     maps = strides, grad_strides or _row_major(shape), strides if whole is None else _row_major(whole)
-    param, grad, index = (_axes(order, shape, each) for each in maps)
-    return Walk((1, rows, columns), transposed, param, grad, () if whole is None else index)
+    found = [axes_of(each, swaps) for each in maps]
+    param, grad, index = (() if each == ((math.prod(shape), 1),) else each for each in found)
+    if param is None or grad is None or index is None:
+        return None
+    return Walk((batch, rows, columns), transposed, param, grad, () if whole is None else index)
+
+
+def _swapped(axes: Axes | None, sides: Shape) -> Axes | None:
+    """The map of a batch of matrices of these sides, once each is transposed. None if it takes more than strides."""
+    if axes is None or min(sides) <= 1 or any(size == 0 for size, _ in axes):
+        return axes
+    rest, runs = list(axes), []
+    for length in reversed(sides):
+        runs.append(run := list[tuple[int, int]]())
+        while length > 1:
+            size, stride = rest.pop(0)
+            if max(size, length) % (taken := min(size, length)):
+                return None
+            run.append((taken, stride))
+            rest[:0] = [(size // taken, stride * taken)] if size > taken else []
+            length //= taken
+    sizes, strides = zip(*reversed([*runs[1], *runs[0], *rest]), strict=True)
+    return _axes(range(len(sizes)), sizes, strides) or ((math.prod(sizes), 1),)
 
 
 def _axes(order: Sequence[int], shape: Shape, strides: Shape) -> Axes:

@@ -32,7 +32,7 @@ class Outline(NamedTuple):
 
     @staticmethod
     def of(state: State, param: Tensor) -> Outline:
-        if state.is_owned:
+        if state.is_owned or state.follows_views:
             return Outline((), [None] * param.ndim)
         return Outline(state_shape(state, param.shape), _shared_axes(state.level, state.squeezed, param.ndim))
 
@@ -148,10 +148,10 @@ class Placements(NamedTuple):
     weights: Placement  # Of the parameter and its gradient.
     states: Placement  # Of the arrays that kernels see.
     scalars_on_device: bool = False
-    owned: tuple[tuple[str, Placement], ...] = ()  # Of each state that only the matrix stage sees, by name.
+    owned: tuple[tuple[str, Placement], ...] = ()  # Of each state that is owned or follows views, by name.
 
     def of(self, state: State) -> Placement:
-        if state.is_owned:
+        if state.is_owned or state.follows_views:
             return dict(self.owned)[state.name]
         if state.level == "tensor":
             return Scalars(self.weights.device) if self.scalars_on_device else _ON_THE_HOST

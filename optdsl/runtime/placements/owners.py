@@ -87,7 +87,7 @@ class Owners:
         self, placements: Placements, states: Iterable[State], group: Group, seen: Seen, home: Home, label: str
     ) -> Placements:
         """The placements, with one for each of these owned states."""
-        weights, owned = placements.weights, []
+        weights, owned = placements.weights, list(placements.owned)
         for state in states:
             whole, at_home = (self.shape_of(state, group, each, label) for each in (seen, home.seen))
             owned.append((state.name, Owned(weights.device, home, weights, whole, at_home)))

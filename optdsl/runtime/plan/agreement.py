@@ -6,16 +6,18 @@ That all-reduce can't depend on which gradients exist. So it has room for the to
 import hashlib
 import math
 from collections import Counter
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
+from optdsl.common.views import Seen
 from optdsl.runtime.backends.base import Ints
 from optdsl.runtime.distributed.exchange import Channel, Opening
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import seen_as
-from optdsl.runtime.model.rule import Rule
-from optdsl.runtime.model.view import level_shape
+from optdsl.runtime.model.rule import Reduction, Rule, Variant
+from optdsl.runtime.model.view import View, level_shape
 from optdsl.runtime.plan.inputs import Inputs
 
 
@@ -45,21 +47,20 @@ def agreement_of(rule: Rule, inputs: Inputs) -> Agreement | None:
             continue
         weights = owners.placements_of(param, group).weights
         try:
-            variant, view = rule.variant_serving(seen_as(rule, group, param, "it"), "it"), weights.view(param, "it")
+            seen, view = seen_as(rule, group, param, "it"), weights.view(param, "it")
+            variant = rule.variant_serving(seen, "it")
         except (RuntimeError, ValueError):  # A step refuses the parameter, if it has a gradient.
             continue
         if variant.is_elementwise:
             continue
         reached = {peers for peers, _ in sharers} if variant.stage else set()
-        view = view.for_part(variant.last)
-        for at, one in enumerate(variant.last.rounds):
-            for reduction in one.reductions:
-                reached.update(view.peers_for(reduction))
-                for peers in view.peers_for(reduction):
-                    key = at, (peers, weights.device), reduction.operator == "sum"
-                    count = math.prod(level_shape(view.frame.held.shape, reduction.level))
-                    sizes[key] += 0 if memory.is_frozen(param) else count
-                    certain.update(() if reduction.guard else [key])
+        for at, reduction, framed in _reductions(variant, view, seen):
+            reached.update(framed.peers_for(reduction))
+            for peers in framed.peers_for(reduction):
+                key = at, (peers, weights.device), reduction.operator == "sum"
+                count = math.prod(level_shape(framed.frame.held.shape, reduction.level))
+                sizes[key] += 0 if memory.is_frozen(param) else count
+                certain.update(() if reduction.guard else [key])
         for peers in (*(peers for _, peers in view.splits), *(peers for peers, axis in sharers if axis is None)):
             if peers in reached:
                 positions.setdefault((peers, weights.device), []).append(position)
@@ -67,3 +68,12 @@ def agreement_of(rule: Rule, inputs: Inputs) -> Agreement | None:
     sums = {each: (first, each, True) in certain or (first, each, False) not in sizes for each in positions}
     rooms = {channel: (is_sum, sizes[first, channel, is_sum]) for channel, is_sum in sums.items()}
     return Agreement(first, rooms, {channel: np.array(each) for channel, each in positions.items()}) if rooms else None
+
+
+def _reductions(variant: Variant, view: View, seen: Seen) -> Iterator[tuple[int, Reduction, View]]:
+    """The reductions of the last part in any form that the update may take, each with its round and its view."""
+    for form in (
+        [variant, variant.viewed] if variant.viewed and 0 not in view.whole and view.frame_of(seen) else [variant]
+    ):
+        framed = view.for_part(form.last, seen)
+        yield from ((at, each, framed) for at, one in enumerate(form.last.rounds) for each in one.reductions)

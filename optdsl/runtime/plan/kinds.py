@@ -11,12 +11,13 @@ from optdsl.common.views import Seen
 from optdsl.runtime.formats import slots_for
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import seen_as
-from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.rule import Rule, Variant
 from optdsl.runtime.model.view import View
-from optdsl.runtime.placements import Placements
-from optdsl.runtime.plan import routing
+from optdsl.runtime.placements import Home, Placements
+from optdsl.runtime.plan import routing, viewed
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.keys import BucketKey
+from optdsl.runtime.plan.routing import Route
 
 
 class Kind(NamedTuple):
@@ -24,6 +25,7 @@ class Kind(NamedTuple):
     seen: Seen
     view: View
     kernel_view: View  # The view with the strides of the parameter and its gradient, which kernels follow.
+    viewed: "Kind | None" = None  # The kind that spares the matrix stage its work on rows and columns, if one does.
 
 
 # Caches the kinds of plain tensors that kernels serve. Layers repeat their shapes, and so do optimizers.
@@ -44,7 +46,8 @@ class Kinds:
         inputs = self._inputs
         param, settings = inputs.params[position], inputs.resolved.settings[number]
         arrays = inputs.store.owners.placements_of(param, inputs.groups[number])
-        facts = self._rule, settings, arrays, is_shared, inputs.waits, _facts(param), _facts(inputs.grads[position])
+        grad, has_copies = inputs.grads[position], inputs.store.owners.process_group is not None
+        facts = self._rule, settings, arrays, is_shared, has_copies, inputs.waits, _facts(param), _facts(grad)
         if (kind := KNOWN.get(facts)) and (kind.key in self._checked or self._is_still_preferred(kind.key)):
             return kind
         kind = self._work_out(position, number, arrays, is_shared)
@@ -61,10 +64,20 @@ class Kinds:
         return key in self._checked
 
     def _work_out(self, position: int, number: int, arrays: Placements, is_shared: bool) -> Kind:
+        inputs, owners, label = self._inputs, self._inputs.store.owners, self._inputs.label(position)
+        param, grad, group = inputs.params[position], inputs.grads[position], inputs.groups[number]
+        variant = self._rule.variant_serving(seen := seen_as(self._rule, group, param, label), label)
+        kind, form = self._kind(position, number, arrays, is_shared, variant, seen), variant.viewed
+        if not (form and viewed.suits(form, seen, kind.view, kind.key.slots, grad, bool(owners.sharers(param, group)))):
+            return kind
+        arrays = owners.with_owned(arrays, (x for x in form.states if x.follows_views), group, seen, Home(seen), label)
+        return kind._replace(viewed=self._kind(position, number, arrays, is_shared, form, seen))
+
+    def _kind(
+        self, position: int, number: int, arrays: Placements, is_shared: bool, variant: Variant, seen: Seen
+    ) -> Kind:
         rule, inputs, label = self._rule, self._inputs, self._inputs.label(position)
         param, grad, settings = inputs.params[position], inputs.grads[position], inputs.resolved.settings[number]
-        seen = seen_as(rule, inputs.groups[number], param, label)
-        variant = rule.variant_serving(seen, label)
         slots, view = slots_for(variant, param, grad, label, settings), arrays.weights.view(param, label)
         inputs.store.owners.check_gradient(param, grad, label, settings.differentiable)
         param, grad = arrays.weights.local(param), arrays.weights.local(grad)
@@ -73,6 +86,8 @@ class Kinds:
         if pauses and is_shared:
             raise RuntimeError(f"{label} is sharded and shares memory with another parameter: pass each one once")
         route = routing.choose(param, grad, label, variant, slots, settings, is_shared)
+        if route.backend.is_kernel and not viewed.can_walk(variant, seen, view.laid_out(param, grad), slots):
+            route = Route(routing.fallback_on(param.device), "the rule's views would need a copy of its memory")
         is_ordinary = param.device.type in ("cpu", "cuda") and not settings.differentiable
         key = BucketKey(
             rule,

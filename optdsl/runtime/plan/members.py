@@ -53,17 +53,10 @@ def assign(rule: Rule, inputs: Inputs, positions: Iterable[int], failures: Colle
     members, kinds, shared = {}, Kinds(rule, inputs), sharing_memory(inputs, inputs.positions)
     for position in sorted({*positions, *shared}):  # Each listing of a parameter must find the same state.
         number, is_shared = inputs.group_of(position), position in shared
-        key, seen, view, kernel_view = kinds.of(position, number, is_shared)
-        state = inputs.state_of(position)
-        if key.variant.only_read and (missing := {name for name in key.variant.only_read if state.get(name) is None}):
-            key = replace(key, missing=frozenset(missing))
-        if state and allocation.is_shared(state.get("step")) and state["step"].dtype != torch.float64:
-            key = replace(key, route=_HOGWILD)
-        if (number, key) not in settled:
-            settled[number, key] = key.with_flags(
-                inputs.resolved.options[number] | inputs.given_values(number), failures
-            )
-        key = settled[number, key]
+        kind = kinds.of(position, number, is_shared)
+        if (key := _settled(kind.key, inputs, position, number, failures, settled)).stage and kind.viewed:
+            key = _settled((kind := kind.viewed).key, inputs, position, number, failures, settled)
+        _, seen, view, kernel_view, _ = kind
         view = kernel_view if key.backend.is_kernel else view
         if key.slots.param.format.is_complex:
             if not key.variant.is_elementwise_under(key.flags):
@@ -78,6 +71,25 @@ def assign(rule: Rule, inputs: Inputs, positions: Iterable[int], failures: Colle
         if key.stage or key.owned:
             _give_home(members[position], inputs, seen)
     return members
+
+
+def _settled(
+    key: BucketKey,
+    inputs: Inputs,
+    position: int,
+    number: int,
+    failures: Collection[Hashable],
+    known: dict[tuple[int, BucketKey], BucketKey],
+) -> BucketKey:
+    """A kind's key, with what follows from the parameter's state and from its group's options."""
+    state = inputs.state_of(position)
+    if key.variant.only_read and (missing := {name for name in key.variant.only_read if state.get(name) is None}):
+        key = replace(key, missing=frozenset(missing))
+    if state and allocation.is_shared(state.get("step")) and state["step"].dtype != torch.float64:
+        key = replace(key, route=_HOGWILD)
+    if (number, key) not in known:
+        known[number, key] = key.with_flags(inputs.resolved.options[number] | inputs.given_values(number), failures)
+    return known[number, key]
 
 
 def _give_home(member: Member, inputs: Inputs, seen: Seen) -> None:

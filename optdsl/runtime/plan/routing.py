@@ -53,8 +53,7 @@ def choose(
         return route
     if not (memory.has_address(param) and memory.has_address(grad)):
         return Route(SingleBackend, "it or its gradient is wrapped by torch.func")
-    # On a GPU, a launch for each operation on each tensor would take most of the time.
-    fallback = SingleBackend if param.is_cpu else ForeachBackend
+    fallback = fallback_on(param.device)
     if grad.is_conj() or grad.is_neg():
         return Route(fallback, "its gradient is a lazily conjugated or negated view")
     if not slots.suit_kernels:
@@ -62,6 +61,11 @@ def choose(
     if param.ndim > 2 and param.shape[-1] % slots.block and any(x.has_axes and not x.frame for x in variant.parts):
         return Route(fallback, "the rule works on rows, which its blocks of 8-bit state run across")
     return route if memory.is_dense(param) else Route(fallback, "the parameter has gaps in memory")
+
+
+def fallback_on(device: torch.device) -> type[Backend]:
+    """What serves in place of a kernel. On a GPU, a launch for each operation on each tensor would take too long."""
+    return SingleBackend if device.type == "cpu" else ForeachBackend
 
 
 def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant: Variant, settings: Settings) -> None:

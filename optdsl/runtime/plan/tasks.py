@@ -52,7 +52,7 @@ class Job:
 
     def __init__(self, bucket: Bucket, part: Part, stack: Stack | None = None) -> None:
         self.bucket, self._stack, key = bucket, stack, bucket.key
-        views = [member.view.for_part(part) for member in (stack or bucket).members]
+        views = [member.view.for_part(part, key.seen) for member in (stack or bucket).members]
         forms = key.capturable, key.settings.differentiable, key.pauses
         self._work = Work(key.rule, key.variant, part, key.device, key.slots, key.flags, *forms, views)
         self.backend = key.backend(self._work)

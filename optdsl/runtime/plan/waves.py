@@ -39,11 +39,11 @@ class StackTask:
     run: Callable[[Progress, list["_Bound"]], None]
 
     def __call__(self, progress: Progress) -> list[Command]:
-        for stack in self.stacks:
+        for stack in (stacks := [each for each in self.stacks if not each.stage.is_relay]):
             if stack not in progress.stacks:
                 batch = (whole := progress.batches.get(stack.bucket)) and stack.batch(whole, progress.buffer)
                 progress.stacks[stack] = batch and _Bound(stack, batch, stack.numbers(batch))
-        bound = [progress.stacks[stack] for stack in self.stacks if progress.stacks[stack]]
+        bound = [progress.stacks[stack] for stack in stacks if progress.stacks[stack]]
         return [partial(self.run, progress, bound)] if bound else []
 
 
@@ -95,6 +95,9 @@ def _before(wave: Sequence[Stack]) -> Iterator[Task]:
 
 def _after(wave: Sequence[Stack]) -> Iterator[Task]:
     """The tasks that finish a wave's update from the outputs of its matrix stage."""
+    # The next wave shares the scratch, so a relay's outputs are written only now.
+    relays = [Job(stack.bucket, stack.stage.before, stack).tasks for stack in wave if stack.stage.is_relay]
+    yield from side_by_side(relays, pause=any(stack.bucket.key.pauses for stack in wave))
     jobs = [Job(stack.bucket, stack.bucket.key.variant.last, stack).tasks for stack in wave]
     yield from side_by_side(jobs, pause=any(stack.bucket.key.pauses for stack in wave))
     if wave[0].bucket.key.rule.advances:

@@ -166,7 +166,7 @@ def _defines(work: Work, specialization: Specialization) -> dict[str, object]:
     """The macros that specialise a rule's C source."""
     slots, formats = work.slots, [slot.format for slot in work.slots.all[1:]]
     return {
-        "VARIANT": work.rule.variants.index(work.variant),
+        "VARIANT": work.rule.forms.index(work.variant),
         "PART": work.variant.parts.index(work.part),
         **{name.upper(): int(value) for name, value in specialization._asdict().items()},
         # The loop sees a tile of any other format as float32.

@@ -43,6 +43,9 @@ INLINE const Axis *axes_of(const Frame *frame, int slot)
 /* Whether a tile must be copied to a room, because a loop over pairs takes one element too many of an odd tile. */
 INLINE bool needs_padding(const char *tensor, int count) { return PAIRED && count % 2 && tensor; }
 
+/* Whether runs lie side by side in memory, and are long enough to repay one call that copies them whole. */
+INLINE bool is_one_piece(const Axis *axes) { return axes->stride == 1 && axes->size >= 2 * LANES; }
+
 /* Returns a tile's values side by side: in the tensor if they lie so, or else in `room`. One value has `size` bytes. */
 INLINE void *gather(void *room, char *tensor, size_t size, const Axis *axes, int64_t position, int count)
 {
@@ -52,8 +55,11 @@ INLINE void *gather(void *room, char *tensor, size_t size, const Axis *axes, int
         return (void *)((uintptr_t)tensor + position * size);
     EACH_RUN(axes, position, count) {
         const char *from = tensor + cursor.offset * size;
-        for (int64_t i = 0, step = axes->stride * size; i < run; i++)
-            memcpy((char *)room + (done + i) * size, from + i * step, size);
+        if (is_one_piece(axes))
+            memcpy((char *)room + done * size, from, run * size);
+        else
+            for (int64_t i = 0, step = axes->stride * size; i < run; i++)
+                memcpy((char *)room + (done + i) * size, from + i * step, size);
     }
     return room;
 }
@@ -66,8 +72,11 @@ INLINE void scatter(const void *room, char *tensor, size_t size, const Axis *axe
         return;
     EACH_RUN(axes, position, count) {
         char *to = tensor + cursor.offset * size;
-        for (int64_t i = 0, step = axes->stride * size; i < run; i++)
-            memcpy(to + i * step, (const char *)room + (done + i) * size, size);
+        if (is_one_piece(axes))
+            memcpy(to, (const char *)room + done * size, run * size);
+        else
+            for (int64_t i = 0, step = axes->stride * size; i < run; i++)
+                memcpy(to + i * step, (const char *)room + (done + i) * size, size);
     }
 }
 
