@@ -10,7 +10,7 @@ from optdsl.ir import OF_MATRICES, PER_NEURON, Expr, Level, Reduce, Variant, chi
 from optdsl.syntax import tree
 
 _OF_THE_VIEW = (*OF_MATRICES, Level.SHAPED)
-_CUT_APART = "a view may cut across neurons, so neurons meet its rows, columns and matrices only in full-size values"
+_CUT_APART = "in a rule with views, neurons need not line up with rows, columns or matrices"
 
 
 def is_neuron(per: tree.Expression | None) -> bool:
@@ -73,7 +73,7 @@ def refuse_beside_rows(variants: Iterable[Variant], log: Log) -> None:
             for node in filter(_lines_them_up, walk(statement.value)):
                 found |= dict.fromkeys(filter(None, [statement.span or spans.get(children(node)[0])]))
     for span in found:
-        log.error(span, _CUT_APART, "apply each to a full-size value, as in 'grad * of_neuron * of_row'")
+        log.error(span, _CUT_APART, "let them meet only in a full-size value, as in 'grad * of_neuron * of_row'")
 
 
 def _lines_them_up(node: Expr) -> bool:

@@ -105,8 +105,10 @@ class _Writer(Values):
 
     def optimizer(self):
         lines = ["require param.ndim >= 2"] * self.has_axes + ["accept sparse"] * self.is_sparse
+        if self.has_matrices or (self.has_axes and self.one_in(4)):
+            lines += self.pick(VIEWS)
         if self.has_matrices:
-            lines += [*self.pick(VIEWS), f"state gram = {self.pick(GRAMS)}"]
+            lines.append(f"state gram = {self.pick(GRAMS)}")
             lines.append("state thin = full(zeros(param.shape[-2], width), 0.5)")
         lines += [line for number in range(self.rng.randint(1, 3)) for line in self.state(f"s{number}")]
         update, blocks = [], []
@@ -126,6 +128,12 @@ class _Writer(Values):
                 self.names[f"t{number}"] = level
             update += self.statement(2, Level.GROUP)
         terms = [*list(self.names)[1:], *self.shared]
+        if self.has_neurons and self.one_in(2):
+            lines.append(
+                f"state unit = {self.pick(['zeros({})', 'full({}, lr)', '{}'])}".format("rms(param, per=neuron)")
+            )
+            update.append(f"unit = lerp(unit, mean({self.expression(Level.ELEMENT, 1, Level.GROUP)}, per=neuron), 0.5)")
+            terms.append("unit")
         # It comes last, since its rounding would flip a later condition.
         terms += [self.pick(["in_bfloat16(tanh(grad))", "in_float16(tanh(grad))"])] * (
             self.has_matrices and self.one_in(8)

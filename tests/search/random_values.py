@@ -50,6 +50,14 @@ BINARY = (
 )
 TERNARY = ("lerp({}, {}, tanh({}))", "({} + lr * {} * {})", "({} - {} / (abs({}) + 1))", "where({} > 0.0713, {}, {})")
 
+# Of element values, and so right at any rank and under any views.
+NEURONS = (
+    "({} - mean({}, per=neuron))",
+    "({} / (rms({}, per=neuron) + 0.5))",
+    "({} * tanh(norm({}, per=neuron) - sum({}, per=neuron)))",
+    "({} if amax({}, per=neuron) > 1.2371 else amin({}, per=neuron))",
+    "({} + tanh(mean(amax({}, per=neuron))))",
+)
 # Of element values. Each is a smooth function of its matrices, whatever basis a decomposition picks.
 PRODUCTS = (
     "tanh({} @ ({}).T @ ({}) / 20)",
@@ -139,6 +147,7 @@ class Values:
     def __init__(self, rng, has_axes, is_sharing, has_matrices, is_sparse):
         self.rng, self.has_axes, self.has_matrices = rng, has_axes, has_matrices
         self.is_sharing, self.is_sparse = is_sharing, is_sparse
+        self.has_neurons = not is_sparse and self.one_in(3)
         self.levels = (*ARRAYS, Level.TENSOR) if has_axes else (Level.ELEMENT, Level.TENSOR)
         # Every name keeps one level, so that each line can be typed without following the branches.
         self.names = {"param": Level.ELEMENT, "grad": Level.ELEMENT}
@@ -157,6 +166,9 @@ class Values:
             return self.pick(NUMBERS)
         if self.has_matrices and depth and self.one_in(5) and (found := self.product(level, depth, floor)):
             return found
+        if self.has_neurons and level is Level.ELEMENT and floor.is_scalar and depth and self.one_in(4):
+            form = self.pick(NEURONS)
+            return form.format(*(self.expression(level, depth - 1, floor) for _ in range(form.count("{}"))))
         if kind in ("name", "reduce"):
             names = [name for name, own in self.names.items() if own is level]
             if level is Level.ELEMENT and self.is_sharing:

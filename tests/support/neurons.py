@@ -1,4 +1,4 @@
-"""Specs that do all kinds of work on neurons: alone, beside rows and columns, and under views."""
+"""Specs that work on other rows than the parameter's last two axes: on neurons, and on the rows of views."""
 
 import functools
 
@@ -61,3 +61,44 @@ KINDS = list(_TEXTS)
 def neuron_spec(kind):
     declarations, more = _TEXTS[kind]
     return spec_from_text(_TEMPLATE.format(declarations=declarations, more=more))
+
+
+_VIEWING = """
+optimizer Viewing:
+    option parts: int = 1
+    option transposed: bool = False
+    option scrambled: bool = False
+    option regrouped: bool = False
+
+    require param.ndim >= 2
+    view (param.shape[0], -1)
+    if regrouped:
+        view (-1, 3, 3)
+        view param.T
+    if scrambled:
+        view param.T
+        view (param.shape[1], -1)
+        view param.T
+    if transposed:
+        view param.T
+    if parts > 1:
+        view (-1, param.shape[-2] / parts, param.shape[-1])
+
+    state average = zeros(param)
+{states}
+    update:
+        average = lerp(average, grad + 0.1 * randn(param), 0.5)
+        rows {assign} mean(average ** 2, axis=-1)
+        columns {assign} amax(abs(grad), axis=-2)
+        direction = average / (sqrt(rows) + columns) * norm(grad, axis=(-2, -1)) / mean(rows) / param.shape[-1]
+        param -= 0.1 * direction / max(1, rms(direction))
+"""
+_STATES = """
+    state rows = squeeze(zeros(mean(param, axis=-1)))
+    state columns = rms(param, axis=-2)
+"""
+
+
+@functools.cache
+def viewing_spec(has_state):
+    return spec_from_text(_VIEWING.format(states=_STATES * has_state, assign="+=" if has_state else "="))
