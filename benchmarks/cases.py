@@ -11,7 +11,7 @@ import torch
 
 import optdsl.optim
 import optdsl.wrappers
-from benchmarks import changes
+from benchmarks import changes, neurons
 
 Factory = Callable[..., torch.optim.Optimizer]
 
@@ -36,6 +36,8 @@ class Case:
 
     @property
     def cls(self) -> Any:
+        if self.section == "neurons":
+            return neurons.rule_named(self.name)
         *outer, inner = self.name.rstrip("]").split("[")
         cls = getattr(optdsl.optim, inner)
         return getattr(optdsl.wrappers, outer[0])[cls] if outer else cls
@@ -143,6 +145,12 @@ def _whole_updates() -> list[Case]:
     ]
 
 
+def _neurons() -> list[Case]:
+    case = partial(Case, "neurons", workload="resnet50", peers={"plain matrices": neurons.on_matrices}, target=0.8)
+    turned = partial(case, detail="channels_last", layout=_channels_last)
+    return [each(name) for name in ("PerNeuron", "ViewedRows") for each in (case, turned)]
+
+
 def _formats() -> list[Case]:
     case = partial(Case, "formats", "AdamW", "gpt2")
     coded = partial(case, options={"state_dtype": torch.int8}, detail="8-bit")
@@ -204,7 +212,7 @@ def all_cases(on_gpu: bool) -> list[Case]:
         small(3.0, detail="200 groups with new rates", change=changes.new_rates, group_for_each=True),
     ]
 
-    cases += _host_times() + _whole_updates() + _formats()
+    cases += _host_times() + _whole_updates() + _formats() + _neurons()
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases}

@@ -16,6 +16,7 @@ SECTIONS = {
     "fused": "Beside torch's fused kernels",
     "changing": "With a new rate, and gradients at new addresses, in every step",
     "layouts": "Other layouts, beside optdsl's own step on row-major tensors",
+    "neurons": "Filters as neurons and as the rows of a view, beside the same work on plain matrices",
     "irregular": "Missing gradients, and many groups",
     "host": "Host time, on the six tensors of a 4-64-64-2 network",
     "whole": "Clipping, averaging, Prodigy and Schedule-Free",

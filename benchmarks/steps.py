@@ -18,6 +18,7 @@ from benchmarks import report
 from benchmarks.cases import Case, all_cases, compiling_peers
 from benchmarks.gpu_timing import copier
 from benchmarks.report import Result
+from optdsl import interpret
 from optdsl.compiler import units_of
 from optdsl.loading.wrappers import program_of
 from optdsl.passes.family import family_of
@@ -32,10 +33,15 @@ def _bytes_per_element(cls: type, rank: int, dtype: str, in_8_bits: bool, exact_
     family, total = family_of(program_of(cls)), 0.0
     for member in (*family.measures, family):
         unit = next(unit for unit in units_of(member) if unit.variant.serves(rank))
-        total += sum(
-            sweep.bytes_per_element for sweep in Costs(member.program, unit, {}, dtype, in_8_bits, exact_weights).sweeps
-        )
+        costs = Costs(member.program, unit.viewed or unit, {}, dtype, in_8_bits, exact_weights)
+        total += sum(sweep.bytes_per_element for sweep in costs.sweeps)
     return total
+
+
+@cache
+def _seen_rank(cls: type, shape: torch.Size) -> int:
+    program = program_of(cls)
+    return len(interpret.seen_as(program, interpret.settings_of(program, {}), tuple(shape)).shape)
 
 
 def _laid_out(param: torch.nn.Parameter, layout: Callable[[torch.Tensor], torch.Tensor]) -> torch.nn.Parameter:
@@ -70,7 +76,8 @@ def measure(case: Case, device: str, seconds: float) -> Result:
     floor = times.pop("floor")
 
     storage = str(case.dtype).removeprefix("torch."), "state_dtype" in case.options, "exact_weights" in case.options
-    moved = sum(param.numel() * _bytes_per_element(case.cls, param.ndim, *storage) for param in own)
+    cls = case.cls
+    moved = sum(param.numel() * _bytes_per_element(cls, _seen_rank(cls, param.shape), *storage) for param in own)
     moved += sum(param.nbytes for param in own) * ("max_grad_norm" in case.options)
     if device == "cpu":
         queued, limit = {}, sum(param.numel() for param in params) * timing.FLOOR_BYTES_PER_FLOAT32 / floor

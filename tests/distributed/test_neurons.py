@@ -26,7 +26,6 @@ def follow(kind, backends):
 
 
 @pytest.mark.quick(kind=["alone"], first=["c"])
-@pytest.mark.quick(first=["single"])
 @pytest.mark.parametrize("first", ["single", "c"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_neurons_on_shards(kind, first):
@@ -46,7 +45,7 @@ def test_the_wrappers_on_shards(rule, first):
     twins.train(2).check(1e-9)
 
 
-@pytest.mark.quick(first=["single"])
+@pytest.mark.quick(first=["single"], has_state=[False])
 @pytest.mark.parametrize("first", ["single", "c"])
 @pytest.mark.parametrize("has_state", [False, True])
 @pytest.mark.parametrize("options", [{}, {"transposed": True, "parts": 2}], ids=str)

@@ -51,7 +51,7 @@ def test_each_reduction_gives_one_value_for_each_slice_of_the_first_axis(view):
 
 
 @pytest.mark.quick(kind=["alone"])
-@pytest.mark.quick(form=["single", "foreach", "capturable", "differentiable"])
+@pytest.mark.quick(form=["single", "differentiable"])
 @pytest.mark.parametrize("form", [*BACKENDS, "capturable", "differentiable"])
 @pytest.mark.parametrize("kind", KINDS)
 def test_every_form_follows_the_interpreter(kind, form):

@@ -11,7 +11,7 @@ from optdsl.common.views import Reshape, Transpose, see
 from optdsl.runtime.model.rule import Part
 from optdsl.runtime.model.view import View
 from optdsl.runtime.plan.stacks import Stack
-from tests.support.device import BACKENDS, KERNELS, NATIVE
+from tests.support.device import BACKENDS, NATIVE
 from tests.support.neurons import viewing_spec
 from tests.support.oracle import Oracle, backends_of, make_params, resume, set_grads, snapshot, train
 
@@ -70,12 +70,18 @@ def test_a_box_that_is_a_box_in_the_views_is_seen_as_part_of_the_whole(shape, vi
     box = whole.narrow(axis, 0, data.draw(st.integers(1, shape[axis])))
     if held := seen.of_box(tuple(box.shape), [axis]):
         along, viewed = seen.axes_along(axis)[-1], seen.of(whole)
-        kept = torch.isin(viewed.contiguous(), box.flatten().contiguous()).movedim(along, 0).reshape(viewed.shape[along], -1).all(1).nonzero()[:, 0]
+        kept = (
+            torch.isin(viewed.contiguous(), box.flatten().contiguous())
+            .movedim(along, 0)
+            .reshape(viewed.shape[along], -1)
+            .all(1)
+            .nonzero()[:, 0]
+        )
         assert torch.equal(held.of(box), viewed.index_select(along, kept))
 
 
 @pytest.mark.quick(backend=["single", "foreach"])
-@pytest.mark.quick(backend=KERNELS, options=[{"transposed": True, "parts": 2}])
+@pytest.mark.quick(backend=[NATIVE], options=[{"transposed": True, "parts": 2}])
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize("options", [{}, {"transposed": True}, {"parts": 2}, {"transposed": True, "parts": 2}], ids=str)
 def test_a_view_that_copies_nothing_needs_no_matrix_stage(options, backend, stages):

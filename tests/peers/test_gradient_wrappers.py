@@ -110,7 +110,7 @@ def test_around_a_rule_with_rows_and_columns_the_kernels_do_all_the_work(backend
     assert all(variant.stage.is_relay for variant in cls.rule.variants if variant.stage)
 
 
-@pytest.mark.quick(backend=["foreach"])
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", BACKENDS)
 @pytest.mark.parametrize(
     "formats", [{}, {"exact_weights": True, "state_dtype": torch.int8, "max_grad_norm": 5.0}], ids=["plain", "coded"]

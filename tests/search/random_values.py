@@ -196,6 +196,8 @@ class Values:
         if level is not Level.ELEMENT:
             forms = {Level.ROW: "mean(gram * 2, axis=-1)", Level.COLUMN: "mean(({}).T @ grad, axis=-2)"}
             form = f"tanh({forms.get(level, 'rms(thin, axis=(-2, -1))' if level is Level.MATRIX else 'sum(gram) / 9')})"
+        if "by_rows" in form and not floor.is_scalar:  # It reduces over the whole tensor.
+            return None
         reduces_to = Level.TENSOR if level is Level.TENSOR else Level.MATRIX
         if (level is Level.ELEMENT and "mean" not in form) or reduces_to.covers(floor):
             return form.format(

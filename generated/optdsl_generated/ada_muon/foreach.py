@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optdsl.runtime import each, ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -156,6 +156,107 @@ def update_matrix(
         output_1,
         output_2,
     )
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    m: list[Tensor] | None,
+    v: list[Tensor] | None,
+    exp_avg: list[Tensor] | None,
+    exp_avg_sq: list[Tensor] | None,
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.condition:
+        m_2 = torch._foreach_lerp(m, grad, each.numbers(group.one_minus_beta1, m))
+        if group.signed:
+            torch._foreach_sign_(m_2)
+            direction = m_2
+        else:
+            direction = m_2
+    return (param, m, v, exp_avg, exp_avg_sq, direction if group.condition else None, output_1)
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    m: list[Tensor] | None,
+    v: list[Tensor] | None,
+    exp_avg: list[Tensor] | None,
+    exp_avg_sq: list[Tensor] | None,
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param, each.numbers(group.one_minus_lr_times_weight_decay, param))
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        torch._foreach_lerp_(m, grad, each.numbers(group.one_minus_beta1, m))
+        direction = output_1
+        scratch = torch._foreach_mul(direction, direction)
+        torch._foreach_lerp_(v, scratch, each.numbers(group.one_minus_beta2, v))
+        one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
+        scratch = torch._foreach_div(v, each.numbers(one_minus_beta2_to_step, v))
+        torch._foreach_sqrt_(scratch)
+        torch._foreach_add_(scratch, each.numbers(group.eps, scratch))
+        even = torch._foreach_div(direction, scratch)
+        if group.use_adjusted_lr:
+            ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+        else:
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        param_factor = group.lr * ratio * ops.sqrt(ops.minimum(rows, columns))
+        row_sum_square_even = each.sum_of_squares(even, axis=-1)
+        torch._foreach_sqrt_(row_sum_square_even)
+        param_column_sum = each.sum_of_squares(row_sum_square_even, axis=-2)
+        torch._foreach_sqrt_(param_column_sum)
+        torch._foreach_add_(param_column_sum, each.numbers(group.eps, param_column_sum))
+        param_divisor = param_column_sum
+        torch._foreach_div_(even, param_divisor)
+        torch._foreach_mul_(even, each.numbers(param_factor, even))
+        torch._foreach_sub_(param, even)
+    else:
+        torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
+        scratch = torch._foreach_mul(grad, grad)
+        torch._foreach_lerp_(exp_avg_sq, scratch, each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = torch._foreach_sqrt(exp_avg_sq)
+        torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
+        torch._foreach_add_(denom, each.numbers(group.adamw_eps, denom))
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
+    return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)
 
 
 def update_vector_capturable(
@@ -302,3 +403,107 @@ def update_matrix_capturable(
         output_1,
         output_2,
     )
+
+
+def update_matrix_viewed_before_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    m: list[Tensor] | None,
+    v: list[Tensor] | None,
+    exp_avg: list[Tensor] | None,
+    exp_avg_sq: list[Tensor] | None,
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.condition:
+        m_2 = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
+        if group.signed:
+            torch._foreach_sign_(m_2)
+            direction = m_2
+        else:
+            direction = m_2
+    return (param, m, v, exp_avg, exp_avg_sq, direction if group.condition else None, output_1)
+
+
+def update_matrix_viewed_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    m: list[Tensor] | None,
+    v: list[Tensor] | None,
+    exp_avg: list[Tensor] | None,
+    exp_avg_sq: list[Tensor] | None,
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        torch._foreach_lerp_(m, grad, each.operands(group.one_minus_beta1, m))
+        direction = output_1
+        scratch = torch._foreach_mul(direction, direction)
+        torch._foreach_lerp_(v, scratch, each.operands(group.one_minus_beta2, v))
+        one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
+        scratch = torch._foreach_div(v, each.operands(one_minus_beta2_to_step, v))
+        torch._foreach_sqrt_(scratch)
+        torch._foreach_add_(scratch, each.operands(group.eps, scratch))
+        even = torch._foreach_div(direction, scratch)
+        if group.use_adjusted_lr:
+            ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+        else:
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        param_factor = group.lr * ratio * ops.sqrt(ops.minimum(rows, columns))
+        row_sum_square_even = each.sum_of_squares(even, axis=-1)
+        torch._foreach_sqrt_(row_sum_square_even)
+        param_column_sum = each.sum_of_squares(row_sum_square_even, axis=-2)
+        torch._foreach_sqrt_(param_column_sum)
+        torch._foreach_add_(param_column_sum, each.operands(group.eps, param_column_sum))
+        param_divisor = param_column_sum
+        torch._foreach_div_(even, param_divisor)
+        torch._foreach_mul_(even, each.operands(param_factor, even))
+        torch._foreach_sub_(param, even)
+    else:
+        torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_adamw_beta1, exp_avg))
+        scratch = torch._foreach_mul(grad, grad)
+        torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_adamw_beta2, exp_avg_sq))
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = torch._foreach_sqrt(exp_avg_sq)
+        torch._foreach_div_(denom, each.operands(denom_divisor, denom))
+        torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
+        torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
+    return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -129,3 +129,75 @@ def update_matrix(
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
         param = param - ops.div(param_factor * exp_avg, denom)
     return (param, m, v, exp_avg, exp_avg_sq, input_1, input_2, input_3, output_1, output_2)
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor | None,
+    v: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    if group.is_scaled:
+        grad = grad * group.unscale
+    if group.maximize:
+        grad = -grad
+    if group.condition:
+        m_2 = ops.lerp(m, grad, group.one_minus_beta1)
+        if group.signed:
+            direction = ops.sign(m_2)
+        else:
+            direction = m_2
+    return (param, m, v, exp_avg, exp_avg_sq, direction if group.condition else None, output_1)
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor | None,
+    v: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    if group.is_scaled:
+        grad = grad * group.unscale
+    if group.maximize:
+        grad = -grad
+    param_2 = param * group.one_minus_lr_times_weight_decay
+    param = ops.where(group.has_weight_decay, param_2, param)
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        m = ops.lerp(m, grad, group.one_minus_beta1)
+        direction = output_1
+        v = ops.lerp(v, ops.square(direction), group.one_minus_beta2)
+        one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
+        even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + group.eps)
+        if group.use_adjusted_lr:
+            ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+        else:
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        param_factor = group.lr * ratio * ops.sqrt(ops.minimum(rows, columns))
+        row_sum_square_even = ops.square(even).sum(-1, keepdim=True)
+        param_column_sum = ops.square(ops.sqrt(row_sum_square_even)).sum(-2, keepdim=True)
+        param_divisor = ops.sqrt(param_column_sum) + group.eps
+        param = param - param_factor * ops.div(even, param_divisor)
+    else:
+        exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), group.one_minus_adamw_beta2)
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.adamw_eps
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        param = param - ops.div(param_factor * exp_avg, denom)
+    return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)

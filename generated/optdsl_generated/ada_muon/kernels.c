@@ -387,3 +387,1115 @@ static const Buffer buffers[BUFFERS + 1] = {
 
 #include "driver.h"
 #endif
+
+/* The matrix_viewed_before variant. */
+#if VARIANT == 2 && PART == 0 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_m, SLOT_v, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_m FORMAT_2
+#define FORMAT_v FORMAT_3
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_m) && PAIRS(FORMAT_v) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[4];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
+        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_direction = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real m = 0;
+                real direction = 0;
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    m = LOAD_HALF(FORMAT_m, m_at);
+                    m = op_lerp(m, grad, one_minus_beta1);
+                    if (FLAG_signed) {
+                        direction = op_sign(m);
+                    } else {
+                        direction = m;
+                    }
+                    STORE_HALF(FORMAT_input_1, input_1__at, first_direction, direction, NOISE(word, SLOT_input_1));
+                }
+            }
+        }
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, false, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant. */
+#if VARIANT == 2 && PART == 1 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_m, SLOT_v, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_one_minus_beta2_to_step,
+    BUFFER_param_factor,
+    BUFFER_denom_divisor,
+    BUFFER_param_factor_2,
+    BUFFER_row_sum_square_even,
+    BUFFER_param_column_sum,
+    BUFFER_param_divisor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_m FORMAT_2
+#define FORMAT_v FORMAT_3
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_minus_2 = frame->group[2];
+    const double shape_minus_1 = frame->group[3];
+    const double beta2 = frame->group[6];
+    const double lr = frame->group[8];
+    const double adamw_beta2 = frame->group[11];
+    const double adamw_beta1 = frame->group[13];
+    double new_rows = 0;
+    double new_columns = 0;
+    double rows = 0;
+    double columns = 0;
+    double step = 0;
+    double one_minus_beta2_to_step = 0;
+    double ratio = 0;
+    double param_factor = 0;
+    double denom_divisor = 0;
+    if (FLAG_condition) {
+        new_rows = shape_minus_2;
+        new_columns = shape_minus_1;
+        rows = new_rows;
+        columns = new_columns;
+        step = *frame->entry->step;
+        one_minus_beta2_to_step = 1.0 - op64_pow(beta2, step);
+        SCALARS(BUFFER_one_minus_beta2_to_step)[0] = one_minus_beta2_to_step;
+        if (FLAG_use_adjusted_lr) {
+            ratio = 0.2 * op64_sqrt(op64_max(rows, columns));
+        } else {
+            ratio = op64_sqrt(op64_max(1.0, rows / columns));
+        }
+        param_factor = lr * ratio * op64_sqrt(op64_min(rows, columns));
+        SCALARS(BUFFER_param_factor)[0] = param_factor;
+    } else {
+        step = *frame->entry->step;
+        denom_divisor = op64_sqrt(1.0 - op64_pow(adamw_beta2, step));
+        SCALARS(BUFFER_denom_divisor)[0] = denom_divisor;
+        param_factor = lr / (1.0 - op64_pow(adamw_beta1, step));
+        SCALARS(BUFFER_param_factor_2)[0] = param_factor;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real one_minus_beta2 = (real)frame->group[5];
+    const real one_minus_beta2_to_step = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
+    const real eps = (real)frame->group[7];
+    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_even_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_even = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_even)
+            for (int i = from; i < to; i++) {
+                real v = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                if (FLAG_condition) {
+                    v = LOAD(FORMAT_v, v_at[i]);
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    v = op_lerp(v, op_square(direction), one_minus_beta2);
+                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                    if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
+                }
+            }
+        }
+        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even_terms, job, tile);
+    }
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real param_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_even = 0;
+            if (FLAG_condition) {
+                row_sum_square_even = row_sum_square_even_at[i];
+                param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
+            }
+        }
+        if (FLAG_condition) reduce_rows(SUM, ARRAY(BUFFER_param_column_sum), param_column_sum_terms, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real eps = (real)frame->group[7];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
+        real *param_divisor_at = ARRAY(BUFFER_param_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real param_column_sum = 0;
+            real param_divisor = 0;
+            if (FLAG_condition) {
+                param_column_sum = param_column_sum_at[i];
+                param_divisor = op_sqrt(param_column_sum) + eps;
+                param_divisor_at[i] = param_divisor;
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_beta1 = (real)frame->group[4];
+    const real one_minus_beta2 = (real)frame->group[5];
+    const real one_minus_beta2_to_step = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
+    const real eps = (real)frame->group[7];
+    const real param_factor = FLAG_condition ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    const real one_minus_adamw_beta1 = (real)frame->group[9];
+    const real one_minus_adamw_beta2 = (real)frame->group[10];
+    const real denom_divisor = !FLAG_condition ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
+    const real adamw_eps = (real)frame->group[12];
+    const real param_factor_2 = !FLAG_condition ? (real)SCALARS(BUFFER_param_factor_2)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real param_divisor_room[ROOM];
+    const real *param_divisor_at = FLAG_condition ? spread_matrices(param_divisor_room, ARRAY(BUFFER_param_divisor), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
+        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_m, sizeof(STORED(FORMAT_m)), position + from);
+            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real param_divisor = 0;
+                real m = 0;
+                real v = 0;
+                real exp_avg = 0;
+                real exp_avg_sq = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                real denom = 0;
+                if (FLAG_condition) {
+                    param_divisor = param_divisor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    m = LOAD(FORMAT_m, m_at[i]);
+                    v = LOAD(FORMAT_v, v_at[i]);
+                } else {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                if (FLAG_condition) {
+                    m = op_lerp(m, grad, one_minus_beta1);
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    v = op_lerp(v, op_square(direction), one_minus_beta2);
+                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                    param = param - param_factor * (even / param_divisor);
+                } else {
+                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_adamw_beta2);
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
+                }
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                if (FLAG_condition) {
+                    m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
+                    v_at[i] = STORE(FORMAT_v, v, NOISE(word, SLOT_v));
+                } else {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+                }
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
+        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, FLAG_condition || !FLAG_condition, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+    {2, ROW, FLAG_condition, each_row},
+    {3, MATRIX, FLAG_condition, each_matrix},
+    {4, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_one_minus_beta2_to_step] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_param_factor] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_denom_divisor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_param_factor_2] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_row_sum_square_even] = {ROW, SUM, 1, FLAG_condition},
+    [BUFFER_param_column_sum] = {MATRIX, SUM, 2, FLAG_condition},
+    [BUFFER_param_divisor] = {MATRIX, KEPT, 3, FLAG_condition},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for transposed matrices. */
+#if VARIANT == 2 && PART == 1 && TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_m, SLOT_v, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_one_minus_beta2_to_step,
+    BUFFER_param_factor,
+    BUFFER_denom_divisor,
+    BUFFER_param_factor_2,
+    BUFFER_row_sum_square_even,
+    BUFFER_param_column_sum,
+    BUFFER_param_divisor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_m FORMAT_2
+#define FORMAT_v FORMAT_3
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_minus_2 = frame->group[2];
+    const double shape_minus_1 = frame->group[3];
+    const double beta2 = frame->group[6];
+    const double lr = frame->group[8];
+    const double adamw_beta2 = frame->group[11];
+    const double adamw_beta1 = frame->group[13];
+    double new_rows = 0;
+    double new_columns = 0;
+    double rows = 0;
+    double columns = 0;
+    double step = 0;
+    double one_minus_beta2_to_step = 0;
+    double ratio = 0;
+    double param_factor = 0;
+    double denom_divisor = 0;
+    if (FLAG_condition) {
+        new_rows = shape_minus_2;
+        new_columns = shape_minus_1;
+        rows = new_rows;
+        columns = new_columns;
+        step = *frame->entry->step;
+        one_minus_beta2_to_step = 1.0 - op64_pow(beta2, step);
+        SCALARS(BUFFER_one_minus_beta2_to_step)[0] = one_minus_beta2_to_step;
+        if (FLAG_use_adjusted_lr) {
+            ratio = 0.2 * op64_sqrt(op64_max(rows, columns));
+        } else {
+            ratio = op64_sqrt(op64_max(1.0, rows / columns));
+        }
+        param_factor = lr * ratio * op64_sqrt(op64_min(rows, columns));
+        SCALARS(BUFFER_param_factor)[0] = param_factor;
+    } else {
+        step = *frame->entry->step;
+        denom_divisor = op64_sqrt(1.0 - op64_pow(adamw_beta2, step));
+        SCALARS(BUFFER_denom_divisor)[0] = denom_divisor;
+        param_factor = lr / (1.0 - op64_pow(adamw_beta1, step));
+        SCALARS(BUFFER_param_factor_2)[0] = param_factor;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real one_minus_beta2 = (real)frame->group[5];
+    const real one_minus_beta2_to_step = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
+    const real eps = (real)frame->group[7];
+    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_even_terms[ROOM];
+    if (FLAG_condition) start_columns(SUM, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real *row_sum_square_even_at = columns_of(row_sum_square_even_terms, band_of(ARRAY(BUFFER_row_sum_square_even), job), job, tile);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real v = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                if (FLAG_condition) {
+                    v = LOAD(FORMAT_v, v_at[i]);
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    v = op_lerp(v, op_square(direction), one_minus_beta2);
+                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                    row_sum_square_even_at[i] = combined(SUM, row_sum_square_even_at[i], op_square(even));
+                }
+            }
+        }
+    }
+    if (FLAG_condition) finish_columns(SUM, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even), job);
+}
+
+static void each_column(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    _Alignas(64) real param_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_even = 0;
+            if (FLAG_condition) {
+                row_sum_square_even = row_sum_square_even_at[i];
+                param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
+            }
+        }
+        if (FLAG_condition) reduce_rows(SUM, ARRAY(BUFFER_param_column_sum), param_column_sum_terms, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real eps = (real)frame->group[7];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
+        real *param_divisor_at = ARRAY(BUFFER_param_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real param_column_sum = 0;
+            real param_divisor = 0;
+            if (FLAG_condition) {
+                param_column_sum = param_column_sum_at[i];
+                param_divisor = op_sqrt(param_column_sum) + eps;
+                param_divisor_at[i] = param_divisor;
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_beta1 = (real)frame->group[4];
+    const real one_minus_beta2 = (real)frame->group[5];
+    const real one_minus_beta2_to_step = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
+    const real eps = (real)frame->group[7];
+    const real param_factor = FLAG_condition ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    const real one_minus_adamw_beta1 = (real)frame->group[9];
+    const real one_minus_adamw_beta2 = (real)frame->group[10];
+    const real denom_divisor = !FLAG_condition ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
+    const real adamw_eps = (real)frame->group[12];
+    const real param_factor_2 = !FLAG_condition ? (real)SCALARS(BUFFER_param_factor_2)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real param_divisor_room[ROOM];
+    const real *param_divisor_at = FLAG_condition ? spread_matrices(param_divisor_room, ARRAY(BUFFER_param_divisor), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
+        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_m, sizeof(STORED(FORMAT_m)), position + from);
+            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real param_divisor = 0;
+                real m = 0;
+                real v = 0;
+                real exp_avg = 0;
+                real exp_avg_sq = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                real denom = 0;
+                if (FLAG_condition) {
+                    param_divisor = param_divisor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    m = LOAD(FORMAT_m, m_at[i]);
+                    v = LOAD(FORMAT_v, v_at[i]);
+                } else {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                if (FLAG_condition) {
+                    m = op_lerp(m, grad, one_minus_beta1);
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    v = op_lerp(v, op_square(direction), one_minus_beta2);
+                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                    param = param - param_factor * (even / param_divisor);
+                } else {
+                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_adamw_beta2);
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
+                }
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                if (FLAG_condition) {
+                    m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
+                    v_at[i] = STORE(FORMAT_v, v, NOISE(word, SLOT_v));
+                } else {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+                }
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
+        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, FLAG_condition || !FLAG_condition, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+    {2, COLUMN, FLAG_condition, each_column},
+    {3, MATRIX, FLAG_condition, each_matrix},
+    {4, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_one_minus_beta2_to_step] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_param_factor] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_denom_divisor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_param_factor_2] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_row_sum_square_even] = {COLUMN, SUM, 1, FLAG_condition},
+    [BUFFER_param_column_sum] = {MATRIX, SUM, 2, FLAG_condition},
+    [BUFFER_param_divisor] = {MATRIX, KEPT, 3, FLAG_condition},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for a batch of small matrices. */
+#if VARIANT == 2 && PART == 1 && BATCHED && ROWS * COLUMNS != 1
+
+enum { SLOT_param, SLOT_grad, SLOT_m, SLOT_v, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_one_minus_beta2_to_step,
+    BUFFER_param_factor,
+    BUFFER_denom_divisor,
+    BUFFER_param_factor_2,
+    BUFFER_row_sum_square_even,
+    BUFFER_param_column_sum,
+    BUFFER_param_divisor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_m FORMAT_2
+#define FORMAT_v FORMAT_3
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_minus_2 = frame->group[2];
+    const double shape_minus_1 = frame->group[3];
+    const double beta2 = frame->group[6];
+    const double lr = frame->group[8];
+    const double adamw_beta2 = frame->group[11];
+    const double adamw_beta1 = frame->group[13];
+    double new_rows = 0;
+    double new_columns = 0;
+    double rows = 0;
+    double columns = 0;
+    double step = 0;
+    double one_minus_beta2_to_step = 0;
+    double ratio = 0;
+    double param_factor = 0;
+    double denom_divisor = 0;
+    if (FLAG_condition) {
+        new_rows = shape_minus_2;
+        new_columns = shape_minus_1;
+        rows = new_rows;
+        columns = new_columns;
+        step = *frame->entry->step;
+        one_minus_beta2_to_step = 1.0 - op64_pow(beta2, step);
+        SCALARS(BUFFER_one_minus_beta2_to_step)[0] = one_minus_beta2_to_step;
+        if (FLAG_use_adjusted_lr) {
+            ratio = 0.2 * op64_sqrt(op64_max(rows, columns));
+        } else {
+            ratio = op64_sqrt(op64_max(1.0, rows / columns));
+        }
+        param_factor = lr * ratio * op64_sqrt(op64_min(rows, columns));
+        SCALARS(BUFFER_param_factor)[0] = param_factor;
+    } else {
+        step = *frame->entry->step;
+        denom_divisor = op64_sqrt(1.0 - op64_pow(adamw_beta2, step));
+        SCALARS(BUFFER_denom_divisor)[0] = denom_divisor;
+        param_factor = lr / (1.0 - op64_pow(adamw_beta1, step));
+        SCALARS(BUFFER_param_factor_2)[0] = param_factor;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real one_minus_beta2 = (real)frame->group[5];
+    const real one_minus_beta2_to_step = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
+    const real eps = (real)frame->group[7];
+    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_even_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_even = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_even)
+            for (int i = from; i < to; i++) {
+                real v = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                if (FLAG_condition) {
+                    v = LOAD(FORMAT_v, v_at[i]);
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    v = op_lerp(v, op_square(direction), one_minus_beta2);
+                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                    if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
+                }
+            }
+        }
+        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even_terms, job, tile);
+    }
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real param_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_even = 0;
+            if (FLAG_condition) {
+                row_sum_square_even = row_sum_square_even_at[i];
+                param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
+            }
+        }
+        if (FLAG_condition) reduce_rows(SUM, ARRAY(BUFFER_param_column_sum), param_column_sum_terms, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real eps = (real)frame->group[7];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
+        real *param_divisor_at = ARRAY(BUFFER_param_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real param_column_sum = 0;
+            real param_divisor = 0;
+            if (FLAG_condition) {
+                param_column_sum = param_column_sum_at[i];
+                param_divisor = op_sqrt(param_column_sum) + eps;
+                param_divisor_at[i] = param_divisor;
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_beta1 = (real)frame->group[4];
+    const real one_minus_beta2 = (real)frame->group[5];
+    const real one_minus_beta2_to_step = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
+    const real eps = (real)frame->group[7];
+    const real param_factor = FLAG_condition ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    const real one_minus_adamw_beta1 = (real)frame->group[9];
+    const real one_minus_adamw_beta2 = (real)frame->group[10];
+    const real denom_divisor = !FLAG_condition ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
+    const real adamw_eps = (real)frame->group[12];
+    const real param_factor_2 = !FLAG_condition ? (real)SCALARS(BUFFER_param_factor_2)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real param_divisor_room[ROOM];
+    const real *param_divisor_at = FLAG_condition ? spread_matrices(param_divisor_room, ARRAY(BUFFER_param_divisor), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
+        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_m, sizeof(STORED(FORMAT_m)), position + from);
+            prefetch(frame, SLOT_v, sizeof(STORED(FORMAT_v)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real param_divisor = 0;
+                real m = 0;
+                real v = 0;
+                real exp_avg = 0;
+                real exp_avg_sq = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                real denom = 0;
+                if (FLAG_condition) {
+                    param_divisor = param_divisor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    m = LOAD(FORMAT_m, m_at[i]);
+                    v = LOAD(FORMAT_v, v_at[i]);
+                } else {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                if (FLAG_condition) {
+                    m = op_lerp(m, grad, one_minus_beta1);
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    v = op_lerp(v, op_square(direction), one_minus_beta2);
+                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                    param = param - param_factor * (even / param_divisor);
+                } else {
+                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_adamw_beta2);
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
+                }
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                if (FLAG_condition) {
+                    m_at[i] = STORE(FORMAT_m, m, NOISE(word, SLOT_m));
+                    v_at[i] = STORE(FORMAT_v, v, NOISE(word, SLOT_v));
+                } else {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+                }
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
+        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, FLAG_condition || !FLAG_condition, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+    {1, ROW, FLAG_condition, each_row},
+    {1, MATRIX, FLAG_condition, each_matrix},
+    {1, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_one_minus_beta2_to_step] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_param_factor] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_denom_divisor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_param_factor_2] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_row_sum_square_even] = {ROW, SUM, 1, FLAG_condition},
+    [BUFFER_param_column_sum] = {MATRIX, SUM, 2, FLAG_condition},
+    [BUFFER_param_divisor] = {MATRIX, KEPT, 3, FLAG_condition},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for a batch of 1 by 1 matrices. */
+#if VARIANT == 2 && PART == 1 && ROWS * COLUMNS == 1
+
+enum { SLOT_param, SLOT_grad, SLOT_m, SLOT_v, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_one_minus_beta2_to_step,
+    BUFFER_param_factor,
+    BUFFER_denom_divisor,
+    BUFFER_param_factor_2,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_m FORMAT_2
+#define FORMAT_v FORMAT_3
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_m) && PAIRS(FORMAT_v) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_minus_2 = frame->group[2];
+    const double shape_minus_1 = frame->group[3];
+    const double beta2 = frame->group[6];
+    const double lr = frame->group[8];
+    const double adamw_beta2 = frame->group[11];
+    const double adamw_beta1 = frame->group[13];
+    double new_rows = 0;
+    double new_columns = 0;
+    double rows = 0;
+    double columns = 0;
+    double step = 0;
+    double one_minus_beta2_to_step = 0;
+    double ratio = 0;
+    double param_factor = 0;
+    double denom_divisor = 0;
+    if (FLAG_condition) {
+        new_rows = shape_minus_2;
+        new_columns = shape_minus_1;
+        rows = new_rows;
+        columns = new_columns;
+        step = *frame->entry->step;
+        one_minus_beta2_to_step = 1.0 - op64_pow(beta2, step);
+        SCALARS(BUFFER_one_minus_beta2_to_step)[0] = one_minus_beta2_to_step;
+        if (FLAG_use_adjusted_lr) {
+            ratio = 0.2 * op64_sqrt(op64_max(rows, columns));
+        } else {
+            ratio = op64_sqrt(op64_max(1.0, rows / columns));
+        }
+        param_factor = lr * ratio * op64_sqrt(op64_min(rows, columns));
+        SCALARS(BUFFER_param_factor)[0] = param_factor;
+    } else {
+        step = *frame->entry->step;
+        denom_divisor = op64_sqrt(1.0 - op64_pow(adamw_beta2, step));
+        SCALARS(BUFFER_denom_divisor)[0] = denom_divisor;
+        param_factor = lr / (1.0 - op64_pow(adamw_beta1, step));
+        SCALARS(BUFFER_param_factor_2)[0] = param_factor;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real one_minus_beta2 = (real)frame->group[5];
+    const real one_minus_beta2_to_step = FLAG_condition ? (real)SCALARS(BUFFER_one_minus_beta2_to_step)[0] : 0;
+    const real eps = (real)frame->group[7];
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_beta1 = (real)frame->group[4];
+    const real param_factor = FLAG_condition ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    const real one_minus_adamw_beta1 = (real)frame->group[9];
+    const real one_minus_adamw_beta2 = (real)frame->group[10];
+    const real denom_divisor = !FLAG_condition ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
+    const real adamw_eps = (real)frame->group[12];
+    const real param_factor_2 = !FLAG_condition ? (real)SCALARS(BUFFER_param_factor_2)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_v) v_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_m) m_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_v) *v_at = open_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_m) *m_at = open_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_m = 0;
+            uint32_t first_v = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real v = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                real row_sum_square_even = 0;
+                real param_column_sum = 0;
+                real param_divisor = 0;
+                real m = 0;
+                real exp_avg = 0;
+                real exp_avg_sq = 0;
+                real denom = 0;
+                if (FLAG_condition) {
+                    v = LOAD_HALF(FORMAT_v, v_at);
+                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                    direction = output_1;
+                    v = op_lerp(v, op_square(direction), one_minus_beta2);
+                    even = direction / (op_sqrt(v / one_minus_beta2_to_step) + eps);
+                    row_sum_square_even = op_square(even);
+                    param_column_sum = op_square(op_sqrt(row_sum_square_even));
+                    param_divisor = op_sqrt(param_column_sum) + eps;
+                }
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    m = LOAD_HALF(FORMAT_m, m_at);
+                } else {
+                    exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                    exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                if (FLAG_condition) {
+                    m = op_lerp(m, grad, one_minus_beta1);
+                    param = param - param_factor * (even / param_divisor);
+                } else {
+                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_adamw_beta2);
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
+                }
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                if (FLAG_condition) {
+                    STORE_HALF(FORMAT_m, m_at, first_m, m, NOISE(word, SLOT_m));
+                    STORE_HALF(FORMAT_v, v_at, first_v, v, NOISE(word, SLOT_v));
+                } else {
+                    STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                    STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+                }
+            }
+        }
+        close_tile(v_room, sizeof *v_room, frame, SLOT_v, position, tile.size, words);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(m_room, sizeof *m_room, frame, SLOT_m, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, FLAG_condition || !FLAG_condition, each_tensor},
+    {1, ELEMENT, true, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_one_minus_beta2_to_step] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_param_factor] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_denom_divisor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_param_factor_2] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif

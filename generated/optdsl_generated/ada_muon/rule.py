@@ -190,6 +190,101 @@ def matrix_group(options: model.Options) -> MatrixGroup:
     )
 
 
+def _matrix_viewed_needs_adamw_eps(options: model.Options) -> Any:
+    condition = options["algorithm"] == "muon" and options["use_muon"]
+    return options["adamw_eps"] is None and not condition
+
+
+def _divides_by_zero_6(options: model.Options) -> Any:
+    condition = options["algorithm"] == "muon" and options["use_muon"]
+    matters = not condition
+    matters_2 = matters & (1.0 - ops.power(options["adamw_beta1"], options["step"]) == 0.0)
+    return matters_2
+
+
+def _divides_by_zero_7(options: model.Options) -> Any:
+    condition = options["algorithm"] == "muon" and options["use_muon"]
+    matters = not condition
+    matters_2 = matters & (ops.sqrt(1.0 - ops.power(options["adamw_beta2"], options["step"])) == 0.0)
+    return matters_2
+
+
+def _divides_by_zero_8(options: model.Options) -> Any:
+    condition = options["algorithm"] == "muon" and options["use_muon"]
+    matters = condition & (1.0 - ops.power(options["beta2"], options["step"]) == 0.0)
+    return matters
+
+
+class MatrixViewedGroup(NamedTuple):
+    """What depends on the options alone. Under capture or autograd, these may be 0-d tensors."""
+
+    is_scaled: bool
+    maximize: bool
+    condition: bool
+    has_weight_decay: bool
+    signed: bool
+    use_adjusted_lr: bool
+    unscale: float
+    one_minus_lr_times_weight_decay: float
+    shape_minus_2: float
+    shape_minus_1: float
+    one_minus_beta1: float
+    one_minus_beta2: float
+    beta2: float
+    eps: float
+    lr: float
+    one_minus_adamw_beta1: float
+    one_minus_adamw_beta2: float
+    adamw_beta2: float
+    adamw_eps: float
+    adamw_beta1: float
+
+
+def matrix_viewed_group(options: model.Options) -> MatrixViewedGroup:
+    is_scaled = options["<grad_scale>"] is not None
+    unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
+    maximize = options["maximize"]
+    condition = options["algorithm"] == "muon" and options["use_muon"]
+    has_weight_decay = options["weight_decay"] != 0.0
+    one_minus_lr_times_weight_decay = 1.0 - options["lr"] * options["weight_decay"]
+    shape_minus_2 = ops.size_of(options["<shape>"], -2)
+    shape_minus_1 = ops.size_of(options["<shape>"], -1)
+    one_minus_beta1 = 1.0 - options["beta1"]
+    signed = options["signed"]
+    one_minus_beta2 = 1.0 - options["beta2"]
+    beta2 = options["beta2"]
+    eps = options["eps"]
+    use_adjusted_lr = options["use_adjusted_lr"]
+    lr = options["lr"]
+    one_minus_adamw_beta1 = 1.0 - options["adamw_beta1"]
+    one_minus_adamw_beta2 = 1.0 - options["adamw_beta2"]
+    adamw_beta2 = options["adamw_beta2"]
+    adamw_eps = ops.or_nan(options["adamw_eps"])
+    adamw_beta1 = options["adamw_beta1"]
+    return MatrixViewedGroup(
+        is_scaled,
+        maximize,
+        condition,
+        has_weight_decay,
+        signed,
+        use_adjusted_lr,
+        unscale,
+        one_minus_lr_times_weight_decay,
+        shape_minus_2,
+        shape_minus_1,
+        one_minus_beta1,
+        one_minus_beta2,
+        beta2,
+        eps,
+        lr,
+        one_minus_adamw_beta1,
+        one_minus_adamw_beta2,
+        adamw_beta2,
+        adamw_eps,
+        adamw_beta1,
+    )
+
+
 RULE = model.Rule(
     name="AdaMuon",
     package=str(__package__),
@@ -335,6 +430,77 @@ RULE = model.Rule(
                 outputs={"<output 1>": (("condition", True),), "<output 2>": (("condition", True),)},
                 scalars=("step",),
                 guard=(("condition", True),),
+            ),
+            viewed=model.Variant(
+                name="matrix_viewed",
+                ranks=(2,),
+                and_above=True,
+                states=(
+                    model.State("m", "element", guard=(("condition", True),), guard_fields=("algorithm", "use_muon")),
+                    model.State(
+                        "v",
+                        "element",
+                        holds_squares=True,
+                        is_flat=True,
+                        guard=(("condition", True),),
+                        guard_fields=("algorithm", "use_muon"),
+                    ),
+                    model.State(
+                        "exp_avg", "element", guard=(("condition", False),), guard_fields=("algorithm", "use_muon")
+                    ),
+                    model.State(
+                        "exp_avg_sq",
+                        "element",
+                        holds_squares=True,
+                        guard=(("condition", False),),
+                        guard_fields=("algorithm", "use_muon"),
+                    ),
+                ),
+                group_values=matrix_viewed_group,
+                flags=("is_scaled", "maximize", "condition", "has_weight_decay", "signed", "use_adjusted_lr"),
+                number_count=14,
+                last=model.Part(
+                    "matrix_viewed",
+                    writes=("param", "m", "v", "exp_avg", "exp_avg_sq"),
+                    has_axes=True,
+                    frame="views",
+                    rounds=(
+                        model.Round(
+                            loops=2,
+                            reductions=(
+                                model.Reduction(
+                                    "row_sum_square_even", "sum", "row", ("columns",), guard=(("condition", True),)
+                                ),
+                            ),
+                        ),
+                        model.Round(
+                            loops=1,
+                            reductions=(
+                                model.Reduction(
+                                    "param_column_sum", "sum", "matrix", ("rows",), guard=(("condition", True),)
+                                ),
+                            ),
+                        ),
+                        model.Round(loops=2, phases=1),
+                    ),
+                ),
+                none_misuses={"adamw_eps": _matrix_viewed_needs_adamw_eps},
+                divisors=(
+                    model.Divisor(("adamw_beta1",), _divides_by_zero_6, ("algorithm", "use_muon", "adamw_beta1")),
+                    model.Divisor(("adamw_beta2",), _divides_by_zero_7, ("algorithm", "use_muon", "adamw_beta2")),
+                    model.Divisor(("beta2",), _divides_by_zero_8, ("algorithm", "use_muon", "beta2")),
+                ),
+                reads_step=True,
+                looks_beyond=((("condition", True),),),
+                reads_shape=True,
+                stage=model.MatrixStage(
+                    before=model.Part(
+                        "matrix_viewed_before", writes=("<input 1>",), advances=False, rounds=(model.Round(loops=2),)
+                    ),
+                    inputs={"<input 1>": (("condition", True),)},
+                    outputs={"<output 1>": (("condition", True),)},
+                    guard=(("condition", True),),
+                ),
             ),
         ),
     ),

@@ -14,7 +14,7 @@ from torch import Tensor
 from optdsl.runtime import each, ops
 from optdsl.runtime.backends.torch.common import Shards, Stores
 
-from .rule import MatrixGroup
+from .rule import MatrixGroup, MatrixViewedGroup
 
 
 def matrix_before_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
@@ -79,6 +79,117 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         "param": each.apply(torch.clone, param),
         "m": m if group.condition else None,
         "v": each.apply(torch.clone, v) if group.condition else None,
+        "exp_avg": exp_avg if not group.condition else None,
+        "exp_avg_sq": exp_avg_sq if not group.condition else None,
+    }
+
+
+def matrix_viewed_before_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    grad = shards.load("grad")
+    m = shards.load("m")
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.condition:
+        m_2 = torch._foreach_lerp(m, grad, each.operands(group.one_minus_beta1, m))
+        if group.signed:
+            torch._foreach_sign_(m_2)
+            direction = m_2
+        else:
+            direction = m_2
+    return {"<input 1>": direction if group.condition else None}
+
+
+def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    v = shards.load("v")
+    output_1 = shards.load("<output 1>")
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
+        if group.use_adjusted_lr:
+            ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+        else:
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        param_factor = group.lr * ratio * ops.sqrt(ops.minimum(rows, columns))
+        direction = output_1
+        scratch = torch._foreach_mul(direction, direction)
+        v_2 = torch._foreach_lerp(v, scratch, each.operands(group.one_minus_beta2, v))
+        torch._foreach_div_(v_2, each.operands(one_minus_beta2_to_step, v_2))
+        torch._foreach_sqrt_(v_2)
+        torch._foreach_add_(v_2, each.operands(group.eps, v_2))
+        even = torch._foreach_div(direction, v_2)
+        row_sum_square_even = each.sum_of_squares(even, axis=-1)
+    else:
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+    shards.kept["one_minus_beta2_to_step"] = one_minus_beta2_to_step if group.condition else None
+    shards.kept["param_factor"] = param_factor if group.condition else None
+    shards.kept["denom_divisor"] = denom_divisor if not group.condition else None
+    shards.kept["param_factor_2"] = param_factor if not group.condition else None
+    shards.kept["row_sum_square_even"] = row_sum_square_even if group.condition else None
+    return {}
+
+
+def matrix_viewed_round_1(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    row_sum_square_even = shards.kept["row_sum_square_even"]
+    if group.condition:
+        scratch = torch._foreach_sqrt(row_sum_square_even)
+        param_column_sum = each.sum_of_squares(scratch, axis=-2)
+    shards.kept["param_column_sum"] = param_column_sum if group.condition else None
+    return {}
+
+
+def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    param = shards.load("param")
+    grad = shards.load("grad")
+    m = shards.load("m")
+    v = shards.load("v")
+    exp_avg = shards.load("exp_avg")
+    exp_avg_sq = shards.load("exp_avg_sq")
+    output_1 = shards.load("<output 1>")
+    param_column_sum = shards.kept["param_column_sum"]
+    one_minus_beta2_to_step = shards.kept["one_minus_beta2_to_step"]
+    param_factor = shards.kept["param_factor"]
+    denom_divisor = shards.kept["denom_divisor"]
+    param_factor_2 = shards.kept["param_factor_2"]
+    if group.condition:
+        param_divisor = torch._foreach_sqrt(param_column_sum)
+        torch._foreach_add_(param_divisor, each.operands(group.eps, param_divisor))
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
+    if group.condition:
+        torch._foreach_lerp_(m, grad, each.operands(group.one_minus_beta1, m))
+        direction = output_1
+        scratch = torch._foreach_mul(direction, direction)
+        torch._foreach_lerp_(v, scratch, each.operands(group.one_minus_beta2, v))
+        scratch = torch._foreach_div(v, each.operands(one_minus_beta2_to_step, v))
+        torch._foreach_sqrt_(scratch)
+        torch._foreach_add_(scratch, each.operands(group.eps, scratch))
+        even = torch._foreach_div(direction, scratch)
+        torch._foreach_div_(even, param_divisor)
+        torch._foreach_mul_(even, each.operands(param_factor, even))
+        torch._foreach_sub_(param, even)
+    else:
+        torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_adamw_beta1, exp_avg))
+        scratch = torch._foreach_mul(grad, grad)
+        torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_adamw_beta2, exp_avg_sq))
+        denom = torch._foreach_sqrt(exp_avg_sq)
+        torch._foreach_div_(denom, each.operands(denom_divisor, denom))
+        torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor_2, exp_avg))
+        torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
+    return {
+        "param": param,
+        "m": m if group.condition else None,
+        "v": v if group.condition else None,
         "exp_avg": exp_avg if not group.condition else None,
         "exp_avg_sq": exp_avg_sq if not group.condition else None,
     }

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -146,6 +146,80 @@ def update_matrix(
         output_1,
         output_2,
     )
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor | None,
+    v: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.condition:
+        m_2 = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
+        if group.signed:
+            direction = m_2.sign_()
+        else:
+            direction = m_2
+    return (param, m, v, exp_avg, exp_avg_sq, direction if group.condition else None, output_1)
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor | None,
+    v: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.has_weight_decay:
+        param.mul_(group.one_minus_lr_times_weight_decay)
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        m.lerp_(grad, ops.fit(group.one_minus_beta1, like))
+        direction = output_1
+        v.lerp_(direction.square(), ops.fit(group.one_minus_beta2, like))
+        one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
+        even = direction.div(v.div(one_minus_beta2_to_step).sqrt_().add_(group.eps))
+        if group.use_adjusted_lr:
+            ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+        else:
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        param_factor = group.lr * ratio * ops.sqrt(ops.minimum(rows, columns))
+        row_sum_square_even = ops.sum_of_squares(even, axis=-1)
+        param_column_sum = ops.sum_of_squares(row_sum_square_even.sqrt_(), axis=-2)
+        param_divisor = param_column_sum.sqrt_().add_(group.eps)
+        param.addcdiv_(even, param_divisor, value=ops.fit(-param_factor, like))
+    else:
+        exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
+        exp_avg_sq.lerp_(grad.square(), ops.fit(group.one_minus_adamw_beta2, like))
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
+    return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)
 
 
 def update_vector_capturable(
@@ -281,3 +355,79 @@ def update_matrix_capturable(
         output_1,
         output_2,
     )
+
+
+def update_matrix_viewed_before_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor | None,
+    v: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.condition:
+        m_2 = m.lerp(grad, ops.fit(group.one_minus_beta1, like))
+        if group.signed:
+            direction = m_2.sign_()
+        else:
+            direction = m_2
+    return (param, m, v, exp_avg, exp_avg_sq, direction if group.condition else None, output_1)
+
+
+def update_matrix_viewed_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    m: Tensor | None,
+    v: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.has_weight_decay:
+        param.mul_(group.one_minus_lr_times_weight_decay)
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        m.lerp_(grad, ops.fit(group.one_minus_beta1, like))
+        direction = output_1
+        v.lerp_(direction.square(), ops.fit(group.one_minus_beta2, like))
+        one_minus_beta2_to_step = 1.0 - ops.power(group.beta2, step)
+        even = direction.div(v.div(one_minus_beta2_to_step).sqrt_().add_(group.eps))
+        if group.use_adjusted_lr:
+            ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+        else:
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        param_factor = group.lr * ratio * ops.sqrt(ops.minimum(rows, columns))
+        row_sum_square_even = ops.sum_of_squares(even, axis=-1)
+        param_column_sum = ops.sum_of_squares(row_sum_square_even.sqrt_(), axis=-2)
+        param_divisor = param_column_sum.sqrt_().add_(group.eps)
+        param.sub_(even.div_(param_divisor).mul_(param_factor))
+    else:
+        exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
+        exp_avg_sq.lerp_(grad.square(), ops.fit(group.one_minus_adamw_beta2, like))
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
+    return (param, m, v, exp_avg, exp_avg_sq, input_1, output_1)

@@ -12,7 +12,7 @@ addresses of the parameter, the gradient, each state, and the buffers that `PART
 import triton
 import triton.language as tl
 
-from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
 from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
@@ -252,6 +252,573 @@ def matrix_element_0(
             memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
 
 
+@triton.jit
+def matrix_viewed_before_tensor_0(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.next_step(entry)
+
+
+@triton.jit
+def matrix_viewed_before_element_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONDITION: tl.constexpr,
+    SIGNED: tl.constexpr,
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate_flat(table, programs, config)
+    entry = strip.entry
+    grad_slot = memory.elements(entry, 1, config)
+    m_slot = memory.elements(entry, 2, config)
+    input_1__slot = memory.elements(entry, 6, config)
+    seed = rounding.seed_of(entry, 1)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 4, config.work)
+
+    for index in device.times(strip.tiles):
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        if CONDITION:
+            m = memory.load_elements(m_slot, at_param, 2, config)
+            m = ops.lerp(m, grad, one_minus_beta1)
+            if SIGNED:
+                direction = ops.sign(m)
+            else:
+                direction = m
+        tl.debug_barrier()
+        if CONDITION:
+            memory.store_elements(input_1__slot, at_param, direction, words, 6, config)
+
+
+@triton.jit
+def matrix_viewed_tensor_0(
+    table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr, USE_ADJUSTED_LR: tl.constexpr
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    shape_minus_2 = memory.number(numbers, entry, 2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, 3, tl.float64)
+    beta2 = memory.number(numbers, entry, 6, tl.float64)
+    lr = memory.number(numbers, entry, 8, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, 11, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, 13, tl.float64)
+    if CONDITION:
+        new_rows = shape_minus_2
+        new_columns = shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        one_minus_beta2_to_step = 1.0 - library.pow(beta2, step)
+        memory.store_scalar(entry, 8, one_minus_beta2_to_step)
+        if USE_ADJUSTED_LR:
+            ratio = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
+        else:
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        param_factor = lr * ratio * ops.sqrt(ops.minimum(rows, columns))
+        memory.store_scalar(entry, 9, param_factor)
+    else:
+        denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
+        memory.store_scalar(entry, 10, denom_divisor)
+        param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
+        memory.store_scalar(entry, 11, param_factor)
+
+
+@triton.jit
+def matrix_viewed_element_0(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    v_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 7, config)
+    row_sum_square_even_out = reductions.destination(entry, 12, config)
+    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
+    if CONDITION:
+        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
+    eps = memory.number(numbers, entry, 7, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        if CONDITION:
+            v = memory.load_elements(v_slot, at_param, 3, config)
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            v = ops.lerp(v, ops.square(direction), one_minus_beta2)
+            even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
+            reductions.write(row_sum_square_even_out, "sum", "row", tile, ops.square(even), at_element)
+
+
+@triton.jit
+def matrix_viewed_row_1(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each row, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_even_buffer = memory.array(entry, 12, tl.float64, config)
+    at_row = tiles.at_row(tile)
+
+    if CONDITION:
+        row_sum_square_even = memory.load(row_sum_square_even_buffer, at_row, config)
+        reductions.write(
+            reductions.destination(entry, 14, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(row_sum_square_even)),
+            at_row,
+        )
+
+
+@triton.jit
+def matrix_viewed_matrix_2(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    param_column_sum_buffer = memory.array(entry, 14, tl.float64, config)
+    param_divisor_buffer = memory.array(entry, 16, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if CONDITION:
+        param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
+    eps = memory.number(numbers, entry, 7, config.work)
+    if CONDITION:
+        param_divisor = ops.sqrt(param_column_sum) + eps
+        memory.store(param_divisor_buffer, at_matrix, param_divisor, config)
+
+
+@triton.jit
+def matrix_viewed_element_2(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For each element, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    m_slot = memory.elements(entry, 2, config)
+    v_slot = memory.elements(entry, 3, config)
+    exp_avg_slot = memory.elements(entry, 4, config)
+    exp_avg_sq_slot = memory.elements(entry, 5, config)
+    output_1__slot = memory.elements(entry, 7, config)
+    param_divisor_buffer = memory.array(entry, 16, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_matrix = tiles.at_matrix(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 4, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
+    if CONDITION:
+        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
+    eps = memory.number(numbers, entry, 7, config.work)
+    if CONDITION:
+        param_factor = memory.load_scalar(entry, 9, config.work)
+        param_divisor = memory.load(param_divisor_buffer, at_matrix, config)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, 9, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, 10, config.work)
+    if not CONDITION:
+        denom_divisor = memory.load_scalar(entry, 10, config.work)
+    adamw_eps = memory.number(numbers, entry, 12, config.work)
+    if not CONDITION:
+        param_factor = memory.load_scalar(entry, 11, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        if CONDITION:
+            m = memory.load_elements(m_slot, at_param, 2, config)
+            v = memory.load_elements(v_slot, at_param, 3, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
+        if HAS_WEIGHT_DECAY:
+            param = param * one_minus_lr_times_weight_decay
+        if CONDITION:
+            m = ops.lerp(m, grad, one_minus_beta1)
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            v = ops.lerp(v, ops.square(direction), one_minus_beta2)
+            even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
+            param = param - param_factor * ops.div(even, param_divisor)
+        else:
+            exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
+            exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_adamw_beta2)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+            param = param - ops.div(param_factor * exp_avg, denom)
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        if CONDITION:
+            memory.store_elements(m_slot, at_param, m, words, 2, config)
+            memory.store_elements(v_slot, at_param, v, words, 3, config)
+        else:
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+
+
+@triton.jit
+def matrix_viewed_small_tensor_0(
+    table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr, USE_ADJUSTED_LR: tl.constexpr
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    shape_minus_2 = memory.number(numbers, entry, 2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, 3, tl.float64)
+    beta2 = memory.number(numbers, entry, 6, tl.float64)
+    lr = memory.number(numbers, entry, 8, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, 11, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, 13, tl.float64)
+    if CONDITION:
+        new_rows = shape_minus_2
+        new_columns = shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        one_minus_beta2_to_step = 1.0 - library.pow(beta2, step)
+        memory.store_scalar(entry, 8, one_minus_beta2_to_step)
+        if USE_ADJUSTED_LR:
+            ratio = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
+        else:
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        param_factor = lr * ratio * ops.sqrt(ops.minimum(rows, columns))
+        memory.store_scalar(entry, 9, param_factor)
+    else:
+        denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
+        memory.store_scalar(entry, 10, denom_divisor)
+        param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
+        memory.store_scalar(entry, 11, param_factor)
+
+
+@triton.jit
+def matrix_viewed_small_matrices_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For a few whole matrices at a time, in phase 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    m_slot = memory.elements(entry, 2, config)
+    v_slot = memory.elements(entry, 3, config)
+    exp_avg_slot = memory.elements(entry, 4, config)
+    exp_avg_sq_slot = memory.elements(entry, 5, config)
+    output_1__slot = memory.elements(entry, 7, config)
+    seed = rounding.seed_of(entry)
+    at_row = tiles.at_row(tile)
+    at_element = tiles.at_element(tile, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_index = tiles.mapped(table, entry, 2, at_element, config)
+
+    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
+    if CONDITION:
+        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
+    eps = memory.number(numbers, entry, 7, config.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 4, config.work)
+    if CONDITION:
+        param_factor = memory.load_scalar(entry, 9, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, 9, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, 10, config.work)
+    if not CONDITION:
+        denom_divisor = memory.load_scalar(entry, 10, config.work)
+    adamw_eps = memory.number(numbers, entry, 12, config.work)
+    if not CONDITION:
+        param_factor = memory.load_scalar(entry, 11, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    words = rounding.words(seed, 0, at_index, stored_grad, config)
+    if CONDITION:
+        v = memory.load_elements(v_slot, at_param, 3, config)
+        output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+        direction = output_1
+        v = ops.lerp(v, ops.square(direction), one_minus_beta2)
+        even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
+        row_sum_square_even = reductions.along("sum", ops.square(even), at_element, -1, config)
+        param_column_sum = reductions.along("sum", ops.square(ops.sqrt(row_sum_square_even)), at_row, -2, config)
+        param_divisor = ops.sqrt(param_column_sum) + eps
+    param = memory.load_elements(param_slot, at_param, 0, config)
+    grad = stored_grad
+    if IS_SCALED:
+        grad = grad * unscale
+    if MAXIMIZE:
+        grad = ops.neg(grad)
+    if CONDITION:
+        m = memory.load_elements(m_slot, at_param, 2, config)
+    else:
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
+    if HAS_WEIGHT_DECAY:
+        param = param * one_minus_lr_times_weight_decay
+    if CONDITION:
+        m = ops.lerp(m, grad, one_minus_beta1)
+        param = param - param_factor * ops.div(even, param_divisor)
+    else:
+        exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_adamw_beta2)
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+        param = param - ops.div(param_factor * exp_avg, denom)
+    tl.debug_barrier()
+    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    if CONDITION:
+        memory.store_elements(m_slot, at_param, m, words, 2, config)
+        memory.store_elements(v_slot, at_param, v, words, 3, config)
+    else:
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_tensor_0(
+    table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr, USE_ADJUSTED_LR: tl.constexpr
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    shape_minus_2 = memory.number(numbers, entry, 2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, 3, tl.float64)
+    beta2 = memory.number(numbers, entry, 6, tl.float64)
+    lr = memory.number(numbers, entry, 8, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, 11, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, 13, tl.float64)
+    if CONDITION:
+        new_rows = shape_minus_2
+        new_columns = shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        one_minus_beta2_to_step = 1.0 - library.pow(beta2, step)
+        memory.store_scalar(entry, 8, one_minus_beta2_to_step)
+        if USE_ADJUSTED_LR:
+            ratio = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
+        else:
+            ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        param_factor = lr * ratio * ops.sqrt(ops.minimum(rows, columns))
+        memory.store_scalar(entry, 9, param_factor)
+    else:
+        denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
+        memory.store_scalar(entry, 10, denom_divisor)
+        param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
+        memory.store_scalar(entry, 11, param_factor)
+
+
+@triton.jit
+def matrix_viewed_transposed_element_0(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    v_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 7, config)
+    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
+    if CONDITION:
+        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
+    eps = memory.number(numbers, entry, 7, config.work)
+    if CONDITION:
+        row_sum_square_even = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        if CONDITION:
+            v = memory.load_elements(v_slot, at_param, 3, config)
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            v = ops.lerp(v, ops.square(direction), one_minus_beta2)
+            even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
+            row_sum_square_even = reductions.add("sum", row_sum_square_even, ops.square(even), at_element)
+    if CONDITION:
+        reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, row_sum_square_even)
+
+
+@triton.jit
+def matrix_viewed_transposed_column_1(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each column, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_even_buffer = memory.array(entry, 12, tl.float64, config)
+    at_column = tiles.at_column(tile)
+
+    if CONDITION:
+        row_sum_square_even = memory.load(row_sum_square_even_buffer, at_column, config)
+    if CONDITION:
+        reductions.write(
+            reductions.destination(entry, 14, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(row_sum_square_even)),
+            at_column,
+        )
+
+
+@triton.jit
+def matrix_viewed_transposed_matrix_2(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    param_column_sum_buffer = memory.array(entry, 14, tl.float64, config)
+    param_divisor_buffer = memory.array(entry, 16, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if CONDITION:
+        param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
+    eps = memory.number(numbers, entry, 7, config.work)
+    if CONDITION:
+        param_divisor = ops.sqrt(param_column_sum) + eps
+        memory.store(param_divisor_buffer, at_matrix, param_divisor, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_element_2(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For each element, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    m_slot = memory.elements(entry, 2, config)
+    v_slot = memory.elements(entry, 3, config)
+    exp_avg_slot = memory.elements(entry, 4, config)
+    exp_avg_sq_slot = memory.elements(entry, 5, config)
+    output_1__slot = memory.elements(entry, 7, config)
+    param_divisor_buffer = memory.array(entry, 16, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_matrix = tiles.at_matrix(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 4, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
+    if CONDITION:
+        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
+    eps = memory.number(numbers, entry, 7, config.work)
+    if CONDITION:
+        param_factor = memory.load_scalar(entry, 9, config.work)
+        param_divisor = memory.load(param_divisor_buffer, at_matrix, config)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, 9, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, 10, config.work)
+    if not CONDITION:
+        denom_divisor = memory.load_scalar(entry, 10, config.work)
+    adamw_eps = memory.number(numbers, entry, 12, config.work)
+    if not CONDITION:
+        param_factor = memory.load_scalar(entry, 11, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        if CONDITION:
+            m = memory.load_elements(m_slot, at_param, 2, config)
+            v = memory.load_elements(v_slot, at_param, 3, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
+        if HAS_WEIGHT_DECAY:
+            param = param * one_minus_lr_times_weight_decay
+        if CONDITION:
+            m = ops.lerp(m, grad, one_minus_beta1)
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            v = ops.lerp(v, ops.square(direction), one_minus_beta2)
+            even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
+            param = param - param_factor * ops.div(even, param_divisor)
+        else:
+            exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
+            exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_adamw_beta2)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+            param = param - ops.div(param_factor * exp_avg, denom)
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        if CONDITION:
+            memory.store_elements(m_slot, at_param, m, words, 2, config)
+            memory.store_elements(v_slot, at_param, v, words, 3, config)
+        else:
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+
+
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
@@ -303,6 +870,163 @@ PARTS = {
                     ),
                     Kernel(
                         matrix_element_0, "element", flags=("condition", "is_scaled", "maximize", "has_weight_decay")
+                    ),
+                ),
+            ),
+        ),
+    ),
+    "matrix_viewed_before": Pipelines(
+        general=Pipeline(
+            fields=8,
+            rounds=(
+                (
+                    Kernel(matrix_viewed_before_tensor_0, "tensor"),
+                    Kernel(
+                        matrix_viewed_before_element_0,
+                        "element",
+                        flags=("is_scaled", "maximize", "condition", "signed"),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+            ),
+        ),
+    ),
+    "matrix_viewed": Pipelines(
+        general=Pipeline(
+            fields=17,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_tensor_0,
+                        "tensor",
+                        flags=("condition", "use_adjusted_lr"),
+                        keeps=(
+                            Buffer("one_minus_beta2_to_step", "tensor", field=8, guard=(("condition", True),)),
+                            Buffer("param_factor", "tensor", field=9, guard=(("condition", True),)),
+                            Buffer("denom_divisor", "tensor", field=10, guard=(("condition", False),)),
+                            Buffer("param_factor", "tensor", field=11, guard=(("condition", False),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_element_0,
+                        "element",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_even", "row", field=12, operator="sum", guard=(("condition", True),)
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_row_1,
+                        "row",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "param_column_sum", "matrix", field=14, operator="sum", guard=(("condition", True),)
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_matrix_2,
+                        "matrix",
+                        flags=("condition",),
+                        keeps=(
+                            Buffer("param_divisor", "matrix", field=16, guard=(("condition", True),)),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                    Kernel(
+                        matrix_viewed_element_2,
+                        "element",
+                        flags=("condition", "is_scaled", "maximize", "has_weight_decay"),
+                    ),
+                ),
+            ),
+        ),
+        small=Pipeline(
+            fields=12,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_small_tensor_0,
+                        "tensor",
+                        flags=("condition", "use_adjusted_lr"),
+                        keeps=(
+                            Buffer("one_minus_beta2_to_step", "tensor", field=8, guard=(("condition", True),)),
+                            Buffer("param_factor", "tensor", field=9, guard=(("condition", True),)),
+                            Buffer("denom_divisor", "tensor", field=10, guard=(("condition", False),)),
+                            Buffer("param_factor", "tensor", field=11, guard=(("condition", False),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_small_matrices_0,
+                        "element",
+                        flags=("condition", "is_scaled", "maximize", "has_weight_decay"),
+                    ),
+                ),
+            ),
+        ),
+        transposed=Pipeline(
+            fields=17,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_transposed_tensor_0,
+                        "tensor",
+                        flags=("condition", "use_adjusted_lr"),
+                        keeps=(
+                            Buffer("one_minus_beta2_to_step", "tensor", field=8, guard=(("condition", True),)),
+                            Buffer("param_factor", "tensor", field=9, guard=(("condition", True),)),
+                            Buffer("denom_divisor", "tensor", field=10, guard=(("condition", False),)),
+                            Buffer("param_factor", "tensor", field=11, guard=(("condition", False),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_element_0,
+                        "element",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_even", "column", field=12, operator="sum", guard=(("condition", True),)
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_transposed_column_1,
+                        "column",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "param_column_sum", "matrix", field=14, operator="sum", guard=(("condition", True),)
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_transposed_matrix_2,
+                        "matrix",
+                        flags=("condition",),
+                        keeps=(
+                            Buffer("param_divisor", "matrix", field=16, guard=(("condition", True),)),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_element_2,
+                        "element",
+                        flags=("condition", "is_scaled", "maximize", "has_weight_decay"),
                     ),
                 ),
             ),

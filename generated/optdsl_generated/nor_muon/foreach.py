@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optdsl.runtime import each, ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -130,6 +130,126 @@ def update_matrix(
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
         torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
     return (each.apply(torch.clone, param), momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    momentum_buffer: list[Tensor] | None,
+    second_momentum_buffer: list[Tensor] | None,
+    exp_avg: list[Tensor] | None,
+    exp_avg_sq: list[Tensor] | None,
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.condition:
+        momentum_buffer_2 = torch._foreach_lerp(
+            momentum_buffer, grad, each.numbers(group.one_minus_momentum, momentum_buffer)
+        )
+        if group.nesterov:
+            direction = torch._foreach_lerp(grad, momentum_buffer_2, each.numbers(group.momentum, grad))
+        else:
+            direction = momentum_buffer_2
+    return (
+        param,
+        momentum_buffer,
+        second_momentum_buffer,
+        exp_avg,
+        exp_avg_sq,
+        direction if group.condition else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    momentum_buffer: list[Tensor] | None,
+    second_momentum_buffer: list[Tensor] | None,
+    exp_avg: list[Tensor] | None,
+    exp_avg_sq: list[Tensor] | None,
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param, each.numbers(group.one_minus_lr_times_weight_decay, param))
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        torch._foreach_lerp_(momentum_buffer, grad, each.numbers(group.one_minus_momentum, momentum_buffer))
+        direction = output_1
+        row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
+        columns_2 = group.columns
+        scratch = torch._foreach_div(row_sum_square_direction, each.numbers(columns_2, row_sum_square_direction))
+        torch._foreach_lerp_(
+            second_momentum_buffer, scratch, each.numbers(group.one_minus_beta2, second_momentum_buffer)
+        )
+        even_divisor = torch._foreach_sqrt(second_momentum_buffer)
+        torch._foreach_add_(even_divisor, each.numbers(group.eps, even_divisor))
+        even = torch._foreach_div(direction, even_divisor)
+        if group.update_scale_is_match_rms:
+            length = 0.2 * ops.sqrt(rows * columns)
+            length = each.apply(ops.spread, each.tensors(length, like), like, level="matrix")
+        else:
+            if group.use_adjusted_lr:
+                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+            else:
+                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            torch._foreach_sqrt_(row_sum_square_direction)
+            length_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
+            torch._foreach_sqrt_(length_column_sum)
+            torch._foreach_mul_(length_column_sum, each.numbers(ratio, length_column_sum))
+            length = length_column_sum
+        row_sum_square_even = each.sum_of_squares(even, axis=-1)
+        torch._foreach_sqrt_(row_sum_square_even)
+        param_column_sum = each.sum_of_squares(row_sum_square_even, axis=-2)
+        torch._foreach_sqrt_(param_column_sum)
+        torch._foreach_add_(param_column_sum, each.numbers(group.eps, param_column_sum))
+        torch._foreach_div_(length, param_column_sum)
+        param_factor = length
+        torch._foreach_addcmul_(param, even, param_factor, value=each.numbers(-group.lr, param))
+    else:
+        torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_adamw_beta1, exp_avg))
+        scratch = torch._foreach_mul(grad, grad)
+        torch._foreach_lerp_(exp_avg_sq, scratch, each.numbers(group.one_minus_adamw_beta2, exp_avg_sq))
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = torch._foreach_sqrt(exp_avg_sq)
+        torch._foreach_div_(denom, each.numbers(denom_divisor, denom))
+        torch._foreach_add_(denom, each.numbers(group.adamw_eps, denom))
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        torch._foreach_addcdiv_(param, exp_avg, denom, value=each.numbers(-param_factor, param))
+    return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)
 
 
 def update_vector_capturable(
@@ -250,3 +370,128 @@ def update_matrix_capturable(
         scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return (each.apply(torch.clone, param), momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
+
+
+def update_matrix_viewed_before_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    momentum_buffer: list[Tensor] | None,
+    second_momentum_buffer: list[Tensor] | None,
+    exp_avg: list[Tensor] | None,
+    exp_avg_sq: list[Tensor] | None,
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.condition:
+        momentum_buffer_2 = torch._foreach_lerp(
+            momentum_buffer, grad, each.operands(group.one_minus_momentum, momentum_buffer)
+        )
+        if group.nesterov:
+            direction = torch._foreach_lerp(grad, momentum_buffer_2, each.operands(group.momentum, grad))
+        else:
+            direction = momentum_buffer_2
+    return (
+        param,
+        momentum_buffer,
+        second_momentum_buffer,
+        exp_avg,
+        exp_avg_sq,
+        direction if group.condition else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    momentum_buffer: list[Tensor] | None,
+    second_momentum_buffer: list[Tensor] | None,
+    exp_avg: list[Tensor] | None,
+    exp_avg_sq: list[Tensor] | None,
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        torch._foreach_lerp_(momentum_buffer, grad, each.operands(group.one_minus_momentum, momentum_buffer))
+        direction = output_1
+        row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
+        columns_2 = group.columns
+        scratch = torch._foreach_div(row_sum_square_direction, each.operands(columns_2, row_sum_square_direction))
+        torch._foreach_lerp_(
+            second_momentum_buffer, scratch, each.operands(group.one_minus_beta2, second_momentum_buffer)
+        )
+        even_divisor = torch._foreach_sqrt(second_momentum_buffer)
+        torch._foreach_add_(even_divisor, each.operands(group.eps, even_divisor))
+        even = torch._foreach_div(direction, even_divisor)
+        if group.update_scale_is_match_rms:
+            length = 0.2 * ops.sqrt(rows * columns)
+            length = each.apply(ops.spread, each.tensors(length, like), like, level="matrix")
+        else:
+            if group.use_adjusted_lr:
+                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+            else:
+                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            torch._foreach_sqrt_(row_sum_square_direction)
+            length_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
+            torch._foreach_sqrt_(length_column_sum)
+            torch._foreach_mul_(length_column_sum, each.operands(ratio, length_column_sum))
+            length = length_column_sum
+        row_sum_square_even = each.sum_of_squares(even, axis=-1)
+        torch._foreach_sqrt_(row_sum_square_even)
+        param_column_sum = each.sum_of_squares(row_sum_square_even, axis=-2)
+        torch._foreach_sqrt_(param_column_sum)
+        torch._foreach_add_(param_column_sum, each.operands(group.eps, param_column_sum))
+        torch._foreach_div_(length, param_column_sum)
+        param_factor = length
+        torch._foreach_mul_(even, param_factor)
+        torch._foreach_mul_(even, each.operands(group.lr, even))
+        torch._foreach_sub_(param, even)
+    else:
+        torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_adamw_beta1, exp_avg))
+        scratch = torch._foreach_mul(grad, grad)
+        torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_adamw_beta2, exp_avg_sq))
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = torch._foreach_sqrt(exp_avg_sq)
+        torch._foreach_div_(denom, each.operands(denom_divisor, denom))
+        torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
+        torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
+    return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)

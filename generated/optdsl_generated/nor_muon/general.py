@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -97,3 +97,93 @@ def update_matrix(
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
         param = param - ops.div(param_factor * exp_avg, denom)
     return (param, momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    momentum_buffer: Tensor | None,
+    second_momentum_buffer: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    if group.is_scaled:
+        grad = grad * group.unscale
+    if group.maximize:
+        grad = -grad
+    if group.condition:
+        momentum_buffer_2 = ops.lerp(momentum_buffer, grad, group.one_minus_momentum)
+        if group.nesterov:
+            direction = ops.lerp(grad, momentum_buffer_2, group.momentum)
+        else:
+            direction = momentum_buffer_2
+    return (
+        param,
+        momentum_buffer,
+        second_momentum_buffer,
+        exp_avg,
+        exp_avg_sq,
+        direction if group.condition else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    momentum_buffer: Tensor | None,
+    second_momentum_buffer: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad * group.unscale
+    if group.maximize:
+        grad = -grad
+    param_2 = param * group.one_minus_lr_times_weight_decay
+    param = ops.where(group.has_weight_decay, param_2, param)
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        momentum_buffer = ops.lerp(momentum_buffer, grad, group.one_minus_momentum)
+        direction = output_1
+        row_sum_square_direction = ops.square(direction).sum(-1, keepdim=True)
+        columns_2 = group.columns
+        second_momentum_buffer = ops.lerp(
+            second_momentum_buffer, ops.div(row_sum_square_direction, columns_2), group.one_minus_beta2
+        )
+        even_divisor = ops.sqrt(second_momentum_buffer) + group.eps
+        even = ops.div(direction, even_divisor)
+        if group.update_scale_is_match_rms:
+            length = 0.2 * ops.sqrt(rows * columns)
+            length = ops.spread(length, like, "matrix")
+        else:
+            if group.use_adjusted_lr:
+                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+            else:
+                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            length_column_sum = ops.square(ops.sqrt(row_sum_square_direction)).sum(-2, keepdim=True)
+            length = ratio * ops.sqrt(length_column_sum)
+        row_sum_square_even = ops.square(even).sum(-1, keepdim=True)
+        param_column_sum = ops.square(ops.sqrt(row_sum_square_even)).sum(-2, keepdim=True)
+        param_factor = ops.div(length, ops.sqrt(param_column_sum) + group.eps)
+        param = param - group.lr * (even * param_factor)
+    else:
+        exp_avg = ops.lerp(exp_avg, grad, group.one_minus_adamw_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), group.one_minus_adamw_beta2)
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + group.adamw_eps
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        param = param - ops.div(param_factor * exp_avg, denom)
+    return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)

@@ -361,3 +361,1649 @@ static const Buffer buffers[BUFFERS + 1] = {
 
 #include "driver.h"
 #endif
+
+/* The matrix_viewed_before variant. */
+#if VARIANT == 2 && PART == 0 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_second_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_momentum = (real)frame->group[4];
+    const real momentum = (real)frame->group[5];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN)
+        for (int i = 0; i < tile.size; i++) {
+            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+            keyed += GOLDEN;
+            if (STOCHASTIC_CODES) words[i] = word;
+            real momentum_buffer = 0;
+            real direction = 0;
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_condition) {
+                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                if (FLAG_nesterov) {
+                    direction = op_lerp(grad, momentum_buffer, momentum);
+                } else {
+                    direction = momentum_buffer;
+                }
+                input_1__at[i] = STORE(FORMAT_input_1, direction, NOISE(word, SLOT_input_1));
+            }
+        }
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, false, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed_before variant, for transposed matrices. */
+#if VARIANT == 2 && PART == 0 && TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_second_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_momentum = (real)frame->group[4];
+    const real momentum = (real)frame->group[5];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN)
+        for (int i = 0; i < tile.size; i++) {
+            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+            keyed += GOLDEN;
+            if (STOCHASTIC_CODES) words[i] = word;
+            real momentum_buffer = 0;
+            real direction = 0;
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_condition) {
+                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                if (FLAG_nesterov) {
+                    direction = op_lerp(grad, momentum_buffer, momentum);
+                } else {
+                    direction = momentum_buffer;
+                }
+                input_1__at[i] = STORE(FORMAT_input_1, direction, NOISE(word, SLOT_input_1));
+            }
+        }
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, false, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed_before variant, for a batch of small matrices. */
+#if VARIANT == 2 && PART == 0 && BATCHED && ROWS * COLUMNS != 1
+
+enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_second_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_momentum = (real)frame->group[4];
+    const real momentum = (real)frame->group[5];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN)
+        for (int i = 0; i < tile.size; i++) {
+            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+            keyed += GOLDEN;
+            if (STOCHASTIC_CODES) words[i] = word;
+            real momentum_buffer = 0;
+            real direction = 0;
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_condition) {
+                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                if (FLAG_nesterov) {
+                    direction = op_lerp(grad, momentum_buffer, momentum);
+                } else {
+                    direction = momentum_buffer;
+                }
+                input_1__at[i] = STORE(FORMAT_input_1, direction, NOISE(word, SLOT_input_1));
+            }
+        }
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, false, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed_before variant, for a batch of 1 by 1 matrices. */
+#if VARIANT == 2 && PART == 0 && ROWS * COLUMNS == 1
+
+enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_second_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_momentum = (real)frame->group[4];
+    const real momentum = (real)frame->group[5];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN)
+        for (int i = 0; i < tile.size; i++) {
+            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+            keyed += GOLDEN;
+            if (STOCHASTIC_CODES) words[i] = word;
+            real momentum_buffer = 0;
+            real direction = 0;
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_condition) {
+                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                if (FLAG_nesterov) {
+                    direction = op_lerp(grad, momentum_buffer, momentum);
+                } else {
+                    direction = momentum_buffer;
+                }
+                input_1__at[i] = STORE(FORMAT_input_1, direction, NOISE(word, SLOT_input_1));
+            }
+        }
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, false, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant. */
+#if VARIANT == 2 && PART == 1 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_second_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_columns,
+    BUFFER_length,
+    BUFFER_ratio,
+    BUFFER_denom_divisor,
+    BUFFER_param_factor,
+    BUFFER_row_sum_square_direction,
+    BUFFER_even_divisor,
+    BUFFER_length_column_sum,
+    BUFFER_row_sum_square_even,
+    BUFFER_length_2,
+    BUFFER_param_column_sum,
+    BUFFER_param_factor_2,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 8, PASSES = 8, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_minus_2 = frame->group[2];
+    const double shape_minus_1 = frame->group[3];
+    const double columns = frame->group[6];
+    const double adamw_beta2 = frame->group[12];
+    const double lr = frame->group[9];
+    const double adamw_beta1 = frame->group[14];
+    double new_rows = 0;
+    double new_columns = 0;
+    double rows = 0;
+    double columns_2 = 0;
+    double columns_3 = 0;
+    double length = 0;
+    double ratio = 0;
+    double step = 0;
+    double denom_divisor = 0;
+    double param_factor = 0;
+    if (FLAG_condition) {
+        new_rows = shape_minus_2;
+        new_columns = shape_minus_1;
+        rows = new_rows;
+        columns_2 = new_columns;
+        columns_3 = columns;
+        SCALARS(BUFFER_columns)[0] = columns_3;
+        if (FLAG_update_scale_is_match_rms) {
+            length = 0.2 * op64_sqrt(rows * columns_2);
+            SCALARS(BUFFER_length)[0] = length;
+        } else {
+            if (FLAG_use_adjusted_lr) {
+                ratio = 0.2 * op64_sqrt(op64_max(rows, columns_2));
+            } else {
+                ratio = op64_sqrt(op64_max(1.0, rows / columns_2));
+            }
+            SCALARS(BUFFER_ratio)[0] = ratio;
+        }
+    } else {
+        step = *frame->entry->step;
+        denom_divisor = op64_sqrt(1.0 - op64_pow(adamw_beta2, step));
+        SCALARS(BUFFER_denom_divisor)[0] = denom_divisor;
+        param_factor = lr / (1.0 - op64_pow(adamw_beta1, step));
+        SCALARS(BUFFER_param_factor)[0] = param_factor;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_direction = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real output_1 = 0;
+                real direction = 0;
+                if (FLAG_condition) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
+                }
+            }
+        }
+        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+    }
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
+    const real one_minus_beta2 = (real)frame->group[7];
+    const real eps = (real)frame->group[8];
+    _Alignas(64) real length_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ROW, tile);
+        const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
+        real *second_momentum_buffer_at = SLOT_AT(real, SLOT_second_momentum_buffer, position);
+        real *even_divisor_at = ARRAY(BUFFER_even_divisor) + tile.start;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_second_momentum_buffer, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_square_direction = 0;
+                real second_momentum_buffer = 0;
+                real even_divisor = 0;
+                if (FLAG_condition) {
+                    row_sum_square_direction = row_sum_square_direction_at[i];
+                    second_momentum_buffer = second_momentum_buffer_at[i];
+                    second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
+                    even_divisor = op_sqrt(second_momentum_buffer) + eps;
+                    even_divisor_at[i] = even_divisor;
+                    if (!FLAG_update_scale_is_match_rms) {
+                        length_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
+                    }
+                    second_momentum_buffer_at[i] = second_momentum_buffer;
+                }
+            }
+        }
+        if (FLAG_condition && !FLAG_update_scale_is_match_rms) reduce_rows(SUM, ARRAY(BUFFER_length_column_sum), length_column_sum_terms, job, tile);
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    _Alignas(64) real even_divisor_room[ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_even_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const real *even_divisor_at = FLAG_condition ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), ELEMENT, tile) : NULL;
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_even = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_even)
+            for (int i = from; i < to; i++) {
+                real even_divisor = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                if (FLAG_condition) {
+                    even_divisor = even_divisor_at[WIDE ? 0 : i];
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    even = direction / even_divisor;
+                    if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
+                }
+            }
+        }
+        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even_terms, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real ratio = FLAG_condition && !FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_ratio)[0] : 0;
+    const real length = FLAG_condition && FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length)[0] : 0;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *length_column_sum_at = ARRAY(BUFFER_length_column_sum) + tile.start;
+        real *length_2_at = ARRAY(BUFFER_length_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real length_2 = 0;
+            real length_column_sum = 0;
+            if (FLAG_condition) {
+                if (FLAG_update_scale_is_match_rms) {
+                    length_2 = length;
+                } else {
+                    length_column_sum = length_column_sum_at[i];
+                    length_2 = ratio * op_sqrt(length_column_sum);
+                }
+                length_2_at[i] = length_2;
+            }
+        }
+    }
+}
+
+static void each_row_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real param_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_even = 0;
+            if (FLAG_condition) {
+                row_sum_square_even = row_sum_square_even_at[i];
+                param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
+            }
+        }
+        if (FLAG_condition) reduce_rows(SUM, ARRAY(BUFFER_param_column_sum), param_column_sum_terms, job, tile);
+    }
+}
+
+static void each_matrix_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real eps = (real)frame->group[8];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *length_at = ARRAY(BUFFER_length_2) + tile.start;
+        const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
+        real *param_factor_at = ARRAY(BUFFER_param_factor_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real length = 0;
+            real param_column_sum = 0;
+            real param_factor = 0;
+            if (FLAG_condition) {
+                length = length_at[i];
+                param_column_sum = param_column_sum_at[i];
+                param_factor = length / (op_sqrt(param_column_sum) + eps);
+                param_factor_at[i] = param_factor;
+            }
+        }
+    }
+}
+
+static void each_element_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_momentum = (real)frame->group[4];
+    const real lr = (real)frame->group[9];
+    const real one_minus_adamw_beta1 = (real)frame->group[10];
+    const real one_minus_adamw_beta2 = (real)frame->group[11];
+    const real denom_divisor = !FLAG_condition ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
+    const real adamw_eps = (real)frame->group[13];
+    const real param_factor_2 = !FLAG_condition ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real even_divisor_room[ROOM];
+    _Alignas(64) real param_factor_room[ROOM];
+    const real *param_factor_at = FLAG_condition ? spread_matrices(param_factor_room, ARRAY(BUFFER_param_factor_2), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const real *even_divisor_at = FLAG_condition ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), ELEMENT, tile) : NULL;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real even_divisor = 0;
+                real param_factor = 0;
+                real momentum_buffer = 0;
+                real exp_avg = 0;
+                real exp_avg_sq = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                real denom = 0;
+                if (FLAG_condition) {
+                    even_divisor = even_divisor_at[WIDE ? 0 : i];
+                    param_factor = param_factor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
+                } else {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                if (FLAG_condition) {
+                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    even = direction / even_divisor;
+                    param = param - lr * (even * param_factor);
+                } else {
+                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_adamw_beta2);
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
+                }
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                if (FLAG_condition) {
+                    momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
+                } else {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+                }
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, FLAG_condition || (FLAG_condition && FLAG_update_scale_is_match_rms) || (FLAG_condition && !FLAG_update_scale_is_match_rms) || !FLAG_condition, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+    {2, ROW, FLAG_condition || (FLAG_condition && !FLAG_update_scale_is_match_rms), each_row},
+    {3, ELEMENT, FLAG_condition, each_element_2},
+    {4, MATRIX, FLAG_condition, each_matrix},
+    {5, ROW, FLAG_condition, each_row_2},
+    {6, MATRIX, FLAG_condition, each_matrix_2},
+    {7, ELEMENT, true, each_element_3},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_columns] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_length] = {TENSOR, KEPT, 0, FLAG_condition && FLAG_update_scale_is_match_rms},
+    [BUFFER_ratio] = {TENSOR, KEPT, 0, FLAG_condition && !FLAG_update_scale_is_match_rms},
+    [BUFFER_denom_divisor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_param_factor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_row_sum_square_direction] = {ROW, SUM, 1, FLAG_condition},
+    [BUFFER_even_divisor] = {ROW, KEPT, 2, FLAG_condition},
+    [BUFFER_length_column_sum] = {MATRIX, SUM, 2, FLAG_condition && !FLAG_update_scale_is_match_rms},
+    [BUFFER_row_sum_square_even] = {ROW, SUM, 3, FLAG_condition},
+    [BUFFER_length_2] = {MATRIX, KEPT, 4, FLAG_condition},
+    [BUFFER_param_column_sum] = {MATRIX, SUM, 5, FLAG_condition},
+    [BUFFER_param_factor_2] = {MATRIX, KEPT, 6, FLAG_condition},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for transposed matrices. */
+#if VARIANT == 2 && PART == 1 && TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_second_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_columns,
+    BUFFER_length,
+    BUFFER_ratio,
+    BUFFER_denom_divisor,
+    BUFFER_param_factor,
+    BUFFER_row_sum_square_direction,
+    BUFFER_even_divisor,
+    BUFFER_length_column_sum,
+    BUFFER_row_sum_square_even,
+    BUFFER_length_2,
+    BUFFER_param_column_sum,
+    BUFFER_param_factor_2,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 8, PASSES = 8, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_minus_2 = frame->group[2];
+    const double shape_minus_1 = frame->group[3];
+    const double columns = frame->group[6];
+    const double adamw_beta2 = frame->group[12];
+    const double lr = frame->group[9];
+    const double adamw_beta1 = frame->group[14];
+    double new_rows = 0;
+    double new_columns = 0;
+    double rows = 0;
+    double columns_2 = 0;
+    double columns_3 = 0;
+    double length = 0;
+    double ratio = 0;
+    double step = 0;
+    double denom_divisor = 0;
+    double param_factor = 0;
+    if (FLAG_condition) {
+        new_rows = shape_minus_2;
+        new_columns = shape_minus_1;
+        rows = new_rows;
+        columns_2 = new_columns;
+        columns_3 = columns;
+        SCALARS(BUFFER_columns)[0] = columns_3;
+        if (FLAG_update_scale_is_match_rms) {
+            length = 0.2 * op64_sqrt(rows * columns_2);
+            SCALARS(BUFFER_length)[0] = length;
+        } else {
+            if (FLAG_use_adjusted_lr) {
+                ratio = 0.2 * op64_sqrt(op64_max(rows, columns_2));
+            } else {
+                ratio = op64_sqrt(op64_max(1.0, rows / columns_2));
+            }
+            SCALARS(BUFFER_ratio)[0] = ratio;
+        }
+    } else {
+        step = *frame->entry->step;
+        denom_divisor = op64_sqrt(1.0 - op64_pow(adamw_beta2, step));
+        SCALARS(BUFFER_denom_divisor)[0] = denom_divisor;
+        param_factor = lr / (1.0 - op64_pow(adamw_beta1, step));
+        SCALARS(BUFFER_param_factor)[0] = param_factor;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    if (FLAG_condition) start_columns(SUM, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real *row_sum_square_direction_at = columns_of(row_sum_square_direction_terms, band_of(ARRAY(BUFFER_row_sum_square_direction), job), job, tile);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real output_1 = 0;
+                real direction = 0;
+                if (FLAG_condition) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
+                }
+            }
+        }
+    }
+    if (FLAG_condition) finish_columns(SUM, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction), job);
+}
+
+static void each_column(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
+    const real one_minus_beta2 = (real)frame->group[7];
+    const real eps = (real)frame->group[8];
+    _Alignas(64) real length_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, COLUMN, tile);
+        const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
+        real *second_momentum_buffer_at = SLOT_AT(real, SLOT_second_momentum_buffer, position);
+        real *even_divisor_at = ARRAY(BUFFER_even_divisor) + tile.start;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_second_momentum_buffer, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_square_direction = 0;
+                real second_momentum_buffer = 0;
+                real even_divisor = 0;
+                if (FLAG_condition) {
+                    row_sum_square_direction = row_sum_square_direction_at[i];
+                    second_momentum_buffer = second_momentum_buffer_at[i];
+                    second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
+                    even_divisor = op_sqrt(second_momentum_buffer) + eps;
+                    even_divisor_at[i] = even_divisor;
+                    if (!FLAG_update_scale_is_match_rms) {
+                        length_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
+                    }
+                    second_momentum_buffer_at[i] = second_momentum_buffer;
+                }
+            }
+        }
+        if (FLAG_condition && !FLAG_update_scale_is_match_rms) reduce_rows(SUM, ARRAY(BUFFER_length_column_sum), length_column_sum_terms, job, tile);
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    _Alignas(64) real even_divisor_room[ROOM];
+    if (FLAG_condition) spread_columns(even_divisor_room, ARRAY(BUFFER_even_divisor), job);
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_even_terms[ROOM];
+    if (FLAG_condition) start_columns(SUM, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const real *even_divisor_at = columns_of(even_divisor_room, ARRAY(BUFFER_even_divisor), job, tile);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real *row_sum_square_even_at = columns_of(row_sum_square_even_terms, band_of(ARRAY(BUFFER_row_sum_square_even), job), job, tile);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real even_divisor = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                if (FLAG_condition) {
+                    even_divisor = even_divisor_at[i];
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    even = direction / even_divisor;
+                    row_sum_square_even_at[i] = combined(SUM, row_sum_square_even_at[i], op_square(even));
+                }
+            }
+        }
+    }
+    if (FLAG_condition) finish_columns(SUM, row_sum_square_even_terms, ARRAY(BUFFER_row_sum_square_even), job);
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real ratio = FLAG_condition && !FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_ratio)[0] : 0;
+    const real length = FLAG_condition && FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length)[0] : 0;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *length_column_sum_at = ARRAY(BUFFER_length_column_sum) + tile.start;
+        real *length_2_at = ARRAY(BUFFER_length_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real length_2 = 0;
+            real length_column_sum = 0;
+            if (FLAG_condition) {
+                if (FLAG_update_scale_is_match_rms) {
+                    length_2 = length;
+                } else {
+                    length_column_sum = length_column_sum_at[i];
+                    length_2 = ratio * op_sqrt(length_column_sum);
+                }
+                length_2_at[i] = length_2;
+            }
+        }
+    }
+}
+
+static void each_column_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    _Alignas(64) real param_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_even = 0;
+            if (FLAG_condition) {
+                row_sum_square_even = row_sum_square_even_at[i];
+                param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
+            }
+        }
+        if (FLAG_condition) reduce_rows(SUM, ARRAY(BUFFER_param_column_sum), param_column_sum_terms, job, tile);
+    }
+}
+
+static void each_matrix_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real eps = (real)frame->group[8];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *length_at = ARRAY(BUFFER_length_2) + tile.start;
+        const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
+        real *param_factor_at = ARRAY(BUFFER_param_factor_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real length = 0;
+            real param_column_sum = 0;
+            real param_factor = 0;
+            if (FLAG_condition) {
+                length = length_at[i];
+                param_column_sum = param_column_sum_at[i];
+                param_factor = length / (op_sqrt(param_column_sum) + eps);
+                param_factor_at[i] = param_factor;
+            }
+        }
+    }
+}
+
+static void each_element_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_momentum = (real)frame->group[4];
+    const real lr = (real)frame->group[9];
+    const real one_minus_adamw_beta1 = (real)frame->group[10];
+    const real one_minus_adamw_beta2 = (real)frame->group[11];
+    const real denom_divisor = !FLAG_condition ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
+    const real adamw_eps = (real)frame->group[13];
+    const real param_factor_2 = !FLAG_condition ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real even_divisor_room[ROOM];
+    if (FLAG_condition) spread_columns(even_divisor_room, ARRAY(BUFFER_even_divisor), job);
+    _Alignas(64) real param_factor_room[ROOM];
+    const real *param_factor_at = FLAG_condition ? spread_matrices(param_factor_room, ARRAY(BUFFER_param_factor_2), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const real *even_divisor_at = columns_of(even_divisor_room, ARRAY(BUFFER_even_divisor), job, tile);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real even_divisor = 0;
+                real param_factor = 0;
+                real momentum_buffer = 0;
+                real exp_avg = 0;
+                real exp_avg_sq = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                real denom = 0;
+                if (FLAG_condition) {
+                    even_divisor = even_divisor_at[i];
+                    param_factor = param_factor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
+                } else {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                if (FLAG_condition) {
+                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    even = direction / even_divisor;
+                    param = param - lr * (even * param_factor);
+                } else {
+                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_adamw_beta2);
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
+                }
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                if (FLAG_condition) {
+                    momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
+                } else {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+                }
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, FLAG_condition || (FLAG_condition && FLAG_update_scale_is_match_rms) || (FLAG_condition && !FLAG_update_scale_is_match_rms) || !FLAG_condition, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+    {2, COLUMN, FLAG_condition || (FLAG_condition && !FLAG_update_scale_is_match_rms), each_column},
+    {3, ELEMENT, FLAG_condition, each_element_2},
+    {4, MATRIX, FLAG_condition, each_matrix},
+    {5, COLUMN, FLAG_condition, each_column_2},
+    {6, MATRIX, FLAG_condition, each_matrix_2},
+    {7, ELEMENT, true, each_element_3},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_columns] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_length] = {TENSOR, KEPT, 0, FLAG_condition && FLAG_update_scale_is_match_rms},
+    [BUFFER_ratio] = {TENSOR, KEPT, 0, FLAG_condition && !FLAG_update_scale_is_match_rms},
+    [BUFFER_denom_divisor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_param_factor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_row_sum_square_direction] = {COLUMN, SUM, 1, FLAG_condition},
+    [BUFFER_even_divisor] = {COLUMN, KEPT, 2, FLAG_condition},
+    [BUFFER_length_column_sum] = {MATRIX, SUM, 2, FLAG_condition && !FLAG_update_scale_is_match_rms},
+    [BUFFER_row_sum_square_even] = {COLUMN, SUM, 3, FLAG_condition},
+    [BUFFER_length_2] = {MATRIX, KEPT, 4, FLAG_condition},
+    [BUFFER_param_column_sum] = {MATRIX, SUM, 5, FLAG_condition},
+    [BUFFER_param_factor_2] = {MATRIX, KEPT, 6, FLAG_condition},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for a batch of small matrices. */
+#if VARIANT == 2 && PART == 1 && BATCHED && ROWS * COLUMNS != 1
+
+enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_second_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_columns,
+    BUFFER_length,
+    BUFFER_ratio,
+    BUFFER_denom_divisor,
+    BUFFER_param_factor,
+    BUFFER_row_sum_square_direction,
+    BUFFER_even_divisor,
+    BUFFER_length_column_sum,
+    BUFFER_row_sum_square_even,
+    BUFFER_length_2,
+    BUFFER_param_column_sum,
+    BUFFER_param_factor_2,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 8, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_minus_2 = frame->group[2];
+    const double shape_minus_1 = frame->group[3];
+    const double columns = frame->group[6];
+    const double adamw_beta2 = frame->group[12];
+    const double lr = frame->group[9];
+    const double adamw_beta1 = frame->group[14];
+    double new_rows = 0;
+    double new_columns = 0;
+    double rows = 0;
+    double columns_2 = 0;
+    double columns_3 = 0;
+    double length = 0;
+    double ratio = 0;
+    double step = 0;
+    double denom_divisor = 0;
+    double param_factor = 0;
+    if (FLAG_condition) {
+        new_rows = shape_minus_2;
+        new_columns = shape_minus_1;
+        rows = new_rows;
+        columns_2 = new_columns;
+        columns_3 = columns;
+        SCALARS(BUFFER_columns)[0] = columns_3;
+        if (FLAG_update_scale_is_match_rms) {
+            length = 0.2 * op64_sqrt(rows * columns_2);
+            SCALARS(BUFFER_length)[0] = length;
+        } else {
+            if (FLAG_use_adjusted_lr) {
+                ratio = 0.2 * op64_sqrt(op64_max(rows, columns_2));
+            } else {
+                ratio = op64_sqrt(op64_max(1.0, rows / columns_2));
+            }
+            SCALARS(BUFFER_ratio)[0] = ratio;
+        }
+    } else {
+        step = *frame->entry->step;
+        denom_divisor = op64_sqrt(1.0 - op64_pow(adamw_beta2, step));
+        SCALARS(BUFFER_denom_divisor)[0] = denom_divisor;
+        param_factor = lr / (1.0 - op64_pow(adamw_beta1, step));
+        SCALARS(BUFFER_param_factor)[0] = param_factor;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_direction = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real output_1 = 0;
+                real direction = 0;
+                if (FLAG_condition) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
+                }
+            }
+        }
+        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+    }
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
+    const real one_minus_beta2 = (real)frame->group[7];
+    const real eps = (real)frame->group[8];
+    _Alignas(64) real length_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ROW, tile);
+        const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
+        real *second_momentum_buffer_at = SLOT_AT(real, SLOT_second_momentum_buffer, position);
+        real *even_divisor_at = ARRAY(BUFFER_even_divisor) + tile.start;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_second_momentum_buffer, sizeof(real), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real row_sum_square_direction = 0;
+                real second_momentum_buffer = 0;
+                real even_divisor = 0;
+                if (FLAG_condition) {
+                    row_sum_square_direction = row_sum_square_direction_at[i];
+                    second_momentum_buffer = second_momentum_buffer_at[i];
+                    second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
+                    even_divisor = op_sqrt(second_momentum_buffer) + eps;
+                    even_divisor_at[i] = even_divisor;
+                    if (!FLAG_update_scale_is_match_rms) {
+                        length_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
+                    }
+                    second_momentum_buffer_at[i] = second_momentum_buffer;
+                }
+            }
+        }
+        if (FLAG_condition && !FLAG_update_scale_is_match_rms) reduce_rows(SUM, ARRAY(BUFFER_length_column_sum), length_column_sum_terms, job, tile);
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    _Alignas(64) real even_divisor_room[ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_even_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const real *even_divisor_at = FLAG_condition ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), ELEMENT, tile) : NULL;
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_even = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_even)
+            for (int i = from; i < to; i++) {
+                real even_divisor = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                if (FLAG_condition) {
+                    even_divisor = even_divisor_at[WIDE ? 0 : i];
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    even = direction / even_divisor;
+                    if (WIDE) row_sum_square_even += op_square(even); else row_sum_square_even_terms[i] = op_square(even);
+                }
+            }
+        }
+        if (FLAG_condition) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_even), row_sum_square_even_terms, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real ratio = FLAG_condition && !FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_ratio)[0] : 0;
+    const real length = FLAG_condition && FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length)[0] : 0;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *length_column_sum_at = ARRAY(BUFFER_length_column_sum) + tile.start;
+        real *length_2_at = ARRAY(BUFFER_length_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real length_2 = 0;
+            real length_column_sum = 0;
+            if (FLAG_condition) {
+                if (FLAG_update_scale_is_match_rms) {
+                    length_2 = length;
+                } else {
+                    length_column_sum = length_column_sum_at[i];
+                    length_2 = ratio * op_sqrt(length_column_sum);
+                }
+                length_2_at[i] = length_2;
+            }
+        }
+    }
+}
+
+static void each_row_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real param_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_even_at = ARRAY(BUFFER_row_sum_square_even) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_even = 0;
+            if (FLAG_condition) {
+                row_sum_square_even = row_sum_square_even_at[i];
+                param_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_even));
+            }
+        }
+        if (FLAG_condition) reduce_rows(SUM, ARRAY(BUFFER_param_column_sum), param_column_sum_terms, job, tile);
+    }
+}
+
+static void each_matrix_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real eps = (real)frame->group[8];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *length_at = ARRAY(BUFFER_length_2) + tile.start;
+        const real *param_column_sum_at = ARRAY(BUFFER_param_column_sum) + tile.start;
+        real *param_factor_at = ARRAY(BUFFER_param_factor_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real length = 0;
+            real param_column_sum = 0;
+            real param_factor = 0;
+            if (FLAG_condition) {
+                length = length_at[i];
+                param_column_sum = param_column_sum_at[i];
+                param_factor = length / (op_sqrt(param_column_sum) + eps);
+                param_factor_at[i] = param_factor;
+            }
+        }
+    }
+}
+
+static void each_element_3(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_momentum = (real)frame->group[4];
+    const real lr = (real)frame->group[9];
+    const real one_minus_adamw_beta1 = (real)frame->group[10];
+    const real one_minus_adamw_beta2 = (real)frame->group[11];
+    const real denom_divisor = !FLAG_condition ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
+    const real adamw_eps = (real)frame->group[13];
+    const real param_factor_2 = !FLAG_condition ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real even_divisor_room[ROOM];
+    _Alignas(64) real param_factor_room[ROOM];
+    const real *param_factor_at = FLAG_condition ? spread_matrices(param_factor_room, ARRAY(BUFFER_param_factor_2), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const real *even_divisor_at = FLAG_condition ? spread_rows(even_divisor_room, ARRAY(BUFFER_even_divisor), ELEMENT, tile) : NULL;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_momentum_buffer, sizeof(STORED(FORMAT_momentum_buffer)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real even_divisor = 0;
+                real param_factor = 0;
+                real momentum_buffer = 0;
+                real exp_avg = 0;
+                real exp_avg_sq = 0;
+                real output_1 = 0;
+                real direction = 0;
+                real even = 0;
+                real denom = 0;
+                if (FLAG_condition) {
+                    even_divisor = even_divisor_at[WIDE ? 0 : i];
+                    param_factor = param_factor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                if (FLAG_condition) {
+                    momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
+                } else {
+                    exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                    exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                if (FLAG_condition) {
+                    momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction = output_1;
+                    even = direction / even_divisor;
+                    param = param - lr * (even * param_factor);
+                } else {
+                    exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                    exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_adamw_beta2);
+                    denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                    param = param - param_factor_2 * exp_avg / denom;
+                }
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                if (FLAG_condition) {
+                    momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
+                } else {
+                    exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                    exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+                }
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, FLAG_condition || (FLAG_condition && FLAG_update_scale_is_match_rms) || (FLAG_condition && !FLAG_update_scale_is_match_rms) || !FLAG_condition, each_tensor},
+    {1, ELEMENT, FLAG_condition, each_element},
+    {1, ROW, FLAG_condition || (FLAG_condition && !FLAG_update_scale_is_match_rms), each_row},
+    {1, ELEMENT, FLAG_condition, each_element_2},
+    {1, MATRIX, FLAG_condition, each_matrix},
+    {1, ROW, FLAG_condition, each_row_2},
+    {1, MATRIX, FLAG_condition, each_matrix_2},
+    {1, ELEMENT, true, each_element_3},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_columns] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_length] = {TENSOR, KEPT, 0, FLAG_condition && FLAG_update_scale_is_match_rms},
+    [BUFFER_ratio] = {TENSOR, KEPT, 0, FLAG_condition && !FLAG_update_scale_is_match_rms},
+    [BUFFER_denom_divisor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_param_factor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_row_sum_square_direction] = {ROW, SUM, 1, FLAG_condition},
+    [BUFFER_even_divisor] = {ROW, KEPT, 2, FLAG_condition},
+    [BUFFER_length_column_sum] = {MATRIX, SUM, 2, FLAG_condition && !FLAG_update_scale_is_match_rms},
+    [BUFFER_row_sum_square_even] = {ROW, SUM, 3, FLAG_condition},
+    [BUFFER_length_2] = {MATRIX, KEPT, 4, FLAG_condition},
+    [BUFFER_param_column_sum] = {MATRIX, SUM, 5, FLAG_condition},
+    [BUFFER_param_factor_2] = {MATRIX, KEPT, 6, FLAG_condition},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for a batch of 1 by 1 matrices. */
+#if VARIANT == 2 && PART == 1 && ROWS * COLUMNS == 1
+
+enum { SLOT_param, SLOT_grad, SLOT_momentum_buffer, SLOT_second_momentum_buffer, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_columns,
+    BUFFER_length,
+    BUFFER_ratio,
+    BUFFER_denom_divisor,
+    BUFFER_param_factor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_momentum_buffer FORMAT_2
+#define FORMAT_exp_avg FORMAT_4
+#define FORMAT_exp_avg_sq FORMAT_5
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_output_1 FORMAT_7
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_minus_2 = frame->group[2];
+    const double shape_minus_1 = frame->group[3];
+    const double columns = frame->group[6];
+    const double adamw_beta2 = frame->group[12];
+    const double lr = frame->group[9];
+    const double adamw_beta1 = frame->group[14];
+    double new_rows = 0;
+    double new_columns = 0;
+    double rows = 0;
+    double columns_2 = 0;
+    double columns_3 = 0;
+    double length = 0;
+    double ratio = 0;
+    double step = 0;
+    double denom_divisor = 0;
+    double param_factor = 0;
+    if (FLAG_condition) {
+        new_rows = shape_minus_2;
+        new_columns = shape_minus_1;
+        rows = new_rows;
+        columns_2 = new_columns;
+        columns_3 = columns;
+        SCALARS(BUFFER_columns)[0] = columns_3;
+        if (FLAG_update_scale_is_match_rms) {
+            length = 0.2 * op64_sqrt(rows * columns_2);
+            SCALARS(BUFFER_length)[0] = length;
+        } else {
+            if (FLAG_use_adjusted_lr) {
+                ratio = 0.2 * op64_sqrt(op64_max(rows, columns_2));
+            } else {
+                ratio = op64_sqrt(op64_max(1.0, rows / columns_2));
+            }
+            SCALARS(BUFFER_ratio)[0] = ratio;
+        }
+    } else {
+        step = *frame->entry->step;
+        denom_divisor = op64_sqrt(1.0 - op64_pow(adamw_beta2, step));
+        SCALARS(BUFFER_denom_divisor)[0] = denom_divisor;
+        param_factor = lr / (1.0 - op64_pow(adamw_beta1, step));
+        SCALARS(BUFFER_param_factor)[0] = param_factor;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real columns = FLAG_condition ? (real)SCALARS(BUFFER_columns)[0] : 0;
+    const real one_minus_beta2 = (real)frame->group[7];
+    const real eps = (real)frame->group[8];
+    const real ratio = FLAG_condition && !FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_ratio)[0] : 0;
+    const real length = FLAG_condition && FLAG_update_scale_is_match_rms ? (real)SCALARS(BUFFER_length)[0] : 0;
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[1];
+    const real one_minus_momentum = (real)frame->group[4];
+    const real lr = (real)frame->group[9];
+    const real one_minus_adamw_beta1 = (real)frame->group[10];
+    const real one_minus_adamw_beta2 = (real)frame->group[11];
+    const real denom_divisor = !FLAG_condition ? (real)SCALARS(BUFFER_denom_divisor)[0] : 0;
+    const real adamw_eps = (real)frame->group[13];
+    const real param_factor_2 = !FLAG_condition ? (real)SCALARS(BUFFER_param_factor)[0] : 0;
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_momentum_buffer) momentum_buffer_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real *second_momentum_buffer_at = SLOT_AT(real, SLOT_second_momentum_buffer, position);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_momentum_buffer) *momentum_buffer_at = open_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN)
+        for (int i = 0; i < tile.size; i++) {
+            const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+            keyed += GOLDEN;
+            if (STOCHASTIC_CODES) words[i] = word;
+            real output_1 = 0;
+            real direction = 0;
+            real row_sum_square_direction = 0;
+            real second_momentum_buffer = 0;
+            real even_divisor = 0;
+            real length_column_sum = 0;
+            real even = 0;
+            real row_sum_square_even = 0;
+            real length_2 = 0;
+            real param_column_sum = 0;
+            real param_factor = 0;
+            real momentum_buffer = 0;
+            real exp_avg = 0;
+            real exp_avg_sq = 0;
+            real denom = 0;
+            if (FLAG_condition) {
+                output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                direction = output_1;
+                row_sum_square_direction = op_square(direction);
+                second_momentum_buffer = second_momentum_buffer_at[i];
+                second_momentum_buffer = op_lerp(second_momentum_buffer, row_sum_square_direction / columns, one_minus_beta2);
+                even_divisor = op_sqrt(second_momentum_buffer) + eps;
+                if (!FLAG_update_scale_is_match_rms) {
+                    length_column_sum = op_square(op_sqrt(row_sum_square_direction));
+                }
+                even = direction / even_divisor;
+                row_sum_square_even = op_square(even);
+                if (FLAG_update_scale_is_match_rms) {
+                    length_2 = length;
+                } else {
+                    length_2 = ratio * op_sqrt(length_column_sum);
+                }
+                param_column_sum = op_square(op_sqrt(row_sum_square_even));
+                param_factor = length_2 / (op_sqrt(param_column_sum) + eps);
+            }
+            real param = LOAD(FORMAT_param, param_at[i]);
+            real grad = LOAD(FORMAT_grad, grad_at[i]);
+            if (FLAG_is_scaled) {
+                grad = grad * unscale;
+            }
+            if (FLAG_maximize) {
+                grad = -grad;
+            }
+            if (FLAG_condition) {
+                momentum_buffer = LOAD(FORMAT_momentum_buffer, momentum_buffer_at[i]);
+            } else {
+                exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+            }
+            if (FLAG_has_weight_decay) {
+                param = param * one_minus_lr_times_weight_decay;
+            }
+            if (FLAG_condition) {
+                momentum_buffer = op_lerp(momentum_buffer, grad, one_minus_momentum);
+                param = param - lr * (even * param_factor);
+                second_momentum_buffer_at[i] = second_momentum_buffer;
+            } else {
+                exp_avg = op_lerp(exp_avg, grad, one_minus_adamw_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_adamw_beta2);
+                denom = op_sqrt(exp_avg_sq) / denom_divisor + adamw_eps;
+                param = param - param_factor_2 * exp_avg / denom;
+            }
+            param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+            if (FLAG_condition) {
+                momentum_buffer_at[i] = STORE(FORMAT_momentum_buffer, momentum_buffer, NOISE(word, SLOT_momentum_buffer));
+            } else {
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(momentum_buffer_room, sizeof *momentum_buffer_room, frame, SLOT_momentum_buffer, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, FLAG_condition || (FLAG_condition && FLAG_update_scale_is_match_rms) || (FLAG_condition && !FLAG_update_scale_is_match_rms) || !FLAG_condition, each_tensor},
+    {1, ELEMENT, true, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_columns] = {TENSOR, KEPT, 0, FLAG_condition},
+    [BUFFER_length] = {TENSOR, KEPT, 0, FLAG_condition && FLAG_update_scale_is_match_rms},
+    [BUFFER_ratio] = {TENSOR, KEPT, 0, FLAG_condition && !FLAG_update_scale_is_match_rms},
+    [BUFFER_denom_divisor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFER_param_factor] = {TENSOR, KEPT, 0, !FLAG_condition},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif

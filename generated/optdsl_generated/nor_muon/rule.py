@@ -185,6 +185,96 @@ def matrix_group(options: model.Options) -> MatrixGroup:
     )
 
 
+def _divides_by_zero_5(options: model.Options) -> Any:
+    condition = options["algorithm"] == "muon" and options["use_muon"]
+    matters = not condition
+    matters_2 = matters & (1.0 - ops.power(options["adamw_beta1"], options["step"]) == 0.0)
+    return matters_2
+
+
+def _divides_by_zero_6(options: model.Options) -> Any:
+    condition = options["algorithm"] == "muon" and options["use_muon"]
+    matters = not condition
+    matters_2 = matters & (ops.sqrt(1.0 - ops.power(options["adamw_beta2"], options["step"])) == 0.0)
+    return matters_2
+
+
+class MatrixViewedGroup(NamedTuple):
+    """What depends on the options alone. Under capture or autograd, these may be 0-d tensors."""
+
+    is_scaled: bool
+    maximize: bool
+    condition: bool
+    has_weight_decay: bool
+    nesterov: bool
+    update_scale_is_match_rms: bool
+    use_adjusted_lr: bool
+    unscale: float
+    one_minus_lr_times_weight_decay: float
+    shape_minus_2: float
+    shape_minus_1: float
+    one_minus_momentum: float
+    momentum: float
+    columns: float
+    one_minus_beta2: float
+    eps: float
+    lr: float
+    one_minus_adamw_beta1: float
+    one_minus_adamw_beta2: float
+    adamw_beta2: float
+    adamw_eps: float
+    adamw_beta1: float
+
+
+def matrix_viewed_group(options: model.Options) -> MatrixViewedGroup:
+    is_scaled = options["<grad_scale>"] is not None
+    unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
+    maximize = options["maximize"]
+    condition = options["algorithm"] == "muon" and options["use_muon"]
+    has_weight_decay = options["weight_decay"] != 0.0
+    one_minus_lr_times_weight_decay = 1.0 - options["lr"] * options["weight_decay"]
+    shape_minus_2 = ops.size_of(options["<shape>"], -2)
+    shape_minus_1 = ops.size_of(options["<shape>"], -1)
+    one_minus_momentum = 1.0 - options["momentum"]
+    nesterov = options["nesterov"]
+    momentum = options["momentum"]
+    columns = ops.size_of(options["<shape>"], "columns")
+    one_minus_beta2 = 1.0 - options["beta2"]
+    eps = options["eps"]
+    update_scale_is_match_rms = options["update_scale"] == "match_rms"
+    use_adjusted_lr = options["use_adjusted_lr"]
+    lr = options["lr"]
+    one_minus_adamw_beta1 = 1.0 - options["adamw_beta1"]
+    one_minus_adamw_beta2 = 1.0 - options["adamw_beta2"]
+    adamw_beta2 = options["adamw_beta2"]
+    adamw_eps = options["adamw_eps"]
+    adamw_beta1 = options["adamw_beta1"]
+    return MatrixViewedGroup(
+        is_scaled,
+        maximize,
+        condition,
+        has_weight_decay,
+        nesterov,
+        update_scale_is_match_rms,
+        use_adjusted_lr,
+        unscale,
+        one_minus_lr_times_weight_decay,
+        shape_minus_2,
+        shape_minus_1,
+        one_minus_momentum,
+        momentum,
+        columns,
+        one_minus_beta2,
+        eps,
+        lr,
+        one_minus_adamw_beta1,
+        one_minus_adamw_beta2,
+        adamw_beta2,
+        adamw_eps,
+        adamw_beta1,
+    )
+
+
 RULE = model.Rule(
     name="NorMuon",
     package=str(__package__),
@@ -334,6 +424,107 @@ RULE = model.Rule(
                 outputs={"<output 1>": (("condition", True),)},
                 writes=("second_momentum_buffer",),
                 guard=(("condition", True),),
+            ),
+            viewed=model.Variant(
+                name="matrix_viewed",
+                ranks=(2,),
+                and_above=True,
+                states=(
+                    model.State(
+                        "momentum_buffer",
+                        "element",
+                        guard=(("condition", True),),
+                        guard_fields=("algorithm", "use_muon"),
+                    ),
+                    model.State(
+                        "second_momentum_buffer",
+                        "row",
+                        follows_views=True,
+                        guard=(("condition", True),),
+                        guard_fields=("algorithm", "use_muon"),
+                    ),
+                    model.State(
+                        "exp_avg", "element", guard=(("condition", False),), guard_fields=("algorithm", "use_muon")
+                    ),
+                    model.State(
+                        "exp_avg_sq",
+                        "element",
+                        holds_squares=True,
+                        guard=(("condition", False),),
+                        guard_fields=("algorithm", "use_muon"),
+                    ),
+                ),
+                group_values=matrix_viewed_group,
+                flags=(
+                    "is_scaled",
+                    "maximize",
+                    "condition",
+                    "has_weight_decay",
+                    "nesterov",
+                    "update_scale_is_match_rms",
+                    "use_adjusted_lr",
+                ),
+                number_count=15,
+                last=model.Part(
+                    "matrix_viewed",
+                    writes=("param", "momentum_buffer", "second_momentum_buffer", "exp_avg", "exp_avg_sq"),
+                    has_axes=True,
+                    frame="views",
+                    rounds=(
+                        model.Round(
+                            loops=2,
+                            reductions=(
+                                model.Reduction(
+                                    "row_sum_square_direction", "sum", "row", ("columns",), guard=(("condition", True),)
+                                ),
+                            ),
+                        ),
+                        model.Round(
+                            loops=2,
+                            reductions=(
+                                model.Reduction(
+                                    "length_column_sum",
+                                    "sum",
+                                    "matrix",
+                                    ("rows",),
+                                    guard=(("condition", True), ("update_scale_is_match_rms", False)),
+                                ),
+                                model.Reduction(
+                                    "row_sum_square_even", "sum", "row", ("columns",), guard=(("condition", True),)
+                                ),
+                            ),
+                        ),
+                        model.Round(
+                            loops=2,
+                            reductions=(
+                                model.Reduction(
+                                    "param_column_sum", "sum", "matrix", ("rows",), guard=(("condition", True),)
+                                ),
+                            ),
+                        ),
+                        model.Round(loops=2, phases=1),
+                    ),
+                ),
+                divisors=(
+                    model.Divisor(("adamw_beta1",), _divides_by_zero_5, ("algorithm", "use_muon", "adamw_beta1")),
+                    model.Divisor(("adamw_beta2",), _divides_by_zero_6, ("algorithm", "use_muon", "adamw_beta2")),
+                ),
+                reads_step=True,
+                looks_beyond=((("condition", True),), (("condition", True), ("update_scale_is_match_rms", False))),
+                reads_shape=True,
+                stage=model.MatrixStage(
+                    before=model.Part(
+                        "matrix_viewed_before",
+                        writes=("<input 1>",),
+                        advances=False,
+                        has_axes=True,
+                        frame="views",
+                        rounds=(model.Round(loops=2, phases=1),),
+                    ),
+                    inputs={"<input 1>": (("condition", True),)},
+                    outputs={"<output 1>": (("condition", True),)},
+                    guard=(("condition", True),),
+                ),
             ),
         ),
     ),

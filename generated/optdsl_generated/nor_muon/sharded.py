@@ -14,7 +14,7 @@ from torch import Tensor
 from optdsl.runtime import each, ops
 from optdsl.runtime.backends.torch.common import Shards, Stores
 
-from .rule import MatrixGroup
+from .rule import MatrixGroup, MatrixViewedGroup
 
 
 def matrix_before_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
@@ -73,6 +73,144 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
     return {
         "param": each.apply(torch.clone, param),
+        "momentum_buffer": momentum_buffer if group.condition else None,
+        "exp_avg": exp_avg if not group.condition else None,
+        "exp_avg_sq": exp_avg_sq if not group.condition else None,
+    }
+
+
+def matrix_viewed_before_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    grad = shards.load("grad")
+    momentum_buffer = shards.load("momentum_buffer")
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.condition:
+        momentum_buffer_2 = torch._foreach_lerp(
+            momentum_buffer, grad, each.operands(group.one_minus_momentum, momentum_buffer)
+        )
+        if group.nesterov:
+            direction = torch._foreach_lerp(grad, momentum_buffer_2, each.operands(group.momentum, grad))
+        else:
+            direction = momentum_buffer_2
+    return {"<input 1>": direction if group.condition else None}
+
+
+def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    output_1 = shards.load("<output 1>")
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        columns_2 = group.columns
+        if group.update_scale_is_match_rms:
+            length = 0.2 * ops.sqrt(rows * columns)
+        else:
+            if group.use_adjusted_lr:
+                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+            else:
+                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+        direction = output_1
+        row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
+    else:
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+    shards.kept["columns"] = columns_2 if group.condition else None
+    shards.kept["length"] = length if group.condition and group.update_scale_is_match_rms else None
+    shards.kept["ratio"] = ratio if group.condition and not group.update_scale_is_match_rms else None
+    shards.kept["denom_divisor"] = denom_divisor if not group.condition else None
+    shards.kept["param_factor"] = param_factor if not group.condition else None
+    shards.kept["row_sum_square_direction"] = row_sum_square_direction if group.condition else None
+    return {}
+
+
+def matrix_viewed_round_1(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    second_momentum_buffer = shards.load("second_momentum_buffer")
+    output_1 = shards.load("<output 1>")
+    row_sum_square_direction = shards.kept["row_sum_square_direction"]
+    columns = shards.kept["columns"]
+    if group.condition:
+        scratch = torch._foreach_div(row_sum_square_direction, each.operands(columns, row_sum_square_direction))
+        torch._foreach_lerp_(
+            second_momentum_buffer, scratch, each.operands(group.one_minus_beta2, second_momentum_buffer)
+        )
+        even_divisor = torch._foreach_sqrt(second_momentum_buffer)
+        torch._foreach_add_(even_divisor, each.operands(group.eps, even_divisor))
+        if not group.update_scale_is_match_rms:
+            scratch = torch._foreach_sqrt(row_sum_square_direction)
+            length_column_sum = each.sum_of_squares(scratch, axis=-2)
+        direction = output_1
+        even = torch._foreach_div(direction, even_divisor)
+        row_sum_square_even = each.sum_of_squares(even, axis=-1)
+    shards.kept["even_divisor"] = even_divisor if group.condition else None
+    shards.kept["length_column_sum"] = (
+        length_column_sum if group.condition and not group.update_scale_is_match_rms else None
+    )
+    shards.kept["row_sum_square_even"] = row_sum_square_even if group.condition else None
+    return {"second_momentum_buffer": second_momentum_buffer if group.condition else None}
+
+
+def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    like = shards.like
+    ratio = shards.kept["ratio"]
+    length_column_sum = shards.kept["length_column_sum"]
+    length = shards.kept["length"]
+    row_sum_square_even = shards.kept["row_sum_square_even"]
+    if group.condition:
+        if group.update_scale_is_match_rms:
+            length = each.apply(ops.spread, each.tensors(length, like), like, level="matrix")
+        else:
+            length = torch._foreach_sqrt(length_column_sum)
+            torch._foreach_mul_(length, each.operands(ratio, length))
+        scratch = torch._foreach_sqrt(row_sum_square_even)
+        param_column_sum = each.sum_of_squares(scratch, axis=-2)
+    shards.kept["length_2"] = length if group.condition else None
+    shards.kept["param_column_sum"] = param_column_sum if group.condition else None
+    return {}
+
+
+def matrix_viewed_round_3(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    param = shards.load("param")
+    grad = shards.load("grad")
+    momentum_buffer = shards.load("momentum_buffer")
+    exp_avg = shards.load("exp_avg")
+    exp_avg_sq = shards.load("exp_avg_sq")
+    output_1 = shards.load("<output 1>")
+    length = shards.kept["length_2"]
+    param_column_sum = shards.kept["param_column_sum"]
+    even_divisor = shards.kept["even_divisor"]
+    denom_divisor = shards.kept["denom_divisor"]
+    param_factor = shards.kept["param_factor"]
+    if group.condition:
+        scratch = torch._foreach_sqrt(param_column_sum)
+        torch._foreach_add_(scratch, each.operands(group.eps, scratch))
+        param_factor = torch._foreach_div(length, scratch)
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
+    if group.condition:
+        torch._foreach_lerp_(momentum_buffer, grad, each.operands(group.one_minus_momentum, momentum_buffer))
+        direction = output_1
+        even = torch._foreach_div(direction, even_divisor)
+        torch._foreach_mul_(even, param_factor)
+        torch._foreach_mul_(even, each.operands(group.lr, even))
+        torch._foreach_sub_(param, even)
+    else:
+        torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_adamw_beta1, exp_avg))
+        scratch = torch._foreach_mul(grad, grad)
+        torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_adamw_beta2, exp_avg_sq))
+        denom = torch._foreach_sqrt(exp_avg_sq)
+        torch._foreach_div_(denom, each.operands(denom_divisor, denom))
+        torch._foreach_add_(denom, each.operands(group.adamw_eps, denom))
+        scratch = torch._foreach_mul(exp_avg, each.operands(param_factor, exp_avg))
+        torch._foreach_addcdiv_(param, scratch, denom, value=-1.0)
+    return {
+        "param": param,
         "momentum_buffer": momentum_buffer if group.condition else None,
         "exp_avg": exp_avg if not group.condition else None,
         "exp_avg_sq": exp_avg_sq if not group.condition else None,

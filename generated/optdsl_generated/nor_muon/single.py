@@ -13,7 +13,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -103,6 +103,95 @@ def update_matrix(
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
         param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
     return (param.clone(), momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    momentum_buffer: Tensor | None,
+    second_momentum_buffer: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.condition:
+        momentum_buffer_2 = momentum_buffer.lerp(grad, ops.fit(group.one_minus_momentum, like))
+        if group.nesterov:
+            direction = grad.lerp(momentum_buffer_2, ops.fit(group.momentum, like))
+        else:
+            direction = momentum_buffer_2
+    return (
+        param,
+        momentum_buffer,
+        second_momentum_buffer,
+        exp_avg,
+        exp_avg_sq,
+        direction if group.condition else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    momentum_buffer: Tensor | None,
+    second_momentum_buffer: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.has_weight_decay:
+        param.mul_(group.one_minus_lr_times_weight_decay)
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        momentum_buffer.lerp_(grad, ops.fit(group.one_minus_momentum, like))
+        direction = output_1
+        row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
+        columns_2 = group.columns
+        second_momentum_buffer.lerp_(row_sum_square_direction.div(columns_2), ops.fit(group.one_minus_beta2, like))
+        even_divisor = second_momentum_buffer.sqrt().add_(group.eps)
+        even = direction.div(even_divisor)
+        if group.update_scale_is_match_rms:
+            length = 0.2 * ops.sqrt(rows * columns)
+            length = ops.spread(length, like, "matrix")
+        else:
+            if group.use_adjusted_lr:
+                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+            else:
+                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            length_column_sum = ops.sum_of_squares(row_sum_square_direction.sqrt_(), axis=-2)
+            length = length_column_sum.sqrt_().mul_(ratio)
+        row_sum_square_even = ops.sum_of_squares(even, axis=-1)
+        param_column_sum = ops.sum_of_squares(row_sum_square_even.sqrt_(), axis=-2)
+        param_factor = length.div_(param_column_sum.sqrt_().add_(group.eps))
+        param.addcmul_(even, param_factor, value=ops.fit(-group.lr, like))
+    else:
+        exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
+        exp_avg_sq.lerp_(grad.square(), ops.fit(group.one_minus_adamw_beta2, like))
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        param.addcdiv_(exp_avg, denom, value=ops.fit(-param_factor, like))
+    return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)
 
 
 def update_vector_capturable(
@@ -195,3 +284,94 @@ def update_matrix_capturable(
         param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
         param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
     return (param.clone(), momentum_buffer, exp_avg, exp_avg_sq, input_1, input_2, output_1)
+
+
+def update_matrix_viewed_before_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    momentum_buffer: Tensor | None,
+    second_momentum_buffer: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.condition:
+        momentum_buffer_2 = momentum_buffer.lerp(grad, ops.fit(group.one_minus_momentum, like))
+        if group.nesterov:
+            direction = grad.lerp(momentum_buffer_2, ops.fit(group.momentum, like))
+        else:
+            direction = momentum_buffer_2
+    return (
+        param,
+        momentum_buffer,
+        second_momentum_buffer,
+        exp_avg,
+        exp_avg_sq,
+        direction if group.condition else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    momentum_buffer: Tensor | None,
+    second_momentum_buffer: Tensor | None,
+    exp_avg: Tensor | None,
+    exp_avg_sq: Tensor | None,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.has_weight_decay:
+        param.mul_(group.one_minus_lr_times_weight_decay)
+    if group.condition:
+        new_rows = group.shape_minus_2
+        new_columns = group.shape_minus_1
+        rows = new_rows
+        columns = new_columns
+        momentum_buffer.lerp_(grad, ops.fit(group.one_minus_momentum, like))
+        direction = output_1
+        row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
+        columns_2 = group.columns
+        second_momentum_buffer.lerp_(row_sum_square_direction.div(columns_2), ops.fit(group.one_minus_beta2, like))
+        even_divisor = second_momentum_buffer.sqrt().add_(group.eps)
+        even = direction.div(even_divisor)
+        if group.update_scale_is_match_rms:
+            length = 0.2 * ops.sqrt(rows * columns)
+            length = ops.spread(length, like, "matrix")
+        else:
+            if group.use_adjusted_lr:
+                ratio = 0.2 * ops.sqrt(ops.maximum(rows, columns))
+            else:
+                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+            length_column_sum = ops.sum_of_squares(row_sum_square_direction.sqrt_(), axis=-2)
+            length = length_column_sum.sqrt_().mul_(ratio)
+        row_sum_square_even = ops.sum_of_squares(even, axis=-1)
+        param_column_sum = ops.sum_of_squares(row_sum_square_even.sqrt_(), axis=-2)
+        param_factor = length.div_(param_column_sum.sqrt_().add_(group.eps))
+        param.sub_(even.mul_(param_factor).mul_(group.lr))
+    else:
+        exp_avg.lerp_(grad, ops.fit(group.one_minus_adamw_beta1, like))
+        exp_avg_sq.lerp_(grad.square(), ops.fit(group.one_minus_adamw_beta2, like))
+        denom_divisor = ops.sqrt(1.0 - ops.power(group.adamw_beta2, step))
+        denom = exp_avg_sq.sqrt().div_(denom_divisor).add_(group.adamw_eps)
+        param_factor = ops.div(group.lr, 1.0 - ops.power(group.adamw_beta1, step))
+        param.addcdiv_(exp_avg.mul(param_factor), denom, value=-1.0)
+    return (param, momentum_buffer, second_momentum_buffer, exp_avg, exp_avg_sq, input_1, output_1)

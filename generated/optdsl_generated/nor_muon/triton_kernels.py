@@ -12,7 +12,7 @@ addresses of the parameter, the gradient, each state, and the buffers that `PART
 import triton
 import triton.language as tl
 
-from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
 from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
@@ -243,6 +243,896 @@ def matrix_element_0(
             memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
 
 
+@triton.jit
+def matrix_viewed_before_tensor_0(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.next_step(entry)
+
+
+@triton.jit
+def matrix_viewed_before_element_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONDITION: tl.constexpr,
+    NESTEROV: tl.constexpr,
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
+    input_1__slot = memory.elements(entry, 6, config)
+    seed = rounding.seed_of(entry, 1)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_momentum = memory.number(numbers, entry, 4, config.work)
+    momentum = memory.number(numbers, entry, 5, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        if CONDITION:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
+            momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
+            if NESTEROV:
+                direction = ops.lerp(grad, momentum_buffer, momentum)
+            else:
+                direction = momentum_buffer
+        tl.debug_barrier()
+        if CONDITION:
+            memory.store_elements(input_1__slot, at_param, direction, words, 6, config)
+
+
+@triton.jit
+def matrix_viewed_before_small_tensor_0(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.next_step(entry)
+
+
+@triton.jit
+def matrix_viewed_before_small_matrices_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONDITION: tl.constexpr,
+    NESTEROV: tl.constexpr,
+):
+    """For a few whole matrices at a time, in phase 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
+    input_1__slot = memory.elements(entry, 6, config)
+    seed = rounding.seed_of(entry, 1)
+    at_element = tiles.at_element(tile, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_index = tiles.mapped(table, entry, 2, at_element, config)
+
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_momentum = memory.number(numbers, entry, 4, config.work)
+    momentum = memory.number(numbers, entry, 5, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    words = rounding.words(seed, 1, at_index, stored_grad, config)
+    grad = stored_grad
+    if IS_SCALED:
+        grad = grad * unscale
+    if MAXIMIZE:
+        grad = ops.neg(grad)
+    if CONDITION:
+        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
+        momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
+        if NESTEROV:
+            direction = ops.lerp(grad, momentum_buffer, momentum)
+        else:
+            direction = momentum_buffer
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store_elements(input_1__slot, at_param, direction, words, 6, config)
+
+
+@triton.jit
+def matrix_viewed_before_transposed_tensor_0(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.next_step(entry)
+
+
+@triton.jit
+def matrix_viewed_before_transposed_element_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONDITION: tl.constexpr,
+    NESTEROV: tl.constexpr,
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
+    input_1__slot = memory.elements(entry, 6, config)
+    seed = rounding.seed_of(entry, 1)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_momentum = memory.number(numbers, entry, 4, config.work)
+    momentum = memory.number(numbers, entry, 5, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        if CONDITION:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
+            momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
+            if NESTEROV:
+                direction = ops.lerp(grad, momentum_buffer, momentum)
+            else:
+                direction = momentum_buffer
+        tl.debug_barrier()
+        if CONDITION:
+            memory.store_elements(input_1__slot, at_param, direction, words, 6, config)
+
+
+@triton.jit
+def matrix_viewed_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    UPDATE_SCALE_IS_MATCH_RMS: tl.constexpr,
+    USE_ADJUSTED_LR: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    shape_minus_2 = memory.number(numbers, entry, 2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, 3, tl.float64)
+    columns = memory.number(numbers, entry, 6, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, 12, tl.float64)
+    lr = memory.number(numbers, entry, 9, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, 14, tl.float64)
+    if CONDITION:
+        new_rows = shape_minus_2
+        new_columns = shape_minus_1
+        rows = new_rows
+        columns_2 = new_columns
+        columns = columns
+        memory.store_scalar(entry, 8, columns)
+        if UPDATE_SCALE_IS_MATCH_RMS:
+            length = ops.constant(0.2, tl.float64) * ops.sqrt(rows * columns_2)
+            memory.store_scalar(entry, 9, length)
+        else:
+            if USE_ADJUSTED_LR:
+                ratio = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns_2))
+            else:
+                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
+            memory.store_scalar(entry, 10, ratio)
+    else:
+        denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
+        memory.store_scalar(entry, 11, denom_divisor)
+        param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
+        memory.store_scalar(entry, 12, param_factor)
+
+
+@triton.jit
+def matrix_viewed_element_0(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    output_1__slot = memory.elements(entry, 7, config)
+    row_sum_square_direction_out = reductions.destination(entry, 13, config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            reductions.write(row_sum_square_direction_out, "sum", "row", tile, ops.square(direction), at_element)
+
+
+@triton.jit
+def matrix_viewed_row_1(
+    table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr, UPDATE_SCALE_IS_MATCH_RMS: tl.constexpr
+):
+    """For each row, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    second_momentum_buffer_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    row_sum_square_direction_buffer = memory.array(entry, 13, tl.float64, config)
+    even_divisor_buffer = memory.array(entry, 15, config.work, config)
+    at_row = tiles.at_row(tile)
+
+    if CONDITION:
+        columns = memory.load_scalar(entry, 8, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 7, config.work)
+    eps = memory.number(numbers, entry, 8, config.work)
+    if CONDITION:
+        row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_row, config)
+        second_momentum_buffer = memory.load(second_momentum_buffer_ptr, at_row, config)
+        second_momentum_buffer = ops.lerp(
+            second_momentum_buffer, ops.div(row_sum_square_direction, columns), one_minus_beta2
+        )
+        even_divisor = ops.sqrt(second_momentum_buffer) + eps
+        memory.store(even_divisor_buffer, at_row, even_divisor, config)
+        if not UPDATE_SCALE_IS_MATCH_RMS:
+            reductions.write(
+                reductions.destination(entry, 16, config),
+                "sum",
+                "matrix",
+                tile,
+                ops.square(ops.sqrt(row_sum_square_direction)),
+                at_row,
+            )
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store(second_momentum_buffer_ptr, at_row, second_momentum_buffer, config)
+
+
+@triton.jit
+def matrix_viewed_element_1(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each element, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    output_1__slot = memory.elements(entry, 7, config)
+    even_divisor_buffer = memory.array(entry, 15, config.work, config)
+    row_sum_square_even_out = reductions.destination(entry, 18, config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        if CONDITION:
+            even_divisor = memory.load(even_divisor_buffer, at_row, config)
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            even = ops.div(direction, even_divisor)
+            reductions.write(row_sum_square_even_out, "sum", "row", tile, ops.square(even), at_element)
+
+
+@triton.jit
+def matrix_viewed_matrix_2(
+    table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr, UPDATE_SCALE_IS_MATCH_RMS: tl.constexpr
+):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    length_column_sum_buffer = memory.array(entry, 16, tl.float64, config)
+    length_buffer = memory.array(entry, 20, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if CONDITION:
+        if UPDATE_SCALE_IS_MATCH_RMS:
+            length = memory.load_scalar(entry, 9, config.work)
+        else:
+            ratio = memory.load_scalar(entry, 10, config.work)
+            length_column_sum = memory.load(length_column_sum_buffer, at_matrix, config)
+    if CONDITION:
+        if not UPDATE_SCALE_IS_MATCH_RMS:
+            length = ratio * ops.sqrt(length_column_sum)
+        memory.store(length_buffer, at_matrix, length, config)
+
+
+@triton.jit
+def matrix_viewed_row_2(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each row, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_even_buffer = memory.array(entry, 18, tl.float64, config)
+    at_row = tiles.at_row(tile)
+
+    if CONDITION:
+        row_sum_square_even = memory.load(row_sum_square_even_buffer, at_row, config)
+        reductions.write(
+            reductions.destination(entry, 21, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(row_sum_square_even)),
+            at_row,
+        )
+
+
+@triton.jit
+def matrix_viewed_matrix_3(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each matrix, in round 3."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    length_buffer = memory.array(entry, 20, config.work, config)
+    param_column_sum_buffer = memory.array(entry, 21, tl.float64, config)
+    param_factor_buffer = memory.array(entry, 23, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if CONDITION:
+        length = memory.load(length_buffer, at_matrix, config)
+        param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
+    eps = memory.number(numbers, entry, 8, config.work)
+    if CONDITION:
+        param_factor = ops.div(length, ops.sqrt(param_column_sum) + eps)
+        memory.store(param_factor_buffer, at_matrix, param_factor, config)
+
+
+@triton.jit
+def matrix_viewed_element_3(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For each element, in round 3."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
+    exp_avg_slot = memory.elements(entry, 4, config)
+    exp_avg_sq_slot = memory.elements(entry, 5, config)
+    output_1__slot = memory.elements(entry, 7, config)
+    even_divisor_buffer = memory.array(entry, 15, config.work, config)
+    param_factor_buffer = memory.array(entry, 23, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_matrix = tiles.at_matrix(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
+    one_minus_momentum = memory.number(numbers, entry, 4, config.work)
+    lr = memory.number(numbers, entry, 9, config.work)
+    if CONDITION:
+        param_factor = memory.load(param_factor_buffer, at_matrix, config)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, 10, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, 11, config.work)
+    if not CONDITION:
+        denom_divisor = memory.load_scalar(entry, 11, config.work)
+    adamw_eps = memory.number(numbers, entry, 13, config.work)
+    if not CONDITION:
+        param_factor = memory.load_scalar(entry, 12, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        if CONDITION:
+            even_divisor = memory.load(even_divisor_buffer, at_row, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        if CONDITION:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
+        if HAS_WEIGHT_DECAY:
+            param = param * one_minus_lr_times_weight_decay
+        if CONDITION:
+            momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            even = ops.div(direction, even_divisor)
+            param = param - lr * (even * param_factor)
+        else:
+            exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
+            exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_adamw_beta2)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+            param = param - ops.div(param_factor * exp_avg, denom)
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        if CONDITION:
+            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+        else:
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+
+
+@triton.jit
+def matrix_viewed_small_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    UPDATE_SCALE_IS_MATCH_RMS: tl.constexpr,
+    USE_ADJUSTED_LR: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    shape_minus_2 = memory.number(numbers, entry, 2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, 3, tl.float64)
+    columns = memory.number(numbers, entry, 6, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, 12, tl.float64)
+    lr = memory.number(numbers, entry, 9, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, 14, tl.float64)
+    if CONDITION:
+        new_rows = shape_minus_2
+        new_columns = shape_minus_1
+        rows = new_rows
+        columns_2 = new_columns
+        columns = columns
+        memory.store_scalar(entry, 8, columns)
+        if UPDATE_SCALE_IS_MATCH_RMS:
+            length = ops.constant(0.2, tl.float64) * ops.sqrt(rows * columns_2)
+            memory.store_scalar(entry, 9, length)
+        else:
+            if USE_ADJUSTED_LR:
+                ratio = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns_2))
+            else:
+                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
+            memory.store_scalar(entry, 10, ratio)
+    else:
+        denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
+        memory.store_scalar(entry, 11, denom_divisor)
+        param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
+        memory.store_scalar(entry, 12, param_factor)
+
+
+@triton.jit
+def matrix_viewed_small_matrices_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    UPDATE_SCALE_IS_MATCH_RMS: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For a few whole matrices at a time, in phase 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
+    second_momentum_buffer_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    exp_avg_slot = memory.elements(entry, 4, config)
+    exp_avg_sq_slot = memory.elements(entry, 5, config)
+    output_1__slot = memory.elements(entry, 7, config)
+    seed = rounding.seed_of(entry)
+    at_row = tiles.at_row(tile)
+    at_element = tiles.at_element(tile, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_index = tiles.mapped(table, entry, 2, at_element, config)
+
+    if CONDITION:
+        columns = memory.load_scalar(entry, 8, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 7, config.work)
+    eps = memory.number(numbers, entry, 8, config.work)
+    if CONDITION:
+        if UPDATE_SCALE_IS_MATCH_RMS:
+            length = memory.load_scalar(entry, 9, config.work)
+        else:
+            ratio = memory.load_scalar(entry, 10, config.work)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
+    one_minus_momentum = memory.number(numbers, entry, 4, config.work)
+    lr = memory.number(numbers, entry, 9, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, 10, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, 11, config.work)
+    if not CONDITION:
+        denom_divisor = memory.load_scalar(entry, 11, config.work)
+    adamw_eps = memory.number(numbers, entry, 13, config.work)
+    if not CONDITION:
+        param_factor = memory.load_scalar(entry, 12, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    words = rounding.words(seed, 0, at_index, stored_grad, config)
+    if CONDITION:
+        output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+        direction = output_1
+        row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, -1, config)
+        second_momentum_buffer = memory.load(second_momentum_buffer_ptr, at_row, config)
+        second_momentum_buffer = ops.lerp(
+            second_momentum_buffer, ops.div(row_sum_square_direction, columns), one_minus_beta2
+        )
+        even_divisor = ops.sqrt(second_momentum_buffer) + eps
+        if not UPDATE_SCALE_IS_MATCH_RMS:
+            length_column_sum = reductions.along(
+                "sum", ops.square(ops.sqrt(row_sum_square_direction)), at_row, -2, config
+            )
+        even = ops.div(direction, even_divisor)
+        row_sum_square_even = reductions.along("sum", ops.square(even), at_element, -1, config)
+        if not UPDATE_SCALE_IS_MATCH_RMS:
+            length = ratio * ops.sqrt(length_column_sum)
+        param_column_sum = reductions.along("sum", ops.square(ops.sqrt(row_sum_square_even)), at_row, -2, config)
+        param_factor = ops.div(length, ops.sqrt(param_column_sum) + eps)
+    param = memory.load_elements(param_slot, at_param, 0, config)
+    grad = stored_grad
+    if IS_SCALED:
+        grad = grad * unscale
+    if MAXIMIZE:
+        grad = ops.neg(grad)
+    if CONDITION:
+        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
+    else:
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
+    if HAS_WEIGHT_DECAY:
+        param = param * one_minus_lr_times_weight_decay
+    if CONDITION:
+        momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
+        param = param - lr * (even * param_factor)
+    else:
+        exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_adamw_beta2)
+        denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+        param = param - ops.div(param_factor * exp_avg, denom)
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store(second_momentum_buffer_ptr, at_row, second_momentum_buffer, config)
+    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    if CONDITION:
+        memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+    else:
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    UPDATE_SCALE_IS_MATCH_RMS: tl.constexpr,
+    USE_ADJUSTED_LR: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    shape_minus_2 = memory.number(numbers, entry, 2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, 3, tl.float64)
+    columns = memory.number(numbers, entry, 6, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, 12, tl.float64)
+    lr = memory.number(numbers, entry, 9, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, 14, tl.float64)
+    if CONDITION:
+        new_rows = shape_minus_2
+        new_columns = shape_minus_1
+        rows = new_rows
+        columns_2 = new_columns
+        columns = columns
+        memory.store_scalar(entry, 8, columns)
+        if UPDATE_SCALE_IS_MATCH_RMS:
+            length = ops.constant(0.2, tl.float64) * ops.sqrt(rows * columns_2)
+            memory.store_scalar(entry, 9, length)
+        else:
+            if USE_ADJUSTED_LR:
+                ratio = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns_2))
+            else:
+                ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
+            memory.store_scalar(entry, 10, ratio)
+    else:
+        denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
+        memory.store_scalar(entry, 11, denom_divisor)
+        param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
+        memory.store_scalar(entry, 12, param_factor)
+
+
+@triton.jit
+def matrix_viewed_transposed_element_0(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    output_1__slot = memory.elements(entry, 7, config)
+    if CONDITION:
+        row_sum_square_direction = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            row_sum_square_direction = reductions.add(
+                "sum", row_sum_square_direction, ops.square(direction), at_element
+            )
+    if CONDITION:
+        reductions.finish(reductions.destination(entry, 13, config), "sum", "column", strip, row_sum_square_direction)
+
+
+@triton.jit
+def matrix_viewed_transposed_column_1(
+    table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr, UPDATE_SCALE_IS_MATCH_RMS: tl.constexpr
+):
+    """For each column, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    second_momentum_buffer_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    row_sum_square_direction_buffer = memory.array(entry, 13, tl.float64, config)
+    even_divisor_buffer = memory.array(entry, 15, config.work, config)
+    at_column = tiles.at_column(tile)
+
+    if CONDITION:
+        row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_column, config)
+        columns = memory.load_scalar(entry, 8, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, 7, config.work)
+    eps = memory.number(numbers, entry, 8, config.work)
+    if CONDITION:
+        second_momentum_buffer = memory.load(second_momentum_buffer_ptr, at_column, config)
+        second_momentum_buffer = ops.lerp(
+            second_momentum_buffer, ops.div(row_sum_square_direction, columns), one_minus_beta2
+        )
+        even_divisor = ops.sqrt(second_momentum_buffer) + eps
+        memory.store(even_divisor_buffer, at_column, even_divisor, config)
+        if not UPDATE_SCALE_IS_MATCH_RMS:
+            reductions.write(
+                reductions.destination(entry, 16, config),
+                "sum",
+                "matrix",
+                tile,
+                ops.square(ops.sqrt(row_sum_square_direction)),
+                at_column,
+            )
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store(second_momentum_buffer_ptr, at_column, second_momentum_buffer, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_element_1(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each element, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    output_1__slot = memory.elements(entry, 7, config)
+    even_divisor_buffer = memory.array(entry, 15, config.work, config)
+    at_column = tiles.at_column(strip)
+    if CONDITION:
+        even_divisor = memory.load(even_divisor_buffer, at_column, config)
+    if CONDITION:
+        row_sum_square_even = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            even = ops.div(direction, even_divisor)
+            row_sum_square_even = reductions.add("sum", row_sum_square_even, ops.square(even), at_element)
+    if CONDITION:
+        reductions.finish(reductions.destination(entry, 18, config), "sum", "column", strip, row_sum_square_even)
+
+
+@triton.jit
+def matrix_viewed_transposed_matrix_2(
+    table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr, UPDATE_SCALE_IS_MATCH_RMS: tl.constexpr
+):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    length_column_sum_buffer = memory.array(entry, 16, tl.float64, config)
+    length_buffer = memory.array(entry, 20, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if CONDITION:
+        if UPDATE_SCALE_IS_MATCH_RMS:
+            length = memory.load_scalar(entry, 9, config.work)
+        else:
+            ratio = memory.load_scalar(entry, 10, config.work)
+            length_column_sum = memory.load(length_column_sum_buffer, at_matrix, config)
+    if CONDITION:
+        if not UPDATE_SCALE_IS_MATCH_RMS:
+            length = ratio * ops.sqrt(length_column_sum)
+        memory.store(length_buffer, at_matrix, length, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_column_2(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each column, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_even_buffer = memory.array(entry, 18, tl.float64, config)
+    at_column = tiles.at_column(tile)
+
+    if CONDITION:
+        row_sum_square_even = memory.load(row_sum_square_even_buffer, at_column, config)
+    if CONDITION:
+        reductions.write(
+            reductions.destination(entry, 21, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(row_sum_square_even)),
+            at_column,
+        )
+
+
+@triton.jit
+def matrix_viewed_transposed_matrix_3(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each matrix, in round 3."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    length_buffer = memory.array(entry, 20, config.work, config)
+    param_column_sum_buffer = memory.array(entry, 21, tl.float64, config)
+    param_factor_buffer = memory.array(entry, 23, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if CONDITION:
+        length = memory.load(length_buffer, at_matrix, config)
+        param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
+    eps = memory.number(numbers, entry, 8, config.work)
+    if CONDITION:
+        param_factor = ops.div(length, ops.sqrt(param_column_sum) + eps)
+        memory.store(param_factor_buffer, at_matrix, param_factor, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_element_3(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For each element, in round 3."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    momentum_buffer_slot = memory.elements(entry, 2, config)
+    exp_avg_slot = memory.elements(entry, 4, config)
+    exp_avg_sq_slot = memory.elements(entry, 5, config)
+    output_1__slot = memory.elements(entry, 7, config)
+    even_divisor_buffer = memory.array(entry, 15, config.work, config)
+    param_factor_buffer = memory.array(entry, 23, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_matrix = tiles.at_matrix(strip)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 1, config.work)
+    one_minus_momentum = memory.number(numbers, entry, 4, config.work)
+    if CONDITION:
+        even_divisor = memory.load(even_divisor_buffer, at_column, config)
+    lr = memory.number(numbers, entry, 9, config.work)
+    if CONDITION:
+        param_factor = memory.load(param_factor_buffer, at_matrix, config)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, 10, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, 11, config.work)
+    if not CONDITION:
+        denom_divisor = memory.load_scalar(entry, 11, config.work)
+    adamw_eps = memory.number(numbers, entry, 13, config.work)
+    if not CONDITION:
+        param_factor = memory.load_scalar(entry, 12, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        if CONDITION:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
+        if HAS_WEIGHT_DECAY:
+            param = param * one_minus_lr_times_weight_decay
+        if CONDITION:
+            momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
+            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            direction = output_1
+            even = ops.div(direction, even_divisor)
+            param = param - lr * (even * param_factor)
+        else:
+            exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
+            exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_adamw_beta2)
+            denom = ops.div(ops.sqrt(exp_avg_sq), denom_divisor) + adamw_eps
+            param = param - ops.div(param_factor * exp_avg, denom)
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        if CONDITION:
+            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+        else:
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+
+
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
@@ -294,6 +1184,312 @@ PARTS = {
                     ),
                     Kernel(
                         matrix_element_0, "element", flags=("condition", "is_scaled", "maximize", "has_weight_decay")
+                    ),
+                ),
+            ),
+        ),
+    ),
+    "matrix_viewed_before": Pipelines(
+        general=Pipeline(
+            fields=8,
+            rounds=(
+                (
+                    Kernel(matrix_viewed_before_tensor_0, "tensor"),
+                    Kernel(
+                        matrix_viewed_before_element_0,
+                        "element",
+                        flags=("is_scaled", "maximize", "condition", "nesterov"),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+            ),
+        ),
+        small=Pipeline(
+            fields=8,
+            rounds=(
+                (
+                    Kernel(matrix_viewed_before_small_tensor_0, "tensor"),
+                    Kernel(
+                        matrix_viewed_before_small_matrices_0,
+                        "element",
+                        flags=("is_scaled", "maximize", "condition", "nesterov"),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+            ),
+        ),
+        transposed=Pipeline(
+            fields=8,
+            rounds=(
+                (
+                    Kernel(matrix_viewed_before_transposed_tensor_0, "tensor"),
+                    Kernel(
+                        matrix_viewed_before_transposed_element_0,
+                        "element",
+                        flags=("is_scaled", "maximize", "condition", "nesterov"),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+            ),
+        ),
+    ),
+    "matrix_viewed": Pipelines(
+        general=Pipeline(
+            fields=24,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_tensor_0,
+                        "tensor",
+                        flags=("condition", "update_scale_is_match_rms", "use_adjusted_lr"),
+                        keeps=(
+                            Buffer("columns", "tensor", field=8, guard=(("condition", True),)),
+                            Buffer(
+                                "length",
+                                "tensor",
+                                field=9,
+                                guard=(("condition", True), ("update_scale_is_match_rms", True)),
+                            ),
+                            Buffer(
+                                "ratio",
+                                "tensor",
+                                field=10,
+                                guard=(("condition", True), ("update_scale_is_match_rms", False)),
+                            ),
+                            Buffer("denom_divisor", "tensor", field=11, guard=(("condition", False),)),
+                            Buffer("param_factor", "tensor", field=12, guard=(("condition", False),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_element_0,
+                        "element",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_direction",
+                                "row",
+                                field=13,
+                                operator="sum",
+                                guard=(("condition", True),),
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_row_1,
+                        "row",
+                        flags=("condition", "update_scale_is_match_rms"),
+                        keeps=(
+                            Buffer("even_divisor", "row", field=15, guard=(("condition", True),)),
+                        ),
+                        reductions=(
+                            Buffer(
+                                "length_column_sum",
+                                "matrix",
+                                field=16,
+                                operator="sum",
+                                guard=(("condition", True), ("update_scale_is_match_rms", False)),
+                            ),
+                        ),
+                        runs_when=((("condition", True),), (("condition", True), ("update_scale_is_match_rms", False))),
+                    ),
+                    Kernel(
+                        matrix_viewed_element_1,
+                        "element",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_even", "row", field=18, operator="sum", guard=(("condition", True),)
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_matrix_2,
+                        "matrix",
+                        flags=("condition", "update_scale_is_match_rms"),
+                        keeps=(
+                            Buffer("length", "matrix", field=20, guard=(("condition", True),)),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                    Kernel(
+                        matrix_viewed_row_2,
+                        "row",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "param_column_sum", "matrix", field=21, operator="sum", guard=(("condition", True),)
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_matrix_3,
+                        "matrix",
+                        flags=("condition",),
+                        keeps=(
+                            Buffer("param_factor", "matrix", field=23, guard=(("condition", True),)),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                    Kernel(
+                        matrix_viewed_element_3,
+                        "element",
+                        flags=("condition", "is_scaled", "maximize", "has_weight_decay"),
+                    ),
+                ),
+            ),
+        ),
+        small=Pipeline(
+            fields=13,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_small_tensor_0,
+                        "tensor",
+                        flags=("condition", "update_scale_is_match_rms", "use_adjusted_lr"),
+                        keeps=(
+                            Buffer("columns", "tensor", field=8, guard=(("condition", True),)),
+                            Buffer(
+                                "length",
+                                "tensor",
+                                field=9,
+                                guard=(("condition", True), ("update_scale_is_match_rms", True)),
+                            ),
+                            Buffer(
+                                "ratio",
+                                "tensor",
+                                field=10,
+                                guard=(("condition", True), ("update_scale_is_match_rms", False)),
+                            ),
+                            Buffer("denom_divisor", "tensor", field=11, guard=(("condition", False),)),
+                            Buffer("param_factor", "tensor", field=12, guard=(("condition", False),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_small_matrices_0,
+                        "element",
+                        flags=("condition", "update_scale_is_match_rms", "is_scaled", "maximize", "has_weight_decay"),
+                    ),
+                ),
+            ),
+        ),
+        transposed=Pipeline(
+            fields=24,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_transposed_tensor_0,
+                        "tensor",
+                        flags=("condition", "update_scale_is_match_rms", "use_adjusted_lr"),
+                        keeps=(
+                            Buffer("columns", "tensor", field=8, guard=(("condition", True),)),
+                            Buffer(
+                                "length",
+                                "tensor",
+                                field=9,
+                                guard=(("condition", True), ("update_scale_is_match_rms", True)),
+                            ),
+                            Buffer(
+                                "ratio",
+                                "tensor",
+                                field=10,
+                                guard=(("condition", True), ("update_scale_is_match_rms", False)),
+                            ),
+                            Buffer("denom_divisor", "tensor", field=11, guard=(("condition", False),)),
+                            Buffer("param_factor", "tensor", field=12, guard=(("condition", False),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_element_0,
+                        "element",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_direction",
+                                "column",
+                                field=13,
+                                operator="sum",
+                                guard=(("condition", True),),
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_transposed_column_1,
+                        "column",
+                        flags=("condition", "update_scale_is_match_rms"),
+                        keeps=(
+                            Buffer("even_divisor", "column", field=15, guard=(("condition", True),)),
+                        ),
+                        reductions=(
+                            Buffer(
+                                "length_column_sum",
+                                "matrix",
+                                field=16,
+                                operator="sum",
+                                guard=(("condition", True), ("update_scale_is_match_rms", False)),
+                            ),
+                        ),
+                        runs_when=((("condition", True),), (("condition", True), ("update_scale_is_match_rms", False))),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_element_1,
+                        "element",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_even", "column", field=18, operator="sum", guard=(("condition", True),)
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_transposed_matrix_2,
+                        "matrix",
+                        flags=("condition", "update_scale_is_match_rms"),
+                        keeps=(
+                            Buffer("length", "matrix", field=20, guard=(("condition", True),)),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_column_2,
+                        "column",
+                        flags=("condition",),
+                        reductions=(
+                            Buffer(
+                                "param_column_sum", "matrix", field=21, operator="sum", guard=(("condition", True),)
+                            ),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_transposed_matrix_3,
+                        "matrix",
+                        flags=("condition",),
+                        keeps=(
+                            Buffer("param_factor", "matrix", field=23, guard=(("condition", True),)),
+                        ),
+                        runs_when=((("condition", True),),),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_element_3,
+                        "element",
+                        flags=("condition", "is_scaled", "maximize", "has_weight_decay"),
                     ),
                 ),
             ),

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optdsl.runtime import each, ops
 
-from .rule import Rank2Group, VectorGroup
+from .rule import Rank2Group, Rank2ViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -112,6 +112,86 @@ def update_rank2(
                 direction = output_2
     torch._foreach_add_(param, direction, alpha=each.numbers(-group.lr_times_scale, param))
     return (param, d, input_1, output_1, output_2)
+
+
+def update_rank2_viewed_before(
+    group: Rank2ViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    d: list[Tensor],
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[list[Tensor], list[Tensor], list[Tensor] | None, list[Tensor] | None]:
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if not group.constraint:
+        if not group.weight_decouple:
+            if group.has_weight_decay_2:
+                grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
+    d_2 = torch._foreach_lerp(d, grad, each.numbers(group.momentum, d))
+    return (param, d, d_2 if not group.condition and group.condition_2 else None, output_1)
+
+
+def update_rank2_viewed(
+    group: Rank2ViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    d: list[Tensor],
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[list[Tensor], list[Tensor], list[Tensor] | None, list[Tensor] | None]:
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.constraint:
+        torch._foreach_mul_(param, each.numbers(group.one_minus_lr, param))
+    else:
+        if group.weight_decouple:
+            if group.has_weight_decay:
+                torch._foreach_mul_(param, each.numbers(group.one_minus_lr_times_weight_decay, param))
+        else:
+            if group.has_weight_decay_2:
+                grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
+    torch._foreach_lerp_(d, grad, each.numbers(group.momentum, d))
+    if group.condition:
+        direction = d
+    else:
+        if group.condition_2:
+            shape_0 = group.shape_0
+            shape_1 = group.shape_1
+            # The divisor is the kernel's size.
+            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+            direction_factor = output_1
+            direction = torch._foreach_mul(direction_factor, each.numbers(ratio, direction_factor))
+        else:
+            if group.condition_3:
+                direction = torch._foreach_sign(d)
+                torch._foreach_div_(direction, each.numbers(group.own_shape_1, direction))
+            else:
+                if group.condition_4:
+                    shape_1 = group.shape_1
+                    sqrt_shape_1 = ops.sqrt(shape_1)
+                    row_sum_square_d = each.sum_of_squares(d, axis=-1)
+                    torch._foreach_sqrt_(row_sum_square_d)
+                    torch._foreach_mul_(row_sum_square_d, each.numbers(sqrt_shape_1, row_sum_square_d))
+                    torch._foreach_add_(row_sum_square_d, 1e-08)
+                    direction_divisor = row_sum_square_d
+                    direction = torch._foreach_div(d, direction_divisor)
+                else:
+                    column_sum_square_d = each.sum_of_squares(d, axis=-2)
+                    rows = group.rows
+                    torch._foreach_div_(column_sum_square_d, each.numbers(rows, column_sum_square_d))
+                    torch._foreach_sqrt_(column_sum_square_d)
+                    torch._foreach_add_(column_sum_square_d, 1e-08)
+                    direction_divisor = column_sum_square_d
+                    direction = torch._foreach_div(d, direction_divisor)
+    torch._foreach_add_(param, direction, alpha=each.numbers(-group.lr_times_scale, param))
+    return (param, d, input_1, output_1)
 
 
 def update_vector_capturable(
@@ -217,3 +297,88 @@ def update_rank2_capturable(
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)
     return (param, d, input_1, output_1, output_2)
+
+
+def update_rank2_viewed_before_capturable(
+    group: Rank2ViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    d: list[Tensor],
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[list[Tensor], list[Tensor], list[Tensor] | None, list[Tensor] | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if not group.constraint:
+        if not group.weight_decouple:
+            if group.has_weight_decay_2:
+                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+                grad = torch._foreach_add(grad, scratch)
+    d_2 = torch._foreach_lerp(d, grad, each.operands(group.momentum, d))
+    return (param, d, d_2 if not group.condition and group.condition_2 else None, output_1)
+
+
+def update_rank2_viewed_capturable(
+    group: Rank2ViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    d: list[Tensor],
+    input_1: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[list[Tensor], list[Tensor], list[Tensor] | None, list[Tensor] | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.constraint:
+        torch._foreach_mul_(param, each.operands(group.one_minus_lr, param))
+    else:
+        if group.weight_decouple:
+            if group.has_weight_decay:
+                torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
+        else:
+            if group.has_weight_decay_2:
+                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+                grad = torch._foreach_add(grad, scratch)
+    torch._foreach_lerp_(d, grad, each.operands(group.momentum, d))
+    if group.condition:
+        direction = d
+    else:
+        if group.condition_2:
+            shape_0 = group.shape_0
+            shape_1 = group.shape_1
+            # The divisor is the kernel's size.
+            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+            direction_factor = output_1
+            direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
+        else:
+            if group.condition_3:
+                direction = torch._foreach_sign(d)
+                torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
+            else:
+                if group.condition_4:
+                    shape_1 = group.shape_1
+                    sqrt_shape_1 = ops.sqrt(shape_1)
+                    row_sum_square_d = each.sum_of_squares(d, axis=-1)
+                    torch._foreach_sqrt_(row_sum_square_d)
+                    torch._foreach_mul_(row_sum_square_d, each.operands(sqrt_shape_1, row_sum_square_d))
+                    torch._foreach_add_(row_sum_square_d, 1e-08)
+                    direction_divisor = row_sum_square_d
+                    direction = torch._foreach_div(d, direction_divisor)
+                else:
+                    column_sum_square_d = each.sum_of_squares(d, axis=-2)
+                    rows = group.rows
+                    torch._foreach_div_(column_sum_square_d, each.operands(rows, column_sum_square_d))
+                    torch._foreach_sqrt_(column_sum_square_d)
+                    torch._foreach_add_(column_sum_square_d, 1e-08)
+                    direction_divisor = column_sum_square_d
+                    direction = torch._foreach_div(d, direction_divisor)
+    scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
+    torch._foreach_sub_(param, scratch)
+    return (param, d, input_1, output_1)

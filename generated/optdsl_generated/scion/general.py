@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import Rank2Group, VectorGroup
+from .rule import Rank2Group, Rank2ViewedGroup, VectorGroup
 
 
 def update_vector(group: VectorGroup, step: Tensor, param: Tensor, grad: Tensor, d: Tensor) -> tuple[Tensor, Tensor]:
@@ -107,3 +107,76 @@ def update_rank2(
                 direction = output_2
     param = param - group.lr_times_scale * direction
     return (param, d, input_1, output_1, output_2)
+
+
+def update_rank2_viewed_before(
+    group: Rank2ViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    d: Tensor,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    if group.is_scaled:
+        grad = grad * group.unscale
+    if group.maximize:
+        grad = -grad
+    if not group.constraint:
+        if not group.weight_decouple:
+            grad_2 = grad + group.weight_decay * param
+            grad = ops.where(group.has_weight_decay_2, grad_2, grad)
+    d_2 = ops.lerp(d, grad, group.momentum)
+    return (param, d, d_2 if not group.condition and group.condition_2 else None, output_1)
+
+
+def update_rank2_viewed(
+    group: Rank2ViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    d: Tensor,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    if group.is_scaled:
+        grad = grad * group.unscale
+    if group.maximize:
+        grad = -grad
+    if group.constraint:
+        param = param * group.one_minus_lr
+    else:
+        if group.weight_decouple:
+            param_2 = param * group.one_minus_lr_times_weight_decay
+            param = ops.where(group.has_weight_decay, param_2, param)
+        else:
+            grad_2 = grad + group.weight_decay * param
+            grad = ops.where(group.has_weight_decay_2, grad_2, grad)
+    d = ops.lerp(d, grad, group.momentum)
+    if group.condition:
+        direction = d
+    else:
+        if group.condition_2:
+            shape_0 = group.shape_0
+            shape_1 = group.shape_1
+            # The divisor is the kernel's size.
+            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+            direction_factor = output_1
+            direction = ratio * direction_factor
+        else:
+            if group.condition_3:
+                direction = ops.div(ops.sign(d), group.own_shape_1)
+            else:
+                if group.condition_4:
+                    shape_1 = group.shape_1
+                    sqrt_shape_1 = ops.sqrt(shape_1)
+                    row_sum_square_d = ops.square(d).sum(-1, keepdim=True)
+                    direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + 1e-08
+                    direction = ops.div(d, direction_divisor)
+                else:
+                    column_sum_square_d = ops.square(d).sum(-2, keepdim=True)
+                    rows = group.rows
+                    direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + 1e-08
+                    direction = ops.div(d, direction_divisor)
+    param = param - group.lr_times_scale * direction
+    return (param, d, input_1, output_1)

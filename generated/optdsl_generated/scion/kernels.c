@@ -419,3 +419,1168 @@ static const Buffer buffers[BUFFERS + 1] = {
 
 #include "driver.h"
 #endif
+
+/* The rank2_viewed_before variant. */
+#if VARIANT == 2 && PART == 0 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_d, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_d FORMAT_2
+#define FORMAT_input_1 FORMAT_3
+#define FORMAT_output_1 FORMAT_4
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_d) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real weight_decay = (real)frame->group[3];
+    const real momentum = (real)frame->group[4];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_d = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD_HALF(FORMAT_d, d_at);
+                if (!FLAG_constraint) {
+                    if (!FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (!FLAG_condition) {
+                    if (FLAG_condition_2) {
+                        STORE_HALF(FORMAT_input_1, input_1__at, first_d, d, NOISE(word, SLOT_input_1));
+                    }
+                }
+            }
+        }
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, false, each_tensor},
+    {1, ELEMENT, !FLAG_condition && FLAG_condition_2, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The rank2_viewed variant. */
+#if VARIANT == 2 && PART == 1 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_d, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_ratio,
+    BUFFER_sqrt_shape_1,
+    BUFFER_rows,
+    BUFFER_row_sum_square_d,
+    BUFFER_column_sum_square_d,
+    BUFFER_direction_divisor,
+    BUFFER_direction_divisor_2,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_d FORMAT_2
+#define FORMAT_input_1 FORMAT_3
+#define FORMAT_output_1 FORMAT_4
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_0 = frame->group[5];
+    const double shape_1 = frame->group[6];
+    const double fan_in = frame->group[7];
+    const double rows = frame->group[9];
+    double shape_0_2 = 0;
+    double shape_1_2 = 0;
+    double ratio = 0;
+    double sqrt_shape_1 = 0;
+    double rows_2 = 0;
+    if (!FLAG_condition) {
+        if (FLAG_condition_2) {
+            shape_0_2 = shape_0;
+            shape_1_2 = shape_1;
+            /* The divisor is the kernel's size. */
+            ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
+            SCALARS(BUFFER_ratio)[0] = ratio;
+        } else {
+            if (!FLAG_condition_3) {
+                if (FLAG_condition_4) {
+                    shape_1_2 = shape_1;
+                    sqrt_shape_1 = op64_sqrt(shape_1_2);
+                    SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
+                } else {
+                    rows_2 = rows;
+                    SCALARS(BUFFER_rows)[0] = rows_2;
+                }
+            }
+        }
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real weight_decay = (real)frame->group[3];
+    const real momentum = (real)frame->group[4];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_d_terms[ROOM];
+    _Alignas(64) real column_sum_square_d_terms[ROOM];
+    if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) start_columns(SUM, column_sum_square_d_terms, ARRAY(BUFFER_column_sum_square_d), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        real row_sum_square_d = 0;
+        real *column_sum_square_d_at = columns_of(column_sum_square_d_terms, band_of(ARRAY(BUFFER_column_sum_square_d), job), job, tile);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_d)
+            for (int i = from; i < to; i++) {
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD(FORMAT_d, d_at[i]);
+                if (!FLAG_constraint) {
+                    if (!FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (!FLAG_condition) {
+                    if (!FLAG_condition_2) {
+                        if (!FLAG_condition_3) {
+                            if (FLAG_condition_4) {
+                                if (WIDE) row_sum_square_d += op_square(d); else row_sum_square_d_terms[i] = op_square(d);
+                            } else {
+                                column_sum_square_d_at[i] = combined(SUM, column_sum_square_d_at[i], op_square(d));
+                            }
+                        }
+                    }
+                }
+            }
+        }
+        if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_d), row_sum_square_d, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_d), row_sum_square_d_terms, job, tile);
+    }
+    if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) finish_columns(SUM, column_sum_square_d_terms, ARRAY(BUFFER_column_sum_square_d), job);
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real sqrt_shape_1 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? (real)SCALARS(BUFFER_sqrt_shape_1)[0] : 0;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_d_at = ARRAY(BUFFER_row_sum_square_d) + tile.start;
+        real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_d = 0;
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            row_sum_square_d = row_sum_square_d_at[i];
+                            direction_divisor = sqrt_shape_1 * op_sqrt(row_sum_square_d) + (real)1e-08;
+                            direction_divisor_at[i] = direction_divisor;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+static void each_column(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real rows = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *column_sum_square_d_at = ARRAY(BUFFER_column_sum_square_d) + tile.start;
+        real *direction_divisor_at = ARRAY(BUFFER_direction_divisor_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_square_d = 0;
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (!FLAG_condition_4) {
+                            column_sum_square_d = column_sum_square_d_at[i];
+                            direction_divisor = op_sqrt(column_sum_square_d / rows) + (real)1e-08;
+                            direction_divisor_at[i] = direction_divisor;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr = (real)frame->group[1];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[2];
+    const real weight_decay = (real)frame->group[3];
+    const real momentum = (real)frame->group[4];
+    const real ratio = !FLAG_condition && FLAG_condition_2 ? (real)SCALARS(BUFFER_ratio)[0] : 0;
+    const real own_shape_1 = (real)frame->group[8];
+    const real lr_times_scale = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real direction_divisor_room[ROOM];
+    _Alignas(64) real direction_divisor_room_2[ROOM];
+    if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) spread_columns(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), job);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const real *direction_divisor_at = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? spread_rows(direction_divisor_room, ARRAY(BUFFER_direction_divisor), ELEMENT, tile) : NULL;
+        const real *direction_divisor_at_2 = columns_of(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), job, tile);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real direction_divisor = 0;
+                real direction = 0;
+                real output_1 = 0;
+                real direction_factor = 0;
+                if (!FLAG_condition) {
+                    if (!FLAG_condition_2) {
+                        if (!FLAG_condition_3) {
+                            if (FLAG_condition_4) {
+                                direction_divisor = direction_divisor_at[WIDE ? 0 : i];
+                            } else {
+                                direction_divisor = direction_divisor_at_2[i];
+                            }
+                        }
+                    }
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD(FORMAT_d, d_at[i]);
+                if (FLAG_constraint) {
+                    param = param * one_minus_lr;
+                } else {
+                    if (FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay) {
+                            param = param * one_minus_lr_times_weight_decay;
+                        }
+                    } else {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (FLAG_condition) {
+                    direction = d;
+                } else {
+                    if (FLAG_condition_2) {
+                        output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                        direction_factor = output_1;
+                        direction = ratio * direction_factor;
+                    } else {
+                        if (FLAG_condition_3) {
+                            direction = op_sign(d) / own_shape_1;
+                        } else {
+                            if (FLAG_condition_4) {
+                                direction = d / direction_divisor;
+                            } else {
+                                direction = d / direction_divisor;
+                            }
+                        }
+                    }
+                }
+                param = param - lr_times_scale * direction;
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                d_at[i] = STORE(FORMAT_d, d, NOISE(word, SLOT_d));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, (!FLAG_condition && FLAG_condition_2) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4), each_tensor},
+    {1, ELEMENT, (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4), each_element},
+    {2, ROW, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4, each_row},
+    {3, COLUMN, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4, each_column},
+    {4, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_ratio] = {TENSOR, KEPT, 0, !FLAG_condition && FLAG_condition_2},
+    [BUFFER_sqrt_shape_1] = {TENSOR, KEPT, 0, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFER_row_sum_square_d] = {ROW, SUM, 1, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_column_sum_square_d] = {COLUMN, SUM, 1, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFER_direction_divisor] = {ROW, KEPT, 2, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_direction_divisor_2] = {COLUMN, KEPT, 3, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The rank2_viewed variant, for transposed matrices. */
+#if VARIANT == 2 && PART == 1 && TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_d, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_ratio,
+    BUFFER_sqrt_shape_1,
+    BUFFER_rows,
+    BUFFER_row_sum_square_d,
+    BUFFER_column_sum_square_d,
+    BUFFER_direction_divisor,
+    BUFFER_direction_divisor_2,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_d FORMAT_2
+#define FORMAT_input_1 FORMAT_3
+#define FORMAT_output_1 FORMAT_4
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_0 = frame->group[5];
+    const double shape_1 = frame->group[6];
+    const double fan_in = frame->group[7];
+    const double rows = frame->group[9];
+    double shape_0_2 = 0;
+    double shape_1_2 = 0;
+    double ratio = 0;
+    double sqrt_shape_1 = 0;
+    double rows_2 = 0;
+    if (!FLAG_condition) {
+        if (FLAG_condition_2) {
+            shape_0_2 = shape_0;
+            shape_1_2 = shape_1;
+            /* The divisor is the kernel's size. */
+            ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
+            SCALARS(BUFFER_ratio)[0] = ratio;
+        } else {
+            if (!FLAG_condition_3) {
+                if (FLAG_condition_4) {
+                    shape_1_2 = shape_1;
+                    sqrt_shape_1 = op64_sqrt(shape_1_2);
+                    SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
+                } else {
+                    rows_2 = rows;
+                    SCALARS(BUFFER_rows)[0] = rows_2;
+                }
+            }
+        }
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real weight_decay = (real)frame->group[3];
+    const real momentum = (real)frame->group[4];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_d_terms[ROOM];
+    if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) start_columns(SUM, row_sum_square_d_terms, ARRAY(BUFFER_row_sum_square_d), job);
+    _Alignas(64) real column_sum_square_d_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        real *row_sum_square_d_at = columns_of(row_sum_square_d_terms, band_of(ARRAY(BUFFER_row_sum_square_d), job), job, tile);
+        real column_sum_square_d = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
+            #pragma omp simd reduction(+ : column_sum_square_d)
+            for (int i = from; i < to; i++) {
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD(FORMAT_d, d_at[i]);
+                if (!FLAG_constraint) {
+                    if (!FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (!FLAG_condition) {
+                    if (!FLAG_condition_2) {
+                        if (!FLAG_condition_3) {
+                            if (FLAG_condition_4) {
+                                row_sum_square_d_at[i] = combined(SUM, row_sum_square_d_at[i], op_square(d));
+                            } else {
+                                if (WIDE) column_sum_square_d += op_square(d); else column_sum_square_d_terms[i] = op_square(d);
+                            }
+                        }
+                    }
+                }
+            }
+        }
+        if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) WIDE ? reduce_row(SUM, ARRAY(BUFFER_column_sum_square_d), column_sum_square_d, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_column_sum_square_d), column_sum_square_d_terms, job, tile);
+    }
+    if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) finish_columns(SUM, row_sum_square_d_terms, ARRAY(BUFFER_row_sum_square_d), job);
+}
+
+static void each_column(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real sqrt_shape_1 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? (real)SCALARS(BUFFER_sqrt_shape_1)[0] : 0;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_d_at = ARRAY(BUFFER_row_sum_square_d) + tile.start;
+        real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_d = 0;
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            row_sum_square_d = row_sum_square_d_at[i];
+                            direction_divisor = sqrt_shape_1 * op_sqrt(row_sum_square_d) + (real)1e-08;
+                            direction_divisor_at[i] = direction_divisor;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real rows = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *column_sum_square_d_at = ARRAY(BUFFER_column_sum_square_d) + tile.start;
+        real *direction_divisor_at = ARRAY(BUFFER_direction_divisor_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_square_d = 0;
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (!FLAG_condition_4) {
+                            column_sum_square_d = column_sum_square_d_at[i];
+                            direction_divisor = op_sqrt(column_sum_square_d / rows) + (real)1e-08;
+                            direction_divisor_at[i] = direction_divisor;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr = (real)frame->group[1];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[2];
+    const real weight_decay = (real)frame->group[3];
+    const real momentum = (real)frame->group[4];
+    const real ratio = !FLAG_condition && FLAG_condition_2 ? (real)SCALARS(BUFFER_ratio)[0] : 0;
+    const real own_shape_1 = (real)frame->group[8];
+    const real lr_times_scale = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real direction_divisor_room[ROOM];
+    if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) spread_columns(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job);
+    _Alignas(64) real direction_divisor_room_2[ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const real *direction_divisor_at = columns_of(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job, tile);
+        const real *direction_divisor_at_2 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? spread_rows(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), ELEMENT, tile) : NULL;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real direction_divisor = 0;
+                real direction = 0;
+                real output_1 = 0;
+                real direction_factor = 0;
+                if (!FLAG_condition) {
+                    if (!FLAG_condition_2) {
+                        if (!FLAG_condition_3) {
+                            if (FLAG_condition_4) {
+                                direction_divisor = direction_divisor_at[i];
+                            } else {
+                                direction_divisor = direction_divisor_at_2[WIDE ? 0 : i];
+                            }
+                        }
+                    }
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD(FORMAT_d, d_at[i]);
+                if (FLAG_constraint) {
+                    param = param * one_minus_lr;
+                } else {
+                    if (FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay) {
+                            param = param * one_minus_lr_times_weight_decay;
+                        }
+                    } else {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (FLAG_condition) {
+                    direction = d;
+                } else {
+                    if (FLAG_condition_2) {
+                        output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                        direction_factor = output_1;
+                        direction = ratio * direction_factor;
+                    } else {
+                        if (FLAG_condition_3) {
+                            direction = op_sign(d) / own_shape_1;
+                        } else {
+                            if (FLAG_condition_4) {
+                                direction = d / direction_divisor;
+                            } else {
+                                direction = d / direction_divisor;
+                            }
+                        }
+                    }
+                }
+                param = param - lr_times_scale * direction;
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                d_at[i] = STORE(FORMAT_d, d, NOISE(word, SLOT_d));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, (!FLAG_condition && FLAG_condition_2) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4), each_tensor},
+    {1, ELEMENT, (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4), each_element},
+    {2, COLUMN, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4, each_column},
+    {3, ROW, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4, each_row},
+    {4, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_ratio] = {TENSOR, KEPT, 0, !FLAG_condition && FLAG_condition_2},
+    [BUFFER_sqrt_shape_1] = {TENSOR, KEPT, 0, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFER_row_sum_square_d] = {COLUMN, SUM, 1, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_column_sum_square_d] = {ROW, SUM, 1, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFER_direction_divisor] = {COLUMN, KEPT, 2, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_direction_divisor_2] = {ROW, KEPT, 3, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The rank2_viewed variant, for a batch of small matrices. */
+#if VARIANT == 2 && PART == 1 && BATCHED && ROWS * COLUMNS != 1
+
+enum { SLOT_param, SLOT_grad, SLOT_d, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_ratio,
+    BUFFER_sqrt_shape_1,
+    BUFFER_rows,
+    BUFFER_row_sum_square_d,
+    BUFFER_column_sum_square_d,
+    BUFFER_direction_divisor,
+    BUFFER_direction_divisor_2,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_d FORMAT_2
+#define FORMAT_input_1 FORMAT_3
+#define FORMAT_output_1 FORMAT_4
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_0 = frame->group[5];
+    const double shape_1 = frame->group[6];
+    const double fan_in = frame->group[7];
+    const double rows = frame->group[9];
+    double shape_0_2 = 0;
+    double shape_1_2 = 0;
+    double ratio = 0;
+    double sqrt_shape_1 = 0;
+    double rows_2 = 0;
+    if (!FLAG_condition) {
+        if (FLAG_condition_2) {
+            shape_0_2 = shape_0;
+            shape_1_2 = shape_1;
+            /* The divisor is the kernel's size. */
+            ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
+            SCALARS(BUFFER_ratio)[0] = ratio;
+        } else {
+            if (!FLAG_condition_3) {
+                if (FLAG_condition_4) {
+                    shape_1_2 = shape_1;
+                    sqrt_shape_1 = op64_sqrt(shape_1_2);
+                    SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
+                } else {
+                    rows_2 = rows;
+                    SCALARS(BUFFER_rows)[0] = rows_2;
+                }
+            }
+        }
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real weight_decay = (real)frame->group[3];
+    const real momentum = (real)frame->group[4];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_d_terms[ROOM];
+    _Alignas(64) real column_sum_square_d_terms[ROOM];
+    if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) start_columns(SUM, column_sum_square_d_terms, ARRAY(BUFFER_column_sum_square_d), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        real row_sum_square_d = 0;
+        real *column_sum_square_d_at = columns_of(column_sum_square_d_terms, band_of(ARRAY(BUFFER_column_sum_square_d), job), job, tile);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_d)
+            for (int i = from; i < to; i++) {
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD(FORMAT_d, d_at[i]);
+                if (!FLAG_constraint) {
+                    if (!FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (!FLAG_condition) {
+                    if (!FLAG_condition_2) {
+                        if (!FLAG_condition_3) {
+                            if (FLAG_condition_4) {
+                                if (WIDE) row_sum_square_d += op_square(d); else row_sum_square_d_terms[i] = op_square(d);
+                            } else {
+                                column_sum_square_d_at[i] = combined(SUM, column_sum_square_d_at[i], op_square(d));
+                            }
+                        }
+                    }
+                }
+            }
+        }
+        if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_d), row_sum_square_d, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_d), row_sum_square_d_terms, job, tile);
+    }
+    if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) finish_columns(SUM, column_sum_square_d_terms, ARRAY(BUFFER_column_sum_square_d), job);
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real sqrt_shape_1 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? (real)SCALARS(BUFFER_sqrt_shape_1)[0] : 0;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_d_at = ARRAY(BUFFER_row_sum_square_d) + tile.start;
+        real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_d = 0;
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (FLAG_condition_4) {
+                            row_sum_square_d = row_sum_square_d_at[i];
+                            direction_divisor = sqrt_shape_1 * op_sqrt(row_sum_square_d) + (real)1e-08;
+                            direction_divisor_at[i] = direction_divisor;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+static void each_column(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real rows = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *column_sum_square_d_at = ARRAY(BUFFER_column_sum_square_d) + tile.start;
+        real *direction_divisor_at = ARRAY(BUFFER_direction_divisor_2) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real column_sum_square_d = 0;
+            real direction_divisor = 0;
+            if (!FLAG_condition) {
+                if (!FLAG_condition_2) {
+                    if (!FLAG_condition_3) {
+                        if (!FLAG_condition_4) {
+                            column_sum_square_d = column_sum_square_d_at[i];
+                            direction_divisor = op_sqrt(column_sum_square_d / rows) + (real)1e-08;
+                            direction_divisor_at[i] = direction_divisor;
+                        }
+                    }
+                }
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_lr = (real)frame->group[1];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[2];
+    const real weight_decay = (real)frame->group[3];
+    const real momentum = (real)frame->group[4];
+    const real ratio = !FLAG_condition && FLAG_condition_2 ? (real)SCALARS(BUFFER_ratio)[0] : 0;
+    const real own_shape_1 = (real)frame->group[8];
+    const real lr_times_scale = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real direction_divisor_room[ROOM];
+    _Alignas(64) real direction_divisor_room_2[ROOM];
+    if (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4) spread_columns(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), job);
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const real *direction_divisor_at = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? spread_rows(direction_divisor_room, ARRAY(BUFFER_direction_divisor), ELEMENT, tile) : NULL;
+        const real *direction_divisor_at_2 = columns_of(direction_divisor_room_2, ARRAY(BUFFER_direction_divisor_2), job, tile);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_d, sizeof(STORED(FORMAT_d)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real direction_divisor = 0;
+                real direction = 0;
+                real output_1 = 0;
+                real direction_factor = 0;
+                if (!FLAG_condition) {
+                    if (!FLAG_condition_2) {
+                        if (!FLAG_condition_3) {
+                            if (FLAG_condition_4) {
+                                direction_divisor = direction_divisor_at[WIDE ? 0 : i];
+                            } else {
+                                direction_divisor = direction_divisor_at_2[i];
+                            }
+                        }
+                    }
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD(FORMAT_d, d_at[i]);
+                if (FLAG_constraint) {
+                    param = param * one_minus_lr;
+                } else {
+                    if (FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay) {
+                            param = param * one_minus_lr_times_weight_decay;
+                        }
+                    } else {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (FLAG_condition) {
+                    direction = d;
+                } else {
+                    if (FLAG_condition_2) {
+                        output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                        direction_factor = output_1;
+                        direction = ratio * direction_factor;
+                    } else {
+                        if (FLAG_condition_3) {
+                            direction = op_sign(d) / own_shape_1;
+                        } else {
+                            if (FLAG_condition_4) {
+                                direction = d / direction_divisor;
+                            } else {
+                                direction = d / direction_divisor;
+                            }
+                        }
+                    }
+                }
+                param = param - lr_times_scale * direction;
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                d_at[i] = STORE(FORMAT_d, d, NOISE(word, SLOT_d));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, (!FLAG_condition && FLAG_condition_2) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4), each_tensor},
+    {1, ELEMENT, (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4), each_element},
+    {1, ROW, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4, each_row},
+    {1, COLUMN, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4, each_column},
+    {1, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_ratio] = {TENSOR, KEPT, 0, !FLAG_condition && FLAG_condition_2},
+    [BUFFER_sqrt_shape_1] = {TENSOR, KEPT, 0, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFER_row_sum_square_d] = {ROW, SUM, 1, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_column_sum_square_d] = {COLUMN, SUM, 1, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFER_direction_divisor] = {ROW, KEPT, 2, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_direction_divisor_2] = {COLUMN, KEPT, 3, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The rank2_viewed variant, for a batch of 1 by 1 matrices. */
+#if VARIANT == 2 && PART == 1 && ROWS * COLUMNS == 1
+
+enum { SLOT_param, SLOT_grad, SLOT_d, SLOT_input_1, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_ratio,
+    BUFFER_sqrt_shape_1,
+    BUFFER_rows,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_d FORMAT_2
+#define FORMAT_input_1 FORMAT_3
+#define FORMAT_output_1 FORMAT_4
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_d) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double shape_0 = frame->group[5];
+    const double shape_1 = frame->group[6];
+    const double fan_in = frame->group[7];
+    const double rows = frame->group[9];
+    double shape_0_2 = 0;
+    double shape_1_2 = 0;
+    double ratio = 0;
+    double sqrt_shape_1 = 0;
+    double rows_2 = 0;
+    if (!FLAG_condition) {
+        if (FLAG_condition_2) {
+            shape_0_2 = shape_0;
+            shape_1_2 = shape_1;
+            /* The divisor is the kernel's size. */
+            ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
+            SCALARS(BUFFER_ratio)[0] = ratio;
+        } else {
+            if (!FLAG_condition_3) {
+                if (FLAG_condition_4) {
+                    shape_1_2 = shape_1;
+                    sqrt_shape_1 = op64_sqrt(shape_1_2);
+                    SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
+                } else {
+                    rows_2 = rows;
+                    SCALARS(BUFFER_rows)[0] = rows_2;
+                }
+            }
+        }
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real weight_decay = (real)frame->group[3];
+    const real momentum = (real)frame->group[4];
+    const real sqrt_shape_1 = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4 ? (real)SCALARS(BUFFER_sqrt_shape_1)[0] : 0;
+    const real rows = !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4 ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    const real one_minus_lr = (real)frame->group[1];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[2];
+    const real ratio = !FLAG_condition && FLAG_condition_2 ? (real)SCALARS(BUFFER_ratio)[0] : 0;
+    const real own_shape_1 = (real)frame->group[8];
+    const real lr_times_scale = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_d) d_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_d) *d_at = open_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_d = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real row_sum_square_d = 0;
+                real direction_divisor = 0;
+                real column_sum_square_d = 0;
+                real direction = 0;
+                real output_1 = 0;
+                real direction_factor = 0;
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                real d = LOAD_HALF(FORMAT_d, d_at);
+                if (!FLAG_constraint) {
+                    if (!FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay_2) {
+                            grad = grad + weight_decay * param;
+                        }
+                    }
+                }
+                d = op_lerp(d, grad, momentum);
+                if (!FLAG_condition) {
+                    if (!FLAG_condition_2) {
+                        if (!FLAG_condition_3) {
+                            if (FLAG_condition_4) {
+                                row_sum_square_d = op_square(d);
+                                direction_divisor = sqrt_shape_1 * op_sqrt(row_sum_square_d) + (real)1e-08;
+                            } else {
+                                column_sum_square_d = op_square(d);
+                                direction_divisor = op_sqrt(column_sum_square_d / rows) + (real)1e-08;
+                            }
+                        }
+                    }
+                }
+                if (FLAG_constraint) {
+                    param = param * one_minus_lr;
+                } else {
+                    if (FLAG_weight_decouple) {
+                        if (FLAG_has_weight_decay) {
+                            param = param * one_minus_lr_times_weight_decay;
+                        }
+                    }
+                }
+                if (FLAG_condition) {
+                    direction = d;
+                } else {
+                    if (FLAG_condition_2) {
+                        output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                        direction_factor = output_1;
+                        direction = ratio * direction_factor;
+                    } else {
+                        if (FLAG_condition_3) {
+                            direction = op_sign(d) / own_shape_1;
+                        } else {
+                            if (FLAG_condition_4) {
+                                direction = d / direction_divisor;
+                            } else {
+                                direction = d / direction_divisor;
+                            }
+                        }
+                    }
+                }
+                param = param - lr_times_scale * direction;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_d, d_at, first_d, d, NOISE(word, SLOT_d));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(d_room, sizeof *d_room, frame, SLOT_d, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, (!FLAG_condition && FLAG_condition_2) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4) || (!FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4), each_tensor},
+    {1, ELEMENT, true, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_ratio] = {TENSOR, KEPT, 0, !FLAG_condition && FLAG_condition_2},
+    [BUFFER_sqrt_shape_1] = {TENSOR, KEPT, 0, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && FLAG_condition_4},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, !FLAG_condition && !FLAG_condition_2 && !FLAG_condition_3 && !FLAG_condition_4},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif

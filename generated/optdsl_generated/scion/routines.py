@@ -97,3 +97,65 @@ def update_rank2(options: Options, stack: Operands) -> None:
                     direction_divisor = ops.sqrt(ops.div(column_sum_square_d, stack.operand(rows_2))) + 1e-08
                     direction = ops.div(d, direction_divisor)
                 stack.store("<output 2>", direction)
+
+
+def update_rank2_viewed(options: Options, stack: Operands) -> None:
+    condition = options["norm_type"] == 0.0
+    condition_2 = options["norm_type"] <= 3.0
+    # The Gram matrix of the shorter side is the smaller one.
+    is_tall = ops.size_of(options["<shape>"], -2) > ops.size_of(options["<shape>"], -1)
+    ns_bfloat16 = options["ns_bfloat16"]
+    start = 0.0
+    stop = options["ns_steps"]
+    ns_coefficients = options["ns_coefficients"] == "polar_express"
+    quintics = (
+        (8.287212018, -23.59588652, 17.30038731),
+        (4.107059112, -2.947849917, 0.5448431083),
+        (3.948690853, -2.908902116, 0.5518191394),
+        (3.318419657, -2.488488024, 0.5100489401),
+        (2.30065202, -1.668903985, 0.418807312),
+        (1.891301408, -1.267995827, 0.3768040895),
+        (1.875001481, -1.250001645, 0.3750001645),
+        (1.875, -1.25, 0.375),
+    )
+    ns_coefficients_2 = options["ns_coefficients"]
+    if not condition:
+        if condition_2:
+            input_1 = stack.load("<input 1>")
+            d = input_1
+            x = d
+            if is_tall:
+                x = x.mT
+            if ns_bfloat16:
+                x = x.bfloat16()
+            size = ops.maximum(matrices.norm(x), 1e-07)
+            x = ops.div(x, size + (1.0 - ops.sign(size)))
+            x_2 = x
+            for round in range(int(start), int(stop)):
+                ns_coefficients_is_polar_express = ns_coefficients
+                if ns_coefficients_is_polar_express:
+                    a = ops.entry(quintics, round, 0.0)
+                    b = ops.entry(quintics, round, 1.0)
+                    c = ops.entry(quintics, round, 2.0)
+                    # Rounding may leave a singular value a little above the interval.
+                    margin = 1.01 if round < 7.0 else 1.0
+                    a = ops.div(a, margin)
+                    b = ops.div(b, ops.power(margin, 3.0))
+                    c = ops.div(c, ops.power(margin, 5.0))
+                else:
+                    a = ops.entry(ns_coefficients_2, round, 0.0)
+                    b = ops.entry(ns_coefficients_2, round, 1.0)
+                    c = ops.entry(ns_coefficients_2, round, 2.0)
+                gram = matrices.product(x_2, x_2.mT, symmetric=True)
+                x_3 = matrices.add_product(
+                    x_2, matrices.add_product(gram, gram, gram, beta=b, alpha=c, symmetric=True), x_2, beta=a
+                )
+                x_2 = x_3
+            x = x_2
+            if is_tall:
+                transpose_x = x.mT
+                direction_part = transpose_x
+            else:
+                direction_part = x
+            direction_factor = stack.spread(direction_part, "element")
+            stack.store("<output 1>", direction_factor)

@@ -149,6 +149,79 @@ def rank2_group(options: model.Options) -> Rank2Group:
     )
 
 
+class Rank2ViewedGroup(NamedTuple):
+    """What depends on the options alone. Under capture or autograd, these may be 0-d tensors."""
+
+    is_scaled: bool
+    maximize: bool
+    constraint: bool
+    weight_decouple: bool
+    has_weight_decay: bool
+    has_weight_decay_2: bool
+    condition: bool
+    condition_2: bool
+    condition_3: bool
+    condition_4: bool
+    unscale: float
+    one_minus_lr: float
+    one_minus_lr_times_weight_decay: float
+    weight_decay: float
+    momentum: float
+    shape_0: float
+    shape_1: float
+    fan_in: float
+    own_shape_1: float
+    rows: float
+    lr_times_scale: float
+
+
+def rank2_viewed_group(options: model.Options) -> Rank2ViewedGroup:
+    is_scaled = options["<grad_scale>"] is not None
+    unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
+    maximize = options["maximize"]
+    constraint = options["constraint"]
+    one_minus_lr = 1.0 - options["lr"]
+    weight_decouple = options["weight_decouple"]
+    has_weight_decay = options["weight_decay"] != 0.0
+    one_minus_lr_times_weight_decay = 1.0 - options["lr"] * options["weight_decay"]
+    has_weight_decay_2 = options["weight_decay"] != 0.0
+    weight_decay = options["weight_decay"]
+    momentum = options["momentum"]
+    condition = options["norm_type"] == 0.0
+    condition_2 = options["norm_type"] <= 3.0
+    fan_in = ops.size_of(options["<own shape>"], 1)
+    shape_0 = ops.size_of(options["<shape>"], 0)
+    shape_1 = ops.size_of(options["<shape>"], 1)
+    condition_3 = options["norm_type"] == 4.0
+    own_shape_1 = ops.size_of(options["<own shape>"], 1)
+    condition_4 = options["norm_type"] == 7.0
+    rows = ops.size_of(options["<shape>"], "rows")
+    lr_times_scale = options["lr"] * options["scale"]
+    return Rank2ViewedGroup(
+        is_scaled,
+        maximize,
+        constraint,
+        weight_decouple,
+        has_weight_decay,
+        has_weight_decay_2,
+        condition,
+        condition_2,
+        condition_3,
+        condition_4,
+        unscale,
+        one_minus_lr,
+        one_minus_lr_times_weight_decay,
+        weight_decay,
+        momentum,
+        shape_0,
+        shape_1,
+        fan_in,
+        own_shape_1,
+        rows,
+        lr_times_scale,
+    )
+
+
 RULE = model.Rule(
     name="Scion",
     package=str(__package__),
@@ -274,6 +347,79 @@ RULE = model.Rule(
                     "<output 2>": (("condition", False), ("condition_2", False), ("condition_3", False)),
                 },
                 guard=(("is_needed", True),),
+            ),
+            viewed=model.Variant(
+                name="rank2_viewed",
+                ranks=(2,),
+                and_above=False,
+                states=(model.State("d", "element"),),
+                group_values=rank2_viewed_group,
+                flags=(
+                    "is_scaled",
+                    "maximize",
+                    "constraint",
+                    "weight_decouple",
+                    "has_weight_decay",
+                    "has_weight_decay_2",
+                    "condition",
+                    "condition_2",
+                    "condition_3",
+                    "condition_4",
+                ),
+                number_count=11,
+                last=model.Part(
+                    "rank2_viewed",
+                    writes=("param", "d"),
+                    has_axes=True,
+                    frame="views",
+                    rounds=(
+                        model.Round(
+                            loops=2,
+                            reductions=(
+                                model.Reduction(
+                                    "row_sum_square_d",
+                                    "sum",
+                                    "row",
+                                    ("columns",),
+                                    guard=(
+                                        ("condition", False),
+                                        ("condition_2", False),
+                                        ("condition_3", False),
+                                        ("condition_4", True),
+                                    ),
+                                ),
+                                model.Reduction(
+                                    "column_sum_square_d",
+                                    "sum",
+                                    "column",
+                                    ("rows",),
+                                    guard=(
+                                        ("condition", False),
+                                        ("condition_2", False),
+                                        ("condition_3", False),
+                                        ("condition_4", False),
+                                    ),
+                                ),
+                            ),
+                        ),
+                        model.Round(loops=3, phases=1),
+                    ),
+                ),
+                looks_beyond=(
+                    (("condition", False), ("condition_2", False), ("condition_3", False), ("condition_4", True)),
+                    (("condition", False), ("condition_2", False), ("condition_3", False), ("condition_4", False)),
+                    (("condition", False), ("condition_2", True)),
+                    (("condition", False), ("condition_2", False), ("condition_3", True)),
+                ),
+                reads_shape=True,
+                stage=model.MatrixStage(
+                    before=model.Part(
+                        "rank2_viewed_before", writes=("<input 1>",), advances=False, rounds=(model.Round(loops=2),)
+                    ),
+                    inputs={"<input 1>": (("condition", False), ("condition_2", True))},
+                    outputs={"<output 1>": (("condition", False), ("condition_2", True))},
+                    guard=(("condition", False), ("condition_2", True)),
+                ),
             ),
         ),
     ),

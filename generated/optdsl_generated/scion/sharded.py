@@ -14,7 +14,7 @@ from torch import Tensor
 from optdsl.runtime import each, ops
 from optdsl.runtime.backends.torch.common import Shards, Stores
 
-from .rule import Rank2Group, VectorGroup
+from .rule import Rank2Group, Rank2ViewedGroup, VectorGroup
 
 
 def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
@@ -134,6 +134,139 @@ def rank2_round_0(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
                 torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
             else:
                 direction = output_2
+    scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
+    torch._foreach_sub_(param, scratch)
+    return {"param": param, "d": d}
+
+
+def rank2_viewed_before_round_0(group: Rank2ViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    param = shards.load("param")
+    grad = shards.load("grad")
+    d = shards.load("d")
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if not group.constraint:
+        if not group.weight_decouple:
+            if group.has_weight_decay_2:
+                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+                grad = torch._foreach_add(grad, scratch)
+    d_2 = torch._foreach_lerp(d, grad, each.operands(group.momentum, d))
+    return {"<input 1>": d_2 if not group.condition and group.condition_2 else None}
+
+
+def rank2_viewed_round_0(group: Rank2ViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    param = shards.load("param")
+    grad = shards.load("grad")
+    d = shards.load("d")
+    if not group.condition:
+        if group.condition_2:
+            shape_0 = group.shape_0
+            shape_1 = group.shape_1
+            # The divisor is the kernel's size.
+            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        else:
+            if not group.condition_3:
+                if group.condition_4:
+                    shape_1 = group.shape_1
+                    sqrt_shape_1 = ops.sqrt(shape_1)
+                else:
+                    rows = group.rows
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if not group.constraint:
+        if not group.weight_decouple:
+            if group.has_weight_decay_2:
+                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+                grad = torch._foreach_add(grad, scratch)
+    d_2 = torch._foreach_lerp(d, grad, each.operands(group.momentum, d))
+    if not group.condition:
+        if not group.condition_2:
+            if not group.condition_3:
+                if group.condition_4:
+                    row_sum_square_d = each.sum_of_squares(d_2, axis=-1)
+                else:
+                    column_sum_square_d = each.sum_of_squares(d_2, axis=-2)
+    shards.kept["ratio"] = ratio if not group.condition and group.condition_2 else None
+    shards.kept["sqrt_shape_1"] = (
+        sqrt_shape_1
+        if not group.condition and not group.condition_2 and not group.condition_3 and group.condition_4
+        else None
+    )
+    shards.kept["rows"] = (
+        rows
+        if not group.condition and not group.condition_2 and not group.condition_3 and not group.condition_4
+        else None
+    )
+    shards.kept["row_sum_square_d"] = (
+        row_sum_square_d
+        if not group.condition and not group.condition_2 and not group.condition_3 and group.condition_4
+        else None
+    )
+    shards.kept["column_sum_square_d"] = (
+        column_sum_square_d
+        if not group.condition and not group.condition_2 and not group.condition_3 and not group.condition_4
+        else None
+    )
+    return {}
+
+
+def rank2_viewed_round_1(group: Rank2ViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    param = shards.load("param")
+    grad = shards.load("grad")
+    d = shards.load("d")
+    output_1 = shards.load("<output 1>")
+    sqrt_shape_1 = shards.kept["sqrt_shape_1"]
+    row_sum_square_d = shards.kept["row_sum_square_d"]
+    column_sum_square_d = shards.kept["column_sum_square_d"]
+    rows = shards.kept["rows"]
+    ratio = shards.kept["ratio"]
+    if not group.condition:
+        if not group.condition_2:
+            if not group.condition_3:
+                if group.condition_4:
+                    direction_divisor = torch._foreach_sqrt(row_sum_square_d)
+                    torch._foreach_mul_(direction_divisor, each.operands(sqrt_shape_1, direction_divisor))
+                    torch._foreach_add_(direction_divisor, 1e-08)
+                else:
+                    direction_divisor = torch._foreach_div(
+                        column_sum_square_d, each.operands(rows, column_sum_square_d)
+                    )
+                    torch._foreach_sqrt_(direction_divisor)
+                    torch._foreach_add_(direction_divisor, 1e-08)
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.constraint:
+        torch._foreach_mul_(param, each.operands(group.one_minus_lr, param))
+    else:
+        if group.weight_decouple:
+            if group.has_weight_decay:
+                torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
+        else:
+            if group.has_weight_decay_2:
+                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+                grad = torch._foreach_add(grad, scratch)
+    torch._foreach_lerp_(d, grad, each.operands(group.momentum, d))
+    if group.condition:
+        direction = d
+    else:
+        if group.condition_2:
+            direction_factor = output_1
+            direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
+        else:
+            if group.condition_3:
+                direction = torch._foreach_sign(d)
+                torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
+            else:
+                if group.condition_4:
+                    direction = torch._foreach_div(d, direction_divisor)
+                else:
+                    direction = torch._foreach_div(d, direction_divisor)
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)
     return {"param": param, "d": d}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import Rank2Group, VectorGroup
+from .rule import Rank2Group, Rank2ViewedGroup, VectorGroup
 
 
 def update_vector(group: VectorGroup, step: float, param: Tensor, grad: Tensor, d: Tensor) -> tuple[Tensor, Tensor]:
@@ -111,6 +111,81 @@ def update_rank2(
                 direction = output_2
     param.add_(direction, alpha=ops.fit(-group.lr_times_scale, like))
     return (param, d, input_1, output_1, output_2)
+
+
+def update_rank2_viewed_before(
+    group: Rank2ViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    d: Tensor,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if not group.constraint:
+        if not group.weight_decouple:
+            if group.has_weight_decay_2:
+                grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
+    d_2 = d.lerp(grad, ops.fit(group.momentum, like))
+    return (param, d, d_2 if not group.condition and group.condition_2 else None, output_1)
+
+
+def update_rank2_viewed(
+    group: Rank2ViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    d: Tensor,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.constraint:
+        param.mul_(group.one_minus_lr)
+    else:
+        if group.weight_decouple:
+            if group.has_weight_decay:
+                param.mul_(group.one_minus_lr_times_weight_decay)
+        else:
+            if group.has_weight_decay_2:
+                grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
+    d.lerp_(grad, ops.fit(group.momentum, like))
+    if group.condition:
+        direction = d
+    else:
+        if group.condition_2:
+            shape_0 = group.shape_0
+            shape_1 = group.shape_1
+            # The divisor is the kernel's size.
+            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+            direction_factor = output_1
+            direction = direction_factor.mul(ratio)
+        else:
+            if group.condition_3:
+                direction = d.sign().div_(group.own_shape_1)
+            else:
+                if group.condition_4:
+                    shape_1 = group.shape_1
+                    sqrt_shape_1 = ops.sqrt(shape_1)
+                    row_sum_square_d = ops.sum_of_squares(d, axis=-1)
+                    direction_divisor = row_sum_square_d.sqrt_().mul_(sqrt_shape_1).add_(1e-08)
+                    direction = d.div(direction_divisor)
+                else:
+                    column_sum_square_d = ops.sum_of_squares(d, axis=-2)
+                    rows = group.rows
+                    direction_divisor = column_sum_square_d.div_(rows).sqrt_().add_(1e-08)
+                    direction = d.div(direction_divisor)
+    param.add_(direction, alpha=ops.fit(-group.lr_times_scale, like))
+    return (param, d, input_1, output_1)
 
 
 def update_vector_capturable(
@@ -213,3 +288,80 @@ def update_rank2_capturable(
                 direction = output_2
     param.sub_(direction.mul(group.lr_times_scale))
     return (param, d, input_1, output_1, output_2)
+
+
+def update_rank2_viewed_before_capturable(
+    group: Rank2ViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    d: Tensor,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if not group.constraint:
+        if not group.weight_decouple:
+            if group.has_weight_decay_2:
+                grad = grad.add(param.mul(group.weight_decay))
+    d_2 = d.lerp(grad, ops.fit(group.momentum, like))
+    return (param, d, d_2 if not group.condition and group.condition_2 else None, output_1)
+
+
+def update_rank2_viewed_capturable(
+    group: Rank2ViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    d: Tensor,
+    input_1: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor | None, Tensor | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.constraint:
+        param.mul_(group.one_minus_lr)
+    else:
+        if group.weight_decouple:
+            if group.has_weight_decay:
+                param.mul_(group.one_minus_lr_times_weight_decay)
+        else:
+            if group.has_weight_decay_2:
+                grad = grad.add(param.mul(group.weight_decay))
+    d.lerp_(grad, ops.fit(group.momentum, like))
+    if group.condition:
+        direction = d
+    else:
+        if group.condition_2:
+            shape_0 = group.shape_0
+            shape_1 = group.shape_1
+            # The divisor is the kernel's size.
+            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+            direction_factor = output_1
+            direction = direction_factor.mul(ratio)
+        else:
+            if group.condition_3:
+                direction = d.sign().div_(group.own_shape_1)
+            else:
+                if group.condition_4:
+                    shape_1 = group.shape_1
+                    sqrt_shape_1 = ops.sqrt(shape_1)
+                    row_sum_square_d = ops.sum_of_squares(d, axis=-1)
+                    direction_divisor = row_sum_square_d.sqrt_().mul_(sqrt_shape_1).add_(1e-08)
+                    direction = d.div(direction_divisor)
+                else:
+                    column_sum_square_d = ops.sum_of_squares(d, axis=-2)
+                    rows = group.rows
+                    direction_divisor = column_sum_square_d.div_(rows).sqrt_().add_(1e-08)
+                    direction = d.div(direction_divisor)
+    param.sub_(direction.mul(group.lr_times_scale))
+    return (param, d, input_1, output_1)

@@ -334,6 +334,747 @@ def rank2_element_0(
         memory.store_elements(d_slot, at_param, d, words, 2, config)
 
 
+@triton.jit
+def rank2_viewed_before_tensor_0(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.next_step(entry)
+
+
+@triton.jit
+def rank2_viewed_before_element_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONSTRAINT: tl.constexpr,
+    WEIGHT_DECOUPLE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate_flat(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    d_slot = memory.elements(entry, 2, config)
+    input_1__slot = memory.elements(entry, 3, config)
+    seed = rounding.seed_of(entry, 1)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight_decay = memory.number(numbers, entry, 3, config.work)
+    momentum = memory.number(numbers, entry, 4, config.work)
+
+    for index in device.times(strip.tiles):
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        d = memory.load_elements(d_slot, at_param, 2, config)
+        if not CONSTRAINT:
+            if not WEIGHT_DECOUPLE:
+                if HAS_WEIGHT_DECAY:
+                    grad = grad + weight_decay * param
+        d = ops.lerp(d, grad, momentum)
+        tl.debug_barrier()
+        if not CONDITION:
+            if CONDITION_2:
+                memory.store_elements(input_1__slot, at_param, d, words, 3, config)
+
+
+@triton.jit
+def rank2_viewed_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.advance_step(entry)
+    shape_0 = memory.number(numbers, entry, 5, tl.float64)
+    shape_1 = memory.number(numbers, entry, 6, tl.float64)
+    fan_in = memory.number(numbers, entry, 7, tl.float64)
+    rows = memory.number(numbers, entry, 9, tl.float64)
+    if not CONDITION:
+        if CONDITION_2:
+            shape_0 = shape_0
+            shape_1 = shape_1
+            # The divisor is the kernel's size.
+            ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
+            memory.store_scalar(entry, 5, ratio)
+        else:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    shape_1 = shape_1
+                    sqrt_shape_1 = ops.sqrt(shape_1)
+                    memory.store_scalar(entry, 6, sqrt_shape_1)
+                else:
+                    rows = rows
+                    memory.store_scalar(entry, 7, rows)
+
+
+@triton.jit
+def rank2_viewed_element_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONSTRAINT: tl.constexpr,
+    WEIGHT_DECOUPLE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    d_slot = memory.elements(entry, 2, config)
+    row_sum_square_d_out = reductions.destination(entry, 8, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight_decay = memory.number(numbers, entry, 3, config.work)
+    momentum = memory.number(numbers, entry, 4, config.work)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
+                    column_sum_square_d = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        d = memory.load_elements(d_slot, at_param, 2, config)
+        if not CONSTRAINT:
+            if not WEIGHT_DECOUPLE:
+                if HAS_WEIGHT_DECAY:
+                    grad = grad + weight_decay * param
+        d = ops.lerp(d, grad, momentum)
+        if not CONDITION:
+            if not CONDITION_2:
+                if not CONDITION_3:
+                    if CONDITION_4:
+                        reductions.write(row_sum_square_d_out, "sum", "row", tile, ops.square(d), at_element)
+                    else:
+                        column_sum_square_d = reductions.add("sum", column_sum_square_d, ops.square(d), at_element)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
+                    reductions.finish(
+                        reductions.destination(entry, 10, config), "sum", "column", strip, column_sum_square_d
+                    )
+
+
+@triton.jit
+def rank2_viewed_row_1(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+):
+    """For each row, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_d_buffer = memory.array(entry, 8, tl.float64, config)
+    direction_divisor_buffer = memory.array(entry, 12, config.work, config)
+    at_row = tiles.at_row(tile)
+
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    sqrt_shape_1 = memory.load_scalar(entry, 6, config.work)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    row_sum_square_d = memory.load(row_sum_square_d_buffer, at_row, config)
+                    direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + ops.constant(1e-08, config.work)
+                    memory.store(direction_divisor_buffer, at_row, direction_divisor, config)
+
+
+@triton.jit
+def rank2_viewed_column_1(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+):
+    """For each column, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    column_sum_square_d_buffer = memory.array(entry, 10, tl.float64, config)
+    direction_divisor_buffer = memory.array(entry, 13, config.work, config)
+    at_column = tiles.at_column(tile)
+
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
+                    column_sum_square_d = memory.load(column_sum_square_d_buffer, at_column, config)
+                    rows = memory.load_scalar(entry, 7, config.work)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
+                    direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + ops.constant(1e-08, config.work)
+                    memory.store(direction_divisor_buffer, at_column, direction_divisor, config)
+
+
+@triton.jit
+def rank2_viewed_element_1(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONSTRAINT: tl.constexpr,
+    WEIGHT_DECOUPLE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+    HAS_WEIGHT_DECAY_2: tl.constexpr,
+):
+    """For each element, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    d_slot = memory.elements(entry, 2, config)
+    output_1__slot = memory.elements(entry, 4, config)
+    direction_divisor_buffer_2 = memory.array(entry, 12, config.work, config)
+    direction_divisor_buffer = memory.array(entry, 13, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr = memory.number(numbers, entry, 1, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 2, config.work)
+    weight_decay = memory.number(numbers, entry, 3, config.work)
+    momentum = memory.number(numbers, entry, 4, config.work)
+    if not CONDITION:
+        if CONDITION_2:
+            ratio = memory.load_scalar(entry, 5, config.work)
+    own_shape_1 = memory.number(numbers, entry, 8, config.work)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
+                    direction_divisor = memory.load(direction_divisor_buffer, at_column, config)
+    lr_times_scale = memory.number(numbers, entry, 10, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        if not CONDITION:
+            if not CONDITION_2:
+                if not CONDITION_3:
+                    if CONDITION_4:
+                        direction_divisor_2 = memory.load(direction_divisor_buffer_2, at_row, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        d = memory.load_elements(d_slot, at_param, 2, config)
+        if CONSTRAINT:
+            param = param * one_minus_lr
+        else:
+            if WEIGHT_DECOUPLE:
+                if HAS_WEIGHT_DECAY:
+                    param = param * one_minus_lr_times_weight_decay
+            else:
+                if HAS_WEIGHT_DECAY_2:
+                    grad = grad + weight_decay * param
+        d = ops.lerp(d, grad, momentum)
+        if CONDITION:
+            direction = d
+        else:
+            if CONDITION_2:
+                output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
+                direction_factor = output_1
+                direction = ratio * direction_factor
+            else:
+                if CONDITION_3:
+                    direction = ops.div(ops.sign(d), own_shape_1)
+                else:
+                    if CONDITION_4:
+                        direction = ops.div(d, direction_divisor_2)
+                    else:
+                        direction = ops.div(d, direction_divisor)
+        param = param - lr_times_scale * direction
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(d_slot, at_param, d, words, 2, config)
+
+
+@triton.jit
+def rank2_viewed_small_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.advance_step(entry)
+    shape_0 = memory.number(numbers, entry, 5, tl.float64)
+    shape_1 = memory.number(numbers, entry, 6, tl.float64)
+    fan_in = memory.number(numbers, entry, 7, tl.float64)
+    rows = memory.number(numbers, entry, 9, tl.float64)
+    if not CONDITION:
+        if CONDITION_2:
+            shape_0 = shape_0
+            shape_1 = shape_1
+            # The divisor is the kernel's size.
+            ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
+            memory.store_scalar(entry, 5, ratio)
+        else:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    shape_1 = shape_1
+                    sqrt_shape_1 = ops.sqrt(shape_1)
+                    memory.store_scalar(entry, 6, sqrt_shape_1)
+                else:
+                    rows = rows
+                    memory.store_scalar(entry, 7, rows)
+
+
+@triton.jit
+def rank2_viewed_small_matrices_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONSTRAINT: tl.constexpr,
+    WEIGHT_DECOUPLE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+    HAS_WEIGHT_DECAY_2: tl.constexpr,
+):
+    """For a few whole matrices at a time, in phase 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    d_slot = memory.elements(entry, 2, config)
+    output_1__slot = memory.elements(entry, 4, config)
+    seed = rounding.seed_of(entry)
+    at_element = tiles.at_element(tile, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_index = tiles.mapped(table, entry, 2, at_element, config)
+
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight_decay = memory.number(numbers, entry, 3, config.work)
+    momentum = memory.number(numbers, entry, 4, config.work)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    sqrt_shape_1 = memory.load_scalar(entry, 6, config.work)
+                else:
+                    rows = memory.load_scalar(entry, 7, config.work)
+    one_minus_lr = memory.number(numbers, entry, 1, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 2, config.work)
+    if not CONDITION:
+        if CONDITION_2:
+            ratio = memory.load_scalar(entry, 5, config.work)
+    own_shape_1 = memory.number(numbers, entry, 8, config.work)
+    lr_times_scale = memory.number(numbers, entry, 10, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    words = rounding.words(seed, 0, at_index, stored_grad, config)
+    param = memory.load_elements(param_slot, at_param, 0, config)
+    grad = stored_grad
+    if IS_SCALED:
+        grad = grad * unscale
+    if MAXIMIZE:
+        grad = ops.neg(grad)
+    d = memory.load_elements(d_slot, at_param, 2, config)
+    if not CONSTRAINT:
+        if not WEIGHT_DECOUPLE:
+            if HAS_WEIGHT_DECAY:
+                grad = grad + weight_decay * param
+    d = ops.lerp(d, grad, momentum)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    row_sum_square_d = reductions.along("sum", ops.square(d), at_element, -1, config)
+                    direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + ops.constant(1e-08, config.work)
+                else:
+                    column_sum_square_d = reductions.along("sum", ops.square(d), at_element, -2, config)
+                    direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + ops.constant(1e-08, config.work)
+    if CONSTRAINT:
+        param = param * one_minus_lr
+    else:
+        if WEIGHT_DECOUPLE:
+            if HAS_WEIGHT_DECAY_2:
+                param = param * one_minus_lr_times_weight_decay
+    if CONDITION:
+        direction = d
+    else:
+        if CONDITION_2:
+            output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
+            direction_factor = output_1
+            direction = ratio * direction_factor
+        else:
+            if CONDITION_3:
+                direction = ops.div(ops.sign(d), own_shape_1)
+            else:
+                if CONDITION_4:
+                    direction = ops.div(d, direction_divisor)
+                else:
+                    direction = ops.div(d, direction_divisor)
+    param = param - lr_times_scale * direction
+    tl.debug_barrier()
+    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(d_slot, at_param, d, words, 2, config)
+
+
+@triton.jit
+def rank2_viewed_transposed_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.advance_step(entry)
+    shape_0 = memory.number(numbers, entry, 5, tl.float64)
+    shape_1 = memory.number(numbers, entry, 6, tl.float64)
+    fan_in = memory.number(numbers, entry, 7, tl.float64)
+    rows = memory.number(numbers, entry, 9, tl.float64)
+    if not CONDITION:
+        if CONDITION_2:
+            shape_0 = shape_0
+            shape_1 = shape_1
+            # The divisor is the kernel's size.
+            ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
+            memory.store_scalar(entry, 5, ratio)
+        else:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    shape_1 = shape_1
+                    sqrt_shape_1 = ops.sqrt(shape_1)
+                    memory.store_scalar(entry, 6, sqrt_shape_1)
+                else:
+                    rows = rows
+                    memory.store_scalar(entry, 7, rows)
+
+
+@triton.jit
+def rank2_viewed_transposed_element_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONSTRAINT: tl.constexpr,
+    WEIGHT_DECOUPLE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    d_slot = memory.elements(entry, 2, config)
+    column_sum_square_d_out = reductions.destination(entry, 10, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    weight_decay = memory.number(numbers, entry, 3, config.work)
+    momentum = memory.number(numbers, entry, 4, config.work)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    row_sum_square_d = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        d = memory.load_elements(d_slot, at_param, 2, config)
+        if not CONSTRAINT:
+            if not WEIGHT_DECOUPLE:
+                if HAS_WEIGHT_DECAY:
+                    grad = grad + weight_decay * param
+        d = ops.lerp(d, grad, momentum)
+        if not CONDITION:
+            if not CONDITION_2:
+                if not CONDITION_3:
+                    if CONDITION_4:
+                        row_sum_square_d = reductions.add("sum", row_sum_square_d, ops.square(d), at_element)
+                    else:
+                        reductions.write(column_sum_square_d_out, "sum", "row", tile, ops.square(d), at_element)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    reductions.finish(
+                        reductions.destination(entry, 8, config), "sum", "column", strip, row_sum_square_d
+                    )
+
+
+@triton.jit
+def rank2_viewed_transposed_column_1(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+):
+    """For each column, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_d_buffer = memory.array(entry, 8, tl.float64, config)
+    direction_divisor_buffer = memory.array(entry, 12, config.work, config)
+    at_column = tiles.at_column(tile)
+
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    sqrt_shape_1 = memory.load_scalar(entry, 6, config.work)
+                    row_sum_square_d = memory.load(row_sum_square_d_buffer, at_column, config)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + ops.constant(1e-08, config.work)
+                    memory.store(direction_divisor_buffer, at_column, direction_divisor, config)
+
+
+@triton.jit
+def rank2_viewed_transposed_row_1(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+):
+    """For each row, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    column_sum_square_d_buffer = memory.array(entry, 10, tl.float64, config)
+    direction_divisor_buffer = memory.array(entry, 13, config.work, config)
+    at_row = tiles.at_row(tile)
+
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
+                    rows = memory.load_scalar(entry, 7, config.work)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
+                    column_sum_square_d = memory.load(column_sum_square_d_buffer, at_row, config)
+                    direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + ops.constant(1e-08, config.work)
+                    memory.store(direction_divisor_buffer, at_row, direction_divisor, config)
+
+
+@triton.jit
+def rank2_viewed_transposed_element_1(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+    CONDITION_4: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONSTRAINT: tl.constexpr,
+    WEIGHT_DECOUPLE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+    HAS_WEIGHT_DECAY_2: tl.constexpr,
+):
+    """For each element, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    d_slot = memory.elements(entry, 2, config)
+    output_1__slot = memory.elements(entry, 4, config)
+    direction_divisor_buffer = memory.array(entry, 12, config.work, config)
+    direction_divisor_buffer_2 = memory.array(entry, 13, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_column = tiles.at_column(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_lr = memory.number(numbers, entry, 1, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 2, config.work)
+    weight_decay = memory.number(numbers, entry, 3, config.work)
+    momentum = memory.number(numbers, entry, 4, config.work)
+    if not CONDITION:
+        if CONDITION_2:
+            ratio = memory.load_scalar(entry, 5, config.work)
+    own_shape_1 = memory.number(numbers, entry, 8, config.work)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    direction_divisor = memory.load(direction_divisor_buffer, at_column, config)
+    lr_times_scale = memory.number(numbers, entry, 10, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_row = tiles.at_row(tile)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        if not CONDITION:
+            if not CONDITION_2:
+                if not CONDITION_3:
+                    if not CONDITION_4:
+                        direction_divisor_2 = memory.load(direction_divisor_buffer_2, at_row, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        d = memory.load_elements(d_slot, at_param, 2, config)
+        if CONSTRAINT:
+            param = param * one_minus_lr
+        else:
+            if WEIGHT_DECOUPLE:
+                if HAS_WEIGHT_DECAY:
+                    param = param * one_minus_lr_times_weight_decay
+            else:
+                if HAS_WEIGHT_DECAY_2:
+                    grad = grad + weight_decay * param
+        d = ops.lerp(d, grad, momentum)
+        if CONDITION:
+            direction = d
+        else:
+            if CONDITION_2:
+                output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
+                direction_factor = output_1
+                direction = ratio * direction_factor
+            else:
+                if CONDITION_3:
+                    direction = ops.div(ops.sign(d), own_shape_1)
+                else:
+                    if CONDITION_4:
+                        direction = ops.div(d, direction_divisor)
+                    else:
+                        direction = ops.div(d, direction_divisor_2)
+        param = param - lr_times_scale * direction
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(d_slot, at_param, d, words, 2, config)
+
+
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
@@ -454,6 +1195,409 @@ PARTS = {
                             "has_weight_decay",
                             "has_weight_decay_2",
                             "condition_3",
+                        ),
+                    ),
+                ),
+            ),
+        ),
+    ),
+    "rank2_viewed_before": Pipelines(
+        general=Pipeline(
+            fields=5,
+            rounds=(
+                (
+                    Kernel(rank2_viewed_before_tensor_0, "tensor"),
+                    Kernel(
+                        rank2_viewed_before_element_0,
+                        "element",
+                        flags=(
+                            "is_scaled",
+                            "maximize",
+                            "constraint",
+                            "weight_decouple",
+                            "has_weight_decay_2",
+                            "condition",
+                            "condition_2",
+                        ),
+                        runs_when=((("condition", False), ("condition_2", True)),),
+                    ),
+                ),
+            ),
+        ),
+    ),
+    "rank2_viewed": Pipelines(
+        general=Pipeline(
+            fields=14,
+            rounds=(
+                (
+                    Kernel(
+                        rank2_viewed_tensor_0,
+                        "tensor",
+                        flags=("condition", "condition_2", "condition_3", "condition_4"),
+                        keeps=(
+                            Buffer("ratio", "tensor", field=5, guard=(("condition", False), ("condition_2", True))),
+                            Buffer(
+                                "sqrt_shape_1",
+                                "tensor",
+                                field=6,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", True),
+                                ),
+                            ),
+                            Buffer(
+                                "rows",
+                                "tensor",
+                                field=7,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", False),
+                                ),
+                            ),
+                        ),
+                    ),
+                    Kernel(
+                        rank2_viewed_element_0,
+                        "element",
+                        flags=(
+                            "is_scaled",
+                            "maximize",
+                            "constraint",
+                            "weight_decouple",
+                            "has_weight_decay_2",
+                            "condition",
+                            "condition_2",
+                            "condition_3",
+                            "condition_4",
+                        ),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_d",
+                                "row",
+                                field=8,
+                                operator="sum",
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", True),
+                                ),
+                            ),
+                            Buffer(
+                                "column_sum_square_d",
+                                "column",
+                                field=10,
+                                operator="sum",
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", False),
+                                ),
+                            ),
+                        ),
+                        runs_when=(
+                            (
+                                ("condition", False),
+                                ("condition_2", False),
+                                ("condition_3", False),
+                                ("condition_4", True),
+                            ),
+                            (
+                                ("condition", False),
+                                ("condition_2", False),
+                                ("condition_3", False),
+                                ("condition_4", False),
+                            ),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        rank2_viewed_row_1,
+                        "row",
+                        flags=("condition", "condition_2", "condition_3", "condition_4"),
+                        keeps=(
+                            Buffer(
+                                "direction_divisor",
+                                "row",
+                                field=12,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", True),
+                                ),
+                            ),
+                        ),
+                        runs_when=(
+                            (
+                                ("condition", False),
+                                ("condition_2", False),
+                                ("condition_3", False),
+                                ("condition_4", True),
+                            ),
+                        ),
+                    ),
+                    Kernel(
+                        rank2_viewed_column_1,
+                        "column",
+                        flags=("condition", "condition_2", "condition_3", "condition_4"),
+                        keeps=(
+                            Buffer(
+                                "direction_divisor",
+                                "column",
+                                field=13,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", False),
+                                ),
+                            ),
+                        ),
+                        runs_when=(
+                            (
+                                ("condition", False),
+                                ("condition_2", False),
+                                ("condition_3", False),
+                                ("condition_4", False),
+                            ),
+                        ),
+                    ),
+                    Kernel(
+                        rank2_viewed_element_1,
+                        "element",
+                        flags=(
+                            "condition",
+                            "condition_2",
+                            "condition_3",
+                            "condition_4",
+                            "is_scaled",
+                            "maximize",
+                            "constraint",
+                            "weight_decouple",
+                            "has_weight_decay",
+                            "has_weight_decay_2",
+                        ),
+                    ),
+                ),
+            ),
+        ),
+        small=Pipeline(
+            fields=8,
+            rounds=(
+                (
+                    Kernel(
+                        rank2_viewed_small_tensor_0,
+                        "tensor",
+                        flags=("condition", "condition_2", "condition_3", "condition_4"),
+                        keeps=(
+                            Buffer("ratio", "tensor", field=5, guard=(("condition", False), ("condition_2", True))),
+                            Buffer(
+                                "sqrt_shape_1",
+                                "tensor",
+                                field=6,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", True),
+                                ),
+                            ),
+                            Buffer(
+                                "rows",
+                                "tensor",
+                                field=7,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", False),
+                                ),
+                            ),
+                        ),
+                    ),
+                    Kernel(
+                        rank2_viewed_small_matrices_0,
+                        "element",
+                        flags=(
+                            "condition",
+                            "condition_2",
+                            "condition_3",
+                            "condition_4",
+                            "is_scaled",
+                            "maximize",
+                            "constraint",
+                            "weight_decouple",
+                            "has_weight_decay_2",
+                            "has_weight_decay",
+                        ),
+                    ),
+                ),
+            ),
+        ),
+        transposed=Pipeline(
+            fields=14,
+            rounds=(
+                (
+                    Kernel(
+                        rank2_viewed_transposed_tensor_0,
+                        "tensor",
+                        flags=("condition", "condition_2", "condition_3", "condition_4"),
+                        keeps=(
+                            Buffer("ratio", "tensor", field=5, guard=(("condition", False), ("condition_2", True))),
+                            Buffer(
+                                "sqrt_shape_1",
+                                "tensor",
+                                field=6,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", True),
+                                ),
+                            ),
+                            Buffer(
+                                "rows",
+                                "tensor",
+                                field=7,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", False),
+                                ),
+                            ),
+                        ),
+                    ),
+                    Kernel(
+                        rank2_viewed_transposed_element_0,
+                        "element",
+                        flags=(
+                            "is_scaled",
+                            "maximize",
+                            "constraint",
+                            "weight_decouple",
+                            "has_weight_decay_2",
+                            "condition",
+                            "condition_2",
+                            "condition_3",
+                            "condition_4",
+                        ),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_d",
+                                "column",
+                                field=8,
+                                operator="sum",
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", True),
+                                ),
+                            ),
+                            Buffer(
+                                "column_sum_square_d",
+                                "row",
+                                field=10,
+                                operator="sum",
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", False),
+                                ),
+                            ),
+                        ),
+                        runs_when=(
+                            (
+                                ("condition", False),
+                                ("condition_2", False),
+                                ("condition_3", False),
+                                ("condition_4", True),
+                            ),
+                            (
+                                ("condition", False),
+                                ("condition_2", False),
+                                ("condition_3", False),
+                                ("condition_4", False),
+                            ),
+                        ),
+                    ),
+                ),
+                (
+                    Kernel(
+                        rank2_viewed_transposed_column_1,
+                        "column",
+                        flags=("condition", "condition_2", "condition_3", "condition_4"),
+                        keeps=(
+                            Buffer(
+                                "direction_divisor",
+                                "column",
+                                field=12,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", True),
+                                ),
+                            ),
+                        ),
+                        runs_when=(
+                            (
+                                ("condition", False),
+                                ("condition_2", False),
+                                ("condition_3", False),
+                                ("condition_4", True),
+                            ),
+                        ),
+                    ),
+                    Kernel(
+                        rank2_viewed_transposed_row_1,
+                        "row",
+                        flags=("condition", "condition_2", "condition_3", "condition_4"),
+                        keeps=(
+                            Buffer(
+                                "direction_divisor",
+                                "row",
+                                field=13,
+                                guard=(
+                                    ("condition", False),
+                                    ("condition_2", False),
+                                    ("condition_3", False),
+                                    ("condition_4", False),
+                                ),
+                            ),
+                        ),
+                        runs_when=(
+                            (
+                                ("condition", False),
+                                ("condition_2", False),
+                                ("condition_3", False),
+                                ("condition_4", False),
+                            ),
+                        ),
+                    ),
+                    Kernel(
+                        rank2_viewed_transposed_element_1,
+                        "element",
+                        flags=(
+                            "condition",
+                            "condition_2",
+                            "condition_3",
+                            "condition_4",
+                            "is_scaled",
+                            "maximize",
+                            "constraint",
+                            "weight_decouple",
+                            "has_weight_decay",
+                            "has_weight_decay_2",
                         ),
                     ),
                 ),

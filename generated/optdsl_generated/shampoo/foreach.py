@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optdsl.runtime import each, ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -158,6 +158,120 @@ def update_matrix(
         input_1,
         input_2,
         input_3,
+        output_1,
+    )
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    exp_avg: list[Tensor],
+    exp_avg_sq: list[Tensor],
+    left_root_unused: float | None,
+    right_root_unused: float | None,
+    input_1: list[Tensor] | None,
+    input_2: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    float | None,
+    float | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    torch._foreach_div_(exp_avg_2, each.numbers(one_minus_beta1_to_step, exp_avg_2))
+    average = exp_avg_2
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused,
+        right_root_unused,
+        grad if group.is_needed_2 else None,
+        average if group.condition_3 else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    exp_avg: list[Tensor],
+    exp_avg_sq: list[Tensor],
+    left_root_is_new: float | None,
+    right_root_is_new: float | None,
+    input_1: list[Tensor] | None,
+    input_2: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    float | None,
+    float | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.condition:
+        left_root_unused = 0.0
+    if group.condition_2:
+        right_root_unused = 0.0
+    torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
+    scratch = torch._foreach_mul(grad, grad)
+    torch._foreach_lerp_(exp_avg_sq, scratch, each.numbers(group.one_minus_grafting_beta2, exp_avg_sq))
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    average = torch._foreach_div(exp_avg, each.numbers(one_minus_beta1_to_step, exp_avg))
+    one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
+    scratch = torch._foreach_div(exp_avg_sq, each.numbers(one_minus_grafting_beta2_to_step, exp_avg_sq))
+    torch._foreach_sqrt_(scratch)
+    torch._foreach_add_(scratch, each.numbers(group.grafting_epsilon, scratch))
+    torch._foreach_div_(average, scratch)
+    direction = average
+    if group.condition_3:
+        condition = step >= group.start
+        shaped = output_1
+        if condition:
+            row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
+            torch._foreach_sqrt_(row_sum_square_direction)
+            direction_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
+            row_sum_square_shaped = each.sum_of_squares(shaped, axis=-1)
+            torch._foreach_sqrt_(row_sum_square_shaped)
+            direction_column_sum_2 = each.sum_of_squares(row_sum_square_shaped, axis=-2)
+            torch._foreach_sqrt_(direction_column_sum)
+            torch._foreach_sqrt_(direction_column_sum_2)
+            torch._foreach_add_(direction_column_sum_2, 1e-16)
+            torch._foreach_div_(direction_column_sum, direction_column_sum_2)
+            direction_factor = direction_column_sum
+            direction = torch._foreach_mul(shaped, direction_factor)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param, each.numbers(group.one_minus_lr_times_weight_decay, param))
+    torch._foreach_add_(param, direction, alpha=each.numbers(-group.lr, param))
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused if group.condition else None,
+        right_root_unused if group.condition_2 else None,
+        input_1,
+        input_2,
         output_1,
     )
 
@@ -308,5 +422,123 @@ def update_matrix_capturable(
         input_1,
         input_2,
         input_3,
+        output_1,
+    )
+
+
+def update_matrix_viewed_before_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    exp_avg: list[Tensor],
+    exp_avg_sq: list[Tensor],
+    left_root_unused: Tensor | None,
+    right_root_unused: Tensor | None,
+    input_1: list[Tensor] | None,
+    input_2: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    Tensor | None,
+    Tensor | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    torch._foreach_div_(exp_avg_2, each.operands(one_minus_beta1_to_step, exp_avg_2))
+    average = exp_avg_2
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused,
+        right_root_unused,
+        grad if group.is_needed_2 else None,
+        average if group.condition_3 else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    exp_avg: list[Tensor],
+    exp_avg_sq: list[Tensor],
+    left_root_is_new: Tensor | None,
+    right_root_is_new: Tensor | None,
+    input_1: list[Tensor] | None,
+    input_2: list[Tensor] | None,
+    output_1: list[Tensor] | None,
+) -> tuple[
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    Tensor | None,
+    Tensor | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+    list[Tensor] | None,
+]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    if group.condition:
+        left_root_unused = 0.0
+    if group.condition_2:
+        right_root_unused = 0.0
+    torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    scratch = torch._foreach_mul(grad, grad)
+    torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    average = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
+    one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
+    scratch = torch._foreach_div(exp_avg_sq, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq))
+    torch._foreach_sqrt_(scratch)
+    torch._foreach_add_(scratch, each.operands(group.grafting_epsilon, scratch))
+    torch._foreach_div_(average, scratch)
+    direction = average
+    if group.condition_3:
+        condition = step >= group.start
+        shaped = output_1
+        row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
+        torch._foreach_sqrt_(row_sum_square_direction)
+        direction_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
+        row_sum_square_shaped = each.sum_of_squares(shaped, axis=-1)
+        torch._foreach_sqrt_(row_sum_square_shaped)
+        direction_column_sum_2 = each.sum_of_squares(row_sum_square_shaped, axis=-2)
+        torch._foreach_sqrt_(direction_column_sum)
+        torch._foreach_sqrt_(direction_column_sum_2)
+        torch._foreach_add_(direction_column_sum_2, 1e-16)
+        torch._foreach_div_(direction_column_sum, direction_column_sum_2)
+        direction_factor = direction_column_sum
+        direction_2 = torch._foreach_mul(shaped, direction_factor)
+        direction = each.apply(torch.where, each.tensors(condition, like), direction_2, direction)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
+    torch._foreach_mul_(direction, each.operands(group.lr, direction))
+    torch._foreach_sub_(param, direction)
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused if group.condition else None,
+        right_root_unused if group.condition_2 else None,
+        input_1,
+        input_2,
         output_1,
     )

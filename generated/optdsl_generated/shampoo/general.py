@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -125,5 +125,91 @@ def update_matrix(
         input_1,
         input_2,
         input_3,
+        output_1,
+    )
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_root_unused: Tensor | None,
+    right_root_unused: Tensor | None,
+    input_1: Tensor | None,
+    input_2: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    if group.is_scaled:
+        grad = grad * group.unscale
+    if group.maximize:
+        grad = -grad
+    exp_avg_2 = ops.lerp(exp_avg, grad, group.one_minus_beta1)
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    average = ops.div(exp_avg_2, one_minus_beta1_to_step)
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused,
+        right_root_unused,
+        grad if group.is_needed_2 else None,
+        average if group.condition_3 else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_root_is_new: Tensor | None,
+    right_root_is_new: Tensor | None,
+    input_1: Tensor | None,
+    input_2: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    if group.is_scaled:
+        grad = grad * group.unscale
+    if group.maximize:
+        grad = -grad
+    if group.condition:
+        left_root_unused = 0.0
+    if group.condition_2:
+        right_root_unused = 0.0
+    exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
+    exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), group.one_minus_grafting_beta2)
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    average = ops.div(exp_avg, one_minus_beta1_to_step)
+    one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
+    direction = ops.div(
+        average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + group.grafting_epsilon
+    )
+    if group.condition_3:
+        condition = step >= group.start
+        shaped = output_1
+        row_sum_square_direction = ops.square(ops.only_where(condition, direction)).sum(-1, keepdim=True)
+        direction_column_sum = ops.square(ops.sqrt(row_sum_square_direction)).sum(-2, keepdim=True)
+        row_sum_square_shaped = ops.square(ops.only_where(condition, shaped)).sum(-1, keepdim=True)
+        direction_column_sum_2 = ops.square(ops.sqrt(row_sum_square_shaped)).sum(-2, keepdim=True)
+        direction_factor = ops.div(ops.sqrt(direction_column_sum), ops.sqrt(direction_column_sum_2) + 1e-16)
+        direction_2 = ops.only_where(condition, shaped) * direction_factor
+        direction = ops.where(condition, direction_2, direction)
+    param_2 = param * group.one_minus_lr_times_weight_decay
+    param = ops.where(group.has_weight_decay, param_2, param)
+    param = param - group.lr * direction
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused if group.condition else None,
+        right_root_unused if group.condition_2 else None,
+        input_1,
+        input_2,
         output_1,
     )

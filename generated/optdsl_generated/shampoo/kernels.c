@@ -377,3 +377,1070 @@ static const Buffer buffers[BUFFERS + 1] = {
 
 #include "driver.h"
 #endif
+
+/* The matrix_viewed_before variant. */
+#if VARIANT == 2 && PART == 0 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_left_root_is_new, SLOT_right_root_is_new, SLOT_input_1, SLOT_input_2, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_one_minus_beta1_to_step,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_output_1 FORMAT_8
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_output_1))
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double beta1 = frame->group[3];
+    double step = (*frame->entry->step + 1);
+    double one_minus_beta1_to_step = 1.0 - op64_pow(beta1, step);
+    SCALARS(BUFFER_one_minus_beta1_to_step)[0] = one_minus_beta1_to_step;
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_grad = 0;
+            uint32_t first_average = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* The roots magnify its rounding error in the directions that gradients seldom take. */
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                real average = exp_avg / one_minus_beta1_to_step;
+                if (FLAG_is_needed_2) {
+                    STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
+                }
+                if (FLAG_condition_3) {
+                    STORE_HALF(FORMAT_input_2, input_2__at, first_average, average, NOISE(word, SLOT_input_2));
+                }
+            }
+        }
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, FLAG_is_needed_2 || FLAG_condition_3, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_one_minus_beta1_to_step] = {TENSOR, KEPT, 0, true},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant. */
+#if VARIANT == 2 && PART == 1 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_left_root_is_new, SLOT_right_root_is_new, SLOT_input_1, SLOT_input_2, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_one_minus_beta1_to_step,
+    BUFFER_one_minus_grafting_beta2_to_step,
+    BUFFER_condition,
+    BUFFER_row_sum_square_direction,
+    BUFFER_row_sum_square_shaped,
+    BUFFER_direction_column_sum,
+    BUFFER_direction_column_sum_2,
+    BUFFER_direction_factor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_output_1 FORMAT_8
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double beta1 = frame->group[3];
+    const double grafting_beta2 = frame->group[4];
+    const double start = frame->group[6];
+    double left_root_unused = 0;
+    double right_root_unused = 0;
+    bool condition = 0;
+    if (FLAG_condition) {
+        left_root_unused = 0.0;
+    }
+    if (FLAG_condition_2) {
+        right_root_unused = 0.0;
+    }
+    double step = *frame->entry->step;
+    double one_minus_beta1_to_step = 1.0 - op64_pow(beta1, step);
+    SCALARS(BUFFER_one_minus_beta1_to_step)[0] = one_minus_beta1_to_step;
+    double one_minus_grafting_beta2_to_step = 1.0 - op64_pow(grafting_beta2, step);
+    SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0] = one_minus_grafting_beta2_to_step;
+    if (FLAG_condition_3) {
+        condition = step >= start;
+        SCALARS(BUFFER_condition)[0] = condition;
+    }
+    if (FLAG_condition) {
+        *SLOT_AT(double, SLOT_left_root_is_new, 0) = left_root_unused;
+    }
+    if (FLAG_condition_2) {
+        *SLOT_AT(double, SLOT_right_root_is_new, 0) = right_root_unused;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    const real one_minus_grafting_beta2 = (real)frame->group[2];
+    const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
+    const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
+    const real grafting_epsilon = (real)frame->group[5];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    _Alignas(64) real row_sum_square_shaped_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_direction = 0;
+        real row_sum_square_shaped = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_direction, row_sum_square_shaped)
+            for (int i = from; i < to; i++) {
+                real output_1 = 0;
+                real shaped = 0;
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* The roots magnify its rounding error in the directions that gradients seldom take. */
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_condition_3) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    shaped = output_1;
+                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
+                    if (WIDE) row_sum_square_shaped += op_square(shaped); else row_sum_square_shaped_terms[i] = op_square(shaped);
+                }
+            }
+        }
+        if (FLAG_condition_3) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+        if (FLAG_condition_3) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_shaped), row_sum_square_shaped, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_shaped), row_sum_square_shaped_terms, job, tile);
+    }
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real direction_column_sum_terms[ROOM];
+    _Alignas(64) real direction_column_sum_terms_2[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
+        const real *row_sum_square_shaped_at = ARRAY(BUFFER_row_sum_square_shaped) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_direction = 0;
+            real row_sum_square_shaped = 0;
+            if (FLAG_condition_3) {
+                row_sum_square_direction = row_sum_square_direction_at[i];
+                row_sum_square_shaped = row_sum_square_shaped_at[i];
+                direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
+                direction_column_sum_terms_2[i] = op_square(op_sqrt(row_sum_square_shaped));
+            }
+        }
+        if (FLAG_condition_3) reduce_rows(SUM, ARRAY(BUFFER_direction_column_sum), direction_column_sum_terms, job, tile);
+        if (FLAG_condition_3) reduce_rows(SUM, ARRAY(BUFFER_direction_column_sum_2), direction_column_sum_terms_2, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
+        const real *direction_column_sum_2_at = ARRAY(BUFFER_direction_column_sum_2) + tile.start;
+        real *direction_factor_at = ARRAY(BUFFER_direction_factor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real direction_column_sum = 0;
+            real direction_column_sum_2 = 0;
+            real direction_factor = 0;
+            if (FLAG_condition_3) {
+                direction_column_sum = direction_column_sum_at[i];
+                direction_column_sum_2 = direction_column_sum_2_at[i];
+                direction_factor = op_sqrt(direction_column_sum) / (op_sqrt(direction_column_sum_2) + (real)1e-16);
+                direction_factor_at[i] = direction_factor;
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    const real one_minus_grafting_beta2 = (real)frame->group[2];
+    const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
+    const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
+    const real grafting_epsilon = (real)frame->group[5];
+    const bool condition = FLAG_condition_3 ? (bool)SCALARS(BUFFER_condition)[0] : 0;
+    const real one_minus_lr_times_weight_decay = (real)frame->group[9];
+    const real lr = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real direction_factor_room[ROOM];
+    const real *direction_factor_at = FLAG_condition_3 ? spread_matrices(direction_factor_room, ARRAY(BUFFER_direction_factor), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real direction_factor = 0;
+                real output_1 = 0;
+                real shaped = 0;
+                real direction_2 = 0;
+                if (FLAG_condition_3) {
+                    direction_factor = direction_factor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* The roots magnify its rounding error in the directions that gradients seldom take. */
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_condition_3) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    shaped = output_1;
+                    direction_2 = shaped * direction_factor;
+                    direction = condition ? direction_2 : direction;
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                param = param - lr * direction;
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, FLAG_condition_3, each_element},
+    {2, ROW, FLAG_condition_3, each_row},
+    {3, MATRIX, FLAG_condition_3, each_matrix},
+    {4, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_one_minus_beta1_to_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_one_minus_grafting_beta2_to_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_condition] = {TENSOR, KEPT, 0, FLAG_condition_3},
+    [BUFFER_row_sum_square_direction] = {ROW, SUM, 1, FLAG_condition_3},
+    [BUFFER_row_sum_square_shaped] = {ROW, SUM, 1, FLAG_condition_3},
+    [BUFFER_direction_column_sum] = {MATRIX, SUM, 2, FLAG_condition_3},
+    [BUFFER_direction_column_sum_2] = {MATRIX, SUM, 2, FLAG_condition_3},
+    [BUFFER_direction_factor] = {MATRIX, KEPT, 3, FLAG_condition_3},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for transposed matrices. */
+#if VARIANT == 2 && PART == 1 && TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_left_root_is_new, SLOT_right_root_is_new, SLOT_input_1, SLOT_input_2, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_one_minus_beta1_to_step,
+    BUFFER_one_minus_grafting_beta2_to_step,
+    BUFFER_condition,
+    BUFFER_row_sum_square_direction,
+    BUFFER_row_sum_square_shaped,
+    BUFFER_direction_column_sum,
+    BUFFER_direction_column_sum_2,
+    BUFFER_direction_factor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_output_1 FORMAT_8
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double beta1 = frame->group[3];
+    const double grafting_beta2 = frame->group[4];
+    const double start = frame->group[6];
+    double left_root_unused = 0;
+    double right_root_unused = 0;
+    bool condition = 0;
+    if (FLAG_condition) {
+        left_root_unused = 0.0;
+    }
+    if (FLAG_condition_2) {
+        right_root_unused = 0.0;
+    }
+    double step = *frame->entry->step;
+    double one_minus_beta1_to_step = 1.0 - op64_pow(beta1, step);
+    SCALARS(BUFFER_one_minus_beta1_to_step)[0] = one_minus_beta1_to_step;
+    double one_minus_grafting_beta2_to_step = 1.0 - op64_pow(grafting_beta2, step);
+    SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0] = one_minus_grafting_beta2_to_step;
+    if (FLAG_condition_3) {
+        condition = step >= start;
+        SCALARS(BUFFER_condition)[0] = condition;
+    }
+    if (FLAG_condition) {
+        *SLOT_AT(double, SLOT_left_root_is_new, 0) = left_root_unused;
+    }
+    if (FLAG_condition_2) {
+        *SLOT_AT(double, SLOT_right_root_is_new, 0) = right_root_unused;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    const real one_minus_grafting_beta2 = (real)frame->group[2];
+    const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
+    const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
+    const real grafting_epsilon = (real)frame->group[5];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    if (FLAG_condition_3) start_columns(SUM, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction), job);
+    _Alignas(64) real row_sum_square_shaped_terms[ROOM];
+    if (FLAG_condition_3) start_columns(SUM, row_sum_square_shaped_terms, ARRAY(BUFFER_row_sum_square_shaped), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real *row_sum_square_direction_at = columns_of(row_sum_square_direction_terms, band_of(ARRAY(BUFFER_row_sum_square_direction), job), job, tile);
+        real *row_sum_square_shaped_at = columns_of(row_sum_square_shaped_terms, band_of(ARRAY(BUFFER_row_sum_square_shaped), job), job, tile);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real output_1 = 0;
+                real shaped = 0;
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* The roots magnify its rounding error in the directions that gradients seldom take. */
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_condition_3) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    shaped = output_1;
+                    row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
+                    row_sum_square_shaped_at[i] = combined(SUM, row_sum_square_shaped_at[i], op_square(shaped));
+                }
+            }
+        }
+    }
+    if (FLAG_condition_3) finish_columns(SUM, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction), job);
+    if (FLAG_condition_3) finish_columns(SUM, row_sum_square_shaped_terms, ARRAY(BUFFER_row_sum_square_shaped), job);
+}
+
+static void each_column(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    _Alignas(64) real direction_column_sum_terms[ROOM];
+    _Alignas(64) real direction_column_sum_terms_2[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
+        const real *row_sum_square_shaped_at = ARRAY(BUFFER_row_sum_square_shaped) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_direction = 0;
+            real row_sum_square_shaped = 0;
+            if (FLAG_condition_3) {
+                row_sum_square_direction = row_sum_square_direction_at[i];
+                row_sum_square_shaped = row_sum_square_shaped_at[i];
+                direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
+                direction_column_sum_terms_2[i] = op_square(op_sqrt(row_sum_square_shaped));
+            }
+        }
+        if (FLAG_condition_3) reduce_rows(SUM, ARRAY(BUFFER_direction_column_sum), direction_column_sum_terms, job, tile);
+        if (FLAG_condition_3) reduce_rows(SUM, ARRAY(BUFFER_direction_column_sum_2), direction_column_sum_terms_2, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
+        const real *direction_column_sum_2_at = ARRAY(BUFFER_direction_column_sum_2) + tile.start;
+        real *direction_factor_at = ARRAY(BUFFER_direction_factor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real direction_column_sum = 0;
+            real direction_column_sum_2 = 0;
+            real direction_factor = 0;
+            if (FLAG_condition_3) {
+                direction_column_sum = direction_column_sum_at[i];
+                direction_column_sum_2 = direction_column_sum_2_at[i];
+                direction_factor = op_sqrt(direction_column_sum) / (op_sqrt(direction_column_sum_2) + (real)1e-16);
+                direction_factor_at[i] = direction_factor;
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    const real one_minus_grafting_beta2 = (real)frame->group[2];
+    const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
+    const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
+    const real grafting_epsilon = (real)frame->group[5];
+    const bool condition = FLAG_condition_3 ? (bool)SCALARS(BUFFER_condition)[0] : 0;
+    const real one_minus_lr_times_weight_decay = (real)frame->group[9];
+    const real lr = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real direction_factor_room[ROOM];
+    const real *direction_factor_at = FLAG_condition_3 ? spread_matrices(direction_factor_room, ARRAY(BUFFER_direction_factor), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real direction_factor = 0;
+                real output_1 = 0;
+                real shaped = 0;
+                real direction_2 = 0;
+                if (FLAG_condition_3) {
+                    direction_factor = direction_factor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* The roots magnify its rounding error in the directions that gradients seldom take. */
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_condition_3) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    shaped = output_1;
+                    direction_2 = shaped * direction_factor;
+                    direction = condition ? direction_2 : direction;
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                param = param - lr * direction;
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, FLAG_condition_3, each_element},
+    {2, COLUMN, FLAG_condition_3, each_column},
+    {3, MATRIX, FLAG_condition_3, each_matrix},
+    {4, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_one_minus_beta1_to_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_one_minus_grafting_beta2_to_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_condition] = {TENSOR, KEPT, 0, FLAG_condition_3},
+    [BUFFER_row_sum_square_direction] = {COLUMN, SUM, 1, FLAG_condition_3},
+    [BUFFER_row_sum_square_shaped] = {COLUMN, SUM, 1, FLAG_condition_3},
+    [BUFFER_direction_column_sum] = {MATRIX, SUM, 2, FLAG_condition_3},
+    [BUFFER_direction_column_sum_2] = {MATRIX, SUM, 2, FLAG_condition_3},
+    [BUFFER_direction_factor] = {MATRIX, KEPT, 3, FLAG_condition_3},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for a batch of small matrices. */
+#if VARIANT == 2 && PART == 1 && BATCHED && ROWS * COLUMNS != 1
+
+enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_left_root_is_new, SLOT_right_root_is_new, SLOT_input_1, SLOT_input_2, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_one_minus_beta1_to_step,
+    BUFFER_one_minus_grafting_beta2_to_step,
+    BUFFER_condition,
+    BUFFER_row_sum_square_direction,
+    BUFFER_row_sum_square_shaped,
+    BUFFER_direction_column_sum,
+    BUFFER_direction_column_sum_2,
+    BUFFER_direction_factor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_output_1 FORMAT_8
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double beta1 = frame->group[3];
+    const double grafting_beta2 = frame->group[4];
+    const double start = frame->group[6];
+    double left_root_unused = 0;
+    double right_root_unused = 0;
+    bool condition = 0;
+    if (FLAG_condition) {
+        left_root_unused = 0.0;
+    }
+    if (FLAG_condition_2) {
+        right_root_unused = 0.0;
+    }
+    double step = *frame->entry->step;
+    double one_minus_beta1_to_step = 1.0 - op64_pow(beta1, step);
+    SCALARS(BUFFER_one_minus_beta1_to_step)[0] = one_minus_beta1_to_step;
+    double one_minus_grafting_beta2_to_step = 1.0 - op64_pow(grafting_beta2, step);
+    SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0] = one_minus_grafting_beta2_to_step;
+    if (FLAG_condition_3) {
+        condition = step >= start;
+        SCALARS(BUFFER_condition)[0] = condition;
+    }
+    if (FLAG_condition) {
+        *SLOT_AT(double, SLOT_left_root_is_new, 0) = left_root_unused;
+    }
+    if (FLAG_condition_2) {
+        *SLOT_AT(double, SLOT_right_root_is_new, 0) = right_root_unused;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    const real one_minus_grafting_beta2 = (real)frame->group[2];
+    const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
+    const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
+    const real grafting_epsilon = (real)frame->group[5];
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    _Alignas(64) real row_sum_square_shaped_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        const STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_direction = 0;
+        real row_sum_square_shaped = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_direction, row_sum_square_shaped)
+            for (int i = from; i < to; i++) {
+                real output_1 = 0;
+                real shaped = 0;
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* The roots magnify its rounding error in the directions that gradients seldom take. */
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_condition_3) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    shaped = output_1;
+                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
+                    if (WIDE) row_sum_square_shaped += op_square(shaped); else row_sum_square_shaped_terms[i] = op_square(shaped);
+                }
+            }
+        }
+        if (FLAG_condition_3) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+        if (FLAG_condition_3) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_shaped), row_sum_square_shaped, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_shaped), row_sum_square_shaped_terms, job, tile);
+    }
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    _Alignas(64) real direction_column_sum_terms[ROOM];
+    _Alignas(64) real direction_column_sum_terms_2[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
+        const real *row_sum_square_shaped_at = ARRAY(BUFFER_row_sum_square_shaped) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_direction = 0;
+            real row_sum_square_shaped = 0;
+            if (FLAG_condition_3) {
+                row_sum_square_direction = row_sum_square_direction_at[i];
+                row_sum_square_shaped = row_sum_square_shaped_at[i];
+                direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction));
+                direction_column_sum_terms_2[i] = op_square(op_sqrt(row_sum_square_shaped));
+            }
+        }
+        if (FLAG_condition_3) reduce_rows(SUM, ARRAY(BUFFER_direction_column_sum), direction_column_sum_terms, job, tile);
+        if (FLAG_condition_3) reduce_rows(SUM, ARRAY(BUFFER_direction_column_sum_2), direction_column_sum_terms_2, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
+        const real *direction_column_sum_2_at = ARRAY(BUFFER_direction_column_sum_2) + tile.start;
+        real *direction_factor_at = ARRAY(BUFFER_direction_factor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real direction_column_sum = 0;
+            real direction_column_sum_2 = 0;
+            real direction_factor = 0;
+            if (FLAG_condition_3) {
+                direction_column_sum = direction_column_sum_at[i];
+                direction_column_sum_2 = direction_column_sum_2_at[i];
+                direction_factor = op_sqrt(direction_column_sum) / (op_sqrt(direction_column_sum_2) + (real)1e-16);
+                direction_factor_at[i] = direction_factor;
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    const real one_minus_grafting_beta2 = (real)frame->group[2];
+    const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
+    const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
+    const real grafting_epsilon = (real)frame->group[5];
+    const bool condition = FLAG_condition_3 ? (bool)SCALARS(BUFFER_condition)[0] : 0;
+    const real one_minus_lr_times_weight_decay = (real)frame->group[9];
+    const real lr = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real direction_factor_room[ROOM];
+    const real *direction_factor_at = FLAG_condition_3 ? spread_matrices(direction_factor_room, ARRAY(BUFFER_direction_factor), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_exp_avg, sizeof(STORED(FORMAT_exp_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real direction_factor = 0;
+                real output_1 = 0;
+                real shaped = 0;
+                real direction_2 = 0;
+                if (FLAG_condition_3) {
+                    direction_factor = direction_factor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real grad = LOAD(FORMAT_grad, grad_at[i]);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* The roots magnify its rounding error in the directions that gradients seldom take. */
+                real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
+                real exp_avg_sq = LOAD(FORMAT_exp_avg_sq, exp_avg_sq_at[i]);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_condition_3) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    shaped = output_1;
+                    direction_2 = shaped * direction_factor;
+                    direction = condition ? direction_2 : direction;
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                param = param - lr * direction;
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                exp_avg_at[i] = STORE(FORMAT_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, FLAG_condition_3, each_element},
+    {1, ROW, FLAG_condition_3, each_row},
+    {1, MATRIX, FLAG_condition_3, each_matrix},
+    {1, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_one_minus_beta1_to_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_one_minus_grafting_beta2_to_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_condition] = {TENSOR, KEPT, 0, FLAG_condition_3},
+    [BUFFER_row_sum_square_direction] = {ROW, SUM, 1, FLAG_condition_3},
+    [BUFFER_row_sum_square_shaped] = {ROW, SUM, 1, FLAG_condition_3},
+    [BUFFER_direction_column_sum] = {MATRIX, SUM, 2, FLAG_condition_3},
+    [BUFFER_direction_column_sum_2] = {MATRIX, SUM, 2, FLAG_condition_3},
+    [BUFFER_direction_factor] = {MATRIX, KEPT, 3, FLAG_condition_3},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for a batch of 1 by 1 matrices. */
+#if VARIANT == 2 && PART == 1 && ROWS * COLUMNS == 1
+
+enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOT_left_root_is_new, SLOT_right_root_is_new, SLOT_input_1, SLOT_input_2, SLOT_output_1, SLOTS };
+enum {
+    BUFFER_one_minus_beta1_to_step,
+    BUFFER_one_minus_grafting_beta2_to_step,
+    BUFFER_condition,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_exp_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_output_1 FORMAT_8
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_exp_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_output_1))
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double beta1 = frame->group[3];
+    const double grafting_beta2 = frame->group[4];
+    const double start = frame->group[6];
+    double left_root_unused = 0;
+    double right_root_unused = 0;
+    bool condition = 0;
+    if (FLAG_condition) {
+        left_root_unused = 0.0;
+    }
+    if (FLAG_condition_2) {
+        right_root_unused = 0.0;
+    }
+    double step = *frame->entry->step;
+    double one_minus_beta1_to_step = 1.0 - op64_pow(beta1, step);
+    SCALARS(BUFFER_one_minus_beta1_to_step)[0] = one_minus_beta1_to_step;
+    double one_minus_grafting_beta2_to_step = 1.0 - op64_pow(grafting_beta2, step);
+    SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0] = one_minus_grafting_beta2_to_step;
+    if (FLAG_condition_3) {
+        condition = step >= start;
+        SCALARS(BUFFER_condition)[0] = condition;
+    }
+    if (FLAG_condition) {
+        *SLOT_AT(double, SLOT_left_root_is_new, 0) = left_root_unused;
+    }
+    if (FLAG_condition_2) {
+        *SLOT_AT(double, SLOT_right_root_is_new, 0) = right_root_unused;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    const real one_minus_beta1 = (real)frame->group[1];
+    const real one_minus_grafting_beta2 = (real)frame->group[2];
+    const real one_minus_beta1_to_step = (real)SCALARS(BUFFER_one_minus_beta1_to_step)[0];
+    const real one_minus_grafting_beta2_to_step = (real)SCALARS(BUFFER_one_minus_grafting_beta2_to_step)[0];
+    const real grafting_epsilon = (real)frame->group[5];
+    const bool condition = FLAG_condition_3 ? (bool)SCALARS(BUFFER_condition)[0] : 0;
+    const real one_minus_lr_times_weight_decay = (real)frame->group[9];
+    const real lr = (real)frame->group[10];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg) exp_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_exp_avg) *exp_avg_at = open_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_exp_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real output_1 = 0;
+                real shaped = 0;
+                real row_sum_square_direction = 0;
+                real row_sum_square_shaped = 0;
+                real direction_column_sum = 0;
+                real direction_column_sum_2 = 0;
+                real direction_factor = 0;
+                real direction_2 = 0;
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* The roots magnify its rounding error in the directions that gradients seldom take. */
+                real exp_avg = LOAD_HALF(FORMAT_exp_avg, exp_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
+                exp_avg_sq = op_lerp(exp_avg_sq, op_square(grad), one_minus_grafting_beta2);
+                real average = exp_avg / one_minus_beta1_to_step;
+                real direction = average / (op_sqrt(exp_avg_sq / one_minus_grafting_beta2_to_step) + grafting_epsilon);
+                if (FLAG_condition_3) {
+                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                    shaped = output_1;
+                    row_sum_square_direction = op_square(direction);
+                    row_sum_square_shaped = op_square(shaped);
+                    direction_column_sum = op_square(op_sqrt(row_sum_square_direction));
+                    direction_column_sum_2 = op_square(op_sqrt(row_sum_square_shaped));
+                    direction_factor = op_sqrt(direction_column_sum) / (op_sqrt(direction_column_sum_2) + (real)1e-16);
+                }
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                if (FLAG_condition_3) {
+                    direction_2 = shaped * direction_factor;
+                    direction = condition ? direction_2 : direction;
+                }
+                if (FLAG_has_weight_decay) {
+                    param = param * one_minus_lr_times_weight_decay;
+                }
+                param = param - lr * direction;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_exp_avg, exp_avg_at, first_exp_avg, exp_avg, NOISE(word, SLOT_exp_avg));
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+            }
+        }
+        close_tile(exp_avg_room, sizeof *exp_avg_room, frame, SLOT_exp_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, true, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_one_minus_beta1_to_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_one_minus_grafting_beta2_to_step] = {TENSOR, KEPT, 0, true},
+    [BUFFER_condition] = {TENSOR, KEPT, 0, FLAG_condition_3},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif

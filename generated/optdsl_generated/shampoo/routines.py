@@ -224,3 +224,199 @@ def update_matrix_general(options: Options, stack: Operands) -> None:
     if condition_3:
         if condition_4:
             stack.store("<output 1>", direction)
+
+
+def update_matrix_viewed(options: Options, stack: Operands) -> None:
+    condition = ops.size_of(options["<shape>"], -2) <= options["max_preconditioner_dim"]
+    shape_minus_2 = ops.size_of(options["<shape>"], -2)
+    condition_2 = ops.size_of(options["<shape>"], -1) <= options["max_preconditioner_dim"]
+    shape_minus_1 = ops.size_of(options["<shape>"], -1)
+    has_left = ops.size_of(options["<shape>"], -2) <= options["max_preconditioner_dim"]
+    has_right = ops.size_of(options["<shape>"], -1) <= options["max_preconditioner_dim"]
+    condition_3 = has_left or has_right
+    start = (
+        options["precondition_frequency"]
+        if options["start_preconditioning_step"] is None
+        else ops.or_nan(options["start_preconditioning_step"])
+    )
+    precondition_frequency = options["precondition_frequency"]
+    new_share = ops.where(options["beta2"] == 1.0, 1.0, 1.0 - options["beta2"])
+    beta2_is_one = options["beta2"] == 1.0
+    beta2 = options["beta2"]
+    share = new_share
+    power = ops.div(1.0, 2.0 * (ops.real(has_left) + ops.real(has_right)))
+    epsilon = options["epsilon"]
+    machine_eps = options["machine_eps"]
+    neg_power = -power
+    is_needed = (condition_3 and has_left) or (condition_3 and has_right)
+    if is_needed:
+        input_1 = stack.load("<input 1>")
+        grad = input_1
+    if condition:
+        left = stack.load("left")
+        left_root_unused = stack.load("<left_root is new>")
+        left_root_is_new = left_root_unused != 0.0
+        left_root = stack.load("left_root")
+        if left_root_is_new:
+            left_root = stack.eye(shape_minus_2)
+    if condition_2:
+        right = stack.load("right")
+        right_root_unused = stack.load("<right_root is new>")
+        right_root_is_new = right_root_unused != 0.0
+        right_root = stack.load("right_root")
+        if right_root_is_new:
+            right_root = stack.eye(shape_minus_1)
+    step_2 = stack.load("step")
+    if condition_3:
+        input_2 = stack.load("<input 2>")
+        average = input_2
+        is_due = (
+            step_2 == start
+            or (
+                step_2 > start
+                and step_2 - precondition_frequency * ops.floor(ops.div(step_2, precondition_frequency)) == 0.0
+            )
+        )
+        if beta2_is_one:
+            new_weight = 1.0
+        else:
+            new_weight = 1.0 - ops.power(beta2, step_2)
+        weight = new_weight
+        if has_left:
+            left = stack.add_gram("left", grad, grad.mT, beta2, share)
+            if is_due:
+                statistic = ops.div(left, weight)
+                eigh = decompositions.eigh(statistic)
+                values = eigh[0]
+                vectors = eigh[1]
+                left_root = matrices.product(
+                    vectors
+                    * ops.power(ops.maximum(values + epsilon, machine_eps * matrices.amax(values, -1)), neg_power),
+                    vectors.mT,
+                )
+        if has_right:
+            right = stack.add_gram("right", grad.mT, grad, beta2, share)
+            if is_due:
+                statistic = ops.div(right, weight)
+                eigh = decompositions.eigh(statistic)
+                values = eigh[0]
+                vectors = eigh[1]
+                right_root = matrices.product(
+                    vectors
+                    * ops.power(ops.maximum(values + epsilon, machine_eps * matrices.amax(values, -1)), neg_power),
+                    vectors.mT,
+                )
+        condition_4 = step_2 >= start
+        if condition_4:
+            if has_left:
+                shaped = stack.spread(matrices.product(left_root, average), "element")
+            else:
+                shaped = average
+            if has_right:
+                shaped = stack.spread(matrices.product(shaped, right_root), "element")
+    if condition:
+        stack.store("left", left)
+        stack.store("left_root", left_root)
+    if condition_2:
+        stack.store("right", right)
+        stack.store("right_root", right_root)
+    if condition_3:
+        if condition_4:
+            stack.store("<output 1>", shaped)
+
+
+def update_matrix_viewed_general(options: Options, stack: Operands) -> None:
+    condition = ops.size_of(options["<shape>"], -2) <= options["max_preconditioner_dim"]
+    shape_minus_2 = ops.size_of(options["<shape>"], -2)
+    condition_2 = ops.size_of(options["<shape>"], -1) <= options["max_preconditioner_dim"]
+    shape_minus_1 = ops.size_of(options["<shape>"], -1)
+    has_left = ops.size_of(options["<shape>"], -2) <= options["max_preconditioner_dim"]
+    has_right = ops.size_of(options["<shape>"], -1) <= options["max_preconditioner_dim"]
+    condition_3 = has_left or has_right
+    start = (
+        options["precondition_frequency"]
+        if options["start_preconditioning_step"] is None
+        else ops.or_nan(options["start_preconditioning_step"])
+    )
+    precondition_frequency = options["precondition_frequency"]
+    new_share = ops.where(options["beta2"] == 1.0, 1.0, 1.0 - options["beta2"])
+    beta2_is_one = options["beta2"] == 1.0
+    beta2 = options["beta2"]
+    share = new_share
+    power = ops.div(1.0, 2.0 * (ops.real(has_left) + ops.real(has_right)))
+    epsilon = options["epsilon"]
+    machine_eps = options["machine_eps"]
+    neg_power = -power
+    is_needed = (condition_3 and has_left) or (condition_3 and has_right)
+    if is_needed:
+        input_1 = stack.load("<input 1>")
+        grad = input_1
+    if condition:
+        left = stack.load("left")
+        left_root_unused = stack.load("<left_root is new>")
+        left_root_is_new = left_root_unused != 0.0
+        left_root = stack.load("left_root")
+        if left_root_is_new:
+            left_root = stack.eye(shape_minus_2)
+    if condition_2:
+        right = stack.load("right")
+        right_root_unused = stack.load("<right_root is new>")
+        right_root_is_new = right_root_unused != 0.0
+        right_root = stack.load("right_root")
+        if right_root_is_new:
+            right_root = stack.eye(shape_minus_1)
+    step_2 = stack.load("step")
+    if condition_3:
+        input_2 = stack.load("<input 2>")
+        average = input_2
+        is_due = (
+            step_2 == start
+            or (
+                step_2 > start
+                and step_2 - precondition_frequency * ops.floor(ops.div(step_2, precondition_frequency)) == 0.0
+            )
+        )
+        new_weight = 1.0 - ops.power(beta2, step_2)
+        new_weight = ops.where(beta2_is_one, 1.0, new_weight)
+        weight = new_weight
+        if has_left:
+            left = stack.add_gram("left", grad, grad.mT, beta2, share)
+            if is_due:
+                statistic = ops.div(left, stack.operand(weight))
+                eigh = decompositions.eigh(statistic)
+                values = eigh[0]
+                vectors = eigh[1]
+                left_root = matrices.product(
+                    vectors
+                    * ops.power(ops.maximum(values + epsilon, machine_eps * matrices.amax(values, -1)), neg_power),
+                    vectors.mT,
+                )
+        if has_right:
+            right = stack.add_gram("right", grad.mT, grad, beta2, share)
+            if is_due:
+                statistic = ops.div(right, stack.operand(weight))
+                eigh = decompositions.eigh(statistic)
+                values = eigh[0]
+                vectors = eigh[1]
+                right_root = matrices.product(
+                    vectors
+                    * ops.power(ops.maximum(values + epsilon, machine_eps * matrices.amax(values, -1)), neg_power),
+                    vectors.mT,
+                )
+        condition_4 = step_2 >= start
+        if condition_4:
+            if has_left:
+                shaped = stack.spread(matrices.product(left_root, average), "element")
+            else:
+                shaped = average
+            if has_right:
+                shaped = stack.spread(matrices.product(shaped, right_root), "element")
+    if condition:
+        stack.store("left", left)
+        stack.store("left_root", left_root)
+    if condition_2:
+        stack.store("right", right)
+        stack.store("right_root", right_root)
+    if condition_3:
+        if condition_4:
+            stack.store("<output 1>", shaped)

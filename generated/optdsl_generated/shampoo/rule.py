@@ -150,6 +150,91 @@ def matrix_group(options: model.Options) -> MatrixGroup:
     )
 
 
+def _matrix_viewed_needs_start_preconditioning_step(options: model.Options) -> Any:
+    has_left = ops.size_of(options["<shape>"], -2) <= options["max_preconditioner_dim"]
+    has_right = ops.size_of(options["<shape>"], -1) <= options["max_preconditioner_dim"]
+    condition = has_left or has_right
+    return options["start_preconditioning_step"] is None and (
+        condition and options["start_preconditioning_step"] is not None
+    )
+
+
+class MatrixViewedGroup(NamedTuple):
+    """What depends on the options alone. Under capture or autograd, these may be 0-d tensors."""
+
+    is_scaled: bool
+    maximize: bool
+    condition: bool
+    condition_2: bool
+    condition_3: bool
+    beta2_is_one: bool
+    has_weight_decay: bool
+    is_needed: bool
+    is_needed_2: bool
+    unscale: float
+    one_minus_beta1: float
+    one_minus_grafting_beta2: float
+    beta1: float
+    grafting_beta2: float
+    grafting_epsilon: float
+    start: float
+    precondition_frequency: float
+    beta2: float
+    one_minus_lr_times_weight_decay: float
+    lr: float
+
+
+def matrix_viewed_group(options: model.Options) -> MatrixViewedGroup:
+    is_scaled = options["<grad_scale>"] is not None
+    unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
+    maximize = options["maximize"]
+    condition = ops.size_of(options["<shape>"], -2) <= options["max_preconditioner_dim"]
+    condition_2 = ops.size_of(options["<shape>"], -1) <= options["max_preconditioner_dim"]
+    one_minus_beta1 = 1.0 - options["beta1"]
+    one_minus_grafting_beta2 = 1.0 - options["grafting_beta2"]
+    beta1 = options["beta1"]
+    grafting_beta2 = options["grafting_beta2"]
+    grafting_epsilon = options["grafting_epsilon"]
+    has_left = ops.size_of(options["<shape>"], -2) <= options["max_preconditioner_dim"]
+    has_right = ops.size_of(options["<shape>"], -1) <= options["max_preconditioner_dim"]
+    condition_3 = has_left or has_right
+    start = (
+        options["precondition_frequency"]
+        if options["start_preconditioning_step"] is None
+        else ops.or_nan(options["start_preconditioning_step"])
+    )
+    precondition_frequency = options["precondition_frequency"]
+    beta2_is_one = options["beta2"] == 1.0
+    beta2 = options["beta2"]
+    has_weight_decay = options["weight_decay"] != 0.0
+    one_minus_lr_times_weight_decay = 1.0 - options["lr"] * options["weight_decay"]
+    lr = options["lr"]
+    is_needed = (condition_3 and has_left) or (condition_3 and has_right)
+    is_needed_2 = (condition_3 or condition) or condition_2
+    return MatrixViewedGroup(
+        is_scaled,
+        maximize,
+        condition,
+        condition_2,
+        condition_3,
+        beta2_is_one,
+        has_weight_decay,
+        is_needed_2,
+        is_needed,
+        unscale,
+        one_minus_beta1,
+        one_minus_grafting_beta2,
+        beta1,
+        grafting_beta2,
+        grafting_epsilon,
+        start,
+        precondition_frequency,
+        beta2,
+        one_minus_lr_times_weight_decay,
+        lr,
+    )
+
+
 RULE = model.Rule(
     name="Shampoo",
     package=str(__package__),
@@ -319,6 +404,141 @@ RULE = model.Rule(
                 guard=(("is_needed", True),),
                 flags=("beta2_is_one",),
                 reads_host=True,
+            ),
+            viewed=model.Variant(
+                name="matrix_viewed",
+                ranks=(2,),
+                and_above=True,
+                states=(
+                    model.State("exp_avg", "element", is_wide=True),
+                    model.State("exp_avg_sq", "element", holds_squares=True),
+                    model.State(
+                        "left",
+                        "shaped",
+                        is_owned=True,
+                        sides=lambda options: (
+                            ops.size_of(options["<shape>"], -2), ops.size_of(options["<shape>"], -2)
+                        ),
+                        guard=(("condition", True),),
+                        guard_fields=("max_preconditioner_dim",),
+                    ),
+                    model.State(
+                        "left_root",
+                        "shaped",
+                        starts_late=True,
+                        is_owned=True,
+                        sides=lambda options: (
+                            ops.size_of(options["<shape>"], -2), ops.size_of(options["<shape>"], -2)
+                        ),
+                        guard=(("condition", True),),
+                        guard_fields=("max_preconditioner_dim",),
+                    ),
+                    model.State(
+                        "right",
+                        "shaped",
+                        is_owned=True,
+                        sides=lambda options: (
+                            ops.size_of(options["<shape>"], -1), ops.size_of(options["<shape>"], -1)
+                        ),
+                        guard=(("condition_2", True),),
+                        guard_fields=("max_preconditioner_dim",),
+                    ),
+                    model.State(
+                        "right_root",
+                        "shaped",
+                        starts_late=True,
+                        is_owned=True,
+                        sides=lambda options: (
+                            ops.size_of(options["<shape>"], -1), ops.size_of(options["<shape>"], -1)
+                        ),
+                        guard=(("condition_2", True),),
+                        guard_fields=("max_preconditioner_dim",),
+                    ),
+                    model.State(
+                        "<left_root is new>",
+                        "tensor",
+                        fill=1.0,
+                        is_read=False,
+                        guard=(("condition", True),),
+                        guard_fields=("max_preconditioner_dim",),
+                        tracks="left_root",
+                    ),
+                    model.State(
+                        "<right_root is new>",
+                        "tensor",
+                        fill=1.0,
+                        is_read=False,
+                        guard=(("condition_2", True),),
+                        guard_fields=("max_preconditioner_dim",),
+                        tracks="right_root",
+                    ),
+                ),
+                group_values=matrix_viewed_group,
+                flags=(
+                    "is_scaled",
+                    "maximize",
+                    "condition",
+                    "condition_2",
+                    "condition_3",
+                    "beta2_is_one",
+                    "has_weight_decay",
+                    "is_needed",
+                    "is_needed_2",
+                ),
+                number_count=11,
+                last=model.Part(
+                    "matrix_viewed",
+                    writes=("param", "exp_avg", "exp_avg_sq", "<left_root is new>", "<right_root is new>"),
+                    has_axes=True,
+                    frame="views",
+                    rounds=(
+                        model.Round(
+                            loops=2,
+                            reductions=(
+                                model.Reduction(
+                                    "row_sum_square_direction",
+                                    "sum",
+                                    "row",
+                                    ("columns",),
+                                    guard=(("condition_3", True),),
+                                ),
+                                model.Reduction(
+                                    "row_sum_square_shaped", "sum", "row", ("columns",), guard=(("condition_3", True),)
+                                ),
+                            ),
+                        ),
+                        model.Round(
+                            loops=1,
+                            reductions=(
+                                model.Reduction(
+                                    "direction_column_sum", "sum", "matrix", ("rows",), guard=(("condition_3", True),)
+                                ),
+                                model.Reduction(
+                                    "direction_column_sum_2", "sum", "matrix", ("rows",), guard=(("condition_3", True),)
+                                ),
+                            ),
+                        ),
+                        model.Round(loops=2, phases=1),
+                    ),
+                ),
+                none_misuses={"start_preconditioning_step": _matrix_viewed_needs_start_preconditioning_step},
+                reads_step=True,
+                reads_shape=True,
+                stage=model.MatrixStage(
+                    before=model.Part(
+                        "matrix_viewed_before",
+                        writes=("<input 1>", "<input 2>"),
+                        advances=False,
+                        rounds=(model.Round(loops=2),),
+                    ),
+                    inputs={"<input 1>": (("is_needed_2", True),), "<input 2>": (("condition_3", True),)},
+                    outputs={"<output 1>": (("condition_3", True),)},
+                    writes=("left", "left_root", "right", "right_root"),
+                    scalars=("step", "<left_root is new>", "<right_root is new>"),
+                    guard=(("is_needed", True),),
+                    flags=("beta2_is_one",),
+                    reads_host=True,
+                ),
             ),
         ),
     ),

@@ -14,7 +14,7 @@ from torch import Tensor
 from optdsl.runtime import each, ops
 from optdsl.runtime.backends.torch.common import Shards, Stores
 
-from .rule import MatrixGroup
+from .rule import MatrixGroup, MatrixViewedGroup
 
 
 def matrix_before_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
@@ -85,3 +85,113 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
         "exp_avg": exp_avg,
         "exp_avg_sq": exp_avg_sq,
     }
+
+
+def matrix_viewed_before_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    grad = shards.load("grad")
+    exp_avg = shards.load("exp_avg")
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    torch._foreach_div_(exp_avg_2, each.operands(one_minus_beta1_to_step, exp_avg_2))
+    average = exp_avg_2
+    return {"<input 1>": grad if group.is_needed_2 else None, "<input 2>": average if group.condition_3 else None}
+
+
+def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    grad = shards.load("grad")
+    exp_avg = shards.load("exp_avg")
+    exp_avg_sq = shards.load("exp_avg_sq")
+    output_1 = shards.load("<output 1>")
+    if group.condition:
+        left_root_unused = 0.0
+    if group.condition_2:
+        right_root_unused = 0.0
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
+    if group.condition_3:
+        condition = step >= group.start
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    scratch = torch._foreach_mul(grad, grad)
+    exp_avg_sq_2 = torch._foreach_lerp(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
+    torch._foreach_div_(exp_avg_2, each.operands(one_minus_beta1_to_step, exp_avg_2))
+    average = exp_avg_2
+    torch._foreach_div_(exp_avg_sq_2, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq_2))
+    torch._foreach_sqrt_(exp_avg_sq_2)
+    torch._foreach_add_(exp_avg_sq_2, each.operands(group.grafting_epsilon, exp_avg_sq_2))
+    torch._foreach_div_(average, exp_avg_sq_2)
+    direction = average
+    if group.condition_3:
+        shaped = output_1
+        row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
+        row_sum_square_shaped = each.sum_of_squares(shaped, axis=-1)
+    shards.kept["one_minus_beta1_to_step"] = one_minus_beta1_to_step
+    shards.kept["one_minus_grafting_beta2_to_step"] = one_minus_grafting_beta2_to_step
+    shards.kept["condition"] = condition if group.condition_3 else None
+    shards.kept["row_sum_square_direction"] = row_sum_square_direction if group.condition_3 else None
+    shards.kept["row_sum_square_shaped"] = row_sum_square_shaped if group.condition_3 else None
+    return {
+        "<left_root is new>": left_root_unused if group.condition else None,
+        "<right_root is new>": right_root_unused if group.condition_2 else None,
+    }
+
+
+def matrix_viewed_round_1(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    row_sum_square_direction = shards.kept["row_sum_square_direction"]
+    row_sum_square_shaped = shards.kept["row_sum_square_shaped"]
+    if group.condition_3:
+        scratch = torch._foreach_sqrt(row_sum_square_direction)
+        direction_column_sum = each.sum_of_squares(scratch, axis=-2)
+        scratch = torch._foreach_sqrt(row_sum_square_shaped)
+        direction_column_sum_2 = each.sum_of_squares(scratch, axis=-2)
+    shards.kept["direction_column_sum"] = direction_column_sum if group.condition_3 else None
+    shards.kept["direction_column_sum_2"] = direction_column_sum_2 if group.condition_3 else None
+    return {}
+
+
+def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    like = shards.like
+    param = shards.load("param")
+    grad = shards.load("grad")
+    exp_avg = shards.load("exp_avg")
+    exp_avg_sq = shards.load("exp_avg_sq")
+    output_1 = shards.load("<output 1>")
+    direction_column_sum = shards.kept["direction_column_sum"]
+    direction_column_sum_2 = shards.kept["direction_column_sum_2"]
+    one_minus_beta1_to_step = shards.kept["one_minus_beta1_to_step"]
+    one_minus_grafting_beta2_to_step = shards.kept["one_minus_grafting_beta2_to_step"]
+    condition = shards.kept["condition"]
+    if group.condition_3:
+        direction_factor = torch._foreach_sqrt(direction_column_sum)
+        scratch = torch._foreach_sqrt(direction_column_sum_2)
+        torch._foreach_add_(scratch, 1e-16)
+        torch._foreach_div_(direction_factor, scratch)
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
+    scratch = torch._foreach_mul(grad, grad)
+    torch._foreach_lerp_(exp_avg_sq, scratch, each.operands(group.one_minus_grafting_beta2, exp_avg_sq))
+    average = torch._foreach_div(exp_avg, each.operands(one_minus_beta1_to_step, exp_avg))
+    scratch = torch._foreach_div(exp_avg_sq, each.operands(one_minus_grafting_beta2_to_step, exp_avg_sq))
+    torch._foreach_sqrt_(scratch)
+    torch._foreach_add_(scratch, each.operands(group.grafting_epsilon, scratch))
+    torch._foreach_div_(average, scratch)
+    direction = average
+    if group.condition_3:
+        shaped = output_1
+        direction_2 = torch._foreach_mul(shaped, direction_factor)
+        direction = each.apply(torch.where, each.tensors(condition, like), direction_2, direction)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param, each.operands(group.one_minus_lr_times_weight_decay, param))
+    torch._foreach_mul_(direction, each.operands(group.lr, direction))
+    torch._foreach_sub_(param, direction)
+    return {"param": param, "exp_avg": exp_avg, "exp_avg_sq": exp_avg_sq}

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -129,6 +129,92 @@ def update_matrix(
     )
 
 
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_root_unused: float | None,
+    right_root_unused: float | None,
+    input_1: Tensor | None,
+    input_2: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, float | None, float | None, Tensor | None, Tensor | None, Tensor | None]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    exp_avg_2 = exp_avg.lerp(grad, ops.fit(group.one_minus_beta1, like))
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    average = exp_avg_2.div_(one_minus_beta1_to_step)
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused,
+        right_root_unused,
+        grad if group.is_needed_2 else None,
+        average if group.condition_3 else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_root_is_new: float | None,
+    right_root_is_new: float | None,
+    input_1: Tensor | None,
+    input_2: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, float | None, float | None, Tensor | None, Tensor | None, Tensor | None]:
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.condition:
+        left_root_unused = 0.0
+    if group.condition_2:
+        right_root_unused = 0.0
+    exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
+    exp_avg_sq.lerp_(grad.square(), ops.fit(group.one_minus_grafting_beta2, like))
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    average = exp_avg.div(one_minus_beta1_to_step)
+    one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
+    direction = average.div_(exp_avg_sq.div(one_minus_grafting_beta2_to_step).sqrt_().add_(group.grafting_epsilon))
+    if group.condition_3:
+        condition = step >= group.start
+        shaped = output_1
+        if condition:
+            row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
+            direction_column_sum = ops.sum_of_squares(row_sum_square_direction.sqrt_(), axis=-2)
+            row_sum_square_shaped = ops.sum_of_squares(shaped, axis=-1)
+            direction_column_sum_2 = ops.sum_of_squares(row_sum_square_shaped.sqrt_(), axis=-2)
+            direction_factor = direction_column_sum.sqrt_().div_(direction_column_sum_2.sqrt_().add_(1e-16))
+            direction = shaped.mul(direction_factor)
+    if group.has_weight_decay:
+        param.mul_(group.one_minus_lr_times_weight_decay)
+    param.add_(direction, alpha=ops.fit(-group.lr, like))
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused if group.condition else None,
+        right_root_unused if group.condition_2 else None,
+        input_1,
+        input_2,
+        output_1,
+    )
+
+
 def update_vector_capturable(
     group: VectorGroup, step: Tensor, param: Tensor, grad: Tensor, exp_avg: Tensor, exp_avg_sq: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -239,5 +325,93 @@ def update_matrix_capturable(
         input_1,
         input_2,
         input_3,
+        output_1,
+    )
+
+
+def update_matrix_viewed_before_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_root_unused: Tensor | None,
+    right_root_unused: Tensor | None,
+    input_1: Tensor | None,
+    input_2: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    exp_avg_2 = exp_avg.lerp(grad, ops.fit(group.one_minus_beta1, like))
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    average = exp_avg_2.div_(one_minus_beta1_to_step)
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused,
+        right_root_unused,
+        grad if group.is_needed_2 else None,
+        average if group.condition_3 else None,
+        output_1,
+    )
+
+
+def update_matrix_viewed_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    exp_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_root_is_new: Tensor | None,
+    right_root_is_new: Tensor | None,
+    input_1: Tensor | None,
+    input_2: Tensor | None,
+    output_1: Tensor | None,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor | None, Tensor | None, Tensor | None]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    if group.condition:
+        left_root_unused = 0.0
+    if group.condition_2:
+        right_root_unused = 0.0
+    exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
+    exp_avg_sq.lerp_(grad.square(), ops.fit(group.one_minus_grafting_beta2, like))
+    one_minus_beta1_to_step = 1.0 - ops.power(group.beta1, step)
+    average = exp_avg.div(one_minus_beta1_to_step)
+    one_minus_grafting_beta2_to_step = 1.0 - ops.power(group.grafting_beta2, step)
+    direction = average.div_(exp_avg_sq.div(one_minus_grafting_beta2_to_step).sqrt_().add_(group.grafting_epsilon))
+    if group.condition_3:
+        condition = step >= group.start
+        shaped = output_1
+        row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
+        direction_column_sum = ops.sum_of_squares(row_sum_square_direction.sqrt_(), axis=-2)
+        row_sum_square_shaped = ops.sum_of_squares(shaped, axis=-1)
+        direction_column_sum_2 = ops.sum_of_squares(row_sum_square_shaped.sqrt_(), axis=-2)
+        direction_factor = direction_column_sum.sqrt_().div_(direction_column_sum_2.sqrt_().add_(1e-16))
+        direction_2 = shaped.mul(direction_factor)
+        direction = torch.where(ops.tensor(condition, like), direction_2, direction)
+    if group.has_weight_decay:
+        param.mul_(group.one_minus_lr_times_weight_decay)
+    param.sub_(direction.mul_(group.lr))
+    return (
+        param,
+        exp_avg,
+        exp_avg_sq,
+        left_root_unused if group.condition else None,
+        right_root_unused if group.condition_2 else None,
+        input_1,
+        input_2,
         output_1,
     )

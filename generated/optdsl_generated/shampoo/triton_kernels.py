@@ -12,7 +12,7 @@ addresses of the parameter, the gradient, each state, and the buffers that `PART
 import triton
 import triton.language as tl
 
-from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
+from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
 from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
 
@@ -263,6 +263,614 @@ def matrix_element_0(
         memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
+@triton.jit
+def matrix_viewed_before_tensor_0(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.next_step(entry)
+    beta1 = memory.number(numbers, entry, 3, tl.float64)
+    one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
+    memory.store_scalar(entry, 9, one_minus_beta1_to_step)
+
+
+@triton.jit
+def matrix_viewed_before_element_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    IS_NEEDED: tl.constexpr,
+    CONDITION: tl.constexpr,
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate_flat(table, programs, config)
+    entry = strip.entry
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    input_1__slot = memory.elements(entry, 6, config)
+    input_2__slot = memory.elements(entry, 7, config)
+    seed = rounding.seed_of(entry, 1)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
+
+    for index in device.times(strip.tiles):
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
+        average = ops.div(exp_avg, one_minus_beta1_to_step)
+        tl.debug_barrier()
+        if IS_NEEDED:
+            memory.store_elements(input_1__slot, at_param, grad, words, 6, config)
+        if CONDITION:
+            memory.store_elements(input_2__slot, at_param, average, words, 7, config)
+
+
+@triton.jit
+def matrix_viewed_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    beta1 = memory.number(numbers, entry, 3, tl.float64)
+    grafting_beta2 = memory.number(numbers, entry, 4, tl.float64)
+    start = memory.number(numbers, entry, 6, tl.float64)
+    if CONDITION:
+        left_root_unused = ops.constant(0.0, tl.float64)
+    if CONDITION_2:
+        right_root_unused = ops.constant(0.0, tl.float64)
+    one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
+    memory.store_scalar(entry, 9, one_minus_beta1_to_step)
+    one_minus_grafting_beta2_to_step = 1.0 - library.pow(grafting_beta2, step)
+    memory.store_scalar(entry, 10, one_minus_grafting_beta2_to_step)
+    if CONDITION_3:
+        condition = step >= start
+        memory.store_scalar(entry, 11, condition)
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store_scalar(entry, 4, left_root_unused)
+    if CONDITION_2:
+        memory.store_scalar(entry, 5, right_root_unused)
+
+
+@triton.jit
+def matrix_viewed_element_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONDITION: tl.constexpr,
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 8, config)
+    row_sum_square_direction_out = reductions.destination(entry, 12, config)
+    row_sum_square_shaped_out = reductions.destination(entry, 14, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
+    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+        exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
+        average = ops.div(exp_avg, one_minus_beta1_to_step)
+        direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
+            shaped = output_1
+            reductions.write(row_sum_square_direction_out, "sum", "row", tile, ops.square(direction), at_element)
+            reductions.write(row_sum_square_shaped_out, "sum", "row", tile, ops.square(shaped), at_element)
+
+
+@triton.jit
+def matrix_viewed_row_1(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each row, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_direction_buffer = memory.array(entry, 12, tl.float64, config)
+    row_sum_square_shaped_buffer = memory.array(entry, 14, tl.float64, config)
+    at_row = tiles.at_row(tile)
+
+    if CONDITION:
+        row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_row, config)
+        row_sum_square_shaped = memory.load(row_sum_square_shaped_buffer, at_row, config)
+        reductions.write(
+            reductions.destination(entry, 16, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(row_sum_square_direction)),
+            at_row,
+        )
+        reductions.write(
+            reductions.destination(entry, 18, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(row_sum_square_shaped)),
+            at_row,
+        )
+
+
+@triton.jit
+def matrix_viewed_matrix_2(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    direction_column_sum_buffer = memory.array(entry, 16, tl.float64, config)
+    direction_column_sum_buffer_2 = memory.array(entry, 18, tl.float64, config)
+    direction_factor_buffer = memory.array(entry, 20, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if CONDITION:
+        direction_column_sum = memory.load(direction_column_sum_buffer, at_matrix, config)
+        direction_column_sum_2 = memory.load(direction_column_sum_buffer_2, at_matrix, config)
+    if CONDITION:
+        direction_factor = ops.div(
+            ops.sqrt(direction_column_sum), ops.sqrt(direction_column_sum_2) + ops.constant(1e-16, config.work)
+        )
+        memory.store(direction_factor_buffer, at_matrix, direction_factor, config)
+
+
+@triton.jit
+def matrix_viewed_element_2(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For each element, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 8, config)
+    direction_factor_buffer = memory.array(entry, 20, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_matrix = tiles.at_matrix(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
+    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    if CONDITION:
+        direction_factor = memory.load(direction_factor_buffer, at_matrix, config)
+        condition = memory.load_scalar(entry, 11, config.work) != 0
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
+    lr = memory.number(numbers, entry, 10, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+        exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
+        average = ops.div(exp_avg, one_minus_beta1_to_step)
+        direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
+            shaped = output_1
+            direction_2 = shaped * direction_factor
+            direction = tl.where(condition, direction_2, direction)
+        if HAS_WEIGHT_DECAY:
+            param = param * one_minus_lr_times_weight_decay
+        param = param - lr * direction
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+
+
+@triton.jit
+def matrix_viewed_small_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    beta1 = memory.number(numbers, entry, 3, tl.float64)
+    grafting_beta2 = memory.number(numbers, entry, 4, tl.float64)
+    start = memory.number(numbers, entry, 6, tl.float64)
+    if CONDITION:
+        left_root_unused = ops.constant(0.0, tl.float64)
+    if CONDITION_2:
+        right_root_unused = ops.constant(0.0, tl.float64)
+    one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
+    memory.store_scalar(entry, 9, one_minus_beta1_to_step)
+    one_minus_grafting_beta2_to_step = 1.0 - library.pow(grafting_beta2, step)
+    memory.store_scalar(entry, 10, one_minus_grafting_beta2_to_step)
+    if CONDITION_3:
+        condition = step >= start
+        memory.store_scalar(entry, 11, condition)
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store_scalar(entry, 4, left_root_unused)
+    if CONDITION_2:
+        memory.store_scalar(entry, 5, right_root_unused)
+
+
+@triton.jit
+def matrix_viewed_small_matrices_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For a few whole matrices at a time, in phase 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 8, config)
+    seed = rounding.seed_of(entry)
+    at_row = tiles.at_row(tile)
+    at_element = tiles.at_element(tile, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_index = tiles.mapped(table, entry, 2, at_element, config)
+
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
+    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    if CONDITION:
+        condition = memory.load_scalar(entry, 11, config.work) != 0
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
+    lr = memory.number(numbers, entry, 10, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    words = rounding.words(seed, 0, at_index, stored_grad, config)
+    grad = stored_grad
+    if IS_SCALED:
+        grad = grad * unscale
+    if MAXIMIZE:
+        grad = ops.neg(grad)
+    # The roots magnify its rounding error in the directions that gradients seldom take.
+    exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+    exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
+    exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
+    average = ops.div(exp_avg, one_minus_beta1_to_step)
+    direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
+    if CONDITION:
+        output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
+        shaped = output_1
+        row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, -1, config)
+        row_sum_square_shaped = reductions.along("sum", ops.square(shaped), at_element, -1, config)
+        direction_column_sum = reductions.along(
+            "sum", ops.square(ops.sqrt(row_sum_square_direction)), at_row, -2, config
+        )
+        direction_column_sum_2 = reductions.along(
+            "sum", ops.square(ops.sqrt(row_sum_square_shaped)), at_row, -2, config
+        )
+        direction_factor = ops.div(
+            ops.sqrt(direction_column_sum), ops.sqrt(direction_column_sum_2) + ops.constant(1e-16, config.work)
+        )
+    param = memory.load_elements(param_slot, at_param, 0, config)
+    if CONDITION:
+        direction_2 = shaped * direction_factor
+        direction = tl.where(condition, direction_2, direction)
+    if HAS_WEIGHT_DECAY:
+        param = param * one_minus_lr_times_weight_decay
+    param = param - lr * direction
+    tl.debug_barrier()
+    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    CONDITION_3: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    beta1 = memory.number(numbers, entry, 3, tl.float64)
+    grafting_beta2 = memory.number(numbers, entry, 4, tl.float64)
+    start = memory.number(numbers, entry, 6, tl.float64)
+    if CONDITION:
+        left_root_unused = ops.constant(0.0, tl.float64)
+    if CONDITION_2:
+        right_root_unused = ops.constant(0.0, tl.float64)
+    one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
+    memory.store_scalar(entry, 9, one_minus_beta1_to_step)
+    one_minus_grafting_beta2_to_step = 1.0 - library.pow(grafting_beta2, step)
+    memory.store_scalar(entry, 10, one_minus_grafting_beta2_to_step)
+    if CONDITION_3:
+        condition = step >= start
+        memory.store_scalar(entry, 11, condition)
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store_scalar(entry, 4, left_root_unused)
+    if CONDITION_2:
+        memory.store_scalar(entry, 5, right_root_unused)
+
+
+@triton.jit
+def matrix_viewed_transposed_element_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    CONDITION: tl.constexpr,
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 8, config)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
+    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    if CONDITION:
+        row_sum_square_direction = reductions.start("sum", config)
+        row_sum_square_shaped = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+        exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
+        average = ops.div(exp_avg, one_minus_beta1_to_step)
+        direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
+            shaped = output_1
+            row_sum_square_direction = reductions.add(
+                "sum", row_sum_square_direction, ops.square(direction), at_element
+            )
+            row_sum_square_shaped = reductions.add("sum", row_sum_square_shaped, ops.square(shaped), at_element)
+    if CONDITION:
+        reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, row_sum_square_direction)
+        reductions.finish(reductions.destination(entry, 14, config), "sum", "column", strip, row_sum_square_shaped)
+
+
+@triton.jit
+def matrix_viewed_transposed_column_1(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each column, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_direction_buffer = memory.array(entry, 12, tl.float64, config)
+    row_sum_square_shaped_buffer = memory.array(entry, 14, tl.float64, config)
+    at_column = tiles.at_column(tile)
+
+    if CONDITION:
+        row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_column, config)
+        row_sum_square_shaped = memory.load(row_sum_square_shaped_buffer, at_column, config)
+    if CONDITION:
+        reductions.write(
+            reductions.destination(entry, 16, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(row_sum_square_direction)),
+            at_column,
+        )
+        reductions.write(
+            reductions.destination(entry, 18, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(row_sum_square_shaped)),
+            at_column,
+        )
+
+
+@triton.jit
+def matrix_viewed_transposed_matrix_2(table, programs, numbers, config: tl.constexpr, CONDITION: tl.constexpr):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    direction_column_sum_buffer = memory.array(entry, 16, tl.float64, config)
+    direction_column_sum_buffer_2 = memory.array(entry, 18, tl.float64, config)
+    direction_factor_buffer = memory.array(entry, 20, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if CONDITION:
+        direction_column_sum = memory.load(direction_column_sum_buffer, at_matrix, config)
+        direction_column_sum_2 = memory.load(direction_column_sum_buffer_2, at_matrix, config)
+    if CONDITION:
+        direction_factor = ops.div(
+            ops.sqrt(direction_column_sum), ops.sqrt(direction_column_sum_2) + ops.constant(1e-16, config.work)
+        )
+        memory.store(direction_factor_buffer, at_matrix, direction_factor, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_element_2(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    IS_SCALED: tl.constexpr,
+    MAXIMIZE: tl.constexpr,
+    HAS_WEIGHT_DECAY: tl.constexpr,
+):
+    """For each element, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    exp_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 8, config)
+    direction_factor_buffer = memory.array(entry, 20, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_matrix = tiles.at_matrix(strip)
+    unscale = memory.number(numbers, entry, 0, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
+    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    if CONDITION:
+        direction_factor = memory.load(direction_factor_buffer, at_matrix, config)
+        condition = memory.load_scalar(entry, 11, config.work) != 0
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
+    lr = memory.number(numbers, entry, 10, config.work)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+        exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
+        average = ops.div(exp_avg, one_minus_beta1_to_step)
+        direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
+            shaped = output_1
+            direction_2 = shaped * direction_factor
+            direction = tl.where(condition, direction_2, direction)
+        if HAS_WEIGHT_DECAY:
+            param = param * one_minus_lr_times_weight_decay
+        param = param - lr * direction
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+
+
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
@@ -322,6 +930,206 @@ PARTS = {
                     ),
                     Kernel(
                         matrix_element_0, "element", flags=("condition_3", "is_scaled", "maximize", "has_weight_decay")
+                    ),
+                ),
+            ),
+        ),
+    ),
+    "matrix_viewed_before": Pipelines(
+        general=Pipeline(
+            fields=10,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_before_tensor_0,
+                        "tensor",
+                        keeps=(
+                            Buffer("one_minus_beta1_to_step", "tensor", field=9),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_before_element_0,
+                        "element",
+                        flags=("is_scaled", "maximize", "is_needed_2", "condition_3"),
+                        runs_when=((("is_needed_2", True),), (("condition_3", True),)),
+                    ),
+                ),
+            ),
+        ),
+    ),
+    "matrix_viewed": Pipelines(
+        general=Pipeline(
+            fields=21,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_tensor_0,
+                        "tensor",
+                        flags=("condition", "condition_2", "condition_3"),
+                        keeps=(
+                            Buffer("one_minus_beta1_to_step", "tensor", field=9),
+                            Buffer("one_minus_grafting_beta2_to_step", "tensor", field=10),
+                            Buffer("condition", "tensor", field=11, guard=(("condition_3", True),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_element_0,
+                        "element",
+                        flags=("is_scaled", "maximize", "condition_3"),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_direction",
+                                "row",
+                                field=12,
+                                operator="sum",
+                                guard=(("condition_3", True),),
+                            ),
+                            Buffer(
+                                "row_sum_square_shaped", "row", field=14, operator="sum", guard=(("condition_3", True),)
+                            ),
+                        ),
+                        runs_when=((("condition_3", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_row_1,
+                        "row",
+                        flags=("condition_3",),
+                        reductions=(
+                            Buffer(
+                                "direction_column_sum",
+                                "matrix",
+                                field=16,
+                                operator="sum",
+                                guard=(("condition_3", True),),
+                            ),
+                            Buffer(
+                                "direction_column_sum",
+                                "matrix",
+                                field=18,
+                                operator="sum",
+                                guard=(("condition_3", True),),
+                            ),
+                        ),
+                        runs_when=((("condition_3", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_matrix_2,
+                        "matrix",
+                        flags=("condition_3",),
+                        keeps=(
+                            Buffer("direction_factor", "matrix", field=20, guard=(("condition_3", True),)),
+                        ),
+                        runs_when=((("condition_3", True),),),
+                    ),
+                    Kernel(
+                        matrix_viewed_element_2,
+                        "element",
+                        flags=("condition_3", "is_scaled", "maximize", "has_weight_decay"),
+                    ),
+                ),
+            ),
+        ),
+        small=Pipeline(
+            fields=12,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_small_tensor_0,
+                        "tensor",
+                        flags=("condition", "condition_2", "condition_3"),
+                        keeps=(
+                            Buffer("one_minus_beta1_to_step", "tensor", field=9),
+                            Buffer("one_minus_grafting_beta2_to_step", "tensor", field=10),
+                            Buffer("condition", "tensor", field=11, guard=(("condition_3", True),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_small_matrices_0,
+                        "element",
+                        flags=("condition_3", "is_scaled", "maximize", "has_weight_decay"),
+                    ),
+                ),
+            ),
+        ),
+        transposed=Pipeline(
+            fields=21,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_transposed_tensor_0,
+                        "tensor",
+                        flags=("condition", "condition_2", "condition_3"),
+                        keeps=(
+                            Buffer("one_minus_beta1_to_step", "tensor", field=9),
+                            Buffer("one_minus_grafting_beta2_to_step", "tensor", field=10),
+                            Buffer("condition", "tensor", field=11, guard=(("condition_3", True),)),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_element_0,
+                        "element",
+                        flags=("is_scaled", "maximize", "condition_3"),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_direction",
+                                "column",
+                                field=12,
+                                operator="sum",
+                                guard=(("condition_3", True),),
+                            ),
+                            Buffer(
+                                "row_sum_square_shaped",
+                                "column",
+                                field=14,
+                                operator="sum",
+                                guard=(("condition_3", True),),
+                            ),
+                        ),
+                        runs_when=((("condition_3", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_transposed_column_1,
+                        "column",
+                        flags=("condition_3",),
+                        reductions=(
+                            Buffer(
+                                "direction_column_sum",
+                                "matrix",
+                                field=16,
+                                operator="sum",
+                                guard=(("condition_3", True),),
+                            ),
+                            Buffer(
+                                "direction_column_sum",
+                                "matrix",
+                                field=18,
+                                operator="sum",
+                                guard=(("condition_3", True),),
+                            ),
+                        ),
+                        runs_when=((("condition_3", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_transposed_matrix_2,
+                        "matrix",
+                        flags=("condition_3",),
+                        keeps=(
+                            Buffer("direction_factor", "matrix", field=20, guard=(("condition_3", True),)),
+                        ),
+                        runs_when=((("condition_3", True),),),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_element_2,
+                        "element",
+                        flags=("condition_3", "is_scaled", "maximize", "has_weight_decay"),
                     ),
                 ),
             ),

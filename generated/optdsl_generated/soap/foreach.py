@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optdsl.runtime import each, ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -139,6 +139,127 @@ def update_matrix(
     has_count = count > 0.0
     direction = output_1
     if has_count:
+        if group.correct_bias:
+            rate = ops.div(
+                group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count)
+            )
+        else:
+            rate = group.lr
+        torch._foreach_add_(param, direction, alpha=each.numbers(-rate, param))
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.numbers(group.one_minus_lr_times_weight_decay, param))
+    rotated_avg = output_2
+    exp_avg_sq = output_3
+    return (
+        param,
+        each.apply(torch.clone, rotated_avg),
+        each.apply(torch.clone, exp_avg_sq),
+        left_basis_unused if group.condition else None,
+        right_basis_unused if group.condition_2 else None,
+        input_1,
+        input_2,
+        input_3,
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    rotated_avg: list[Tensor],
+    exp_avg_sq: list[Tensor],
+    left_basis_unused: float | None,
+    right_basis_unused: float | None,
+    input_1: list[Tensor],
+    input_2: list[Tensor],
+    input_3: list[Tensor],
+    output_1: list[Tensor],
+    output_2: list[Tensor],
+    output_3: list[Tensor],
+) -> tuple[
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    float | None,
+    float | None,
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+]:
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    return (
+        param,
+        rotated_avg,
+        exp_avg_sq,
+        left_basis_unused,
+        right_basis_unused,
+        grad,
+        each.apply(torch.clone, rotated_avg),
+        each.apply(torch.clone, exp_avg_sq),
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: float,
+    param: list[Tensor],
+    grad: list[Tensor],
+    rotated_avg: list[Tensor],
+    exp_avg_sq: list[Tensor],
+    left_basis_is_new: float | None,
+    right_basis_is_new: float | None,
+    input_1: list[Tensor],
+    input_2: list[Tensor],
+    input_3: list[Tensor],
+    output_1: list[Tensor],
+    output_2: list[Tensor],
+    output_3: list[Tensor],
+) -> tuple[
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    float | None,
+    float | None,
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+]:
+    if group.condition:
+        left_basis_unused = 0.0
+    if group.condition_2:
+        right_basis_unused = 0.0
+    count = step - 1.0
+    has_count = count > 0.0
+    direction = output_1
+    if has_count:
+        if group.normalize_gradient:
+            row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
+            columns = group.columns
+            torch._foreach_div_(row_sum_square_direction, each.numbers(columns, row_sum_square_direction))
+            torch._foreach_sqrt_(row_sum_square_direction)
+            direction_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
+            rows = group.rows
+            torch._foreach_div_(direction_column_sum, each.numbers(rows, direction_column_sum))
+            torch._foreach_sqrt_(direction_column_sum)
+            torch._foreach_add_(direction_column_sum, each.numbers(group.eps, direction_column_sum))
+            direction_divisor = direction_column_sum
+            direction = torch._foreach_div(direction, direction_divisor)
         if group.correct_bias:
             rate = ops.div(
                 group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count)
@@ -292,6 +413,129 @@ def update_matrix_capturable(
     count = step - 1.0
     has_count = count > 0.0
     direction = output_1
+    if group.correct_bias:
+        rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
+    else:
+        rate = group.lr
+    scratch = torch._foreach_mul(direction, each.operands(rate, direction))
+    param_2 = torch._foreach_sub(param, scratch)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param_2, each.operands(group.one_minus_lr_times_weight_decay, param_2))
+    param = each.apply(torch.where, each.tensors(has_count, like), param_2, param)
+    rotated_avg = output_2
+    exp_avg_sq = output_3
+    return (
+        param,
+        each.apply(torch.clone, rotated_avg),
+        each.apply(torch.clone, exp_avg_sq),
+        left_basis_unused if group.condition else None,
+        right_basis_unused if group.condition_2 else None,
+        input_1,
+        input_2,
+        input_3,
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
+def update_matrix_viewed_before_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    rotated_avg: list[Tensor],
+    exp_avg_sq: list[Tensor],
+    left_basis_unused: Tensor | None,
+    right_basis_unused: Tensor | None,
+    input_1: list[Tensor],
+    input_2: list[Tensor],
+    input_3: list[Tensor],
+    output_1: list[Tensor],
+    output_2: list[Tensor],
+    output_3: list[Tensor],
+) -> tuple[
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    Tensor | None,
+    Tensor | None,
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    return (
+        param,
+        rotated_avg,
+        exp_avg_sq,
+        left_basis_unused,
+        right_basis_unused,
+        grad,
+        each.apply(torch.clone, rotated_avg),
+        each.apply(torch.clone, exp_avg_sq),
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
+def update_matrix_viewed_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: list[Tensor],
+    grad: list[Tensor],
+    rotated_avg: list[Tensor],
+    exp_avg_sq: list[Tensor],
+    left_basis_is_new: Tensor | None,
+    right_basis_is_new: Tensor | None,
+    input_1: list[Tensor],
+    input_2: list[Tensor],
+    input_3: list[Tensor],
+    output_1: list[Tensor],
+    output_2: list[Tensor],
+    output_3: list[Tensor],
+) -> tuple[
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    Tensor | None,
+    Tensor | None,
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+    list[Tensor],
+]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.condition:
+        left_basis_unused = 0.0
+    if group.condition_2:
+        right_basis_unused = 0.0
+    count = step - 1.0
+    has_count = count > 0.0
+    direction = output_1
+    if group.normalize_gradient:
+        row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
+        columns = group.columns
+        torch._foreach_div_(row_sum_square_direction, each.operands(columns, row_sum_square_direction))
+        torch._foreach_sqrt_(row_sum_square_direction)
+        direction_column_sum = each.sum_of_squares(row_sum_square_direction, axis=-2)
+        rows = group.rows
+        torch._foreach_div_(direction_column_sum, each.operands(rows, direction_column_sum))
+        torch._foreach_sqrt_(direction_column_sum)
+        torch._foreach_add_(direction_column_sum, each.operands(group.eps, direction_column_sum))
+        direction_divisor = direction_column_sum
+        direction = torch._foreach_div(direction, direction_divisor)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
     else:

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -121,6 +121,100 @@ def update_matrix(
     else:
         rate = group.lr
     param_2 = ops.only_where(has_count, param) - rate * ops.only_where(has_count, direction)
+    param_3 = param_2 * ops.only_where(has_count, group.one_minus_lr_times_weight_decay)
+    param_2 = ops.where(group.has_weight_decay, param_3, param_2)
+    param = ops.where(has_count, param_2, param)
+    rotated_avg = output_2
+    exp_avg_sq = output_3
+    return (
+        param,
+        rotated_avg,
+        exp_avg_sq,
+        left_basis_unused if group.condition else None,
+        right_basis_unused if group.condition_2 else None,
+        input_1,
+        input_2,
+        input_3,
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    rotated_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_basis_unused: Tensor | None,
+    right_basis_unused: Tensor | None,
+    input_1: Tensor,
+    input_2: Tensor,
+    input_3: Tensor,
+    output_1: Tensor,
+    output_2: Tensor,
+    output_3: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    if group.is_scaled:
+        grad = grad * group.unscale
+    if group.maximize:
+        grad = -grad
+    return (
+        param,
+        rotated_avg,
+        exp_avg_sq,
+        left_basis_unused,
+        right_basis_unused,
+        grad,
+        rotated_avg,
+        exp_avg_sq,
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    rotated_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_basis_is_new: Tensor | None,
+    right_basis_is_new: Tensor | None,
+    input_1: Tensor,
+    input_2: Tensor,
+    input_3: Tensor,
+    output_1: Tensor,
+    output_2: Tensor,
+    output_3: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    if group.condition:
+        left_basis_unused = 0.0
+    if group.condition_2:
+        right_basis_unused = 0.0
+    count = step - 1.0
+    has_count = count > 0.0
+    direction = output_1
+    if group.normalize_gradient:
+        row_sum_square_direction = ops.square(ops.only_where(has_count, direction)).sum(-1, keepdim=True)
+        columns = ops.only_where(has_count, group.columns)
+        direction_column_sum = ops.square(ops.sqrt(ops.div(row_sum_square_direction, columns))).sum(-2, keepdim=True)
+        rows = ops.only_where(has_count, group.rows)
+        direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows)) + ops.only_where(has_count, group.eps)
+        direction = ops.div(ops.only_where(has_count, direction), direction_divisor)
+    if group.correct_bias:
+        rate = ops.div(
+            ops.only_where(has_count, group.lr)
+            * ops.sqrt(1.0 - ops.power(ops.only_where(has_count, group.beta2), ops.only_where(has_count, count))),
+            1.0 - ops.power(ops.only_where(has_count, group.beta1), ops.only_where(has_count, count)),
+        )
+    else:
+        rate = group.lr
+    param_2 = ops.only_where(has_count, param) - rate * direction
     param_3 = param_2 * ops.only_where(has_count, group.one_minus_lr_times_weight_decay)
     param_2 = ops.where(group.has_weight_decay, param_3, param_2)
     param = ops.where(has_count, param_2, param)

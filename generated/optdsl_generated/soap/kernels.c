@@ -418,3 +418,940 @@ static const Buffer buffers[BUFFERS + 1] = {
 
 #include "driver.h"
 #endif
+
+/* The matrix_viewed_before variant. */
+#if VARIANT == 2 && PART == 0 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_rotated_avg, SLOT_exp_avg_sq, SLOT_left_basis_is_new, SLOT_right_basis_is_new, SLOT_input_1, SLOT_input_2, SLOT_input_3, SLOT_output_1, SLOT_output_2, SLOT_output_3, SLOTS };
+enum {
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 0 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_rotated_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_input_3 FORMAT_8
+#define FORMAT_output_1 FORMAT_9
+#define FORMAT_output_2 FORMAT_10
+#define FORMAT_output_3 FORMAT_11
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_rotated_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2) && PAIRS(FORMAT_output_3))
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real unscale = (real)frame->group[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 1, (*frame->entry->step + 1));
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_1) input_1__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_2) input_2__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_input_3) input_3__room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
+        const STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        STORED(FORMAT_input_1) *input_1__at = open_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size);
+        STORED(FORMAT_input_2) *input_2__at = open_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size);
+        STORED(FORMAT_input_3) *input_3__at = open_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_grad = 0;
+            uint32_t first_rotated_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real grad = LOAD_HALF(FORMAT_grad, grad_at);
+                if (FLAG_is_scaled) {
+                    grad = grad * unscale;
+                }
+                if (FLAG_maximize) {
+                    grad = -grad;
+                }
+                /* A refresh spreads its rounding error into directions whose denominator is near zero. */
+                real rotated_avg = LOAD_HALF(FORMAT_rotated_avg, rotated_avg_at);
+                real exp_avg_sq = LOAD_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at);
+                STORE_HALF(FORMAT_input_1, input_1__at, first_grad, grad, NOISE(word, SLOT_input_1));
+                STORE_HALF(FORMAT_input_2, input_2__at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_input_2));
+                STORE_HALF(FORMAT_input_3, input_3__at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_input_3));
+            }
+        }
+        close_tile(input_1__room, sizeof *input_1__room, frame, SLOT_input_1, position, tile.size, words);
+        close_tile(input_2__room, sizeof *input_2__room, frame, SLOT_input_2, position, tile.size, words);
+        close_tile(input_3__room, sizeof *input_3__room, frame, SLOT_input_3, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, false, each_tensor},
+    {1, ELEMENT, true, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant. */
+#if VARIANT == 2 && PART == 1 && !BATCHED && !TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_rotated_avg, SLOT_exp_avg_sq, SLOT_left_basis_is_new, SLOT_right_basis_is_new, SLOT_input_1, SLOT_input_2, SLOT_input_3, SLOT_output_1, SLOT_output_2, SLOT_output_3, SLOTS };
+enum {
+    BUFFER_has_count,
+    BUFFER_columns,
+    BUFFER_rows,
+    BUFFER_rate,
+    BUFFER_row_sum_square_direction,
+    BUFFER_direction_column_sum,
+    BUFFER_direction_divisor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_rotated_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_input_3 FORMAT_8
+#define FORMAT_output_1 FORMAT_9
+#define FORMAT_output_2 FORMAT_10
+#define FORMAT_output_3 FORMAT_11
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double columns = frame->group[1];
+    const double rows = frame->group[2];
+    const double lr = frame->group[4];
+    const double beta2 = frame->group[5];
+    const double beta1 = frame->group[6];
+    double left_basis_unused = 0;
+    double right_basis_unused = 0;
+    double columns_2 = 0;
+    double rows_2 = 0;
+    double rate = 0;
+    if (FLAG_condition) {
+        left_basis_unused = 0.0;
+    }
+    if (FLAG_condition_2) {
+        right_basis_unused = 0.0;
+    }
+    double step = *frame->entry->step;
+    double count = step - 1.0;
+    bool has_count = count > 0.0;
+    SCALARS(BUFFER_has_count)[0] = has_count;
+    if (FLAG_normalize_gradient) {
+        columns_2 = columns;
+        SCALARS(BUFFER_columns)[0] = columns_2;
+        rows_2 = rows;
+        SCALARS(BUFFER_rows)[0] = rows_2;
+    }
+    if (FLAG_correct_bias) {
+        rate = lr * op64_sqrt(1.0 - op64_pow(beta2, count)) / (1.0 - op64_pow(beta1, count));
+    } else {
+        rate = lr;
+    }
+    SCALARS(BUFFER_rate)[0] = rate;
+    if (FLAG_condition) {
+        *SLOT_AT(double, SLOT_left_basis_is_new, 0) = left_basis_unused;
+    }
+    if (FLAG_condition_2) {
+        *SLOT_AT(double, SLOT_right_basis_is_new, 0) = right_basis_unused;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_direction = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                real direction = output_1;
+                if (FLAG_normalize_gradient) {
+                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
+                }
+            }
+        }
+        if (FLAG_normalize_gradient) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+    }
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real columns = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_columns)[0] : 0;
+    _Alignas(64) real direction_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_direction = 0;
+            if (FLAG_normalize_gradient) {
+                row_sum_square_direction = row_sum_square_direction_at[i];
+                direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction / columns));
+            }
+        }
+        if (FLAG_normalize_gradient) reduce_rows(SUM, ARRAY(BUFFER_direction_column_sum), direction_column_sum_terms, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    const real eps = (real)frame->group[3];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
+        real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real direction_column_sum = 0;
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
+                direction_column_sum = direction_column_sum_at[i];
+                direction_divisor = op_sqrt(direction_column_sum / rows) + eps;
+                direction_divisor_at[i] = direction_divisor;
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real rate = (real)SCALARS(BUFFER_rate)[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[7];
+    const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real direction_divisor_room[ROOM];
+    const real *direction_divisor_at = FLAG_normalize_gradient ? spread_matrices(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
+        const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
+        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            prefetch(frame, SLOT_output_2, sizeof(STORED(FORMAT_output_2)), position + from);
+            prefetch(frame, SLOT_output_3, sizeof(STORED(FORMAT_output_3)), position + from);
+            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real direction_divisor = 0;
+                if (FLAG_normalize_gradient) {
+                    direction_divisor = direction_divisor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                real direction = output_1;
+                if (FLAG_normalize_gradient) {
+                    direction = direction / direction_divisor;
+                }
+                real param_2 = param - rate * direction;
+                if (FLAG_has_weight_decay) {
+                    param_2 = param_2 * one_minus_lr_times_weight_decay;
+                }
+                param = has_count ? param_2 : param;
+                real output_2 = LOAD(FORMAT_output_2, output_2__at[i]);
+                real rotated_avg = output_2;
+                real output_3 = LOAD(FORMAT_output_3, output_3__at[i]);
+                real exp_avg_sq = output_3;
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                rotated_avg_at[i] = STORE(FORMAT_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
+                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, FLAG_normalize_gradient, each_element},
+    {2, ROW, FLAG_normalize_gradient, each_row},
+    {3, MATRIX, FLAG_normalize_gradient, each_matrix},
+    {4, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_has_count] = {TENSOR, KEPT, 0, true},
+    [BUFFER_columns] = {TENSOR, KEPT, 0, FLAG_normalize_gradient},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, FLAG_normalize_gradient},
+    [BUFFER_rate] = {TENSOR, KEPT, 0, true},
+    [BUFFER_row_sum_square_direction] = {ROW, SUM, 1, FLAG_normalize_gradient},
+    [BUFFER_direction_column_sum] = {MATRIX, SUM, 2, FLAG_normalize_gradient},
+    [BUFFER_direction_divisor] = {MATRIX, KEPT, 3, FLAG_normalize_gradient},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for transposed matrices. */
+#if VARIANT == 2 && PART == 1 && TRANSPOSED
+
+enum { SLOT_param, SLOT_grad, SLOT_rotated_avg, SLOT_exp_avg_sq, SLOT_left_basis_is_new, SLOT_right_basis_is_new, SLOT_input_1, SLOT_input_2, SLOT_input_3, SLOT_output_1, SLOT_output_2, SLOT_output_3, SLOTS };
+enum {
+    BUFFER_has_count,
+    BUFFER_columns,
+    BUFFER_rows,
+    BUFFER_rate,
+    BUFFER_row_sum_square_direction,
+    BUFFER_direction_column_sum,
+    BUFFER_direction_divisor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 5, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_rotated_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_input_3 FORMAT_8
+#define FORMAT_output_1 FORMAT_9
+#define FORMAT_output_2 FORMAT_10
+#define FORMAT_output_3 FORMAT_11
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double columns = frame->group[1];
+    const double rows = frame->group[2];
+    const double lr = frame->group[4];
+    const double beta2 = frame->group[5];
+    const double beta1 = frame->group[6];
+    double left_basis_unused = 0;
+    double right_basis_unused = 0;
+    double columns_2 = 0;
+    double rows_2 = 0;
+    double rate = 0;
+    if (FLAG_condition) {
+        left_basis_unused = 0.0;
+    }
+    if (FLAG_condition_2) {
+        right_basis_unused = 0.0;
+    }
+    double step = *frame->entry->step;
+    double count = step - 1.0;
+    bool has_count = count > 0.0;
+    SCALARS(BUFFER_has_count)[0] = has_count;
+    if (FLAG_normalize_gradient) {
+        columns_2 = columns;
+        SCALARS(BUFFER_columns)[0] = columns_2;
+        rows_2 = rows;
+        SCALARS(BUFFER_rows)[0] = rows_2;
+    }
+    if (FLAG_correct_bias) {
+        rate = lr * op64_sqrt(1.0 - op64_pow(beta2, count)) / (1.0 - op64_pow(beta1, count));
+    } else {
+        rate = lr;
+    }
+    SCALARS(BUFFER_rate)[0] = rate;
+    if (FLAG_condition) {
+        *SLOT_AT(double, SLOT_left_basis_is_new, 0) = left_basis_unused;
+    }
+    if (FLAG_condition_2) {
+        *SLOT_AT(double, SLOT_right_basis_is_new, 0) = right_basis_unused;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    if (FLAG_normalize_gradient) start_columns(SUM, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction), job);
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real *row_sum_square_direction_at = columns_of(row_sum_square_direction_terms, band_of(ARRAY(BUFFER_row_sum_square_direction), job), job, tile);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd
+            for (int i = from; i < to; i++) {
+                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                real direction = output_1;
+                if (FLAG_normalize_gradient) {
+                    row_sum_square_direction_at[i] = combined(SUM, row_sum_square_direction_at[i], op_square(direction));
+                }
+            }
+        }
+    }
+    if (FLAG_normalize_gradient) finish_columns(SUM, row_sum_square_direction_terms, ARRAY(BUFFER_row_sum_square_direction), job);
+}
+
+static void each_column(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
+    const real columns = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_columns)[0] : 0;
+    _Alignas(64) real direction_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_direction = 0;
+            if (FLAG_normalize_gradient) {
+                row_sum_square_direction = row_sum_square_direction_at[i];
+                direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction / columns));
+            }
+        }
+        if (FLAG_normalize_gradient) reduce_rows(SUM, ARRAY(BUFFER_direction_column_sum), direction_column_sum_terms, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    const real eps = (real)frame->group[3];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
+        real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real direction_column_sum = 0;
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
+                direction_column_sum = direction_column_sum_at[i];
+                direction_divisor = op_sqrt(direction_column_sum / rows) + eps;
+                direction_divisor_at[i] = direction_divisor;
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real rate = (real)SCALARS(BUFFER_rate)[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[7];
+    const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real direction_divisor_room[ROOM];
+    const real *direction_divisor_at = FLAG_normalize_gradient ? spread_matrices(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
+        const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
+        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            prefetch(frame, SLOT_output_2, sizeof(STORED(FORMAT_output_2)), position + from);
+            prefetch(frame, SLOT_output_3, sizeof(STORED(FORMAT_output_3)), position + from);
+            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real direction_divisor = 0;
+                if (FLAG_normalize_gradient) {
+                    direction_divisor = direction_divisor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                real direction = output_1;
+                if (FLAG_normalize_gradient) {
+                    direction = direction / direction_divisor;
+                }
+                real param_2 = param - rate * direction;
+                if (FLAG_has_weight_decay) {
+                    param_2 = param_2 * one_minus_lr_times_weight_decay;
+                }
+                param = has_count ? param_2 : param;
+                real output_2 = LOAD(FORMAT_output_2, output_2__at[i]);
+                real rotated_avg = output_2;
+                real output_3 = LOAD(FORMAT_output_3, output_3__at[i]);
+                real exp_avg_sq = output_3;
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                rotated_avg_at[i] = STORE(FORMAT_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
+                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, FLAG_normalize_gradient, each_element},
+    {2, COLUMN, FLAG_normalize_gradient, each_column},
+    {3, MATRIX, FLAG_normalize_gradient, each_matrix},
+    {4, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_has_count] = {TENSOR, KEPT, 0, true},
+    [BUFFER_columns] = {TENSOR, KEPT, 0, FLAG_normalize_gradient},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, FLAG_normalize_gradient},
+    [BUFFER_rate] = {TENSOR, KEPT, 0, true},
+    [BUFFER_row_sum_square_direction] = {COLUMN, SUM, 1, FLAG_normalize_gradient},
+    [BUFFER_direction_column_sum] = {MATRIX, SUM, 2, FLAG_normalize_gradient},
+    [BUFFER_direction_divisor] = {MATRIX, KEPT, 3, FLAG_normalize_gradient},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for a batch of small matrices. */
+#if VARIANT == 2 && PART == 1 && BATCHED && ROWS * COLUMNS != 1
+
+enum { SLOT_param, SLOT_grad, SLOT_rotated_avg, SLOT_exp_avg_sq, SLOT_left_basis_is_new, SLOT_right_basis_is_new, SLOT_input_1, SLOT_input_2, SLOT_input_3, SLOT_output_1, SLOT_output_2, SLOT_output_3, SLOTS };
+enum {
+    BUFFER_has_count,
+    BUFFER_columns,
+    BUFFER_rows,
+    BUFFER_rate,
+    BUFFER_row_sum_square_direction,
+    BUFFER_direction_column_sum,
+    BUFFER_direction_divisor,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 5, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_rotated_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_input_3 FORMAT_8
+#define FORMAT_output_1 FORMAT_9
+#define FORMAT_output_2 FORMAT_10
+#define FORMAT_output_3 FORMAT_11
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double columns = frame->group[1];
+    const double rows = frame->group[2];
+    const double lr = frame->group[4];
+    const double beta2 = frame->group[5];
+    const double beta1 = frame->group[6];
+    double left_basis_unused = 0;
+    double right_basis_unused = 0;
+    double columns_2 = 0;
+    double rows_2 = 0;
+    double rate = 0;
+    if (FLAG_condition) {
+        left_basis_unused = 0.0;
+    }
+    if (FLAG_condition_2) {
+        right_basis_unused = 0.0;
+    }
+    double step = *frame->entry->step;
+    double count = step - 1.0;
+    bool has_count = count > 0.0;
+    SCALARS(BUFFER_has_count)[0] = has_count;
+    if (FLAG_normalize_gradient) {
+        columns_2 = columns;
+        SCALARS(BUFFER_columns)[0] = columns_2;
+        rows_2 = rows;
+        SCALARS(BUFFER_rows)[0] = rows_2;
+    }
+    if (FLAG_correct_bias) {
+        rate = lr * op64_sqrt(1.0 - op64_pow(beta2, count)) / (1.0 - op64_pow(beta1, count));
+    } else {
+        rate = lr;
+    }
+    SCALARS(BUFFER_rate)[0] = rate;
+    if (FLAG_condition) {
+        *SLOT_AT(double, SLOT_left_basis_is_new, 0) = left_basis_unused;
+    }
+    if (FLAG_condition_2) {
+        *SLOT_AT(double, SLOT_right_basis_is_new, 0) = right_basis_unused;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) real row_sum_square_direction_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        real row_sum_square_direction = 0;
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            #pragma omp simd reduction(+ : row_sum_square_direction)
+            for (int i = from; i < to; i++) {
+                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                real direction = output_1;
+                if (FLAG_normalize_gradient) {
+                    if (WIDE) row_sum_square_direction += op_square(direction); else row_sum_square_direction_terms[i] = op_square(direction);
+                }
+            }
+        }
+        if (FLAG_normalize_gradient) WIDE ? reduce_row(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction, job, tile) : reduce_rows(SUM, ARRAY(BUFFER_row_sum_square_direction), row_sum_square_direction_terms, job, tile);
+    }
+}
+
+static void each_row(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ROW, job_number)};
+    const real columns = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_columns)[0] : 0;
+    _Alignas(64) real direction_column_sum_terms[ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *row_sum_square_direction_at = ARRAY(BUFFER_row_sum_square_direction) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real row_sum_square_direction = 0;
+            if (FLAG_normalize_gradient) {
+                row_sum_square_direction = row_sum_square_direction_at[i];
+                direction_column_sum_terms[i] = op_square(op_sqrt(row_sum_square_direction / columns));
+            }
+        }
+        if (FLAG_normalize_gradient) reduce_rows(SUM, ARRAY(BUFFER_direction_column_sum), direction_column_sum_terms, job, tile);
+    }
+}
+
+static void each_matrix(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, MATRIX, job_number)};
+    const real rows = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    const real eps = (real)frame->group[3];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const real *direction_column_sum_at = ARRAY(BUFFER_direction_column_sum) + tile.start;
+        real *direction_divisor_at = ARRAY(BUFFER_direction_divisor) + tile.start;
+        #pragma omp simd
+        for (int i = 0; i < tile.size; i++) {
+            real direction_column_sum = 0;
+            real direction_divisor = 0;
+            if (FLAG_normalize_gradient) {
+                direction_column_sum = direction_column_sum_at[i];
+                direction_divisor = op_sqrt(direction_column_sum / rows) + eps;
+                direction_divisor_at[i] = direction_divisor;
+            }
+        }
+    }
+}
+
+static void each_element_2(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real rate = (real)SCALARS(BUFFER_rate)[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[7];
+    const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) real direction_divisor_room[ROOM];
+    const real *direction_divisor_at = FLAG_normalize_gradient ? spread_matrices(direction_divisor_room, ARRAY(BUFFER_direction_divisor), job) : NULL;
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
+        const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
+        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        for (int from = 0, to; from < (to = end_of_stretch(tile, from)); from = to) {
+            prefetch(frame, SLOT_grad, sizeof(STORED(FORMAT_grad)), position + from);
+            prefetch(frame, SLOT_param, sizeof(STORED(FORMAT_param)), position + from);
+            prefetch(frame, SLOT_output_1, sizeof(STORED(FORMAT_output_1)), position + from);
+            prefetch(frame, SLOT_output_2, sizeof(STORED(FORMAT_output_2)), position + from);
+            prefetch(frame, SLOT_output_3, sizeof(STORED(FORMAT_output_3)), position + from);
+            prefetch(frame, SLOT_rotated_avg, sizeof(STORED(FORMAT_rotated_avg)), position + from);
+            prefetch(frame, SLOT_exp_avg_sq, sizeof(STORED(FORMAT_exp_avg_sq)), position + from);
+            #pragma omp simd linear(keyed : GOLDEN)
+            for (int i = from; i < to; i++) {
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD(FORMAT_grad, grad_at[i]));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real direction_divisor = 0;
+                if (FLAG_normalize_gradient) {
+                    direction_divisor = direction_divisor_at[i];
+                }
+                real param = LOAD(FORMAT_param, param_at[i]);
+                real output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                real direction = output_1;
+                if (FLAG_normalize_gradient) {
+                    direction = direction / direction_divisor;
+                }
+                real param_2 = param - rate * direction;
+                if (FLAG_has_weight_decay) {
+                    param_2 = param_2 * one_minus_lr_times_weight_decay;
+                }
+                param = has_count ? param_2 : param;
+                real output_2 = LOAD(FORMAT_output_2, output_2__at[i]);
+                real rotated_avg = output_2;
+                real output_3 = LOAD(FORMAT_output_3, output_3__at[i]);
+                real exp_avg_sq = output_3;
+                param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
+                rotated_avg_at[i] = STORE(FORMAT_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
+                exp_avg_sq_at[i] = STORE(FORMAT_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, FLAG_normalize_gradient, each_element},
+    {1, ROW, FLAG_normalize_gradient, each_row},
+    {1, MATRIX, FLAG_normalize_gradient, each_matrix},
+    {1, ELEMENT, true, each_element_2},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_has_count] = {TENSOR, KEPT, 0, true},
+    [BUFFER_columns] = {TENSOR, KEPT, 0, FLAG_normalize_gradient},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, FLAG_normalize_gradient},
+    [BUFFER_rate] = {TENSOR, KEPT, 0, true},
+    [BUFFER_row_sum_square_direction] = {ROW, SUM, 1, FLAG_normalize_gradient},
+    [BUFFER_direction_column_sum] = {MATRIX, SUM, 2, FLAG_normalize_gradient},
+    [BUFFER_direction_divisor] = {MATRIX, KEPT, 3, FLAG_normalize_gradient},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif
+
+/* The matrix_viewed variant, for a batch of 1 by 1 matrices. */
+#if VARIANT == 2 && PART == 1 && ROWS * COLUMNS == 1
+
+enum { SLOT_param, SLOT_grad, SLOT_rotated_avg, SLOT_exp_avg_sq, SLOT_left_basis_is_new, SLOT_right_basis_is_new, SLOT_input_1, SLOT_input_2, SLOT_input_3, SLOT_output_1, SLOT_output_2, SLOT_output_3, SLOTS };
+enum {
+    BUFFER_has_count,
+    BUFFER_columns,
+    BUFFER_rows,
+    BUFFER_rate,
+    BUFFERS
+};
+enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
+#define FORMAT_param FORMAT_0
+#define FORMAT_grad FORMAT_1
+#define FORMAT_rotated_avg FORMAT_2
+#define FORMAT_exp_avg_sq FORMAT_3
+#define FORMAT_input_1 FORMAT_6
+#define FORMAT_input_2 FORMAT_7
+#define FORMAT_input_3 FORMAT_8
+#define FORMAT_output_1 FORMAT_9
+#define FORMAT_output_2 FORMAT_10
+#define FORMAT_output_3 FORMAT_11
+#define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_rotated_avg) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_input_2) && PAIRS(FORMAT_input_3) && PAIRS(FORMAT_output_1) && PAIRS(FORMAT_output_2) && PAIRS(FORMAT_output_3))
+
+#include "tiles.h"
+
+static void each_tensor(const Frame *frame, int64_t job_number)
+{
+    const double columns = frame->group[1];
+    const double rows = frame->group[2];
+    const double lr = frame->group[4];
+    const double beta2 = frame->group[5];
+    const double beta1 = frame->group[6];
+    double left_basis_unused = 0;
+    double right_basis_unused = 0;
+    double columns_2 = 0;
+    double rows_2 = 0;
+    double rate = 0;
+    if (FLAG_condition) {
+        left_basis_unused = 0.0;
+    }
+    if (FLAG_condition_2) {
+        right_basis_unused = 0.0;
+    }
+    double step = *frame->entry->step;
+    double count = step - 1.0;
+    bool has_count = count > 0.0;
+    SCALARS(BUFFER_has_count)[0] = has_count;
+    if (FLAG_normalize_gradient) {
+        columns_2 = columns;
+        SCALARS(BUFFER_columns)[0] = columns_2;
+        rows_2 = rows;
+        SCALARS(BUFFER_rows)[0] = rows_2;
+    }
+    if (FLAG_correct_bias) {
+        rate = lr * op64_sqrt(1.0 - op64_pow(beta2, count)) / (1.0 - op64_pow(beta1, count));
+    } else {
+        rate = lr;
+    }
+    SCALARS(BUFFER_rate)[0] = rate;
+    if (FLAG_condition) {
+        *SLOT_AT(double, SLOT_left_basis_is_new, 0) = left_basis_unused;
+    }
+    if (FLAG_condition_2) {
+        *SLOT_AT(double, SLOT_right_basis_is_new, 0) = right_basis_unused;
+    }
+}
+
+static void each_element(const Frame *frame, int64_t job_number)
+{
+    const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
+    const real columns = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_columns)[0] : 0;
+    const real rows = FLAG_normalize_gradient ? (real)SCALARS(BUFFER_rows)[0] : 0;
+    const real eps = (real)frame->group[3];
+    const real rate = (real)SCALARS(BUFFER_rate)[0];
+    const real one_minus_lr_times_weight_decay = (real)frame->group[7];
+    const bool has_count = (bool)SCALARS(BUFFER_has_count)[0];
+    _Alignas(64) uint32_t indices[STRIDED_ROOM];
+    const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
+    _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
+    _Alignas(64) uint32_t words[WORDS_ROOM];
+    _Alignas(64) STORED(FORMAT_output_1) output_1__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_param) param_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_2) output_2__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_output_3) output_3__room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_rotated_avg) rotated_avg_room[STRIDED_ROOM];
+    _Alignas(64) STORED(FORMAT_exp_avg_sq) exp_avg_sq_room[STRIDED_ROOM];
+    for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
+        const int64_t position = position_of(frame, ELEMENT, tile);
+        const uint32_t first_index = index_tile(indices, frame, position, tile.size);
+        const STORED(FORMAT_grad) *grad_at = open_tile(grad_room, sizeof *grad_room, frame, SLOT_grad, position, tile.size);
+        uint32_t keyed = first_index * GOLDEN + key;
+        const STORED(FORMAT_output_1) *output_1__at = open_tile(output_1__room, sizeof *output_1__room, frame, SLOT_output_1, position, tile.size);
+        STORED(FORMAT_param) *param_at = open_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size);
+        const STORED(FORMAT_output_2) *output_2__at = open_tile(output_2__room, sizeof *output_2__room, frame, SLOT_output_2, position, tile.size);
+        const STORED(FORMAT_output_3) *output_3__at = open_tile(output_3__room, sizeof *output_3__room, frame, SLOT_output_3, position, tile.size);
+        STORED(FORMAT_rotated_avg) *rotated_avg_at = open_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size);
+        STORED(FORMAT_exp_avg_sq) *exp_avg_sq_at = open_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size);
+        #pragma omp simd linear(keyed : GOLDEN << PAIRED)
+        for (int turn = 0; turn < (tile.size + PAIRED) >> PAIRED; turn++) {
+            uint32_t first_param = 0;
+            uint32_t first_rotated_avg = 0;
+            uint32_t first_exp_avg_sq = 0;
+            #pragma GCC unroll 2
+            for (int half = 0; half <= PAIRED; half++) {
+                const int i = (turn << PAIRED) + half;
+                const uint32_t word = rounding_word(STRIDED ? indices[i] * GOLDEN + key : keyed, LOAD_HALF(FORMAT_grad, grad_at));
+                keyed += GOLDEN;
+                if (STOCHASTIC_CODES) words[i] = word;
+                real row_sum_square_direction = 0;
+                real direction_column_sum = 0;
+                real direction_divisor = 0;
+                real output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                real direction = output_1;
+                if (FLAG_normalize_gradient) {
+                    row_sum_square_direction = op_square(direction);
+                    direction_column_sum = op_square(op_sqrt(row_sum_square_direction / columns));
+                    direction_divisor = op_sqrt(direction_column_sum / rows) + eps;
+                }
+                real param = LOAD_HALF(FORMAT_param, param_at);
+                if (FLAG_normalize_gradient) {
+                    direction = direction / direction_divisor;
+                }
+                real param_2 = param - rate * direction;
+                if (FLAG_has_weight_decay) {
+                    param_2 = param_2 * one_minus_lr_times_weight_decay;
+                }
+                param = has_count ? param_2 : param;
+                real output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
+                real rotated_avg = output_2;
+                real output_3 = LOAD_HALF(FORMAT_output_3, output_3__at);
+                real exp_avg_sq = output_3;
+                STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
+                STORE_HALF(FORMAT_rotated_avg, rotated_avg_at, first_rotated_avg, rotated_avg, NOISE(word, SLOT_rotated_avg));
+                STORE_HALF(FORMAT_exp_avg_sq, exp_avg_sq_at, first_exp_avg_sq, exp_avg_sq, NOISE(word, SLOT_exp_avg_sq));
+            }
+        }
+        close_tile(param_room, sizeof *param_room, frame, SLOT_param, position, tile.size, words);
+        close_tile(rotated_avg_room, sizeof *rotated_avg_room, frame, SLOT_rotated_avg, position, tile.size, words);
+        close_tile(exp_avg_sq_room, sizeof *exp_avg_sq_room, frame, SLOT_exp_avg_sq, position, tile.size, words);
+    }
+}
+
+static const Loop loops[LOOPS] = {
+    {0, TENSOR, true, each_tensor},
+    {1, ELEMENT, true, each_element},
+};
+
+static const Buffer buffers[BUFFERS + 1] = {
+    [BUFFER_has_count] = {TENSOR, KEPT, 0, true},
+    [BUFFER_columns] = {TENSOR, KEPT, 0, FLAG_normalize_gradient},
+    [BUFFER_rows] = {TENSOR, KEPT, 0, FLAG_normalize_gradient},
+    [BUFFER_rate] = {TENSOR, KEPT, 0, true},
+    [BUFFERS] = {0},
+};
+
+#include "driver.h"
+#endif

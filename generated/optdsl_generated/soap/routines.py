@@ -127,3 +127,108 @@ def update_matrix(options: Options, stack: Operands) -> None:
         stack.store("<output 1>", direction)
     stack.store("<output 2>", rotated_avg)
     stack.store("<output 3>", exp_avg_sq)
+
+
+def update_matrix_viewed(options: Options, stack: Operands) -> None:
+    condition = ops.size_of(options["<shape>"], -2) <= options["max_precondition_dim"]
+    shape_minus_2 = ops.size_of(options["<shape>"], -2)
+    condition_2 = ops.size_of(options["<shape>"], -1) <= options["max_precondition_dim"]
+    shape_minus_1 = ops.size_of(options["<shape>"], -1)
+    has_left = ops.size_of(options["<shape>"], -2) <= options["max_precondition_dim"]
+    has_right = ops.size_of(options["<shape>"], -1) <= options["max_precondition_dim"]
+    one_minus_beta1 = 1.0 - options["beta1"]
+    one_minus_beta2 = 1.0 - options["beta2"]
+    eps = options["eps"]
+    beta = options["beta2"] if options["shampoo_beta"] is None else ops.or_nan(options["shampoo_beta"])
+    one_minus_beta = 1.0 - beta
+    precondition_frequency = options["precondition_frequency"]
+    input_1 = stack.load("<input 1>")
+    grad = input_1
+    input_2 = stack.load("<input 2>")
+    rotated_avg = input_2
+    input_3 = stack.load("<input 3>")
+    exp_avg_sq = input_3
+    if condition:
+        left = stack.load("left")
+        left_basis_unused = stack.load("<left_basis is new>")
+        left_basis_is_new = left_basis_unused != 0.0
+        left_basis = stack.load("left_basis")
+        if left_basis_is_new:
+            left_basis = stack.eye(shape_minus_2)
+    if condition_2:
+        right = stack.load("right")
+        right_basis_unused = stack.load("<right_basis is new>")
+        right_basis_is_new = right_basis_unused != 0.0
+        right_basis = stack.load("right_basis")
+        if right_basis_is_new:
+            right_basis = stack.eye(shape_minus_1)
+    step_2 = stack.load("step")
+    count = step_2 - 1.0
+    has_count = count > 0.0
+    if has_count:
+        if has_left:
+            rotated = stack.spread(matrices.product(left_basis, grad), "element")
+        else:
+            rotated = grad
+        if has_right:
+            rotated = stack.spread(matrices.product(rotated, right_basis.mT), "element")
+        rotated_avg = ops.lerp(rotated_avg, rotated, one_minus_beta1)
+        exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(rotated), one_minus_beta2)
+        direction = ops.div(rotated_avg, ops.sqrt(exp_avg_sq) + eps)
+        if has_left:
+            direction = stack.spread(matrices.product(left_basis.mT, direction), "element")
+        if has_right:
+            direction = stack.spread(matrices.product(direction, right_basis), "element")
+    if has_left:
+        left = stack.add_gram("left", grad, grad.mT, beta, one_minus_beta)
+        if left_basis_is_new:
+            eigh = decompositions.eigh(left)
+            vectors = eigh[1]
+            left_basis = vectors.mT
+        else:
+            condition_3 = count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0
+            if condition_3:
+                image = matrices.product(left_basis, left)
+                estimates = matrices.sum(left_basis * image, -1).mT
+                qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
+                qr = decompositions.qr(qr_input)
+                q = qr[0]
+                basis = q.mT
+                exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -2), "element")
+                new_rotated_avg_part = stack.spread(matrices.product(left_basis.mT, rotated_avg), "element")
+                new_rotated_avg = stack.spread(matrices.product(basis, new_rotated_avg_part), "element")
+                new_left_basis = basis
+                rotated_avg = new_rotated_avg
+                left_basis = new_left_basis
+    if has_right:
+        right = stack.add_gram("right", grad.mT, grad, beta, one_minus_beta)
+        if right_basis_is_new:
+            eigh = decompositions.eigh(right)
+            vectors = eigh[1]
+            right_basis = vectors.mT
+        else:
+            condition_3 = count - precondition_frequency * ops.floor(ops.div(count, precondition_frequency)) == 0.0
+            if condition_3:
+                image = matrices.product(right_basis, right)
+                estimates = matrices.sum(right_basis * image, -1).mT
+                qr_input = matrices.take(image, decompositions.order(estimates), -2).mT
+                qr = decompositions.qr(qr_input)
+                q = qr[0]
+                basis = q.mT
+                estimates = stack.spread(estimates, "column")
+                exp_avg_sq = stack.spread(matrices.take(exp_avg_sq, decompositions.order(estimates), -1), "element")
+                product_rotated_avg_right_basis = stack.spread(matrices.product(rotated_avg, right_basis), "element")
+                new_rotated_avg = stack.spread(matrices.product(product_rotated_avg_right_basis, basis.mT), "element")
+                new_right_basis = basis
+                rotated_avg = new_rotated_avg
+                right_basis = new_right_basis
+    if condition:
+        stack.store("left", left)
+        stack.store("left_basis", left_basis)
+    if condition_2:
+        stack.store("right", right)
+        stack.store("right_basis", right_basis)
+    if has_count:
+        stack.store("<output 1>", direction)
+    stack.store("<output 2>", rotated_avg)
+    stack.store("<output 3>", exp_avg_sq)

@@ -145,6 +145,80 @@ def matrix_group(options: model.Options) -> MatrixGroup:
     )
 
 
+def _divides_by_zero_3(options: model.Options) -> Any:
+    count = options["step"] - 1.0
+    has_count = count > 0.0
+    has_weight_decay = options["weight_decay"] != 0.0
+    matters = has_count & has_weight_decay
+    matters_2 = has_count & ops.negation(has_weight_decay) | matters
+    matters_3 = matters_2 & options["correct_bias"] & (1.0 - ops.power(options["beta1"], count) == 0.0)
+    return matters_3
+
+
+class MatrixViewedGroup(NamedTuple):
+    """What depends on the options alone. Under capture or autograd, these may be 0-d tensors."""
+
+    is_scaled: bool
+    maximize: bool
+    condition: bool
+    condition_2: bool
+    normalize_gradient: bool
+    correct_bias: bool
+    has_weight_decay: bool
+    has_left: bool
+    has_right: bool
+    unscale: float
+    columns: float
+    rows: float
+    eps: float
+    lr: float
+    beta2: float
+    beta1: float
+    one_minus_lr_times_weight_decay: float
+    precondition_frequency: float
+
+
+def matrix_viewed_group(options: model.Options) -> MatrixViewedGroup:
+    is_scaled = options["<grad_scale>"] is not None
+    unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
+    maximize = options["maximize"]
+    condition = ops.size_of(options["<shape>"], -2) <= options["max_precondition_dim"]
+    condition_2 = ops.size_of(options["<shape>"], -1) <= options["max_precondition_dim"]
+    has_left = ops.size_of(options["<shape>"], -2) <= options["max_precondition_dim"]
+    has_right = ops.size_of(options["<shape>"], -1) <= options["max_precondition_dim"]
+    eps = options["eps"]
+    normalize_gradient = options["normalize_gradient"]
+    columns = ops.size_of(options["<shape>"], "columns")
+    rows = ops.size_of(options["<shape>"], "rows")
+    correct_bias = options["correct_bias"]
+    lr = options["lr"]
+    beta2 = options["beta2"]
+    beta1 = options["beta1"]
+    has_weight_decay = options["weight_decay"] != 0.0
+    one_minus_lr_times_weight_decay = 1.0 - options["lr"] * options["weight_decay"]
+    precondition_frequency = options["precondition_frequency"]
+    return MatrixViewedGroup(
+        is_scaled,
+        maximize,
+        condition,
+        condition_2,
+        normalize_gradient,
+        correct_bias,
+        has_weight_decay,
+        has_left,
+        has_right,
+        unscale,
+        columns,
+        rows,
+        eps,
+        lr,
+        beta2,
+        beta1,
+        one_minus_lr_times_weight_decay,
+        precondition_frequency,
+    )
+
+
 RULE = model.Rule(
     name="SOAP",
     package=str(__package__),
@@ -323,6 +397,139 @@ RULE = model.Rule(
                 writes=("left", "left_basis", "right", "right_basis"),
                 scalars=("step", "<left_basis is new>", "<right_basis is new>"),
                 reads_host=True,
+            ),
+            viewed=model.Variant(
+                name="matrix_viewed",
+                ranks=(2,),
+                and_above=True,
+                states=(
+                    model.State("rotated_avg", "element", is_read=False, holds_squares=True, is_wide=True),
+                    model.State("exp_avg_sq", "element", is_read=False, holds_squares=True),
+                    model.State(
+                        "left",
+                        "shaped",
+                        is_owned=True,
+                        sides=lambda options: (
+                            ops.size_of(options["<shape>"], -2), ops.size_of(options["<shape>"], -2)
+                        ),
+                        guard=(("condition", True),),
+                        guard_fields=("max_precondition_dim",),
+                    ),
+                    model.State(
+                        "left_basis",
+                        "shaped",
+                        starts_late=True,
+                        asked_if_new=True,
+                        is_owned=True,
+                        sides=lambda options: (
+                            ops.size_of(options["<shape>"], -2), ops.size_of(options["<shape>"], -2)
+                        ),
+                        guard=(("condition", True),),
+                        guard_fields=("max_precondition_dim",),
+                    ),
+                    model.State(
+                        "right",
+                        "shaped",
+                        is_owned=True,
+                        sides=lambda options: (
+                            ops.size_of(options["<shape>"], -1), ops.size_of(options["<shape>"], -1)
+                        ),
+                        guard=(("condition_2", True),),
+                        guard_fields=("max_precondition_dim",),
+                    ),
+                    model.State(
+                        "right_basis",
+                        "shaped",
+                        starts_late=True,
+                        asked_if_new=True,
+                        is_owned=True,
+                        sides=lambda options: (
+                            ops.size_of(options["<shape>"], -1), ops.size_of(options["<shape>"], -1)
+                        ),
+                        guard=(("condition_2", True),),
+                        guard_fields=("max_precondition_dim",),
+                    ),
+                    model.State(
+                        "<left_basis is new>",
+                        "tensor",
+                        fill=1.0,
+                        is_read=False,
+                        guard=(("condition", True),),
+                        guard_fields=("max_precondition_dim",),
+                        tracks="left_basis",
+                    ),
+                    model.State(
+                        "<right_basis is new>",
+                        "tensor",
+                        fill=1.0,
+                        is_read=False,
+                        guard=(("condition_2", True),),
+                        guard_fields=("max_precondition_dim",),
+                        tracks="right_basis",
+                    ),
+                ),
+                group_values=matrix_viewed_group,
+                flags=(
+                    "is_scaled",
+                    "maximize",
+                    "condition",
+                    "condition_2",
+                    "normalize_gradient",
+                    "correct_bias",
+                    "has_weight_decay",
+                    "has_left",
+                    "has_right",
+                ),
+                number_count=9,
+                last=model.Part(
+                    "matrix_viewed",
+                    writes=("param", "rotated_avg", "exp_avg_sq", "<left_basis is new>", "<right_basis is new>"),
+                    has_axes=True,
+                    frame="views",
+                    rounds=(
+                        model.Round(
+                            loops=2,
+                            reductions=(
+                                model.Reduction(
+                                    "row_sum_square_direction",
+                                    "sum",
+                                    "row",
+                                    ("columns",),
+                                    guard=(("normalize_gradient", True),),
+                                ),
+                            ),
+                        ),
+                        model.Round(
+                            loops=1,
+                            reductions=(
+                                model.Reduction(
+                                    "direction_column_sum",
+                                    "sum",
+                                    "matrix",
+                                    ("rows",),
+                                    guard=(("normalize_gradient", True),),
+                                ),
+                            ),
+                        ),
+                        model.Round(loops=2, phases=1),
+                    ),
+                ),
+                divisors=(model.Divisor(("beta1",), _divides_by_zero_3, ("weight_decay", "correct_bias", "beta1")),),
+                reads_step=True,
+                reads_shape=True,
+                stage=model.MatrixStage(
+                    before=model.Part(
+                        "matrix_viewed_before",
+                        writes=("<input 1>", "<input 2>", "<input 3>"),
+                        advances=False,
+                        rounds=(model.Round(loops=2),),
+                    ),
+                    inputs={"<input 1>": (), "<input 2>": (), "<input 3>": ()},
+                    outputs={"<output 1>": (), "<output 2>": (), "<output 3>": ()},
+                    writes=("left", "left_basis", "right", "right_basis"),
+                    scalars=("step", "<left_basis is new>", "<right_basis is new>"),
+                    reads_host=True,
+                ),
             ),
         ),
     ),

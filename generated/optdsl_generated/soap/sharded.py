@@ -14,7 +14,7 @@ from torch import Tensor
 from optdsl.runtime import each, ops
 from optdsl.runtime.backends.torch.common import Shards, Stores
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def vector_round_0(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
@@ -127,6 +127,92 @@ def matrix_round_0(group: MatrixGroup, step: Tensor, shards: Shards) -> Stores:
     return {
         "<left_basis is new>": left_basis_unused if group.condition else None,
         "<right_basis is new>": right_basis_unused if group.condition_2 else None,
+        "param": param,
+        "rotated_avg": each.apply(torch.clone, rotated_avg),
+        "exp_avg_sq": each.apply(torch.clone, exp_avg_sq),
+    }
+
+
+def matrix_viewed_before_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    grad = shards.load("grad")
+    rotated_avg = shards.load("rotated_avg")
+    exp_avg_sq = shards.load("exp_avg_sq")
+    if group.is_scaled:
+        grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
+    if group.maximize:
+        grad = torch._foreach_neg(grad)
+    return {
+        "<input 1>": grad,
+        "<input 2>": each.apply(torch.clone, rotated_avg),
+        "<input 3>": each.apply(torch.clone, exp_avg_sq),
+    }
+
+
+def matrix_viewed_round_0(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    output_1 = shards.load("<output 1>")
+    if group.condition:
+        left_basis_unused = 0.0
+    if group.condition_2:
+        right_basis_unused = 0.0
+    count = step - 1.0
+    has_count = count > 0.0
+    if group.normalize_gradient:
+        columns = group.columns
+        rows = group.rows
+    if group.correct_bias:
+        rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
+    else:
+        rate = group.lr
+    direction = output_1
+    if group.normalize_gradient:
+        row_sum_square_direction = each.sum_of_squares(direction, axis=-1)
+    shards.kept["has_count"] = has_count
+    shards.kept["columns"] = columns if group.normalize_gradient else None
+    shards.kept["rows"] = rows if group.normalize_gradient else None
+    shards.kept["rate"] = rate
+    shards.kept["row_sum_square_direction"] = row_sum_square_direction if group.normalize_gradient else None
+    return {
+        "<left_basis is new>": left_basis_unused if group.condition else None,
+        "<right_basis is new>": right_basis_unused if group.condition_2 else None,
+    }
+
+
+def matrix_viewed_round_1(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    row_sum_square_direction = shards.kept["row_sum_square_direction"]
+    columns = shards.kept["columns"]
+    if group.normalize_gradient:
+        scratch = torch._foreach_div(row_sum_square_direction, each.operands(columns, row_sum_square_direction))
+        torch._foreach_sqrt_(scratch)
+        direction_column_sum = each.sum_of_squares(scratch, axis=-2)
+    shards.kept["direction_column_sum"] = direction_column_sum if group.normalize_gradient else None
+    return {}
+
+
+def matrix_viewed_round_2(group: MatrixViewedGroup, step: Tensor, shards: Shards) -> Stores:
+    like = shards.like
+    param = shards.load("param")
+    output_1 = shards.load("<output 1>")
+    output_2 = shards.load("<output 2>")
+    output_3 = shards.load("<output 3>")
+    direction_column_sum = shards.kept["direction_column_sum"]
+    rows = shards.kept["rows"]
+    rate = shards.kept["rate"]
+    has_count = shards.kept["has_count"]
+    if group.normalize_gradient:
+        direction_divisor = torch._foreach_div(direction_column_sum, each.operands(rows, direction_column_sum))
+        torch._foreach_sqrt_(direction_divisor)
+        torch._foreach_add_(direction_divisor, each.operands(group.eps, direction_divisor))
+    direction = output_1
+    if group.normalize_gradient:
+        direction = torch._foreach_div(direction, direction_divisor)
+    scratch = torch._foreach_mul(direction, each.operands(rate, direction))
+    param_2 = torch._foreach_sub(param, scratch)
+    if group.has_weight_decay:
+        torch._foreach_mul_(param_2, each.operands(group.one_minus_lr_times_weight_decay, param_2))
+    param = each.apply(torch.where, each.tensors(has_count, like), param_2, param)
+    rotated_avg = output_2
+    exp_avg_sq = output_3
+    return {
         "param": param,
         "rotated_avg": each.apply(torch.clone, rotated_avg),
         "exp_avg_sq": each.apply(torch.clone, exp_avg_sq),

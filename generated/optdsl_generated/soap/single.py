@@ -14,7 +14,7 @@ from torch import Tensor
 
 from optdsl.runtime import ops
 
-from .rule import MatrixGroup, VectorGroup
+from .rule import MatrixGroup, MatrixViewedGroup, VectorGroup
 
 
 def update_vector(
@@ -135,6 +135,99 @@ def update_matrix(
     )
 
 
+def update_matrix_viewed_before(
+    group: MatrixViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    rotated_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_basis_unused: float | None,
+    right_basis_unused: float | None,
+    input_1: Tensor,
+    input_2: Tensor,
+    input_3: Tensor,
+    output_1: Tensor,
+    output_2: Tensor,
+    output_3: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, float | None, float | None, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    return (
+        param,
+        rotated_avg,
+        exp_avg_sq,
+        left_basis_unused,
+        right_basis_unused,
+        grad,
+        rotated_avg.clone(),
+        exp_avg_sq.clone(),
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
+def update_matrix_viewed(
+    group: MatrixViewedGroup,
+    step: float,
+    param: Tensor,
+    grad: Tensor,
+    rotated_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_basis_is_new: float | None,
+    right_basis_is_new: float | None,
+    input_1: Tensor,
+    input_2: Tensor,
+    input_3: Tensor,
+    output_1: Tensor,
+    output_2: Tensor,
+    output_3: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, float | None, float | None, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    like = param  # For its shape, dtype and device.
+    if group.condition:
+        left_basis_unused = 0.0
+    if group.condition_2:
+        right_basis_unused = 0.0
+    count = step - 1.0
+    has_count = count > 0.0
+    direction = output_1
+    if has_count:
+        if group.normalize_gradient:
+            row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
+            columns = group.columns
+            direction_column_sum = ops.sum_of_squares(row_sum_square_direction.div_(columns).sqrt_(), axis=-2)
+            rows = group.rows
+            direction_divisor = direction_column_sum.div_(rows).sqrt_().add_(group.eps)
+            direction = direction.div(direction_divisor)
+        if group.correct_bias:
+            rate = ops.div(
+                group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count)
+            )
+        else:
+            rate = group.lr
+        param.add_(direction, alpha=ops.fit(-rate, like))
+        if group.has_weight_decay:
+            param.mul_(group.one_minus_lr_times_weight_decay)
+    rotated_avg = output_2
+    exp_avg_sq = output_3
+    return (
+        param,
+        rotated_avg.clone(),
+        exp_avg_sq.clone(),
+        left_basis_unused if group.condition else None,
+        right_basis_unused if group.condition_2 else None,
+        input_1,
+        input_2,
+        input_3,
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
 def update_vector_capturable(
     group: VectorGroup, step: Tensor, param: Tensor, grad: Tensor, rotated_avg: Tensor, exp_avg_sq: Tensor
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -229,6 +322,99 @@ def update_matrix_capturable(
     count = step - 1.0
     has_count = count > 0.0
     direction = output_1
+    if group.correct_bias:
+        rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
+    else:
+        rate = group.lr
+    param_2 = param.sub(direction.mul(rate))
+    if group.has_weight_decay:
+        param_2.mul_(group.one_minus_lr_times_weight_decay)
+    param = torch.where(ops.tensor(has_count, like), param_2, param)
+    rotated_avg = output_2
+    exp_avg_sq = output_3
+    return (
+        param,
+        rotated_avg.clone(),
+        exp_avg_sq.clone(),
+        left_basis_unused if group.condition else None,
+        right_basis_unused if group.condition_2 else None,
+        input_1,
+        input_2,
+        input_3,
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
+def update_matrix_viewed_before_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    rotated_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_basis_unused: Tensor | None,
+    right_basis_unused: Tensor | None,
+    input_1: Tensor,
+    input_2: Tensor,
+    input_3: Tensor,
+    output_1: Tensor,
+    output_2: Tensor,
+    output_3: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    if group.is_scaled:
+        grad = grad.mul(group.unscale)
+    if group.maximize:
+        grad = grad.neg()
+    return (
+        param,
+        rotated_avg,
+        exp_avg_sq,
+        left_basis_unused,
+        right_basis_unused,
+        grad,
+        rotated_avg.clone(),
+        exp_avg_sq.clone(),
+        output_1,
+        output_2,
+        output_3,
+    )
+
+
+def update_matrix_viewed_capturable(
+    group: MatrixViewedGroup,
+    step: Tensor,
+    param: Tensor,
+    grad: Tensor,
+    rotated_avg: Tensor,
+    exp_avg_sq: Tensor,
+    left_basis_is_new: Tensor | None,
+    right_basis_is_new: Tensor | None,
+    input_1: Tensor,
+    input_2: Tensor,
+    input_3: Tensor,
+    output_1: Tensor,
+    output_2: Tensor,
+    output_3: Tensor,
+) -> tuple[Tensor, Tensor, Tensor, Tensor | None, Tensor | None, Tensor, Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
+    if group.condition:
+        left_basis_unused = 0.0
+    if group.condition_2:
+        right_basis_unused = 0.0
+    count = step - 1.0
+    has_count = count > 0.0
+    direction = output_1
+    if group.normalize_gradient:
+        row_sum_square_direction = ops.sum_of_squares(direction, axis=-1)
+        columns = group.columns
+        direction_column_sum = ops.sum_of_squares(row_sum_square_direction.div_(columns).sqrt_(), axis=-2)
+        rows = group.rows
+        direction_divisor = direction_column_sum.div_(rows).sqrt_().add_(group.eps)
+        direction = direction.div(direction_divisor)
     if group.correct_bias:
         rate = ops.div(group.lr * ops.sqrt(1.0 - ops.power(group.beta2, count)), 1.0 - ops.power(group.beta1, count))
     else:

@@ -296,6 +296,485 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_
         memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
 
 
+@triton.jit
+def matrix_viewed_before_tensor_0(table, programs, numbers, config: tl.constexpr):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    memory.next_step(entry)
+
+
+@triton.jit
+def matrix_viewed_before_element_0(
+    table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.constexpr, MAXIMIZE: tl.constexpr
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate_flat(table, programs, config)
+    entry = strip.entry
+    grad_slot = memory.elements(entry, 1, config)
+    rotated_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    input_1__slot = memory.elements(entry, 6, config)
+    input_2__slot = memory.elements(entry, 7, config)
+    input_3__slot = memory.elements(entry, 8, config)
+    seed = rounding.seed_of(entry, 1)
+    unscale = memory.number(numbers, entry, 0, config.work)
+
+    for index in device.times(strip.tiles):
+        at_element = tiles.at_flat(strip, index, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        grad = stored_grad
+        if IS_SCALED:
+            grad = grad * unscale
+        if MAXIMIZE:
+            grad = ops.neg(grad)
+        # A refresh spreads its rounding error into directions whose denominator is near zero.
+        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, 2, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+        tl.debug_barrier()
+        memory.store_elements(input_1__slot, at_param, grad, words, 6, config)
+        memory.store_elements(input_2__slot, at_param, rotated_avg, words, 7, config)
+        memory.store_elements(input_3__slot, at_param, exp_avg_sq, words, 8, config)
+
+
+@triton.jit
+def matrix_viewed_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    NORMALIZE_GRADIENT: tl.constexpr,
+    CORRECT_BIAS: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    columns = memory.number(numbers, entry, 1, tl.float64)
+    rows = memory.number(numbers, entry, 2, tl.float64)
+    lr = memory.number(numbers, entry, 4, tl.float64)
+    beta2 = memory.number(numbers, entry, 5, tl.float64)
+    beta1 = memory.number(numbers, entry, 6, tl.float64)
+    if CONDITION:
+        left_basis_unused = ops.constant(0.0, tl.float64)
+    if CONDITION_2:
+        right_basis_unused = ops.constant(0.0, tl.float64)
+    count = step - 1.0
+    has_count = count > 0.0
+    memory.store_scalar(entry, 12, has_count)
+    if NORMALIZE_GRADIENT:
+        columns = columns
+        memory.store_scalar(entry, 13, columns)
+        rows = rows
+        memory.store_scalar(entry, 14, rows)
+    if CORRECT_BIAS:
+        rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, count)), 1.0 - library.pow(beta1, count))
+    else:
+        rate = lr
+    memory.store_scalar(entry, 15, rate)
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store_scalar(entry, 4, left_basis_unused)
+    if CONDITION_2:
+        memory.store_scalar(entry, 5, right_basis_unused)
+
+
+@triton.jit
+def matrix_viewed_element_0(table, programs, numbers, config: tl.constexpr, NORMALIZE_GRADIENT: tl.constexpr):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    output_1__slot = memory.elements(entry, 9, config)
+    row_sum_square_direction_out = reductions.destination(entry, 16, config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        direction = output_1
+        if NORMALIZE_GRADIENT:
+            reductions.write(row_sum_square_direction_out, "sum", "row", tile, ops.square(direction), at_element)
+
+
+@triton.jit
+def matrix_viewed_row_1(table, programs, numbers, config: tl.constexpr, NORMALIZE_GRADIENT: tl.constexpr):
+    """For each row, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_direction_buffer = memory.array(entry, 16, tl.float64, config)
+    at_row = tiles.at_row(tile)
+
+    if NORMALIZE_GRADIENT:
+        columns = memory.load_scalar(entry, 13, config.work)
+    if NORMALIZE_GRADIENT:
+        row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_row, config)
+        reductions.write(
+            reductions.destination(entry, 18, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(ops.div(row_sum_square_direction, columns))),
+            at_row,
+        )
+
+
+@triton.jit
+def matrix_viewed_matrix_2(table, programs, numbers, config: tl.constexpr, NORMALIZE_GRADIENT: tl.constexpr):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    direction_column_sum_buffer = memory.array(entry, 18, tl.float64, config)
+    direction_divisor_buffer = memory.array(entry, 20, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if NORMALIZE_GRADIENT:
+        direction_column_sum = memory.load(direction_column_sum_buffer, at_matrix, config)
+        rows = memory.load_scalar(entry, 14, config.work)
+    eps = memory.number(numbers, entry, 3, config.work)
+    if NORMALIZE_GRADIENT:
+        direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows)) + eps
+        memory.store(direction_divisor_buffer, at_matrix, direction_divisor, config)
+
+
+@triton.jit
+def matrix_viewed_element_2(
+    table, programs, numbers, config: tl.constexpr, NORMALIZE_GRADIENT: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
+):
+    """For each element, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    rotated_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 9, config)
+    output_2__slot = memory.elements(entry, 10, config)
+    output_3__slot = memory.elements(entry, 11, config)
+    direction_divisor_buffer = memory.array(entry, 20, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_matrix = tiles.at_matrix(strip)
+    if NORMALIZE_GRADIENT:
+        direction_divisor = memory.load(direction_divisor_buffer, at_matrix, config)
+    rate = memory.load_scalar(entry, 15, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
+    has_count = memory.load_scalar(entry, 12, config.work) != 0
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        direction = output_1
+        if NORMALIZE_GRADIENT:
+            direction = ops.div(direction, direction_divisor)
+        param_2 = param - rate * direction
+        if HAS_WEIGHT_DECAY:
+            param_2 = param_2 * one_minus_lr_times_weight_decay
+        param = tl.where(has_count, param_2, param)
+        output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
+        rotated_avg = output_2
+        output_3 = memory.load_elements(output_3__slot, at_param, 11, config)
+        exp_avg_sq = output_3
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+
+
+@triton.jit
+def matrix_viewed_small_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    NORMALIZE_GRADIENT: tl.constexpr,
+    CORRECT_BIAS: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    columns = memory.number(numbers, entry, 1, tl.float64)
+    rows = memory.number(numbers, entry, 2, tl.float64)
+    lr = memory.number(numbers, entry, 4, tl.float64)
+    beta2 = memory.number(numbers, entry, 5, tl.float64)
+    beta1 = memory.number(numbers, entry, 6, tl.float64)
+    if CONDITION:
+        left_basis_unused = ops.constant(0.0, tl.float64)
+    if CONDITION_2:
+        right_basis_unused = ops.constant(0.0, tl.float64)
+    count = step - 1.0
+    has_count = count > 0.0
+    memory.store_scalar(entry, 12, has_count)
+    if NORMALIZE_GRADIENT:
+        columns = columns
+        memory.store_scalar(entry, 13, columns)
+        rows = rows
+        memory.store_scalar(entry, 14, rows)
+    if CORRECT_BIAS:
+        rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, count)), 1.0 - library.pow(beta1, count))
+    else:
+        rate = lr
+    memory.store_scalar(entry, 15, rate)
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store_scalar(entry, 4, left_basis_unused)
+    if CONDITION_2:
+        memory.store_scalar(entry, 5, right_basis_unused)
+
+
+@triton.jit
+def matrix_viewed_small_matrices_0(
+    table, programs, numbers, config: tl.constexpr, NORMALIZE_GRADIENT: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
+):
+    """For a few whole matrices at a time, in phase 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    rotated_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 9, config)
+    output_2__slot = memory.elements(entry, 10, config)
+    output_3__slot = memory.elements(entry, 11, config)
+    seed = rounding.seed_of(entry)
+    at_row = tiles.at_row(tile)
+    at_element = tiles.at_element(tile, config)
+    at_param = tiles.mapped(table, entry, 0, at_element, config)
+    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_index = tiles.mapped(table, entry, 2, at_element, config)
+
+    if NORMALIZE_GRADIENT:
+        columns = memory.load_scalar(entry, 13, config.work)
+        rows = memory.load_scalar(entry, 14, config.work)
+    eps = memory.number(numbers, entry, 3, config.work)
+    rate = memory.load_scalar(entry, 15, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
+    has_count = memory.load_scalar(entry, 12, config.work) != 0
+    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    words = rounding.words(seed, 0, at_index, stored_grad, config)
+    output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+    direction = output_1
+    if NORMALIZE_GRADIENT:
+        row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, -1, config)
+        direction_column_sum = reductions.along(
+            "sum", ops.square(ops.sqrt(ops.div(row_sum_square_direction, columns))), at_row, -2, config
+        )
+        direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows)) + eps
+    param = memory.load_elements(param_slot, at_param, 0, config)
+    if NORMALIZE_GRADIENT:
+        direction = ops.div(direction, direction_divisor)
+    param_2 = param - rate * direction
+    if HAS_WEIGHT_DECAY:
+        param_2 = param_2 * one_minus_lr_times_weight_decay
+    param = tl.where(has_count, param_2, param)
+    output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
+    rotated_avg = output_2
+    output_3 = memory.load_elements(output_3__slot, at_param, 11, config)
+    exp_avg_sq = output_3
+    tl.debug_barrier()
+    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
+    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_tensor_0(
+    table,
+    programs,
+    numbers,
+    config: tl.constexpr,
+    CONDITION: tl.constexpr,
+    CONDITION_2: tl.constexpr,
+    NORMALIZE_GRADIENT: tl.constexpr,
+    CORRECT_BIAS: tl.constexpr,
+):
+    """For each tensor, in round 0."""
+    if memory.is_skipped(numbers):
+        return
+    entry = tiles.entries(table, programs, config)
+    step = memory.advance_step(entry)
+    columns = memory.number(numbers, entry, 1, tl.float64)
+    rows = memory.number(numbers, entry, 2, tl.float64)
+    lr = memory.number(numbers, entry, 4, tl.float64)
+    beta2 = memory.number(numbers, entry, 5, tl.float64)
+    beta1 = memory.number(numbers, entry, 6, tl.float64)
+    if CONDITION:
+        left_basis_unused = ops.constant(0.0, tl.float64)
+    if CONDITION_2:
+        right_basis_unused = ops.constant(0.0, tl.float64)
+    count = step - 1.0
+    has_count = count > 0.0
+    memory.store_scalar(entry, 12, has_count)
+    if NORMALIZE_GRADIENT:
+        columns = columns
+        memory.store_scalar(entry, 13, columns)
+        rows = rows
+        memory.store_scalar(entry, 14, rows)
+    if CORRECT_BIAS:
+        rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, count)), 1.0 - library.pow(beta1, count))
+    else:
+        rate = lr
+    memory.store_scalar(entry, 15, rate)
+    tl.debug_barrier()
+    if CONDITION:
+        memory.store_scalar(entry, 4, left_basis_unused)
+    if CONDITION_2:
+        memory.store_scalar(entry, 5, right_basis_unused)
+
+
+@triton.jit
+def matrix_viewed_transposed_element_0(
+    table, programs, numbers, config: tl.constexpr, NORMALIZE_GRADIENT: tl.constexpr
+):
+    """For each element, in round 0."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    output_1__slot = memory.elements(entry, 9, config)
+    if NORMALIZE_GRADIENT:
+        row_sum_square_direction = reductions.start("sum", config)
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        direction = output_1
+        if NORMALIZE_GRADIENT:
+            row_sum_square_direction = reductions.add(
+                "sum", row_sum_square_direction, ops.square(direction), at_element
+            )
+    if NORMALIZE_GRADIENT:
+        reductions.finish(reductions.destination(entry, 16, config), "sum", "column", strip, row_sum_square_direction)
+
+
+@triton.jit
+def matrix_viewed_transposed_column_1(table, programs, numbers, config: tl.constexpr, NORMALIZE_GRADIENT: tl.constexpr):
+    """For each column, in round 1."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    row_sum_square_direction_buffer = memory.array(entry, 16, tl.float64, config)
+    at_column = tiles.at_column(tile)
+
+    if NORMALIZE_GRADIENT:
+        row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_column, config)
+        columns = memory.load_scalar(entry, 13, config.work)
+    if NORMALIZE_GRADIENT:
+        reductions.write(
+            reductions.destination(entry, 18, config),
+            "sum",
+            "matrix",
+            tile,
+            ops.square(ops.sqrt(ops.div(row_sum_square_direction, columns))),
+            at_column,
+        )
+
+
+@triton.jit
+def matrix_viewed_transposed_matrix_2(table, programs, numbers, config: tl.constexpr, NORMALIZE_GRADIENT: tl.constexpr):
+    """For each matrix, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    tile = tiles.locate(table, programs, config)
+    entry = tile.entry
+    direction_column_sum_buffer = memory.array(entry, 18, tl.float64, config)
+    direction_divisor_buffer = memory.array(entry, 20, config.work, config)
+    at_matrix = tiles.at_matrix(tile)
+
+    if NORMALIZE_GRADIENT:
+        direction_column_sum = memory.load(direction_column_sum_buffer, at_matrix, config)
+        rows = memory.load_scalar(entry, 14, config.work)
+    eps = memory.number(numbers, entry, 3, config.work)
+    if NORMALIZE_GRADIENT:
+        direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows)) + eps
+        memory.store(direction_divisor_buffer, at_matrix, direction_divisor, config)
+
+
+@triton.jit
+def matrix_viewed_transposed_element_2(
+    table, programs, numbers, config: tl.constexpr, NORMALIZE_GRADIENT: tl.constexpr, HAS_WEIGHT_DECAY: tl.constexpr
+):
+    """For each element, in round 2."""
+    if memory.is_idle(table, programs, numbers):
+        return
+    strip = tiles.locate(table, programs, config)
+    entry = strip.entry
+    param_slot = memory.elements(entry, 0, config)
+    grad_slot = memory.elements(entry, 1, config)
+    rotated_avg_slot = memory.elements(entry, 2, config)
+    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    output_1__slot = memory.elements(entry, 9, config)
+    output_2__slot = memory.elements(entry, 10, config)
+    output_3__slot = memory.elements(entry, 11, config)
+    direction_divisor_buffer = memory.array(entry, 20, config.work, config)
+    seed = rounding.seed_of(entry)
+    at_matrix = tiles.at_matrix(strip)
+    if NORMALIZE_GRADIENT:
+        direction_divisor = memory.load(direction_divisor_buffer, at_matrix, config)
+    rate = memory.load_scalar(entry, 15, config.work)
+    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
+    has_count = memory.load_scalar(entry, 12, config.work) != 0
+
+    for index in device.times(strip.tiles):
+        tile = tiles.below(strip, index, config)
+        at_element = tiles.at_element(tile, config)
+        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_index = tiles.mapped(table, entry, 2, at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        param = memory.load_elements(param_slot, at_param, 0, config)
+        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        direction = output_1
+        if NORMALIZE_GRADIENT:
+            direction = ops.div(direction, direction_divisor)
+        param_2 = param - rate * direction
+        if HAS_WEIGHT_DECAY:
+            param_2 = param_2 * one_minus_lr_times_weight_decay
+        param = tl.where(has_count, param_2, param)
+        output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
+        rotated_avg = output_2
+        output_3 = memory.load_elements(output_3__slot, at_param, 11, config)
+        exp_avg_sq = output_3
+        tl.debug_barrier()
+        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+
+
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
@@ -373,6 +852,164 @@ PARTS = {
                         ),
                     ),
                     Kernel(matrix_element_0, "element", flags=("has_weight_decay",)),
+                ),
+            ),
+        ),
+    ),
+    "matrix_viewed_before": Pipelines(
+        general=Pipeline(
+            fields=12,
+            rounds=(
+                (
+                    Kernel(matrix_viewed_before_tensor_0, "tensor"),
+                    Kernel(matrix_viewed_before_element_0, "element", flags=("is_scaled", "maximize")),
+                ),
+            ),
+        ),
+    ),
+    "matrix_viewed": Pipelines(
+        general=Pipeline(
+            fields=21,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_tensor_0,
+                        "tensor",
+                        flags=("condition", "condition_2", "normalize_gradient", "correct_bias"),
+                        keeps=(
+                            Buffer("has_count", "tensor", field=12),
+                            Buffer("columns", "tensor", field=13, guard=(("normalize_gradient", True),)),
+                            Buffer("rows", "tensor", field=14, guard=(("normalize_gradient", True),)),
+                            Buffer("rate", "tensor", field=15),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_element_0,
+                        "element",
+                        flags=("normalize_gradient",),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_direction",
+                                "row",
+                                field=16,
+                                operator="sum",
+                                guard=(("normalize_gradient", True),),
+                            ),
+                        ),
+                        runs_when=((("normalize_gradient", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_row_1,
+                        "row",
+                        flags=("normalize_gradient",),
+                        reductions=(
+                            Buffer(
+                                "direction_column_sum",
+                                "matrix",
+                                field=18,
+                                operator="sum",
+                                guard=(("normalize_gradient", True),),
+                            ),
+                        ),
+                        runs_when=((("normalize_gradient", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_matrix_2,
+                        "matrix",
+                        flags=("normalize_gradient",),
+                        keeps=(
+                            Buffer("direction_divisor", "matrix", field=20, guard=(("normalize_gradient", True),)),
+                        ),
+                        runs_when=((("normalize_gradient", True),),),
+                    ),
+                    Kernel(matrix_viewed_element_2, "element", flags=("normalize_gradient", "has_weight_decay")),
+                ),
+            ),
+        ),
+        small=Pipeline(
+            fields=16,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_small_tensor_0,
+                        "tensor",
+                        flags=("condition", "condition_2", "normalize_gradient", "correct_bias"),
+                        keeps=(
+                            Buffer("has_count", "tensor", field=12),
+                            Buffer("columns", "tensor", field=13, guard=(("normalize_gradient", True),)),
+                            Buffer("rows", "tensor", field=14, guard=(("normalize_gradient", True),)),
+                            Buffer("rate", "tensor", field=15),
+                        ),
+                    ),
+                    Kernel(matrix_viewed_small_matrices_0, "element", flags=("normalize_gradient", "has_weight_decay")),
+                ),
+            ),
+        ),
+        transposed=Pipeline(
+            fields=21,
+            rounds=(
+                (
+                    Kernel(
+                        matrix_viewed_transposed_tensor_0,
+                        "tensor",
+                        flags=("condition", "condition_2", "normalize_gradient", "correct_bias"),
+                        keeps=(
+                            Buffer("has_count", "tensor", field=12),
+                            Buffer("columns", "tensor", field=13, guard=(("normalize_gradient", True),)),
+                            Buffer("rows", "tensor", field=14, guard=(("normalize_gradient", True),)),
+                            Buffer("rate", "tensor", field=15),
+                        ),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_element_0,
+                        "element",
+                        flags=("normalize_gradient",),
+                        reductions=(
+                            Buffer(
+                                "row_sum_square_direction",
+                                "column",
+                                field=16,
+                                operator="sum",
+                                guard=(("normalize_gradient", True),),
+                            ),
+                        ),
+                        runs_when=((("normalize_gradient", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_transposed_column_1,
+                        "column",
+                        flags=("normalize_gradient",),
+                        reductions=(
+                            Buffer(
+                                "direction_column_sum",
+                                "matrix",
+                                field=18,
+                                operator="sum",
+                                guard=(("normalize_gradient", True),),
+                            ),
+                        ),
+                        runs_when=((("normalize_gradient", True),),),
+                    ),
+                ),
+                (
+                    Kernel(
+                        matrix_viewed_transposed_matrix_2,
+                        "matrix",
+                        flags=("normalize_gradient",),
+                        keeps=(
+                            Buffer("direction_divisor", "matrix", field=20, guard=(("normalize_gradient", True),)),
+                        ),
+                        runs_when=((("normalize_gradient", True),),),
+                    ),
+                    Kernel(
+                        matrix_viewed_transposed_element_2, "element", flags=("normalize_gradient", "has_weight_decay")
+                    ),
                 ),
             ),
         ),
