@@ -1,4 +1,4 @@
-"""Rewrites reductions as sums and extremes, whose partial results combine, and powers as cheaper operators."""
+"""Rewrites reductions as sums and extremes, whose partial results combine, and some operators as cheaper ones."""
 
 from dataclasses import replace
 
@@ -21,6 +21,9 @@ def _simpler(node: Expr) -> Expr:
             return Select(left, right, Const(False))
         case Op("or", (left, right)) if left.level is Level.GROUP and right.level is not Level.GROUP:
             return Select(left, Const(True), right)
+        # Exact: a product with 1, -1 or 0 can't underflow, and where it is NaN, both forms are false.
+        case Op("gt" | "lt" as name, (Op("mul", (Op("sign", (left,)), Op("sign") as right)), Const(0.0) as zero)):
+            return op(name, op("mul", left, right), zero)
         case Reduce("mean", operand, axis):
             return op("div", Reduce("sum", operand, axis), count_of(node))
         case Reduce("norm", operand, axis):

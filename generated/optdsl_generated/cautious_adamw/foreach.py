@@ -34,9 +34,8 @@ def update_any(
     torch._foreach_mul_(exp_avg_sq, each.numbers(group.beta2, exp_avg_sq))
     torch._foreach_addcmul_(exp_avg_sq, grad, grad, value=each.numbers(group.one_minus_beta2, exp_avg_sq))
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    scratch = torch._foreach_sign(exp_avg)
-    scratch_2 = torch._foreach_sign(grad)
-    torch._foreach_mul_(scratch, scratch_2)
+    scratch = torch._foreach_sign(grad)
+    torch._foreach_mul_(scratch, exp_avg)
     agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
     count = each.stack(each.apply(torch.sum, scratch), "cpu")
@@ -80,9 +79,8 @@ def update_any_capturable(
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    scratch = torch._foreach_sign(exp_avg)
-    scratch_2 = torch._foreach_sign(grad)
-    torch._foreach_mul_(scratch, scratch_2)
+    scratch = torch._foreach_sign(grad)
+    torch._foreach_mul_(scratch, exp_avg)
     agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
     scratch = each.apply(torch.Tensor.to, agrees, dtype=like[0].dtype)
     count = each.stack(each.apply(torch.sum, scratch))

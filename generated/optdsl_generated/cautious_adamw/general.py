@@ -26,7 +26,7 @@ def update_any(
     exp_avg = ops.lerp(exp_avg, grad, group.one_minus_beta1)
     exp_avg_sq = group.beta2 * exp_avg_sq + group.one_minus_beta2 * ops.square(grad)
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    agrees = ops.sign(exp_avg) * ops.sign(grad) > 0.0
+    agrees = exp_avg * ops.sign(grad) > 0.0
     count = ops.real(agrees).sum().double()
     if group.rescale_is_share:
         numel = ops.size_of(like.shape, "numel")

@@ -71,7 +71,7 @@ static void each_element(const Frame *frame, int64_t job_number)
             real exp_avg = LOAD(FORMAT_exp_avg, exp_avg_at[i]);
             exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
             /* The signs are multiplied, because the product of two small values can underflow to zero. */
-            bool agrees = op_sign(exp_avg) * op_sign(grad) > (real)0.0;
+            bool agrees = exp_avg * op_sign(grad) > (real)0.0;
             count += agrees ? (real)1.0 : (real)0.0;
         }
         reduce_tensor(SUM, SCALARS(BUFFER_count), job, count);
@@ -146,7 +146,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);
                 /* The signs are multiplied, because the product of two small values can underflow to zero. */
-                bool agrees = op_sign(exp_avg) * op_sign(grad) > (real)0.0;
+                bool agrees = exp_avg * op_sign(grad) > (real)0.0;
                 real denom = op_sqrt(exp_avg_sq) / sqrt_one_minus_beta2_to_step + eps;
                 if (FLAG_has_weight_decay) {
                     param = param * one_minus_lr_times_weight_decay;

@@ -32,7 +32,6 @@ def any_round_0(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_neg(grad)
     exp_avg_2 = torch._foreach_lerp(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    torch._foreach_sign_(exp_avg_2)
     scratch = torch._foreach_sign(grad)
     torch._foreach_mul_(exp_avg_2, scratch)
     agrees = each.apply(torch.gt, exp_avg_2, each.tensors(0.0, like))
@@ -70,9 +69,8 @@ def any_round_1(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
     torch._foreach_mul_(scratch, each.operands(group.one_minus_beta2, scratch))
     torch._foreach_add_(exp_avg_sq, scratch)
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    scratch = torch._foreach_sign(exp_avg)
-    scratch_2 = torch._foreach_sign(grad)
-    torch._foreach_mul_(scratch, scratch_2)
+    scratch = torch._foreach_sign(grad)
+    torch._foreach_mul_(scratch, exp_avg)
     agrees = each.apply(torch.gt, scratch, each.tensors(0.0, like))
     denom = torch._foreach_sqrt(exp_avg_sq)
     torch._foreach_div_(denom, each.operands(sqrt_one_minus_beta2_to_step, denom))

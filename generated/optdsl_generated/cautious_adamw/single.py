@@ -28,7 +28,7 @@ def update_any(
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    agrees = torch.gt(exp_avg.sign().mul_(grad.sign()), ops.tensor(0.0, like))
+    agrees = torch.gt(grad.sign().mul_(exp_avg), ops.tensor(0.0, like))
     count = agrees.to(like.dtype).sum().item()
     if group.rescale_is_share:
         numel = ops.size_of(like.shape, "numel")
@@ -57,7 +57,7 @@ def update_any_capturable(
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
     # The signs are multiplied, because the product of two small values can underflow to zero.
-    agrees = torch.gt(exp_avg.sign().mul_(grad.sign()), ops.tensor(0.0, like))
+    agrees = torch.gt(grad.sign().mul_(exp_avg), ops.tensor(0.0, like))
     count = agrees.to(like.dtype).sum().double()
     if group.rescale_is_share:
         numel = ops.size_of(like.shape, "numel")

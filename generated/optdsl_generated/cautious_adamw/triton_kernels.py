@@ -61,7 +61,7 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         # The signs are multiplied, because the product of two small values can underflow to zero.
-        agrees = ops.sign(exp_avg) * ops.sign(grad) > 0.0
+        agrees = exp_avg * ops.sign(grad) > 0.0
         count = reductions.add("sum", count, agrees.to(config.work), at_element)
     reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, count)
 
@@ -135,7 +135,7 @@ def any_element_1(
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         # The signs are multiplied, because the product of two small values can underflow to zero.
-        agrees = ops.sign(exp_avg) * ops.sign(grad) > 0.0
+        agrees = exp_avg * ops.sign(grad) > 0.0
         denom = ops.div(ops.sqrt(exp_avg_sq), sqrt_one_minus_beta2_to_step) + eps
         if HAS_WEIGHT_DECAY:
             param = param * one_minus_lr_times_weight_decay
