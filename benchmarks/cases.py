@@ -151,6 +151,17 @@ def _neurons() -> list[Case]:
     return [each(name) for name in ("PerNeuron", "ViewedRows") for each in (case, turned)]
 
 
+def _wrappers() -> list[Case]:
+    case, plain = partial(Case, "wrappers", workload="gpt2"), {"optdsl AdamW": optdsl.optim.AdamW}
+    others = ("CorrectedDecay", "Accumulate", "Hyperball", "Monitor")
+    return [
+        case("CautiousDecay[AdamW]", peers=plain, target=1 / 1.1),
+        case("Cautious[AdamW]", peers={"optdsl CautiousAdamW": optdsl.optim.CautiousAdamW}, target=1 / 1.1),
+        *(case(f"{name}[AdamW]", peers=plain) for name in others),
+        case("ScheduleFree[RMSprop]", peers={"optdsl AdamWScheduleFree": optdsl.optim.AdamWScheduleFree}),
+    ]
+
+
 def _formats() -> list[Case]:
     case = partial(Case, "formats", "AdamW", "gpt2")
     coded = partial(case, options={"state_dtype": torch.int8}, detail="8-bit")
@@ -212,7 +223,7 @@ def all_cases(on_gpu: bool) -> list[Case]:
         small(3.0, detail="200 groups with new rates", change=changes.new_rates, group_for_each=True),
     ]
 
-    cases += _host_times() + _whole_updates() + _formats() + _neurons()
+    cases += _host_times() + _whole_updates() + _wrappers() + _formats() + _neurons()
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases}

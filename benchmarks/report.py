@@ -20,6 +20,7 @@ SECTIONS = {
     "irregular": "Missing gradients, and many groups",
     "host": "Host time, on the six tensors of a 4-64-64-2 network",
     "whole": "Clipping, averaging, Prodigy and Schedule-Free",
+    "wrappers": "Wrappers, beside the rule alone or a rule that has them built in",
     "formats": "8-bit state and exact weights",
     "catalogue": "The rest of the catalogue",
     "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",

@@ -2,14 +2,15 @@
 
 from collections.abc import Collection, Mapping, Sequence
 
-from optdsl.check.context import Scope
+from optdsl.check.context import Context, Place, Scope
 from optdsl.check.layers import Layer
 from optdsl.check.names import assigned
+from optdsl.check.signs import with_same_sign
 from optdsl.check.statements import Elaborator
-from optdsl.check.values import ARITHMETIC
+from optdsl.check.values import ARITHMETIC, Value
 from optdsl.diagnostics import AlreadyReported, Log, error
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Assign, Broadcast, Const, Expr, Level, Select, Store, Var, needed, op, shared_in
+from optdsl.ir import Assign, Broadcast, Const, Expr, Level, Op, Select, Store, Var, needed, op, shared_in
 from optdsl.syntax import tree
 
 # A scope holds these beside `param` while a wrapper is taking the step. No author can spell them.
@@ -19,10 +20,22 @@ NO_STEP: Scope = {KEEP: _ONE, MOVE: _ZERO}
 
 
 class DescentElaborator(Elaborator):
-    """`taker` is the wrapper that is taking the step. `moved` has the values that `param` gets once it has moved."""
+    def __init__(self, context: Context, rank: int | None, place: Place) -> None:
+        super().__init__(context, rank, place)
+        self.taker = ""  # The name of the wrapper that is taking the step.
+        self._moved: set[Var] = set()  # The values that `param` gets once it has moved.
+        self._moves: set[Expr] = set()  # Those that wrappers have been given as `move`.
 
-    taker = ""
-    moved: frozenset[Var] = frozenset()
+    def call(self, node: tree.Call, name: str | None) -> Value:
+        match value := super().call(node, name):
+            case Op("sign", (Var() as operand,)) if self._is_move(operand):
+                return op("sign", with_same_sign(operand, self.builder.statements))
+        return value
+
+    def _is_move(self, value: Expr) -> bool:
+        while value not in self._moves and isinstance(value, Var) and value in self.builder.statements:
+            value = self.builder.statements[value].value
+        return value in self._moves
 
     def _assign(self, target: tree.Name, statement: tree.Assign | tree.Unpack, value: Expr | None = None) -> None:
         scope = self.frame.scope
@@ -38,7 +51,7 @@ class DescentElaborator(Elaborator):
                 message = f"{self.taker} takes the step of a descent, but this line assigns 'param'"
                 raise error(statement.span, message, "a descent changes it only with '*=', '-=' and '+='")
         if scope[MOVE] != _ZERO and isinstance(param := scope["param"], Var):
-            self.moved |= {param}
+            self._moved.add(param)
 
     def _follow(self, operator: str, operand: Expr, span: Span) -> Expr:
         """Changes `keep` and `move` as `param` is about to change, and returns a name for the operand."""
@@ -58,8 +71,10 @@ class DescentElaborator(Elaborator):
     def taken(self, scope: Scope, span: Span) -> tuple[Expr, Expr]:
         """`keep` as coarse as it is, which is usually one number, and `move` in the parameter's shape."""
         keep, move = _step_in(scope)
-        keep = self.builder.bind(KEEP, keep, span)
-        return keep, move if move.level is Level.ELEMENT else self._named(MOVE, Broadcast(move, Level.ELEMENT), span)
+        if move.level is not Level.ELEMENT:
+            move = self._named(MOVE, Broadcast(move, Level.ELEMENT), span)
+        self._moves.add(move)
+        return self.builder.bind(KEEP, keep, span), move
 
     def moved_results(self, param: Expr) -> set[Var]:
         """The values that `param` may be, under some condition or other, and that have moved."""
@@ -69,7 +84,7 @@ class DescentElaborator(Elaborator):
                 seen.add(var)
                 value = self.builder.statements[var].value
                 pending += (value.then, value.otherwise) if isinstance(value, Select) else ()
-        return seen & self.moved
+        return seen & self._moved
 
 
 def _step_in(scope: Scope) -> tuple[Expr, Expr]:

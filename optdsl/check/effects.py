@@ -5,9 +5,7 @@ from dataclasses import dataclass, replace
 from functools import partial, reduce
 
 from optdsl.check.layers import Layer
-from optdsl.check.names import assigned
 from optdsl.check.values import connect, negation
-from optdsl.check.vocabulary import TENSORS
 from optdsl.ir import (
     Assign,
     Const,
@@ -26,6 +24,7 @@ from optdsl.ir import (
     rewrite,
     variables,
 )
+from optdsl.syntax import tree
 
 _ONE, _TRUE, _FALSE = Const(1.0), Const(True), Const(False)
 _all, _any = partial(connect, "and"), partial(connect, "or")
@@ -44,16 +43,17 @@ class Passage:
 
 def notices_of(passage: Passage, rule: str, body: Sequence[Assign], states: Mapping[str, State]) -> Iterator[Notice]:
     """`rule` is the name of the innermost optimizer."""
-    wrapper = passage.wrapper
-    name, targets = wrapper.optimizer.name.text, {each.text for each in assigned(wrapper.blocks[0].body)}
-    is_only_for_the_step = not (wrapper.methods or wrapper.reports or targets.isdisjoint(TENSORS))
-    if is_only_for_the_step and passage.passes_as_given and _repeats_inner(passage, body, {}):
-        yield Notice(f"{name} has no effect on parameters of these ranks", Formula((), _TRUE))
+    wrapper, name = passage.wrapper, passage.wrapper.optimizer.name.text
+    does_more = wrapper.methods or wrapper.reports or wrapper.names & states.keys() or not passage.passes_as_given
+    if not does_more and _repeats_inner(passage, body, {}):
+        nodes = tree.walk(wrapper.update)
+        if any(isinstance(node, tree.Attribute) and node.name.text == "ndim" for node in nodes):
+            yield Notice(f"{name} has no effect on parameters of these ranks", Formula((), _TRUE))
         return
     if len(passage.inner) == 1:
         return
     keep, move = passage.inner
-    if is_only_for_the_step and passage.passes_as_given and _repeats_inner(passage, body, {keep: _ONE}):
+    if not does_more and _repeats_inner(passage, body, {keep: _ONE}):
         text = f"{name} has no effect: it changes decoupled weight decay, and {rule} has none with these options"
         yield Notice(text, _when_one(keep, body))
     if _skips_steps(passage, body):

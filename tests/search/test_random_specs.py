@@ -17,7 +17,7 @@ from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN
 from optdsl.frontend import analyse, read_source
 from optdsl.loading import classes
 from optdsl.syntax.tables import lark_parser
-from tests.search import random_specs
+from tests.search import random_descents, random_specs
 from tests.search.layouts import Layouts
 from tests.support.catalogue import spec_of
 from tests.support.device import KERNELS, NATIVE
@@ -123,10 +123,11 @@ def load(tmp_path, monkeypatch):
     """Ten thousand classes would not fit in memory, so each is forgotten after its test."""
     monkeypatch.setattr(classes, "_classes", loaded := {})
 
-    def load(text, is_derived):
-        print(text)
+    def load(text, is_derived, is_descent=False):
+        print(text := random_descents.as_descent(text) if is_descent else text)
         (tmp_path / "base.opt").write_text(text)
-        (tmp_path / "derived.opt").write_text(random_specs.DERIVED)
+        (tmp_path / "derived.opt").write_text((random_descents if is_descent else random_specs).DERIVED)
+        (tmp_path / "taking.opt").write_text(random_descents.TAKING)
         program = analyse(read_source(tmp_path / ("derived.opt" if is_derived else "base.opt"))).program
         return spec_of(classes.class_of(program), program)
 
@@ -139,7 +140,8 @@ def load(tmp_path, monkeypatch):
 def test_random_specs(family, seed, load):
     rng = Random(f"{family} {seed}")
     drawn, options, (dtype, formats) = draw_spec(rng), random_specs.options(rng), draw_formats(rng)
-    spec, shapes = load(drawn.text, is_derived=rng.random() < 0.1), draw_shapes(rng, drawn, family, formats)
+    is_descent = (roll := rng.random()) > 0.8 and not drawn.is_sparse
+    spec, shapes = load(drawn.text, roll < 0.1 or is_descent, is_descent), draw_shapes(rng, drawn, family, formats)
     forms = [each for each in TORCH_FORMS if spec.can_capture or not each.get("capturable")]
     forms = [each for each in forms if not (formats and each.get("differentiable"))]
     form = rng.choice(forms) if family == "torch" else {"backend": family}
