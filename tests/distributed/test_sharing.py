@@ -15,6 +15,7 @@ from tests.distributed.support import BACKENDS, Placed, Twins, first_on_rank_zer
 from tests.distributed.test_collectives import collectives_of
 from tests.distributed.test_wrappers import model
 from tests.distributed.world import on_ranks
+from tests.support.lives import rule_named
 from tests.support.oracle import random
 
 # Replicated over one axis, over both, and over none. One has empty shards.
@@ -59,6 +60,18 @@ def test_wrappers_and_methods(backend):
             twins.params[0].grad = twins.whole_params[0].grad = None
         getattr(twins.whole, method)(), getattr(twins.sharded, method)()
         twins.check()
+
+
+@pytest.mark.quick(backend=["foreach"])
+@pytest.mark.parametrize("backend", BACKENDS)
+@on_ranks
+def test_wrappers_that_take_the_step(backend):
+    cls = rule_named("Monitor[ScheduleFree[Accumulate[Hyperball[Cautious[CorrectedDecay[CautiousDecay[AdamW]]]]]]]").cls
+    twins = Twins(cls, LAYOUTS, groups=2, lr=0.1, accumulate_steps=2, backend=backend)
+    twins.whole.train(), twins.sharded.train()
+    twins.train(4).check()
+    for ours, theirs in zip(twins.params, twins.whole_params, strict=True):
+        assert twins.sharded.report(ours) == pytest.approx(twins.whole.report(theirs))
 
 
 @pytest.mark.parametrize("backend", BACKENDS)
