@@ -33,7 +33,7 @@ STEMS = {
     "CorrectedDecay": "corrected_decay",
     "Hyperball": "hyperball",
     "Monitor": "monitor",
-    "ScheduleFree": "schedule_free_wrapper",
+    "ScheduleFree": "schedule_free",
 }
 ALONE = [f"{name}[AdamW]" for name in STEMS]
 NESTED = "Monitor[ScheduleFree[Accumulate[Hyperball[Cautious[CorrectedDecay[CautiousDecay[AdamW]]]]]]]"
