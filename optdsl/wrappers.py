@@ -19,6 +19,7 @@ __all__ = [
     "Hyperball",
     "Lookahead",
     "Monitor",
+    "ScheduleFree",
 ]
 
 EMA: Wrapper
@@ -32,6 +33,7 @@ CorrectedDecay: Wrapper
 Hyperball: Wrapper
 Lookahead: Wrapper
 Monitor: Wrapper
+ScheduleFree: Wrapper
 
 
 @cache

@@ -215,6 +215,15 @@ class _RankElaborator(descent.DescentElaborator):
             self.reached[call] = {name: self._shape_of(value, call.span) for name, value in arguments.items()}
             raise _NewCall
 
+    def absent_state(self, node: tree.Name) -> Exception:
+        """A part's argument may be made from the part's own state, if that needs no argument and no condition."""
+        for call in (each for each in self._layer.optimizer.body if isinstance(each, Called)):
+            is_plain = not any(isinstance(each, Around | StandIn) for each in tree.walk(call))
+            names = {each.name.text for each in tree.flatten(call.then) if isinstance(each, tree.State)}
+            if is_plain and node.text in names and self.place is places.UPDATE:
+                self.reach(call, {})
+        return super().absent_state(node)
+
     def _shape_of(self, value: Value | Unset, span: Span) -> tuple[Level, Sides]:
         value = self.narrowed(value, span) if isinstance(value, Expr) else Const(0.0)
         return join(value.level, Level.TENSOR), self.shapes.of(value, span)

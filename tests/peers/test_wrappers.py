@@ -37,6 +37,19 @@ def follow(ours, theirs, tolerance=1e-12):
         assert_alike(ours, theirs, tolerance)
 
 
+def with_empty_state(optimizer):
+    """ScheduleFreeWrapper puts z in the rule's state, after which a rule of torch's would not make its own."""
+    [group], lr = optimizer.param_groups, optimizer.defaults["lr"]
+    set_grads(group["params"], 0)
+    group["lr"] = 0
+    optimizer.step()
+    group["lr"] = lr
+    for state in optimizer.state.values():
+        for value in state.values():
+            value.zero_()
+    return optimizer
+
+
 @pytest.fixture
 def uncompiled(monkeypatch):
     monkeypatch.setattr(heavyball.utils, "compile_mode", None)
@@ -64,6 +77,7 @@ def test_cautious_with_corrected_decay(backend):
 
 
 # HeavyBall keeps its moments in float32, and has eps as a floor.
+@pytest.mark.filterwarnings("ignore:Learning rate changed")
 def test_cautious_decay(backend, uncompiled):
     theirs = new(heavyball.AdamW, cautious_weight_decay=True, **ADAM)
     follow(new(CautiousDecay[optim.AdamW], backend=backend, **ADAM), theirs, 2e-6)
@@ -85,7 +99,8 @@ def test_hyperball(is_cautious, backend, uncompiled):
     ],
 )
 def test_schedule_free(rule, inner, outer, backend):
-    theirs = schedulefree.ScheduleFreeWrapper(new(getattr(torch.optim, rule), **inner), momentum=0.8, **outer)
+    base = with_empty_state(new(getattr(torch.optim, rule), **inner))
+    theirs = schedulefree.ScheduleFreeWrapper(base, momentum=0.8, **outer)
     ours = new(ScheduleFree[getattr(optim, rule)], schedule_free_momentum=0.8, backend=backend, **inner, **outer)
     for _ in range(2):
         ours.train(), theirs.train()

@@ -9,7 +9,7 @@ import torch
 import optdsl
 from optdsl.compiler import generate
 from optdsl.frontend import analyse, source_from_text
-from optdsl.optim import SGD, AdamW, Muon
+from optdsl.optim import SGD, AdamW, NorMuon
 from optdsl.wrappers import EMA, Accumulate, Cautious, CorrectedDecay, Hyperball, Monitor, ScheduleFree
 from tests.support.catalogue import BY_STEM, SPECS
 from tests.support.device import BACKENDS, NATIVE
@@ -65,7 +65,7 @@ def test_every_wrapper_takes_every_rule_that_suits_it(spec, name):
     source = source_from_text(f"{imports}optimizer Both({name}[{spec.program.name}]):\n    pass\n", "both.opt")
     reasons = []
     if "schedule_free" in spec.stem and name != "Monitor":
-        reasons.append("takes the step of a descent")
+        reasons.append("both .* declare" if name == "ScheduleFree" else "takes the step of a descent")
     if spec.stem == "hf_adafactor" and name in ("CorrectedDecay", "Hyperball", "ScheduleFree"):
         reasons.append("can be None")
     with pytest.raises(optdsl.SpecError, match=reasons[0]) if reasons else nullcontext() as caught:
@@ -150,7 +150,7 @@ def test_a_wrapper_says_so_where_it_has_no_effect(name, groups, options, message
 def test_each_group_starts_at_its_own_max_lr():
     def peaks(cls, own, **options):
         groups = [{"params": [torch.ones(2, 2)]}, {"params": [torch.ones(2, 2)], **own}]
-        optimizer = CorrectedDecay[cls](groups, **options)
+        optimizer = CorrectedDecay[cls](groups, weight_decay=0.1, **options)
         if isinstance(rate := options["lr"], torch.Tensor):
             rate.zero_()
         return [group["max_lr"] for group in optimizer.param_groups]
@@ -158,7 +158,7 @@ def test_each_group_starts_at_its_own_max_lr():
     assert peaks(AdamW, {"lr": 0.25}, lr=0.5) == [0.5, 0.25]
     assert peaks(AdamW, {"max_lr": 2}, lr=0.5, max_lr=1) == [1, 2]
     assert peaks(AdamW, {}, lr=torch.tensor(0.5)) == [0.5, 0.5]
-    assert peaks(Muon, {"use_muon": False}, lr=0.5, adamw_lr=0.125) == [0.5, 0.125]
+    assert peaks(NorMuon, {"use_muon": False}, lr=0.5, adamw_lr=0.125) == [0.5, 0.125]
 
 
 @pytest.mark.parametrize(("first", "now", "kept"), [(0.5, 0.25, 0.875), (0.25, 0.5, 0.5), (0, 0.5, 0.5), (0, 0, 1)])
@@ -171,7 +171,7 @@ def test_the_decay_is_never_scaled_up(first, now, kept):
 
 def test_a_matrix_keeps_its_norm_unless_that_is_zero():
     params = [*make_params([(3, 4)]), torch.zeros(3, 4, dtype=torch.float64)]
-    first, plain = params[0].norm().item(), AdamW([each.clone() for each in params], lr=0.1, backend="single")
+    first, plain = params[0].norm().item(), AdamW([each.detach().clone() for each in params], lr=0.1, backend="single")
     train(Hyperball[AdamW](params, lr=0.1, backend="single"), 3)
     assert params[0].norm().item() == pytest.approx(first, rel=1e-14)
     torch.testing.assert_close(params[1], params_of(train(plain, 3))[1], rtol=1e-12, atol=0)
