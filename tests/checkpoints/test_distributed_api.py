@@ -1,5 +1,7 @@
 """In one process, `torch.distributed.checkpoint` resumes whatever `load_state_dict` does, with no preparation."""
 
+import copy
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
@@ -24,10 +26,16 @@ def test_while_gradients_exist(way, tmp_path):
     assert_go_on_alike(target, source)
 
 
+ROWS = [[3.0, -4.0, 2.0], [1.875, -1.25, 0.375]]
+TABLES = {"row": tuple(ROWS[0]), "lists": ROWS, "tensor": torch.tensor(ROWS), "tensors": list(torch.tensor(ROWS))}
+
+
 @each_way
-def test_muon(way, tmp_path):
-    source = train(new(optim.Muon, ns_coefficients=(3.0, -4.0, 2.0), ns_bfloat16=False), 3)
-    assert_go_on_alike(move(new(optim.Muon), source, way, tmp_path), source)
+@pytest.mark.parametrize(("saved", "live"), [*((each, "row") for each in TABLES), ("row", "lists"), ("row", "tensors")])
+def test_muon(way, saved, live, tmp_path):
+    source = train(new(optim.Muon, ns_coefficients=TABLES[saved], ns_bfloat16=False), 3)
+    target = new(optim.Muon, ns_coefficients=copy.deepcopy(TABLES[live][::-1]))
+    assert_go_on_alike(move(target, source, way, tmp_path), source)
 
 
 @each_way

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from optdsl.common.views import Seen
 from optdsl.runtime.formats import format_of, slots_for
@@ -38,6 +39,7 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
     for group, saved_group in zip(groups, saved["param_groups"], strict=True):
         make_plain(rule, saved_group)
         saved_group.update({key: plain(value) for key, value in saved_group.items() if key != "params"})
+        saved_group |= {x.name: _in_one_piece(saved_group[x.name]) for x in rule.options if x.has_members}
         saved_group |= {**defaults_for(rule, "live"), **shared.numbers_of(rule, group)}
         saved_group[origin.RULE_KEY] = origin.name_of(rule)
         keys.update(zip(map(id, group["params"]), saved_group["params"], strict=True))
@@ -46,6 +48,12 @@ def export(rule: Rule, saved: dict[str, Any], groups: Sequence[Group], store: St
     for holder in holders:
         saved["state"][keys[id(holder.param)]] = _saved_state(rule, holder, store, is_template)
     foreign.write(rule, saved)
+
+
+def _in_one_piece(value: Any) -> Any:
+    """Makes a tuple of a list that holds tensors, which `torch.distributed.checkpoint` would give a key each."""
+    is_split = type(value) is list and any(isinstance(each, Tensor) for each in tree_leaves(value))
+    return tuple(value) if is_split else value
 
 
 def with_whole_matrices(rule: Rule, groups: Sequence[Group], store: StateStore) -> dict[Tensor, Any]:
