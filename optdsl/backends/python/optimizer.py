@@ -66,7 +66,7 @@ def _field_annotation(field: Field) -> str:
 def _option_doc(option: Option) -> str:
     members = f"({', '.join(field.name for field in option.fields)}). " if option.is_tuple else ""
     if columns := option.fields[0].columns:
-        members = f"One row ({', '.join(columns)}), or a table of them. "
+        members = f"Rows of ({', '.join(columns)}). "
     return f"{members}{option.doc} Default: {literal(option.default)}."
 
 
