@@ -113,12 +113,39 @@ def _made_anew(cls: Factory, params: list[torch.nn.Parameter], **options: Any) -
     return optimizer
 
 
+def _two_rules(cls: Factory, params: list[torch.nn.Parameter]) -> list[torch.optim.Optimizer]:
+    """Lion for the matrices, and `cls` for the rest."""
+    matrices, others = ([each for each in params if (each.ndim > 1) == wanted] for wanted in (True, False))
+    return [optdsl.optim.Lion(matrices), cls(others)]
+
+
+def _combined(cls: Factory, params: list[torch.nn.Parameter], **options: Any) -> torch.optim.Optimizer:
+    return optdsl.combine(*_two_rules(cls, params), **options)
+
+
+def _one_after_the_other(params: list[torch.nn.Parameter], clips: bool = False) -> torch.optim.Optimizer:
+    """An optimizer whose `step` also takes a second one's."""
+    first, second = _two_rules(optdsl.optim.Adam, params)
+    update = first.step
+
+    def step() -> None:
+        if clips:
+            torch.nn.utils.clip_grad_norm_(params, 1.0, foreach=True)
+        update()
+        second.step()
+
+    first.__dict__["step"] = step
+    return first
+
+
 def _host_times() -> list[Case]:
     """On six small tensors, nearly all the time goes to what surrounds the kernel."""
     case, adam, ema = partial(Case, "host", workload="mlp"), torch.optim.Adam, optdsl.wrappers.EMA[optdsl.optim.Adam]
     clipped = partial(case, options={"max_grad_norm": 1}, detail="clipped")
     evaluated = partial(case, make=_evaluated, detail="a step, `eval()` and `train()`")
     new = partial(case, make=_made_anew, detail="a new optimizer and one step")
+    joined = partial(case, "Adam", make=_combined, detail="combined with Lion")
+    clipped_apart: dict[str, Factory] = {"two steps, clipped": partial(_one_after_the_other, clips=True)}
     return [
         case("Adam", peers={"torch fused": partial(adam, fused=True)}, target=1.2),
         clipped("Adam", peers={"torch, clipped": partial(_clipped, adam)}, target=1.2),
@@ -126,6 +153,8 @@ def _host_times() -> list[Case]:
         evaluated("EMA[Adam]", peers={"its step alone": ema}, target=1 / 4),
         new("Adam", peers={"torch": partial(_made_anew, adam)}, target=1 / 2),
         new("Adam", peers={"torch fused": partial(_made_anew, adam, fused=True)}),
+        joined(peers={"two steps": _one_after_the_other}),
+        joined(peers=clipped_apart, options={"max_grad_norm": 1}, detail="combined with Lion, clipped"),
     ]
 
 

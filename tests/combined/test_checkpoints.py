@@ -83,6 +83,18 @@ def test_one_rule_refuses_the_checkpoint_of_two():
         optimizer.load_state_dict(train(combined(), 1).state_dict())
 
 
+def test_parts_of_one_rule_load_into_one_optimizer_only_if_they_share_no_state():
+    def load(cls):
+        params, source = make_params([(4, 6), (6, 4), (5,), (3, 4)]), train(combined(cls, cls), 2)
+        return resume(cls([{"params": each} for each in (params[:2], params[2:3], params[3:])]), source), source
+
+    target, source = load(AdamW)
+    assert_identical(snapshot(target), snapshot(source))
+    assert "optdsl_part" not in target.param_groups[0] | resume(combined(AdamW), source).param_groups[0]
+    with pytest.raises(ValueError, match="several parts of a combined one, each with its own 'd'"):
+        load(Prodigy)
+
+
 def test_what_a_parts_hook_saves_comes_back_to_it():
     optimizer, found = combined(), []
     optimizer.parts[1].register_state_dict_post_hook(lambda _, saved: saved | {"epoch": 4})

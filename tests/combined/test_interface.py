@@ -54,6 +54,7 @@ def test_what_cannot_be_combined_is_refused():
         (([first, second],), TypeError, "each as an argument of its own.*argument 0 is a list"),
         ((first, AdamW), TypeError, "argument 1 is the class AdamW"),
         ((first, second, shared), ValueError, r"parameter 'head' of part 2 \(SGD\) is in part 0 \(Muon\) too"),
+        ((first, SGD([params_of(first)[1].detach().T])), ValueError, r"parameter 0 of part 1 \(SGD\) is in part 0"),
         ((first, first), ValueError, r"parameter 0 of part 1 \(Muon\) is in part 0"),
         ((first, Clamping(params_of(second))), TypeError, r"Clamping has a step\(\) of its own"),
         ((first, SGD(params_of(second), max_grad_norm=2)), ValueError, r"part 1 \(SGD\) has max_grad_norm=2.0"),

@@ -15,11 +15,12 @@ from optdsl.runtime.state.loading import Import, check_form
 def joined(checkpoints: Sequence[dict[str, Any]]) -> dict[str, Any]:
     """One checkpoint, in which the parameters are numbered through all parts. Keys that hooks have added are kept."""
     others, state, groups = dict[str, Any](), dict[Any, Any](), list[dict[str, Any]]()
-    for saved in checkpoints:
+    for number, saved in enumerate(checkpoints):
         start = sum(len(group["params"]) for group in groups)
         new = {key: key + start for group in saved["param_groups"] for key in group["params"] if isinstance(key, int)}
         state |= {new.get(key, key): value for key, value in saved["state"].items()}
-        groups += [group | {"params": [new.get(x, x) for x in group["params"]]} for group in saved["param_groups"]]
+        for group in saved["param_groups"]:
+            groups.append(group | {"params": [new.get(key, key) for key in group["params"]], origin.PART_KEY: number})
         others |= saved
     return others | {"state": state, "param_groups": groups}
 

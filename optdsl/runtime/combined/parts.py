@@ -1,9 +1,12 @@
 """Checks that optimizers can be combined, and works out what they have in common."""
 
 import inspect
-from collections.abc import Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from typing import Any
 
+from torch import Tensor
+
+from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import label_of
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import defaults_for, limit_of, max_grad_norm_of
@@ -47,15 +50,21 @@ def _refuse_overrides(part: GeneratedOptimizer) -> None:
 
 
 def refuse_shared_parameters(parts: Parts) -> None:
-    owners: dict[int, int] = {}
+    """Refuses a parameter that is in two parts, as itself or as another tensor on the same memory."""
+    owners: dict[Hashable, int] = {}
     for number, part in enumerate(parts):
         members = ((group, *each) for group in part.param_groups for each in enumerate(group["params"]))
         for position, (group, index, param) in enumerate(members):
-            if (owner := owners.setdefault(id(param), number)) != number:
+            if (owner := owners.setdefault(_identity(param), number)) != number:
                 raise ValueError(
                     f"{label_of(group, index, position)} of {name_of(parts, number)} is in {name_of(parts, owner)} "
                     "too, and would be stepped twice. Give each parameter to one part, also if two layers share it"
                 )
+
+
+def _identity(param: Tensor) -> Hashable:
+    address = memory.has_address(param) and param.numel() and not memory.lacks_memory(param) and param.data_ptr()
+    return (param.device, address) if address else id(param)
 
 
 def share_limit(parts: Parts, max_grad_norm: float | None) -> None:

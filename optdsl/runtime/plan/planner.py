@@ -44,7 +44,7 @@ class Arrangement:
         agreement = agreement_of(rule, inputs)
         turns = dict(reversed(self._tasks.items())) if inputs.undoes and self._overlapping else self._tasks
         self.tasks = [*in_order(turns, agreement), *joint_tasks(self._tasks), publish]
-        self.communicates = agreement is not None
+        self.agreement, self.communicates = agreement, agreement is not None
         # A bucket that does without a state can't tell when the state appears, and so serves one call only.
         self.is_reusable = not any(bucket.key.lacks_state for bucket in self._tasks)
         # Whether it may be kept as a spare, since it holds little memory, and none on a device.

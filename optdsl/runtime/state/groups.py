@@ -13,7 +13,7 @@ from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import defaults_for, max_grad_norm_of
 from optdsl.runtime.released import add_former_values
 from optdsl.runtime.state import shared
-from optdsl.runtime.state.origin import RULE_KEY, Origin
+from optdsl.runtime.state.origin import PART_KEY, RULE_KEY, Origin
 
 
 def check_sizes(live: Sequence[Group], saved: Sequence[Group]) -> None:
@@ -24,7 +24,8 @@ def check_sizes(live: Sequence[Group], saved: Sequence[Group]) -> None:
 
 def merged(rule: Rule, live: Group, saved: Group, origin: Origin) -> dict[str, Any]:
     """The group that results from loading. An option that the checkpoint lacks keeps its live value."""
-    saved, settings = {key: value for key, value in saved.items() if key != RULE_KEY}, defaults_for(rule)
+    saved = {key: value for key, value in saved.items() if key not in (RULE_KEY, PART_KEY)}
+    settings = defaults_for(rule)
     if "max_grad_norm" in settings and saved.get("max_grad_norm") is None:  # A run that did not clip may start to.
         saved.pop("max_grad_norm", None)
     if origin.is_ours:

@@ -14,6 +14,7 @@ from optdsl.runtime.released import keys_by_rule, wrappers_lost_by
 from optdsl.runtime.state import peers
 
 RULE_KEY = "optdsl_rule"
+PART_KEY = "optdsl_part"  # In the checkpoint of a combined optimizer, the number of the part that a group belongs to.
 
 
 class Origin(NamedTuple):
@@ -36,6 +37,9 @@ def origin_of(rule: Rule, groups: Sequence[Group], state_keys: Collection[str]) 
     wrappers, is_ours = rule.layers[1:], all(map(_is_ours, groups))
     if names := {str(group[RULE_KEY]) for group in groups if RULE_KEY in group}:
         present = {wrapper for name in sorted(names) for wrapper in _wrappers_in(rule, name)}
+        if rule.common_states and len({group.get(PART_KEY) for group in groups}) > 1:
+            states = _listed(rule.common_states)
+            raise _refusal(rule, f"its groups come from several parts of a combined one, each with its own {states}")
         return Origin(is_ours, True, tuple(each for each in wrappers if each.name not in present))
     for group in groups:
         if _is_ours(group) and (lost := wrappers_lost_by(rule, group)):

@@ -8,8 +8,10 @@ from typing import Any, NamedTuple
 from torch import Tensor
 
 from optdsl.runtime.backends.torch import ops
+from optdsl.runtime.distributed import exchange
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import defaults_for, one_limit
+from optdsl.runtime.plan.apply import Apply
 from optdsl.runtime.plan.call import Call, Command, Plan, Stage, autograd_if
 from optdsl.runtime.steps.clipping import Clip
 
@@ -39,13 +41,13 @@ def name_part(error: Exception, number: int, rule: Rule) -> None:
 
 
 def method(shares: Sequence[Share]) -> Plan:
-    return [[each.stage(each.plan[0]) for each in _in_order(shares)]]
+    return [[each.stage(each.plan[0]) for each in shares]]
 
 
 def step(shares: Sequence[Share]) -> Plan:
     """The parts' steps side by side, with one stage in place of their `Clip`s."""
     starts, clips, updates = list[Stage](), list[tuple[Share, Any]](), list[Stage]()
-    for share in (shares := _in_order(shares)):
+    for share in shares:
         stages = share.plan[-1]
         at = list(map(type, stages)).index(Clip)
         starts.append(share.stage(stages[:at]))
@@ -57,12 +59,20 @@ def step(shares: Sequence[Share]) -> Plan:
     ]
     if openings:  # No part opens with a method until the others' requirements have been checked.
         openings[0][:0] = (start for start, share in zip(starts, shares, strict=True) if len(share.plan) == 1)
-    return [*openings, [*starts, partial(_clip, clips), *updates]]
+    return [*openings, [*starts, partial(_clip, clips), *updates, partial(_compare_ranks, shares[1:])]]
 
 
-def _in_order(shares: Sequence[Share]) -> list[Share]:
-    """Puts first the rules that may exchange totals, which is when ranks find that they hold different gradients."""
-    return sorted(shares, key=lambda each: not each.rule.needs_whole_tensors)
+def _compare_ranks(shares: Sequence[Share], _: Call) -> None:
+    """Refuses ranks that hold different gradients, which a later part would notice only after the first has written.
+
+    On a GPU that fault stops the device, so nothing is gained by asking early.
+    """
+    for share in shares:
+        if share.rule.needs_whole_tensors and not share.call.is_skipped:
+            update = next(each for each in share.plan[-1] if isinstance(each, Apply))
+            if agreement := update.arrangement and update.arrangement.agreement:
+                openings = agreement.openings(share.call.given).items()
+                exchange.complete([], {key: x._replace(room=0) for key, x in openings if key[1].type == "cpu"})
 
 
 def _clip(clips: Sequence[tuple[Share, Clip]], _: Call) -> list[Command]:
