@@ -2,18 +2,16 @@
 
 import re
 from collections.abc import Callable, Mapping, MutableMapping, Sequence
-from contextlib import ExitStack
 from dataclasses import replace
+from functools import partial
 from types import MethodType
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from optdsl.common.interface import IDLE
 from optdsl.runtime.base import BaseOptimizer, untraced
 from optdsl.runtime.combined import checkpoints, momentum, parts
-from optdsl.runtime.combined.parts import Parts
 from optdsl.runtime.combined.views import AllGroups, AllStates, cut
 from optdsl.runtime.integrations import compiled
 from optdsl.runtime.integrations.adapters import grad_scaler
@@ -22,7 +20,7 @@ from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.runtime.plan.call import Call
 from optdsl.runtime.plan.summary import PlanSummary
 from optdsl.runtime.state.loading import Import
-from optdsl.runtime.steps import joining
+from optdsl.runtime.steps.joining import JoinedPlans, name_part
 from optdsl.runtime.steps.probing import Gradients
 
 
@@ -33,23 +31,6 @@ def combine(*optimizers: torch.optim.Optimizer, max_grad_norm: float | None = No
     gradients together. Methods such as `train()` and `eval()` go to the parts that have them.
     """
     return Combined(*optimizers, max_grad_norm=max_grad_norm)
-
-
-class _Locks:
-    """The locks of all parts. They are always taken in the order in which the parts were made."""
-
-    def __init__(self, optimizers: Parts) -> None:
-        self._locks = [each._optdsl.lock for each in sorted(optimizers, key=lambda each: each._optdsl_handle)]
-        self._held: list[ExitStack] = []
-
-    def __enter__(self) -> None:
-        with ExitStack() as stack:
-            for lock in self._locks:
-                stack.enter_context(lock)
-            self._held.append(stack.pop_all())
-
-    def __exit__(self, *exception: object) -> None:
-        self._held.pop().close()
 
 
 class Combined(BaseOptimizer):
@@ -68,8 +49,12 @@ class Combined(BaseOptimizer):
         self._optdsl_attach(members, parts.common_defaults(members) | momentum.default_of(members))
 
     def _optdsl_attach(self, members: tuple[GeneratedOptimizer, ...], defaults: dict[str, Any]) -> None:
-        parts.share_clipping(members)
-        self._optdsl_parts, self._optdsl_lock, self._optdsl_gradients = members, _Locks(members), Gradients()
+        parts.share_lock_and_clipping(members)
+        self._optdsl_parts, self._optdsl_methods = members, parts.methods_of(members)
+        self._optdsl_lock, self._optdsl_clipping = members[0]._optdsl_lock, members[0]._optdsl_clipping
+        rules, check = [each._optdsl.rule for each in members], partial(parts.check_shapes, members)
+        self._optdsl_plans, self._optdsl_gradients = JoinedPlans(rules, check, self._optdsl_clipping), Gradients()
+        self._optdsl_probes = any(rule.probe for rule in rules)
         self._optdsl_groups, self._optdsl_states = AllGroups(members), AllStates(members)
         self._optdsl_translated = momentum.parts_to_translate(members)
         self._optdsl_sizes: list[int] = []  # How many parameters each group had when none was last in two parts.
@@ -100,22 +85,14 @@ class Combined(BaseOptimizer):
     def state(self, states: Mapping[Any, Any]) -> None:
         self._optdsl_states.replace(states)
 
-    @property
-    def _optdsl_clipping(self) -> Any:  # type: ignore[override]
-        return self._optdsl_parts[0]._optdsl_clipping
-
     def __getattr__(self, name: str) -> Any:
         """Gives the methods of the parts' specs. Trainers look for `train` and `eval`, so no others exist."""
-        having = [each for each in vars(self).get("_optdsl_parts", ()) if name in each._optdsl.rule.methods]
-        if not having or name == IDLE:
-            raise AttributeError(f"this combined optimizer has no attribute '{name}'", name=name, obj=self)
-        # A generated method only passes its name to `_optdsl_call`. One that reads gradients takes `zero_grad` too.
-        part = max(having, key=lambda each: each._optdsl.rule.methods[name].reads_grad)
-        return MethodType(getattr(type(part), name), self)
+        if method := vars(self).get("_optdsl_methods", {}).get(name):
+            return MethodType(method, self)
+        raise AttributeError(f"this combined optimizer has no attribute '{name}'")
 
     def __dir__(self) -> list[str]:
-        methods = {name for each in self._optdsl_parts for name in each._optdsl.rule.methods if name != IDLE}
-        return [*super().__dir__(), *methods]
+        return [*super().__dir__(), *self._optdsl_methods]
 
     def __repr__(self) -> str:
         names = [rule.name for _, rule in self._optdsl_groups_with_rules()]
@@ -158,39 +135,34 @@ class Combined(BaseOptimizer):
         ]
 
     def _optdsl_update(self, copies: Sequence[dict[str, Any]] = (), grads: list[Tensor | None] | None = None) -> None:
-        members, shares = self._optdsl_parts, list[joining.Share]()
+        members, calls = self._optdsl_parts, dict[int, Call]()
         with self._optdsl_lock, members[0]._optdsl.interrupts:
             live = self._optdsl_checked_groups()
-            own_groups = self._optdsl_groups.by_part(copies or live)
-            own_grads = cut(grads, [len(params_of(x)) for x in members]) if grads is not None else [None] * len(members)
+            own_groups = self._optdsl_groups.by_part(copies) if copies else [each.param_groups for each in members]
+            own_grads = [None] * len(members) if grads is None else cut(grads, [len(params_of(x)) for x in members])
             for number, part in enumerate(members):
-                part._optdsl_begin_step(own_groups[number], own_grads[number], self._optdsl_adder(shares, number, None))
-            if not shares:  # The step was only a request for the state.
+                part._optdsl_begin_step(own_groups[number], own_grads[number], partial(calls.__setitem__, number))
+            if not calls:  # The step was only a request for the state.
                 return
-            scale_and_skip, probes = grad_scaler.scale_and_skip(self), any(each.rule.probe for each in shares)
-            for share in shares:
-                share.call.given.grad_scale, share.call.given.skip = scale_and_skip
-            shares[0].call.goes_on = probes
-            members[0]._optdsl.run(joining.step(shares), shares[0].call)
-            if probes:
+            scale_and_skip = grad_scaler.scale_and_skip(self)
+            for call in calls.values():
+                call.given.grad_scale, call.given.skip = scale_and_skip
+            plan = self._optdsl_plans.step([each._optdsl.plans[None] for each in members])
+            members[0]._optdsl.run(plan, Call(call.given, live, goes_on=self._optdsl_probes, parts=calls))
+            if self._optdsl_probes:
                 self._optdsl_gradients.mark_used(live)
-            for share in shares:
-                members[share.number]._optdsl.version += not share.call.is_skipped
+            for number, call in calls.items():
+                members[number]._optdsl.version += not call.is_skipped
                 # A scheduler of this part alone would warn that its step() has not been called.
-                vars(members[share.number])["_opt_called"] = True
+                vars(members[number])["_opt_called"] = True
 
     def _optdsl_run_method(self, name: str, parts: Sequence[Any], goes_on: bool) -> None:
-        members, shares = self._optdsl_parts, list[joining.Share]()
-        self._optdsl_checked_groups()
+        members, calls, live = self._optdsl_parts, dict[int, Call](), self._optdsl_checked_groups()
         for part in parts:
-            # A part's last command may be Python, and a signal there must not keep the next part from running.
-            part._optdsl_begin_method(name, True, self._optdsl_adder(shares, members.index(part), name))
-        members[0]._optdsl.run(joining.method(shares), shares[0].call)
-
-    def _optdsl_adder(self, shares: list[joining.Share], number: int, key: str | None) -> Callable[[Call], None]:
-        """What a part hands its call to, in place of running it."""
-        executor = self._optdsl_parts[number]._optdsl
-        return lambda call: shares.append(joining.Share(number, executor.rule, executor.plans[key], call))
+            part._optdsl_begin_method(name, goes_on, partial(calls.__setitem__, members.index(part)))
+        plan = self._optdsl_plans.method({number: members[number]._optdsl.plans[name] for number in calls})
+        # A part's last command may be Python, and a signal there must not keep the next part from running.
+        members[0]._optdsl.run(plan, Call(calls[min(calls)].given, live, goes_on=True, parts=calls))
 
     def _optdsl_checked_groups(self) -> list[dict[str, Any]]:
         """The groups, unless a part has since been given another's parameter, or a library that needs it alone."""
@@ -246,7 +218,7 @@ class Combined(BaseOptimizer):
             try:
                 imports += part._optdsl_imports(own)
             except ValueError as error:
-                joining.name_part(error, number, part._optdsl.rule)
+                name_part(error, number, part._optdsl.rule)
                 raise
         checkpoints.check_together(members, imports)
         return imports

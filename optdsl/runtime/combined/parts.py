@@ -1,16 +1,19 @@
 """Checks that optimizers can be combined, and works out what they have in common."""
 
 import inspect
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 from torch import Tensor
 
+from optdsl.common.interface import IDLE
+from optdsl.runtime.integrations.adapters.base import params_of
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.options import label_of
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import defaults_for, limit_of, max_grad_norm_of
 from optdsl.runtime.optimizer import GeneratedOptimizer
+from optdsl.runtime.plan.inputs import Inputs
 
 Parts = Sequence[GeneratedOptimizer]
 
@@ -86,12 +89,26 @@ def share_limit(parts: Parts, max_grad_norm: float | None) -> None:
             group["max_grad_norm"] = limit or None
 
 
-def share_clipping(parts: Parts) -> None:
-    """Has all parts keep one `grad_norm` and one `skipped_steps`."""
+def share_lock_and_clipping(parts: Parts) -> None:
+    """Gives all parts the first one's lock, `grad_norm` and `skipped_steps`."""
     for part in parts[1:]:
+        part._optdsl_lock = part._optdsl.lock = parts[0]._optdsl.lock
         if part._optdsl_clipping is not parts[0]._optdsl_clipping:
             part._optdsl_clipping = part._optdsl.plans.clipping = parts[0]._optdsl_clipping
             part._optdsl.plans.clear()
+
+
+def check_shapes(parts: Parts, rule: Rule, _: Inputs) -> None:
+    """Refuses to measure flat partitions, which any part may have been given in place of its parameters."""
+    for part in parts:
+        part._optdsl_adapters.shapes.check(rule, params_of(part), are_all=True)
+
+
+def methods_of(parts: Parts) -> dict[str, Callable[..., None]]:
+    """The generated functions of the parts' methods, each of which only passes its name to `_optdsl_call`."""
+    found = ((rule, name, type(part)) for part in parts for name, rule in part._optdsl.rule.methods.items())
+    # One that reads gradients also takes `zero_grad`, so it wins.
+    return {name: getattr(cls, name) for _, name, cls in sorted(found, key=lambda x: x[0].reads_grad) if name != IDLE}
 
 
 def common_defaults(parts: Parts) -> dict[str, Any]:

@@ -89,7 +89,7 @@ class AllStates(MutableMapping[Any, Any]):
     def get(self, key: Any, default: Any = None) -> Any:
         return next((part.state[key] for part in self._parts if key in part.state), default)
 
-    def pop(self, key: Any, *default: Any) -> Any:  # type: ignore[override]
+    def pop(self, key: Any, *default: Any) -> Any:
         return self._table_of(key).pop(key, *default)
 
     def setdefault(self, key: Any, default: Any = None) -> Any:

@@ -30,6 +30,7 @@ class Call:
     partition: Partition | None = None
     is_traced: bool = False  # Whether compiled code is calling, which may hold the groups' tensors.
     goes_on: bool = False  # Whether the caller has more to write after the plan.
+    parts: Any = None  # For a combined optimizer: a dict of the parts' own calls, by their numbers.
 
     selected: Inputs | None = None  # The parameters that the next rule runs on, or None if it is not to run.
     values: Any = None  # The `Values` of that rule: its totals and shared values.

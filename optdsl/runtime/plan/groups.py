@@ -41,6 +41,20 @@ class Groups:
         self.versions: list[int] = []  # For each group, a number that changes whenever the group does.
         self.max_grad_norm, self.capturable, self.differentiable = 0.0, False, False
 
+    @staticmethod
+    def joined(parts: Sequence["Groups"], max_grad_norm: float) -> "Groups":
+        """The groups of several rules as they were last read, in order, for a measure that serves them all."""
+        whole = Groups(parts[0]._rule)
+        whole.max_grad_norm = max_grad_norm
+        for each in parts:
+            whole.with_tensors.update(map(len(whole.options).__add__, each.with_tensors))
+            whole.options += each.options
+            whole.settings += each.settings
+            whole.versions += each.versions
+            whole.capturable |= each.capturable
+            whole.differentiable |= each.differentiable
+        return whole
+
     def read(self, groups: Sequence[Group], is_needed: Needed = None) -> None:
         """Reads what has changed in `groups`. Given `is_needed`, only the groups that pass it can be refused."""
         try:

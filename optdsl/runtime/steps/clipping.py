@@ -2,11 +2,11 @@
 
 import importlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
 from itertools import compress, count, repeat
 from operator import attrgetter, is_not, or_
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -44,21 +44,15 @@ class Clipping:
         return self.skipped
 
 
-class Measured(NamedTuple):
-    """The norm of some gradients, once they have been divided by the loss scale."""
-
-    norm: Any
-    scale: Any
-    values: Values  # Tells the form that both have: numbers, or tensors on one device.
-
-
 class Clip:
     """The stage that measures the gradients, and gives the update their scale and whether to skip."""
 
-    def __init__(self, rule: Rule, apply: Callable[[Rule], Apply], clipping: Clipping, stalls: Stalls) -> None:
+    def __init__(
+        self, rules: Sequence[Rule], apply: Callable[[Rule], Apply], clipping: Clipping, stalls: Stalls
+    ) -> None:
         self._apply, self._clipping, self._stalls = apply, clipping, stalls
-        # The measure reads `maximize`, which changes no norm. The spec may have a key of its own by that name.
-        self._given = [{"maximize": False}] if "maximize" in rule.own_keys else []
+        # The measure reads `maximize`, which changes no norm. A spec may have a key of its own by that name.
+        self._given = [{"maximize": False}] if any("maximize" in rule.own_keys for rule in rules) else []
 
     @cached_property
     def _measure(self) -> Measure:
@@ -66,11 +60,8 @@ class Clip:
         return Measure(importlib.import_module("optdsl_generated.grad_norm.rule").RULE, self._apply)
 
     def __call__(self, call: Call) -> list[Command]:
-        limit = call.given.resolved.max_grad_norm
-        return self.limit(call.given, limit, self.measure(call)) if limit else []
-
-    def measure(self, call: Call) -> Measured:
-        given = call.given
+        if not (limit := (given := call.given).resolved.max_grad_norm):
+            return []
         apart = _sparse_or_complex(given)
         measured = given.copy([None if at in apart else x for at, x in enumerate(given.grads)] if apart else None)
         measured.skip, measured.shared = None, self._given * len(given.groups)
@@ -83,13 +74,7 @@ class Clip:
                 nothing = torch.zeros(1, dtype=torch.float64, device=values.home)
                 squares = sum((memory.sum_of_squares(whole(given.grads[at]), values.home) for at in apart), nothing)
                 norm = ops.sqrt(norm * norm + ops.div(values.read(values.over_ranks(squares, "sum")), scale * scale))
-        return Measured(norm, scale, values)
-
-    def limit(self, given: Inputs, limit: float, measured: Measured) -> list[Command]:
-        """Sets the gradients' scale and whether to skip, and gives the commands that record the norm."""
-        norm, scale, values = measured
-        if limit < math.inf:
-            with autograd_if(values.differentiable):
+            if limit < math.inf:
                 given.grad_scale = scale * ops.maximum((norm + _ADDED_TO_THE_NORM) / limit, 1.0)
         if values.on_host and math.isfinite(norm):
             return [Native(setattr, self._clipping, "norm", norm), *self._stalls.end_skips()]

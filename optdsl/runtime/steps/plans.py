@@ -39,7 +39,7 @@ class Plans(dict[int | str | None, Plan]):
         return self.setdefault(key, plan)
 
     def _step(self, is_in_backward: bool) -> list[Stage]:
-        rule, clip = self._rule, Clip(self._rule, self._apply, self.clipping, self._stalls)
+        rule, clip = self._rule, Clip([self._rule], self._apply, self.clipping, self._stalls)
         stages: list[Stage] = [self._start([] if rule.opening else [rule]), clip, *self._block(rule)]
         if idle := rule.methods.get(IDLE):
             stages += [partial(selections.idle, rule), *self._block(idle), partial(methods.count_if_run, idle)]
