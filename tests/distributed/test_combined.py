@@ -14,7 +14,7 @@ from torch.distributed.tensor import Shard
 import optdsl
 from optdsl.optim import SGD, SOAP, Adafactor, AdamW, Lion, Muon, Prodigy
 from optdsl.wrappers import EMA, SAM, Monitor
-from tests.distributed.support import Twins, held, on, shard_like
+from tests.distributed.support import Collectives, Twins, held, on, shard_like
 from tests.distributed.test_deepspeed import losses, start
 from tests.distributed.test_training import make_model, train
 from tests.distributed.world import MESHES, RANKS, on_ranks
@@ -117,6 +117,16 @@ def test_every_rank_reports_the_numbers_of_whole_tensors():
     torch.testing.assert_close(found, expected)
 
 
+@on_ranks
+def test_the_parts_share_one_all_reduce_for_the_norm():
+    twins, ours, _ = twins_of(AdamW, SGD, Lion, max_grad_norm=1.0)
+    for each in twins:
+        each.set_grads(0)
+    with Collectives() as collectives:
+        ours.step()
+    assert len(collectives.sizes) == 1
+
+
 @pytest.mark.parametrize("limit", [None, 1.0])
 @pytest.mark.parametrize("odd", [0, 2])
 @on_ranks
@@ -133,6 +143,7 @@ def test_no_part_writes_if_the_ranks_hold_different_gradients(odd, limit):
         each.check(1e-9)
 
 
+@pytest.mark.slow
 @on_ranks
 def test_fsdp1_takes_elementwise_parts_and_no_limit():
     def wrapped():
