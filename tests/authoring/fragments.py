@@ -12,6 +12,7 @@ from functools import cache
 
 from optdsl import optim, wrappers
 from optdsl.frontend import analyse
+from optdsl.runtime.combined import Combined
 from tests.support.catalogue import ROOT
 
 CLASSES = {name: each for name in optim.__all__ if hasattr(each := getattr(optim, name), "rule")}
@@ -23,7 +24,8 @@ def attributes_of_optimizers():
     programs = [analyse(getattr(wrappers, name).sources[0]).wrapper for name in wrappers.__all__]
     methods = {method.method for program in programs for method in program.methods}
     # Accelerate's wrapper keeps the real one as `optimizer`, and ZeroRedundancyOptimizer as `optim`.
-    return {"state", "param_groups", "defaults", "optimizer", "optim", *methods}.union(*map(dir, CLASSES.values()))
+    classes = (*CLASSES.values(), Combined)
+    return {"state", "param_groups", "defaults", "optimizer", "optim", *methods}.union(*map(dir, classes))
 
 
 def dotted(node):

@@ -49,6 +49,14 @@ def test_formats_and_their_random_bits_are_as_in_separate_optimizers(options, ba
     assert_identical([ours.float32_weights()[param] for param in params_of(ours)], full)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", ["c", "triton"])
+def test_the_kernels_of_two_rules_run_in_one_plan(backend):
+    ours = train(combined(Adafactor, AdamW, max_grad_norm=0.5, backend=backend), 2)
+    assert {each.backend for each in ours.plan()} == {backend}
+    assert_close(snapshot(ours), snapshot(train(Apart(Adafactor, AdamW, max_grad_norm=0.5), 2)))
+
+
 def test_a_sparse_gradient_counts_in_the_norm():
     ours, theirs = (with_grads(each(AdamW, Adagrad, max_grad_norm=0.1)) for each in (combined, Apart))
     params_of(ours)[3].grad = params_of(ours)[3].grad.to_sparse(1)
@@ -304,6 +312,9 @@ def test_a_compiled_step_is_one_graph_that_follows_a_scheduler(is_alone):
             set_grads(params, number)
             results.append(step())
             scheduler.step()
+            if number == 1 and not is_alone:  # The part then has new groups, which the traced code must write to.
+                optimizer.param_groups[2]["weight_decay"] = 0.0
+                optimizer.parts[1].load_state_dict(optimizer.parts[1].state_dict())
         return results, snapshot(optimizer)
 
     torch.compiler.reset()

@@ -1,6 +1,9 @@
 """A combined optimizer on shards follows separate optimizers in one process, or is refused by name."""
 
 import copy
+import sys
+from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
@@ -168,6 +171,24 @@ def test_zero_redundancy_is_refused():
     with pytest.raises(RuntimeError, match="ZeroRedundancyOptimizer can't take a combined optimizer"):
         train(model, ZeroRedundancyOptimizer(groups, make), [random((8, 5), 0)])
     assert_identical(list(model.parameters()), list(make_model(torch.float64).parameters()))
+
+
+@on_ranks
+def test_a_stand_in_for_deepspeeds_stage_3_is_refused():
+    """That stage empties the groups, and gives one of them a flat master copy for each call of `step()`."""
+
+    class Outer:
+        optimizer, sub_group_to_group_id = optdsl.combine(*parts_for(make_model(torch.float64), SGD, Lion)), (0, 1)
+
+    outer, flat = Outer(), torch.ones(4)
+    flat.grad = torch.ones(4)
+    outer.optimizer.param_groups[0]["params"], outer.optimizer.param_groups[1]["params"] = [flat], []
+    with (
+        mock.patch.dict(sys.modules, {"deepspeed.runtime.base_optimizer": SimpleNamespace(ZeROOptimizer=Outer)}),
+        pytest.raises(RuntimeError, match="DeepSpeed's ZeRO can't take a combined optimizer"),
+    ):
+        outer.optimizer.step()
+    assert flat.eq(1).all()
 
 
 @pytest.mark.slow
