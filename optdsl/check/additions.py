@@ -8,7 +8,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from optdsl.check import options
-from optdsl.check.parts import declared_names
+from optdsl.check.parts import declared_names, fields_of
 from optdsl.diagnostics import Log, SpecError, error, limits
 from optdsl.diagnostics.source import Span
 from optdsl.syntax import tree
@@ -28,7 +28,7 @@ class Additions:
     """`avoided` are the names that a member of a part's tuple can't have, and `declared` those that the layer has.
 
     `hidden` has the names of such members that only their function sees, and `shown` those that the optimizer sees too.
-    `states` has the function behind each added state and mode.
+    `fields` has those of the added options, and `states` the function behind each added state and mode.
     """
 
     def __init__(self, optimizer: tree.Optimizer, avoided: set[str], declared: Collection[str], log: Log) -> None:
@@ -38,6 +38,7 @@ class Additions:
         self.owners = {name.text: _Owner(name.span, name.span, None) for name in own[::-1]}
         self.options = {name: each for name, each in self._own.items() if isinstance(each, tree.Option)}
         self.states: dict[str, tree.Function] = {}
+        self.fields: set[str] = set()
         self.hidden: set[str] = set()
         self.shown: set[str] = set()
         self.early: list[tree.Statement] = []  # These see a parameter's own rank, so they go before the views.
@@ -98,6 +99,7 @@ class Additions:
             else:
                 self.late.append(option)
             self.options[name] = option
+            self.fields.update(fields_of(option))
         return self.options[name]
 
     def fresh(self, name: str) -> str:

@@ -67,11 +67,7 @@ class Hoister:
             block = self._only(self.declarations, lambda each: each is statement)
         except _Dropped:
             return
-        # A call under a condition on rank has its options checked all the same, as they belong to every group.
-        is_on_rank = isinstance(statement, tree.Require) and "ndim" in self.flow.facts_in(block)
-        if isinstance(statement, tree.Require | tree.Alias | tree.Default):
-            allowed = {"ndim"} if is_on_rank else set()
-            block = _under([each for each in self._conditions if self.flow.facts_in(each.test) <= allowed], block)
+        block = _under(self._conditions_on(statement, block), block)
         key = statement.span, tuple(spelled(each) for each in tree.walk(block) if isinstance(each, tree.Expression))
         if key in self.additions.seen:
             return
@@ -81,6 +77,18 @@ class Hoister:
             self.additions.checks.append(_folded(block[0]))
         else:
             (self.additions.early if self.is_declaring and not follows_view else self.additions.late).append(block[0])
+
+    def _conditions_on(self, statement: tree.Statement, block: tree.Block) -> list[Claim]:
+        """Those of the call's that apply to a declaration. The options that parts add are checked wherever they are."""
+        facts = set[str]()
+        if isinstance(statement, tree.Require):
+            names = {each.text for each in tree.walk(block) if isinstance(each, tree.Name)}
+            facts = self.flow.facts_in(block) & {"ndim"}
+            if names and names <= self.additions.fields and not facts:
+                return []
+        elif not isinstance(statement, tree.Alias | tree.Default):
+            return []
+        return [each for each in self._conditions if self.flow.facts_in(each.test) <= facts]
 
     def add_method(self, method: tree.Method) -> None:
         meanings = {name: each for name, each in self._meanings.items() if name not in GIVEN}

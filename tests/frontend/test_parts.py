@@ -268,7 +268,7 @@ def test_the_optimizer_gives_an_option_its_place_and_default(declaration, defaul
 @pytest.mark.parametrize(
     ("declarations", "keywords", "options", "texts"),
     [
-        ("", "", ["betas", "mix"], ["beta1 > beta2", "0 <= beta1 < 1, when mix"]),
+        ("", "", ["betas", "mix"], ["beta1 > beta2", "0 <= beta1 < 1"]),
         ("", ", betas=(0.5, 0.25), mix=True", [], []),
         ("option a: float = 0.5", ", betas=(a, a / 2), mix=True", ["a"], ["a > a / 2", "0 <= a < 1, when True"]),
         (
@@ -277,7 +277,7 @@ def test_the_optimizer_gives_an_option_its_place_and_default(declaration, defaul
             ["own", "mix"],
             ["a > b", "0 <= a < 1, when mix"],
         ),
-        ("option betas: (a: float, b: float) = (0.5, 0.25)", "", ["betas", "mix"], ["a > b", "0 <= a < 1, when mix"]),
+        ("option betas: (a: float, b: float) = (0.5, 0.25)", "", ["betas", "mix"], ["a > b", "0 <= a < 1"]),
     ],
 )
 def test_a_bound_option_is_not_added_and_its_requirements_pass_to_its_value(
