@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
+from itertools import count
 from pathlib import PurePath
 
 from optdsl.check.placement import check_placement
@@ -22,12 +23,18 @@ Definition = tree.Function | tree.Optimizer
 class Module:
     """One file. `homes` has the module that defines each visible name, or None where an import failed."""
 
+    name: str
     source: Source
     body: tree.Block
+    imports: dict[tree.Name, Module] = field(default_factory=dict)
     definitions: dict[str, Definition] = field(default_factory=dict)
     homes: dict[str, Module | None] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)  # What its home calls each name that `as` has given.
     optimizer: tree.Optimizer | None = None
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        return self.name, self.source.text, *self.imports.values()
 
     def definition(self, name: str) -> Definition | None:
         home = self.homes.get(name)
@@ -38,27 +45,28 @@ def load(source: Source, find: Finder, log: Log) -> list[Module]:
     """The spec's own module, and then every module that it needs."""
     loader = _Loader(find, log)
     loader.load(PurePath(source.path).stem, source)
-    return list(loader.modules.values())
+    return loader.modules
 
 
 class _Loader:
     def __init__(self, find: Finder, log: Log) -> None:
-        self.modules: dict[str, Module] = {}
-        self._loading: set[str] = set()
+        self.modules: list[Module] = []
+        self._found: dict[Source, Module] = {}
+        self._loading: set[tuple[str, str]] = set()
         self._find = find
         self._log = log
 
     def load(self, name: str, source: Source) -> Module:
-        module = self.modules[name] = Module(source, parse(source))
+        self.modules.append(module := Module(name, source, parse(source)))
         check_placement(module.body, self._log)
-        self._loading.add(name)
+        self._loading.add((name, source.text))
         for statement in module.body:
             with self._log.catching():
                 if isinstance(statement, tree.Import):
                     self._import(module, statement)
                 elif isinstance(statement, Definition):
                     self._define(module, statement)
-        self._loading.remove(name)
+        self._loading.remove((name, source.text))
         return module
 
     def _define(self, module: Module, definition: Definition) -> None:
@@ -73,7 +81,7 @@ class _Loader:
     def _import(self, module: Module, statement: tree.Import) -> None:
         home = None
         with self._log.catching():
-            home = self._imported(statement.module, module.source)
+            home = module.imports[statement.module] = self._imported(statement.module, module.source)
         for name, alias in zip(statement.names, statement.aliases, strict=True):
             with self._log.catching():
                 _claim(module, alias, home if home and name.text in home.definitions else None)
@@ -90,19 +98,39 @@ class _Loader:
         if source is None:
             advice = "a spec imports other specs, from its own folder or the bundled ones"
             raise error(name.span, f"there is no {file} to import", advice)
-        known = self.modules.get(name.text)
-        if known is None:
-            if len(self.modules) == limits.FILES:
-                self._log.stop(name.span, f"a spec can't be made of more than {limits.FILES} files")
-            return self.load(name.text, source)
-        if known.source.text != source.text:
-            # A built folder keeps its sources side by side, so a name can stand for only one file.
-            message = f"two different files are called {file}"
-            raise error(name.span, message, f"rename {known.source.path} or {source.path}")
-        if name.text in self._loading:
+        if (name.text, source.text) in self._loading:
             advice = "rename this file" if source.text == importer.text else "move what is shared to a third file"
             raise error(name.span, f"{file} imports itself", advice)
-        return known
+        if source not in self._found:
+            if len(self._found) + len(self._loading) >= limits.FILES:
+                self._log.stop(name.span, f"a spec can't be made of more than {limits.FILES} files")
+            module = self.load(name.text, source)
+            # A copy of a file is that file, unless it imports others.
+            self._found[source] = next(each for each in self.modules if each.identity == module.identity)
+            if self._found[source] is not module:
+                self.modules.remove(module)
+        return self._found[source]
+
+
+def sources_of(modules: Sequence[Module]) -> tuple[Source, ...]:
+    """The files as a built folder keeps them, side by side. If two have one name, the second gets a number."""
+    names: dict[Module, str] = {}
+    taken = {each.name for each in modules}
+    for module in modules:
+        numbered = (name for number in count(2) if (name := f"{module.name}_{number}") not in taken)
+        names[module] = next(numbered) if module.name in names.values() else module.name
+        taken.add(names[module])
+
+    def stored(module: Module) -> Source:
+        lines, path = module.source.text.split("\n"), module.source.path
+        for written, home in module.imports.items():
+            if names[home] != home.name:
+                line, span = lines[written.span.line - 1], written.span
+                lines[span.line - 1] = line[: span.column - 1] + names[home] + line[span.end_column - 1 :]
+        is_renamed = names[module] != module.name
+        return Source(str(PurePath(path).with_stem(names[module])) if is_renamed else path, "\n".join(lines))
+
+    return tuple(map(stored, modules))
 
 
 def _claim(module: Module, name: tree.Name, home: Module | None) -> None:

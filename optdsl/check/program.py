@@ -16,7 +16,7 @@ from optdsl.check.formulas import (
     unless,
 )
 from optdsl.check.layers import in_order
-from optdsl.check.modules import Finder, load
+from optdsl.check.modules import Finder, load, sources_of
 from optdsl.check.names import resolve
 from optdsl.check.outline import Outline, outline_of
 from optdsl.check.parts import Functions
@@ -57,7 +57,7 @@ def check(source: Source, find: Finder, log: Log) -> Program | None:
     resolution = resolve(modules, functions, outline, log)
     if outline:
         usage.refuse_pinned_settings(outline, resolution, log)
-        program = _program(context := Context(outline, resolution, log), tuple(module.source for module in modules))
+        program = _program(context := Context(outline, resolution, log), sources_of(modules))
         usage.warn_of_unspoken_axes(context)
     log.raise_errors()
     usage.warn_of_unused_code(own, resolution, log)

@@ -14,8 +14,7 @@ from typing import Any
 from optdsl.common import output
 from optdsl.common.folders import process_folder
 from optdsl.compiler import generate
-from optdsl.compiler.header import without_header
-from optdsl.diagnostics import SpecError, error, whole_file
+from optdsl.diagnostics import SpecError
 from optdsl.diagnostics.source import Source
 from optdsl.frontend import analyse, read_source
 from optdsl.ir import Program
@@ -69,14 +68,17 @@ def class_from(sources: Sequence[Source]) -> Any:
 
 def program_from(sources: Sequence[Source]) -> Program:
     """Compiles the first source, given all that it imports."""
-    main, *imported = sources
-    modules: dict[str, Source] = {}
-    for source in imported:
-        if without_header(modules.setdefault(Path(source.path).stem, source).text) != without_header(source.text):
-            raise error(
-                whole_file(source.path), f"two different files are called {Path(source.path).name}", "rename one"
-            )
-    program = analyse(main, lambda module, importer: modules.get(module)).program
+    return program_across(sources[0], [sources[1:]])
+
+
+def program_across(main: Source, sets: Sequence[Sequence[Source]]) -> Program:
+    """Compiles a spec that imports from sets of files. Each set is whole, so two may have files of one name."""
+
+    def find(module: str, importer: Source) -> Source | None:
+        files = (source for each in sets if importer == main or importer in each for source in each)
+        return next((source for source in files if Path(source.path).stem == module), None)
+
+    program = analyse(main, find).program
     assert program is not None
     return program
 

@@ -9,9 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from optdsl.diagnostics import Diagnostic, SpecError
-from optdsl.diagnostics.source import Source
+from optdsl.diagnostics.source import Source, Span
 from optdsl.ir import Program
-from optdsl.loading.classes import class_from, program_from, program_in
+from optdsl.loading.classes import class_of, program_across, program_from, program_in
 
 
 @dataclass(frozen=True)
@@ -38,7 +38,7 @@ class Wrapper:
         )
         text = f"{imports}\n\noptimizer {self.name}{name}({self.name}[{name}]):\n    pass\n"
         try:
-            return class_from([Source(f"{self.name}[{name}].opt", text), *outer, *wrapped])
+            return class_of(program_across(Source(f"{self.name}[{name}].opt", text), [outer, wrapped]))
         except SpecError as failure:
             files = {outer[0]: self.sources[0], wrapped[0]: sources[0]}
             raise SpecError(_in_files(each, files) for each in failure.diagnostics) from None
@@ -64,9 +64,13 @@ def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
 
 def _in_files(diagnostic: Diagnostic, files: Mapping[Source, Source]) -> Diagnostic:
     """Has an error name the author's files, in place of their renamed copies."""
-    span, call = diagnostic.span, diagnostic.called_from
-    call = call and replace(call, source=files.get(call.source, call.source))
-    return replace(diagnostic, span=replace(span, source=files.get(span.source, span.source)), called_from=call)
+
+    def moved(span: Span) -> Span:
+        return replace(span, source=files.get(span.source, span.source))
+
+    call, note = diagnostic.called_from, diagnostic.note
+    note = note and (moved(note[0]), note[1])
+    return replace(diagnostic, span=moved(diagnostic.span), called_from=call and moved(call), note=note)
 
 
 def _renamed(sources: Sequence[Source]) -> list[Source]:

@@ -3,12 +3,16 @@
 import re
 import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import pytest
 
+import optdsl
 from optdsl.common import resources
 from optdsl.diagnostics import SpecError
 from optdsl.frontend import analyse, read_source, source_from_text
+from optdsl.loading.classes import program_from
+from optdsl.loading.wrappers import program_of
 from optdsl.syntax import tables
 from tests.frontend.support import bundled, checked, failure, run, spec
 
@@ -92,7 +96,7 @@ def test_a_file_of_functions_has_no_program():
 def test_a_bundled_spec_builds_when_copied_alone(tmp_path):
     program = analyse(read_source(shutil.copy(SPECS / "adamw.opt", tmp_path))).program
     assert program == bundled("adamw")
-    paths = [tmp_path / "adamw.opt", SPECS / "adam.opt", SPECS / "common.opt"]
+    paths = [tmp_path / "adamw.opt", SPECS / "adam.opt", SPECS / "common.opt", SPECS / "parts.opt"]
     assert [source.path for source in program.sources] == list(map(str, paths))
 
 
@@ -100,7 +104,7 @@ def test_a_program_builds_again_from_its_own_sources():
     program = bundled("adamw")
     files = {
         name: replace(s, path=f"{name}.opt")
-        for name, s in zip(("adamw", "adam", "common"), program.sources, strict=True)
+        for name, s in zip(("adamw", "adam", "common", "parts"), program.sources, strict=True)
     }
     assert analyse(files["adamw"], lambda name, _: files.get(name)).program == program
 
@@ -111,10 +115,20 @@ def test_a_file_beside_the_spec_comes_before_a_bundled_one(tmp_path):
     assert run(analyse(source).program, 0.0, [3])[0] == 1.5
 
 
-def test_two_different_files_cannot_share_a_name(tmp_path):
-    mine = "from common import f\nfrom adam import Adam\noptimizer Mine(Adam):\n    require f(lr)"
-    with pytest.raises(SpecError, match=r"two different files are called common\.opt"):
-        analyse(write(tmp_path, mine=mine, common="def f(x): return x"))
+def test_a_file_may_have_the_name_of_one_that_a_bundled_spec_imports(tmp_path):
+    mine = "from common import bias_correction\nfrom adam import Adam\n"
+    mine += "optimizer Mine(Adam):\n    require bias_correction(lr)"
+    program = analyse(write(tmp_path, mine=mine, common="def bias_correction(x): return x")).program
+    assert [Path(each.path).stem for each in program.sources] == ["mine", "common", "adam", "common_2", "parts"]
+    assert run(program, 1.0, [1, -3]) == run(bundled("adam"), 1.0, [1, -3])
+    assert program_from(program.sources) == program
+
+
+def test_a_wrapper_and_its_inner_rule_keep_their_own_files_of_one_name(tmp_path):
+    text = "from parts import decay\noptimizer Halved[Inner]:\n    update:\n        Inner()\n        param *= decay()"
+    wrapper = optdsl.load(write(tmp_path, halved=text, parts="def decay(): return 0.5").path)
+    program = program_of(wrapper[optdsl.optim.AdamW])
+    assert run(program, 1.0, [1])[0] == run(bundled("adamw"), 1.0, [1])[0] / 2
 
 
 def test_imports_cannot_form_a_cycle(tmp_path):

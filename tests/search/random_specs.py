@@ -19,6 +19,7 @@ STATIC = (
     "cap is not None",
     "kind == 'b' or fast",
     "kind not in ('a', 'c')",
+    "is_brisk",
 )
 SIZES = ("param.numel > 12", "param.shape[-2] > param.shape[-1]", "fast and param.shape[-1] <= width")
 GRAMS = ("zeros(param @ param.T)", "full(param @ param.T, lr)", "eye(param.shape[-2])")
@@ -42,12 +43,24 @@ optimizer Random:
     default fast = fast
     formerly width = 2
     expect lr > 0
+    is_brisk = fast or decay > 0.2
+"""
+PARTS = """\
+def smoothed(x, gain=0.5):
+    option memory: float = 0.6
+    require memory >= 0
+    state trace = full(x, gain)
+
+    trace = 0.3 * trace if is_new(trace) else lerp(tanh(x), trace, memory)
+    return gain * trace
+
+
 """
 DERIVED = """\
 from lookahead import Lookahead
-from base import Random
+from base import Random as Base
 
-optimizer Derived(Lookahead[Random]):
+optimizer Derived(Lookahead[Base]):
     replaces torch.optim.SGD
     option lookahead_steps = 2
     pin width = 2
@@ -86,7 +99,9 @@ def spec(rng, is_sharing=False, has_matrices=False):
     lines = _Writer(rng, has_axes, is_sharing, has_matrices, is_sparse).optimizer()
     body = HEAD + "".join(f"{line}\n" for line in _indented(lines))
     # Reading a function that nothing calls would take a good share of a search's time.
-    functions = [each for each in (FUNCTIONS + ROUTINES).split("def ")[1:] if _is_called(each.partition("(")[0], body)]
+    functions = [
+        each for each in (FUNCTIONS + ROUTINES + PARTS).split("def ")[1:] if _is_called(each.partition("(")[0], body)
+    ]
     return Drawn("def ".join(["", *functions]) + body, has_axes, has_matrices, is_sharing, is_sparse)
 
 
@@ -134,12 +149,20 @@ class _Writer(Values):
             )
             update.append(f"unit = lerp(unit, mean({self.expression(Level.ELEMENT, 1, Level.GROUP)}, per=neuron), 0.5)")
             terms.append("unit")
+        if self.one_in(3):
+            update.append(f"part = {self.call_of_part()}")
+            terms.append("part")
         # It comes last, since its rounding would flip a later condition.
         terms += [self.pick(["in_bfloat16(tanh(grad))", "in_float16(tanh(grad))"])] * (
             self.has_matrices and self.one_in(8)
         )
         update.append(f"param = tanh(param - lr * ({' + '.join(terms)}))")
         return [*lines, "report rate = lr * step", "update:", *_indented(update), *blocks]
+
+    def call_of_part(self):
+        argument = self.expression(self.pick(self.levels), 1, Level.GROUP)
+        call = f"smoothed({argument}{self.pick(['', ', 0.7', ', memory=lr', ', memory=1 / step', ', gain=decay'])})"
+        return self.pick([call, f"{call} if {self.pick(self.static)} else 0", f"where(step > 1, {call}, lr)"])
 
     def state(self, name):
         level = self.pick(self.levels)
