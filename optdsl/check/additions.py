@@ -60,7 +60,7 @@ class Additions:
 
     def count_call(self, call: Span, depth: int) -> None:
         self._calls += 1
-        if self._calls > limits.STATEMENTS or depth > limits.NESTING // 4:
+        if self._calls > limits.STATEMENTS or depth > limits.NESTING:
             self._log.stop(call, "this spec is too large once its functions are inlined")
 
     def claim(self, name: tree.Name, call: Span | None = None, origin: Hashable = None, once: bool = False) -> bool:

@@ -196,7 +196,7 @@ class _InFunction(_Caller):
         super().__init__(caller.functions, caller.additions)
         self._caller, self._call, self._function = caller, call, function
         self.root, self.prefix = caller.root, caller.prefix + self.functions.prefix(call)
-        self.stack = (*caller.stack, (function, call.span))
+        self.stack, self.depth = (*caller.stack, (function, call.span)), caller.depth + 1
         self.conditions, self.obstacle, self.is_declaring = caller.conditions, caller.obstacle, caller.is_declaring
         self.meanings["param"] = Declared(call.span, "param")
         self.views: tree.Block = ()
@@ -227,7 +227,7 @@ class _InFunction(_Caller):
         function, span = self._function, self._call.span
         if any(function is each for each, _ in self._caller.stack):
             raise AlreadyReported  # The resolver reports recursion.
-        self.additions.count_call(span, len(self.stack))
+        self.additions.count_call(span, self.depth)
         if self.obstacle and self.functions.declares(function, LASTING):
             message = f"'{function.name.text}' has state, and {self.obstacle}"
             raise error(span, message, "call it once in the update, and give its result a name")

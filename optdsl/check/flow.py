@@ -24,6 +24,7 @@ class Flow(ABC):
 
     def __init__(self, functions: Functions, conditions: tuple[Claim, ...] = (), obstacle: str = "") -> None:
         self.functions, self.conditions, self.obstacle = functions, conditions, obstacle
+        self.depth = 0  # Of the blocks and expressions that are open, the callers' included.
         self.meanings: dict[str, tree.Expression | None] = dict.fromkeys(("grad", *_CHANGING))
 
     @abstractmethod
@@ -49,7 +50,7 @@ class Flow(ABC):
             value = substituted(node, self.meanings)
         except NotStatic:
             return None
-        is_small = next(islice(tree.walk(value), 2 * limits.SIZE_NODES, None), None) is None
+        is_small = next(islice(tree.walk(value), 2 * limits.NESTING, None), None) is None
         return value if is_small and "change" not in self.facts_in(value) else None
 
     def facts_in(self, node: object) -> set[str]:
@@ -79,6 +80,12 @@ class Flow(ABC):
         return self._block(block)[0]
 
     def expression(self, node: tree.Expression) -> tree.Expression:
+        self.depth += 1
+        done = self._expression(node)
+        self.depth -= 1
+        return done
+
+    def _expression(self, node: tree.Expression) -> tree.Expression:
         match node:
             case tree.Name():
                 return self.name(node)
@@ -136,11 +143,13 @@ class Flow(ABC):
     def _block(self, block: tree.Block) -> tuple[tree.Block, _Onward]:
         done = []
         onward: _Onward = True
+        self.depth += 1
         for statement in block:
             with self.under(onward):
                 statement, goes_on = self._statement(statement)
             done.append(statement)
             onward = connected(onward, "and", goes_on)
+        self.depth -= 1
         return tuple(done), onward
 
     def _statement(self, statement: tree.Statement) -> tuple[tree.Statement, _Onward]:

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
 
 from optdsl.check.modules import Module
 from optdsl.check.statics import Placed
 from optdsl.check.vocabulary import Signature
+from optdsl.diagnostics import limits
 from optdsl.syntax import tree
 
 # What lasts from one update to the next, or works on that. Only an update can call a function that has any.
@@ -76,8 +77,9 @@ class Functions:
 
     def __init__(self, modules: Iterable[Module]) -> None:
         self._modules = {module.source: module for module in modules}
-        self._reached: dict[tree.Function, list[tree.Function]] = {}
-        self._bindable: dict[tree.Function, dict[str, tree.Option | tree.State]] = {}
+        self._reached: dict[tree.Function, Collection[tree.Function]] = {}
+        self._callees: dict[tree.Function, list[tuple[tree.Call, tree.Function]]] = {}
+        self._offers: dict[tree.Function, dict[str, tree.Statement]] = {}
         self.copies: dict[tree.Expression, Copy] = {}
 
     def module_of(self, node: tree.Expression) -> Module:
@@ -93,12 +95,15 @@ class Functions:
         name = call.callee.text if isinstance(call.callee, tree.Name) else ""
         return f"{name}_" if name in self.module_of(call.callee).renamed else ""
 
-    def reached(self, function: tree.Function) -> list[tree.Function]:
+    def reached(self, function: tree.Function) -> Collection[tree.Function]:
         """A function, and all that it calls, directly or not."""
         if function not in self._reached:
-            self._reached[function] = found = [function]
-            for each in found:
-                found += dict.fromkeys(callee for _, callee in self._calls(each) if callee not in found)
+            found, pending = dict[tree.Function, None](), [function]
+            while pending:
+                if (each := pending.pop()) not in found:
+                    found[each] = None
+                    pending += (callee for _, callee in self._calls(each))
+            self._reached[function] = found
         return self._reached[function]
 
     def declares(self, function: tree.Function, kinds: tuple[type, ...] = (tree.Statement,)) -> bool:
@@ -106,32 +111,35 @@ class Functions:
 
     def bindable(self, function: tree.Function) -> dict[str, tree.Option | tree.State]:
         """The options and states that a caller may name: its own, and those that its own calls leave alone."""
-        if function not in self._bindable:
-            self._bindable[function] = found = {}
+        return {name: x for name, x in self._offered(function).items() if isinstance(x, tree.Option | tree.State)}
+
+    def conditions(self, function: tree.Function) -> list[str]:
+        """The names of its own conditions, and of those that the calls among its declarations bring in."""
+        return [name for name, each in self._offered(function).items() if isinstance(each, tree.Condition)]
+
+    def _offered(self, function: tree.Function, depth: int = 0) -> dict[str, tree.Statement]:
+        """Its named declarations, and its callees'. It stops short in a spec that is beyond the limits."""
+        if depth > limits.NESTING:
+            return {}
+        if function not in self._offers:
+            self._offers[function] = found = {}
             for each in tree.flatten(function.declarations):
-                if isinstance(each, tree.Option | tree.State):
+                if isinstance(each, tree.Option | tree.State | tree.Condition):
                     found.setdefault(each.name.text, each)
             for call, callee in self._calls(function):
                 given = {keyword.text for keyword, _ in call.arguments if keyword}
-                for name, each in list(self.bindable(callee).items()):
-                    if name not in given:
+                for name, each in list(self._offered(callee, depth + 1).items())[: limits.STATEMENTS]:
+                    if name not in given and not (isinstance(each, tree.Condition) and callee.body):
                         found.setdefault(self.prefix(call) + name, each)
-        return self._bindable[function]
-
-    def conditions(self, function: tree.Function, callers: tuple[tree.Function, ...] = ()) -> list[str]:
-        """The names of its own conditions, and of those that the calls among its declarations bring in."""
-        names = [each.name.text for each in function.declarations if isinstance(each, tree.Condition)]
-        for call in (each.value for each in tree.flatten(function.declarations) if isinstance(each, tree.Use)):
-            if (callee := self.written(call)) and callee not in callers:
-                names += [self.prefix(call) + each for each in self.conditions(callee, (*callers, callee))]
-        return names
+        return self._offers[function]
 
     def signature(self, function: tree.Function) -> Signature:
         names, count = [each.text for each in function.parameters], len(function.parameters) - len(function.defaults)
         by_name = () if isinstance(function, Copy) else tuple(x for x in self.bindable(function) if x not in names)
         return Signature(tuple(names[:count]), tuple(names[count:]), by_name=by_name)
 
-    def _calls(self, function: tree.Function) -> Iterator[tuple[tree.Call, tree.Function]]:
-        for node in tree.walk(function.declarations + function.body):
-            if isinstance(node, tree.Call) and (callee := self.written(node)):
-                yield node, callee
+    def _calls(self, function: tree.Function) -> list[tuple[tree.Call, tree.Function]]:
+        if function not in self._callees:
+            calls = (each for each in tree.walk(function.declarations + function.body) if isinstance(each, tree.Call))
+            self._callees[function] = [(call, callee) for call in calls if (callee := self.written(call))]
+        return self._callees[function]
