@@ -3,7 +3,7 @@
 import sys
 
 import torch
-from torch.optim import LBFGS, Optimizer, SparseAdam, lr_scheduler, swa_utils
+from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 
 from optdsl_generated.ada_muon import AdaMuon
 from optdsl_generated.adabelief import AdaBelief
@@ -37,6 +37,7 @@ from optdsl_generated.prodigy import Prodigy
 from optdsl_generated.radam import RAdam
 from optdsl_generated.radam_schedule_free import RAdamScheduleFree
 from optdsl_generated.rmsprop import RMSprop
+from optdsl_generated.row_wise_adagrad import RowWiseAdagrad
 from optdsl_generated.rprop import Rprop
 from optdsl_generated.scion import Scion
 from optdsl_generated.sgd import SGD
@@ -44,6 +45,7 @@ from optdsl_generated.sgd_schedule_free import SGDScheduleFree
 from optdsl_generated.shampoo import Shampoo
 from optdsl_generated.soap import SOAP
 from optdsl_generated.sophia import Sophia
+from optdsl_generated.sparse_adam import SparseAdam
 from optdsl_generated.stable_adamw import StableAdamW
 
 # What has no spec is torch's own, so that `optim.LBFGS` and `optim.lr_scheduler.StepLR` still resolve.
@@ -84,6 +86,7 @@ __all__ = [
     "RAdam",
     "RAdamScheduleFree",
     "RMSprop",
+    "RowWiseAdagrad",
     "Rprop",
     "SGDScheduleFree",
     "Scion",
@@ -102,6 +105,6 @@ __all__ += _OTHERS
 
 # So that `from optdsl.optim.lr_scheduler import StepLR` and `from optdsl.optim.adamw import AdamW` work too.
 _PACKAGES = [each.rule.package for each in map(globals().__getitem__, __all__) if hasattr(each, "rule")]
-_OF_TORCH = [lr_scheduler.__name__, swa_utils.__name__, *(each.__module__ for each in (Optimizer, LBFGS, SparseAdam))]
+_OF_TORCH = [lr_scheduler.__name__, swa_utils.__name__, *(each.__module__ for each in (Optimizer, LBFGS))]
 for _name in (*_OF_TORCH, *_PACKAGES):
     sys.modules[f"{__name__}.{_name.rpartition('.')[2]}"] = sys.modules[_name]

@@ -17,6 +17,7 @@ __all__ = [
     "Centralized",
     "CorrectedDecay",
     "Hyperball",
+    "Lazy",
     "Lookahead",
     "Monitor",
     "ScheduleFree",
@@ -31,6 +32,7 @@ CautiousDecay: Wrapper
 Centralized: Wrapper
 CorrectedDecay: Wrapper
 Hyperball: Wrapper
+Lazy: Wrapper
 Lookahead: Wrapper
 Monitor: Wrapper
 ScheduleFree: Wrapper

@@ -23,6 +23,7 @@ class Unit:
     before: Unit | None = None  # The last part stands for the variant, and has the other.
     advances: bool = True  # Whether it is the last part of the update, which counts the step.
     frame: str | None = None  # Whose rows it works on, if not the parameter's: see the runtime's `Part`.
+    in_rows: bool = False  # Whether a kernel may be given only the rows of a sparse gradient.
     viewed: Unit | None = None  # The same update, with the work on the rows and columns of views in its parts.
 
     @property

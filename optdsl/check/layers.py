@@ -24,6 +24,7 @@ class Layer:
     update: tree.Update | None = None
     methods: dict[str, tree.Method] = field(default_factory=dict)
     accepts_sparse: bool = False
+    is_lazy: bool = False
 
     @property
     def blocks(self) -> list[tree.Update | tree.Method]:

@@ -82,6 +82,11 @@ class Outline:
     def modes(self) -> set[str]:
         return {name for name, option in self.options.items() if option.is_mode}
 
+    @property
+    def lazy_layer(self) -> Layer | None:
+        """The outermost layer that is lazy, which makes all those inside it so too."""
+        return next((each for each in reversed(self.layers) if each.is_lazy), None)
+
 
 def outline_of(optimizer: tree.Optimizer, module: Module, log: Log) -> Outline:
     with log.catching():
@@ -170,6 +175,10 @@ def _declare(outline: Outline, layer: Layer, statement: tree.Statement) -> None:
             check_declarable(name)
         case tree.Accept(what=what):
             layer.accepts_sparse |= what.text == "sparse"
+            layer.is_lazy |= what.text == "lazy"
+            if layer.accepts_sparse and layer.is_lazy:
+                advice = "keep one: 'sparse' gives the dense gradient's result, and 'lazy' skips the absent rows"
+                raise error(statement.span, "a rule can't accept both 'sparse' and 'lazy'", advice)
         case tree.Update():
             if layer.update:
                 raise error(statement.span, "an optimizer has one update", "join this to the one above")
@@ -334,10 +343,11 @@ def _add_rule(outline: Outline, statement: _Guarded, around: _Around, before_vie
             outline.rules.append(replace(_under(around, rule_of(statement)), before_views=before_views))
         case tree.Accept(what=tree.Name(text="partitions")):
             outline.partitions = elsewhere
-        case tree.Accept(what=what) if what.text != "sparse":
-            raise error(what.span, f"a spec can't accept '{what.text}'", "it can accept 'sparse' or 'partitions'")
-        case tree.Accept() if around:
-            raise error(statement.span, "'accept sparse' can't be under an 'if'", "move it out")
+        case tree.Accept(what=what) if what.text not in ("sparse", "lazy"):
+            advice = "it can accept 'sparse', 'lazy' or 'partitions'"
+            raise error(what.span, f"a spec can't accept '{what.text}'", advice)
+        case tree.Accept(what=what) if around:
+            raise error(statement.span, f"'accept {what.text}' can't be under an 'if'", "move it out")
         case tree.Default(name=name):
             target = _option_named(outline, name, outline.lineage[-1].names)
             if target.is_tuple or target.fields[0].kind in ("choice", "table"):

@@ -89,7 +89,8 @@ def _program(context: Context, sources: tuple[Source, ...]) -> Program:
         requirements=(),
         variants=variants,
         views=views,
-        accepts_sparse=accepts_sparse,
+        accepts_sparse=accepts_sparse or outline.lazy_layer is not None,
+        is_lazy=outline.layers[-1].is_lazy,
         shared=shared_states_of(context),
         totals=tuple(context.totals.values()),
         partitions=partitions,
@@ -153,7 +154,7 @@ def _method(
     doc = "\n\n".join(filter(None, (layer.methods[name].doc for layer in layers)))
     checks = checks_of(context, [each for layer in layers for each in layer.opening(layer.methods[name])])
     common = replace(common, calls_key=count.name if count else None)
-    return replace(common, doc=doc, variants=variants, checks=checks, method=name, advances=False)
+    return replace(common, doc=doc, variants=variants, checks=checks, method=name, advances=False, is_lazy=False)
 
 
 def _refuse_reductions(variants: tuple[Variant, ...], log: Log) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 
 from optdsl.check import context as places
-from optdsl.check import descent, effects, neurons
+from optdsl.check import descent, effects, lazy, neurons
 from optdsl.check.additions import TWO_COPIES
 from optdsl.check.builder import Side
 from optdsl.check.builtins import filled
@@ -62,6 +62,8 @@ def variants_of(context: Context, rules_on_rank: Sequence[Rule], method: str | N
         if _can_be_seen(context, rules_on_rank, rank):
             if for_any_rank is None:
                 elaborator, code = _elaborated(context, rank, method)
+            if names := elaborator.in_lazy_rule:
+                lazy.refuse_work_across_rows(context, _variant(code, [rank], context.top_rank), rank, names)
             for_any_rank = None if elaborator.depends_on_rank else code
             ranks_of.setdefault(code, []).append(rank)
             assigned |= elaborator.last_assigned
@@ -146,6 +148,7 @@ class _RankElaborator(descent.DescentElaborator):
         self._scopes: dict[Layer, Scope] = {}
         self._layer = self._layers[0]
         self._follows_mode = False
+        self.in_lazy_rule: set[Var | str] = set()  # The variables and the declared names of the lazy layers.
         # For each state whose first value is made from `param`: that expression, and the side that declares it.
         self._from_param: dict[str, tuple[tree.Expression, Side]] = {}
         # While a wrapper takes the step: the lines that wait for its weights, and the results that it has passed over.
@@ -164,10 +167,15 @@ class _RankElaborator(descent.DescentElaborator):
             with self._inside(layer):
                 self._declare(layer.optimizer.body)
         self.states = {name: self.states[name] for name in self._state_order if name in self.states}
+        loaded = {name: value for scope in self._scopes.values() for name, value in scope.items()}
         for layer in self._layers[-1:] if self._method is None else in_order(self._layers, self._method):
             self._run_block(layer)
         for layer, scope in self._scopes.items():
             self.frame.scope |= {name: scope[name] for name in layer.names.difference(GIVEN) & scope.keys()}
+        if self._is_wrapped_and_lazy(self.context.outline.lazy_layer):
+            for state in (each for each in self.states.values() if each.name in self.in_lazy_rule):
+                name, scope = state.name, self.frame.scope
+                scope[name] = lazy.in_named_rows(self.builder, name, scope[name], loaded[name], state)
         slots = [("param", Level.ELEMENT, ()), *((s.name, s.level, s.guard) for s in self.states.values())]
         stores, shared = [], []
         for slot in slots:
@@ -268,6 +276,9 @@ class _RankElaborator(descent.DescentElaborator):
                 now, later = descent.split_at_last_change(layer, block.body) if is_taken else (block.body, ())
                 started = {state.name: self._start_from_passed(state) for state in self._states_to_start(layer)}
                 self.block(now)
+                if self._is_wrapped_and_lazy(layer):
+                    for name in ("param", *(descent.NO_STEP if is_taken else ())):
+                        scope[name] = lazy.in_named_rows(self.builder, name, scope[name], stored[name])
                 self._note_passage(layer, stored, scope["param"])
                 if is_taken:
                     self._waiting.append((layer, later))
@@ -275,6 +286,10 @@ class _RankElaborator(descent.DescentElaborator):
                     self._finish_waiting()
                 if self._method:  # It creates no state that it only reads.
                     scope |= {name: stored[name] for name, value in started.items() if scope[name] is value}
+
+    def _is_wrapped_and_lazy(self, layer: Layer | None) -> bool:
+        """Whether this is the lazy rule, inside wrappers that see every row. It must then skip the absent ones itself."""
+        return self._method is None and layer in self._layers[:-1] and layer is self.context.outline.lazy_layer
 
     def _note_passage(self, layer: Layer, given: Scope, result: Value | Unset) -> None:
         passed, gave = self._calls.get(layer, ({}, ()))
@@ -326,9 +341,12 @@ class _RankElaborator(descent.DescentElaborator):
         outer, scope = (self.frame, self._layer, self.declared), self._scopes[layer]
         scope |= (given := {name: self.frame.scope[name] for name in passed if name in self.frame.scope})
         self.frame, self._layer, self.declared = Frame(scope), layer, layer.names
+        earlier = len(self.builder.statements)
         try:
             yield
         finally:
+            if self._method is None and any(each.is_lazy for each in self._layers[self._layers.index(layer) :]):
+                self.in_lazy_rule |= {*layer.names, *list(self.builder.statements)[earlier:]}
             self.frame, self._layer, self.declared = outer
             self.frame.scope |= {name: scope[name] for name in given if name != "grad"}
 

@@ -40,7 +40,9 @@ def _form(checked: Variant, parts: Split, program: Program, rows_of: str | None)
         levels = neurons.levels_in(part)
         frame = "neurons" if Level.NEURON in levels else None if levels.isdisjoint(OF_MATRICES) else rows_of
         part = neurons.as_rows(part) if frame == "neurons" else part
-        return Unit(checked, part, schedule(part), parts.whole, parts.stage, before, advances, frame)
+        return Unit(
+            checked, part, schedule(part), parts.whole, parts.stage, before, advances, frame, program.accepts_sparse
+        )
 
     return unit_of(parts.last, parts.stage and unit_of(parts.stage.before, None, advances=False), program.advances)
 

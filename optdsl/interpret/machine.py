@@ -14,6 +14,8 @@ from optdsl.interpret.indexed import indexed, normal
 from optdsl.interpret.matrices import Manner, Value
 
 Shape = tuple[int, ...]
+# The slot that tells which elements a sparse gradient holds. No spec can spell it.
+NAMED = "<named>"
 
 
 def settings_of(program: ir.Program, options: Mapping[str, Any]) -> dict[str, Any]:
@@ -202,6 +204,8 @@ class Machine:
                 return self._load(expr)
             case ir.Shared():
                 return float(self._settings[expr.name])
+            case ir.Indexed("named"):
+                return self._seen.of(np.broadcast_to(self._slots.get(NAMED, 1.0), self._seen.shapes[0]).astype(float))
             case ir.Indexed():
                 stream, step = int(self._givens["stream"]), int(self._givens["step"])
                 return self._seen.of(indexed(expr, self._seen.shapes[0], stream, step))

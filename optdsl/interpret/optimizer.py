@@ -11,19 +11,24 @@ from optdsl import ir
 from optdsl.common.interface import IDLE
 from optdsl.interpret.arithmetic import REDUCTIONS, Array
 from optdsl.interpret.indexed import stream_after
-from optdsl.interpret.machine import Machine, seen_as, settings_of
+from optdsl.interpret.machine import NAMED, Machine, seen_as, settings_of
 from optdsl.interpret.matrices import Manner
+from optdsl.ir import rows
 
 
 @dataclass(eq=False)
 class Parameter:
-    """`state` is empty before the first update. `stream` seeds `randn`."""
+    """`state` is empty before the first update. `stream` seeds `randn`.
+
+    For a sparse gradient, `grad` is its dense form, and `named` is true for each element that it holds, even as a zero.
+    """
 
     value: Array
     grad: Array | None = None
     state: dict[str, Any] = field(default_factory=dict)
     machine_eps: float = 2**-52
     stream: int = 0
+    named: Array | None = None
 
 
 @dataclass(eq=False)
@@ -102,10 +107,19 @@ def _runs(
         if variant is None:
             raise ValueError(f"{block.name} does not take a parameter of rank {param.value.ndim}")
         slots = {**param.state, "param": param.value, "grad": -grad if _setting(block, group, "maximize") else grad}
+        slots |= {} if (named := _named(param, variant)) is None else {NAMED: named}
         givens = _givens(param) | {"stream": stream_after(param.stream, _calls(block, group))}
         machine = Machine({**settings, **totals}, givens, slots, variant.states, seen, manner)
         machine.run(variant.body)
         yield param, variant, machine
+
+
+def _named(param: Parameter, variant: ir.Variant) -> Array | None:
+    """The elements that a lazy rule updates, if not all. One that works along rows takes each row whole."""
+    if param.named is None or not rows.takes_whole_rows(variant):
+        return param.named
+    in_rows = param.named.any(axis=tuple(range(1, param.named.ndim)), keepdims=True)
+    return np.broadcast_to(in_rows, param.named.shape)
 
 
 def _givens(param: Parameter) -> dict[str, float]:
@@ -135,6 +149,13 @@ def _store(block: ir.Program, param: Parameter, variant: ir.Variant, machine: Ma
     stored = {
         each.slot: machine.stored(each.slot, machine.value(each.var) if param.value.size else None) for each in stores
     }
+    if block.is_lazy and param.value.size and (named := _named(param, variant)) is not None:
+        for slot, level in ((each.slot, each.var.level) for each in stores):
+            if level is ir.Level.ELEMENT:
+                stored[slot] = np.where(named, stored[slot], machine.stored(slot, None))
+            elif not level.is_scalar and named.ndim >= 2:
+                absent = ~named.reshape(len(named), -1).any(axis=1)
+                stored[slot][absent] = machine.stored(slot, None)[absent]
     param.value = stored.pop("param", param.value)
     if stored or block.advances:
         param.state = {**param.state, **stored, "step": int(param.state.get("step", 0)) + block.advances}

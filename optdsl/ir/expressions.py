@@ -136,9 +136,10 @@ class Indexed:
     """A function of each element's row-major index in the whole tensor.
 
     "uniform" is noise in (0, 1), from stream `number`. "high" and "low" are the two parts of the index itself.
+    "named" is 0 where a sparse gradient lacks the element, and otherwise 1.
     """
 
-    kind: Literal["uniform", "high", "low"]
+    kind: Literal["uniform", "high", "low", "named"]
     number: int = 0
     level = Level.ELEMENT
     type = Type.REAL

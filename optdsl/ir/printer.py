@@ -101,7 +101,7 @@ def format_assign(statement: Assign) -> str:
 def format_program(program: Program) -> str:
     lines = [f"optimizer {program.name}", *_indented(map(_option, program.options))]
     if program.accepts_sparse:
-        lines.append("  accept sparse")
+        lines.append("  accept lazy" if program.is_lazy else "  accept sparse")
     if program.prefers_exact_weights:
         lines.append("  prefer exact_weights")
     lines += _indented(_views(program.views))

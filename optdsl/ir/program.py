@@ -286,6 +286,7 @@ class Program:
     reports: tuple[Report, ...] = ()
     views: tuple[View[Formula], ...] = ()
     accepts_sparse: bool = False
+    is_lazy: bool = False  # Whether all of the update, wrappers included, leaves the rows alone that a gradient lacks.
     prefers_exact_weights: bool = False
     aliases: tuple[Alias, ...] = ()
     defaults: tuple[Default, ...] = ()

@@ -21,7 +21,7 @@ def lower(program: Program) -> Program:
     """Runs every pass on a member of a family. The result is what the schedule and the back ends read."""
     gradient = partial(prepare_gradient, can_maximize="maximize" not in program.own_keys)
     first_values = partial(take_first_values, advances=program.advances)
-    sizes = partial(take_sizes_from_host, has_views=bool(program.views))
+    sizes = partial(take_sizes_from_host, has_views=bool(program.views), in_rows=program.accepts_sparse)
     passes: list[Callable[[Variant], Variant]] = [gradient, first_values, load_indexed, simplify]
     passes += [skip_unit_factors, sizes, hoist, prune, mark_symmetric_products]
     for run in passes:

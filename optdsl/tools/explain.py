@@ -3,19 +3,21 @@
 import argparse
 from collections.abc import Iterator, Sequence
 
+from optdsl import interpret
 from optdsl.common.interface import IDLE
 from optdsl.compiler import units_of
 from optdsl.diagnostics import listing
-from optdsl.ir import Level, Scope, State, Var, Variant
+from optdsl.ir import Level, Program, Scope, State, Var, Variant
 from optdsl.ir.printer import format_expr
 from optdsl.ir.sharing import scope_of
 from optdsl.passes.family import family_of
+from optdsl.passes.sparsity import only_named_rows_change
 from optdsl.schedule.printer import format_schedule
 from optdsl.tools import inputs
 from optdsl.tools.console import counted, paint, table
 from optdsl.tools.costs import SIZES, Costs
 from optdsl.tools.reading import read_optimizer
-from optdsl.tools.trials import spelled
+from optdsl.tools.trials import Options, spelled
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,6 +42,8 @@ def run(arguments: argparse.Namespace) -> int:
             costs = [Costs(member.program, unit.viewed or unit, options, *storage) for member, unit in members]
             print(f"\n{paint(_ranks(units[-1].variant), 'bold')}")
             sections = [_stages(costs), *([] if method else [_state(costs[-1])]), _levels(units[-1].checked)]
+            if block.program.accepts_sparse and not method:
+                sections.insert(-1, _sparse(block.program, units[-1].checked, options))
             for heading, *lines in sections:
                 print("", f"  {heading}", *(f"    {line}" for line in lines), sep="\n")
             if arguments.schedule:
@@ -81,6 +85,19 @@ def _state(costs: Costs) -> Iterator[str]:
     rows += [("param:remainder", "2 bytes per element")] * bool(costs.remainder_size)
     shared = [(state.name, f"8 bytes per {state.scope}") for state in costs.program.shared]
     yield from table([*rows, ("step", "8 bytes per tensor"), *shared], "<<")
+
+
+def _sparse(program: Program, variant: Variant, options: Options) -> Iterator[str]:
+    spares = only_named_rows_change(program, variant)
+    # From rank 3 on, a rank makes no difference to what stays within a row.
+    ranks = [rank for rank in range(max(*variant.ranks, 3) + 1) if variant.serves(rank)]
+    dense = [rank for rank in ranks if not interpret.evaluate(program, spares, options, rank=rank, shape=(2,) * rank)]
+    if dense == ranks:
+        yield "A sparse gradient is made dense"
+    else:
+        yield "A sparse gradient: only the rows that it holds are read and written"
+        if dense:
+            yield f"At rank {listing(list(map(str, dense)), 'or')} it is made dense."
 
 
 def _unit_of(state: State) -> str:

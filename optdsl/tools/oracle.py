@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from optdsl import interpret
 from optdsl.interpret import Array, Shape
 from optdsl.ir import PRECISIONS, Matrix, Program, walk, with_loops
+from optdsl.runtime.model import memory
 from optdsl.runtime.model.rounding import stream_of
 from optdsl.runtime.optimizer import GeneratedOptimizer
 from optdsl.tools.choices import Choices
@@ -48,6 +49,19 @@ def set_grads_of_a_loss(params: Iterable[Tensor], step: int) -> None:
         param.grad = param.detach() - target.to(param)
 
 
+def set_sparse_grads(params: Iterable[Tensor], step: int) -> None:
+    """Gradients as an embedding gives them: some rows, out of order and with repeats. The first row is all zeros."""
+    for index, param in enumerate(params):
+        seed = 1000 * (step + 1) + index
+        count = len(param) // 2 + 1 if param.ndim and len(param) else 0
+        named = torch.randint(max(count and len(param), 1), (count,), generator=torch.Generator().manual_seed(seed))
+        named = torch.cat([named, named[1:3]])
+        values = random((len(named), *param.shape[1:]), seed, param.dtype)
+        values[named == named[:1]] = 0
+        grad = torch.sparse_coo_tensor(named[None], values, param.shape, check_invariants=True) if param.ndim else None
+        param.grad = (random((), seed, param.dtype).to_sparse() if grad is None else grad).to(param.device)
+
+
 def params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:
     return [param for group in optimizer.param_groups for param in group["params"]]
 
@@ -56,8 +70,17 @@ def as_array(value: Any) -> Any:
     if not isinstance(value, Tensor):
         return value
     value = value.detach().cpu().resolve_conj().resolve_neg()
-    value = value if value.layout == torch.strided else value.to_dense()
+    value = value if value.layout == torch.strided else memory.coalesced(value).to_dense()
     return (torch.view_as_real(value) if value.is_complex() else value).double().numpy().copy()
+
+
+def _named_by(grad: Tensor | None) -> Array | None:
+    """Which elements a sparse gradient holds, in the shape that `as_array` gives it."""
+    if grad is None or grad.layout == torch.strided:
+        return None
+    marked = grad.detach().to_sparse().clone()
+    marked._values().fill_(1 + 1j if grad.is_complex() else 1)
+    return np.asarray(as_array(marked) != 0)
 
 
 def scale_of(expected: Array) -> float:
@@ -159,6 +182,7 @@ class Oracle:
             stream=stream_of(
                 0 if "rounding_seed" in self.program.own_keys else options.get("rounding_seed", 0), position
             ),
+            named=_named_by(param.grad),
         )
 
     def _allow_for_move(self, param: Tensor, result: interpret.Parameter) -> None:

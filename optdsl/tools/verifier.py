@@ -9,14 +9,14 @@ import torch
 
 from optdsl.diagnostics import listing
 from optdsl.interpret import Shape
-from optdsl.ir import Program
+from optdsl.ir import Program, rows
 from optdsl.loading import class_of
 from optdsl.tools import console
 from optdsl.tools.comparison import first_difference
 from optdsl.tools.console import CommandError, counted, paint
 from optdsl.tools.hazards import hazards
 from optdsl.tools.inputs import choosing
-from optdsl.tools.oracle import TOLERANCE, Oracle, make_params, set_grads, set_grads_of_a_loss
+from optdsl.tools.oracle import TOLERANCE, Oracle, make_params, set_grads, set_grads_of_a_loss, set_sparse_grads
 from optdsl.tools.peer import Peer
 from optdsl.tools.trials import Options, objection, spelled, trials
 
@@ -31,6 +31,9 @@ class Verifier:
         for options, shapes in self._runnable(trials(self._program, fixed)):
             for backend in backends:
                 self._judge(backend, partial(self._backend_difference, backend, options, shapes))
+                # The foreach back end hands sparse gradients to the single-tensor one.
+                if rows.has_lazy_rule(self._program) and backend != "foreach":
+                    self._judge(f"{backend}, sparse", partial(self._sparse_difference, backend, options, shapes))
 
     def try_peer(self, peer: Peer, fixed: Options, tolerance: float | None) -> None:
         if unmatched := [each.name for each in self._program.arguments if each.name not in peer.defaults]:
@@ -89,10 +92,19 @@ class Verifier:
                 return f"in {str(dtype).removeprefix('torch.')}, {fault}"
         return None
 
+    def _sparse_difference(self, backend: str, options: Options, shapes: Sequence[Shape]) -> str | None:
+        params = make_params(shapes, torch.float64, self._device)
+        optimizer = class_of(self._program)(params, **options, **choosing(self._program, backend))
+        oracle = Oracle(self._program, optimizer)
+        return first_difference(oracle, set_sparse_grads, self._steps, TOLERANCE[torch.float64])
+
     def _peer_difference(
         self, peer: Peer, options: Options, shapes: Sequence[Shape], tolerance: float | None
     ) -> str | None:
-        for grads, where in ((set_grads, ""), (set_grads_of_a_loss, "on a real loss, ")):
+        kinds = [(set_grads, ""), (set_grads_of_a_loss, "on a real loss, ")]
+        if self._program.is_lazy:  # Its peer may well refuse dense gradients, as torch's SparseAdam does.
+            kinds, shapes = [(set_sparse_grads, "")], list(filter(None, shapes))
+        for grads, where in kinds:
             oracle = Oracle(self._program, peer.build(make_params(shapes, device=self._device), options), options)
             if fault := first_difference(oracle, grads, self._steps, tolerance or TOLERANCE[torch.float64], True):
                 return where + fault

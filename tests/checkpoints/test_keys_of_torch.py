@@ -11,7 +11,7 @@ SWITCHES = {"momentum": 0.5, "amsgrad": True, "centered": True}
 
 def test_every_dense_class_is_listed():
     classes = {name for name in torch.optim.__all__ if isinstance(getattr(torch.optim, name), type)}
-    assert classes - {"Optimizer", "LBFGS", "SparseAdam"} == peers.STATES.keys()
+    assert classes - {"Optimizer", "LBFGS"} == peers.STATES.keys()
 
 
 @pytest.mark.parametrize("name", peers.STATES)

@@ -10,7 +10,7 @@ from optdsl.runtime.formats.blocks.tensor import Quantized
 from optdsl.runtime.model.rounding import Draws, stream_of
 from optdsl.runtime.model.settings import Settings
 from optdsl.tools import oracle
-from optdsl.tools.oracle import TOLERANCE, as_array, error_allowed, params_of, scale_of, set_grads
+from optdsl.tools.oracle import TOLERANCE, as_array, error_allowed, params_of, scale_of, set_grads, set_sparse_grads
 from tests.support import storage
 from tests.support.device import DEVICE
 
@@ -26,6 +26,7 @@ __all__ = [
     "random",
     "resume",
     "set_grads",
+    "set_sparse_grads",
     "snapshot",
     "train",
 ]

@@ -37,6 +37,7 @@ from optdsl.ir import (
     needed,
     op,
     reads_grad,
+    rows,
     shared_in,
     walk,
     with_loops,
@@ -46,9 +47,8 @@ from optdsl.passes.divisors import zero_divisors
 from optdsl.passes.family import Family
 from optdsl.passes.first_values import tracker_name
 from optdsl.passes.idleness import changes_nothing
-from optdsl.passes.logic import FALSE
 from optdsl.passes.none_uses import none_misuses
-from optdsl.passes.sparsity import only_named_rows_change
+from optdsl.passes.sparsity import first_values, only_named_rows_change
 from optdsl.passes.split import MatrixStage
 from optdsl.schedule import is_flag
 from optdsl.schedule.exchange import phases_by_round, reduced_axes
@@ -236,14 +236,14 @@ class _Description:
             for names, test in zero_divisors(unit.checked).items()
         ]
         reads_step = any(Given("step") in walk(each.value) for each in with_loops(unit.checked.body))
-        program, spares = self._program, None
-        if program.accepts_sparse:
-            spares = only_named_rows_change(unit.checked) if program.advances else Formula((), FALSE)
+        program = self._program
+        spares = only_named_rows_change(program, unit.checked) if program.accepts_sparse else None
         beyond = dict.fromkeys(_flags(unit, guard) for guard in unit.looks_beyond)
         idle = [
             changes_nothing(unit.checked, each) for each in (False, True) if program.method and not self._family.totals
         ]
-        reads_ndim = any(Given("ndim") in walk(statement.value) for statement in unit.checked.body)
+        roots = [*(statement.value for statement in unit.checked.body), *([spares.result] if spares else [])]
+        reads_ndim = any(Given("ndim") in walk(each) for each in roots)
         return _call(
             "model.Variant",
             name=literal(unit.name),
@@ -257,7 +257,7 @@ class _Description:
             none_misuses=_dict(misuses),
             divisors=_listed(divisors),
             reads_step=_unless(False, reads_step),
-            only_named_rows_change=self._function(f"{unit.name}_spares_rows", spares) if spares else None,
+            sparse=spares and self._sparse(unit, spares),
             looks_beyond=None if () in beyond else literal(tuple(beyond)),
             changes_nothing=_listed(self._function(f"{unit.name}_changes_nothing", each) for each in idle),
             reads_ndim=_unless(False, reads_ndim),
@@ -266,6 +266,16 @@ class _Description:
             copies=_unless((), _copies(unit)) if program.method else None,
             viewed=unit.viewed and self._variant(unit.viewed),
             notices=_dict((each.text, self._function("warns", each.applies)) for each in unit.checked.notices),
+        )
+
+    def _sparse(self, unit: Unit, spares: Formula) -> str:
+        firsts = first_values(unit.checked) if self._program.advances else {}
+        return _call(
+            "model.Sparse",
+            spares_rows=self._function(f"{unit.name}_spares_rows", spares),
+            is_lazy=_unless(False, self._program.is_lazy),
+            takes_whole_rows=_unless(False, rows.takes_whole_rows(unit.checked)),
+            firsts=_dict((name, self._function(f"first_{name}", x) if x else "None") for name, x in firsts.items()),
         )
 
     def _views(self, views: Sequence[View[Formula]]) -> str:

@@ -253,6 +253,8 @@ class _Printer:
         if level is Level.ELEMENT:
             self._maps.add(name := "grad" if home == "grad" else "param")
             place = f"at_{name}"
+        elif isinstance(home, str) and self._unit.in_rows:
+            place = f'tiles.in_named_rows(entry, {place}, "{level}", config)'
         return place
 
     def _at(self, level: Level) -> str:

@@ -11,7 +11,7 @@ import numpy.typing as npt
 import torch
 from torch import Tensor
 
-from optdsl.runtime.formats import Slots
+from optdsl.runtime.formats import Slot, Slots
 from optdsl.runtime.interrupts import Command
 from optdsl.runtime.model.rule import Flags, GroupValues, Part, Rule, Variant
 from optdsl.runtime.model.view import View, Walk
@@ -35,6 +35,7 @@ class Work:
     differentiable: bool
     pauses: bool  # Whether the back end stops after each round, for ranks to complete its totals.
     views: Sequence[View]
+    in_rows: bool = False  # Whether the gradients are sparse, and only the rows that they name are to be touched.
 
     @cached_property
     def stochastic(self) -> bool:
@@ -58,7 +59,7 @@ class Work:
     def may_take_whole_matrices(self, lane: int) -> bool:
         """Whether a kernel may take a view's matrices whole, in phases, and still pause whenever other ranks do."""
         view = self.views[lane]
-        if self.walks[lane].transposed or (view.splits and set(view.split_roles) != {"batch"}):
+        if self.in_rows or self.walks[lane].transposed or (view.splits and set(view.split_roles) != {"batch"}):
             return False
         return not view.splits or any(each.phases for each in self.part.rounds)
 
@@ -86,6 +87,11 @@ class Batch(NamedTuple):
     scalars: Scalars
     skip: Tensor | None  # A flag on the device: if it is nonzero, nothing may change.
     terms: dict[str, Tensor]  # For each of a measure's totals, the vector of the parameters' terms.
+
+    def stored(self, slot: Slot, place: int) -> tuple[Tensor, Tensor | None]:
+        """One parameter's tensor of a slot, and its extra, as the slot's format takes them."""
+        extra = slot.extra.as_argument(self.tensors[slot.extra.name][place]) if slot.extra else None
+        return slot.as_argument(self.tensors[slot.name][place]), extra
 
 
 class Partials(NamedTuple):

@@ -14,6 +14,9 @@ from optdsl.runtime.model.view import Axes, as_matrices
 BATCH, ROWS, COLUMNS, WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = range(7)
 # Next come where each of the walk's `Axes` starts in the list of axes, or 0, and a word for the back end's own use.
 PARAM_AXES, GRAD_AXES, INDEX_AXES, SPARE = range(7, 11)
+# A sparse gradient's walk has no axes. In their place, each step writes the address of its indices, their number, and
+# the number of rows that the sizes of the walk stand for.
+INDICES, LISTED, WALKED = range(PARAM_AXES, SPARE)
 # From here to the last slot, each step writes `Batch.words`.
 GROUP, STREAM, STEP = range(11, 14)
 # Generated code numbers the rest from 0: the addresses of the other slots and of any buffers, then `param.shape[i]`.
@@ -41,6 +44,8 @@ def entries_of(work: Work, lanes: Sequence[int], fields: int) -> tuple[Ints, Int
 def write_words(entries: Ints, rows: Ints | slice, words: Ints, work: Work) -> None:
     """Copies a batch's words into these rows of the table."""
     usual = FIRST_ADDRESS + len(work.slots.all)
+    if work.in_rows:
+        words, entries[rows, INDICES:SPARE] = words[:, : INDICES - SPARE], words[:, INDICES - SPARE :]
     entries[rows, GROUP : GROUP + usual] = words[:, :usual]
     if extras := words.shape[1] - usual:
         entries[rows, -extras:] = words[:, usual:]

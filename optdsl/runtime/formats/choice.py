@@ -11,6 +11,7 @@ from optdsl.runtime.formats.blocks.format import Blocks
 from optdsl.runtime.formats.floats import Floats
 from optdsl.runtime.formats.slots import Slots
 from optdsl.runtime.formats.split import Split
+from optdsl.runtime.model import memory
 from optdsl.runtime.model.rule import State, Variant
 from optdsl.runtime.model.settings import REAL_DTYPES, Settings
 
@@ -28,7 +29,8 @@ def slots_for(variant: Variant, param: Tensor, grad: Tensor, label: str, setting
     if param.dtype.is_complex and settings.state_dtype == torch.bfloat16:
         raise TypeError(f"{label} is complex, and there is no complex bfloat16 for state_dtype to mean")
     kinds = _suiting(FOR_WEIGHTS, param, settings), _suiting(FOR_STATES, param, settings)
-    return _slots(variant, param.dtype, grad.dtype, *kinds, settings.state_dtype, settings.stochastic, settings.precise)
+    of_grad = grad.dtype if grad.layout == torch.strided else memory.dtype_of_sums(grad)
+    return _slots(variant, param.dtype, of_grad, *kinds, settings.state_dtype, settings.stochastic, settings.precise)
 
 
 def weights_format(param: Tensor, settings: Settings) -> Format:

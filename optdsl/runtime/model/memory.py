@@ -80,7 +80,16 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 def stored_values(tensor: Tensor) -> Tensor:
     """A dense tensor itself, or the entries of a sparse one, with repeated indices summed."""
-    return tensor if tensor.layout == torch.strided else tensor.to_sparse().coalesce().values()
+    return tensor if tensor.layout == torch.strided else coalesced(tensor).values()
+
+
+def dtype_of_sums(sparse: Tensor) -> torch.dtype:
+    """The dtype in which the values of a repeated index are added up. In 16 bits, a common row would lose most."""
+    return torch.promote_types(sparse.dtype, torch.float32)
+
+
+def coalesced(sparse: Tensor) -> Tensor:
+    return sparse.to_sparse().to(dtype_of_sums(sparse)).coalesce()
 
 
 def sum_of_squares(tensor: Tensor, device: torch.device) -> Tensor:

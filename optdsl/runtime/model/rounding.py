@@ -65,6 +65,8 @@ class Draws:
 
     def indexed(self, kind: str, number: int, like: Tensor) -> Tensor:
         """The values of a slot that is a function of each element's index, in the shape and dtype of `like`."""
+        if kind == "named":
+            return torch.ones_like(like)
         if kind == "uniform":
             key = self._key(FIRST_NOISE + number)
             x: Tensor = self._indices(like) + key  # The next three lines are `mix(x, key)`.

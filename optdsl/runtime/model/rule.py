@@ -200,6 +200,17 @@ class MatrixStage:
 
 
 @dataclass(frozen=True, eq=False)
+class Sparse:
+    """How a variant takes a sparse gradient."""
+
+    spares_rows: Formula  # Whether it can run on just the rows that the gradient names. If not, that is made dense.
+    is_lazy: bool = False  # Whether the other rows must stay as they are, even if the gradient is made dense.
+    takes_whole_rows: bool = False  # Whether it updates all of a row of which the gradient names only some elements.
+    # The states that are not allocated with their first value. Each has a formula for it, or None for the parameter.
+    firsts: Mapping[str, Formula | None] = field(default_factory=dict)
+
+
+@dataclass(frozen=True, eq=False)
 class Variant:
     """The update for some ranks."""
 
@@ -215,8 +226,7 @@ class Variant:
     none_misuses: Mapping[str, Formula] = field(default_factory=dict)
     divisors: tuple[Divisor, ...] = ()
     reads_step: bool = False
-    # Present if the spec accepts sparse gradients: whether the rows that one doesn't name stay as they are.
-    only_named_rows_change: Formula | None = None
+    sparse: Sparse | None = None  # Present if the spec accepts sparse gradients.
     looks_beyond: tuple[Guard, ...] = ((),)  # The cases in which an element's update reads others, or the shape.
     # For a method: whether it would leave alone a parameter that has no state, and one that has.
     changes_nothing: tuple[Formula, ...] = ()

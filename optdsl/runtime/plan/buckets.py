@@ -12,6 +12,7 @@ from torch import Tensor
 
 from optdsl.runtime.backends.base import FIRST_ADDRESS, NUMBERS, STREAM, Batch, Ints
 from optdsl.runtime.interrupts import for_each
+from optdsl.runtime.model import sparse
 from optdsl.runtime.model.options import is_capturing
 from optdsl.runtime.model.rounding import mix
 from optdsl.runtime.plan import fingerprint
@@ -46,6 +47,9 @@ def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reade
     """Reads the picked members' tensors, or gives None if a state has gone or has another format or placement."""
     visible, placings = pick(inputs.visible), []
     tensors = {"step": visible, "param": pick(inputs.params), "grad": pick(inputs.grads)}
+    if key.is_sparse:  # They have no fingerprints, so the parameters stand in for them.
+        placings.append(list(map(sparse.outline, tensors["grad"])))
+        tensors["grad"] = tensors["param"]
     renewed = _renewed(key, pick, inputs) if key.mode_states else {}
     try:
         for name, get, is_hidden in key.stored:
@@ -161,6 +165,8 @@ class Bucket:
             (words := words.copy())[:, STREAM] ^= calls[chosen.rows]
         skip = inputs.skip if key.skips_on_device else None  # Otherwise the host reads it before the step runs.
         tensors = found.tensors | term_tensors
+        if key.is_sparse:
+            tensors["grad"] = [sparse.checked(inputs.grads[at], partial(inputs.label, at)) for at in chosen.positions]
         return Batch(chosen.lanes, chosen.positions, chosen.rows, words, tensors, self._table.scalars, skip, terms)
 
     def _words_of(self, lanes: Ints, found: Reading, term_addresses: dict[str, int]) -> Ints:

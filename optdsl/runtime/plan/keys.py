@@ -44,6 +44,7 @@ class BucketKey:
     # Whether the optimizer computes shared values on this GPU. Every rule then keeps its scalars there too.
     waits: bool
     reads_flags: bool = False  # Whether the host waits for those values all the same, to settle a flag.
+    in_rows: bool = False  # Whether only the rows that a sparse gradient names are touched. If not, it is made dense.
     missing: frozenset[str] = frozenset()  # The states that the rule only reads, and that don't exist.
     flag_values: tuple[bool | None, ...] = ()  # For each of the variant's flags, with None for one that is not read.
     apart: Hashable = None  # Anything else that the members must agree in, such as the shape for a matrix stage.
@@ -80,7 +81,7 @@ class BucketKey:
     def skips_on_device(self) -> bool:
         """Whether the back end itself obeys `skip`. Shards do so only if all ranks would, to keep their collectives."""
         is_free = self.capturable or (self.route.backend.reads_on_device and not self.pauses)
-        return is_free and (self.is_fake or not (self.stage and self.stage.reads_host))
+        return is_free and not self.is_sparse and (self.is_fake or not (self.stage and self.stage.reads_host))
 
     @property
     def build(self) -> Hashable:
@@ -186,9 +187,15 @@ class BucketKey:
             values = values._replace(**dict(zip(self.variant.flags, flags, strict=True)))
         return values, tuple(None if isinstance(flag, Tensor) else flag for flag in flags)
 
+    def spares_rows(self, options: Options) -> bool:
+        """Whether these options let the rule run on just the rows of a sparse gradient."""
+        return bool(self.variant.sparse and self.variant.sparse.spares_rows(options))
+
     def with_flags(self, given: Options, failures: Collection[Hashable]) -> BucketKey:
         """This key with the flags that follow from a group's options and shared values, and a route that suits them."""
         options = self.facts | self.with_tensors_read(given)
+        if self.in_rows and not self.spares_rows(options):
+            return replace(self, in_rows=False, route=routing.made_dense(self.variant)).with_flags(given, failures)
         if (settled := self._flagged.get(flags := self.group_values(options)[1])) is None:
             settled = self._flagged[flags] = replace(self, flag_values=flags)
         if (reads_host := settled.stage and settled.stage.reads_host) and self.settings.capturable:

@@ -89,6 +89,7 @@ class Kinds:
         if route.backend.is_kernel and not viewed.can_walk(variant, seen, view.laid_out(param, grad), slots):
             route = Route(routing.fallback_on(param.device), "the rule's views would need a copy of its memory")
         is_ordinary = param.device.type in ("cpu", "cuda") and not settings.differentiable
+        is_sparse = grad.layout != torch.strided
         key = BucketKey(
             rule,
             variant,
@@ -97,15 +98,16 @@ class Kinds:
             param.device,
             slots,
             seen=seen if variant.reads_shape else Seen(((1,) * len(seen.shape) * variant.reads_ndim,)),
-            is_sparse=grad.layout != torch.strided,
+            is_sparse=is_sparse,
             is_empty=0 in view.whole,
             arrays=arrays,
             is_fake=not (param.is_meta or memory.has_values(param)),
-            is_addressed=is_ordinary and memory.has_address(param) and memory.has_address(grad),
+            is_addressed=is_ordinary and memory.has_address(param) and (is_sparse or memory.has_address(grad)),
             pauses=pauses,
             waits=inputs.waits and param.is_cuda,
+            in_rows=is_sparse,
         )
-        return Kind(key, seen, view, view.laid_out(param, grad) if route.backend.is_kernel else view)
+        return Kind(key, seen, view, view.laid_out(param, grad) if route.backend.is_kernel and not is_sparse else view)
 
 
 def _facts(tensor: Tensor) -> Hashable:

@@ -10,16 +10,19 @@ from torch import Tensor
 
 from optdsl.runtime.backends.base import Backend
 from optdsl.runtime.backends.c.backend import CBackend
+from optdsl.runtime.backends.c.sparse import CRowsBackend
 from optdsl.runtime.backends.torch.foreach import ForeachBackend
 from optdsl.runtime.backends.torch.single import SingleBackend
 from optdsl.runtime.backends.triton.backend import TritonBackend
+from optdsl.runtime.backends.triton.sparse import TritonRowsBackend
 from optdsl.runtime.formats import Slots
-from optdsl.runtime.model import memory
+from optdsl.runtime.model import memory, sparse
 from optdsl.runtime.model.errors import BuildError
 from optdsl.runtime.model.rule import Variant
 from optdsl.runtime.model.settings import Settings
 
 _KERNELS: tuple[type[Backend], ...] = (CBackend, TritonBackend)
+_FOR_ROWS: dict[type[Backend], type[Backend]] = {CBackend: CRowsBackend, TritonBackend: TritonRowsBackend}
 
 
 class Route(NamedTuple):
@@ -39,8 +42,6 @@ def choose(
         return Route(SingleBackend, "autograd passes through the single-tensor path")
     if settings.backend == "single":
         return Route(SingleBackend, "it was asked for")
-    if grad.layout != torch.strided:
-        return Route(SingleBackend, "the gradient is sparse")
     unknown = next((type(tensor) for tensor in (param, grad) if not memory.is_plain(tensor)), None)
     if unknown is not None and settings.backend != "foreach":
         return Route(SingleBackend, f"{unknown.__name__} is a tensor subclass that has not been registered")
@@ -49,11 +50,17 @@ def choose(
     if param.is_neg():
         return Route(SingleBackend, "it is a lazily negated view")
     route = preferred(settings.backend, param.device, label)
+    if is_sparse := grad.layout != torch.strided:
+        if not route.backend.is_kernel:
+            return Route(SingleBackend, "the gradient is sparse")
+        if not (sparse.lists_rows(grad) and param.is_contiguous() and not param.is_complex()):
+            return Route(SingleBackend, "the kernels take a sparse gradient only as whole, contiguous rows of reals")
+        route, grad = route._replace(backend=_FOR_ROWS[route.backend]), grad._values()
     if not route.backend.is_kernel:
         return route
     if not (memory.has_address(param) and memory.has_address(grad)):
         return Route(SingleBackend, "it or its gradient is wrapped by torch.func")
-    fallback = fallback_on(param.device)
+    fallback = SingleBackend if is_sparse else fallback_on(param.device)
     if grad.is_conj() or grad.is_neg():
         return Route(fallback, "its gradient is a lazily conjugated or negated view")
     if not slots.suit_kernels:
@@ -87,8 +94,9 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
         raise RuntimeError(f"{name}=True needs float64, which {label} can't have on {param.device}: leave it out")
     if settings.differentiable and param.is_leaf and param.requires_grad:
         raise RuntimeError(f"{label} is a leaf, which autograd lets no differentiable step change: pass a clone")
-    if grad.layout != torch.strided and variant.only_named_rows_change is None:
-        raise RuntimeError(f"{label} has a sparse gradient, which this optimizer does not accept")
+    if grad.layout != torch.strided and variant.sparse is None:
+        advice = "optdsl.wrappers.Lazy[...] has a rule update only the gradient's rows"
+        raise RuntimeError(f"{label} has a sparse gradient, which this optimizer does not accept: {advice}")
     if grad.layout != torch.strided and settings.capturable and param.device.type != "cpu":
         raise RuntimeError(f"{label} has a sparse gradient, whose size a captured step can't follow")
 
@@ -123,7 +131,14 @@ def fastest(device: torch.device) -> Route:
 
 
 def instead_of(backend: type[Backend]) -> Route:
-    return Route(ForeachBackend, f"the {backend.name.title()} kernels can't be built")
+    other = SingleBackend if backend in _FOR_ROWS.values() else ForeachBackend
+    return Route(other, f"the {backend.name.title()} kernels can't be built")
+
+
+def made_dense(variant: Variant) -> Route:
+    """The route of a sparse gradient whose rule can't run on its rows alone."""
+    advice = "" if variant.sparse and variant.sparse.is_lazy else " (Lazy[...] would skip the absent ones)"
+    return Route(SingleBackend, f"its sparse gradient is made dense: the rule works on every row{advice}")
 
 
 @cache

@@ -68,6 +68,8 @@ class ScalarTable:
             values, flags = key.group_values(options)
             if flags != key.flag_values:
                 return False
+        if key.is_sparse and key.spares_rows(options) != key.in_rows:
+            return False
         scalars.options[row], scalars.values[row] = options, values
         if (backend := key.route.backend).is_kernel:
             numbers: Sequence[Any] = values[flag_count:]

@@ -54,7 +54,7 @@ class Job:
         self.bucket, self._stack, key = bucket, stack, bucket.key
         views = [member.view.for_part(part, key.seen) for member in (stack or bucket).members]
         forms = key.capturable, key.settings.differentiable, key.pauses
-        self._work = Work(key.rule, key.variant, part, key.device, key.slots, key.flags, *forms, views)
+        self._work = Work(key.rule, key.variant, part, key.device, key.slots, key.flags, *forms, views, key.in_rows)
         self.backend = key.backend(self._work)
 
     @property

@@ -9,7 +9,7 @@ import torch
 from optdsl.runtime.model.options import Group
 
 SCHEDULER_KEYS = ("initial_lr", "max_lr", "min_lr", "base_momentum", "max_momentum", "swa_lr")
-# The states of each class that takes dense gradients and needs no closure.
+# The states of each class that needs no closure.
 STATES = {
     "Adafactor": ("step", "row_var", "col_var"),
     "Adadelta": ("step", "square_avg", "acc_delta"),
@@ -24,6 +24,7 @@ STATES = {
     "RMSprop": ("step", "square_avg", "momentum_buffer", "grad_avg"),
     "Rprop": ("step", "prev", "step_size"),
     "SGD": ("momentum_buffer",),
+    "SparseAdam": ("step", "exp_avg", "exp_avg_sq"),
 }
 STATE_KEYS = frozenset().union(*STATES.values())
 

@@ -83,7 +83,7 @@ class Library:
     def __init__(self, work: Work, specialization: Specialization, lanes: list[int]) -> None:
         self._work, self._is_batched = work, specialization.batched
         any_size = specialization._replace(rows=0, columns=0)
-        recipes = (libraries.Recipe.of(work.rule.c_source, _defines(work, each)) for each in (specialization, any_size))
+        recipes = (libraries.Recipe.of(work.rule.c_source, macros_of(work, x)) for x in (specialization, any_size))
         self._wait = libraries.start(*recipes)
         lanes = sorted(lanes, key=lambda lane: -math.prod(work.walks[lane].sizes))
         self._lanes = np.array(lanes)
@@ -162,7 +162,7 @@ class Library:
         return {level: np.array([math.prod(level_shape(shape, level)) for shape in shapes]) for level in levels}
 
 
-def _defines(work: Work, specialization: Specialization) -> dict[str, object]:
+def macros_of(work: Work, specialization: Specialization) -> dict[str, object]:
     """The macros that specialise a rule's C source."""
     slots, formats = work.slots, [slot.format for slot in work.slots.all[1:]]
     return {

@@ -268,3 +268,7 @@ EXPORT void optdsl_run(const Call *call)
     if (call->shared < call->count)
         run_team(&team, run_whole_tensors, call->count - call->shared > 1);
 }
+
+#if SPARSE
+#include "sparse.h"
+#endif

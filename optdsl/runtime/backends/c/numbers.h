@@ -163,3 +163,4 @@ static const uint32_t multipliers[SLOTS] = {MULTIPLIERS};
 INLINE real from_uniform(uint32_t word) { return ((real)(int32_t)(word >> 9) + (real)0.5) * (real)0x1p-23; }
 INLINE real from_high(uint32_t index) { return (real)(int32_t)(index >> 12); }
 INLINE real from_low(uint32_t index) { return (real)(int32_t)(index & 0xfff); }
+INLINE real from_named(uint32_t index) { return (void)index, 1; } /* A kernel sees no row that the gradient lacks. */

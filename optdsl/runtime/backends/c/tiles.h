@@ -15,6 +15,7 @@
  *   TRANSPOSED      Matrices lie column by column, and the loops are those with rows and columns exchanged.
  *   CODED           Some slot is stored as two tensors. See formats.h.
  *   STRIDED         Something lies in another order than that of the loops. See strides.h.
+ *   SPARSE          The gradients are sparse, and each of their rows is taken as a tensor. See sparse.h.
  *
  * The generated file defines SLOTS, SHAPE_AXES and BUFFERS first, and PAIRED if it has a use for it. */
 
@@ -22,6 +23,9 @@
 
 #ifndef PAIRED
 #define PAIRED 0
+#endif
+#ifndef SPARSE
+#define SPARSE 0
 #endif
 
 enum {
@@ -52,7 +56,15 @@ typedef struct {
 /* One tensor's row in the table of addresses that optdsl/runtime/backends/table.py fills. */
 typedef struct {
     Shape local, whole;
-    int64_t first_index, axes[3], spare, group, stream;
+    int64_t first_index;
+    union {
+        int64_t axes[3];
+        struct { /* With SPARSE. */
+            const int64_t *indices;
+            int64_t listed;
+        };
+    };
+    int64_t spare, group, stream;
     double *step;
     int64_t fields[SLOTS + SHAPE_AXES + CODED * SLOTS];
 } Entry;
@@ -212,7 +224,7 @@ INLINE int end_of_stretch(Tile tile, int from) { return (int)smaller(from + STRE
 
 INLINE void prefetch(const Frame *frame, int slot, size_t size, int64_t position)
 {
-    if (STRIDED || CODED || !frame->entry->fields[slot])
+    if (STRIDED || CODED || SPARSE || !frame->entry->fields[slot])
         return;
     const char *ahead = SLOT_AT(char, slot, position * size + AHEAD);
 #pragma GCC unroll 16

@@ -52,13 +52,13 @@ class TorchBackend(Backend):
     def _load(self, batch: Batch, slot: Slot, chunk: list[int], step: Any) -> list[Any] | None:
         if slot.state.source:
             steps = step if isinstance(step, Tensor) else [step] * len(chunk)
-            params = (_stored(batch, self.work.slots.param, place)[0] for place in chunk)
+            params = (batch.stored(self.work.slots.param, place)[0] for place in chunk)
             return [self.indexed(batch, slot, *each) for each in zip(chunk, steps, params, strict=True)]
         if slot.name not in batch.tensors:
             return None
         if self.is_direct:
             return list(map(batch.tensors[slot.name].__getitem__, chunk))
-        return [slot.format.load(*_stored(batch, slot, place), self.work.slots.work) for place in chunk]
+        return [slot.format.load(*batch.stored(slot, place), self.work.slots.work) for place in chunk]
 
     def counted(self, batch: Batch) -> list[Tensor]:
         """Each parameter's step count with this step included. The stored count advances if the part says so."""
@@ -133,10 +133,10 @@ class TorchBackend(Backend):
         rounds = any(slot.format.stochastic for slot, _, _ in arrays)
         for at, place in enumerate(chunk if arrays else ()):
             count = step[at] if isinstance(step, Tensor) else step
-            noise = self.noise(batch, place, count, _stored(batch, self.work.slots.grad, place)[0]) if rounds else None
+            noise = self.noise(batch, place, count, batch.stored(self.work.slots.grad, place)[0]) if rounds else None
             for slot, stored, values in arrays:
                 if values[at] is not stored[at]:
-                    self.store(batch.lanes[place], slot, *_stored(batch, slot, place), values[at], noise)
+                    self.store(batch.lanes[place], slot, *batch.stored(slot, place), values[at], noise)
 
     def store(
         self, lane: int, slot: Slot, stored: Tensor, extra: Tensor | None, value: Tensor, noise: Noise | None
@@ -189,8 +189,3 @@ class Shards:
         if not isinstance(self.kept[name], Tensor):
             self.kept[name] = [each.contiguous() for each in self.kept[name]]
         return [each.view(-1) for each in self.kept[name]]
-
-
-def _stored(batch: Batch, slot: Slot, place: int) -> tuple[Tensor, Tensor | None]:
-    extra = slot.extra.as_argument(batch.tensors[slot.extra.name][place]) if slot.extra else None
-    return slot.as_argument(batch.tensors[slot.name][place]), extra

@@ -1,7 +1,7 @@
 """The single-tensor back end. It also serves what no other can: autograd, sparse gradients and empty tensors."""
 
-import math
-from functools import cached_property
+from collections.abc import Callable, Sequence
+from functools import cached_property, partial
 from itertools import repeat
 from typing import Any
 
@@ -9,10 +9,12 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.backends.base import Batch, Run
+from optdsl.runtime.backends.rows import start_states
 from optdsl.runtime.backends.torch import ops
 from optdsl.runtime.backends.torch.common import TorchBackend
 from optdsl.runtime.backends.torch.frames import into_frame
 from optdsl.runtime.formats import Slot
+from optdsl.runtime.model import sparse
 
 
 class SingleBackend(TorchBackend):
@@ -39,6 +41,8 @@ class SingleBackend(TorchBackend):
                 with self.unless_skipped(batch, [place]):
                     self._count_only(values, step, states)
         elif batch.tensors["grad"][0].layout != torch.strided:
+            if self.work.in_rows or (self.work.variant.sparse and self.work.variant.sparse.is_lazy):
+                start_states(self.work, batch)
             for place, (_, *tensors) in enumerate(rows):
                 self._update_sparse(batch, place, tensors)
         elif self._eager and self._is_usual:
@@ -62,8 +66,13 @@ class SingleBackend(TorchBackend):
         has_extras = slots.matrices or any(slot.level == "tensor" or slot.state.source for slot in slots.states)
         return self.is_direct and self.work.part.advances and not has_extras
 
-    def update_one(self, batch: Batch, place: int, tensors: list[Any], index: Tensor | None = None) -> None:
-        """Updates one parameter, or the elements at `index`. `tensors` has one, or None, for each slot and extra."""
+    def update_one(
+        self, batch: Batch, place: int, tensors: list[Any], index: Tensor | None = None, named: Tensor | None = None
+    ) -> None:
+        """Updates one parameter, or the elements at `index`. `tensors` has one, or None, for each slot and extra.
+
+        `named` is false for the elements that a sparse gradient lacks, if there are any among these.
+        """
         slots, step = self.work.slots.all, tensors[0]
         # Not every operator on a GPU takes scalars that are tensors on the host.
         count = step.item() + 1 if self._eager else step.detach().to(self.work.device) + 1
@@ -71,15 +80,17 @@ class SingleBackend(TorchBackend):
             (slot, tensor if tensor is None or slot.level == "tensor" else slot.as_argument(tensor))
             for slot, tensor in zip((*slots, *self.work.slots.extras), tensors, strict=True)
         ]
+        named = named[..., None] if named is not None and slots[1].format.is_complex else named
         extras = {slot.name: stored.pop()[1] for slot in reversed(slots) if slot.extra}
         arguments = [self._argument(slot, each, extras.get(slot.name), like=stored[1][1]) for slot, each in stored[1:]]
         for at, slot in enumerate(slots[1:] if self.work.variant.reads_index else ()):
             if (values := self.indexed(batch, slot, place, count, stored[1][1], index)) is not None:
-                arguments[at] = values
+                arguments[at] = values * named if named is not None and slot.state.source == ("named", 0) else values
         for at, (slot, tensor) in enumerate(stored[1:] if self.work.part.frame else ()):
             if arguments[at] is not None and (slot.level == "element" or tensor is None):
                 arguments[at] = into_frame(self.work, batch.lanes[place], arguments[at])
-        results = self._update(batch.scalars.values[batch.rows[place]], count, *arguments)
+        update = partial(self._update, batch.scalars.values[batch.rows[place]], count)
+        results = update(*arguments) if named is None else self._only_where(named, update, arguments)
         noise = self.noise(batch, place, count, stored[2][1], index) if self.work.stochastic else None
         for (slot, tensor), value in zip((stored[1], *stored[3:], stored[0]), (*results, count), strict=True):
             if tensor is None or value is tensor or slot.name not in self.written:
@@ -99,34 +110,39 @@ class SingleBackend(TorchBackend):
         # Autograd keeps the old values, and one result may be another's old value, so the stores must spare them.
         return loaded.clone() if self._general and loaded is tensor and slot.name != "grad" else loaded
 
+    def _only_where(self, named: Tensor, update: Callable[..., Sequence[Any]], arguments: list[Any]) -> Sequence[Any]:
+        """Runs an update on every element. If the rule is lazy, those that are not `named` keep their values."""
+        slots = self.work.slots
+        if not (self.work.variant.sparse and self.work.variant.sparse.is_lazy):
+            return update(*arguments)
+        given = zip((slots.param, *slots.all[3:]), (arguments[0], *arguments[2:]), strict=True)
+        olds = [each.clone() if slot.level == "element" and each is not None else None for slot, each in given]
+        results = zip(update(*arguments), olds, strict=True)
+        return [new if old is None or new is None else torch.where(named, new, old) for new, old in results]
+
     def _update_sparse(self, batch: Batch, place: int, tensors: list[Any]) -> None:
         """Updates just the rows that a sparse gradient names if the rule spares the rest, or else makes it dense."""
-        work, variant, row = self.work, self.work.variant, batch.rows[place]
-        held = dict(zip((slot.name for slot in (*work.slots.all, *work.slots.extras)), tensors, strict=True))
-        grad = held["grad"].to_sparse().coalesce()
-        full_size = [slot for slot in work.slots.states if slot.level == "element" and held[slot.name] is not None]
-        late = [slot for slot in full_size if slot.state.starts_late]
-        spares_rows = variant.only_named_rows_change and variant.only_named_rows_change(batch.scalars.options[row])
-        # A rule that reads the parameter's size would read that of the gathered rows.
-        if not (
-            spares_rows
-            and variant.is_elementwise_under(work.flags)
-            and all(slot.state.first and not slot.format.opens for slot in late)
-            and grad.sparse_dim()
-            and not (work.slots.block > 1 and (late or grad.sparse_dim() > 1))  # Only whole slices hold whole blocks.
-        ):
-            self.update_one(batch, place, list((held | {"grad": grad.to_dense()}).values()))
+        work, slots = self.work, self.work.slots
+        held = dict(zip((slot.name for slot in (*slots.all, *slots.extras)), tensors, strict=True))
+        assert work.variant.sparse
+        is_lazy, whole_rows = work.variant.sparse.is_lazy, work.variant.sparse.takes_whole_rows
+        # Only whole rows hold whole blocks.
+        entries = sparse.entries_of(held["grad"], in_rows=whole_rows or (work.in_rows and slots.block > 1))
+        arrays = (slot.name for slot in (slots.param, *slots.states, *slots.extras) if slot.level != "tensor")
+        stored = {name: torch.atleast_1d(held[name]) for name in arrays if held[name] is not None}
+        if not work.in_rows:
+            grad, named = entries.values.new_zeros(stored["param"].shape), None
+            if is_lazy or work.variant.reads_index:
+                (named := torch.zeros_like(grad, dtype=torch.bool))[entries.indices] = True
+            grad.index_put_(entries.indices, entries.values)
+            self.update_one(batch, place, list((held | {"grad": grad}).values()), named=named)
             return
-        for slot in late:
-            if next((held[each.name] for each in variant.states if each.tracks == slot.name), held["step"] == 0):
-                slot.format.fill([held[slot.name]], float(getattr(batch.scalars.values[row], str(slot.state.first))))
-        rows = tuple(grad.indices())
-        names = "param", *(each.name for each in full_size), *(each.name for each in work.slots.extras)
-        gathered = {name: held[name][rows] for name in names if held[name] is not None}
-        index = _element_indices(grad) if work.reads_index else None
-        self.update_one(batch, place, list((held | gathered | {"grad": grad.values()}).values()), index)
+        gathered = {name: each[entries.indices] for name, each in stored.items()}
+        index = sparse.element_indices(entries, stored["param"].shape) if work.reads_index else None
+        named = None if whole_rows else entries.named
+        self.update_one(batch, place, list((held | gathered | {"grad": entries.values}).values()), index, named)
         for name, values in gathered.items():
-            held[name].index_put_(rows, values)
+            stored[name].index_put_(entries.indices, values)
 
     def _count_only(self, values: Any, step: Tensor, states: list[Any]) -> None:
         """Steps a tensor without elements: it counts, and gives the smaller states their first values."""
@@ -134,10 +150,3 @@ class SingleBackend(TorchBackend):
             if tensor is not None and state.first and state.level != "element":
                 tensor.copy_(torch.where(step == 0, ops.tensor(getattr(values, state.first), tensor), tensor))
         step.add_(1.0)
-
-
-def _element_indices(grad: Tensor) -> Tensor:
-    """The row-major index in the whole tensor of each value of a coalesced gradient."""
-    starts = sum(index * math.prod(grad.shape[axis + 1 :]) for axis, index in enumerate(grad.indices()))
-    within = torch.arange(math.prod(grad.shape[grad.sparse_dim() :]), device=grad.device)
-    return torch.as_tensor(starts, device=grad.device)[:, None] + within

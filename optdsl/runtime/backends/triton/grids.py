@@ -55,11 +55,12 @@ def _of_sweep(table: Table, kernel: Kernel, aligned: NDArray[np.bool_]) -> Itera
         shape, walk = (tilings.plain if kernel.is_plain else tilings.reducing).shape, table.work.walks[lane]
         axes = len(walk.param), len(walk.grad), len(walk.row_major)
         # A GPU divides 32-bit integers several times as fast.
-        counter = tl.int64 if any(axes) and math.prod(walk.sizes) >= 2**32 else tl.uint32
+        counter = tl.int64 if (any(axes) or table.work.in_rows) and math.prod(walk.sizes) >= 2**32 else tl.uint32
         kinds.setdefault((shape, axes, counter, walk.sizes[2] % slots.block != 0), []).append(at)
     for (shape, axes, counter, ragged), alike in kinds.items():
         owners, numbers = _numbered(np.array(alike), counts[alike])
-        wide = aligned[owners] & (axes[0] == 0) & _hold_vectors(table, kernel, shape, owners, numbers, vector)
+        is_plain = axes[0] == 0 and not table.work.in_rows
+        wide = aligned[owners] & is_plain & _hold_vectors(table, kernel, shape, owners, numbers, vector)
         more = {"axes": axes, "counter": counter, "ragged": ragged, "plain": kernel.is_plain}
         for chosen, width in ((wide, vector), (~wide, 1)):
             if chosen.any():
@@ -90,7 +91,7 @@ def _grid(table: Table, shape: Shape, starts: Ints, numbers: Ints, vector: int =
     multipliers = tuple(multiplier_of(slot.number) for slot in slots.all[1:])
     tile, extras = (*shape.sizes, shape.has_rows, shape.has_columns), table.fields + len(work.part.shape_axes)
     more |= {"stochastic_codes": work.rounds_stochastically(by_cast=False), "multipliers": multipliers}
-    more |= {"folded": shape.folded, "sides": shape.sides}
+    more |= {"folded": shape.folded, "sides": shape.sides, "in_rows": work.in_rows}
     stochastic = work.rounds_stochastically(by_cast=True)
     config = Config(_dtype(slots.work), dtypes, stochastic, *tile, vector, formats, extras, **more)
     pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()

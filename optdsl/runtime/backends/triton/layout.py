@@ -19,6 +19,7 @@ from optdsl.runtime.backends import table
 BATCH, ROWS, COLUMNS, WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = map(tl.constexpr, range(table.PARAM_AXES))
 PARAM_AXES, GRAD_AXES, INDEX_AXES, STRIPS = map(tl.constexpr, range(table.PARAM_AXES, table.GROUP))
 GROUP, STREAM, STEP, FIELDS = map(tl.constexpr, (table.GROUP, table.STREAM, table.STEP, table.FIELDS))
+INDICES, LISTED, WALKED = map(tl.constexpr, (table.INDICES, table.LISTED, table.WALKED))
 
 STRIP_BITS, STRIP_MASK = map(tl.constexpr, (16, 0xFFFF))
 ALIGNMENT = tl.constexpr(16)
@@ -51,3 +52,4 @@ class Config(NamedTuple):
     folded: bool = False  # Whether each row of a tile runs over several rows of the matrix.
     # The rows and columns of every matrix, if each thread takes a whole one. The matrices are then a tile's last axis.
     sides: tuple[int, int] = (0, 0)
+    in_rows: bool = False  # Whether the walk is over the values of a sparse gradient.

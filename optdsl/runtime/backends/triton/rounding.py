@@ -69,6 +69,8 @@ def indexed(seed: Seed, kind: tl.constexpr, number: tl.constexpr, at: Place, con
         key = _key(seed, number)
         bits = _mix(_plus(at.offsets.to(tl.uint32), _plus(seed.first_index, key)), key)
         value = ((bits >> 9).to(config.work) + 0.5) * 2.0**-23
+    elif kind == "named":  # A kernel sees no row that the gradient lacks.
+        value = tl.full(at.offsets.shape, 1, config.work)
     else:
         index = _plus(at.offsets.to(tl.uint32), seed.first_index)
         value = (index >> 12 if kind == "high" else index & 0xFFF).to(config.work)

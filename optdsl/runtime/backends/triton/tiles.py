@@ -12,7 +12,18 @@ from typing import NamedTuple
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device
-from optdsl.runtime.backends.triton.layout import BATCH, COLUMNS, PARAM_AXES, ROWS, STRIP_BITS, STRIP_MASK, STRIPS
+from optdsl.runtime.backends.triton.layout import (
+    BATCH,
+    COLUMNS,
+    INDICES,
+    LISTED,
+    PARAM_AXES,
+    ROWS,
+    STRIP_BITS,
+    STRIP_MASK,
+    STRIPS,
+    WALKED,
+)
 
 
 class Place(NamedTuple):
@@ -203,9 +214,30 @@ def at_flat(strip: Stretch, index: tl.tensor, config: tl.constexpr) -> Place:
 
 
 @device.function
+def in_named_rows(entry: tl.tensor, at: Place, level: tl.constexpr, config: tl.constexpr) -> Place:
+    """Where a level's values lie in a slot, if the walk is over a sparse gradient's. It masks the walk's spare rows."""
+    if config.in_rows:
+        size = tl.load(entry + BATCH)
+        if level == "row" or level == "element":
+            size *= tl.load(entry + ROWS)
+        if level == "column" or level == "element":
+            size *= tl.load(entry + COLUMNS)
+        size = size // tl.load(entry + WALKED)
+        counter: tl.constexpr = config.counter if level == "element" else tl.int64
+        listing = (at.offsets.to(counter) // size.to(counter)).to(tl.int64)
+        mask = at.mask & (listing < tl.load(entry + LISTED))
+        index = tl.load(tl.load(entry + INDICES).to(tl.pointer_type(tl.int64)) + listing, mask, 0)
+        at = place(at.offsets + (index - listing) * size, mask)
+    return at
+
+
+@device.function
 def mapped(table: tl.tensor, entry: tl.tensor, which: tl.constexpr, at: Place, config: tl.constexpr) -> Place:
     """Where the elements of a walk lie: in the parameter, in the gradient, or in row-major order."""
     count: tl.constexpr = config.axes[which]
+    if config.in_rows:
+        named = in_named_rows(entry, at, "element", config)
+        at = place(at.offsets, named.mask) if which == 1 else named
     offsets = at.offsets
     if count > 0:
         axes = table + tl.load(entry + (PARAM_AXES + which))
