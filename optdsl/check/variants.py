@@ -288,7 +288,7 @@ class _RankElaborator(descent.DescentElaborator):
                     scope |= {name: stored[name] for name, value in started.items() if scope[name] is value}
 
     def _is_wrapped_and_lazy(self, layer: Layer | None) -> bool:
-        """Whether this is the lazy rule, inside wrappers that see every row. It must then skip the absent ones itself."""
+        """Whether this is the lazy rule, inside wrappers that see every row. It then skips the absent ones."""
         return self._method is None and layer in self._layers[:-1] and layer is self.context.outline.lazy_layer
 
     def _note_passage(self, layer: Layer, given: Scope, result: Value | Unset) -> None:

@@ -187,4 +187,5 @@ def test_all_of_torch_optim_is_there():
     from optdsl.optim.sparse_adam import SparseAdam
 
     assert [name for name in torch.optim.__all__ if name not in optim.__all__ or not hasattr(optim, name)] == []
-    assert (optim.LBFGS, optim.SparseAdam) == (LBFGS, SparseAdam) == (torch.optim.LBFGS, torch.optim.SparseAdam)
+    assert optim.LBFGS is LBFGS is torch.optim.LBFGS
+    assert optim.SparseAdam is SparseAdam and SparseAdam.rule and issubclass(SparseAdam, torch.optim.SparseAdam)

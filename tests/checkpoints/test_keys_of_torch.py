@@ -9,7 +9,7 @@ from optdsl.runtime.state import peers
 SWITCHES = {"momentum": 0.5, "amsgrad": True, "centered": True}
 
 
-def test_every_dense_class_is_listed():
+def test_every_class_is_listed():
     classes = {name for name in torch.optim.__all__ if isinstance(getattr(torch.optim, name), type)}
     assert classes - {"Optimizer", "LBFGS"} == peers.STATES.keys()
 
@@ -17,7 +17,7 @@ def test_every_dense_class_is_listed():
 @pytest.mark.parametrize("name", peers.STATES)
 def test_the_keys_of_a_class(name):
     cls, param = getattr(torch.optim, name), torch.ones(2, 2)
-    param.grad, defaults = param.clone(), cls([param]).defaults
+    param.grad, defaults = param.to_sparse() if name == "SparseAdam" else param.clone(), cls([param]).defaults
     assert peers.defaults_of(name) == defaults or (name, peers.defaults_of(name).keys()) == ("AdamW", defaults.keys())
     optimizer = cls([("w", param)], **{key: value for key, value in SWITCHES.items() if key in defaults})
     optimizer.step()

@@ -12,7 +12,7 @@ from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_
 import optdsl.optim
 from tests.support.catalogue import SPECS
 from tests.support.device import BACKENDS, QUICK_BACKENDS, TORCH_BACKENDS
-from tests.support.oracle import SHAPES, make_params, params_of, set_grads, snapshot, train
+from tests.support.oracle import SHAPES, make_params, params_of, set_grads, set_sparse_grads, snapshot
 
 # Those that optdsl has a class of its own for.
 TABLE = {
@@ -40,6 +40,14 @@ def configurations(name):
     return [case.kwargs for case in TABLE[name].optim_inputs_func(device="cpu")]
 
 
+def train(optimizer, steps, start=0):
+    """torch's SparseAdam takes only sparse gradients."""
+    for step in range(start, start + steps):
+        (set_sparse_grads if isinstance(optimizer, torch.optim.SparseAdam) else set_grads)(params_of(optimizer), step)
+        optimizer.step()
+    return optimizer
+
+
 def pair(name, shapes, options, backend="auto"):
     ours = getattr(optdsl.optim, name)(make_params(shapes), **copy.deepcopy(options), backend=backend)
     numbers = torch.utils._pytree.tree_map_only(torch.Tensor, float, options)
@@ -57,7 +65,7 @@ def assert_same(name, ours, theirs):
 
 def test_the_catalogue_is_exported():
     assert {spec.program.name for spec in SPECS} <= set(optdsl.optim.__all__)
-    assert len(TABLE) == 12
+    assert len(TABLE) == 13
 
 
 def test_imports_from_submodules():

@@ -94,7 +94,7 @@ def test_sparse_gradients_touch_only_their_rows_where_the_rule_allows(monkeypatc
     monkeypatch.setattr(SingleBackend, "update_one", update_one)
     table = torch.nn.Embedding(1000, 4, sparse=True)
     table(torch.tensor([3, 700, 3])).sum().backward()
-    cls(table.parameters(), **options).step()
+    cls(table.parameters(), backend="single", **options).step()
     assert touched == [rows]
 
 

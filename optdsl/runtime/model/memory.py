@@ -79,8 +79,8 @@ def widest_float(device: torch.device) -> torch.dtype:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """A dense tensor itself, or the entries of a sparse one, with repeated indices summed."""
-    return tensor if tensor.layout == torch.strided else coalesced(tensor).values()
+    """A dense tensor itself, or the values that a sparse one lists."""
+    return tensor if tensor.layout == torch.strided else tensor.to_sparse()._values()
 
 
 def dtype_of_sums(sparse: Tensor) -> torch.dtype:
@@ -89,12 +89,13 @@ def dtype_of_sums(sparse: Tensor) -> torch.dtype:
 
 
 def coalesced(sparse: Tensor) -> Tensor:
+    """Sums the values of repeated indices. Check those first: on a negative one, torch writes out of bounds."""
     return sparse.to_sparse().to(dtype_of_sums(sparse)).coalesce()
 
 
 def sum_of_squares(tensor: Tensor, device: torch.device) -> Tensor:
     """The squared norm of a tensor that may be sparse or complex, in float64 on `device`."""
-    values = stored_values(tensor).to(device)
+    values = (tensor if tensor.layout == torch.strided else coalesced(tensor).values()).to(device)
     return (values.to(torch.complex128).abs() if values.is_complex() else values.double()).square().sum()
 
 

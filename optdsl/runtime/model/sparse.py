@@ -29,8 +29,8 @@ def lists_rows(grad: Tensor) -> bool:
 
 
 def checked(grad: Tensor, label: Callable[[], str]) -> Tensor:
-    """The gradient in COO form, unless it would lead outside the parameter. By default, torch doesn't check that."""
-    if fault := _fault_of(grad := grad.to_sparse()):
+    """Refuses a sparse gradient that would lead outside its parameter. By default, torch doesn't check that."""
+    if grad.layout != torch.strided and (fault := _fault_of(grad := grad.to_sparse())):
         raise RuntimeError(f"the sparse gradient of {label()} has {fault}")
     return grad
 

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from optdsl.runtime.backends.torch import ops
 from optdsl.runtime.interrupts import Native
-from optdsl.runtime.model import memory
+from optdsl.runtime.model import memory, sparse
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.placements import whole
 from optdsl.runtime.plan.apply import Apply
@@ -72,7 +72,8 @@ class Clip:
             norm = values.results(even_without_gradients=True)[0]["norm"]
             if apart or values.ranks is not None:
                 nothing = torch.zeros(1, dtype=torch.float64, device=values.home)
-                squares = sum((memory.sum_of_squares(whole(given.grads[at]), values.home) for at in apart), nothing)
+                grads = (sparse.checked(whole(given.grads[at]), partial(given.label, at)) for at in apart)
+                squares = sum((memory.sum_of_squares(grad, values.home) for grad in grads), nothing)
                 norm = ops.sqrt(norm * norm + ops.div(values.read(values.over_ranks(squares, "sum")), scale * scale))
             if limit < math.inf:
                 given.grad_scale = scale * ops.maximum((norm + _ADDED_TO_THE_NORM) / limit, 1.0)
