@@ -116,6 +116,8 @@ class _Facts:
                 if test.level is Level.GROUP:
                     return _either(test, *sides)
                 return all_of(any_of(sides[0], self.equals(test, _ZERO)), sides[1])
+            case Op("lerp", (start, end, _)):
+                return all_of(self.equals(start, slot), self.equals(end, slot))
             case Op("add" | "sub", (left, right)):
                 return all_of(self.equals(left, slot), self.equals(right, _ZERO))
             case Op("mul", (left, right)) if slot != _ZERO:

@@ -97,12 +97,21 @@ def spec(rng, is_sharing=False, has_matrices=False):
     has_axes = has_matrices or rng.random() < 0.65
     is_sparse = not (has_axes or is_sharing) and rng.random() < 0.3
     lines = _Writer(rng, has_axes, is_sharing, has_matrices, is_sparse).optimizer()
+    return Drawn(_text(lines), has_axes, has_matrices, is_sharing, is_sparse)
+
+
+def lazy_spec(rng):
+    has_axes = rng.random() < 0.65
+    return Drawn(_text(["accept lazy", *_LazyWriter(rng, has_axes).optimizer()]), has_axes, False, False, True)
+
+
+def _text(lines):
     body = HEAD + "".join(f"{line}\n" for line in _indented(lines))
     # Reading a function that nothing calls would take a good share of a search's time.
     functions = [
         each for each in (FUNCTIONS + ROUTINES + PARTS).split("def ")[1:] if _is_called(each.partition("(")[0], body)
     ]
-    return Drawn("def ".join(["", *functions]) + body, has_axes, has_matrices, is_sharing, is_sparse)
+    return "def ".join(["", *functions]) + body
 
 
 def _is_called(function, body):
@@ -228,3 +237,28 @@ class _Writer(Values):
 
     def block(self, depth, floor):
         return _indented(line for _ in range(self.pick([1, 1, 2])) for line in self.statement(depth, floor))
+
+
+class _LazyWriter(_Writer):
+    """It reduces only along rows, and starts its states from numbers, options and the parameter."""
+
+    def __init__(self, rng, has_axes):
+        super().__init__(rng, has_axes, False, False, False)
+        self.levels = (Level.ELEMENT, *[Level.ROW] * has_axes, Level.TENSOR)
+        self.has_neurons = False
+
+    def pick(self, choices):
+        return [] if choices is VIEWS else super().pick(choices)
+
+    def reduction(self, level, depth, floor):
+        if level is Level.TENSOR:
+            return "(step / 3)"
+        name, operand = (
+            self.pick(["mean", "rms", "amax", "amin"]),
+            self.expression(Level.ELEMENT, max(depth - 1, 0), floor),
+        )
+        return f"{name}({operand}, axis=-1)"
+
+    def state(self, name):
+        lines = super().state(name)
+        return [x.replace("abs(param)", "param").replace("abs(", "zeros(").replace("rms(param)", "2") for x in lines]

@@ -17,11 +17,12 @@ from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN
 from optdsl.frontend import analyse, read_source
 from optdsl.loading import classes
 from optdsl.syntax.tables import lark_parser
+from optdsl.wrappers import Lookahead
 from tests.search import random_descents, random_specs
 from tests.search.layouts import Layouts
 from tests.support.catalogue import spec_of
 from tests.support.device import KERNELS, NATIVE
-from tests.support.oracle import Oracle, params_of, random
+from tests.support.oracle import Oracle, make_params, params_of, random, set_grads, set_sparse_grads
 
 # Building a kernel takes most of a second, and so does interpreting one.
 QUICK, LONG = {"torch": 25, "c": 2, "triton": 4}, {"torch": 9000, "c": 700, "triton": 300}
@@ -101,6 +102,7 @@ class StoredOracle(Oracle):
                             {key: value if key == "step" else nudged(value) for key, value in each.state.items()},
                             each.machine_eps,
                             each.stream,
+                            each.named,
                         )
                         for each in group.params
                     ],
@@ -164,6 +166,23 @@ def test_random_specs(family, seed, load):
         oracle.take(method)
     assert layouts.guards_stand()
     assert optimizer.report(params[0]) == {"rate": 0.3 * float(optimizer.state.get(params[0], {}).get("step", 0))}
+
+
+@pytest.mark.parametrize(("family", "seed"), [case for case in CASES if case[1] % 3 == 0])
+def test_random_lazy_specs(family, seed, load):
+    rng = Random(f"lazy {family} {seed}")
+    drawn, options, (dtype, formats) = random_specs.lazy_spec(rng), random_specs.options(rng), draw_formats(rng)
+    spec, shapes = load(drawn.text, is_derived=False), draw_shapes(rng, drawn, family, formats)
+    if family == "torch" and rng.random() < 0.3:
+        spec, options = spec_of(Lookahead[spec.cls]), options | {"lookahead_steps": 2}
+    print(shapes, dtype, options, formats)
+    params = make_params(shapes, dtype)
+    oracle = StoredOracle(spec, spec.cls(params, **options, **formats, backend=family.replace("torch", "single")))
+    for step in range(3):
+        rng.choice([set_sparse_grads] * 3 + [set_grads] * (family == "torch"))(params, step)
+        if family == "torch" and rng.random() < 0.3:
+            params[-1].grad = params[-1].grad.to_dense().relu().to_sparse()
+        oracle.take(None)
 
 
 def test_the_specs_use_all_of_the_language():

@@ -8,6 +8,8 @@ import torch
 
 import optdsl
 from optdsl.optim import SGD, Adagrad, AdamW, RowWiseAdagrad, SparseAdam
+from optdsl.runtime.backends.c import libraries
+from optdsl.runtime.model.errors import BuildError
 from optdsl.wrappers import Lazy
 from tests.support.catalogue import BY_STEM, spec_from_text, spec_of
 from tests.support.device import KERNELS
@@ -360,8 +362,28 @@ def test_an_option_that_is_no_flag_can_make_a_gradient_dense():
         oracle.check()
 
 
-def test_without_a_compiler(monkeypatch, tmp_path):
-    monkeypatch.setenv("CC", str(tmp_path / "absent"))
+def test_one_bad_gradient_refuses_every_part_of_a_combination():
+    dense, table = make_params([(3, 4), (6, 4)], torch.float32)
+    optimizer = optdsl.combine(AdamW([dense]), SparseAdam([table]), max_grad_norm=1)
+    set_grads([dense], 0)
+    table.grad, before = sparse([[-1]], torch.ones(1, 4), (6, 4)), snapshot(optimizer)
+    with pytest.raises(RuntimeError, match="has the index -1"):
+        optimizer.step()
+    assert_identical(snapshot(optimizer), before)
+    table.grad = sparse([[5, 5]], torch.ones(2, 4), (6, 4))
+    optimizer.step()
+    assert optimizer.grad_norm.item() == pytest.approx((dense.grad.square().sum().item() + 16) ** 0.5)
+    assert (table != before[1]["param"]).any(1).tolist() == [False] * 5 + [True]
+
+
+def test_a_kernel_that_cannot_be_built_gives_way_to_torch_operations(monkeypatch):
+    def fail():
+        raise BuildError("no sparse kernel can be built here")
+
+    start = libraries.start
+    monkeypatch.setattr(
+        libraries, "start", lambda first, *rest: fail if "-DSPARSE=1" in first.defines else start(first)
+    )
     with pytest.warns(UserWarning, match="using torch operations"):
         follow(BY_STEM["sparse_adam"], optimizer := SparseAdam(make_params([(9, 4)])))
     assert backends_of(optimizer) == {"single"}

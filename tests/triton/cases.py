@@ -11,7 +11,7 @@ import torch
 
 import optdsl.wrappers
 from tests.support.catalogue import BY_STEM, spec_of
-from tests.support.oracle import random
+from tests.support.oracle import random, set_sparse_grads
 from tests.triton.support import SPEC_FOLDER, local_spec
 
 
@@ -22,6 +22,7 @@ class Layout(NamedTuple):
     offset: int = 0  # Elements from an aligned address.
     order: tuple[int, ...] = ()
     grad_order: tuple[int, ...] = ()
+    is_sparse: bool = False  # Whether its gradient is.
 
     def empty(self, dtype, is_grad=False):
         """A tensor that is no view of another tensor, so the emulator knows its neighbours to be out of bounds."""
@@ -79,6 +80,7 @@ class Case:
         """In step 2 the last of several parameters has none."""
         for number, (param, layout) in enumerate(zip(params, self.layouts, strict=True)):
             param.grad = layout.tensor(1000 * step + number, param.dtype, is_grad=True)
+            set_sparse_grads([param] * layout.is_sparse, step)
         if step == 2 and len(params) > 1:
             params[-1].grad = None
 
@@ -143,6 +145,17 @@ IN_BLOCKS = {
         "adamw", [Layout((8, 64, 3, 3), order=_CHANNELS_LAST)], {"flat", "strided parameter", "strided gradient"}
     ),
 }
+
+
+def _sparse(rule, shapes, *tiles):
+    return Shapes(rule, [Layout(shape, is_sparse=True) for shape in shapes], {"sparse", *tiles})
+
+
+IN_ROWS = {
+    "sparse": _sparse("sparse_adam", [(300, 7), (9, 130)], "flat"),
+    "sparse rows": _sparse("row_wise_adagrad", [(31, 64), (4, 504), (441, 7)], "16x64", "4x256", "128x8", "folded"),
+}
+SPARSE_BLOCKS = {"sparse blocks": _sparse("sparse_adam", [(65, 64), (70, 67)], "flat", "flat rows", "ragged blocks")}
 # A batch is never folded. The longest of 4x256 has more partial results than one tile of `combine` takes.
 TILES = {
     "4x256": _aligned_and_not("4x256", (2, 15, 504), (2, 4, 5112)),
@@ -178,6 +191,7 @@ CASES = _crossed(FAMILIES, _only(FLOATS, "float32", "float64", "bfloat16", "exac
 CASES |= _crossed(_only(FAMILIES, "flat", "thread"), FLOATS)
 CASES |= _crossed(IN_BLOCKS, CODED) | _crossed(TILES, _only(FLOATS, "float32"))
 CASES |= _crossed(_only(FAMILIES, "flat"), OTHERS)
+CASES |= _crossed(IN_ROWS, _only(FLOATS, "float32", "bfloat16")) | _crossed(SPARSE_BLOCKS, _only(CODED, "8-bit, exact"))
 # Each element is a whole vector.
 CASES["flat-complex128"] = Case(FAMILIES["flat"]._replace(tiles={"flat+"}), Format(torch.complex128, {}, {"float64"}))
 for other in ("sm_80", "sm_100"):

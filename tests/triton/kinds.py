@@ -49,7 +49,11 @@ def _tile(launch):
 def _walk(launch):
     config = config_of(launch)
     traits = dict(zip(_MAPS, config.axes, strict=True))
-    traits |= {"transposed": "_transposed_" in name_of(launch), "ragged blocks": config.ragged}
+    traits |= {
+        "transposed": "_transposed_" in name_of(launch),
+        "ragged blocks": config.ragged,
+        "sparse": config.in_rows,
+    }
     return [name for name, holds in traits.items() if holds]
 
 

@@ -10,7 +10,7 @@ from tests.triton.cases import CASES, CODED, FAMILIES, FLOATS, IN_BLOCKS, IN_MET
 slow = pytest.mark.slow
 
 
-@pytest.mark.quick(name=["flat-float32", "flat blocks-8-bit, exact", "folded-bfloat16"])
+@pytest.mark.quick(name=["flat-float32", "flat blocks-8-bit, exact", "folded-bfloat16", "sparse-bfloat16"])
 @pytest.mark.parametrize("name", CASES)
 def test_tiles_and_formats(name, apart):
     case = CASES[name]
