@@ -138,6 +138,32 @@ def _one_after_the_other(params: list[torch.nn.Parameter], clips: bool = False) 
     return first
 
 
+def _on_rows(cls: Factory, params: list[torch.nn.Parameter], length: int | None = None, **options: Any) -> Any:
+    """An optimizer of the table's first `length` rows, with a sparse gradient."""
+    table = torch.nn.Parameter(params[0].detach()[:length])
+    table.grad = changes.sparse_gradient(table)
+    return cls([table], **options)
+
+
+def _sparse() -> list[Case]:
+    case = partial(Case, "sparse", workload="table", make=_on_rows)
+    theirs: dict[str, Factory] = {"torch": partial(_on_rows, torch.optim.SparseAdam)}
+    short: dict[str, Factory] = {"optdsl on 10,000 rows": partial(_on_rows, optdsl.optim.SparseAdam, length=10_000)}
+    cases = [
+        case("SparseAdam", peers=peers, target=target, detail=detail, change=change)
+        for detail, change in (("the same rows", changes.nothing), ("other rows in each step", changes.other_rows))
+        for peers, target in ((theirs, 2.0), (short, 1 / 2))
+    ]
+    case = partial(case, detail="other rows in each step", change=changes.other_rows)
+    made_dense: dict[str, Factory] = {"optdsl SGD": partial(_on_rows, optdsl.optim.SGD, momentum=0.9)}
+    return [
+        *cases,
+        case("RowWiseAdagrad", peers={"torch Adagrad": partial(_on_rows, torch.optim.Adagrad)}),
+        case("SGD", peers={"torch": partial(_on_rows, torch.optim.SGD)}),
+        case("Lazy[SGD]", peers=made_dense, options={"momentum": 0.9}, detail="momentum, other rows in each step"),
+    ]
+
+
 def _host_times() -> list[Case]:
     """On six small tensors, nearly all the time goes to what surrounds the kernel."""
     case, adam, ema = partial(Case, "host", workload="mlp"), torch.optim.Adam, optdsl.wrappers.EMA[optdsl.optim.Adam]
@@ -252,7 +278,7 @@ def all_cases(on_gpu: bool) -> list[Case]:
         small(3.0, detail="200 groups with new rates", change=changes.new_rates, group_for_each=True),
     ]
 
-    cases += _host_times() + _whole_updates() + _wrappers() + _formats() + _neurons()
+    cases += _host_times() + _whole_updates() + _wrappers() + _formats() + _neurons() + _sparse()
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases}

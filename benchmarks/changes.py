@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from itertools import cycle
+from itertools import count, cycle
 
 import torch
 
@@ -11,6 +11,8 @@ from optdsl.tools.timing import Step
 Params = Sequence[torch.nn.Parameter]
 Optimizers = Sequence[torch.optim.Optimizer]
 Change = Callable[[Params, Optimizers], Step]
+
+ROWS_TOUCHED = 4096
 
 
 def nothing(params: Params, optimizers: Optimizers) -> Step:
@@ -53,5 +55,23 @@ def random_half_of_the_gradients(params: Params, optimizers: Optimizers) -> Step
         chosen = set(generator.sample(range(len(params)), len(params) // 2))
         for at, param in enumerate(params):
             param.grad = grads[at] if at in chosen else None
+
+    return change
+
+
+def sparse_gradient(table: torch.Tensor, seed: int = 0) -> torch.Tensor:
+    """A gradient for `ROWS_TOUCHED` different rows, out of order and not marked as coalesced, as an embedding's is."""
+    rows = torch.tensor([random.Random(seed).sample(range(len(table)), ROWS_TOUCHED)], device=table.device)
+    values = torch.rand(ROWS_TOUCHED, *table.shape[1:], dtype=table.dtype, device=table.device)
+    return torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=True)
+
+
+def other_rows(params: Params, optimizers: Optimizers) -> Step:
+    """Each step touches other rows of each optimizer's table, which in a large one are not in the cache."""
+    tables, seeds = [optimizer.param_groups[0]["params"][0] for optimizer in optimizers], count(1)
+
+    def change() -> None:
+        for table in tables:
+            table.grad = sparse_gradient(table, next(seeds))
 
     return change

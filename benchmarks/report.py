@@ -22,6 +22,7 @@ SECTIONS = {
     "whole": "Clipping, averaging, Prodigy and Schedule-Free",
     "wrappers": "Wrappers, beside the rule alone or a rule that has them built in",
     "formats": "8-bit state and exact weights",
+    "sparse": "Sparse gradients for 4,096 rows of a table of a million, with 64 columns",
     "catalogue": "The rest of the catalogue",
     "bfloat16": "bfloat16 with stochastic rounding, beside optdsl's own float32",
     "rounding": "bfloat16 with stochastic rounding, beside bfloat16 rounded to nearest",
@@ -104,9 +105,9 @@ def _cells(result: Result) -> dict[str, str]:
         speed = _speed(result.queued)
         detail = {"Queued, ms": _milliseconds(result.queued["optdsl"]) + (f", {speed:.2f}×" if speed else "")}
     else:
-        detail = {"Floors": f"{ours / result.floor:.2f}"}
-    # These two describe one step's kernels, which are a small part of what a row of host time measures.
-    if case.section != "host":
+        detail = {} if case.section == "sparse" else {"Floors": f"{ours / result.floor:.2f}"}
+    # These two describe a sweep over whole tensors, which is not where these sections' time goes.
+    if case.section not in ("host", "sparse"):
         rate = result.bandwidth * result.limit / 1e9
         detail["Bandwidth"] = f"{rate:,.{0 if rate >= 100 else 1}f} GB/s, {result.bandwidth:.0%}"
         detail["Extra"] = f"{result.extra['optdsl']:.1%}"

@@ -28,7 +28,8 @@ def _entry(stem: str, program: Program) -> Iterator[str]:
         f" Methods: {methods}.": methods,
         f" Fixed: {pins}.": pins,
         " It is elementwise.": not (rule.needs_whole_tensors or rule.measures),
-        " It accepts sparse gradients.": program.accepts_sparse,
+        " It accepts sparse gradients.": program.accepts_sparse and not program.is_lazy,
+        " It updates only the rows of a [sparse gradient](optimizers.md#sparse-gradients).": program.is_lazy,
     }
     yield from ("", f"State: `step`, {states}.{''.join(note for note, holds in notes.items() if holds)}")
 

@@ -23,6 +23,7 @@ from optdsl.runtime.model.errors import BuildError
 from optdsl.runtime.plan import fingerprint, routing
 from optdsl.tools import console
 from optdsl.tools.console import CommandError, UsageError
+from optdsl.tools.oracle import set_sparse_grads
 from optdsl.tools.trials import Options, calls_of, objection
 
 _DTYPES = (torch.float32, torch.bfloat16)
@@ -115,6 +116,9 @@ def _rehearse(program: Program, options: Options, dtype: torch.dtype) -> None:
             raise UsageError(f"{program.name}: {error}") from error
         for _, method in calls_of(program, steps=2):
             getattr(optimizer, method or "step")()
+        if program.accepts_sparse:
+            set_sparse_grads(params, 0)
+            optimizer.step()
 
 
 def _for_level(compiler: toolchain.Toolchain, level: str) -> toolchain.Toolchain:

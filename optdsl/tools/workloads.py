@@ -38,6 +38,7 @@ WORKLOADS: dict[str, list[Shape]] = {
     "resnet50": _resnet50(),
     # Widths that no vector length divides.
     "odd": [(1021, 769), (333, 3001), (5003, 7), (30011, 37), (96, 48, 5, 5), (769,)] * 8,
+    "table": [(1_000_000, 64)],
 }
 
 

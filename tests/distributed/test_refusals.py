@@ -5,7 +5,7 @@ import torch
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard
 from torch.distributed.tensor.placement_types import _StridedShard
 
-from optdsl.optim import Adafactor, AdamW
+from optdsl.optim import Adafactor, AdamW, SparseAdam
 from tests.distributed.support import Twins, held, is_in, on
 from tests.distributed.world import MESHES, on_ranks
 
@@ -53,6 +53,16 @@ def test_a_gradient_whose_placement_changes_after_the_first_step():
     with pytest.raises(RuntimeError, match=r"its gradient as \(Partial"):
         twins.sharded.step()
     twins.check(0)
+
+
+@on_ranks
+def test_a_shard_with_a_sparse_gradient():
+    table = torch.nn.Parameter(ones("line", (2, 3), Shard(0)))
+    optimizer, rows = SparseAdam([table]), torch.ones(2, 3).to_sparse(1)
+    table.grad = DTensor(rows, table._spec, requires_grad=False)
+    with pytest.raises(RuntimeError, match="parameter 0 is a DTensor with a sparse gradient"):
+        optimizer.step()
+    assert not optimizer.state and held(table).eq(1).all()
 
 
 @on_ranks

@@ -37,7 +37,10 @@ HF_OPTIONS = [
 def configurations(name):
     if name == "HFAdafactor":
         return HF_OPTIONS
-    return [case.kwargs for case in TABLE[name].optim_inputs_func(device="cpu")]
+    found = [case.kwargs for case in TABLE[name].optim_inputs_func(device="cpu")]
+    # torch's SparseAdam computes its step size in the dtype of a tensor lr.
+    widened = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.double, found)
+    return widened if name == "SparseAdam" else found
 
 
 def train(optimizer, steps, start=0):
@@ -130,6 +133,12 @@ def test_invalid_configurations_raise_the_same_type(name):
         tensors = [each for each in torch.utils._pytree.tree_leaves(given.kwargs) if isinstance(each, torch.Tensor)]
         if tensors and all(each.numel() == 1 for each in tensors):
             attempt()  # torch limits where a one-element tensor may stand, and optdsl does not.
+        elif "SparseAdam does not support complex" in case.error_regex:
+            attempt()
+        elif "SparseAdam requires dense parameter" in case.error_regex:
+            optimizer = optdsl.optim.SparseAdam(given.params)
+            with pytest.raises(RuntimeError, match="parameters must be dense"):  # As in every class, the step refuses.
+                optimizer.preinitialize()
         elif issubclass(case.error_type, Warning):
             with pytest.warns(case.error_type):
                 attempt()

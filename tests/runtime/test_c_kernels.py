@@ -128,7 +128,7 @@ def test_foreach_memory_does_not_grow_with_the_model():
 UNDER_SANITIZERS = """
 import torch, optdsl.optim
 from tests.support.catalogue import SPECS
-from tests.support.oracle import make_params, train
+from tests.support.oracle import make_params, set_sparse_grads, train
 
 shapes = [(), (17,), (66000,), (1, 1), (131, 1030), (3, 9001), (2100, 7), (500, 6), (70, 30, 3, 3), (1500, 1, 1)]
 shapes += [(7300, 3, 3), (66000, 1, 1)]
@@ -138,7 +138,10 @@ for spec in SPECS:
             params = make_params(spec.shapes(shapes), dtype)
             # The same again, with their axes in memory in the opposite order.
             params += [each.detach().transpose(0, -1).contiguous().transpose(0, -1) for each in params[4:9:2]]
-            train(spec.cls(params, **spec.busy_options, backend="c"), 2)
+            optimizer = train(spec.cls(params, **spec.busy_options, backend="c"), 2)
+            if spec.program.is_lazy:
+                set_sparse_grads(params, 0)
+                optimizer.step()
 print("clean")
 """
 
@@ -148,6 +151,7 @@ print("clean")
     ("chosen", "dtypes"),
     [
         ("spec.stem == 'adafactor'", "[torch.bfloat16]"),
+        pytest.param("spec.program.is_lazy", "[torch.bfloat16]", marks=pytest.mark.slow),
         pytest.param("True", "[torch.float32, torch.float64, torch.float16, torch.bfloat16]", marks=pytest.mark.slow),
     ],
 )

@@ -253,11 +253,8 @@ class _LazyWriter(_Writer):
     def reduction(self, level, depth, floor):
         if level is Level.TENSOR:
             return "(step / 3)"
-        name, operand = (
-            self.pick(["mean", "rms", "amax", "amin"]),
-            self.expression(Level.ELEMENT, max(depth - 1, 0), floor),
-        )
-        return f"{name}({operand}, axis=-1)"
+        operand = self.expression(Level.ELEMENT, max(depth - 1, 0), floor)
+        return f"{self.pick(['mean', 'rms', 'amax', 'amin'])}({operand}, axis=-1)"
 
     def state(self, name):
         lines = super().state(name)

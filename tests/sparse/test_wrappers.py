@@ -29,6 +29,10 @@ NESTINGS = {
     "Lazy Lookahead SGD": ({"lookahead_steps": 2}, True),
     "Lazy CautiousDecay AdamW": ({}, True),
     "Lazy Accumulate AdamW": ({"accumulate_steps": 2}, True),
+    "Lazy AdaptiveClip Centralized AdamW": ({}, True),
+    "Lazy ScheduleFree SGD": ({}, True),
+    "Centralized SparseAdam": ({}, True),
+    "ScheduleFree Lazy SGD": ({}, False),
     "Lazy SAM SGD": ({}, True),
     "Lazy EMA SparseAdam": ({}, True),
     "CautiousDecay Lazy AdamW": ({}, True),
@@ -52,7 +56,8 @@ def class_of(nesting):
 @pytest.mark.parametrize("nesting", NESTINGS)
 def test_nestings_follow_the_interpreter(nesting, backend):
     spec, (options, in_rows) = spec_of(class_of(nesting)), NESTINGS[nesting]
-    optimizer = spec.cls(params := make_params([(9, 5)]), lr=0.05, backend=backend, **options)
+    params = make_params(spec.shapes([(9, 5), (6, 2, 3)]))
+    optimizer = spec.cls(params, lr=0.05, backend=backend, **options)
     oracle = Oracle(spec, optimizer)
     for step, method in calls_of(spec.program, steps=4):
         (set_grads if step == 3 else set_sparse_grads)(params, step)

@@ -49,6 +49,11 @@ def _any_spares_rows(options: model.Options) -> Any:
     return grad_is_zero
 
 
+def _first_sum(options: model.Options) -> Any:
+    initial_sum = options["initial_accumulator_value"]
+    return initial_sum
+
+
 RULE = model.Rule(
     name="Adagrad",
     package=str(__package__),
@@ -91,7 +96,7 @@ RULE = model.Rule(
             last=model.Part("any", writes=("param", "sum")),
             divisors=(model.Divisor(("lr_decay",), _divides_by_zero, ("lr_decay",)),),
             reads_step=True,
-            only_named_rows_change=_any_spares_rows,
+            sparse=model.Sparse(spares_rows=_any_spares_rows, firsts={"sum": _first_sum}),
             looks_beyond=(),
         ),
     ),

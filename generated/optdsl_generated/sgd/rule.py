@@ -118,7 +118,7 @@ RULE = model.Rule(
             flags=("is_scaled", "maximize", "has_momentum", "has_weight_decay", "nesterov"),
             number_count=5,
             last=model.Part("any", writes=("param", "momentum_buffer", "<momentum_buffer is new>")),
-            only_named_rows_change=_any_spares_rows,
+            sparse=model.Sparse(spares_rows=_any_spares_rows),
             looks_beyond=(),
         ),
     ),

@@ -6,13 +6,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from optdsl.common.views import Seen
 from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Work
 from optdsl.runtime.model.view import View
 
 
 def with_rows(work: Work, views: list[View], count: int) -> Work:
     """The same work on `count` rows of each of these views. The sizes that a spec reads stay those of the whole."""
-    return replace(work, views=[replace(view, shape=(count, *view.shape[1:])).for_part(work.part) for view in views])
+    parts = (replace(view, shape=(count, *view.shape[1:])) for view in views)
+    return replace(work, views=[each.for_part(work.part, Seen((each.whole,))) for each in parts])
 
 
 def words_with(words: Ints, indices: list[Tensor], values: list[Tensor], rows: int) -> Ints:

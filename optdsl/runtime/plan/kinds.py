@@ -86,10 +86,11 @@ class Kinds:
         if pauses and is_shared:
             raise RuntimeError(f"{label} is sharded and shares memory with another parameter: pass each one once")
         route = routing.choose(param, grad, label, variant, slots, settings, is_shared)
-        if route.backend.is_kernel and not viewed.can_walk(variant, seen, view.laid_out(param, grad), slots):
+        is_sparse = grad.layout != torch.strided
+        laid_out = view.laid_out(param, grad) if route.backend.is_kernel and not is_sparse else view
+        if route.backend.is_kernel and not viewed.can_walk(variant, seen, laid_out, slots):
             route = Route(routing.fallback_on(param.device), "the rule's views would need a copy of its memory")
         is_ordinary = param.device.type in ("cpu", "cuda") and not settings.differentiable
-        is_sparse = grad.layout != torch.strided
         key = BucketKey(
             rule,
             variant,
@@ -107,7 +108,7 @@ class Kinds:
             waits=inputs.waits and param.is_cuda,
             in_rows=is_sparse,
         )
-        return Kind(key, seen, view, view.laid_out(param, grad) if route.backend.is_kernel and not is_sparse else view)
+        return Kind(key, seen, view, laid_out if route.backend.is_kernel else view)
 
 
 def _facts(tensor: Tensor) -> Hashable:

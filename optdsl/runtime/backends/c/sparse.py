@@ -88,7 +88,7 @@ class _Library:
         call.table, call.numbers = self._table.ctypes.data, batch.scalars.numbers.ctypes.data
         call.count = len(self._table)
         arrays = [slot.name if slot.level != "tensor" and slot is not slots.grad else None for slot in slots.all[1:]]
-        extras = [slot.extra and slot.extra.name for slot in slots.all[1:] if slots.extras]
+        extras = [slot.extra.name if slot.extra else None for slot in slots.all[1:] if slots.extras]
         names = *arrays, *[None] * len(self._work.part.shape_axes), *extras
         fields = [batch.tensors.get(name) if name else None for name in names]
         distances = [each[at][0].nbytes if each else 0 for at in self._places for each in fields]

@@ -135,7 +135,7 @@ class SingleBackend(TorchBackend):
             if is_lazy or work.variant.reads_index:
                 (named := torch.zeros_like(grad, dtype=torch.bool))[entries.indices] = True
             grad.index_put_(entries.indices, entries.values)
-            self.update_one(batch, place, list((held | {"grad": grad}).values()), named=named)
+            self.update_one(batch, place, list((held | {"grad": grad}).values()), None, named)
             return
         gathered = {name: each[entries.indices] for name, each in stored.items()}
         index = sparse.element_indices(entries, stored["param"].shape) if work.reads_index else None
