@@ -10,7 +10,18 @@ import torch
 from torch._dynamo.testing import CompileCounter
 
 import optdsl
-from optdsl.optim import SGD, Adafactor, Adagrad, AdamW, AdamWScheduleFree, Lion, Muon, Prodigy, SGDScheduleFree
+from optdsl.optim import (
+    SGD,
+    Adafactor,
+    Adagrad,
+    AdamW,
+    AdamWScheduleFree,
+    Lion,
+    Muon,
+    Prodigy,
+    SGDScheduleFree,
+    SparseAdam,
+)
 from optdsl.wrappers import EMA, SAM
 from tests.combined.support import Apart, assert_close, combined, parts_of, with_grads
 from tests.runtime.test_plans import lines_run_by, with_groups
@@ -62,6 +73,29 @@ def test_a_sparse_gradient_counts_in_the_norm():
     params_of(ours)[3].grad = params_of(ours)[3].grad.to_sparse(1)
     ours.step(), theirs.step()
     assert_close(snapshot(ours), snapshot(theirs))
+
+
+@pytest.mark.quick(backend=["foreach"])
+@pytest.mark.parametrize("backend", ["foreach", "c"])
+@pytest.mark.parametrize("limit", [None, 0.1])
+def test_a_lazy_part_touches_its_rows_and_its_bad_index_stops_the_others(limit, backend):
+    def on_rows(optimizer, rows):
+        table = params_of(optimizer)[3]
+        table.grad = torch.sparse_coo_tensor([rows], table.grad[:2], table.shape, check_invariants=False)
+        return optimizer
+
+    shapes = [(4, 6), (6, 4), (3, 4), (3, 4)]
+    ours = combined(AdamW, SparseAdam, shapes=shapes, backend=backend, max_grad_norm=limit)
+    theirs = on_rows(with_grads(Apart(AdamW, SparseAdam, shapes=shapes)), [0, 2])
+    on_rows(with_grads(ours), [0, 2]).step()
+    norm = torch.cat([param.grad.to_dense().flatten() for param in params_of(theirs)]).norm()
+    for param in params_of(theirs) if limit else ():
+        param.grad = param.grad * (limit / (norm + 1e-6))
+    theirs.step()
+    assert_close(before := snapshot(ours), snapshot(theirs))
+    with pytest.raises(RuntimeError, match="sparse gradient of parameter"):
+        on_rows(with_grads(ours), [0, 3]).step()
+    assert_identical(snapshot(ours), before)
 
 
 @pytest.mark.parametrize("refused", [0, 1])
