@@ -7,7 +7,7 @@ from optdsl.check.outline import Rule, rule_of
 from optdsl.check.sharing import declared_scope
 from optdsl.check.statements import Elaborator
 from optdsl.check.values import negation
-from optdsl.diagnostics import error
+from optdsl.diagnostics import error, listing
 from optdsl.ir import (
     Alias,
     Const,
@@ -17,6 +17,7 @@ from optdsl.ir import (
     Given,
     Level,
     Load,
+    Option,
     OptionIs,
     OptionValue,
     Report,
@@ -57,12 +58,27 @@ def defaults_of(context: Context) -> tuple[Default, ...]:
     defaults = []
     for statement, rule in context.outline.defaults.items():
         with context.log.catching():
-            option, elaborator = context.outline.options[statement.name.text], Elaborator(context, None, DEFAULT)
-            is_bool = option.fields[0].kind == "bool"
-            value = elaborator.test(statement.value) if is_bool else elaborator.real(statement.value, option.name)
+            option = context.outline.options[statement.name.text]
+            value, words = _default_value(context, option, statement.value), tuple(map(_word, statement.words))
             if not option.pinned:
-                defaults.append(Default(option.name, _formula(elaborator, value), unless(context, rule)))
+                defaults.append(Default(option.name, value, unless(context, rule), words))
     return tuple(defaults)
+
+
+def _default_value(context: Context, option: Option, node: tree.Expression) -> Formula | str:
+    kind, elaborator = option.fields[0].kind, Elaborator(context, None, DEFAULT)
+    if kind != "choice":
+        return _formula(elaborator, elaborator.test(node) if kind == "bool" else elaborator.real(node, option.name))
+    if not (isinstance(node, tree.Literal) and node.value in option.fields[0].choices):
+        choices = listing([f'"{each}"' for each in option.fields[0].choices], "or")
+        raise error(node.span, f"'{option.name}' must be {choices}", "to choose among them, write an 'if'")
+    return str(node.value)
+
+
+def _word(node: tree.Literal) -> str:
+    if (word := str(node.value)) != word.lower():
+        raise error(node.span, "this matches no parameter, since names are compared in lower case", "write it so too")
+    return word
 
 
 def unless(context: Context, rule: Rule) -> Formula:

@@ -350,8 +350,10 @@ def _add_rule(outline: Outline, statement: _Guarded, around: _Around, before_vie
             raise error(statement.span, f"'accept {what.text}' can't be under an 'if'", "move it out")
         case tree.Default(name=name):
             target = _option_named(outline, name, outline.lineage[-1].names)
-            if target.is_tuple or target.fields[0].kind in ("choice", "table"):
-                raise error(name.span, f"'{name.text}' is not a number or a bool", "'default' computes only those")
+            if target.is_tuple or target.fields[0].kind == "table":
+                raise error(
+                    name.span, f"'{name.text}' is not a number, a bool or a choice", "'default' gives only those"
+                )
             outline.defaults[statement] = elsewhere
         case tree.Alias(name=name) if name.text in _settings_in_groups(outline):
             raise error(

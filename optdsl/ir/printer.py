@@ -110,7 +110,9 @@ def format_program(program: Program) -> str:
     for alias in program.aliases:
         lines += _indented(_formula(f"alias {alias.key} = {alias.option} when", alias.applies))
     for default in program.defaults:
-        lines += _indented(_formula(f"default {default.option} =", default.value) + _formula("when", default.applies))
+        head, value = f"default {default.option}{f' for {default.words}' * bool(default.words)} =", default.value
+        given = [f"{head} {value!r}"] if isinstance(value, str) else _formula(head, value)
+        lines += _indented(given + _formula("when", default.applies))
     lines += _indented(f"formerly {dict(each)}" for each in program.formerly)
     for report in program.reports:
         lines += _indented(_formula(f"report {report.name} =", report.value))

@@ -221,8 +221,9 @@ class Default:
     """What a group gets for an option that it leaves out. `value` reads the arguments, and `applies` the group."""
 
     option: str
-    value: Formula
+    value: Formula | str  # A string is one of the option's choices.
     applies: Formula
+    words: tuple[str, ...] = ()  # If there are any, it is only for a parameter whose name holds one.
 
 
 @dataclass(frozen=True)

@@ -13,7 +13,7 @@ from optdsl.runtime.base import untraced
 from optdsl.runtime.checkpointing import Checkpointing
 from optdsl.runtime.execute import Executor
 from optdsl.runtime.integrations.adapters import Adapters
-from optdsl.runtime.model import arguments, memory
+from optdsl.runtime.model import arguments, memory, naming
 from optdsl.runtime.model.options import Group, unread_options
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.settings import max_grad_norm_of
@@ -60,6 +60,16 @@ class GeneratedOptimizer(Checkpointing):
         self._optdsl_register()
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Adds a group, or one for each of its parameters if the rule reads their names. A refusal adds none."""
+        count = len(self.param_groups)
+        try:
+            for each in naming.split_by_name(self._optdsl.rule, param_group):
+                self._optdsl_add_group(each)
+        except BaseException:
+            del self.param_groups[count:]
+            raise
+
+    def _optdsl_add_group(self, param_group: dict[str, Any]) -> None:
         rule, shapes = self._optdsl.rule, self._optdsl_adapters.shapes
         if isinstance(param_group, dict):
             arguments.complete_group(rule, param_group, self.defaults, self.param_groups)

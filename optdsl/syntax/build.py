@@ -17,7 +17,6 @@ Parsed = Tree[Any]
 
 _DEFINITIONS = {
     "alias": tree.Alias,
-    "group_default": tree.Default,
     "pin": tree.Pin,
     "report": tree.Report,
     "mode": tree.Mode,
@@ -78,7 +77,11 @@ class TreeBuilder:
                 members = tuple(self._member(*pair) for pair in pairs)
                 default = default and expression(default)
                 return tree.Option(span, comment, self._name(name), members, is_tuple, default, presets)
-            case "alias" | "group_default" | "pin" | "report" | "mode" as kind, name, value:
+            case "group_default", name, value, *words:
+                return tree.Default(
+                    span, comment, self._name(name), expression(value), tuple(map(self._literal, words))
+                )
+            case "alias" | "pin" | "report" | "mode" as kind, name, value:
                 return _DEFINITIONS[kind](span, comment, self._name(name), expression(value))
             case "formerly", names, value:
                 return tree.Formerly(span, comment, self._names(names), expression(value))

@@ -181,8 +181,11 @@ class Alias(Definition):
     pass
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Default(Definition):
-    pass
+    """With `words`, it applies only to a parameter whose name holds one of them."""
+
+    words: tuple[Literal, ...] = ()
 
 
 class Pin(Definition):

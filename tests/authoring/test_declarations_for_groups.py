@@ -49,6 +49,54 @@ def test_a_default_reads_the_arguments_and_yields_to_the_group():
     assert optdsl.loads(RATES)(groups_with({"is_slow": True}), slow_lr=3).param_groups[0]["lr"] == 3
 
 
+BY_NAME = spec(
+    'param -= lr * (sign(grad) if kind == "sign" else grad)',
+    """
+    option lr: float = 1
+    option kind: "plain" | "sign" = "plain"
+    require lr < 10
+    default lr = 3 * lr for "head", "out"
+    default lr = 0 for "frozen"
+    if lr > 0:
+        default kind = "sign" for "embed"
+    """,
+)
+
+
+def named(*names):
+    return ((name, torch.zeros(1)) for name in names)
+
+
+def test_a_name_chooses_defaults_for_a_group_of_its_own():
+    optimizer = optdsl.loads(BY_NAME)(named("Embed.weight", "frozen.lm_head", "frozen.bias", "other"), lr=2)
+    optimizer.add_param_group({"params": named("out", "embed"), "lr": 0, "name": "mine"})
+    optimizer.add_param_group({"params": [torch.zeros(1), torch.zeros(1)], "param_names": ["head", "tail"]})
+    assert [(each["name"], *each["param_names"], each["lr"], each["kind"]) for each in optimizer.param_groups] == [
+        ("embed.weight", "Embed.weight", 2, "sign"),
+        ("frozen.lm_head", "frozen.lm_head", 6, "plain"),
+        ("frozen.bias", "frozen.bias", 0, "plain"),
+        ("other", "other", 2, "plain"),
+        ("mine", "out", 0, "plain"),
+        ("mine", "embed", 0, "plain"),
+        ("head", "head", 6, "plain"),
+        ("tail", "tail", 2, "plain"),
+    ]
+
+
+def test_a_group_stays_whole_if_names_have_nothing_to_choose():
+    cls = optdsl.loads(BY_NAME)
+    [unnamed] = cls(torch.zeros(1) for _ in range(2)).param_groups
+    [settled] = cls([{"params": named("head", "embed"), "lr": 5, "kind": "plain"}]).param_groups
+    assert (len(unnamed["params"]), unnamed["lr"], len(settled["params"]), settled["lr"]) == (2, 1, 2, 5)
+
+
+def test_no_group_is_added_if_one_of_them_is_refused():
+    optimizer = optdsl.loads(BY_NAME)(named_parameters=named("first"), lr=4)
+    with pytest.raises(ValueError, match="requires lr < 10"):
+        optimizer.add_param_group({"params": named("second", "head")})
+    assert [group["name"] for group in optimizer.param_groups] == ["first"]
+
+
 @pytest.mark.parametrize(("value", "other"), [(False, True), ("adamw", "lion"), (0, 0.5), (None, 1.0)])
 def test_a_pinned_option_is_an_argument_with_one_value(value, other):
     cls = optdsl.loads(spec("param -= grad", f"pin kind = {value!r}"))
@@ -83,7 +131,7 @@ def test_an_alias_that_always_applies_is_an_argument():
         ("if lr > 0:\n    prefer exact_weights", "'prefer' can't be under an 'if'"),
         ("default lrr = 1", "did you mean 'lr'"),
         ("default lr = step", "a group's default can't read 'step'"),
-        ("option kind: 'a' | 'b' = 'a'\ndefault kind = 'b'", "not a number or a bool"),
+        ("option pair: (a: int, b: int) = (1, 2)\ndefault pair = 1", "not a number, a bool or a choice"),
         ("formerly rate = 1", "'rate' is not an option"),
         ("formerly lr = True", "must be a number"),
         ("formerly lr, lr = 1", "2 on the left"),

@@ -40,6 +40,7 @@ optimizer Random:
     option bounds: (low: float, high: float) = (-0.6, 0.9)
     option turns: table(keep, turn) | "even" = ((0.5, 0.2), (0.9, -0.1))
     alias weight_decay = decay
+    default fast = not fast for "bias", "norm"
     default fast = fast
     formerly width = 2
     expect lr > 0

@@ -112,8 +112,11 @@ class _Description:
             _call(
                 "model.Default",
                 literal(each.option),
-                self._function(f"default_{each.option}", each.value),
+                f"lambda options: {literal(each.value)}"
+                if isinstance(each.value, str)
+                else self._function(f"default_{each.option}", each.value),
                 self._function(f"defaults_{each.option}", each.applies),
+                words=_unless((), each.words),
             )
             for each in program.defaults
         ]

@@ -34,6 +34,9 @@ def print_optimizer(program: Program) -> str:
     for key, option in other_names.items():
         values[option.name] = f"{values[option.name]} if {key} is None else {key}"
         option_docs[key] = f"Another name for `{option.name}`."
+    if reads_names := any(each.words for each in program.defaults) and "named_parameters" not in values | other_names:
+        last.append("named_parameters: ParamsT | None = None,")
+        option_docs["named_parameters"] = "Another name for `params`. Each named parameter gets a group of its own."
     last += [f"{name}: {declared[name]}," for name in apart]
     option_docs |= {each.name: each.doc for each in settings}
     states = {state.name: state.doc for variant in program.variants for state in variant.states}
@@ -47,6 +50,7 @@ def print_optimizer(program: Program) -> str:
         option_docs=[line for name, doc in option_docs.items() for line in _entry(name, doc)],
         state_docs=[line for name, doc in states.items() for line in _entry(name, doc)],
         apart=apart,
+        reads_names=reads_names,
         methods=[{"name": each.method, "doc": each.doc, "reads_grad": reads_grad(each)} for each in methods],
         uses=names_read(literal(option.default) for option in program.options),
     )

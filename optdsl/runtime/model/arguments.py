@@ -148,4 +148,4 @@ def warn_of_near_misses(rule: Rule, group: Group, earlier: Sequence[Group]) -> N
         close += [name for name in names if name.endswith(f"_{key}") or sorted(name) == sorted(key)]
         meant = members.get(key) or next(iter(close), None)
         if meant and not any(key in each for each in earlier):
-            warnings.warn(f"{rule.name} has no option '{key}', and ignores it: did you mean '{meant}'?", stacklevel=3)
+            warnings.warn(f"{rule.name} has no option '{key}', and ignores it: did you mean '{meant}'?", stacklevel=4)

@@ -62,8 +62,10 @@ def read_option(rule: Rule, option: Option, value: Any, options: dict[str, Any],
 def computed_defaults(rule: Rule, group: Group, arguments: Group) -> dict[str, Any]:
     """What the spec's `default` statements give a new group. For each option, the first that applies counts."""
     found: dict[str, Any] = {}
-    known = {**rule.first_modes, **arguments}
+    known, names = {**rule.first_modes, **arguments}, group.get("param_names", ())
     for default in rule.defaults:
+        if default.words and not (len(names) == 1 and any(word in names[0].lower() for word in default.words)):
+            continue
         if default.option not in {**group, **found} and default.applies(read_options(rule, {**known, **group})):
             # An argument that is passed on as it is stays the same tensor, which a scheduler may write.
             value = default.value(

@@ -87,6 +87,7 @@ class Default(NamedTuple):
     option: str
     value: Formula
     applies: Formula
+    words: tuple[str, ...] = ()  # If there are any, it is only for a parameter whose name holds one.
 
 
 class Divisor(NamedTuple):
