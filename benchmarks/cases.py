@@ -217,6 +217,21 @@ def _wrappers() -> list[Case]:
     ]
 
 
+def _named(name: str, params: list[torch.nn.Parameter]) -> Any:
+    """Adam-mini's peer needs names. These give it the blocks that optdsl's class picks by shape."""
+    named = [(f"{'mlp' if param.ndim == 2 else 'bias'}.{at}", param) for at, param in enumerate(params)]
+    return resolve_name(name)(named, verbose=False)
+
+
+def _beside_their_packages() -> list[Case]:
+    peers: dict[str, dict[str, Factory]] = {
+        "AdamMini": {"adam_mini": partial(_named, "adam_mini:Adam_mini")},
+        "AdamP": {"adamp": partial(_installed, "adamp:AdamP")},
+        "ProdigyPlusScheduleFree": {"prodigyplus": partial(_installed, "prodigyplus:ProdigyPlusScheduleFree")},
+    }
+    return [Case("catalogue", name, "gpt2", each) for name, each in peers.items()]
+
+
 def _formats() -> list[Case]:
     case = partial(Case, "formats", "AdamW", "gpt2")
     coded = partial(case, options={"state_dtype": torch.int8}, detail="8-bit")
@@ -279,6 +294,7 @@ def all_cases(on_gpu: bool) -> list[Case]:
     ]
 
     cases += _host_times() + _whole_updates() + _wrappers() + _formats() + _neurons() + _sparse()
+    cases += _beside_their_packages()
 
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases}

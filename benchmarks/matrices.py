@@ -1,4 +1,4 @@
-"""Times Muon and SOAP beside their peers, on the hidden matrices of gpt2's layers.
+"""Times Muon, SOAP, Kron and APOLLO beside their peers, on the hidden matrices of gpt2's layers.
 
 Run it as `python -m benchmarks.matrices`. The layers are alike, so more of them only take longer.
 """
@@ -9,6 +9,8 @@ import time
 from collections.abc import Callable, Mapping
 from functools import partial
 
+import apollo_torch
+import kron_torch
 import pytorch_optimizer
 import torch
 
@@ -23,6 +25,23 @@ MUONS: dict[str, Factory] = {
     'Muon, `ns_method="gram"`': partial(optim.Muon, ns_method="gram"),
 }
 SOAPS: dict[str, Factory] = {"pytorch_optimizer's SOAP": pytorch_optimizer.SOAP, "SOAP": optim.SOAP}
+KRONS: dict[str, Factory] = {
+    # The peer compiles its refresh in the first step that has one, which must be the one that is left out.
+    "kron_torch's Kron": partial(kron_torch.Kron, preconditioner_update_probability=lambda n: 0.1 if n else 1),
+    "Kron": partial(optim.Kron, preconditioner_update_probability=0.1),
+}
+PROJECTED = {
+    "rank": 128,
+    "proj": "random",
+    "scale_type": "channel",
+    "scale": 1,
+    "update_proj_gap": 200,
+    "proj_type": "std",
+}
+APOLLOS: dict[str, Factory] = {
+    "apollo_torch's APOLLO": lambda params: apollo_torch.APOLLOAdamW([{"params": params, **PROJECTED}]),
+    "APOLLO": lambda params: optim.APOLLO([{"params": params, **PROJECTED}]),
+}
 REFRESH_PERIOD = 10
 
 
@@ -52,8 +71,9 @@ def main() -> None:
     parser.add_argument("--device", default="cpu")
     arguments = parser.parse_args()
     print("| Optimizer | ms a step | Speed |\n|---|--:|--:|")
-    # SOAP's mean is over a whole period, with one refresh.
-    for contestants, steps, average in ((MUONS, 3, statistics.median), (SOAPS, REFRESH_PERIOD, statistics.fmean)):
+    # The means of SOAP and Kron are over a whole period, with one refresh.
+    steady, periodic = (3, statistics.median), (REFRESH_PERIOD, statistics.fmean)
+    for contestants, (steps, average) in ((MUONS, steady), (SOAPS, periodic), (KRONS, periodic), (APOLLOS, steady)):
         times = step_times(contestants, arguments.layers, steps, arguments.device)
         peer = average(next(iter(times.values())))
         for name, each in times.items():

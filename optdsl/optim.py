@@ -11,12 +11,15 @@ from optdsl_generated.adadelta import Adadelta
 from optdsl_generated.adafactor import Adafactor
 from optdsl_generated.adagrad import Adagrad
 from optdsl_generated.adam import Adam
+from optdsl_generated.adam_mini import AdamMini
 from optdsl_generated.adamax import Adamax
+from optdsl_generated.adamp import AdamP
 from optdsl_generated.adamw import AdamW
 from optdsl_generated.adamw_schedule_free import AdamWScheduleFree
 from optdsl_generated.adan import Adan
 from optdsl_generated.ademamix import AdEMAMix
 from optdsl_generated.adopt import ADOPT
+from optdsl_generated.apollo import APOLLO
 from optdsl_generated.asgd import ASGD
 from optdsl_generated.came import CAME
 from optdsl_generated.cautious_adamw import CautiousAdamW
@@ -24,6 +27,7 @@ from optdsl_generated.dadapt_adam import DAdaptAdam
 from optdsl_generated.galore import GaLore
 from optdsl_generated.grams import Grams
 from optdsl_generated.hf_adafactor import HFAdafactor
+from optdsl_generated.kron import Kron
 from optdsl_generated.lamb import LAMB
 from optdsl_generated.laprop import LaProp
 from optdsl_generated.lars import LARS
@@ -34,9 +38,11 @@ from optdsl_generated.muon import Muon
 from optdsl_generated.nadam import NAdam
 from optdsl_generated.nor_muon import NorMuon
 from optdsl_generated.prodigy import Prodigy
+from optdsl_generated.prodigy_plus_schedule_free import ProdigyPlusScheduleFree
 from optdsl_generated.radam import RAdam
 from optdsl_generated.radam_schedule_free import RAdamScheduleFree
 from optdsl_generated.rmsprop import RMSprop
+from optdsl_generated.rmsprop_tf import RMSpropTF
 from optdsl_generated.row_wise_adagrad import RowWiseAdagrad
 from optdsl_generated.rprop import Rprop
 from optdsl_generated.scion import Scion
@@ -51,6 +57,7 @@ from optdsl_generated.stable_adamw import StableAdamW
 # What has no spec is torch's own, so that `optim.LBFGS` and `optim.lr_scheduler.StepLR` still resolve.
 __all__ = [
     "ADOPT",
+    "APOLLO",
     "ASGD",
     "CAME",
     "LAMB",
@@ -67,6 +74,8 @@ __all__ = [
     "Adafactor",
     "Adagrad",
     "Adam",
+    "AdamMini",
+    "AdamP",
     "AdamW",
     "AdamWScheduleFree",
     "Adamax",
@@ -76,6 +85,7 @@ __all__ = [
     "GaLore",
     "Grams",
     "HFAdafactor",
+    "Kron",
     "LaProp",
     "Lion",
     "Muon",
@@ -83,9 +93,11 @@ __all__ = [
     "NorMuon",
     "Optimizer",
     "Prodigy",
+    "ProdigyPlusScheduleFree",
     "RAdam",
     "RAdamScheduleFree",
     "RMSprop",
+    "RMSpropTF",
     "RowWiseAdagrad",
     "Rprop",
     "SGDScheduleFree",

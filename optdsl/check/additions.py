@@ -34,6 +34,7 @@ class Additions:
     def __init__(self, optimizer: tree.Optimizer, avoided: set[str], declared: Collection[str], log: Log) -> None:
         self._avoided, self._declared, self._log = avoided, declared, log
         self._own = {x.name.text: x for x in optimizer.body[::-1] if isinstance(x, tree.Option | tree.Pin)}
+        self._own_modes = {each.name.text for each in optimizer.body if isinstance(each, tree.Mode)}
         own = [name for each in tree.flatten(optimizer.body) for name in declared_names(each)]
         self.owners = {name.text: _Owner(name.span, name.span, None) for name in own[::-1]}
         self.options = {name: each for name, each in self._own.items() if isinstance(each, tree.Option)}
@@ -101,6 +102,15 @@ class Additions:
             self.options[name] = option
             self.fields.update(fields_of(option))
         return self.options[name]
+
+    def add_mode(self, mode: tree.Mode, call: Span) -> None:
+        """The optimizer may declare it too, to give it another first value."""
+        if mode.name.text in self._own_modes:
+            self._own_modes.remove(mode.name.text)
+            del self.owners[mode.name.text]
+        else:
+            self.late.append(mode)
+        self.claim(mode.name, call, once=True)
 
     def fresh(self, name: str) -> str:
         """A name like this one, that no declaration has and no optimizer uses."""

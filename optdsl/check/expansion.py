@@ -338,12 +338,13 @@ class _InFunction(_Caller):
             case tree.Mode() | tree.State():
                 if name in self.forwarded:
                     full = replace(full, text=self.forwarded[name][0].value)  # type: ignore[attr-defined]
-                is_one = isinstance(statement, tree.Mode) or statement.is_shared
-                additions.claim(full, call, None if is_one else (self._function, name), once=is_one)
+                if isinstance(statement, tree.Mode):
+                    additions.add_mode(replace(statement, name=full), call)
+                else:
+                    is_one = statement.is_shared
+                    additions.claim(full, call, None if is_one else (self._function, name), once=is_one)
                 additions.states[full.text], self._kept[name] = self._function, full.text
                 self.meanings[name] = Declared(call, full.text) if isinstance(statement, tree.Mode) else None
-                if isinstance(statement, tree.Mode):
-                    additions.late.append(replace(statement, name=full))
 
     def _add_free(self, names: dict[str, str]) -> None:
         for name, full in names.items():

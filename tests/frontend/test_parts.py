@@ -382,6 +382,17 @@ def test_a_part_brings_modes_and_methods_to_a_wrapper(written):
     assert "Goes part of the way back." in cls.home.__doc__
 
 
+def test_the_optimizer_gives_a_parts_mode_another_first_value(written):
+    text = spec("param -= grad + anchored(param)", "mode is_home = True", "from library import anchored")
+    optimizer = optdsl.load(written(text))([param := torch.ones(2)], backend="single")
+    param.grad = torch.ones_like(param)
+    with pytest.raises(RuntimeError, match=r"call leave\(\)"):
+        optimizer.step()
+    optimizer.leave()
+    optimizer.step()
+    assert param.tolist() == [0, 0]
+
+
 def test_a_derived_optimizer_changes_the_options_of_its_bases_parts(written):
     written(spec("param -= doubled(grad)", functions="from library import doubled"))
     text = "from mine import Mine as Base\noptimizer Derived(Base):\n    option decay = 0.75\n    require decay > 0.5"

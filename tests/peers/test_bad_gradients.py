@@ -9,6 +9,8 @@ from tests.support.oracle import make_params, random
 
 SHARING = [spec for spec in SPECS if spec.cls.rule.shared or spec.cls.rule.measures]
 RATES = {"SGDScheduleFree": 0.3, "AdamWScheduleFree": 0.1, "RAdamScheduleFree": 0.5}
+# Under its limiter, d would need all 80 steps just to grow from 1e-6 to 1.
+UNLIMITED = {"ProdigyPlusScheduleFree": {"d_limiter": False}}
 
 
 def errors_after(cls, spoil, bad_step, steps=80, **options):
@@ -36,7 +38,7 @@ SPOILERS = {
 @pytest.mark.parametrize(("spoiler", "bad_step"), [("one NaN", 0), ("one infinity", 8), ("all NaN", 0), ("all NaN", 8)])
 @pytest.mark.parametrize("spec", SHARING, ids=repr)
 def test_the_other_parameters_go_on_learning(spec, spoiler, bad_step):
-    options = {"lr": RATES.get(spec.program.name, 1.0), "backend": "single"}
+    options = {"lr": RATES.get(spec.program.name, 1.0), "backend": "single"} | UNLIMITED.get(spec.program.name, {})
     errors = errors_after(spec.cls, SPOILERS[spoiler], bad_step, **options)
     assert errors[-1] < 0.2 * errors[0]
 

@@ -30,15 +30,24 @@ VALUES = {
     "beta3": [0.9],
     "clip_lambda": [None],
     "data_format": ["channels_last"],
+    "d0": [0.05],
     "decay_rate": [-0.5],
+    "dim": [6],
     "growth_rate": [1.2],
     "lr": [0.03],
     "mars_type": ["lion", "shampoo"],
     "max_precondition_dim": [5],
+    "memory_save_mode": ["smart_one_diag", "one_diag", "all_diag"],
+    "model_sharding": [True],
+    "mu_dtype": [torch.bfloat16],
+    "n_heads": [6],
+    "n_kv_heads": [1],
     "norm_kwargs": [{"num_steps": 1}],
     "norm_type": [0, 1],
     "ns_coefficients": [(2.0, -1.5, 0.5)],
     "ns_coeffs": ["polar_express"],
+    "precond_dtype": [torch.bfloat16],
+    "preconditioner_update_probability": [0.4],
     "shampoo_beta": [0.8],
     "t_alpha_beta3": [5],
     "update_scale": ["match_rms"],
@@ -106,7 +115,7 @@ def test_a_checkpoint_of_the_peer(pair):
     if pair.loads_theirs:
         pair.assert_same_updates(resumed(ours, theirs), theirs, range(4, 9), SCHEDULE)
     else:
-        with pytest.raises(ValueError, match=r"checkpoint|state"):
+        with pytest.raises(ValueError, match=r"checkpoint|state|ProbScheduler"):
             resumed(ours, theirs)
 
 
@@ -122,7 +131,8 @@ def test_our_checkpoint_in_the_peer(pair):
         theirs = go_on()
         pair.assert_same_updates(resumed(pair.ours(), theirs), theirs, range(9, 12))
     else:
-        with pytest.raises(AssertionError if pair.name == "MADGRAD" else (KeyError, RuntimeError, AttributeError)):
+        errors = {"MADGRAD": AssertionError, "Kron": TypeError}.get(pair.name, (KeyError, RuntimeError, AttributeError))
+        with pytest.raises(errors):
             go_on()
 
 

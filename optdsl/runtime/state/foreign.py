@@ -1,7 +1,7 @@
 """The adapter for other libraries' checkpoints. None of them is imported.
 
-pytorch_optimizer, timm, madgrad and adabelief_pytorch have keys and counts of their own. bitsandbytes and torchao
-compress their moments, which are decoded for one parameter at a time.
+pytorch_optimizer, timm, madgrad, prodigyplus and others have keys, counts and shapes of their own. bitsandbytes and
+torchao compress their moments, which are decoded for one parameter at a time.
 """
 
 from collections.abc import Iterable, Mapping
@@ -28,6 +28,8 @@ _SWITCHES = (
     "stable_adamw",
     "use_gc",
 )
+# Keys that tell timm's RMSpropTF and adamp's AdamP from torch's classes, whose states and other keys they share.
+_MARKS = ("lr_in_momentum", "wd_ratio")
 # pytorch_optimizer's name for its Muons' table of coefficients, and torch's.
 _THEIR_TABLE, _TABLE = "ns_coeffs", "ns_coefficients"
 _DECOUPLE = "weight_decouple"
@@ -53,6 +55,8 @@ def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
             if _THEIR_TABLE in group and _TABLE in rule.own_keys:
                 group[_TABLE] = group.pop(_THEIR_TABLE)
             _refuse_another_update(rule, group)
+            if "betas" in rule.own_keys - group.keys() and group.keys() >= {"beta1", "beta2"}:  # As in adam_mini.
+                group["betas"] = group.pop("beta1"), group.pop("beta2")
             if _DECOUPLE in group:
                 group |= {key: group.get(key, value) for key, value in _CONSTANTS.items() if key in rule.own_keys}
         is_stepped = any(states.get(key) or states.get(str(key)) for key in group["params"])
@@ -66,6 +70,8 @@ def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
         for state in members.values() if rule.state_names & {"prev_grad", "previous_grad"} == {"prev_grad"} else ():
             if isinstance(state.get("previous_grad"), Tensor):
                 state["prev_grad"] = -state.pop("previous_grad")
+        for state in members.values():
+            _read_prodigyplus(group, state)
         if isinstance(count, int):
             _catch_up([state for state in members.values() if state], count)
         states |= members
@@ -78,6 +84,19 @@ def write(rule: Rule, saved: dict[str, Any]) -> None:
     """Gives each group the count of steps, without which pytorch_optimizer would correct for bias from step 1 again."""
     for group in saved["param_groups"] if _counts_in_groups(rule) else ():
         group["step"] = _longest_count(saved["state"].get(key, {}) for key in group["params"])
+
+
+def _read_prodigyplus(group: Mapping[str, Any], state: dict[str, Any]) -> None:
+    """Puts back what prodigyplus frees once d is fixed, and makes rows and columns of its averages along two axes."""
+    if state and "optimiser_version" in group and 0 < group.get("prodigy_steps", 0) < group.get("k", 0):
+        state |= {name: state.get(name, torch.zeros(())) for name in ("p0", "s")}
+    names = "exp_avg_sq_row", "exp_avg_sq_col"
+    if not state.keys() >= {*names, "exp_avg_sq_metadata"}:
+        return
+    longest, second = state.pop("exp_avg_sq_metadata")
+    factors = [state[name] for name in (names if longest > second else names[::-1])]
+    are_filters = max(longest, second) == 1 and factors[0].ndim > 2
+    state |= {name: x.flatten(2).movedim(2, 0) if are_filters else x for name, x in zip(names, factors, strict=True)}
 
 
 def _longest_count(states: Iterable[Mapping[str, Any]]) -> int:
@@ -104,6 +123,9 @@ def _refuse_another_update(rule: Rule, group: Mapping[str, Any]) -> None:
     keys = [key for key in _SWITCHES if group.get(key)]
     if _DECOUPLE in group:  # A rule that follows one of that library's classes has this key too.
         keys.append(_DECOUPLE)
+    keys += [key for key in _MARKS if key in group]
+    if lacking := [key for key in _MARKS if key in rule.own_keys - group.keys()]:
+        raise StateError(f"the checkpoint lacks '{lacking[0]}', so it is another optimizer's, and not {rule.name}'s")
     known = {*rule.own_keys, *(alias.key for alias in rule.aliases)}
     if unknown := [f"{key}={group[key]!r}" for key in keys if key not in known]:
         raise StateError(

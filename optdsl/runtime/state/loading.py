@@ -201,8 +201,9 @@ class Import:
 
     def _shaped(self, value: Any, param: Tensor, group: Group) -> Any:
         """Reshapes a peer's flat state, which has all elements, those that `every` picks, or one number for all."""
-        if not isinstance(value, Tensor) or value.shape == param.shape or value.ndim > 1 or any_on_a_mesh([value]):
+        if not isinstance(value, Tensor) or value.shape == param.shape or any_on_a_mesh([value]):
             return value
+        value = value.flatten() if value.ndim == 2 and value.numel() == param.numel() else value  # In rows of blocks.
         for stride in (1, *(int(group[name]) for name in self._rule.strides)):
             if value.shape in ((), (-(-param.numel() // stride),)):
                 whole = value.new_zeros(param.numel())
