@@ -16,8 +16,9 @@ from optdsl.wrappers import EMA
 from tests.frontend.support import checked, run, spec
 from tests.matrix.test_newton_schulz import orthogonalized, polar_express
 from tests.support.catalogue import spec_from_text
-from tests.support.device import BACKENDS
+from tests.support.device import BACKENDS, DEVICE
 from tests.support.oracle import Oracle, assert_identical, make_params, params_of, resume, set_grads, snapshot, train
+from tests.support.replay import Recorder
 
 TABLE = ((3.5, -4.75, 2.0), (2.5, -2.0, 0.5), (1.875, -1.25, 0.375))
 SHAPES = [(4, 6), (6, 3)]
@@ -85,6 +86,21 @@ def test_a_table_that_is_changed_in_place_is_followed(form):
     changed.param_groups[0]["ns_coefficients"][1][0] = 2.25
     replaced.param_groups[0]["ns_coefficients"] = (TABLE[0], (2.25, *TABLE[1][1:]), TABLE[2])
     assert_same_steps(changed, replaced, start=1)
+
+
+@pytest.mark.parametrize("method", ["standard", "gram"])
+def test_a_captured_step_follows_a_table_in_a_tensor(method):
+    table = torch.tensor(TABLE, device=DEVICE)
+    captured, eager = (
+        train(new(ns_coefficients=x, ns_method=method, capturable=x is table), 1) for x in (table, TABLE)
+    )
+    with Recorder() as graph:
+        captured.step()
+    eager.step()
+    table[1, 0], eager.param_groups[0]["ns_coefficients"] = 2.25, (TABLE[0], (2.25, *TABLE[1][1:]), TABLE[2])
+    graph.replay()
+    eager.step()
+    torch.testing.assert_close(params_of(captured), params_of(eager))
 
 
 @pytest.mark.parametrize("coefficients", [TABLE, "polar_express"], ids=["table", "preset"])

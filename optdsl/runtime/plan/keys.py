@@ -157,12 +157,13 @@ class BucketKey:
         return given_names(self.rule, self.slots.machine_eps, self.seen) | existing
 
     def with_tensors_read(self, options: Options) -> dict[str, Any]:
-        def read(name: str, value: Any) -> Any:
-            if type(value) is tuple:  # A table, or one of its rows.
-                return tuple(read(name, each) for each in value)
-            return self._read_tensor(name, value) if isinstance(value, Tensor) else value
+        return {name: self._read(name, x) if isinstance(x, (tuple, Tensor)) else x for name, x in options.items()}
 
-        return {name: read(name, x) if isinstance(x, (tuple, Tensor)) else x for name, x in options.items()}
+    def _read(self, name: str, value: Any) -> Any:
+        """An option, a table's row or one of its numbers, with each tensor read."""
+        if isinstance(value, tuple):
+            return tuple(self._read(name, each) for each in value)
+        return self._read_tensor(name, value) if isinstance(value, Tensor) else value
 
     def _read_tensor(self, name: str, value: Tensor) -> float | Tensor:
         """An option that holds a tensor, as a number, or as a tensor on the device where the host must not read it."""
