@@ -26,7 +26,7 @@ class DescentElaborator(Elaborator):
         self._moved: set[Var] = set()  # The values that `param` gets once it has moved.
         self._moves: set[Expr] = set()  # Those that wrappers have been given as `move`.
 
-    def call(self, node: tree.Call, name: str | None) -> Value:
+    def call(self, node: tree.Call | tree.Subscript, name: str | None) -> Value:
         match value := super().call(node, name):
             case Op("sign", (Var() as operand,)) if self._is_move(operand):
                 return op("sign", with_same_sign(operand, self.builder.statements))

@@ -155,8 +155,8 @@ def same_symbol(value: Value, symbol: Symbol, span: Span, fields: dict[str, Fiel
         raise error(span, "a table can only be compared with a preset", "write the preset out, in quotes")
     if symbol.is_free:
         raise error(span, "a choice can only be compared with a string", "write the choice out, in quotes")
-    if isinstance(value, Table) and symbol.setting is None:
-        return Const(False)
+    if isinstance(value, Table) and (symbol.setting is None or not (value.field and value.field.choices)):
+        return Const(False)  # A function may test any table, since another call may pass one that has presets.
     if symbol.setting is None and not isinstance(value, Symbol):
         may_be_none = isinstance(value, OptionValue) and fields[value.name].optional
         return OptionIs(value.name, None) if isinstance(value, OptionValue) and may_be_none else Const(False)

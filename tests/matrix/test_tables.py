@@ -226,3 +226,25 @@ def test_a_derived_optimizer_may_pin_a_table(value):
     pinned = new(cls := spec_from_text(text).cls)
     assert_same_steps(pinned, free := new(ns_coefficients=value))
     assert_same_steps(resume(new(cls), pinned), free, start=2)
+
+
+WITH_PARTS = """
+from newton_schulz import orthogonalized, orthogonalized as second
+
+optimizer Twice:
+    option own: table(a, b, c) = (1, 0, 0)
+    require param.ndim == 2
+
+    update:
+        first = orthogonalized(grad, ns_coefficients={bound}, ns_bfloat16=False)
+        param -= first + 0.5 * second(grad, ns_bfloat16=False)
+"""
+
+
+@pytest.mark.parametrize("bound", ["own", TABLE, TABLE[0], '"polar_express"'], ids=["option", "table", "row", "preset"])
+def test_a_parts_table_may_be_bound_or_prefixed(bound):
+    program, grad = checked(WITH_PARTS.format(bound=bound)), make_params(SHAPES)[0].detach().cpu()
+    found, _ = run(program, np.zeros(grad.shape), [grad.numpy()], own=TABLE[1:], second_ns_coefficients=TABLE[::-1])
+    first = {"own": TABLE[1:], '"polar_express"': "polar_express"}.get(bound, bound)
+    first, second = (orthogonalized(grad, ns_coefficients=x, ns_bfloat16=False) for x in (first, TABLE[::-1]))
+    torch.testing.assert_close(torch.from_numpy(-found), first + 0.5 * second)
