@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Sequence
+from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -25,14 +25,14 @@ class _Owner(NamedTuple):
 
 
 class Additions:
-    """`avoided` are the names that a member of a part's tuple can't have, and `declared` those that the layer has.
+    """`avoided` are the names that a member of a part's tuple can't have, and `earlier` is the last round's result.
 
-    `hidden` has the names of such members that only their function sees, and `shown` those that the optimizer sees too.
+    `shown` has the names of such members that the optimizer sees too.
     `fields` has those of the added options, and `states` the function behind each added state and mode.
     """
 
-    def __init__(self, optimizer: tree.Optimizer, avoided: set[str], declared: Collection[str], log: Log) -> None:
-        self._avoided, self._declared, self._log = avoided, declared, log
+    def __init__(self, optimizer: tree.Optimizer, avoided: set[str], earlier: Additions | None, log: Log) -> None:
+        self._avoided, self._earlier, self._log = avoided, earlier, log
         self._own = {x.name.text: x for x in optimizer.body[::-1] if isinstance(x, tree.Option | tree.Pin)}
         self._own_modes = {each.name.text for each in optimizer.body if isinstance(each, tree.Mode)}
         own = [name for each in tree.flatten(optimizer.body) for name in declared_names(each)]
@@ -40,7 +40,8 @@ class Additions:
         self.options = {name: each for name, each in self._own.items() if isinstance(each, tree.Option)}
         self.states: dict[str, tree.Function] = {}
         self.fields: set[str] = set()
-        self.hidden: set[str] = set()
+        self._hidden: set[str] = set()
+        self._plain: set[str] = set()
         self.shown: set[str] = set()
         self.early: list[tree.Statement] = []  # These see a parameter's own rank, so they go before the views.
         self.late: list[tree.Statement] = []
@@ -112,11 +113,25 @@ class Additions:
             self.late.append(mode)
         self.claim(mode.name, call, once=True)
 
-    def fresh(self, name: str) -> str:
-        """A name like this one, that no declaration has and no optimizer uses."""
+    def hide(self, name: str, otherwise: str) -> str:
+        """Takes a name for a function alone: one like these, which no declaration has and no optimizer uses."""
         while name in self._avoided or name in self.owners or name in self.shown:
-            name += "_"
+            name, otherwise = otherwise, f"{otherwise}_"
+        self._hidden.add(name)
+        self._avoided.add(name)
         return name
+
+    def is_state(self, name: str) -> bool:
+        """Whether a name that the optimizer reads is a state or a mode of a part, as far as is known by now."""
+        if name in self.states or (self._earlier and name in self._earlier.states):
+            return True
+        self._plain.add(name)
+        return False
+
+    def is_settled(self, declared: set[str]) -> bool:
+        """Whether each choice about a name still holds, now that all optimizers have `declared` theirs."""
+        pairs = (self._hidden, declared), (self.shown, self.owners), (self._plain, self.states)
+        return all(chosen.isdisjoint(taken) for chosen, taken in pairs)
 
     def joined(self, body: Sequence[tree.Statement]) -> tree.Block:
         """The optimizer's own declarations, and then those of its parts."""
@@ -126,12 +141,11 @@ class Additions:
 
     def _member(self, member: tree.Member, option: str, prefix: str, is_shown: bool) -> tree.Member:
         name = prefix + member.name.text
-        if is_shown and not any(name in each for each in (self._declared, self.owners, self.shown, self.hidden)):
+        declared = (self._earlier or self).owners
+        if is_shown and not any(name in each for each in (declared, self.shown, self._hidden)):
             self.shown.add(name)
         else:
-            name = name if self.fresh(name) == name else self.fresh(f"{option}_{member.name.text}")
-            self.hidden.add(name)
-            self._avoided.add(name)
+            name = self.hide(name, f"{option}_{member.name.text}")
         return replace(member, name=replace(member.name, text=name))
 
 

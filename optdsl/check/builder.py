@@ -126,11 +126,11 @@ class Builder:
         """A side whose statements are thrown away."""
         return Side(self.side.guard, dict(self.side.conditions))
 
-    def open(self, test: Expr, span: Span, comment: str = "") -> Branch:
+    def open(self, test: Expr, span: Span, comment: str = "", name: str = "") -> Branch:
         condition = test if isinstance(test, Var) else self.side.conditions.get(test)
         is_fresh = condition is None
         if condition is None:
-            condition = self.assign(_name_for(test) or "condition", test, span, comment)
+            condition = self.assign(name or _name_for(test) or "condition", test, span, comment)
             if test.level is Level.GROUP:
                 self.side.conditions[test] = condition
         then, otherwise = (

@@ -8,6 +8,7 @@ from __future__ import annotations
 import math
 import unicodedata
 from dataclasses import replace
+from typing import TypeVar
 
 from optdsl.check import options
 from optdsl.check.additions import Additions
@@ -16,29 +17,30 @@ from optdsl.check.hoisting import Hoister, Views
 from optdsl.check.modules import Module
 from optdsl.check.names import assigned, bind
 from optdsl.check.parts import LASTING, Called, Copy, Functions, declared_names, fields_of, key_in_function
-from optdsl.check.statics import Declared, passed, spelled, substituted
+from optdsl.check.statics import Declared, Passed, spelled, substituted, text_of
 from optdsl.check.vocabulary import check_declarable
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
 from optdsl.syntax import tree
+
+_Code = TypeVar("_Code", bound=tree.Update | tree.Method)
+# The declarations that are hoisted one by one.
+_ADDED = (tree.Require, tree.Alias, tree.Default, tree.Formerly, tree.Report, tree.Prefer)
 
 
 def expand(modules: list[Module], functions: Functions, log: Log) -> bool:
     """Replaces each file's optimizer, and tells whether all could be rewritten."""
     written = {module: module.optimizer for module in modules if module.optimizer}
     avoided = {each.text for each in tree.walk(tuple(written.values())) if isinstance(each, tree.Name)}
-    declared = {module: set[str]() for module in written}
-    # A member of a part's tuple needs a name that nothing else has. If one is taken later on, a second round avoids it.
+    added: dict[Module, Additions] = {}
+    # A name may be chosen, or read, before a later call declares it. A second round then knows all that is declared.
     for _ in range(2):
         functions.copies.clear()
         taken = set(avoided)
-        added = {
-            module: Additions(each, taken, declared[module], log) for module, each in written.items() if not each.base
-        }
+        added = {file: Additions(each, taken, added.get(file), log) for file, each in written.items() if not each.base}
         done = {module: _InOptimizer(written[module], functions, each).run() for module, each in added.items()}
-        declared |= {module: set(each.owners) for module, each in added.items()}
         names = {name for each in added.values() for name in (*each.owners, *each.shown)}
-        if all(names.isdisjoint(each.hidden) and each.shown.isdisjoint(each.owners) for each in added.values()):
+        if all(each.is_settled(names) for each in added.values()):
             break
         avoided |= names
     for module, optimizer in done.items():
@@ -97,7 +99,7 @@ class _Caller(Flow):
                 done += self._declaration(statement)
         return tuple(done)
 
-    def code(self, block: tree.Update | tree.Method) -> tree.Update | tree.Method:
+    def code(self, block: _Code) -> _Code:
         outer, self.meanings = self.meanings, dict(self.meanings)
         with self.obstructed("this call is in a method" if isinstance(block, tree.Method) else ""):
             block = replace(block, body=self.block(block.body))
@@ -113,12 +115,15 @@ class _Caller(Flow):
                 for block, holds in ((statement.then, True), (statement.otherwise, False)):
                     with self.under(self.static(test), holds):
                         sides.append(self.declarations(block))
-                return (_respelled(statement, replace(statement, test=test, then=sides[0], otherwise=sides[1])),)
+                return (
+                    replace(statement, test=test, text=text_of(statement, test), then=sides[0], otherwise=sides[1]),
+                )
             case tree.Condition():
                 statement = replace(statement, value=self.expression(statement.value))
                 self._name_condition(statement.name, self._static_condition(statement))
             case tree.Require():
-                statement = _respelled(statement, replace(statement, test=self.expression(statement.test)))
+                test = self.expression(statement.test)
+                statement = replace(statement, test=test, text=text_of(statement, test))
             case tree.State(value=value, condition=tree.Expression() as test):
                 statement = replace(statement, value=self.expression(value), condition=self.expression(test))
             case tree.State() | tree.View() | tree.Report() | tree.Default():
@@ -131,7 +136,7 @@ class _Caller(Flow):
             message = "a name among the declarations can read only options, and the parameter's rank and sizes"
             place = "below the declarations, and end with 'return'" if self.stack else "under 'update:'"
             raise error(statement.span, message, f"move it {place}, or declare a 'state'")
-        return passed(value)
+        return Passed(value.span, value, statement.name.text)
 
     def _name_condition(self, name: tree.Name, value: tree.Expression) -> None:
         self.named[name.text] = name, value
@@ -180,7 +185,7 @@ class _InOptimizer(_Caller):
         return replace(self._optimizer, body=additions.joined(body))
 
     def name(self, node: tree.Name) -> tree.Expression:
-        if node.text in self.additions.states:
+        if self.additions.is_state(node.text):
             self.meanings[node.text] = None
         return super().name(node)
 
@@ -254,7 +259,7 @@ class _InFunction(_Caller):
                 self.meanings[name] = caller.fixed(given[name]) if isinstance(given.get(name), tree.Name) else None
         self.meanings |= {name: caller.fixed(value) for name, value in self._arguments.items()}
 
-    def _key(self, node: tree.Expression) -> tree.Literal:
+    def _key(self, node: tree.Expression) -> tree.Name:
         key = (
             unicodedata.normalize("NFKC", node.value)
             if isinstance(node, tree.Literal) and isinstance(node.value, str)
@@ -264,7 +269,7 @@ class _InFunction(_Caller):
             raise error(
                 node.span, "a call can only give a state another key", 'write a name in quotes, as in "average"'
             )
-        return tree.Literal(node.span, self._caller.prefix + key)
+        return tree.Name(node.span, self._caller.prefix + key)
 
     def _fields(self, option: tree.Option, value: tree.Expression) -> list[tree.Expression]:
         """What a bound option's value gives each of `fields_of(option)`."""
@@ -309,7 +314,7 @@ class _InFunction(_Caller):
         states = self._hoist(hoister)
         body = self._body()
         for method in (each for each in declarations if isinstance(each, tree.Method)):
-            hoister.add_method(self.code(method))  # type: ignore[arg-type]
+            hoister.add_method(self.code(method))
         used = {each.text for each in tree.walk(function.body) if isinstance(each, tree.Name)}
         self.reaches |= {*self._kept.values(), *(full for name, full in self._free.items() if name in used)}
         names = tuple(tree.Name(function.name.span, name) for name in self._arguments)
@@ -337,7 +342,7 @@ class _InFunction(_Caller):
                 additions.claim(names[0], call, once=True)
             case tree.Mode() | tree.State():
                 if name in self.forwarded:
-                    full = replace(full, text=self.forwarded[name][0].value)  # type: ignore[attr-defined]
+                    full = replace(full, text=spelled(self.forwarded[name][0]))
                 if isinstance(statement, tree.Mode):
                     additions.add_mode(replace(statement, name=full), call)
                 else:
@@ -374,12 +379,3 @@ class _InFunction(_Caller):
         body = self.block(self._function.body)
         self.meanings, self._keys = declared, {}
         return body
-
-
-_ADDED = (tree.Require, tree.Alias, tree.Default, tree.Formerly, tree.Report, tree.Prefer)
-
-
-def _respelled(old: tree.If | tree.Require, new: tree.Node) -> tree.Node:
-    """Messages show a named condition's own text, since a user of the optimizer doesn't know the name."""
-    is_same = spelled(old.test) == (text := spelled(new.test))  # type: ignore[attr-defined]
-    return new if is_same else replace(new, text=text)  # type: ignore[call-arg]

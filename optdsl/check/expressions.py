@@ -54,6 +54,7 @@ class ExpressionElaborator(ABC):
         self.states: dict[str, State] = {}
         # The declared names that the code at hand can see.
         self.declared: Collection[str] = {name for layer in context.outline.layers for name in layer.names}
+        self.first_value = ""  # The name of the one at hand. Copies of a part share its text, but not its noise.
         self._depth = 0
 
     @abstractmethod

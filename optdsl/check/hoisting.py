@@ -44,10 +44,9 @@ class Hoister:
 
     def __post_init__(self) -> None:
         self._conditions = self.flow.conditions
-        self._meanings = {name: each for name, each in self.flow.meanings.items() if name not in GIVEN[1:]}
+        given = set(GIVEN).difference(self.arguments)  # These mean in a declaration what they do in the optimizer's.
+        self._meanings = {name: each for name, each in self.flow.meanings.items() if name not in given}
         self._meanings |= {name: Declared(self.call, full) for name, full in self.kept.items()}
-        if "grad" in self.arguments:
-            self._meanings["grad"] = self.flow.meanings["grad"]
 
     def views(self) -> tree.Block:
         return self._only(self.declarations, lambda each: isinstance(each, tree.View | Views))
@@ -73,7 +72,7 @@ class Hoister:
             return
         self.additions.seen.add(key)
         modes = {self.kept[each.name.text] for each in self.declarations if isinstance(each, tree.Mode)}
-        if isinstance(statement, tree.Require) and any(getattr(x, "text", "") in modes for x in tree.walk(block[0])):
+        if isinstance(statement, tree.Require) and modes & _names_in(block):
             self.additions.checks.append(_folded(block[0]))
         else:
             (self.additions.early if self.is_declaring and not follows_view else self.additions.late).append(block[0])
@@ -82,7 +81,7 @@ class Hoister:
         """Those of the call's that apply to a declaration. The options that parts add are checked wherever they are."""
         facts = set[str]()
         if isinstance(statement, tree.Require):
-            names = {each.text for each in tree.walk(block) if isinstance(each, tree.Name)}
+            names = _names_in(block)
             facts = self.flow.facts_in(block) & {"ndim"}
             if names and names <= self.additions.fields and not facts:
                 return []
@@ -92,9 +91,10 @@ class Hoister:
 
     def add_method(self, method: tree.Method) -> None:
         meanings = {name: each for name, each in self._meanings.items() if name not in GIVEN}
-        for name in assigned(method.body):
+        meanings |= {name: None for name, each in meanings.items() if "param" in self.flow.facts_in(each)}
+        for name in {each.text: each for each in assigned(method.body)}.values():
             if name.text not in self._meanings and name.text not in GIVEN:
-                meanings[name.text] = Declared(name.span, self.additions.fresh(name.text))
+                meanings[name.text] = Declared(name.span, self.additions.hide(name.text, f"{name.text}_"))
             elif name.text not in self.kept and name.text not in GIVEN:
                 message = f"a function's method can't assign '{name.text}'"
                 raise error(name.span, message, "give the new value another name")
@@ -168,6 +168,10 @@ class _Dropped(Exception):
 def _not_static(name: tree.Name) -> SpecError:
     message = f"'{name.text}' is needed outside the update, but this call computes it there"
     return error(name.span, message, "pass an option, or a value that is made of options")
+
+
+def _names_in(block: tree.Block) -> set[str]:
+    return {each.text for each in tree.walk(block) if isinstance(each, tree.Name)}
 
 
 def _under(conditions: Iterable[Claim], block: tree.Block, kind: type[tree.If] = tree.If) -> tree.Block:

@@ -28,7 +28,7 @@ def _first_stream(elaborator: ExpressionElaborator, call: tree.Call) -> int:
     """The number of the first of the two uniform streams that belong to this call."""
     elaborator.allow("index", call.span, "noise")
     noises = elaborator.context.noises
-    return 2 * noises.setdefault((elaborator.frame.calls, call), len(noises))
+    return 2 * noises.setdefault((elaborator.first_value, elaborator.frame.calls, call), len(noises))
 
 
 def every(elaborator: ExpressionElaborator, node: tree.Expression) -> Expr:

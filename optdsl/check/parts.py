@@ -122,7 +122,7 @@ class Functions:
         if depth > limits.NESTING:
             return {}
         if function not in self._offers:
-            self._offers[function] = found = {}
+            found = self._offers[function] = dict[str, tree.Statement]()
             for each in tree.flatten(function.declarations):
                 if isinstance(each, tree.Option | tree.State | tree.Condition):
                     found.setdefault(each.name.text, each)

@@ -17,6 +17,7 @@ from optdsl.check.parts import Called, Copy, key_in_function, name_at
 from optdsl.check.shapes import sides_at
 from optdsl.check.sharing import check_assignment
 from optdsl.check.sizes import EVERY_CASE
+from optdsl.check.statics import Passed
 from optdsl.check.tables import name_table, row_of
 from optdsl.check.values import Symbol, Value
 from optdsl.check.vocabulary import TENSORS
@@ -195,13 +196,17 @@ class Elaborator(ExpressionElaborator):
         self.shapes.of(var := self.builder.assign(name, value, span, comment), span)
         return var
 
+    def open(self, statement: tree.If, test: Expr) -> Branch:
+        name = statement.test.name if isinstance(statement.test, Passed) else ""
+        return self.builder.open(test, statement.span, statement.comment, name)
+
     def _branch(self, statement: tree.If) -> None:
         test = self.narrowed(self.test(statement.test), statement.test.span)
         decided = self.builder.decided(test)
         if decided is not None:
             self.block(statement.then if decided else statement.otherwise)
             return
-        branch = self.builder.open(test, statement.span, statement.comment)
+        branch = self.open(statement, test)
         with self._side(branch.then, test.level) as then:
             self.block(statement.then)
         with self._side(branch.otherwise, test.level) as otherwise:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple, cast
 
 from optdsl.check.vocabulary import CONSTANTS
 from optdsl.syntax import tree
@@ -21,6 +21,7 @@ class Passed(tree.Expression):
     """A value from elsewhere in the spec. It reads the options as the group has them, and may be tested for None."""
 
     value: tree.Expression
+    name: str = ""  # That of a named condition.
 
 
 class Placed(tree.Expression):
@@ -39,6 +40,8 @@ class Claim(NamedTuple):
 
 
 class NotStatic(Exception):
+    """A value is wanted outside the update, and reads `name`, which only the update computes."""
+
     def __init__(self, name: tree.Name) -> None:
         self.name = name
 
@@ -46,7 +49,7 @@ class NotStatic(Exception):
 def substituted(node: tree.Node, meanings: Meanings) -> tree.Node:
     """A node with each name replaced by its meaning. Raises NotStatic for one that only the update computes."""
 
-    def change(part: tree.Expression | tree.Statement) -> tree.Expression | tree.Statement:
+    def change(part: Any) -> Any:
         match part:
             case tree.Name(text=name) if name in meanings:
                 if (meaning := meanings[name]) is None:
@@ -57,16 +60,21 @@ def substituted(node: tree.Node, meanings: Meanings) -> tree.Node:
             case Passed():
                 return part
             case tree.Comparison() if any(isinstance(x, tree.Literal) and x.value is None for x in part.operands):
-                return tree.mapped(part, lambda operand: passed(change(operand)))  # type: ignore[arg-type]
+                return tree.mapped(part, lambda operand: passed(change(operand)))
             case _ if fact_of(part):
                 return part
         new = tree.mapped(part, change)
-        if isinstance(new, tree.Require | tree.If | tree.View):
-            old, shown = (each.value if isinstance(each, tree.View) else each.test for each in (part, new))  # type: ignore[union-attr]
-            return new if spelled(old) == spelled(shown) else replace(new, text=spelled(shown))
-        return new
+        if isinstance(new, tree.Require | tree.If):
+            return replace(new, text=text_of(part, new.test))
+        return replace(new, text=text_of(part, new.value)) if isinstance(new, tree.View) else new
 
-    return change(node)  # type: ignore[return-value]
+    return cast(tree.Node, change(node))
+
+
+def text_of(statement: tree.Require | tree.If | tree.View, shown: tree.Expression) -> str:
+    """What messages show for a statement whose expression has become `shown`: the author's text, if it fits."""
+    written = statement.value if isinstance(statement, tree.View) else statement.test
+    return statement.text if spelled(written) == (text := spelled(shown)) else text
 
 
 def passed(value: tree.Expression) -> tree.Expression:
@@ -74,7 +82,7 @@ def passed(value: tree.Expression) -> tree.Expression:
 
 
 def fact_of(node: object) -> str | None:
-    """ "ndim" for `param.ndim`, "size" for the parameter's other measures, and None for any other node."""
+    """Which measure of the parameter a node is, if any: "ndim", or "size" for the others."""
     match node.owner if isinstance(node, tree.Subscript) else node:
         case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text=name)) if name != "T":
             return "ndim" if name == "ndim" else "size"
@@ -82,8 +90,9 @@ def fact_of(node: object) -> str | None:
 
 
 def negation(test: tree.Expression) -> tree.Expression:
-    is_negation = isinstance(test, tree.Unary) and test.operator == "not"
-    return test.operand if isinstance(test, tree.Unary) and is_negation else tree.Unary(test.span, "not", test)
+    return (
+        test.operand if isinstance(test, tree.Unary) and test.operator == "not" else tree.Unary(test.span, "not", test)
+    )
 
 
 def connected(left: tree.Expression | bool, word: str, right: tree.Expression | bool) -> tree.Expression | bool:

@@ -144,6 +144,8 @@ class _RankElaborator(descent.DescentElaborator):
         self.reached = reached
         self._declarers: dict[str, Called] = {}  # The call behind each state of a part.
         self._state_order: list[str] = []  # Of the states, which decides the random bits that each is rounded with.
+        # The conditions that declarations have bound under each guard. The states of one call then share theirs.
+        self._conditions_under: dict[Guard, dict[Expr, Var]] = {}
         self._stand_ins: dict[tree.Expression, tuple[Level, Sides]] = {}
         self._scopes: dict[Layer, Scope] = {}
         self._layer = self._layers[0]
@@ -230,6 +232,10 @@ class _RankElaborator(descent.DescentElaborator):
             names = {each.name.text for each in tree.flatten(call.then) if isinstance(each, tree.State)}
             if is_plain and node.text in names and self.place is places.UPDATE:
                 self.reach(call, {})
+            if node.text in names and self.place in places.BLOCKS:
+                message = f"state '{node.text}' does not exist here, for a parameter of rank {self.rank}"
+                advice = "read it below the call that declares it, and under that call's conditions"
+                return error(node.span, message, advice, (call.span, "that call is here"))
         return super().absent_state(node)
 
     def _shape_of(self, value: Value | Unset, span: Span) -> tuple[Level, Sides]:
@@ -400,7 +406,11 @@ class _RankElaborator(descent.DescentElaborator):
         if decided is not None:
             self._declare(statement.then if decided else statement.otherwise)
             return
-        branch = self.builder.open(test, statement.span, statement.comment)
+        branch = self.open(statement, test)
+        for side in (branch.then, branch.otherwise):
+            known = self._conditions_under.setdefault(side.guard, side.conditions)
+            known |= {each: var for each, var in side.conditions.items() if each not in known}
+            side.conditions = known
         with self.builder.inside(branch.then):
             self._declare(statement.then)
         with self.builder.inside(branch.otherwise):
@@ -452,12 +462,14 @@ class _RankElaborator(descent.DescentElaborator):
 
     def _first_value(self, node: tree.Expression, name: str) -> tuple[Level, Sides, Expr]:
         filling = self._arguments("zeros", node) or self._arguments("full", node)
+        self.first_value = name
         with self.reading_as(places.FIRST_VALUE):
             if filling:
                 first, level, sides = filled(self, filling, name)
             else:
                 first = self.real(node, name)
                 level, sides = first.level, self.shapes.of(first, node.span)
+        self.first_value = ""
         return join(level, Level.TENSOR), sides, first
 
     def _arguments(self, builtin: str, node: tree.Expression) -> dict[str, tree.Expression] | None:

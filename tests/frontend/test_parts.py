@@ -9,9 +9,10 @@ import torch
 
 import optdsl
 from optdsl import interpret
+from optdsl.compiler import generate
 from optdsl.frontend import analyse, read_source
 from optdsl.ir.verify import verify
-from tests.frontend.support import checked, run, spec
+from tests.frontend.support import bundled, checked, failure, run, spec
 
 RECIPE = Path(__file__).parent / "specs" / "recipe.opt"
 SHAPES = [(), (3,), (3, 4), (4, 3), (2, 3, 4)]
@@ -438,3 +439,52 @@ def test_the_recipe_matches_plain_torch(backend):
         torch.testing.assert_close(params, expected)
     for param, state in zip(params, states, strict=True):
         torch.testing.assert_close({key: x for key, x in optimizer.state[param].items() if key != "step"}, state)
+
+
+def test_a_name_in_a_parts_method_is_not_the_state_of_a_later_part():
+    functions = """
+        def nudged(x):
+            method nudge:
+                total = 5
+                param += total
+            return x
+
+        def summed(x):
+            state total = zeros(x)
+            total += x
+            return total
+    """
+    ours = checked(spec("param -= summed(nudged(grad))", functions=functions))
+    groups = [interpret.Group([param := interpret.Parameter(np.zeros(()), np.ones(()))])]
+    interpret.run(ours, groups)
+    interpret.run(ours, groups, "nudge")
+    assert (param.value, param.state["total"]) == (4, 1)
+
+
+def test_two_copies_start_from_different_noise(tmp_path):
+    (tmp_path / "noise.opt").write_text("def noisy():\n    state start = randn(param)\n    return start")
+    (tmp_path / "mine.opt").write_text(
+        spec("param -= noisy() - other()", functions="from noise import noisy, noisy as other")
+    )
+    assert run(analyse(read_source(tmp_path / "mine.opt")).program, np.zeros(3), [0.0])[0].all()
+
+
+@pytest.mark.parametrize("line", ["return f{}(x)", "return f{0}(x) + f{0}(x)"], ids=["deep", "wide"])
+def test_parts_beyond_the_limits_are_refused(line):
+    count = 30 if "+" in line else 300
+    functions = "".join(f"def f{at}(x):\n    {line.format(at + 1)}\n" for at in range(count))
+    functions += f"def f{count}(x):\n    option a: float = 1\n    return a * x"
+    assert "once its functions are inlined" in str(failure(spec("param -= f0(grad)", functions=functions)))
+
+
+def test_a_call_may_depend_on_its_own_state():
+    functions = "def counted():\n    state count = 0\n    count += 1\n    return count"
+    ours = checked(spec("is_early = count < 2\nif is_early:\n    param -= counted()", functions=functions))
+    assert run(ours, 0.0, [1.0] * 4) == (-3, {"step": 4, "count": 2})
+
+
+@pytest.mark.parametrize("stem", ["adamw", "lion"])
+def test_a_factor_of_one_costs_no_pass(stem):
+    source = generate(bundled(stem), f"{stem}.opt")["foreach.py"]
+    assert "if group.has_weight_decay:\n        torch._foreach_mul_(param, " in source
+    assert source.count("torch._foreach_mul_(param, ") == source.count("if group.has_weight_decay:")
