@@ -372,8 +372,9 @@ class Rule:
 
     @property
     def moves_idle_parameters(self) -> bool:
-        """Whether a step may write a parameter that has no gradient."""
-        return any(self.methods[name].writes_weights for name in (*self.opening, IDLE) if name in self.methods)
+        """Whether a step may write a parameter that has no gradient. Dynamo traces this, and can't fill a cache."""
+        methods = [self.methods[name] for name in (*self.opening, IDLE) if name in self.methods]
+        return any("param" in variant.last.writes for method in methods for variant in method.variants)
 
     @cached_property
     def first_modes(self) -> dict[str, Any]:
