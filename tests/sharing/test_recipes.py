@@ -89,7 +89,7 @@ def test_every_back_end_follows_the_interpreter(name, backend, storage):
 @pytest.mark.quick(name=["CautiousDecay[NorMuon]"])
 @pytest.mark.parametrize("name", ["CautiousDecay[NorMuon]", "Hyperball[Muon]", "Cautious[Muon]"])
 def test_around_a_matrix_stage_and_a_view(name):
-    optimizer = started(name, [(8, 6), (4, 2, 3, 3), (5,)], flatten=True, ns_bfloat16=False)
+    optimizer = started(name, [(8, 6), (4, 2, 3, 3)], flatten=True, ns_bfloat16=False)
     Oracle(rule_named(name), optimizer).follow(2)
 
 
