@@ -207,7 +207,8 @@ def _neurons() -> list[Case]:
 
 
 def _wrappers() -> list[Case]:
-    case, plain = partial(Case, "wrappers", workload="gpt2"), {"optdsl AdamW": optdsl.optim.AdamW}
+    case = partial(Case, "wrappers", workload="gpt2")
+    plain: dict[str, Factory] = {"optdsl AdamW": optdsl.optim.AdamW}
     others = ("CorrectedDecay", "Accumulate", "Hyperball", "Monitor")
     return [
         case("CautiousDecay[AdamW]", peers=plain, target=1 / 1.1),

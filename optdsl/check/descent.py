@@ -50,8 +50,8 @@ class DescentElaborator(Elaborator):
             case _:
                 message = f"{self.taker} takes the step of a descent, but this line assigns 'param'"
                 raise error(statement.span, message, "a descent changes it only with '*=', '-=' and '+='")
-        if scope[MOVE] != _ZERO and isinstance(param := scope["param"], Var):
-            self._moved.add(param)
+        if scope[MOVE] != _ZERO and isinstance(changed := scope["param"], Var):
+            self._moved.add(changed)
 
     def _follow(self, operator: str, operand: Expr, span: Span) -> Expr:
         """Changes `keep` and `move` as `param` is about to change, and returns a name for the operand."""

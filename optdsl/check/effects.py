@@ -26,7 +26,9 @@ from optdsl.ir import (
 )
 from optdsl.syntax import tree
 
-_ONE, _TRUE, _FALSE = Const(1.0), Const(True), Const(False)
+_ONE = Const(1.0)
+_TRUE: Expr = Const(True)
+_FALSE: Expr = Const(False)
 _all, _any = partial(connect, "and"), partial(connect, "or")
 
 

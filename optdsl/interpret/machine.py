@@ -23,6 +23,9 @@ def settings_of(program: ir.Program, options: Mapping[str, Any]) -> dict[str, An
     settings: dict[str, Any] = {} if "maximize" in program.own_keys else {"maximize": False}
     for option in program.options:
         settings |= option.settings(options.get(option.name, option.default))
+    for default in (each for each in program.defaults if each.option not in options):
+        if settings[default.option] is None and Machine(settings, {}, {}, (), ()).result(default.applies):
+            settings[default.option] = Machine(settings, {}, {}, (), ()).result(default.value)
     settings |= {field.name: options[field.name] for field in program.given if field.name in options}
     for state in program.shared:
         if state.name in options:

@@ -4,7 +4,24 @@ from dataclasses import dataclass
 
 from optdsl import interpret
 from optdsl.backends.unit import Unit
-from optdsl.ir import Formula, Given, Guard, Level, OptionValue, Program, State, Var, needed, walk
+from optdsl.common.interface import GRAD_SCALE
+from optdsl.ir import (
+    Assign,
+    Formula,
+    Given,
+    Guard,
+    Level,
+    Load,
+    OptionIs,
+    OptionValue,
+    Program,
+    Select,
+    State,
+    Var,
+    needed,
+    variables,
+    walk,
+)
 from optdsl.schedule import Loop, Reduction
 from optdsl.tools.trials import Options
 
@@ -78,19 +95,41 @@ class Costs:
         return self.options | {field.name: True for field in self.program.given if field.kind == "bool"}
 
     def _flag(self, var: Var) -> bool | None:
-        """A flag's value, or None if it rests on a size, a mode or an option that is None. Both sides then count."""
+        """A flag's value, or None if it rests on a size, a mode, a loss scale or a None. Both sides then count."""
         formula = Formula(needed(self.unit.whole.body, [var]), var)
-        modes = {option.name for option in self.program.options if option.is_mode and self.program.method}
+        unknown = {option.name for option in self.program.options if option.is_mode and self.program.method}
+        unknown.add(GRAD_SCALE)
         nodes = (node for each in formula.body for node in walk(each.value))
-        if any((isinstance(x, OptionValue) and x.name in modes) or (isinstance(x, Given) and x.is_size) for x in nodes):
+        if any(
+            (isinstance(x, OptionValue | OptionIs) and x.name in unknown) or (isinstance(x, Given) and x.is_size)
+            for x in nodes
+        ):
             return None
         try:
             return bool(interpret.evaluate(self.program, formula, self._in_training, rank=self.unit.variant.ranks[0]))
         except ValueError:
             return None
 
+    def _loaded(self, loop: Loop) -> set[str]:
+        """The slots that its results need under the options. A kernel's compiler drops the other loads."""
+        slots, live = set[str](), set[Var]()
+        for statement in (each for each in reversed(loop.body) if self.holds(each.guard)):
+            match statement:
+                case Assign(var) if var not in live:
+                    pass
+                case Assign(value=Load(slot)):
+                    slots.add(slot)
+                case Assign(value=Select(Var(level=Level.GROUP) as test, then, otherwise)):
+                    sides = (
+                        side for side, holds in ((then, True), (otherwise, False)) if self._flag(test) in (holds, None)
+                    )
+                    live.update(var for side in sides for var in variables(side))
+                case _:
+                    live.update(statement.reads)
+        return slots
+
     def _sweep(self, loop: Loop, frame: str | None) -> Sweep:
-        loaded = {slot for slot, guard in loop.loads.items() if self.holds(guard)}
+        loaded = self._loaded(loop)
         stored = {store.slot for store in loop.stores if self.holds(store.guard) and not store.only_if}
         full_size = [
             slot for slot, level in self.unit.slots.items() if level is Level.ELEMENT and slot not in self.unit.sources

@@ -7,9 +7,10 @@ import pytest
 import torch
 
 import optdsl
-from optdsl.compiler import generate
+from optdsl.compiler import generate, units_of
 from optdsl.frontend import analyse, source_from_text
 from optdsl.optim import SGD, AdamW, NorMuon
+from optdsl.tools.costs import Costs
 from optdsl.wrappers import EMA, Accumulate, Cautious, CorrectedDecay, Hyperball, Monitor, ScheduleFree
 from tests.support.catalogue import BY_STEM, SPECS
 from tests.support.device import BACKENDS, NATIVE
@@ -47,9 +48,7 @@ FORMATS = {
 
 def started(name, shapes=SHAPES, dtype=torch.float64, **options):
     often = {"accumulate_steps": 2} if "Accumulate" in name else {}
-    optimizer = rule_named(name).cls(make_params(shapes, dtype), lr=0.05, weight_decay=0.3, **often, **options)
-    getattr(optimizer, "train", list)()
-    return optimizer
+    return rule_named(name).cls(make_params(shapes, dtype), lr=0.05, weight_decay=0.3, **often, **options)
 
 
 def weights(optimizer):
@@ -134,6 +133,7 @@ def test_a_wrapper_can_be_added_to_a_run(name):
         ("CautiousDecay[StableAdamW]", [{}], {"weight_decay": 0}, "no effect"),
         ("Hyperball[AdamW]", [{}], {}, "Hyperball has no effect on parameters of these ranks"),
         ("Hyperball[AdamW]", [{}, {}], {}, None),
+        ("Centralized[AdamW]", [{}], {}, "Centralized has no effect on parameters of these ranks"),
         ("Accumulate[SGD]", [{}], {}, "Accumulate drops the gradients"),
         ("Accumulate[SGD]", [{}], {"momentum": 0.9}, None),
     ],
@@ -145,6 +145,15 @@ def test_a_wrapper_says_so_where_it_has_no_effect(name, groups, options, message
         warnings.simplefilter("error")
         with pytest.warns(UserWarning, match=message) if message else nullcontext():
             cls(groups, **options)
+
+
+@pytest.mark.parametrize(("name", "twin"), [("CautiousDecay[AdamW]", "adamw"), ("Cautious[AdamW]", "cautious_adamw")])
+def test_a_wrapper_adds_no_traffic(name, twin):
+    def traffic(program):
+        [unit] = units_of(program)
+        return [(each.reads, each.writes) for each in Costs(program, unit, {}, "float32").sweeps]
+
+    assert traffic(rule_named(name).program) == traffic(rule_named(twin).program)
 
 
 def test_each_group_starts_at_its_own_max_lr():

@@ -30,7 +30,7 @@ class Spec:
     @cached_property
     def cls(self):
         cls = getattr(importlib.import_module(f"optdsl_generated.{self.stem}"), self.program.name)
-        return _in_training(cls) if hasattr(cls, "train") else cls
+        return in_training(cls) if hasattr(cls, "train") else cls
 
     @property
     def is_elementwise(self):
@@ -72,7 +72,7 @@ class Spec:
         return next(options for change in ({}, *flags) if self.accepts(options := {**change, "lr": 0.05}))
 
 
-def _in_training(cls):
+def in_training(cls):
     """A subclass that can step at once. Pickle finds it here."""
 
     def __init__(self, *arguments, **options):

@@ -9,8 +9,9 @@ from typing import NamedTuple
 import torch
 
 from optdsl import optim, wrappers
+from optdsl.loading.wrappers import program_of
 from optdsl.tools.trials import calls_of
-from tests.support.catalogue import BY_STEM, spec_of
+from tests.support.catalogue import BY_STEM, in_training, spec_of
 from tests.support.oracle import make_params, params_of, resume, set_grads, snapshot
 
 # The name of every bundled optimizer, and of each wrapper around one.
@@ -26,7 +27,8 @@ def rule_named(name):
     cls = getattr(optim, inner)
     for wrapper in reversed(outer):
         cls = getattr(wrappers, wrapper)[cls]
-    return spec_of(cls)
+    # Like the bundled Schedule-Free rules, it is in training from the start.
+    return spec_of(in_training(cls), program_of(cls)) if "ScheduleFree" in outer else spec_of(cls)
 
 
 class Call(NamedTuple):
