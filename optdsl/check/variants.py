@@ -324,7 +324,8 @@ class _RankElaborator(descent.DescentElaborator):
         """Those whose first values a wrapper has changed, by changing `param`. It runs last in `eval` and `idle`."""
         if self._method in ("eval", IDLE) or self.frame.scope["param"] is self._stored_param:
             return []
-        return [state for name, state in self.states.items() if name in layer.names and name in self._from_param]
+        own = layer.names & self.frame.scope.keys()  # It lacks a name that another layer declares too.
+        return [state for name, state in self.states.items() if name in own and name in self._from_param]
 
     def _start_from_passed(self, state: State) -> Value | Unset:
         """Elaborates `if is_new(state): state = <its first value>`, with `param` as it is now."""

@@ -23,9 +23,11 @@ def settings_of(program: ir.Program, options: Mapping[str, Any]) -> dict[str, An
     settings: dict[str, Any] = {} if "maximize" in program.own_keys else {"maximize": False}
     for option in program.options:
         settings |= option.settings(options.get(option.name, option.default))
-    for default in (each for each in program.defaults if each.option not in options):
-        if settings[default.option] is None and Machine(settings, {}, {}, (), ()).result(default.applies):
-            settings[default.option] = Machine(settings, {}, {}, (), ()).result(default.value)
+    # A `default` fills in an option that is left at None, unless it goes by a parameter's name.
+    for default in (each for each in program.defaults if each.option not in options and not each.words):
+        machine, value = Machine(settings, {}, {}, (), ()), default.value
+        if settings[default.option] is None and machine.result(default.applies):
+            settings[default.option] = value if isinstance(value, str) else machine.result(value)
     settings |= {field.name: options[field.name] for field in program.given if field.name in options}
     for state in program.shared:
         if state.name in options:
