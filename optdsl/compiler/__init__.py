@@ -44,7 +44,8 @@ def _form(checked: Variant, parts: Split, program: Program, rows_of: str | None)
             checked, part, schedule(part), parts.whole, parts.stage, before, advances, frame, program.accepts_sparse
         )
 
-    return unit_of(parts.last, parts.stage and unit_of(parts.stage.before, None, advances=False), program.advances)
+    before = unit_of(parts.stage.before, None, advances=False) if parts.stage else None
+    return unit_of(parts.last, before, program.advances)
 
 
 def generate(program: Program, spec_path: str) -> dict[str, str]:

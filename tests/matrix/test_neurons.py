@@ -131,3 +131,22 @@ optimizer Settled:
     oracle.follow(2)
     oracle.call("shrink")
     oracle.check()
+
+
+def test_a_view_may_change_under_the_state_of_neurons():
+    spec = spec_from_text("""
+optimizer Turning:
+    option transposed: bool = False
+    require param.ndim == 2
+    if transposed:
+        view param.T
+    state size = zeros(mean(param, per=neuron))
+
+    update:
+        size += norm(grad, per=neuron)
+        param -= grad / size / norm(grad, axis=-1)
+""")
+    oracle = Oracle(spec, spec.cls(make_params([(4, 6)]), backend="single"))
+    for transposed in (False, True):
+        oracle.optimizer.param_groups[0]["transposed"] = transposed
+        oracle.follow(1)

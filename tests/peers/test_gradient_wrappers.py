@@ -69,14 +69,15 @@ def test_zeros_and_tiny_gradients_are_clipped_as_in_timm():
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("spec", [each for each in SPECS if not each.program.is_wrapper], ids=repr)
+@pytest.mark.parametrize("spec", SPECS, ids=repr)
 def test_they_nest_around_every_rule(spec):
     options = spec.with_lr | {"foreach": True}
     options |= {"ns_bfloat16": False} if "ns_bfloat16" in spec.program.own_keys else {}
     shapes = [(7,), (6, 8), (6, 2, 3, 3)]
     ours, theirs = (make_params(spec.shapes(shapes)) for _ in range(2))
-    ours = Centralized[AdaptiveClip[spec.cls]](ours, clip_factor=FACTOR, **options)
-    assert_follows(ours, spec.cls(theirs, **options), lambda params: (centralize(params), clip(params)), steps=2)
+    rule = getattr(optdsl.optim, spec.program.name)
+    ours = Centralized[AdaptiveClip[rule]](ours, clip_factor=FACTOR, **options)
+    assert_follows(ours, rule(theirs, **options), lambda params: (centralize(params), clip(params)), steps=2)
 
 
 @pytest.mark.quick(rule=[Muon, SOAP])

@@ -101,8 +101,8 @@ class View:
 
     def as_pairs(self) -> View:
         """The view of a complex tensor as pairs of reals."""
-        strides = (each and (*(2 * stride for stride in each), 1) for each in (self.strides, self.grad_strides))
-        return View((*self.whole, 2), (*self.shape, 2), (*self.offsets, 0), self.splits, self.placements, *strides)
+        own, grad = (each and (*(2 * stride for stride in each), 1) for each in (self.strides, self.grad_strides))
+        return View((*self.whole, 2), (*self.shape, 2), (*self.offsets, 0), self.splits, self.placements, own, grad)
 
     @property
     def frame(self) -> Frame:
@@ -194,8 +194,11 @@ def _walk_in_frame(
     if block == 1 and not (in_order or swaps) and (batch * rows, columns) == (neurons, length):
         order[1:] = sorted(order[1:], key=lambda axis: -strides[axis])  # So channels_last is read as it lies.
 
+    as_it_lies = ((math.prod(shape), 1),)
+
     def axes_of(strides: Shape, swaps: Sequence[Shape]) -> Axes | None:
-        return reduce(_swapped, swaps, _axes(order, shape, strides) or ((math.prod(shape), 1),))
+        unswapped: Axes | None = _axes(order, shape, strides) or as_it_lies
+        return reduce(_swapped, swaps, unswapped)
 
     straight, turned = (axes_of(strides, each) for each in (swaps, [*swaps, (rows, columns)]))
     is_large = batch == 1 or rows * columns > _SMALL_MATRIX
@@ -203,7 +206,7 @@ def _walk_in_frame(
         swaps, rows, columns = [*swaps, (rows, columns)], columns, rows
     maps = strides, grad_strides or _row_major(shape), strides if whole is None else _row_major(whole)
     found = [axes_of(each, swaps) for each in maps]
-    param, grad, index = (() if each == ((math.prod(shape), 1),) else each for each in found)
+    param, grad, index = (() if each == as_it_lies else each for each in found)
     if param is None or grad is None or index is None:
         return None
     return Walk((batch, rows, columns), transposed, param, grad, () if whole is None else index)

@@ -8,6 +8,8 @@ from torch import Tensor
 from optdsl.runtime.model.options import Group, flags_of, label_of, options_for, seen_as
 from optdsl.runtime.model.rule import Rule, holds
 
+_FREE_OF_VIEWS = ("element", "neuron", "tensor")  # The levels of the states whose shapes no view changes.
+
 
 class Layouts:
     """Remembers the values of the deciding options that each parameter's state was made under."""
@@ -43,7 +45,7 @@ class Layouts:
 def deciding_options(rule: Rule) -> list[str]:
     """The options that views and sizes are made of, and the limits on size under which a matrix is kept."""
     states = [state for variant in rule.variants for state in variant.states if state.is_kept]
-    if all(state.level in ("element", "tensor") for state in states):
+    if all(state.level in _FREE_OF_VIEWS for state in states):
         return []
     limits = {name for state in states if state.level == "shaped" for name in state.guard_fields}
     return [
@@ -62,7 +64,7 @@ def _layout(rule: Rule, group: Group, param: Tensor, label: str) -> Any:
     sizes = {
         state.name: state.sides and state.sides(options)
         for state in variant.states
-        if state.is_kept and state.level not in ("element", "tensor") and holds(state.guard, flags)
+        if state.is_kept and state.level not in _FREE_OF_VIEWS and holds(state.guard, flags)
     }
     steps = zip(seen.shapes, seen.shapes[1:], seen.transposes, strict=False)
     views = [(after, swaps) for before, after, swaps in steps if swaps or before != after]
