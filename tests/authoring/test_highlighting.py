@@ -56,6 +56,7 @@ def test_it_lists_exactly_the_words_of_the_language():
         ("    state sum = zeros(param)", "zeros", "support.function"),
         ("    option rows:table(a, b) = (1, 2)", "table", "support.type"),
         ("    a, b = table[i]", "table", None),
+        ("    size = norm(grad, per=neuron)", "neuron", "support.constant"),
         ("    update:", "update", "storage.type"),
         ("    update = grad", "update", None),
         ("    require -1 < lr", "require", "storage.type"),

@@ -111,9 +111,8 @@ def test_a_view_that_needs_a_copy_takes_the_stage(stages):
     assert stages
 
 
-@pytest.mark.slow
 def test_a_layout_that_needs_a_copy_takes_torchs_operations():
-    [param] = make_params([(4, 2, 3, 3)])
+    [param] = make_params([(4, 3, 2, 3)])
     param.data = param.data.contiguous(memory_format=torch.channels_last)
     optimizer = (spec := viewing_spec(has_state=True)).cls([param], regrouped=True, backend=NATIVE)
     Oracle(spec, optimizer).follow(2)
