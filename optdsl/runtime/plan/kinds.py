@@ -45,8 +45,9 @@ class Kinds:
         """The kind of a parameter of group `number`. `is_shared` tells that its memory meets another's."""
         inputs = self._inputs
         param, settings = inputs.params[position], inputs.resolved.settings[number]
-        arrays = inputs.store.owners.placements_of(param, inputs.groups[number])
-        grad, has_copies = inputs.grads[position], inputs.store.owners.process_group is not None
+        owners, grad = inputs.store.owners, inputs.grads[position]
+        arrays = owners.placements_of(param, inputs.groups[number])
+        has_copies = owners.process_group is not None and owners.process_group.size() > 1
         facts = self._rule, settings, arrays, is_shared, has_copies, inputs.waits, _facts(param), _facts(grad)
         if (kind := KNOWN.get(facts)) and (kind.key in self._checked or self._is_still_preferred(kind.key)):
             return kind
