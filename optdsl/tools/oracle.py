@@ -50,16 +50,20 @@ def set_grads_of_a_loss(params: Iterable[Tensor], step: int) -> None:
 
 
 def set_sparse_grads(params: Iterable[Tensor], step: int) -> None:
-    """Gradients as an embedding gives them: some rows, out of order and with repeats. The first row is all zeros."""
+    """Gradients as an embedding gives them: some rows, out of order and with repeats. One row is all zeros."""
     for index, param in enumerate(params):
-        seed = 1000 * (step + 1) + index
-        count = len(param) // 2 + 1 if param.ndim and len(param) else 0
-        named = torch.randint(max(count and len(param), 1), (count,), generator=torch.Generator().manual_seed(seed))
-        named = torch.cat([named, named[1:3]])
-        values = random((len(named), *param.shape[1:]), seed, param.dtype)
-        values[named == named[:1]] = 0
-        grad = torch.sparse_coo_tensor(named[None], values, param.shape, check_invariants=True) if param.ndim else None
-        param.grad = (random((), seed, param.dtype).to_sparse() if grad is None else grad).to(param.device)
+        param.grad = _sparse_like(param, seed=1000 * (step + 1) + index).to(param.device)
+
+
+def _sparse_like(param: Tensor, seed: int) -> Tensor:
+    if not (param.ndim and len(param)):
+        return random(param.shape, seed, param.dtype).to_sparse()
+    generator = torch.Generator().manual_seed(seed)
+    named = torch.randint(len(param), (len(param) // 2 + 1,), generator=generator, device="cpu")
+    named = torch.cat([named, named[1:3]])
+    values = random((len(named), *param.shape[1:]), seed, param.dtype)
+    values[named == named[0]] = 0
+    return torch.sparse_coo_tensor(named[None], values, param.shape, device="cpu", check_invariants=True)
 
 
 def params_of(optimizer: torch.optim.Optimizer) -> list[Tensor]:

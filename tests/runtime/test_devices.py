@@ -234,6 +234,12 @@ def test_clipping_takes_any_gradient_on_mps(others):
     on("mps", optim.SGD, {"lr": 0.1, **CLIPPED}, **others)
 
 
+@pytest.mark.parametrize("backend", ["triton", "foreach"])
+def test_sparse_rows_on_a_gpu(backend):
+    options = {"lr": 0.1, "initial_accumulator_value": 0.5, "backend": backend, **CLIPPED}
+    on("cuda", optim.Adagrad, options, shapes=[(6, 4)], form=lambda grad: grad.relu().to_sparse(1))
+
+
 @pytest.mark.parametrize("name", ["capturable", "differentiable"])
 def test_what_needs_float64_is_refused_on_mps(name):
     with PretendDevice("mps") as pretend, pytest.raises(RuntimeError, match=f"{name}=True needs float64"):

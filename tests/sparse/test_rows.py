@@ -337,6 +337,16 @@ def test_other_ways_to_step(prepare):
     assert_identical(_trained(prepare), _trained(lambda optimizer: optimizer.step))
 
 
+def test_autograd_passes_through_a_lazy_step():
+    def stepped(weights, values):
+        table = weights.clone()
+        table.grad = sparse([[2, 0, 2]], values, (4, 3))
+        RowWiseAdagrad([table], lr=0.1, eps=0.5, differentiable=True).step()
+        return table
+
+    assert torch.autograd.gradcheck(stepped, make_params([(4, 3), (3, 3)]))
+
+
 def test_the_plan_tells_when_a_gradient_is_made_dense():
     set_sparse_grads(params := make_params([(9, 4)], torch.float32), 0)
     oracle = Oracle(BY_STEM["sgd"], optimizer := SGD(params, lr=0.1))
