@@ -36,6 +36,13 @@ def keys_by_rule(kind: str) -> dict[str, frozenset[str]]:
     return {name: frozenset(keys[kind]) for name, keys in _table()["rules"].items()}
 
 
+@cache
+def is_bundled_since(name: str) -> bool:
+    """Whether a rule was first bundled after checkpoints began to name their rule. A spec's file has its name."""
+    stems = {path.stem.replace("_", "") for path in resources.folder("specs").glob("*.opt")}
+    return name.lower() in stems and name not in _table()["rules"]
+
+
 def wrappers_lost_by(rule: Rule, group: Group) -> list[str]:
     """The bundled wrappers that a group without a rule's name was saved under, and that `rule` lacks."""
     return [name for name, key in _table()["wrappers"].items() if key in group and key not in rule.own_keys]

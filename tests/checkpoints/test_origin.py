@@ -12,7 +12,7 @@ from optdsl import optim
 from optdsl.wrappers import EMA
 from tests.checkpoints.support import assert_go_on_alike, assert_refused, move, new, without_ranks
 from tests.support.catalogue import SPECS
-from tests.support.oracle import resume, train
+from tests.support.oracle import resume, train, train_beside_torch
 
 CLASSES = {spec.program.name: getattr(optim, spec.program.name) for spec in SPECS}
 SAME = {("Adam", "AdamW"), ("AdamW", "Adam")}
@@ -56,7 +56,7 @@ def test_every_pair_with_a_released_checkpoint(steps, alike):
 @pytest.mark.parametrize("steps", [0, 2])
 def test_every_class_of_torch_into_every_class(steps):
     theirs = {name: getattr(torch.optim, name) for name in CLASSES if hasattr(torch.optim, name)}
-    checkpoints = {name: train(new(cls, shapes=SHAPES), steps).state_dict() for name, cls in theirs.items()}
+    checkpoints = {name: train_beside_torch(new(x, shapes=SHAPES), steps).state_dict() for name, x in theirs.items()}
     assert pairs_that_load(checkpoints) == SAME
 
 

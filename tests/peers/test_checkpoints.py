@@ -13,7 +13,7 @@ from torch.distributed.checkpoint.state_dict import StateDictOptions, get_optimi
 import optdsl
 from optdsl import optim
 from tests.support.catalogue import BY_STEM, ONE_OF_EACH, SPECS
-from tests.support.oracle import assert_identical, make_params, params_of, resume, snapshot, train
+from tests.support.oracle import assert_identical, make_params, params_of, resume, snapshot, train, train_beside_torch
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is disabled", "ignore:TypedStorage")
 
@@ -59,11 +59,13 @@ def test_a_full_state_dict_resumes(name, home):
 @pytest.mark.parametrize("homes", [(optim, torch.optim), (torch.optim, optim)], ids=["to torch", "from torch"])
 @pytest.mark.parametrize("name", IN_TORCH)
 def test_a_run_goes_on_in_the_other_class(name, homes, way, tmp_path):
-    source, target = train(build(homes[0], name), 3), build(homes[1], name)
+    if name == "SparseAdam" and homes[1] is torch.optim and way != "file":
+        pytest.skip("torch makes its state by a step with dense zeros, which its own SparseAdam refuses")
+    source, target = train_beside_torch(build(homes[0], name), 3), build(homes[1], name)
     source.param_groups[0]["lr"] = 0.02
     resume(target, source) if way == "file" else through_dcp(target, source, tmp_path, way == "flattened")
     tolerance = 2e-3 if name == "Muon" else 1e-5
-    results = [params_of(train(each, 3, start=3)) for each in (source, target)]
+    results = [params_of(train_beside_torch(each, 3, start=3)) for each in (source, target)]
     torch.testing.assert_close(*results, rtol=tolerance, atol=tolerance)
 
 

@@ -12,7 +12,8 @@ from torch.testing._internal.common_optimizers import OptimizerErrorEnum, optim_
 import optdsl.optim
 from tests.support.catalogue import SPECS
 from tests.support.device import BACKENDS, QUICK_BACKENDS, TORCH_BACKENDS
-from tests.support.oracle import SHAPES, make_params, params_of, set_grads, set_sparse_grads, snapshot
+from tests.support.oracle import SHAPES, make_params, params_of, set_grads, snapshot
+from tests.support.oracle import train_beside_torch as train
 
 # Those that optdsl has a class of its own for.
 TABLE = {
@@ -41,14 +42,6 @@ def configurations(name):
     # torch's SparseAdam computes its step size in the dtype of a tensor lr.
     widened = torch.utils._pytree.tree_map_only(torch.Tensor, torch.Tensor.double, found)
     return widened if name == "SparseAdam" else found
-
-
-def train(optimizer, steps, start=0):
-    """torch's SparseAdam takes only sparse gradients."""
-    for step in range(start, start + steps):
-        (set_sparse_grads if isinstance(optimizer, torch.optim.SparseAdam) else set_grads)(params_of(optimizer), step)
-        optimizer.step()
-    return optimizer
 
 
 def pair(name, shapes, options, backend="auto"):

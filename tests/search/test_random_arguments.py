@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from optdsl import optim
-from tests.support.oracle import make_params, params_of, train
+from tests.support.oracle import make_params, params_of, train_beside_torch
 
 NAMES = [name for name in optim.__all__ if hasattr(torch.optim, name) and hasattr(getattr(optim, name), "rule")]
 CHOOSERS = ("foreach", "fused", "capturable", "differentiable")
@@ -47,7 +47,7 @@ def has_no_meaning(name, group):
     decays = [*betas, group.get("rho", 0)]
     in_range = 0 <= min(decays) <= max(decays) <= 1 and 0 < shrink < 1 <= grow and group.get("beta2_decay", 0) <= 0
     # These never gather any weight. And torch ignores a group's own first value for Adagrad.
-    in_range &= not (name == "RAdam" and 1 in betas) and "initial_accumulator_value" not in group
+    in_range &= not (name in ("RAdam", "SparseAdam") and 1 in betas) and "initial_accumulator_value" not in group
     return not in_range or min(each or 0 for each in np.ravel(group.get("eps", 0))) < 0
 
 
@@ -57,7 +57,7 @@ def run(cls, arguments, groups, **more):
     first, second = ({"params": [param], **group} for param, group in zip(params, groups, strict=True))
     optimizer = cls([first], **arguments, **more)
     optimizer.add_param_group(second)
-    return params_of(train(optimizer, 4))
+    return params_of(train_beside_torch(optimizer, 4))
 
 
 @pytest.mark.quick(name=["Adafactor", "AdamW"])

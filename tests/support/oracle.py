@@ -29,6 +29,7 @@ __all__ = [
     "set_sparse_grads",
     "snapshot",
     "train",
+    "train_beside_torch",
 ]
 
 # 0-d to 4-d, with ragged and size-1 axes.
@@ -59,6 +60,14 @@ def make_params(shapes, dtype=torch.float64, device=DEVICE):
 def train(optimizer, steps, start=0):
     for step in range(start, start + steps):
         set_grads(params_of(optimizer), step)
+        optimizer.step()
+    return optimizer
+
+
+def train_beside_torch(optimizer, steps, start=0):
+    """Trains a class of torch's, or ours of that name, on gradients that torch's takes."""
+    for step in range(start, start + steps):
+        (set_sparse_grads if isinstance(optimizer, torch.optim.SparseAdam) else set_grads)(params_of(optimizer), step)
         optimizer.step()
     return optimizer
 

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Layer, Rule
-from optdsl.runtime.released import keys_by_rule, wrappers_lost_by
+from optdsl.runtime.released import is_bundled_since, keys_by_rule, wrappers_lost_by
 from optdsl.runtime.state import peers
 
 RULE_KEY = "optdsl_rule"
@@ -87,8 +87,11 @@ def _refuse_other_options(rule: Rule, group: Group, state_keys: Collection[str],
             others |= keys_by_rule("states")[name].intersection(state_keys) - rule.state_names
         if others:
             raise _refusal(rule, f"it has {_listed(others)}, as {name}'s does. If those keys are your own, delete them")
-    if before and (classes := peers.classes_that_saved(group)) and inner.name not in classes:
+    is_newer = is_bundled_since(inner.name)
+    if (before or is_newer) and (classes := peers.classes_that_saved(group)) and inner.name not in classes:
         raise _refusal(rule, f"torch's {classes[0]} saved it")
+    if is_newer and is_ours and not options <= keys:
+        raise _refusal(rule, f"it lacks {_listed(options - keys)}")
     # The release that brought exact weights saved all of these options. An older one may lack a few.
     must_have_all = "exact_weights" in keys or any(len(each) >= explained for each in rivals.values())
     if not (before and is_ours):
