@@ -298,6 +298,7 @@ def test_clipping_and_loss_scales(backend):
         torch.testing.assert_close(snapshot(scaled), snapshot(plain))
 
 
+@pytest.mark.quick(format_=["8-bit, exact"])
 @pytest.mark.parametrize("format_", ["float32", "8-bit, exact"])
 def test_a_run_resumes_exactly(format_):
     dtype, options = FORMATS[format_]

@@ -50,7 +50,8 @@ def class_of(nesting):
     return getattr(wrappers, name)[class_of(inner)] if inner else RULES[name]
 
 
-@pytest.mark.quick(backend=["single"])
+@pytest.mark.quick(backend=["single"], nesting=["Lazy SGD", "Lazy EMA AdamW", "EMA SparseAdam", "Cautious Lazy ASGD"])
+@pytest.mark.quick(backend=["single"], nesting=["Lookahead RowWiseAdagrad", "Lazy AdaptiveClip Centralized AdamW"])
 @pytest.mark.quick(backend=["c"], nesting=["CautiousDecay Lazy AdamW"])
 @pytest.mark.parametrize("backend", ["single", *KERNELS])
 @pytest.mark.parametrize("nesting", NESTINGS)
