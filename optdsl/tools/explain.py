@@ -7,7 +7,7 @@ from optdsl import interpret
 from optdsl.common.interface import IDLE
 from optdsl.compiler import units_of
 from optdsl.diagnostics import listing
-from optdsl.ir import Level, Program, Scope, State, Var, Variant
+from optdsl.ir import Const, Expr, Level, Program, Scope, Select, State, Var, Variant
 from optdsl.ir.printer import format_expr
 from optdsl.ir.sharing import scope_of
 from optdsl.passes.family import family_of
@@ -103,7 +103,14 @@ def _sparse(program: Program, variant: Variant, options: Options) -> Iterator[st
 def _unit_of(state: State) -> str:
     if state.sides is None:
         return str(state.level)
-    return f"value, of {' by '.join(format_expr(each).replace('$', '') for each in state.sides)} for each matrix"
+    return f"value, of {' by '.join(map(_size, state.sides))} for each matrix"
+
+
+def _size(size: Expr) -> str:
+    """Spells a size. Of one that depends on a condition, it gives only the alternatives."""
+    if isinstance(size, Select):
+        return f"({_size(size.then)} or {_size(size.otherwise)})"
+    return f"{size.value:g}" if isinstance(size, Const) else format_expr(size).replace("$", "")
 
 
 def _levels(variant: Variant) -> Iterator[str]:

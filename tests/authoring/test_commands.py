@@ -210,6 +210,10 @@ def test_explain_lists_the_state_that_a_step_creates(run, spec):
     assert "for each element" in out
 
 
+def test_explain_gives_the_alternatives_of_a_size_that_a_condition_chooses(run):
+    assert "4 bytes per value, of shape[-2] by (1 or shape[-2]) for each matrix" in run("explain specs/kron.opt").out
+
+
 def test_trials_take_each_branch_alone_and_together():
     found = trials(BY_STEM["adam"].program, {"lr": 1})
     assert [sorted(options.keys() - {"lr"}) for options in found] == [
