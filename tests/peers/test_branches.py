@@ -247,3 +247,15 @@ def test_rmsprop_tf_with_every_switch_on_under_a_schedule(lr_in_momentum):
 
     ours, theirs = made(optim.RMSpropTF, foreach=True), made(from_timm("optim.rmsprop_tf").RMSpropTF)
     assert_each_step_agrees(ours, theirs, range(8), 1e-9, lambda each, step: fit(each, [step], (0.5, 1.5, 0.8)))
+
+
+def test_rmsprop_tf_remembers_a_rate_that_is_a_tensor():
+    [group] = optim.RMSpropTF(make_params([(3,)]), lr=torch.tensor(0.5)).param_groups
+    group["lr"].mul_(0.5)
+    assert group["max_lr_snapshot"] == 0.5
+
+
+def test_our_own_checkpoint_is_not_reshaped_as_adam_minis_is():
+    saved = train(optim.AdamMini(make_params([(4, 6)]), block="tensor", foreach=True), 1).state_dict()
+    with pytest.raises(ValueError, match="'m' of parameter 0 has shape"):
+        optim.AdamMini(make_params([(6, 4)]), block="tensor").load_state_dict(saved)

@@ -203,7 +203,8 @@ class Import:
         """Reshapes a peer's flat state, which has all elements, those that `every` picks, or one number for all."""
         if not isinstance(value, Tensor) or value.shape == param.shape or any_on_a_mesh([value]):
             return value
-        value = value.flatten() if value.ndim == 2 and value.numel() == param.numel() else value  # In rows of blocks.
+        if value.ndim == 2 and value.numel() == param.numel() and not self._origin.is_ours:
+            value = value.flatten()  # adam_mini keeps a row for each attention head.
         for stride in (1, *(int(group[name]) for name in self._rule.strides)):
             if value.shape in ((), (-(-param.numel() // stride),)):
                 whole = value.new_zeros(param.numel())
