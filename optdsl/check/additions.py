@@ -8,12 +8,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from optdsl.check import options
-from optdsl.check.parts import declared_names, fields_of
+from optdsl.check.parts import Calls, declared_again, declared_names, fields_of
 from optdsl.diagnostics import Log, SpecError, error, limits
 from optdsl.diagnostics.source import Span
 from optdsl.syntax import tree
-
-TWO_COPIES = "for a second copy with names of its own, write 'from file import function as name'"
 
 
 class _Owner(NamedTuple):
@@ -21,7 +19,7 @@ class _Owner(NamedTuple):
 
     span: Span
     origin: Hashable
-    call: Span | None
+    calls: Calls
 
 
 class Additions:
@@ -36,7 +34,7 @@ class Additions:
         self._own = {x.name.text: x for x in optimizer.body[::-1] if isinstance(x, tree.Option | tree.Pin)}
         self._own_modes = {each.name.text for each in optimizer.body if isinstance(each, tree.Mode)}
         own = [name for each in tree.flatten(optimizer.body) for name in declared_names(each)]
-        self.owners = {name.text: _Owner(name.span, name.span, None) for name in own[::-1]}
+        self.owners = {name.text: _Owner(name.span, name.span, ()) for name in own[::-1]}
         self.options = {name: each for name, each in self._own.items() if isinstance(each, tree.Option)}
         self.states: dict[str, tree.Function] = {}
         self.fields: set[str] = set()
@@ -65,27 +63,25 @@ class Additions:
         if self._calls > limits.STATEMENTS or depth > limits.NESTING:
             self._log.stop(call, "this spec is too large once its functions are inlined")
 
-    def claim(self, name: tree.Name, call: Span | None = None, origin: Hashable = None, once: bool = False) -> bool:
+    def claim(self, name: tree.Name, calls: Calls = (), origin: Hashable = None, once: bool = False) -> bool:
         """Tells whether the declaration is new. With `once`, not even a second call may reach it."""
-        new = _Owner(name.span, origin or name.span, call)
+        new = _Owner(name.span, origin or name.span, calls)
         first = self.owners.setdefault(name.text, new)
         what = name.text if name.text.startswith("method ") else f"'{name.text}'"
         if first.origin != new.origin:
-            advice = (
-                "rename one" if call is None else "rename one, bind it in the call, or import a function 'as' a prefix"
-            )
+            advice = "rename one" + ", bind it in the call, or import a function 'as' a prefix" * bool(calls)
             raise error(name.span, f"{what} is declared twice", advice, (first.span, "it is also declared here"))
-        if first is not new and once and call and first.call:
-            raise error(call, f"this call declares {what} again", TWO_COPIES, (first.call, "the first call is here"))
+        if first is not new and once and calls and first.calls:
+            raise declared_again(what, first.calls, calls)
         return first is new
 
-    def add_option(self, option: tree.Option, prefix: str, call: Span) -> tree.Option:
+    def add_option(self, option: tree.Option, prefix: str, calls: Calls) -> tree.Option:
         """Gives the option as the optimizer has it. `option` has its prefix, and its members don't."""
         name = option.name.text
         own = self._own.pop(name, None)
         if own:
             del self.owners[name]
-        if self.claim(option.name, call):
+        if self.claim(option.name, calls):
             if isinstance(own, tree.Option) and own.members:
                 _check_alike(own, option)
                 option = replace(option, members=own.members)
@@ -104,14 +100,14 @@ class Additions:
             self.fields.update(fields_of(option))
         return self.options[name]
 
-    def add_mode(self, mode: tree.Mode, call: Span) -> None:
+    def add_mode(self, mode: tree.Mode, calls: Calls) -> None:
         """The optimizer may declare it too, to give it another first value."""
         if mode.name.text in self._own_modes:
             self._own_modes.remove(mode.name.text)
             del self.owners[mode.name.text]
         else:
             self.late.append(mode)
-        self.claim(mode.name, call, once=True)
+        self.claim(mode.name, calls, once=True)
 
     def hide(self, name: str, otherwise: str) -> str:
         """Takes a name for a function alone: one like these, which no declaration has and no optimizer uses."""
@@ -133,6 +129,11 @@ class Additions:
         pairs = (self._hidden, declared), (self.shown, self.owners), (self._plain, self.states)
         return all(chosen.isdisjoint(taken) for chosen, taken in pairs)
 
+    @property
+    def first_calls(self) -> dict[str, Span]:
+        """The optimizer's own call behind each name that a part has declared."""
+        return {name: owner.calls[0] for name, owner in self.owners.items() if owner.calls}
+
     def joined(self, body: Sequence[tree.Statement]) -> tree.Block:
         """The optimizer's own declarations, and then those of its parts."""
         own = (self._placed.get(each, each) for each in body)
@@ -145,7 +146,7 @@ class Additions:
         if is_shown and not any(name in each for each in (declared, self.shown, self._hidden)):
             self.shown.add(name)
         else:
-            name = self.hide(name, f"{option}_{member.name.text}")
+            name = self.hide(name, f"{option}_{name}")
         return replace(member, name=replace(member.name, text=name))
 
 

@@ -28,7 +28,7 @@ class Place:
     advice: str
 
 
-_SIZES = ("param.ndim", "param.numel", "param.shape", "param.own_shape")
+_SIZES = ("param.ndim", "param.numel", "param.shape", "param.own_ndim", "param.own_shape")
 _FACTS = ("param", *_SIZES, "machine_eps")
 
 UPDATE = Place("the update", (*_FACTS, "grad", "step", "state", "is_new", "per", "index", "matrices"), "")

@@ -49,7 +49,7 @@ def notices_of(passage: Passage, rule: str, body: Sequence[Assign], states: Mapp
     does_more = wrapper.methods or wrapper.reports or wrapper.names & states.keys() or not passage.passes_as_given
     if not does_more and _repeats_inner(passage, body, {}):
         nodes = tree.walk(wrapper.update)
-        if any(isinstance(node, tree.Attribute) and node.name.text == "ndim" for node in nodes):
+        if any(isinstance(node, tree.Attribute) and node.name.text in ("ndim", "own_ndim") for node in nodes):
             yield Notice(f"{name} has no effect on parameters of these ranks", Formula((), _TRUE))
         return
     if len(passage.inner) == 1:

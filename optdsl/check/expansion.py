@@ -16,7 +16,7 @@ from optdsl.check.flow import Flow
 from optdsl.check.hoisting import Hoister, Views
 from optdsl.check.modules import Module
 from optdsl.check.names import assigned, bind
-from optdsl.check.parts import LASTING, Called, Copy, Functions, declared_names, fields_of, key_in_function
+from optdsl.check.parts import LASTING, Called, Calls, Copy, Functions, declared_names, fields_of, key_in_function
 from optdsl.check.statics import Declared, Passed, spelled, substituted, text_of
 from optdsl.check.vocabulary import check_declarable
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
@@ -31,7 +31,9 @@ _ADDED = (tree.Require, tree.Alias, tree.Default, tree.Formerly, tree.Report, tr
 def expand(modules: list[Module], functions: Functions, log: Log) -> bool:
     """Replaces each file's optimizer, and tells whether all could be rewritten."""
     written = {module: module.optimizer for module in modules if module.optimizer}
-    avoided = {each.text for each in tree.walk(tuple(written.values())) if isinstance(each, tree.Name)}
+    nodes = list(tree.walk(tuple(written.values())))
+    attributes = {each.name for each in nodes if isinstance(each, tree.Attribute)}
+    avoided = {each.text for each in nodes if isinstance(each, tree.Name) and each not in attributes}
     added: dict[Module, Additions] = {}
     # A name may be chosen, or read, before a later call declares it. A second round then knows all that is declared.
     for _ in range(2):
@@ -45,6 +47,7 @@ def expand(modules: list[Module], functions: Functions, log: Log) -> bool:
         avoided |= names
     for module, optimizer in done.items():
         module.optimizer = module.definitions[optimizer.name.text] = optimizer
+        module.added_by = added[module].first_calls
     return not any(each.has_failed for each in added.values())
 
 
@@ -64,6 +67,10 @@ class _Caller(Flow):
         self.forwarded: dict[str, list[tree.Expression]] = {}
         self.named: dict[str, tuple[tree.Name, tree.Expression]] = {}
         self.reaches: set[str] = set()
+
+    @property
+    def calls(self) -> Calls:
+        return tuple(span for _, span in self.stack)
 
     @property
     def called_from(self) -> Span | None:
@@ -139,7 +146,10 @@ class _Caller(Flow):
         return Passed(value.span, value, statement.name.text)
 
     def _name_condition(self, name: tree.Name, value: tree.Expression) -> None:
-        self.named[name.text] = name, value
+        _, first = self.named.setdefault(name.text, (name, value))
+        if spelled(first) != spelled(value):
+            message = f"'{name.text}' already names another condition: {spelled(first)}"
+            raise error(name.span, message, "use another name, or import a second copy of the function 'as' a prefix")
 
     def _use(self, call: tree.Call) -> tree.Block:
         function = self.functions.written(call)
@@ -148,7 +158,8 @@ class _Caller(Flow):
             raise error(call.span, "this call declares nothing, or has a result that is not used", advice)
         (part := _InFunction(self, call, function)).run()
         for name, value in part.named.values():
-            self._name_condition(replace(name, text=self.functions.prefix(call) + name.text), value)
+            with self.additions.catching(self.called_from or call.span):
+                self._name_condition(replace(name, text=self.functions.prefix(call) + name.text), value)
         return (Views(call.span, "", part.views),) if self.stack and part.views else part.views
 
 
@@ -228,6 +239,13 @@ class _InFunction(_Caller):
     def target(self, node: tree.Name) -> tree.Name:
         return replace(node, text=self._keys[node.text]) if node.text in self._keys else super().target(node)
 
+    def _name_condition(self, name: tree.Name, value: tree.Expression) -> None:
+        declared = (x for each in tree.flatten(self._function.declarations) for x in declared_names(each))
+        for other in (each for each in (*self._function.parameters, *declared) if each.text == name.text):
+            advice = "use another name, or assign it below the declarations"
+            raise error(name.span, f"'{name.text}' is declared twice", advice, (other.span, "it is also declared here"))
+        super()._name_condition(name, value)
+
     def _check_place(self) -> None:
         function, span = self._function, self._call.span
         if any(function is each for each, _ in self._caller.stack):
@@ -271,12 +289,24 @@ class _InFunction(_Caller):
             )
         return tree.Name(node.span, self._caller.prefix + key)
 
+    def _check_choices(self, option: tree.Option, value: tree.Expression) -> None:
+        """Refuses to bind an option with a choice that the part lacks, unless the call is under a test of it."""
+        name = self._caller.fixed(value)
+        other = self.additions.options.get(name.text) if isinstance(name, tree.Name) else None
+        tests = tree.walk(tuple(each.test for each in self.conditions))
+        if other is None or any(isinstance(each, tree.Name) and each.text == other.name.text for each in tests):
+            return
+        for choice in (each for each in _choices(other) if each not in _choices(option)):
+            message = f"'{other.name.text}' can be \"{choice}\", and the option '{option.name.text}' can't"
+            raise error(value.span, message, "pass one that fits, or put the call under a test of it")
+
     def _fields(self, option: tree.Option, value: tree.Expression) -> list[tree.Expression]:
         """What a bound option's value gives each of `fields_of(option)`."""
         span, items = value.span, value.items if isinstance(value, tree.Tuple) else (value,)
         if all(isinstance(each, tree.Literal) for each in items):
             options.literal_for(options.declare(option), value)
         if not option.is_tuple:
+            self._check_choices(option, value)
             return [value]
         count, preset = len(option.members), list[tree.Expression]([tree.Literal(span, None)] * bool(option.presets))
         if isinstance(value, tree.Literal):
@@ -304,7 +334,7 @@ class _InFunction(_Caller):
             self,
             self.additions,
             declarations,
-            self._call.span,
+            self.calls,
             self.prefix,
             parameters,
             bound,
@@ -325,29 +355,32 @@ class _InFunction(_Caller):
         """Gives it its name in the optimizer, and adds it if it is a key of the groups."""
         if not (names := declared_names(statement)):
             return
-        additions, call, name = self.additions, self._call.span, names[0].text
+        additions, call, calls, name = self.additions, self._call.span, self.calls, names[0].text
         full = replace(names[0], text=self.prefix + name)
+        if isinstance(statement, tree.State) and name in self.forwarded:
+            full = tree.Name((key := self.forwarded[name][0]).span, spelled(key))
+            check_declarable(full, is_key=statement.is_shared)
+        elif self.prefix and name not in self.forwarded and not isinstance(statement, tree.Method):
+            check_declarable(replace(full, span=call), is_key=True)
         match statement:
             case tree.Option():
                 self.options[name] = statement
                 if name not in self.forwarded:
-                    added = additions.add_option(replace(statement, name=full), self.prefix, call)
+                    added = additions.add_option(replace(statement, name=full), self.prefix, calls)
                     self.meanings[name] = Declared(call, full.text)
                     self._add_free(dict(zip(fields_of(statement), fields_of(added), strict=True)))
             case tree.Pin():
-                if additions.claim(full, call):
+                if additions.claim(full, calls):
                     additions.late.append(replace(statement, name=full))
                 self._add_free({name: full.text})
             case tree.Method():
-                additions.claim(names[0], call, once=True)
+                additions.claim(names[0], calls, once=True)
             case tree.Mode() | tree.State():
-                if name in self.forwarded:
-                    full = replace(full, text=spelled(self.forwarded[name][0]))
                 if isinstance(statement, tree.Mode):
-                    additions.add_mode(replace(statement, name=full), call)
+                    additions.add_mode(replace(statement, name=full), calls)
                 else:
                     is_one = statement.is_shared
-                    additions.claim(full, call, None if is_one else (self._function, name), once=is_one)
+                    additions.claim(full, calls, None if is_one else (self._function, name), once=is_one)
                 additions.states[full.text], self._kept[name] = self._function, full.text
                 self.meanings[name] = Declared(call, full.text) if isinstance(statement, tree.Mode) else None
 
@@ -379,3 +412,8 @@ class _InFunction(_Caller):
         body = self.block(self._function.body)
         self.meanings, self._keys = declared, {}
         return body
+
+
+def _choices(option: tree.Option) -> list[str]:
+    literals = (each for member in option.members for each in member.alternatives if isinstance(each, tree.Literal))
+    return [each.value for each in literals if isinstance(each.value, str) and not option.is_tuple]

@@ -18,7 +18,7 @@ from optdsl.check.shapes import Shapes
 from optdsl.check.sizes import as_static
 from optdsl.check.statics import Passed
 from optdsl.check.values import Symbol, Table, Value
-from optdsl.check.vocabulary import GIVEN, SCALARS
+from optdsl.check.vocabulary import GIVEN, OWN_RANK, SCALARS
 from optdsl.diagnostics import AlreadyReported, error, limits
 from optdsl.diagnostics.source import Span
 from optdsl.ir import (
@@ -268,12 +268,12 @@ class ExpressionElaborator(ABC):
         value = self.frame.scope.get(name)
         if value is None:
             advice = "assign it on an earlier line; a value that lasts from step to step is a 'state'"
-            raise error(node.span, f"'{name}' has no value yet", advice)
+            raise error(node.span, f"'{name_at(name)}' has no value yet", advice)
         if isinstance(value, Unset):
             if value.branch is None:
                 raise AlreadyReported
             advice = "assign it before the 'if', or on both sides" if value.why == Unset.why else "keep one shape"
-            raise error(node.span, f"'{name}' {value.why} line {value.branch.line}", advice)
+            raise error(node.span, f"'{name_at(name)}' {value.why} line {value.branch.line}", advice)
         if isinstance(value, Var) and (gaps := self.shapes.gaps.get(value)) and gaps & self.shapes.in_force:
             raise error(node.span, f"for some shapes, '{name}' has no value here", "assign it earlier")
         return value
@@ -281,6 +281,8 @@ class ExpressionElaborator(ABC):
     def _fact(self, node: tree.Expression) -> Given:
         fact = self.context.resolution.facts[node]
         self.allow(f"param.{fact.name}", node.span)
+        if fact == OWN_RANK and not self.context.has_views:
+            return Given("ndim")
         # Before the views, the rank is not known. A size is NaN if there is no such axis.
         if fact.axis is not None and fact.name == "shape" and self.place is not VIEW:
             self.need_axis(fact.axis, f"param.shape[{fact.axis}]", node.span)

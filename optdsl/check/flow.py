@@ -96,6 +96,10 @@ class Flow(ABC):
                 left = self.expression(node.left)
                 with self.under(self.static(left), node.operator == "and"):
                     return replace(node, left=left, right=self.expression(node.right))
+            case tree.Comparison(operands=operands) if len(operands) > 2:
+                first = tuple(map(self.expression, operands[:2]))
+                with self.obstructed("a chain of comparisons may stop before this call"):
+                    return replace(node, operands=(*first, *map(self.expression, operands[2:])))
             case tree.Call(callee=tree.Name(text=name)) if not self.functions.written(node):
                 return self._builtin(node, name)
             case tree.Call():

@@ -8,11 +8,10 @@ from dataclasses import dataclass, replace
 from optdsl.check.additions import Additions
 from optdsl.check.flow import Flow
 from optdsl.check.names import assigned
-from optdsl.check.parts import Around, Called, StandIn
+from optdsl.check.parts import Around, Called, Calls, StandIn
 from optdsl.check.statics import Claim, Declared, Meanings, NotStatic, negation, spelled, substituted
 from optdsl.check.vocabulary import GIVEN
 from optdsl.diagnostics import SpecError, error
-from optdsl.diagnostics.source import Span
 from optdsl.syntax import tree
 
 _Wanted = Callable[[tree.Statement], bool]
@@ -35,7 +34,7 @@ class Hoister:
     flow: Flow
     additions: Additions
     declarations: tree.Block
-    call: Span
+    calls: Calls
     prefix: str
     arguments: Collection[str]
     bound: Collection[str]
@@ -43,7 +42,7 @@ class Hoister:
     is_declaring: bool
 
     def __post_init__(self) -> None:
-        self._conditions = self.flow.conditions
+        self.call, self._conditions = self.calls[-1], self.flow.conditions
         given = set(GIVEN).difference(self.arguments)  # These mean in a declaration what they do in the optimizer's.
         self._meanings = {name: each for name, each in self.flow.meanings.items() if name not in given}
         self._meanings |= {name: Declared(self.call, full) for name, full in self.kept.items()}
@@ -57,7 +56,8 @@ class Hoister:
         if not block:
             return None
         guarded = _under(self._conditions, block, Around)
-        self.additions.late.append(called := Called(self.call, "", tree.Literal(self.call, True), "", guarded, ()))
+        called = Called(self.call, "", tree.Literal(self.call, True), "", guarded, (), self.calls)
+        self.additions.late.append(called)
         return called
 
     def add(self, statement: tree.Statement, follows_view: bool) -> None:
@@ -87,7 +87,17 @@ class Hoister:
                 return []
         elif not isinstance(statement, tree.Alias | tree.Default):
             return []
-        return [each for each in self._conditions if self.flow.facts_in(each.test) <= facts]
+        return self._conditions_about(facts)
+
+    def _conditions_about(self, facts: set[str]) -> list[Claim]:
+        """The call's conditions, or their clauses, that read only options and `facts`."""
+
+        def usable(claim: Claim) -> list[Claim]:
+            if self.flow.facts_in(claim.test) <= facts:
+                return [claim]
+            return [each for clause in claim.clauses for each in usable(clause)]
+
+        return [each for claim in self._conditions for each in usable(claim)]
 
     def add_method(self, method: tree.Method) -> None:
         meanings = {name: each for name, each in self._meanings.items() if name not in GIVEN}
@@ -99,7 +109,7 @@ class Hoister:
                 message = f"a function's method can't assign '{name.text}'"
                 raise error(name.span, message, "give the new value another name")
         body = [self._substituted(each, meanings) for each in method.body]
-        on_options = [each for each in self._conditions if not self.flow.facts_in(each.test)]
+        on_options = self._conditions_about(set())
         checks = (_folded(_under(on_options, (each,))[0]) for each in body if isinstance(each, tree.Require))
         code = _under(self._conditions, tuple(each for each in body if not isinstance(each, tree.Require)))
         self.additions.late.append(replace(method, body=(*checks, *code)))

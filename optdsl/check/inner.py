@@ -4,6 +4,7 @@ from itertools import takewhile
 
 from optdsl.check.advice import Explanation
 from optdsl.check.outline import Outline
+from optdsl.check.parts import members_of
 from optdsl.diagnostics import did_you_mean, error
 from optdsl.ir.program import fields_of
 from optdsl.syntax import tree
@@ -19,7 +20,9 @@ class InnerRule:
         self._names = {name for layer in self._layers for name in layer.names}
         options = (each for each in outline.options.values() if each.name in self._names and not each.is_mode)
         self._options = {option.name: option for option in options}
-        self._fields = {field.name: field for field in fields_of(self._options.values())}
+        fields = {field.name: field for field in fields_of(self._options.values())}
+        members = (member for option in reversed(self._options.values()) for member in members_of(option).items())
+        self._fields = {written: fields[name] for written, name in members} | fields
 
     def why_hidden(self, name: str) -> Explanation:
         hint = (
@@ -34,7 +37,7 @@ class InnerRule:
             return f"{self.name}.{name}"
         rule, option, field = self._layers[0].optimizer.name.text, self._options.get(name), self._fields.get(name)
         if option and option.is_tuple:
-            members = ", ".join(f"{self.name}.{each.name}" for each in option.fields)
+            members = ", ".join(f"{self.name}.{each}" for each in members_of(option))
             raise error(node.span, f"'{name}' of {rule} is a tuple", f"use its members: {members}")
         if field is None:
             other = "a wrapper can read only options" if name in self._names else "wrap a rule that has one"
@@ -42,4 +45,4 @@ class InnerRule:
         if field.optional and not (option and option.pinned and option.default is not None):
             advice = f"wrap a rule whose '{name}' always has a value"
             raise error(node.span, f"'{name}' of {rule} can be None, and this wrapper needs its value", advice)
-        return name
+        return field.name

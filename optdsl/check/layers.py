@@ -1,11 +1,13 @@
 """A layer is the declarations of one rule. A wrapper adds a layer around those of the rule that it wraps."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from itertools import takewhile
 
 from optdsl.check.vocabulary import check_declarable
 from optdsl.common.interface import IDLE
 from optdsl.diagnostics import Log, did_you_mean, error
+from optdsl.diagnostics.source import Span
 from optdsl.syntax import tree
 
 # What every optimizer already has, beside the names that start with `_` or with `register_`.
@@ -20,6 +22,7 @@ class Layer:
     """`names` are its options, their members, its modes and its states. It sees no others."""
 
     optimizer: tree.Optimizer
+    added_by: Mapping[str, Span]  # The call behind each name of a part.
     names: set[str] = field(default_factory=set)
     update: tree.Update | None = None
     methods: dict[str, tree.Method] = field(default_factory=dict)

@@ -16,12 +16,14 @@ def refuse_work_across_rows(context: Context, variant: Variant, rank: int, lazy:
     """`lazy` has the variables and the states of the lazy rule, without those of any wrapper around it."""
     layer = context.outline.lazy_layer
     assert layer
+    rule, name = context.outline.layers[0], layer.optimizer.name.text
+    claim = f"{name} is lazy" if layer is rule else f"{name} makes {rule.optimizer.name.text} lazy"
     states = [each for each in variant.states if each.name in lazy]
     body = [each for each in rows.work_of(variant) if each.var in lazy]
     loads = {each.value.slot: each.span for each in variant.body if isinstance(each.value, Load)}
 
     def refuse(span: Span | None, what: str, advice: str) -> None:
-        context.log.error(span or layer.optimizer.name.span, f"{layer.optimizer.name.text} is lazy, {what}", advice)
+        context.log.error(span or layer.optimizer.name.span, f"{claim}, {what}", advice)
 
     def joins_rows(work: Expr | State) -> bool:
         least = rows.least_rank(work)

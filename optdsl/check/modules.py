@@ -10,7 +10,7 @@ from pathlib import PurePath
 from optdsl.check.placement import check_placement
 from optdsl.check.vocabulary import check_declarable
 from optdsl.diagnostics import Log, did_you_mean, error, limits
-from optdsl.diagnostics.source import Source
+from optdsl.diagnostics.source import Source, Span
 from optdsl.syntax import parse, tree
 
 # Gives the file for a module's name and the file that imports it, or None if there is none.
@@ -31,6 +31,7 @@ class Module:
     homes: dict[str, Module | None] = field(default_factory=dict)
     renamed: dict[str, str] = field(default_factory=dict)  # What its home calls each name that `as` has given.
     optimizer: tree.Optimizer | None = None
+    added_by: dict[str, Span] = field(default_factory=dict)  # The optimizer's call behind each name of a part.
 
     @property
     def identity(self) -> tuple[object, ...]:

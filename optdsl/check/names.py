@@ -8,9 +8,9 @@ from optdsl.check import advice
 from optdsl.check.inner import InnerRule
 from optdsl.check.modules import Module
 from optdsl.check.outline import Ancestor, Outline
-from optdsl.check.parts import Copy, Functions, declared_names, fields_of, key_in_function
+from optdsl.check.parts import Copy, Functions, declared_names, fields_of, key_in_function, members_of
 from optdsl.check.statics import Passed
-from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN, SCALARS, TENSORS, Signature, check_declarable
+from optdsl.check.vocabulary import BUILTINS, CONSTANTS, GIVEN, OWN_RANK, SCALARS, TENSORS, Signature, check_declarable
 from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import AlreadyReported, Log, SpecError, error
 from optdsl.ir import DECOMPOSITIONS, REDUCTIONS, Given
@@ -55,10 +55,10 @@ def resolve(modules: Iterable[Module], functions: Functions, outline: Outline | 
                 calls[function] = resolver.calls
     _refuse_recursion(calls, resolution, log)
     if outline:
-        for copy in (each for each in functions.copies.values() if each.body):
-            _Resolver(copy, functions, resolution, log).copy(copy)
         for each in outline.lineage:
             _Resolver(each.optimizer, functions, resolution, log).optimizer(each, outline)
+        for copy in (each for each in functions.copies.values() if each.body):
+            _Resolver(copy, functions, resolution, log).copy(copy)
     return resolution
 
 
@@ -146,12 +146,9 @@ class _Resolver:
         for name, option in outline.options.items():
             if option.is_tuple and not option.preset and name in own:
                 self._hide_tuple(name, (member.name for member in option.fields))
-            for member in (x.name.removeprefix(f"{name}_") for x in option.fields if option.is_tuple and name in own):
-                if member not in own:
-                    hint = f"to read it here too, declare 'option {name}' in the optimizer"
-                    self._hidden.setdefault(
-                        member, (f"'{member}' is a name of the function that declares '{name}'", hint)
-                    )
+            for member in (each for each in members_of(option) if name in own and each not in own):
+                hint = f"to read it here too, declare 'option {name}' in the optimizer"
+                self._hidden.setdefault(member, (f"'{member}' is a name of the function that declares '{name}'", hint))
         self._visible = (declared := {*GIVEN, *own} - self._hidden.keys()).copy()
         self._statements(optimizer.body)
         for block in (each for layer in outline.layers if layer.optimizer is optimizer for each in layer.blocks):
@@ -224,6 +221,7 @@ class _Resolver:
                     raise error(node.span, *explanation)
             case Passed():  # Its names are checked where it is written.
                 names = {each.text for each in tree.walk(node) if isinstance(each, tree.Name)}
+                names -= {self._inner.name} if self._inner else set()
                 outer, self._visible = self._visible, self._visible | names
                 self._expressions(node.value)
                 self._visible = outer
@@ -241,6 +239,8 @@ class _Resolver:
                 self._expressions(*node.operands)
             case tree.Conditional():
                 self._expressions(node.then, node.test, node.otherwise)
+            case _ if node in self._resolution.inner_options:  # A part's named condition holds a wrapper's argument.
+                pass
             case tree.Attribute(owner=tree.Name() as owner) if self._inner and self._is_inner(owner):
                 self._resolution.inner_options[node] = self._inner.option(node)
             case tree.Attribute() | tree.Subscript() if matrix := self._matrix_in(node):
@@ -285,6 +285,8 @@ class _Resolver:
         match node:
             case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="ndim" | "numel" as fact)):
                 return Given(fact)
+            case tree.Attribute(owner=tree.Name(text="param"), name=tree.Name(text="own_ndim")):
+                return OWN_RANK
             case tree.Attribute():
                 raise error(node.span, *advice.for_attribute(node))
         match node.owner:

@@ -103,7 +103,7 @@ def outline_of(optimizer: tree.Optimizer, module: Module, log: Log) -> Outline:
 
 def _add(outline: Outline, optimizer: tree.Optimizer, module: Module, log: Log) -> None:
     if optimizer.base is None:
-        names = _add_layer(outline, optimizer, log).names
+        names = _add_layer(outline, optimizer, module, log).names
     elif optimizer.inner:
         advice = "write its update, and call the inner rule there"
         raise error(optimizer.base.span, "a wrapper can't be derived from another optimizer", advice)
@@ -145,8 +145,8 @@ def _add_base(outline: Outline, base: tree.Base, module: Module, log: Log) -> No
     _add(outline, optimizer, home, log)
 
 
-def _add_layer(outline: Outline, optimizer: tree.Optimizer, log: Log) -> Layer:
-    outline.layers.append(layer := Layer(optimizer))
+def _add_layer(outline: Outline, optimizer: tree.Optimizer, module: Module, log: Log) -> Layer:
+    outline.layers.append(layer := Layer(optimizer, module.added_by))
     for statement in optimizer.body:
         with log.catching():
             _declare(outline, layer, statement)
@@ -207,10 +207,13 @@ def _claim(outline: Outline, layer: Layer, name: tree.Name) -> None:
     for other in outline.layers[:-1]:
         if name.text in other.names:
             message = f"both {other.optimizer.name.text} and {layer.optimizer.name.text} declare '{name.text}'"
-            advice = "a wrapper and its inner rule need different names: rename one"
+            call = layer.added_by.get(name.text)
+            remedy = "import this function 'as' a prefix" if call else "rename one"
+            advice = f"a wrapper and its inner rule need different names: {remedy}"
             state = outline.states.get(name.text) or outline.shared.get(name.text)
             first = state.name if state else outline.option_names[name.text]
-            raise error(name.span, message, advice, (first.span, "it is also declared here"))
+            note = other.added_by.get(name.text, first.span), "it is also declared here"
+            raise error(call or name.span, message, advice, note)
 
 
 def _check_key(name: tree.Name) -> None:

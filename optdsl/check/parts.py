@@ -8,12 +8,16 @@ from dataclasses import dataclass, replace
 from optdsl.check.modules import Module
 from optdsl.check.statics import Placed
 from optdsl.check.vocabulary import Signature
-from optdsl.diagnostics import limits
+from optdsl.diagnostics import SpecError, error, limits
+from optdsl.diagnostics.source import Span
+from optdsl.ir import Option
 from optdsl.syntax import tree
 
 # What lasts from one update to the next, or works on that. Only an update can call a function that has any.
 LASTING = (tree.State, tree.Mode, tree.Method)
 _KEPT = "kept "
+# The calls that lead to a line of a part, from the optimizer's inwards.
+Calls = tuple[Span, ...]
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -29,8 +33,11 @@ class Copy(tree.Function):
     states: Called | None
 
 
+@dataclass(frozen=True, eq=False, repr=False)
 class Called(tree.If):
     """Holds the states of the call at its span, in `then`. They exist only for the ranks that reach that call."""
+
+    calls: Calls
 
 
 class Around(tree.If):
@@ -64,6 +71,19 @@ def declared_names(statement: tree.Statement) -> list[tree.Name]:
         case tree.Method(name=name):
             return [replace(name, text=f"method '{name.text}'")]
     return []
+
+
+def declared_again(what: str, first: Calls, second: Calls) -> SpecError:
+    """Shows the two calls at which the ways to one declaration part, and not a line that both go through."""
+    earlier, later = next(((a, b) for a, b in zip(first, second, strict=False) if a != b), (first[-1], second[-1]))
+    advice = "call it once, or import a second copy with names of its own: 'from file import function as name'"
+    return error(later, f"this call declares {what} again", advice, (earlier, "the first call is here"))
+
+
+def members_of(option: Option) -> dict[str, str]:
+    """The name that each member of a tuple has, by the name that its part gave it. They differ if that was taken."""
+    names = (each.name for each in option.fields if option.is_tuple)
+    return {name.removeprefix(f"{option.name}_"): name for name in names}
 
 
 def fields_of(option: tree.Option) -> list[str]:
@@ -126,11 +146,13 @@ class Functions:
             for each in tree.flatten(function.declarations):
                 if isinstance(each, tree.Option | tree.State | tree.Condition):
                     found.setdefault(each.name.text, each)
+            own = {each.text for each in function.parameters}  # A keyword of such a name goes to the argument.
             for call, callee in self._calls(function):
-                given = {keyword.text for keyword, _ in call.arguments if keyword}
+                given, prefix = {keyword.text for keyword, _ in call.arguments if keyword}, self.prefix(call)
                 for name, each in list(self._offered(callee, depth + 1).items())[: limits.STATEMENTS]:
-                    if name not in given and not (isinstance(each, tree.Condition) and callee.body):
-                        found.setdefault(self.prefix(call) + name, each)
+                    is_offered = not callee.body if isinstance(each, tree.Condition) else prefix + name not in own
+                    if is_offered and name not in given:
+                        found.setdefault(prefix + name, each)
         return self._offers[function]
 
     def signature(self, function: tree.Function) -> Signature:

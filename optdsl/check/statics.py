@@ -38,6 +38,18 @@ class Claim(NamedTuple):
     test: tree.Expression
     holds: bool
 
+    @property
+    def clauses(self) -> list[Claim]:
+        """The smaller claims that follow from it, such as each side of an `and` that holds."""
+        match self.test:
+            case Passed(value=value):
+                return [Claim(passed(each.test), each.holds) for each in Claim(value, self.holds).clauses]
+            case tree.Unary(operator="not", operand=operand):
+                return [Claim(operand, not self.holds)]
+            case tree.Binary(left=left, operator="and" | "or" as word, right=right) if self.holds == (word == "and"):
+                return [Claim(left, self.holds), Claim(right, self.holds)]
+        return []
+
 
 class NotStatic(Exception):
     """A value is wanted outside the update, and reads `name`, which only the update computes."""

@@ -82,5 +82,8 @@ def _unused_locals(block: tree.Block, reads: set[str], stored: set[str], log: Lo
     for name in assigned(block):
         if name.text not in reads and name.text not in stored and not name.text.startswith("_"):
             unused.setdefault(name.text, name)
+    keeps = {each.names[0] for each in block if isinstance(each, tree.Invoke) and each.names}
     for text, name in islice(unused.items(), limits.ERRORS):
-        log.warn(name.span, f"'{text}' is assigned but never used", did_you_mean(text, stored, "remove it"))
+        lost = f"so the inner rule's weight decay is lost: write 'param *= {text}', or call it '_{text}'"
+        advice = lost if name in keeps else did_you_mean(text, stored, "remove it")
+        log.warn(name.span, f"'{text}' is assigned but never used", advice)

@@ -7,18 +7,17 @@ from contextlib import contextmanager
 
 from optdsl.check import context as places
 from optdsl.check import descent, effects, lazy, neurons
-from optdsl.check.additions import TWO_COPIES
 from optdsl.check.builder import Side
 from optdsl.check.builtins import filled
 from optdsl.check.context import Context, Frame, Reached, Scope, Unset
 from optdsl.check.formulas import rules_out
 from optdsl.check.layers import Layer, in_order
 from optdsl.check.outline import Rule
-from optdsl.check.parts import Around, Called, StandIn
+from optdsl.check.parts import Around, Called, StandIn, declared_again
 from optdsl.check.sharing import declared_scope
 from optdsl.check.values import COMPARISONS, Value
 from optdsl.check.views import declared_views, ranks_after
-from optdsl.check.vocabulary import GIVEN, TENSORS
+from optdsl.check.vocabulary import GIVEN, OWN_RANK, TENSORS
 from optdsl.common.interface import IDLE
 from optdsl.diagnostics import AlreadyReported, Log, did_you_mean, error
 from optdsl.diagnostics.source import Span
@@ -48,7 +47,6 @@ from optdsl.syntax import tree
 
 _Stores = tuple[Store, ...]
 _Code = tuple[tuple[State, ...], tuple[Assign, ...], _Stores, _Stores, _Stores, tuple[Notice, ...]]
-_OWN_RANK = Given("own_ndim", is_static=True)
 _STORAGE = ("precise", "wide", "flat")
 
 
@@ -260,16 +258,16 @@ class _RankElaborator(descent.DescentElaborator):
         """A wrapper that reduces per neuron asks for the rank to learn whether there are any, so it gets the own."""
         fact, wrapper = super()._fact(node), self._layer.optimizer
         asks_for_own = fact.name == "ndim" and wrapper.inner and self.context.has_views
-        return _OWN_RANK if asks_for_own and neurons.are_reduced(wrapper.body, self.context.resolution) else fact
+        return OWN_RANK if asks_for_own and neurons.are_reduced(wrapper.body, self.context.resolution) else fact
 
     def _order(self, operator: str, left: Expr, right: Expr, span: Span) -> Expr:
         """Settles a condition on the own rank, if it is the same for all that the views take to this one."""
-        bound = self.builder.known(right if left == _OWN_RANK else left)
-        if _OWN_RANK in (left, right) and isinstance(bound, Const):
+        bound = self.builder.known(right if left == OWN_RANK else left)
+        if OWN_RANK in (left, right) and isinstance(bound, Const):
             self._note_rank(bound.value, span)
             views, holds = declared_views(self.context), COMPARISONS[operator][1]
             ranks = (x for x in range(self.context.top_rank + 1) if self.rank in ranks_after(self.context, views, x))
-            results = {holds(x, bound.value) if left == _OWN_RANK else holds(bound.value, x) for x in ranks}
+            results = {holds(x, bound.value) if left == OWN_RANK else holds(bound.value, x) for x in ranks}
             if len(results) == 1:
                 return Const(results.pop())
         return super()._order(operator, left, right, span)
@@ -379,8 +377,7 @@ class _RankElaborator(descent.DescentElaborator):
             return
         for name in (each.name.text for each in tree.flatten(call.then) if isinstance(each, tree.State)):
             if (first := self._declarers.setdefault(name, call)) is not call:
-                message = f"this call declares the state '{name}' again"
-                raise error(call.span, message, TWO_COPIES, (first.span, "the first call is here"))
+                raise declared_again(f"the state '{name}'", first.calls, call.calls)
         self._stand_ins |= {x: self.reached[call][x.argument] for x in tree.walk(call) if isinstance(x, StandIn)}
         self._declare(call.then)
 

@@ -6,12 +6,13 @@ from dataclasses import dataclass
 
 from optdsl.common.settings import SETTINGS
 from optdsl.diagnostics import error
-from optdsl.ir import DECOMPOSITIONS, PRECISIONS, REDUCTIONS
+from optdsl.ir import DECOMPOSITIONS, PRECISIONS, REDUCTIONS, Given
 from optdsl.syntax import tree
 
 TENSORS = ("param", "grad")
 SCALARS = ("step", "machine_eps")
 GIVEN = (*TENSORS, *SCALARS)
+OWN_RANK = Given("own_ndim", is_static=True)
 # A spec's own name hides one of these.
 CONSTANTS = {"inf": math.inf, "pi": math.pi}
 

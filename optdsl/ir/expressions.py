@@ -78,9 +78,8 @@ class OptionIs:
 class Given:
     """A fact about the parameter.
 
-    Specs name `machine_eps`, `ndim`, `step`, `numel`, and `shape` and `own_shape`, which have an `axis`. The passes
-    add `batch`, `rows` and `columns`, the sizes of the parameter as a batch of matrices, and `neurons`.
-    `own_ndim` is the rank before any view.
+    Specs name `machine_eps`, `ndim`, `own_ndim`, `step`, `numel`, and `shape` and `own_shape`, which have an `axis`.
+    The passes add `batch`, `rows` and `columns`, the sizes of the parameter as a batch of matrices, and `neurons`.
 
     A kernel reads a size from its table. A static one is the host's, which then keeps parameters of each shape apart.
     """

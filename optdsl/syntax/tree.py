@@ -350,12 +350,12 @@ Node = TypeVar("Node", bound=Expression | Statement)
 def mapped(node: Node, change: Callable[[Any], Any]) -> Node:
     """A node with `change` applied to the values and blocks' statements in it. It is the same node if none changes.
 
-    Names that stand for no value stay: a call's function and keywords, what follows `per=`, and an attribute.
+    Names that stand for no value stay: a call's function and keywords, the word after `per=`, and an attribute.
     """
 
     def changed(part: Any) -> Any:
         match part:
-            case (Name(text="per"), Name()) if isinstance(node, Call):
+            case (Name(text="per"), Name(text="neuron" | "tensor" | "group" | "optimizer")) if isinstance(node, Call):
                 return part
             case (Name() | None as keyword, Expression() as value) if isinstance(node, Call):
                 return part if (new := change(value)) is value else (keyword, new)

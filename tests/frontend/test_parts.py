@@ -1,5 +1,6 @@
 """A function that has declarations means what its lines would mean if they stood in the optimizer."""
 
+from itertools import product
 from pathlib import Path
 from textwrap import dedent
 
@@ -319,6 +320,76 @@ def test_a_requirement_on_rank_holds_only_where_the_call_is():
     ours = checked(spec("param -= rows(grad) if param.ndim >= 2 else grad", functions=functions))
     [requirement] = ours.requirements
     assert [interpret.evaluate(ours, requirement.holds, {}, rank=rank) for rank in (1, 2, 3)] == [True, True, False]
+
+
+@pytest.mark.parametrize(
+    ("condition", "refused"),
+    [
+        ("param.ndim >= 2 and param.numel > 4", [(3, False), (3, True)]),
+        ("is_large and on", [(3, True)]),
+        ("not (param.ndim < 2 or param.numel <= 4 or not on)", [(3, True)]),
+        ("on or param.numel > 4", [(1, False), (1, True), (3, False), (3, True)]),
+    ],
+)
+def test_a_requirement_keeps_the_clauses_that_it_can_of_a_condition_on_sizes(condition, refused):
+    functions = "def rows(x):\n    require param.ndim == 2\n    return x / rms(x, axis=-1)"
+    declarations = "option on: bool = True\nis_large = param.ndim >= 2 and param.numel > 4"
+    ours = checked(spec(f"param -= rows(grad) if {condition} else grad", declarations, functions))
+    [rule], cases = ours.requirements, product((1, 2, 3), (False, True))
+    assert [(n, on) for n, on in cases if not interpret.evaluate(ours, rule.holds, {"on": on}, rank=n)] == refused
+
+
+def test_an_argument_called_per_is_a_value_like_any_other():
+    functions = """
+        def times(x, per):
+            return x * per
+
+        def started(x, lr):
+            state rate = times(1, per=lr)
+            return times(x, per=rate)
+    """
+    assert run(checked(spec("param -= lr * started(grad, 8)", "option lr: float = 0.5", functions)), 0.0, [1])[0] == -4
+
+
+def test_a_choice_that_a_part_lacks_can_be_bound_under_a_test_of_it():
+    functions = 'def scaled(x):\n    option by: "one" | "two" = "one"\n    return x if by == "one" else 2 * x'
+    option = 'option how: "one" | "two" | "three" = "one"'
+    ours = checked(spec('param -= 3 * grad if how == "three" else scaled(grad, by=how)', option, functions))
+    assert [run(ours, 0.0, [1.0], how=how)[0] for how in ("one", "two", "three")] == [-1, -2, -3]
+
+
+def test_a_wrapper_reads_the_members_and_options_of_a_rule_made_of_parts(written):
+    written(spec("param -= lr * blended(grad)", "option lr: float = 1", "from library import blended"), "inner")
+    outer = """
+        def when_fast(x, rate):
+            is_fast = rate > 2
+            option gain: float = 10
+            return gain * x if is_fast else x
+
+        optimizer Outer[Inner]:
+            is_slow = Inner.lr < 1
+
+            update:
+                keep, move = Inner()
+                beta1 = 0 if is_slow else Inner.beta1
+                param *= keep
+                param -= when_fast(move, Inner.lr) * beta1 * Inner.beta2
+    """
+    written(outer, "outer")
+    both = written("from inner import Mine\nfrom outer import Outer\noptimizer Both(Outer[Mine]):\n    pass\n")
+    ours = analyse(read_source(both)).program
+    assert [run(ours, 0.0, [1.0], lr=lr, betas=(3, 0.5))[0] for lr in (0.5, 1, 4)] == [0, -0.75, -30]
+
+
+def test_a_part_in_both_a_wrapper_and_its_rule_is_blamed_on_the_calls(written):
+    written(spec("param -= doubled(grad)", functions="from library import doubled"), "inner")
+    outer = spec("grad = summed(grad)\nInner()", functions="from library import summed")
+    written(outer.replace("Mine", "Outer[Inner]"), "outer")
+    both = written("from inner import Mine\nfrom outer import Outer\noptimizer Both(Outer[Mine]):\n    pass\n")
+    with pytest.raises(optdsl.SpecError, match="import this function 'as' a prefix") as caught:
+        analyse(read_source(both))
+    [fault] = caught.value.diagnostics
+    assert [Path(each.source.path).stem for each in (fault.span, fault.note[0])] == ["outer", "inner"]
 
 
 def test_a_named_condition_is_its_expression():

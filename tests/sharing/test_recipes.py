@@ -9,7 +9,7 @@ import torch
 import optdsl
 from optdsl.compiler import generate, units_of
 from optdsl.frontend import analyse, source_from_text
-from optdsl.optim import SGD, AdamW, NorMuon
+from optdsl.optim import SGD, AdamMini, AdamW, NorMuon
 from optdsl.tools.costs import Costs
 from optdsl.wrappers import EMA, Accumulate, Cautious, CorrectedDecay, Hyperball, Monitor, ScheduleFree
 from tests.support.catalogue import BY_STEM, SPECS
@@ -184,6 +184,16 @@ def test_a_matrix_keeps_its_norm_unless_that_is_zero():
     train(Hyperball[AdamW](params, lr=0.1, backend="single"), 3)
     assert params[0].norm().item() == pytest.approx(first, rel=1e-14)
     torch.testing.assert_close(params[1], params_of(train(plain, 3))[1], rtol=1e-12, atol=0)
+
+
+@pytest.mark.parametrize("block", ["tensor", "head"])
+@pytest.mark.parametrize("backend", ["single", NATIVE])
+def test_only_a_matrix_keeps_its_norm_however_the_rule_views_it(block, backend):
+    """As one block, the rule sees a matrix as a vector. By heads, it sees a vector as a matrix."""
+    options, shapes = {"lr": 0.1, "block": block, "dim": 2, "n_heads": 1, "backend": backend}, [(3, 4), (8,)]
+    matrix, vector = weights(train(Hyperball[AdamMini](make_params(shapes), **options), 3))
+    assert matrix.norm().item() == pytest.approx(make_params(shapes)[0].norm().item(), rel=1e-14)
+    torch.testing.assert_close(vector, weights(train(AdamMini(make_params(shapes), **options), 3))[1])
 
 
 def test_a_parameter_moves_at_every_second_gradient_of_its_own():
