@@ -1,12 +1,28 @@
 """`accept lazy`: refuses what can't be done a row at a time, and shields the other rows from a wrapped lazy rule."""
 
 from collections.abc import Collection
+from dataclasses import replace
 
 from optdsl.check.builder import Builder
 from optdsl.check.context import Context, Unset
 from optdsl.check.values import Value
 from optdsl.diagnostics.source import Span
-from optdsl.ir import Const, Expr, Level, Load, Reduce, Select, State, Var, Variant, op, rows, walk
+from optdsl.ir import (
+    Const,
+    Expr,
+    Level,
+    Load,
+    Reduce,
+    Select,
+    State,
+    Var,
+    Variant,
+    has_two_kinds_of_rows,
+    op,
+    rows,
+    walk,
+    work_of,
+)
 
 _Held = Value | Unset
 _WITHIN_A_ROW = "a lazy rule may work within a row, with axis=-1 or per=neuron"
@@ -18,8 +34,8 @@ def refuse_work_across_rows(context: Context, variant: Variant, rank: int, lazy:
     assert layer
     rule, name = context.outline.layers[0], layer.optimizer.name.text
     claim = f"{name} is lazy" if layer is rule else f"{name} makes {rule.optimizer.name.text} lazy"
-    states = [each for each in variant.states if each.name in lazy]
-    body = [each for each in rows.work_of(variant) if each.var in lazy]
+    states = tuple(each for each in variant.states if each.name in lazy)
+    body = tuple(each for each in work_of(variant) if each.var in lazy)
     loads = {each.value.slot: each.span for each in variant.body if isinstance(each.value, Load)}
 
     def refuse(span: Span | None, what: str, advice: str) -> None:
@@ -41,7 +57,7 @@ def refuse_work_across_rows(context: Context, variant: Variant, rank: int, lazy:
             refuse(loads.get(state.name), what, "start it from numbers and options, or from 'param' itself")
     if spans := [each.span for each in body if any(map(joins_rows, walk(each.value)))]:
         refuse(next(filter(None, spans), None), "but this needs the rows that a sparse gradient lacks", advice)
-    elif rows.has_two_kinds(states, body):
+    elif has_two_kinds_of_rows(replace(variant, states=states, body=body)):
         by_neuron = (each.span for each in body if any(node.level is Level.NEURON for node in walk(each.value)))
         what = f"so at rank {rank} it can't work both per neuron and along an axis"
         refuse(next(filter(None, by_neuron), None), what, "use one of the two throughout")

@@ -13,7 +13,7 @@ from optdsl.backends.triton import print_triton
 from optdsl.backends.unit import Unit
 from optdsl.common.interface import INTERFACE
 from optdsl.compiler.header import header, without_header
-from optdsl.ir import OF_MATRICES, Level, Program, Variant
+from optdsl.ir import OF_MATRICES, Level, Program, Variant, levels_in
 from optdsl.passes import lower, neurons
 from optdsl.passes.family import Family, family_of
 from optdsl.passes.split import Split, split
@@ -37,7 +37,7 @@ def _unit(checked: Variant, lowered: Variant, program: Program) -> Unit:
 
 def _form(checked: Variant, parts: Split, program: Program, rows_of: str | None) -> Unit:
     def unit_of(part: Variant, before: Unit | None, advances: bool) -> Unit:
-        levels = neurons.levels_in(part)
+        levels = levels_in(part)
         frame = "neurons" if Level.NEURON in levels else None if levels.isdisjoint(OF_MATRICES) else rows_of
         part = neurons.as_rows(part) if frame == "neurons" else part
         return Unit(

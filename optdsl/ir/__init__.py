@@ -56,11 +56,14 @@ from optdsl.ir.program import (
     Variant,
     assigned,
     draws_noise,
+    has_two_kinds_of_rows,
+    levels_in,
     needed,
     reads_grad,
     shared_in,
     static_part,
     with_loops,
+    work_of,
 )
 
 __all__ = [
@@ -119,8 +122,10 @@ __all__ = [
     "children",
     "count_of",
     "draws_noise",
+    "has_two_kinds_of_rows",
     "is_random_matrix",
     "join",
+    "levels_in",
     "map_children",
     "needed",
     "op",
@@ -132,4 +137,5 @@ __all__ = [
     "variables",
     "walk",
     "with_loops",
+    "work_of",
 ]

@@ -18,6 +18,7 @@ from optdsl.diagnostics.source import Source, Span
 from optdsl.ir.expressions import (
     Const,
     Expr,
+    Given,
     Indexed,
     Load,
     Loop,
@@ -28,7 +29,7 @@ from optdsl.ir.expressions import (
     variables,
     walk,
 )
-from optdsl.ir.levels import Level, Scope
+from optdsl.ir.levels import OF_MATRICES, Level, Scope
 from optdsl.ir.operators import Type
 
 
@@ -377,17 +378,30 @@ def assigned(variant: Variant) -> set[str]:
     return {store.slot for store in variant.stores if (store.slot, store.var) not in loads}
 
 
+def work_of(variant: Variant) -> tuple[Assign, ...]:
+    """The statements that lead to a store or to a total."""
+    return needed(variant.body, (var for store in (*variant.stores, *variant.terms) for var in store.reads))
+
+
+def levels_in(variant: Variant) -> set[Level]:
+    nodes = [node for statement in variant.body for node in walk(statement.value)]
+    counted = [Level.NEURON] if Given("neurons") in nodes else []
+    return {*(each.level for each in nodes), *(each.level for each in variant.states), *counted}
+
+
+def has_two_kinds_of_rows(variant: Variant) -> bool:
+    """Whether it works both on neurons and on the last two axes. No kernel can see a tensor in both ways."""
+    levels = levels_in(variant)
+    return Level.NEURON in levels and not levels.isdisjoint(OF_MATRICES)
+
+
 def draws_noise(variant: Variant) -> bool:
     """Noise that is only in a state's first value doesn't count."""
-    wanted = (var for store in (*variant.stores, *variant.terms) for var in store.reads)
-    nodes = (node for statement in needed(variant.body, wanted) for node in walk(statement.value))
+    nodes = (node for statement in work_of(variant) for node in walk(statement.value))
     return any(is_random_matrix(node) or (isinstance(node, Indexed) and node.kind == "uniform") for node in nodes)
 
 
 def reads_grad(block: Program) -> bool:
     """The update counts as doing so."""
-    for variant in block.variants:
-        wanted = (var for store in (*variant.stores, *variant.terms) for var in store.reads)
-        if any(each.value == Load("grad", Level.ELEMENT) for each in needed(variant.body, wanted)):
-            return True
-    return block.method is None
+    values = (each.value for variant in block.variants for each in work_of(variant))
+    return block.method is None or Load("grad", Level.ELEMENT) in values

@@ -1,10 +1,8 @@
 """What an update may do if it is to run on only the rows of a sparse gradient, which are slices along axis 0."""
 
-from collections.abc import Iterable
-
 from optdsl.ir.expressions import Const, Expr, Indexed, Load, Loop, Matrix, Reduce, Var, walk
 from optdsl.ir.levels import Level
-from optdsl.ir.program import Assign, Program, State, Variant, needed
+from optdsl.ir.program import Program, State, Variant, work_of
 
 # 1 for an element that a sparse gradient holds, 0 for any other, and 1 throughout for a dense gradient.
 NAMED = Indexed("named")
@@ -22,21 +20,10 @@ def least_rank(work: Expr | State) -> int | None:
     return None if isinstance(work, Matrix | Loop) or work.level is Level.SHAPED else 0
 
 
-def has_two_kinds(states: Iterable[State], body: Iterable[Assign]) -> bool:
-    """Whether there is work both on neurons and along an axis, of which one then goes to the matrix stage."""
-    levels = {each.level for each in states} | {node.level for each in body for node in walk(each.value)}
-    return Level.NEURON in levels and not levels.isdisjoint((Level.MATRIX, Level.ROW, Level.COLUMN))
-
-
 def takes_whole_rows(variant: Variant) -> bool:
     """Whether it works along rows, and so can't update single elements of one."""
     nodes = (node for each in work_of(variant) for node in walk(each.value))
     return any(map(least_rank, (*variant.states, *nodes)))
-
-
-def work_of(variant: Variant) -> tuple[Assign, ...]:
-    """The statements that lead to a store or to a total."""
-    return needed(variant.body, (var for store in (*variant.stores, *variant.terms) for var in store.reads))
 
 
 def starts_from_param(variant: Variant, state: State) -> bool:

@@ -4,7 +4,6 @@ from collections.abc import Iterable
 from dataclasses import replace
 
 from optdsl.ir import (
-    OF_MATRICES,
     PER_NEURON,
     Assign,
     Broadcast,
@@ -19,18 +18,6 @@ from optdsl.ir import (
     rewrite,
     walk,
 )
-
-
-def levels_in(variant: Variant) -> set[Level]:
-    nodes = [node for statement in variant.body for node in walk(statement.value)]
-    counted = [Level.NEURON] if Given("neurons") in nodes else []
-    return {*(each.level for each in nodes), *(each.level for each in variant.states), *counted}
-
-
-def has_two_kinds_of_rows(variant: Variant) -> bool:
-    """Whether it works both on neurons and on the last two axes. No kernel can see a tensor in both ways."""
-    levels = levels_in(variant)
-    return Level.NEURON in levels and not levels.isdisjoint(OF_MATRICES)
 
 
 def needs_only_neurons(body: Iterable[Assign]) -> bool:

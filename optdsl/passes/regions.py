@@ -18,10 +18,10 @@ from optdsl.ir import (
     Select,
     Var,
     Variant,
+    has_two_kinds_of_rows,
     variables,
     walk,
 )
-from optdsl.passes.neurons import has_two_kinds_of_rows
 
 
 def levels_apart(variant: Variant, hides_views: bool) -> set[Level]:

@@ -2,8 +2,7 @@
 
 from dataclasses import replace
 
-from optdsl.ir import Broadcast, Expr, Given, Level, Variant, rewrite, walk
-from optdsl.passes.neurons import levels_in
+from optdsl.ir import Broadcast, Expr, Given, Level, Variant, levels_in, rewrite, walk
 from optdsl.passes.regions import levels_apart
 
 

@@ -4,6 +4,8 @@ No work may join rows. And unless the rule is lazy, a zero gradient must leave t
 is not a scalar as they were. A zero factor counts as making a zero product here, as it does in all sparse arithmetic.
 """
 
+from dataclasses import replace
+
 from optdsl.ir import (
     Assign,
     Broadcast,
@@ -21,11 +23,13 @@ from optdsl.ir import (
     Var,
     Variant,
     children,
+    has_two_kinds_of_rows,
     needed,
     op,
     rows,
     static_part,
     variables,
+    work_of,
 )
 from optdsl.passes.fresh import Fresh
 from optdsl.passes.logic import FALSE, TRUE, all_of, any_of, as_condition, negation
@@ -37,7 +41,7 @@ _ZERO, _ONE = "grad", "<one>"
 
 def only_named_rows_change(program: Program, variant: Variant) -> Formula:
     """The static condition under which the other rows may be skipped. `variant` is the checker's."""
-    if program.method or rows.has_two_kinds(variant.states, rows.work_of(variant)):
+    if program.method or has_two_kinds_of_rows(replace(variant, body=work_of(variant))):
         return Formula((), FALSE)
     needs, body = [_keeps_rows_apart(variant, bool(program.views))], variant.body
     late = (state for state in variant.states if not rows.starts_without_update(variant, state))
@@ -73,7 +77,7 @@ def _keeps_rows_apart(variant: Variant, has_views: bool) -> Expr:
         return all_of(has_rank_for(expr), *map(stays_within, children(expr)))
 
     needs = [(each.guard, has_rank_for(each)) for each in variant.states]
-    needs += ((static_part(each.guard), stays_within(each.value)) for each in rows.work_of(variant))
+    needs += ((static_part(each.guard), stays_within(each.value)) for each in work_of(variant))
     return all_of(*(any_of(negation(as_condition(guard)), need) for guard, need in needs))
 
 

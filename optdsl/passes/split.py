@@ -28,6 +28,7 @@ from optdsl.ir import (
     Var,
     Variant,
     assigned,
+    levels_in,
     map_children,
     needed,
     op,
@@ -39,7 +40,7 @@ from optdsl.passes import regions
 from optdsl.passes.first_values import tracker_name
 from optdsl.passes.fresh import Fresh
 from optdsl.passes.logic import any_of, as_condition
-from optdsl.passes.neurons import levels_in, needs_only_neurons
+from optdsl.passes.neurons import needs_only_neurons
 from optdsl.passes.prune import prune
 
 

@@ -3,10 +3,9 @@
 import math
 from dataclasses import replace
 
-from optdsl.ir import Const, Level, Program, State, Var, Variant, assigned
+from optdsl.ir import Const, Level, Program, State, Var, Variant, assigned, has_two_kinds_of_rows
 from optdsl.passes.copies import copied_slots
 from optdsl.passes.first_values import asked_if_new
-from optdsl.passes.neurons import has_two_kinds_of_rows
 from optdsl.passes.squares import holding_squares
 from optdsl.passes.weights import holding_weights, kept_aside
 
