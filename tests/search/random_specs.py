@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 
 from optdsl.ir import Level, join
-from tests.search.random_values import FUNCTIONS, ROUTINES, Values
+from tests.search.random_values import FUNCTIONS, NEURONS, ROUTINES, Values
 
 SHAPE_OF = {
     Level.ELEMENT: "param",
@@ -26,9 +26,12 @@ GRAMS = ("zeros(param @ param.T)", "full(param @ param.T, lr)", "eye(param.shape
 VIEWS = (
     [],
     ["view param.T"],
+    ["turned()"],
     ["view (param.shape[0], -1)"],
     ["if param.shape[-2] % 2 == 0:", "    view (-1, param.shape[-2] / 2, param.shape[-1])"],
 )
+# First values of a state for each neuron. A lazy rule can't have the last.
+UNITS = ("zeros({})", "full({}, lr)", "{}")
 HEAD = """\
 optimizer Random:
     option lr: float = 0.3
@@ -54,6 +57,14 @@ def smoothed(x, gain=0.5):
 
     trace = 0.3 * trace if is_new(trace) else lerp(tanh(x), trace, memory)
     return gain * trace
+
+
+def turned():
+    option across: bool = True
+    is_turned = across and param.numel > 12
+
+    if is_turned:
+        view param.T
 
 
 """
@@ -112,7 +123,7 @@ def _text(lines):
     functions = [
         each for each in (FUNCTIONS + ROUTINES + PARTS).split("def ")[1:] if _is_called(each.partition("(")[0], body)
     ]
-    return "def ".join(["", *functions]) + body
+    return "from parts import adam as twin\n" * ("twin(" in body) + "def ".join(["", *functions]) + body
 
 
 def _is_called(function, body):
@@ -154,9 +165,7 @@ class _Writer(Values):
             update += self.statement(2, Level.GROUP)
         terms = [*list(self.names)[1:], *self.shared]
         if self.has_neurons and self.one_in(2):
-            lines.append(
-                f"state unit = {self.pick(['zeros({})', 'full({}, lr)', '{}'])}".format("rms(param, per=neuron)")
-            )
+            lines.append(f"state unit = {self.pick(UNITS)}".format("rms(param, per=neuron)"))
             update.append(f"unit = lerp(unit, mean({self.expression(Level.ELEMENT, 1, Level.GROUP)}, per=neuron), 0.5)")
             terms.append("unit")
         if self.one_in(3):
@@ -172,6 +181,9 @@ class _Writer(Values):
     def call_of_part(self):
         argument = self.expression(self.pick(self.levels), 1, Level.GROUP)
         call = f"smoothed({argument}{self.pick(['', ', 0.7', ', memory=lr', ', memory=1 / step', ', gain=decay'])})"
+        if self.one_in(3):  # A prefixed copy, whose states are those of the parts that it calls.
+            bound = self.pick(["", ", betas=(decay, 0.8)", ', exp_avg="first"'])
+            call = f"twin(tanh({argument}), debias=False, eps=0.5{bound})"
         return self.pick([call, f"{call} if {self.pick(self.static)} else 0", f"where(step > 1, {call}, lr)"])
 
     def state(self, name):
@@ -241,15 +253,15 @@ class _Writer(Values):
 
 
 class _LazyWriter(_Writer):
-    """It reduces only along rows, and starts its states from numbers, options and the parameter."""
+    """It reduces only along rows or within neurons, and starts its states from numbers, options and the parameter."""
 
     def __init__(self, rng, has_axes):
         super().__init__(rng, has_axes, False, False, False)
         self.levels = (Level.ELEMENT, *[Level.ROW] * has_axes, Level.TENSOR)
-        self.has_neurons = False
+        self.has_neurons = not has_axes and self.one_in(2)
 
     def pick(self, choices):
-        return [] if choices is VIEWS else super().pick(choices)
+        return [] if choices is VIEWS else super().pick(choices[:-1] if choices in (NEURONS, UNITS) else choices)
 
     def reduction(self, level, depth, floor):
         if level is Level.TENSOR:

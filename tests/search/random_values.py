@@ -50,7 +50,7 @@ BINARY = (
 )
 TERNARY = ("lerp({}, {}, tanh({}))", "({} + lr * {} * {})", "({} - {} / (abs({}) + 1))", "where({} > 0.0713, {}, {})")
 
-# Of element values, and so right at any rank and under any views.
+# Of element values, and so right at any rank and under any views. Only the last joins neurons.
 NEURONS = (
     "({} - mean({}, per=neuron))",
     "({} / (rms({}, per=neuron) + 0.5))",
@@ -176,6 +176,7 @@ class Values:
             if level is Level.TENSOR:
                 names += self.shared
                 names += ["(step / 3)", "rsqrt(param.numel)", "(machine_eps > 1e-10)"]
+                names += ["(param.own_ndim / step)"]
                 names += ["(1 / param.shape[-2])", "(1 / param.own_shape[0])"] * self.has_axes
             can_reduce = level is not Level.ELEMENT and level.covers(floor) and not self.is_sparse
             return (
