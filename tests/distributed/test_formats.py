@@ -13,6 +13,7 @@ from optdsl.optim import CAME, AdamW
 from tests.distributed.support import BACKENDS, Placed, Twins, held, is_in, on, shard_like
 from tests.distributed.world import on_ranks
 from tests.support.device import TORCH_BACKENDS
+from tests.support.lives import WHOLE_RECIPE, rule_named
 from tests.support.oracle import assert_identical
 
 BOTH = {"dtype": torch.bfloat16, "state_dtype": torch.int8, "exact_weights": True}
@@ -50,6 +51,14 @@ def test_cut_blocks_and_reductions(backend):
     layouts = cut_blocks("line") + whole_blocks("line")[:2]
     check_weights(Twins(AdamW, layouts, backend=backend, max_grad_norm=1, **BOTH).train(3), 3e-4)
     check_weights(Twins(CAME, layouts, lr=1e-4, backend=backend, **BOTH).train(3), 3e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@on_ranks
+def test_the_wrappers_that_change_the_step(backend):
+    layouts, cls = whole_blocks("line")[:3], rule_named(WHOLE_RECIPE).cls
+    check_weights(Twins(cls, layouts, lr=0.01, accumulate_steps=1, backend=backend, **BOTH).train(1), 1e-5)
 
 
 @pytest.mark.parametrize("cuts_blocks", [False, True])

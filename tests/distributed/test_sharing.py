@@ -15,7 +15,7 @@ from tests.distributed.support import BACKENDS, Placed, Twins, first_on_rank_zer
 from tests.distributed.test_collectives import collectives_of
 from tests.distributed.test_wrappers import model
 from tests.distributed.world import on_ranks
-from tests.support.lives import rule_named
+from tests.support.lives import RECIPES, WHOLE_RECIPE, rule_named
 from tests.support.oracle import random
 
 # Replicated over one axis, over both, and over none. One has empty shards.
@@ -72,6 +72,18 @@ def test_wrappers_that_take_the_step(backend):
     twins.train(4).check()
     for ours, theirs in zip(twins.params, twins.whole_params, strict=True):
         assert twins.sharded.report(ours) == pytest.approx(twins.whole.report(theirs))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("name", [*RECIPES, WHOLE_RECIPE])
+@on_ranks
+def test_each_wrapper_that_changes_the_step(name, backend):
+    twins = Twins(rule_named(name).cls, LAYOUTS, groups=2, lr=0.1, weight_decay=0.3, backend=backend)
+    twins.train(3)
+    for group in (*twins.whole.param_groups, *twins.sharded.param_groups):
+        group["lr"] = 0.05  # CorrectedDecay differs only below the first rate.
+    twins.train(1, start=3).check()
 
 
 @pytest.mark.parametrize("backend", BACKENDS)

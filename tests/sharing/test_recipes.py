@@ -1,4 +1,4 @@
-"""The bundled wrappers that take a rule's step: with every rule, and on every back end."""
+"""The bundled wrappers that change a rule's step: with every rule, on every back end and in every format."""
 
 import warnings
 from contextlib import nullcontext
@@ -14,7 +14,7 @@ from optdsl.tools.costs import Costs
 from optdsl.wrappers import EMA, Accumulate, Cautious, CorrectedDecay, Hyperball, Monitor, ScheduleFree
 from tests.support.catalogue import BY_STEM, SPECS
 from tests.support.device import BACKENDS, NATIVE
-from tests.support.lives import rule_named
+from tests.support.lives import RECIPES, WHOLE_RECIPE, rule_named
 from tests.support.oracle import (
     Oracle,
     assert_identical,
@@ -41,7 +41,9 @@ NESTED = "Monitor[ScheduleFree[Accumulate[Hyperball[Cautious[CorrectedDecay[Caut
 SHAPES = [(3, 4), (5,)]
 FORMATS = {
     "float64": (torch.float64, {}),
+    "float32, bfloat16 state": (torch.float32, {"state_dtype": torch.bfloat16}),
     "bfloat16": (torch.bfloat16, {"exact_weights": False}),
+    "float16": (torch.float16, {"exact_weights": False}),
     "exact, 8-bit, clipped": (torch.bfloat16, {"exact_weights": True, "state_dtype": torch.int8, "max_grad_norm": 1}),
 }
 
@@ -72,15 +74,16 @@ def test_every_wrapper_takes_every_rule_that_suits_it(spec, name):
     assert not reasons or all(each.span.line for each in caught.value.diagnostics)
 
 
-@pytest.mark.quick(backend=["foreach"], storage=["float64"])
+@pytest.mark.quick(name=[*ALONE, NESTED], backend=["foreach"], storage=["float64"])
 @pytest.mark.quick(name=[NESTED], backend=[NATIVE], storage=["exact, 8-bit, clipped"])
 @pytest.mark.quick(name=[NESTED], backend=["triton"], storage=["float64"])
 @pytest.mark.parametrize("storage", FORMATS)
 @pytest.mark.parametrize("backend", BACKENDS)
-@pytest.mark.parametrize("name", [*ALONE, NESTED])
+@pytest.mark.parametrize("name", [*RECIPES, NESTED, WHOLE_RECIPE])
 def test_every_back_end_follows_the_interpreter(name, backend, storage):
     dtype, options = FORMATS[storage]
-    optimizer = started(name, [(64, 64)] if "state_dtype" in options else SHAPES, dtype, backend=backend, **options)
+    shapes = [(64, 64)] if options.get("state_dtype") == torch.int8 else SHAPES
+    optimizer = started(name, shapes, dtype, backend=backend, **options)
     Oracle(rule_named(name), optimizer).follow(2)
     assert backends_of(optimizer) == {backend}
 
@@ -92,11 +95,12 @@ def test_around_a_matrix_stage_and_a_view(name):
     Oracle(rule_named(name), optimizer).follow(2)
 
 
-@pytest.mark.quick(name=[NESTED])
-@pytest.mark.parametrize("name", [*ALONE, NESTED])
-def test_a_compiled_step_is_one_graph(name):
+@pytest.mark.quick(name=[NESTED], backend=["foreach"])
+@pytest.mark.parametrize("backend", ["foreach", NATIVE])
+@pytest.mark.parametrize("name", [*RECIPES, NESTED, WHOLE_RECIPE])
+def test_a_compiled_step_is_one_graph(name, backend):
     torch.compiler.reset()
-    compiled, eager = (started(name, backend="foreach") for _ in range(2))
+    compiled, eager = (started(name, backend=backend) for _ in range(2))
     step = torch.compile(compiled.step, fullgraph=True, backend="aot_eager")
     for seed in range(2):
         set_grads(params_of(compiled), seed)

@@ -16,6 +16,12 @@ from tests.support.oracle import make_params, params_of, resume, set_grads, snap
 
 # The name of every bundled optimizer, and of each wrapper around one.
 RULES = [*BY_STEM, *(f"{name}[AdamW]" for name in wrappers.__all__)]
+# The wrappers that only change a step, each around AdamW, and then all of them in one rule.
+_NESTING = (
+    "Monitor ScheduleFree Accumulate Hyperball Cautious CorrectedDecay CautiousDecay AdaptiveClip Centralized Lazy"
+)
+RECIPES = [f"{name}[AdamW]" for name in _NESTING.split()]
+WHOLE_RECIPE = "[".join([*_NESTING.split(), "AdamW"]) + "]" * len(RECIPES)
 
 
 @cache
