@@ -45,6 +45,25 @@ def test_every_reduction(format_, apart):
 
 
 @slow
+@pytest.mark.parametrize("rule", ["lazy_levels", "CautiousDecay[sparse_adam]"])
+def test_all_that_a_sparse_gradient_leads_to(rule, apart):
+    shapes = Shapes(rule, [Layout(shape, is_sparse=True) for shape in ((9, 3, 5), (5, 15, 70))], set())
+    assert "sparse" in apart(emulated.follow, Case(shapes, FLOATS["float32"])).tiles
+
+
+@slow
+@pytest.mark.parametrize(
+    ("rule", "options"),
+    [("Centralized[sgd]", {}), ("nor_muon", {"flatten": True, "transposed": True, "parts": 2, "ns_bfloat16": False})],
+    ids=["neurons", "views"],
+)
+def test_rows_that_are_not_the_parameters_own(rule, options, apart):
+    channels_last = Layout((10, 6, 3, 3), order=(0, 2, 3, 1), grad_order=(0, 1, 2, 3))
+    shapes = Shapes(rule, [(10, 6, 3, 3), channels_last], set())
+    assert "strided gradient" in apart(emulated.follow, Case(shapes, FLOATS["float64"], options=options)).tiles
+
+
+@slow
 def test_strides_that_are_counted_in_64_bits(apart):
     """They are for tensors of 2³² elements, so the kernels are compiled for them by force."""
     assert "strided index" in apart(emulated.follow_with_wide_counters, CASES["strided-bfloat16"]).tiles
