@@ -3,7 +3,7 @@
 import hashlib
 import inspect
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -40,11 +40,12 @@ class Wrapper:
         try:
             return class_of(program_across(Source(f"{self.name}[{name}].opt", text), [outer, wrapped]))
         except SpecError as failure:
-            files = {outer[0]: self.sources[0], wrapped[0]: sources[0]}
-            raise SpecError(_in_files(each, files) for each in failure.diagnostics) from None
+            raise SpecError(map(_in_own_files, failure.diagnostics)) from None
 
 
 _applied: weakref.WeakKeyDictionary[type, dict[Wrapper, Any]] = weakref.WeakKeyDictionary()
+# The file that each renamed copy stands for. A nested class holds the copies that were made for its inner wrappers.
+_originals: dict[Source, Source] = {}
 
 
 def program_of(cls: type) -> Program:
@@ -62,11 +63,11 @@ def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
     return program_in(Path(inspect.getfile(cls)).parent).sources
 
 
-def _in_files(diagnostic: Diagnostic, files: Mapping[Source, Source]) -> Diagnostic:
+def _in_own_files(diagnostic: Diagnostic) -> Diagnostic:
     """Has an error name the author's files, in place of their renamed copies."""
 
     def moved(span: Span) -> Span:
-        return replace(span, source=files.get(span.source, span.source))
+        return replace(span, source=_originals.get(span.source, span.source))
 
     call, note = diagnostic.called_from, diagnostic.note
     note = note and (moved(note[0]), note[1])
@@ -77,4 +78,6 @@ def _renamed(sources: Sequence[Source]) -> list[Source]:
     """The sources, with a name for the first that is its alone, and that an import can spell."""
     main, *imported = sources
     digest = hashlib.sha256(main.text.encode()).hexdigest()[:8]
-    return [Source(str(Path(main.path).with_name(f"spec_{digest}.opt")), main.text), *imported]
+    copy = Source(str(Path(main.path).with_name(f"spec_{digest}.opt")), main.text)
+    _originals[copy] = main
+    return [copy, *imported]
