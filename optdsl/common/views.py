@@ -149,7 +149,7 @@ def _filled(sizes: Sequence[float | None], numel: int) -> Shape | None:
 
 
 def size_of(shape: Shape, which: str | int) -> float:
-    """That of an axis, which is NaN if there is none, or a size that the IR's `Given` names, such as "rows"."""
+    """The size of an axis, or NaN if there is none. `which` may also name one, as the IR's `Given` does: "rows"."""
     if isinstance(which, int):
         return float(shape[which]) if -len(shape) <= which < len(shape) else math.nan
     if which in ("neurons", "own_ndim"):

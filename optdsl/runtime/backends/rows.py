@@ -1,6 +1,7 @@
 """What the back ends share when they update only the rows of a sparse gradient."""
 
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -8,7 +9,10 @@ from torch import Tensor
 
 from optdsl.common.views import Seen
 from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Work
+from optdsl.runtime.model import memory
 from optdsl.runtime.model.view import View
+
+_GRAD_ADDRESS = FIRST_ADDRESS + 2  # It follows those of `step` and `param`.
 
 
 def with_rows(work: Work, views: list[View], count: int) -> Work:
@@ -17,11 +21,23 @@ def with_rows(work: Work, views: list[View], count: int) -> Work:
     return replace(work, views=[each.for_part(work.part, Seen((each.whole,))) for each in parts])
 
 
-def words_with(words: Ints, indices: list[Tensor], values: list[Tensor], rows: int) -> Ints:
-    """A batch's words for a kernel that takes `rows` rows at once, and finds them by these contiguous `indices`."""
-    listed = [(each.data_ptr(), each.numel(), rows) for each in indices]
+class Listing(NamedTuple):
+    """A sparse gradient in plain memory. A kernel knows only its addresses, so hold it until the kernel has run."""
+
+    indices: Tensor
+    values: Tensor
+
+    @staticmethod
+    def of(grad: Tensor) -> "Listing":
+        values = grad._values().to(memory.dtype_of_sums(grad))
+        return Listing(grad._indices().resolve_neg().contiguous().view(-1), values.resolve_neg().contiguous())
+
+
+def words_with(words: Ints, listings: list[Listing], rows: int) -> Ints:
+    """A batch's words for a kernel that takes `rows` rows at once, and has these gradients."""
+    listed = [(each.indices.data_ptr(), each.indices.numel(), rows) for each in listings]
     words = np.concatenate([words, np.array(listed, np.int64)], axis=1)
-    words[:, FIRST_ADDRESS + 2] = list(map(Tensor.data_ptr, values))
+    words[:, _GRAD_ADDRESS] = [each.values.data_ptr() for each in listings]
     return words
 
 
@@ -32,7 +48,8 @@ def start_states(work: Work, batch: Batch) -> None:
     for slot in (each for each in work.slots.states if each.name in firsts and each.name in tensors):
         tracker = next((each.name for each in work.variant.states if each.tracks == slot.name), None)
         for place, row in enumerate(batch.rows.tolist()):
-            if not (tensors[tracker][place].item() if tracker else tensors["step"][place].item() == 0):
+            is_new = tensors[tracker][place].item() if tracker else tensors["step"][place].item() == 0
+            if not is_new:
                 continue
             if first := firsts[slot.name]:
                 value = torch.as_tensor(first(batch.scalars.options[row]), dtype=work.slots.work, device=work.device)

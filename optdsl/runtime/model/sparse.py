@@ -15,7 +15,7 @@ class Entries(NamedTuple):
 
     indices: tuple[Tensor, ...]  # One for each leading axis, so that `param[indices]` has the shape of `values`.
     values: Tensor
-    named: Tensor | None = None  # Where `values` has also been filled up with zeros: true for the rest.
+    named: Tensor | None = None  # If rows were filled up with zeros: which values the gradient itself holds.
 
 
 def outline(grad: Tensor) -> Hashable:

@@ -106,6 +106,7 @@ class View:
 
     @property
     def frame(self) -> Frame:
+        """The frame that `for_part` has chosen, or else the tensor's own shape."""
         return self.reframed or Frame(Seen((self.whole,)), Seen((self.shape,)), tuple(axis for axis, _ in self.splits))
 
     def frame_of(self, seen: Seen) -> Frame | None:

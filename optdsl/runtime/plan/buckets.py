@@ -47,7 +47,7 @@ def read(key: BucketKey, pick: Picker, inputs: Inputs, reader: fingerprint.Reade
     """Reads the picked members' tensors, or gives None if a state has gone or has another format or placement."""
     visible, placings = pick(inputs.visible), []
     tensors = {"step": visible, "param": pick(inputs.params), "grad": pick(inputs.grads)}
-    if key.is_sparse:  # They have no fingerprints, so the parameters stand in for them.
+    if key.is_sparse:  # A sparse gradient has no fingerprint, so its parameter stands in for it.
         placings.append(list(map(sparse.outline, tensors["grad"])))
         tensors["grad"] = tensors["param"]
     renewed = _renewed(key, pick, inputs) if key.mode_states else {}

@@ -10,7 +10,6 @@ from optdsl.runtime.backends import rows, table
 from optdsl.runtime.backends.base import Backend, Batch, Ints, Run, Work
 from optdsl.runtime.backends.c import libraries, toolchain
 from optdsl.runtime.backends.c.backend import WIDE_ROW, Call, CBackend, Specialization, macros_of
-from optdsl.runtime.model import memory
 from optdsl.runtime.model.grouping import grouped
 
 
@@ -25,15 +24,13 @@ class CRowsBackend(Backend):
         self._libraries = [_Library(one_row, *each) for each in lanes.items()]
 
     def bind(self, batch: Batch) -> Run:
-        grads = batch.tensors["grad"]
-        indices = [grad._indices().resolve_neg().contiguous().view(-1) for grad in grads]
-        values = [grad._values().to(memory.dtype_of_sums(grad)).resolve_neg().contiguous() for grad in grads]
-        words = rows.words_with(batch.words, indices, values, 1)
+        listings = list(map(rows.Listing.of, batch.tensors["grad"]))
+        words = rows.words_with(batch.words, listings, 1)
         in_use = [library for library in self._libraries if library.point_at(batch, words)]
-        return self._run(batch, in_use, held=(indices, values))
+        return self._run(batch, in_use, listings)
 
-    def _run(self, batch: Batch, in_use: list["_Library"], held: object) -> Run:
-        """`held` keeps alive what the kernel finds by address."""
+    def _run(self, batch: Batch, in_use: list["_Library"], held: list[rows.Listing]) -> Run:
+        """Writes the step. The kernel finds the `held` gradients by their addresses."""
         rows.start_states(self.work, batch)
         for library in in_use:
             library.run()
@@ -41,6 +38,7 @@ class CRowsBackend(Backend):
 
 
 def _is_wide(one_row: Work, lane: int) -> bool:
+    """Whether a tensor takes the library whose tiles lie in one row, which spreads no values along it."""
     _, height, columns = one_row.walks[lane].sizes
     return one_row.part.has_axes and (height == 1 or columns >= WIDE_ROW)
 

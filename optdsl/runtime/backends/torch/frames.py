@@ -25,5 +25,5 @@ def out_of_frame(work: Work, lane: int, value: Tensor, stored: Tensor) -> Tensor
 
 
 def _seen(work: Work, lane: int, like: Tensor) -> Seen:
-    """Neurons follow the tensor at hand, which may hold only the rows of a sparse gradient."""
+    """The shapes of the part's frame. Neurons are counted in `like`, which may hold only a sparse gradient's rows."""
     return by_neuron(tuple(like.shape)) if work.part.frame == "neurons" else work.views[lane].frame.held

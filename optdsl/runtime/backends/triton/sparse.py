@@ -20,22 +20,20 @@ class TritonRowsBackend(Backend):
         self._laid_out: dict[tuple[int, int], TritonBackend] = {}  # By a tensor's lane, and a number of rows.
 
     def bind(self, batch: Batch) -> Run:
-        grads = list(map(memory.coalesced, batch.tensors["grad"]))
-        indices = [grad.indices().resolve_neg().contiguous().view(-1) for grad in grads]
-        values = [grad.values().resolve_neg().contiguous() for grad in grads]
+        listings = [rows.Listing.of(memory.coalesced(grad)) for grad in batch.tensors["grad"]]
         runs = []
         for at, lane in enumerate(batch.lanes.tolist()):
             view, own = self.work.views[lane], slice(at, at + 1)
-            count = min(max(1 << (len(indices[at]) - 1).bit_length(), _FEWEST_ROWS), view.shape[0])
+            count = min(max(1 << (len(listings[at].indices) - 1).bit_length(), _FEWEST_ROWS), view.shape[0])
             if (lane, count) not in self._laid_out:
                 self._laid_out[lane, count] = TritonBackend(rows.with_rows(self.work, [view], count))
-            words = rows.words_with(batch.words[own], indices[own], values[own], count)
+            words = rows.words_with(batch.words[own], listings[own], count)
             alone = batch._replace(lanes=np.zeros(1, np.int64), rows=batch.rows[own], words=words)
             runs.append(self._laid_out[lane, count].bind(alone))
-        return self._run(batch, runs, held=(indices, values))
+        return self._run(batch, runs, listings)
 
-    def _run(self, batch: Batch, runs: list[Run], held: object) -> Run:
-        """`held` keeps alive what the kernels find by address."""
+    def _run(self, batch: Batch, runs: list[Run], held: list[rows.Listing]) -> Run:
+        """Writes the step. The kernels find the `held` gradients by their addresses."""
         rows.start_states(self.work, batch)
         for run in runs:
             next(run)
