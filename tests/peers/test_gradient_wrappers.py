@@ -152,5 +152,6 @@ def test_a_step_during_the_backward_pass_is_the_same():
 
 
 def test_centralizing_only_vectors_warns():
-    with pytest.warns(UserWarning, match="Centralized has no effect"):
+    with pytest.warns(UserWarning, match="Centralized has no effect") as caught:
         Centralized[SGD](make_params([(5,)]))
+    assert caught[0].filename == __file__

@@ -298,6 +298,15 @@ def test_clipping_and_loss_scales(backend):
         torch.testing.assert_close(snapshot(scaled), snapshot(plain))
 
 
+def test_a_fused_step_unscales_gradients_that_share_memory_once():
+    tables, values = [torch.zeros(3, 2, requires_grad=True) for _ in range(2)], torch.full((1, 2), 4.0)
+    for table in tables:
+        table.grad = sparse([[1]], values, (3, 2))
+    (scaler := torch.amp.GradScaler("cpu", init_scale=4.0)).scale(torch.ones(()))
+    scaler.step(SGD(tables, lr=1, fused=True))
+    assert [table[:, 0].tolist() for table in tables] == [[0, -1, 0]] * 2
+
+
 @pytest.mark.quick(format_=["8-bit, exact"])
 @pytest.mark.parametrize("format_", ["float32", "8-bit, exact"])
 def test_a_run_resumes_exactly(format_):
@@ -358,7 +367,7 @@ def test_the_plan_tells_when_a_gradient_is_made_dense():
         oracle.step()
         oracle.check()
     assert backends_of(Lazy[SGD](params, momentum=0.9)) == {"c"}
-    with pytest.raises(RuntimeError, match=r"does not accept: optdsl.wrappers.Lazy\["):
+    with pytest.raises(RuntimeError, match=r"does not accept: use SparseAdam, or .* Lazy\[AdamW\]"):
         AdamW(params).step()
 
 

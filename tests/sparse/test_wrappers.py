@@ -68,6 +68,17 @@ def test_nestings_follow_the_interpreter(nesting, backend):
     assert backends_of(optimizer) == {backend if in_rows else "single"}
 
 
+def test_the_plan_advises_lazy_only_where_it_would_compile():
+    set_sparse_grads(params := make_params([(9, 5)]), 0)
+    assert "Lazy[...] around all of it" in str(EMA[SparseAdam](params, backend="single").plan())
+    assert str(wrappers.Monitor[SparseAdam](params, backend="single").plan()).endswith("works on every row")
+
+
+def test_an_error_in_a_nesting_names_the_inner_wrappers_own_file():
+    with pytest.raises(SpecError, match=r"cautious\.opt:\d+:\d+: error: Lazy is lazy"):
+        Lazy[wrappers.Cautious[AdamW]]
+
+
 def run(cls, **options):
     optimizer = cls(make_params([(9, 5)]), lr=0.05, backend="single", **options)
     for step in range(4):

@@ -133,7 +133,7 @@ def warn_of_idle_wrappers(rule: Rule, groups: Sequence[Group]) -> None:
         options = options_for(rule, group, seen) | {"lr": 1.0}  # A schedule may start from 0.
         texts = {text for text in texts & notices.keys() if notices[text](options) is True}
     for text in sorted(texts) if params else ():
-        warnings.warn(text, stacklevel=2)
+        warnings.warn(text, stacklevel=5)  # The line that calls the generated constructor.
 
 
 def warn_of_near_misses(rule: Rule, group: Group, earlier: Sequence[Group]) -> None:

@@ -95,7 +95,7 @@ def _refuse_what_none_can_serve(param: Tensor, grad: Tensor, label: str, variant
     if settings.differentiable and param.is_leaf and param.requires_grad:
         raise RuntimeError(f"{label} is a leaf, which autograd lets no differentiable step change: pass a clone")
     if grad.layout != torch.strided and variant.sparse is None:
-        advice = "optdsl.wrappers.Lazy[...] has a rule update only the gradient's rows"
+        advice = "use SparseAdam, or put optdsl.wrappers.Lazy directly around an elementwise rule, as in Lazy[AdamW]"
         raise RuntimeError(f"{label} has a sparse gradient, which this optimizer does not accept: {advice}")
     if grad.layout != torch.strided and settings.capturable and param.device.type != "cpu":
         raise RuntimeError(f"{label} has a sparse gradient, whose size a captured step can't follow")
@@ -137,7 +137,8 @@ def instead_of(backend: type[Backend]) -> Route:
 
 def made_dense(variant: Variant) -> Route:
     """The route of a sparse gradient whose rule can't run on its rows alone."""
-    advice = "" if variant.sparse and variant.sparse.is_lazy else " (Lazy[...] would skip the absent ones)"
+    lazy_would_help = variant.is_elementwise and not (variant.sparse and variant.sparse.is_lazy)
+    advice = " (Lazy[...] around all of it would skip the absent ones)" if lazy_would_help else ""
     return Route(SingleBackend, f"its sparse gradient is made dense: the rule works on every row{advice}")
 
 
