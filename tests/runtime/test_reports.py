@@ -4,7 +4,8 @@ import pytest
 import torch
 
 import optdsl
-from optdsl.optim import SGD, HFAdafactor
+from optdsl.optim import SGD, AdamMini, HFAdafactor
+from optdsl.wrappers import Monitor
 from tests.support.oracle import make_params, params_of, train
 from tests.support.pretend import PretendDevice
 
@@ -70,3 +71,11 @@ def test_a_logging_schedule_finds_each_groups_rate():
     optimizer = train(optdsl.combine(SGD(params[:1], lr=0.5), HFAdafactor(params[1:], backend="foreach")), 1)
     rates = [optimizer._get_lr(group, optimizer.state[group["params"][0]]) for group in optimizer.param_groups]
     assert rates == [0.5, optimizer.report()[params[1]]["lr"]]
+
+
+def test_a_state_that_is_a_scalar_only_for_some_parameters_is_not_read():
+    matrix, vector = make_params([(3, 4), (5,)])
+    optimizer = train(Monitor[AdamMini]([("mlp.weight", matrix), ("norm.weight", vector)], backend="single"), 1)
+    assert [optimizer.state[each]["vmean"].numel() for each in (matrix, vector)] == [3, 1]
+    found = [each["weight_rms"] for each in optimizer.report().values()]
+    assert found == pytest.approx([each.square().mean().sqrt().item() for each in (matrix, vector)])

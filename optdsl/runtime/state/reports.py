@@ -44,8 +44,9 @@ def _values_of(rule: Rule, group: Group) -> dict[str, Any]:
 @cache
 def _scalars_of(rule: Rule) -> dict[str, float]:
     """The keys of a parameter's state that a report may read, with their values before the first step."""
-    states = (each for variant in rule.variants for each in variant.states if each.level == "tensor")
-    return {each.name: each.fill for each in states} | {"step": 0.0} if rule.reports else {}
+    states = [each for variant in rule.variants for each in variant.states]
+    arrays = {each.name for each in states if each.level != "tensor"}  # A key may be a scalar only for some ranks.
+    return {each.name: each.fill for each in states if each.name not in arrays} | {"step": 0.0} if rule.reports else {}
 
 
 def _read_in_place(tables: Iterable[dict[str, Any]]) -> None:
