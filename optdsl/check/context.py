@@ -137,5 +137,5 @@ class Context:
 
     def spend(self, span: Span) -> None:
         self.work += 1
-        if self.work > limits.WORK:
+        if self.work > limits.WORK * len(self.outline.layers):  # A wrapper may add ranks and methods to check.
             self.log.stop(span, "this spec is too large once its functions are inlined")

@@ -2,6 +2,7 @@
 
 import warnings
 from contextlib import nullcontext
+from functools import partial
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ import torch
 import optdsl
 from optdsl.compiler import generate, units_of
 from optdsl.frontend import analyse, source_from_text
-from optdsl.optim import SGD, AdamMini, AdamW, NorMuon
+from optdsl.optim import APOLLO, SGD, AdamMini, AdamW, NorMuon
 from optdsl.tools.costs import Costs
 from optdsl.wrappers import EMA, Accumulate, Cautious, CorrectedDecay, Hyperball, Monitor, ScheduleFree
 from tests.support.catalogue import BY_STEM, SPECS
@@ -72,6 +73,16 @@ def test_every_wrapper_takes_every_rule_that_suits_it(spec, name):
     with pytest.raises(optdsl.SpecError, match=reasons[0]) if reasons else nullcontext() as caught:
         assert "kernels.c" in generate(analyse(source).program, "both.opt")
     assert not reasons or all(each.span.line for each in caught.value.diagnostics)
+
+
+@pytest.mark.slow
+def test_the_largest_rule_takes_many_wrappers():
+    options = {"rank": 2, "lr": 0.05, "weight_decay": 0.3, "backend": "single"}
+    cls = rule_named("Monitor[EMA[SAM[Accumulate[CorrectedDecay[AdaptiveClip[APOLLO]]]]]]").cls
+    wrapped = cls(params := make_params(SHAPES), sam_rho=0, accumulate_steps=1, clip_factor=float("inf"), **options)
+    for step in range(2):
+        wrapped.step(partial(set_grads, params, step))
+    torch.testing.assert_close(weights(wrapped), weights(train(APOLLO(make_params(SHAPES), **options), 2)))
 
 
 @pytest.mark.quick(name=[*ALONE, NESTED], backend=["foreach"], storage=["float64"])
