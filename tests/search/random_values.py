@@ -176,7 +176,7 @@ class Values:
             if level is Level.TENSOR:
                 names += self.shared
                 names += ["(step / 3)", "rsqrt(param.numel)", "(machine_eps > 1e-10)"]
-                names += ["(param.own_ndim / step)"]
+                names += ["(param.own_ndim / (step + 1))"]
                 names += ["(1 / param.shape[-2])", "(1 / param.own_shape[0])"] * self.has_axes
             can_reduce = level is not Level.ELEMENT and level.covers(floor) and not self.is_sparse
             return (
