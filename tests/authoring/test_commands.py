@@ -252,7 +252,8 @@ def test_verify_names_the_first_step_and_state_that_differ(run, peer, verdict):
 def test_verify_holds_a_matrix_routine_to_its_peer(run):
     line = "verify specs/muon.opt --backend single --shape 6x9 --steps 2 --against torch.optim:Muon"
     assert "ok      torch.optim:Muon" in run(line).out
-    Path("muon.opt").write_text((ROOT / "specs" / "muon.opt").read_text().replace("0.2 * sqrt", "0.3 * sqrt"))
+    for file in ("muon.opt", "muons.opt"):
+        Path(file).write_text((ROOT / "specs" / file).read_text().replace("0.2 * sqrt", "0.3 * sqrt"))
     assert "FAILED  torch.optim:Muon: step 1, the parameter itself" in run(line.replace("specs/", ""), 1).out
 
 
