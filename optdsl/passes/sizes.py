@@ -16,6 +16,8 @@ def take_sizes_from_host(variant: Variant, has_views: bool, in_rows: bool) -> Va
     in_table = () if is_hidden else ("numel", "neurons")
 
     def static(node: Expr) -> Expr:
+        if in_table and node == Given("shape", 0):  # So that parameters of all shapes can share a kernel's launch.
+            return Given("neurons")
         if isinstance(node, Given) and node.is_size and not node.is_static and node.name not in in_table:
             return Broadcast(replace(node, is_static=True), Level.TENSOR)
         return node

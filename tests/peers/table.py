@@ -9,6 +9,8 @@ import re
 import warnings
 from dataclasses import dataclass
 
+import torch
+
 from optdsl import optim
 from tests.support.catalogue import ROOT
 from tests.support.oracle import make_params, params_of, random
@@ -113,6 +115,8 @@ def fit(optimizer, steps, rates=()):
         for index, param in enumerate(params_of(optimizer)):
             grad = 0.1 * param.detach() + random(param.shape, index) + random(param.shape, 100 * step + index + 100)
             param.grad = 1e-7 * grad if param.shape == (5,) else grad
+            if isinstance(optimizer, torch.optim.SparseAdam):  # Each step leaves out other rows.
+                param.grad = param.grad.index_fill(0, torch.arange(step % 3, len(param), 3), 0).to_sparse(1)
         optimizer.step()
         for group in optimizer.param_groups if rates else ():
             group["lr"] = group["lr"] and group["lr"] * rates[step % len(rates)]

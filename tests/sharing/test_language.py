@@ -177,7 +177,7 @@ SHARED = "option lr: float = 1\nstate d = 1 per optimizer\nstate w = 0 per group
         ("if param.ndim == 2:\n    d = 2", "", "depends on a condition on rank"),
         ("x = 1 if param.ndim > 1 else 2\nd = x", "", "depends on a condition on rank"),
         ("if grad > 0:\n    x = sum(grad, per=group)", "", "under a condition that varies per element"),
-        ("x = sum(grad, per=model)", "", "write per=group or per=optimizer"),
+        ("x = sum(grad, per=model)", "", "'per' takes 'neuron', 'tensor', 'group' or 'optimizer'"),
         ("x = sum(grad, axis=-1, per=group)", "", "has no axis"),
         ("pass", "state x = 0 per tensor", "ends with 'per group' or 'per optimizer'"),
         ("pass", "state x = zeros(param) per group", "the first value of a shared state can't read 'param'"),

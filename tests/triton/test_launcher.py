@@ -27,7 +27,8 @@ def launches_for(spec, shapes, **options):
 @pytest.mark.parametrize("spec", KERNELS_ONLY, ids=repr)
 def test_launches_do_not_grow_with_the_tensors(spec):
     def shapes(*sizes):
-        kinds = (((8 * n,), (8 * n + 1,), (8 * n, 256), (256 * n, 8), (n + 1, 3, 3)) for n in sizes)
+        """Each kind keeps to the same tiles, whether a rule sees its last two axes or its neurons."""
+        kinds = (((8 * n,), (8 * n + 1,), (8 * n, 256), (256 * n, 8), (n + 64, 3, 3)) for n in sizes)
         return spec.shapes([shape for kind in kinds for shape in kind])
 
     # Small tensors alone need fewer, since they leave no partial results to combine.

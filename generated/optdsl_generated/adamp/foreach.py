@@ -183,9 +183,9 @@ def update_rank3_up(
     torch._foreach_div_(scratch, scratch_2)
     by_neuron_amax = each.stack(each.apply(torch.amax, scratch), "cpu")
     numel = each.sizes(like, "numel")
-    shape_0 = group.shape_0
+    neurons = each.sizes(like, "rows")
     # The scale may be free for each neuron, or else for the layer as a whole.
-    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, shape_0))
+    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, neurons))
     dot = each.stack(each.apply(torch.sum, dot), "cpu")
     sum_square_grad_norm = each.stack(each.sum_of_squares(grad_norm), "cpu")
     grad_norm = ops.sqrt(sum_square_grad_norm)
@@ -391,9 +391,9 @@ def update_rank3_up_capturable(
     torch._foreach_div_(scratch, scratch_2)
     by_neuron_amax = each.stack(each.apply(torch.amax, scratch))
     numel = each.sizes(like, "numel", on_device=True)
-    shape_0 = group.shape_0
+    neurons = each.sizes(like, "rows", on_device=True)
     # The scale may be free for each neuron, or else for the layer as a whole.
-    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, shape_0))
+    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, neurons))
     dot = each.stack(each.apply(torch.sum, dot))
     sum_square_grad_norm = each.stack(each.sum_of_squares(grad_norm))
     grad_norm = ops.sqrt(sum_square_grad_norm)

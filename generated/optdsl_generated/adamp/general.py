@@ -146,9 +146,9 @@ def update_rank3_up(
     size = new_size
     by_neuron_amax = ops.div(abs(dot), ops.maximum(grad_norm, group.eps) * ops.maximum(size, group.eps)).amax().double()
     numel = ops.size_of(like.shape, "numel")
-    shape_0 = group.shape_0
+    neurons = ops.size_of(like.shape, "rows")
     # The scale may be free for each neuron, or else for the layer as a whole.
-    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, shape_0))
+    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, neurons))
     dot = dot.sum().double()
     sum_square_grad_norm = ops.square(grad_norm).sum().double()
     grad_norm = ops.sqrt(sum_square_grad_norm)

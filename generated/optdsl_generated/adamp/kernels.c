@@ -1457,7 +1457,7 @@ enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOTS };
 enum {
     BUFFER_sqrt_one_minus_beta2_to_step,
     BUFFER_numel,
-    BUFFER_shape_0,
+    BUFFER_neurons,
     BUFFER_lr_over_one_minus_beta1_to_step,
     BUFFER_new_dot,
     BUFFER_new_along,
@@ -1486,16 +1486,15 @@ enum { SHAPE_AXES = 0, LOOPS = 6, PASSES = 6, ADVANCES_STEP = 1 };
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
     const double beta2 = frame->group[2];
-    const double shape_0 = frame->group[5];
-    const double lr = frame->group[8];
-    const double beta1 = frame->group[10];
+    const double lr = frame->group[7];
+    const double beta1 = frame->group[9];
     double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
     double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
-    double shape_0_2 = shape_0;
-    SCALARS(BUFFER_shape_0)[0] = shape_0_2;
+    double neurons = (double)whole_of(frame).rows;
+    SCALARS(BUFFER_neurons)[0] = neurons;
     double lr_over_one_minus_beta1_to_step = lr / (1.0 - op64_pow(beta1, step));
     SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0] = lr_over_one_minus_beta1_to_step;
 }
@@ -1618,20 +1617,20 @@ static void each_row(const Frame *frame, int64_t job_number)
 static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double by_neuron_amax = SCALARS(BUFFER_by_neuron_amax)[0];
-    const double delta = frame->group[6];
+    const double delta = frame->group[5];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double shape_0 = SCALARS(BUFFER_shape_0)[0];
+    const double neurons = whole_of(frame).rows;
     const double sum_square_grad_norm = SCALARS(BUFFER_sum_square_grad_norm)[0];
     const double sum_square_size = SCALARS(BUFFER_sum_square_size)[0];
     const double dot = SCALARS(BUFFER_dot)[0];
     const double eps = frame->group[4];
     const double sum_along = SCALARS(BUFFER_sum_along)[0];
-    const double wd_ratio = frame->group[7];
-    const double lr = frame->group[8];
-    const double weight_decay = frame->group[9];
+    const double wd_ratio = frame->group[6];
+    const double lr = frame->group[7];
+    const double weight_decay = frame->group[8];
     double decay = 0;
     /* The scale may be free for each neuron, or else for the layer as a whole. */
-    bool by_neuron = by_neuron_amax < delta * op64_rsqrt(numel / shape_0);
+    bool by_neuron = by_neuron_amax < delta * op64_rsqrt(numel / neurons);
     SCALARS(BUFFER_by_neuron)[0] = by_neuron;
     double grad_norm = op64_sqrt(sum_square_grad_norm);
     double param_norm = op64_sqrt(sum_square_size);
@@ -1757,7 +1756,7 @@ static const Loop loops[LOOPS] = {
 static const Buffer buffers[BUFFERS + 1] = {
     [BUFFER_sqrt_one_minus_beta2_to_step] = {TENSOR, KEPT, 0, true},
     [BUFFER_numel] = {TENSOR, KEPT, 0, true},
-    [BUFFER_shape_0] = {TENSOR, KEPT, 0, true},
+    [BUFFER_neurons] = {TENSOR, KEPT, 0, true},
     [BUFFER_lr_over_one_minus_beta1_to_step] = {TENSOR, KEPT, 0, true},
     [BUFFER_new_dot] = {ROW, SUM, 1, true},
     [BUFFER_new_along] = {ROW, SUM, 1, true},
@@ -1786,7 +1785,7 @@ enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOTS };
 enum {
     BUFFER_sqrt_one_minus_beta2_to_step,
     BUFFER_numel,
-    BUFFER_shape_0,
+    BUFFER_neurons,
     BUFFER_lr_over_one_minus_beta1_to_step,
     BUFFER_new_dot,
     BUFFER_new_along,
@@ -1815,16 +1814,15 @@ enum { SHAPE_AXES = 0, LOOPS = 6, PASSES = 6, ADVANCES_STEP = 1 };
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
     const double beta2 = frame->group[2];
-    const double shape_0 = frame->group[5];
-    const double lr = frame->group[8];
-    const double beta1 = frame->group[10];
+    const double lr = frame->group[7];
+    const double beta1 = frame->group[9];
     double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
     double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
-    double shape_0_2 = shape_0;
-    SCALARS(BUFFER_shape_0)[0] = shape_0_2;
+    double neurons = (double)whole_of(frame).rows;
+    SCALARS(BUFFER_neurons)[0] = neurons;
     double lr_over_one_minus_beta1_to_step = lr / (1.0 - op64_pow(beta1, step));
     SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0] = lr_over_one_minus_beta1_to_step;
 }
@@ -1951,20 +1949,20 @@ static void each_column(const Frame *frame, int64_t job_number)
 static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double by_neuron_amax = SCALARS(BUFFER_by_neuron_amax)[0];
-    const double delta = frame->group[6];
+    const double delta = frame->group[5];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double shape_0 = SCALARS(BUFFER_shape_0)[0];
+    const double neurons = whole_of(frame).rows;
     const double sum_square_grad_norm = SCALARS(BUFFER_sum_square_grad_norm)[0];
     const double sum_square_size = SCALARS(BUFFER_sum_square_size)[0];
     const double dot = SCALARS(BUFFER_dot)[0];
     const double eps = frame->group[4];
     const double sum_along = SCALARS(BUFFER_sum_along)[0];
-    const double wd_ratio = frame->group[7];
-    const double lr = frame->group[8];
-    const double weight_decay = frame->group[9];
+    const double wd_ratio = frame->group[6];
+    const double lr = frame->group[7];
+    const double weight_decay = frame->group[8];
     double decay = 0;
     /* The scale may be free for each neuron, or else for the layer as a whole. */
-    bool by_neuron = by_neuron_amax < delta * op64_rsqrt(numel / shape_0);
+    bool by_neuron = by_neuron_amax < delta * op64_rsqrt(numel / neurons);
     SCALARS(BUFFER_by_neuron)[0] = by_neuron;
     double grad_norm = op64_sqrt(sum_square_grad_norm);
     double param_norm = op64_sqrt(sum_square_size);
@@ -2091,7 +2089,7 @@ static const Loop loops[LOOPS] = {
 static const Buffer buffers[BUFFERS + 1] = {
     [BUFFER_sqrt_one_minus_beta2_to_step] = {TENSOR, KEPT, 0, true},
     [BUFFER_numel] = {TENSOR, KEPT, 0, true},
-    [BUFFER_shape_0] = {TENSOR, KEPT, 0, true},
+    [BUFFER_neurons] = {TENSOR, KEPT, 0, true},
     [BUFFER_lr_over_one_minus_beta1_to_step] = {TENSOR, KEPT, 0, true},
     [BUFFER_new_dot] = {COLUMN, SUM, 1, true},
     [BUFFER_new_along] = {COLUMN, SUM, 1, true},
@@ -2120,7 +2118,7 @@ enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOTS };
 enum {
     BUFFER_sqrt_one_minus_beta2_to_step,
     BUFFER_numel,
-    BUFFER_shape_0,
+    BUFFER_neurons,
     BUFFER_lr_over_one_minus_beta1_to_step,
     BUFFER_new_dot,
     BUFFER_new_along,
@@ -2148,16 +2146,15 @@ enum { SHAPE_AXES = 0, LOOPS = 7, PASSES = 4, ADVANCES_STEP = 1 };
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
     const double beta2 = frame->group[2];
-    const double shape_0 = frame->group[5];
-    const double lr = frame->group[8];
-    const double beta1 = frame->group[10];
+    const double lr = frame->group[7];
+    const double beta1 = frame->group[9];
     double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
     double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
-    double shape_0_2 = shape_0;
-    SCALARS(BUFFER_shape_0)[0] = shape_0_2;
+    double neurons = (double)whole_of(frame).rows;
+    SCALARS(BUFFER_neurons)[0] = neurons;
     double lr_over_one_minus_beta1_to_step = lr / (1.0 - op64_pow(beta1, step));
     SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0] = lr_over_one_minus_beta1_to_step;
 }
@@ -2277,20 +2274,20 @@ static void each_row(const Frame *frame, int64_t job_number)
 static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double by_neuron_amax = SCALARS(BUFFER_by_neuron_amax)[0];
-    const double delta = frame->group[6];
+    const double delta = frame->group[5];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double shape_0 = SCALARS(BUFFER_shape_0)[0];
+    const double neurons = whole_of(frame).rows;
     const double sum_square_grad_norm = SCALARS(BUFFER_sum_square_grad_norm)[0];
     const double sum_square_size = SCALARS(BUFFER_sum_square_size)[0];
     const double dot = SCALARS(BUFFER_dot)[0];
     const double eps = frame->group[4];
     const double sum_along = SCALARS(BUFFER_sum_along)[0];
-    const double wd_ratio = frame->group[7];
-    const double lr = frame->group[8];
-    const double weight_decay = frame->group[9];
+    const double wd_ratio = frame->group[6];
+    const double lr = frame->group[7];
+    const double weight_decay = frame->group[8];
     double decay = 0;
     /* The scale may be free for each neuron, or else for the layer as a whole. */
-    bool by_neuron = by_neuron_amax < delta * op64_rsqrt(numel / shape_0);
+    bool by_neuron = by_neuron_amax < delta * op64_rsqrt(numel / neurons);
     SCALARS(BUFFER_by_neuron)[0] = by_neuron;
     double grad_norm = op64_sqrt(sum_square_grad_norm);
     double param_norm = op64_sqrt(sum_square_size);
@@ -2488,7 +2485,7 @@ static const Loop loops[LOOPS] = {
 static const Buffer buffers[BUFFERS + 1] = {
     [BUFFER_sqrt_one_minus_beta2_to_step] = {TENSOR, KEPT, 0, true},
     [BUFFER_numel] = {TENSOR, KEPT, 0, true},
-    [BUFFER_shape_0] = {TENSOR, KEPT, 0, true},
+    [BUFFER_neurons] = {TENSOR, KEPT, 0, true},
     [BUFFER_lr_over_one_minus_beta1_to_step] = {TENSOR, KEPT, 0, true},
     [BUFFER_new_dot] = {ROW, SUM, 1, true},
     [BUFFER_new_along] = {ROW, SUM, 1, true},
@@ -2516,7 +2513,7 @@ enum { SLOT_param, SLOT_grad, SLOT_exp_avg, SLOT_exp_avg_sq, SLOTS };
 enum {
     BUFFER_sqrt_one_minus_beta2_to_step,
     BUFFER_numel,
-    BUFFER_shape_0,
+    BUFFER_neurons,
     BUFFER_lr_over_one_minus_beta1_to_step,
     BUFFER_by_neuron_amax,
     BUFFER_dot,
@@ -2540,16 +2537,15 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
     const double beta2 = frame->group[2];
-    const double shape_0 = frame->group[5];
-    const double lr = frame->group[8];
-    const double beta1 = frame->group[10];
+    const double lr = frame->group[7];
+    const double beta1 = frame->group[9];
     double step = *frame->entry->step;
     double sqrt_one_minus_beta2_to_step = op64_sqrt(1.0 - op64_pow(beta2, step));
     SCALARS(BUFFER_sqrt_one_minus_beta2_to_step)[0] = sqrt_one_minus_beta2_to_step;
     double numel = (double)size_of(frame->entry->whole);
     SCALARS(BUFFER_numel)[0] = numel;
-    double shape_0_2 = shape_0;
-    SCALARS(BUFFER_shape_0)[0] = shape_0_2;
+    double neurons = (double)whole_of(frame).rows;
+    SCALARS(BUFFER_neurons)[0] = neurons;
     double lr_over_one_minus_beta1_to_step = lr / (1.0 - op64_pow(beta1, step));
     SCALARS(BUFFER_lr_over_one_minus_beta1_to_step)[0] = lr_over_one_minus_beta1_to_step;
 }
@@ -2632,20 +2628,20 @@ static void each_element(const Frame *frame, int64_t job_number)
 static void each_tensor_2(const Frame *frame, int64_t job_number)
 {
     const double by_neuron_amax = SCALARS(BUFFER_by_neuron_amax)[0];
-    const double delta = frame->group[6];
+    const double delta = frame->group[5];
     const double numel = SCALARS(BUFFER_numel)[0];
-    const double shape_0 = SCALARS(BUFFER_shape_0)[0];
+    const double neurons = whole_of(frame).rows;
     const double sum_square_grad_norm = SCALARS(BUFFER_sum_square_grad_norm)[0];
     const double sum_square_size = SCALARS(BUFFER_sum_square_size)[0];
     const double dot = SCALARS(BUFFER_dot)[0];
     const double eps = frame->group[4];
     const double sum_along = SCALARS(BUFFER_sum_along)[0];
-    const double wd_ratio = frame->group[7];
-    const double lr = frame->group[8];
-    const double weight_decay = frame->group[9];
+    const double wd_ratio = frame->group[6];
+    const double lr = frame->group[7];
+    const double weight_decay = frame->group[8];
     double decay = 0;
     /* The scale may be free for each neuron, or else for the layer as a whole. */
-    bool by_neuron = by_neuron_amax < delta * op64_rsqrt(numel / shape_0);
+    bool by_neuron = by_neuron_amax < delta * op64_rsqrt(numel / neurons);
     SCALARS(BUFFER_by_neuron)[0] = by_neuron;
     double grad_norm = op64_sqrt(sum_square_grad_norm);
     double param_norm = op64_sqrt(sum_square_size);
@@ -2759,7 +2755,7 @@ static const Loop loops[LOOPS] = {
 static const Buffer buffers[BUFFERS + 1] = {
     [BUFFER_sqrt_one_minus_beta2_to_step] = {TENSOR, KEPT, 0, true},
     [BUFFER_numel] = {TENSOR, KEPT, 0, true},
-    [BUFFER_shape_0] = {TENSOR, KEPT, 0, true},
+    [BUFFER_neurons] = {TENSOR, KEPT, 0, true},
     [BUFFER_lr_over_one_minus_beta1_to_step] = {TENSOR, KEPT, 0, true},
     [BUFFER_by_neuron_amax] = {TENSOR, AMAX, 1, true},
     [BUFFER_dot] = {TENSOR, SUM, 1, true},

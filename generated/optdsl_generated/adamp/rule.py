@@ -153,7 +153,6 @@ class Rank3UpGroup(NamedTuple):
     beta2: float
     one_minus_beta2: float
     eps: float
-    shape_0: float
     delta: float
     wd_ratio: float
     lr: float
@@ -171,7 +170,6 @@ def rank3_up_group(options: model.Options) -> Rank3UpGroup:
     eps = options["eps"]
     nesterov = options["nesterov"]
     delta = options["delta"]
-    shape_0 = ops.size_of(options["<shape>"], 0)
     wd_ratio = options["wd_ratio"]
     lr = options["lr"]
     has_weight_decay = options["weight_decay"] != 0.0
@@ -187,7 +185,6 @@ def rank3_up_group(options: model.Options) -> Rank3UpGroup:
         beta2,
         one_minus_beta2,
         eps,
-        shape_0,
         delta,
         wd_ratio,
         lr,
@@ -291,7 +288,7 @@ RULE = model.Rule(
             states=(model.State("exp_avg", "element"), model.State("exp_avg_sq", "element", holds_squares=True)),
             group_values=rank3_up_group,
             flags=("is_scaled", "maximize", "nesterov", "has_weight_decay"),
-            number_count=11,
+            number_count=10,
             last=model.Part(
                 "rank3_up",
                 writes=("param", "exp_avg", "exp_avg_sq"),
@@ -326,7 +323,6 @@ RULE = model.Rule(
                 model.Divisor(("beta2",), _divides_by_zero_6, ("beta2",)),
             ),
             reads_step=True,
-            reads_shape=True,
         ),
     ),
     layers=(

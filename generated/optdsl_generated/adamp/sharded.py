@@ -168,7 +168,7 @@ def rank3_up_round_0(group: Rank3UpGroup, step: Tensor, shards: Shards) -> Store
     exp_avg_sq = shards.load("exp_avg_sq")
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - ops.power(group.beta2, step))
     numel = each.sizes(shards.wholes, "numel", on_device=True)
-    shape_0 = group.shape_0
+    neurons = each.sizes(shards.wholes, "rows", on_device=True)
     lr_over_one_minus_beta1_to_step = ops.div(group.lr, 1.0 - ops.power(group.beta1, step))
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
@@ -202,7 +202,7 @@ def rank3_up_round_0(group: Rank3UpGroup, step: Tensor, shards: Shards) -> Store
     neuron_sum_square_param = each.sum_of_squares(param, axis=-1)
     shards.kept["sqrt_one_minus_beta2_to_step"] = sqrt_one_minus_beta2_to_step
     shards.kept["numel"] = numel
-    shards.kept["shape_0"] = shape_0
+    shards.kept["neurons"] = neurons
     shards.kept["lr_over_one_minus_beta1_to_step"] = lr_over_one_minus_beta1_to_step
     shards.kept["new_dot"] = new_dot
     shards.kept["new_along"] = new_along
@@ -252,7 +252,7 @@ def rank3_up_round_2(group: Rank3UpGroup, step: Tensor, shards: Shards) -> Store
     exp_avg_sq = shards.load("exp_avg_sq")
     by_neuron_amax = shards.kept["by_neuron_amax"]
     numel = shards.kept["numel"]
-    shape_0 = shards.kept["shape_0"]
+    neurons = shards.kept["neurons"]
     sum_square_grad_norm = shards.kept["sum_square_grad_norm"]
     sum_square_size = shards.kept["sum_square_size"]
     dot = shards.kept["dot"]
@@ -261,7 +261,7 @@ def rank3_up_round_2(group: Rank3UpGroup, step: Tensor, shards: Shards) -> Store
     sqrt_one_minus_beta2_to_step = shards.kept["sqrt_one_minus_beta2_to_step"]
     lr_over_one_minus_beta1_to_step = shards.kept["lr_over_one_minus_beta1_to_step"]
     # The scale may be free for each neuron, or else for the layer as a whole.
-    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, shape_0))
+    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, neurons))
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
     by_layer = (

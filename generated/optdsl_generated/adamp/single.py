@@ -151,9 +151,9 @@ def update_rank3_up(
         grad_norm.clamp_min(ops.fit(group.eps, like)).mul_(size.clamp_min(ops.fit(group.eps, like)))
     ).amax().item()
     numel = ops.size_of(like.shape, "numel")
-    shape_0 = group.shape_0
+    neurons = ops.size_of(like.shape, "rows")
     # The scale may be free for each neuron, or else for the layer as a whole.
-    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, shape_0))
+    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, neurons))
     dot = dot.sum().item()
     sum_square_grad_norm = ops.sum_of_squares(grad_norm).item()
     grad_norm = ops.sqrt(sum_square_grad_norm)
@@ -317,9 +317,9 @@ def update_rank3_up_capturable(
         grad_norm.clamp_min(ops.fit(group.eps, like)).mul_(size.clamp_min(ops.fit(group.eps, like)))
     ).amax().double()
     numel = ops.size_of(like.shape, "numel")
-    shape_0 = group.shape_0
+    neurons = ops.size_of(like.shape, "rows")
     # The scale may be free for each neuron, or else for the layer as a whole.
-    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, shape_0))
+    by_neuron = by_neuron_amax < group.delta * ops.rsqrt(ops.div(numel, neurons))
     dot = dot.sum().double()
     sum_square_grad_norm = ops.sum_of_squares(grad_norm).double()
     grad_norm = ops.sqrt(sum_square_grad_norm)

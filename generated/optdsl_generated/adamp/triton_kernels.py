@@ -816,15 +816,14 @@ def rank3_up_tensor_0(table, programs, numbers, config: tl.constexpr):
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
     beta2 = memory.number(numbers, entry, 2, tl.float64)
-    shape_0 = memory.number(numbers, entry, 5, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    beta1 = memory.number(numbers, entry, 10, tl.float64)
+    lr = memory.number(numbers, entry, 7, tl.float64)
+    beta1 = memory.number(numbers, entry, 9, tl.float64)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
     numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 5, numel)
-    shape_0 = shape_0
-    memory.store_scalar(entry, 6, shape_0)
+    neurons = memory.size(entry, 1)
+    memory.store_scalar(entry, 6, neurons)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
     memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
 
@@ -938,19 +937,19 @@ def rank3_up_tensor_2(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT
         return
     entry = tiles.entries(table, programs, config)
     by_neuron_amax = memory.load_scalar(entry, 16, tl.float64)
-    delta = memory.number(numbers, entry, 6, tl.float64)
+    delta = memory.number(numbers, entry, 5, tl.float64)
     numel = memory.load_scalar(entry, 5, tl.float64)
-    shape_0 = memory.load_scalar(entry, 6, tl.float64)
+    neurons = memory.load_scalar(entry, 6, tl.float64)
     sum_square_grad_norm = memory.load_scalar(entry, 20, tl.float64)
     sum_square_size = memory.load_scalar(entry, 22, tl.float64)
     dot = memory.load_scalar(entry, 18, tl.float64)
     eps = memory.number(numbers, entry, 4, tl.float64)
     sum_along = memory.load_scalar(entry, 25, tl.float64)
-    wd_ratio = memory.number(numbers, entry, 7, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    weight_decay = memory.number(numbers, entry, 9, tl.float64)
+    wd_ratio = memory.number(numbers, entry, 6, tl.float64)
+    lr = memory.number(numbers, entry, 7, tl.float64)
+    weight_decay = memory.number(numbers, entry, 8, tl.float64)
     # The scale may be free for each neuron, or else for the layer as a whole.
-    by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, shape_0))
+    by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, neurons))
     memory.store_scalar(entry, 27, by_neuron)
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
@@ -1066,15 +1065,14 @@ def rank3_up_small_tensor_0(table, programs, numbers, config: tl.constexpr):
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
     beta2 = memory.number(numbers, entry, 2, tl.float64)
-    shape_0 = memory.number(numbers, entry, 5, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    beta1 = memory.number(numbers, entry, 10, tl.float64)
+    lr = memory.number(numbers, entry, 7, tl.float64)
+    beta1 = memory.number(numbers, entry, 9, tl.float64)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
     numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 5, numel)
-    shape_0 = shape_0
-    memory.store_scalar(entry, 6, shape_0)
+    neurons = memory.size(entry, 1)
+    memory.store_scalar(entry, 6, neurons)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
     memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
 
@@ -1160,19 +1158,19 @@ def rank3_up_small_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_
         return
     entry = tiles.entries(table, programs, config)
     by_neuron_amax = memory.load_scalar(entry, 8, tl.float64)
-    delta = memory.number(numbers, entry, 6, tl.float64)
+    delta = memory.number(numbers, entry, 5, tl.float64)
     numel = memory.load_scalar(entry, 5, tl.float64)
-    shape_0 = memory.load_scalar(entry, 6, tl.float64)
+    neurons = memory.load_scalar(entry, 6, tl.float64)
     sum_square_grad_norm = memory.load_scalar(entry, 12, tl.float64)
     sum_square_size = memory.load_scalar(entry, 14, tl.float64)
     dot = memory.load_scalar(entry, 10, tl.float64)
     eps = memory.number(numbers, entry, 4, tl.float64)
     sum_along = memory.load_scalar(entry, 16, tl.float64)
-    wd_ratio = memory.number(numbers, entry, 7, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    weight_decay = memory.number(numbers, entry, 9, tl.float64)
+    wd_ratio = memory.number(numbers, entry, 6, tl.float64)
+    lr = memory.number(numbers, entry, 7, tl.float64)
+    weight_decay = memory.number(numbers, entry, 8, tl.float64)
     # The scale may be free for each neuron, or else for the layer as a whole.
-    by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, shape_0))
+    by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, neurons))
     memory.store_scalar(entry, 18, by_neuron)
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
@@ -1274,15 +1272,14 @@ def rank3_up_transposed_tensor_0(table, programs, numbers, config: tl.constexpr)
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
     beta2 = memory.number(numbers, entry, 2, tl.float64)
-    shape_0 = memory.number(numbers, entry, 5, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    beta1 = memory.number(numbers, entry, 10, tl.float64)
+    lr = memory.number(numbers, entry, 7, tl.float64)
+    beta1 = memory.number(numbers, entry, 9, tl.float64)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
     memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
     numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
     memory.store_scalar(entry, 5, numel)
-    shape_0 = shape_0
-    memory.store_scalar(entry, 6, shape_0)
+    neurons = memory.size(entry, 1)
+    memory.store_scalar(entry, 6, neurons)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
     memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
 
@@ -1400,19 +1397,19 @@ def rank3_up_transposed_tensor_2(table, programs, numbers, config: tl.constexpr,
         return
     entry = tiles.entries(table, programs, config)
     by_neuron_amax = memory.load_scalar(entry, 16, tl.float64)
-    delta = memory.number(numbers, entry, 6, tl.float64)
+    delta = memory.number(numbers, entry, 5, tl.float64)
     numel = memory.load_scalar(entry, 5, tl.float64)
-    shape_0 = memory.load_scalar(entry, 6, tl.float64)
+    neurons = memory.load_scalar(entry, 6, tl.float64)
     sum_square_grad_norm = memory.load_scalar(entry, 20, tl.float64)
     sum_square_size = memory.load_scalar(entry, 22, tl.float64)
     dot = memory.load_scalar(entry, 18, tl.float64)
     eps = memory.number(numbers, entry, 4, tl.float64)
     sum_along = memory.load_scalar(entry, 25, tl.float64)
-    wd_ratio = memory.number(numbers, entry, 7, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    weight_decay = memory.number(numbers, entry, 9, tl.float64)
+    wd_ratio = memory.number(numbers, entry, 6, tl.float64)
+    lr = memory.number(numbers, entry, 7, tl.float64)
+    weight_decay = memory.number(numbers, entry, 8, tl.float64)
     # The scale may be free for each neuron, or else for the layer as a whole.
-    by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, shape_0))
+    by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, neurons))
     memory.store_scalar(entry, 27, by_neuron)
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
@@ -1732,7 +1729,7 @@ PARTS = {
                         keeps=(
                             Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
                             Buffer("numel", "tensor", field=5),
-                            Buffer("shape_0", "tensor", field=6),
+                            Buffer("neurons", "tensor", field=6),
                             Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
                         ),
                     ),
@@ -1798,7 +1795,7 @@ PARTS = {
                         keeps=(
                             Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
                             Buffer("numel", "tensor", field=5),
-                            Buffer("shape_0", "tensor", field=6),
+                            Buffer("neurons", "tensor", field=6),
                             Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
                         ),
                     ),
@@ -1844,7 +1841,7 @@ PARTS = {
                         keeps=(
                             Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
                             Buffer("numel", "tensor", field=5),
-                            Buffer("shape_0", "tensor", field=6),
+                            Buffer("neurons", "tensor", field=6),
                             Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
                         ),
                     ),
