@@ -2,7 +2,7 @@
 
 import random
 from collections.abc import Callable, Sequence
-from itertools import count, cycle
+from itertools import cycle
 
 import torch
 
@@ -59,19 +59,27 @@ def random_half_of_the_gradients(params: Params, optimizers: Optimizers) -> Step
     return change
 
 
-def sparse_gradient(table: torch.Tensor, seed: int = 0) -> torch.Tensor:
+def _rows_of(table: torch.Tensor, seed: int) -> torch.Tensor:
+    return torch.tensor([random.Random(seed).sample(range(len(table)), ROWS_TOUCHED)], device=table.device)
+
+
+def sparse_gradient(table: torch.Tensor) -> torch.Tensor:
     """A gradient for `ROWS_TOUCHED` different rows, out of order and not marked as coalesced, as an embedding's is."""
-    rows = torch.tensor([random.Random(seed).sample(range(len(table)), ROWS_TOUCHED)], device=table.device)
     values = torch.rand(ROWS_TOUCHED, *table.shape[1:], dtype=table.dtype, device=table.device)
-    return torch.sparse_coo_tensor(rows, values, table.shape, check_invariants=True)
+    return torch.sparse_coo_tensor(_rows_of(table, 0), values, table.shape, check_invariants=True)
 
 
 def other_rows(params: Params, optimizers: Optimizers) -> Step:
-    """Each step touches other rows of each optimizer's table, which in a large one are not in the cache."""
-    tables, seeds = [optimizer.param_groups[0]["params"][0] for optimizer in optimizers], count(1)
+    """Each step touches other rows of each optimizer's table, which in a large one are not in the cache.
+
+    The indices are drawn ahead. Drawing takes long enough for torch's threads to fall asleep, and waking them would
+    add the same time to every table's step.
+    """
+    tables = [optimizer.param_groups[0]["params"][0] for optimizer in optimizers]
+    turns = cycle([[_rows_of(table, seed) for table in tables] for seed in range(256)])
 
     def change() -> None:
-        for table in tables:
-            table.grad = sparse_gradient(table, next(seeds))
+        for table, rows in zip(tables, next(turns), strict=True):
+            table.grad = torch.sparse_coo_tensor(rows, table.grad._values(), table.shape, check_invariants=False)
 
     return change
