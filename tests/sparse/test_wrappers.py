@@ -1,5 +1,7 @@
 """Wrappers inside `Lazy` are lazy too. Those around a lazy rule see every row, while the rule skips the absent ones."""
 
+import re
+
 import pytest
 import torch
 
@@ -75,7 +77,7 @@ def test_the_plan_advises_lazy_only_where_it_would_compile():
 
 
 def test_an_error_in_a_nesting_names_the_inner_wrappers_own_file():
-    with pytest.raises(SpecError, match=r"cautious\.opt:\d+:\d+: error: Lazy is lazy"):
+    with pytest.raises(SpecError, match=r"cautious\.opt:\d+:\d+: error: Lazy makes Adam lazy"):
         Lazy[wrappers.Cautious[AdamW]]
 
 
@@ -115,7 +117,7 @@ def test_every_rule_is_lazy_or_gets_a_located_error(spec):
         lazy = spec_of(Lazy[getattr(optim, spec.program.name)])
     except SpecError as error:
         assert not spec.is_elementwise
-        assert all(each.span.line and "Lazy is lazy" in each.message for each in error.diagnostics)
+        assert all(each.span.line and re.match(r"Lazy makes \w+ lazy", each.message) for each in error.diagnostics)
         return
     oracle = Oracle(lazy, lazy.cls(params := make_params([(9, 5)]), backend="single", **spec.busy_options))
     for step, method in calls_of(lazy.program, steps=3):
