@@ -15,11 +15,10 @@ $(VENV)/.base: pyproject.toml constraints.txt
 	$(PIP) -e .
 	touch $@
 
-# timm's optimizers are peers. They don't need torchvision, which would bring another build of torch.
-$(VENV)/.installed: pyproject.toml constraints.txt
+$(VENV)/.installed: pyproject.toml constraints.txt tests/without_dependencies.txt
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --quiet -e '.[dev]'
-	$(PIP) --quiet --no-deps timm
+	$(PIP) --quiet --no-deps -r tests/without_dependencies.txt
 	touch $@ $(VENV)/.base
 
 build: setup
