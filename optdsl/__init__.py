@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from optdsl.creation import create
     from optdsl.diagnostics import SpecError
     from optdsl.groups import muon_groups
     from optdsl.loading import load, loads
@@ -11,12 +12,13 @@ if TYPE_CHECKING:
     from optdsl.runtime.combined import combine
     from optdsl.runtime.integrations.in_backward import step_in_backward
 
-__all__ = ["SpecError", "combine", "load", "loads", "muon_groups", "register_tensor_type", "step_in_backward"]
+__all__ = ["SpecError", "combine", "create", "load", "loads", "muon_groups", "register_tensor_type", "step_in_backward"]
 
 # Imported on first use: the compiler must start without torch, and the runtime without the compiler.
 _HOMES = {
     "SpecError": "optdsl.diagnostics",
     "combine": "optdsl.runtime.combined",
+    "create": "optdsl.creation",
     "load": "optdsl.loading",
     "loads": "optdsl.loading",
     "muon_groups": "optdsl.groups",

@@ -1,0 +1,144 @@
+"""Makes the parameter groups that a rule needs, from a model or from what a framework has made of one."""
+
+import re
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from torch import Tensor, nn
+
+from optdsl.creation.decay import decays_of, exempt_in, is_exempt
+from optdsl.creation.targets import targets_in
+from optdsl.creation.transformers_names import TARGETS, Row
+from optdsl.groups import muon_groups
+from optdsl.groups.layers import count_in
+from optdsl.runtime.model.grouping import grouped
+from optdsl.runtime.model.rule import Rule
+
+Options = dict[str, Any]
+Named = list[tuple[str | None, Tensor]]
+
+_NOT_HIDDEN = re.compile(r"emb|wte|wpe|token|(^|\.)(lm_head|head|classifier|score|output)\.weight$")
+_SIZES = {
+    "dim": ("hidden_size", "d_model", "n_embd", "dim"),
+    "n_heads": ("num_attention_heads", "num_heads", "n_heads", "n_head"),
+}
+
+
+def groups_for(
+    source: nn.Module | Iterable[Any], model: nn.Module | None, rule: Rule, row: Row | None, options: Options
+) -> list[Options]:
+    """The groups for `source`. Each holds only the options in which it differs from the constructor's."""
+    items = list(source.named_parameters() if isinstance(source, nn.Module) else source)
+    names = {param: name for name, param in model.named_parameters()} if model is not None else {}
+    undecayed = dict.fromkeys(decays_of(rule, options), 0.0)
+    if items and all(isinstance(each, Mapping) for each in items):
+        given = [(_own_options(each, rule), _members_of(each, names)) for each in items]
+        given = _with_all_decays(given, undecayed)
+    else:
+        given = _by_decay(_named(items, names), model, undecayed)
+    needs = _needs([each for _, named in given for each in named], model, rule, row, options)
+    groups = [group for own, named in given for group in _split(own, named, needs)]
+    if any(None in group["param_names"] for group in groups):  # torch takes names for all parameters, or for none.
+        for group in groups:
+            del group["param_names"]
+    return groups
+
+
+def sizes_of(model: nn.Module | None, rule: Rule) -> Options:
+    """The model's width and number of attention heads, for a rule that asks for both, if the model tells them."""
+    if model is None or not _SIZES.keys() <= rule.own_keys:
+        return {}
+    owners = (owner for each in model.modules() for owner in (getattr(each, "config", None), each))
+    found = ({name: count_in(spellings, owner) for name, spellings in _SIZES.items()} for owner in owners)
+    return next((sizes for sizes in found if all(sizes.values())), {})
+
+
+def _named(params: Iterable[Any], names: Mapping[Tensor, str]) -> Named:
+    """Each parameter once, under its first name."""
+    found: dict[Tensor, str | None] = {}
+    for each in params:
+        name, param = each if isinstance(each, tuple) else (names.get(each), each)
+        found.setdefault(param, name)
+    return [(name, param) for param, name in found.items()]
+
+
+def _members_of(group: Mapping[str, Any], names: Mapping[Tensor, str]) -> Named:
+    params = [group["params"]] if isinstance(group["params"], Tensor) else group["params"]
+    return _named(zip(group["param_names"], params, strict=True) if "param_names" in group else params, names)
+
+
+def _own_options(group: Mapping[str, Any], rule: Rule) -> Options:
+    own = {key: value for key, value in group.items() if key not in ("params", "param_names")}
+    if own.get("weight_decay") and "weight_decay" not in {*rule.own_keys, *(each.key for each in rule.aliases)}:
+        raise ValueError(f"{rule.name} has no weight_decay, so a group can't have {own['weight_decay']!r}: set it to 0")
+    return own
+
+
+def _with_all_decays(given: list[tuple[Options, Named]], undecayed: Options) -> list[tuple[Options, Named]]:
+    """Spares a group the rule's other decays too, if its `weight_decay=0` marks it as the one for biases and norms."""
+    others_decay = any(own.get("weight_decay") for own, _ in given)
+
+    def is_spared(own: Options, named: Named) -> bool:
+        return own.get("weight_decay") == 0 and (others_decay or all(is_exempt(name or "", x) for name, x in named))
+
+    return [(undecayed | own if is_spared(own, named) else own, named) for own, named in given]
+
+
+def _by_decay(named: Named, model: nn.Module | None, undecayed: Options) -> list[tuple[Options, Named]]:
+    """The parameters that train: those that decay, and then those that don't."""
+    if not (named := [(name, param) for name, param in named if param.requires_grad]):
+        raise ValueError("no parameter has requires_grad=True, so there is nothing to optimize")
+    if not undecayed:
+        return [({}, named)]
+    exempt = {x for name, x in named if is_exempt(name or "", x)} if model is None else exempt_in(model)
+    parts = grouped((param in exempt, (name, param)) for name, param in named)
+    return [(undecayed if is_spared else {}, parts[is_spared]) for is_spared in sorted(parts)]
+
+
+def _needs(
+    named: Named, model: nn.Module | None, rule: Rule, row: Row | None, options: Options
+) -> dict[Tensor, Options]:
+    """The options that some parameters need beside their group's."""
+    if row is None:
+        return _layouts(named, model, rule)
+    needs: dict[Tensor, Options] = {}
+    if row.embeddings and model is not None:
+        needs |= {x.weight: dict(row.embeddings) for x in model.modules() if isinstance(x, nn.Embedding)}
+    if row.projected:
+        projected = {name: options[name] for name in row.projected}
+        needs |= dict.fromkeys(targets_in(model, options.get(TARGETS)), projected)
+    return needs
+
+
+def _layouts(named: Named, model: nn.Module | None, rule: Rule) -> dict[Tensor, Options]:
+    """What `muon_groups` chooses, in the options that the rule has, if it can leave some parameters to AdamW."""
+    free = {option.name: option for option in rule.options if option.name not in rule.pinned}
+    if "algorithm" in free and "adamw" in free["algorithm"].fields[0].choices:
+        to_adamw: Options = {"algorithm": "adamw"}
+    elif "use_muon" in free:
+        to_adamw = {"use_muon": False}
+    else:
+        return {}
+    chosen = {param: _guessed(name or "", param) for name, param in named}
+    if model is not None:
+        chosen |= {param: group for group in muon_groups(model) for param in group["params"]}
+    return {
+        param: to_adamw if "algorithm" in choice else {key: value for key, value in choice.items() if key in free}
+        for param, choice in chosen.items()
+    }
+
+
+def _guessed(name: str, param: Tensor) -> Options:
+    """A choice like that of `muon_groups`, for a parameter whose layer is not known."""
+    if is_exempt(name, param) or _NOT_HIDDEN.search(name):
+        return {"algorithm": "adamw"}
+    return {} if param.ndim == 2 else {"batched" if param.ndim == 3 and "expert" in name else "flatten": True}
+
+
+def _split(own: Options, named: Named, needs: Mapping[Tensor, Options]) -> Iterator[Options]:
+    """A group for each set of needs, after one for those that have none. An empty group stays, for checkpoints."""
+    in_order = sorted(named, key=lambda each: bool(needs.get(each[1])))
+    parts = grouped((repr(needs.get(param, {})), (name, param)) for name, param in in_order)
+    for members in parts.values() or [[]]:
+        need = needs.get(members[0][1], {}) if members else {}
+        yield {"params": [x for _, x in members], "param_names": [name for name, _ in members], **need, **own}

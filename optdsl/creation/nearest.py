@@ -1,0 +1,19 @@
+"""Suggests what a misspelt name was meant to be."""
+
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+
+def folded(name: str) -> str:
+    """A name without its case, underscores, hyphens and spaces, which is how names are compared."""
+    return re.sub(r"[\s_-]", "", name).lower()
+
+
+def suggestion(name: str, known: Iterable[str]) -> str:
+    """A sentence with the known names that are nearest to `name`, or with all of them if none is near."""
+    names, key = {folded(each): each for each in known}, folded(name)
+    close = get_close_matches(key, names) or [each for each in names if key and (key in each or each in key)][:3]
+    if close:
+        return f"Did you mean {' or '.join(repr(names[each]) for each in close)}?"
+    return f"The choices are {', '.join(names.values())}."
