@@ -6,7 +6,6 @@ arguments is checked as `variants` and `formulas` elaborate the spec into IR, th
 `expressions` and `builder`.
 """
 
-from optdsl.check.modules import Finder
 from optdsl.check.program import check
 
-__all__ = ["Finder", "check"]
+__all__ = ["check"]

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from itertools import count
 from pathlib import PurePath
@@ -10,11 +10,8 @@ from pathlib import PurePath
 from optdsl.check.placement import check_placement
 from optdsl.check.vocabulary import check_declarable
 from optdsl.diagnostics import Log, did_you_mean, error, limits
-from optdsl.diagnostics.source import Source, Span
+from optdsl.diagnostics.source import Finder, Source, Span
 from optdsl.syntax import parse, tree
-
-# Gives the file for a module's name and the file that imports it, or None if there is none.
-Finder = Callable[[str, Source], Source | None]
 
 Definition = tree.Function | tree.Optimizer
 

@@ -16,7 +16,7 @@ from optdsl.check.formulas import (
     unless,
 )
 from optdsl.check.layers import in_order
-from optdsl.check.modules import Finder, load, sources_of
+from optdsl.check.modules import load, sources_of
 from optdsl.check.names import resolve
 from optdsl.check.outline import Outline, outline_of
 from optdsl.check.parts import Functions
@@ -24,7 +24,7 @@ from optdsl.check.variants import variants_of
 from optdsl.check.views import views_of
 from optdsl.common.interface import IDLE
 from optdsl.diagnostics import Log, whole_file
-from optdsl.diagnostics.source import Source
+from optdsl.diagnostics.source import Finder, Source
 from optdsl.ir import (
     Expr,
     Field,

@@ -1,5 +1,6 @@
 """Spec text, and places in it."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
 
@@ -9,6 +10,10 @@ class Source:
 
     path: str
     text: str = field(repr=False)
+
+
+# Gives the file for a module's name and the file that imports it, or None if there is none.
+Finder = Callable[[str, Source], Source | None]
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,9 @@ from typing import Any
 
 from optdsl.diagnostics import error, whole_file
 from optdsl.diagnostics.source import Source
-from optdsl.frontend import analyse, read_source, source_from_text
-from optdsl.loading.classes import class_of
+from optdsl.frontend import find_on_disk, read_source, source_from_text
+from optdsl.loading.cache import compiled
+from optdsl.loading.classes import class_in, class_of
 from optdsl.loading.released import class_from_files as _rebuild  # noqa: F401  Stored pickles call it by this name.
 from optdsl.loading.wrappers import Wrapper
 
@@ -33,11 +34,9 @@ def loads(text: str) -> Any:
 
 
 def _load(source: Source) -> Any:
-    analysis = analyse(source)
-    for warning in analysis.warnings:
-        warnings.warn(str(warning), stacklevel=3)
-    if analysis.wrapper:
-        return Wrapper(analysis.wrapper.name, analysis.wrapper.sources)
-    if analysis.program is None:
+    spec = compiled(source, find_on_disk)
+    for warning in spec.warnings:
+        warnings.warn(warning, stacklevel=3)
+    if spec.name is None:
         raise error(whole_file(source.path), "this file defines no optimizer")
-    return class_of(analysis.program)
+    return Wrapper(spec.name, spec.sources) if spec.is_wrapper else class_in(spec)

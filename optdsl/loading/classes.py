@@ -7,33 +7,46 @@ import hashlib
 import importlib.util
 import sys
 import threading
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path, PurePath
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optdsl.common import output
 from optdsl.common.folders import process_folder
-from optdsl.compiler import generate
 from optdsl.diagnostics import SpecError
-from optdsl.diagnostics.source import Source
-from optdsl.frontend import analyse, read_source
-from optdsl.ir import Program
+from optdsl.diagnostics.source import Finder, Source
+from optdsl.frontend import analyse, find_on_disk, read_source
+from optdsl.loading.cache import Compiled, compiled
+
+if TYPE_CHECKING:
+    from optdsl.ir import Program
 
 _lock = threading.Lock()
 _classes: dict[str, type] = {}
 
 
 def class_of(program: Program) -> Any:
+    """The class of a program that has been checked already."""
+    from optdsl.compiler import generate
+
+    return _class(program.name, program.sources, lambda: generate(program, PurePath(program.sources[0].path).name))
+
+
+def class_in(spec: Compiled) -> Any:
+    assert spec.name is not None
+    return _class(spec.name, spec.sources, lambda: spec.files)
+
+
+def _class(name: str, sources: tuple[Source, ...], files: Callable[[], Mapping[str, str]]) -> Any:
     # Named by its content, so an edited spec is a new package, and the same spec is the same class.
-    digest = hashlib.sha256("\0".join(each.text for each in program.sources).encode()).hexdigest()[:16]
+    digest = hashlib.sha256("\0".join(each.text for each in sources).encode()).hexdigest()[:16]
     package = f"optdsl_loaded_{digest}"
     with _lock:
         if package not in _classes:
-            files = generate(program, PurePath(program.sources[0].path).name)
-            _import(package, {path: text for path, text in files.items() if not path.startswith("spec/")})
-            base = getattr(sys.modules[package], program.name)
-            members = {"__module__": base.__module__, "__doc__": base.__doc__, "_sources": program.sources}
-            _classes[package] = _LoadedClass(program.name, (base,), members)
+            _import(package, {path: text for path, text in files().items() if not path.startswith("spec/")})
+            base = getattr(sys.modules[package], name)
+            members = {"__module__": base.__module__, "__doc__": base.__doc__, "_sources": sources}
+            _classes[package] = _LoadedClass(name, (base,), members)
     return _classes[package]
 
 
@@ -63,43 +76,48 @@ def _reduce(cls: _LoadedClass) -> str | tuple[Any, ...]:
 
 
 def class_from(sources: Sequence[Source]) -> Any:
-    return class_of(program_from(sources))
+    return class_in(compiled_from(sources))
+
+
+def compiled_from(sources: Sequence[Source]) -> Compiled:
+    """Compiles the first source, given all that it imports."""
+    return compiled(sources[0], finder_across(sources[0], [sources[1:]]))
 
 
 def program_from(sources: Sequence[Source]) -> Program:
-    """Compiles the first source, given all that it imports."""
-    return program_across(sources[0], [sources[1:]])
+    """Checks the first source, given all that it imports."""
+    program = analyse(sources[0], finder_across(sources[0], [sources[1:]])).program
+    assert program is not None
+    return program
 
 
-def program_across(main: Source, sets: Sequence[Sequence[Source]]) -> Program:
-    """Compiles a spec that imports from sets of files. Each set is whole, so two may have files of one name."""
+def finder_across(main: Source, sets: Sequence[Sequence[Source]]) -> Finder:
+    """Finds what a spec imports in sets of files. Each set is whole, so two may have files of one name."""
 
     def find(module: str, importer: Source) -> Source | None:
         files = (source for each in sets if importer == main or importer in each for source in each)
         return next((source for source in files if Path(source.path).stem == module), None)
 
-    program = analyse(main, find).program
-    assert program is not None
-    return program
+    return find
 
 
-def program_in(folder: Path) -> Program:
-    """The program of a generated folder. That may have been renamed, so its spec is the one that imports the rest."""
-    specs = sorted(spec for spec in folder.glob("spec/*.opt") if output.is_generated(spec.read_bytes()))
+def sources_in(folder: Path) -> tuple[Source, ...]:
+    """The sources of a generated folder. That may have been renamed, so its spec is the one that imports the rest."""
+    paths = sorted(path for path in folder.glob("spec/*.opt") if output.is_generated(path.read_bytes()))
     try:
-        programs = [program for spec in specs if (program := analyse(read_source(spec)).program)]
+        specs = [compiled(read_source(path), find_on_disk, with_files=False) for path in paths]
     except SpecError as error:
         raise ImportError(f"{folder} is from an earlier optdsl, and its spec no longer compiles:\n{error}") from None
     # A folder that lacks one of its files would otherwise pass for a bundled spec of that name, or for its own base.
-    whole = (each for each in programs if sorted(Path(source.path) for source in each.sources) == specs)
+    whole = (each for each in specs if sorted(Path(source.path) for source in each.sources) == paths)
     opening = (folder / "__init__.py").read_text(encoding="utf-8-sig")
-    program = next((each for each in whole if each.name in opening.split()), None)
-    if program is None:
+    spec = next((each for each in whole if not each.is_wrapper and each.name in opening.split()), None)
+    if spec is None:
         raise ImportError(
             f"{folder} is from an earlier optdsl, and can be opened only with the files that were built into "
             f"{folder / 'spec'}: restore them, or run 'optdsl build' on the original spec"
         )
-    return program
+    return spec.sources
 
 
 copyreg.pickle(_LoadedClass, _reduce)

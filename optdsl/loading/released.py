@@ -12,9 +12,8 @@ from filelock import FileLock
 
 from optdsl.common import output
 from optdsl.common.folders import in_cache
-from optdsl.compiler import generate
 from optdsl.diagnostics.source import Source
-from optdsl.loading.classes import class_from, program_in
+from optdsl.loading.classes import class_from, compiled_from, sources_in
 
 
 def redirect(file: str) -> None:
@@ -22,8 +21,7 @@ def redirect(file: str) -> None:
 
     The modules keep their names, so pickles of the class open. The folder itself is only read.
     """
-    program = program_in(Path(file).parent)
-    files = generate(program, Path(program.sources[0].path).name)
+    files = compiled_from(sources_in(Path(file).parent)).files
     rebuilt = in_cache(partial(_write, files))
     for module in list(sys.modules.values()):
         # An ordinary look-up would wake lazy modules.

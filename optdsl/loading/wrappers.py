@@ -1,17 +1,22 @@
 """Applies a wrapper to a generated class, by compiling the two specs as one."""
 
+from __future__ import annotations
+
 import hashlib
 import inspect
 import weakref
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from optdsl.diagnostics import Diagnostic, SpecError
 from optdsl.diagnostics.source import Source, Span
-from optdsl.ir import Program
-from optdsl.loading.classes import class_of, program_across, program_from, program_in
+from optdsl.loading.cache import compiled
+from optdsl.loading.classes import class_in, finder_across, program_from, sources_in
+
+if TYPE_CHECKING:
+    from optdsl.ir import Program
 
 
 @dataclass(frozen=True)
@@ -37,8 +42,9 @@ class Wrapper:
             f"from {Path(outer[0].path).stem} import {self.name}\nfrom {Path(wrapped[0].path).stem} import {name}\n"
         )
         text = f"{imports}\n\noptimizer {self.name}{name}({self.name}[{name}]):\n    pass\n"
+        main = Source(f"{self.name}[{name}].opt", text)
         try:
-            return class_of(program_across(Source(f"{self.name}[{name}].opt", text), [outer, wrapped]))
+            return class_in(compiled(main, finder_across(main, [outer, wrapped])))
         except SpecError as failure:
             raise SpecError(map(_in_own_files, failure.diagnostics)) from None
 
@@ -60,7 +66,7 @@ def _sources_of(cls: Any, wrapper: str) -> Sequence[Source]:
     if not hasattr(own.get("rule"), "package"):
         advice = "subclass the result instead" if hasattr(cls, "rule") and own else "such as optdsl.optim.AdamW"
         raise TypeError(f"{wrapper} wraps a class that optdsl built from a spec, and not {cls!r}: {advice}")
-    return program_in(Path(inspect.getfile(cls)).parent).sources
+    return sources_in(Path(inspect.getfile(cls)).parent)
 
 
 def _in_own_files(diagnostic: Diagnostic) -> Diagnostic:

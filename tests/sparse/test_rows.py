@@ -402,7 +402,7 @@ def test_a_kernel_that_cannot_be_built_gives_way_to_torch_operations(monkeypatch
 
     start = libraries.start
     monkeypatch.setattr(
-        libraries, "start", lambda first, *rest: fail if "-DSPARSE=1" in first.defines else start(first)
+        libraries, "start", lambda first, *rest, **named: fail if "-DSPARSE=1" in first.defines else start(first)
     )
     with pytest.warns(UserWarning, match="using torch operations"):
         follow(BY_STEM["sparse_adam"], optimizer := SparseAdam(make_params([(9, 4)])))

@@ -83,8 +83,10 @@ class Library:
     def __init__(self, work: Work, specialization: Specialization, lanes: list[int]) -> None:
         self._work, self._is_batched = work, specialization.batched
         any_size = specialization._replace(rows=0, columns=0)
-        recipes = (libraries.Recipe.of(work.rule.c_source, macros_of(work, x)) for x in (specialization, any_size))
-        self._wait = libraries.start(*recipes)
+        exact, general = (
+            libraries.Recipe.of(work.rule.c_source, macros_of(work, x)) for x in (specialization, any_size)
+        )
+        self._wait = libraries.start(exact, general, rule=work.rule.name)
         lanes = sorted(lanes, key=lambda lane: -math.prod(work.walks[lane].sizes))
         self._lanes = np.array(lanes)
         self._entries, self._axes = table.entries_of(work, lanes, fields=len(work.slots.all) - 1)

@@ -58,17 +58,18 @@ def check_tools() -> Hashable:
     return _in_use() or toolchain.find()
 
 
-def start(recipe: Recipe, fallback: Recipe | None = None) -> Callable[[], ctypes.CDLL]:
+def start(recipe: Recipe, fallback: Recipe | None = None, rule: str | None = None) -> Callable[[], ctypes.CDLL]:
     """Starts to get a library, and returns a function that waits for it.
 
-    Without a compiler, the library that was built ahead for `fallback` serves in its place.
+    Without a compiler, the library that was built ahead for `fallback` serves in its place. The user is told of
+    a build if it is for a `rule`.
     """
     built = _prebuilt(recipe, folders := _in_use())
     if built is None and fallback and (general := _prebuilt(fallback, folders)) and not _has_compiler():
         built = general
     if built is not None:
         return lambda: built
-    build = toolchain.start(*recipe)
+    build = toolchain.start(*recipe, rule)
     return partial(_wait_or_advise, build) if folders else build.wait
 
 

@@ -20,6 +20,7 @@ from pathlib import Path
 import torch
 
 from optdsl.common.folders import in_cache
+from optdsl.common.waiting import announce
 from optdsl.runtime.backends.c import cache as library_cache
 from optdsl.runtime.model.errors import BuildError
 
@@ -63,9 +64,9 @@ class Toolchain:
 class Build:
     """Builds and loads a library in a thread. If that thread is missing, as after a fork, `wait` does the work."""
 
-    def __init__(self, tools: Toolchain | str, source: str, defines: tuple[str, ...]) -> None:
+    def __init__(self, tools: Toolchain | str, source: str, defines: tuple[str, ...], rule: str | None) -> None:
         # The library, or why it can't be had. A failure is remembered too, so that no step waits for it again.
-        self._outcome = cache(partial(_load, tools, source, defines))
+        self._outcome = cache(partial(_load, tools, source, defines, rule))
         self._builder = threading.Thread(target=self._outcome, name="optdsl build")
         # Python starts no thread while it shuts down.
         with contextlib.suppress(RuntimeError):
@@ -83,9 +84,9 @@ class Build:
 _start = cache(Build)
 
 
-def start(source: str, defines: tuple[str, ...]) -> Build:
-    """Builds the library for `source` in the background, unless the cache has it."""
-    return _start(_found(), source, defines)
+def start(source: str, defines: tuple[str, ...], rule: str | None = None) -> Build:
+    """Builds the library for `source` in the background, unless the cache has it. A `rule`'s build is announced."""
+    return _start(_found(), source, defines, rule)
 
 
 def find() -> Toolchain:
@@ -132,14 +133,20 @@ def _words(text: str) -> list[str]:
     return shlex.split(text.replace("\\", "\\\\") if sys.platform == "win32" else text)
 
 
-def _load(tools: Toolchain | str, source: str, defines: tuple[str, ...]) -> ctypes.CDLL | str:
+def _load(tools: Toolchain | str, source: str, defines: tuple[str, ...], rule: str | None = None) -> ctypes.CDLL | str:
     if isinstance(tools, str):
         return tools
     # The key names the processor, since different machines may share a home folder.
     key = digest(_processor(), tools.extra, *_REQUIRED, *defines, code_digest(source))
     maker = digest(tools.identity, *tools.command) if tools.command else "*"
+
+    def build(output: Path) -> None:
+        if rule and tools.command:
+            announce(f"C kernels for {rule}")
+        compile_to(tools, defines, source, output)
+
     try:
-        return in_cache(partial(library_cache.load, f"{key}-{maker}", partial(compile_to, tools, defines, source)))
+        return in_cache(partial(library_cache.load, f"{key}-{maker}", build))
     except BuildError as error:
         return f"{error} {_ADVICE}" if tools.command else str(error)
     except OSError as error:

@@ -8,6 +8,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from optdsl.common.waiting import announced_if_slow
 from optdsl.runtime.backends import table
 from optdsl.runtime.backends.base import FIRST_ADDRESS, Batch, Ints, Partials, Run, Work
 from optdsl.runtime.backends.triton import reductions
@@ -70,7 +71,7 @@ class Launcher:
             for (at, kernel, grid, constants), pairs, loaded in zip(self._calls, programs, self._loaded, strict=True)
         ]
         if self._loaded[0] is None:
-            with building():
+            with building(), announced_if_slow(f"Triton kernels for {self._work.rule.name}"):
                 self._loaded = [launch.load() for launch in launches]
         return self._run_in_rounds(launches, share) if self._work.pauses else self._run(launches)
 
