@@ -301,7 +301,7 @@ def all_cases(on_gpu: bool) -> list[Case]:
     targets = {"RAdam": 4.0, "Adamax": 2.5}
     covered = {case.name for case in cases}
     for name in sorted(optdsl.optim.__all__):
-        rule = getattr(getattr(optdsl.optim, name), "rule", None)
+        rule = vars(getattr(optdsl.optim, name)).get("rule")  # bitsandbytes' classes only inherit one.
         # benchmarks/matrices.py is for the rules whose time is that of their matrix products.
         if rule and name not in covered and not any(variant.stage for variant in rule.variants):
             peers = _hugging_face() if name == "HFAdafactor" else _torch_paths(name)

@@ -1,10 +1,12 @@
 """The bundled optimizers. Import them from here in place of `torch.optim`."""
 
 import sys
+from typing import Any
 
 import torch
 from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
 
+from optdsl import bnb
 from optdsl_generated.ada_muon import AdaMuon
 from optdsl_generated.adabelief import AdaBelief
 from optdsl_generated.adadelta import Adadelta
@@ -120,3 +122,16 @@ _PACKAGES = [each.rule.package for each in map(globals().__getitem__, __all__) i
 _OF_TORCH = [lr_scheduler.__name__, swa_utils.__name__, *(each.__module__ for each in (Optimizer, LBFGS))]
 for _name in (*_OF_TORCH, *_PACKAGES):
     sys.modules[f"{__name__}.{_name.rpartition('.')[2]}"] = sys.modules[_name]
+
+# bitsandbytes' classes are made on first use.
+__all__ += bnb.MEMBERS
+
+
+def __getattr__(name: str) -> Any:
+    if name not in bnb.MEMBERS:
+        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+    return globals().setdefault(name, bnb.derived(name, globals()[bnb.MEMBERS[name].family.rule]))
+
+
+def __dir__() -> list[str]:
+    return sorted({*globals(), *bnb.MEMBERS})

@@ -123,7 +123,7 @@ def host(names: Sequence[str], workloads: Sequence[str]) -> None:
 
 def bundled(names: Sequence[str] | None, formats: Sequence[str]) -> int:
     """Returns 1 if a kernel spills, or if one that was promised vectors has no 128-bit load."""
-    classes = [name for name in optim.__all__ if hasattr(getattr(optim, name), "rule")]
+    classes = [name for name in optim.__all__ if "rule" in vars(getattr(optim, name))]
     wrapped = [f"{name}[AdamW]" for name in wrappers.__all__ if isinstance(getattr(wrappers, name), Wrapper)]
     cases = {(name, each): _busy_case(name, each) for each, name in product(formats, names or wrapped + classes)}
     _heading("Optimizer", "Format", "Kernels", "With vectors", "With 128-bit loads", "Registers", "Spills")

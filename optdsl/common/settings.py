@@ -67,6 +67,7 @@ _TABLE = (
         "How full-size state is stored, which may be torch.int8. By default it follows the parameter.",
         choices=("float32", "float64", "bfloat16", "float16", "int8"),
     ),
+    Setting("min_8bit_size", 0, "int", "A parameter with fewer elements than this never has 8-bit state."),
     Setting(
         "rounding",
         "auto",

@@ -69,6 +69,8 @@ class _LoadedClass(type):
 
 
 def _reduce(cls: _LoadedClass) -> str | tuple[Any, ...]:
+    if derive := vars(cls).get("_optdsl_derive"):
+        return derive, (cls.__base__,)
     sources = vars(cls).get("_sources")
     if sources is None:  # The user's own subclass.
         return cls.__qualname__

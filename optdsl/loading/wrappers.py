@@ -27,6 +27,8 @@ class Wrapper:
     sources: tuple[Source, ...] = field(repr=False)
 
     def __getitem__(self, inner: type) -> Any:
+        if derive := getattr(inner, "__dict__", {}).get("_optdsl_derive"):  # It has only a constructor of its own.
+            return derive(self[inner.__mro__[1]])
         known = _applied.setdefault(inner, {}) if isinstance(inner, type) else {}
         if self not in known:
             known[self] = self._compile(inner)

@@ -75,6 +75,7 @@ class Settings:
     capturable: bool
     differentiable: bool
     state_dtype: torch.dtype | None
+    min_8bit_size: int
     stochastic: bool
     rounding_seed: int
     exact_weights: bool
@@ -115,6 +116,7 @@ def _resolved(prefers_exact: bool, precise: tuple[str, ...], fixed: tuple[Any, .
         capturable=bool(given["capturable"]),
         differentiable=differentiable,
         state_dtype=given["state_dtype"],
+        min_8bit_size=given["min_8bit_size"],
         stochastic=given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable),
         rounding_seed=given["rounding_seed"],
         exact_weights=prefers_exact and not differentiable if exact is None else exact,

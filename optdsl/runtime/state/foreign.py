@@ -13,6 +13,7 @@ from torch import Tensor
 from optdsl.runtime.distributed import dtensors
 from optdsl.runtime.model.errors import StateError
 from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.state import bnb
 
 # Keys of a group that change the update of many of these libraries' classes, when they are true or not empty.
 _SWITCHES = (
@@ -35,14 +36,6 @@ _THEIR_TABLE, _TABLE = "ns_coeffs", "ns_coefficients"
 _DECOUPLE = "weight_decouple"
 # What is a constant in pytorch_optimizer's code, and an option of the specs that follow it.
 _CONSTANTS = {"clip_delay": 0, "eps_root": 1e-15}
-
-# Where bitsandbytes nests its state, and torch's names for its moments.
-_NESTED = "__bnb_optimizer_quant_state__"
-_MOMENTS = {"1": "exp_avg", "2": "exp_avg_sq"}
-# The sizes of block that releases of bitsandbytes have used.
-_BLOCK_SIZES = (256, 2048)
-# bitsandbytes gives every group these keys, at these values where the rule has no use for them.
-_UNUSED = {"eps": 0.0, "alpha": 0.0, "t_alpha": None, "t_beta3": None}
 
 
 def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
@@ -75,8 +68,7 @@ def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(count, int):
             _catch_up([state for state in members.values() if state], count)
         states |= members
-    if any(_is_of_bitsandbytes(rule, state) for state in states.values()):
-        groups = [_group_of_bitsandbytes(rule, group) for group in groups]
+    bnb.unpack(rule, groups, states)
     return {**saved, "state": states, "param_groups": groups}
 
 
@@ -134,52 +126,14 @@ def _refuse_another_update(rule: Rule, group: Mapping[str, Any]) -> None:
         )
 
 
-def _is_of_bitsandbytes(rule: Rule, state: Any) -> bool:
-    return isinstance(state, Mapping) and "state1" not in rule.state_names and (_NESTED in state or "state1" in state)
+def floats_of(value: Any) -> Any:
+    """A tensor of the dtype that a saved state's values have: itself, or the scales of bitsandbytes' codes."""
+    return value.scales if isinstance(value, bnb.Codes) else value
 
 
-def _group_of_bitsandbytes(rule: Rule, group: Mapping[str, Any]) -> dict[str, Any]:
-    """A group without its unused keys, and with decoupled weight decay, which bitsandbytes has in Adam too."""
-    options = {option.name for option in rule.options}
-    used = {key: value for key, value in group.items() if key in options or _UNUSED.get(key, ...) != value}
-    return used | dict.fromkeys(options & {"decoupled_weight_decay"}, True)
-
-
-def floats_of(rule: Rule, saved: Mapping[str, Any]) -> Mapping[str, Any]:
-    """For each state, a tensor of the dtype that its values have: itself, or the scales of bitsandbytes' codes."""
-    if not _is_of_bitsandbytes(rule, saved):
-        return saved
-    state = {**saved, **saved.get(_NESTED, {})}
-    return {name: state.get(f"absmax{number}", state.get(f"state{number}")) for number, name in _MOMENTS.items()}
-
-
-def decoded(rule: Rule, saved: Mapping[str, Any], label: str) -> dict[str, Any]:
-    """A copy of one parameter's saved state, with bitsandbytes' moments decoded and under torch's names."""
-    if not _is_of_bitsandbytes(rule, saved):
-        return dict(saved)
-    state = {key: value for key, value in {**saved, **saved.get(_NESTED, {})}.items() if key != _NESTED}
-    if unread := sorted(state.keys() & {"max1", "max2", "gnorm_vec", "unorm_vec"}):
-        raise StateError(f"bitsandbytes' state of {label} has '{unread[0]}', from an option that optdsl lacks")
-    for number, name in _MOMENTS.items():
-        value, table, scales = (state.pop(f"{key}{number}", None) for key in ("state", "qmap", "absmax"))
-        if table is not None or scales is not None or (isinstance(value, Tensor) and not value.is_floating_point()):
-            state[name] = _looked_up(value, table, scales, f"'state{number}' of {label}")
-        elif value is not None:
-            state[name] = value
-    return state
-
-
-def _looked_up(codes: Any, table: Any, scales: Any, what: str) -> Tensor:
-    if not all(isinstance(each, Tensor) for each in (codes, table, scales)):
-        raise StateError(f"bitsandbytes' {what} is in 8 bits, but lacks its codes, its 'qmap' or its 'absmax'")
-    size = next((each for each in _BLOCK_SIZES if scales.shape == (-(-codes.numel() // each),)), None)
-    if size is None or codes.dtype != torch.uint8 or table.shape != (256,):
-        raise StateError(f"bitsandbytes' {what} is damaged: its codes, 'qmap' and 'absmax' don't fit each other")
-    values: Tensor = table.to(codes.device, torch.float32).index_select(0, codes.flatten().int())
-    whole, scales = len(values) // size, scales.to(values)
-    values[: whole * size].view(whole, size).mul_(scales[:whole, None])
-    values[whole * size :].mul_(scales[-1:])
-    return values.view(codes.shape)
+def decoded(saved: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy of one parameter's saved state, with bitsandbytes' moments decoded."""
+    return {key: value.decoded() if isinstance(value, bnb.Codes) else value for key, value in saved.items()}
 
 
 def readable(value: Any, what: str) -> Any:

@@ -123,9 +123,9 @@ class Import:
         """
         dtypes, loses = set(), False
         for param, label, state, _, variant, _ in entries:
-            floats, step = foreign.floats_of(self._rule, state), state["step"]
+            step = state["step"]
             for slot in slots_for(variant, param, param, label, settings).states:
-                value = local(floats.get(slot.name))
+                value = local(foreign.floats_of(state.get(slot.name)))
                 if slot.level != "element" or not isinstance(value, Tensor) or not memory.has_values(value):
                     continue
                 dtypes.add(wide := torch.promote_types(slot.format.dtype, value.dtype.to_real()))
@@ -140,7 +140,7 @@ class Import:
         slots = slots_for(variant, param, param, label, settings := Settings.of(rule, group))
         kept = [slot for slot in slots.all_states if slot.state.is_kept]
         known = ["step", *(slot.name for slot in kept if not slot.is_hidden)]
-        saved = foreign.decoded(rule, saved, label)
+        saved = foreign.decoded(saved)
         for name in saved.keys() & known[1:]:
             if format_of(name, saved[name]).is_cast:
                 saved[name] = foreign.readable(saved[name], f"state '{name}' of {label}")

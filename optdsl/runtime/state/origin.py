@@ -39,11 +39,11 @@ def origin_of(rule: Rule, groups: Sequence[Group], state_keys: Collection[str]) 
         present = {wrapper for name in sorted(names) for wrapper in _wrappers_in(rule, name)}
         if rule.common_states and len({group.get(PART_KEY) for group in groups}) > 1:
             states = _listed(rule.common_states)
-            raise _refusal(rule, f"its groups come from several parts of a combined one, each with its own {states}")
+            raise refusal(rule, f"its groups come from several parts of a combined one, each with its own {states}")
         return Origin(is_ours, True, tuple(each for each in wrappers if each.name not in present))
     for group in groups:
         if _is_ours(group) and (lost := wrappers_lost_by(rule, group)):
-            raise _refusal(rule, f"it was saved under the wrapper {lost[0]}")
+            raise refusal(rule, f"it was saved under the wrapper {lost[0]}")
         _refuse_other_options(rule, group, state_keys, is_ours)
     if not is_ours:
         _refuse_more_states(rule, state_keys)
@@ -63,7 +63,7 @@ def _wrappers_in(rule: Rule, name: str) -> list[str]:
     *wrappers, inner = name.rstrip("]").split("[")
     remaining = (layer.name for layer in reversed(rule.layers[1:]))
     if inner != rule.layers[0].name or not all(each in remaining for each in wrappers):
-        raise _refusal(
+        raise refusal(
             rule,
             f"{name} saved it. If a spec was only renamed, delete '{RULE_KEY}' from the checkpoint's 'param_groups'",
         )
@@ -86,18 +86,18 @@ def _refuse_other_options(rule: Rule, group: Group, state_keys: Collection[str],
         if len(rival) >= explained:
             others |= keys_by_rule("states")[name].intersection(state_keys) - rule.state_names
         if others:
-            raise _refusal(rule, f"it has {_listed(others)}, as {name}'s does. If those keys are your own, delete them")
+            raise refusal(rule, f"it has {_listed(others)}, as {name}'s does. If those keys are your own, delete them")
     is_newer = is_bundled_since(inner.name)
     if (before or is_newer) and (classes := peers.classes_that_saved(group)) and inner.name not in classes:
-        raise _refusal(rule, f"torch's {classes[0]} saved it")
+        raise refusal(rule, f"torch's {classes[0]} saved it")
     if is_newer and is_ours and not options <= keys:
-        raise _refusal(rule, f"it lacks {_listed(options - keys)}")
+        raise refusal(rule, f"it lacks {_listed(options - keys)}")
     # The release that brought exact weights saved all of these options. An older one may lack a few.
     must_have_all = "exact_weights" in keys or any(len(each) >= explained for each in rivals.values())
     if not (before and is_ours):
         _refuse_replaced_options(rule, group, known)
     elif must_have_all and not (before <= keys or options <= keys):
-        raise _refusal(rule, f"it lacks {_listed(before - keys)}")
+        raise refusal(rule, f"it lacks {_listed(before - keys)}")
 
 
 def _refuse_more_states(rule: Rule, state_keys: Collection[str]) -> None:
@@ -105,7 +105,7 @@ def _refuse_more_states(rule: Rule, state_keys: Collection[str]) -> None:
     common = rule.state_names.intersection(state_keys)
     for name, states in sorted(keys_by_rule("states").items(), key=lambda each: -len(each[1])):
         if common and common < states and states.issubset(state_keys):
-            raise _refusal(rule, f"it has {_listed(states - common)}, as {name}'s does")
+            raise refusal(rule, f"it has {_listed(states - common)}, as {name}'s does")
 
 
 def _refuse_replaced_options(rule: Rule, group: Group, known: Collection[str]) -> None:
@@ -118,10 +118,10 @@ def _refuse_replaced_options(rule: Rule, group: Group, known: Collection[str]) -
     others = [key for key in unknown if any(_is_numeric(peers.defaults_of(name).get(key)) for name in peers.STATES)]
     others += [key for key in unknown if f"{key}s" in lacking]
     if others or any(needed.get(name) for name in lacking):
-        raise _refusal(rule, f"it lacks {_listed(lacking)}" + f", and has {_listed(others)}" * bool(others))
+        raise refusal(rule, f"it lacks {_listed(lacking)}" + f", and has {_listed(others)}" * bool(others))
 
 
-def _refusal(rule: Rule, sign: str) -> StateError:
+def refusal(rule: Rule, sign: str) -> StateError:
     return StateError(
         f"{rule.name} can't continue this checkpoint, which is another optimizer's: {sign}. "
         "Load it into the optimizer that saved it, or start without the optimizer's state"
