@@ -2,6 +2,7 @@
 
 import sys
 import tomllib
+from collections.abc import Iterable
 from functools import cache
 from pathlib import Path
 from types import ModuleType
@@ -14,7 +15,7 @@ from optdsl.common.interface import INTERFACE
 from optdsl.runtime.formats.blocks.tensor import Quantized
 from optdsl.runtime.model.arguments import follow_aliases
 from optdsl.runtime.model.options import Group
-from optdsl.runtime.model.rule import Rule
+from optdsl.runtime.model.rule import Layer, Rule
 from optdsl.runtime.model.settings import defaults_for
 
 # The modules that stored pickles name and that are gone, with their classes. A package that is gone needs a line too.
@@ -58,10 +59,14 @@ def without_left_out(rule: Rule, saved: Group) -> dict[str, Any]:
     return {key: value for key, value in saved.items() if not (key in ours and is_left_out(value))}
 
 
-def add_former_values(rule: Rule, group: dict[str, Any]) -> None:
-    """Gives a group that is older than some options the values under which the rule acts as it did then."""
+def add_former_values(rule: Rule, group: dict[str, Any], new_wrappers: Iterable[Layer] = ()) -> None:
+    """Gives a group that is older than some options the values under which the rule acts as it did then.
+
+    A wrapper that the saved run did not have has no past, so its options are left to the new run.
+    """
+    new = {key for layer in new_wrappers for key in layer.keys}
     for values in rule.formerly:
-        if not values.keys() <= group.keys():
+        if not values.keys() <= group.keys() and new.isdisjoint(values):
             group |= values  # Any keys of these names were the user's own, and had no effect.
 
 

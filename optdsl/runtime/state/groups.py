@@ -29,7 +29,7 @@ def merged(rule: Rule, live: Group, saved: Group, origin: Origin) -> dict[str, A
     if "max_grad_norm" in settings and saved.get("max_grad_norm") is None:  # A run that did not clip may start to.
         saved.pop("max_grad_norm", None)
     if origin.is_ours:
-        add_former_values(rule, saved)
+        add_former_values(rule, saved, origin.new_wrappers)
     follow_aliases(rule, saved, live)
     ours = (*(option.name for option in rule.options), *defaults_for(rule, "saved"))
     group = {name: live[name] for name in ours if name in live} | rule.first_modes | saved
