@@ -12,16 +12,20 @@ from torch import Tensor
 from optdsl.runtime.backends.c import libraries
 from optdsl.runtime.interrupts import Interrupts
 from optdsl.runtime.model.aliases import Aliases
+from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.placements import Owners
 from optdsl.runtime.plan import planner
+from optdsl.runtime.plan.apply import Check
 from optdsl.runtime.plan.call import Call, Partition, Plan
 from optdsl.runtime.plan.groups import Groups
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import Member, assign
 from optdsl.runtime.state.layouts import Layouts
 from optdsl.runtime.state.store import StateStore
+from optdsl.runtime.steps.nesting import SetAsideError
 from optdsl.runtime.steps.plans import Plans
+from optdsl.runtime.steps.rehearsal import StandIns
 
 # Refuses parameters whose shapes another library has changed. The flag tells that they are all of the optimizer's.
 ShapeCheck = Callable[[Rule, Sequence[Tensor], bool], None]
@@ -57,6 +61,28 @@ class Executor:
         self.run(piece or self.plans[None], call)
         self.version += not call.is_skipped
 
+    def rehearse(
+        self, name: str, called: str, state: dict[Tensor, Any], groups: Sequence[Group]
+    ) -> dict[Tensor, Tensor]:
+        """Gives the weights that a method would leave, and changes nothing. Messages name the function `called`.
+
+        Weights that another layer has set aside, as SAM does within a step, are first put back in the copies.
+        """
+        real = Inputs(self.aliases.followed(groups), self.store(state))
+        stand_ins, waiting = StandIns(real), [name] * (name in self.rule.methods)
+        check = partial(_check_originals, self.plans.check, real)
+        while waiting:
+            call = Call(stand_ins.inputs_for(self.rule.methods[name := waiting[-1]]), stand_ins.groups, self.partition)
+            try:
+                self.run(self.plans.rehearsal(name, called, check), call)
+            except SetAsideError as error:
+                if error.way_back in waiting:
+                    raise
+                waiting.append(error.way_back)
+            else:
+                stand_ins.reset(self.plans.aside.spared_by(waiting.pop(), call, real))
+        return {param: copy.detach() for param, copy in stand_ins.copies.items()}
+
     def members(self, inputs: Inputs) -> list[Member]:
         """Works out how a step would update each parameter that has a gradient, and changes nothing."""
         inputs.resolved = Groups(self.rule)
@@ -77,6 +103,12 @@ class Executor:
         """Starts to compile a step's kernels. What can't be planned is left for the step to refuse."""
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
             planner.Arrangement(self.rule, inputs, {member.position: member for member in self.members(inputs)})
+
+
+def _check_originals(check: Check, real: Inputs, rule: Rule, stand_ins: Inputs) -> None:
+    """Checks the parameters in place of their copies, since the checks know them by identity."""
+    real.are_partitions = stand_ins.are_partitions
+    check(rule, real)
 
 
 def _check(layouts: Layouts, check_shapes: ShapeCheck, rule: Rule, inputs: Inputs) -> None:

@@ -170,6 +170,18 @@ class GeneratedOptimizer(Checkpointing):
             pinned.wait_for_graphs(self.state)
             return weights.in_full(self._optdsl.rule, self.param_groups, self._optdsl.store(self.state))
 
+    def eval_weights(self) -> dict[Tensor, Tensor]:
+        """Maps each parameter to a new tensor with the value that `eval()` would give it. It changes nothing."""
+        if "eval" not in (rule := self._optdsl.rule).methods:
+            raise RuntimeError(f"{rule.name} has no eval(), and so no eval_weights(): for an average, wrap it in EMA")
+        return untraced(GeneratedOptimizer._optdsl_eval_weights)(self)  # type: ignore[no-any-return]
+
+    def _optdsl_eval_weights(self) -> dict[Tensor, Tensor]:
+        """`eval_weights()`, which a spec's own method may hide. A rule without `eval()` gives copies of the weights."""
+        with self._optdsl.lock:
+            rehearse = partial(self._optdsl.rehearse, "eval", "eval_weights", self.state)
+            return self._optdsl_adapters.eval_weights(self, rehearse)
+
     def _get_lr(self, group: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
         """The learning rate in use. Schedules that only log, such as those of transformers, call it by this name."""
         [numbers] = reports.numbers_of([reports.Subject(self._optdsl.rule, group, state)])

@@ -77,6 +77,8 @@ def test_the_model_gets_the_average(stage, has_two_groups, name):
     engine, optimizer = engine_for(stage, cls, has_two_groups, **options)
     found = losses_with_evaluations(engine, optimizer, engine.step, engine.backward)
     assert found == pytest.approx(in_one_process(name, has_own_step=True), rel=1e-4)
+    with pytest.raises(RuntimeError, match=r"read the model between eval\(\) and train\(\)"):
+        optimizer.eval_weights()
 
 
 @pytest.mark.parametrize("stage", [1, 2, 3])

@@ -51,6 +51,8 @@ class Combined(BaseOptimizer):
     def _optdsl_attach(self, members: tuple[GeneratedOptimizer, ...], defaults: dict[str, Any]) -> None:
         parts.share_lock_and_clipping(members)
         self._optdsl_parts, self._optdsl_methods = members, parts.methods_of(members)
+        if "eval" in self._optdsl_methods:  # A spec may have a method of this name already.
+            self._optdsl_methods.setdefault("eval_weights", _eval_weights)
         self._optdsl_lock, self._optdsl_clipping = members[0]._optdsl_lock, members[0]._optdsl_clipping
         rules, check = [each._optdsl.rule for each in members], partial(parts.check_shapes, members)
         self._optdsl_plans, self._optdsl_gradients = JoinedPlans(rules, check, self._optdsl_clipping), Gradients()
@@ -200,6 +202,11 @@ class Combined(BaseOptimizer):
         with self._optdsl_lock:
             return {param: full for part in self._optdsl_parts for param, full in part.float32_weights().items()}
 
+    def _optdsl_eval_weights(self) -> dict[Tensor, Tensor]:
+        with self._optdsl_lock:
+            self._optdsl_checked_groups()
+            return {param: x for part in self._optdsl_parts for param, x in part._optdsl_eval_weights().items()}
+
     def _get_lr(self, group: Mapping[str, Any], state: Mapping[str, Any]) -> Any:
         """The learning rate in use. Schedules that only log, such as those of transformers, call it by this name."""
         return next(x for x in self._optdsl_parts if id(group) in map(id, x.param_groups))._get_lr(group, state)
@@ -244,3 +251,8 @@ class Combined(BaseOptimizer):
         self.state = state["state"]
         for part, groups in zip(self._optdsl_parts, self._optdsl_groups.by_part(state["param_groups"]), strict=True):
             part.__setstate__({"param_groups": list(groups)})
+
+
+def _eval_weights(optimizer: Combined) -> Any:
+    """Maps each parameter to a new tensor with the value that `eval()` would give it. It changes nothing."""
+    return untraced(Combined._optdsl_eval_weights)(optimizer)

@@ -104,7 +104,7 @@ def check_shapes(parts: Parts, rule: Rule, _: Inputs) -> None:
         part._optdsl_adapters.shapes.check(rule, params_of(part), are_all=True)
 
 
-def methods_of(parts: Parts) -> dict[str, Callable[..., None]]:
+def methods_of(parts: Parts) -> dict[str, Callable[..., Any]]:
     """The generated functions of the parts' methods, each of which only passes its name to `_optdsl_call`."""
     found = ((rule, name, type(part)) for part in parts for name, rule in part._optdsl.rule.methods.items())
     # One that reads gradients also takes `zero_grad`, so it wins.

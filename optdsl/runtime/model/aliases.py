@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from operator import is_
 from typing import Any
 
-from optdsl.runtime.model.options import unread_options
+from optdsl.runtime.model.options import Group, unread_options
 from optdsl.runtime.model.rule import Alias, Rule
 
 Groups = Sequence[dict[str, Any]]
@@ -42,6 +42,13 @@ class Aliases:
                     for each in (group, *copies[number : number + 1]):
                         each[alias.key], each[alias.option] = held
                 self._last[number, alias.key] = held
+
+    def followed(self, groups: Sequence[Group]) -> Groups:
+        """Copies of the groups as `follow` would leave them. The groups and this record stay as they are."""
+        other, copies = Aliases(self._rule), list(map(dict, groups))
+        other._last = self._last.copy()
+        other.follow(copies)
+        return copies
 
     def _applies(self, alias: Alias, group: dict[str, Any]) -> bool:
         """Whether an alias is in force. Aliased values are not read, so a refused one can be fixed by either key."""

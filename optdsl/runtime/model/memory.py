@@ -103,13 +103,13 @@ def lacks_memory(tensor: Tensor) -> bool:
     """Whether a tensor's storage has been shrunk under it, as FSDP does to free a parameter."""
     if not (tensor.numel() and has_address(tensor)):
         return False
-    return tensor.untyped_storage().nbytes() < int(tensor.storage_offset()) * tensor.element_size() + _extent(tensor)
+    return tensor.untyped_storage().nbytes() < int(tensor.storage_offset()) * tensor.element_size() + extent_of(tensor)
 
 
 def overlapping(keys: Iterable[int], tensors: list[Tensor]) -> set[int]:
     """The keys of the tensors that are listed twice, or whose stretch of memory meets another's."""
     # A tensor without memory can overlap only itself, so it stands at its negated id, clear of all addresses.
-    spans = [(x.data_ptr(), _extent(x)) if has_address(x) and x.numel() else (-id(x), 1) for x in tensors]
+    spans = [(x.data_ptr(), extent_of(x)) if has_address(x) and x.numel() else (-id(x), 1) for x in tensors]
     found, end, owner = set(), -math.inf, -1
     for (start, extent), key in sorted(zip(spans, keys, strict=True)):
         if start < end:
@@ -119,7 +119,7 @@ def overlapping(keys: Iterable[int], tensors: list[Tensor]) -> set[int]:
     return found
 
 
-def _extent(tensor: Tensor) -> int:
+def extent_of(tensor: Tensor) -> int:
     """The bytes from a tensor's first element to the end of its last."""
     if tensor.is_contiguous():
         return tensor.nbytes

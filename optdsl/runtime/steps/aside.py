@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import torch
+from torch import Tensor
 
 from optdsl.runtime.interrupts import Native, Repeatable
 from optdsl.runtime.model.options import Group, unread_options
@@ -46,6 +47,11 @@ class SetAside:
             else:
                 warn_if_edited(self._rule, name, call.given)
         return commands
+
+    def spared_by(self, name: str, call: Call, real: Inputs) -> list[Tensor]:
+        """For a call on stand-ins: the `real` parameters in which `watch` would keep what the user has loaded."""
+        is_overwriting = self._move(name, call)[0] is Move.BACK and self._rule.methods[name].copies_to_weights
+        return self._edits.loaded(real) if is_overwriting and self._edits and self._edits.apply_to(real) else []
 
     def _note_weights(self, name: str, inputs: Inputs) -> None:
         """Notes the weights that a method has put in the model, which a later one may overwrite."""

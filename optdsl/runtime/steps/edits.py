@@ -48,6 +48,11 @@ class Edits:
         is_checked = bool(set(self._checksums()) - {UNKNOWN}) and self.apply_to(inputs)
         return is_checked and not (self._writes(inputs) or self._changed(inputs))
 
+    def loaded(self, inputs: Inputs) -> list[Tensor]:
+        """The parameters whose present values `respect` would keep."""
+        writes = self._writes(inputs)
+        return [self._params[at] for at in writes] if self._is_load(writes) and self._changed(inputs) else []
+
     def respect(self, method: str, inputs: Inputs) -> list[Command]:
         """The commands that follow a method which puts the training weights back. They keep any that were loaded since.
 
@@ -55,13 +60,15 @@ class Edits:
         weights in each forward pass, so the training weights return, and the user is told.
         """
         writes, changed = self._writes(inputs), self._changed(inputs)
-        is_load = 1 in writes.values() and len(writes) == len(self._stepped)
-        if is_load and changed:
+        if (is_load := self._is_load(writes)) and changed:
             params = [self._params[at] for at in writes]
             keep = partial(_keep_loaded, params, list(map(Tensor.clone, local_tensors(params))), inputs)
             return [keep, partial(_warn, len(writes), self._method, _KEPT.format(method))]
         dropped = writes if is_load else changed
         return [partial(_warn, len(dropped), self._method, _LOST.format(method))] if dropped else []
+
+    def _is_load(self, writes: dict[int, int]) -> bool:
+        return 1 in writes.values() and len(writes) == len(self._stepped)
 
     def _writes(self, inputs: Inputs) -> dict[int, int]:
         """How often each parameter has been written, for those that have."""

@@ -24,6 +24,14 @@ class Move(Enum):
     ONWARD = auto()  # It changes no mode, so what it writes is there to stay.
 
 
+class SetAsideError(RuntimeError):
+    """Refuses a method while another layer has set the weights aside. The method `way_back` returns them."""
+
+    def __init__(self, message: str, way_back: str = "") -> None:
+        super().__init__(message)
+        self.way_back = way_back
+
+
 def checked_move(groups: Sequence[Options], rule: Rule, name: str, left: Modes) -> tuple[Move | None, Modes]:
     """What a method would do with the weights, if anything, and which modes would then have `left` their usual values.
 
@@ -64,7 +72,8 @@ def _refuse_if_set_aside(rule: Rule, name: str, options: Options, needed: Mappin
         for mode in (each for each in layer.keys if each in needed and options[each] != needed[each]):
             for other in (each for each in layer.methods if rule.methods[each].writes_weights):
                 if modes_after(rule.methods[other], options).get(mode) == needed[mode]:
-                    raise RuntimeError(
+                    raise SetAsideError(
                         f"{name}() would lose the training weights, which {layer.name} has taken out of the model "
-                        f"({mode} is {options[mode]}): call {other}() first"
+                        f"({mode} is {options[mode]}): call {other}() first",
+                        way_back=other,
                     )

@@ -81,21 +81,31 @@ class Plans(dict[int | str | Moment | None, Plan]):
                 return [[self._start([]), *stages]] if (stages := self._idle()) else []
         return [[self._start([self._rule]), self._apply(self._rule), _free_gradients]]
 
-    def _method(self, name: str, also_required: list[Rule] | None = None) -> list[Stage]:
+    def rehearsal(self, name: str, called: str, check: Check) -> Plan:
+        """A new plan that runs a method on stand-ins for the parameters, and leaves no trace in these plans."""
+        other = Plans(self._rule, check)
+        other.aside = self.aside
+        other.failures |= self.failures
+        return [other._work_of(name, called, [])]
+
+    def _method(self, name: str, also_required: Sequence[Rule] = ()) -> list[Stage]:
+        notes = partial(self.aside.watch, name), partial(self._keep_consolidated, name)
+        return [*self._work_of(name, name, also_required), *notes]
+
+    def _work_of(self, name: str, called: str, also_required: Sequence[Rule]) -> list[Stage]:
+        """The stages of a method that write nothing but the call's parameters, state and groups."""
         rule, replicas = self._rule.methods[name], Replicas(self._rule)
         # Ranks compare their gradients in a method that reads them, and take a step's own methods together anyway.
         may_be_alone = not (rule.reads_grad or name in (*self._rule.opening, *self._rule.probe))
         return [
             # Rounding to nearest keeps repeated calls from making the weights drift.
-            self._start([*(also_required or ()), rule], rounds_to_nearest=not rule.reads_grad),
+            self._start([*also_required, rule], rounds_to_nearest=not rule.reads_grad),
             replicas,
             partial(selections.of_method, rule),
             partial(self.aside.guard, name),
-            *[partial(replicas.require_ranks, name)] * may_be_alone,
+            *[partial(replicas.require_ranks, name, called)] * may_be_alone,
             *self._block(rule),
             partial(methods.finish, self._rule, rule),
-            partial(self.aside.watch, name),
-            partial(self._keep_consolidated, name),
         ]
 
     def _keep_consolidated(self, name: str, call: Call) -> list[Command]:

@@ -60,8 +60,8 @@ class Replicas:
             _move_state(self._rule, given, layout)
             self._layout = layout._replace(made_for=_outline(given, ranks, layout.is_shared))
 
-    def require_ranks(self, name: str, call: Call) -> None:
-        """The stage that refuses a method which one rank calls alone, if it would wait for the others."""
+    def require_ranks(self, name: str, called: str, call: Call) -> None:
+        """The stage that refuses a method, `called` so by the user, if one rank would wait for the others in vain."""
         rule, sharding = self._rule.methods[name], call.given.store.owners.sharding
         if not (sharding.is_in_use and self._layout and call.selected and (rule.writes_weights or rule.measures)):
             return
@@ -70,7 +70,7 @@ class Replicas:
         if call.selected and any(compress(self._layout.is_cut, call.selected.mask)):
             # All ranks have set the weights aside together, and may take very different times to evaluate them.
             reason, is_patient = "each rank has only a part of the state", call.selected.undoes
-            require_every_rank([sharding.ranks()], f"{name}()", reason, is_patient=is_patient)
+            require_every_rank([sharding.ranks()], f"{called}()", reason, is_patient=is_patient)
 
 
 def _outline(inputs: Inputs, ranks: Any, is_shared: Sequence[bool]) -> Any:

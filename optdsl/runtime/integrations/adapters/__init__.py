@@ -5,11 +5,12 @@ from functools import partial
 from typing import Any
 
 import torch.distributed as dist
+from torch import Tensor
 
 from optdsl.runtime.distributed import uneven
 from optdsl.runtime.integrations import dcp
 from optdsl.runtime.integrations.adapters import deepspeed, fsdp, grad_scaler, trainers, zero_redundancy
-from optdsl.runtime.integrations.adapters.base import Adapter, Run, params_of
+from optdsl.runtime.integrations.adapters.base import Adapter, Rehearse, Run, params_of
 from optdsl.runtime.integrations.adapters.shapes import GivenShapes
 from optdsl.runtime.integrations.dcp.template import Template
 from optdsl.runtime.model.rule import Rule
@@ -57,6 +58,15 @@ class Adapters:
             run()
         else:
             library.method(optimizer, name, moves_weights(), run)
+
+    def eval_weights(self, optimizer: Any, rehearse: Rehearse) -> dict[Tensor, Tensor]:
+        """Calls `rehearse`, unless the values that it gives would not be those of the model's parameters."""
+        if self.shapes.are_replaced(optimizer.param_groups):
+            raise RuntimeError(
+                "eval_weights() can't see the model's parameters: another library, such as DeepSpeed, has replaced "
+                "them in the optimizer with master copies. Under DeepSpeed, read the model between eval() and train()"
+            )
+        return (self._find_library(optimizer) or Adapter()).eval_weights(optimizer, rehearse)
 
     def check_as_part(self, part: Any, combined: Any) -> None:
         """Refuses a library that needs the call to run inside its adapter, as a combined optimizer's can't."""

@@ -2,16 +2,19 @@
 
 import gc
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch import Tensor
 from torch.optim import Optimizer
 
+from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.call import Partition
 
 Run = Callable[[], object]
+# Gives the value that `eval()` would leave in each parameter of these groups.
+Rehearse = Callable[[Sequence[Group]], dict[Tensor, Tensor]]
 
 
 class Adapter:
@@ -31,6 +34,10 @@ class Adapter:
         if moves_weights:
             self.drop_gathered_weights(optimizer)
         run()
+
+    def eval_weights(self, optimizer: Optimizer, rehearse: Rehearse) -> dict[Tensor, Tensor]:
+        """Calls `rehearse`, or refuses. It changes nothing of the library's, since a backward pass may be pending."""
+        return rehearse(optimizer.param_groups)
 
     def drop_gathered_weights(self, optimizer: Optimizer) -> None:
         """Frees any copies of the parameters that a write would leave stale, without waiting for another rank."""

@@ -11,7 +11,7 @@ from typing import Any
 from torch import Tensor
 from torch.optim import Optimizer
 
-from optdsl.runtime.integrations.adapters.base import Adapter, instances_of, params_of
+from optdsl.runtime.integrations.adapters.base import Adapter, Rehearse, instances_of, params_of
 from optdsl.runtime.placements import any_on_a_mesh
 from optdsl.runtime.plan.call import Partition
 
@@ -67,6 +67,14 @@ class _FSDP1(Adapter):
             and param_ids & {*map(id, [each.flat_param, *(each.flat_param._params or ())])}
         )
         self.partition = Partition(next((each.process_group for each in self._handles), None), is_flat=True)
+
+    def eval_weights(self, optimizer: Optimizer, rehearse: Rehearse) -> dict[Tensor, Tensor]:
+        if any(each._skipped_use_sharded_views or not each.is_sharded(each.flat_param) for each in self._handles):
+            raise RuntimeError(
+                "eval_weights() needs this rank's shards, but FSDP1 has put whole weights in their place: call it "
+                "after the step and outside summon_full_params(), or use FSDP2 (fully_shard)"
+            )
+        return rehearse(optimizer.param_groups)
 
     def drop_gathered_weights(self, optimizer: Optimizer) -> None:
         for handle in self._handles:

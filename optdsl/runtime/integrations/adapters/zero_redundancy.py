@@ -6,10 +6,12 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
+import torch.distributed as dist
+from torch import Tensor
 from torch.optim import Optimizer
 
 from optdsl.runtime.distributed.attendance import require_every_rank
-from optdsl.runtime.integrations.adapters.base import Adapter, Run, refuse_if_reads_gradients
+from optdsl.runtime.integrations.adapters.base import Adapter, Rehearse, Run, params_of, refuse_if_reads_gradients
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.call import Partition
 from optdsl.runtime.state import origin
@@ -64,6 +66,20 @@ class _ZeroRedundancy(Adapter):
         outer._sync_param_groups(optimizer.param_groups, outer.param_groups)
         if moves_weights:
             outer._sync_params()
+
+    def eval_weights(self, optimizer: Optimizer, rehearse: Rehearse) -> dict[Tensor, Tensor]:
+        """Gives every rank the values of the whole model, each sent by the rank that has its state."""
+        outer, groups = self._outer, list(map(dict, optimizer.param_groups))
+        if outer.world_size > 1:
+            refuse_if_reads_gradients(self._rule, "eval", "ZeroRedundancyOptimizer")
+        require_every_rank([outer.process_group], "eval_weights()", "each rank has the state of only some parameters")
+        outer._sync_param_groups(outer.param_groups, groups)
+        own, values = rehearse(groups), {}
+        for param in dict.fromkeys(params_of(outer)):
+            dense = own[param].contiguous() if param in own else param.new_empty(param.shape)
+            dist.broadcast(dense, group=outer.process_group, group_src=outer._param_to_rank[param])
+            values[param] = dense
+        return values
 
 
 def _name_the_rule(rule: Rule, outer: Any, saved: dict[str, Any]) -> None:
