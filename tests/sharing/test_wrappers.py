@@ -72,6 +72,30 @@ def test_the_average_follows_every_step_of_the_optimizer(warmup, backend):
     assert [sorted(each) for each in ours.state.values()] == [["ema", "exp_avg", "exp_avg_sq", "step"]] * 2
 
 
+@pytest.mark.quick(backend=["foreach"])
+@pytest.mark.parametrize("backend", BACKENDS)
+@pytest.mark.parametrize("capturable", [False, True])
+def test_the_average_is_the_weights_until_it_starts(capturable, backend):
+    options = {"lr": 0.1, "ema_decay": 0.7, "capturable": capturable, "backend": backend}
+    ours = EMA[AdamW](make_params(SHAPES), ema_start=3, **options)
+    for step in range(3):
+        assert_identical(list(train(ours, 1, step).eval_weights().values()), averages := copies(ours))
+    for step in range(3, 6):
+        torch._foreach_lerp_(averages, copies(train(ours, 1, step)), 0.3)
+        torch.testing.assert_close(list(ours.eval_weights().values()), averages, rtol=1e-12, atol=1e-14)
+
+
+def test_only_a_checkpoint_that_had_an_average_gets_its_former_options():
+    options = {"ema_start": 2, "ema_ramp": True, "ema_min_decay": 0.5}
+    ours = EMA[AdamW](make_params(SHAPES), **options, backend="foreach")
+    resume(ours, train(AdamW(make_params(SHAPES), backend="foreach"), 1))
+    assert [ours.param_groups[0][name] for name in options] == [2, True, 0.5]
+    older = train(ours, 1).state_dict()
+    older["param_groups"] = [{key: x for key, x in older["param_groups"][0].items() if key not in options}]
+    ours.load_state_dict(older)
+    assert [ours.param_groups[0][name] for name in options] == [0, False, 0]
+
+
 @pytest.mark.quick(backend=TORCH_BACKENDS)
 @pytest.mark.quick(state_dtype=["bfloat16"])
 @pytest.mark.parametrize("backend", QUICK_BACKENDS)
