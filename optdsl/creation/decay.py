@@ -1,7 +1,8 @@
 """Finds which of a rule's options are weight decays, and which parameters are exempt from them."""
 
 import re
-from collections.abc import Container
+from collections.abc import Container, Iterable, Mapping, Sequence
+from typing import Any
 
 from torch import Tensor, nn
 
@@ -9,6 +10,7 @@ from optdsl.groups.layers import CONVOLUTIONS, is_conv1d, layers_of
 from optdsl.runtime.model.rule import Rule
 
 _DECAY = re.compile(r"(^|_)(weight_decay|wd)(_|$)")
+_BIAS = re.compile(r"bias[^.]*$|_bias\.weight$")  # The second is a table of biases, such as T5's.
 _NORM = re.compile(r"Norm(?![a-z])")  # As in LayerNorm and BatchNorm2d, but not in NormalizedLinear.
 _WEIGHTED = (nn.Linear, nn.Embedding, nn.EmbeddingBag, *CONVOLUTIONS)
 
@@ -21,24 +23,36 @@ def decays_of(rule: Rule, given: Container[str]) -> list[str]:
     return [name for name in names if not (name.endswith("_1d") and name in given)]
 
 
-def is_exempt(name: str, param: Tensor) -> bool:
-    """Whether a parameter is a bias, a norm's or another vector, as far as its name and shape tell."""
-    is_vector = not nn.parameter.is_lazy(param) and sum(size > 1 for size in param.shape) < 2 and param.ndim != 2
-    return is_vector or "bias" in name.rpartition(".")[2]
+def refuse_flat_parameters(names: Iterable[str], rule: Rule, options: Mapping[str, Any]) -> None:
+    """Refuses a decay of the parameters in which FSDP1 joins weights to their biases and norms."""
+    values = {option.name: option.default for option in rule.options} | dict(options)
+    if any(name.endswith("_flat_param") for name in names) and any(values[each] for each in decays_of(rule, options)):
+        raise ValueError("FSDP has joined the weights to biases, which must not decay: pass use_orig_params=True")
+
+
+def is_exempt(name: str, param: Tensor, shape: Sequence[int] | None = None) -> bool:
+    """Whether a parameter is a bias, a norm's or another vector, as far as its name and its whole shape tell."""
+    if nn.parameter.is_lazy(param):
+        return bool(_BIAS.search(name))
+    sizes = getattr(param, "ds_shape", param.shape) if shape is None else shape  # DeepSpeed keeps only a slice.
+    return bool(_BIAS.search(name)) or (len(sizes) != 2 and sum(size > 1 for size in sizes) < 2)
 
 
 def exempt_in(model: nn.Module) -> set[Tensor]:
     """The model's biases, norms and other vectors."""
-    exempt = set()
+    exempt, shapes = set(), _shapes_under_fsdp1(model)
     for layer in layers_of(model):
-        for full_name, role, param in layer.parameters():
-            name = full_name.rpartition(".")[2] if layer.adapter else role
-            if name == "_flat_param":
-                raise ValueError("FSDP has joined the weights to their biases and norms: pass use_orig_params=True")
-            # The shape of a layer's weight tells nothing, since FSDP1 and DeepSpeed flatten it.
-            if name == "weight" and (isinstance(layer.module, _WEIGHTED) or is_conv1d(layer.module)):
-                continue
-            is_norm = _NORM.search(type(layer.module).__name__) and name in ("weight", "scale", "gamma", "beta")
-            if is_norm or is_exempt(name, param):
+        is_weighted = isinstance(layer.module, _WEIGHTED) or is_conv1d(layer.module)
+        is_norm = not is_weighted and _NORM.search(type(layer.module).__name__)
+        for name, role, param in layer.parameters():
+            is_weight = is_weighted and role == "weight" and not _BIAS.search(name)
+            if is_norm or role == "bias" or (not is_weight and is_exempt(name, param, shapes.get(param))):
                 exempt.add(param)
     return exempt
+
+
+def _shapes_under_fsdp1(model: nn.Module) -> dict[Tensor, Sequence[int]]:
+    """The shapes that parameters had before FSDP1 made each a slice of a vector."""
+    flats: Iterable[Any] = (getattr(vars(each).get("_handle"), "flat_param", None) for each in model.modules())
+    pairs = (zip(flat._params, flat._shapes, strict=True) for flat in flats if getattr(flat, "_params", None))
+    return {param: shape for each in pairs for param, shape in each}

@@ -1,27 +1,19 @@
 """Makes the parameter groups that a rule needs, from a model or from what a framework has made of one."""
 
-import re
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from torch import Tensor, nn
 
-from optdsl.creation.decay import decays_of, exempt_in, is_exempt
+from optdsl.creation.decay import decays_of, exempt_in, is_exempt, refuse_flat_parameters
+from optdsl.creation.layouts import blocks_of_adapters, matrix_layouts
 from optdsl.creation.targets import targets_in
 from optdsl.creation.transformers_names import TARGETS, Row
-from optdsl.groups import muon_groups
-from optdsl.groups.layers import count_in
 from optdsl.runtime.model.grouping import grouped
 from optdsl.runtime.model.rule import Rule
 
 Options = dict[str, Any]
 Named = list[tuple[str | None, Tensor]]
-
-_NOT_HIDDEN = re.compile(r"emb|wte|wpe|token|(^|\.)(lm_head|head|classifier|score|output)\.weight$")
-_SIZES = {
-    "dim": ("hidden_size", "d_model", "n_embd", "dim"),
-    "n_heads": ("num_attention_heads", "num_heads", "n_heads", "n_head"),
-}
 
 
 def groups_for(
@@ -35,22 +27,15 @@ def groups_for(
         given = [(_own_options(each, rule), _members_of(each, names)) for each in items]
         given = _with_all_decays(given, undecayed)
     else:
-        given = _by_decay(_named(items, names), model, undecayed)
+        named = _named(items, names)
+        refuse_flat_parameters((name or "" for name, _ in named), rule, options)
+        given = _by_decay(named, model, undecayed)
     needs = _needs([each for _, named in given for each in named], model, rule, row, options)
     groups = [group for own, named in given for group in _split(own, named, needs)]
     if any(None in group["param_names"] for group in groups):  # torch takes names for all parameters, or for none.
         for group in groups:
             del group["param_names"]
     return groups
-
-
-def sizes_of(model: nn.Module | None, rule: Rule) -> Options:
-    """The model's width and number of attention heads, for a rule that asks for both, if the model tells them."""
-    if model is None or not _SIZES.keys() <= rule.own_keys:
-        return {}
-    owners = (owner for each in model.modules() for owner in (getattr(each, "config", None), each))
-    found = ({name: count_in(spellings, owner) for name, spellings in _SIZES.items()} for owner in owners)
-    return next((sizes for sizes in found if all(sizes.values())), {})
 
 
 def _named(params: Iterable[Any], names: Mapping[Tensor, str]) -> Named:
@@ -100,7 +85,7 @@ def _needs(
 ) -> dict[Tensor, Options]:
     """The options that some parameters need beside their group's."""
     if row is None:
-        return _layouts(named, model, rule)
+        return matrix_layouts(named, model, rule) | blocks_of_adapters(model, rule, options)
     needs: dict[Tensor, Options] = {}
     if row.embeddings and model is not None:
         needs |= {x.weight: dict(row.embeddings) for x in model.modules() if isinstance(x, nn.Embedding)}
@@ -108,31 +93,6 @@ def _needs(
         projected = {name: options[name] for name in row.projected}
         needs |= dict.fromkeys(targets_in(model, options.get(TARGETS)), projected)
     return needs
-
-
-def _layouts(named: Named, model: nn.Module | None, rule: Rule) -> dict[Tensor, Options]:
-    """What `muon_groups` chooses, in the options that the rule has, if it can leave some parameters to AdamW."""
-    free = {option.name: option for option in rule.options if option.name not in rule.pinned}
-    if "algorithm" in free and "adamw" in free["algorithm"].fields[0].choices:
-        to_adamw: Options = {"algorithm": "adamw"}
-    elif "use_muon" in free:
-        to_adamw = {"use_muon": False}
-    else:
-        return {}
-    chosen = {param: _guessed(name or "", param) for name, param in named}
-    if model is not None:
-        chosen |= {param: group for group in muon_groups(model) for param in group["params"]}
-    return {
-        param: to_adamw if "algorithm" in choice else {key: value for key, value in choice.items() if key in free}
-        for param, choice in chosen.items()
-    }
-
-
-def _guessed(name: str, param: Tensor) -> Options:
-    """A choice like that of `muon_groups`, for a parameter whose layer is not known."""
-    if is_exempt(name, param) or _NOT_HIDDEN.search(name):
-        return {"algorithm": "adamw"}
-    return {} if param.ndim == 2 else {"batched" if param.ndim == 3 and "expert" in name else "flatten": True}
 
 
 def _split(own: Options, named: Named, needs: Mapping[Tensor, Options]) -> Iterator[Options]:

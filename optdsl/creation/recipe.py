@@ -10,7 +10,8 @@ from torch import nn
 
 from optdsl.common.settings import SETTINGS
 from optdsl.creation import text
-from optdsl.creation.groups import groups_for, sizes_of
+from optdsl.creation.groups import groups_for
+from optdsl.creation.layouts import sizes_of
 from optdsl.creation.nearest import suggestion
 from optdsl.creation.transformers_names import TARGETS, TRAINER_ARGUMENTS, Row
 from optdsl.runtime import GeneratedOptimizer
@@ -72,9 +73,10 @@ class Recipe:
         return optimizer
 
     def _add(self, options: dict[str, Any], layer: Options) -> None:
-        for name in layer.keys() - self.accepts:
-            hidden = self.rule.pinned.keys() - {name}
-            raise OptionTypeError(f"there is no option {name!r}. {suggestion(name, sorted(self.accepts - hidden))}")
+        """Puts one layer's options in `options`, as the class takes them."""
+        if unknown := [name for name in layer if name not in self.accepts]:
+            advice = suggestion(unknown[0], sorted(self.accepts - self.rule.pinned.keys()))
+            raise OptionTypeError(f"there is no option {unknown[0]!r}. {advice}")
         extras = {name: text.read_field(field, layer[name]) for name, field in self._extras.items() if name in layer}
         given = {name: value for name, value in layer.items() if name not in extras}
         given = {**self.row.translate(**extras), **given} if self.row and extras else given

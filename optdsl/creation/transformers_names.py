@@ -79,6 +79,8 @@ _FLOATS = ("float32", "float64", "bfloat16", "float16")
 _LOW_RANK = {"rank": 128, "update_proj_gap": 200, "proj_type": "std"}
 
 _GALORE = Row("GaLore", ("lr",), projected={**_LOW_RANK, "scale": 0.25})
+# `Trainer` passes it no decay, so it has the default of its class.
+_GALORE_8BIT = replace(_GALORE, options={"state_dtype": "int8", "like_adamw": True, "eps": 1e-8, "weight_decay": 0.01})
 _APOLLO = Row(
     "APOLLO",
     ("lr", "beta1", "beta2", "eps"),
@@ -128,6 +130,8 @@ SERVED: dict[str, Row] = {
     "schedule_free_sgd": Row("SGDScheduleFree", (*_PLAIN, "warmup_steps")),
     "galore_adamw": _GALORE,
     "galore_adamw_layerwise": replace(_GALORE, in_backward=True),
+    "galore_adamw_8bit": _GALORE_8BIT,
+    "galore_adamw_8bit_layerwise": replace(_GALORE_8BIT, in_backward=True),
     "apollo_adamw": _APOLLO,
     "apollo_adamw_layerwise": replace(_APOLLO, in_backward=True),
 }

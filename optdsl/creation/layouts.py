@@ -1,0 +1,67 @@
+"""Tells a rule how the model's matrices are laid out, if its options show that it needs to know."""
+
+import re
+from collections.abc import Container, Iterable
+from typing import Any
+
+from torch import Tensor, nn
+
+from optdsl.creation.decay import is_exempt
+from optdsl.groups import muon_groups
+from optdsl.groups.layers import count_in, layers_of
+from optdsl.runtime.model.rule import Rule
+
+Options = dict[str, Any]
+
+_NOT_HIDDEN = re.compile(r"emb|wte|wpe|token|(^|\.)(lm_head|head|classifier|score)\.weight$|^output\.weight$")
+# The options that give the size of an attention head, with the names that models have for them.
+_SIZES = {
+    "dim": ("hidden_size", "d_model", "n_embd", "embed_dim", "dim"),
+    "n_heads": ("num_attention_heads", "num_heads", "n_heads", "n_head"),
+}
+
+
+def matrix_layouts(
+    named: Iterable[tuple[str | None, Tensor]], model: nn.Module | None, rule: Rule
+) -> dict[Tensor, Options]:
+    """What `muon_groups` chooses, for a rule that works on whole matrices and can leave other parameters to AdamW."""
+    free = {option.name for option in rule.options} - rule.pinned.keys()
+    has_algorithm = _has_choice(rule, "algorithm", "adamw")
+    if not (has_algorithm or "use_muon" in free) or not any(variant.stage for variant in rule.variants):
+        return {}
+    to_adamw: Options = {"algorithm": "adamw"} if has_algorithm else {"use_muon": False}
+    chosen = {param: _guessed(name or "", param) for name, param in named}
+    if model is not None:
+        chosen |= {param: group for group in muon_groups(model) for param in group["params"]}
+    return {
+        param: to_adamw if "algorithm" in choice else {key: value for key, value in choice.items() if key in free}
+        for param, choice in chosen.items()
+    }
+
+
+def sizes_of(model: nn.Module | None, rule: Rule) -> Options:
+    """The model's width and number of attention heads, for a rule that asks for both, if the model tells them."""
+    if model is None or not _SIZES.keys() <= rule.own_keys:
+        return {}
+    owners = (owner for each in model.modules() for owner in (getattr(each, "config", None), each))
+    found = ({name: count_in(spellings, owner) for name, spellings in _SIZES.items()} for owner in owners)
+    return next((sizes for sizes in found if all(sizes.values())), {})
+
+
+def blocks_of_adapters(model: nn.Module | None, rule: Rule, given: Container[str]) -> dict[Tensor, Options]:
+    """Has a rule that finds attention heads by name take an adapter by neurons: "q_proj.lora_A" has no heads."""
+    if model is None or "block" in given or not _has_choice(rule, "block", "neuron"):
+        return {}
+    adapters = (param for layer in layers_of(model) if layer.adapter for _, _, param in layer.parameters())
+    return {param: {"block": "neuron"} for param in adapters if param.ndim > 1}
+
+
+def _has_choice(rule: Rule, name: str, choice: str) -> bool:
+    return name not in rule.pinned and any(x.name == name and choice in x.fields[0].choices for x in rule.options)
+
+
+def _guessed(name: str, param: Tensor) -> Options:
+    """A choice like that of `muon_groups`, for a parameter whose layer is not known."""
+    if is_exempt(name, param) or _NOT_HIDDEN.search(name):
+        return {"algorithm": "adamw"}
+    return {} if param.ndim == 2 else {"batched" if param.ndim == 3 and "expert" in name else "flatten": True}
