@@ -13,7 +13,9 @@ def folded(name: str) -> str:
 def suggestion(name: str, known: Iterable[str]) -> str:
     """A sentence with the known names that are nearest to `name`, or with all of them if none is near."""
     names, key = {folded(each): each for each in known}, folded(name)
-    close = get_close_matches(key, names) or [each for each in names if key and (key in each or each in key)][:3]
+    initials = "".join(word[:1] for word in name.lower().split("_"))  # "learning_rate" is "lr".
+    close = [initials] * (len(initials) > 1 and initials in names) + get_close_matches(key, names)
+    close = close or [each for each in names if key and (key in each or each in key)][:3]
     if close:
         return f"Did you mean {' or '.join(repr(names[each]) for each in close)}?"
     return f"The choices are {', '.join(names.values())}."

@@ -30,6 +30,9 @@ def targets_in(model: nn.Module | None, targets: str | Sequence[str] | None) -> 
 def _matches(targets: str | Sequence[str] | None, name: str) -> bool:
     if targets is None or targets in ("all-linear", "all_linear"):
         return True
-    if isinstance(targets, str):
-        return bool(re.fullmatch(targets, name))
-    return any(each in name or re.fullmatch(each, name) for each in targets)
+    try:
+        if isinstance(targets, str):
+            return bool(re.fullmatch(targets, name))
+        return any(each in name or re.fullmatch(each, name) for each in targets)
+    except re.error as fault:
+        raise ValueError(f"in optim_target_modules, {fault.pattern!r} is no regular expression: {fault}") from None

@@ -58,6 +58,8 @@ def read(option: Option, value: Any) -> Any:
     if len(members) != len(option.fields):
         forms = [f"({', '.join(field.name for field in option.fields)})", *map(repr, option.presets)]
         raise OptionTypeError(f"{option.name} must be {' or '.join(forms)}, not {value!r}")
+    if isinstance(value, str):  # A list within the list is then refused as any other bad text is.
+        members = list(map(str, members))
     return tuple(map(read_field, option.fields, members))
 
 
