@@ -53,7 +53,7 @@ def blocks_of_adapters(model: nn.Module | None, rule: Rule, given: Container[str
     if model is None or "block" in given or not _has_choice(rule, "block", "neuron"):
         return {}
     adapters = (param for layer in layers_of(model) if layer.adapter for _, _, param in layer.parameters())
-    return {param: {"block": "neuron"} for param in adapters if param.ndim > 1}
+    return {param: {"block": "neuron" if param.ndim > 1 else "element"} for param in adapters}
 
 
 def _has_choice(rule: Rule, name: str, choice: str) -> bool:

@@ -70,7 +70,7 @@ def _from_torchao(block_size: int = 256, bf16_stochastic_round: bool | None = No
 def _from_optimi(decouple_lr: bool = False, max_lr: float | None = None, kahan_sum: bool | None = None) -> Options:
     if decouple_lr:  # Nothing else reads max_lr.
         raise OptionTypeError("decouple_lr is not supported: leave it out, and divide weight_decay by the peak rate")
-    return {"exact_weights": True}  # optimi compensates every 16-bit weight, whatever kahan_sum says.
+    return {} if kahan_sum is None else {"exact_weights": kahan_sum}
 
 
 _PLAIN = ("lr", "weight_decay")

@@ -13,7 +13,7 @@ import optdsl
 from optdsl import optim, wrappers
 from optdsl.creation import catalogue, resolve, split_options
 from tests.support.catalogue import SPECS
-from tests.support.oracle import assert_identical, train
+from tests.support.oracle import assert_identical, snapshot, train
 
 PLAIN = "optimizer Plain:\n    option lr: float = 0.5\n\n    update:\n        param -= lr * grad\n"
 HALVED = (
@@ -43,7 +43,7 @@ def test_every_optimizer_is_built_from_its_defaults_as_text(name):
 @pytest.mark.quick(name=["EMA"])
 @pytest.mark.parametrize("name", wrappers.__all__)
 def test_every_wrapper(name):
-    optimizer = optdsl.create(matrices(), f" {name.lower()} [ adamw_torch_8bit ] ", lr="1e-2")
+    optimizer = optdsl.create(matrices(), f" {name.lower()} [ adamw_torch_8bit ] ", lr="1e-2", weight_decay=1)
     assert type(optimizer) is getattr(wrappers, name)[optim.AdamW]
     assert (optimizer.defaults["lr"], optimizer.defaults["state_dtype"]) == (0.01, torch.int8)
 
@@ -53,7 +53,7 @@ def test_nested_wrappers_step_as_the_class_does():
     ours = optdsl.create(matrices(), "ema[cautious[lion]]", lr="1e-2", ema_decay="0.5", foreach="true")
     cls = wrappers.EMA[wrappers.Cautious[optim.Lion]]
     expected = cls(matrices().named_parameters(), lr=1e-2, ema_decay=0.5, foreach=True)
-    assert_identical(train(pickle.loads(pickle.dumps(ours)), 3).state_dict(), train(expected, 3).state_dict())
+    assert_identical(snapshot(train(pickle.loads(pickle.dumps(ours)), 3)), snapshot(train(expected, 3)))
 
 
 def test_paths_keep_their_capitals_and_brackets(tmp_path, monkeypatch):

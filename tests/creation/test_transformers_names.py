@@ -10,12 +10,14 @@ import pytest
 import torch
 import transformers
 from torch import nn
+from transformers.trainer_optimizer import _BITSANDBYTES_OPTIMIZERS
 from transformers.training_args import OptimizerNames
 
 import optdsl
 from optdsl import optim
 from optdsl.creation import resolve, split_options
 from optdsl.creation.transformers_names import REFUSED, SERVED, TRAINER_ARGUMENTS
+from optdsl.runtime.formats.blocks.tensor import Quantized
 from tests.peers import noise
 from tests.support.catalogue import ROOT
 from tests.support.oracle import random
@@ -33,7 +35,7 @@ CASES = {
     "sgd": "momentum=0.9, nesterov=yes",
     "adagrad": "lr_decay=0.1, eps=1e-2",
     "rmsprop": "momentum=0.5, alpha=0.9, centered=true",
-    "stable_adamw": "kahan_sum=True",
+    "stable_adamw": "kahan_sum=True, max_lr=1",
     "schedule_free_adamw": "r=1, weight_lr_power=1",
     "schedule_free_radam": "r=0.5",
     "schedule_free_sgd": "weight_lr_power=1",
@@ -43,9 +45,9 @@ CASES = {
 }
 
 
-def network(width=12):
+def network():
     torch.manual_seed(0)
-    layers = OrderedDict(embed=nn.Embedding(10, width), attn=nn.Linear(width, 9), norm=nn.LayerNorm(9))
+    layers = OrderedDict(embed=nn.Embedding(10, 12), attn=nn.Linear(12, 9), norm=nn.LayerNorm(9))
     return nn.Sequential(OrderedDict(**layers, mlp=nn.Linear(9, 14), head=nn.Linear(14, 10)))
 
 
@@ -89,8 +91,7 @@ def test_every_name_is_served_or_refused():
 
 
 def test_every_name_that_is_not_bitsandbytes_has_a_case():
-    others = transformers.trainer_optimizer._BITSANDBYTES_OPTIMIZERS
-    assert SERVED.keys() - {each.value for each in others} == {*CASES, "adamw_anyprecision"}
+    assert SERVED.keys() - {each.value for each in _BITSANDBYTES_OPTIMIZERS} == {*CASES, "adamw_anyprecision"}
 
 
 def test_the_docs_list_every_name():
@@ -104,9 +105,10 @@ def test_the_defaults_are_those_of_the_arguments():
         assert getattr(transformers.TrainingArguments, name) == default
 
 
+@pytest.mark.quick(name=[each for each in CASES if "_layerwise" not in each or "8bit" in each])
 @pytest.mark.parametrize("name", CASES)
 def test_a_name_takes_the_steps_of_trainers_optimizer(name, tmp_path):
-    model, twin = network(), network()
+    model, twin = (network().to(torch.float32 if "8bit" in name else torch.float64) for _ in range(2))
     targets = {"optim_target_modules": ["attn", "m.p"]} if SERVED[name].projected else {}
     args, theirs = of_trainer(twin, name, tmp_path, optim_args=CASES[name], warmup_steps=3, **ARGUMENTS, **targets)
     recipe = resolve(name, transformers_first=True)
@@ -115,7 +117,8 @@ def test_a_name_takes_the_steps_of_trainers_optimizer(name, tmp_path):
     ours = recipe.build(source, taken, split_options(args.optim_args), targets, {"foreach": True}, model=model)
     found, expected = moves(model, ours), moves(twin, theirs)
     for key, move in expected.items():
-        torch.testing.assert_close(found[key], move, rtol=0, atol=1e-6 + 1e-4 * float(move.abs().max()), msg=key)
+        rounding = 8 * torch.finfo(move.dtype).eps
+        torch.testing.assert_close(found[key], move, rtol=0, atol=rounding + 1e-4 * float(move.abs().max()), msg=key)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -138,8 +141,7 @@ def test_8_bit_names_keep_8_bits_and_stay_near(name, tmp_path):
     ours, (_, theirs) = optdsl.create(model, name, foreach=True), of_trainer(twin, name, tmp_path, **targets)
     [found], [expected] = moves(model, ours).values(), moves(twin, theirs).values()
     assert 0 < (found - expected).norm() < 0.1 * expected.norm()
-    [state] = ours.state_dict()["state"].values()
-    assert sum(isinstance(each, dict) and "codes" in each for each in state.values()) == 2
+    assert sum(isinstance(each, Quantized) for each in ours.state[model[0].weight].values()) == 2
 
 
 def test_any_precision_is_adamw_with_the_precision_that_is_asked_for():
