@@ -14,6 +14,7 @@ import transformers
 from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
 
 import optdsl
+from optdsl.frameworks.lightning import UseAverage
 from optdsl.optim import SOAP, AdamW
 from optdsl.wrappers import EMA
 from tests.support.oracle import assert_identical, random
@@ -95,18 +96,24 @@ def with_accelerate(folder):
 
 
 def with_lightning(folder):
-    def fitted(name, checkpoint=None):
-        saving = lightning.pytorch.callbacks.ModelCheckpoint(folder / name, "{epoch}", save_top_k=-1)
+    def fitted(name, callbacks, checkpoint=None, **when):
+        saving = lightning.pytorch.callbacks.ModelCheckpoint(folder / name, "{step}", save_top_k=-1, **when)
         quiet = dict.fromkeys(["logger", "enable_progress_bar", "enable_model_summary"], False)
         trainer = lightning.Trainer(
-            accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, callbacks=saving, **quiet
+            accelerator="cpu", devices=2, strategy="ddp", max_epochs=2, callbacks=[saving, *callbacks], **quiet
         )
         trainer.fit(Model(), torch.utils.data.DataLoader(DATA, 4), ckpt_path=checkpoint)
         return trainer
 
-    first, checkpoint = fitted("first"), folder / "first/epoch=0.ckpt"
-    assert_is_whole(torch.load(checkpoint)["optimizer_states"][0], first.optimizers[0])
-    assert_identical(fitted("second", checkpoint).model.state_dict(), first.model.state_dict())
+    for name, callbacks, when in (("plain", [], {}), ("averaged", [UseAverage()], {"every_n_train_steps": 1})):
+        first, checkpoint = fitted(name, callbacks, **when), folder / name / "step=2.ckpt"
+        assert_is_whole(torch.load(checkpoint)["optimizer_states"][0], first.optimizers[0])
+        assert_identical(fitted(f"{name}2", callbacks, checkpoint, **when).model.state_dict(), first.model.state_dict())
+
+    # The average is the same as in the run that never put it in the model.
+    for step, found in ((2, torch.load(checkpoint)["state_dict"]), (4, first.lightning_module.state_dict())):
+        plain = torch.load(folder / f"plain/step={step}.ckpt")["optimizer_states"][0]["state"]
+        assert_identical(list(found.values()), [each["ema"] for each in plain.values()])
 
 
 def with_fabric(folder):

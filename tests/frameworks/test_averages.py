@@ -10,6 +10,7 @@ import schedulefree
 import torch
 import transformers
 
+from optdsl.frameworks.lightning import UseAverage
 from optdsl.optim import SGD, AdamW, AdamWScheduleFree, Prodigy
 from optdsl.wrappers import EMA, SAM
 from tests.frameworks.test_recipes import QUIET, Module, linear
@@ -129,7 +130,7 @@ def test_lightning(cls, tmp_path):
             validated.append(copy.deepcopy(self.model.state_dict()))
 
     def fit(**more):
-        callbacks = [follow("Lightning", 1, lightning=lightning)["UseAverage"]()] * hasattr(cls, "eval")
+        callbacks = [UseAverage()]
         callbacks.append(lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, "{epoch}", save_top_k=-1))
         options = QUIET | {"enable_checkpointing": True, "num_sanity_val_steps": 0, "limit_val_batches": 1}
         lightning.Trainer(max_epochs=2, callbacks=callbacks, **options).fit(module := Validating(), **more)
