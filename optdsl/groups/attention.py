@@ -5,8 +5,8 @@ from torch import nn
 from optdsl.groups.layers import Layer, count_in, is_conv1d, unwrapped
 
 FUSED = {"c_attn", "qkv", "qkv_proj", "query_key_value", "to_qkv", "W_pack", "Wqkv", "wqkv"}
-# These attention modules of transformers interleave their heads' queries, keys and values, as `query_key_value` does.
-_INTERLEAVING = ("CodeGenAttention", "GPTBigCodeAttention")
+# These modules of transformers and torchtitan interleave heads' queries, keys and values, as `query_key_value` does.
+_INTERLEAVING = ("CodeGenAttention", "GPTBigCodeAttention", "QKVLinear")
 _HEAD_SIZES = ("head_dim", "head_size", "attention_head_size", "dim_head", "key_value_proj_dim")
 _HEAD_COUNTS = ("num_heads", "num_attention_heads", "n_heads", "n_head", "heads")
 _KEY_HEAD_COUNTS = ("num_key_value_heads", "num_kv_heads", "n_kv_heads", "n_kv_head", "kv_heads")

@@ -36,6 +36,8 @@ def choice_for(layer: Layer, name: str, param: Tensor, is_head: bool, by_head: b
     if param.ndim == 3 and "expert" in f"{layer.name} {name} {type(module).__name__}".lower():
         parts = 2 if name == "gate_up_proj" and getattr(module, "is_concatenated", True) else 1
         return Choice("stacked experts", True, {"batched": True, **_layout(parts, _has_transposed_experts(module))})
+    if param.ndim > 2 and name == "weight" and count_in(("num_linears",), module):  # As in torchtitan.
+        return Choice("stacked projections", True, {"batched": True})
     if param.ndim > 2:
         return Choice("unknown", False, {})
     return Choice("matrix", True, {}) if layer.adapter else _matrix(layer, name, param, by_head)

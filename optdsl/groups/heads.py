@@ -67,6 +67,9 @@ def _is_in_block(layer: Layer) -> bool:
         return False
     if isinstance(parent.module, _BLOCKS) or _is_in_block(parent):
         return True
+    # A pipeline's stage keeps its blocks under their numbers in the whole model, and may have no head.
+    if isinstance(parent.module, nn.ModuleDict) and all(map(str.isdigit, parent.module)):
+        return not _is_projection(layer) and "head" not in _name_of(parent)
     if not isinstance(parent.module, nn.ModuleList) or _is_projection(layer) or "head" in _name_of(parent):
         return False
     *others, last = map(unwrapped, parent.module)

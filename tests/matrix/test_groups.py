@@ -93,6 +93,24 @@ def test_choices_for_torchs_own_modules():
     ]
 
 
+def test_choices_for_torchtitans_layers():
+    class QKVLinear(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.head_dim, self.wqkv = 4, nn.Linear(8, 24, bias=False)
+
+    def stacked(*shape):
+        (layer := nn.Module()).weight, layer.num_linears = nn.Parameter(torch.zeros(shape)), 2
+        return layer
+
+    block = nn.ModuleDict({"qkv_linear": QKVLinear(), "w13": stacked(2, 16, 8), "experts": stacked(3, 2, 16, 8)})
+    groups = optdsl.muon_groups(nn.ModuleDict({"layers": nn.ModuleDict({"3": block})}))
+    assert [(len(group["params"]), group.get("parts"), group.get("batched")) for group in groups] == [
+        (1, 6, None),
+        (2, None, True),
+    ]
+
+
 def test_patterns_and_the_table():
     model = nn.Sequential(nn.Linear(4, 12), nn.Linear(12, 4, bias=False), nn.Linear(4, 2, bias=False))
     groups = optdsl.muon_groups(model, {"0.weight": {"parts": 3}, "1.*": ADAMW | {"lr": 0.5}}, adamw={"lr": 0.1})
