@@ -19,6 +19,7 @@ $(VENV)/.installed: pyproject.toml constraints.txt tests/without_dependencies.tx
 	$(PYTHON) -m venv $(VENV)
 	$(PIP) --quiet -e '.[dev]'
 	$(PIP) --quiet --no-deps -r tests/without_dependencies.txt
+	$(PIP) --quiet --no-deps --upgrade --target $(VENV)/for-timm torchvision
 	touch $@ $(VENV)/.base
 
 build: setup

@@ -7,6 +7,7 @@ import transformers
 from accelerate import Accelerator
 
 import optdsl
+from optdsl.frameworks.lightning import UseAverage
 from optdsl.optim import SGD, AdamW, AdamWScheduleFree, Muon
 from optdsl.wrappers import EMA, SAM
 from tests.frameworks.test_recipes import QUIET
@@ -125,8 +126,7 @@ def test_lightning_trains_and_resumes(clips_itself, tmp_path):
 
 
 def test_lightning_drives_sam_and_reaches_the_average():
-    callback = follow("Lightning", 1, lightning=lightning)["UseAverage"]()
-    fit(ours := Module(SAM[SGD], EMA[AdamW]), 1, callbacks=[callback])
+    fit(ours := Module(SAM[SGD], EMA[AdamW]), 1, callbacks=[UseAverage()])
 
     [optimizer], [schedule] = (theirs := Module(SAM[SGD], EMA[AdamW])).configure_optimizers()
     for batch in theirs.train_dataloader():

@@ -172,7 +172,7 @@ def test_a_combined_optimizer_and_the_peers_own_class():
 @pytest.mark.parametrize("make", [torch.optim.SGD, lambda params: SGD(params, backend="single")])
 def test_an_optimizer_without_an_average_is_left_alone(make, tmp_path):
     names = follow("Lightning", lightning=lightning, options=QUIET | {"max_epochs": 2})
-    names["trainer"].fit(ours := module_with(make))
+    names["trainer"].fit(module_with(make))
     names["trainer"].save_checkpoint(tmp_path / "saved")
     lightning.Trainer(max_epochs=2, **QUIET).fit(theirs := module_with(make))
     assert_identical(saved_weights(tmp_path / "saved"), weights_of(theirs))

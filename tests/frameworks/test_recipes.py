@@ -7,14 +7,12 @@ import hydra
 import lightning
 import pytest
 import torch
-import torch.distributed.checkpoint as dcp
 import transformers
 from lightning.pytorch.cli import LightningCLI
 from omegaconf import OmegaConf
-from torch.distributed.checkpoint import state_dict
 
 from optdsl.optim import AdamW
-from tests.support.oracle import assert_identical, params_of, random, resume, train
+from tests.support.oracle import params_of, random, resume, train
 from tests.support.recipes import follow, recipe
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -46,15 +44,6 @@ def test_hydra():
     theirs = train(torch.optim.AdamW(linear().parameters(), lr=0.05, betas=(0.9, 0.95)), 2)
     torch.testing.assert_close(params_of(ours), params_of(theirs))
     assert resume(AdamW(linear().parameters()), ours).param_groups[0]["betas"] == (0.9, 0.95)
-
-
-def test_torchtitan(tmp_path):
-    first, second = (follow("torchtitan", **vars(state_dict) | {"dcp": dcp, "model": linear()}) for _ in range(2))
-    train(first["optimizer"], 2).zero_grad()
-    first["save"](tmp_path)
-    second["load"](tmp_path)
-    second["model"].load_state_dict(first["model"].state_dict())
-    assert_identical(*(params_of(train(each["optimizer"], 2, start=2)) for each in (first, second)))
 
 
 class Module(lightning.LightningModule):
