@@ -30,6 +30,6 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name in _HOMES:
         return getattr(importlib.import_module(_HOMES[name]), name)
-    if name in ("frameworks", "optim", "wrappers"):
+    if name in ("checkpoint", "frameworks", "optim", "wrappers"):
         return importlib.import_module(f"optdsl.{name}")
     raise AttributeError(f"module 'optdsl' has no attribute '{name}'")

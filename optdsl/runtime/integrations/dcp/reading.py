@@ -4,7 +4,7 @@ The keys of a flattened state dict are "state.<parameter>.<key>" and "param_grou
 """
 
 import re
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -67,11 +67,22 @@ def _blank(shape: Shape, dtype: torch.dtype, current: Any, siblings: Iterable[An
         is_opaque = type(current) is not Tensor and not dtensors.is_dtensor(current)
         if is_opaque or torch.promote_types(current.dtype, dtype) == current.dtype:
             return current
-    if (model := sharded_alike(shape, dtype, current, siblings)) is None:
+    return blank_like(sharded_alike(shape, dtype, current, siblings), shape, dtype)
+
+
+def blank_like(model: Any, shape: Shape, dtype: torch.dtype, device: str | None = None) -> Any:
+    """An unfilled tensor that is sharded as the DTensor `model` is. If that is None, it is whole and on the CPU."""
+    if model is None:
         return torch.empty(shape, dtype=dtype, device="cpu")
     held = dtensors.local(model)
-    part = torch.empty((*held.shape, *shape[model.ndim :]), dtype=dtype, device=held.device)
+    part = torch.empty((*held.shape, *shape[model.ndim :]), dtype=dtype, device=device or held.device)
     return dtensors.placed_like(model, part, shape)
+
+
+def path_of(path: Sequence[Any], rest: str) -> tuple[Any, ...]:
+    """The keys and indices that the `rest` of a key was joined from, given those of the whole key."""
+    tails = (tuple(path[at:]) for at in range(len(path)))
+    return next((tail for tail in tails if ".".join(map(str, tail)) == rest), tuple(rest.split(".")))
 
 
 class _Files:
@@ -136,7 +147,8 @@ class _Files:
     def _fitted(self, section: dict[str, Any], prefix: str) -> dict[str, Any]:
         old, paths = flatten_state_dict(section)
         new = self._leaves(old, prefix)
-        return unflatten_state_dict(new, {rest: paths.get(rest) or self._path(prefix, rest) for rest in new})
+        stored = {rest: path_of(self._paths.get(f"{prefix}.{rest}", ()), rest) for rest in new}
+        return unflatten_state_dict(new, stored | paths)
 
     def _leaves(self, old: Mapping[str, Any], prefix: str) -> dict[str, Any]:
         """Something to read each value that is stored under `prefix` into, by the rest of its key."""
@@ -148,9 +160,3 @@ class _Files:
             else:
                 new[rest] = None if isinstance(current, Tensor) else current
         return new
-
-    def _path(self, prefix: str, rest: str) -> tuple[Any, ...]:
-        """The keys and indices that `rest` was joined from."""
-        path = tuple(self._paths.get(f"{prefix}.{rest}", ()))
-        tails = (path[at:] for at in range(len(path)))
-        return next((tail for tail in tails if ".".join(map(str, tail)) == rest), tuple(rest.split(".")))
