@@ -40,7 +40,7 @@ def is_exempt(name: str, param: Tensor, shape: Sequence[int] | None = None) -> b
 
 def exempt_in(model: nn.Module) -> set[Tensor]:
     """The model's biases, norms and other vectors."""
-    exempt, shapes = set(), _shapes_under_fsdp1(model)
+    exempt, shapes = set[Tensor](), _shapes_under_fsdp1(model)
     for layer in layers_of(model):
         is_weighted = isinstance(layer.module, _WEIGHTED) or is_conv1d(layer.module)
         is_norm = not is_weighted and _NORM.search(type(layer.module).__name__)

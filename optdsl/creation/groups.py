@@ -20,8 +20,8 @@ def groups_for(
     source: nn.Module | Iterable[Any], model: nn.Module | None, rule: Rule, row: Row | None, options: Options
 ) -> list[Options]:
     """The groups for `source`. Each holds only the options in which it differs from the constructor's."""
-    items = list(source.named_parameters() if isinstance(source, nn.Module) else source)
-    names = {param: name for name, param in model.named_parameters()} if model is not None else {}
+    items = list[Any](source.named_parameters() if isinstance(source, nn.Module) else source)
+    names: dict[Tensor, str] = {param: name for name, param in model.named_parameters()} if model is not None else {}
     undecayed = dict.fromkeys(decays_of(rule, options), 0.0)
     if items and all(isinstance(each, Mapping) for each in items):
         given = [(_own_options(each, rule), _members_of(each, names)) for each in items]

@@ -55,6 +55,8 @@ def _split(name: str) -> tuple[str, str]:
 
 def _of_word(name: str, transformers_first: bool) -> Recipe:
     key = folded(name)
+    if name in _classes() and _classes()[name] not in catalogue().values():  # "Lion8bit" is not quite "lion_8bit".
+        return Recipe(name, _classes()[name])
     own = next((each for each, cls in catalogue().items() if key in (folded(each), folded(cls.__name__))), None)
     theirs = next((each for each in (*SERVED, *REFUSED) if folded(each) == key), None)
     if own and not (theirs and transformers_first):

@@ -56,7 +56,9 @@ class Recipe:
             raise OptionTypeError(f"{self.name}: {fault}") from None
         return options
 
-    def build(self, source: nn.Module | Iterable[Any], *layers: Options, model: nn.Module | None = None) -> Any:
+    def build(
+        self, source: nn.Module | Iterable[Any], *layers: Options, model: nn.Module | None = None
+    ) -> GeneratedOptimizer:
         """The optimizer for a model, for parameters with or without names, or for the groups that a framework made.
 
         Groups keep their options, and so their decay. They are only split where the rule needs that, as a Muon does.

@@ -17,7 +17,7 @@ def targets_in(model: nn.Module | None, targets: str | Sequence[str] | None) -> 
         raise ValueError("optim_target_modules names layers, so the optimizer needs the model")
     if isinstance(targets, str) and re.fullmatch(r"""\[\s*['"].*\]|[^{}]*,[^{}]*""", targets):  # A list, as text.
         targets = [each.strip(" '\"") for each in targets.removeprefix("[").removesuffix("]").split(",") if each]
-    params = dict(model.named_parameters())
+    params = dict[str, Tensor](model.named_parameters())
     linear = [each for each in layers_of(model) if isinstance(each.module, nn.Linear)]
     matching = (each.name for each in linear if any(_matches(targets, x) for x in (each.name, ".".join(each.path))))
     weights = (params.get(f"{name}.weight".removeprefix(".")) for name in matching)

@@ -124,8 +124,8 @@ def _items(text: str) -> list[Any]:
     is_sound = not re.search(r"(^|[,(\[])\s*,", text)
     for token in re.findall(r"[()\[\]]|[^\s,()\[\]]+", _bare(text)):
         if token in ("(", "["):
-            open_lists[-1].append(inner := [])
-            open_lists.append(inner)
+            open_lists.append([])
+            open_lists[-2].append(open_lists[-1])
         elif token not in (")", "]"):
             open_lists[-1].append(token)
         elif len(open_lists) > 1:

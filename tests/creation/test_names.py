@@ -175,3 +175,9 @@ def test_printed_values_come_back(lr, betas, seed, flag):
 def test_a_bad_list_of_options_is_refused(text):
     with pytest.raises(ValueError, match="must be name=value"):
         split_options(text)
+
+
+def test_a_class_of_bitsandbytes_has_its_own_arguments_and_defaults():
+    optimizer = optdsl.create(matrices(), "Lion8bit", min_8bit_size="1e3", is_paged="false")
+    assert type(optimizer) is optim.Lion8bit
+    assert optimizer.defaults == optim.Lion8bit(matrices().parameters(), min_8bit_size=1000).defaults
