@@ -9,6 +9,8 @@ from functools import cache, partial
 from inspect import Parameter
 from typing import Any, NamedTuple
 
+import torch  # noqa: F401  `typing.get_type_hints` looks for it here, to read a constructor's annotations.
+
 
 class _Family(NamedTuple):
     """What the classes of one update have in common."""
@@ -102,9 +104,8 @@ def derived(name: str, base: type) -> type:
         except TypeError as error:
             raise TypeError(f"{full_name}() {error}") from None
         given.apply_defaults()
-        _, params, *_ = given.args
-        options = dict(list(given.arguments.items())[2:])
-        super(cls, self).__init__(params, **_translated(full_name, member, options))
+        _, (_, params), *options = given.arguments.items()
+        super(cls, self).__init__(params, **_translated(full_name, member, dict(options)))
 
     __init__.__signature__ = signature  # type: ignore[attr-defined]
     __init__.__qualname__ = f"{full_name}.__init__"

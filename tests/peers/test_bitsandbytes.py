@@ -6,6 +6,7 @@ import pickle
 import pkgutil
 import subprocess
 import sys
+import typing
 
 import bitsandbytes
 import pytest
@@ -70,6 +71,7 @@ def test_the_arguments_have_its_order_and_its_defaults(name):
     assert [x.name for x in found.values() if x.kind is x.POSITIONAL_OR_KEYWORD][: len(expected)] == list(expected)
     defaults = {key: each.default for key, each in expected.items() if each.default is not each.empty}
     assert {key: found[key].default for key in defaults} == defaults
+    assert typing.get_type_hints(cls.__init__).keys() == found.keys()
 
 
 @pytest.mark.parametrize("name", MEMBERS)
