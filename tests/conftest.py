@@ -2,6 +2,7 @@
 
 import gc
 import os
+import sys
 from pathlib import Path
 
 # Tests run in several processes, so a thread that spins while it waits takes a core from another. torch reads this
@@ -65,6 +66,13 @@ def pytest_runtest_setup(item):
 def without_spares():
     """Keeps a test from taking over the kernels of an optimizer that an earlier one has patched or measured."""
     apply.SPARES.clear()
+
+
+@pytest.fixture(autouse=True)
+def without_overrides():
+    """Has bitsandbytes forget an earlier `Trainer`'s embeddings, whose positions would get 32 bits everywhere."""
+    if library := sys.modules.get("bitsandbytes"):
+        library.optim.GlobalOptimManager.get_instance().initialize()
 
 
 @pytest.fixture

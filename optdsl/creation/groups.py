@@ -86,13 +86,10 @@ def _needs(
     """The options that some parameters need beside their group's."""
     if row is None:
         return matrix_layouts(named, model, rule) | blocks_of_adapters(model, rule, options)
-    needs: dict[Tensor, Options] = {}
-    if row.embeddings and model is not None:
-        needs |= {x.weight: dict(row.embeddings) for x in model.modules() if isinstance(x, nn.Embedding)}
-    if row.projected:
-        projected = {name: options[name] for name in row.projected}
-        needs |= dict.fromkeys(targets_in(model, options.get(TARGETS)), projected)
-    return needs
+    if not row.projected:
+        return {}
+    projected = {name: options[name] for name in row.projected}
+    return dict.fromkeys(targets_in(model, options.get(TARGETS)), projected)
 
 
 def _split(own: Options, named: Named, needs: Mapping[Tensor, Options]) -> Iterator[Options]:

@@ -33,13 +33,12 @@ TARGETS = "optim_target_modules"
 class Row:
     """How `Trainer` builds one name."""
 
-    optimizer: str  # A class of `optdsl.optim`. Only one that a spec defines can be wrapped.
+    optimizer: str  # A class of `optdsl.optim`.
     takes: tuple[str, ...]  # The options that it fills from `TRAINER_ARGUMENTS`. It ignores the other arguments.
     options: Options = field(default_factory=dict)  # What else differs from the defaults of our class.
     extras: tuple[Field, ...] = ()  # The keys of its `optim_args` that our class lacks.
     translate: Callable[..., Options] = dict  # Takes those that were given, as keywords, and gives our options.
     projected: Options = field(default_factory=dict)  # The options that only `optim_target_modules` get.
-    embeddings: Options = field(default_factory=dict)  # More options for the weights of each `nn.Embedding`.
     in_backward: bool = False  # Whether it steps during the backward pass, and so neither clips nor accumulates.
 
 
@@ -74,7 +73,8 @@ def _from_optimi(decouple_lr: bool = False, max_lr: float | None = None, kahan_s
 
 
 _PLAIN = ("lr", "weight_decay")
-_ADAM = (*_PLAIN, "beta1", "beta2", "eps")
+_LION = (*_PLAIN, "beta1", "beta2")
+_ADAM = (*_LION, "eps")
 _FLOATS = ("float32", "float64", "bfloat16", "float16")
 _LOW_RANK = {"rank": 128, "update_proj_gap": 200, "proj_type": "std"}
 
@@ -114,6 +114,22 @@ SERVED: dict[str, Row] = {
         ),
         _from_any_precision,
     ),
+    # `Trainer` gives embeddings 32 bits. Here they keep 8, since a group of their own would not fit its checkpoints.
+    "adamw_8bit": Row("AdamW8bit", _ADAM),
+    "adamw_bnb_8bit": Row("AdamW8bit", _ADAM),
+    "paged_adamw_8bit": Row("PagedAdamW8bit", _ADAM),
+    "paged_adamw_32bit": Row("PagedAdamW32bit", _ADAM),
+    "lion_8bit": Row("Lion8bit", _LION),
+    "lion_32bit": Row("Lion32bit", _LION),
+    "paged_lion_8bit": Row("PagedLion8bit", _LION),
+    "paged_lion_32bit": Row("PagedLion32bit", _LION),
+    "ademamix": Row("AdEMAMix32bit", _ADAM),
+    "ademamix_8bit": Row("AdEMAMix8bit", _ADAM),
+    "paged_ademamix_8bit": Row("PagedAdEMAMix8bit", _ADAM),
+    "paged_ademamix_32bit": Row("PagedAdEMAMix32bit", _ADAM),
+    "rmsprop_bnb": Row("RMSprop32bit", _PLAIN),
+    "rmsprop_bnb_8bit": Row("RMSprop8bit", _PLAIN),
+    "rmsprop_bnb_32bit": Row("RMSprop32bit", _PLAIN),
     "adafactor": Row("HFAdafactor", _PLAIN, {"scale_parameter": False, "relative_step": False}),
     "sgd": Row("SGD", _PLAIN),
     "adagrad": Row("Adagrad", _PLAIN),
