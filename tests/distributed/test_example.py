@@ -41,3 +41,9 @@ def test_fsdp2_under_torchrun(tmp_path):
 def test_trainers_save_and_resume_sharded_state(tmp_path):
     torchrun("--module", "tests.distributed.trainers", tmp_path)
     assert len(list(tmp_path.iterdir())) == 4
+
+
+@pytest.mark.slow
+def test_a_configured_trainer_on_two_ranks(tmp_path):
+    torchrun("--module", "tests.distributed.configured", tmp_path)
+    assert len(list(tmp_path.iterdir())) == 3

@@ -18,7 +18,7 @@ from optdsl.frameworks.lightning import UseAverage
 from optdsl.optim import SOAP, AdamW
 from optdsl.wrappers import EMA
 from tests.support.oracle import assert_identical, random
-from tests.support.recipes import follow
+from tests.support.trainers import SaveAverage
 
 ROWS = 80
 DATA = random((16, 64), 0, torch.float32)
@@ -52,8 +52,8 @@ def with_transformers(folder):
         )
         model, data = Model(), [{"inputs": row} for row in DATA]
         trainer = transformers.Trainer(model, args, None, data, data, optimizers=(model.configure_optimizers(), None))
-        for number in callbacks:
-            follow("transformers", number, trainer=trainer, TrainerCallback=transformers.TrainerCallback)
+        for callback in callbacks:
+            trainer.add_callback(callback)
         return trainer
 
     evaluating = {"eval_strategy": "steps", "eval_steps": 2}
@@ -66,7 +66,7 @@ def with_transformers(folder):
         (second := made("resumed", **options)).train(str(folder / name / "checkpoint-2"))
         assert_identical(second.model.state_dict(), first.model.state_dict())
 
-    (averaged := made("averaged", [2], save_strategy="epoch")).train()
+    (averaged := made("averaged", [SaveAverage], save_strategy="epoch")).train()
     dist.barrier()
     assert_is_whole(torch.load(folder / "averaged/checkpoint-4/optimizer.pt"), averaged.optimizer)
 

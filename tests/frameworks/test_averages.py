@@ -15,7 +15,7 @@ from optdsl.optim import SGD, AdamW, AdamWScheduleFree, Prodigy
 from optdsl.wrappers import EMA, SAM
 from tests.frameworks.test_recipes import QUIET, Module, linear
 from tests.support.oracle import assert_identical, random
-from tests.support.recipes import follow
+from tests.support.trainers import SaveAverage
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 PEERS = {Prodigy: (prodigyopt.Prodigy, 1.0), AdamWScheduleFree: (schedulefree.AdamWScheduleFree, 0.02)}
@@ -37,18 +37,11 @@ def trainer_for(cls, folder, lr, is_ours=True):
         eval_on_start=True,
         **options,
     )
-    names = {"model": model, "args": args, "data": data, "optimizer_class": cls}
-
-    def make(*arguments, **more):
-        return transformers.Trainer(*arguments, eval_dataset=data[:4], **more)
-
+    own = {"lr": lr}
     if is_ours:
-        trainer = follow("transformers", 1, Trainer=make, **names)["trainer"]
-    else:
-        trainer = make(model, args, train_dataset=data, optimizer_cls_and_kwargs=(cls, {"lr": lr}))
-    if hasattr(cls, "eval"):
-        follow("transformers", 2, TrainerCallback=transformers.TrainerCallback, trainer=trainer)
-    return trainer
+        own["max_grad_norm"], args.max_grad_norm = args.max_grad_norm, 0
+    given = {"optimizer_cls_and_kwargs": (cls, own), "callbacks": [SaveAverage] * hasattr(cls, "eval")}
+    return transformers.Trainer(model, args, train_dataset=data, eval_dataset=data[:4], **given)
 
 
 def losses_of(trainer):

@@ -12,7 +12,6 @@ from optdsl.optim import SGD, AdamW, AdamWScheduleFree, Muon
 from optdsl.wrappers import EMA, SAM
 from tests.frameworks.test_recipes import QUIET
 from tests.support.oracle import assert_identical, random
-from tests.support.recipes import follow
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -49,14 +48,9 @@ def test_trainer_trains_and_resumes(clips_itself, tmp_path):
         options = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 1, "max_grad_norm": 0.1}
         args = transformers.TrainingArguments(tmp_path, **options, use_cpu=True, report_to=[], disable_tqdm=True)
         model, data = gpt2(), [{"input_ids": row, "labels": row}] * 4
-        if clips_itself:
-            matrices, others = split(model)
-            names = {"Muon": Muon, "AdamW": AdamW, "Trainer": transformers.Trainer, "model": model, "data": data}
-            trainer = follow("transformers", 3, **names, args=args, matrices=matrices, others=others)["trainer"]
-        else:
-            optimizers = optdsl.combine(*parts_of_the_recipe(model)), None
-            trainer = transformers.Trainer(model, args, train_dataset=data, optimizers=optimizers)
-        trainer.train(**resuming)
+        optimizer = optdsl.combine(*parts_of_the_recipe(model), max_grad_norm=0.1 if clips_itself else None)
+        args.max_grad_norm *= not clips_itself
+        transformers.Trainer(model, args, train_dataset=data, optimizers=(optimizer, None)).train(**resuming)
         return model.state_dict()
 
     def parts_of_the_recipe(model):

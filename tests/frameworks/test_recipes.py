@@ -14,6 +14,7 @@ from omegaconf import OmegaConf
 from optdsl.optim import AdamW
 from tests.support.oracle import params_of, random, resume, train
 from tests.support.recipes import follow, recipe
+from tests.support.trainers import DATA, arguments, llama, trainer_for
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 QUIET = dict.fromkeys(["logger", "enable_checkpointing", "enable_progress_bar", "enable_model_summary"], False)
@@ -24,19 +25,18 @@ def linear():
     return torch.nn.Linear(5, 2)
 
 
-def test_trainer(tmp_path):
-    def trained(make):
-        torch.manual_seed(0)
-        model = transformers.GPT2LMHeadModel(transformers.GPT2Config(vocab_size=16, n_embd=8, n_layer=1, n_head=1))
-        data = [{"input_ids": row, "labels": row} for row in torch.randint(16, (8, 6))]
-        options = {"learning_rate": 0.02, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "weight_decay": 0.1, "max_steps": 3}
-        args = transformers.TrainingArguments(tmp_path, **options, use_cpu=True, report_to=[], save_strategy="no")
-        make(model=model, args=args, data=data).train()
-        return model.state_dict()
-
-    ours = trained(lambda **names: follow("transformers", Trainer=transformers.Trainer, **names)["trainer"])
-    theirs = trained(lambda model, args, data: transformers.Trainer(model, args, train_dataset=data))
-    torch.testing.assert_close(ours, theirs)
+@pytest.mark.quick(number=[0, 2])
+@pytest.mark.parametrize(("number", "rules"), [(0, "AdamW"), (1, "EMAMuon"), (2, "Muon AdamW")])
+@pytest.mark.usefixtures("no_collection")
+def test_trainer(number, rules, tmp_path):
+    model = llama()
+    _, matrix, *others = params = list(model.parameters())
+    names = {"model": model, "args": arguments(tmp_path, max_steps=1), "data": DATA, "trainer": trainer_for(tmp_path)}
+    names |= {"Trainer": transformers.Trainer, "matrices": [matrix], "others": [params[0], *others]}
+    (trainer := follow("transformers", number, **names)["trainer"]).train()
+    optimizer = trainer.optimizer.optimizer
+    assert [type(part).__name__ for part in getattr(optimizer, "parts", [optimizer])] == rules.split()
+    assert optimizer.grad_norm > 0
 
 
 def test_hydra():

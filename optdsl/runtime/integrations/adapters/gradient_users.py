@@ -38,7 +38,8 @@ def work_on_gradients(optimizer: Any, factors: Sequence[Tensor]) -> Iterator[str
         if any(id(param) in averaged or is_from_fsdp1(param) for param in params_of(optimizer)):
             yield f"DDP or FSDP1 has averaged it over the ranks: {_STEP_AFTERWARDS}, or use FSDP2 (fully_shard)"
     for trainer in instances_of("transformers.trainer", "Trainer"):
-        if _is_around(getattr(trainer, "optimizer", None), optimizer):
+        is_layerwise = getattr(trainer, "_optdsl_in_backward", None)  # Those names don't clip in transformers either.
+        if _is_around(getattr(trainer, "optimizer", None), optimizer) and not is_layerwise:
             yield from _settings_in_use(trainer.args, "gradient_accumulation_steps", "max_grad_norm")
     for package in ("lightning.pytorch", "pytorch_lightning"):
         for trainer in instances_of(f"{package}.trainer.trainer", "Trainer"):

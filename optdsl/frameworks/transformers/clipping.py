@@ -1,0 +1,81 @@
+"""Moves a trainer's clipping into the optimizer's step, wherever that gives the same update."""
+
+import math
+from typing import Any
+
+from accelerate.utils import gather_object
+from torch import nn
+from transformers import Trainer, TrainerCallback
+
+from optdsl.frameworks.transformers.choice import has_flat_partitions
+from optdsl.runtime.integrations.adapters.base import params_of
+from optdsl.runtime.integrations.unwrapping import ours_in, parts_of
+from optdsl.runtime.model.settings import max_grad_norm_of
+
+# The methods in which a subclass may clip in its own way, or use the norm before the step.
+_NEEDING_THE_NORM = ("_clip_grad_norm", "_get_grad_norm", "_run_epoch")
+# Stands for a norm that the step has yet to measure.
+_PENDING = float("nan")
+
+
+def has_limit(optimizer: Any) -> bool:
+    return any(max_grad_norm_of(part._optdsl.rule, part.param_groups) for part in parts_of(optimizer))
+
+
+class Clipping(Trainer):  # type: ignore[misc]
+    """Hands the limit to the optimizer just before each step, so that a loop of one's own never clips twice."""
+
+    _optdsl_original: type
+    _optdsl_has_own_limit: bool  # Whether the optimizer was made with a `max_grad_norm`, which then wins.
+    _optdsl_clips_in_step: bool | None = None  # Decided at the first step of each run.
+
+    def _clip_grad_norm(self, model: nn.Module) -> Any:
+        return None if self._optdsl_leaves_clipping() else super()._clip_grad_norm(model)
+
+    def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
+        if not self._optdsl_leaves_clipping():
+            self._optdsl_set_limit(None)  # A checkpoint may have brought one.
+            return super()._get_grad_norm(model, grad_norm=grad_norm)
+        self._optdsl_set_limit(limit if (limit := self.args.max_grad_norm) > 0 else math.inf)
+        return _PENDING
+
+    def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
+        if grad_norm is _PENDING and self.control.should_log:
+            # GradScaler doesn't call the step if the gradients have overflowed.
+            grad_norm = math.inf if self.accelerator.optimizer_step_was_skipped else ours_in(self.optimizer).grad_norm
+        return super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+
+    def _optdsl_set_limit(self, limit: float | None) -> None:
+        for part in () if self._optdsl_has_own_limit else parts_of(self.optimizer):
+            for group in () if "max_grad_norm" in part._optdsl.rule.own_keys else part.param_groups:
+                group["max_grad_norm"] = limit
+
+    def _optdsl_leaves_clipping(self) -> bool:
+        if self._optdsl_clips_in_step is None:
+            self._optdsl_clips_in_step = has_limit(self.optimizer) if self._optdsl_has_own_limit else _can_move(self)
+        return self._optdsl_clips_in_step
+
+
+def _can_move(trainer: Clipping) -> bool:
+    """Whether the step would clip just as the trainer does, and nothing needs the clipped gradients before it."""
+    parts = parts_of(trainer.optimizer)
+    if not parts or has_flat_partitions(trainer) or trainer.accelerator.distributed_type == "XLA":
+        return False
+    if any(part._optdsl.steps_in_backward or "max_grad_norm" in part._optdsl.rule.own_keys for part in parts):
+        return False
+    own = trainer._optdsl_original
+    if any(name in vars(trainer) or getattr(own, name) is not getattr(Trainer, name) for name in _NEEDING_THE_NORM):
+        return False
+    if trainer.optimizer.optimizer is not ours_in(trainer.optimizer):  # Another wrapper may use the gradients.
+        return False
+    # One rank may have a callback that the others lack, and all must clip alike.
+    if any(gather_object([any(map(_acts_before_the_step, trainer.callback_handler.callbacks))])):
+        return False
+    stepped, clipped = params_of(trainer.optimizer), trainer.model.parameters()
+    return {x for x in stepped if x.requires_grad} == {x for x in clipped if x.requires_grad}
+
+
+def _acts_before_the_step(callback: TrainerCallback) -> bool:
+    """Whether a callback from outside transformers runs between the clipping and the step."""
+    hook = callback.on_pre_optimizer_step
+    return not getattr(hook, "__module__", "").startswith("transformers.")

@@ -1,0 +1,142 @@
+"""The overrides with which a configured trainer builds its optimizer, and leaves the clipping to it.
+
+A subclass is how `Trainer` is meant to be extended, so `install` derives one from the trainer's own class.
+"""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import Trainer
+from transformers.optimization import AdafactorSchedule
+
+from optdsl.frameworks.transformers.averages import Averaging, EndWithAverage
+from optdsl.frameworks.transformers.choice import REPLACED_SCHEDULES, Choice, is_schedule_free, refuse_closures
+from optdsl.frameworks.transformers.clipping import Clipping, has_limit
+from optdsl.runtime.integrations.in_backward import StepInBackward, step_in_backward
+from optdsl.runtime.integrations.unwrapping import ours_in, parts_of
+
+
+def install(trainer: Trainer, choice: Choice | None) -> None:
+    """Has the trainer build its optimizer by `choice`, or with None keep the one that it was given."""
+    if not isinstance(trainer, Configured):
+        trainer.__class__ = _derived_from(type(trainer))
+        trainer.callback_handler.callbacks.insert(0, EndWithAverage())
+    trainer._optdsl_choice = choice
+    trainer._optdsl_has_own_limit = has_limit(trainer.optimizer)
+
+
+class Configured(Averaging, Clipping):
+    """Comes before the trainer's own class, so that it acts even where that class doesn't call its parent."""
+
+    _optdsl_choice: Choice | None
+    _optdsl_in_backward: StepInBackward | None = None
+
+    def train(self, *args: Any, **kwargs: Any) -> Any:
+        try:
+            return super().train(*args, **kwargs)
+        finally:
+            if hooks := vars(self).pop("_optdsl_in_backward", None):
+                hooks.remove()
+            if self._optdsl_choice is None:  # The optimizer is the caller's, who may use it elsewhere.
+                self._optdsl_set_limit(None)
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        choice = self._optdsl_choice
+        if self.optimizer is None and choice is not None:
+            with self._optdsl_building(choice, (args[0] if args else kwargs.get("model")) or self.model):
+                super().create_optimizer(*args, **kwargs)
+        else:
+            super().create_optimizer(*args, **kwargs)
+        if self.is_deepspeed_enabled:  # With CPU offload, accelerate would put DeepSpeed's Adam in place of ours.
+            self.accelerator.state.deepspeed_plugin.deepspeed_config["zero_force_ds_cpu_optimizer"] = False
+        if choice and choice.steps_in_backward and self.is_in_train and self._optdsl_in_backward is None:
+            self._optdsl_in_backward = step_in_backward(ours_in(self.optimizer))
+        self._optdsl_clips_in_step = None
+        return self.optimizer
+
+    @contextmanager
+    def _optdsl_building(self, choice: Choice, model: nn.Module) -> Iterator[None]:
+        """Has the trainer's own `create_optimizer` make the groups, and give them to the chosen rule."""
+        cls, options = self.get_optimizer_cls_and_kwargs(self.args, model)
+        decay = options.get("weight_decay", 0.0 if choice.recipe.row else self.args.weight_decay)
+        with _replaced(self, args=_changed(self.args, weight_decay=decay), optimizer_cls_and_kwargs=(cls, options)):
+            yield
+        made = self.optimizer
+        if not parts_of(made) or (choice.is_explicit and not getattr(cls, "was_called", False)):
+            self.optimizer = None
+            raise RuntimeError(
+                f"{type(self).__name__} makes its own optimizer, a {type(made).__module__}.{type(made).__name__}, in "
+                f"place of {choice.recipe.name}. Have its create_optimizer() use self.optimizer_cls_and_kwargs"
+            )
+        for part in parts_of(made):
+            refuse_closures(part._optdsl.rule)
+        self._optdsl_has_own_limit = has_limit(made)
+
+    def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        parts, choice = parts_of(self.optimizer), self._optdsl_choice
+        groups = [group for part in parts for group in part.param_groups]
+        if self.lr_scheduler is None and groups and all(group.get("relative_step") for group in groups):
+            self.lr_scheduler, self._created_lr_scheduler = AdafactorSchedule(ours_in(self.optimizer)), True
+        needs_none = parts and all(is_schedule_free(part._optdsl.rule) for part in parts)
+        is_replaced = self.args.lr_scheduler_type in REPLACED_SCHEDULES and not (choice and choice.keeps_schedule)
+        if not (needs_none and is_replaced):
+            return super().create_scheduler(*args, **kwargs)
+        schedule = "constant" if any(group.get("warmup_steps") for group in groups) else "constant_with_warmup"
+        with _replaced(self, args=_changed(self.args, lr_scheduler_type=schedule)):
+            return super().create_scheduler(*args, **kwargs)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Lets pickle find the derived class, which no module holds. Ray's search pickles a trainer."""
+        return _blank, (self._optdsl_original,), self.__getstate__()
+
+
+class _Choosing(Trainer):  # type: ignore[misc]
+    """Comes after the trainer's own class, which may add to the answer that it gets from its parent."""
+
+    def get_optimizer_cls_and_kwargs(self, args: Any, model: nn.Module | None = None) -> tuple[Any, Any]:
+        if (choice := self._optdsl_choice) is None:
+            return super().get_optimizer_cls_and_kwargs(args, model)
+        trainer = self
+
+        class Chosen(torch.optim.Optimizer):
+            """Stands for the chosen class, since `Trainer` gives its groups only to a subclass of `Optimizer`."""
+
+            was_called = False
+
+            def __new__(cls, params: Any, **options: Any) -> Any:
+                cls.was_called = True
+                return choice.build(trainer, trainer.model if model is None else model, params, options)
+
+        return Chosen, choice.options_for(self)
+
+
+@cache
+def _derived_from(cls: type) -> type:
+    bases = (Configured, _Choosing) if cls is Trainer else (Configured, cls, _Choosing)
+    return type(cls.__name__, bases, {"__module__": cls.__module__, "_optdsl_original": cls})
+
+
+def _blank(cls: type) -> Any:
+    return object.__new__(_derived_from(cls))
+
+
+def _changed(args: Any, **changes: Any) -> Any:
+    """A copy of the trainer's arguments. `dataclasses.replace` would set up the devices and DeepSpeed again."""
+    changed = copy.copy(args)
+    vars(changed).update(changes)
+    return changed
+
+
+@contextmanager
+def _replaced(trainer: Trainer, **attributes: Any) -> Iterator[None]:
+    old = {name: getattr(trainer, name) for name in attributes}
+    vars(trainer).update(attributes)
+    try:
+        yield
+    finally:
+        vars(trainer).update(old)
