@@ -18,7 +18,7 @@ from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.steps.consolidation import Consolidated
 
 # The settings that `state_dict()` leaves out, though they change the results. The others describe the machine.
-FORMATS = ("state_dtype", "exact_weights")
+FORMATS = ("state_dtype", "min_8bit_size", "exact_weights")
 
 
 def unwrapped(optimizer: Any) -> Any:

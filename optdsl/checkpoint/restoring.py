@@ -12,6 +12,7 @@ from optdsl.checkpoint.files import Files, joined
 from optdsl.checkpoint.layout import Layout, listed
 from optdsl.checkpoint.ranks import Ranks
 from optdsl.checkpoint.weights import Weights
+from optdsl.common.settings import SETTINGS
 from optdsl.runtime.base import BaseOptimizer
 from optdsl.runtime.formats import format_of, weight_keys
 from optdsl.runtime.integrations.dcp.reading import sharded_alike
@@ -43,8 +44,9 @@ def restore(optimizer: Any, weights: Weights, layout: Layout, ranks: Ranks, undo
         # A scheduler that the saved run did not have needs the keys that it has added.
         saved |= {key: group[key] for key in peers.SCHEDULER_KEYS if key in group and key not in saved}
         chosen = saved if layout.note else _formats_shown(members, weights, layout) if RULE_KEY in saved else {}
-        for name in (each for each in formats if group.get(each) is None and chosen.get(each) is not None):
-            _set(group, name, chosen[name], undo)
+        for name in (each for each in formats if chosen.get(each) is not None):
+            if group.get(name) in (None, SETTINGS[name].default):
+                _set(group, name, chosen[name], undo)
     if not parts_of(optimizers.inner(optimizer)):
         _check_rule(optimizer, groups, state, layout)
     whole = {**_others(files, prefix, ("state", "param_groups")), "param_groups": groups}

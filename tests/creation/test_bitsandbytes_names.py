@@ -4,6 +4,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from transformers.trainer_optimizer import _BITSANDBYTES_OPTIMIZERS
 
@@ -69,6 +70,27 @@ def test_a_name_resumes_the_checkpoint_of_trainers_optimizer(name, tmp_path):
     found, expected = moves(model, ours, steps=1), moves(twin, theirs, steps=1)
     for key, move in expected.items():
         assert (found[key] - move).norm() < (0.1 if "lion" in name else 0.02) * move.norm(), key
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdEMAMix8bit"])
+def test_trainer_resumes_its_run_of_bitsandbytes_with_our_class(name, tmp_path):
+    def run(folder, resumed=None, **given):
+        torch.manual_seed(0)
+        sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
+        model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, **sizes))
+        rows = [{"input_ids": each, "labels": each} for each in torch.randint(100, (48, 8))]
+        steps = {"max_steps": 6, "save_steps": 3, "learning_rate": 1e-3, "weight_decay": 0.1}
+        args = transformers.TrainingArguments(folder, optim=word, use_cpu=True, report_to=[], **steps)
+        transformers.Trainer(model, args, train_dataset=rows, **given).train(resume_from_checkpoint=resumed)
+        return model
+
+    word = next(each for each in NAMES if resolve(each, transformers_first=True).cls is getattr(optim, name))
+    saved, expected = tmp_path / "theirs" / "checkpoint-3", run(tmp_path / "theirs")
+    found = run(tmp_path / "ours", str(saved), optimizer_cls_and_kwargs=(getattr(optim, name), {"foreach": True}))
+    for key, start in transformers.LlamaForCausalLM.from_pretrained(saved).named_parameters():
+        wanted = expected.get_parameter(key)
+        assert (found.get_parameter(key) - wanted).norm() < 0.05 * (wanted - start).norm(), key
 
 
 def test_the_rare_rows_of_an_embedding_are_as_exact_as_the_common_ones():

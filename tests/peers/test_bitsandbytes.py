@@ -13,7 +13,7 @@ import pytest
 import torch
 
 import optdsl
-from optdsl import optim, wrappers
+from optdsl import checkpoint, optim, wrappers
 from optdsl.bnb import MEMBERS
 from optdsl.runtime.formats.blocks.tensor import Quantized
 from tests.support.oracle import assert_identical, make_params, params_of, resume, snapshot, train
@@ -172,6 +172,14 @@ def test_a_checkpoint_moves_to_the_rule_with_the_same_settings_and_back():
     plain = resume(ours("AdamW", state_dtype="int8", min_8bit_size=4096), source)
     back = resume(ours("AdamW8bit"), train(plain, 1, 2))
     assert_identical(snapshot(train(back, 1, 3)), snapshot(train(source, 2, 2)))
+
+
+def test_a_folder_tells_the_rule_which_parameters_had_8_bits(tmp_path):
+    models = [torch.nn.ParameterList(make_params(SHAPES, torch.float32)) for _ in range(2)]
+    source, target = train(optim.AdamW8bit(models[0], backend="single"), 2), optim.AdamW(models[1], backend="single")
+    checkpoint.save(tmp_path / "run", models[0], source)
+    checkpoint.load(tmp_path / "run", models[1], target)
+    assert_identical(snapshot(train(target, 2, 2)), snapshot(train(source, 2, 2)))
 
 
 def test_copies_and_new_groups_keep_the_format():
