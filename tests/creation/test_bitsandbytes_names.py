@@ -13,6 +13,7 @@ from optdsl import optim
 from optdsl.bnb import MEMBERS
 from optdsl.creation import resolve, split_options
 from optdsl.creation.transformers_names import TRAINER_ARGUMENTS
+from optdsl.frameworks.transformers import configure
 from optdsl.runtime.formats.blocks.tensor import Quantized
 from tests.creation.test_transformers_names import ARGUMENTS, moves, of_trainer, options_of
 
@@ -73,24 +74,27 @@ def test_a_name_resumes_the_checkpoint_of_trainers_optimizer(name, tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", ["AdamW8bit", "PagedAdEMAMix8bit"])
+@pytest.mark.parametrize("name", ["adamw_8bit", "paged_ademamix_8bit"])
 def test_trainer_resumes_its_run_of_bitsandbytes_with_our_class(name, tmp_path):
-    def run(folder, resumed=None, **given):
+    def trainer_in(folder, **given):
         torch.manual_seed(0)
         sizes = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1, "num_attention_heads": 2}
         model = transformers.LlamaForCausalLM(transformers.LlamaConfig(vocab_size=100, **sizes))
         rows = [{"input_ids": each, "labels": each} for each in torch.randint(100, (48, 8))]
         steps = {"max_steps": 6, "save_steps": 3, "learning_rate": 1e-3, "weight_decay": 0.1}
-        args = transformers.TrainingArguments(folder, optim=word, use_cpu=True, report_to=[], **steps)
-        transformers.Trainer(model, args, train_dataset=rows, **given).train(resume_from_checkpoint=resumed)
-        return model
+        args = transformers.TrainingArguments(tmp_path / folder, optim=name, use_cpu=True, report_to=[], **steps)
+        return transformers.Trainer(model, args, train_dataset=rows, **given)
 
-    word = next(each for each in NAMES if resolve(each, transformers_first=True).cls is getattr(optim, name))
-    saved, expected = tmp_path / "theirs" / "checkpoint-3", run(tmp_path / "theirs")
-    found = run(tmp_path / "ours", str(saved), optimizer_cls_and_kwargs=(getattr(optim, name), {"foreach": True}))
-    for key, start in transformers.LlamaForCausalLM.from_pretrained(saved).named_parameters():
-        wanted = expected.get_parameter(key)
-        assert (found.get_parameter(key) - wanted).norm() < 0.05 * (wanted - start).norm(), key
+    (theirs := trainer_in("theirs")).train()
+    saved, cls = tmp_path / "theirs" / "checkpoint-3", resolve(name).cls
+    by_class, by_name = trainer_in("class", optimizer_cls_and_kwargs=(cls, {"foreach": True})), trainer_in("name")
+    configure(by_name, foreach=True)
+    for ours in (by_class, by_name):
+        ours.train(resume_from_checkpoint=str(saved))
+        assert type(ours.optimizer.optimizer) is cls
+        for key, start in transformers.LlamaForCausalLM.from_pretrained(saved).named_parameters():
+            wanted = theirs.model.get_parameter(key)
+            assert (ours.model.get_parameter(key) - wanted).norm() < 0.05 * (wanted - start).norm(), key
 
 
 def test_the_rare_rows_of_an_embedding_are_as_exact_as_the_common_ones():
