@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
-import torch
+from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 __all__ = ["UseAverage"]
 
@@ -74,7 +74,7 @@ class UseAverage(*_BASES):  # type: ignore[misc]
             save(*args, **kwargs)
             return
         # A backward pass may be pending, which would refuse weights that have been written, even if they are back.
-        with torch.autograd._unsafe_preserve_version_counter(tuple(trainer.lightning_module.parameters())):
+        with _unsafe_preserve_version_counter(tuple(trainer.lightning_module.parameters())):
             try:
                 _call_each(trainer, "eval")
                 save(*args, **kwargs)

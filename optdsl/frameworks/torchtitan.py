@@ -1,6 +1,6 @@
 """Configs for torchtitan's `optim.optimizer`, which take the place of its own container and optimizers."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import partial
 from types import SimpleNamespace
 from typing import Any
@@ -63,7 +63,7 @@ class OptimizersContainer(titan.OptimizersContainer):  # type: ignore[misc]
             SimpleNamespace(pattern=x.pattern, build=partial(self._build, x)) if isinstance(x, Optimizer.Config) else x
             for x in config.optimizers
         ]
-        super().__init__(replace(config, optimizers=entries), model_parts=model_parts, **others)
+        super().__init__(titan.OptimizersContainer.Config(optimizers=entries), model_parts=model_parts, **others)
         for part in dict.fromkeys(map(self._parts.__getitem__, self._averaging)):
             self._watch(part)
 

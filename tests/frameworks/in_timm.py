@@ -116,7 +116,7 @@ def names_and_options():
 
 def the_whole_catalogue_trains():
     for name, cls in catalogue().items():
-        if name == "sparse_adam":  # It takes only sparse gradients.
+        if name in ("row_wise_adagrad", "sparse_adam"):  # These are for tables of embeddings.
             continue
         decay = 0.05 * ("weight_decay" in cls.rule.own_keys)
         options = {"relative_step": False} if name == "hf_adafactor" else {}

@@ -32,7 +32,7 @@ def test_adamw_follows_torchtitans_and_each_resumes_the_others_checkpoint(tmp_pa
     torch.testing.assert_close(run.weights(), expected)
 
 
-@pytest.mark.quick(name=["soap", "ema[adamw]", "adamw_schedule_free", "adamw"])
+@pytest.mark.quick(name=["ema[adamw]", "adamw"])
 @pytest.mark.parametrize("name", CASES)
 def test_resuming_is_exact(name, tmp_path):
     expected = Run(named(name, **CASES[name]), tmp_path).train()
@@ -69,6 +69,17 @@ def test_validation_and_the_saved_models_hold_the_average(tmp_path):
             torch.testing.assert_close(saved, average)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ema[adamw]", "adamw_schedule_free"])
+def test_exact_weights_resume_with_an_average_in_the_model(name, tmp_path):
+    def started():
+        return Run(named(name, exact_weights=True), tmp_path, model=Decoder().bfloat16())
+
+    expected = started().train()
+    assert_identical(started().resume(), expected)
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("name", ["ema[adamw]", "adamw_schedule_free"])
 def test_an_average_starts_from_the_weights_that_are_loaded_alone(name, tmp_path):
     weights = Run(named("adamw"), tmp_path).train()
