@@ -106,6 +106,24 @@ def _evaluated(cls: Any, params: list[torch.nn.Parameter]) -> Any:
     return optimizer
 
 
+def _read_average(cls: Any, params: list[torch.nn.Parameter], swaps: bool = False) -> Any:
+    """An optimizer whose `step` also copies the averaged weights: directly, or from the model if it `swaps` them in."""
+    optimizer = cls(params)
+    update = optimizer.step
+
+    def step() -> object:
+        update()
+        if not swaps:
+            return optimizer.eval_weights()
+        optimizer.eval()
+        copies = {param: param.detach().clone() for param in params}
+        optimizer.train()
+        return copies
+
+    optimizer.__dict__["step"] = step
+    return optimizer
+
+
 def _made_anew(cls: Factory, params: list[torch.nn.Parameter], **options: Any) -> torch.optim.Optimizer:
     """An optimizer whose `step` makes another like it, and takes that one's first step."""
     optimizer = cls(params, **options)
@@ -171,12 +189,14 @@ def _host_times() -> list[Case]:
     evaluated = partial(case, make=_evaluated, detail="a step, `eval()` and `train()`")
     new = partial(case, make=_made_anew, detail="a new optimizer and one step")
     joined = partial(case, "Adam", make=_combined, detail="combined with Lion")
+    swapped: dict[str, Factory] = {"`eval()`, copies and `train()`": partial(_read_average, ema, swaps=True)}
     clipped_apart: dict[str, Factory] = {"two steps, clipped": partial(_one_after_the_other, clips=True)}
     return [
         case("Adam", peers={"torch fused": partial(adam, fused=True)}, target=1.2),
         clipped("Adam", peers={"torch, clipped": partial(_clipped, adam)}, target=1.2),
         case("SGD", peers={"torch fused": partial(torch.optim.SGD, fused=True)}, target=0.8),
         evaluated("EMA[Adam]", peers={"its step alone": ema}, target=1 / 4),
+        case("EMA[Adam]", make=_read_average, peers=swapped, detail="a step and `eval_weights()`"),
         new("Adam", peers={"torch": partial(_made_anew, adam)}, target=1 / 2),
         new("Adam", peers={"torch fused": partial(_made_anew, adam, fused=True)}),
         joined(peers={"two steps": _one_after_the_other}),

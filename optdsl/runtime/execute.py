@@ -16,16 +16,14 @@ from optdsl.runtime.model.options import Group
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.placements import Owners
 from optdsl.runtime.plan import planner
-from optdsl.runtime.plan.apply import Check
 from optdsl.runtime.plan.call import Call, Partition, Plan
 from optdsl.runtime.plan.groups import Groups
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.plan.members import Member, assign
 from optdsl.runtime.state.layouts import Layouts
 from optdsl.runtime.state.store import StateStore
-from optdsl.runtime.steps.nesting import SetAsideError
 from optdsl.runtime.steps.plans import Plans
-from optdsl.runtime.steps.rehearsal import StandIns
+from optdsl.runtime.steps.rehearsal import Rehearsals
 
 # Refuses parameters whose shapes another library has changed. The flag tells that they are all of the optimizer's.
 ShapeCheck = Callable[[Rule, Sequence[Tensor], bool], None]
@@ -40,6 +38,7 @@ class Executor:
         self.rule, self.hidden, self.lock = rule, hidden, threading.RLock()
         self.interrupts, self.aliases, self.layouts = Interrupts(), Aliases(rule), Layouts(rule)
         self.owners, self.plans = Owners(rule, process_group), Plans(rule, partial(_check, self.layouts, check_shapes))
+        self._rehearsals = Rehearsals(rule, self.plans)
         self.partition: Partition | None = None
         self.steps_in_backward = 0  # How many calls of `step_in_backward` are in force.
         self.version = 0  # Rises whenever state is allocated, stepped or loaded.
@@ -61,27 +60,23 @@ class Executor:
         self.run(piece or self.plans[None], call)
         self.version += not call.is_skipped
 
-    def rehearse(
+    def weights_after(
         self, name: str, called: str, state: dict[Tensor, Any], groups: Sequence[Group]
     ) -> dict[Tensor, Tensor]:
-        """Gives the weights that a method would leave, and changes nothing. Messages name the function `called`.
+        """Gives the weights that a method would leave, and changes nothing. Messages name the function `called`."""
+        groups = self.aliases.followed(groups)
+        inputs = Inputs(groups, self.store(state))
+        self.require_gradients(name, inputs)
+        return self._rehearsals.weights_after(name, called, Call(inputs, groups, self.partition), self.run)
 
-        Weights that another layer has set aside, as SAM does within a step, are first put back in the copies.
-        """
-        real = Inputs(self.aliases.followed(groups), self.store(state))
-        stand_ins, waiting = StandIns(real), [name] * (name in self.rule.methods)
-        check = partial(_check_originals, self.plans.check, real)
-        while waiting:
-            call = Call(stand_ins.inputs_for(self.rule.methods[name := waiting[-1]]), stand_ins.groups, self.partition)
-            try:
-                self.run(self.plans.rehearsal(name, called, check), call)
-            except SetAsideError as error:
-                if error.way_back in waiting:
-                    raise
-                waiting.append(error.way_back)
-            else:
-                stand_ins.reset(self.plans.aside.spared_by(waiting.pop(), call, real))
-        return {param: copy.detach() for param, copy in stand_ins.copies.items()}
+    def require_gradients(self, name: str, inputs: Inputs) -> None:
+        """Refuses a method that reads gradients, if the backward pass has used them up."""
+        method = self.rule.methods.get(name)
+        if method and method.reads_grad and self.steps_in_backward and 1 not in inputs.mask:
+            raise RuntimeError(
+                f"{name}() needs gradients, but step_in_backward has made a step with them and freed them: "
+                f"remove it before the backward pass that is meant for {name}(), and call it again afterwards"
+            )
 
     def members(self, inputs: Inputs) -> list[Member]:
         """Works out how a step would update each parameter that has a gradient, and changes nothing."""
@@ -103,12 +98,6 @@ class Executor:
         """Starts to compile a step's kernels. What can't be planned is left for the step to refuse."""
         with contextlib.suppress(RuntimeError, TypeError, ValueError):
             planner.Arrangement(self.rule, inputs, {member.position: member for member in self.members(inputs)})
-
-
-def _check_originals(check: Check, real: Inputs, rule: Rule, stand_ins: Inputs) -> None:
-    """Checks the parameters in place of their copies, since the checks know them by identity."""
-    real.are_partitions = stand_ins.are_partitions
-    check(rule, real)
 
 
 def _check(layouts: Layouts, check_shapes: ShapeCheck, rule: Rule, inputs: Inputs) -> None:

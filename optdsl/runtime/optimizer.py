@@ -114,11 +114,7 @@ class GeneratedOptimizer(Checkpointing):
         def gather_and_run() -> None:
             groups, partition = self.param_groups, executor.partition
             inputs = Inputs(groups, executor.store(self.state), None if rule.reads_grad else [])
-            if rule.reads_grad and executor.steps_in_backward and 1 not in inputs.mask:
-                raise RuntimeError(
-                    f"{name}() needs gradients, but step_in_backward has made a step with them and freed them: "
-                    f"remove it before the backward pass that is meant for {name}(), and call it again afterwards"
-                )
+            executor.require_gradients(name, inputs)
             run(Call(inputs, groups, partition, goes_on=goes_on or partition is not None))
 
         if executor.rule.aliases:
@@ -179,7 +175,7 @@ class GeneratedOptimizer(Checkpointing):
     def _optdsl_eval_weights(self) -> dict[Tensor, Tensor]:
         """`eval_weights()`, which a spec's own method may hide. A rule without `eval()` gives copies of the weights."""
         with self._optdsl.lock:
-            rehearse = partial(self._optdsl.rehearse, "eval", "eval_weights", self.state)
+            rehearse = partial(self._optdsl.weights_after, "eval", "eval_weights", self.state)
             return self._optdsl_adapters.eval_weights(self, rehearse)
 
     def _get_lr(self, group: Mapping[str, Any], state: Mapping[str, Any]) -> Any:

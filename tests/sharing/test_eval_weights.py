@@ -11,6 +11,7 @@ import torch
 import optdsl
 from optdsl import optim, wrappers
 from optdsl.optim import SGD, AdamW, AdamWScheduleFree
+from optdsl.runtime.plan import planner
 from optdsl.wrappers import EMA, SAM, ScheduleFree
 from tests.support.averages import ODD_EVAL, assert_foretells_eval, traces_of
 from tests.support.catalogue import SPECS
@@ -81,6 +82,7 @@ def test_every_bundled_rule_with_eval(spec):
 
 
 @pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:.* with these options")
 @pytest.mark.parametrize("name", [each for each in wrappers.__all__ if each != "EMA"])
 def test_an_average_around_every_other_wrapper(name):
     optimizer = EMA[getattr(wrappers, name)[SGD]](make_params(SHAPES[:2]), lr=0.1, backend="foreach")
@@ -248,6 +250,19 @@ def test_in_inference_mode_and_in_compiled_code():
     compiled = torch.compile(lambda: [each + 0 for each in optimizer.eval_weights().values()], backend="eager")()
     expected = list(assert_foretells_eval(optimizer).values())
     assert_identical([list(inferred.values()), compiled], [expected, expected])
+
+
+@pytest.mark.parametrize("name", ["EMA", "free"])
+def test_a_call_in_every_step_plans_nothing_again_unless_a_weight_has_changed(name, monkeypatch):
+    optimizer, planned, assign = started(class_named(name), make_params(SHAPES), lr=0.1), [], planner.assign
+    held = [optimizer.eval_weights()]
+    monkeypatch.setattr(planner, "assign", lambda *arguments: planned.append(arguments[2]) or assign(*arguments))
+    held.append(train(optimizer, 1).eval_weights())
+    assert not planned
+    first = params_of(optimizer)[0]
+    first.data = first.data.T.contiguous().T
+    assert_foretells_eval(optimizer)
+    assert planned[0] == [0]
 
 
 def test_nothing_keeps_the_values_alive():

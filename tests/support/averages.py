@@ -52,15 +52,18 @@ def traces_of(optimizer):
         groups = ({**group, "params": len(group["params"])} for group in part.param_groups)
         holders = (*groups, *part.state.values(), *part._optdsl.hidden.values())
         traces.append([{key: _trace(value) for key, value in each.items()} for each in holders])
-        traces.append([part._optdsl.version, {key: id(plan) for key, plan in part._optdsl.plans.items()}])
+        traces.append(
+            [part._optdsl.version, {key: id(x) for key, x in part._optdsl.plans.items() if type(key) is not tuple}]
+        )
     return traces
 
 
 def assert_foretells_eval(optimizer):
     """Checks that `eval_weights()` changes nothing, and gives what `eval()` then does. Returns those values."""
     before = traces_of(optimizer)
-    values = optimizer.eval_weights()
-    for spoiled in optimizer.eval_weights().values():  # This would show in anything that shares its memory.
+    values, again = optimizer.eval_weights(), optimizer.eval_weights()  # The second may reuse the first's plan.
+    assert_identical(list(map(local, again.values())), list(map(local, values.values())))
+    for spoiled in again.values():  # This would show in anything that shares its memory.
         assert not spoiled.requires_grad
         local(spoiled).fill_(7)
     assert traces_of(optimizer) == before

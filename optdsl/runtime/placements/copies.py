@@ -1,6 +1,6 @@
-"""Copies parameters so that a plan treats each copy as it does the original, and so gives it the same bits."""
+"""Copies parameters so that a plan which was made for them can run on the copies, and give the same bits."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -13,15 +13,25 @@ from optdsl.runtime.model.grouping import grouped
 _ALIGNMENT = 16  # The widest load of a kernel.
 
 
-def copies_of(params: Iterable[Tensor]) -> dict[Tensor, Tensor]:
-    """A copy of each parameter that has been initialized, with its strides and placement. Overlaps are kept too."""
-    held = {x: dtensors.local(x).detach() for x in params if not torch.nn.parameter.is_lazy(x)}
-    in_memory = [(x.device, x) for x in held.values() if x.numel() and memory.has_address(x)]
-    parts: dict[Tensor, Tensor] = {}
-    for tensors in grouped(each for each in in_memory if not memory.lacks_memory(each[1])).values():
+def copies_of(params: Sequence[Tensor]) -> list[Any]:
+    """A copy of each parameter, with its strides, its overlaps and its placement. A lazy one has None."""
+    held = {id(x): dtensors.local(x).detach() for x in params if not torch.nn.parameter.is_lazy(x)}
+    for lacking in filter(memory.lacks_memory, held.values()):
+        raise RuntimeError(f"a parameter of shape {tuple(lacking.shape)} has no memory: its storage has been freed")
+    shared, parts = memory.overlapping(held, list(held.values())), dict[int, Tensor]()
+    odd = [(x.device, x) for key, x in held.items() if key in shared or not _is_kept_by_clone(x)]
+    for tensors in grouped(odd).values():
         for run in _overlapping_runs(tensors):
-            parts.update(zip(run, _copied_together(run), strict=True))
-    return {param: _placed_like(param, parts[x] if x in parts else _clone(x)) for param, x in held.items()}
+            parts.update(zip(map(id, run), _copied_together(run), strict=True))
+    copies = {key: parts[id(x)] if id(x) in parts else x.clone() for key, x in held.items()}
+    return [_placed_like(param, copies.get(id(param))) for param in params]
+
+
+def _is_kept_by_clone(tensor: Tensor) -> bool:
+    """Whether a clone lies in memory as the tensor does, as far as a back end can tell."""
+    if not (tensor.numel() and memory.has_address(tensor)):
+        return True
+    return (tensor.is_contiguous() or memory.is_dense(tensor)) and not tensor.data_ptr() % _ALIGNMENT
 
 
 def _overlapping_runs(tensors: list[Tensor]) -> Iterator[list[Tensor]]:
@@ -48,13 +58,7 @@ def _copied_together(run: list[Tensor]) -> Iterator[Tensor]:
         yield copy.set_(storage, offset, each.shape, each.stride())
 
 
-def _clone(tensor: Tensor) -> Tensor:
-    if memory.lacks_memory(tensor):
-        raise RuntimeError(f"a parameter of shape {tuple(tensor.shape)} has no memory: its storage has been freed")
-    return tensor.clone()
-
-
-def _placed_like(param: Any, part: Tensor) -> Any:
+def _placed_like(param: Any, part: Any) -> Any:
     if not dtensors.is_dtensor(param):
         return part
     return dtensors.placed(part, param.shape, param.device_mesh, param.placements, param.stride())

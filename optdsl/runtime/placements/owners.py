@@ -3,7 +3,7 @@
 import contextlib
 import copy
 import math
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cache
 from itertools import product
@@ -88,11 +88,10 @@ class Owners:
         other.sharding = self.sharding.fresh()
         return other
 
-    def for_copies(self, copies: Mapping[Tensor, Tensor]) -> "Owners":
-        """Owners that place each copy as these do its parameter. Their later choices don't affect these."""
-        other = Owners(self.rule, self.process_group)
-        other.sharding = self.sharding.for_copies(copies)
-        other._owners = {copies[param]: owner for param, owner in self._owners.items() if param in copies}
+    def copy(self) -> "Owners":
+        """Owners that have made the same choices so far, and whose later ones don't affect these."""
+        other = copy.copy(self)
+        other.sharding, other._owners = self.sharding.copy(), self._owners.copy()
         other._loads = {team: loads.copy() for team, loads in self._loads.items()}
         return other
 

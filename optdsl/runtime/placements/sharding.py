@@ -5,7 +5,8 @@ The setting alone can't tell that. While state exists, the setting may change, a
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Mapping, Sequence
+import copy
+from collections.abc import Hashable, Sequence
 from typing import Any
 
 import torch
@@ -37,12 +38,10 @@ class Sharding:
         other.exempt, other.is_off = self.exempt.copy(), self.is_off
         return other
 
-    def for_copies(self, copies: Mapping[Tensor, Tensor]) -> Sharding:
-        """A record that says of each copy what this one says of its parameter."""
-        other, ids = Sharding(self._rule, self._process_group), {id(x): id(copy) for x, copy in copies.items()}
-        other.among = {ids[key]: ranks for key, ranks in self.among.items() if key in ids}
-        other.exempt = {ids[key] for key in self.exempt if key in ids}
-        other.is_off, other.is_in_use = self.is_off, self.is_in_use
+    def copy(self) -> Sharding:
+        """An equal record, which a call may change without affecting this one."""
+        other = copy.copy(self)
+        other.among, other.exempt = self.among.copy(), self.exempt.copy()
         return other
 
     @staticmethod

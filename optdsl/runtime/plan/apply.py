@@ -1,6 +1,7 @@
 """The stage that runs one rule on a selection of the parameters."""
 
 from collections.abc import Callable, Hashable
+from copy import copy
 
 from torch import Tensor
 
@@ -90,6 +91,10 @@ class Apply:
             raise RuntimeError(f"{inputs.label(stale[0])} or its group changed while its step was being planned")
         if is_capturing() and not all(bucket.key.capturable for bucket in batches):
             raise RuntimeError("a CUDA graph can capture step() only with capturable=True, and on a GPU")
+        if (copies := inputs.copies) is not None:  # The tasks see only the copies.
+            inputs = copy(inputs)
+            inputs.params = copies
+            batches = {bucket: bucket.moved_to(copies, batch) for bucket, batch in batches.items()}
         return Progress(inputs, batches, arrangement)
 
 

@@ -184,6 +184,16 @@ class Bucket:
             tensors["grad"] = [sparse.checked(inputs.grads[at], partial(inputs.label, at)) for at in chosen.positions]
         return Batch(chosen.lanes, chosen.positions, chosen.rows, words, tensors, self._table.scalars, skip, terms)
 
+    def moved_to(self, copies: list[Tensor], batch: Batch) -> Batch:
+        """The batch with copies in place of its parameters. `copies` has one for each position."""
+        held = list(map(self.key.arrays.weights.local, map(copies.__getitem__, batch.positions.tolist())))
+        words = batch.words.copy()
+        if self.key.backend.is_kernel:
+            if list(map(_layout, held)) != list(map(_layout, batch.tensors["param"])):
+                raise RuntimeError("a parameter changed its shape, dtype or layout while it was being copied")
+            words[:, self._columns["param"]] = list(map(Tensor.data_ptr, held))
+        return batch._replace(words=words, tensors=batch.tensors | {"param": held})
+
     def _words_of(self, lanes: Ints, found: Reading, term_addresses: dict[str, int]) -> Ints:
         addresses, words = found.table[0].reshape(-1, len(lanes)), self._words.take(lanes, axis=0)
         if self.key.is_addressed and addresses.item(addresses.argmin()) < _BEYOND_ANY_OFFSET:
@@ -208,6 +218,10 @@ class Bucket:
         # A kernel on the host writes every term before it returns, so the next call can use the same memory.
         self._host_terms = {} if key.scalars_on_device else {count: found}
         return found
+
+
+def _layout(tensor: Tensor) -> object:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride() if tensor.numel() else None
 
 
 def _refuse_freed(tensors: dict[str, list[Tensor]], addresses: Ints) -> None:

@@ -46,6 +46,7 @@ class Inputs:
     creates_state = False
     additions: Sequence[Command] = ()  # Commands that add a mode's states to parameters that already have others.
     postponed: list[Command] | None = None  # Collects the waits for offloaded state, if the caller runs them later.
+    copies: list[Any] | None = None  # For each parameter, a copy that is read and written in its place.
     known_kinds: list[Hashable] | None = None
     _hidden: list[Any] | None = None
 

@@ -49,7 +49,7 @@ class SetAside:
         return commands
 
     def spared_by(self, name: str, call: Call, real: Inputs) -> list[Tensor]:
-        """For a call on stand-ins: the `real` parameters in which `watch` would keep what the user has loaded."""
+        """For a call on copies: the `real` parameters in which `watch` would keep what the user has loaded."""
         is_overwriting = self._move(name, call)[0] is Move.BACK and self._rule.methods[name].copies_to_weights
         return self._edits.loaded(real) if is_overwriting and self._edits and self._edits.apply_to(real) else []
 

@@ -31,10 +31,11 @@ class Moment(Enum):
     END = auto()  # Runs the `idle` block.
 
 
-class Plans(dict[int | str | Moment | None, Plan]):
+class Plans(dict[int | str | tuple[str, str] | Moment | None, Plan]):
     """One optimizer's plans, each made when it is first needed, and what their stages remember together.
 
     The key is None for a step, or a method's name. During the backward pass it is a parameter's position, or a moment.
+    A pair of names is the key of a `rehearsal`.
     """
 
     def __init__(self, rule: Rule, check: Check) -> None:
@@ -81,12 +82,17 @@ class Plans(dict[int | str | Moment | None, Plan]):
                 return [[self._start([]), *stages]] if (stages := self._idle()) else []
         return [[self._start([self._rule]), self._apply(self._rule), _free_gradients]]
 
-    def rehearsal(self, name: str, called: str, check: Check) -> Plan:
-        """A new plan that runs a method on stand-ins for the parameters, and leaves no trace in these plans."""
-        other = Plans(self._rule, check)
-        other.aside = self.aside
-        other.failures |= self.failures
-        return [other._work_of(name, called, [])]
+    def rehearsal(self, name: str, called: str) -> Plan:
+        """The plan that runs a method on copies, for the function `called`.
+
+        What planning decides about the state is lost with the copies. So the plan is kept only if that is nothing: no
+        owner has to be chosen, and a step has found which states are still new.
+        """
+        plan = self.get((name, called)) or [self._work_of(name, called, [])]
+        has_owners = any(form.has_owner for each in self._rule.methods[name].family for form in each.variants)
+        if (None in self or Moment.CHECK in self) and not has_owners:
+            self[name, called] = plan
+        return plan
 
     def _method(self, name: str, also_required: Sequence[Rule] = ()) -> list[Stage]:
         notes = partial(self.aside.watch, name), partial(self._keep_consolidated, name)

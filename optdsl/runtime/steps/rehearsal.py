@@ -1,6 +1,8 @@
 """Finds the weights that a method would leave, by running its own stages on copies of all that it writes."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import replace
+from itertools import compress
 from typing import Any
 
 import torch
@@ -9,42 +11,70 @@ from torch import Tensor
 from optdsl.runtime.formats import weight_keys
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.placements import copies_of, local, pinned
+from optdsl.runtime.plan.call import Call, Plan
 from optdsl.runtime.plan.inputs import Inputs
 from optdsl.runtime.state.store import StateStore
+from optdsl.runtime.steps.nesting import SetAsideError
+from optdsl.runtime.steps.plans import Plans
 
 
-class StandIns:
-    """Groups and a store like an optimizer's, with copies of its parameters. They share the state that is only read."""
+class Rehearsals:
+    """Runs one optimizer's methods on copies. It keeps no weight and no array of state between calls."""
 
-    def __init__(self, real: Inputs) -> None:
-        self._real = real
+    def __init__(self, rule: Rule, plans: Plans) -> None:
+        self._rule, self._plans = rule, plans
+        self._hidden: dict[int, dict[str, Tensor]] = {}  # The last call's hidden states, by the parameters' ids.
+
+    def weights_after(
+        self, name: str, called: str, of: Call, run: Callable[[Plan, Call], None]
+    ) -> dict[Tensor, Tensor]:
+        """The weights that a method would leave. The call `of` has copies of the groups, and messages say `called`.
+
+        Weights that another layer has set aside, as SAM does within a step, are first put back in the copies.
+        """
+        real, waiting = of.given, [name] * (name in self._rule.methods)
         pinned.wait_for_graphs(real.params)
-        self.copies = copies = copies_of(real.params)
-        self.groups = [{**group, "params": [copies.get(x, x) for x in group["params"]]} for group in real.groups]
-        visible, hidden, owners = real.store
-        self.store = StateStore(
-            {copies[param]: dict(visible[param]) for param in copies if param in visible},
-            {copies[param]: dict(hidden[param]) for param in copies if param in hidden},
-            owners.for_copies(copies),
-        )
-        self._written: set[str] = set()
+        copies, store = copies_of(real.params), _shallow_copy(real.store)
+        while waiting:
+            call = replace(of, given=self._inputs_for(self._rule.methods[waiting[-1]], real, store))
+            call.given.copies = copies
+            try:
+                run(self._plans.rehearsal(waiting[-1], called), call)
+            except SetAsideError as error:
+                if error.way_back in waiting:
+                    raise
+                waiting.append(error.way_back)
+                continue
+            spared = set(map(id, self._plans.aside.spared_by(waiting.pop(), call, real)))
+            for param, copy in compress(zip(real.params, copies, strict=True), map(spared.__contains__, real.ids)):
+                local(copy).detach().copy_(local(param).detach())
+        self._hidden = {id(param): states for param, states in store.hidden.items()}
+        return {param: copy.detach() for param, copy in zip(real.params, copies, strict=True) if copy is not None}
 
-    def inputs_for(self, method: Rule) -> Inputs:
-        """The inputs of a call of `method`, in which every tensor that it may write is a copy."""
-        names = {name for form in method.forms for part in form.parts for name in (*form.writes, *part.writes)}
-        names.update(weight_keys(), (each.name for form in method.forms for each in form.states if each.tracks))
-        _copy([*self.store.visible.values(), *self.store.hidden.values()], names - self._written)
-        _copy(self.groups, {each.name for each in method.shared} if method.results else set())
-        self._written |= names
-        return Inputs(self.groups, self.store, self._real.grads if method.reads_grad else [])
+    def _inputs_for(self, method: Rule, real: Inputs, store: StateStore) -> Inputs:
+        """The inputs of a call of `method`, in which every state that it may write is a copy."""
+        written = {name for form in method.forms for part in form.parts for name in (*form.writes, *part.writes)}
+        _copy([*store.visible.values(), *store.hidden.values()], written.union(weight_keys()))
+        _copy(real.groups, {each.name for each in method.shared} if method.results else set())
+        # A hidden state means nothing while the state that it tracks is gone, but a plan that lacks it is made anew.
+        tracked = {x.name: x.tracks for form in method.forms for x in form.states if x.tracks in method.mode_states}
+        for param, states in store.visible.items() if tracked else ():
+            for name, left in self._hidden.get(id(param), {}).items():
+                if name in tracked and tracked[name] not in states:
+                    store.hidden.setdefault(param, {}).setdefault(name, left)
+        return Inputs(real.groups, store, real.grads if method.reads_grad else [])
 
-    def reset(self, params: Iterable[Tensor]) -> None:
-        """Gives the copies of these parameters the originals' values again."""
-        for param in params:
-            local(self.copies[param]).detach().copy_(local(param).detach())
+
+def _shallow_copy(store: StateStore) -> StateStore:
+    def copied(states: Mapping[Any, Any]) -> dict[Tensor, Any]:
+        return {param: dict(state) for param, state in states.items() if isinstance(param, Tensor) and state}
+
+    return StateStore(copied(store.visible), copied(store.hidden), store.owners.copy())
 
 
 @torch.no_grad()
-def _copy(holders: Sequence[dict[str, Any]], names: set[str]) -> None:
+def _copy(holders: Iterable[Any], names: set[str]) -> None:
     for holder in holders:
-        holder |= {name: holder[name].clone() for name in names if isinstance(holder.get(name), Tensor)}
+        for name in names.intersection(holder):
+            if isinstance(holder[name], Tensor):
+                holder[name] = holder[name].clone()

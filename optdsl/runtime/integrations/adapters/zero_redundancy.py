@@ -69,7 +69,8 @@ class _ZeroRedundancy(Adapter):
 
     def eval_weights(self, optimizer: Optimizer, rehearse: Rehearse) -> dict[Tensor, Tensor]:
         """Gives every rank the values of the whole model, each sent by the rank that has its state."""
-        outer, groups = self._outer, list(map(dict, optimizer.param_groups))
+        outer: Any = self._outer
+        groups = list(map(dict, optimizer.param_groups))
         if outer.world_size > 1:
             refuse_if_reads_gradients(self._rule, "eval", "ZeroRedundancyOptimizer")
         require_every_rank([outer.process_group], "eval_weights()", "each rank has the state of only some parameters")
