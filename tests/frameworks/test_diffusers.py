@@ -25,7 +25,7 @@ SETTINGS = {
 }
 
 
-@pytest.mark.quick(backend=["foreach"])
+@pytest.mark.quick(backend=["foreach"], name=["defaults", "warm-up"])
 @pytest.mark.parametrize("backend", ["foreach", "c"])
 @pytest.mark.parametrize("name", SETTINGS)
 def test_a_unet_follows_the_average_of_diffusers(name, backend):
