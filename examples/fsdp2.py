@@ -9,16 +9,14 @@ The second command resumes the first on another number of ranks. Both use GPUs i
 import argparse
 import os
 from pathlib import Path
-from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import nn
-from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 
+import optdsl
 from optdsl.optim import Adafactor
 
 WIDTH, BATCH = 32, 60
@@ -38,17 +36,11 @@ def train(device: str, steps: int, checkpoint: Path | None) -> None:
     if rank == 0:
         print(optimizer.plan())
 
-    def everything(step: int) -> dict[str, Any]:
-        # Before the first step, this has the optimizer allocate state to load into. No later result changes.
-        model_state, optimizer_state = get_state_dict(model, optimizer)
-        return {"model": model_state, "optimizer": optimizer_state, "step": step}
+    scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, start_factor=0.2, total_iters=5)
 
     start = 0
-    if checkpoint is not None and checkpoint.exists():
-        saved = everything(0)
-        dcp.load(saved, checkpoint_id=checkpoint)  # type: ignore[attr-defined]
-        set_state_dict(model, optimizer, model_state_dict=saved["model"], optim_state_dict=saved["optimizer"])
-        start = saved["step"]
+    if checkpoint is not None and (checkpoint / ".metadata").exists():
+        start = optdsl.checkpoint.load(checkpoint, model, optimizer, scheduler=scheduler)["step"]
 
     for step in range(start, start + steps):
         # Each rank takes its part of one batch, so the run doesn't depend on how many there are.
@@ -59,6 +51,7 @@ def train(device: str, steps: int, checkpoint: Path | None) -> None:
         loss.backward()
         # Every rank updates its own shards. Three all-reduces carry the sums of all tensors.
         optimizer.step()
+        scheduler.step()
 
         if (step + 1) % 10 == 0:
             total = loss.detach()
@@ -67,13 +60,15 @@ def train(device: str, steps: int, checkpoint: Path | None) -> None:
                 print(f"step {step + 1}: loss {total.item() / ranks:.4f}")
 
     if checkpoint is not None:
-        dcp.save(everything(start + steps), checkpoint_id=checkpoint)  # type: ignore[attr-defined]
+        optdsl.checkpoint.save(checkpoint, model, optimizer, scheduler=scheduler, step=start + steps)
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description="Trains a small model with Adafactor under FSDP2.")
     parser.add_argument("--steps", type=int, default=50)
-    parser.add_argument("--checkpoint", type=Path, help="a folder to resume from, if it exists, and to save to")
+    parser.add_argument(
+        "--checkpoint", type=Path, help="a folder to save to, and to resume from if it has a checkpoint"
+    )
     arguments = parser.parse_args()
 
     device = "cuda" if torch.cuda.is_available() else "cpu"

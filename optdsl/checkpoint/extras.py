@@ -6,6 +6,7 @@ import io
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,7 +15,7 @@ from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.nn import Module
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from optdsl.checkpoint.files import joined
+from optdsl.checkpoint.files import Files, joined
 from optdsl.checkpoint.layout import NOTE, OF_RANKS, Layout, listed
 from optdsl.checkpoint.ranks import Ranks
 from optdsl.checkpoint.weights import Weights
@@ -80,11 +81,15 @@ def restore_objects(objects: Mapping[str, Any], layout: Layout, undo: ExitStack,
             message = f"each rank saved its own '{name}', but the number of ranks has changed, so all get rank 0's"
             warnings.warn(message, stacklevel=3)
         live = flatten_state_dict({key: old})[0]
-        saved = layout.files.tree(key, lambda each: layout.files.read(each, live.get(each)))  # noqa: B023
+        saved = layout.files.tree(key, partial(_read_like, layout.files, live))
         undo.callback(target.load_state_dict, _copied(old))
         target.load_state_dict(saved if layout.note else _keyed_like(old, saved))
         if restores_rates and hasattr(target, "optimizer"):
             _restore_rates(target.optimizer.param_groups, layout, undo)
+
+
+def _read_like(files: Files, live: Mapping[str, Any], key: str) -> Any:
+    return files.read(key, live.get(key))
 
 
 def _key_of(name: str, layout: Layout) -> str:
@@ -95,7 +100,7 @@ def _key_of(name: str, layout: Layout) -> str:
 
 def _copied(state: Any) -> Any:
     """A copy of a state dict's containers and tensors. Other objects in it, such as an optimizer, stay themselves."""
-    return tree_map_only(Tensor, lambda each: copy.deepcopy(each.detach()), state)
+    return tree_map_only(Tensor, lambda each: each.detach().clone(), state)
 
 
 def _keyed_like(live: Any, saved: Any) -> Any:

@@ -10,6 +10,8 @@ from optdsl.checkpoint.ranks import Ranks
 NOTE = "optdsl"
 # Under this key and its number, a rank has those extras in which it differs from rank 0.
 OF_RANKS = "optdsl_ranks"
+# What a wrapped model's own `state_dict()` puts in front of its names.
+_IN_FRONT = ("", "module", "_orig_mod", "module._orig_mod", "_orig_mod.module")
 _GROUPS = re.compile(r"(?:(.*?)\.)?param_groups(?:\..*)?")
 
 
@@ -29,8 +31,8 @@ class Layout:
         """`names` are those of the model's weights."""
         self.files, self.ranks = files, ranks
         self.note = Note(*(files.tree(joined(NOTE, each)) for each in Note._fields)) if NOTE in files else None
-        self.model = "model" if self.note else _model_in(files, names)
-        self.home = self.model.rpartition(".")[0]
+        self._section, self.model = ("model", "model") if self.note else _model_in(files, set(names))
+        self.home = self._section.rpartition(".")[0]
         found = {match[1] or "" for key in files.under("") if (match := _GROUPS.fullmatch(key))}
         self.optimizers = sorted(found & {"optimizer"} if self.note else found)
 
@@ -46,7 +48,7 @@ class Layout:
         """The names of what lies beside the model and the optimizer."""
         beside = {str(self.files.path(self.home, rest)[0]) for rest in self.files.under(self.home)}
         sections = (joined(each, part) for each in self.optimizers for part in ("", "state", "param_groups"))
-        taken = {NOTE, OF_RANKS, self.model, *sections}
+        taken = {NOTE, OF_RANKS, self._section, *sections}
         # A dot marks a key of a model or a flattened optimizer that has no section of its own.
         return sorted(name for name in beside if joined(self.home, name) not in taken and "." not in name)
 
@@ -63,15 +65,16 @@ class Layout:
         return any(joined(OF_RANKS, str(rank), name) in self.files for rank in saved)
 
 
-def _model_in(files: Files, names: Collection[str]) -> str:
-    """The dict that has some of these names. One that is called "model" comes before any other."""
+def _model_in(files: Files, names: set[str]) -> tuple[str, str]:
+    """The dict that has some of these names, and the prefix that they have there. One called "model" comes first."""
 
-    def merit(prefix: str) -> tuple[bool, bool, int]:
-        count = sum(joined(prefix, name) in files for name in names)
-        return count > 0, prefix.rpartition(".")[2] == "model", count
+    def merit(found: tuple[str, str]) -> tuple[bool, bool, int]:
+        count = len(names.intersection(files.under(found[1])))
+        return count > 0, found[0].rpartition(".")[2] == "model", count
 
-    parents = {".".join(map(str, files.path("", key)[:-1])) for key in files.under("")}
-    return max(sorted(parents | {"", *(["model"] * ("model" in files))}), key=merit)
+    sections = {".".join(map(str, files.path("", key)[:-1])) for key in files.under("")}
+    sections |= {"", "model"} if "model" in files else {""}
+    return max(((each, joined(each, start)) for each in sorted(sections) for start in _IN_FRONT), key=merit)
 
 
 def listed(names: Collection[str]) -> str:

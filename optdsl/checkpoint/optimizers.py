@@ -11,14 +11,14 @@ from torch.utils._pytree import tree_leaves, tree_map_only
 
 from optdsl.checkpoint.ranks import Ranks
 from optdsl.checkpoint.weights import Weights
-from optdsl.runtime.integrations.unwrapping import parts_of
+from optdsl.runtime.integrations.unwrapping import ours_in, parts_of
 from optdsl.runtime.model.settings import defaults_for
 from optdsl.runtime.state import saving
 from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.steps.consolidation import Consolidated
 
 # The settings that `state_dict()` leaves out, though they change the results. The others describe the machine.
-FORMATS = ("state_dtype", "min_8bit_size", "exact_weights")
+FORMATS = ("state_dtype", "exact_weights", "min_8bit_size")
 
 
 def unwrapped(optimizer: Any) -> Any:
@@ -51,12 +51,12 @@ def class_name(optimizer: Any) -> str:
     return next(torchs, type(optimizer)).__name__
 
 
-def formats_of(optimizer: Any) -> list[list[str]]:
-    """For each group, the settings of `FORMATS` that it has. A spec may hide one with an option of its own."""
+def formats_of(optimizer: Any) -> list[dict[str, Any]]:
+    """For each group, its settings of `FORMATS` with their defaults. A spec may hide one with an option of its own."""
     if not (parts := parts_of(inner(optimizer))):
-        return [[] for _ in optimizer.param_groups]
-    rules = [part._optdsl.rule for part in parts for _ in part.param_groups]
-    return [[name for name in FORMATS if name in defaults_for(rule, "live")] for rule in rules]
+        return [{} for _ in optimizer.param_groups]
+    settings = [defaults_for(part._optdsl.rule, "live") for part in parts for _ in part.param_groups]
+    return [{name: each[name] for name in FORMATS if name in each} for each in settings]
 
 
 def sections_of(optimizer: Any, weights: Weights, ranks: Ranks) -> dict[str, Any]:
@@ -82,23 +82,22 @@ def sections_of(optimizer: Any, weights: Weights, ranks: Ranks) -> dict[str, Any
     return {f"optimizer.{kind}.{name}": each for kind, section in flat.items() for name, each in section.items()}
 
 
-def _state_dict(optimizer: Any, ranks: Ranks) -> dict[str, Any] | None:
+def _state_dict(optimizer: Any, ranks: Ranks) -> Any:
     """The optimizer's checkpoint, or None on a rank that has nothing to write."""
-    saved: dict[str, Any] | None
-    if _is_a(optimizer, "ZeroRedundancyOptimizer"):
+    if optimizer is not inner(optimizer):
         optimizer.consolidate_state_dict(to=0)
-        saved = optimizer.state_dict() if optimizer.rank == 0 else None
-        return saved
-    for part in parts_of(optimizer):
+        return optimizer.state_dict() if optimizer.rank == 0 else None
+    if ranks.size == 1 or (ours := ours_in(optimizer)) is None:
+        return optimizer.state_dict()
+    for part in parts_of(ours):
         part._optdsl_prepare_to_save()
     ranks.meet()
     with ExitStack() as stack:
-        for part in parts_of(optimizer) if ranks.size > 1 else ():
+        for part in parts_of(ours):
             stack.enter_context(_dealt_out(part))
         # The user's own hooks may fail, and after them the owners of DTensors' matrices send their state.
-        stack.enter_context(optimizer.register_state_dict_pre_hook(lambda _: ranks.meet()))
-        saved = optimizer.state_dict()
-    return saved
+        stack.enter_context(ours.register_state_dict_pre_hook(lambda _: ranks.meet()))
+        return optimizer.state_dict()
 
 
 @contextmanager
@@ -135,5 +134,5 @@ class _Shares(Consolidated):
                 whole = tree_map_only(Tensor, lambda x: torch.empty_like(x, device="meta"), whole)
             self._wholes.setdefault(each.param, {})[each.state.name] = whole
 
-    def wholes(self, *_: Any) -> saving.Wholes:  # type: ignore[override]
+    def wholes(self, *_: Any) -> saving.Wholes:
         return self._wholes

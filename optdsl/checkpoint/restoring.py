@@ -1,6 +1,6 @@
 """Matches a saved optimizer to the live one by the parameters' names, and loads it once every rank has accepted it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -12,11 +12,10 @@ from optdsl.checkpoint.files import Files, joined
 from optdsl.checkpoint.layout import Layout, listed
 from optdsl.checkpoint.ranks import Ranks
 from optdsl.checkpoint.weights import Weights
-from optdsl.common.settings import SETTINGS
 from optdsl.runtime.base import BaseOptimizer
 from optdsl.runtime.formats import format_of, weight_keys
 from optdsl.runtime.integrations.dcp.reading import sharded_alike
-from optdsl.runtime.integrations.unwrapping import parts_of
+from optdsl.runtime.integrations.unwrapping import ours_in, parts_of
 from optdsl.runtime.state import peers
 from optdsl.runtime.state.origin import RULE_KEY
 
@@ -31,28 +30,29 @@ def restore(optimizer: Any, weights: Weights, layout: Layout, ranks: Ranks, undo
         sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (live, groups))
         raise ValueError(
             f"the checkpoint's groups hold {saved_sizes} parameters, and this optimizer's {sizes}. "
-            "Give it the groups that the saved one had, with those that add_param_group added"
+            "Give it the groups that the saved one had, even those that were added later, or are frozen by now"
         )
-    state: dict[Any, Any] = {}
-    keys_in_use, position = set[str](), 0
+    members: dict[str, Tensor] = {}
     for number, (group, saved, formats) in enumerate(zip(live, groups, optimizers.formats_of(optimizer), strict=True)):
-        members = _matched(number, group, saved, weights, layout, undo)
-        keys_in_use.update(members)
-        own = [_state_of(optimizer, x, files, joined(prefix, "state", key)) for key, x in members.items()]
-        saved["params"] = list(range(position, position := position + len(members)))
-        state |= {at: each for at, each in zip(saved["params"], own, strict=True) if each}
+        own = _matched(number, group, saved, weights, layout, undo)
+        numbers = {id(param): at for at, param in enumerate(own.values(), len(members))}
+        saved["params"] = [numbers[id(param)] for param in group["params"]]  # A group may list a tied weight twice.
+        members |= own
         # A scheduler that the saved run did not have needs the keys that it has added.
         saved |= {key: group[key] for key in peers.SCHEDULER_KEYS if key in group and key not in saved}
-        chosen = saved if layout.note else _formats_shown(members, weights, layout) if RULE_KEY in saved else {}
-        for name in (each for each in formats if chosen.get(each) is not None):
-            if group.get(name) in (None, SETTINGS[name].default):
+        chosen = saved if layout.note else _formats_shown(own, weights, layout) if RULE_KEY in saved else {}
+        for name, default in formats.items():
+            if group.get(name, default) == default != chosen.get(name, default):
                 _set(group, name, chosen[name], undo)
+    section = joined(prefix, "state")
+    states = (_state_of(optimizer, param, files, joined(section, key)) for key, param in members.items())
+    state = {at: each for at, each in enumerate(states) if each}
     if not parts_of(optimizers.inner(optimizer)):
         _check_rule(optimizer, groups, state, layout)
-    whole = {**_others(files, prefix, ("state", "param_groups")), "param_groups": groups}
-    whole["state"] = _others(files, joined(prefix, "state"), (*keys_in_use, *ranks.union(weights.params))) | state
+    others = _others(files, prefix, ("state", "param_groups"))
+    state |= _others(files, section, ranks.union([*members, *weights.params]))
     with _agreeing(optimizers.inner(optimizer), ranks):
-        optimizer.load_state_dict(whole)
+        optimizer.load_state_dict(others | {"state": state, "param_groups": groups})
 
 
 def _groups(files: Files, prefix: str, live: list[Group], weights: Weights) -> list[Group]:
@@ -93,28 +93,24 @@ def _matched(
             raise ValueError(f"group {number} has {len(keys)} parameters in the checkpoint, and {len(params)} here")
         return dict(zip(map(str, keys), params, strict=True))
     listed_keys = set(keys)
-    members = {
-        next((x for x in names if x in listed_keys), names[0]): weights.params[names[0]]
-        for names in map(weights.names_of, params)
-    }
-    # A name that only another rank's model has belongs to another stage of a pipeline.
-    absent = [
-        key
-        for key in keys
-        if key not in members and (key in weights.params or joined(layout.model, key) not in layout.files)
-    ]
+    own = [next((x for x in names if x in listed_keys), names[0]) for names in map(weights.names_of, params)]
+    members = dict(zip(own, params, strict=True))
+    # A weight that the checkpoint has, and this rank's model lacks, belongs to another stage of a pipeline.
+    elsewhere = {key for key in keys if key not in weights.params and joined(layout.model, key) in layout.files}
+    absent = listed_keys - members.keys() - elsewhere
     were_frozen = set(layout.note.frozen if layout.note else ())
     if new := [x for x in members.keys() - listed_keys - were_frozen if members[x].requires_grad]:
         raise ValueError(f"the optimizer's group {number} has {listed(new)}, which the checkpoint's group lacks")
-    if lost := set(absent).difference(weights.frozen):
+    if lost := absent.difference(weights.frozen):
         raise ValueError(f"the checkpoint's group {number} has {listed(lost)}, which the optimizer's group lacks")
     labels = dict(zip(keys, saved.pop("param_names", ()), strict=False))
-    labels |= zip(members, group.get("param_names", ()), strict=False)
+    labels |= zip(own, group.get("param_names", ()), strict=False)
     if absent:  # The saved order is kept, because stochastic rounding draws its bits by position.
-        members = {key: weights.params[key] for key in keys if key in members or key in absent} | members
-        _set(group, "params", list(members.values()), undo)
+        own = [key for key in keys if key in members or key in absent] + [key for key in own if key not in listed_keys]
+        members = {key: weights.params[key] for key in own}
+        _set(group, "params", [members[key] for key in own], undo)
     if labels:
-        saved["param_names"] = [labels.get(key, key) for key in members]
+        saved["param_names"] = [labels.get(key, key) for key in own]
     if absent and "param_names" in group:
         _set(group, "param_names", saved["param_names"], undo)
     return members
@@ -127,23 +123,21 @@ def _set(group: Group, key: str, value: Any, undo: ExitStack) -> None:
 
 def _state_of(optimizer: Any, param: Tensor, files: Files, prefix: str) -> Any:
     """One parameter's state. optdsl's optimizers take their own parts of whole states, and others need shards."""
-    is_ours = bool(parts_of(optimizer))
-    # Code of the user's own might keep the tensors, or write to them.
-    hooks = [each._optimizer_load_state_dict_pre_hooks for each in (optimizer, *parts_of(optimizer))]
-    is_lazy = type(optimizer).load_state_dict is BaseOptimizer.load_state_dict and not any(hooks)
+    parts = parts_of(optimizer)
+    # A subclass or a hook might keep the tensors, or write to them, so it gets real ones.
+    is_plain = type(optimizer).load_state_dict is BaseOptimizer.load_state_dict
+    is_lazy = is_plain and not any(each._optimizer_load_state_dict_pre_hooks for each in (optimizer, *parts))
 
     def read(key: str) -> Any:
-        name, shape = key.removeprefix(f"{prefix}."), files.shape(key)
-        if is_ours and name not in weight_keys():  # A format would copy all of its extra bits before it cut them.
-            return files.unread(key) if is_lazy else files.read(key)
-        current = None if is_ours else optimizer.state.get(param, {}).get(name)
-        like = sharded_alike(shape, files.dtype(key), current, [param]) if shape else None
+        name, shape, like = key.removeprefix(f"{prefix}."), files.shape(key), None
+        if shape and (not parts or name in weight_keys()):  # A format would copy all extra bits before it cut them.
+            like = sharded_alike(shape, files.dtype(key), optimizer.state.get(param, {}).get(name), [param])
         return files.unread(key) if like is None and is_lazy else files.read(key, like)
 
     return files.tree(prefix, read)
 
 
-def _others(files: Files, prefix: str, known: tuple[str, ...]) -> dict[Any, Any]:
+def _others(files: Files, prefix: str, known: Iterable[str]) -> dict[Any, Any]:
     """What an optimizer or a hook has saved under `prefix`, beside the `known` keys."""
     taken = {joined(key, rest) for key in known for rest in ("", *files.under(joined(prefix, key)))}
     names = {str(files.path(prefix, rest)[0]) for rest in files.under(prefix) if prefix and rest not in taken}
@@ -159,7 +153,7 @@ def _formats_shown(members: dict[str, Tensor], weights: Weights, layout: Layout)
         if any(key.endswith(".codes") for key in keys):
             return {"state_dtype": torch.int8}
         dtypes = {files.dtype(key) for key in keys if files.shape(key) == files.shape(weight) is not None}
-        if dtypes and (narrow := dtypes & {torch.bfloat16, torch.float16} - {files.dtype(weight)}):
+        if dtypes and (narrow := (dtypes & {torch.bfloat16, torch.float16}) - {files.dtype(weight)}):
             return {"state_dtype": narrow.pop()}
     return {}
 
@@ -183,18 +177,17 @@ def _check_rule(optimizer: Any, groups: list[Group], state: dict[Any, Any], layo
 @contextmanager
 def _agreeing(optimizer: Any, ranks: Ranks) -> Iterator[None]:
     """Has the ranks meet inside `load_state_dict`, after its last check and before its first write."""
-    if not parts_of(optimizer):
-        with optimizer.register_load_state_dict_pre_hook(lambda *_: ranks.meet() and None):
-            yield
+    if (ours := ours_in(optimizer)) is None:  # Its checks have been made already.
+        yield
         return
 
     def imports(saved: dict[str, Any]) -> Any:
-        checked = type(optimizer)._optdsl_imports(optimizer, saved)
+        checked = type(ours)._optdsl_imports(ours, saved)
         ranks.meet()
         return checked
 
-    vars(optimizer)["_optdsl_imports"] = imports
+    vars(ours)["_optdsl_imports"] = imports
     try:
         yield
     finally:
-        del vars(optimizer)["_optdsl_imports"]
+        del vars(ours)["_optdsl_imports"]

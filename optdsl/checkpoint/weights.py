@@ -32,7 +32,7 @@ class Weights:
             raise TypeError(
                 "FSDP1 flattens the parameters: use FSDP2 (fully_shard), or torch's own checkpoint functions"
             )
-        self._model: Any = model._modules.get("_original_module", model)  # This takes off Fabric's wrapper.
+        self._model: Any = vars(model)["_modules"].get("_original_module", model)  # This takes off Fabric's wrapper.
         self._state = self._model.state_dict()  # FSDP2 puts its shards back in the model for this.
         self.keys = {self._plain(key): key for key in self._state}
         self.params = {self._plain(key): each for key, each in self._model.named_parameters(remove_duplicate=False)}
@@ -61,31 +61,32 @@ class Weights:
 
     def read(self, files: Files, prefix: str, ranks: Ranks) -> Callable[[], object]:
         """Checks and reads the weights under `prefix`, and returns the function that puts them in the model."""
-        # The ranks of a pipeline have different layers.
-        known, what = ranks.union(self.keys), f"the checkpoint's '{prefix or 'model'}'"
-        saved = {rest for rest in files.under(prefix) if prefix or files.shape(rest)}
-        unknown = {each for each in saved if known.isdisjoint((each, str(files.path(prefix, each)[0])))}
-        if not prefix:  # The weights have no section of their own.
-            unknown = {each for each in unknown if "." in each and len(files.path("", each)) == 1}
-            unknown = {each for each in unknown if not each.startswith(("state.", "param_groups."))}
-        lacking = [name for name in self.keys if joined(prefix, name) not in files]
-        if lacking or unknown:
-            faults = [f"lacks {listed(lacking)}"] * bool(lacking) + [f"also has {listed(unknown)}"] * bool(unknown)
-            raise ValueError(f"{what} doesn't have this model's names: it {' and '.join(faults)}")
+        self._check_names(files, prefix, ranks.union(self.keys))
         for name, live in self.named().items():
-            _check(live, files.shape(joined(prefix, name)), f"'{name}'")
+            _check_shape(live, files.shape(joined(prefix, name)), name)
         for name, key in self.keys.items():
             self._state[key] = files.tree(joined(prefix, name), partial(_read, files, self._state[key]))
         return partial(self._model.load_state_dict, self._state)
 
+    def _check_names(self, files: Files, prefix: str, known: set[str]) -> None:
+        """`known` has the names of all ranks, which in a pipeline have different layers."""
+        unknown = [rest for rest in files.under(prefix) if known.isdisjoint((rest, files.path(prefix, rest)[0]))]
+        if not prefix:  # Weights without a section of their own lie among an optimizer's keys and plain values.
+            unknown = [each for each in unknown if "." in each and files.path("", each) == (each,)]
+            unknown = [each for each in unknown if not each.startswith(("state.", "param_groups."))]
+        lacking = [name for name in self.keys if joined(prefix, name) not in files]
+        if faults := [f"{verb} {listed(x)}" for verb, x in (("lacks", lacking), ("also has", unknown)) if x]:
+            what = f"the checkpoint's '{prefix}'" if prefix else "the checkpoint"
+            raise ValueError(f"{what} doesn't have this model's names: it {' and '.join(faults)}")
 
-def _check(live: Any, shape: tuple[int, ...] | None, label: str) -> None:
+
+def _check_shape(live: Any, shape: tuple[int, ...] | None, name: str) -> None:
     if not isinstance(live, Tensor) or is_lazy(live):
         return
     if live.is_meta:
-        raise ValueError(f"{label} is on the meta device: call the model's to_empty() before loading")
-    if live.shape != shape and live.layout == torch.strided and "_extra_state" not in label:
-        raise ValueError(f"{label} has shape {shape} in the checkpoint, and {tuple(live.shape)} in the model")
+        raise ValueError(f"'{name}' is on the meta device: call the model's to_empty() before loading")
+    if live.shape != shape and live.layout == torch.strided and not name.endswith("_extra_state"):
+        raise ValueError(f"'{name}' has shape {shape} in the checkpoint, and {tuple(live.shape)} in the model")
 
 
 def _read(files: Files, live: Any, key: str) -> Any:

@@ -3,6 +3,7 @@
 import copy
 from collections import Counter
 from functools import partial
+from pathlib import Path
 
 import pytest
 import torch
@@ -41,7 +42,7 @@ def combined(seed):
     return model, optdsl.combine(*parts, max_grad_norm=None if seed else 1.0)
 
 
-@pytest.mark.quick(stem=["adamw", "adafactor", "soap"], steps=[2])
+@pytest.mark.quick(stem=["adafactor"], steps=[2])
 @pytest.mark.quick(stem=["sgd"], steps=[0])
 @pytest.mark.parametrize("steps", [0, 2])
 @pytest.mark.parametrize("stem", BY_STEM)
@@ -59,8 +60,8 @@ def test_every_rule_resumes(stem, steps, tmp_path):
 @pytest.mark.parametrize(
     ("cls", "dtype", "options"),
     [
-        (optim.AdamW, torch.float32, {"state_dtype": torch.int8, "amsgrad": True, "rounding_seed": 3}),
-        (optim.AdamW, torch.float32, {"state_dtype": "bfloat16", "max_grad_norm": 0.5, "maximize": True}),
+        (optim.AdamW, torch.float32, {"state_dtype": torch.int8, "amsgrad": True, "min_8bit_size": 4300}),
+        (optim.AdamW, torch.float32, {"state_dtype": "bfloat16", "max_grad_norm": 0.5, "rounding_seed": 3}),
         (optim.AdamW, torch.bfloat16, {"exact_weights": True, "lr": 0.1}),
         (optim.AdamWScheduleFree, torch.bfloat16, {"exact_weights": False}),
         (optim.SGD, torch.bfloat16, {"momentum": 0.9, "dampening": 0.5, "state_dtype": torch.float32}),
@@ -104,6 +105,8 @@ def test_a_layer_that_the_saved_run_had_frozen_starts_afresh(tmp_path):
     assert_go_on_alike(resumed(tmp_path, source, new(seed=1)), reference)
 
 
+@pytest.mark.quick(cls=[optim.AdamW], steps=[2])
+@pytest.mark.quick(cls=[torch.optim.AdamW], steps=[0])
 @pytest.mark.parametrize("cls", [optim.AdamW, torch.optim.AdamW])
 @pytest.mark.parametrize("steps", [0, 2])
 def test_saving_changes_nothing_and_gradients_stay(cls, steps, tmp_path):
@@ -119,7 +122,7 @@ def test_saving_changes_nothing_and_gradients_stay(cls, steps, tmp_path):
 
 
 @pytest.mark.filterwarnings("error")
-@pytest.mark.quick(cls=[EMA[optim.AdamW]])
+@pytest.mark.quick(cls=[EMA[optim.AdamW]], loaded_in=["eval"])
 @pytest.mark.parametrize("cls", [EMA[optim.AdamW], optim.AdamWScheduleFree])
 @pytest.mark.parametrize("loaded_in", ["train", "eval"])
 @pytest.mark.parametrize("saved_in", ["train", "eval"])
@@ -129,11 +132,19 @@ def test_either_mode_loads_into_a_stepped_optimizer_in_either(cls, saved_in, loa
     assert_go_on_alike(resumed(tmp_path, source, target), source)
 
 
+@pytest.mark.filterwarnings("ignore:.*duplicate parameters")
+def test_a_tied_weight_may_be_listed_twice(tmp_path):
+    models = Net(0), Net(1)
+    source, target = ((x, optim.AdamW(x.named_parameters(remove_duplicate=False), backend="single")) for x in models)
+    assert_go_on_alike(resumed(tmp_path, train(*source, 2), target), source)
+
+
 def test_a_combined_optimizer_resumes_with_its_shared_state(tmp_path):
     source = train(*combined(0), 3)
     assert_go_on_alike(resumed(tmp_path, source, combined(1)), source)
 
 
+@pytest.mark.slow
 def test_parameters_are_matched_by_name_through_the_wrappers_of_a_model(tmp_path):
     source, model = train(*new(), 2), Net(1)
     optimizer = optim.AdamW(list(model.parameters())[::-1], backend="single")
@@ -195,6 +206,8 @@ LAYOUTS = {
 
 
 @without_ranks
+@pytest.mark.quick(layout=["optim", "app"], is_flat=[False])
+@pytest.mark.quick(layout=["weights at the root"], is_flat=[True])
 @pytest.mark.parametrize("is_flat", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_torchs_own_checkpoint_resumes(layout, is_flat, tmp_path):
@@ -206,12 +219,16 @@ def test_torchs_own_checkpoint_resumes(layout, is_flat, tmp_path):
 
 
 @without_ranks
+@pytest.mark.quick(way=["flat"], state_dtype=[torch.int8])
+@pytest.mark.quick(way=["numbered"], state_dtype=[torch.bfloat16])
 @pytest.mark.parametrize("way", ["nested", "flat", "numbered"])
 @pytest.mark.parametrize("state_dtype", [torch.int8, torch.bfloat16])
 def test_a_checkpoint_of_torchs_functions_shows_its_format(state_dtype, way, tmp_path):
     source, target = train(*new(state_dtype=state_dtype), 2), new(seed=1)
     options = StateDictOptions(flatten_optimizer_state_dict=way == "flat")
-    states = [x.state_dict() for x in source] if way == "numbered" else get_state_dict(*source, options=options)
+    states = get_state_dict(*source, options=options)
+    if way == "numbered":
+        states = nn.DataParallel(source[0]).state_dict(), source[1].state_dict()
     dcp.save(LAYOUTS["optim"](*states), checkpoint_id=tmp_path)
     checkpoint.load(tmp_path, *target)
     assert_go_on_alike(target, source)
@@ -240,6 +257,8 @@ SCHEDULERS = {
 }
 
 
+@pytest.mark.quick(kind=["milestones"], is_built_first=[True])
+@pytest.mark.quick(kind=["cycle"])
 @pytest.mark.parametrize("is_built_first", [True, False])
 @pytest.mark.parametrize("kind", SCHEDULERS)
 def test_a_scheduler_resumes_whenever_it_is_built(kind, is_built_first, tmp_path):
@@ -257,11 +276,10 @@ def test_a_scheduler_resumes_whenever_it_is_built(kind, is_built_first, tmp_path
 
 @without_ranks
 def test_a_scheduler_in_torchs_checkpoint_gets_its_numbered_keys_back(tmp_path):
-    source, target = new(), new(seed=1)
-    dcp.save({"scheduler": SCHEDULERS["milestones"](source[1])}, checkpoint_id=tmp_path)
-    scheduler = lr_scheduler.MultiStepLR(target[1], [7])
-    vars(scheduler).pop("optimizer")
-    checkpoint.load(tmp_path, scheduler=scheduler)
+    (model, optimizer), target = new(), new(seed=1)
+    saved = {"model": model, "optimizer": optimizer, "scheduler": SCHEDULERS["milestones"](optimizer)}
+    dcp.save(saved, checkpoint_id=tmp_path)
+    checkpoint.load(tmp_path, *target, scheduler=(scheduler := lr_scheduler.MultiStepLR(target[1], [7])))
     assert (type(scheduler.milestones), scheduler.milestones) == (Counter, {1: 1, 4: 1})
 
 
@@ -273,6 +291,29 @@ def test_plain_values_and_other_modules_come_back_as_they_were(tmp_path):
     assert_identical(found.pop("generator"), torch.get_rng_state())
     assert found == values
     assert_identical(weights_of(loaded), weights_of(teacher))
+
+
+def test_the_first_layout_of_the_folder_still_loads():
+    """It holds one step with exact weights, from a weight of 1 with a gradient of 2, and is never written again."""
+    model = nn.Linear(1, 1, bias=False, dtype=torch.bfloat16)
+    optimizer = optim.SGD(model.parameters(), backend="single")
+    scheduler = lr_scheduler.MultiStepLR(optimizer, [9])
+    assert checkpoint.load(Path(__file__).with_name("first_folder"), model, optimizer, scheduler=scheduler) == {
+        "step": 1
+    }
+    assert optimizer.float32_weights()[model.weight].item() == 1 - 2**-11
+    assert optimizer.state[model.weight]["momentum_buffer"].item() == 2
+    assert (scheduler.milestones, optimizer.param_groups[0]["lr"]) == ({1: 1}, 2**-13)
+
+
+def test_groups_that_create_makes_resume_with_a_frozen_layer_left_out(tmp_path):
+    def run(seed, is_frozen):
+        (model := Net(seed)).first.requires_grad_(not is_frozen)
+        return model, optdsl.create(model, "adamw" if seed else "adamw_8bit", backend="single")
+
+    source = train(*run(0, False), 2)
+    source[0].first.requires_grad_(False)
+    assert_go_on_alike(resumed(tmp_path, source, run(1, True)), source)
 
 
 def changed(**layers):

@@ -34,7 +34,8 @@ def test_fsdp2_under_torchrun(tmp_path):
     printed = torchrun(ROOT / "examples/fsdp2.py", "--steps=30", "--checkpoint", tmp_path / "run")
     first, _, last = map(float, re.findall(r"loss (\S+)", printed))
     assert last < 0.6 * first
-    assert (tmp_path / "run/.metadata").exists()
+    printed = torchrun(ROOT / "examples/fsdp2.py", "--steps=10", "--checkpoint", tmp_path / "run")
+    assert float(re.search(r"step 40: loss (\S+)", printed)[1]) < 0.6 * first
 
 
 @pytest.mark.slow

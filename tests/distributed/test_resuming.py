@@ -76,6 +76,8 @@ def check_resuming(folder, way, cls, dtype, options):
     def stopped(ranks):
         model, optimizer = train(*new(way, ranks, cls, dtype, **options), 2)
         getattr(optimizer, "eval", lambda: None)()
+        with torch.no_grad():
+            model()  # This leaves FSDP2's gathered weights in the model.
         return model, optimizer
 
     if is_in("pair"):
@@ -166,6 +168,7 @@ def test_no_rank_holds_the_whole_of_sharded_state(tmp_path):
         )
 
 
+@pytest.mark.slow
 @on_ranks
 def test_the_stages_of_a_pipeline_keep_their_own_layers_and_values(tmp_path):
     def run(stages, seed):
@@ -188,7 +191,7 @@ def test_the_stages_of_a_pipeline_keep_their_own_layers_and_values(tmp_path):
     assert_go_on_alike(target, source)
 
 
-@pytest.mark.quick(way=["shard_state"])
+@pytest.mark.quick(way=["shard_state"], failing=[2])
 @pytest.mark.parametrize("way", ["shard_state", "fsdp"])
 @pytest.mark.parametrize("failing", [0, 2])
 @on_ranks
@@ -199,8 +202,8 @@ def test_an_error_on_one_rank_is_raised_on_all_and_changes_nothing(failing, way,
     def broken(target):
         return patch(target, fail) if dist.get_rank() == failing else nullcontext()
 
-    source, target = (train(*new(way, "line", optim.SOAP, seed=seed), 1) for seed in (0, 1))
-    twin = train(*new(way, "line", optim.SOAP, seed=1), 1)
+    cls = optim.SOAP if way == "fsdp" else optim.AdamW  # Each sends state between the ranks while it saves.
+    source, target, twin = (train(*new(way, "line", cls, seed=seed), 1) for seed in (0, 1, 1))
     checkpoint.save(tmp_path, *source, step=1)
     names, hook = os.listdir(tmp_path), target[1].register_state_dict_pre_hook
     with hook(fail if dist.get_rank() == failing else lambda _: None), pytest.raises(OSError, match="only here"):

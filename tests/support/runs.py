@@ -20,6 +20,9 @@ class Net(nn.Module):
         self.norm.running_mean.normal_()
         self.to(dtype)
 
+    def forward(self):
+        return self.long.sum()
+
 
 def set_grads(model, step):
     """Gives the weights that train gradients that don't depend on how they are sharded."""
