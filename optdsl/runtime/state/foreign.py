@@ -65,8 +65,8 @@ def read(rule: Rule, saved: Mapping[str, Any]) -> dict[str, Any]:
                 state["prev_grad"] = -state.pop("previous_grad")
         for state in members.values():
             _read_prodigyplus(group, state)
-        if isinstance(count, int):
-            _catch_up([state for state in members.values() if state], count)
+        if isinstance(count, int | Tensor):  # optimi's is a tensor.
+            _catch_up([state for state in members.values() if state], int(count))
         states |= members
     bnb.unpack(rule, groups, states)
     return {**saved, "state": states, "param_groups": groups}
