@@ -48,3 +48,10 @@ def test_trainers_save_and_resume_sharded_state(tmp_path):
 def test_a_configured_trainer_on_two_ranks(tmp_path):
     torchrun("--module", "tests.distributed.configured", tmp_path)
     assert len(list(tmp_path.iterdir())) == 3
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("library", ["fsdp2", "deepspeed"])
+def test_a_configured_trainer_that_shards_the_model(library, tmp_path):
+    torchrun("--module", "tests.distributed.configured_shards", tmp_path, library)
+    assert (tmp_path / "resumed/checkpoint-4").exists()

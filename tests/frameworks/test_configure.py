@@ -80,6 +80,15 @@ def test_a_name_of_transformers_means_what_it_does_there(optim, more, tmp_path):
     assert all(param.grad is not None for param in ours.model.parameters())
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("optim", ["adafactor", "adagrad", "rmsprop", "schedule_free_adamw", "stable_adamw"])
+def test_a_run_of_another_of_the_trainers_optimizers_resumes(optim, tmp_path):
+    more = TUNED | {"optim": optim, "max_steps": 4, **EVALUATING}
+    theirs = trained(trainer_for(tmp_path, llama(dtype=torch.float32), **more))
+    ours = configured(tmp_path / "ours", model=llama(dtype=torch.float32), **more)
+    assert_same_run(trained(ours, tmp_path / "checkpoint-2"), theirs, 1e-4)
+
+
 @pytest.mark.parametrize(
     ("name", "options", "more", "expected"),
     [
@@ -158,11 +167,12 @@ def test_clipping_stays_for_code_that_follows_it(more, tmp_path):
     assert_same_run(*(trained(each, tmp_path / "checkpoint-1") for each in (ours, theirs)))
 
 
-def test_an_explicit_limit_wins(tmp_path):
-    for limit in (2.0, None):
-        ours = trained(configured(tmp_path, None, {"max_grad_norm": limit}, **TUNED, max_steps=2))
-        theirs = trainer_for(tmp_path, **TUNED | {"max_grad_norm": limit or 0}, max_steps=2)
-        assert_same_run(ours, trained(theirs))
+@pytest.mark.parametrize("limit", [0.5, None])
+def test_an_explicit_limit_wins_over_the_arguments_and_a_checkpoint(limit, tmp_path):
+    trained(configured(tmp_path, **TUNED, save_strategy="steps", max_steps=1))
+    ours = configured(tmp_path, None, {"max_grad_norm": limit}, **TUNED, max_steps=3)
+    theirs = trainer_for(tmp_path, **TUNED | {"max_grad_norm": limit or 0}, max_steps=3)
+    assert_same_run(*(trained(each, tmp_path / "checkpoint-1") for each in (ours, theirs)))
 
 
 @pytest.mark.parametrize("fused", [None, True])

@@ -93,6 +93,13 @@ def test_the_best_average_is_loaded_and_stays(name, tmp_path):
     assert_identical([weights_in(tmp_path), dict(trainer.model.state_dict())], [best] * 2)
 
 
+def test_a_callback_can_edit_the_training_weights_after_a_checkpoint(tmp_path):
+    saving, alone = averaging(tmp_path, "ema[adamw]", **EVALUATING), averaging(tmp_path, "ema[adamw]")
+    for trainer in (saving, alone):
+        at("on_step_begin", trainer, 2, trainer.model.lm_head.weight.data.zero_)
+    assert_identical(trained(saving).model.state_dict(), trained(alone).model.state_dict())
+
+
 def test_a_subclass_need_not_call_the_optimizers_methods(tmp_path):
     class Own(transformers.Trainer):
         def training_step(self, model, inputs, num_items_in_batch):

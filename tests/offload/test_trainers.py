@@ -5,6 +5,7 @@ from unittest import mock
 import pytest
 import torch
 
+import optdsl
 from optdsl.optim import AdamW
 from tests.offload.support import FORMATS, assert_offloaded, bytes_on_the_host, shrink_chunks, values_of
 from tests.support.oracle import assert_identical, random
@@ -103,6 +104,22 @@ def test_transformers_as_one_of_several_processes(setting, place, pretend, files
     assert_identical(values_of(second), values_of(first))
     assert (files_read["optimizer.pt"], files_read["scheduler.pt"]) == (place, "None")
     assert (bytes_on_the_host(second) > 0) == (setting == "offload")
+
+
+@pytest.mark.slow
+def test_a_configured_trainer_saves_an_offloaded_average_and_resumes(pretend, tmp_path):
+    def train(offload, checkpoint=None):
+        options = {"max_steps": 4, "save_steps": 2, "per_device_train_batch_size": 2, "disable_tqdm": True}
+        args = transformers.TrainingArguments(tmp_path / str(offload), use_cpu=True, **options)
+        trainer = transformers.Trainer(Model().to(pretend.device), args, None, [{"inputs": row} for row in DATA])
+        trainer.accelerator.state.device = pretend.device
+        optdsl.frameworks.transformers.configure(trainer, "ema[adamw]", offload=offload, backend="single")
+        with mock.patch.object(type(args), "device", pretend.device):
+            trainer.train(checkpoint)
+        assert (bytes_on_the_host(trainer.optimizer.optimizer) > 0) == offload
+        return values_of(trainer.optimizer.optimizer)
+
+    assert_identical([train(True), train(True, str(tmp_path / "True/checkpoint-2"))], [train(False)] * 2)
 
 
 def test_accelerate_as_one_of_several_processes(pretend, files_read, tmp_path):

@@ -18,8 +18,14 @@ def llama(width=8, dtype=torch.float64):
 
 
 def arguments(folder, cls=transformers.TrainingArguments, **more):
-    usual = {"max_steps": 6, "per_device_train_batch_size": 2, "logging_steps": 1, "save_strategy": "no"}
-    return cls(str(folder), use_cpu=True, report_to=[], disable_tqdm=True, **usual | more)
+    usual = {
+        "use_cpu": True,
+        "max_steps": 6,
+        "per_device_train_batch_size": 2,
+        "logging_steps": 1,
+        "save_strategy": "no",
+    }
+    return cls(str(folder), report_to=[], disable_tqdm=True, **usual | more)
 
 
 def trainer_for(folder, model=None, cls=transformers.Trainer, given=None, **more):

@@ -13,8 +13,13 @@ from optdsl.runtime.model.options import unread_options
 from optdsl.runtime.steps.methods import has_work
 
 
-class EndWithAverage(TrainerCallback):  # type: ignore[misc]
-    """Leaves the average in the model. It is the first callback, so that the others see that too."""
+class SwitchWeights(TrainerCallback):  # type: ignore[misc]
+    """Comes first, so that other callbacks find the training weights before a step, and the average at the end."""
+
+    def on_step_begin(self, args: Any, state: Any, control: Any, optimizer: Any = None, **others: Any) -> None:
+        _call(optimizer, "train")
+
+    on_epoch_begin = on_step_begin
 
     def on_train_end(self, args: Any, state: Any, control: Any, optimizer: Any = None, **others: Any) -> None:
         _call(optimizer, "eval")

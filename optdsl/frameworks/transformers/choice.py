@@ -108,7 +108,7 @@ def has_flat_partitions(trainer: Trainer) -> bool:
 
 def _suiting(recipe: Recipe, args: TrainingArguments, values: Options) -> Options:
     """What a rule that transformers doesn't know takes. Adam's defaults never replace its own betas or epsilon."""
-    taken = {name: values[name] for name in ("lr", "weight_decay") if name in recipe.accepts}
+    taken: Options = {name: values[name] for name in ("lr", "weight_decay") if name in recipe.accepts}
     prefix = "adamw_" if "adamw_betas" in recipe.accepts else ""  # A Muon's own eps is that of its iteration.
     fields = {field.name: option.name for option in recipe.rule.options for field in option.fields}
     for name, option in (("beta1", "betas"), ("beta2", "betas"), ("eps", "eps")):

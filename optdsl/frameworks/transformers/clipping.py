@@ -18,25 +18,29 @@ _NEEDING_THE_NORM = ("_clip_grad_norm", "_get_grad_norm", "_run_epoch")
 _PENDING = float("nan")
 
 
-def has_limit(optimizer: Any) -> bool:
-    return any(max_grad_norm_of(part._optdsl.rule, part.param_groups) for part in parts_of(optimizer))
-
-
 class Clipping(Trainer):  # type: ignore[misc]
     """Hands the limit to the optimizer just before each step, so that a loop of one's own never clips twice."""
 
     _optdsl_original: type
-    _optdsl_has_own_limit: bool  # Whether the optimizer was made with a `max_grad_norm`, which then wins.
+    _optdsl_own_limit = 0.0  # The `max_grad_norm` that the optimizer was made with, which wins over the trainer's.
     _optdsl_clips_in_step: bool | None = None  # Decided at the first step of each run.
+
+    def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
+        made = super().create_optimizer(*args, **kwargs)
+        if self.optimizer is ours_in(self.optimizer):  # accelerate has not wrapped it, so no run has given it a limit.
+            limits = (max_grad_norm_of(part._optdsl.rule, part.param_groups) for part in parts_of(self.optimizer))
+            self._optdsl_own_limit = max(limits, default=0.0)
+        self._optdsl_clips_in_step = None
+        return made
 
     def _clip_grad_norm(self, model: nn.Module) -> Any:
         return None if self._optdsl_leaves_clipping() else super()._clip_grad_norm(model)
 
     def _get_grad_norm(self, model: nn.Module, grad_norm: Any = None) -> Any:
         if not self._optdsl_leaves_clipping():
-            self._optdsl_set_limit(None)  # A checkpoint may have brought one.
             return super()._get_grad_norm(model, grad_norm=grad_norm)
-        self._optdsl_set_limit(limit if (limit := self.args.max_grad_norm) > 0 else math.inf)
+        if not self._optdsl_own_limit:
+            _set_limit(self.optimizer, limit if (limit := self.args.max_grad_norm) > 0 else math.inf)
         return _PENDING
 
     def _maybe_log_save_evaluate(self, tr_loss: Any, grad_norm: Any, *args: Any, **kwargs: Any) -> Any:
@@ -45,22 +49,29 @@ class Clipping(Trainer):  # type: ignore[misc]
             grad_norm = math.inf if self.accelerator.optimizer_step_was_skipped else ours_in(self.optimizer).grad_norm
         return super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
 
-    def _optdsl_set_limit(self, limit: float | None) -> None:
-        for part in () if self._optdsl_has_own_limit else parts_of(self.optimizer):
-            for group in () if "max_grad_norm" in part._optdsl.rule.own_keys else part.param_groups:
-                group["max_grad_norm"] = limit
+    def _optdsl_restore_limit(self) -> None:
+        """Takes back any limit that the optimizer has from the trainer, or from a checkpoint."""
+        _set_limit(self.optimizer, self._optdsl_own_limit or None)
 
     def _optdsl_leaves_clipping(self) -> bool:
         if self._optdsl_clips_in_step is None:
-            self._optdsl_clips_in_step = has_limit(self.optimizer) if self._optdsl_has_own_limit else _can_move(self)
+            self._optdsl_restore_limit()
+            self._optdsl_clips_in_step = bool(parts_of(self.optimizer) and (self._optdsl_own_limit or _can_move(self)))
         return self._optdsl_clips_in_step
+
+
+def _set_limit(optimizer: Any, limit: float | None) -> None:
+    for part in parts_of(optimizer):
+        if "max_grad_norm" not in part._optdsl.rule.own_keys:
+            for group in part.param_groups:
+                group["max_grad_norm"] = limit
 
 
 def _can_move(trainer: Clipping) -> bool:
     """Whether the step would clip just as the trainer does, and nothing needs the clipped gradients before it."""
-    parts = parts_of(trainer.optimizer)
-    if not parts or has_flat_partitions(trainer) or trainer.accelerator.distributed_type == "XLA":
+    if has_flat_partitions(trainer) or trainer.accelerator.distributed_type == "XLA":
         return False
+    parts = parts_of(trainer.optimizer)
     if any(part._optdsl.steps_in_backward or "max_grad_norm" in part._optdsl.rule.own_keys for part in parts):
         return False
     own = trainer._optdsl_original

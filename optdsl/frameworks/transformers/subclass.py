@@ -14,9 +14,9 @@ from torch import nn
 from transformers import Trainer
 from transformers.optimization import AdafactorSchedule
 
-from optdsl.frameworks.transformers.averages import Averaging, EndWithAverage
+from optdsl.frameworks.transformers.averages import Averaging, SwitchWeights
 from optdsl.frameworks.transformers.choice import REPLACED_SCHEDULES, Choice, is_schedule_free, refuse_closures
-from optdsl.frameworks.transformers.clipping import Clipping, has_limit
+from optdsl.frameworks.transformers.clipping import Clipping
 from optdsl.runtime.integrations.in_backward import StepInBackward, step_in_backward
 from optdsl.runtime.integrations.unwrapping import ours_in, parts_of
 
@@ -24,15 +24,16 @@ from optdsl.runtime.integrations.unwrapping import ours_in, parts_of
 def install(trainer: Trainer, choice: Choice | None) -> None:
     """Has the trainer build its optimizer by `choice`, or with None keep the one that it was given."""
     if not isinstance(trainer, Configured):
-        trainer.__class__ = _derived_from(type(trainer))
-        trainer.callback_handler.callbacks.insert(0, EndWithAverage())
+        trainer.__class__ = _derived_from(trainer.__class__)
+        trainer.callback_handler.callbacks.insert(0, SwitchWeights())
     trainer._optdsl_choice = choice
-    trainer._optdsl_has_own_limit = has_limit(trainer.optimizer)
 
 
 class Configured(Averaging, Clipping):
     """Comes before the trainer's own class, so that it acts even where that class doesn't call its parent."""
 
+    optimizer: Any
+    lr_scheduler: Any
     _optdsl_choice: Choice | None
     _optdsl_in_backward: StepInBackward | None = None
 
@@ -40,15 +41,18 @@ class Configured(Averaging, Clipping):
         try:
             return super().train(*args, **kwargs)
         finally:
-            if hooks := vars(self).pop("_optdsl_in_backward", None):
-                hooks.remove()
-            if self._optdsl_choice is None:  # The optimizer is the caller's, who may use it elsewhere.
-                self._optdsl_set_limit(None)
+            if self._optdsl_in_backward is not None:
+                self._optdsl_in_backward.remove()
+                self._optdsl_in_backward = None
+            # An optimizer that the caller gave may go on to another trainer.
+            if self._optdsl_choice is None and self._optdsl_clips_in_step:
+                self._optdsl_restore_limit()
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         choice = self._optdsl_choice
         if self.optimizer is None and choice is not None:
-            with self._optdsl_building(choice, (args[0] if args else kwargs.get("model")) or self.model):
+            model = args[0] if args else kwargs.get("model")
+            with self._optdsl_building(choice, self.model if model is None else model):
                 super().create_optimizer(*args, **kwargs)
         else:
             super().create_optimizer(*args, **kwargs)
@@ -56,7 +60,6 @@ class Configured(Averaging, Clipping):
             self.accelerator.state.deepspeed_plugin.deepspeed_config["zero_force_ds_cpu_optimizer"] = False
         if choice and choice.steps_in_backward and self.is_in_train and self._optdsl_in_backward is None:
             self._optdsl_in_backward = step_in_backward(ours_in(self.optimizer))
-        self._optdsl_clips_in_step = None
         return self.optimizer
 
     @contextmanager
@@ -75,7 +78,6 @@ class Configured(Averaging, Clipping):
             )
         for part in parts_of(made):
             refuse_closures(part._optdsl.rule)
-        self._optdsl_has_own_limit = has_limit(made)
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         parts, choice = parts_of(self.optimizer), self._optdsl_choice
@@ -98,7 +100,7 @@ class Configured(Averaging, Clipping):
 class _Choosing(Trainer):  # type: ignore[misc]
     """Comes after the trainer's own class, which may add to the answer that it gets from its parent."""
 
-    def get_optimizer_cls_and_kwargs(self, args: Any, model: nn.Module | None = None) -> tuple[Any, Any]:
+    def get_optimizer_cls_and_kwargs(self, args: Any, model: nn.Module | None = None) -> Any:
         if (choice := self._optdsl_choice) is None:
             return super().get_optimizer_cls_and_kwargs(args, model)
         trainer = self
@@ -126,7 +128,9 @@ def _blank(cls: type) -> Any:
 
 
 def _changed(args: Any, **changes: Any) -> Any:
-    """A copy of the trainer's arguments. `dataclasses.replace` would set up the devices and DeepSpeed again."""
+    """The arguments with these changes, in a copy. `dataclasses.replace` would set up the devices again."""
+    if changes.items() <= vars(args).items():
+        return args
     changed = copy.copy(args)
     vars(changed).update(changes)
     return changed
