@@ -1,7 +1,6 @@
 """A callback for Lightning's `Trainer`, whether that comes from `lightning` or from `pytorch_lightning`."""
 
 import importlib
-import importlib.util
 from collections.abc import Iterator
 from functools import partial
 from typing import Any
@@ -10,14 +9,23 @@ from torch.autograd.grad_mode import _unsafe_preserve_version_counter
 
 __all__ = ["UseAverage"]
 
-_PACKAGES = {"lightning": "lightning.pytorch", "pytorch_lightning": "pytorch_lightning"}
-# Each package has its own base class, and accepts only callbacks that derive from it.
-_BASES: Any = [importlib.import_module(x).Callback for name, x in _PACKAGES.items() if importlib.util.find_spec(name)]
-if not _BASES:
-    raise ModuleNotFoundError(f"{__name__} needs lightning or pytorch_lightning", name="lightning")
+_PACKAGES = ("lightning.pytorch", "pytorch_lightning")
 
 
-class UseAverage(*_BASES):  # type: ignore[misc]
+def _base_classes() -> Any:
+    """Each package accepts only callbacks that derive from its own class. One that can't be imported is not in use."""
+    found, failures = [], []
+    for package in _PACKAGES:
+        try:
+            found.append(importlib.import_module(package).Callback)
+        except Exception as failure:
+            failures.append(failure)
+    if not found:
+        raise ImportError(f"{__name__} needs lightning or pytorch_lightning, and importing them gave {failures}")
+    return found
+
+
+class UseAverage(*_base_classes()):  # type: ignore[misc]
     """Has evaluation, checkpoints and the final model use the average of an optimizer such as EMA or Schedule-Free.
 
     It calls the optimizers' `eval()` and `train()`, and leaves alone those that have none.
@@ -27,9 +35,11 @@ class UseAverage(*_BASES):  # type: ignore[misc]
     _is_training = False
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        # Going first gives the other callbacks the right weights, wherever the user has listed this one.
+        trainer.callbacks = sorted(trainer.callbacks, key=lambda each: each is not self)
         # Lightning reads the weights for a checkpoint before it calls any hook, and with `weights_only` it calls none.
-        if not isinstance(save := trainer.save_checkpoint, _Saving):
-            trainer.save_checkpoint = _Saving(self._save, trainer, save)
+        save = trainer.save_checkpoint
+        trainer.save_checkpoint = _Saving(self._save, trainer, save.args[1] if isinstance(save, _Saving) else save)
         if stage == "fit":
             self._is_training = True  # `Tuner` saves a checkpoint, and then trains without any callback.
         else:
@@ -43,8 +53,9 @@ class UseAverage(*_BASES):  # type: ignore[misc]
         self._use_training_weights(trainer)
 
     def on_train_batch_end(self, trainer: Any, pl_module: Any, outputs: Any, batch: Any, batch_idx: int) -> None:
-        # The module's own hook, if it has one, runs after `ModelCheckpoint` has saved.
-        self._is_training = pl_module.on_train_batch_end.__qualname__ != "ModelHooks.on_train_batch_end"
+        # Lightning's own hooks end with `ModelCheckpoint`'s, but one of the user's may follow a save.
+        hooks = (each.on_train_batch_end for each in (*trainer.callbacks, pl_module) if each is not self)
+        self._is_training = not all(str(getattr(each, "__module__", "")).startswith(_PACKAGES) for each in hooks)
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
         self._use_average(trainer)
@@ -69,7 +80,8 @@ class UseAverage(*_BASES):  # type: ignore[misc]
         Between batches the average stays until the next one. Schedule-Free rounds the weights at each exchange, and a
         resumed run makes only one.
         """
-        if not self._is_training:
+        # The ranks must exchange the weights together, even if only one of them has a hook.
+        if not trainer.strategy.reduce_boolean_decision(self._is_training, all=False):
             _call_each(trainer, "eval")
             save(*args, **kwargs)
             return
@@ -87,7 +99,9 @@ class _Saving(partial[None]):
 
 
 def _call_each(trainer: Any, method: str) -> None:
-    for optimizer in _averaging(trainer):
+    """Calls `eval`, or undoes it with `train`. That goes in reverse order, since optimizers may share weights."""
+    optimizers = list(_averaging(trainer))
+    for optimizer in reversed(optimizers) if method == "train" else optimizers:
         getattr(optimizer, method)()
 
 

@@ -105,7 +105,9 @@ def with_lightning(folder):
         trainer.fit(Model(), torch.utils.data.DataLoader(DATA, 4), ckpt_path=checkpoint)
         return trainer
 
-    for name, callbacks, when in (("plain", [], {}), ("averaged", [UseAverage()], {"every_n_train_steps": 1})):
+    logging = [lightning.pytorch.callbacks.LambdaCallback(on_train_batch_end=lambda *_: None)] * (dist.get_rank() == 0)
+    averaging = [UseAverage(), *logging]
+    for name, callbacks, when in (("plain", [], {}), ("averaged", averaging, {"every_n_train_steps": 1})):
         first, checkpoint = fitted(name, callbacks, **when), folder / name / "step=2.ckpt"
         assert_is_whole(torch.load(checkpoint)["optimizer_states"][0], first.optimizers[0])
         assert_identical(fitted(f"{name}2", callbacks, checkpoint, **when).model.state_dict(), first.model.state_dict())

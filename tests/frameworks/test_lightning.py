@@ -2,12 +2,16 @@
 
 import copy
 import pickle
+import runpy
+import sys
+from functools import partialmethod
 
 import lightning
 import pytest
 import pytorch_lightning
 import schedulefree
 import torch
+from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from lightning.pytorch.tuner import Tuner
 from torch.optim.swa_utils import AveragedModel, get_ema_multi_avg_fn
 
@@ -117,15 +121,76 @@ def test_saving_by_hand_between_the_forward_and_the_backward_pass(name, weights_
     torch.testing.assert_close(found, averages_of_peer(name))
 
 
-def test_a_modules_hook_gets_the_training_weights_after_a_checkpoint(tmp_path):
-    @torch.no_grad()
-    def on_train_batch_end(self, *_):
-        self.model.weight.clamp_(-0.1, 0.1)
+@torch.no_grad()
+def clamp(module, *_):
+    module.model.weight.clamp_(-0.1, 0.1)
 
-    first, second = (module_with(MAKERS["ema"], on_train_batch_end=on_train_batch_end) for _ in range(2))
+
+def test_a_modules_hook_gets_the_training_weights_after_a_checkpoint(tmp_path):
+    first, second = (module_with(MAKERS["ema"], on_train_batch_end=partialmethod(clamp)) for _ in range(2))
     trainer_with().fit(first)
-    trainer_with(lightning.pytorch.callbacks.ModelCheckpoint(tmp_path, every_n_train_steps=1)).fit(second)
+    trainer_with(ModelCheckpoint(tmp_path, every_n_train_steps=1)).fit(second)
     assert_identical(weights_of(second), weights_of(first))
+
+
+def test_a_callback_gets_the_training_weights_after_another_has_saved(tmp_path):
+    saving = LambdaCallback(on_train_batch_end=lambda trainer, *_: trainer.save_checkpoint(tmp_path / "saved"))
+    clamping = LambdaCallback(on_train_batch_end=lambda _, module, *others: clamp(module))
+    trainer_with(clamping).fit(first := module_with(MAKERS["ema"]))
+    trainer_with(saving, clamping).fit(second := module_with(MAKERS["ema"]))
+    assert_identical(weights_of(second), weights_of(first))
+
+
+@pytest.mark.parametrize("hook", ["on_train_epoch_start", "on_train_batch_start", "on_validation_start"])
+def test_the_order_of_the_callbacks_does_not_matter(hook):
+    def seen_from(place):
+        seen, trainer = [], trainer_with(val_check_interval=2)
+        trainer.callbacks.insert(place, LambdaCallback(**{hook: lambda _, x, *others: seen.append(weights_of(x))}))
+        trainer.fit(module_with(MAKERS["ema"]))
+        return seen
+
+    assert_identical(seen_from(0), seen_from(1))
+
+
+def test_a_second_fit_with_a_callback_that_the_module_makes(tmp_path):
+    def training_step(self, batch):
+        self.trainer.save_checkpoint(tmp_path / "saved")
+        return self.model(batch).square().sum()
+
+    trainer = trainer_with()
+    for _ in range(2):
+        hooks = {"training_step": training_step, "configure_callbacks": lambda self: UseAverage()}
+        trainer.fit(module := module_with(MAKERS["ema"], **hooks))
+        torch.testing.assert_close(weights_of(module), averages_of_peer("ema")[-1])
+        trainer.fit_loop.max_epochs += 2
+
+
+def test_two_optimizers_of_the_same_weights():
+    def training_step(self, batch):
+        for optimizer in self.optimizers():
+            optimizer.zero_grad()
+            self.manual_backward(self.model(batch).square().sum())
+            optimizer.step()
+
+    def fitted(**options):
+        module = module_with(lambda x: [MAKERS["ema"](x[:1]), MAKERS["ema"](x)], training_step=training_step)
+        module.automatic_optimization = False
+        trainer_with(**options).fit(module)
+        return weights_of(module)
+
+    assert_identical(fitted(val_check_interval=1), fitted(limit_val_batches=0))
+
+
+def test_the_best_checkpoint_is_tested_as_it_was_validated(tmp_path):
+    def validation_step(self, batch):
+        self.seen.append(weights_of(self))
+        self.log("distance", abs(self.global_step - 2.0))
+
+    best = ModelCheckpoint(tmp_path, monitor="distance", save_weights_only=True, save_on_train_epoch_end=False)
+    trainer = trainer_with(best, val_check_interval=1)
+    trainer.fit(module := module_with(MAKERS["ema"], validation_step=validation_step))
+    trainer.test(ckpt_path="best", verbose=False)
+    torch.testing.assert_close(module.seen, [*(expected := averages_of_peer("ema")), expected[1]])
 
 
 def test_after_an_interrupt_a_test_gets_the_average_or_the_checkpoint_that_it_names(tmp_path):
@@ -183,6 +248,19 @@ def test_a_trainer_still_pickles_and_saves_through_one_wrapper():
     callback.setup(trainer, None, "fit")
     first = trainer.save_checkpoint
     callback.setup(trainer, None, "test")
-    assert trainer.save_checkpoint is first
+    assert trainer.save_checkpoint.args == first.args
     copied = pickle.loads(pickle.dumps(trainer))
     assert copied.save_checkpoint.args[0] is copied
+
+
+def test_one_package_is_enough_if_the_other_is_broken(monkeypatch, tmp_path):
+    def imported():
+        return runpy.run_path(optdsl.frameworks.lightning.__file__)["UseAverage"]
+
+    (tmp_path / "pytorch_lightning.py").write_text("raise RuntimeError('an old release')")
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delitem(sys.modules, "pytorch_lightning")
+    assert imported().__bases__ == (lightning.Callback,)
+    monkeypatch.setitem(sys.modules, "lightning.pytorch", None)
+    with pytest.raises(ImportError, match=r"needs lightning or pytorch_lightning.*an old release"):
+        imported()
