@@ -11,6 +11,7 @@ from torchtitan.components import optim as titan
 from torchtitan.components.optim import utils
 
 from optdsl.creation import resolve
+from optdsl.runtime.formats import weight_keys
 
 __all__ = ["Optimizer", "OptimizersContainer"]
 
@@ -58,27 +59,29 @@ class OptimizersContainer(titan.OptimizersContainer):  # type: ignore[misc]
     def __init__(self, config: Config, *, model_parts: list[nn.Module], **others: Any) -> None:
         # The part of the model that each optdsl optimizer serves.
         self._parts: dict[Any, nn.Module] = {}
-        self._averaging: list[Any] = []
+        self._averages = _Averages()
         entries = [
             SimpleNamespace(pattern=x.pattern, build=partial(self._build, x)) if isinstance(x, Optimizer.Config) else x
             for x in config.optimizers
         ]
         super().__init__(titan.OptimizersContainer.Config(optimizers=entries), model_parts=model_parts, **others)
-        for part in dict.fromkeys(map(self._parts.__getitem__, self._averaging)):
-            self._watch(part)
+        for part in dict.fromkeys(map(self._parts.__getitem__, self._averages)):
+            self._averages.watch(part)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        for optimizer in self._averaging:
+        for optimizer in self._averages:
             optimizer.train()
         super().zero_grad(set_to_none)
 
     def state_dict(self) -> dict[str, Any]:
-        self._use_average()
+        self._averages.use()
         flat: dict[str, Any] = {}
         for optimizer in self.optimizers:
             if (part := self._parts.get(optimizer)) is not None:
                 own = get_optimizer_state_dict(part, optimizer, options=_FLAT)
                 flat |= {key: value for key, value in own.items() if not key.endswith(_UNSAVED)}
+                if optimizer in self._averages:  # The low bits of exact weights change when the weights do.
+                    flat |= {key: value.clone() for key, value in own.items() if key.endswith(tuple(weight_keys()))}
             else:
                 utils.init_optim_state(optimizer)
                 flat |= utils.get_flat_optim_state_dict(optimizer)
@@ -98,27 +101,32 @@ class OptimizersContainer(titan.OptimizersContainer):  # type: ignore[misc]
         optimizer = config.build(params=params, model=part)
         self._parts[optimizer] = part
         if hasattr(optimizer, "eval") and hasattr(optimizer, "train"):
-            self._averaging.append(optimizer)
+            self._averages.append(optimizer)
         return optimizer
 
-    def _use_average(self, *_: Any) -> None:
-        for optimizer in self._averaging:
+
+class _Averages(list[Any]):
+    """The optimizers that keep an average."""
+
+    def __reduce__(self) -> Any:
+        """A copy of the model takes its hooks along. They then have no optimizers, and do nothing."""
+        return _Averages, ()
+
+    def watch(self, part: Any) -> None:
+        """Puts the average in a part of the model when that is saved or validated. Neither tells the optimizers."""
+        part.register_state_dict_pre_hook(self.use)
+        part.register_state_dict_post_hook(partial(self.copy_weights))  # torch sets an attribute on this hook.
+        part.eval = partial(self.evaluate, part)  # A forward hook would not run when validation replays a CUDA graph.
+
+    def use(self, *_: Any) -> None:
+        for optimizer in self:
             optimizer.eval()
 
-    def _watch(self, part: Any) -> None:
-        """Puts the average in a part of the model when that is saved or validated. Neither tells the optimizers."""
-        part.register_state_dict_pre_hook(self._use_average)
-        part.register_state_dict_post_hook(_copy_weights)
-        own_eval = part.eval
+    def evaluate(self, part: nn.Module) -> nn.Module:
+        self.use()
+        return type(part).eval(part)
 
-        # A forward hook would not run when validation replays a CUDA graph.
-        def evaluate() -> Any:
-            self._use_average()
-            return own_eval()
-
-        part.eval = evaluate
-
-
-def _copy_weights(part: nn.Module, state: dict[str, Any], *_: Any) -> None:
-    """An asynchronous save may still be reading these when the next step puts the training weights back."""
-    state.update({key: value.clone() for key, value in state.items() if isinstance(value, Tensor)})
+    def copy_weights(self, part: nn.Module, state: dict[str, Any], *_: Any) -> None:
+        """An asynchronous save may still be reading these when the next step puts the training weights back."""
+        if self:
+            state.update({key: value.clone() for key, value in state.items() if isinstance(value, Tensor)})

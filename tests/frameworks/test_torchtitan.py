@@ -1,6 +1,8 @@
 """optdsl's configs under torchtitan's optimizer step, scheduler, clipping and checkpointer."""
 
+import copy
 import json
+import pickle
 from types import SimpleNamespace
 
 import pytest
@@ -89,12 +91,33 @@ def test_an_average_starts_from_the_weights_that_are_loaded_alone(name, tmp_path
     assert_identical(run.train(), Run(named(name), tmp_path / "expected", model=loaded).train())
 
 
-def test_what_an_asynchronous_save_reads_outlasts_the_start_of_the_next_step(tmp_path):
-    (run := Run(named("adamw_schedule_free"), tmp_path)).train(last=2)
-    saving, average = run.checkpointer.states["model"].state_dict(), run.weights()
+@pytest.mark.parametrize("name", ["ema[adamw]", "adamw_schedule_free"])
+def test_what_an_asynchronous_save_reads_outlasts_the_start_of_the_next_step(name, tmp_path):
+    (run := Run(named(name, exact_weights=True), tmp_path, model=Decoder().bfloat16())).train(last=2)
+    saving = run.checkpointer.states["model"].state_dict() | run.optim.optimizers.state_dict()
+    saving = {key: value for key, value in saving.items() if isinstance(value, torch.Tensor)}
+    expected = copy.deepcopy(saving)
+    assert_identical({name: saving[name] for name in run.weights()}, run.weights())
     run.optim.zero_grad()
-    assert not torch.equal(run.model.lm_head.weight, average["lm_head.weight"])
-    assert_identical(saving, average)
+    assert not torch.equal(run.model.lm_head.weight, saving["lm_head.weight"])
+    assert_identical(saving, expected)
+
+
+def test_saving_and_validating_leave_no_trace_in_a_run_with_ema(tmp_path):
+    plain, run = (Run(named("ema[adamw]", ema_decay=0.5), tmp_path) for _ in range(2))
+    plain.checkpointer.save = lambda step, last_step: None
+    run.train(last=4), run.model.eval(), run.train(first=5)
+    plain.train(), plain.model.eval()
+    assert_identical(run.weights(), plain.weights())
+
+
+@pytest.mark.parametrize("copied", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))], ids=["deepcopy", "pickle"])
+def test_a_copy_of_the_model_has_no_tie_to_the_optimizer(copied, tmp_path):
+    weights = (run := Run(named("ema[adamw]", ema_decay=0.5), tmp_path)).train(last=2)
+    other = copied(run.model)
+    assert other.eval() is other and not other.training and run.model.training
+    assert_identical([dict(other.state_dict()), run.weights()], [weights, weights])
+    assert other.state_dict()["lm_head.weight"].data_ptr() == other.lm_head.weight.data_ptr()
 
 
 def test_the_switch_for_cuda_graphs_keeps_its_rate_in_one_tensor(tmp_path):
