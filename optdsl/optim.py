@@ -1,7 +1,7 @@
 """The bundled optimizers. Import them from here in place of `torch.optim`."""
 
 import sys
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch.optim import LBFGS, Optimizer, lr_scheduler, swa_utils
@@ -123,14 +123,67 @@ _OF_TORCH = [lr_scheduler.__name__, swa_utils.__name__, *(each.__module__ for ea
 for _name in (*_OF_TORCH, *_PACKAGES):
     sys.modules[f"{__name__}.{_name.rpartition('.')[2]}"] = sys.modules[_name]
 
-# bitsandbytes' classes are made on first use.
-__all__ += bnb.MEMBERS
+# bitsandbytes' classes are made on first use. Type checkers read their stubs, and only a literal `__all__`.
+__all__ += [
+    "AdEMAMix8bit",
+    "AdEMAMix32bit",
+    "Adam8bit",
+    "Adam32bit",
+    "AdamW8bit",
+    "AdamW32bit",
+    "Lion8bit",
+    "Lion32bit",
+    "PagedAdEMAMix",
+    "PagedAdEMAMix8bit",
+    "PagedAdEMAMix32bit",
+    "PagedAdam",
+    "PagedAdam8bit",
+    "PagedAdam32bit",
+    "PagedAdamW",
+    "PagedAdamW8bit",
+    "PagedAdamW32bit",
+    "PagedLion",
+    "PagedLion8bit",
+    "PagedLion32bit",
+    "RMSprop8bit",
+    "RMSprop32bit",
+    "SGD8bit",
+    "SGD32bit",
+]
 
+if TYPE_CHECKING:
+    from optdsl.bnb_stubs import (
+        Adam8bit,
+        Adam32bit,
+        AdamW8bit,
+        AdamW32bit,
+        AdEMAMix8bit,
+        AdEMAMix32bit,
+        Lion8bit,
+        Lion32bit,
+        PagedAdam,
+        PagedAdam8bit,
+        PagedAdam32bit,
+        PagedAdamW,
+        PagedAdamW8bit,
+        PagedAdamW32bit,
+        PagedAdEMAMix,
+        PagedAdEMAMix8bit,
+        PagedAdEMAMix32bit,
+        PagedLion,
+        PagedLion8bit,
+        PagedLion32bit,
+        RMSprop8bit,
+        RMSprop32bit,
+        SGD8bit,
+        SGD32bit,
+    )
+else:
 
-def __getattr__(name: str) -> Any:
-    if name not in bnb.MEMBERS:
-        raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
-    return globals().setdefault(name, bnb.derived(name, globals()[bnb.MEMBERS[name].family.rule]))
+    def __getattr__(name: str) -> Any:
+        if name not in bnb.MEMBERS:
+            raise AttributeError(f"module '{__name__}' has no attribute '{name}'")
+        return globals().setdefault(name, bnb.derived(name, globals()[bnb.MEMBERS[name].family.rule]))
 
 
 def __dir__() -> list[str]:
