@@ -18,7 +18,7 @@ from optdsl.runtime.state.store import StateStore
 from optdsl.runtime.steps.consolidation import Consolidated
 
 # The settings that `state_dict()` leaves out, though they change the results. The others describe the machine.
-FORMATS = ("state_dtype", "exact_weights", "min_8bit_size")
+FORMATS = ("state_dtype", "exact_weights", "min_8bit_size", "keep_32bit")
 
 
 def unwrapped(optimizer: Any) -> Any:

@@ -13,7 +13,7 @@ class Setting:
     name: str
     default: Any
     # The values that it takes. A "choice" takes one of `choices`, and a "dtype" a torch dtype that is named there.
-    kind: Literal["flag", "choice", "dtype", "int", "limit", "ranks"]
+    kind: Literal["flag", "choice", "dtype", "int", "limit", "names", "ranks"]
     doc: str
     choices: tuple[str, ...] = ()
     # "saved" and "live" ones are keys of each group. A checkpoint holds the default in place of a live one, and loading
@@ -29,6 +29,8 @@ class Setting:
         """Its type in a generated constructor."""
         if self.kind == "ranks":  # A build of torch may lack the class.
             return '"torch.distributed.ProcessGroup | None"'
+        if self.kind == "names":
+            return "tuple[str, ...] | list[str]"
         choices = ", ".join(f'"{each}"' for each in self.choices)
         types = {"flag": "bool", "choice": f"Literal[{choices}]", "dtype": "torch.dtype | str", "limit": "float"}
         return types.get(self.kind, self.kind) + " | None" * (self.default is None)
@@ -67,7 +69,8 @@ _TABLE = (
         "How full-size state is stored, which may be torch.int8. By default it follows the parameter.",
         choices=("float32", "float64", "bfloat16", "float16", "int8"),
     ),
-    Setting("min_8bit_size", 0, "int", "A parameter with fewer elements than this never has 8-bit state."),
+    Setting("min_8bit_size", 0, "int", "A smaller parameter has float32 state in place of 8-bit state."),
+    Setting("keep_32bit", (), "names", "The names of parameters that have float32 state in place of 8-bit state."),
     Setting(
         "rounding",
         "auto",

@@ -43,6 +43,7 @@ class GeneratedOptimizer(Checkpointing):
         arguments.make_plain(self._optdsl.rule, defaults)
         arguments.check(self._optdsl.rule, defaults, is_group=False)
         torch.optim.Optimizer.__init__(self, params, defaults)
+        arguments.check_kept_names(self._optdsl.rule, self.param_groups)
         arguments.warn_of_idle_wrappers(self._optdsl.rule, self.param_groups)
 
     def _optdsl_attach(self, hidden: dict[Tensor, dict[str, Tensor]], process_group: Any = None) -> None:

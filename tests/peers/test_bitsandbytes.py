@@ -4,9 +4,11 @@ import copy
 import inspect
 import pickle
 import pkgutil
+import runpy
 import subprocess
 import sys
 import typing
+from pathlib import Path
 
 import bitsandbytes
 import pytest
@@ -72,6 +74,18 @@ def test_the_arguments_have_its_order_and_its_defaults(name):
     defaults = {key: each.default for key, each in expected.items() if each.default is not each.empty}
     assert {key: found[key].default for key in defaults} == defaults
     assert typing.get_type_hints(cls.__init__).keys() == found.keys()
+
+
+def test_the_stubs_for_type_checkers_have_the_same_bases_and_arguments():
+    def leading(cls):
+        arguments = inspect.signature(cls).parameters.values()
+        return [(each.name, each.default) for each in arguments if each.kind is each.POSITIONAL_OR_KEYWORD]
+
+    stubs = runpy.run_path(str(Path(optdsl.__file__).with_name("bnb_stubs.pyi")))
+    exec("from optdsl.optim import *", imported := {})
+    for name in MEMBERS:
+        assert leading(stubs[name]) == leading(imported[name]), name
+        assert stubs[name].__mro__[2] is imported[name].__base__
 
 
 @pytest.mark.parametrize("name", MEMBERS)
@@ -165,6 +179,16 @@ def test_state_of_32_bits_is_that_for_16_bit_weights_too():
     optimizer = train(ours("PagedAdamW32bit", dtype=torch.bfloat16), 1)
     assert {each["exp_avg"].dtype for each in optimizer.state.values()} == {torch.float32}
     assert not optimizer.param_groups[0]["offload"]
+
+
+def test_small_bfloat16_parameters_have_its_32_bits_and_resume_them_exactly():
+    source = train(theirs("AdamW8bit", dtype=torch.bfloat16), 2)
+    fresh, resumed = train(ours("AdamW8bit", dtype=torch.bfloat16), 1), ours("AdamW8bit", dtype=torch.bfloat16)
+    resumed.load_state_dict(source.state_dict())
+    for at in (1, 3):
+        saved, new, loaded = (each.state[params_of(each)[at]] for each in (source, fresh, resumed))
+        assert new["exp_avg_sq"].dtype == torch.float32
+        assert_identical(loaded["exp_avg_sq"], saved["state2"])
 
 
 def test_a_checkpoint_moves_to_the_rule_with_the_same_settings_and_back():

@@ -20,7 +20,7 @@ from optdsl.runtime.model.options import (
     seen_as,
 )
 from optdsl.runtime.model.rule import Options, Requirement, Rule
-from optdsl.runtime.model.settings import Settings, capture_refusal, defaults_for, dtype_named
+from optdsl.runtime.model.settings import Settings, capture_refusal, defaults_for, dtype_named, setting_of
 
 # These settings all choose the back end, so a group that sets one of them inherits none.
 _BACK_END = ("foreach", "fused", "backend")
@@ -119,6 +119,15 @@ def broken(rule: Rule, requirement: Requirement, options: Options, *more: str) -
     facts = " and ".join([*(rule.spelled(name, options) for name in requirement.fields), *more]) or "it fails"
     advice = f": {requirement.advice}" if requirement.advice else ""
     return ValueError(f"{rule.name} requires {requirement.text}, but {facts}{advice}")
+
+
+def check_kept_names(rule: Rule, groups: Sequence[Group]) -> None:
+    """Refuses a name in `keep_32bit` that no parameter has."""
+    if kept := {name for group in groups for name in setting_of(rule, group, "keep_32bit")}:
+        names = [name for group in groups for name in group.get("param_names", ())]
+        if unknown := sorted(kept.difference(names)):
+            advice = f"one is {names[0]!r}" if names else "pass model.named_parameters()"
+            raise ValueError(f"keep_32bit has {unknown[0]!r}, which is the name of no parameter here: {advice}")
 
 
 def warn_of_idle_wrappers(rule: Rule, groups: Sequence[Group]) -> None:

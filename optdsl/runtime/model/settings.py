@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cache, lru_cache
 from numbers import Integral, Real
 from operator import methodcaller
@@ -76,6 +76,7 @@ class Settings:
     differentiable: bool
     state_dtype: torch.dtype | None
     min_8bit_size: int
+    keep_32bit: tuple[str, ...]
     stochastic: bool
     rounding_seed: int
     exact_weights: bool
@@ -99,6 +100,15 @@ class Settings:
         fixed = tuple(map(unread_options(rule, group).__getitem__, rule.fixed)) if rule.fixed else ()
         return _resolved(rule.prefers_exact_weights, precise, fixed, **given)
 
+    def of_member(self, group: Group, index: int, numel: int) -> Settings:
+        """The settings that choose the formats of one of the group's parameters, which may be spared the 8 bits."""
+        if self.state_dtype != torch.int8:
+            return self
+        names = group.get("param_names", ())
+        # A library that puts partitions in place of the parameters leaves the names behind.
+        is_kept = len(names) == len(group["params"]) and names[index] in self.keep_32bit
+        return replace(self, state_dtype=torch.float32) if is_kept or numel < self.min_8bit_size else self
+
 
 @lru_cache(maxsize=1024)
 def _resolved(prefers_exact: bool, precise: tuple[str, ...], fixed: tuple[Any, ...], **changed: Any) -> Settings:
@@ -117,6 +127,7 @@ def _resolved(prefers_exact: bool, precise: tuple[str, ...], fixed: tuple[Any, .
         differentiable=differentiable,
         state_dtype=given["state_dtype"],
         min_8bit_size=given["min_8bit_size"],
+        keep_32bit=given["keep_32bit"],
         stochastic=given["rounding"] == "stochastic" or (given["rounding"] == "auto" and not differentiable),
         rounding_seed=given["rounding_seed"],
         exact_weights=prefers_exact and not differentiable if exact is None else exact,
@@ -141,6 +152,10 @@ def _checked(setting: Setting, value: Any) -> Any:
             if isinstance(value, (float, int, Real)) and not isinstance(value, bool) and float(value) >= 0:
                 return float(value)
             expected = "a number that is 0 or more, or None"
+        case "names":
+            if isinstance(value, tuple | list) and all(isinstance(each, str) for each in value):
+                return tuple(value)
+            expected = "a list of parameters' names"
         case _:
             allowed: Sequence[Any] = setting.choices
             if setting.kind == "dtype":

@@ -18,6 +18,7 @@ from optdsl.common.interface import GRAD_SCALE
 from optdsl.runtime.formats import Slots
 from optdsl.runtime.interrupts import Command
 from optdsl.runtime.model.options import Group, label_of
+from optdsl.runtime.model.settings import Settings
 from optdsl.runtime.plan.groups import Groups
 from optdsl.runtime.state.store import StateStore
 
@@ -112,6 +113,13 @@ class Inputs:
 
     def group_of(self, position: int) -> int:
         return bisect_right(self.group_starts, position) - 1
+
+    def settings_of(self, position: int) -> Settings:
+        """The settings that choose a parameter's formats."""
+        number = self.group_of(position)
+        settings: Settings = self.resolved.settings[number]
+        index = position - self.group_starts[number]
+        return settings.of_member(self.groups[number], index, self.params[position].numel())
 
     def label(self, position: int) -> str:
         number = self.group_of(position)

@@ -45,10 +45,11 @@ class Kinds:
         """The kind of a parameter of group `number`. `is_shared` tells that its memory meets another's."""
         inputs = self._inputs
         param, settings = inputs.params[position], inputs.resolved.settings[number]
+        chosen = inputs.settings_of(position).state_dtype if settings.keep_32bit else None
         owners, grad = inputs.store.owners, inputs.grads[position]
         arrays = owners.placements_of(param, inputs.groups[number])
         has_copies = (replicas := owners.replicas_of(param, inputs.groups[number])) is not None and replicas.size() > 1
-        facts = self._rule, settings, arrays, is_shared, has_copies, inputs.waits, _facts(param), _facts(grad)
+        facts = self._rule, settings, chosen, arrays, is_shared, has_copies, inputs.waits, _facts(param), _facts(grad)
         if (kind := KNOWN.get(facts)) and (kind.key in self._checked or self._is_still_preferred(kind.key)):
             return kind
         kind = self._work_out(position, number, arrays, is_shared)
@@ -79,7 +80,8 @@ class Kinds:
     ) -> Kind:
         rule, inputs, label = self._rule, self._inputs, self._inputs.label(position)
         param, grad, settings = inputs.params[position], inputs.grads[position], inputs.resolved.settings[number]
-        slots, view = slots_for(variant, param, grad, label, settings), arrays.weights.view(param, label)
+        slots = slots_for(variant, param, grad, label, inputs.settings_of(position))
+        view = arrays.weights.view(param, label)
         inputs.store.owners.check_gradient(param, grad, label, settings.differentiable)
         param, grad = arrays.weights.local(param), arrays.weights.local(grad)
         # All ranks agree on whether a shard pauses, though each may choose another route for it.

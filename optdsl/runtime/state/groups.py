@@ -36,6 +36,9 @@ def merged(rule: Rule, live: Group, saved: Group, origin: Origin) -> dict[str, A
     group |= {name: live.get(name, default) for name, default in defaults_for(rule, "live").items()}
     if origin.is_ours and "state_dtype" in settings and group["state_dtype"] is None:
         group["state_dtype"] = saved.get("state_dtype")  # Only ZeroRedundancyOptimizer saves one.
+    if "keep_32bit" in settings and "param_names" in live:  # The saved names may have a wrapper's prefix.
+        renamed = dict(zip(live["param_names"], group.setdefault("param_names", live["param_names"]), strict=False))
+        group["keep_32bit"] = tuple(renamed.get(name, name) for name in group["keep_32bit"])
     _refuse_unpinned(rule, group)
     group |= rule.pinned
     read_options(rule, group)

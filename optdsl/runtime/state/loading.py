@@ -34,6 +34,7 @@ class _Entry(NamedTuple):
     seen: Seen
     variant: Variant
     group: dict[str, Any]  # As it will be after loading.
+    place: int  # Its index in that group.
 
 
 def check_form(saved: Mapping[str, Any]) -> None:
@@ -103,7 +104,8 @@ class Import:
                     if state.get("step") is None or is_left_out(state["step"]):
                         state["step"] = merged.get("step")  # Some libraries count for the whole group.
                     seen = seen_as(self._rule, merged, param, label)
-                    entries.append(_Entry(param, label, state, seen, self._rule.variant_serving(seen, label), merged))
+                    variant = self._rule.variant_serving(seen, label)
+                    entries.append(_Entry(param, label, state, seen, variant, merged, index))
             position += len(group["params"])
             yield entries
 
@@ -122,7 +124,7 @@ class Import:
         A template is wider than those whatever was saved, so there the values decide, and not their dtype.
         """
         dtypes, loses = set(), False
-        for param, label, state, _, variant, _ in entries:
+        for param, label, state, _, variant, *_ in entries:
             step = state["step"]
             for slot in slots_for(variant, param, param, label, settings).states:
                 value = local(foreign.floats_of(state.get(slot.name)))
@@ -136,8 +138,9 @@ class Import:
         return reduce(torch.promote_types, dtypes) if loses else None
 
     def _copy_state(self, entry: _Entry) -> None:
-        (param, label, saved, _, variant, group), rule = entry, self._rule
-        slots = slots_for(variant, param, param, label, settings := Settings.of(rule, group))
+        (param, label, saved, _, variant, group, place), rule = entry, self._rule
+        settings = Settings.of(rule, group).of_member(group, place, param.numel())
+        slots = slots_for(variant, param, param, label, settings)
         kept = [slot for slot in slots.all_states if slot.state.is_kept]
         known = ["step", *(slot.name for slot in kept if not slot.is_hidden)]
         saved = foreign.decoded(saved)
@@ -181,7 +184,7 @@ class Import:
 
     def _check_complete(self, entry: _Entry, known: list[str]) -> None:
         """Refuses the saved state of a stepped parameter if it lacks something that its run must have had."""
-        (param, label, saved, seen, variant, group), rule, origin = entry, self._rule, self._origin
+        (param, label, saved, seen, variant, group, _), rule, origin = entry, self._rule, self._origin
         has_state = any(saved.get(key) is not None for key in known)
         if saved["step"] is None and has_state and origin.counts_steps and variant.reads_step:
             raise StateError(f"the checkpoint has no 'step' for {label}, on which {rule.name}'s update depends")

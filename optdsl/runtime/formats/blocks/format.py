@@ -37,9 +37,8 @@ class Blocks(Format):
 
     @classmethod
     def suits(cls, param: Tensor, settings: Settings) -> bool:
-        is_wanted = settings.state_dtype == torch.int8 and param.numel() >= settings.min_8bit_size
-        is_possible = not param.is_complex() and is_large_enough(param.shape)
-        return is_wanted and is_possible and scales_dtype(param.shape) == cls.scales_dtype
+        is_wanted = settings.state_dtype == torch.int8 and not param.is_complex()
+        return is_wanted and is_large_enough(param.shape) and scales_dtype(param.shape) == cls.scales_dtype
 
     @classmethod
     def recognises(cls, key: str, value: Any) -> bool:
