@@ -24,4 +24,7 @@ def create(model: nn.Module, name: str | os.PathLike[str], **options: Any) -> Ge
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"create takes the model itself, not {type(model).__name__}")
-    return resolve(name).build(model, options)
+    optimizer = resolve(name).build(model, options)
+    if "train_mode" in optimizer.rule.switches and "train" in optimizer.rule.methods:
+        optimizer.train()  # type: ignore[attr-defined]  # Schedule-Free starts as a model does: ready to train.
+    return optimizer

@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from optdsl.creation.decay import decays_of, exempt_in, is_exempt, refuse_flat_parameters
-from optdsl.creation.layouts import blocks_of_adapters, matrix_layouts
+from optdsl.creation.layouts import ADAMW_LR, blocks_of_adapters, matrix_layouts
 from optdsl.creation.targets import targets_in
 from optdsl.creation.transformers_names import TARGETS, Row
 from optdsl.runtime.model.grouping import grouped
@@ -36,6 +36,14 @@ def groups_for(
         for group in groups:
             del group["param_names"]
     return groups
+
+
+def embeddings_in(groups: Iterable[Options], model: nn.Module | None) -> tuple[str, ...]:
+    """The names that these groups have for the tables of the model's `nn.Embedding` layers."""
+    layers = (each for each in (model.modules() if model is not None else ()) if isinstance(each, nn.Embedding))
+    tables = {param for layer in layers for param in layer.parameters(recurse=False)}
+    named = (pair for group in groups for pair in zip(group.get("param_names", ()), group["params"], strict=False))
+    return tuple(name for name, param in named if param in tables)
 
 
 def _named(params: Iterable[Any], names: Mapping[Tensor, str]) -> Named:
@@ -85,7 +93,7 @@ def _needs(
 ) -> dict[Tensor, Options]:
     """The options that some parameters need beside their group's."""
     if row is None:
-        return matrix_layouts(named, model, rule) | blocks_of_adapters(model, rule, options)
+        return matrix_layouts(named, model, rule, options.get(ADAMW_LR)) | blocks_of_adapters(model, rule, options)
     if not row.projected:
         return {}
     projected = {name: options[name] for name in row.projected}

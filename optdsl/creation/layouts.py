@@ -13,6 +13,8 @@ from optdsl.runtime.model.rule import Rule
 
 Options = dict[str, Any]
 
+# The rate of the groups that a matrix rule leaves to AdamW. Some rules have an option of this name themselves.
+ADAMW_LR = "adamw_lr"
 _NOT_HIDDEN = re.compile(r"emb|wte|wpe|token|(^|\.)(lm_head|head|classifier|score)\.weight$|^output\.weight$")
 # The options that give the size of an attention head, with the names that models have for them.
 _SIZES = {
@@ -21,20 +23,29 @@ _SIZES = {
 }
 
 
+def to_adamw(rule: Rule) -> Options:
+    """The options by which a rule for whole matrices leaves a group to AdamW. Any other rule has none."""
+    if not any(variant.stage for variant in rule.variants):
+        return {}
+    if _has_choice(rule, "algorithm", "adamw"):
+        return {"algorithm": "adamw"}
+    return {"use_muon": False} if "use_muon" in _free_options(rule) else {}
+
+
 def matrix_layouts(
-    named: Iterable[tuple[str | None, Tensor]], model: nn.Module | None, rule: Rule
+    named: Iterable[tuple[str | None, Tensor]], model: nn.Module | None, rule: Rule, adamw_lr: Any
 ) -> dict[Tensor, Options]:
     """What `muon_groups` chooses, for a rule that works on whole matrices and can leave other parameters to AdamW."""
-    free = {option.name for option in rule.options} - rule.pinned.keys()
-    has_algorithm = _has_choice(rule, "algorithm", "adamw")
-    if not (has_algorithm or "use_muon" in free) or not any(variant.stage for variant in rule.variants):
+    if not (adamw := to_adamw(rule)):
         return {}
-    to_adamw: Options = {"algorithm": "adamw"} if has_algorithm else {"use_muon": False}
+    free = _free_options(rule)
+    if adamw_lr is not None and ADAMW_LR not in free:
+        adamw["lr"] = adamw_lr
     chosen = {param: _guessed(name or "", param) for name, param in named}
     if model is not None:
         chosen |= {param: group for group in muon_groups(model) for param in group["params"]}
     return {
-        param: to_adamw if "algorithm" in choice else {key: value for key, value in choice.items() if key in free}
+        param: adamw if "algorithm" in choice else {key: value for key, value in choice.items() if key in free}
         for param, choice in chosen.items()
     }
 
@@ -54,6 +65,10 @@ def blocks_of_adapters(model: nn.Module | None, rule: Rule, given: Container[str
         return {}
     adapters = (param for layer in layers_of(model) if layer.adapter for _, _, param in layer.parameters())
     return {param: {"block": "neuron" if param.ndim > 1 else "element"} for param in adapters}
+
+
+def _free_options(rule: Rule) -> set[str]:
+    return {option.name for option in rule.options} - rule.pinned.keys()
 
 
 def _has_choice(rule: Rule, name: str, choice: str) -> bool:

@@ -10,8 +10,9 @@ from torch import nn
 
 from optdsl.common.settings import SETTINGS
 from optdsl.creation import text
-from optdsl.creation.groups import groups_for
-from optdsl.creation.layouts import sizes_of
+from optdsl.creation.groups import embeddings_in, groups_for
+from optdsl.creation.implied import implied_by
+from optdsl.creation.layouts import ADAMW_LR, sizes_of, to_adamw
 from optdsl.creation.nearest import suggestion
 from optdsl.creation.transformers_names import TARGETS, TRAINER_ARGUMENTS, Row
 from optdsl.runtime import GeneratedOptimizer
@@ -20,6 +21,8 @@ from optdsl.runtime.model.options import OptionTypeError
 from optdsl.runtime.model.rule import Field, Option, Rule
 
 Options = Mapping[str, Any]
+
+_NAME_LISTS = [name for name, setting in SETTINGS.items() if setting.kind == "names"]
 
 
 @dataclass(frozen=True, eq=False)
@@ -37,7 +40,7 @@ class Recipe:
     @cached_property
     def accepts(self) -> frozenset[str]:
         """The names that may be given: the class's arguments, their members such as `beta2`, and the row's own."""
-        return frozenset([*self._arguments, *self._members, *self._extras, *[TARGETS] * self._has_targets])
+        return frozenset([*self._arguments, *self._members, *self._extras, *self._for_groups])
 
     @property
     def defaults(self) -> dict[str, Any]:
@@ -66,8 +69,11 @@ class Recipe:
         """
         model = source if isinstance(source, nn.Module) else model
         options = sizes_of(model, self.rule) | self.read(*layers)
+        options |= implied_by(self.rule, options)
         groups = groups_for(source, model, self.rule, self.row, options)
-        apart = {TARGETS, *(self.row.projected if self.row else ())}
+        if self.row and self.row.keeps_embeddings:
+            options.setdefault("keep_32bit", embeddings_in(groups, model))
+        apart = {*self._for_groups, *(self.row.projected if self.row else ())}
         construct: Callable[..., GeneratedOptimizer] = self.cls
         optimizer = construct(groups, **{name: value for name, value in options.items() if name not in apart})
         if self.row and self.row.in_backward:
@@ -89,13 +95,19 @@ class Recipe:
                 members = list(option.default if isinstance(whole, str) else whole)
                 members[position] = given[name]
                 options[option.name] = text.read(option, members)
+            elif name in _NAME_LISTS and name not in self.rule.own_keys:
+                options[name] = text.read_names(given[name])
             else:
                 declaration = self._declarations.get(name)
                 options[name] = text.read(declaration, given[name]) if declaration else given[name]
 
     @property
-    def _has_targets(self) -> bool:
-        return bool(self.row and self.row.projected)
+    def _for_groups(self) -> list[str]:
+        """The options that only shape the groups, and that the class doesn't take."""
+        if self.row:
+            return [TARGETS] * bool(self.row.projected)
+        has_adamw_groups = bool(to_adamw(self.rule)) and "lr" in self._arguments
+        return [ADAMW_LR] * (has_adamw_groups and ADAMW_LR not in self._arguments)
 
     @cached_property
     def _extras(self) -> dict[str, Field]:
@@ -117,7 +129,8 @@ class Recipe:
         """Each argument's type: as the spec or the table of settings declares it, or else that of its default."""
         options = {option.name: option for option in self.rule.options}
         aliases = {alias.key: options[alias.option] for alias in self.rule.aliases}
-        known = {name: text.declared(each) for name, each in SETTINGS.items()} | aliases | options
+        known = {name: text.declared(each) for name, each in SETTINGS.items()}
+        known |= {ADAMW_LR: text.single(Field(ADAMW_LR, "float", True))} | aliases | options
         kinds: dict[type, Any] = {bool: "bool", int: "int", float: "float"}
         for name, argument in self._arguments.items():
             if name not in known and type(argument.default) in kinds:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from torch import Tensor, nn
 
-from optdsl.groups.layers import layers_of
+from optdsl.groups.layers import is_conv1d, layers_of
 
 
 def targets_in(model: nn.Module | None, targets: str | Sequence[str] | None) -> list[Tensor]:
@@ -18,12 +18,16 @@ def targets_in(model: nn.Module | None, targets: str | Sequence[str] | None) -> 
     if isinstance(targets, str) and re.fullmatch(r"""\[\s*['"].*\]|[^{}]*,[^{}]*""", targets):  # A list, as text.
         targets = [each.strip(" '\"") for each in targets.removeprefix("[").removesuffix("]").split(",") if each]
     params = dict[str, Tensor](model.named_parameters())
-    linear = [each for each in layers_of(model) if isinstance(each.module, nn.Linear)]
+    layers = layers_of(model)
+    linear = [each for each in layers if isinstance(each.module, nn.Linear)]
     matching = (each.name for each in linear if any(_matches(targets, x) for x in (each.name, ".".join(each.path))))
     weights = (params.get(f"{name}.weight".removeprefix(".")) for name in matching)
     if not (found := [weight for weight in weights if weight is not None and weight.requires_grad]):
         example = f"One is {linear[0].name!r}" if linear else "The model has no nn.Linear"
-        raise ValueError(f"optim_target_modules={targets!r} matches no linear layer that trains. {example}")
+        if any(is_conv1d(each.module) for each in layers):
+            example = "As in transformers, Conv1D layers don't count: 'galore' and 'apollo' project those"
+        asked = f"optim_target_modules={targets or 'all-linear'!r}"
+        raise ValueError(f"{asked} matches no linear layer that trains. {example}")
     return found
 
 

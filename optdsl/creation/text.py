@@ -76,6 +76,11 @@ def read_field(field: Field, value: Any) -> Any:
         raise OptionTypeError(f"{field.name} must be {' or '.join(filter(None, forms))}, not {value!r}") from None
 
 
+def read_names(value: Any) -> Any:
+    """A list of names, which may be text such as "wte.weight, wpe.weight"."""
+    return tuple(_bare(str(each)) for each in _items(value)) if isinstance(value, str) else value
+
+
 def _from_text(field: Field, text: str) -> Any:
     word = _bare(text).lower()
     if choice := _choice(text, field.choices):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
+from optdsl import bnb
 from optdsl.runtime.model.options import OptionTypeError
 from optdsl.runtime.model.rule import Field
 
@@ -40,6 +41,11 @@ class Row:
     translate: Callable[..., Options] = dict  # Takes those that were given, as keywords, and gives our options.
     projected: Options = field(default_factory=dict)  # The options that only `optim_target_modules` get.
     in_backward: bool = False  # Whether it steps during the backward pass, and so neither clips nor accumulates.
+
+    @property
+    def keeps_embeddings(self) -> bool:
+        """Whether embeddings get 32-bit state, as `Trainer` arranges for bitsandbytes' 8-bit classes."""
+        return self.optimizer in bnb.MEMBERS and bnb.MEMBERS[self.optimizer].bits == 8
 
 
 class Refusal(NamedTuple):
@@ -114,7 +120,6 @@ SERVED: dict[str, Row] = {
         ),
         _from_any_precision,
     ),
-    # `Trainer` gives embeddings 32 bits. Here they keep 8, since a group of their own would not fit its checkpoints.
     "adamw_8bit": Row("AdamW8bit", _ADAM),
     "adamw_bnb_8bit": Row("AdamW8bit", _ADAM),
     "paged_adamw_8bit": Row("PagedAdamW8bit", _ADAM),

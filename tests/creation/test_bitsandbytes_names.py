@@ -41,7 +41,7 @@ def test_a_name_takes_the_steps_of_trainers_optimizer(name, tmp_path):
     model, ours, twin, theirs = twins(name, tmp_path)
     found, expected = moves(model, ours), moves(twin, theirs)
     coded = [x for x, param in model.named_parameters() if Quantized in map(type, ours.state[param].values())]
-    assert coded == (["0.weight", "1.weight"] if "8bit" in name else [])
+    assert coded == (["1.weight"] if "8bit" in name else [])
     for key, move in expected.items():
         tolerance = 1e-4 if key not in coded else 0.1 if "lion" in name else 0.03
         assert (found[key] - move).norm() < tolerance * move.norm(), key
@@ -68,6 +68,8 @@ def test_a_name_resumes_the_checkpoint_of_trainers_optimizer(name, tmp_path):
     assert dtypes == [torch.float32, torch.uint8 if "8bit" in name else torch.float32]
     model.load_state_dict(twin.state_dict())
     ours.load_state_dict(copy.deepcopy(theirs.state_dict()))
+    saved, loaded = theirs.state[twin[0].weight]["state1"], ours.state[model[0].weight]
+    assert torch.equal(loaded.get("exp_avg", loaded.get("square_avg")), saved[0] if "ademamix" in name else saved)
     found, expected = moves(model, ours, steps=1), moves(twin, theirs, steps=1)
     for key, move in expected.items():
         assert (found[key] - move).norm() < (0.1 if "lion" in name else 0.02) * move.norm(), key
@@ -97,18 +99,21 @@ def test_trainer_resumes_its_run_of_bitsandbytes_with_our_class(name, tmp_path):
             assert (ours.model.get_parameter(key) - wanted).norm() < 0.05 * (wanted - start).norm(), key
 
 
-def test_the_rare_rows_of_an_embedding_are_as_exact_as_the_common_ones():
-    """This is why embeddings need not have the 32 bits that `Trainer` gives them."""
-    generator, moved = torch.Generator().manual_seed(0), []
-    grads = torch.randn(40, 64, 64, generator=generator) * torch.logspace(0, -6, 64)[:, None]
-    grads *= torch.rand(40, 64, 1, generator=generator) < torch.linspace(1, 0.2, 64)[:, None]
-    for name in ("adamw_8bit", "paged_adamw_32bit"):
-        model = nn.Embedding.from_pretrained(torch.zeros(64, 64), freeze=False)
-        optimizer = optdsl.create(model, name, foreach=True)
-        for model.weight.grad in grads:
-            optimizer.step()
-        moved.append(model.weight.detach())
-    assert 0 < ((moved[0] - moved[1]).norm(dim=1) / moved[1].norm(dim=1)).max() < 0.05
+def test_embeddings_keep_32_bits_in_trainers_groups():
+    model = network()
+    model[3] = nn.Linear(64, 70)
+    model[3].weight = model[0].weight
+
+    def kept(name, **options):
+        optimizer = optdsl.create(model, name, **options)
+        assert len(optimizer.param_groups) == 2
+        return optimizer.defaults["keep_32bit"]
+
+    assert kept("adamw_8bit") == kept("ema[lion_8bit]") == ("0.weight",)
+    assert kept("AdamW8bit") == kept("adamw_torch_8bit") == kept("adamw_8bit", keep_32bit="") == ()
+    assert kept("AdamW8bit", keep_32bit="['0.weight', '1.weight']") == ("0.weight", "1.weight")
+    model[0].requires_grad_(False)
+    assert kept("adamw_8bit") == ()
 
 
 def test_the_name_of_a_class_gives_that_class_with_its_own_defaults():

@@ -15,6 +15,7 @@ from torch.nn.parallel import DistributedDataParallel
 import optdsl
 from optdsl.creation import catalogue, resolve
 from tests.distributed.world import on_ranks
+from tests.support.oracle import set_grads
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -132,6 +133,38 @@ def test_a_language_model_trains(name, lora):
     else:
         assert (optimizer.defaults["dim"], optimizer.defaults["n_heads"]) == (16, 2)
         assert len(having(optimizer, "block", "head")) == (0 if lora else 2)
+
+
+@pytest.mark.parametrize("name", catalogue())
+def test_every_optimizer_steps_an_ordinary_model_at_the_given_rate(name):
+    model = network()
+    optimizer, start = optdsl.create(model, name, lr="0.02", backend="single"), copy.deepcopy(model)
+    assert {group["lr"] * group.get("lr_1d_factor", 1) for group in optimizer.param_groups} == {0.02}
+    for step in range(6 if name == "radam_schedule_free" else 3):  # It stands still for four, and SOAP for one.
+        set_grads(list(model.parameters()), step)
+        optimizer.step()
+    assert not any(map(torch.equal, model.parameters(), start.parameters()))
+
+
+def test_what_goes_without_saying_gives_way_to_what_is_said():
+    def options(name, *keys, **given):
+        return tuple(map(optdsl.create(network(), name, **given).defaults.get, keys))
+
+    assert options("hf_adafactor", "relative_step", "scale_parameter") == (True, True)
+    assert options("hf_adafactor", "relative_step", "scale_parameter", lr=0.1) == (False, False)
+    assert options("hf_adafactor", "scale_parameter", lr=0.1, relative_step=False) == (True,)
+    assert options("mars", "lr_1d_factor", "lr_1d", lr=0.1, lr_1d=0.2) == (None, 0.2)
+    assert options("galore", "rank") == options("apollo", "rank") == (128,)
+    assert options("galore", "rank", rank="none") == options("galore_adamw", "rank") == (None,)
+
+
+@pytest.mark.parametrize("name", ["muon", "nor_muon", "ada_muon", "soap", "shampoo", "galore", "apollo"])
+@pytest.mark.parametrize("adamw_lr", [None, 0.5])
+def test_the_rate_and_the_decay_reach_the_groups_of_adamw(name, adamw_lr):
+    optimizer = optdsl.create(network(), name, lr=0.25, weight_decay=0.125, adamw_lr=str(adamw_lr))
+    for key, group in groups_by_name(optimizer).items():
+        rate = 0.25 if key in DECAYED[1:-1] else adamw_lr or 0.25
+        assert (group["lr"], group["weight_decay"]) == (rate, 0.125 * (key in DECAYED)), key
 
 
 def test_a_frameworks_groups_are_kept():

@@ -143,6 +143,7 @@ def test_text_is_read_by_the_declared_type(name, option, texts, expected):
         ("weight_dacay", "0", "adamw: there is no option 'weight_dacay'. Did you mean 'weight_decay'"),
         ("learning_rate", "0", "Did you mean 'lr'"),
         ("params", "0", "no option 'params'"),
+        ("adamw_lr", "0", "no option 'adamw_lr'"),
         *[("lr", each, "lr must be a number, not") for each in ("fast", "", "nan", "none", "1/3")],
         *[("amsgrad", each, "amsgrad must be true or false") for each in ("flase", "2", "none", "")],
         *[("rounding_seed", each, "must be a whole number") for each in ("1.5", "inf", "1e999999999")],

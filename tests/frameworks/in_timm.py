@@ -116,11 +116,8 @@ def names_and_options():
 
 def the_whole_catalogue_trains():
     for name, cls in catalogue().items():
-        if name in ("row_wise_adagrad", "sparse_adam"):  # These are for tables of embeddings.
-            continue
         decay = 0.05 * ("weight_decay" in cls.rule.own_keys)
-        options = {"relative_step": False} if name == "hf_adafactor" else {}
-        run = started(f"optdsl_{name}", options, weight_decay=decay, opt_foreach=False, layer_decay=0.9)
+        run = started(f"optdsl_{name}", {}, weight_decay=decay, opt_foreach=False, layer_decay=0.9)
         before = run[0].blocks[0].mlp.fc1.weight.clone()
         after = trained(run, range(6))  # RAdamScheduleFree stands still for four.
         assert type(run[1]) is cls and not torch.equal(after["blocks.0.mlp.fc1.weight"], before), name

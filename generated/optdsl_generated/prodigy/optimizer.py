@@ -47,7 +47,8 @@ class Prodigy(GeneratedOptimizer):
         backend: Which code runs. "auto" takes the fastest that can serve each tensor.
         state_dtype: How full-size state is stored, which may be torch.int8. By default it
             follows the parameter.
-        min_8bit_size: A parameter with fewer elements than this never has 8-bit state.
+        min_8bit_size: A smaller parameter has float32 state in place of 8-bit state.
+        keep_32bit: The names of parameters that have float32 state in place of 8-bit state.
         rounding: How values are rounded to bfloat16 and float16. "auto" is stochastic, unless
             differentiable.
         rounding_seed: Seeds stochastic rounding, which leaves torch's generator alone.
@@ -96,6 +97,7 @@ class Prodigy(GeneratedOptimizer):
         backend: Literal["auto", "single", "foreach", "c", "triton"] = "auto",
         state_dtype: torch.dtype | str | None = None,
         min_8bit_size: int = 0,
+        keep_32bit: tuple[str, ...] | list[str] = (),
         rounding: Literal["auto", "stochastic", "nearest"] = "auto",
         rounding_seed: int = 0,
         max_grad_norm: float | None = None,
@@ -128,6 +130,7 @@ class Prodigy(GeneratedOptimizer):
                 "backend": backend,
                 "state_dtype": state_dtype,
                 "min_8bit_size": min_8bit_size,
+                "keep_32bit": keep_32bit,
                 "rounding": rounding,
                 "rounding_seed": rounding_seed,
                 "max_grad_norm": max_grad_norm,
