@@ -56,11 +56,12 @@ def resumes_spread_state_and_averages(folder):
 
 
 def one_rank_saves_alone(folder):
-    trainer = made(folder, "adamw_schedule_free")
-    if dist.get_rank() == 0:
-        at("on_pre_optimizer_step", trainer, 2, trainer.save_model)
-    assert_replicas_agree(trained(trainer))
-    assert inner(trainer).grad_norm is None
+    for name in ("adamw_schedule_free", "ema[muon]", "schedule_free[soap]"):
+        trainer = made(folder, name)
+        if dist.get_rank() == 0:
+            at("on_pre_optimizer_step", trainer, 2, trainer.save_model)
+        assert_replicas_agree(trained(trainer))
+        assert inner(trainer).grad_norm is None
 
 
 if __name__ == "__main__":

@@ -18,6 +18,7 @@ from tests.support.trainers import EVALUATING, assert_same_run, llama, logged, t
 
 pytestmark = [pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_collection")]
 TUNED = {"learning_rate": 0.02, "adam_beta2": 0.9, "adam_epsilon": 1e-4, "weight_decay": 0.1, "max_grad_norm": 0.3}
+CAN_MOVE = hasattr(transformers.Trainer, "_clip_grad_norm")  # Releases before 5.3 clip for themselves.
 
 
 def configured(folder, name=None, options=None, **more):
@@ -49,8 +50,10 @@ def test_it_follows_the_trainers_own_run_and_shares_its_checkpoints(tmp_path):
         return trained(trainer, *checkpoint)
 
     theirs = run("theirs", False)
-    with mock.patch("accelerate.Accelerator.clip_grad_norm_", side_effect=AssertionError("measured twice")):
+    real = accelerate.Accelerator.clip_grad_norm_
+    with mock.patch.object(accelerate.Accelerator, "clip_grad_norm_", autospec=True, side_effect=real) as clip:
         ours = run("ours", True)
+    assert clip.called != CAN_MOVE
     assert type(inner(ours)) is AdamW and min(logged(ours, "grad_norm")) > 0.3 and ours.state.best_global_step < 6
     assert_same_run(ours, theirs)
     assert torch.load(tmp_path / "ours/checkpoint-2/training_args.bin", weights_only=False).max_grad_norm == 0.3
@@ -99,9 +102,15 @@ def test_a_run_of_another_of_the_trainers_optimizers_resumes(optim, tmp_path):
         (Lion, {}, TUNED, {"lr": 0.02}),
         ("muon", {}, TUNED, {"lr": 0.02, "eps": 1e-7, "adamw_eps": 1e-4, "adamw_betas": (0.9, 0.9)}),
         ("nor_muon", {}, TUNED, {"lr": 0.02, "beta2": 0.95, "adamw_betas": (0.9, 0.9)}),
+        ("muon", {}, {}, {"lr": 5e-5, "adjust_lr_fn": "match_rms_adamw"}),
+        ("muon", {}, {"optim_args": "adjust_lr_fn=original"}, {"adjust_lr_fn": "original"}),
+        ("nor_muon", {}, {}, {"use_adjusted_lr": True}),
+        ("nor_muon", {"adamw_lr": 5e-5}, {}, {"use_adjusted_lr": False}),
+        ("adadelta", {}, {}, {"lr": 1}),
         ("mars", {}, TUNED, {"lr": 0.02, "lr_1d_factor": 1}),
         ("prodigy", {}, {}, {"lr": 1}),
         ("prodigy", {}, {"learning_rate": 0.5}, {"lr": 0.5}),
+        ("prodigy", {}, {"learning_rate": "5e-1"}, {"lr": 0.5}),  # PyYAML leaves such a number as text.
         ("sgd_schedule_free", {}, {}, {"lr": 5e-5}),
         ("came", {}, TUNED, {"eps": (1e-30, 1e-16)}),
         ("hf_adafactor", {}, TUNED, {"lr": 0.02, "beta1": None, "relative_step": False, "scale_parameter": False}),
@@ -129,7 +138,7 @@ def test_only_the_target_modules_are_projected(name, tmp_path):
     ("name", "more", "rates", "own_warmup"),
     [
         ("adamw_schedule_free", {}, [1, 1, 1, 1], 0),
-        ("adamw_schedule_free", {"warmup_steps": 0.5}, [1, 1, 1, 1], 2),
+        ("adamw_schedule_free", {"warmup_steps": 0.5 if CAN_MOVE else 2}, [1, 1, 1, 1], 2),
         ("radam_schedule_free", {"warmup_steps": 2}, [0, 0.5, 1, 1], None),
         ("adamw_schedule_free", {"warmup_steps": 2, "lr_scheduler_type": "cosine"}, [0, 0.5, 1, 0.5], 0),
     ],
@@ -167,12 +176,48 @@ def test_clipping_stays_for_code_that_follows_it(more, tmp_path):
     assert_same_run(*(trained(each, tmp_path / "checkpoint-1") for each in (ours, theirs)))
 
 
+@pytest.mark.skipif(not CAN_MOVE, reason="such a limit is refused")
 @pytest.mark.parametrize("limit", [0.5, None])
 def test_an_explicit_limit_wins_over_the_arguments_and_a_checkpoint(limit, tmp_path):
     trained(configured(tmp_path, **TUNED, save_strategy="steps", max_steps=1))
     ours = configured(tmp_path, None, {"max_grad_norm": limit}, **TUNED, max_steps=3)
     theirs = trainer_for(tmp_path, **TUNED | {"max_grad_norm": limit or 0}, max_steps=3)
     assert_same_run(*(trained(each, tmp_path / "checkpoint-1") for each in (ours, theirs)))
+
+
+class Looping(transformers.Trainer):
+    """Stands for a subclass with its own loop, or for transformers before 5.3: no override reaches its clipping."""
+
+    def _inner_training_loop(self, *args, **kwargs):
+        clip = lambda model: self.accelerator.clip_grad_norm_(model.parameters(), self.args.max_grad_norm)  # noqa: E731
+        self._clip_grad_norm, self._get_grad_norm = clip, lambda model, grad_norm: grad_norm
+        return super()._inner_training_loop(*args, **kwargs)
+
+
+def test_a_trainer_that_always_clips_is_not_held_to_another_limit(tmp_path):
+    trained(configured(tmp_path, **TUNED | {"max_grad_norm": 0.01}, save_strategy="steps", max_steps=1))
+    ours, theirs = (make(tmp_path, cls=Looping, **TUNED, max_steps=2) for make in (configured, trainer_for))
+    assert_same_run(*(trained(each, tmp_path / "checkpoint-1") for each in (ours, theirs)))
+    with pytest.raises(ValueError, match=r"limit of 0\.5 would never apply"):
+        configured(tmp_path, None, {"max_grad_norm": 0.5}, cls=Looping, **TUNED).train()
+
+
+def test_an_optimizer_that_has_already_run_keeps_its_limit(tmp_path):
+    def made():
+        given = {"optimizers": (AdamW((model := llama()).parameters(), max_grad_norm=0.1, backend="single"), None)}
+        return trained(trainer_for(tmp_path, model, given=given, max_grad_norm=0, max_steps=1))
+
+    configure(ours := made())
+    assert_identical(trained(ours).model.state_dict(), trained(made()).model.state_dict())
+
+
+def test_a_release_that_would_save_the_wrong_weights_is_refused(tmp_path, monkeypatch):
+    monkeypatch.delattr(transformers.Trainer, "_save_checkpoint")
+    with pytest.raises(RuntimeError, match=r"needs Trainer\._save_checkpoint"):
+        configured(tmp_path)
+    monkeypatch.setattr("optdsl.frameworks.transformers.transformers.__version__", "4.46.0.dev0")
+    with pytest.raises(RuntimeError, match=r"needs transformers 4\.51 or later"):
+        configured(tmp_path)
 
 
 @pytest.mark.parametrize("fused", [None, True])
@@ -195,7 +240,7 @@ def test_steps_that_overflow_under_a_scaler_are_skipped(fused, tmp_path):
     for trainer in (ours, theirs):
         assert not trainer.state.log_history[1].pop("grad_norm") < torch.inf
     assert_same_run(ours, theirs, 1e-5)
-    assert inner(ours).grad_norm is not None
+    assert (inner(ours).grad_norm is not None) == CAN_MOVE
 
 
 @pytest.mark.parametrize("is_whole", [True, False])
@@ -208,7 +253,7 @@ def test_an_optimizer_that_was_given_is_kept(is_whole, tmp_path):
     configure(ours := made())
     configure(ours)
     assert_same_run(trained(ours), trained(made()))
-    assert (inner(ours).grad_norm is not None) == is_whole
+    assert (inner(ours).grad_norm is not None) == (is_whole and CAN_MOVE)
     assert not any(group["max_grad_norm"] for group in ours.optimizer.param_groups)
 
 
@@ -273,6 +318,13 @@ def test_a_subclass_that_ignores_the_choice_is_refused(cls, tmp_path):
     with pytest.raises(RuntimeError, match="Stubborn makes its own optimizer"):
         configured(tmp_path, "muon", cls=Stubborn).train()
 
+    class Older(transformers.Trainer):
+        def create_optimizer_and_scheduler(self, num_training_steps):
+            self.optimizer = cls(self.model.parameters())
+
+    with pytest.raises(RuntimeError, match="Older makes its own optimizer"):
+        configured(tmp_path, "muon", cls=Older).create_optimizer_and_scheduler(1)  # As train() does before 5.3.
+
 
 @pytest.mark.parametrize(
     ("name", "options", "more", "message"),
@@ -280,6 +332,7 @@ def test_a_subclass_that_ignores_the_choice_is_refused(cls, tmp_path):
         ("lino", {}, {}, "Did you mean 'lion'"),
         ("lion", {"beta": 0.9}, {}, "no option 'beta'"),
         (None, {}, {"optim_args": "rank=4"}, "no option 'rank'"),
+        ("nor_muon", {"adamw_wd": 0}, {}, "adamw_wd would have no effect"),
         (None, {}, {"optim": "lomo"}, "can't serve"),
         ("galore_adamw_layerwise", {}, {"gradient_accumulation_steps": 2}, "gradient_accumulation_steps must be 1"),
         (torch.optim.SGD, {}, {}, "a class that optdsl built"),

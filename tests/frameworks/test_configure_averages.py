@@ -1,6 +1,7 @@
 """A configured trainer evaluates, saves and ends with the average, and resumes exactly."""
 
 import copy
+import sys
 from unittest import mock
 
 import pytest
@@ -86,7 +87,8 @@ def test_the_best_average_is_loaded_and_stays(name, tmp_path):
     trainer = trained(averaging(tmp_path, name, **more))
     assert trainer.state.best_global_step == 2
     assert trainer.evaluate()["eval_loss"] == logged(trainer, "eval_loss")[0]
-    with mock.patch("transformers.trainer.hf_api"), mock.patch.object(trainer, "create_model_card"):
+    upload = "hf_api" if hasattr(sys.modules["transformers.trainer"], "hf_api") else "upload_folder"
+    with mock.patch(f"transformers.trainer.{upload}"), mock.patch.object(trainer, "create_model_card"):
         trainer.hub_model_id = "local/none"
         trainer.push_to_hub()
     best = weights_in(tmp_path / "checkpoint-2")
@@ -110,6 +112,47 @@ def test_a_subclass_need_not_call_the_optimizers_methods(tmp_path):
     assert_identical(trained(own).model.state_dict(), trained(plain).model.state_dict())
 
 
+@pytest.mark.quick(name=["adamw_schedule_free"])
+@with_each_rule
+def test_a_save_that_pushes_to_the_hub_averages_once(name, tmp_path):
+    trainer = averaging(tmp_path, name)
+    at("on_step_end", trainer, 3, mock.Mock(side_effect=KeyboardInterrupt))
+    with pytest.raises(KeyboardInterrupt):
+        trainer.train()
+    trainer.args.push_to_hub = True
+    with mock.patch.object(trainer, "push_to_hub", lambda **_: trainer.save_model(_internal_call=True)):
+        trainer.save_model()
+    assert_identical(weights_in(tmp_path), average_of(trainer))
+
+
+@pytest.mark.quick(name=["adamw_schedule_free"])
+@with_each_rule
+def test_a_subclass_may_switch_the_weights_around_its_saving(name, tmp_path):
+    class Switching(transformers.Trainer):
+        def save_model(self, *args, **kwargs):
+            self.optimizer.eval()
+            super().save_model(*args, **kwargs)
+            self.optimizer.train()
+
+    own = averaging(tmp_path / "own", name, cls=Switching, save_strategy="steps", save_steps=2)
+    at("on_step_end", own, 2, lambda: own.save_model(tmp_path / "early"))
+    trained(own).save_model()
+    resumed = trained(averaging(tmp_path, name), tmp_path / "own/checkpoint-2")
+    assert_identical(weights_in(tmp_path / "early"), weights_in(tmp_path / "own/checkpoint-2"))
+    assert_identical(own.model.state_dict(), resumed.model.state_dict())
+
+
+def test_a_subclass_may_evaluate_without_the_trainers_loop(tmp_path):
+    class Own(transformers.Trainer):
+        def evaluate(self, **others):
+            seen.append(dict(copy.deepcopy(self.model.state_dict())))
+            return {}
+
+    seen = []
+    trained(averaging(tmp_path, "ema[adamw]", cls=Own, max_steps=2, **EVALUATING))
+    assert_identical(seen[0], weights_in(tmp_path / "checkpoint-2"))
+
+
 def test_a_combined_optimizer_is_averaged_and_saved_after_an_interrupt(tmp_path):
     first, *others = (model := llama()).parameters()
     optimizer = optdsl.combine(SGD([first], backend="single"), AdamWScheduleFree(others, backend="single"))
@@ -119,7 +162,8 @@ def test_a_combined_optimizer_is_averaged_and_saved_after_an_interrupt(tmp_path)
         trainer.train()
     trainer.save_model()
     assert_identical(weights_in(tmp_path), average_of(trainer))
-    assert optimizer.grad_norm > 0 and not torch.equal(weights_in(tmp_path)["lm_head.weight"], model.lm_head.weight)
+    assert logged(trainer, "grad_norm")[-1] > 0
+    assert not torch.equal(weights_in(tmp_path)["lm_head.weight"], model.lm_head.weight)
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import os
 from typing import Any
 
+import transformers
 from transformers import Trainer
 
 from optdsl.creation import Recipe, resolve
@@ -14,6 +15,10 @@ from optdsl.runtime.integrations.unwrapping import parts_of
 __all__ = ["configure"]
 
 Name = str | os.PathLike[str] | type[GeneratedOptimizer]
+
+_OLDEST = (4, 51)
+# The private methods without which checkpoints would hold the wrong weights. Clipping can do without its own.
+_NEEDED = ("_save_checkpoint", "_load_best_model")
 
 
 def configure(trainer: Trainer, name: Name | None = None, **options: Any) -> None:
@@ -28,6 +33,7 @@ def configure(trainer: Trainer, name: Name | None = None, **options: Any) -> Non
     """
     if not isinstance(trainer, Trainer):
         raise TypeError(f"configure takes an instance of transformers' Trainer, not {trainer!r}")
+    _refuse_other_releases()
     _refuse_deepspeeds_own_optimizer(trainer)
     if trainer.optimizer is None or (trainer.model_init is not None and not trainer.is_in_train):
         choice = _choice_for(trainer, name, options)
@@ -62,6 +68,14 @@ def _recipe_of(name: Name) -> Recipe:
     if not issubclass(name, GeneratedOptimizer):
         raise TypeError(f"configure takes a class that optdsl built, not {name.__module__}.{name.__qualname__}")
     return Recipe(name.__name__, name)
+
+
+def _refuse_other_releases() -> None:
+    release = transformers.__version__
+    if tuple(map(int, release.split(".")[:2])) < _OLDEST:
+        raise RuntimeError(f"configure needs transformers {_OLDEST[0]}.{_OLDEST[1]} or later, and this is {release}")
+    if missing := [name for name in _NEEDED if not hasattr(Trainer, name)]:
+        raise RuntimeError(f"configure needs Trainer.{missing[0]}, which transformers {release} lacks: update optdsl")
 
 
 def _refuse_deepspeeds_own_optimizer(trainer: Trainer) -> None:

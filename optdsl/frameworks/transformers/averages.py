@@ -32,12 +32,20 @@ class Averaging(Trainer):  # type: ignore[misc]
         _call(self.optimizer, "train")
         return super().training_step(*args, **kwargs)
 
+    def evaluate(self, *args: Any, **kwargs: Any) -> Any:
+        with _in_eval_mode(self):
+            return super().evaluate(*args, **kwargs)
+
+    def predict(self, *args: Any, **kwargs: Any) -> Any:
+        with _in_eval_mode(self):
+            return super().predict(*args, **kwargs)
+
     def evaluation_loop(self, *args: Any, **kwargs: Any) -> Any:
         with _in_eval_mode(self):
             return super().evaluation_loop(*args, **kwargs)
 
     def save_model(self, *args: Any, **kwargs: Any) -> Any:
-        with _lending_the_average(self):
+        with _lending_the_average(self), _keeping_the_weights(ours_in(self.optimizer)):
             return super().save_model(*args, **kwargs)
 
     def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
@@ -91,8 +99,27 @@ def _lending_the_average(trainer: Trainer) -> Iterator[None]:
                 param.data = weight
 
 
+@contextmanager
+def _keeping_the_weights(optimizer: Any) -> Iterator[None]:
+    """Turns `eval()` and `train()` off for this block, since a subclass may call them around its own saving."""
+    names = [name for name in ("eval", "train") if hasattr(optimizer, name) and name not in vars(optimizer)]
+    for name in names:
+        setattr(optimizer, name, _do_nothing)
+    try:
+        yield
+    finally:
+        for name in names:
+            delattr(optimizer, name)
+
+
+def _do_nothing() -> None:
+    pass
+
+
 def _holds_training_weights(optimizer: Any) -> bool:
     """Whether `eval()` would change the model."""
+    if getattr(ours_in(optimizer), "eval", None) is _do_nothing:  # Under `push_to_hub`, `save_model` calls itself.
+        return False
     methods = ((part._optdsl.rule.methods.get("eval"), part.param_groups) for part in parts_of(optimizer))
     return any(rule and has_work([unread_options(rule, each) for each in groups], rule) for rule, groups in methods)
 

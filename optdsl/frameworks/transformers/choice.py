@@ -21,6 +21,16 @@ REPLACED_SCHEDULES = ("linear", "constant", "constant_with_warmup")
 # The mode that a Schedule-Free rule has, under the name that the schedulefree package gave it.
 _SCHEDULE_FREE = "train_mode"
 _LEAST_PLAUSIBLE_FACTOR = 0.01
+_SPLIT = ("is_distributed_loading_by_transformers", "is_tp_enabled")
+# A trainer has one rate for all weights, which people choose as for AdamW. These options have a rule read it so.
+# Each comes with the option by which a caller asks for the rule's own rates instead.
+_FOR_ONE_RATE = {
+    "adjust_lr_fn": ("match_rms_adamw", "adamw_lr"),
+    "use_adjusted_lr": (True, "adamw_lr"),
+    "lr_1d_factor": (1, "lr_1d"),
+    "relative_step": (False, "relative_step"),
+    "scale_parameter": (False, "relative_step"),
+}
 
 
 @dataclass(frozen=True)
@@ -50,6 +60,8 @@ class Choice:
             raise ValueError(f"{recipe.name} steps in each backward pass, so gradient_accumulation_steps must be 1")
         explicit = split_options(args.optim_args), *self.given
         own = recipe.read(*explicit)
+        if own.get("adamw_wd") is not None:
+            raise ValueError("the trainer's groups each have their weight_decay, so adamw_wd would have no effect")
         options = recipe.read(self._taken_from(trainer, own), *explicit)
         if "max_grad_norm" in own and "max_grad_norm" not in recipe.rule.own_keys:
             if has_flat_partitions(trainer):
@@ -72,17 +84,17 @@ class Choice:
     def _taken_from(self, trainer: Trainer, own: Options) -> Options:
         """The options that the trainer's arguments fill, beside those that were given as `own`."""
         recipe, args = self.recipe, trainer.args
-        values = {option: getattr(args, argument.name) for option, argument in TRAINER_ARGUMENTS.items()}
+        # YAML leaves a number such as 2e-4 as text.
+        values = {option: float(getattr(args, argument.name)) for option, argument in TRAINER_ARGUMENTS.items()}
         values["warmup_steps"] = args.get_warmup_steps(trainer.state.max_steps)
         taken = {name: values[name] for name in recipe.row.takes} if recipe.row else _suiting(recipe, args, values)
         if TARGETS in recipe.accepts and args.optim_target_modules is not None:
             taken[TARGETS] = args.optim_target_modules
+        taken |= {
+            name: x for name, (x, other) in _FOR_ONE_RATE.items() if name in recipe.accepts and not own.get(other)
+        }
         if own.get("relative_step"):  # Adafactor then works out its own rate.
             taken["lr"] = None
-        elif "relative_step" in recipe.accepts:
-            taken |= {"relative_step": False, "scale_parameter": False}
-        if "lr_1d_factor" in recipe.accepts and "lr_1d" not in own:  # MARS would keep its own rate for vectors.
-            taken["lr_1d_factor"] = 1
         if not recipe.row and "lr" not in own and _rate_is_a_factor(recipe):
             taken["lr"] = _factor_from(args, recipe.name)
         return taken
@@ -102,7 +114,7 @@ def is_schedule_free(rule: Rule) -> bool:
 
 def has_flat_partitions(trainer: Trainer) -> bool:
     """Whether DeepSpeed or FSDP1 gives the optimizer slices of concatenated parameters."""
-    is_fsdp1 = trainer.is_fsdp_enabled and not trainer.accelerator.is_fsdp2
+    is_fsdp1 = trainer.is_fsdp_enabled and not getattr(trainer.accelerator, "is_fsdp2", False)
     return bool(trainer.is_deepspeed_enabled or is_fsdp1)
 
 
@@ -120,13 +132,16 @@ def _suiting(recipe: Recipe, args: TrainingArguments, values: Options) -> Option
 
 
 def _rate_is_a_factor(recipe: Recipe) -> bool:
-    """Whether the rule finds its own step size, as Prodigy does. Its `lr` is then 1, and has no warm-up of its own."""
+    """Whether the rule finds its own step size, as Prodigy and Adadelta do, and so has an `lr` of 1.
+
+    Schedule-Free SGD has that default too, but for a true rate: one that the rule warms up itself.
+    """
     defaults = {option.name: option.default for option in recipe.rule.options}
     return defaults.get("lr") == 1 and "warmup_steps" not in defaults
 
 
 def _factor_from(args: TrainingArguments, name: str) -> float:
-    rate: float = args.learning_rate
+    rate = float(args.learning_rate)
     if rate in (each.__dataclass_fields__["learning_rate"].default for each in (args, TrainingArguments)):
         return 1.0
     if rate < _LEAST_PLAUSIBLE_FACTOR:
@@ -149,7 +164,8 @@ def _with_adamw_outside(targets: set[Any], groups: Iterable[Options]) -> list[Op
 def _is_plain_ddp(trainer: Trainer, model: nn.Module) -> bool:
     """Whether there are several ranks, and each has the same copy of every parameter."""
     accelerator = trainer.accelerator
-    is_replicated = accelerator.distributed_type.startswith("MULTI_") and not accelerator.parallelism_config
-    is_split = getattr(trainer, "is_distributed_loading_by_transformers", False)
+    is_replicated = accelerator.distributed_type.startswith("MULTI_")
+    # Releases of accelerate and transformers have different marks for a model that is split.
+    is_split = getattr(accelerator, "parallelism_config", None) or any(getattr(trainer, x, False) for x in _SPLIT)
     has_own = getattr(model, "_ddp_params_and_buffers_to_ignore", None)
     return bool(accelerator.num_processes > 1 and is_replicated and not is_split and not has_own)

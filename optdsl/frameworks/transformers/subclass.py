@@ -7,7 +7,7 @@ import copy
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch import nn
@@ -35,6 +35,7 @@ class Configured(Averaging, Clipping):
     optimizer: Any
     lr_scheduler: Any
     _optdsl_choice: Choice | None
+    _optdsl_has_built = False
     _optdsl_in_backward: StepInBackward | None = None
 
     def train(self, *args: Any, **kwargs: Any) -> Any:
@@ -44,9 +45,14 @@ class Configured(Averaging, Clipping):
             if self._optdsl_in_backward is not None:
                 self._optdsl_in_backward.remove()
                 self._optdsl_in_backward = None
-            # An optimizer that the caller gave may go on to another trainer.
-            if self._optdsl_choice is None and self._optdsl_clips_in_step:
-                self._optdsl_restore_limit()
+
+    def create_optimizer_and_scheduler(self, *args: Any, **kwargs: Any) -> Any:
+        """Before transformers 5.3 a run starts here, while `state` is still that of the last run."""
+        choice = self._optdsl_choice if self.optimizer is None else None
+        with _replaced(self, state=_changed(self.state, max_steps=0)):
+            super().create_optimizer_and_scheduler(*args, **kwargs)
+        if choice and not self._optdsl_has_built:
+            self._optdsl_refuse_optimizer(choice)
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
         choice = self._optdsl_choice
@@ -69,15 +75,18 @@ class Configured(Averaging, Clipping):
         decay = options.get("weight_decay", 0.0 if choice.recipe.row else self.args.weight_decay)
         with _replaced(self, args=_changed(self.args, weight_decay=decay), optimizer_cls_and_kwargs=(cls, options)):
             yield
-        made = self.optimizer
-        if not parts_of(made) or (choice.is_explicit and not getattr(cls, "was_called", False)):
-            self.optimizer = None
-            raise RuntimeError(
-                f"{type(self).__name__} makes its own optimizer, a {type(made).__module__}.{type(made).__name__}, in "
-                f"place of {choice.recipe.name}. Have its create_optimizer() use self.optimizer_cls_and_kwargs"
-            )
-        for part in parts_of(made):
+        if not parts_of(self.optimizer) or (choice.is_explicit and not getattr(cls, "was_called", False)):
+            self._optdsl_refuse_optimizer(choice)
+        for part in parts_of(self.optimizer):
             refuse_closures(part._optdsl.rule)
+        self._optdsl_has_built = True
+
+    def _optdsl_refuse_optimizer(self, choice: Choice) -> NoReturn:
+        made, self.optimizer = type(self.optimizer), None
+        raise RuntimeError(
+            f"{type(self).__name__} makes its own optimizer, a {made.__module__}.{made.__name__}, in place of "
+            f"{choice.recipe.name}. Have it do so in create_optimizer(), from self.optimizer_cls_and_kwargs"
+        )
 
     def create_scheduler(self, *args: Any, **kwargs: Any) -> Any:
         parts, choice = parts_of(self.optimizer), self._optdsl_choice
@@ -127,11 +136,11 @@ def _blank(cls: type) -> Any:
     return object.__new__(_derived_from(cls))
 
 
-def _changed(args: Any, **changes: Any) -> Any:
-    """The arguments with these changes, in a copy. `dataclasses.replace` would set up the devices again."""
-    if changes.items() <= vars(args).items():
-        return args
-    changed = copy.copy(args)
+def _changed(record: Any, **changes: Any) -> Any:
+    """A trainer's `args` or `state` with these changes, in a copy. `dataclasses.replace` would set up devices again."""
+    if changes.items() <= vars(record).items():
+        return record
+    changed = copy.copy(record)
     vars(changed).update(changes)
     return changed
 
