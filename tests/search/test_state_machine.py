@@ -172,6 +172,26 @@ class Training(RuleBasedStateMachine):
         call = self.optimizer.eval if goes else self.optimizer.train
         self.attempt(call, moment, not (goes and self.place == "uphill"), ends_in)
 
+    @precondition(lambda self: self.has_average)
+    @rule(moment=MOMENTS, goes=st.booleans())
+    def eval_weights(self, moment, goes):
+        """It gives the average from any place, and changes nothing even if it is interrupted."""
+        before = snapshot(self.optimizer)
+        interrupted_at(moment, self.optimizer.eval_weights)
+        values = list(self.optimizer.eval_weights().values())
+        assert_identical(snapshot(self.optimizer), before)
+        if goes:
+            getattr(self.optimizer, "restore", list)()
+            self.optimizer.eval()
+            self.place = "average"
+            assert_identical(values, params_of(self.optimizer))
+
+    @precondition(lambda self: self.settings["backend"] != "c")
+    @rule(backend=st.sampled_from(["single", "foreach"]))
+    def change_the_back_end(self, backend):
+        for optimizer in (self.optimizer, self.straight):
+            optimizer.param_groups[0]["backend"] = backend
+
     @precondition(lambda self: self.has_sam)
     @rule(moment=MOMENTS, goes=st.booleans())
     def first_step_or_restore(self, moment, goes):
