@@ -19,6 +19,15 @@ __all__ = ["register"]
 _NAME = re.compile(r"(?P<lookahead>lookahead_)?optdsl_(?P<name>.+)", re.IGNORECASE)
 # timm passes a momentum to its factory whether or not the user has chosen one.
 _USUAL_MOMENTUM = inspect.signature(OptimizerRegistry.create_optimizer).parameters["momentum"].default
+# The defaults of timm's classes that ours don't share, in our options. A rate that was tuned in timm assumes them.
+_CLASS_DEFAULTS: dict[str, dict[str, Any]] = {
+    "adopt": {"clip_exponent": 0.333},
+    "lamb": {"max_grad_norm": 1.0},
+    "mars": {"betas": (0.9, 0.99)},
+    "muon": {"adjust_lr_fn": "match_rms_adamw", "nesterov": False, "adamw_betas": (0.9, 0.95), "adamw_eps": 1e-7},
+}
+# The options that timm's arguments stand for. A rule gets the first that it has: a Muon's `betas` are for its AdamW.
+_OPTIONS = {"betas": ("adamw_betas", "betas"), "eps": ("adamw_eps", "eps"), "momentum": ("momentum", "b1", "beta1")}
 
 
 def register() -> None:
@@ -44,32 +53,34 @@ def _create(original: Callable[..., Any], model_or_params: Any, opt: str, *args:
 
 
 def _info(name: str, recipe: Recipe, build: Any, has_chosen_momentum: bool = False) -> OptimInfo:
-    """An entry for timm's registry. It has the defaults of timm's entry of the same name, such as SGD's `nesterov`."""
+    """An entry for timm's registry. It has the defaults of timm's optimizer of that name, such as SGD's `nesterov`."""
     inner = folded(recipe.name.rpartition("[")[2].rstrip("]"))
     namesake = default_registry.get_optimizer_info(inner) if inner in default_registry.list_optimizers() else None
-    defaults = (namesake and namesake.defaults) or {}
+    defaults = _CLASS_DEFAULTS.get(inner, {}) | ((namesake and namesake.defaults) or {})
     betas = next((each for each in recipe.rule.options if each.name == _own_name(recipe, "betas")), None)
     return OptimInfo(
         name=name,
         opt_class=build,
         description=f"optdsl's {recipe.rule.name}",
         has_eps=_own_name(recipe, "eps") in recipe.accepts,
-        has_momentum="momentum" in recipe.accepts and (has_chosen_momentum or bool(namesake and namesake.has_momentum)),
+        has_momentum=bool(namesake and namesake.has_momentum) or (has_chosen_momentum and "momentum" in recipe.accepts),
         has_betas=betas is not None,
         num_betas=len(betas.fields) if betas else 2,
         defaults={key: value for key, value in defaults.items() if key in recipe.accepts} or None,
     )
 
 
-def _own_name(recipe: Recipe, option: str) -> str:
-    """A Muon takes timm's `betas` and `eps` for the parameters that it leaves to AdamW."""
-    return f"adamw_{option}" if option in ("betas", "eps") and f"adamw_{option}" in recipe.accepts else option
+def _own_name(recipe: Recipe, argument: str) -> str:
+    return next((each for each in _OPTIONS.get(argument, ()) if each in recipe.accepts), argument)
 
 
 def _build(recipe: Recipe, model: nn.Module | None, params: Any, **given: Any) -> Any:
-    options = {_own_name(recipe, name): value for name, value in given.items()}
+    # timm lists the user's arguments before its defaults, so the first of two names for one option wins.
+    options = {_own_name(recipe, name): value for name, value in reversed(given.items())}
     if "weight_decay" not in recipe.accepts and not options["weight_decay"]:
         del options["weight_decay"]
+    if "betas_1d" in recipe.accepts and "betas" in options:  # timm's MARS gives its vectors the same betas.
+        options.setdefault("betas_1d", options["betas"])
     items = list(params)
     # Without a model timm gives all parameters the same decay, so they stay in one group.
     groups = items if items and isinstance(items[0], dict) else [{"params": items}]

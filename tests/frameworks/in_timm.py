@@ -7,6 +7,7 @@ So would transformers and Lightning, if they found it. It is therefore in a fold
 import copy
 import importlib
 import sys
+import tempfile
 import warnings
 from pathlib import Path
 from types import SimpleNamespace
@@ -65,9 +66,10 @@ def the_prefix_changes_the_class_and_not_the_result():
         "rmsproptf": {"opt_eps": 1e-3},
         "lion": {"opt_eps": 1e-3, "weight_decay": 0.0},
         "adam": {"opt_eps": 1e-4, "opt_kwargs": {"amsgrad": True}},
+        "adopt": {"opt_eps": 1e-3},
     }
     for name, arguments in cases.items():
-        ours, theirs = (started(each, opt_foreach=True, **arguments) for each in (f"optdsl_{name}", name))
+        ours, theirs = started(f"optdsl_{name}", opt_foreach=True, **arguments), started(name, **arguments)
         assert isinstance(ours[1], tuple(catalogue().values())) and not hasattr(theirs[1], "rule")
         torch.testing.assert_close(trained(ours), trained(theirs), rtol=1e-6, atol=1e-7, msg=lambda x, n=name: n + x)
 
@@ -94,6 +96,27 @@ def muon_gets_its_groups_inside_timms():
     assert trained(run)["head.weight"].isfinite().all()
 
 
+def a_rate_means_what_it_does_in_timm():
+    """These rules differ from timm's in details, but a step on a matrix has about the same size."""
+
+    def first_move(opt, **options):
+        torch.manual_seed(0)
+        layer = torch.nn.Linear(256, 64, bias=False)
+        before, layer.weight.grad = layer.weight.detach().clone(), torch.randn(64, 256)
+        timm.optim.create_optimizer_v2([layer.weight], opt, lr=0.01, weight_decay=0.05, **options).step()
+        return (layer.weight.detach() - before).norm().item()
+
+    for name in ("muon", "lamb", "mars"):
+        assert first_move(f"optdsl_{name}", foreach=True) == pytest.approx(first_move(name), rel=0.2), name
+    for name, keys in {"lamb": ["max_grad_norm"], "mars": ["betas", "betas_1d", "lr_1d_factor"]}.items():
+        for betas in (None, (0.8, 0.9)):
+            ours, theirs = (started(each, opt_betas=betas)[1].defaults for each in (f"optdsl_{name}", name))
+            assert [ours[key] for key in keys] == [theirs[key] for key in keys]
+    assert started("optdsl_kron", momentum=0.8)[1].defaults["b1"] == 0.8
+    assert started("optdsl_kron", {"b1": 0.7})[1].defaults["b1"] == 0.7
+    assert started("optdsl_ada_muon", momentum=0.8)[1].defaults["betas"] == (0.8, 0.95)
+
+
 def names_and_options():
     assert timm.optim.list_optimizers("optdsl_*") == [f"optdsl_{name}" for name in catalogue()]
     assert timm.optim.get_optimizer_class("optdsl_adamw") is optim.AdamW
@@ -106,6 +129,10 @@ def names_and_options():
     assert started("optdsl_scion", momentum=0.2)[1].defaults["momentum"] == 0.2
     plain = timm.optim.create_optimizer_v2(torch.nn.Linear(2, 2).parameters(), "optdsl_adamw", weight_decay=0.3)
     assert [(len(group["params"]), group["weight_decay"]) for group in plain.param_groups] == [(2, 0.3)]
+    with tempfile.TemporaryDirectory() as folder:
+        (path := Path(folder, "My_Rule.opt")).write_text("optimizer Mine:\n    update:\n        param -= grad\n")
+        legacy = SimpleNamespace(opt=f"optdsl_{path}", lr=None, weight_decay=0.0, momentum=0.9, opt_eps=1e-8)
+        assert timm.optim.create_optimizer(legacy, torch.nn.Linear(2, 2)).rule.name == "Mine"
     with pytest.raises(ValueError, match="Did you mean 'adamw'"):
         started("optdsl_adamww")
     with pytest.raises(TypeError, match="no option 'caution'"):

@@ -152,6 +152,7 @@ def test_the_order_of_the_callbacks_does_not_matter(hook):
     assert_identical(seen_from(0), seen_from(1))
 
 
+@pytest.mark.slow
 def test_a_second_fit_with_a_callback_that_the_module_makes(tmp_path):
     def training_step(self, batch):
         self.trainer.save_checkpoint(tmp_path / "saved")
@@ -181,6 +182,7 @@ def test_two_optimizers_of_the_same_weights():
     assert_identical(fitted(val_check_interval=1), fitted(limit_val_batches=0))
 
 
+@pytest.mark.slow
 def test_the_best_checkpoint_is_tested_as_it_was_validated(tmp_path):
     def validation_step(self, batch):
         self.seen.append(weights_of(self))

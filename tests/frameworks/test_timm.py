@@ -19,6 +19,7 @@ def test_timms_factory_and_scheduler():
         "the_prefix_changes_the_class_and_not_the_result",
         "lookahead_follows_timms_and_resumes",
         "muon_gets_its_groups_inside_timms",
+        "a_rate_means_what_it_does_in_timm",
         "names_and_options",
     )
 

@@ -9,7 +9,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
 if torch.__version__ < "2.13":
-    pytest.skip("torchtitan 0.4 is written for a newer torch", allow_module_level=True)
+    pytest.skip("torchtitan 0.4 imports torch.cuda._graph_annotations, which torch 2.11 lacks", allow_module_level=True)
 
 from torchtitan.components import optim as titan
 from torchtitan.components.checkpointer import CheckpointManager
