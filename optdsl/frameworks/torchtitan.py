@@ -78,7 +78,7 @@ class OptimizersContainer(titan.OptimizersContainer):  # type: ignore[misc]
         flat: dict[str, Any] = {}
         for optimizer in self.optimizers:
             if (part := self._parts.get(optimizer)) is not None:
-                own = get_optimizer_state_dict(part, optimizer, options=_FLAT)
+                own: dict[str, Any] = get_optimizer_state_dict(part, optimizer, options=_FLAT)
                 flat |= {key: value for key, value in own.items() if not key.endswith(_UNSAVED)}
                 if optimizer in self._averages:  # The low bits of exact weights change when the weights do.
                     flat |= {key: value.clone() for key, value in own.items() if key.endswith(tuple(weight_keys()))}
