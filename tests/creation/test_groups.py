@@ -218,3 +218,22 @@ def test_wrapped_and_sharded_models_get_the_same_groups():
     with pytest.raises(ValueError, match="use_orig_params=True"):
         optdsl.create(flattened(False), "adamw")
     assert len(optdsl.create(flattened(False), "adamw", weight_decay=0).param_groups) == 1
+
+
+@pytest.mark.slow
+@on_ranks
+def test_an_embedding_keeps_32_bits_on_shards():
+    def trained(wrap, **options):
+        torch.manual_seed(0)
+        model = wrap(nn.Sequential(nn.Embedding(64, 64), nn.Linear(64, 64, bias=False)))
+        optimizer = optdsl.create(model, "ema[adamw_8bit]", foreach=True, max_grad_norm=1, **options)
+        for _ in range(2):
+            model(torch.arange(8)).square().sum().backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            optimizer.load_state_dict(saved := optimizer.state_dict())
+        return [isinstance(state["exp_avg"], dict) for state in saved["state"].values()]
+
+    mesh = init_device_mesh("cpu", (torch.distributed.get_world_size(),))
+    assert trained(DistributedDataParallel, shard_state=True) == [False, True]
+    assert trained(lambda model: fully_shard(model, mesh=mesh)) == [False, True]

@@ -56,6 +56,14 @@ def test_a_step_during_the_backward_pass():
     assert formats(optimizer) == MIXED
 
 
+@pytest.mark.slow
+def test_a_compiled_step():
+    optimizer = kept(source := model())
+    sum(each.square().sum() for each in source).backward()
+    torch.compile(optimizer.step, fullgraph=True, backend="aot_eager")()
+    assert formats(optimizer) == MIXED
+
+
 def test_a_checkpoint_with_other_names_and_a_copy_resume_exactly():
     source = train(kept(nn.Sequential(model()), keep_32bit=["0.1"]), 2)
     others = resume(kept(model()), source), copy.deepcopy(source)
