@@ -4,18 +4,16 @@ import copy
 import inspect
 import pickle
 import pkgutil
-import runpy
 import subprocess
 import sys
 import typing
-from pathlib import Path
 
 import bitsandbytes
 import pytest
 import torch
 
 import optdsl
-from optdsl import checkpoint, optim, wrappers
+from optdsl import bnb_stubs, checkpoint, optim, wrappers
 from optdsl.bnb import MEMBERS
 from optdsl.runtime.formats.blocks.tensor import Quantized
 from tests.support.oracle import assert_identical, make_params, params_of, resume, snapshot, train
@@ -81,7 +79,7 @@ def test_the_stubs_for_type_checkers_have_the_same_bases_and_arguments():
         arguments = inspect.signature(cls).parameters.values()
         return [(each.name, each.default) for each in arguments if each.kind is each.POSITIONAL_OR_KEYWORD]
 
-    stubs = runpy.run_path(str(Path(optdsl.__file__).with_name("bnb_stubs.pyi")))
+    stubs = vars(bnb_stubs)
     exec("from optdsl.optim import *", imported := {})
     for name in MEMBERS:
         assert leading(stubs[name]) == leading(imported[name]), name

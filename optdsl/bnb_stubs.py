@@ -1,4 +1,4 @@
-"""What type checkers and editors see of the classes that `optdsl.bnb` makes. A test holds the two alike."""
+"""What type checkers and editors see of the classes that `optdsl.bnb` makes. Only a test imports it."""
 
 from typing import Any, TypeAlias
 
@@ -8,6 +8,7 @@ from torch.optim.optimizer import ParamsT
 from optdsl.optim import SGD, Adam, AdamW, AdEMAMix, Lion, RMSprop
 
 _Number: TypeAlias = float | Tensor
+
 
 class _Adam(Adam):
     def __init__(
@@ -25,6 +26,7 @@ class _Adam(Adam):
         **others: Any,
     ) -> None: ...
 
+
 class _AdamW(AdamW):
     def __init__(
         self,
@@ -41,6 +43,7 @@ class _AdamW(AdamW):
         **others: Any,
     ) -> None: ...
 
+
 class _Lion(Lion):
     def __init__(
         self,
@@ -53,6 +56,7 @@ class _Lion(Lion):
         is_paged: bool = False,
         **others: Any,
     ) -> None: ...
+
 
 class _LionWithBits(Lion):
     def __init__(
@@ -67,6 +71,7 @@ class _LionWithBits(Lion):
         is_paged: bool = False,
         **others: Any,
     ) -> None: ...
+
 
 class _AdEMAMix(AdEMAMix):
     def __init__(
@@ -83,6 +88,7 @@ class _AdEMAMix(AdEMAMix):
         is_paged: bool = False,
         **others: Any,
     ) -> None: ...
+
 
 class _AdEMAMixWithBits(AdEMAMix):
     def __init__(
@@ -101,6 +107,7 @@ class _AdEMAMixWithBits(AdEMAMix):
         **others: Any,
     ) -> None: ...
 
+
 class _RMSprop(RMSprop):
     def __init__(
         self,
@@ -116,6 +123,7 @@ class _RMSprop(RMSprop):
         **others: Any,
     ) -> None: ...
 
+
 class _SGD(SGD):
     def __init__(
         self,
@@ -130,27 +138,74 @@ class _SGD(SGD):
         **others: Any,
     ) -> None: ...
 
+
 class Adam8bit(_Adam): ...
+
+
 class Adam32bit(_Adam): ...
+
+
 class PagedAdam8bit(_Adam): ...
+
+
 class PagedAdam32bit(_Adam): ...
+
+
 class PagedAdam(_Adam): ...
+
+
 class AdamW8bit(_AdamW): ...
+
+
 class AdamW32bit(_AdamW): ...
+
+
 class PagedAdamW8bit(_AdamW): ...
+
+
 class PagedAdamW32bit(_AdamW): ...
+
+
 class PagedAdamW(_AdamW): ...
+
+
 class Lion8bit(_Lion): ...
+
+
 class Lion32bit(_Lion): ...
+
+
 class PagedLion8bit(_Lion): ...
+
+
 class PagedLion32bit(_Lion): ...
+
+
 class PagedLion(_LionWithBits): ...
+
+
 class AdEMAMix8bit(_AdEMAMix): ...
+
+
 class AdEMAMix32bit(_AdEMAMix): ...
+
+
 class PagedAdEMAMix8bit(_AdEMAMix): ...
+
+
 class PagedAdEMAMix32bit(_AdEMAMix): ...
+
+
 class PagedAdEMAMix(_AdEMAMixWithBits): ...
+
+
 class RMSprop8bit(_RMSprop): ...
+
+
 class RMSprop32bit(_RMSprop): ...
+
+
 class SGD8bit(_SGD): ...
+
+
 class SGD32bit(_SGD): ...
