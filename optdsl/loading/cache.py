@@ -10,13 +10,14 @@ import hashlib
 import os
 import pickle
 import tempfile
+import time
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from optdsl.common import resources
+from optdsl.common import IMPORTED_AT, resources
 from optdsl.common.folders import in_cache
 from optdsl.common.waiting import announce
 from optdsl.diagnostics import SpecError
@@ -50,7 +51,7 @@ def compiled(main: Source, find: Finder, *, with_files: bool = True) -> Compiled
             return entry.compiled
     entry = _compile(main, find, with_files)
     # The compiler is imported late, so an upgrade under a running process could leave a mixture of two.
-    if _compiler_digest() == _COMPILER:
+    if _compiler_digest() == _COMPILER and not _has_changed_since(IMPORTED_AT):
         with contextlib.suppress(OSError):
             in_cache(partial(_write, name, gzip.compress(pickle.dumps(entry), compresslevel=1)))
     return entry.compiled
@@ -81,16 +82,29 @@ def _write(name: str, content: bytes, folder: Path) -> None:
         draft.replace(folder / name)
 
 
-def _compiler_digest() -> str:
-    """Identifies the grammar, the templates, and all of the package but the runtime, which the compiler never uses."""
-    digest = hashlib.sha256()
+def _compiler_files() -> Iterator[Path]:
+    """The grammar, the templates, and all of the package but the runtime, which the compiler never uses."""
     for root in (Path(__file__).parents[1], resources.folder("grammars"), resources.folder("templates")):
-        for folder, inner, names in os.walk(root):
+        for folder, inner, names in os.walk(root, followlinks=True):
             inner[:] = sorted(set(inner) - {"__pycache__", "runtime"})
-            for name in sorted(names):
-                with contextlib.suppress(OSError):  # An editor's lock file may be a link to nothing.
-                    digest.update(hashlib.sha256(Path(folder, name).read_bytes()).digest())
+            yield from (Path(folder, name) for name in sorted(names))
+
+
+def _compiler_digest() -> str:
+    digest = hashlib.sha256()
+    for path in _compiler_files():
+        with contextlib.suppress(OSError):  # An editor's lock file may be a link to nothing.
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
     return digest.hexdigest()
+
+
+def _has_changed_since(moment: float) -> bool:
+    """Whether a file of the compiler is newer. The digest can't show that a module was imported before an upgrade."""
+    for path in _compiler_files():
+        with contextlib.suppress(OSError):
+            if moment < path.stat().st_ctime <= time.time():  # A file server's clock may be ahead.
+                return True
+    return False
 
 
 _COMPILER = _compiler_digest()

@@ -102,11 +102,22 @@ def test_another_compiler_does_not_use_an_entry_and_a_changing_one_stores_none(f
     assert len(list(folder.glob("cache/spec-*"))) == 1
 
 
-@pytest.mark.parametrize("changed", ["package/passes/split.py", "templates/package/rule.py.j2", "grammars/optdsl.lark"])
+def test_a_compiler_that_changed_after_optdsl_was_imported_stores_no_entry(folder, monkeypatch):
+    """Its digest is that of the new files, but the modules that were imported earlier are the old ones."""
+    monkeypatch.setattr(cache, "IMPORTED_AT", os.stat(cache.__file__).st_ctime - 1)
+    assert step_of(folder / "mine.opt") == 0.25
+    assert not list(folder.glob("cache/spec-*"))
+
+
+@pytest.mark.parametrize(
+    "changed", ["package/passes/split.py", "templates/package/rule.py.j2", "grammars/optdsl.lark", "linked/a.py"]
+)
 def test_each_file_of_the_compiler_counts(folder, monkeypatch, changed):
     monkeypatch.setattr(cache, "__file__", str(folder / "package/loading/cache.py"))
     monkeypatch.setattr(cache.resources, "folder", folder.joinpath)
     (folder / changed).parent.mkdir(parents=True)
+    (folder / "package").mkdir(exist_ok=True)
+    (folder / "package/check").symlink_to(folder / "linked")  # Some installers link whole folders.
     (folder / changed).write_text("one")
     before = cache._compiler_digest()
     (folder / changed).write_text("two")
