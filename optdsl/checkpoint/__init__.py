@@ -8,7 +8,7 @@ from typing import Any
 from torch.nn import Module
 from torch.optim import Optimizer
 
-from optdsl.checkpoint import extras, optimizers, restoring, writing
+from optdsl.checkpoint import extras, groups, optimizers, restoring, schedulers, writing
 from optdsl.checkpoint.files import Files
 from optdsl.checkpoint.layout import NOTE, Layout, Note
 from optdsl.checkpoint.ranks import Ranks
@@ -56,15 +56,19 @@ def load(
     with Ranks(process_group, "optdsl.checkpoint.load()") as ranks, ExitStack() as undo:
         if model is None and optimizer is not None:
             raise TypeError("pass the model too, since the checkpoint knows the optimizer's parameters by their names")
+        optimizer = None if optimizer is None else optimizers.unwrapped(optimizer)
         files, weights = Files(_path_of(folder)), None if model is None else Weights(model)
         layout = Layout(files, weights.keys if weights else (), ranks)
-        writes = extras.read_modules(objects, layout, ranks)
+        writes = extras.read_modules(objects, layout)
         if weights:
             writes.append(weights.read(files, layout.model, ranks))
         values = extras.read_values(layout, objects)
-        extras.restore_objects(objects, layout, undo, restores_rates=optimizer is None)
         if weights and optimizer is not None:
-            restoring.restore(optimizers.unwrapped(optimizer), weights, layout, ranks, undo)
+            matches = groups.regroup(optimizer, weights, layout, undo)
+            schedulers.expect(optimizer, files, matches, undo)
+        extras.restore_objects(objects, layout, undo)
+        if weights and optimizer is not None:  # This comes last of all that can be refused, since it can't be undone.
+            restoring.restore(optimizer, matches, weights, layout, undo)
         ranks.meet()
         undo.pop_all()
         # The weights come last, because loading an optimizer may put back those that `eval()` had set aside.
@@ -76,4 +80,4 @@ def load(
 def _path_of(folder: str | os.PathLike[str]) -> Path:
     if "://" in str(folder):
         raise ValueError(f"a checkpoint's folder must be on a file system that all ranks share, and {folder} is a URL")
-    return Path(folder)
+    return Path(folder).expanduser().resolve()  # A link may be moved, or lead to a folder that is yet to be made.

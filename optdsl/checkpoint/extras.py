@@ -6,23 +6,21 @@ import io
 import warnings
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.distributed.checkpoint._nested_dict import flatten_state_dict
 from torch.nn import Module
+from torch.optim import Optimizer
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from optdsl.checkpoint.files import Files, joined
+from optdsl.checkpoint import schedulers
+from optdsl.checkpoint.files import joined
 from optdsl.checkpoint.layout import NOTE, OF_RANKS, Layout, listed
 from optdsl.checkpoint.ranks import Ranks
 from optdsl.checkpoint.weights import Weights
 from optdsl.runtime.placements import any_on_a_mesh
-from optdsl.runtime.state.peers import SCHEDULER_KEYS
-
-_SCHEDULED = {"lr", "momentum", "betas", *SCHEDULER_KEYS}
 
 
 def objects_in(extras: Mapping[str, Any]) -> list[str]:
@@ -63,44 +61,39 @@ def read_values(layout: Layout, objects: Mapping[str, Any]) -> dict[str, Any]:
     return {name: files.tree(layout.key_of(name)) for name in layout.extras() if name not in objects and is_plain(name)}
 
 
-def read_modules(objects: Mapping[str, Any], layout: Layout, ranks: Ranks) -> list[Callable[[], object]]:
+def read_modules(objects: Mapping[str, Any], layout: Layout) -> list[Callable[[], object]]:
     """Checks and reads the objects that are modules, and returns the functions that write their weights."""
     modules = {_key_of(name, layout): each for name, each in sorted(objects.items()) if isinstance(each, Module)}
-    return [Weights(each).read(layout.files, key, ranks) for key, each in modules.items()]
+    return [Weights(each).read(layout.files, key, layout.ranks) for key, each in modules.items()]
 
 
-def restore_objects(objects: Mapping[str, Any], layout: Layout, undo: ExitStack, restores_rates: bool) -> None:
+def restore_objects(objects: Mapping[str, Any], layout: Layout, undo: ExitStack) -> None:
     """Loads the objects that are no modules, and has `undo` put their old state back."""
-    for name, target in objects.items():
-        if isinstance(target, Module):
-            continue
-        if not hasattr(target, "load_state_dict"):
-            raise TypeError(f"'{name}' has no load_state_dict(). Plain values need no argument: load() returns them")
-        key, old = _key_of(name, layout), target.state_dict()
-        if layout.loses_copies_of(name):
-            message = f"each rank saved its own '{name}', but the number of ranks has changed, so all get rank 0's"
-            warnings.warn(message, stacklevel=3)
-        live = flatten_state_dict({key: old})[0]
-        saved = layout.files.tree(key, partial(_read_like, layout.files, live))
-        undo.callback(target.load_state_dict, _copied(old))
-        target.load_state_dict(saved if layout.note else _keyed_like(old, saved))
-        if restores_rates and hasattr(target, "optimizer"):
-            _restore_rates(target.optimizer.param_groups, layout, undo)
+    # An optimizer comes after its scheduler, and so has the last word on its rates.
+    for name, target in sorted(objects.items(), key=lambda each: isinstance(each[1], Optimizer)):
+        if not isinstance(target, Module):
+            _restore(name, target, layout, undo)
 
 
-def _read_like(files: Files, live: Mapping[str, Any], key: str) -> Any:
-    return files.read(key, live.get(key))
+def _restore(name: str, target: Any, layout: Layout, undo: ExitStack) -> None:
+    if not hasattr(target, "load_state_dict"):
+        raise TypeError(f"'{name}' has no load_state_dict(). Plain values need no argument: load() returns them")
+    key, old = _key_of(name, layout), target.state_dict()
+    if layout.loses_copies_of(name):
+        message = f"each rank saved its own '{name}', but the number of ranks has changed, so all get rank 0's"
+        warnings.warn(message, stacklevel=4)
+    live = flatten_state_dict({key: old})[0]
+    saved = layout.files.tree(key, lambda each: layout.files.read(each, live.get(each)))
+    saved = saved if layout.note else _keyed_like(old, saved)
+    undo.callback(target.load_state_dict, tree_map_only(Tensor, lambda each: each.detach().clone(), old))
+    schedulers.fit(target, saved, layout.files, undo)
+    target.load_state_dict(saved)
 
 
 def _key_of(name: str, layout: Layout) -> str:
     if (key := layout.key_of(name)) not in layout.files:
         raise ValueError(f"the checkpoint has no '{name}'. Its extras are: {listed(layout.extras()) or 'none'}")
     return key
-
-
-def _copied(state: Any) -> Any:
-    """A copy of a state dict's containers and tensors. Other objects in it, such as an optimizer, stay themselves."""
-    return tree_map_only(Tensor, lambda each: each.detach().clone(), state)
 
 
 def _keyed_like(live: Any, saved: Any) -> Any:
@@ -115,18 +108,3 @@ def _keyed_like(live: Any, saved: Any) -> Any:
         key = int(name) if has_numbers and str(name).lstrip("-").isdigit() else name
         fitted[key] = _keyed_like(live.get(key), value)
     return fitted
-
-
-def _restore_rates(groups: list[dict[str, Any]], layout: Layout, undo: ExitStack) -> None:
-    """Gives a scheduler's optimizer the saved rates again, since the scheduler's constructor has overwritten them."""
-    saved = layout.files.tree(joined(layout.optimizer, "param_groups"))
-    if not isinstance(saved, list) or len(saved) != len(groups):
-        raise ValueError("the scheduler's optimizer doesn't have the checkpoint's groups: pass the model and it too")
-    for group, rates in zip(groups, saved, strict=True):
-        for key in group.keys() & rates.keys() & _SCHEDULED:
-            if isinstance(old := group[key], Tensor):
-                undo.callback(old.detach().copy_, old.detach().clone())
-                old.detach().fill_(rates[key])
-            else:
-                undo.callback(group.update, {key: old})
-                group[key] = rates[key]

@@ -3,8 +3,7 @@
 from __future__ import annotations
 
 import io
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -65,6 +64,7 @@ class Files:
         self.folder, self._index, self._reader = folder, read_index(folder), FileSystemReader(folder)
         check_sizes(folder, sizes_of(self._index.storage_data.values()), "Copy the whole folder, or load an older one")
         self._reader.set_up_storage_reader(self._index, is_coordinator=False)
+        self.identity = folder, self._index.storage_meta.save_id  # Each save has its own.
         self._stored = self._index.state_dict_metadata
         self._paths = self._index.planner_data if isinstance(self._index.planner_data, Mapping) else {}
         self._rests = by_prefix(self._stored) | {"": list(self._stored)}
@@ -107,35 +107,27 @@ class Files:
         return self.read_into(key, target)
 
     def read_into(self, key: str, target: Tensor | None) -> Any:
-        with self._reading(key):
-            return self._run(create_default_local_load_plan({key: target}, self._index), target)
+        return self._run(key, create_default_local_load_plan({key: target}, self._index), target)
 
     def read_box(self, key: str, offsets: Shape, shape: Shape) -> Any:
         """A box within a tensor."""
         box = ChunkStorageMetadata(torch.Size(offsets), torch.Size(shape))
         items = create_read_items_for_chunk_list(key, self._stored[key], [box])
-        with self._reading(key):
-            return self._run(LoadPlan(items), torch.empty(shape, dtype=self.dtype(key), device="cpu"))
+        return self._run(key, LoadPlan(items), torch.empty(shape, dtype=self.dtype(key), device="cpu"))
 
     def unread(self, key: str) -> Any:
         """One value, of which a tensor stays in its files until it is used."""
         shape = self.shape(key)
         return Unread(self, key, (0,) * len(shape), shape) if shape else self.read(key)
 
-    def _run(self, plan: LoadPlan, target: Tensor | None) -> Any:
-        self._reader.read_data(plan, planner := _Into(target)).wait()
-        return planner.value
-
-    @contextmanager
-    def _reading(self, key: str) -> Iterator[None]:
+    def _run(self, key: str, plan: LoadPlan, target: Tensor | None) -> Any:
         try:
-            yield
+            self._reader.read_data(plan, planner := _Into(target)).wait()
         except (OSError, MemoryError):
             raise
         except Exception as error:
-            raise ValueError(
-                f"'{key}' can't be read from {self.folder}, whose files may be damaged: {error}"
-            ) from error
+            raise ValueError(f"'{key}' can't be read from {self.folder}, which may be damaged: {error}") from error
+        return planner.value
 
 
 class _Into(DefaultLoadPlanner):

@@ -1,5 +1,6 @@
 """Gives an optimizer's state the form that torch's distributed checkpoints have, in which names replace numbers."""
 
+import inspect
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
@@ -23,8 +24,10 @@ FORMATS = ("state_dtype", "exact_weights", "min_8bit_size", "keep_32bit")
 
 def unwrapped(optimizer: Any) -> Any:
     """The optimizer inside accelerate's and Lightning's wrappers."""
-    while _is_a(optimizer, "AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"):
+    while is_a(optimizer, "AcceleratedOptimizer", "LightningOptimizer", "_FabricOptimizer"):
         optimizer = optimizer.optimizer
+    if type(optimizer).__module__.startswith("deepspeed.") and hasattr(optimizer, "optimizer"):
+        raise TypeError("DeepSpeed keeps the optimizer's state in a form of its own: use its save_checkpoint()")
     if not isinstance(optimizer, Optimizer):
         raise TypeError(
             f"the optimizer must be a torch.optim.Optimizer, not {type(optimizer).__name__}. "
@@ -33,14 +36,14 @@ def unwrapped(optimizer: Any) -> Any:
     return optimizer
 
 
-def _is_a(optimizer: Any, *classes: str) -> bool:
+def is_a(optimizer: Any, *classes: str) -> bool:
     """`isinstance` by name, for classes that are slow to import or may not be installed."""
     return any(each.__name__ in classes for each in type(optimizer).__mro__)
 
 
 def inner(optimizer: Any) -> Any:
     """The optimizer that has the rule, which is another only under `ZeroRedundancyOptimizer`."""
-    return optimizer.optim if _is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
+    return optimizer.optim if is_a(optimizer, "ZeroRedundancyOptimizer") else optimizer
 
 
 def class_name(optimizer: Any) -> str:
@@ -55,8 +58,13 @@ def formats_of(optimizer: Any) -> list[dict[str, Any]]:
     """For each group, its settings of `FORMATS` with their defaults. A spec may hide one with an option of its own."""
     if not (parts := parts_of(inner(optimizer))):
         return [{} for _ in optimizer.param_groups]
-    settings = [defaults_for(part._optdsl.rule, "live") for part in parts for _ in part.param_groups]
-    return [{name: each[name] for name in FORMATS if name in each} for each in settings]
+    found = []
+    for part in parts:
+        defaults, size = defaults_for(part._optdsl.rule, "live"), "min_8bit_size"
+        if size in defaults and (argument := inspect.signature(type(part)).parameters.get(size)):
+            defaults = {**defaults, size: argument.default}  # bitsandbytes' classes have their own.
+        found += [{name: defaults[name] for name in FORMATS if name in defaults}] * len(part.param_groups)
+    return found
 
 
 def sections_of(optimizer: Any, weights: Weights, ranks: Ranks) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Matches a saved optimizer to the live one by the parameters' names, and loads it once every rank has accepted it."""
+"""Loads an optimizer whose groups have been matched, once every rank has accepted its checkpoint."""
 
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -9,6 +9,7 @@ from torch import Tensor
 
 from optdsl.checkpoint import optimizers
 from optdsl.checkpoint.files import Files, joined
+from optdsl.checkpoint.groups import Group, Match, change, options_of
 from optdsl.checkpoint.layout import Layout, listed
 from optdsl.checkpoint.ranks import Ranks
 from optdsl.checkpoint.weights import Weights
@@ -17,33 +18,26 @@ from optdsl.runtime.formats import format_of, weight_keys
 from optdsl.runtime.integrations.dcp.reading import sharded_alike
 from optdsl.runtime.integrations.unwrapping import ours_in, parts_of
 from optdsl.runtime.state import peers
-from optdsl.runtime.state.origin import RULE_KEY
-
-Group = dict[str, Any]
+from optdsl.runtime.state.origin import PART_KEY, RULE_KEY
 
 
-def restore(optimizer: Any, weights: Weights, layout: Layout, ranks: Ranks, undo: ExitStack) -> None:
+def restore(optimizer: Any, matches: list[Match], weights: Weights, layout: Layout, undo: ExitStack) -> None:
     """Loads the optimizer. `undo` takes back what its groups were told beforehand, if the load is refused."""
-    files, prefix, live = layout.files, layout.optimizer, optimizer.param_groups
-    groups = _groups(files, prefix, live, weights)
-    if len(groups) != len(live):
-        sizes, saved_sizes = ([len(group["params"]) for group in each] for each in (live, groups))
-        raise ValueError(
-            f"the checkpoint's groups hold {saved_sizes} parameters, and this optimizer's {sizes}. "
-            "Give it the groups that the saved one had, even those that were added later, or are frozen by now"
-        )
+    files, prefix, ranks, groups = layout.files, layout.optimizer, layout.ranks, list[Group]()
     members: dict[str, Tensor] = {}
-    for number, (group, saved, formats) in enumerate(zip(live, groups, optimizers.formats_of(optimizer), strict=True)):
-        own = _matched(number, group, saved, weights, layout, undo)
-        numbers = {id(param): at for at, param in enumerate(own.values(), len(members))}
-        saved["params"] = [numbers[id(param)] for param in group["params"]]  # A group may list a tied weight twice.
+    for group, match, formats in zip(optimizer.param_groups, matches, optimizers.formats_of(optimizer), strict=True):
+        own = dict(zip(match.members["params"], group["params"], strict=True))
+        numbers = {key: at for at, key in enumerate(own, len(members))}  # A group may list a tied weight twice.
         members |= own
         # A scheduler that the saved run did not have needs the keys that it has added.
-        saved |= {key: group[key] for key in peers.SCHEDULER_KEYS if key in group and key not in saved}
+        saved = {key: group[key] for key in peers.SCHEDULER_KEYS if key in group}
+        saved |= match.saved or _as_if_added(optimizer, group, matches)
+        groups.append(saved | match.members | {"params": [numbers[key] for key in match.members["params"]]})
         chosen = saved if layout.note else _formats_shown(own, weights, layout) if RULE_KEY in saved else {}
-        for name, default in formats.items():
-            if group.get(name, default) == default != chosen.get(name, default):
-                _set(group, name, chosen[name], undo)
+        for name in chosen.keys() & formats:
+            is_idle = name == "min_8bit_size" and chosen.get("state_dtype") != torch.int8
+            if group.get(name, formats[name]) == formats[name] != chosen[name] and not is_idle:
+                change(group, name, chosen[name], undo)
     section = joined(prefix, "state")
     states = (_state_of(optimizer, param, files, joined(section, key)) for key, param in members.items())
     state = {at: each for at, each in enumerate(states) if each}
@@ -55,70 +49,17 @@ def restore(optimizer: Any, weights: Weights, layout: Layout, ranks: Ranks, undo
         optimizer.load_state_dict(others | {"state": state, "param_groups": groups})
 
 
-def _groups(files: Files, prefix: str, live: list[Group], weights: Weights) -> list[Group]:
-    """The saved groups. A flattened checkpoint has options for each parameter instead, which are grouped again."""
-    key = joined(prefix, "param_groups")
-    if joined(key, "0.params") in files or not files.under(key):
-        return list(files.tree(key))
-    options = {name: files.tree(joined(key, name)) for name in weights.params if joined(key, name) in files}
-    for each in options.values():
-        each.pop("param_names", None)
-    groups = []
-    for group in live:
-        names = [name for param in group["params"] for name in weights.names_of(param) if name in options]
-        first = options[names[0]] if names else {key: group[key] for key in group if key != "param_names"}
-        if others := [name for name in names if repr(options[name]) != repr(first)]:
-            raise ValueError(f"'{names[0]}' and '{others[0]}' are in one group, but were saved with different options")
-        groups.append(first | {"params": names})
-    left = options.keys() - {name for group in groups for name in group["params"]}
-    for name in (each for each in options if each in left):
-        alike = (x for x in groups if repr(options[name] | {"params": x["params"]}) == repr(x))
-        if (home := next(alike, None)) is None:
-            groups.append(home := options[name] | {"params": []})
-        home["params"] = [each for each in options if each == name or each in home["params"]]
-    return groups
-
-
-def _matched(
-    number: int, group: Group, saved: Group, weights: Weights, layout: Layout, undo: ExitStack
-) -> dict[str, Tensor]:
-    """The group's parameters, each by its key in the saved state.
-
-    The two groups may differ in frozen parameters, which many programs leave out. One that the live group lacks joins
-    it, since the state may hold its average or its training weights.
-    """
-    keys, params = saved["params"], group["params"]
-    if any(isinstance(key, int) for key in keys):  # The checkpoint holds a plain `state_dict()`.
-        if len(keys) != len(params):
-            raise ValueError(f"group {number} has {len(keys)} parameters in the checkpoint, and {len(params)} here")
-        return dict(zip(map(str, keys), params, strict=True))
-    listed_keys = set(keys)
-    own = [next((x for x in names if x in listed_keys), names[0]) for names in map(weights.names_of, params)]
-    members = dict(zip(own, params, strict=True))
-    # A weight that the checkpoint has, and this rank's model lacks, belongs to another stage of a pipeline.
-    elsewhere = {key for key in keys if key not in weights.params and joined(layout.model, key) in layout.files}
-    absent = listed_keys - members.keys() - elsewhere
-    were_frozen = set(layout.note.frozen if layout.note else ())
-    if new := [x for x in members.keys() - listed_keys - were_frozen if members[x].requires_grad]:
-        raise ValueError(f"the optimizer's group {number} has {listed(new)}, which the checkpoint's group lacks")
-    if lost := absent.difference(weights.frozen):
-        raise ValueError(f"the checkpoint's group {number} has {listed(lost)}, which the optimizer's group lacks")
-    labels = dict(zip(keys, saved.pop("param_names", ()), strict=False))
-    labels |= zip(own, group.get("param_names", ()), strict=False)
-    if absent:  # The saved order is kept, because stochastic rounding draws its bits by position.
-        own = [key for key in keys if key in members or key in absent] + [key for key in own if key not in listed_keys]
-        members = {key: weights.params[key] for key in own}
-        _set(group, "params", [members[key] for key in own], undo)
-    if labels:
-        saved["param_names"] = [labels.get(key, key) for key in own]
-    if absent and "param_names" in group:
-        _set(group, "param_names", saved["param_names"], undo)
-    return members
-
-
-def _set(group: Group, key: str, value: Any, undo: ExitStack) -> None:
-    undo.callback(group.__setitem__, key, group.get(key))
-    group[key] = value
+def _as_if_added(optimizer: Any, group: Group, matches: list[Match]) -> Group:
+    """The options of a group that the saved run lacked: its own, but for those that all groups have in common."""
+    saved = {id(live): each.saved for live, each in zip(optimizer.param_groups, matches, strict=True) if each.saved}
+    options = options_of(group)
+    for part in parts_of(optimizer):
+        rule, common = part._optdsl.rule, ["max_grad_norm"]
+        if any(each is group for each in part.param_groups):
+            common += [RULE_KEY, PART_KEY, *rule.first_modes, *(x.name for x in rule.shared if x.scope == "optimizer")]
+        other = next((saved[id(each)] for each in part.param_groups if id(each) in saved), {})
+        options |= {key: other[key] for key in common if key in other}
+    return options
 
 
 def _state_of(optimizer: Any, param: Tensor, files: Files, prefix: str) -> Any:

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.distributed.fsdp import FullyShardedDataParallel
 from torch.nn import DataParallel, Module
 from torch.nn.parallel import DistributedDataParallel
 from torch.nn.parameter import is_lazy
@@ -15,6 +14,7 @@ from optdsl.checkpoint.files import Files, joined
 from optdsl.checkpoint.layout import listed
 from optdsl.checkpoint.ranks import Ranks
 from optdsl.runtime.distributed import dtensors
+from optdsl.runtime.integrations.adapters.fsdp import is_from_fsdp1
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.grouping import grouped
 
@@ -28,10 +28,10 @@ class Weights:
     def __init__(self, model: Module) -> None:
         if not isinstance(model, Module):
             raise TypeError(f"the model must be a torch.nn.Module, not {type(model).__name__}")
-        if any(isinstance(each, FullyShardedDataParallel) for each in model.modules()):
-            raise TypeError(
-                "FSDP1 flattens the parameters: use FSDP2 (fully_shard), or torch's own checkpoint functions"
-            )
+        if any(map(is_from_fsdp1, model.parameters())):
+            raise TypeError("FSDP1 flattens the parameters: use FSDP2 (fully_shard), or torch's checkpoint functions")
+        if any(hasattr(each, "ds_id") for each in model.parameters()):
+            raise TypeError("DeepSpeed's ZeRO-3 takes the weights out of the model: use its save_checkpoint()")
         self._model: Any = vars(model)["_modules"].get("_original_module", model)  # This takes off Fabric's wrapper.
         self._state = self._model.state_dict()  # FSDP2 puts its shards back in the model for this.
         self.keys = {self._plain(key): key for key in self._state}
@@ -64,8 +64,21 @@ class Weights:
         self._check_names(files, prefix, ranks.union(self.keys))
         for name, live in self.named().items():
             _check_shape(live, files.shape(joined(prefix, name)), name)
+        read: dict[str, Any] = {}
         for name, key in self.keys.items():
-            self._state[key] = files.tree(joined(prefix, name), partial(_read, files, self._state[key]))
+            read[name] = files.tree(joined(prefix, name), partial(_read, files, self._state[key]))
+            first = self.names_of(self.params[name])[0] if name in self.params else name
+            if first != name and first in read:
+                if _differ(read[name], read[first]):
+                    raise ValueError(f"the model ties '{name}' to '{first}', but they differ in the checkpoint")
+                read[name] = read[first]
+        for name, key in self.keys.items():
+            # bitsandbytes' 4-bit layers save their scales as "weight.absmax" and so on, but can't load them.
+            weight = "".join(name.rpartition("weight.")[:2])[:-1]
+            if weight not in read:
+                self._state[key] = read[name]
+            elif _differ(self._state.pop(key), read[name]):
+                raise ValueError(f"'{weight}' was quantized from other values or in another way than the model's")
         return partial(self._model.load_state_dict, self._state)
 
     def _check_names(self, files: Files, prefix: str, known: set[str]) -> None:
@@ -87,6 +100,11 @@ def _check_shape(live: Any, shape: tuple[int, ...] | None, name: str) -> None:
         raise ValueError(f"'{name}' is on the meta device: call the model's to_empty() before loading")
     if live.shape != shape and live.layout == torch.strided and not name.endswith("_extra_state"):
         raise ValueError(f"'{name}' has shape {shape} in the checkpoint, and {tuple(live.shape)} in the model")
+
+
+def _differ(one: Tensor, other: Tensor) -> bool:
+    one, other = (dtensors.local(each).cpu() for each in (one, other))
+    return not (torch.equal(one, other) or torch.allclose(one, other.to(one.dtype), rtol=0, atol=0, equal_nan=True))
 
 
 def _read(files: Files, live: Any, key: str) -> Any:

@@ -132,7 +132,8 @@ def _tended(folder: Path) -> Iterator[None]:
         with suppress(OSError, ImportError):  # Not every file system has locks.
             import fcntl
 
-            fcntl.flock(stack.enter_context(_opened(folder)), fcntl.LOCK_EX)
+            fcntl.flock(descriptor := stack.enter_context(_opened(folder)), fcntl.LOCK_EX)
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # A process that was forked meanwhile would keep it.
         stack.callback(_clear, folder, _clear(folder, set()))
         yield
 

@@ -148,6 +148,16 @@ def test_torchs_checkpoint_or_a_damaged_one_is_replaced(folder):
     assert_tidy(folder)
 
 
+@pytest.mark.parametrize("name", ["run", "link", "link to nothing", "link/../run", "~/run"])
+def test_a_folder_may_be_relative_or_a_link(name, folder, monkeypatch):
+    monkeypatch.chdir(folder.parent), monkeypatch.setenv("HOME", str(folder.parent))
+    os.symlink("run", "link"), os.symlink("later/run", "link to nothing")
+    save(name, 2), save(name, 3)
+    assert checkpoint.load(name) == {"step": 3}
+    assert step_in(folder.parent / "later/run" if "nothing" in name else folder) == 3
+    assert_tidy(folder)
+
+
 def test_two_saves_take_turns(folder):
     threads = [threading.Thread(target=lambda at=at: [save(folder, at) for _ in range(3)]) for at in (2, 3)]
     for call in (threading.Thread.start, threading.Thread.join):

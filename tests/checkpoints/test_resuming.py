@@ -306,14 +306,88 @@ def test_the_first_layout_of_the_folder_still_loads():
     assert (scheduler.milestones, optimizer.param_groups[0]["lr"]) == ({1: 1}, 2**-13)
 
 
-def test_groups_that_create_makes_resume_with_a_frozen_layer_left_out(tmp_path):
-    def run(seed, is_frozen):
-        (model := Net(seed)).first.requires_grad_(not is_frozen)
-        return model, optdsl.create(model, "adamw" if seed else "adamw_8bit", backend="single")
+@pytest.mark.parametrize(
+    ("saving", "loading"),
+    [
+        (partial(optim.AdamW8bit, min_8bit_size=4300), optim.AdamW8bit),
+        (partial(optim.AdamW, state_dtype="int8"), optim.AdamW8bit),
+        (optim.AdamW8bit, optim.AdamW),
+    ],
+)
+def test_bitsandbytes_classes_get_the_saved_least_size(saving, loading, tmp_path):
+    source, target = ((x, cls(x.parameters(), backend="single")) for x, cls in ((Net(0), saving), (Net(1), loading)))
+    resumed(tmp_path, train(*source, 2), target)
+    assert target[1].param_groups[0]["min_8bit_size"] == source[1].param_groups[0]["min_8bit_size"]
+    assert_go_on_alike(target, source)
 
-    source = train(*run(0, False), 2)
-    source[0].first.requires_grad_(False)
-    assert_go_on_alike(resumed(tmp_path, source, run(1, True)), source)
+
+def test_a_checkpoint_of_floats_leaves_the_least_size_alone(tmp_path):
+    _, optimizer = resumed(tmp_path, train(*new(), 1), new(optim.AdamW8bit))
+    assert optimizer.param_groups[0]["min_8bit_size"] == 4096
+
+
+@pytest.mark.quick(cls=[optim.AdamWScheduleFree])
+@pytest.mark.parametrize("cls", [EMA[optim.AdamW], optim.AdamWScheduleFree])
+def test_after_eval_the_weights_are_the_average_and_a_step_needs_train(cls, tmp_path):
+    source, alone = train(*new(cls), 3), Net(2)
+    average = source[1].eval_weights()
+    source[1].eval()
+    model, optimizer = resumed(tmp_path, source, new(cls, 1))
+    checkpoint.load(tmp_path, alone)
+    assert_identical(list(alone.parameters()), [average[each] for each in source[0].parameters()])
+    set_grads(model, 3)
+    with pytest.raises(RuntimeError, match=r"train\(\)"):
+        optimizer.step()
+    assert_go_on_alike((model, optimizer), source)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("has_lora", [False, True])
+def test_a_model_of_transformers_with_tied_weights_resumes(has_lora, tmp_path):
+    transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
+
+    def run(seed):
+        torch.manual_seed(seed)
+        sizes = {"vocab_size": 80, "hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 1}
+        config = transformers.LlamaConfig(**sizes, num_attention_heads=2, tie_word_embeddings=True)
+        model = transformers.LlamaForCausalLM(config).bfloat16()
+        if has_lora:
+            model = peft.get_peft_model(model, peft.LoraConfig(target_modules="all-linear", modules_to_save=["norm"]))
+        return model, optdsl.create(model, "ema[muon]", backend="single")
+
+    source = train(*run(0), 2)
+    source[1].eval()
+    model, _ = target = resumed(tmp_path, source, run(1))
+    assert model.get_output_embeddings().weight is model.get_input_embeddings().weight
+    assert_go_on_alike(target, source)
+
+
+@pytest.mark.slow
+def test_4_bit_layers_resume_on_the_same_base_and_refuse_another(tmp_path):
+    bnb = pytest.importorskip("bitsandbytes")
+
+    def run(base, seed):
+        torch.manual_seed(base)
+        model = nn.Sequential(bnb.nn.Linear4bit(64, 64, quant_type="nf4")).to("cpu")
+        torch.manual_seed(seed)
+        return new(model=model.append(nn.Linear(64, 2)))
+
+    source, other = train(*run(0, 0), 2), run(1, 1)
+    assert_go_on_alike(resumed(tmp_path, source, run(0, 1)), source)
+    before = weights_of(other[0])
+    with pytest.raises(ValueError, match=r"'0\.weight' was quantized from other values"):
+        checkpoint.load(tmp_path, *other)
+    assert_identical(weights_of(other[0]), before)
+
+
+def test_weights_that_differ_are_not_tied(tmp_path):
+    checkpoint.save(tmp_path, changed(tied=nn.Linear(70, 70, bias=False))[0])
+    with pytest.raises(ValueError, match=r"ties 'tied\.weight' to 'second\.weight', but they differ"):
+        checkpoint.load(tmp_path, Net())
+    (diverged := Net()).tied.weight.data[0] = torch.nan
+    checkpoint.save(tmp_path, diverged)
+    checkpoint.load(tmp_path, model := Net(1))
+    assert model.second.weight[0].isnan().all()
 
 
 def changed(**layers):
@@ -340,8 +414,8 @@ REFUSALS = {
     "AdamW can't read 'exp_avg', 'exp_avg_sq'": lambda _: new(torch.optim.AdamW, 1),
     r"'last.weight' has shape \(1, 70\) in the checkpoint, and \(2, 70\)": lambda _: changed(last=nn.Linear(70, 2)),
     "it lacks 'more.weight' and also has 'last.bias'": lambda _: changed(last=None, more=nn.Linear(1, 1, False)),
-    r"groups hold \[11\] parameters, and this optimizer's \[5, 6\]": lambda _: regrouped(5, 6),
-    "has 'unused.bias', which the optimizer's group lacks": lambda _: regrouped(10),
+    r"group 0 is spread over the optimizer's groups \[0, 1\]": lambda _: regrouped(5, 6),
+    "has 'unused.bias', which the optimizer lacks": lambda _: regrouped(10),
     "has no file .metadata": lambda folder: damage(folder, ".metadata", None),
     "metadata is truncated or damaged": lambda folder: damage(folder, ".metadata", lambda data: data[:-9]),
     "distcp is missing": lambda folder: damage(folder, "*.distcp", None),

@@ -7,7 +7,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from optdsl import optim
+from optdsl import checkpoint, optim
 from optdsl.wrappers import SAM
 from tests.distributed.test_adapters import AVERAGING, in_one_process, losses_with_evaluations
 from tests.distributed.world import on_ranks
@@ -66,6 +66,20 @@ def engine_for(stage, cls, has_two_groups, **options):
     params = list((model := start()[1]).parameters())
     optimizer = cls([{"params": [each]} for each in params] if has_two_groups else params, **options)
     return deepspeed.initialize(model=model, optimizer=optimizer, config=config)[0], optimizer
+
+
+@pytest.mark.parametrize("stage", [1, 3])
+@on_ranks
+def test_optdsls_checkpoint_refuses_partitions(stage, tmp_path):
+    engine, optimizer = engine_for(stage, optim.AdamW, False)
+    plain = start()[1]
+    checkpoint.save(tmp_path, plain, optim.AdamW(plain.parameters()), step=1)
+    calls = [(engine, engine.optimizer), (engine.module, optimizer), *[(engine.module,)] * (stage == 3)]
+    for arguments in calls:
+        for call in (checkpoint.save, checkpoint.load):
+            with pytest.raises((TypeError, ValueError), match="DeepSpeed"):
+                call(tmp_path, *arguments)
+    assert checkpoint.load(tmp_path) == {"step": 1}
 
 
 @pytest.mark.parametrize("name", AVERAGING)

@@ -11,11 +11,12 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+import optdsl
 from optdsl import checkpoint, optim
 from optdsl.checkpoint.files import Files
 from optdsl.wrappers import EMA
@@ -23,7 +24,7 @@ from tests.distributed.support import is_in
 from tests.distributed.world import MESHES, on_ranks
 from tests.support.catalogue import BY_STEM
 from tests.support.oracle import assert_identical
-from tests.support.runs import Net, assert_go_on_alike, train, weights_of
+from tests.support.runs import Net, assert_go_on_alike, freeze, set_grads, train, weights_of
 
 # Each rule, the model's dtype, and the options that only the saving run is told.
 RULES = {
@@ -110,6 +111,68 @@ def check_resuming(folder, way, cls, dtype, options):
 @on_ranks
 def test_a_run_resumes_on_any_number_of_ranks(way, rule, tmp_path):
     check_resuming(tmp_path, way, *RULES[rule])
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", ["ema[adamw]", "adamw_schedule_free", "muon"])
+@pytest.mark.parametrize("way", ["fsdp", "ddp", "shard_state"])
+@on_ranks
+def test_a_program_that_starts_again_with_other_groups_resumes_on_other_ranks(way, name, tmp_path):
+    """A group was added, and a layer was frozen. The new optimizer is told no option, and there are gradients."""
+
+    def run(ranks, seed, frozen, **options):
+        model = freeze(Net(seed, torch.float64 if name == "muon" else torch.bfloat16), *frozen)
+        if ranks and way == "fsdp":
+            fully_shard(model, mesh=MESHES[ranks])
+        elif ranks:
+            options |= {"process_group": group_of(ranks), "shard_state": way == "shard_state"}
+        return model, optdsl.create(model, name, backend="single", **options)
+
+    def stopped(ranks):
+        model, optimizer = train(*run(ranks, 0, ["first"], lr=0.01, exact_weights=True), 1)
+        optimizer.add_param_group({"params": [("first.weight", model.first.weight.requires_grad_())], "lr": 0.02})
+        train(model, optimizer, 1, start=1)
+        train(freeze(model, "bias", "norm", "long"), optimizer, 1, start=2)
+        getattr(optimizer, "eval", lambda: None)()
+        return model, optimizer
+
+    alone()
+    if is_in("pair"):
+        checkpoint.save(tmp_path, *stopped("pair"), process_group=group_of("pair"))
+    dist.barrier()
+    for ranks in ("pair", "three", None):
+        if is_in(ranks or "pair"):
+            target, source = run(ranks, 1, ["bias", "norm", "long"]), stopped(None)
+            set_grads(target[0], 9)
+            checkpoint.load(tmp_path, *target, process_group=group_of(ranks))
+            if name == "muon":  # Its sums are added in another order on shards.
+                torch.testing.assert_close(weights_of(target[0]), weights_of(source[0]), rtol=1e-9, atol=1e-9)
+                source[0].load_state_dict(dict(zip(source[0].state_dict(), weights_of(target[0]), strict=True)))
+            target[0].requires_grad_(), source[0].requires_grad_()
+            assert_go_on_alike(target, source, 1e-9 * (name == "muon"))
+
+
+@pytest.mark.quick(use_orig_params=[True])
+@pytest.mark.parametrize("use_orig_params", [False, True])
+@on_ranks
+def test_fsdp1_is_refused(use_orig_params, tmp_path):
+    model = FullyShardedDataParallel(nn.Linear(8, 8), device_id=torch.device("cpu"), use_orig_params=use_orig_params)
+    for call in (checkpoint.save, checkpoint.load):
+        checkpoint.save(tmp_path, nn.Linear(8, 8), step=1)
+        for module in (model, model.module):
+            with pytest.raises(TypeError, match="FSDP1 flattens"):
+                call(tmp_path, module, optim.AdamW(model.parameters()))
+        assert checkpoint.load(tmp_path) == {"step": 1}
+
+
+@pytest.mark.slow
+@on_ranks
+def test_zero_redundancy_needs_the_saved_groups(tmp_path):
+    checkpoint.save(tmp_path, *train(*new("zero", "line"), 1))
+    model = freeze(Net(1, torch.float64), "first")
+    trained = [each for each in model.parameters() if each.requires_grad]
+    with pytest.raises(ValueError, match="can't change its groups"):
+        checkpoint.load(tmp_path, model, ZeroRedundancyOptimizer(trained, optim.AdamW))
 
 
 @pytest.mark.slow

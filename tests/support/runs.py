@@ -24,6 +24,14 @@ class Net(nn.Module):
         return self.long.sum()
 
 
+def freeze(model, *words):
+    """Freezes the parameters whose names have one of these words."""
+    for name, param in model.named_parameters():
+        if any(word in name for word in words):
+            param.requires_grad_(False)
+    return model
+
+
 def set_grads(model, step):
     """Gives the weights that train gradients that don't depend on how they are sharded."""
     for at, (name, param) in enumerate(model.named_parameters()):

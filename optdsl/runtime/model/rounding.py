@@ -20,6 +20,7 @@ otherwise repeat their bits. It is read as it is stored, and the shift leaves on
 Shaped states take the next slots. Each has words of its own, from its own indices, with its values as the gradient.
 """
 
+from collections.abc import Mapping
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ FIRST, SECOND = 0x7FEB352D, 0x846CA68B
 # a few neighbouring values of a bfloat16 or a float16 gradient give noise that covers its range evenly.
 SPREAD = 561
 FLOAT16_TINY, FLOAT16_MAX = 2.0**-14, 65504.0
+# In a group that a checkpoint had elsewhere or in another order, the positions that its parameters had there.
+POSITIONS_KEY = "optdsl_positions"
 _WORD = 0xFFFFFFFF
 
 
@@ -44,6 +47,12 @@ def mix(x: Any, key: Any = 0) -> Any:
     x = ((x ^ (x >> 16)) * FIRST) & _WORD
     x = ((x ^ (x >> 15) ^ key) * SECOND) & _WORD
     return x ^ (x >> 16)
+
+
+def position_of(group: Mapping[str, Any], within: int, position: int) -> int:
+    """The position that selects the bits of a group's parameter, which after a load may be the one that it had."""
+    kept = group.get(POSITIONS_KEY, ())
+    return int(kept[within]) if within < len(kept) else position
 
 
 @lru_cache(maxsize=4096)

@@ -10,7 +10,7 @@ import torch
 from optdsl.common.views import Seen
 from optdsl.runtime.backends.torch.single import SingleBackend
 from optdsl.runtime.model import memory
-from optdsl.runtime.model.rounding import stream_of
+from optdsl.runtime.model.rounding import position_of, stream_of
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.model.view import View
 from optdsl.runtime.placements import Home, Placements, local_tensors
@@ -66,7 +66,8 @@ def assign(rule: Rule, inputs: Inputs, positions: Iterable[int], failures: Colle
         # Parameters that share memory take turns, and a matrix stage takes stacks of one shape and one group.
         if is_shared or key.stage:
             key = replace(key, apart=position if is_shared else (number, view))
-        stream = stream_of(key.settings.rounding_seed, inputs.start + position)
+        drawn = position_of(inputs.groups[number], position - inputs.group_starts[number], inputs.start + position)
+        stream = stream_of(key.settings.rounding_seed, drawn)
         members[position] = Member(position, number, key, view, stream, is_shared, key.placements)
         if key.stage or key.owned:
             _give_home(members[position], inputs, seen)

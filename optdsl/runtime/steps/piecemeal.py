@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from optdsl.runtime.interrupts import Native
+from optdsl.runtime.model.rounding import POSITIONS_KEY
 from optdsl.runtime.model.rule import Rule
 from optdsl.runtime.plan.call import Call, Command, Plan, Stage
 from optdsl.runtime.plan.inputs import Inputs
@@ -46,7 +47,7 @@ class PiecemealStep:
     def update(self, param: Tensor, place: Place) -> None:
         """Updates one parameter, and frees its gradient."""
         group, at = self._groups[place.number], place.within
-        own = {key: group[key][at : at + 1] for key in ("params", "param_names") if key in group}
+        own = {key: group[key][at : at + 1] for key in ("params", "param_names", POSITIONS_KEY) if key in group}
         inputs = Inputs([group | own], self._store, [param.grad], place.position)
         inputs.are_all = False
         self._update(self._plans[place.position], inputs, [place.number])
