@@ -51,7 +51,7 @@ def test_a_configured_trainer_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("library", ["fsdp2", "deepspeed"])
+@pytest.mark.parametrize("library", ["fsdp1", "fsdp2", "zero2", "zero3"])
 def test_a_configured_trainer_that_shards_the_model(library, tmp_path):
     torchrun("--module", "tests.distributed.configured_shards", tmp_path, library)
     assert (tmp_path / "resumed/checkpoint-4").exists()

@@ -57,6 +57,7 @@ def test_it_follows_the_trainers_own_run_and_shares_its_checkpoints(tmp_path):
     assert type(inner(ours)) is AdamW and min(logged(ours, "grad_norm")) > 0.3 and ours.state.best_global_step < 6
     assert_same_run(ours, theirs)
     assert torch.load(tmp_path / "ours/checkpoint-2/training_args.bin", weights_only=False).max_grad_norm == 0.3
+    assert torch.load(tmp_path / "ours/checkpoint-2/optimizer.pt")["param_groups"][0]["max_grad_norm"] is None
     assert_same_run(run("to ours", True, tmp_path / "theirs/checkpoint-2"), theirs)
     assert_same_run(run("to theirs", False, tmp_path / "ours/checkpoint-2"), theirs)
     resumed = run("resumed", True, tmp_path / "ours/checkpoint-2")
@@ -105,7 +106,7 @@ def test_a_run_of_another_of_the_trainers_optimizers_resumes(optim, tmp_path):
         ("muon", {}, {}, {"lr": 5e-5, "adjust_lr_fn": "match_rms_adamw"}),
         ("muon", {}, {"optim_args": "adjust_lr_fn=original"}, {"adjust_lr_fn": "original"}),
         ("nor_muon", {}, {}, {"use_adjusted_lr": True}),
-        ("nor_muon", {"adamw_lr": 5e-5}, {}, {"use_adjusted_lr": False}),
+        ("muon", {"adamw_lr": 5e-5}, {}, {"adjust_lr_fn": None}),
         ("adadelta", {}, {}, {"lr": 1}),
         ("mars", {}, TUNED, {"lr": 0.02, "lr_1d_factor": 1}),
         ("prodigy", {}, {}, {"lr": 1}),
@@ -170,7 +171,7 @@ class Shifts(transformers.TrainerCallback):
 
 @pytest.mark.parametrize("more", [{"cls": ClipsByValue}, {"given": {"callbacks": [Shifts]}}])
 def test_clipping_stays_for_code_that_follows_it(more, tmp_path):
-    trained(configured(tmp_path, **TUNED | {"max_grad_norm": 0.01, "save_strategy": "steps"}, max_steps=1))
+    trained(configured(tmp_path, None, {"max_grad_norm": 0.01}, **TUNED, save_strategy="steps", max_steps=1))
     resumed = more | TUNED | {"max_steps": 3}
     ours, theirs = configured(tmp_path, **resumed), trainer_for(tmp_path, **resumed)
     assert_same_run(*(trained(each, tmp_path / "checkpoint-1") for each in (ours, theirs)))
@@ -179,7 +180,7 @@ def test_clipping_stays_for_code_that_follows_it(more, tmp_path):
 @pytest.mark.skipif(not CAN_MOVE, reason="such a limit is refused")
 @pytest.mark.parametrize("limit", [0.5, None])
 def test_an_explicit_limit_wins_over_the_arguments_and_a_checkpoint(limit, tmp_path):
-    trained(configured(tmp_path, **TUNED, save_strategy="steps", max_steps=1))
+    trained(configured(tmp_path, None, {"max_grad_norm": 0.1}, **TUNED, save_strategy="steps", max_steps=1))
     ours = configured(tmp_path, None, {"max_grad_norm": limit}, **TUNED, max_steps=3)
     theirs = trainer_for(tmp_path, **TUNED | {"max_grad_norm": limit or 0}, max_steps=3)
     assert_same_run(*(trained(each, tmp_path / "checkpoint-1") for each in (ours, theirs)))
@@ -195,7 +196,7 @@ class Looping(transformers.Trainer):
 
 
 def test_a_trainer_that_always_clips_is_not_held_to_another_limit(tmp_path):
-    trained(configured(tmp_path, **TUNED | {"max_grad_norm": 0.01}, save_strategy="steps", max_steps=1))
+    trained(configured(tmp_path, None, {"max_grad_norm": 0.01}, **TUNED, save_strategy="steps", max_steps=1))
     ours, theirs = (make(tmp_path, cls=Looping, **TUNED, max_steps=2) for make in (configured, trainer_for))
     assert_same_run(*(trained(each, tmp_path / "checkpoint-1") for each in (ours, theirs)))
     with pytest.raises(ValueError, match=r"limit of 0\.5 would never apply"):

@@ -17,7 +17,7 @@ __all__ = ["configure"]
 Name = str | os.PathLike[str] | type[GeneratedOptimizer]
 
 _OLDEST = (4, 51)
-# The private methods without which checkpoints would hold the wrong weights. Clipping can do without its own.
+# The private methods without which checkpoints would hold the wrong weights. Without others, the trainer just clips.
 _NEEDED = ("_save_checkpoint", "_load_best_model")
 
 

@@ -22,15 +22,8 @@ REPLACED_SCHEDULES = ("linear", "constant", "constant_with_warmup")
 _SCHEDULE_FREE = "train_mode"
 _LEAST_PLAUSIBLE_FACTOR = 0.01
 _SPLIT = ("is_distributed_loading_by_transformers", "is_tp_enabled")
-# A trainer has one rate for all weights, which people choose as for AdamW. These options have a rule read it so.
-# Each comes with the option by which a caller asks for the rule's own rates instead.
-_FOR_ONE_RATE = {
-    "adjust_lr_fn": ("match_rms_adamw", "adamw_lr"),
-    "use_adjusted_lr": (True, "adamw_lr"),
-    "lr_1d_factor": (1, "lr_1d"),
-    "relative_step": (False, "relative_step"),
-    "scale_parameter": (False, "relative_step"),
-}
+# The options that give a Muon's step the size of AdamW's, so that the trainer's one rate suits all weights.
+_LIKE_ADAMW = {"adjust_lr_fn": "match_rms_adamw", "use_adjusted_lr": True}
 
 
 @dataclass(frozen=True)
@@ -90,9 +83,8 @@ class Choice:
         taken = {name: values[name] for name in recipe.row.takes} if recipe.row else _suiting(recipe, args, values)
         if TARGETS in recipe.accepts and args.optim_target_modules is not None:
             taken[TARGETS] = args.optim_target_modules
-        taken |= {
-            name: x for name, (x, other) in _FOR_ONE_RATE.items() if name in recipe.accepts and not own.get(other)
-        }
+        if own.get("adamw_lr") is None:
+            taken |= {name: value for name, value in _LIKE_ADAMW.items() if name in recipe.accepts}
         if own.get("relative_step"):  # Adafactor then works out its own rate.
             taken["lr"] = None
         if not recipe.row and "lr" not in own and _rate_is_a_factor(recipe):

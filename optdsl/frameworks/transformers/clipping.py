@@ -31,7 +31,7 @@ class Clipping(Trainer):  # type: ignore[misc]
         try:
             return super().train(*args, **kwargs)
         finally:  # The optimizer may go on to another run, or to another trainer.
-            _set_limit(self.optimizer, self._optdsl_own_limit or None)
+            self._optdsl_restore_limit()
             self._optdsl_clips_in_step = None
 
     def create_optimizer(self, *args: Any, **kwargs: Any) -> Any:
@@ -43,7 +43,7 @@ class Clipping(Trainer):  # type: ignore[misc]
 
     def training_step(self, *args: Any, **kwargs: Any) -> Any:
         if self._optdsl_clips_in_step is None and self.is_in_train:
-            _set_limit(self.optimizer, self._optdsl_own_limit or None)  # A checkpoint brings the limit of its own run.
+            self._optdsl_restore_limit()  # A checkpoint may bring the limit of another optimizer.
             self._optdsl_clips_in_step = _takes_over(self)
         return super().training_step(*args, **kwargs)
 
@@ -62,6 +62,14 @@ class Clipping(Trainer):  # type: ignore[misc]
             # GradScaler doesn't call the step if the gradients have overflowed.
             grad_norm = math.inf if self.accelerator.optimizer_step_was_skipped else ours_in(self.optimizer).grad_norm
         return super()._maybe_log_save_evaluate(tr_loss, grad_norm, *args, **kwargs)
+
+    def _save_checkpoint(self, *args: Any, **kwargs: Any) -> Any:
+        if self._optdsl_clips_in_step:  # Whoever loads the optimizer must not inherit the trainer's limit.
+            self._optdsl_restore_limit()
+        return super()._save_checkpoint(*args, **kwargs)
+
+    def _optdsl_restore_limit(self) -> None:
+        _set_limit(self.optimizer, self._optdsl_own_limit or None)
 
 
 def _limit_of(optimizer: Any) -> float:
