@@ -61,7 +61,7 @@ def test_muon_trains_a_pretrained_model(has_lora, tmp_path):
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
     tokens = torch.tensor(tokenizer((ROOT / "docs/architecture.md").read_text(encoding="utf-8")).input_ids)
     rows = [{"input_ids": row, "labels": row} for row in tokens[: 64 * 32].view(64, 32)]
-    args = arguments(tmp_path, learning_rate=3e-3 if has_lora else 5e-4, max_steps=8, per_device_train_batch_size=4)
+    args = arguments(tmp_path, learning_rate=5e-3 if has_lora else 5e-4, max_steps=8, per_device_train_batch_size=4)
     trainer = transformers.Trainer(model, args, train_dataset=rows[1::2], eval_dataset=rows[::8])
     configure(trainer, "muon", ns_bfloat16=False)  # Few CPUs multiply bfloat16 quickly.
     before = trainer.evaluate()["eval_loss"]
