@@ -1,12 +1,13 @@
 """`configure` in TRL's trainers, and on a pretrained model."""
 
+from pydoc_data.topics import topics
+
 import pytest
 import torch
 import transformers
 
 from optdsl.frameworks.transformers import configure
 from optdsl.optim import AdamW
-from tests.support.catalogue import ROOT
 from tests.support.trainers import EVALUATING, arguments, assert_same_run, llama, logged, weights_in
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore"), pytest.mark.usefixtures("no_collection")]
@@ -59,7 +60,7 @@ def test_muon_trains_a_pretrained_model(has_lora, tmp_path):
         pytest.skip(f"{name} can't be downloaded")
     if has_lora:
         model = peft.get_peft_model(model, peft.LoraConfig(r=8, target_modules="all-linear", task_type="CAUSAL_LM"))
-    tokens = torch.tensor(tokenizer((ROOT / "docs/architecture.md").read_text(encoding="utf-8")).input_ids)
+    tokens = torch.tensor(tokenizer(" ".join(topics["specialnames"].split())).input_ids)
     rows = [{"input_ids": row, "labels": row} for row in tokens[: 64 * 32].view(64, 32)]
     args = arguments(tmp_path, learning_rate=5e-3 if has_lora else 5e-4, max_steps=8, per_device_train_batch_size=4)
     trainer = transformers.Trainer(model, args, train_dataset=rows[1::2], eval_dataset=rows[::8])

@@ -21,6 +21,7 @@ REPLACED_SCHEDULES = ("linear", "constant", "constant_with_warmup")
 # The mode that a Schedule-Free rule has, under the name that the schedulefree package gave it.
 _SCHEDULE_FREE = "train_mode"
 _LEAST_PLAUSIBLE_FACTOR = 0.01
+# The attributes by which releases of transformers mark a model that they have split over ranks.
 _SPLIT = ("is_distributed_loading_by_transformers", "is_tp_enabled")
 # The options that give a Muon's step the size of AdamW's, so that the trainer's one rate suits all weights.
 _LIKE_ADAMW = {"adjust_lr_fn": "match_rms_adamw", "use_adjusted_lr": True}
@@ -78,7 +79,7 @@ class Choice:
         """The options that the trainer's arguments fill, beside those that were given as `own`."""
         recipe, args = self.recipe, trainer.args
         # YAML leaves a number such as 2e-4 as text.
-        values = {option: float(getattr(args, argument.name)) for option, argument in TRAINER_ARGUMENTS.items()}
+        values: Options = {option: float(getattr(args, each.name)) for option, each in TRAINER_ARGUMENTS.items()}
         values["warmup_steps"] = args.get_warmup_steps(trainer.state.max_steps)
         taken = {name: values[name] for name in recipe.row.takes} if recipe.row else _suiting(recipe, args, values)
         if TARGETS in recipe.accepts and args.optim_target_modules is not None:
@@ -157,7 +158,6 @@ def _is_plain_ddp(trainer: Trainer, model: nn.Module) -> bool:
     """Whether there are several ranks, and each has the same copy of every parameter."""
     accelerator = trainer.accelerator
     is_replicated = accelerator.distributed_type.startswith("MULTI_")
-    # Releases of accelerate and transformers have different marks for a model that is split.
     is_split = getattr(accelerator, "parallelism_config", None) or any(getattr(trainer, x, False) for x in _SPLIT)
     has_own = getattr(model, "_ddp_params_and_buffers_to_ignore", None)
     return bool(accelerator.num_processes > 1 and is_replicated and not is_split and not has_own)
