@@ -54,7 +54,7 @@ def recipes_of(program: Program, chosen: Options) -> set[Recipe]:
     """The libraries that steps ask for, with the usual options and with the `chosen` ones."""
     found = {fingerprint.recipe()}
 
-    def note(recipe: Recipe, fallback: Recipe | None = None) -> Callable[[], NoReturn]:
+    def note(recipe: Recipe, fallback: Recipe | None = None, rule: str | None = None) -> Callable[[], NoReturn]:
         found.add(recipe)
         return _fail
 

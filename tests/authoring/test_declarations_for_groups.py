@@ -116,7 +116,8 @@ def test_a_derived_spec_pins_a_new_key_unless_it_looks_like_a_slip():
 def test_former_values_reach_the_rule():
     declarations = "option a: int = 1\noption b: (c: float, d: float) = (1, 2)\nformerly a, b = 0, (3, 4)"
     cls = optdsl.loads(spec("param -= a * c * d * grad", declarations))
-    assert cls.rule.formerly == EMA[cls].rule.formerly == ({"a": 0, "b": (3, 4)},)
+    assert cls.rule.formerly == ({"a": 0, "b": (3, 4)},)
+    assert EMA[cls].rule.formerly == (*cls.rule.formerly, {"ema_start": 0, "ema_ramp": False, "ema_min_decay": 0})
 
 
 def test_an_alias_that_always_applies_is_an_argument():
