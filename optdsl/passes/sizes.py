@@ -2,14 +2,16 @@
 
 from dataclasses import replace
 
-from optdsl.ir import Broadcast, Expr, Given, Level, Variant, levels_in, rewrite, walk
+from optdsl.ir import Broadcast, Const, Expr, Given, Level, Variant, levels_in, op, rewrite, walk
 from optdsl.passes.regions import levels_apart
+
+_PER_NEURON = op("div", Given("numel"), Given("neurons"))
 
 
 def take_sizes_from_host(variant: Variant, has_views: bool, in_rows: bool) -> Variant:
     """`in_rows` tells that a back end may be given only the rows of a sparse gradient."""
-    levels, nodes = levels_in(variant), (node for each in variant.body for node in walk(each.value))
-    counts_rows = in_rows and any(isinstance(x, Given) and x.name in ("numel", "shape", "neurons") for x in nodes)
+    levels = levels_in(variant)
+    counts_rows = in_rows and any(_counts_rows(each.value) for each in variant.body)
     is_hidden = has_views or counts_rows or not levels.isdisjoint(levels_apart(variant, has_views))
     if not (is_hidden or Level.NEURON in levels):
         return variant
@@ -23,3 +25,9 @@ def take_sizes_from_host(variant: Variant, has_views: bool, in_rows: bool) -> Va
         return node
 
     return replace(variant, body=tuple(replace(each, value=rewrite(each.value, static)) for each in variant.body))
+
+
+def _counts_rows(value: Expr) -> bool:
+    """Whether a value depends on the number of rows. The size of one neuron is the same for any number of them."""
+    rest = rewrite(value, lambda node: Const(1.0) if node == _PER_NEURON else node)
+    return any(isinstance(node, Given) and node.name in ("numel", "shape", "neurons") for node in walk(rest))

@@ -52,13 +52,14 @@ def update_rank2(
 def update_rank3_up(
     group: Rank3UpGroup, step: float, param: list[Tensor], grad: list[Tensor], sum: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
+    like = param  # For its shape, dtype and device.
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.numbers(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
     neuron_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    numel = group.numel
-    neurons = group.neurons
+    numel = each.sizes(like, "numel")
+    neurons = each.sizes(like, "rows")
     numel_over_neurons = ops.div(numel, neurons)
     torch._foreach_div_(neuron_sum_square_grad, each.numbers(numel_over_neurons, neuron_sum_square_grad))
     torch._foreach_add_(sum, neuron_sum_square_grad)
@@ -108,13 +109,14 @@ def update_rank3_up_capturable(
     group: Rank3UpGroup, step: Tensor, param: list[Tensor], grad: list[Tensor], sum: list[Tensor]
 ) -> tuple[list[Tensor], list[Tensor]]:
     """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
         grad = torch._foreach_neg(grad)
     neuron_sum_square_grad = each.sum_of_squares(grad, axis=-1)
-    numel = group.numel
-    neurons = group.neurons
+    numel = each.sizes(like, "numel", on_device=True)
+    neurons = each.sizes(like, "rows", on_device=True)
     numel_over_neurons = ops.div(numel, neurons)
     torch._foreach_div_(neuron_sum_square_grad, each.operands(numel_over_neurons, neuron_sum_square_grad))
     torch._foreach_add_(sum, neuron_sum_square_grad)

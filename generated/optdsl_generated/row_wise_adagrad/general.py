@@ -42,13 +42,14 @@ def update_rank2(group: Rank2Group, step: Tensor, param: Tensor, grad: Tensor, s
 def update_rank3_up(
     group: Rank3UpGroup, step: Tensor, param: Tensor, grad: Tensor, sum: Tensor
 ) -> tuple[Tensor, Tensor]:
+    like = param  # For its shape, dtype and device.
     if group.is_scaled:
         grad = grad * group.unscale
     if group.maximize:
         grad = -grad
     neuron_sum_square_grad = ops.square(grad).sum(-1, keepdim=True)
-    numel = group.numel
-    neurons = group.neurons
+    numel = ops.size_of(like.shape, "numel")
+    neurons = ops.size_of(like.shape, "rows")
     numel_over_neurons = ops.div(numel, neurons)
     sum = sum + ops.div(neuron_sum_square_grad, numel_over_neurons)
     sqrt_sum_plus_eps = ops.sqrt(sum) + group.eps

@@ -590,11 +590,9 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double numel = frame->group[1];
-    const double neurons = frame->group[2];
-    double numel_2 = numel;
-    double neurons_2 = neurons;
-    double numel_over_neurons = numel_2 / neurons_2;
+    double numel = (double)size_of(frame->entry->whole);
+    double neurons = (double)whole_of(frame).rows;
+    double numel_over_neurons = numel / neurons;
     SCALARS(BUFFER_numel_over_neurons)[0] = numel_over_neurons;
 }
 
@@ -630,7 +628,7 @@ static void each_row(const Frame *frame, int64_t job_number)
 {
     const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     const real numel_over_neurons = (real)SCALARS(BUFFER_numel_over_neurons)[0];
-    const real eps = (real)frame->group[3];
+    const real eps = (real)frame->group[1];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ROW, tile);
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
@@ -655,7 +653,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
 {
     const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
     const real unscale = (real)frame->group[0];
-    const real lr = (real)frame->group[4];
+    const real lr = (real)frame->group[2];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
@@ -729,11 +727,9 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double numel = frame->group[1];
-    const double neurons = frame->group[2];
-    double numel_2 = numel;
-    double neurons_2 = neurons;
-    double numel_over_neurons = numel_2 / neurons_2;
+    double numel = (double)size_of(frame->entry->whole);
+    double neurons = (double)whole_of(frame).rows;
+    double numel_over_neurons = numel / neurons;
     SCALARS(BUFFER_numel_over_neurons)[0] = numel_over_neurons;
 }
 
@@ -770,7 +766,7 @@ static void each_column(const Frame *frame, int64_t job_number)
 {
     const Job *job = (Job[]){job_at(frame, COLUMN, job_number)};
     const real numel_over_neurons = (real)SCALARS(BUFFER_numel_over_neurons)[0];
-    const real eps = (real)frame->group[3];
+    const real eps = (real)frame->group[1];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, COLUMN, tile);
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
@@ -795,7 +791,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
 {
     const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
     const real unscale = (real)frame->group[0];
-    const real lr = (real)frame->group[4];
+    const real lr = (real)frame->group[2];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
@@ -870,11 +866,9 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 2, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double numel = frame->group[1];
-    const double neurons = frame->group[2];
-    double numel_2 = numel;
-    double neurons_2 = neurons;
-    double numel_over_neurons = numel_2 / neurons_2;
+    double numel = (double)size_of(frame->entry->whole);
+    double neurons = (double)whole_of(frame).rows;
+    double numel_over_neurons = numel / neurons;
     SCALARS(BUFFER_numel_over_neurons)[0] = numel_over_neurons;
 }
 
@@ -910,7 +904,7 @@ static void each_row(const Frame *frame, int64_t job_number)
 {
     const Job *job = (Job[]){job_at(frame, ROW, job_number)};
     const real numel_over_neurons = (real)SCALARS(BUFFER_numel_over_neurons)[0];
-    const real eps = (real)frame->group[3];
+    const real eps = (real)frame->group[1];
     for (Tile tile = first_tile(job); tile.size; tile = next_tile(job, tile)) {
         const int64_t position = position_of(frame, ROW, tile);
         const real *neuron_sum_square_grad_at = ARRAY(BUFFER_neuron_sum_square_grad) + tile.start;
@@ -935,7 +929,7 @@ static void each_element_2(const Frame *frame, int64_t job_number)
 {
     const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
     const real unscale = (real)frame->group[0];
-    const real lr = (real)frame->group[4];
+    const real lr = (real)frame->group[2];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
@@ -1007,11 +1001,9 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double numel = frame->group[1];
-    const double neurons = frame->group[2];
-    double numel_2 = numel;
-    double neurons_2 = neurons;
-    double numel_over_neurons = numel_2 / neurons_2;
+    double numel = (double)size_of(frame->entry->whole);
+    double neurons = (double)whole_of(frame).rows;
+    double numel_over_neurons = numel / neurons;
     SCALARS(BUFFER_numel_over_neurons)[0] = numel_over_neurons;
 }
 
@@ -1020,8 +1012,8 @@ static void each_element(const Frame *frame, int64_t job_number)
     const Job *job = (Job[]){job_at(frame, ELEMENT, job_number)};
     const real unscale = (real)frame->group[0];
     const real numel_over_neurons = (real)SCALARS(BUFFER_numel_over_neurons)[0];
-    const real eps = (real)frame->group[3];
-    const real lr = (real)frame->group[4];
+    const real eps = (real)frame->group[1];
+    const real lr = (real)frame->group[2];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];

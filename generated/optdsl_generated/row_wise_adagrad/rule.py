@@ -55,8 +55,6 @@ class Rank3UpGroup(NamedTuple):
     is_scaled: bool
     maximize: bool
     unscale: float
-    numel: float
-    neurons: float
     eps: float
     lr: float
 
@@ -65,11 +63,9 @@ def rank3_up_group(options: model.Options) -> Rank3UpGroup:
     is_scaled = options["<grad_scale>"] is not None
     unscale = ops.div(1.0, ops.or_nan(options["<grad_scale>"]))
     maximize = options["maximize"]
-    numel = ops.size_of(options["<shape>"], "numel")
-    neurons = ops.size_of(options["<own shape>"], "neurons")
     lr = options["lr"]
     eps = options["eps"]
-    return Rank3UpGroup(is_scaled, maximize, unscale, numel, neurons, eps, lr)
+    return Rank3UpGroup(is_scaled, maximize, unscale, eps, lr)
 
 
 RULE = model.Rule(
@@ -122,7 +118,7 @@ RULE = model.Rule(
             states=(model.State("sum", "neuron"),),
             group_values=rank3_up_group,
             flags=("is_scaled", "maximize"),
-            number_count=5,
+            number_count=3,
             last=model.Part(
                 "rank3_up",
                 writes=("param", "sum"),
@@ -136,7 +132,6 @@ RULE = model.Rule(
                 ),
             ),
             sparse=model.Sparse(spares_rows=lambda options: True, is_lazy=True, takes_whole_rows=True),
-            reads_shape=True,
         ),
     ),
     layers=(model.Layer("RowWiseAdagrad", ("lr", "eps"), ("sum",), ()),),

@@ -51,8 +51,8 @@ def rank2_round_1(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
 
 def rank3_up_round_0(group: Rank3UpGroup, step: Tensor, shards: Shards) -> Stores:
     grad = shards.load("grad")
-    numel = group.numel
-    neurons = group.neurons
+    numel = each.sizes(shards.wholes, "numel", on_device=True)
+    neurons = each.sizes(shards.wholes, "rows", on_device=True)
     numel_over_neurons = ops.div(numel, neurons)
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))

@@ -50,8 +50,8 @@ def update_rank3_up(
     if group.maximize:
         grad = grad.neg()
     neuron_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    numel = group.numel
-    neurons = group.neurons
+    numel = ops.size_of(like.shape, "numel")
+    neurons = ops.size_of(like.shape, "rows")
     numel_over_neurons = ops.div(numel, neurons)
     sum.add_(neuron_sum_square_grad.div_(numel_over_neurons))
     sqrt_sum_plus_eps = sum.sqrt().add_(group.eps)
@@ -93,13 +93,14 @@ def update_rank3_up_capturable(
     group: Rank3UpGroup, step: Tensor, param: Tensor, grad: Tensor, sum: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Reads no tensor on the host, so a CUDA graph can capture it."""
+    like = param  # For its shape, dtype and device.
     if group.is_scaled:
         grad = grad.mul(group.unscale)
     if group.maximize:
         grad = grad.neg()
     neuron_sum_square_grad = ops.sum_of_squares(grad, axis=-1)
-    numel = group.numel
-    neurons = group.neurons
+    numel = ops.size_of(like.shape, "numel")
+    neurons = ops.size_of(like.shape, "rows")
     numel_over_neurons = ops.div(numel, neurons)
     sum.add_(neuron_sum_square_grad.div_(numel_over_neurons))
     sqrt_sum_plus_eps = sum.sqrt().add_(group.eps)

@@ -309,10 +309,8 @@ def rank3_up_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = memory.number(numbers, entry, 1, tl.float64)
-    neurons = memory.number(numbers, entry, 2, tl.float64)
-    numel = numel
-    neurons = neurons
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
+    neurons = memory.size(entry, 1)
     numel_over_neurons = ops.div(numel, neurons)
     memory.store_scalar(entry, 3, numel_over_neurons)
 
@@ -353,7 +351,7 @@ def rank3_up_row_1(table, programs, numbers, config: tl.constexpr):
     at_row = tiles.at_row(tile)
 
     numel_over_neurons = memory.load_scalar(entry, 3, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
+    eps = memory.number(numbers, entry, 1, config.work)
     neuron_sum_square_grad = memory.load(neuron_sum_square_grad_buffer, at_row, config)
     sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
     sum = sum + ops.div(neuron_sum_square_grad, numel_over_neurons)
@@ -375,7 +373,7 @@ def rank3_up_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED
     sqrt_sum_plus_eps_buffer = memory.array(entry, 6, config.work, config)
     seed = rounding.seed_of(entry)
     unscale = memory.number(numbers, entry, 0, config.work)
-    lr = memory.number(numbers, entry, 4, config.work)
+    lr = memory.number(numbers, entry, 2, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
@@ -405,10 +403,8 @@ def rank3_up_small_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = memory.number(numbers, entry, 1, tl.float64)
-    neurons = memory.number(numbers, entry, 2, tl.float64)
-    numel = numel
-    neurons = neurons
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
+    neurons = memory.size(entry, 1)
     numel_over_neurons = ops.div(numel, neurons)
     memory.store_scalar(entry, 3, numel_over_neurons)
 
@@ -434,8 +430,8 @@ def rank3_up_small_matrices_0(
 
     unscale = memory.number(numbers, entry, 0, config.work)
     numel_over_neurons = memory.load_scalar(entry, 3, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
-    lr = memory.number(numbers, entry, 4, config.work)
+    eps = memory.number(numbers, entry, 1, config.work)
+    lr = memory.number(numbers, entry, 2, config.work)
     stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
     words = rounding.words(seed, 0, at_index, stored_grad, config)
     grad = stored_grad
@@ -461,10 +457,8 @@ def rank3_up_transposed_tensor_0(table, programs, numbers, config: tl.constexpr)
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = memory.number(numbers, entry, 1, tl.float64)
-    neurons = memory.number(numbers, entry, 2, tl.float64)
-    numel = numel
-    neurons = neurons
+    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
+    neurons = memory.size(entry, 1)
     numel_over_neurons = ops.div(numel, neurons)
     memory.store_scalar(entry, 3, numel_over_neurons)
 
@@ -509,7 +503,7 @@ def rank3_up_transposed_column_1(table, programs, numbers, config: tl.constexpr)
 
     neuron_sum_square_grad = memory.load(neuron_sum_square_grad_buffer, at_column, config)
     numel_over_neurons = memory.load_scalar(entry, 3, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
+    eps = memory.number(numbers, entry, 1, config.work)
     sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_column, "column", config), config)
     sum = sum + ops.div(neuron_sum_square_grad, numel_over_neurons)
     sqrt_sum_plus_eps = ops.sqrt(sum) + eps
@@ -533,7 +527,7 @@ def rank3_up_transposed_element_1(
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
     unscale = memory.number(numbers, entry, 0, config.work)
-    lr = memory.number(numbers, entry, 4, config.work)
+    lr = memory.number(numbers, entry, 2, config.work)
     sqrt_sum_plus_eps = memory.load(sqrt_sum_plus_eps_buffer, at_column, config)
 
     for index in device.times(strip.tiles):
