@@ -38,7 +38,7 @@ def start_up(cls: str, device: str) -> tuple[float, float]:
     command = [sys.executable, "-c", START.format(cls=cls, device=device)]
     with tempfile.TemporaryDirectory() as cache:
         environment = os.environ | {"OPTDSL_CACHE_DIR": cache, "TRITON_CACHE_DIR": cache}
-        cold, *warm = (float(subprocess.check_output(command, env=environment)) for _ in range(6))
+        cold, *warm = (float(subprocess.check_output(command, env=environment)) for _ in range(10))
     return cold, statistics.median(warm)
 
 
