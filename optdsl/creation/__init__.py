@@ -5,6 +5,7 @@ from typing import Any
 
 from torch import nn
 
+from optdsl.creation.implied import is_schedule_free
 from optdsl.creation.names import catalogue, resolve
 from optdsl.creation.recipe import Recipe
 from optdsl.creation.text import split_options
@@ -25,6 +26,6 @@ def create(model: nn.Module, name: str | os.PathLike[str], **options: Any) -> Ge
     if not isinstance(model, nn.Module):
         raise TypeError(f"create takes the model itself, not {type(model).__name__}")
     optimizer = resolve(name).build(model, options)
-    if "train_mode" in optimizer.rule.switches and "train" in optimizer.rule.methods:
+    if is_schedule_free(optimizer.rule) and "train" in optimizer.rule.methods:
         optimizer.train()  # type: ignore[attr-defined]  # Schedule-Free starts as a model does: ready to train.
     return optimizer

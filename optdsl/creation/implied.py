@@ -7,6 +7,12 @@ from optdsl.creation.layouts import to_adamw
 from optdsl.runtime.model.rule import Rule
 
 USUAL_RANK = 128  # What transformers gives GaLore and APOLLO.
+# The mode that a Schedule-Free rule has, under the name that the schedulefree package gave it.
+SCHEDULE_FREE_MODE = "train_mode"
+
+
+def is_schedule_free(rule: Rule) -> bool:
+    return SCHEDULE_FREE_MODE in rule.switches
 
 
 def implied_by(rule: Rule, given: Mapping[str, Any]) -> dict[str, Any]:

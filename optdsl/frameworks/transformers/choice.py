@@ -10,6 +10,7 @@ from torch import nn
 from transformers import Trainer, TrainingArguments
 
 from optdsl.creation import Recipe, split_options
+from optdsl.creation.implied import SCHEDULE_FREE_MODE, is_schedule_free
 from optdsl.creation.targets import targets_in
 from optdsl.creation.transformers_names import TARGETS, TRAINER_ARGUMENTS
 from optdsl.runtime.model.rule import Rule
@@ -18,8 +19,6 @@ Options = dict[str, Any]
 
 # A Schedule-Free rule gets a constant rate in place of these. "linear" is only what `Trainer` does unless it is told.
 REPLACED_SCHEDULES = ("linear", "constant", "constant_with_warmup")
-# The mode that a Schedule-Free rule has, under the name that the schedulefree package gave it.
-_SCHEDULE_FREE = "train_mode"
 _LEAST_PLAUSIBLE_FACTOR = 0.01
 # The attributes by which releases of transformers mark a model that they have split over ranks.
 _SPLIT = ("is_distributed_loading_by_transformers", "is_tp_enabled")
@@ -42,7 +41,7 @@ class Choice:
     @property
     def keeps_schedule(self) -> bool:
         """Whether this is one of transformers' own Schedule-Free names, which follow whatever schedule is set."""
-        return self.recipe.row is not None and _SCHEDULE_FREE in self.recipe.rule.layers[0].keys
+        return self.recipe.row is not None and SCHEDULE_FREE_MODE in self.recipe.rule.layers[0].keys
 
     def options_for(self, trainer: Trainer) -> Options:
         """The optimizer's arguments. It refuses a rule or an option that this trainer can't serve."""
@@ -99,10 +98,6 @@ def refuse_closures(rule: Rule) -> None:
             f"{rule.name} needs a second forward and backward pass after {rule.probe[0]}(), and Trainer makes only "
             "one for each step. Use a loop of your own, or Lightning"
         )
-
-
-def is_schedule_free(rule: Rule) -> bool:
-    return _SCHEDULE_FREE in rule.switches
 
 
 def has_flat_partitions(trainer: Trainer) -> bool:

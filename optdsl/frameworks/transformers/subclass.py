@@ -14,8 +14,9 @@ from torch import nn
 from transformers import Trainer
 from transformers.optimization import AdafactorSchedule
 
+from optdsl.creation.implied import is_schedule_free
 from optdsl.frameworks.transformers.averages import Averaging, SwitchWeights
-from optdsl.frameworks.transformers.choice import REPLACED_SCHEDULES, Choice, is_schedule_free, refuse_closures
+from optdsl.frameworks.transformers.choice import REPLACED_SCHEDULES, Choice, refuse_closures
 from optdsl.frameworks.transformers.clipping import Clipping
 from optdsl.runtime.integrations.in_backward import StepInBackward, step_in_backward
 from optdsl.runtime.integrations.unwrapping import ours_in, parts_of
