@@ -21,6 +21,18 @@ class If:
     then: list[Block]
     otherwise: list[Block]
 
+    def arms(self) -> list[tuple[Test | None, list[Block]]]:
+        """The `if`, each `elif` and the `else`, with their tests. The `else` has none, and an empty side has no arm."""
+        if not self.then:
+            return [(Test(self.test, False), self.otherwise)]
+        first: tuple[Test | None, list[Block]] = (Test(self.test, True), self.then)
+        match self.otherwise:
+            case []:
+                return [first]
+            case [If() as inner]:
+                return [first, *inner.arms()]
+        return [first, (None, self.otherwise)]
+
 
 Block = Statement | If
 
@@ -123,15 +135,28 @@ def python_lines(
     blocks: Sequence[Block], spell_test: Callable[[Var], str], spell: Callable[[Statement], list[str]]
 ) -> Iterator[str]:
     """The lines of `blocks` in Python's syntax, which is Triton's too."""
-    for block in blocks:
-        if not isinstance(block, If):
-            yield from spell(block)
-            continue
-        then, otherwise = (list(python_lines(side, spell_test, spell)) for side in (block.then, block.otherwise))
-        if then:
-            yield from (f"if {spell_test(block.test)}:", *indented(then))
-        if otherwise:
-            yield from ("else:" if then else f"if not {spell_test(block.test)}:", *indented(otherwise))
+    lines: dict[int, list[str]] = {}
+
+    def without_silent(blocks: Sequence[Block]) -> Iterator[Block]:
+        for block in blocks:
+            if isinstance(block, If):
+                then, otherwise = list(without_silent(block.then)), list(without_silent(block.otherwise))
+                if then or otherwise:
+                    yield If(block.test, then, otherwise)
+            elif lines.setdefault(id(block), spell(block)):
+                yield block
+
+    def printed(blocks: Sequence[Block]) -> Iterator[str]:
+        for block in blocks:
+            if not isinstance(block, If):
+                yield from lines[id(block)]
+                continue
+            for number, (test, body) in enumerate(block.arms()):
+                keyword = "elif" if number else "if"
+                yield f"{keyword} {'' if test.holds else 'not '}{spell_test(test.var)}:" if test else "else:"
+                yield from indented(list(printed(body)))
+
+    return printed(list(without_silent(blocks)))
 
 
 def indented(lines: Sequence[str]) -> list[str]:

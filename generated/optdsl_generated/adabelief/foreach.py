@@ -33,9 +33,8 @@ def update_any(
     if group.weight_decouple:
         if group.has_weight_decay:
             torch._foreach_mul_(param, each.numbers(group.decay, param))
-    else:
-        if group.has_weight_decay_2:
-            grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
+    elif group.has_weight_decay_2:
+        grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     torch._foreach_lerp_(exp_avg, grad, each.numbers(group.one_minus_beta1, exp_avg))
     m = exp_avg
     torch._foreach_mul_(exp_avg_var, each.numbers(group.beta2, exp_avg_var))
@@ -90,10 +89,9 @@ def update_any_capturable(
     if group.weight_decouple:
         if group.has_weight_decay:
             torch._foreach_mul_(param, each.operands(group.decay, param))
-    else:
-        if group.has_weight_decay_2:
-            scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
-            grad = torch._foreach_add(grad, scratch)
+    elif group.has_weight_decay_2:
+        scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+        grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(exp_avg, grad, each.operands(group.one_minus_beta1, exp_avg))
     m = exp_avg
     torch._foreach_mul_(exp_avg_var, each.operands(group.beta2, exp_avg_var))

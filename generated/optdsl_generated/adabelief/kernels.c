@@ -124,10 +124,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                     if (FLAG_has_weight_decay) {
                         param = param * decay;
                     }
-                } else {
-                    if (FLAG_has_weight_decay_2) {
-                        grad = grad + weight_decay * param;
-                    }
+                } else if (FLAG_has_weight_decay_2) {
+                    grad = grad + weight_decay * param;
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 real m = exp_avg;

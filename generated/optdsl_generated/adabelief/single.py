@@ -34,9 +34,8 @@ def update_any(
     if group.weight_decouple:
         if group.has_weight_decay:
             param.mul_(group.decay)
-    else:
-        if group.has_weight_decay_2:
-            grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
+    elif group.has_weight_decay_2:
+        grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     m = exp_avg
     exp_avg_var.mul_(group.beta2).add_(
@@ -85,9 +84,8 @@ def update_any_capturable(
     if group.weight_decouple:
         if group.has_weight_decay:
             param.mul_(group.decay)
-    else:
-        if group.has_weight_decay_2:
-            grad = grad.add(param.mul(group.weight_decay))
+    elif group.has_weight_decay_2:
+        grad = grad.add(param.mul(group.weight_decay))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     m = exp_avg
     exp_avg_var.mul_(group.beta2).add_(grad.sub(m).square_().mul_(group.one_minus_beta2)).add_(group.eps)

@@ -105,9 +105,8 @@ def any_element_0(
         if WEIGHT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
                 param = param * decay
-        else:
-            if HAS_WEIGHT_DECAY_2:
-                grad = grad + weight_decay * param
+        elif HAS_WEIGHT_DECAY_2:
+            grad = grad + weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         m = exp_avg
         exp_avg_var = beta2 * exp_avg_var + one_minus_beta2 * ops.square(grad - m) + eps

@@ -87,9 +87,8 @@ def any_element_0(
         if DECOUPLED_WEIGHT_DECAY:
             if HAS_WEIGHT_DECAY:
                 param = param * decay
-        else:
-            if HAS_WEIGHT_DECAY_2:
-                grad = grad + weight_decay * param
+        elif HAS_WEIGHT_DECAY_2:
+            grad = grad + weight_decay * param
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg

@@ -33,9 +33,8 @@ def update_any(
     if group.weight_decouple:
         if group.has_weight_decay:
             torch._foreach_mul_(param, each.numbers(group.decay, param))
-    else:
-        if group.has_weight_decay_2:
-            grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
+    elif group.has_weight_decay_2:
+        grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     if group.condition:
         alpha = group.alpha * ops.minimum(ops.div(step, group.alpha_divisor), 1.0)
     else:
@@ -84,10 +83,9 @@ def update_any_capturable(
     if group.weight_decouple:
         if group.has_weight_decay:
             torch._foreach_mul_(param, each.operands(group.decay, param))
-    else:
-        if group.has_weight_decay_2:
-            scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
-            grad = torch._foreach_add(grad, scratch)
+    elif group.has_weight_decay_2:
+        scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+        grad = torch._foreach_add(grad, scratch)
     if group.condition:
         alpha = group.alpha * ops.minimum(ops.div(step, group.alpha_divisor), 1.0)
     else:

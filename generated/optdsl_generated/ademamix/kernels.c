@@ -128,10 +128,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                     if (FLAG_has_weight_decay) {
                         param = param * decay;
                     }
-                } else {
-                    if (FLAG_has_weight_decay_2) {
-                        grad = grad + weight_decay * param;
-                    }
+                } else if (FLAG_has_weight_decay_2) {
+                    grad = grad + weight_decay * param;
                 }
                 exp_avg = op_lerp(exp_avg, grad, one_minus_beta1);
                 exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * op_square(grad);

@@ -27,9 +27,8 @@ def update_any(
     if group.weight_decouple:
         if group.has_weight_decay:
             param.mul_(group.decay)
-    else:
-        if group.has_weight_decay_2:
-            grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
+    elif group.has_weight_decay_2:
+        grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     if group.condition:
         alpha = group.alpha * ops.minimum(ops.div(step, group.alpha_divisor), 1.0)
     else:
@@ -75,9 +74,8 @@ def update_any_capturable(
     if group.weight_decouple:
         if group.has_weight_decay:
             param.mul_(group.decay)
-    else:
-        if group.has_weight_decay_2:
-            grad = grad.add(param.mul(group.weight_decay))
+    elif group.has_weight_decay_2:
+        grad = grad.add(param.mul(group.weight_decay))
     if group.condition:
         alpha = group.alpha * ops.minimum(ops.div(step, group.alpha_divisor), 1.0)
     else:

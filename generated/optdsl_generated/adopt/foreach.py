@@ -32,9 +32,8 @@ def update_any(
     if group.weight_decouple:
         if group.has_weight_decay:
             torch._foreach_mul_(param, each.numbers(group.decay, param))
-    else:
-        if group.has_weight_decay_2:
-            grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
+    elif group.has_weight_decay_2:
+        grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     condition = step == 1.0
     if condition:
         exp_avg_sq = torch._foreach_mul(grad, grad)
@@ -71,10 +70,9 @@ def update_any_capturable(
     if group.weight_decouple:
         if group.has_weight_decay:
             torch._foreach_mul_(param, each.operands(group.decay, param))
-    else:
-        if group.has_weight_decay_2:
-            scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
-            grad = torch._foreach_add(grad, scratch)
+    elif group.has_weight_decay_2:
+        scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+        grad = torch._foreach_add(grad, scratch)
     condition = step == 1.0
     exp_avg_sq_2 = torch._foreach_mul(grad, grad)
     scratch = torch._foreach_sqrt(exp_avg_sq)

@@ -98,10 +98,8 @@ static void each_element(const Frame *frame, int64_t job_number)
                     if (FLAG_has_weight_decay) {
                         param = param * decay;
                     }
-                } else {
-                    if (FLAG_has_weight_decay_2) {
-                        grad = grad + weight_decay * param;
-                    }
+                } else if (FLAG_has_weight_decay_2) {
+                    grad = grad + weight_decay * param;
                 }
                 real exp_avg_sq_2 = op_square(grad);
                 real normalised = grad / op_max(op_sqrt(exp_avg_sq), eps);

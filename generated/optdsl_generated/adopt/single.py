@@ -28,9 +28,8 @@ def update_any(
     if group.weight_decouple:
         if group.has_weight_decay:
             param.mul_(group.decay)
-    else:
-        if group.has_weight_decay_2:
-            grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
+    elif group.has_weight_decay_2:
+        grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     condition = step == 1.0
     if condition:
         exp_avg_sq = grad.square()
@@ -58,9 +57,8 @@ def update_any_capturable(
     if group.weight_decouple:
         if group.has_weight_decay:
             param.mul_(group.decay)
-    else:
-        if group.has_weight_decay_2:
-            grad = grad.add(param.mul(group.weight_decay))
+    elif group.has_weight_decay_2:
+        grad = grad.add(param.mul(group.weight_decay))
     condition = step == 1.0
     exp_avg_sq_2 = grad.square()
     normalised = grad.div(exp_avg_sq.sqrt().clamp_min_(ops.fit(group.eps, like)))

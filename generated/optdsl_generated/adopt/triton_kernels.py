@@ -89,9 +89,8 @@ def any_element_0(
         if WEIGHT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
                 param = param * decay
-        else:
-            if HAS_WEIGHT_DECAY_2:
-                grad = grad + weight_decay * param
+        elif HAS_WEIGHT_DECAY_2:
+            grad = grad + weight_decay * param
         exp_avg_sq_2 = ops.square(grad)
         normalised = ops.div(grad, ops.maximum(ops.sqrt(exp_avg_sq), eps))
         if HAS_CLIP_EXPONENT:

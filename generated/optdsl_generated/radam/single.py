@@ -28,9 +28,8 @@ def update_any(
     if group.decoupled_weight_decay:
         if group.has_weight_decay:
             param.mul_(group.decay)
-    else:
-        if group.has_weight_decay_2:
-            grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
+    elif group.has_weight_decay_2:
+        grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).addcmul_(grad, grad, value=ops.fit(group.one_minus_beta2, like))
     m = exp_avg
@@ -60,9 +59,8 @@ def update_any_capturable(
     if group.decoupled_weight_decay:
         if group.has_weight_decay:
             param.mul_(group.decay)
-    else:
-        if group.has_weight_decay_2:
-            grad = grad.add(param.mul(group.weight_decay))
+    elif group.has_weight_decay_2:
+        grad = grad.add(param.mul(group.weight_decay))
     exp_avg.lerp_(grad, ops.fit(group.one_minus_beta1, like))
     exp_avg_sq.mul_(group.beta2).add_(grad.square().mul_(group.one_minus_beta2))
     m = exp_avg

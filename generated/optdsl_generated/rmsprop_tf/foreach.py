@@ -34,9 +34,8 @@ def update_any(
     if group.not_decoupled_decay:
         if group.has_weight_decay:
             grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
-    else:
-        if group.has_weight_decay_2:
-            torch._foreach_mul_(param, each.numbers(group.param_factor, param))
+    elif group.has_weight_decay_2:
+        torch._foreach_mul_(param, each.numbers(group.param_factor, param))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(square_avg, scratch, each.numbers(group.one_minus_alpha, square_avg))
     variance = square_avg
@@ -89,9 +88,8 @@ def update_any_capturable(
         if group.has_weight_decay:
             scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
             grad = torch._foreach_add(grad, scratch)
-    else:
-        if group.has_weight_decay_2:
-            torch._foreach_mul_(param, each.operands(group.param_factor, param))
+    elif group.has_weight_decay_2:
+        torch._foreach_mul_(param, each.operands(group.param_factor, param))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(square_avg, scratch, each.operands(group.one_minus_alpha, square_avg))
     variance = square_avg

@@ -183,10 +183,8 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                     if (FLAG_has_weight_decay) {
                         grad = grad + weight_decay * param;
                     }
-                } else {
-                    if (FLAG_has_weight_decay_2) {
-                        param = param * param_factor;
-                    }
+                } else if (FLAG_has_weight_decay_2) {
+                    param = param * param_factor;
                 }
                 square_avg = op_lerp(square_avg, op_square(grad), one_minus_alpha);
                 real variance = square_avg;

@@ -83,9 +83,8 @@ def any_round_1(group: AnyGroup, step: Tensor, shards: Shards) -> Stores:
         if group.has_weight_decay:
             scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
             grad = torch._foreach_add(grad, scratch)
-    else:
-        if group.has_weight_decay_2:
-            torch._foreach_mul_(param, each.operands(group.param_factor, param))
+    elif group.has_weight_decay_2:
+        torch._foreach_mul_(param, each.operands(group.param_factor, param))
     scratch = torch._foreach_mul(grad, grad)
     torch._foreach_lerp_(square_avg, scratch, each.operands(group.one_minus_alpha, square_avg))
     variance = square_avg

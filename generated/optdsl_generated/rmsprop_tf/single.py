@@ -34,9 +34,8 @@ def update_any(
     if group.not_decoupled_decay:
         if group.has_weight_decay:
             grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
-    else:
-        if group.has_weight_decay_2:
-            param.mul_(group.param_factor)
+    elif group.has_weight_decay_2:
+        param.mul_(group.param_factor)
     square_avg.lerp_(grad.square(), ops.fit(group.one_minus_alpha, like))
     variance = square_avg
     if group.centered:
@@ -75,9 +74,8 @@ def update_any_capturable(
     if group.not_decoupled_decay:
         if group.has_weight_decay:
             grad = grad.add(param.mul(group.weight_decay))
-    else:
-        if group.has_weight_decay_2:
-            param.mul_(group.param_factor)
+    elif group.has_weight_decay_2:
+        param.mul_(group.param_factor)
     square_avg.lerp_(grad.square(), ops.fit(group.one_minus_alpha, like))
     variance = square_avg
     if group.centered:

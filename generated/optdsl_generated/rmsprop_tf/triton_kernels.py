@@ -174,9 +174,8 @@ def any_element_1(
         if NOT_DECOUPLED_DECAY:
             if HAS_WEIGHT_DECAY:
                 grad = grad + weight_decay * param
-        else:
-            if HAS_WEIGHT_DECAY_2:
-                param = param * param_factor
+        elif HAS_WEIGHT_DECAY_2:
+            param = param * param_factor
         square_avg = ops.lerp(square_avg, ops.square(grad), one_minus_alpha)
         variance = square_avg
         if CENTERED:

@@ -26,24 +26,21 @@ def update_vector(
         grad = torch._foreach_neg(grad)
     if group.constraint:
         torch._foreach_mul_(param, each.numbers(group.one_minus_lr, param))
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                torch._foreach_mul_(param, each.numbers(group.decay, param))
-        else:
-            if group.has_weight_decay_2:
-                grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.numbers(group.decay, param))
+    elif group.has_weight_decay_2:
+        grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     torch._foreach_lerp_(d, grad, each.numbers(group.momentum, d))
     if group.condition:
         direction = d
+    elif group.direction_test:
+        direction = torch._foreach_sign(d)
     else:
-        if group.direction_test:
-            direction = torch._foreach_sign(d)
-        else:
-            sum_square_d = each.stack(each.sum_of_squares(d), "cpu")
-            numel = group.numel
-            direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
-            direction = torch._foreach_div(d, each.numbers(direction_divisor, d))
+        sum_square_d = each.stack(each.sum_of_squares(d), "cpu")
+        numel = group.numel
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction = torch._foreach_div(d, each.numbers(direction_divisor, d))
     torch._foreach_add_(param, direction, alpha=each.numbers(-group.lr_times_scale, param))
     return (param, d)
 
@@ -86,30 +83,26 @@ def update_rank2(
         grad = torch._foreach_neg(grad)
     if group.constraint:
         torch._foreach_mul_(param, each.numbers(group.one_minus_lr, param))
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                torch._foreach_mul_(param, each.numbers(group.decay, param))
-        else:
-            if group.has_weight_decay_2:
-                grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.numbers(group.decay, param))
+    elif group.has_weight_decay_2:
+        grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     torch._foreach_lerp_(d, grad, each.numbers(group.momentum, d))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = torch._foreach_mul(direction_factor, each.numbers(ratio, direction_factor))
+    elif group.condition_3:
+        direction = torch._foreach_sign(d)
+        torch._foreach_div_(direction, each.numbers(group.own_shape_1, direction))
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = torch._foreach_mul(direction_factor, each.numbers(ratio, direction_factor))
-        else:
-            if group.condition_3:
-                direction = torch._foreach_sign(d)
-                torch._foreach_div_(direction, each.numbers(group.own_shape_1, direction))
-            else:
-                direction = output_2
+        direction = output_2
     torch._foreach_add_(param, direction, alpha=each.numbers(-group.lr_times_scale, param))
     return (param, d, input_1, output_1, output_2)
 
@@ -150,46 +143,41 @@ def update_rank2_viewed(
         grad = torch._foreach_neg(grad)
     if group.constraint:
         torch._foreach_mul_(param, each.numbers(group.one_minus_lr, param))
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                torch._foreach_mul_(param, each.numbers(group.decay, param))
-        else:
-            if group.has_weight_decay_2:
-                grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.numbers(group.decay, param))
+    elif group.has_weight_decay_2:
+        grad = torch._foreach_add(grad, param, alpha=each.numbers(group.weight_decay, grad))
     torch._foreach_lerp_(d, grad, each.numbers(group.momentum, d))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = torch._foreach_mul(direction_factor, each.numbers(ratio, direction_factor))
+    elif group.condition_3:
+        direction = torch._foreach_sign(d)
+        torch._foreach_div_(direction, each.numbers(group.own_shape_1, direction))
+    elif group.condition_4:
+        shape_1 = group.shape_1
+        sqrt_shape_1 = ops.sqrt(shape_1)
+        row_sum_square_d = each.sum_of_squares(d, axis=-1)
+        torch._foreach_sqrt_(row_sum_square_d)
+        torch._foreach_mul_(row_sum_square_d, each.numbers(sqrt_shape_1, row_sum_square_d))
+        torch._foreach_add_(row_sum_square_d, 1e-08)
+        direction_divisor = row_sum_square_d
+        direction = torch._foreach_div(d, direction_divisor)
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = torch._foreach_mul(direction_factor, each.numbers(ratio, direction_factor))
-        else:
-            if group.condition_3:
-                direction = torch._foreach_sign(d)
-                torch._foreach_div_(direction, each.numbers(group.own_shape_1, direction))
-            else:
-                if group.condition_4:
-                    shape_1 = group.shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1)
-                    row_sum_square_d = each.sum_of_squares(d, axis=-1)
-                    torch._foreach_sqrt_(row_sum_square_d)
-                    torch._foreach_mul_(row_sum_square_d, each.numbers(sqrt_shape_1, row_sum_square_d))
-                    torch._foreach_add_(row_sum_square_d, 1e-08)
-                    direction_divisor = row_sum_square_d
-                    direction = torch._foreach_div(d, direction_divisor)
-                else:
-                    column_sum_square_d = each.sum_of_squares(d, axis=-2)
-                    rows = group.rows
-                    torch._foreach_div_(column_sum_square_d, each.numbers(rows, column_sum_square_d))
-                    torch._foreach_sqrt_(column_sum_square_d)
-                    torch._foreach_add_(column_sum_square_d, 1e-08)
-                    direction_divisor = column_sum_square_d
-                    direction = torch._foreach_div(d, direction_divisor)
+        column_sum_square_d = each.sum_of_squares(d, axis=-2)
+        rows = group.rows
+        torch._foreach_div_(column_sum_square_d, each.numbers(rows, column_sum_square_d))
+        torch._foreach_sqrt_(column_sum_square_d)
+        torch._foreach_add_(column_sum_square_d, 1e-08)
+        direction_divisor = column_sum_square_d
+        direction = torch._foreach_div(d, direction_divisor)
     torch._foreach_add_(param, direction, alpha=each.numbers(-group.lr_times_scale, param))
     return (param, d, input_1, output_1)
 
@@ -204,25 +192,22 @@ def update_vector_capturable(
         grad = torch._foreach_neg(grad)
     if group.constraint:
         torch._foreach_mul_(param, each.operands(group.one_minus_lr, param))
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                torch._foreach_mul_(param, each.operands(group.decay, param))
-        else:
-            if group.has_weight_decay_2:
-                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
-                grad = torch._foreach_add(grad, scratch)
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.operands(group.decay, param))
+    elif group.has_weight_decay_2:
+        scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+        grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(d, grad, each.operands(group.momentum, d))
     if group.condition:
         direction = d
+    elif group.direction_test:
+        direction = torch._foreach_sign(d)
     else:
-        if group.direction_test:
-            direction = torch._foreach_sign(d)
-        else:
-            sum_square_d = each.stack(each.sum_of_squares(d))
-            numel = group.numel
-            direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
-            direction = torch._foreach_div(d, each.operands(direction_divisor, d))
+        sum_square_d = each.stack(each.sum_of_squares(d))
+        numel = group.numel
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction = torch._foreach_div(d, each.operands(direction_divisor, d))
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)
     return (param, d)
@@ -269,31 +254,27 @@ def update_rank2_capturable(
         grad = torch._foreach_neg(grad)
     if group.constraint:
         torch._foreach_mul_(param, each.operands(group.one_minus_lr, param))
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                torch._foreach_mul_(param, each.operands(group.decay, param))
-        else:
-            if group.has_weight_decay_2:
-                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
-                grad = torch._foreach_add(grad, scratch)
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.operands(group.decay, param))
+    elif group.has_weight_decay_2:
+        scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+        grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(d, grad, each.operands(group.momentum, d))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
+    elif group.condition_3:
+        direction = torch._foreach_sign(d)
+        torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
-        else:
-            if group.condition_3:
-                direction = torch._foreach_sign(d)
-                torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
-            else:
-                direction = output_2
+        direction = output_2
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)
     return (param, d, input_1, output_1, output_2)
@@ -338,47 +319,42 @@ def update_rank2_viewed_capturable(
         grad = torch._foreach_neg(grad)
     if group.constraint:
         torch._foreach_mul_(param, each.operands(group.one_minus_lr, param))
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                torch._foreach_mul_(param, each.operands(group.decay, param))
-        else:
-            if group.has_weight_decay_2:
-                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
-                grad = torch._foreach_add(grad, scratch)
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.operands(group.decay, param))
+    elif group.has_weight_decay_2:
+        scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+        grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(d, grad, each.operands(group.momentum, d))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
+    elif group.condition_3:
+        direction = torch._foreach_sign(d)
+        torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
+    elif group.condition_4:
+        shape_1 = group.shape_1
+        sqrt_shape_1 = ops.sqrt(shape_1)
+        row_sum_square_d = each.sum_of_squares(d, axis=-1)
+        torch._foreach_sqrt_(row_sum_square_d)
+        torch._foreach_mul_(row_sum_square_d, each.operands(sqrt_shape_1, row_sum_square_d))
+        torch._foreach_add_(row_sum_square_d, 1e-08)
+        direction_divisor = row_sum_square_d
+        direction = torch._foreach_div(d, direction_divisor)
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
-        else:
-            if group.condition_3:
-                direction = torch._foreach_sign(d)
-                torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
-            else:
-                if group.condition_4:
-                    shape_1 = group.shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1)
-                    row_sum_square_d = each.sum_of_squares(d, axis=-1)
-                    torch._foreach_sqrt_(row_sum_square_d)
-                    torch._foreach_mul_(row_sum_square_d, each.operands(sqrt_shape_1, row_sum_square_d))
-                    torch._foreach_add_(row_sum_square_d, 1e-08)
-                    direction_divisor = row_sum_square_d
-                    direction = torch._foreach_div(d, direction_divisor)
-                else:
-                    column_sum_square_d = each.sum_of_squares(d, axis=-2)
-                    rows = group.rows
-                    torch._foreach_div_(column_sum_square_d, each.operands(rows, column_sum_square_d))
-                    torch._foreach_sqrt_(column_sum_square_d)
-                    torch._foreach_add_(column_sum_square_d, 1e-08)
-                    direction_divisor = column_sum_square_d
-                    direction = torch._foreach_div(d, direction_divisor)
+        column_sum_square_d = each.sum_of_squares(d, axis=-2)
+        rows = group.rows
+        torch._foreach_div_(column_sum_square_d, each.operands(rows, column_sum_square_d))
+        torch._foreach_sqrt_(column_sum_square_d)
+        torch._foreach_add_(column_sum_square_d, 1e-08)
+        direction_divisor = column_sum_square_d
+        direction = torch._foreach_div(d, direction_divisor)
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)
     return (param, d, input_1, output_1)

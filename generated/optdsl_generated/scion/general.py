@@ -22,24 +22,22 @@ def update_vector(group: VectorGroup, step: Tensor, param: Tensor, grad: Tensor,
         grad = -grad
     if group.constraint:
         param = param * group.one_minus_lr
+    elif group.weight_decouple:
+        param_2 = param * group.decay
+        param = ops.where(group.has_weight_decay, param_2, param)
     else:
-        if group.weight_decouple:
-            param_2 = param * group.decay
-            param = ops.where(group.has_weight_decay, param_2, param)
-        else:
-            grad_2 = grad + group.weight_decay * param
-            grad = ops.where(group.has_weight_decay_2, grad_2, grad)
+        grad_2 = grad + group.weight_decay * param
+        grad = ops.where(group.has_weight_decay_2, grad_2, grad)
     d = ops.lerp(d, grad, group.momentum)
     if group.condition:
         direction = d
+    elif group.direction_test:
+        direction = ops.sign(d)
     else:
-        if group.direction_test:
-            direction = ops.sign(d)
-        else:
-            sum_square_d = ops.square(d).sum().double()
-            numel = group.numel
-            direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
-            direction = ops.div(d, direction_divisor)
+        sum_square_d = ops.square(d).sum().double()
+        numel = group.numel
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction = ops.div(d, direction_divisor)
     param = param - group.lr_times_scale * direction
     return (param, d)
 
@@ -82,29 +80,26 @@ def update_rank2(
         grad = -grad
     if group.constraint:
         param = param * group.one_minus_lr
+    elif group.weight_decouple:
+        param_2 = param * group.decay
+        param = ops.where(group.has_weight_decay, param_2, param)
     else:
-        if group.weight_decouple:
-            param_2 = param * group.decay
-            param = ops.where(group.has_weight_decay, param_2, param)
-        else:
-            grad_2 = grad + group.weight_decay * param
-            grad = ops.where(group.has_weight_decay_2, grad_2, grad)
+        grad_2 = grad + group.weight_decay * param
+        grad = ops.where(group.has_weight_decay_2, grad_2, grad)
     d = ops.lerp(d, grad, group.momentum)
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = ratio * direction_factor
+    elif group.condition_3:
+        direction = ops.div(ops.sign(d), group.own_shape_1)
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = ratio * direction_factor
-        else:
-            if group.condition_3:
-                direction = ops.div(ops.sign(d), group.own_shape_1)
-            else:
-                direction = output_2
+        direction = output_2
     param = param - group.lr_times_scale * direction
     return (param, d, input_1, output_1, output_2)
 
@@ -145,38 +140,34 @@ def update_rank2_viewed(
         grad = -grad
     if group.constraint:
         param = param * group.one_minus_lr
+    elif group.weight_decouple:
+        param_2 = param * group.decay
+        param = ops.where(group.has_weight_decay, param_2, param)
     else:
-        if group.weight_decouple:
-            param_2 = param * group.decay
-            param = ops.where(group.has_weight_decay, param_2, param)
-        else:
-            grad_2 = grad + group.weight_decay * param
-            grad = ops.where(group.has_weight_decay_2, grad_2, grad)
+        grad_2 = grad + group.weight_decay * param
+        grad = ops.where(group.has_weight_decay_2, grad_2, grad)
     d = ops.lerp(d, grad, group.momentum)
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = ratio * direction_factor
+    elif group.condition_3:
+        direction = ops.div(ops.sign(d), group.own_shape_1)
+    elif group.condition_4:
+        shape_1 = group.shape_1
+        sqrt_shape_1 = ops.sqrt(shape_1)
+        row_sum_square_d = ops.square(d).sum(-1, keepdim=True)
+        direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + 1e-08
+        direction = ops.div(d, direction_divisor)
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = ratio * direction_factor
-        else:
-            if group.condition_3:
-                direction = ops.div(ops.sign(d), group.own_shape_1)
-            else:
-                if group.condition_4:
-                    shape_1 = group.shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1)
-                    row_sum_square_d = ops.square(d).sum(-1, keepdim=True)
-                    direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + 1e-08
-                    direction = ops.div(d, direction_divisor)
-                else:
-                    column_sum_square_d = ops.square(d).sum(-2, keepdim=True)
-                    rows = group.rows
-                    direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + 1e-08
-                    direction = ops.div(d, direction_divisor)
+        column_sum_square_d = ops.square(d).sum(-2, keepdim=True)
+        rows = group.rows
+        direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + 1e-08
+        direction = ops.div(d, direction_divisor)
     param = param - group.lr_times_scale * direction
     return (param, d, input_1, output_1)

@@ -140,26 +140,20 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real d = LOAD_HALF(FORMAT_d, d_at);
                 if (FLAG_constraint) {
                     param = param * one_minus_lr;
-                } else {
-                    if (FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay) {
-                            param = param * decay;
-                        }
-                    } else {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+                } else if (FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay) {
+                        param = param * decay;
                     }
+                } else if (FLAG_has_weight_decay_2) {
+                    grad = grad + weight_decay * param;
                 }
                 d = op_lerp(d, grad, momentum);
                 if (FLAG_condition) {
                     direction = d;
+                } else if (FLAG_direction_test) {
+                    direction = op_sign(d);
                 } else {
-                    if (FLAG_direction_test) {
-                        direction = op_sign(d);
-                    } else {
-                        direction = d / direction_divisor;
-                    }
+                    direction = d / direction_divisor;
                 }
                 param = param - lr_times_scale * direction;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
@@ -369,33 +363,25 @@ static void each_element(const Frame *frame, int64_t job_number)
                 real d = LOAD_HALF(FORMAT_d, d_at);
                 if (FLAG_constraint) {
                     param = param * one_minus_lr;
-                } else {
-                    if (FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay) {
-                            param = param * decay;
-                        }
-                    } else {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+                } else if (FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay) {
+                        param = param * decay;
                     }
+                } else if (FLAG_has_weight_decay_2) {
+                    grad = grad + weight_decay * param;
                 }
                 d = op_lerp(d, grad, momentum);
                 if (FLAG_condition) {
                     direction = d;
+                } else if (FLAG_condition_2) {
+                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                    direction_factor = output_1;
+                    direction = ratio * direction_factor;
+                } else if (FLAG_condition_3) {
+                    direction = op_sign(d) / own_shape_1;
                 } else {
-                    if (FLAG_condition_2) {
-                        output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                        direction_factor = output_1;
-                        direction = ratio * direction_factor;
-                    } else {
-                        if (FLAG_condition_3) {
-                            direction = op_sign(d) / own_shape_1;
-                        } else {
-                            output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
-                            direction = output_2;
-                        }
-                    }
+                    output_2 = LOAD_HALF(FORMAT_output_2, output_2__at);
+                    direction = output_2;
                 }
                 param = param - lr_times_scale * direction;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));
@@ -552,16 +538,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
             /* The divisor is the kernel's size. */
             ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
             SCALARS(BUFFER_ratio)[0] = ratio;
-        } else {
-            if (!FLAG_condition_3) {
-                if (FLAG_condition_4) {
-                    shape_1_2 = shape_1;
-                    sqrt_shape_1 = op64_sqrt(shape_1_2);
-                    SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
-                } else {
-                    rows_2 = rows;
-                    SCALARS(BUFFER_rows)[0] = rows_2;
-                }
+        } else if (!FLAG_condition_3) {
+            if (FLAG_condition_4) {
+                shape_1_2 = shape_1;
+                sqrt_shape_1 = op64_sqrt(shape_1_2);
+                SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
+            } else {
+                rows_2 = rows;
+                SCALARS(BUFFER_rows)[0] = rows_2;
             }
         }
     }
@@ -746,36 +730,26 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real d = LOAD(FORMAT_d, d_at[i]);
                 if (FLAG_constraint) {
                     param = param * one_minus_lr;
-                } else {
-                    if (FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay) {
-                            param = param * decay;
-                        }
-                    } else {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+                } else if (FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay) {
+                        param = param * decay;
                     }
+                } else if (FLAG_has_weight_decay_2) {
+                    grad = grad + weight_decay * param;
                 }
                 d = op_lerp(d, grad, momentum);
                 if (FLAG_condition) {
                     direction = d;
+                } else if (FLAG_condition_2) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction_factor = output_1;
+                    direction = ratio * direction_factor;
+                } else if (FLAG_condition_3) {
+                    direction = op_sign(d) / own_shape_1;
+                } else if (FLAG_condition_4) {
+                    direction = d / direction_divisor;
                 } else {
-                    if (FLAG_condition_2) {
-                        output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                        direction_factor = output_1;
-                        direction = ratio * direction_factor;
-                    } else {
-                        if (FLAG_condition_3) {
-                            direction = op_sign(d) / own_shape_1;
-                        } else {
-                            if (FLAG_condition_4) {
-                                direction = d / direction_divisor;
-                            } else {
-                                direction = d / direction_divisor;
-                            }
-                        }
-                    }
+                    direction = d / direction_divisor;
                 }
                 param = param - lr_times_scale * direction;
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
@@ -850,16 +824,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
             /* The divisor is the kernel's size. */
             ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
             SCALARS(BUFFER_ratio)[0] = ratio;
-        } else {
-            if (!FLAG_condition_3) {
-                if (FLAG_condition_4) {
-                    shape_1_2 = shape_1;
-                    sqrt_shape_1 = op64_sqrt(shape_1_2);
-                    SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
-                } else {
-                    rows_2 = rows;
-                    SCALARS(BUFFER_rows)[0] = rows_2;
-                }
+        } else if (!FLAG_condition_3) {
+            if (FLAG_condition_4) {
+                shape_1_2 = shape_1;
+                sqrt_shape_1 = op64_sqrt(shape_1_2);
+                SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
+            } else {
+                rows_2 = rows;
+                SCALARS(BUFFER_rows)[0] = rows_2;
             }
         }
     }
@@ -1044,36 +1016,26 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real d = LOAD(FORMAT_d, d_at[i]);
                 if (FLAG_constraint) {
                     param = param * one_minus_lr;
-                } else {
-                    if (FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay) {
-                            param = param * decay;
-                        }
-                    } else {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+                } else if (FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay) {
+                        param = param * decay;
                     }
+                } else if (FLAG_has_weight_decay_2) {
+                    grad = grad + weight_decay * param;
                 }
                 d = op_lerp(d, grad, momentum);
                 if (FLAG_condition) {
                     direction = d;
+                } else if (FLAG_condition_2) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction_factor = output_1;
+                    direction = ratio * direction_factor;
+                } else if (FLAG_condition_3) {
+                    direction = op_sign(d) / own_shape_1;
+                } else if (FLAG_condition_4) {
+                    direction = d / direction_divisor;
                 } else {
-                    if (FLAG_condition_2) {
-                        output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                        direction_factor = output_1;
-                        direction = ratio * direction_factor;
-                    } else {
-                        if (FLAG_condition_3) {
-                            direction = op_sign(d) / own_shape_1;
-                        } else {
-                            if (FLAG_condition_4) {
-                                direction = d / direction_divisor;
-                            } else {
-                                direction = d / direction_divisor;
-                            }
-                        }
-                    }
+                    direction = d / direction_divisor;
                 }
                 param = param - lr_times_scale * direction;
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
@@ -1148,16 +1110,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
             /* The divisor is the kernel's size. */
             ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
             SCALARS(BUFFER_ratio)[0] = ratio;
-        } else {
-            if (!FLAG_condition_3) {
-                if (FLAG_condition_4) {
-                    shape_1_2 = shape_1;
-                    sqrt_shape_1 = op64_sqrt(shape_1_2);
-                    SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
-                } else {
-                    rows_2 = rows;
-                    SCALARS(BUFFER_rows)[0] = rows_2;
-                }
+        } else if (!FLAG_condition_3) {
+            if (FLAG_condition_4) {
+                shape_1_2 = shape_1;
+                sqrt_shape_1 = op64_sqrt(shape_1_2);
+                SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
+            } else {
+                rows_2 = rows;
+                SCALARS(BUFFER_rows)[0] = rows_2;
             }
         }
     }
@@ -1342,36 +1302,26 @@ static void each_element_2(const Frame *frame, int64_t job_number)
                 real d = LOAD(FORMAT_d, d_at[i]);
                 if (FLAG_constraint) {
                     param = param * one_minus_lr;
-                } else {
-                    if (FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay) {
-                            param = param * decay;
-                        }
-                    } else {
-                        if (FLAG_has_weight_decay_2) {
-                            grad = grad + weight_decay * param;
-                        }
+                } else if (FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay) {
+                        param = param * decay;
                     }
+                } else if (FLAG_has_weight_decay_2) {
+                    grad = grad + weight_decay * param;
                 }
                 d = op_lerp(d, grad, momentum);
                 if (FLAG_condition) {
                     direction = d;
+                } else if (FLAG_condition_2) {
+                    output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
+                    direction_factor = output_1;
+                    direction = ratio * direction_factor;
+                } else if (FLAG_condition_3) {
+                    direction = op_sign(d) / own_shape_1;
+                } else if (FLAG_condition_4) {
+                    direction = d / direction_divisor;
                 } else {
-                    if (FLAG_condition_2) {
-                        output_1 = LOAD(FORMAT_output_1, output_1__at[i]);
-                        direction_factor = output_1;
-                        direction = ratio * direction_factor;
-                    } else {
-                        if (FLAG_condition_3) {
-                            direction = op_sign(d) / own_shape_1;
-                        } else {
-                            if (FLAG_condition_4) {
-                                direction = d / direction_divisor;
-                            } else {
-                                direction = d / direction_divisor;
-                            }
-                        }
-                    }
+                    direction = d / direction_divisor;
                 }
                 param = param - lr_times_scale * direction;
                 param_at[i] = STORE(FORMAT_param, param, NOISE(word, SLOT_param));
@@ -1443,16 +1393,14 @@ static void each_tensor(const Frame *frame, int64_t job_number)
             /* The divisor is the kernel's size. */
             ratio = op64_sqrt(shape_0_2 / fan_in) / (shape_1_2 / fan_in);
             SCALARS(BUFFER_ratio)[0] = ratio;
-        } else {
-            if (!FLAG_condition_3) {
-                if (FLAG_condition_4) {
-                    shape_1_2 = shape_1;
-                    sqrt_shape_1 = op64_sqrt(shape_1_2);
-                    SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
-                } else {
-                    rows_2 = rows;
-                    SCALARS(BUFFER_rows)[0] = rows_2;
-                }
+        } else if (!FLAG_condition_3) {
+            if (FLAG_condition_4) {
+                shape_1_2 = shape_1;
+                sqrt_shape_1 = op64_sqrt(shape_1_2);
+                SCALARS(BUFFER_sqrt_shape_1)[0] = sqrt_shape_1;
+            } else {
+                rows_2 = rows;
+                SCALARS(BUFFER_rows)[0] = rows_2;
             }
         }
     }
@@ -1534,31 +1482,23 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 if (FLAG_constraint) {
                     param = param * one_minus_lr;
-                } else {
-                    if (FLAG_weight_decouple) {
-                        if (FLAG_has_weight_decay) {
-                            param = param * decay;
-                        }
+                } else if (FLAG_weight_decouple) {
+                    if (FLAG_has_weight_decay) {
+                        param = param * decay;
                     }
                 }
                 if (FLAG_condition) {
                     direction = d;
+                } else if (FLAG_condition_2) {
+                    output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
+                    direction_factor = output_1;
+                    direction = ratio * direction_factor;
+                } else if (FLAG_condition_3) {
+                    direction = op_sign(d) / own_shape_1;
+                } else if (FLAG_condition_4) {
+                    direction = d / direction_divisor;
                 } else {
-                    if (FLAG_condition_2) {
-                        output_1 = LOAD_HALF(FORMAT_output_1, output_1__at);
-                        direction_factor = output_1;
-                        direction = ratio * direction_factor;
-                    } else {
-                        if (FLAG_condition_3) {
-                            direction = op_sign(d) / own_shape_1;
-                        } else {
-                            if (FLAG_condition_4) {
-                                direction = d / direction_divisor;
-                            } else {
-                                direction = d / direction_divisor;
-                            }
-                        }
-                    }
+                    direction = d / direction_divisor;
                 }
                 param = param - lr_times_scale * direction;
                 STORE_HALF(FORMAT_param, param_at, first_param, param, NOISE(word, SLOT_param));

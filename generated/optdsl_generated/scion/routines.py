@@ -83,20 +83,19 @@ def update_rank2(options: Options, stack: Operands) -> None:
                 direction_part = x
             direction_factor = stack.spread(direction_part, "element")
             stack.store("<output 1>", direction_factor)
-        else:
-            if not condition_3:
-                if condition_4:
-                    shape_1_2 = shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1_2)
-                    row_sum_square_d = matrices.sum(ops.square(d), -1)
-                    direction_divisor = stack.operand(sqrt_shape_1) * ops.sqrt(row_sum_square_d) + 1e-08
-                    direction = ops.div(d, direction_divisor)
-                else:
-                    column_sum_square_d = matrices.sum(ops.square(d), -2)
-                    rows_2 = rows
-                    direction_divisor = ops.sqrt(ops.div(column_sum_square_d, stack.operand(rows_2))) + 1e-08
-                    direction = ops.div(d, direction_divisor)
-                stack.store("<output 2>", direction)
+        elif not condition_3:
+            if condition_4:
+                shape_1_2 = shape_1
+                sqrt_shape_1 = ops.sqrt(shape_1_2)
+                row_sum_square_d = matrices.sum(ops.square(d), -1)
+                direction_divisor = stack.operand(sqrt_shape_1) * ops.sqrt(row_sum_square_d) + 1e-08
+                direction = ops.div(d, direction_divisor)
+            else:
+                column_sum_square_d = matrices.sum(ops.square(d), -2)
+                rows_2 = rows
+                direction_divisor = ops.sqrt(ops.div(column_sum_square_d, stack.operand(rows_2))) + 1e-08
+                direction = ops.div(d, direction_divisor)
+            stack.store("<output 2>", direction)
 
 
 def update_rank2_viewed(options: Options, stack: Operands) -> None:

@@ -57,22 +57,19 @@ def vector_round_1(group: VectorGroup, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_neg(grad)
     if group.constraint:
         torch._foreach_mul_(param, each.operands(group.one_minus_lr, param))
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                torch._foreach_mul_(param, each.operands(group.decay, param))
-        else:
-            if group.has_weight_decay_2:
-                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
-                grad = torch._foreach_add(grad, scratch)
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.operands(group.decay, param))
+    elif group.has_weight_decay_2:
+        scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+        grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(d, grad, each.operands(group.momentum, d))
     if group.condition:
         direction = d
+    elif group.direction_test:
+        direction = torch._foreach_sign(d)
     else:
-        if group.direction_test:
-            direction = torch._foreach_sign(d)
-        else:
-            direction = torch._foreach_div(d, each.operands(direction_divisor, d))
+        direction = torch._foreach_div(d, each.operands(direction_divisor, d))
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)
     return {"param": param, "d": d}
@@ -113,27 +110,23 @@ def rank2_round_0(group: Rank2Group, step: Tensor, shards: Shards) -> Stores:
         grad = torch._foreach_neg(grad)
     if group.constraint:
         torch._foreach_mul_(param, each.operands(group.one_minus_lr, param))
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                torch._foreach_mul_(param, each.operands(group.decay, param))
-        else:
-            if group.has_weight_decay_2:
-                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
-                grad = torch._foreach_add(grad, scratch)
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.operands(group.decay, param))
+    elif group.has_weight_decay_2:
+        scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+        grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(d, grad, each.operands(group.momentum, d))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        direction_factor = output_1
+        direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
+    elif group.condition_3:
+        direction = torch._foreach_sign(d)
+        torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
     else:
-        if group.condition_2:
-            direction_factor = output_1
-            direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
-        else:
-            if group.condition_3:
-                direction = torch._foreach_sign(d)
-                torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
-            else:
-                direction = output_2
+        direction = output_2
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)
     return {"param": param, "d": d}
@@ -166,13 +159,12 @@ def rank2_viewed_round_0(group: Rank2ViewedGroup, step: Tensor, shards: Shards) 
             shape_1 = group.shape_1
             # The divisor is the kernel's size.
             ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-        else:
-            if not group.condition_3:
-                if group.condition_4:
-                    shape_1 = group.shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1)
-                else:
-                    rows = group.rows
+        elif not group.condition_3:
+            if group.condition_4:
+                shape_1 = group.shape_1
+                sqrt_shape_1 = ops.sqrt(shape_1)
+            else:
+                rows = group.rows
     if group.is_scaled:
         grad = torch._foreach_mul(grad, each.operands(group.unscale, grad))
     if group.maximize:
@@ -243,30 +235,25 @@ def rank2_viewed_round_1(group: Rank2ViewedGroup, step: Tensor, shards: Shards) 
         grad = torch._foreach_neg(grad)
     if group.constraint:
         torch._foreach_mul_(param, each.operands(group.one_minus_lr, param))
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                torch._foreach_mul_(param, each.operands(group.decay, param))
-        else:
-            if group.has_weight_decay_2:
-                scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
-                grad = torch._foreach_add(grad, scratch)
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            torch._foreach_mul_(param, each.operands(group.decay, param))
+    elif group.has_weight_decay_2:
+        scratch = torch._foreach_mul(param, each.operands(group.weight_decay, param))
+        grad = torch._foreach_add(grad, scratch)
     torch._foreach_lerp_(d, grad, each.operands(group.momentum, d))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        direction_factor = output_1
+        direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
+    elif group.condition_3:
+        direction = torch._foreach_sign(d)
+        torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
+    elif group.condition_4:
+        direction = torch._foreach_div(d, direction_divisor)
     else:
-        if group.condition_2:
-            direction_factor = output_1
-            direction = torch._foreach_mul(direction_factor, each.operands(ratio, direction_factor))
-        else:
-            if group.condition_3:
-                direction = torch._foreach_sign(d)
-                torch._foreach_div_(direction, each.operands(group.own_shape_1, direction))
-            else:
-                if group.condition_4:
-                    direction = torch._foreach_div(d, direction_divisor)
-                else:
-                    direction = torch._foreach_div(d, direction_divisor)
+        direction = torch._foreach_div(d, direction_divisor)
     scratch = torch._foreach_mul(direction, each.operands(group.lr_times_scale, direction))
     torch._foreach_sub_(param, scratch)
     return {"param": param, "d": d}

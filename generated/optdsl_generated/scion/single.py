@@ -24,24 +24,21 @@ def update_vector(group: VectorGroup, step: float, param: Tensor, grad: Tensor, 
         grad = grad.neg()
     if group.constraint:
         param.mul_(group.one_minus_lr)
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                param.mul_(group.decay)
-        else:
-            if group.has_weight_decay_2:
-                grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            param.mul_(group.decay)
+    elif group.has_weight_decay_2:
+        grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     d.lerp_(grad, ops.fit(group.momentum, like))
     if group.condition:
         direction = d
+    elif group.direction_test:
+        direction = d.sign()
     else:
-        if group.direction_test:
-            direction = d.sign()
-        else:
-            sum_square_d = ops.sum_of_squares(d).item()
-            numel = group.numel
-            direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
-            direction = d.div(direction_divisor)
+        sum_square_d = ops.sum_of_squares(d).item()
+        numel = group.numel
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction = d.div(direction_divisor)
     param.add_(direction, alpha=ops.fit(-group.lr_times_scale, like))
     return (param, d)
 
@@ -86,29 +83,25 @@ def update_rank2(
         grad = grad.neg()
     if group.constraint:
         param.mul_(group.one_minus_lr)
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                param.mul_(group.decay)
-        else:
-            if group.has_weight_decay_2:
-                grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            param.mul_(group.decay)
+    elif group.has_weight_decay_2:
+        grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     d.lerp_(grad, ops.fit(group.momentum, like))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = direction_factor.mul(ratio)
+    elif group.condition_3:
+        direction = d.sign().div_(group.own_shape_1)
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = direction_factor.mul(ratio)
-        else:
-            if group.condition_3:
-                direction = d.sign().div_(group.own_shape_1)
-            else:
-                direction = output_2
+        direction = output_2
     param.add_(direction, alpha=ops.fit(-group.lr_times_scale, like))
     return (param, d, input_1, output_1, output_2)
 
@@ -151,39 +144,34 @@ def update_rank2_viewed(
         grad = grad.neg()
     if group.constraint:
         param.mul_(group.one_minus_lr)
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                param.mul_(group.decay)
-        else:
-            if group.has_weight_decay_2:
-                grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            param.mul_(group.decay)
+    elif group.has_weight_decay_2:
+        grad = grad.add(param, alpha=ops.fit(group.weight_decay, like))
     d.lerp_(grad, ops.fit(group.momentum, like))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = direction_factor.mul(ratio)
+    elif group.condition_3:
+        direction = d.sign().div_(group.own_shape_1)
+    elif group.condition_4:
+        shape_1 = group.shape_1
+        sqrt_shape_1 = ops.sqrt(shape_1)
+        row_sum_square_d = ops.sum_of_squares(d, axis=-1)
+        direction_divisor = row_sum_square_d.sqrt_().mul_(sqrt_shape_1).add_(1e-08)
+        direction = d.div(direction_divisor)
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = direction_factor.mul(ratio)
-        else:
-            if group.condition_3:
-                direction = d.sign().div_(group.own_shape_1)
-            else:
-                if group.condition_4:
-                    shape_1 = group.shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1)
-                    row_sum_square_d = ops.sum_of_squares(d, axis=-1)
-                    direction_divisor = row_sum_square_d.sqrt_().mul_(sqrt_shape_1).add_(1e-08)
-                    direction = d.div(direction_divisor)
-                else:
-                    column_sum_square_d = ops.sum_of_squares(d, axis=-2)
-                    rows = group.rows
-                    direction_divisor = column_sum_square_d.div_(rows).sqrt_().add_(1e-08)
-                    direction = d.div(direction_divisor)
+        column_sum_square_d = ops.sum_of_squares(d, axis=-2)
+        rows = group.rows
+        direction_divisor = column_sum_square_d.div_(rows).sqrt_().add_(1e-08)
+        direction = d.div(direction_divisor)
     param.add_(direction, alpha=ops.fit(-group.lr_times_scale, like))
     return (param, d, input_1, output_1)
 
@@ -199,24 +187,21 @@ def update_vector_capturable(
         grad = grad.neg()
     if group.constraint:
         param.mul_(group.one_minus_lr)
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                param.mul_(group.decay)
-        else:
-            if group.has_weight_decay_2:
-                grad = grad.add(param.mul(group.weight_decay))
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            param.mul_(group.decay)
+    elif group.has_weight_decay_2:
+        grad = grad.add(param.mul(group.weight_decay))
     d.lerp_(grad, ops.fit(group.momentum, like))
     if group.condition:
         direction = d
+    elif group.direction_test:
+        direction = d.sign()
     else:
-        if group.direction_test:
-            direction = d.sign()
-        else:
-            sum_square_d = ops.sum_of_squares(d).double()
-            numel = group.numel
-            direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
-            direction = d.div(direction_divisor)
+        sum_square_d = ops.sum_of_squares(d).double()
+        numel = group.numel
+        direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + 1e-08
+        direction = d.div(direction_divisor)
     param.sub_(direction.mul(group.lr_times_scale))
     return (param, d)
 
@@ -263,29 +248,25 @@ def update_rank2_capturable(
         grad = grad.neg()
     if group.constraint:
         param.mul_(group.one_minus_lr)
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                param.mul_(group.decay)
-        else:
-            if group.has_weight_decay_2:
-                grad = grad.add(param.mul(group.weight_decay))
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            param.mul_(group.decay)
+    elif group.has_weight_decay_2:
+        grad = grad.add(param.mul(group.weight_decay))
     d.lerp_(grad, ops.fit(group.momentum, like))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = direction_factor.mul(ratio)
+    elif group.condition_3:
+        direction = d.sign().div_(group.own_shape_1)
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = direction_factor.mul(ratio)
-        else:
-            if group.condition_3:
-                direction = d.sign().div_(group.own_shape_1)
-            else:
-                direction = output_2
+        direction = output_2
     param.sub_(direction.mul(group.lr_times_scale))
     return (param, d, input_1, output_1, output_2)
 
@@ -330,38 +311,33 @@ def update_rank2_viewed_capturable(
         grad = grad.neg()
     if group.constraint:
         param.mul_(group.one_minus_lr)
-    else:
-        if group.weight_decouple:
-            if group.has_weight_decay:
-                param.mul_(group.decay)
-        else:
-            if group.has_weight_decay_2:
-                grad = grad.add(param.mul(group.weight_decay))
+    elif group.weight_decouple:
+        if group.has_weight_decay:
+            param.mul_(group.decay)
+    elif group.has_weight_decay_2:
+        grad = grad.add(param.mul(group.weight_decay))
     d.lerp_(grad, ops.fit(group.momentum, like))
     if group.condition:
         direction = d
+    elif group.condition_2:
+        shape_0 = group.shape_0
+        shape_1 = group.shape_1
+        # The divisor is the kernel's size.
+        ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
+        direction_factor = output_1
+        direction = direction_factor.mul(ratio)
+    elif group.condition_3:
+        direction = d.sign().div_(group.own_shape_1)
+    elif group.condition_4:
+        shape_1 = group.shape_1
+        sqrt_shape_1 = ops.sqrt(shape_1)
+        row_sum_square_d = ops.sum_of_squares(d, axis=-1)
+        direction_divisor = row_sum_square_d.sqrt_().mul_(sqrt_shape_1).add_(1e-08)
+        direction = d.div(direction_divisor)
     else:
-        if group.condition_2:
-            shape_0 = group.shape_0
-            shape_1 = group.shape_1
-            # The divisor is the kernel's size.
-            ratio = ops.div(ops.sqrt(ops.div(shape_0, group.fan_in)), ops.div(shape_1, group.fan_in))
-            direction_factor = output_1
-            direction = direction_factor.mul(ratio)
-        else:
-            if group.condition_3:
-                direction = d.sign().div_(group.own_shape_1)
-            else:
-                if group.condition_4:
-                    shape_1 = group.shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1)
-                    row_sum_square_d = ops.sum_of_squares(d, axis=-1)
-                    direction_divisor = row_sum_square_d.sqrt_().mul_(sqrt_shape_1).add_(1e-08)
-                    direction = d.div(direction_divisor)
-                else:
-                    column_sum_square_d = ops.sum_of_squares(d, axis=-2)
-                    rows = group.rows
-                    direction_divisor = column_sum_square_d.div_(rows).sqrt_().add_(1e-08)
-                    direction = d.div(direction_divisor)
+        column_sum_square_d = ops.sum_of_squares(d, axis=-2)
+        rows = group.rows
+        direction_divisor = column_sum_square_d.div_(rows).sqrt_().add_(1e-08)
+        direction = d.div(direction_divisor)
     param.sub_(direction.mul(group.lr_times_scale))
     return (param, d, input_1, output_1)

@@ -153,21 +153,18 @@ def vector_element_1(
         d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
-        else:
-            if WEIGHT_DECOUPLE:
-                if HAS_WEIGHT_DECAY:
-                    param = param * decay
-            else:
-                if HAS_WEIGHT_DECAY_2:
-                    grad = grad + weight_decay * param
+        elif WEIGHT_DECOUPLE:
+            if HAS_WEIGHT_DECAY:
+                param = param * decay
+        elif HAS_WEIGHT_DECAY_2:
+            grad = grad + weight_decay * param
         d = ops.lerp(d, grad, momentum)
         if CONDITION:
             direction = d
+        elif DIRECTION_TEST:
+            direction = ops.sign(d)
         else:
-            if DIRECTION_TEST:
-                direction = ops.sign(d)
-            else:
-                direction = ops.div(d, direction_divisor)
+            direction = ops.div(d, direction_divisor)
         param = param - lr_times_scale * direction
         tl.debug_barrier()
         memory.store_elements(param_slot, at_param, param, words, 0, config)
@@ -307,27 +304,23 @@ def rank2_element_0(
         d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
-        else:
-            if WEIGHT_DECOUPLE:
-                if HAS_WEIGHT_DECAY:
-                    param = param * decay
-            else:
-                if HAS_WEIGHT_DECAY_2:
-                    grad = grad + weight_decay * param
+        elif WEIGHT_DECOUPLE:
+            if HAS_WEIGHT_DECAY:
+                param = param * decay
+        elif HAS_WEIGHT_DECAY_2:
+            grad = grad + weight_decay * param
         d = ops.lerp(d, grad, momentum)
         if CONDITION:
             direction = d
+        elif CONDITION_2:
+            output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
+            direction_factor = output_1
+            direction = ratio * direction_factor
+        elif CONDITION_3:
+            direction = ops.div(ops.sign(d), own_shape_1)
         else:
-            if CONDITION_2:
-                output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
-                direction_factor = output_1
-                direction = ratio * direction_factor
-            else:
-                if CONDITION_3:
-                    direction = ops.div(ops.sign(d), own_shape_1)
-                else:
-                    output_2 = memory.load_elements(output_2__slot, at_param, 5, config)
-                    direction = output_2
+            output_2 = memory.load_elements(output_2__slot, at_param, 5, config)
+            direction = output_2
         param = param - lr_times_scale * direction
         tl.debug_barrier()
         memory.store_elements(param_slot, at_param, param, words, 0, config)
@@ -423,15 +416,14 @@ def rank2_viewed_tensor_0(
             # The divisor is the kernel's size.
             ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
             memory.store_scalar(entry, 5, ratio)
-        else:
-            if not CONDITION_3:
-                if CONDITION_4:
-                    shape_1 = shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1)
-                    memory.store_scalar(entry, 6, sqrt_shape_1)
-                else:
-                    rows = rows
-                    memory.store_scalar(entry, 7, rows)
+        elif not CONDITION_3:
+            if CONDITION_4:
+                shape_1 = shape_1
+                sqrt_shape_1 = ops.sqrt(shape_1)
+                memory.store_scalar(entry, 6, sqrt_shape_1)
+            else:
+                rows = rows
+                memory.store_scalar(entry, 7, rows)
 
 
 @triton.jit
@@ -638,29 +630,24 @@ def rank2_viewed_element_1(
         d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
-        else:
-            if WEIGHT_DECOUPLE:
-                if HAS_WEIGHT_DECAY:
-                    param = param * decay
-            else:
-                if HAS_WEIGHT_DECAY_2:
-                    grad = grad + weight_decay * param
+        elif WEIGHT_DECOUPLE:
+            if HAS_WEIGHT_DECAY:
+                param = param * decay
+        elif HAS_WEIGHT_DECAY_2:
+            grad = grad + weight_decay * param
         d = ops.lerp(d, grad, momentum)
         if CONDITION:
             direction = d
+        elif CONDITION_2:
+            output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
+            direction_factor = output_1
+            direction = ratio * direction_factor
+        elif CONDITION_3:
+            direction = ops.div(ops.sign(d), own_shape_1)
+        elif CONDITION_4:
+            direction = ops.div(d, direction_divisor_2)
         else:
-            if CONDITION_2:
-                output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
-                direction_factor = output_1
-                direction = ratio * direction_factor
-            else:
-                if CONDITION_3:
-                    direction = ops.div(ops.sign(d), own_shape_1)
-                else:
-                    if CONDITION_4:
-                        direction = ops.div(d, direction_divisor_2)
-                    else:
-                        direction = ops.div(d, direction_divisor)
+            direction = ops.div(d, direction_divisor)
         param = param - lr_times_scale * direction
         tl.debug_barrier()
         memory.store_elements(param_slot, at_param, param, words, 0, config)
@@ -694,15 +681,14 @@ def rank2_viewed_small_tensor_0(
             # The divisor is the kernel's size.
             ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
             memory.store_scalar(entry, 5, ratio)
-        else:
-            if not CONDITION_3:
-                if CONDITION_4:
-                    shape_1 = shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1)
-                    memory.store_scalar(entry, 6, sqrt_shape_1)
-                else:
-                    rows = rows
-                    memory.store_scalar(entry, 7, rows)
+        elif not CONDITION_3:
+            if CONDITION_4:
+                shape_1 = shape_1
+                sqrt_shape_1 = ops.sqrt(shape_1)
+                memory.store_scalar(entry, 6, sqrt_shape_1)
+            else:
+                rows = rows
+                memory.store_scalar(entry, 7, rows)
 
 
 @triton.jit
@@ -779,25 +765,21 @@ def rank2_viewed_small_matrices_0(
                     direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + ops.constant(1e-08, config.work)
     if CONSTRAINT:
         param = param * one_minus_lr
-    else:
-        if WEIGHT_DECOUPLE:
-            if HAS_WEIGHT_DECAY_2:
-                param = param * decay
+    elif WEIGHT_DECOUPLE:
+        if HAS_WEIGHT_DECAY_2:
+            param = param * decay
     if CONDITION:
         direction = d
+    elif CONDITION_2:
+        output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
+        direction_factor = output_1
+        direction = ratio * direction_factor
+    elif CONDITION_3:
+        direction = ops.div(ops.sign(d), own_shape_1)
+    elif CONDITION_4:
+        direction = ops.div(d, direction_divisor)
     else:
-        if CONDITION_2:
-            output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
-            direction_factor = output_1
-            direction = ratio * direction_factor
-        else:
-            if CONDITION_3:
-                direction = ops.div(ops.sign(d), own_shape_1)
-            else:
-                if CONDITION_4:
-                    direction = ops.div(d, direction_divisor)
-                else:
-                    direction = ops.div(d, direction_divisor)
+        direction = ops.div(d, direction_divisor)
     param = param - lr_times_scale * direction
     tl.debug_barrier()
     memory.store_elements(param_slot, at_param, param, words, 0, config)
@@ -831,15 +813,14 @@ def rank2_viewed_transposed_tensor_0(
             # The divisor is the kernel's size.
             ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
             memory.store_scalar(entry, 5, ratio)
-        else:
-            if not CONDITION_3:
-                if CONDITION_4:
-                    shape_1 = shape_1
-                    sqrt_shape_1 = ops.sqrt(shape_1)
-                    memory.store_scalar(entry, 6, sqrt_shape_1)
-                else:
-                    rows = rows
-                    memory.store_scalar(entry, 7, rows)
+        elif not CONDITION_3:
+            if CONDITION_4:
+                shape_1 = shape_1
+                sqrt_shape_1 = ops.sqrt(shape_1)
+                memory.store_scalar(entry, 6, sqrt_shape_1)
+            else:
+                rows = rows
+                memory.store_scalar(entry, 7, rows)
 
 
 @triton.jit
@@ -1046,29 +1027,24 @@ def rank2_viewed_transposed_element_1(
         d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
-        else:
-            if WEIGHT_DECOUPLE:
-                if HAS_WEIGHT_DECAY:
-                    param = param * decay
-            else:
-                if HAS_WEIGHT_DECAY_2:
-                    grad = grad + weight_decay * param
+        elif WEIGHT_DECOUPLE:
+            if HAS_WEIGHT_DECAY:
+                param = param * decay
+        elif HAS_WEIGHT_DECAY_2:
+            grad = grad + weight_decay * param
         d = ops.lerp(d, grad, momentum)
         if CONDITION:
             direction = d
+        elif CONDITION_2:
+            output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
+            direction_factor = output_1
+            direction = ratio * direction_factor
+        elif CONDITION_3:
+            direction = ops.div(ops.sign(d), own_shape_1)
+        elif CONDITION_4:
+            direction = ops.div(d, direction_divisor)
         else:
-            if CONDITION_2:
-                output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
-                direction_factor = output_1
-                direction = ratio * direction_factor
-            else:
-                if CONDITION_3:
-                    direction = ops.div(ops.sign(d), own_shape_1)
-                else:
-                    if CONDITION_4:
-                        direction = ops.div(d, direction_divisor)
-                    else:
-                        direction = ops.div(d, direction_divisor_2)
+            direction = ops.div(d, direction_divisor_2)
         param = param - lr_times_scale * direction
         tl.debug_barrier()
         memory.store_elements(param_slot, at_param, param, words, 0, config)

@@ -109,10 +109,10 @@ class LoopPrinter:
             if not isinstance(block, flow.If):
                 yield from self._statement(block)
                 continue
-            yield f"if ({'' if block.then else '!'}{self.names[block.test]}) {{"
-            yield from flow.indented(list(self._blocks(block.then or block.otherwise)))
-            if block.then and block.otherwise:
-                yield from ("} else {", *flow.indented(list(self._blocks(block.otherwise))))
+            for number, (test, body) in enumerate(block.arms()):
+                opening = f"if ({'' if test.holds else '!'}{self.names[test.var]}) {{" if test else "{"
+                yield f"}} else {opening}" if number else opening
+                yield from flow.indented(list(self._blocks(body)))
             yield "}"
 
     def _statement(self, statement: Statement) -> list[str]:
