@@ -23,7 +23,7 @@ _INFIX = {
     "or": ("|", OR),
 }
 _PREFIX = {"neg": "-", "not": "!"}
-# The rest are functions of numbers.h, under the operator's own name.
+# The rest are functions of operators.h, under the operator's own name.
 
 
 class Speller:
