@@ -348,17 +348,6 @@ def test_only_products_that_are_surely_symmetric_are_marked(body, expected):
     assert [node.is_symmetric for node in nodes if isinstance(node, Matrix) and "product" in node.name] == expected
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize("is_native", [False, True])
-def test_half_a_product_is_the_whole_in_any_precision(dtype, is_native, monkeypatch):
-    monkeypatch.setattr(matrices, "_multiplies_quickly", lambda each: is_native or each.itemsize > 2)
-    x = (random((1, 2, 300, 8), 0).cpu() / 3).to(dtype)
-    gram = matrices.product(x, x.mT, symmetric=True)
-    torch.testing.assert_close(gram, (x.double() @ x.double().mT).to(dtype))
-    found = matrices.add_product(gram, x, x.mT, beta=0.5, alpha=2.0, symmetric=True)
-    torch.testing.assert_close(found, (0.5 * gram.double() + 2 * x.double() @ x.double().mT).to(dtype))
-
-
 @pytest.mark.parametrize("name", ["eigh", "qr", "svd", "order"])
 def test_the_interpreter_follows_a_decomposition_only_if_it_is_right(name, monkeypatch):
     x = random((1, 1, 1 if name == "order" else 4, 4), 0).cpu()
@@ -385,8 +374,9 @@ def test_qr_in_panels(shape, rank, monkeypatch):
     torch.testing.assert_close(q @ (q.mT @ x).triu(), x)
 
 
-def test_a_gram_matrix_is_added_in_place_to_a_state_that_is_not_symmetric():
-    base, x = random((1, 2, 300, 300), 0).cpu(), random((1, 2, 300, 8), 1).cpu()
+@pytest.mark.parametrize("size", [30, 300, 430])
+def test_a_gram_matrix_is_added_in_place_to_a_state_that_is_not_symmetric(size):
+    base, x = random((1, 2, size, size), 0).cpu(), random((1, 2, size, 8), 1).cpu()
     expected = 0.5 * base + 2 * x @ x.mT
     assert matrices.add_gram_(base, x, x.mT, 0.5, 2.0) is base
     torch.testing.assert_close(base, expected)

@@ -67,8 +67,10 @@ def _qr_in_panels(x: Tensor) -> tuple[Tensor, Tensor]:
     packed = x[:, : min(x.shape)].mT.clone(memory_format=torch.contiguous_format).mT
     q = torch.eye(*packed.mT.shape, dtype=x.dtype, device=x.device).mT
     for start, vectors, mixing in reversed(list(_reflect(packed, _PANEL_WIDTHS))):
-        rest = q[start:, start:]
-        rest.addmm_(vectors, mixing @ (vectors.mT @ rest), alpha=-1)
+        # The later panels have left this one's rows and columns as those of the identity.
+        rest, width = q[start:, start:], len(mixing)
+        overlaps = torch.cat([vectors[:width].mT, vectors[width:].mT @ rest[width:, width:]], dim=1)
+        rest.addmm_(vectors, mixing @ overlaps, alpha=-1)
     return q, packed
 
 
