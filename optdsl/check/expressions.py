@@ -258,6 +258,9 @@ class ExpressionElaborator(ABC):
             return Const(self.context.resolution.constants[node])
         if name in SCALARS:
             self.allow(name, node.span)
+            if name == "prefers_bfloat16" and not self.frame.in_routine:
+                advice = "use it in a function that has '@', '.T' or a loop"
+                raise error(node.span, f"only a matrix routine can read '{name}'", advice)
             # Outside the update it is the number of updates so far.
             return op("sub", Given(name), Const(1.0)) if name == "step" and self.is_between_steps else Given(name)
         if self.is_declared(name, self.context.outline.shared):

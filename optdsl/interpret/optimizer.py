@@ -29,6 +29,7 @@ class Parameter:
     machine_eps: float = 2**-52
     stream: int = 0
     named: Array | None = None
+    prefers_bfloat16: bool = False
 
 
 @dataclass(eq=False)
@@ -124,7 +125,7 @@ def _named(param: Parameter, variant: ir.Variant) -> Array | None:
 
 def _givens(param: Parameter) -> dict[str, float]:
     step = int(param.state.get("step", 0)) + 1
-    return {"step": step, "machine_eps": param.machine_eps}
+    return {"step": step, "machine_eps": param.machine_eps, "prefers_bfloat16": param.prefers_bfloat16}
 
 
 def _total(total: ir.Total, own: Sequence[_Run], runs: Sequence[Sequence[_Run]]) -> float:

@@ -78,7 +78,8 @@ class OptionIs:
 class Given:
     """A fact about the parameter.
 
-    Specs name `machine_eps`, `ndim`, `own_ndim`, `step`, `numel`, and `shape` and `own_shape`, which have an `axis`.
+    Specs name `machine_eps`, `prefers_bfloat16`, `ndim`, `own_ndim`, `step`, `numel`, and `shape` and `own_shape`,
+    which have an `axis`.
     The passes add `batch`, `rows` and `columns`, the sizes of the parameter as a batch of matrices, and `neurons`.
 
     A kernel reads a size from its table. A static one is the host's, which then keeps parameters of each shape apart.
@@ -87,11 +88,14 @@ class Given:
     name: str
     axis: int | None = None
     is_static: bool = False
-    type = Type.REAL
+
+    @property
+    def type(self) -> Type:
+        return Type.BOOL if self.name == "prefers_bfloat16" else Type.REAL
 
     @property
     def level(self) -> Level:
-        return Level.GROUP if self.is_static or self.name in ("machine_eps", "ndim") else Level.TENSOR
+        return Level.GROUP if self.is_static or not (self.is_size or self.name == "step") else Level.TENSOR
 
     @property
     def is_before_views(self) -> bool:
@@ -99,7 +103,7 @@ class Given:
 
     @property
     def is_size(self) -> bool:
-        return self.name not in ("machine_eps", "ndim", "step")
+        return self.name not in ("machine_eps", "prefers_bfloat16", "ndim", "step")
 
 
 @dataclass(frozen=True)

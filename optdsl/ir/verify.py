@@ -27,7 +27,8 @@ from optdsl.ir.printer import format_assign, format_expr
 from optdsl.ir.program import Assign, Field, Formula, Guard, Program, State, Variant, static_part, with_loops
 
 _GIVENS = frozenset(
-    {"machine_eps", "ndim", "own_ndim", "step", "numel", "shape", "own_shape", "batch", "rows", "columns", "neurons"}
+    {"machine_eps", "prefers_bfloat16", "step"}
+    | {"ndim", "own_ndim", "numel", "shape", "own_shape", "batch", "rows", "columns", "neurons"}
 )
 _MAXIMIZE = Field("maximize", "bool")
 _GRAD_SCALE = Field(GRAD_SCALE, "float", optional=True)

@@ -13,6 +13,7 @@ from torch.nn import Parameter
 from optdsl import interpret
 from optdsl.interpret import Array, Shape
 from optdsl.ir import PRECISIONS, Matrix, Program, walk, with_loops
+from optdsl.runtime.backends.torch.matrices import prefers_bfloat16
 from optdsl.runtime.model import memory
 from optdsl.runtime.model.rounding import stream_of
 from optdsl.runtime.optimizer import GeneratedOptimizer
@@ -187,6 +188,7 @@ class Oracle:
                 0 if "rounding_seed" in self.program.own_keys else options.get("rounding_seed", 0), position
             ),
             named=_named_by(param.grad),
+            prefers_bfloat16=prefers_bfloat16(param.device),
         )
 
     def _allow_for_move(self, param: Tensor, result: interpret.Parameter) -> None:

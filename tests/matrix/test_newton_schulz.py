@@ -7,6 +7,7 @@ import torch
 import optdsl
 from examples.tiny_lm import seeded_model, training
 from optdsl.optim import Muon
+from optdsl.runtime import matrices
 from tests.support.oracle import assert_identical, make_params, random, resume, snapshot, train
 
 
@@ -85,3 +86,20 @@ def test_a_preset_is_saved_and_may_be_changed_for_numbers():
     assert_identical(snapshot(train(source, 1, start=2)), snapshot(train(target, 1, start=2)))
     with pytest.raises(ValueError, match=r"must be a row \(a, b, c\) or .* 'polar_express', not 'polar'"):
         Muon(make_params([(4, 6)]), ns_coefficients="polar")
+
+
+@pytest.mark.parametrize(
+    ("native", "in_16_bits", "is_standard"),
+    [
+        ({torch.bfloat16}, True, True),
+        ({torch.bfloat16}, False, False),
+        ({torch.bfloat16, torch.float16}, True, False),
+        (set(), True, False),
+    ],
+)
+def test_the_gram_form_gives_way_where_only_bfloat16_is_native(native, in_16_bits, is_standard, monkeypatch):
+    monkeypatch.setattr(matrices, "_native_dtypes", lambda: native)
+    grad = random((24, 8), 0).float().cpu()
+    gram, standard = (orthogonalized(grad, ns_method=x, ns_bfloat16=in_16_bits) for x in ("gram", "standard"))
+    assert torch.equal(gram, standard) == is_standard
+    torch.testing.assert_close(gram, standard, rtol=0, atol=0.05)

@@ -103,6 +103,7 @@ class StoredOracle(Oracle):
                             each.machine_eps,
                             each.stream,
                             each.named,
+                            each.prefers_bfloat16,
                         )
                         for each in group.params
                     ],

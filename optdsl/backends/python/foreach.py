@@ -26,7 +26,7 @@ class ForeachPrinter(InPlacePrinter):
 
     def _differs_by_parameter(self, node: Expr) -> bool:
         if isinstance(node, Given):
-            return node.name not in ("step", "ndim", "machine_eps")
+            return node.is_size
         return isinstance(node, Reduce) or (isinstance(node, Var) and node in self._per_parameter)
 
     def is_number(self, expr: Expr) -> bool:

@@ -92,9 +92,10 @@ def refuse_zero_divisors(rule: Rule, divisors: Iterable[Divisor], options: Optio
             raise ZeroDivisorError(f"{rule.name}'s update would divide by zero, because {facts}")
 
 
-def given_names(rule: Rule, machine_eps: float, seen: Seen) -> dict[str, Any]:
+def given_names(rule: Rule, machine_eps: float, seen: Seen, prefers_bfloat16: bool = False) -> dict[str, Any]:
     """What group values may depend on beside the options. A step fills in the scale and the shared values."""
     facts = {GRAD_SCALE: None, "machine_eps": machine_eps, "ndim": float(len(seen.shape))}
+    facts["prefers_bfloat16"] = prefers_bfloat16
     return facts | {SHAPE: seen.shape, OWN_SHAPE: seen.shapes[0]} | dict.fromkeys(rule.given_names, math.nan)
 
 

@@ -14,6 +14,7 @@ from torch import Tensor
 from optdsl.common.interface import has_state
 from optdsl.common.views import Seen
 from optdsl.runtime.backends.base import Backend
+from optdsl.runtime.backends.torch.matrices import prefers_bfloat16
 from optdsl.runtime.backends.torch.single import SingleBackend
 from optdsl.runtime.formats import Slot, Slots
 from optdsl.runtime.model.options import given_names, is_capturing
@@ -158,9 +159,9 @@ class BucketKey:
 
     @cached_property
     def facts(self) -> dict[str, Any]:
-        """What group values read beside the options: the shape, the machine epsilon, and which states exist."""
+        """What group values read beside the options: the shape, facts about the machine, and which states exist."""
         existing = {has_state(name): name not in self.missing for name in self.variant.only_read}
-        return given_names(self.rule, self.slots.machine_eps, self.seen) | existing
+        return given_names(self.rule, self.slots.machine_eps, self.seen, prefers_bfloat16(self.device)) | existing
 
     def with_tensors_read(self, options: Options) -> dict[str, Any]:
         return {name: self._read(name, x) if isinstance(x, (tuple, Tensor)) else x for name, x in options.items()}

@@ -35,11 +35,14 @@ def has_work(options: Sequence[Options], rule: Rule) -> bool:
 
 
 def changes_nothing(rule: Rule, variant: Variant, has_state: bool, options: Options, seen: Seen | None = None) -> bool:
-    """Whether a method leaves a parameter and its state as they are, whatever their dtype."""
+    """Whether a method leaves a parameter and its state as they are, whatever their dtype and device."""
     facts = given_names(rule, 0.0, seen or Seen(((),)))
     known = {**options, **{name: x for name, x in facts.items() if seen or name not in (SHAPE, OWN_SHAPE, "ndim")}}
     test = variant.changes_nothing[has_state]
-    return all(test(known | {"machine_eps": eps}) is True for eps in (FLOAT32_EPS, FLOAT64_EPS))
+    machines = (
+        {"machine_eps": eps, "prefers_bfloat16": x} for eps in (FLOAT32_EPS, FLOAT64_EPS) for x in (False, True)
+    )
+    return all(test(known | each) is True for each in machines)
 
 
 def modes_after(method: Rule, options: Options) -> dict[str, bool]:
