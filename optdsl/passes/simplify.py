@@ -14,6 +14,9 @@ def simplify(variant: Variant) -> Variant:
 
 def _simpler(node: Expr) -> Expr:
     match node:
+        # A back end has cheaper code for some exponents, such as a third, if it sees them as constants.
+        case Op("pow", (base, Op() as written)) if not base.level.is_scalar and (number := _fraction(written)):
+            return _simpler(op("pow", base, Const(number)))
         case Op("pow", (base, Const(exponent))) if exponent in _POWERS:
             return op(_POWERS[exponent], base)
         # The right side may read a state that exists only where the left side lets Python reach it.
@@ -31,3 +34,15 @@ def _simpler(node: Expr) -> Expr:
         case Reduce("rms", operand, axis):
             return op("sqrt", op("div", Reduce("sum", op("square", operand), axis), count_of(node)))
     return node
+
+
+def _fraction(expr: Expr) -> float | None:
+    """The value of a number that is written with signs and divisions, such as `-1 / 3`."""
+    match expr:
+        case Const(value):
+            return value
+        case Op("neg", (operand,)) if number := _fraction(operand):
+            return -number
+        case Op("div", (left, right)) if (above := _fraction(left)) and (below := _fraction(right)):
+            return above / below
+    return None

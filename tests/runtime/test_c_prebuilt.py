@@ -2,6 +2,7 @@
 
 import importlib
 import shutil
+from pathlib import Path
 
 import pytest
 import torch
@@ -85,6 +86,18 @@ def test_the_processor_decides_the_level(build, drop_compiler, monkeypatch, tmp_
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "DEFAULT")
     check(cls, [(37,)])
     assert [folder.name for folder in libraries._folders] == ["default"]
+
+
+@pytest.mark.slow
+def test_a_library_that_calls_sleef_names_no_path(build, drop_compiler, tmp_path):
+    cls = build(PLAIN.replace("else grad", "else tanh(grad)"), levels=list(libraries.LEVELS))
+    built = {
+        level: b"".join(map(Path.read_bytes, tmp_path.glob(f"*/prebuilt/{level}/*"))) for level in libraries.LEVELS
+    }
+    assert [level for level, code in built.items() if b"Sleef_tanh" in code] == ["avx2", "avx512"]
+    assert torch.__path__[0].encode() not in b"".join(built.values())
+    drop_compiler()
+    check(cls, [(37,)])
 
 
 def test_other_options_need_a_compiler_or_their_own_kernels(build, drop_compiler, tmp_path):

@@ -34,6 +34,8 @@ enum { SHAPE_AXES = 0, LOOPS = 8, PASSES = 8, ADVANCES_STEP = 1 };
 #define FORMAT_uniform_0 FORMAT_4
 #define FORMAT_uniform_1 FORMAT_5
 #define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_diagonal) && PAIRS(FORMAT_momentum_buffer) && PAIRS(FORMAT_uniform_0) && PAIRS(FORMAT_uniform_1))
+#define CALLS_log 1
+#define CALLS_cos 1
 
 #include "tiles.h"
 

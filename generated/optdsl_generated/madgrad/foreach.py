@@ -43,7 +43,7 @@ def update_any(
     if group.has_momentum:
         start = x0
     else:
-        root = torch._foreach_pow(grad_sum_sq, each.numbers(group.root_exponent, grad_sum_sq))
+        root = torch._foreach_pow(grad_sum_sq, 0.3333333333333333)
         torch._foreach_add_(root, each.numbers(group.eps, root))
         root_is_zero = each.apply(torch.eq, root, each.tensors(0.0, like))
         start = torch._foreach_div(s, root)
@@ -53,7 +53,7 @@ def update_any(
     rate_times_sqrt_step = group.rate * ops.sqrt(step)
     torch._foreach_addcmul_(grad_sum_sq, grad, grad, value=each.numbers(rate_times_sqrt_step, grad_sum_sq))
     torch._foreach_add_(s, grad, alpha=each.numbers(rate_times_sqrt_step, s))
-    root = torch._foreach_pow(grad_sum_sq, each.numbers(group.root_exponent, grad_sum_sq))
+    root = torch._foreach_pow(grad_sum_sq, 0.3333333333333333)
     torch._foreach_add_(root, each.numbers(group.eps, root))
     root_is_zero = each.apply(torch.eq, root, each.tensors(0.0, like))
     lag = torch._foreach_div(s, root)
@@ -93,7 +93,7 @@ def update_any_capturable(
     if group.has_momentum:
         start = x0
     else:
-        root = torch._foreach_pow(grad_sum_sq, each.operands(group.root_exponent, grad_sum_sq))
+        root = torch._foreach_pow(grad_sum_sq, 0.3333333333333333)
         torch._foreach_add_(root, each.operands(group.eps, root))
         root_is_zero = each.apply(torch.eq, root, each.tensors(0.0, like))
         start = torch._foreach_div(s, root)
@@ -106,7 +106,7 @@ def update_any_capturable(
     torch._foreach_add_(grad_sum_sq, scratch)
     scratch = torch._foreach_mul(grad, each.operands(rate_times_sqrt_step, grad))
     torch._foreach_add_(s, scratch)
-    root = torch._foreach_pow(grad_sum_sq, each.operands(group.root_exponent, grad_sum_sq))
+    root = torch._foreach_pow(grad_sum_sq, 0.3333333333333333)
     torch._foreach_add_(root, each.operands(group.eps, root))
     root_is_zero = each.apply(torch.eq, root, each.tensors(0.0, like))
     lag = torch._foreach_div(s, root)

@@ -35,7 +35,7 @@ def update_any(
     if group.not_decouple_decay:
         grad_2 = grad + group.weight_decay * param
         grad = ops.where(group.has_weight_decay, grad_2, grad)
-    root = ops.power(grad_sum_sq, group.root_exponent) + group.eps
+    root = ops.power(grad_sum_sq, 0.3333333333333333) + group.eps
     root_is_zero = root == 0.0
     start = ops.div(ops.only_where(ops.negation(root_is_zero), s), ops.only_where(ops.negation(root_is_zero), root))
     start_term = ops.where(root_is_zero, 0.0, start)
@@ -44,7 +44,7 @@ def update_any(
     rate_times_sqrt_step = group.rate * ops.sqrt(step)
     grad_sum_sq = grad_sum_sq + rate_times_sqrt_step * ops.square(grad)
     s = s + rate_times_sqrt_step * grad
-    root = ops.power(grad_sum_sq, group.root_exponent) + group.eps
+    root = ops.power(grad_sum_sq, 0.3333333333333333) + group.eps
     root_is_zero = root == 0.0
     lag = ops.div(ops.only_where(ops.negation(root_is_zero), s), ops.only_where(ops.negation(root_is_zero), root))
     lag_term = ops.where(root_is_zero, 0.0, lag)

@@ -29,7 +29,7 @@ enum { SHAPE_AXES = 0, LOOPS = 2, PASSES = 2, ADVANCES_STEP = 1 };
 
 static void each_tensor(const Frame *frame, int64_t job_number)
 {
-    const double rate = frame->group[4];
+    const double rate = frame->group[3];
     double x0_unused = 0;
     bool x0_is_new = 0;
     if (FLAG_has_momentum) {
@@ -52,11 +52,10 @@ static void each_element(const Frame *frame, int64_t job_number)
     const real unscale = (real)frame->group[0];
     const bool x0_is_new = FLAG_has_momentum ? (bool)SCALARS(BUFFER_x0_is_new)[0] : 0;
     const real weight_decay = (real)frame->group[1];
-    const real root_exponent = (real)frame->group[2];
-    const real eps = (real)frame->group[3];
+    const real eps = (real)frame->group[2];
     const real rate_times_sqrt_step = (real)SCALARS(BUFFER_rate_times_sqrt_step)[0];
-    const real param_factor = (real)frame->group[5];
-    const real one_minus_momentum = (real)frame->group[6];
+    const real param_factor = (real)frame->group[4];
+    const real one_minus_momentum = (real)frame->group[5];
     _Alignas(64) uint32_t indices[STRIDED_ROOM];
     const uint32_t key = random_key(frame->entry->stream, 0, *frame->entry->step);
     _Alignas(64) STORED(FORMAT_grad) grad_room[STRIDED_ROOM];
@@ -116,7 +115,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 if (FLAG_has_momentum) {
                     start = x0;
                 } else {
-                    root = op_pow(grad_sum_sq, root_exponent) + eps;
+                    root = op_pow_thirds(grad_sum_sq, 1) + eps;
                     root_is_zero = root == (real)0.0;
                     start = s / root;
                     start_term = root_is_zero ? (real)0.0 : start;
@@ -124,7 +123,7 @@ static void each_element(const Frame *frame, int64_t job_number)
                 }
                 grad_sum_sq = grad_sum_sq + rate_times_sqrt_step * op_square(grad);
                 s = s + rate_times_sqrt_step * grad;
-                root = op_pow(grad_sum_sq, root_exponent) + eps;
+                root = op_pow_thirds(grad_sum_sq, 1) + eps;
                 root_is_zero = root == (real)0.0;
                 real lag = s / root;
                 real lag_term = root_is_zero ? (real)0.0 : lag;

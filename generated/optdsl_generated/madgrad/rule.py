@@ -22,7 +22,6 @@ class AnyGroup(NamedTuple):
     decouple_decay: bool
     unscale: float
     weight_decay: float
-    root_exponent: float
     eps: float
     rate: float
     param_factor: float
@@ -38,7 +37,6 @@ def any_group(options: model.Options) -> AnyGroup:
     not_decouple_decay = not options["decouple_decay"]
     has_weight_decay = options["weight_decay"] != 0.0
     weight_decay = options["weight_decay"]
-    root_exponent = 1.0 / 3.0
     eps = options["eps"]
     decouple_decay = options["decouple_decay"]
     param_factor = 1.0 - rate * options["weight_decay"]
@@ -52,7 +50,6 @@ def any_group(options: model.Options) -> AnyGroup:
         decouple_decay,
         unscale,
         weight_decay,
-        root_exponent,
         eps,
         rate,
         param_factor,
@@ -110,7 +107,7 @@ RULE = model.Rule(
             ),
             group_values=any_group,
             flags=("is_scaled", "maximize", "has_momentum", "not_decouple_decay", "has_weight_decay", "decouple_decay"),
-            number_count=7,
+            number_count=6,
             last=model.Part("any", writes=("param", "grad_sum_sq", "s", "x0", "<x0 is new>")),
             reads_step=True,
             looks_beyond=(),

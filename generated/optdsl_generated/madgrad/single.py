@@ -43,7 +43,7 @@ def update_any(
     if group.has_momentum:
         start = x0
     else:
-        root = grad_sum_sq.pow(ops.fit(group.root_exponent, like)).add_(group.eps)
+        root = grad_sum_sq.pow(0.3333333333333333).add_(group.eps)
         root_is_zero = torch.eq(root, ops.tensor(0.0, like))
         start = s.div(root)
         start_term = torch.where(root_is_zero, ops.tensor(0.0, like), start)
@@ -51,7 +51,7 @@ def update_any(
     rate_times_sqrt_step = group.rate * ops.sqrt(step)
     grad_sum_sq.addcmul_(grad, grad, value=ops.fit(rate_times_sqrt_step, like))
     s.add_(grad, alpha=ops.fit(rate_times_sqrt_step, like))
-    root = grad_sum_sq.pow(ops.fit(group.root_exponent, like)).add_(group.eps)
+    root = grad_sum_sq.pow(0.3333333333333333).add_(group.eps)
     root_is_zero = torch.eq(root, ops.tensor(0.0, like))
     lag = s.div(root)
     lag_term = torch.where(root_is_zero, ops.tensor(0.0, like), lag)
@@ -88,7 +88,7 @@ def update_any_capturable(
     if group.has_momentum:
         start = x0
     else:
-        root = grad_sum_sq.pow(ops.fit(group.root_exponent, like)).add_(group.eps)
+        root = grad_sum_sq.pow(0.3333333333333333).add_(group.eps)
         root_is_zero = torch.eq(root, ops.tensor(0.0, like))
         start = s.div(root)
         start_term = torch.where(root_is_zero, ops.tensor(0.0, like), start)
@@ -96,7 +96,7 @@ def update_any_capturable(
     rate_times_sqrt_step = group.rate * ops.sqrt(step)
     grad_sum_sq.add_(grad.square().mul_(rate_times_sqrt_step))
     s.add_(grad.mul(rate_times_sqrt_step))
-    root = grad_sum_sq.pow(ops.fit(group.root_exponent, like)).add_(group.eps)
+    root = grad_sum_sq.pow(0.3333333333333333).add_(group.eps)
     root_is_zero = torch.eq(root, ops.tensor(0.0, like))
     lag = s.div(root)
     lag_term = torch.where(root_is_zero, ops.tensor(0.0, like), lag)

@@ -24,7 +24,7 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_MOMENTUM: t
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    rate = memory.number(numbers, entry, 4, tl.float64)
+    rate = memory.number(numbers, entry, 3, tl.float64)
     if HAS_MOMENTUM:
         x0_unused = memory.load_scalar(entry, 5, tl.float64)
         x0_is_new = x0_unused != 0.0
@@ -65,11 +65,10 @@ def any_element_0(
     if HAS_MOMENTUM:
         x0_is_new = memory.load_scalar(entry, 6, config.work) != 0
     weight_decay = memory.number(numbers, entry, 1, config.work)
-    root_exponent = memory.number(numbers, entry, 2, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
+    eps = memory.number(numbers, entry, 2, config.work)
     rate_times_sqrt_step = memory.load_scalar(entry, 7, config.work)
-    param_factor = memory.number(numbers, entry, 5, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 6, config.work)
+    param_factor = memory.number(numbers, entry, 4, config.work)
+    one_minus_momentum = memory.number(numbers, entry, 5, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
@@ -95,14 +94,14 @@ def any_element_0(
         if HAS_MOMENTUM:
             start = x0
         else:
-            root = library.pow(grad_sum_sq, root_exponent) + eps
+            root = library.pow(grad_sum_sq, ops.constant(0.3333333333333333, config.work)) + eps
             root_is_zero = root == 0.0
             start = ops.div(s, root)
             start_term = tl.where(root_is_zero, ops.constant(0.0, config.work), start)
             start = param + start_term
         grad_sum_sq = grad_sum_sq + rate_times_sqrt_step * ops.square(grad)
         s = s + rate_times_sqrt_step * grad
-        root = library.pow(grad_sum_sq, root_exponent) + eps
+        root = library.pow(grad_sum_sq, ops.constant(0.3333333333333333, config.work)) + eps
         root_is_zero = root == 0.0
         lag = ops.div(s, root)
         lag_term = tl.where(root_is_zero, ops.constant(0.0, config.work), lag)

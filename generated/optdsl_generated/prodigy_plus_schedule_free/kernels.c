@@ -40,6 +40,7 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 #define FORMAT_high_0 FORMAT_6
 #define FORMAT_low_0 FORMAT_7
 #define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_p0) && PAIRS(FORMAT_s) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_z) && PAIRS(FORMAT_high_0) && PAIRS(FORMAT_low_0))
+#define CALLS_atan2 1
 
 #include "tiles.h"
 
@@ -393,6 +394,7 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 #define FORMAT_input_1 FORMAT_8
 #define FORMAT_output_1 FORMAT_9
 #define PAIRED (PAIRS(FORMAT_param) && PAIRS(FORMAT_grad) && PAIRS(FORMAT_p0) && PAIRS(FORMAT_s) && PAIRS(FORMAT_exp_avg_sq) && PAIRS(FORMAT_z) && PAIRS(FORMAT_high_0) && PAIRS(FORMAT_low_0) && PAIRS(FORMAT_input_1) && PAIRS(FORMAT_output_1))
+#define CALLS_atan2 1
 
 #include "tiles.h"
 
@@ -705,6 +707,7 @@ enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
 #define FORMAT_z FORMAT_7
 #define FORMAT_high_0 FORMAT_8
 #define FORMAT_low_0 FORMAT_9
+#define CALLS_atan2 1
 
 #include "tiles.h"
 
@@ -1222,6 +1225,7 @@ enum { SHAPE_AXES = 0, LOOPS = 9, PASSES = 9, ADVANCES_STEP = 1 };
 #define FORMAT_z FORMAT_7
 #define FORMAT_high_0 FORMAT_8
 #define FORMAT_low_0 FORMAT_9
+#define CALLS_atan2 1
 
 #include "tiles.h"
 
@@ -1739,6 +1743,7 @@ enum { SHAPE_AXES = 0, LOOPS = 14, PASSES = 4, ADVANCES_STEP = 1 };
 #define FORMAT_z FORMAT_7
 #define FORMAT_high_0 FORMAT_8
 #define FORMAT_low_0 FORMAT_9
+#define CALLS_atan2 1
 
 #include "tiles.h"
 
@@ -2411,6 +2416,7 @@ enum { SHAPE_AXES = 0, LOOPS = 4, PASSES = 4, ADVANCES_STEP = 1 };
 #define FORMAT_z FORMAT_7
 #define FORMAT_high_0 FORMAT_8
 #define FORMAT_low_0 FORMAT_9
+#define CALLS_atan2 1
 
 #include "tiles.h"
 

@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
+from optdsl.backends.c.expressions import sleef_functions
 from optdsl.backends.c.loops import LoopPrinter, condition
 from optdsl.backends.c.pairs import PairPrinter, can_pair
 from optdsl.backends.c.sweeps import SweepPrinter, format_name
@@ -43,6 +44,7 @@ class _Section:
     advances_step: int
     formats: dict[str, int]
     has_pairs: bool
+    calls: list[str]
     buffers: list[_Buffer]
     functions: list[_Function]
 
@@ -112,6 +114,7 @@ def _section(unit: Unit, title: str, chosen_when: str, passes: Sequence[Sequence
         advances_step=int(unit.advances),
         formats={format_name(slots[slot]): at for at, slot in enumerate(slots) if unit.slots[slot] is Level.ELEMENT},
         has_pairs=any(can_pair(unit, loop) for _, loop in loops),
+        calls=sleef_functions(statement.value for statement in unit.variant.body),
         buffers=list(buffers.values()),
         functions=functions,
     )

@@ -20,5 +20,6 @@ RESERVED = frozenset(
     [
         *f"{_KEYWORDS} {_STANDARD} {_LOCALS} {_FUNCTIONS}".split(),
         *(f"{prefix}_{operator}" for prefix in ("op", "op64") for operator in OPERATORS),
+        *("op_pow_thirds", "op_pow_quarters"),
     ]
 )
