@@ -1,19 +1,43 @@
-"""A stage that times AdamW's and Adafactor's rows in the sections of the step benchmark that its arguments name."""
+"""A stage that times the sections that its arguments name: those of the step benchmark, and two of its own."""
 
 import sys
 from collections.abc import Sequence
 from functools import partial
+from pkgutil import resolve_name
+
+import torch
 
 from benchmarks import report
-from benchmarks.cases import Case, all_cases
+from benchmarks.cases import Case, Factory, all_cases
 from benchmarks.gpu_check.results import tell_timings
 from benchmarks.steps import measure
 
 _OPTIMIZERS = ("AdamW", "Adafactor", "EMA[AdamW]")
 
 
+def _peer(name: str, **options: object) -> Factory:
+    """Imports the peer only when its row runs, so that a missing package costs no other row."""
+    return lambda params: resolve_name(name)(params, **options)
+
+
+def _own_rows() -> list[Case]:
+    """The formats and the rule that people train with, beside peers in the same format."""
+    fused = {"torch fused": _peer("torch.optim:AdamW", fused=True)}
+    adamw = partial(Case, "adamw", "AdamW", "gpt2")
+    coded = partial(adamw, options={"state_dtype": torch.int8}, detail="8-bit")
+    muon = partial(Case, "muon", "Muon", "hidden", {"torch": _peer("torch.optim:Muon")})
+    return [
+        adamw(fused, dtype=torch.bfloat16, peer_dtype=torch.bfloat16, detail="bfloat16"),
+        coded({"bitsandbytes": _peer("bitsandbytes.optim:AdamW8bit")}),
+        coded({"torchao": _peer("torchao.optim:AdamW8bit")}),
+        coded(fused, detail="8-bit, with the peer in float32"),
+        muon(),
+        muon(options={"ns_method": "gram"}, detail='ns_method="gram"'),
+    ]
+
+
 def rows_of(sections: Sequence[str]) -> list[Case]:
-    cases = [case for case in all_cases(on_gpu=True) if case.name in _OPTIMIZERS]
+    cases = [case for case in all_cases(on_gpu=True) if case.name in _OPTIMIZERS] + _own_rows()
     return [case for section in sections for case in cases if case.section == section]
 
 

@@ -13,6 +13,7 @@ LIMIT = 450
 _PACKAGE = ("filelock", "jinja2", "lark", "numpy", "platformdirs", "rich", "triton")
 # The tests run in a process for each core.
 _ONE_THREAD = "env", "OMP_NUM_THREADS=1", "TORCHINDUCTOR_COMPILE_THREADS=1"
+_HEADLINE = "adamw", "adafactor", "muon"
 _COSTS = "whole", "formats", "bfloat16", "rounding", "irregular", "layouts"
 _TIME_OFFLOAD = sys.executable, "-m", "benchmarks.gpu_check.offload"
 
@@ -40,6 +41,7 @@ def stages(processes: int = 1) -> list[Stage]:
 
     return [
         tests("kernels", "Every tile, reduction, operator and dtype of the Triton kernels", "tests/triton"),
+        timing("headline", "AdamW in bfloat16 and with 8 bits, Adafactor and Muon, beside their peers", *_HEADLINE),
         tests("steps", "Graphs, GradScaler, random bits, and a host that never waits", "tests/gpu/test_on_device.py"),
         tests("clipping", "max_grad_norm, with skipped steps and in a graph", "tests/gpu/test_clipping.py"),
         tests("wrappers", "Every wrapper, Schedule-Free and Prodigy", "tests/gpu/test_wrappers.py"),
@@ -49,7 +51,7 @@ def stages(processes: int = 1) -> list[Stage]:
         Stage("pinned", "An offloaded step beside plain pinned copies", _TIME_OFFLOAD, _PACKAGE),
         tests("muon", "Muon beside torch's, and every rule with matrix work", "tests/gpu/test_muon.py"),
         tests("nccl", "Shards, owners, FSDP2, ZeRO and shard_state over NCCL", "tests/gpu/test_nccl.py", most=4),
-        timing("speed", "AdamW and Adafactor beside their peers", "fused", "adafactor", "changing"),
+        timing("speed", "AdamW in float32, and steps with new rates and gradients", "fused", "changing"),
         tests("training", "Streams, torch.compile and a step in the backward pass", "tests/gpu/test_training.py"),
         tests("rules", "Every spec on every back end, against the interpreter", "tests/gpu/test_every_rule.py"),
         tests("graphs", "Every spec's step, captured and replayed", "tests/gpu/test_every_graph.py"),

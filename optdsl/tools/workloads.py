@@ -31,6 +31,7 @@ def _resnet50() -> list[Shape]:
 
 WORKLOADS: dict[str, list[Shape]] = {
     "gpt2": _gpt2(),
+    "hidden": [shape for shape in _gpt2()[2:] if len(shape) == 2],
     "lora": [(8, 4096), (4096, 8)] * 112,
     "tiny": [(10, 10), (10,)] * 100,
     "mlp": [(64, 4), (64,), (64, 64), (64,), (2, 64), (2,)],
