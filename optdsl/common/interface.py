@@ -2,7 +2,7 @@
 
 # Raise it with any change that stops a released folder's code from working, or that its constructor lacks, such
 # as a new setting. Such a folder is then compiled again on import, from the spec inside it.
-INTERFACE = 8
+INTERFACE = 9
 
 # The option under which the runtime passes a loss scale to undo, or None. No spec can spell it.
 GRAD_SCALE = "<grad_scale>"

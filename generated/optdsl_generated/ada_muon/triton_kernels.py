@@ -5,8 +5,9 @@
 
 """AdaMuon as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,143 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale", "decay", "one_minus_adamw_beta1", "adamw_beta2", "one_minus_adamw_beta2", "eps", "lr", "adamw_beta1"
+)
+VectorFields = Numbering("param", "grad", "exp_avg", "exp_avg_sq", "denom_divisor", "param_factor")
+MatrixBeforeNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_beta1",
+    "beta2",
+    "shape_minus_2",
+    "shape_minus_1",
+    "lr",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "eps",
+    "adamw_beta1",
+)
+MatrixBeforeFields = Numbering(
+    "param", "grad", "m", "v", "exp_avg", "exp_avg_sq", "input_1", "input_2", "input_3", "output_1", "output_2"
+)
+MatrixNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_beta1",
+    "beta2",
+    "shape_minus_2",
+    "shape_minus_1",
+    "lr",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "eps",
+    "adamw_beta1",
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "m",
+    "v",
+    "exp_avg",
+    "exp_avg_sq",
+    "input_1",
+    "input_2",
+    "input_3",
+    "output_1",
+    "output_2",
+    "denom_divisor",
+    "param_factor",
+)
+MatrixViewedBeforeNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_beta1",
+    "one_minus_beta2",
+    "beta2",
+    "eps",
+    "shape_minus_2",
+    "shape_minus_1",
+    "lr",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "eps_2",
+    "adamw_beta1",
+)
+MatrixViewedBeforeFields = Numbering("param", "grad", "m", "v", "exp_avg", "exp_avg_sq", "input_1", "output_1")
+MatrixViewedNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_beta1",
+    "one_minus_beta2",
+    "beta2",
+    "eps",
+    "shape_minus_2",
+    "shape_minus_1",
+    "lr",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "eps_2",
+    "adamw_beta1",
+)
+MatrixViewedFields = Numbering(
+    "param",
+    "grad",
+    "m",
+    "v",
+    "exp_avg",
+    "exp_avg_sq",
+    "input_1",
+    "output_1",
+    "one_minus_beta2_to_step",
+    "param_factor",
+    "denom_divisor",
+    "param_factor_2",
+    "row_sum_square_even",
+    "row_sum_square_even_partials",
+    "param_column_sum",
+    "param_column_sum_partials",
+    "param_divisor",
+)
+MatrixViewedSmallFields = Numbering(
+    "param",
+    "grad",
+    "m",
+    "v",
+    "exp_avg",
+    "exp_avg_sq",
+    "input_1",
+    "output_1",
+    "one_minus_beta2_to_step",
+    "param_factor",
+    "denom_divisor",
+    "param_factor_2",
+)
+MatrixViewedTransposedFields = Numbering(
+    "param",
+    "grad",
+    "m",
+    "v",
+    "exp_avg",
+    "exp_avg_sq",
+    "input_1",
+    "output_1",
+    "one_minus_beta2_to_step",
+    "param_factor",
+    "denom_divisor",
+    "param_factor_2",
+    "row_sum_square_even",
+    "row_sum_square_even_partials",
+    "param_column_sum",
+    "param_column_sum_partials",
+    "param_divisor",
+)
 
 
 @triton.jit
@@ -24,13 +161,15 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    adamw_beta2 = memory.number(numbers, entry, 3, tl.float64)
-    lr = memory.number(numbers, entry, 6, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 7, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, VectorNumbers.adamw_beta2, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, VectorNumbers.adamw_beta1, tl.float64)
+
     denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-    memory.store_scalar(entry, 4, denom_divisor)
     param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-    memory.store_scalar(entry, 5, param_factor)
+
+    memory.store_scalar(entry, VectorFields.denom_divisor, denom_divisor)
+    memory.store_scalar(entry, VectorFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -48,35 +187,35 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 2, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 3, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 4, config.work)
-    denom_divisor = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
-    param_factor = memory.load_scalar(entry, 5, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, VectorNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_adamw_beta2, config.work)
+    denom_divisor = memory.load_scalar(entry, VectorFields.denom_divisor, config.work)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, config.work)
+    param_factor = memory.load_scalar(entry, VectorFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
@@ -85,10 +224,12 @@ def vector_element_0(
         v = exp_avg_sq
         denom = ops.div(ops.sqrt(v), denom_divisor) + eps
         param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -117,34 +258,34 @@ def matrix_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    v_slot = memory.elements(entry, 3, config)
-    input_1__slot = memory.elements(entry, 6, config)
-    input_2__slot = memory.elements(entry, 7, config)
-    input_3__slot = memory.elements(entry, 8, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 2, config.work)
+    param_slot = memory.elements(entry, MatrixBeforeFields.param, config)
+    grad_slot = memory.elements(entry, MatrixBeforeFields.grad, config)
+    m_slot = memory.elements(entry, MatrixBeforeFields.m, config)
+    v_slot = memory.elements(entry, MatrixBeforeFields.v, config)
+    input_1_slot = memory.elements(entry, MatrixBeforeFields.input_1, config)
+    input_2_slot = memory.elements(entry, MatrixBeforeFields.input_2, config)
+    input_3_slot = memory.elements(entry, MatrixBeforeFields.input_3, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixBeforeNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixBeforeNumbers.decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixBeforeNumbers.one_minus_beta1, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixBeforeFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixBeforeFields.param, config)
         grad = stored_grad
+        if IS_MUON:
+            m = memory.load_elements(m_slot, at_param, MatrixBeforeFields.m, config)
+            v = memory.load_elements(v_slot, at_param, MatrixBeforeFields.v, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if IS_MUON:
-            m = memory.load_elements(m_slot, at_param, 2, config)
-            v = memory.load_elements(v_slot, at_param, 3, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         if IS_MUON:
@@ -154,11 +295,13 @@ def matrix_before_element_0(
                 x_part = sign_m
             else:
                 x_part = m
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_MUON:
-            memory.store_elements(input_1__slot, at_param, v, words, 6, config)
-            memory.store_elements(input_2__slot, at_param, param, words, 7, config)
-            memory.store_elements(input_3__slot, at_param, x_part, words, 8, config)
+            memory.store_elements(input_1_slot, at_param, v, words, MatrixBeforeFields.input_1, config)
+            memory.store_elements(input_2_slot, at_param, param, words, MatrixBeforeFields.input_2, config)
+            memory.store_elements(input_3_slot, at_param, x_part, words, MatrixBeforeFields.input_3, config)
 
 
 @triton.jit
@@ -168,14 +311,17 @@ def matrix_tensor_0(table, programs, numbers, config: tl.constexpr, IS_MUON: tl.
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    adamw_beta2 = memory.number(numbers, entry, 8, tl.float64)
-    lr = memory.number(numbers, entry, 6, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 11, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, MatrixNumbers.adamw_beta2, tl.float64)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, MatrixNumbers.adamw_beta1, tl.float64)
+
     if not IS_MUON:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-        memory.store_scalar(entry, 11, denom_divisor)
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-        memory.store_scalar(entry, 12, param_factor)
+
+    if not IS_MUON:
+        memory.store_scalar(entry, MatrixFields.denom_divisor, denom_divisor)
+        memory.store_scalar(entry, MatrixFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -194,53 +340,53 @@ def matrix_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    v_slot = memory.elements(entry, 3, config)
-    exp_avg_slot = memory.elements(entry, 4, config)
-    exp_avg_sq_slot = memory.elements(entry, 5, config)
-    output_1__slot = memory.elements(entry, 9, config)
-    output_2__slot = memory.elements(entry, 10, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    m_slot = memory.elements(entry, MatrixFields.m, config)
+    v_slot = memory.elements(entry, MatrixFields.v, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
+    output_2_slot = memory.elements(entry, MatrixFields.output_2, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 2, config.work)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 7, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 8, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 9, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, MatrixNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_adamw_beta2, config.work)
     if not IS_MUON:
-        denom_divisor = memory.load_scalar(entry, 11, config.work)
-    eps = memory.number(numbers, entry, 10, config.work)
+        denom_divisor = memory.load_scalar(entry, MatrixFields.denom_divisor, config.work)
+    eps = memory.number(numbers, entry, MatrixNumbers.eps, config.work)
     if not IS_MUON:
-        param_factor = memory.load_scalar(entry, 12, config.work)
+        param_factor = memory.load_scalar(entry, MatrixFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        if IS_MUON:
+            m = memory.load_elements(m_slot, at_param, MatrixFields.m, config)
+            v = memory.load_elements(v_slot, at_param, MatrixFields.v, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+            output_2 = memory.load_elements(output_2_slot, at_param, MatrixFields.output_2, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if IS_MUON:
-            m = memory.load_elements(m_slot, at_param, 2, config)
-            v = memory.load_elements(v_slot, at_param, 3, config)
-        else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         if IS_MUON:
             m = ops.lerp(m, grad, one_minus_beta1)
-            output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
             v = output_1
-            output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
             param = output_2
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
@@ -249,14 +395,16 @@ def matrix_element_0(
             v = exp_avg_sq
             denom = ops.div(ops.sqrt(v), denom_divisor) + eps
             param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
         if IS_MUON:
-            memory.store_elements(m_slot, at_param, m, words, 2, config)
-            memory.store_elements(v_slot, at_param, v, words, 3, config)
+            memory.store_elements(m_slot, at_param, m, words, MatrixFields.m, config)
+            memory.store_elements(v_slot, at_param, v, words, MatrixFields.v, config)
         else:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -284,36 +432,39 @@ def matrix_viewed_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 6, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 2, config.work)
+    grad_slot = memory.elements(entry, MatrixViewedBeforeFields.grad, config)
+    m_slot = memory.elements(entry, MatrixViewedBeforeFields.m, config)
+    input_1_slot = memory.elements(entry, MatrixViewedBeforeFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixViewedBeforeNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedBeforeNumbers.one_minus_beta1, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedBeforeFields.grad, config)
         grad = stored_grad
+        if IS_MUON:
+            m = memory.load_elements(m_slot, at_param, MatrixViewedBeforeFields.m, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if IS_MUON:
-            m = memory.load_elements(m_slot, at_param, 2, config)
             m = ops.lerp(m, grad, one_minus_beta1)
             if SIGNED:
                 sign_m = ops.sign(m)
                 x_part = sign_m
             else:
                 x_part = m
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_MUON:
-            memory.store_elements(input_1__slot, at_param, x_part, words, 6, config)
+            memory.store_elements(input_1_slot, at_param, x_part, words, MatrixViewedBeforeFields.input_1, config)
 
 
 @triton.jit
@@ -325,15 +476,15 @@ def matrix_viewed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 4, tl.float64)
-    shape_minus_2 = memory.number(numbers, entry, 6, tl.float64)
-    shape_minus_1 = memory.number(numbers, entry, 7, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    adamw_beta2 = memory.number(numbers, entry, 10, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 13, tl.float64)
+    beta2 = memory.number(numbers, entry, MatrixViewedNumbers.beta2, tl.float64)
+    shape_minus_2 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_1, tl.float64)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta1, tl.float64)
+
     if IS_MUON:
         one_minus_beta2_to_step = 1.0 - library.pow(beta2, step)
-        memory.store_scalar(entry, 8, one_minus_beta2_to_step)
         shape_minus_2_2 = shape_minus_2
         shape_minus_1_2 = shape_minus_1
         rank = ops.minimum(shape_minus_2_2, shape_minus_1_2)
@@ -348,12 +499,16 @@ def matrix_viewed_tensor_0(
             sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
             param_factor = sqrt_max_one_rows_over_columns
         param_factor = lr * param_factor * ops.sqrt(rank)
-        memory.store_scalar(entry, 9, param_factor)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-        memory.store_scalar(entry, 10, denom_divisor)
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-        memory.store_scalar(entry, 11, param_factor)
+
+    if IS_MUON:
+        memory.store_scalar(entry, MatrixViewedFields.one_minus_beta2_to_step, one_minus_beta2_to_step)
+        memory.store_scalar(entry, MatrixViewedFields.param_factor, param_factor)
+    else:
+        memory.store_scalar(entry, MatrixViewedFields.denom_divisor, denom_divisor)
+        memory.store_scalar(entry, MatrixViewedFields.param_factor_2, param_factor)
 
 
 @triton.jit
@@ -363,21 +518,23 @@ def matrix_viewed_element_0(table, programs, numbers, config: tl.constexpr, IS_M
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    v_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 7, config)
-    row_sum_square_even_out = reductions.destination(entry, 12, config)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
+    v_slot = memory.elements(entry, MatrixViewedFields.v, config)
+    output_1_slot = memory.elements(entry, MatrixViewedFields.output_1, config)
+    row_sum_square_even_out = reductions.destination(entry, MatrixViewedFields.row_sum_square_even, config)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta2, config.work)
     if IS_MUON:
-        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
+        one_minus_beta2_to_step = memory.load_scalar(entry, MatrixViewedFields.one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
-            v = memory.load_elements(v_slot, at_param, 3, config)
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            v = memory.load_elements(v_slot, at_param, MatrixViewedFields.v, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+
+        if IS_MUON:
             direction = output_1
             v = ops.lerp(v, ops.square(direction), one_minus_beta2)
             even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
@@ -391,13 +548,14 @@ def matrix_viewed_row_1(table, programs, numbers, config: tl.constexpr, IS_MUON:
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_even_buffer = memory.array(entry, 12, tl.float64, config)
+    row_sum_square_even_buffer = memory.array(entry, MatrixViewedFields.row_sum_square_even, tl.float64, config)
     at_row = tiles.at_row(tile)
-
     if IS_MUON:
         row_sum_square_even = memory.load(row_sum_square_even_buffer, at_row, config)
+
+    if IS_MUON:
         reductions.write(
-            reductions.destination(entry, 14, config),
+            reductions.destination(entry, MatrixViewedFields.param_column_sum, config),
             "sum",
             "matrix",
             tile,
@@ -413,15 +571,17 @@ def matrix_viewed_matrix_2(table, programs, numbers, config: tl.constexpr, IS_MU
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_column_sum_buffer = memory.array(entry, 14, tl.float64, config)
-    param_divisor_buffer = memory.array(entry, 16, config.work, config)
+    param_column_sum_buffer = memory.array(entry, MatrixViewedFields.param_column_sum, tl.float64, config)
+    param_divisor_buffer = memory.array(entry, MatrixViewedFields.param_divisor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     if IS_MUON:
         param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
-    eps = memory.number(numbers, entry, 5, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
+
     if IS_MUON:
         param_divisor = ops.sqrt(param_column_sum) + eps
+
+    if IS_MUON:
         memory.store(param_divisor_buffer, at_matrix, param_divisor, config)
 
 
@@ -441,60 +601,60 @@ def matrix_viewed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    v_slot = memory.elements(entry, 3, config)
-    exp_avg_slot = memory.elements(entry, 4, config)
-    exp_avg_sq_slot = memory.elements(entry, 5, config)
-    output_1__slot = memory.elements(entry, 7, config)
-    param_divisor_buffer = memory.array(entry, 16, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedFields.grad, config)
+    m_slot = memory.elements(entry, MatrixViewedFields.m, config)
+    v_slot = memory.elements(entry, MatrixViewedFields.v, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedFields.output_1, config)
+    param_divisor_buffer = memory.array(entry, MatrixViewedFields.param_divisor, config.work, config)
     seed = rounding.seed_of(entry)
     at_matrix = tiles.at_matrix(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta2, config.work)
     if IS_MUON:
-        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
+        one_minus_beta2_to_step = memory.load_scalar(entry, MatrixViewedFields.one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
     if IS_MUON:
-        param_factor = memory.load_scalar(entry, 9, config.work)
+        param_factor = memory.load_scalar(entry, MatrixViewedFields.param_factor, config.work)
         param_divisor = memory.load(param_divisor_buffer, at_matrix, config)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 9, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 10, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 11, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta2, config.work)
     if not IS_MUON:
-        denom_divisor = memory.load_scalar(entry, 10, config.work)
-    eps_2 = memory.number(numbers, entry, 12, config.work)
+        denom_divisor = memory.load_scalar(entry, MatrixViewedFields.denom_divisor, config.work)
+    eps_2 = memory.number(numbers, entry, MatrixViewedNumbers.eps_2, config.work)
     if not IS_MUON:
-        param_factor = memory.load_scalar(entry, 11, config.work)
+        param_factor = memory.load_scalar(entry, MatrixViewedFields.param_factor_2, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedFields.param, config)
         grad = stored_grad
+        if IS_MUON:
+            m = memory.load_elements(m_slot, at_param, MatrixViewedFields.m, config)
+            v = memory.load_elements(v_slot, at_param, MatrixViewedFields.v, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedFields.exp_avg, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if IS_MUON:
-            m = memory.load_elements(m_slot, at_param, 2, config)
-            v = memory.load_elements(v_slot, at_param, 3, config)
-        else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         if IS_MUON:
             m = ops.lerp(m, grad, one_minus_beta1)
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
             direction = output_1
             v = ops.lerp(v, ops.square(direction), one_minus_beta2)
             even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
@@ -506,14 +666,16 @@ def matrix_viewed_element_2(
             v = exp_avg_sq
             denom = ops.div(ops.sqrt(v), denom_divisor) + eps_2
             param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixViewedFields.param, config)
         if IS_MUON:
-            memory.store_elements(m_slot, at_param, m, words, 2, config)
-            memory.store_elements(v_slot, at_param, v, words, 3, config)
+            memory.store_elements(m_slot, at_param, m, words, MatrixViewedFields.m, config)
+            memory.store_elements(v_slot, at_param, v, words, MatrixViewedFields.v, config)
         else:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixViewedFields.exp_avg, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -525,15 +687,15 @@ def matrix_viewed_small_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 4, tl.float64)
-    shape_minus_2 = memory.number(numbers, entry, 6, tl.float64)
-    shape_minus_1 = memory.number(numbers, entry, 7, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    adamw_beta2 = memory.number(numbers, entry, 10, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 13, tl.float64)
+    beta2 = memory.number(numbers, entry, MatrixViewedNumbers.beta2, tl.float64)
+    shape_minus_2 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_1, tl.float64)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta1, tl.float64)
+
     if IS_MUON:
         one_minus_beta2_to_step = 1.0 - library.pow(beta2, step)
-        memory.store_scalar(entry, 8, one_minus_beta2_to_step)
         shape_minus_2_2 = shape_minus_2
         shape_minus_1_2 = shape_minus_1
         rank = ops.minimum(shape_minus_2_2, shape_minus_1_2)
@@ -548,12 +710,16 @@ def matrix_viewed_small_tensor_0(
             sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
             param_factor = sqrt_max_one_rows_over_columns
         param_factor = lr * param_factor * ops.sqrt(rank)
-        memory.store_scalar(entry, 9, param_factor)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-        memory.store_scalar(entry, 10, denom_divisor)
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-        memory.store_scalar(entry, 11, param_factor)
+
+    if IS_MUON:
+        memory.store_scalar(entry, MatrixViewedSmallFields.one_minus_beta2_to_step, one_minus_beta2_to_step)
+        memory.store_scalar(entry, MatrixViewedSmallFields.param_factor, param_factor)
+    else:
+        memory.store_scalar(entry, MatrixViewedSmallFields.denom_divisor, denom_divisor)
+        memory.store_scalar(entry, MatrixViewedSmallFields.param_factor_2, param_factor)
 
 
 @triton.jit
@@ -572,59 +738,60 @@ def matrix_viewed_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    v_slot = memory.elements(entry, 3, config)
-    exp_avg_slot = memory.elements(entry, 4, config)
-    exp_avg_sq_slot = memory.elements(entry, 5, config)
-    output_1__slot = memory.elements(entry, 7, config)
+    param_slot = memory.elements(entry, MatrixViewedSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedSmallFields.grad, config)
+    m_slot = memory.elements(entry, MatrixViewedSmallFields.m, config)
+    v_slot = memory.elements(entry, MatrixViewedSmallFields.v, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedSmallFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedSmallFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedSmallFields.output_1, config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta2, config.work)
+    if IS_MUON:
+        one_minus_beta2_to_step = memory.load_scalar(
+            entry, MatrixViewedSmallFields.one_minus_beta2_to_step, config.work
+        )
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta1, config.work)
+    if IS_MUON:
+        param_factor = memory.load_scalar(entry, MatrixViewedSmallFields.param_factor, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta2, config.work)
+    if not IS_MUON:
+        denom_divisor = memory.load_scalar(entry, MatrixViewedSmallFields.denom_divisor, config.work)
+    eps_2 = memory.number(numbers, entry, MatrixViewedNumbers.eps_2, config.work)
+    if not IS_MUON:
+        param_factor = memory.load_scalar(entry, MatrixViewedSmallFields.param_factor_2, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
 
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
     if IS_MUON:
-        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 2, config.work)
-    if IS_MUON:
-        param_factor = memory.load_scalar(entry, 9, config.work)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 9, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 10, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 11, config.work)
-    if not IS_MUON:
-        denom_divisor = memory.load_scalar(entry, 10, config.work)
-    eps_2 = memory.number(numbers, entry, 12, config.work)
-    if not IS_MUON:
-        param_factor = memory.load_scalar(entry, 11, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
-    if IS_MUON:
-        v = memory.load_elements(v_slot, at_param, 3, config)
-        output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+        v = memory.load_elements(v_slot, at_param, MatrixViewedSmallFields.v, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
         direction = output_1
         v = ops.lerp(v, ops.square(direction), one_minus_beta2)
         even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
-        row_sum_square_even = reductions.along("sum", ops.square(even), at_element, -1, config)
-        param_column_sum = reductions.along("sum", ops.square(ops.sqrt(row_sum_square_even)), at_row, -2, config)
+        row_sum_square_even = reductions.along("sum", ops.square(even), at_element, config, axis=-1)
+        param_column_sum = reductions.along("sum", ops.square(ops.sqrt(row_sum_square_even)), at_row, config, axis=-2)
         param_divisor = ops.sqrt(param_column_sum) + eps
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, MatrixViewedSmallFields.param, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     if IS_MUON:
-        m = memory.load_elements(m_slot, at_param, 2, config)
+        m = memory.load_elements(m_slot, at_param, MatrixViewedSmallFields.m, config)
     else:
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedSmallFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedSmallFields.exp_avg_sq, config)
     if HAS_WEIGHT_DECAY:
         param = param * decay
     if IS_MUON:
@@ -637,14 +804,16 @@ def matrix_viewed_small_matrices_0(
         v = exp_avg_sq
         denom = ops.div(ops.sqrt(v), denom_divisor) + eps_2
         param = param - ops.div(param_factor * m, denom)
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(param_slot, at_param, param, words, MatrixViewedSmallFields.param, config)
     if IS_MUON:
-        memory.store_elements(m_slot, at_param, m, words, 2, config)
-        memory.store_elements(v_slot, at_param, v, words, 3, config)
+        memory.store_elements(m_slot, at_param, m, words, MatrixViewedSmallFields.m, config)
+        memory.store_elements(v_slot, at_param, v, words, MatrixViewedSmallFields.v, config)
     else:
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixViewedSmallFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedSmallFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -656,15 +825,15 @@ def matrix_viewed_transposed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 4, tl.float64)
-    shape_minus_2 = memory.number(numbers, entry, 6, tl.float64)
-    shape_minus_1 = memory.number(numbers, entry, 7, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    adamw_beta2 = memory.number(numbers, entry, 10, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 13, tl.float64)
+    beta2 = memory.number(numbers, entry, MatrixViewedNumbers.beta2, tl.float64)
+    shape_minus_2 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_1, tl.float64)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta1, tl.float64)
+
     if IS_MUON:
         one_minus_beta2_to_step = 1.0 - library.pow(beta2, step)
-        memory.store_scalar(entry, 8, one_minus_beta2_to_step)
         shape_minus_2_2 = shape_minus_2
         shape_minus_1_2 = shape_minus_1
         rank = ops.minimum(shape_minus_2_2, shape_minus_1_2)
@@ -679,12 +848,16 @@ def matrix_viewed_transposed_tensor_0(
             sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
             param_factor = sqrt_max_one_rows_over_columns
         param_factor = lr * param_factor * ops.sqrt(rank)
-        memory.store_scalar(entry, 9, param_factor)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-        memory.store_scalar(entry, 10, denom_divisor)
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-        memory.store_scalar(entry, 11, param_factor)
+
+    if IS_MUON:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.one_minus_beta2_to_step, one_minus_beta2_to_step)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.param_factor, param_factor)
+    else:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.denom_divisor, denom_divisor)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.param_factor_2, param_factor)
 
 
 @triton.jit
@@ -694,28 +867,39 @@ def matrix_viewed_transposed_element_0(table, programs, numbers, config: tl.cons
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    v_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 7, config)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
+    v_slot = memory.elements(entry, MatrixViewedTransposedFields.v, config)
+    output_1_slot = memory.elements(entry, MatrixViewedTransposedFields.output_1, config)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta2, config.work)
     if IS_MUON:
-        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
+        one_minus_beta2_to_step = memory.load_scalar(
+            entry, MatrixViewedTransposedFields.one_minus_beta2_to_step, config.work
+        )
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
     if IS_MUON:
         row_sum_square_even = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
-            v = memory.load_elements(v_slot, at_param, 3, config)
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            v = memory.load_elements(v_slot, at_param, MatrixViewedTransposedFields.v, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+
+        if IS_MUON:
             direction = output_1
             v = ops.lerp(v, ops.square(direction), one_minus_beta2)
             even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
             row_sum_square_even = reductions.add("sum", row_sum_square_even, ops.square(even), at_element)
+
     if IS_MUON:
-        reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, row_sum_square_even)
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedTransposedFields.row_sum_square_even, config),
+            "sum",
+            "column",
+            strip,
+            row_sum_square_even,
+        )
 
 
 @triton.jit
@@ -725,14 +909,16 @@ def matrix_viewed_transposed_column_1(table, programs, numbers, config: tl.const
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_even_buffer = memory.array(entry, 12, tl.float64, config)
+    row_sum_square_even_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.row_sum_square_even, tl.float64, config
+    )
     at_column = tiles.at_column(tile)
-
     if IS_MUON:
         row_sum_square_even = memory.load(row_sum_square_even_buffer, at_column, config)
+
     if IS_MUON:
         reductions.write(
-            reductions.destination(entry, 14, config),
+            reductions.destination(entry, MatrixViewedTransposedFields.param_column_sum, config),
             "sum",
             "matrix",
             tile,
@@ -748,15 +934,17 @@ def matrix_viewed_transposed_matrix_2(table, programs, numbers, config: tl.const
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_column_sum_buffer = memory.array(entry, 14, tl.float64, config)
-    param_divisor_buffer = memory.array(entry, 16, config.work, config)
+    param_column_sum_buffer = memory.array(entry, MatrixViewedTransposedFields.param_column_sum, tl.float64, config)
+    param_divisor_buffer = memory.array(entry, MatrixViewedTransposedFields.param_divisor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     if IS_MUON:
         param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
-    eps = memory.number(numbers, entry, 5, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
+
     if IS_MUON:
         param_divisor = ops.sqrt(param_column_sum) + eps
+
+    if IS_MUON:
         memory.store(param_divisor_buffer, at_matrix, param_divisor, config)
 
 
@@ -776,60 +964,64 @@ def matrix_viewed_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    v_slot = memory.elements(entry, 3, config)
-    exp_avg_slot = memory.elements(entry, 4, config)
-    exp_avg_sq_slot = memory.elements(entry, 5, config)
-    output_1__slot = memory.elements(entry, 7, config)
-    param_divisor_buffer = memory.array(entry, 16, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedTransposedFields.grad, config)
+    m_slot = memory.elements(entry, MatrixViewedTransposedFields.m, config)
+    v_slot = memory.elements(entry, MatrixViewedTransposedFields.v, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedTransposedFields.output_1, config)
+    param_divisor_buffer = memory.array(entry, MatrixViewedTransposedFields.param_divisor, config.work, config)
     seed = rounding.seed_of(entry)
     at_matrix = tiles.at_matrix(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta2, config.work)
     if IS_MUON:
-        one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
+        one_minus_beta2_to_step = memory.load_scalar(
+            entry, MatrixViewedTransposedFields.one_minus_beta2_to_step, config.work
+        )
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
     if IS_MUON:
-        param_factor = memory.load_scalar(entry, 9, config.work)
+        param_factor = memory.load_scalar(entry, MatrixViewedTransposedFields.param_factor, config.work)
         param_divisor = memory.load(param_divisor_buffer, at_matrix, config)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 9, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 10, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 11, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta2, config.work)
     if not IS_MUON:
-        denom_divisor = memory.load_scalar(entry, 10, config.work)
-    eps_2 = memory.number(numbers, entry, 12, config.work)
+        denom_divisor = memory.load_scalar(entry, MatrixViewedTransposedFields.denom_divisor, config.work)
+    eps_2 = memory.number(numbers, entry, MatrixViewedNumbers.eps_2, config.work)
     if not IS_MUON:
-        param_factor = memory.load_scalar(entry, 11, config.work)
+        param_factor = memory.load_scalar(entry, MatrixViewedTransposedFields.param_factor_2, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedTransposedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedTransposedFields.param, config)
         grad = stored_grad
+        if IS_MUON:
+            m = memory.load_elements(m_slot, at_param, MatrixViewedTransposedFields.m, config)
+            v = memory.load_elements(v_slot, at_param, MatrixViewedTransposedFields.v, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedTransposedFields.exp_avg, config)
+            exp_avg_sq = memory.load_elements(
+                exp_avg_sq_slot, at_param, MatrixViewedTransposedFields.exp_avg_sq, config
+            )
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if IS_MUON:
-            m = memory.load_elements(m_slot, at_param, 2, config)
-            v = memory.load_elements(v_slot, at_param, 3, config)
-        else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         if IS_MUON:
             m = ops.lerp(m, grad, one_minus_beta1)
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
             direction = output_1
             v = ops.lerp(v, ops.square(direction), one_minus_beta2)
             even = ops.div(direction, ops.sqrt(ops.div(v, one_minus_beta2_to_step)) + eps)
@@ -841,28 +1033,32 @@ def matrix_viewed_transposed_element_2(
             v = exp_avg_sq
             denom = ops.div(ops.sqrt(v), denom_divisor) + eps_2
             param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixViewedTransposedFields.param, config)
         if IS_MUON:
-            memory.store_elements(m_slot, at_param, m, words, 2, config)
-            memory.store_elements(v_slot, at_param, v, words, 3, config)
+            memory.store_elements(m_slot, at_param, m, words, MatrixViewedTransposedFields.m, config)
+            memory.store_elements(v_slot, at_param, v, words, MatrixViewedTransposedFields.v, config)
         else:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixViewedTransposedFields.exp_avg, config)
+            memory.store_elements(
+                exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedTransposedFields.exp_avg_sq, config
+            )
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=6,
+            addresses=6,
             rounds=(
                 (
                     Kernel(
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("denom_divisor", "tensor", field=4),
-                            Buffer("param_factor", "tensor", field=5),
+                            Buffer(VectorFields.denom_divisor, "tensor"),
+                            Buffer(VectorFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(vector_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -872,7 +1068,7 @@ PARTS = {
     ),
     "matrix_before": Pipelines(
         general=Pipeline(
-            fields=11,
+            addresses=11,
             rounds=(
                 (
                     Kernel(matrix_before_tensor_0, "tensor"),
@@ -888,7 +1084,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=13,
+            addresses=13,
             rounds=(
                 (
                     Kernel(
@@ -896,8 +1092,8 @@ PARTS = {
                         "tensor",
                         flags=("is_muon",),
                         keeps=(
-                            Buffer("denom_divisor", "tensor", field=11, guard=(("is_muon", False),)),
-                            Buffer("param_factor", "tensor", field=12, guard=(("is_muon", False),)),
+                            Buffer(MatrixFields.denom_divisor, "tensor", guard=(("is_muon", False),)),
+                            Buffer(MatrixFields.param_factor, "tensor", guard=(("is_muon", False),)),
                         ),
                     ),
                     Kernel(matrix_element_0, "element", flags=("is_muon", "is_scaled", "maximize", "has_weight_decay")),
@@ -907,7 +1103,7 @@ PARTS = {
     ),
     "matrix_viewed_before": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(matrix_viewed_before_tensor_0, "tensor"),
@@ -923,7 +1119,7 @@ PARTS = {
     ),
     "matrix_viewed": Pipelines(
         general=Pipeline(
-            fields=17,
+            addresses=17,
             rounds=(
                 (
                     Kernel(
@@ -931,10 +1127,10 @@ PARTS = {
                         "tensor",
                         flags=("is_muon", "use_adjusted_lr"),
                         keeps=(
-                            Buffer("one_minus_beta2_to_step", "tensor", field=8, guard=(("is_muon", True),)),
-                            Buffer("param_factor", "tensor", field=9, guard=(("is_muon", True),)),
-                            Buffer("denom_divisor", "tensor", field=10, guard=(("is_muon", False),)),
-                            Buffer("param_factor", "tensor", field=11, guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedFields.one_minus_beta2_to_step, "tensor", guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedFields.param_factor, "tensor", guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedFields.denom_divisor, "tensor", guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedFields.param_factor_2, "tensor", guard=(("is_muon", False),)),
                         ),
                     ),
                     Kernel(
@@ -942,7 +1138,12 @@ PARTS = {
                         "element",
                         flags=("is_muon",),
                         reductions=(
-                            Buffer("row_sum_square_even", "row", field=12, operator="sum", guard=(("is_muon", True),)),
+                            Buffer(
+                                MatrixViewedFields.row_sum_square_even,
+                                "row",
+                                operator="sum",
+                                guard=(("is_muon", True),),
+                            ),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -953,7 +1154,12 @@ PARTS = {
                         "row",
                         flags=("is_muon",),
                         reductions=(
-                            Buffer("param_column_sum", "matrix", field=14, operator="sum", guard=(("is_muon", True),)),
+                            Buffer(
+                                MatrixViewedFields.param_column_sum,
+                                "matrix",
+                                operator="sum",
+                                guard=(("is_muon", True),),
+                            ),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -964,7 +1170,7 @@ PARTS = {
                         "matrix",
                         flags=("is_muon",),
                         keeps=(
-                            Buffer("param_divisor", "matrix", field=16, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedFields.param_divisor, "matrix", guard=(("is_muon", True),)),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -977,7 +1183,7 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=12,
+            addresses=12,
             rounds=(
                 (
                     Kernel(
@@ -985,10 +1191,12 @@ PARTS = {
                         "tensor",
                         flags=("is_muon", "use_adjusted_lr"),
                         keeps=(
-                            Buffer("one_minus_beta2_to_step", "tensor", field=8, guard=(("is_muon", True),)),
-                            Buffer("param_factor", "tensor", field=9, guard=(("is_muon", True),)),
-                            Buffer("denom_divisor", "tensor", field=10, guard=(("is_muon", False),)),
-                            Buffer("param_factor", "tensor", field=11, guard=(("is_muon", False),)),
+                            Buffer(
+                                MatrixViewedSmallFields.one_minus_beta2_to_step, "tensor", guard=(("is_muon", True),)
+                            ),
+                            Buffer(MatrixViewedSmallFields.param_factor, "tensor", guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedSmallFields.denom_divisor, "tensor", guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedSmallFields.param_factor_2, "tensor", guard=(("is_muon", False),)),
                         ),
                     ),
                     Kernel(
@@ -1000,7 +1208,7 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=17,
+            addresses=17,
             rounds=(
                 (
                     Kernel(
@@ -1008,10 +1216,14 @@ PARTS = {
                         "tensor",
                         flags=("is_muon", "use_adjusted_lr"),
                         keeps=(
-                            Buffer("one_minus_beta2_to_step", "tensor", field=8, guard=(("is_muon", True),)),
-                            Buffer("param_factor", "tensor", field=9, guard=(("is_muon", True),)),
-                            Buffer("denom_divisor", "tensor", field=10, guard=(("is_muon", False),)),
-                            Buffer("param_factor", "tensor", field=11, guard=(("is_muon", False),)),
+                            Buffer(
+                                MatrixViewedTransposedFields.one_minus_beta2_to_step,
+                                "tensor",
+                                guard=(("is_muon", True),),
+                            ),
+                            Buffer(MatrixViewedTransposedFields.param_factor, "tensor", guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedTransposedFields.denom_divisor, "tensor", guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedTransposedFields.param_factor_2, "tensor", guard=(("is_muon", False),)),
                         ),
                     ),
                     Kernel(
@@ -1020,7 +1232,10 @@ PARTS = {
                         flags=("is_muon",),
                         reductions=(
                             Buffer(
-                                "row_sum_square_even", "column", field=12, operator="sum", guard=(("is_muon", True),)
+                                MatrixViewedTransposedFields.row_sum_square_even,
+                                "column",
+                                operator="sum",
+                                guard=(("is_muon", True),),
                             ),
                         ),
                         runs_when=((("is_muon", True),),),
@@ -1032,7 +1247,12 @@ PARTS = {
                         "column",
                         flags=("is_muon",),
                         reductions=(
-                            Buffer("param_column_sum", "matrix", field=14, operator="sum", guard=(("is_muon", True),)),
+                            Buffer(
+                                MatrixViewedTransposedFields.param_column_sum,
+                                "matrix",
+                                operator="sum",
+                                guard=(("is_muon", True),),
+                            ),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -1043,7 +1263,7 @@ PARTS = {
                         "matrix",
                         flags=("is_muon",),
                         keeps=(
-                            Buffer("param_divisor", "matrix", field=16, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedTransposedFields.param_divisor, "matrix", guard=(("is_muon", True),)),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),

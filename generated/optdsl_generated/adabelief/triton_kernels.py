@@ -5,8 +5,9 @@
 
 """AdaBelief as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,33 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "decay",
+    "weight_decay",
+    "one_minus_beta1",
+    "beta2",
+    "one_minus_beta2",
+    "eps",
+    "lr",
+    "beta1",
+    "rho_term",
+    "rho_inf",
+    "rectifier_factor",
+)
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_var",
+    "max_exp_avg_var",
+    "step_size",
+    "condition",
+    "step_size_2",
+    "sqrt_one_minus_beta2_to_step",
+)
 
 
 @triton.jit
@@ -24,25 +51,29 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, RECTIFY: tl.con
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 8, tl.float64)
-    beta2 = memory.number(numbers, entry, 4, tl.float64)
-    rho_term = memory.number(numbers, entry, 9, tl.float64)
-    rho_inf = memory.number(numbers, entry, 10, tl.float64)
-    rectifier_factor = memory.number(numbers, entry, 11, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
+    rho_term = memory.number(numbers, entry, AnyNumbers.rho_term, tl.float64)
+    rho_inf = memory.number(numbers, entry, AnyNumbers.rho_inf, tl.float64)
+    rectifier_factor = memory.number(numbers, entry, AnyNumbers.rectifier_factor, tl.float64)
+
     step_size = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 5, step_size)
     if RECTIFY:
         faded = library.pow(beta2, step)
         rho = rho_term - ops.div(2.0 * step * faded, 1.0 - faded)
         condition = rho >= 5.0
-        memory.store_scalar(entry, 6, condition)
         rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, rectifier_factor * rho))
-        step_size = step_size * rectifier * ops.sqrt(1.0 - library.pow(beta2, step))
-        memory.store_scalar(entry, 7, step_size)
+        step_size_2 = step_size * rectifier * ops.sqrt(1.0 - library.pow(beta2, step))
     else:
         sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-        memory.store_scalar(entry, 8, sqrt_one_minus_beta2_to_step)
+
+    memory.store_scalar(entry, AnyFields.step_size, step_size)
+    if RECTIFY:
+        memory.store_scalar(entry, AnyFields.condition, condition)
+        memory.store_scalar(entry, AnyFields.step_size_2, step_size_2)
+    else:
+        memory.store_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
 
 
 @triton.jit
@@ -64,44 +95,44 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_var_slot = memory.elements(entry, 3, config)
-    max_exp_avg_var_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_var_slot = memory.elements(entry, AnyFields.exp_avg_var, config)
+    max_exp_avg_var_slot = memory.elements(entry, AnyFields.max_exp_avg_var, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    weight_decay = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 3, config.work)
-    beta2 = memory.number(numbers, entry, 4, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
-    eps = memory.number(numbers, entry, 6, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, AnyNumbers.decay, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
     if RECTIFY:
-        step_size = memory.load_scalar(entry, 7, config.work)
-    step_size_2 = memory.load_scalar(entry, 5, config.work)
+        step_size = memory.load_scalar(entry, AnyFields.step_size_2, config.work)
+    step_size_2 = memory.load_scalar(entry, AnyFields.step_size, config.work)
     if RECTIFY:
-        condition = memory.load_scalar(entry, 6, config.work) != 0
+        condition = memory.load_scalar(entry, AnyFields.condition, config.work) != 0
     else:
-        sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
+        sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_step, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg_var = memory.load_elements(exp_avg_var_slot, at_param, AnyFields.exp_avg_var, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        if AMSGRAD:
+            max_exp_avg_var = memory.load_elements(max_exp_avg_var_slot, at_param, AnyFields.max_exp_avg_var, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_var = memory.load_elements(exp_avg_var_slot, at_param, 3, config)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        if AMSGRAD:
-            max_exp_avg_var = memory.load_elements(max_exp_avg_var_slot, at_param, 4, config)
         if WEIGHT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
                 param = param * decay
@@ -124,18 +155,22 @@ def any_element_0(
             # The root comes first: v over a small correction can overflow.
             denominator = ops.div(ops.sqrt(variance), sqrt_one_minus_beta2_to_step) + eps
             param = param - ops.div(step_size_2 * m, denominator)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_var_slot, at_param, exp_avg_var, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_var_slot, at_param, exp_avg_var, words, AnyFields.exp_avg_var, config)
         if AMSGRAD:
-            memory.store_elements(max_exp_avg_var_slot, at_param, max_exp_avg_var_2, words, 4, config)
+            memory.store_elements(
+                max_exp_avg_var_slot, at_param, max_exp_avg_var_2, words, AnyFields.max_exp_avg_var, config
+            )
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=9,
+            addresses=9,
             rounds=(
                 (
                     Kernel(
@@ -143,10 +178,10 @@ PARTS = {
                         "tensor",
                         flags=("rectify",),
                         keeps=(
-                            Buffer("step_size", "tensor", field=5),
-                            Buffer("condition", "tensor", field=6, guard=(("rectify", True),)),
-                            Buffer("step_size", "tensor", field=7, guard=(("rectify", True),)),
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=8, guard=(("rectify", False),)),
+                            Buffer(AnyFields.step_size, "tensor"),
+                            Buffer(AnyFields.condition, "tensor", guard=(("rectify", True),)),
+                            Buffer(AnyFields.step_size_2, "tensor", guard=(("rectify", True),)),
+                            Buffer(AnyFields.sqrt_one_minus_beta2_to_step, "tensor", guard=(("rectify", False),)),
                         ),
                     ),
                     Kernel(

@@ -5,15 +5,19 @@
 
 """Adadelta as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "weight_decay", "rho", "one_minus_rho", "eps", "lr")
+AnyFields = Numbering("param", "grad", "square_avg", "acc_delta")
 
 
 @triton.jit
@@ -40,49 +44,51 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    square_avg_slot = memory.elements(entry, 2, config)
-    acc_delta_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    square_avg_slot = memory.elements(entry, AnyFields.square_avg, config)
+    acc_delta_slot = memory.elements(entry, AnyFields.acc_delta, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 1, config.work)
-    rho = memory.number(numbers, entry, 2, config.work)
-    one_minus_rho = memory.number(numbers, entry, 3, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    lr = memory.number(numbers, entry, 5, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    rho = memory.number(numbers, entry, AnyNumbers.rho, config.work)
+    one_minus_rho = memory.number(numbers, entry, AnyNumbers.one_minus_rho, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        square_avg = memory.load_elements(square_avg_slot, at_param, AnyFields.square_avg, config)
+        acc_delta = memory.load_elements(acc_delta_slot, at_param, AnyFields.acc_delta, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        square_avg = memory.load_elements(square_avg_slot, at_param, 2, config)
-        acc_delta = memory.load_elements(acc_delta_slot, at_param, 3, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         square_avg = rho * square_avg + one_minus_rho * ops.square(grad)
         delta = ops.div(ops.sqrt(acc_delta + eps), ops.sqrt(square_avg + eps)) * grad
         acc_delta = rho * acc_delta + one_minus_rho * ops.square(delta)
         param = param - lr * delta
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(square_avg_slot, at_param, square_avg, words, 2, config)
-        memory.store_elements(acc_delta_slot, at_param, acc_delta, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(square_avg_slot, at_param, square_avg, words, AnyFields.square_avg, config)
+        memory.store_elements(acc_delta_slot, at_param, acc_delta, words, AnyFields.acc_delta, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=4,
+            addresses=4,
             rounds=(
                 (
                     Kernel(any_tensor_0, "tensor"),

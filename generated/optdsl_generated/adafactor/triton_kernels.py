@@ -5,8 +5,9 @@
 
 """Adafactor as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,95 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale", "beta2_decay", "one_over_floor", "lr", "eps2", "one_minus_lr_times_weight_decay", "d"
+)
+VectorFields = Numbering(
+    "param",
+    "grad",
+    "variance",
+    "step",
+    "weight",
+    "numel",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "param_factor",
+)
+MatrixNumbers = Numbering(
+    "unscale", "beta2_decay", "floor", "one_over_floor", "lr", "eps2", "one_minus_lr_times_weight_decay", "d"
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "row_var",
+    "col_var",
+    "step",
+    "weight",
+    "columns",
+    "rows",
+    "numel",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "column_sum_square_grad",
+    "column_sum_square_grad_partials",
+    "row_var_2",
+    "column_sum_row_var",
+    "column_sum_row_var_partials",
+    "rsqrt_col_var",
+    "row_share_divisor",
+    "rsqrt_row_share",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "param_factor",
+)
+MatrixSmallFields = Numbering(
+    "param",
+    "grad",
+    "row_var",
+    "col_var",
+    "step",
+    "weight",
+    "columns",
+    "rows",
+    "numel",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "param_factor",
+)
+MatrixTransposedFields = Numbering(
+    "param",
+    "grad",
+    "row_var",
+    "col_var",
+    "step",
+    "weight",
+    "columns",
+    "rows",
+    "numel",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "column_sum_square_grad",
+    "column_sum_square_grad_partials",
+    "row_var_2",
+    "column_sum_row_var",
+    "column_sum_row_var_partials",
+    "rsqrt_col_var",
+    "row_share_divisor",
+    "rsqrt_row_share",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "param_factor",
+)
 
 
 @triton.jit
@@ -24,12 +113,14 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2_decay = memory.number(numbers, entry, 1, tl.float64)
-    memory.store_scalar(entry, 3, step)
+    beta2_decay = memory.number(numbers, entry, VectorNumbers.beta2_decay, tl.float64)
+
     weight = library.pow(step, beta2_decay)
-    memory.store_scalar(entry, 4, weight)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 5, numel)
+    numel = memory.numel(entry)
+
+    memory.store_scalar(entry, VectorFields.step, step)
+    memory.store_scalar(entry, VectorFields.weight, weight)
+    memory.store_scalar(entry, VectorFields.numel, numel)
 
 
 @triton.jit
@@ -39,33 +130,43 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    variance_slot = memory.elements(entry, 2, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight = memory.load_scalar(entry, 4, config.work)
-    one_over_floor = memory.number(numbers, entry, 2, config.work)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    variance_slot = memory.elements(entry, VectorFields.variance, config)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    weight = memory.load_scalar(entry, VectorFields.weight, config.work)
+    one_over_floor = memory.number(numbers, entry, VectorNumbers.one_over_floor, config.work)
     sum_square_param = reductions.start("sum", config)
     sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        variance = memory.load_elements(variance_slot, at_param, VectorFields.variance, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        variance = memory.load_elements(variance_slot, at_param, 2, config)
         variance = ops.lerp(variance, ops.square(grad), weight)
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_square_param)
-    reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, VectorFields.sum_square_param, config), "sum", "tensor", strip, sum_square_param
+    )
+    reductions.finish(
+        reductions.destination(entry, VectorFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -74,16 +175,18 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    lr = memory.number(numbers, entry, 3, tl.float64)
-    step = memory.load_scalar(entry, 3, tl.float64)
-    eps2 = memory.number(numbers, entry, 4, tl.float64)
-    sum_square_param = memory.load_scalar(entry, 6, tl.float64)
-    numel = memory.load_scalar(entry, 5, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 8, tl.float64)
-    d = memory.number(numbers, entry, 6, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    step = memory.load_scalar(entry, VectorFields.step, tl.float64)
+    eps2 = memory.number(numbers, entry, VectorNumbers.eps2, tl.float64)
+    sum_square_param = memory.load_scalar(entry, VectorFields.sum_square_param, tl.float64)
+    numel = memory.load_scalar(entry, VectorFields.numel, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, VectorFields.sum_square_direction, tl.float64)
+    d = memory.number(numbers, entry, VectorNumbers.d, tl.float64)
+
     size = ops.minimum(lr, ops.rsqrt(step)) * ops.maximum(eps2, ops.sqrt(ops.div(sum_square_param, numel)))
     param_factor = ops.div(size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), d)))
-    memory.store_scalar(entry, 10, param_factor)
+
+    memory.store_scalar(entry, VectorFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -93,38 +196,42 @@ def vector_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    variance_slot = memory.elements(entry, 2, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    variance_slot = memory.elements(entry, VectorFields.variance, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight = memory.load_scalar(entry, 4, config.work)
-    one_over_floor = memory.number(numbers, entry, 2, config.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 5, config.work)
-    param_factor = memory.load_scalar(entry, 10, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    weight = memory.load_scalar(entry, VectorFields.weight, config.work)
+    one_over_floor = memory.number(numbers, entry, VectorNumbers.one_over_floor, config.work)
+    one_minus_lr_times_weight_decay = memory.number(
+        numbers, entry, VectorNumbers.one_minus_lr_times_weight_decay, config.work
+    )
+    param_factor = memory.load_scalar(entry, VectorFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        variance = memory.load_elements(variance_slot, at_param, VectorFields.variance, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        variance = memory.load_elements(variance_slot, at_param, 2, config)
         variance = ops.lerp(variance, ops.square(grad), weight)
         scale = ops.rsqrt(variance)
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay
         param = param - param_factor * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(variance_slot, at_param, variance, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(variance_slot, at_param, variance, words, VectorFields.variance, config)
 
 
 @triton.jit
@@ -134,16 +241,18 @@ def matrix_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2_decay = memory.number(numbers, entry, 1, tl.float64)
-    memory.store_scalar(entry, 4, step)
+    beta2_decay = memory.number(numbers, entry, MatrixNumbers.beta2_decay, tl.float64)
+
     weight = library.pow(step, beta2_decay)
-    memory.store_scalar(entry, 5, weight)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 6, columns)
-    rows = memory.size(entry, 1)
-    memory.store_scalar(entry, 7, rows)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 8, numel)
+    columns = memory.size(entry, "columns")
+    rows = memory.size(entry, "rows")
+    numel = memory.numel(entry)
+
+    memory.store_scalar(entry, MatrixFields.step, step)
+    memory.store_scalar(entry, MatrixFields.weight, weight)
+    memory.store_scalar(entry, MatrixFields.columns, columns)
+    memory.store_scalar(entry, MatrixFields.rows, rows)
+    memory.store_scalar(entry, MatrixFields.numel, numel)
 
 
 @triton.jit
@@ -153,23 +262,31 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_out = reductions.destination(entry, 9, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    row_sum_square_grad_out = reductions.destination(entry, MatrixFields.row_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 11, config), "sum", "column", strip, column_sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.column_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        column_sum_square_grad,
+    )
 
 
 @triton.jit
@@ -179,18 +296,21 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    row_sum_square_grad_buffer = memory.array(entry, 9, tl.float64, config)
-    row_var_buffer = memory.array(entry, 13, config.work, config)
+    row_var_ptr = memory.array(entry, MatrixFields.row_var, config.dtypes[MatrixFields.row_var], config)
+    row_sum_square_grad_buffer = memory.array(entry, MatrixFields.row_sum_square_grad, tl.float64, config)
+    row_var_2_buffer = memory.array(entry, MatrixFields.row_var_2, config.work, config)
     at_row = tiles.at_row(tile)
-
-    columns = memory.load_scalar(entry, 6, config.work)
-    weight = memory.load_scalar(entry, 5, config.work)
+    columns = memory.load_scalar(entry, MatrixFields.columns, config.work)
+    weight = memory.load_scalar(entry, MatrixFields.weight, config.work)
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     row_var = memory.load(row_var_ptr, at_row, config)
+
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
-    memory.store(row_var_buffer, at_row, row_var, config)
-    reductions.write(reductions.destination(entry, 14, config), "sum", "matrix", tile, row_var, at_row)
+    reductions.write(
+        reductions.destination(entry, MatrixFields.column_sum_row_var, config), "sum", "matrix", tile, row_var, at_row
+    )
+
+    memory.store(row_var_2_buffer, at_row, row_var, config)
     tl.debug_barrier()
     memory.store(row_var_ptr, at_row, row_var, config)
 
@@ -202,17 +322,18 @@ def matrix_column_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    column_sum_square_grad_buffer = memory.array(entry, 11, tl.float64, config)
-    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
+    col_var_ptr = memory.array(entry, MatrixFields.col_var, config.dtypes[MatrixFields.col_var], config)
+    column_sum_square_grad_buffer = memory.array(entry, MatrixFields.column_sum_square_grad, tl.float64, config)
+    rsqrt_col_var_buffer = memory.array(entry, MatrixFields.rsqrt_col_var, config.work, config)
     at_column = tiles.at_column(tile)
-
     column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, config)
-    rows = memory.load_scalar(entry, 7, config.work)
-    weight = memory.load_scalar(entry, 5, config.work)
+    rows = memory.load_scalar(entry, MatrixFields.rows, config.work)
+    weight = memory.load_scalar(entry, MatrixFields.weight, config.work)
     col_var = memory.load(col_var_ptr, at_column, config)
+
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
+
     memory.store(rsqrt_col_var_buffer, at_column, rsqrt_col_var, config)
     tl.debug_barrier()
     memory.store(col_var_ptr, at_column, col_var, config)
@@ -225,14 +346,15 @@ def matrix_matrix_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_row_var_buffer = memory.array(entry, 14, tl.float64, config)
-    row_share_divisor_buffer = memory.array(entry, 17, config.work, config)
+    column_sum_row_var_buffer = memory.array(entry, MatrixFields.column_sum_row_var, tl.float64, config)
+    row_share_divisor_buffer = memory.array(entry, MatrixFields.row_share_divisor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     column_sum_row_var = memory.load(column_sum_row_var_buffer, at_matrix, config)
-    rows = memory.load_scalar(entry, 7, config.work)
-    floor = memory.number(numbers, entry, 2, config.work)
+    rows = memory.load_scalar(entry, MatrixFields.rows, config.work)
+    floor = memory.number(numbers, entry, MatrixNumbers.floor, config.work)
+
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
+
     memory.store(row_share_divisor_buffer, at_matrix, row_share_divisor, config)
 
 
@@ -243,17 +365,18 @@ def matrix_row_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_var_buffer = memory.array(entry, 13, config.work, config)
-    row_share_divisor_buffer = memory.array(entry, 17, config.work, config)
-    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    row_var_2_buffer = memory.array(entry, MatrixFields.row_var_2, config.work, config)
+    row_share_divisor_buffer = memory.array(entry, MatrixFields.row_share_divisor, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, MatrixFields.rsqrt_row_share, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_row = tiles.at_row(tile)
-
     row_share_divisor = memory.load(row_share_divisor_buffer, at_matrix, config)
-    row_var = memory.load(row_var_buffer, at_row, config)
+    row_var = memory.load(row_var_2_buffer, at_row, config)
+
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
+
     memory.store(rsqrt_row_share_buffer, at_row, rsqrt_row_share, config)
 
 
@@ -264,14 +387,14 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
-    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    rsqrt_col_var_buffer = memory.array(entry, MatrixFields.rsqrt_col_var, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, MatrixFields.rsqrt_row_share, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_column, config)
-    one_over_floor = memory.number(numbers, entry, 3, config.work)
+    one_over_floor = memory.number(numbers, entry, MatrixNumbers.one_over_floor, config.work)
     sum_square_param = reductions.start("sum", config)
     sum_square_direction = reductions.start("sum", config)
 
@@ -279,11 +402,12 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -292,8 +416,17 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * ops.minimum(scale, one_over_floor)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 19, config), "sum", "tensor", strip, sum_square_param)
-    reductions.finish(reductions.destination(entry, 21, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.sum_square_param, config), "sum", "tensor", strip, sum_square_param
+    )
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -302,16 +435,18 @@ def matrix_tensor_3(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    lr = memory.number(numbers, entry, 4, tl.float64)
-    step = memory.load_scalar(entry, 4, tl.float64)
-    eps2 = memory.number(numbers, entry, 5, tl.float64)
-    sum_square_param = memory.load_scalar(entry, 19, tl.float64)
-    numel = memory.load_scalar(entry, 8, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 21, tl.float64)
-    d = memory.number(numbers, entry, 7, tl.float64)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, tl.float64)
+    step = memory.load_scalar(entry, MatrixFields.step, tl.float64)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, tl.float64)
+    sum_square_param = memory.load_scalar(entry, MatrixFields.sum_square_param, tl.float64)
+    numel = memory.load_scalar(entry, MatrixFields.numel, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, MatrixFields.sum_square_direction, tl.float64)
+    d = memory.number(numbers, entry, MatrixNumbers.d, tl.float64)
+
     size = ops.minimum(lr, ops.rsqrt(step)) * ops.maximum(eps2, ops.sqrt(ops.div(sum_square_param, numel)))
     param_factor = ops.div(size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), d)))
-    memory.store_scalar(entry, 23, param_factor)
+
+    memory.store_scalar(entry, MatrixFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -321,30 +456,32 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
-    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    rsqrt_col_var_buffer = memory.array(entry, MatrixFields.rsqrt_col_var, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, MatrixFields.rsqrt_row_share, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_column, config)
-    one_over_floor = memory.number(numbers, entry, 3, config.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 6, config.work)
-    param_factor = memory.load_scalar(entry, 23, config.work)
+    one_over_floor = memory.number(numbers, entry, MatrixNumbers.one_over_floor, config.work)
+    one_minus_lr_times_weight_decay = memory.number(
+        numbers, entry, MatrixNumbers.one_minus_lr_times_weight_decay, config.work
+    )
+    param_factor = memory.load_scalar(entry, MatrixFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
         rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -353,8 +490,10 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay
         param = param - param_factor * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
 
 
 @triton.jit
@@ -364,16 +503,18 @@ def matrix_small_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2_decay = memory.number(numbers, entry, 1, tl.float64)
-    memory.store_scalar(entry, 4, step)
+    beta2_decay = memory.number(numbers, entry, MatrixNumbers.beta2_decay, tl.float64)
+
     weight = library.pow(step, beta2_decay)
-    memory.store_scalar(entry, 5, weight)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 6, columns)
-    rows = memory.size(entry, 1)
-    memory.store_scalar(entry, 7, rows)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 8, numel)
+    columns = memory.size(entry, "columns")
+    rows = memory.size(entry, "rows")
+    numel = memory.numel(entry)
+
+    memory.store_scalar(entry, MatrixSmallFields.step, step)
+    memory.store_scalar(entry, MatrixSmallFields.weight, weight)
+    memory.store_scalar(entry, MatrixSmallFields.columns, columns)
+    memory.store_scalar(entry, MatrixSmallFields.rows, rows)
+    memory.store_scalar(entry, MatrixSmallFields.numel, numel)
 
 
 @triton.jit
@@ -385,46 +526,59 @@ def matrix_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, MatrixSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixSmallFields.grad, config)
+    row_var_ptr = memory.array(entry, MatrixSmallFields.row_var, config.dtypes[MatrixSmallFields.row_var], config)
+    col_var_ptr = memory.array(entry, MatrixSmallFields.col_var, config.dtypes[MatrixSmallFields.col_var], config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    columns = memory.load_scalar(entry, MatrixSmallFields.columns, config.work)
+    weight = memory.load_scalar(entry, MatrixSmallFields.weight, config.work)
+    rows = memory.load_scalar(entry, MatrixSmallFields.rows, config.work)
+    floor = memory.number(numbers, entry, MatrixNumbers.floor, config.work)
+    one_over_floor = memory.number(numbers, entry, MatrixNumbers.one_over_floor, config.work)
+    row_var = memory.load(row_var_ptr, at_row, config)
+    col_var = memory.load(col_var_ptr, at_column, config)
 
-    unscale = memory.number(numbers, entry, 0, config.work)
-    columns = memory.load_scalar(entry, 6, config.work)
-    weight = memory.load_scalar(entry, 5, config.work)
-    rows = memory.load_scalar(entry, 7, config.work)
-    floor = memory.number(numbers, entry, 2, config.work)
-    one_over_floor = memory.number(numbers, entry, 3, config.work)
-    grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2, config)
-    row_var = memory.load(row_var_ptr, at_row, config)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
-    column_sum_row_var = reductions.along("sum", row_var, at_row, -2, config)
-    col_var = memory.load(col_var_ptr, at_column, config)
+    column_sum_row_var = reductions.along("sum", row_var, at_row, config, axis=-2)
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, MatrixSmallFields.param, config)
     scale = rsqrt_row_share * rsqrt_col_var
     direction = grad * ops.minimum(scale, one_over_floor)
-    reductions.write(reductions.destination(entry, 9, config), "sum", "tensor", tile, ops.square(param), at_element)
     reductions.write(
-        reductions.destination(entry, 11, config), "sum", "tensor", tile, ops.square(direction), at_element
+        reductions.destination(entry, MatrixSmallFields.sum_square_param, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(param),
+        at_element,
     )
+    reductions.write(
+        reductions.destination(entry, MatrixSmallFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(direction),
+        at_element,
+    )
+
     tl.debug_barrier()
     memory.store(row_var_ptr, at_row, row_var, config)
     memory.store(col_var_ptr, at_column, col_var, config)
@@ -436,16 +590,18 @@ def matrix_small_tensor_1(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    lr = memory.number(numbers, entry, 4, tl.float64)
-    step = memory.load_scalar(entry, 4, tl.float64)
-    eps2 = memory.number(numbers, entry, 5, tl.float64)
-    sum_square_param = memory.load_scalar(entry, 9, tl.float64)
-    numel = memory.load_scalar(entry, 8, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 11, tl.float64)
-    d = memory.number(numbers, entry, 7, tl.float64)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, tl.float64)
+    step = memory.load_scalar(entry, MatrixSmallFields.step, tl.float64)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, tl.float64)
+    sum_square_param = memory.load_scalar(entry, MatrixSmallFields.sum_square_param, tl.float64)
+    numel = memory.load_scalar(entry, MatrixSmallFields.numel, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, MatrixSmallFields.sum_square_direction, tl.float64)
+    d = memory.number(numbers, entry, MatrixNumbers.d, tl.float64)
+
     size = ops.minimum(lr, ops.rsqrt(step)) * ops.maximum(eps2, ops.sqrt(ops.div(sum_square_param, numel)))
     param_factor = ops.div(size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), d)))
-    memory.store_scalar(entry, 13, param_factor)
+
+    memory.store_scalar(entry, MatrixSmallFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -457,35 +613,36 @@ def matrix_small_matrices_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, MatrixSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixSmallFields.grad, config)
+    row_var_ptr = memory.array(entry, MatrixSmallFields.row_var, config.dtypes[MatrixSmallFields.row_var], config)
+    col_var_ptr = memory.array(entry, MatrixSmallFields.col_var, config.dtypes[MatrixSmallFields.col_var], config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
-    rows = memory.load_scalar(entry, 7, config.work)
-    floor = memory.number(numbers, entry, 2, config.work)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_over_floor = memory.number(numbers, entry, 3, config.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 6, config.work)
-    param_factor = memory.load_scalar(entry, 13, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    rows = memory.load_scalar(entry, MatrixSmallFields.rows, config.work)
+    floor = memory.number(numbers, entry, MatrixNumbers.floor, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    one_over_floor = memory.number(numbers, entry, MatrixNumbers.one_over_floor, config.work)
+    one_minus_lr_times_weight_decay = memory.number(
+        numbers, entry, MatrixNumbers.one_minus_lr_times_weight_decay, config.work
+    )
+    param_factor = memory.load_scalar(entry, MatrixSmallFields.param_factor, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
     row_var = memory.load(row_var_ptr, at_row, config)
-    column_sum_row_var = reductions.along("sum", row_var, at_row, -2, config)
     col_var = memory.load(col_var_ptr, at_column, config)
+
+    column_sum_row_var = reductions.along("sum", row_var, at_row, config, axis=-2)
     rsqrt_col_var = ops.rsqrt(col_var)
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, MatrixSmallFields.param, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
@@ -495,8 +652,10 @@ def matrix_small_matrices_1(
     direction = grad * ops.minimum(scale, one_over_floor)
     param = param * one_minus_lr_times_weight_decay
     param = param - param_factor * direction
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(param_slot, at_param, param, words, MatrixSmallFields.param, config)
 
 
 @triton.jit
@@ -506,16 +665,18 @@ def matrix_transposed_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2_decay = memory.number(numbers, entry, 1, tl.float64)
-    memory.store_scalar(entry, 4, step)
+    beta2_decay = memory.number(numbers, entry, MatrixNumbers.beta2_decay, tl.float64)
+
     weight = library.pow(step, beta2_decay)
-    memory.store_scalar(entry, 5, weight)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 6, columns)
-    rows = memory.size(entry, 1)
-    memory.store_scalar(entry, 7, rows)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 8, numel)
+    columns = memory.size(entry, "columns")
+    rows = memory.size(entry, "rows")
+    numel = memory.numel(entry)
+
+    memory.store_scalar(entry, MatrixTransposedFields.step, step)
+    memory.store_scalar(entry, MatrixTransposedFields.weight, weight)
+    memory.store_scalar(entry, MatrixTransposedFields.columns, columns)
+    memory.store_scalar(entry, MatrixTransposedFields.rows, rows)
+    memory.store_scalar(entry, MatrixTransposedFields.numel, numel)
 
 
 @triton.jit
@@ -527,23 +688,31 @@ def matrix_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    column_sum_square_grad_out = reductions.destination(entry, 11, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    column_sum_square_grad_out = reductions.destination(entry, MatrixTransposedFields.column_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     row_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
         reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 9, config), "sum", "column", strip, row_sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixTransposedFields.row_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        row_sum_square_grad,
+    )
 
 
 @triton.jit
@@ -553,18 +722,28 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_var_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    row_sum_square_grad_buffer = memory.array(entry, 9, tl.float64, config)
-    row_var_buffer = memory.array(entry, 13, config.work, config)
+    row_var_ptr = memory.array(
+        entry, MatrixTransposedFields.row_var, config.dtypes[MatrixTransposedFields.row_var], config
+    )
+    row_sum_square_grad_buffer = memory.array(entry, MatrixTransposedFields.row_sum_square_grad, tl.float64, config)
+    row_var_2_buffer = memory.array(entry, MatrixTransposedFields.row_var_2, config.work, config)
     at_column = tiles.at_column(tile)
-
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
-    columns = memory.load_scalar(entry, 6, config.work)
-    weight = memory.load_scalar(entry, 5, config.work)
+    columns = memory.load_scalar(entry, MatrixTransposedFields.columns, config.work)
+    weight = memory.load_scalar(entry, MatrixTransposedFields.weight, config.work)
     row_var = memory.load(row_var_ptr, at_column, config)
+
     row_var = ops.lerp(row_var, ops.div(row_sum_square_grad, columns), weight)
-    memory.store(row_var_buffer, at_column, row_var, config)
-    reductions.write(reductions.destination(entry, 14, config), "sum", "matrix", tile, row_var, at_column)
+    reductions.write(
+        reductions.destination(entry, MatrixTransposedFields.column_sum_row_var, config),
+        "sum",
+        "matrix",
+        tile,
+        row_var,
+        at_column,
+    )
+
+    memory.store(row_var_2_buffer, at_column, row_var, config)
     tl.debug_barrier()
     memory.store(row_var_ptr, at_column, row_var, config)
 
@@ -576,17 +755,22 @@ def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    col_var_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    column_sum_square_grad_buffer = memory.array(entry, 11, tl.float64, config)
-    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
+    col_var_ptr = memory.array(
+        entry, MatrixTransposedFields.col_var, config.dtypes[MatrixTransposedFields.col_var], config
+    )
+    column_sum_square_grad_buffer = memory.array(
+        entry, MatrixTransposedFields.column_sum_square_grad, tl.float64, config
+    )
+    rsqrt_col_var_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_col_var, config.work, config)
     at_row = tiles.at_row(tile)
-
-    rows = memory.load_scalar(entry, 7, config.work)
-    weight = memory.load_scalar(entry, 5, config.work)
+    rows = memory.load_scalar(entry, MatrixTransposedFields.rows, config.work)
+    weight = memory.load_scalar(entry, MatrixTransposedFields.weight, config.work)
     column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_row, config)
     col_var = memory.load(col_var_ptr, at_row, config)
+
     col_var = ops.lerp(col_var, ops.div(column_sum_square_grad, rows), weight)
     rsqrt_col_var = ops.rsqrt(col_var)
+
     memory.store(rsqrt_col_var_buffer, at_row, rsqrt_col_var, config)
     tl.debug_barrier()
     memory.store(col_var_ptr, at_row, col_var, config)
@@ -599,14 +783,15 @@ def matrix_transposed_matrix_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_row_var_buffer = memory.array(entry, 14, tl.float64, config)
-    row_share_divisor_buffer = memory.array(entry, 17, config.work, config)
+    column_sum_row_var_buffer = memory.array(entry, MatrixTransposedFields.column_sum_row_var, tl.float64, config)
+    row_share_divisor_buffer = memory.array(entry, MatrixTransposedFields.row_share_divisor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     column_sum_row_var = memory.load(column_sum_row_var_buffer, at_matrix, config)
-    rows = memory.load_scalar(entry, 7, config.work)
-    floor = memory.number(numbers, entry, 2, config.work)
+    rows = memory.load_scalar(entry, MatrixTransposedFields.rows, config.work)
+    floor = memory.number(numbers, entry, MatrixNumbers.floor, config.work)
+
     row_share_divisor = ops.maximum(ops.div(column_sum_row_var, rows), floor)
+
     memory.store(row_share_divisor_buffer, at_matrix, row_share_divisor, config)
 
 
@@ -617,17 +802,18 @@ def matrix_transposed_column_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_var_buffer = memory.array(entry, 13, config.work, config)
-    row_share_divisor_buffer = memory.array(entry, 17, config.work, config)
-    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    row_var_2_buffer = memory.array(entry, MatrixTransposedFields.row_var_2, config.work, config)
+    row_share_divisor_buffer = memory.array(entry, MatrixTransposedFields.row_share_divisor, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_row_share, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_column = tiles.at_column(tile)
-
-    row_var = memory.load(row_var_buffer, at_column, config)
+    row_var = memory.load(row_var_2_buffer, at_column, config)
     row_share_divisor = memory.load(row_share_divisor_buffer, at_matrix, config)
+
     # Normalise the rows first: row_var * col_var can overflow.
     row_share = ops.div(row_var, row_share_divisor)
     rsqrt_row_share = ops.rsqrt(row_share)
+
     memory.store(rsqrt_row_share_buffer, at_column, rsqrt_row_share, config)
 
 
@@ -640,14 +826,14 @@ def matrix_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
-    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    param_slot = memory.elements(entry, MatrixTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    rsqrt_col_var_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_col_var, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_row_share, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_column, config)
-    one_over_floor = memory.number(numbers, entry, 3, config.work)
+    one_over_floor = memory.number(numbers, entry, MatrixNumbers.one_over_floor, config.work)
     sum_square_param = reductions.start("sum", config)
     sum_square_direction = reductions.start("sum", config)
 
@@ -655,11 +841,12 @@ def matrix_transposed_element_2(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        param = memory.load_elements(param_slot, at_param, MatrixTransposedFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -668,8 +855,21 @@ def matrix_transposed_element_2(
         direction = grad * ops.minimum(scale, one_over_floor)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 19, config), "sum", "tensor", strip, sum_square_param)
-    reductions.finish(reductions.destination(entry, 21, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixTransposedFields.sum_square_param, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_param,
+    )
+    reductions.finish(
+        reductions.destination(entry, MatrixTransposedFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -678,16 +878,18 @@ def matrix_transposed_tensor_3(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    lr = memory.number(numbers, entry, 4, tl.float64)
-    step = memory.load_scalar(entry, 4, tl.float64)
-    eps2 = memory.number(numbers, entry, 5, tl.float64)
-    sum_square_param = memory.load_scalar(entry, 19, tl.float64)
-    numel = memory.load_scalar(entry, 8, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 21, tl.float64)
-    d = memory.number(numbers, entry, 7, tl.float64)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, tl.float64)
+    step = memory.load_scalar(entry, MatrixTransposedFields.step, tl.float64)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, tl.float64)
+    sum_square_param = memory.load_scalar(entry, MatrixTransposedFields.sum_square_param, tl.float64)
+    numel = memory.load_scalar(entry, MatrixTransposedFields.numel, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, MatrixTransposedFields.sum_square_direction, tl.float64)
+    d = memory.number(numbers, entry, MatrixNumbers.d, tl.float64)
+
     size = ops.minimum(lr, ops.rsqrt(step)) * ops.maximum(eps2, ops.sqrt(ops.div(sum_square_param, numel)))
     param_factor = ops.div(size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), d)))
-    memory.store_scalar(entry, 23, param_factor)
+
+    memory.store_scalar(entry, MatrixTransposedFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -699,30 +901,32 @@ def matrix_transposed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rsqrt_col_var_buffer = memory.array(entry, 16, config.work, config)
-    rsqrt_row_share_buffer = memory.array(entry, 18, config.work, config)
+    param_slot = memory.elements(entry, MatrixTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    rsqrt_col_var_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_col_var, config.work, config)
+    rsqrt_row_share_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_row_share, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     rsqrt_row_share = memory.load(rsqrt_row_share_buffer, at_column, config)
-    one_over_floor = memory.number(numbers, entry, 3, config.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 6, config.work)
-    param_factor = memory.load_scalar(entry, 23, config.work)
+    one_over_floor = memory.number(numbers, entry, MatrixNumbers.one_over_floor, config.work)
+    one_minus_lr_times_weight_decay = memory.number(
+        numbers, entry, MatrixNumbers.one_minus_lr_times_weight_decay, config.work
+    )
+    param_factor = memory.load_scalar(entry, MatrixTransposedFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
         rsqrt_col_var = memory.load(rsqrt_col_var_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, MatrixTransposedFields.param, config)
         grad = stored_grad
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -731,23 +935,25 @@ def matrix_transposed_element_3(
         direction = grad * ops.minimum(scale, one_over_floor)
         param = param * one_minus_lr_times_weight_decay
         param = param - param_factor * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixTransposedFields.param, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=11,
+            addresses=11,
             rounds=(
                 (
                     Kernel(
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("step", "tensor", field=3),
-                            Buffer("weight", "tensor", field=4),
-                            Buffer("numel", "tensor", field=5),
+                            Buffer(VectorFields.step, "tensor"),
+                            Buffer(VectorFields.weight, "tensor"),
+                            Buffer(VectorFields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -755,8 +961,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=6, operator="sum"),
-                            Buffer("sum_square_direction", "tensor", field=8, operator="sum"),
+                            Buffer(VectorFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(VectorFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -765,7 +971,7 @@ PARTS = {
                         vector_tensor_1,
                         "tensor",
                         keeps=(
-                            Buffer("param_factor", "tensor", field=10),
+                            Buffer(VectorFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(vector_element_1, "element", flags=("is_scaled", "maximize")),
@@ -775,18 +981,18 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=24,
+            addresses=24,
             rounds=(
                 (
                     Kernel(
                         matrix_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("step", "tensor", field=4),
-                            Buffer("weight", "tensor", field=5),
-                            Buffer("columns", "tensor", field=6),
-                            Buffer("rows", "tensor", field=7),
-                            Buffer("numel", "tensor", field=8),
+                            Buffer(MatrixFields.step, "tensor"),
+                            Buffer(MatrixFields.weight, "tensor"),
+                            Buffer(MatrixFields.columns, "tensor"),
+                            Buffer(MatrixFields.rows, "tensor"),
+                            Buffer(MatrixFields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -794,8 +1000,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "row", field=9, operator="sum"),
-                            Buffer("column_sum_square_grad", "column", field=11, operator="sum"),
+                            Buffer(MatrixFields.row_sum_square_grad, "row", operator="sum"),
+                            Buffer(MatrixFields.column_sum_square_grad, "column", operator="sum"),
                         ),
                     ),
                 ),
@@ -804,17 +1010,17 @@ PARTS = {
                         matrix_row_1,
                         "row",
                         keeps=(
-                            Buffer("row_var", "row", field=13),
+                            Buffer(MatrixFields.row_var_2, "row"),
                         ),
                         reductions=(
-                            Buffer("column_sum_row_var", "matrix", field=14, operator="sum"),
+                            Buffer(MatrixFields.column_sum_row_var, "matrix", operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_column_1,
                         "column",
                         keeps=(
-                            Buffer("rsqrt_col_var", "column", field=16),
+                            Buffer(MatrixFields.rsqrt_col_var, "column"),
                         ),
                     ),
                 ),
@@ -823,14 +1029,14 @@ PARTS = {
                         matrix_matrix_2,
                         "matrix",
                         keeps=(
-                            Buffer("row_share_divisor", "matrix", field=17),
+                            Buffer(MatrixFields.row_share_divisor, "matrix"),
                         ),
                     ),
                     Kernel(
                         matrix_row_2,
                         "row",
                         keeps=(
-                            Buffer("rsqrt_row_share", "row", field=18),
+                            Buffer(MatrixFields.rsqrt_row_share, "row"),
                         ),
                     ),
                     Kernel(
@@ -838,8 +1044,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=19, operator="sum"),
-                            Buffer("sum_square_direction", "tensor", field=21, operator="sum"),
+                            Buffer(MatrixFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(MatrixFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -848,7 +1054,7 @@ PARTS = {
                         matrix_tensor_3,
                         "tensor",
                         keeps=(
-                            Buffer("param_factor", "tensor", field=23),
+                            Buffer(MatrixFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(matrix_element_3, "element", flags=("is_scaled", "maximize")),
@@ -856,18 +1062,18 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=14,
+            addresses=14,
             rounds=(
                 (
                     Kernel(
                         matrix_small_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("step", "tensor", field=4),
-                            Buffer("weight", "tensor", field=5),
-                            Buffer("columns", "tensor", field=6),
-                            Buffer("rows", "tensor", field=7),
-                            Buffer("numel", "tensor", field=8),
+                            Buffer(MatrixSmallFields.step, "tensor"),
+                            Buffer(MatrixSmallFields.weight, "tensor"),
+                            Buffer(MatrixSmallFields.columns, "tensor"),
+                            Buffer(MatrixSmallFields.rows, "tensor"),
+                            Buffer(MatrixSmallFields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -875,8 +1081,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=9, operator="sum"),
-                            Buffer("sum_square_direction", "tensor", field=11, operator="sum"),
+                            Buffer(MatrixSmallFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(MatrixSmallFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -885,7 +1091,7 @@ PARTS = {
                         matrix_small_tensor_1,
                         "tensor",
                         keeps=(
-                            Buffer("param_factor", "tensor", field=13),
+                            Buffer(MatrixSmallFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(matrix_small_matrices_1, "element", flags=("is_scaled", "maximize")),
@@ -893,18 +1099,18 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=24,
+            addresses=24,
             rounds=(
                 (
                     Kernel(
                         matrix_transposed_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("step", "tensor", field=4),
-                            Buffer("weight", "tensor", field=5),
-                            Buffer("columns", "tensor", field=6),
-                            Buffer("rows", "tensor", field=7),
-                            Buffer("numel", "tensor", field=8),
+                            Buffer(MatrixTransposedFields.step, "tensor"),
+                            Buffer(MatrixTransposedFields.weight, "tensor"),
+                            Buffer(MatrixTransposedFields.columns, "tensor"),
+                            Buffer(MatrixTransposedFields.rows, "tensor"),
+                            Buffer(MatrixTransposedFields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -912,8 +1118,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "column", field=9, operator="sum"),
-                            Buffer("column_sum_square_grad", "row", field=11, operator="sum"),
+                            Buffer(MatrixTransposedFields.row_sum_square_grad, "column", operator="sum"),
+                            Buffer(MatrixTransposedFields.column_sum_square_grad, "row", operator="sum"),
                         ),
                     ),
                 ),
@@ -922,17 +1128,17 @@ PARTS = {
                         matrix_transposed_column_1,
                         "column",
                         keeps=(
-                            Buffer("row_var", "column", field=13),
+                            Buffer(MatrixTransposedFields.row_var_2, "column"),
                         ),
                         reductions=(
-                            Buffer("column_sum_row_var", "matrix", field=14, operator="sum"),
+                            Buffer(MatrixTransposedFields.column_sum_row_var, "matrix", operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_row_1,
                         "row",
                         keeps=(
-                            Buffer("rsqrt_col_var", "row", field=16),
+                            Buffer(MatrixTransposedFields.rsqrt_col_var, "row"),
                         ),
                     ),
                 ),
@@ -941,14 +1147,14 @@ PARTS = {
                         matrix_transposed_matrix_2,
                         "matrix",
                         keeps=(
-                            Buffer("row_share_divisor", "matrix", field=17),
+                            Buffer(MatrixTransposedFields.row_share_divisor, "matrix"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_column_2,
                         "column",
                         keeps=(
-                            Buffer("rsqrt_row_share", "column", field=18),
+                            Buffer(MatrixTransposedFields.rsqrt_row_share, "column"),
                         ),
                     ),
                     Kernel(
@@ -956,8 +1162,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=19, operator="sum"),
-                            Buffer("sum_square_direction", "tensor", field=21, operator="sum"),
+                            Buffer(MatrixTransposedFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(MatrixTransposedFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -966,7 +1172,7 @@ PARTS = {
                         matrix_transposed_tensor_3,
                         "tensor",
                         keeps=(
-                            Buffer("param_factor", "tensor", field=23),
+                            Buffer(MatrixTransposedFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(matrix_transposed_element_3, "element", flags=("is_scaled", "maximize")),

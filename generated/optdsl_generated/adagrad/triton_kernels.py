@@ -5,15 +5,19 @@
 
 """Adagrad as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "initial_sum", "weight_decay", "lr", "lr_decay", "eps")
+AnyFields = Numbering("param", "grad", "sum", "sum_is_new", "step_size")
 
 
 @triton.jit
@@ -23,12 +27,14 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, entry, 3, tl.float64)
-    lr_decay = memory.number(numbers, entry, 4, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+    lr_decay = memory.number(numbers, entry, AnyNumbers.lr_decay, tl.float64)
+
     sum_is_new = step == 1.0
-    memory.store_scalar(entry, 3, sum_is_new)
     step_size = ops.div(lr, 1.0 + (step - 1.0) * lr_decay)
-    memory.store_scalar(entry, 4, step_size)
+
+    memory.store_scalar(entry, AnyFields.sum_is_new, sum_is_new)
+    memory.store_scalar(entry, AnyFields.step_size, step_size)
 
 
 @triton.jit
@@ -46,53 +52,55 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    sum_slot = memory.elements(entry, 2, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    sum_slot = memory.elements(entry, AnyFields.sum, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    sum_is_new = memory.load_scalar(entry, 3, config.work) != 0
-    initial_sum = memory.number(numbers, entry, 1, config.work)
-    weight_decay = memory.number(numbers, entry, 2, config.work)
-    step_size = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    sum_is_new = memory.load_scalar(entry, AnyFields.sum_is_new, config.work) != 0
+    initial_sum = memory.number(numbers, entry, AnyNumbers.initial_sum, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    step_size = memory.load_scalar(entry, AnyFields.step_size, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        sum = memory.load_elements(sum_slot, at_param, AnyFields.sum, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        sum = memory.load_elements(sum_slot, at_param, 2, config)
         sum = tl.where(sum_is_new, initial_sum, sum)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         sum = sum + ops.square(grad)
         param = param - ops.div(step_size * grad, ops.sqrt(sum) + eps)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(sum_slot, at_param, sum, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(sum_slot, at_param, sum, words, AnyFields.sum, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=5,
+            addresses=5,
             rounds=(
                 (
                     Kernel(
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("sum_is_new", "tensor", field=3),
-                            Buffer("step_size", "tensor", field=4),
+                            Buffer(AnyFields.sum_is_new, "tensor"),
+                            Buffer(AnyFields.step_size, "tensor"),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

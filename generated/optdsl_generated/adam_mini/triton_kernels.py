@@ -5,8 +5,9 @@
 
 """AdamMini as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,58 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale", "one_minus_beta1", "beta2", "one_minus_beta2", "numel", "decay", "eps", "lr", "beta1"
+)
+VectorFields = Numbering(
+    "param",
+    "grad",
+    "m",
+    "v",
+    "vmean",
+    "numel",
+    "sqrt_one_minus_beta2_to_step",
+    "lr_over_one_minus_beta1_to_step",
+    "sum_square_grad",
+    "sum_square_grad_partials",
+    "squares",
+)
+Rank2BeforeNumbers = Numbering("unscale", "one_minus_beta1", "columns", "decay", "beta2", "lr", "beta1")
+Rank2BeforeFields = Numbering("param", "grad", "m", "input_1", "input_2", "input_3", "output_1")
+Rank2Numbers = Numbering("unscale", "one_minus_beta1", "columns", "decay", "beta2", "lr", "beta1")
+Rank2Fields = Numbering("param", "grad", "m", "input_1", "input_2", "input_3", "output_1")
+Rank2ViewedNumbers = Numbering(
+    "unscale", "one_minus_beta1", "columns", "one_minus_beta2", "decay", "beta2", "eps", "lr", "beta1"
+)
+Rank2ViewedFields = Numbering(
+    "param",
+    "grad",
+    "m",
+    "vmean",
+    "columns",
+    "sqrt_one_minus_beta2_to_step",
+    "lr_over_one_minus_beta1_to_step",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "denominator",
+)
+Rank2ViewedSmallFields = Numbering(
+    "param", "grad", "m", "vmean", "columns", "sqrt_one_minus_beta2_to_step", "lr_over_one_minus_beta1_to_step"
+)
+Rank2ViewedTransposedFields = Numbering(
+    "param",
+    "grad",
+    "m",
+    "vmean",
+    "columns",
+    "sqrt_one_minus_beta2_to_step",
+    "lr_over_one_minus_beta1_to_step",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "denominator",
+)
 
 
 @triton.jit
@@ -24,17 +76,18 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr, CONDITION: t
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    numel = memory.number(numbers, entry, 4, tl.float64)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 8, tl.float64)
-    if not CONDITION:
-        numel = numel
-        memory.store_scalar(entry, 5, numel)
+    numel = memory.number(numbers, entry, VectorNumbers.numel, tl.float64)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, VectorNumbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 6, sqrt_one_minus_beta2_to_step)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
+
+    if not CONDITION:
+        memory.store_scalar(entry, VectorFields.numel, numel)
+    memory.store_scalar(entry, VectorFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, VectorFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -52,23 +105,27 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
     if not CONDITION:
         sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if not CONDITION:
             sum_square_grad = reductions.add("sum", sum_square_grad, ops.square(grad), at_element)
+
     if not CONDITION:
-        reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, sum_square_grad)
+        reductions.finish(
+            reductions.destination(entry, VectorFields.sum_square_grad, config), "sum", "tensor", strip, sum_square_grad
+        )
 
 
 @triton.jit
@@ -78,18 +135,22 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr, CONDITION: t
         return
     entry = tiles.entries(table, programs, config)
     if not CONDITION:
-        sum_square_grad = memory.load_scalar(entry, 8, tl.float64)
-        numel = memory.load_scalar(entry, 5, tl.float64)
-    one_minus_beta2 = memory.number(numbers, entry, 3, tl.float64)
+        sum_square_grad = memory.load_scalar(entry, VectorFields.sum_square_grad, tl.float64)
+        numel = memory.load_scalar(entry, VectorFields.numel, tl.float64)
+    one_minus_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_beta2, tl.float64)
     if not CONDITION:
-        vmean = memory.load_scalar(entry, 4, tl.float64)
+        vmean = memory.load_scalar(entry, VectorFields.vmean, tl.float64)
+
+    if not CONDITION:
         x = ops.div(sum_square_grad, numel)
         vmean = ops.lerp(vmean, x, one_minus_beta2)
         squares = vmean
-        memory.store_scalar(entry, 10, squares)
+
+    if not CONDITION:
+        memory.store_scalar(entry, VectorFields.squares, squares)
     tl.debug_barrier()
     if not CONDITION:
-        memory.store_scalar(entry, 4, vmean)
+        memory.store_scalar(entry, VectorFields.vmean, vmean)
 
 
 @triton.jit
@@ -108,38 +169,40 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    v_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    m_slot = memory.elements(entry, VectorFields.m, config)
+    v_slot = memory.elements(entry, VectorFields.v, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_beta2, config.work)
     if not CONDITION:
-        squares = memory.load_scalar(entry, 10, config.work)
-    decay = memory.number(numbers, entry, 5, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 6, config.work)
-    eps = memory.number(numbers, entry, 6, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 7, config.work)
+        squares = memory.load_scalar(entry, VectorFields.squares, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, VectorFields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, VectorFields.lr_over_one_minus_beta1_to_step, config.work
+    )
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        m = memory.load_elements(m_slot, at_param, VectorFields.m, config)
+        if CONDITION:
+            v = memory.load_elements(v_slot, at_param, VectorFields.v, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        m = memory.load_elements(m_slot, at_param, 2, config)
-        if CONDITION:
-            v = memory.load_elements(v_slot, at_param, 3, config)
         m = ops.lerp(m, grad, one_minus_beta1)
         if CONDITION:
             v = beta2 * v + one_minus_beta2 * ops.square(grad)
@@ -151,11 +214,13 @@ def vector_element_1(
         # The root comes first: v over a small correction can overflow.
         denominator = ops.div(ops.sqrt(squares_2), sqrt_one_minus_beta2_to_step) + eps
         param = param - ops.div(lr_over_one_minus_beta1_to_step * m, denominator)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(m_slot, at_param, m, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(m_slot, at_param, m, words, VectorFields.m, config)
         if CONDITION:
-            memory.store_elements(v_slot, at_param, v, words, 3, config)
+            memory.store_elements(v_slot, at_param, v, words, VectorFields.v, config)
 
 
 @triton.jit
@@ -182,38 +247,40 @@ def rank2_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 3, config)
-    input_2__slot = memory.elements(entry, 4, config)
-    input_3__slot = memory.elements(entry, 5, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 3, config.work)
+    param_slot = memory.elements(entry, Rank2BeforeFields.param, config)
+    grad_slot = memory.elements(entry, Rank2BeforeFields.grad, config)
+    m_slot = memory.elements(entry, Rank2BeforeFields.m, config)
+    input_1_slot = memory.elements(entry, Rank2BeforeFields.input_1, config)
+    input_2_slot = memory.elements(entry, Rank2BeforeFields.input_2, config)
+    input_3_slot = memory.elements(entry, Rank2BeforeFields.input_3, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, Rank2BeforeNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2BeforeNumbers.one_minus_beta1, config.work)
+    decay = memory.number(numbers, entry, Rank2BeforeNumbers.decay, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2BeforeFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank2BeforeFields.param, config)
         grad = stored_grad
+        m = memory.load_elements(m_slot, at_param, Rank2BeforeFields.m, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        m = memory.load_elements(m_slot, at_param, 2, config)
         m = ops.lerp(m, grad, one_minus_beta1)
         if HAS_WEIGHT_DECAY:
             param = param * decay
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
-        memory.store_elements(input_1__slot, at_param, grad, words, 3, config)
-        memory.store_elements(input_2__slot, at_param, m, words, 4, config)
-        memory.store_elements(input_3__slot, at_param, param, words, 5, config)
+        memory.store_elements(input_1_slot, at_param, grad, words, Rank2BeforeFields.input_1, config)
+        memory.store_elements(input_2_slot, at_param, m, words, Rank2BeforeFields.input_2, config)
+        memory.store_elements(input_3_slot, at_param, param, words, Rank2BeforeFields.input_3, config)
 
 
 @triton.jit
@@ -232,33 +299,35 @@ def rank2_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: t
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    output_1__slot = memory.elements(entry, 6, config)
+    param_slot = memory.elements(entry, Rank2Fields.param, config)
+    grad_slot = memory.elements(entry, Rank2Fields.grad, config)
+    m_slot = memory.elements(entry, Rank2Fields.m, config)
+    output_1_slot = memory.elements(entry, Rank2Fields.output_1, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta1, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2Fields.grad, config)
         grad = stored_grad
+        m = memory.load_elements(m_slot, at_param, Rank2Fields.m, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        m = memory.load_elements(m_slot, at_param, 2, config)
         m = ops.lerp(m, grad, one_minus_beta1)
-        output_1 = memory.load_elements(output_1__slot, at_param, 6, config)
         param = output_1
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(m_slot, at_param, m, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2Fields.param, config)
+        memory.store_elements(m_slot, at_param, m, words, Rank2Fields.m, config)
 
 
 @triton.jit
@@ -268,16 +337,17 @@ def rank2_viewed_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    columns = memory.number(numbers, entry, 2, tl.float64)
-    beta2 = memory.number(numbers, entry, 5, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 8, tl.float64)
-    columns = columns
-    memory.store_scalar(entry, 4, columns)
+    columns = memory.number(numbers, entry, Rank2ViewedNumbers.columns, tl.float64)
+    beta2 = memory.number(numbers, entry, Rank2ViewedNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, Rank2ViewedNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, Rank2ViewedNumbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 5, sqrt_one_minus_beta2_to_step)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 6, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, Rank2ViewedFields.columns, columns)
+    memory.store_scalar(entry, Rank2ViewedFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, Rank2ViewedFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -289,15 +359,16 @@ def rank2_viewed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_out = reductions.destination(entry, 7, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, Rank2ViewedFields.grad, config)
+    row_sum_square_grad_out = reductions.destination(entry, Rank2ViewedFields.row_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -312,22 +383,25 @@ def rank2_viewed_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    vmean_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    row_sum_square_grad_buffer = memory.array(entry, 7, tl.float64, config)
-    denominator_buffer = memory.array(entry, 9, config.work, config)
+    vmean_ptr = memory.array(entry, Rank2ViewedFields.vmean, config.dtypes[Rank2ViewedFields.vmean], config)
+    row_sum_square_grad_buffer = memory.array(entry, Rank2ViewedFields.row_sum_square_grad, tl.float64, config)
+    denominator_buffer = memory.array(entry, Rank2ViewedFields.denominator, config.work, config)
     at_row = tiles.at_row(tile)
-
-    columns = memory.load_scalar(entry, 4, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 5, config.work)
-    eps = memory.number(numbers, entry, 6, config.work)
+    columns = memory.load_scalar(entry, Rank2ViewedFields.columns, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank2ViewedNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(
+        entry, Rank2ViewedFields.sqrt_one_minus_beta2_to_step, config.work
+    )
+    eps = memory.number(numbers, entry, Rank2ViewedNumbers.eps, config.work)
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     vmean = memory.load(vmean_ptr, at_row, config)
+
     x = ops.div(row_sum_square_grad, columns)
     vmean = ops.lerp(vmean, x, one_minus_beta2)
     squares = vmean
     # The root comes first: v over a small correction can overflow.
     denominator = ops.div(ops.sqrt(squares), sqrt_one_minus_beta2_to_step) + eps
+
     memory.store(denominator_buffer, at_row, denominator, config)
     tl.debug_barrier()
     memory.store(vmean_ptr, at_row, vmean, config)
@@ -348,40 +422,44 @@ def rank2_viewed_element_1(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    denominator_buffer = memory.array(entry, 9, config.work, config)
+    param_slot = memory.elements(entry, Rank2ViewedFields.param, config)
+    grad_slot = memory.elements(entry, Rank2ViewedFields.grad, config)
+    m_slot = memory.elements(entry, Rank2ViewedFields.m, config)
+    denominator_buffer = memory.array(entry, Rank2ViewedFields.denominator, config.work, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 4, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 6, config.work)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2ViewedNumbers.one_minus_beta1, config.work)
+    decay = memory.number(numbers, entry, Rank2ViewedNumbers.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, Rank2ViewedFields.lr_over_one_minus_beta1_to_step, config.work
+    )
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedFields.grad, config)
         denominator = memory.load(denominator_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, Rank2ViewedFields.param, config)
         grad = stored_grad
+        m = memory.load_elements(m_slot, at_param, Rank2ViewedFields.m, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        m = memory.load_elements(m_slot, at_param, 2, config)
         m = ops.lerp(m, grad, one_minus_beta1)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - ops.div(lr_over_one_minus_beta1_to_step * m, denominator)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(m_slot, at_param, m, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2ViewedFields.param, config)
+        memory.store_elements(m_slot, at_param, m, words, Rank2ViewedFields.m, config)
 
 
 @triton.jit
@@ -391,16 +469,17 @@ def rank2_viewed_small_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    columns = memory.number(numbers, entry, 2, tl.float64)
-    beta2 = memory.number(numbers, entry, 5, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 8, tl.float64)
-    columns = columns
-    memory.store_scalar(entry, 4, columns)
+    columns = memory.number(numbers, entry, Rank2ViewedNumbers.columns, tl.float64)
+    beta2 = memory.number(numbers, entry, Rank2ViewedNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, Rank2ViewedNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, Rank2ViewedNumbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 5, sqrt_one_minus_beta2_to_step)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 6, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, Rank2ViewedSmallFields.columns, columns)
+    memory.store_scalar(entry, Rank2ViewedSmallFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, Rank2ViewedSmallFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -418,49 +497,54 @@ def rank2_viewed_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    vmean_ptr = memory.array(entry, 3, config.dtypes[3], config)
+    param_slot = memory.elements(entry, Rank2ViewedSmallFields.param, config)
+    grad_slot = memory.elements(entry, Rank2ViewedSmallFields.grad, config)
+    m_slot = memory.elements(entry, Rank2ViewedSmallFields.m, config)
+    vmean_ptr = memory.array(entry, Rank2ViewedSmallFields.vmean, config.dtypes[Rank2ViewedSmallFields.vmean], config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
+    columns = memory.load_scalar(entry, Rank2ViewedSmallFields.columns, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank2ViewedNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(
+        entry, Rank2ViewedSmallFields.sqrt_one_minus_beta2_to_step, config.work
+    )
+    eps = memory.number(numbers, entry, Rank2ViewedNumbers.eps, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2ViewedNumbers.one_minus_beta1, config.work)
+    decay = memory.number(numbers, entry, Rank2ViewedNumbers.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, Rank2ViewedSmallFields.lr_over_one_minus_beta1_to_step, config.work
+    )
+    stored_grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedSmallFields.grad, config)
+    vmean = memory.load(vmean_ptr, at_row, config)
 
-    unscale = memory.number(numbers, entry, 0, config.work)
-    columns = memory.load_scalar(entry, 4, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 5, config.work)
-    eps = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 4, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 6, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-    vmean = memory.load(vmean_ptr, at_row, config)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
     x = ops.div(row_sum_square_grad, columns)
     vmean = ops.lerp(vmean, x, one_minus_beta2)
     squares = vmean
     # The root comes first: v over a small correction can overflow.
     denominator = ops.div(ops.sqrt(squares), sqrt_one_minus_beta2_to_step) + eps
-    param = memory.load_elements(param_slot, at_param, 0, config)
-    m = memory.load_elements(m_slot, at_param, 2, config)
+    param = memory.load_elements(param_slot, at_param, Rank2ViewedSmallFields.param, config)
+    m = memory.load_elements(m_slot, at_param, Rank2ViewedSmallFields.m, config)
     m = ops.lerp(m, grad, one_minus_beta1)
     if HAS_WEIGHT_DECAY:
         param = param * decay
     param = param - ops.div(lr_over_one_minus_beta1_to_step * m, denominator)
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
     memory.store(vmean_ptr, at_row, vmean, config)
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
-    memory.store_elements(m_slot, at_param, m, words, 2, config)
+    memory.store_elements(param_slot, at_param, param, words, Rank2ViewedSmallFields.param, config)
+    memory.store_elements(m_slot, at_param, m, words, Rank2ViewedSmallFields.m, config)
 
 
 @triton.jit
@@ -470,16 +554,19 @@ def rank2_viewed_transposed_tensor_0(table, programs, numbers, config: tl.conste
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    columns = memory.number(numbers, entry, 2, tl.float64)
-    beta2 = memory.number(numbers, entry, 5, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 8, tl.float64)
-    columns = columns
-    memory.store_scalar(entry, 4, columns)
+    columns = memory.number(numbers, entry, Rank2ViewedNumbers.columns, tl.float64)
+    beta2 = memory.number(numbers, entry, Rank2ViewedNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, Rank2ViewedNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, Rank2ViewedNumbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 5, sqrt_one_minus_beta2_to_step)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 6, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, Rank2ViewedTransposedFields.columns, columns)
+    memory.store_scalar(entry, Rank2ViewedTransposedFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(
+        entry, Rank2ViewedTransposedFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step
+    )
 
 
 @triton.jit
@@ -491,21 +578,29 @@ def rank2_viewed_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, Rank2ViewedTransposedFields.grad, config)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
     row_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedTransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 7, config), "sum", "column", strip, row_sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, Rank2ViewedTransposedFields.row_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        row_sum_square_grad,
+    )
 
 
 @triton.jit
@@ -515,22 +610,29 @@ def rank2_viewed_transposed_column_1(table, programs, numbers, config: tl.conste
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    vmean_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    row_sum_square_grad_buffer = memory.array(entry, 7, tl.float64, config)
-    denominator_buffer = memory.array(entry, 9, config.work, config)
+    vmean_ptr = memory.array(
+        entry, Rank2ViewedTransposedFields.vmean, config.dtypes[Rank2ViewedTransposedFields.vmean], config
+    )
+    row_sum_square_grad_buffer = memory.array(
+        entry, Rank2ViewedTransposedFields.row_sum_square_grad, tl.float64, config
+    )
+    denominator_buffer = memory.array(entry, Rank2ViewedTransposedFields.denominator, config.work, config)
     at_column = tiles.at_column(tile)
-
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
-    columns = memory.load_scalar(entry, 4, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 5, config.work)
-    eps = memory.number(numbers, entry, 6, config.work)
+    columns = memory.load_scalar(entry, Rank2ViewedTransposedFields.columns, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank2ViewedNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(
+        entry, Rank2ViewedTransposedFields.sqrt_one_minus_beta2_to_step, config.work
+    )
+    eps = memory.number(numbers, entry, Rank2ViewedNumbers.eps, config.work)
     vmean = memory.load(vmean_ptr, at_column, config)
+
     x = ops.div(row_sum_square_grad, columns)
     vmean = ops.lerp(vmean, x, one_minus_beta2)
     squares = vmean
     # The root comes first: v over a small correction can overflow.
     denominator = ops.div(ops.sqrt(squares), sqrt_one_minus_beta2_to_step) + eps
+
     memory.store(denominator_buffer, at_column, denominator, config)
     tl.debug_barrier()
     memory.store(vmean_ptr, at_column, vmean, config)
@@ -551,46 +653,50 @@ def rank2_viewed_transposed_element_1(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    m_slot = memory.elements(entry, 2, config)
-    denominator_buffer = memory.array(entry, 9, config.work, config)
+    param_slot = memory.elements(entry, Rank2ViewedTransposedFields.param, config)
+    grad_slot = memory.elements(entry, Rank2ViewedTransposedFields.grad, config)
+    m_slot = memory.elements(entry, Rank2ViewedTransposedFields.m, config)
+    denominator_buffer = memory.array(entry, Rank2ViewedTransposedFields.denominator, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 4, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 6, config.work)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2ViewedNumbers.one_minus_beta1, config.work)
+    decay = memory.number(numbers, entry, Rank2ViewedNumbers.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, Rank2ViewedTransposedFields.lr_over_one_minus_beta1_to_step, config.work
+    )
     denominator = memory.load(denominator_buffer, at_column, config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedTransposedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank2ViewedTransposedFields.param, config)
         grad = stored_grad
+        m = memory.load_elements(m_slot, at_param, Rank2ViewedTransposedFields.m, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        m = memory.load_elements(m_slot, at_param, 2, config)
         m = ops.lerp(m, grad, one_minus_beta1)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - ops.div(lr_over_one_minus_beta1_to_step * m, denominator)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(m_slot, at_param, m, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2ViewedTransposedFields.param, config)
+        memory.store_elements(m_slot, at_param, m, words, Rank2ViewedTransposedFields.m, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=11,
+            addresses=11,
             rounds=(
                 (
                     Kernel(
@@ -598,9 +704,9 @@ PARTS = {
                         "tensor",
                         flags=("condition",),
                         keeps=(
-                            Buffer("numel", "tensor", field=5, guard=(("condition", False),)),
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=6),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
+                            Buffer(VectorFields.numel, "tensor", guard=(("condition", False),)),
+                            Buffer(VectorFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(VectorFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -608,7 +714,9 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "condition"),
                         reductions=(
-                            Buffer("sum_square_grad", "tensor", field=8, operator="sum", guard=(("condition", False),)),
+                            Buffer(
+                                VectorFields.sum_square_grad, "tensor", operator="sum", guard=(("condition", False),)
+                            ),
                         ),
                         runs_when=((("condition", False),),),
                     ),
@@ -619,7 +727,7 @@ PARTS = {
                         "tensor",
                         flags=("condition",),
                         keeps=(
-                            Buffer("squares", "tensor", field=10, guard=(("condition", False),)),
+                            Buffer(VectorFields.squares, "tensor", guard=(("condition", False),)),
                         ),
                         runs_when=((("condition", False),),),
                     ),
@@ -632,7 +740,7 @@ PARTS = {
     ),
     "rank2_before": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(rank2_before_tensor_0, "tensor"),
@@ -643,7 +751,7 @@ PARTS = {
     ),
     "rank2": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(rank2_tensor_0, "tensor"),
@@ -654,16 +762,16 @@ PARTS = {
     ),
     "rank2_viewed": Pipelines(
         general=Pipeline(
-            fields=10,
+            addresses=10,
             rounds=(
                 (
                     Kernel(
                         rank2_viewed_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("columns", "tensor", field=4),
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=5),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=6),
+                            Buffer(Rank2ViewedFields.columns, "tensor"),
+                            Buffer(Rank2ViewedFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(Rank2ViewedFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -671,7 +779,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "row", field=7, operator="sum"),
+                            Buffer(Rank2ViewedFields.row_sum_square_grad, "row", operator="sum"),
                         ),
                     ),
                 ),
@@ -680,7 +788,7 @@ PARTS = {
                         rank2_viewed_row_1,
                         "row",
                         keeps=(
-                            Buffer("denominator", "row", field=9),
+                            Buffer(Rank2ViewedFields.denominator, "row"),
                         ),
                     ),
                     Kernel(rank2_viewed_element_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -688,16 +796,16 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
                         rank2_viewed_small_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("columns", "tensor", field=4),
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=5),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=6),
+                            Buffer(Rank2ViewedSmallFields.columns, "tensor"),
+                            Buffer(Rank2ViewedSmallFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(Rank2ViewedSmallFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -707,16 +815,16 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=10,
+            addresses=10,
             rounds=(
                 (
                     Kernel(
                         rank2_viewed_transposed_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("columns", "tensor", field=4),
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=5),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=6),
+                            Buffer(Rank2ViewedTransposedFields.columns, "tensor"),
+                            Buffer(Rank2ViewedTransposedFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(Rank2ViewedTransposedFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -724,7 +832,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "column", field=7, operator="sum"),
+                            Buffer(Rank2ViewedTransposedFields.row_sum_square_grad, "column", operator="sum"),
                         ),
                     ),
                 ),
@@ -733,7 +841,7 @@ PARTS = {
                         rank2_viewed_transposed_column_1,
                         "column",
                         keeps=(
-                            Buffer("denominator", "column", field=9),
+                            Buffer(Rank2ViewedTransposedFields.denominator, "column"),
                         ),
                     ),
                     Kernel(

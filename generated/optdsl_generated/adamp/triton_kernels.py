@@ -5,8 +5,9 @@
 
 """AdamP as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,199 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering("unscale", "one_minus_beta1", "beta2", "one_minus_beta2", "eps", "decay", "lr", "beta1")
+VectorFields = Numbering(
+    "param", "grad", "exp_avg", "exp_avg_sq", "sqrt_one_minus_beta2_to_step", "lr_over_one_minus_beta1_to_step"
+)
+Rank2Numbers = Numbering(
+    "unscale", "one_minus_beta1", "beta2", "one_minus_beta2", "eps", "delta", "wd_ratio", "lr", "weight_decay", "beta1"
+)
+Rank2Fields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "sqrt_one_minus_beta2_to_step",
+    "numel",
+    "shape_0",
+    "lr_over_one_minus_beta1_to_step",
+    "new_dot",
+    "new_dot_partials",
+    "new_along",
+    "new_along_partials",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "row_sum_square_param",
+    "row_sum_square_param_partials",
+    "by_neuron_amax",
+    "by_neuron_amax_partials",
+    "dot",
+    "dot_partials",
+    "sum_square_grad_norm",
+    "sum_square_grad_norm_partials",
+    "sum_square_size",
+    "sum_square_size_partials",
+    "radial",
+    "sum_along",
+    "sum_along_partials",
+    "by_neuron",
+    "radial_part",
+    "decay",
+    "radial_2",
+    "shape_0_2",
+)
+Rank2SmallFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "sqrt_one_minus_beta2_to_step",
+    "numel",
+    "shape_0",
+    "lr_over_one_minus_beta1_to_step",
+    "by_neuron_amax",
+    "by_neuron_amax_partials",
+    "dot",
+    "dot_partials",
+    "sum_square_grad_norm",
+    "sum_square_grad_norm_partials",
+    "sum_square_size",
+    "sum_square_size_partials",
+    "sum_along",
+    "sum_along_partials",
+    "by_neuron",
+    "radial_part",
+    "decay",
+    "shape_0_2",
+)
+Rank2TransposedFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "sqrt_one_minus_beta2_to_step",
+    "numel",
+    "shape_0",
+    "lr_over_one_minus_beta1_to_step",
+    "new_dot",
+    "new_dot_partials",
+    "new_along",
+    "new_along_partials",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "row_sum_square_param",
+    "row_sum_square_param_partials",
+    "by_neuron_amax",
+    "by_neuron_amax_partials",
+    "dot",
+    "dot_partials",
+    "sum_square_grad_norm",
+    "sum_square_grad_norm_partials",
+    "sum_square_size",
+    "sum_square_size_partials",
+    "radial",
+    "sum_along",
+    "sum_along_partials",
+    "by_neuron",
+    "radial_part",
+    "decay",
+    "radial_2",
+    "shape_0_2",
+)
+Rank3UpNumbers = Numbering(
+    "unscale", "one_minus_beta1", "beta2", "one_minus_beta2", "eps", "delta", "wd_ratio", "lr", "weight_decay", "beta1"
+)
+Rank3UpFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "sqrt_one_minus_beta2_to_step",
+    "numel",
+    "neurons",
+    "lr_over_one_minus_beta1_to_step",
+    "new_dot",
+    "new_dot_partials",
+    "new_along",
+    "new_along_partials",
+    "neuron_sum_square_grad",
+    "neuron_sum_square_grad_partials",
+    "neuron_sum_square_param",
+    "neuron_sum_square_param_partials",
+    "by_neuron_amax",
+    "by_neuron_amax_partials",
+    "dot",
+    "dot_partials",
+    "sum_square_grad_norm",
+    "sum_square_grad_norm_partials",
+    "sum_square_size",
+    "sum_square_size_partials",
+    "radial",
+    "sum_along",
+    "sum_along_partials",
+    "by_neuron",
+    "radial_part",
+    "decay",
+    "radial_2",
+)
+Rank3UpSmallFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "sqrt_one_minus_beta2_to_step",
+    "numel",
+    "neurons",
+    "lr_over_one_minus_beta1_to_step",
+    "by_neuron_amax",
+    "by_neuron_amax_partials",
+    "dot",
+    "dot_partials",
+    "sum_square_grad_norm",
+    "sum_square_grad_norm_partials",
+    "sum_square_size",
+    "sum_square_size_partials",
+    "sum_along",
+    "sum_along_partials",
+    "by_neuron",
+    "radial_part",
+    "decay",
+)
+Rank3UpTransposedFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "sqrt_one_minus_beta2_to_step",
+    "numel",
+    "neurons",
+    "lr_over_one_minus_beta1_to_step",
+    "new_dot",
+    "new_dot_partials",
+    "new_along",
+    "new_along_partials",
+    "neuron_sum_square_grad",
+    "neuron_sum_square_grad_partials",
+    "neuron_sum_square_param",
+    "neuron_sum_square_param_partials",
+    "by_neuron_amax",
+    "by_neuron_amax_partials",
+    "dot",
+    "dot_partials",
+    "sum_square_grad_norm",
+    "sum_square_grad_norm_partials",
+    "sum_square_size",
+    "sum_square_size_partials",
+    "radial",
+    "sum_along",
+    "sum_along_partials",
+    "by_neuron",
+    "radial_part",
+    "decay",
+    "radial_2",
+)
 
 
 @triton.jit
@@ -24,13 +217,15 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 6, tl.float64)
-    beta1 = memory.number(numbers, entry, 7, tl.float64)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, VectorNumbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 5, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, VectorFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, VectorFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -49,35 +244,37 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    decay = memory.number(numbers, entry, 5, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 5, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, VectorFields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, VectorFields.lr_over_one_minus_beta1_to_step, config.work
+    )
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -93,10 +290,12 @@ def vector_element_0(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr_over_one_minus_beta1_to_step * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -106,17 +305,19 @@ def rank2_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 9, tl.float64)
+    beta2 = memory.number(numbers, entry, Rank2Numbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, Rank2Numbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 5, numel)
-    shape_0 = memory.word(entry, 31).to(tl.float64)
-    memory.store_scalar(entry, 6, shape_0)
+    numel = memory.numel(entry)
+    shape_0 = memory.word(entry, Rank2Fields.shape_0_2).to(tl.float64)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, Rank2Fields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, Rank2Fields.numel, numel)
+    memory.store_scalar(entry, Rank2Fields.shape_0, shape_0)
+    memory.store_scalar(entry, Rank2Fields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -134,34 +335,35 @@ def rank2_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    new_dot_out = reductions.destination(entry, 8, config)
-    new_along_out = reductions.destination(entry, 10, config)
-    row_sum_square_grad_out = reductions.destination(entry, 12, config)
-    row_sum_square_param_out = reductions.destination(entry, 14, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, Rank2Fields.param, config)
+    grad_slot = memory.elements(entry, Rank2Fields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank2Fields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank2Fields.exp_avg_sq, config)
+    new_dot_out = reductions.destination(entry, Rank2Fields.new_dot, config)
+    new_along_out = reductions.destination(entry, Rank2Fields.new_along, config)
+    row_sum_square_grad_out = reductions.destination(entry, Rank2Fields.row_sum_square_grad, config)
+    row_sum_square_param_out = reductions.destination(entry, Rank2Fields.row_sum_square_param, config)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank2Numbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, Rank2Fields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, Rank2Fields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank2Fields.grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank2Fields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank2Fields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -187,18 +389,18 @@ def rank2_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    new_dot_buffer = memory.array(entry, 8, tl.float64, config)
-    new_along_buffer = memory.array(entry, 10, tl.float64, config)
-    row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
-    row_sum_square_param_buffer = memory.array(entry, 14, tl.float64, config)
-    radial_buffer = memory.array(entry, 24, config.work, config)
+    new_dot_buffer = memory.array(entry, Rank2Fields.new_dot, tl.float64, config)
+    new_along_buffer = memory.array(entry, Rank2Fields.new_along, tl.float64, config)
+    row_sum_square_grad_buffer = memory.array(entry, Rank2Fields.row_sum_square_grad, tl.float64, config)
+    row_sum_square_param_buffer = memory.array(entry, Rank2Fields.row_sum_square_param, tl.float64, config)
+    radial_buffer = memory.array(entry, Rank2Fields.radial, config.work, config)
     at_row = tiles.at_row(tile)
-
-    eps = memory.number(numbers, entry, 4, config.work)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
     new_dot = memory.load(new_dot_buffer, at_row, config)
     new_along = memory.load(new_along_buffer, at_row, config)
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     row_sum_square_param = memory.load(row_sum_square_param_buffer, at_row, config)
+
     dot = new_dot
     along = new_along
     new_grad_norm = ops.sqrt(row_sum_square_grad)
@@ -206,19 +408,34 @@ def rank2_row_1(table, programs, numbers, config: tl.constexpr):
     grad_norm = new_grad_norm
     size = new_size
     reductions.write(
-        reductions.destination(entry, 16, config),
+        reductions.destination(entry, Rank2Fields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
         ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_row,
     )
-    reductions.write(reductions.destination(entry, 18, config), "sum", "tensor", tile, dot, at_row)
-    reductions.write(reductions.destination(entry, 20, config), "sum", "tensor", tile, ops.square(grad_norm), at_row)
-    reductions.write(reductions.destination(entry, 22, config), "sum", "tensor", tile, ops.square(size), at_row)
+    reductions.write(reductions.destination(entry, Rank2Fields.dot, config), "sum", "tensor", tile, dot, at_row)
+    reductions.write(
+        reductions.destination(entry, Rank2Fields.sum_square_grad_norm, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(grad_norm),
+        at_row,
+    )
+    reductions.write(
+        reductions.destination(entry, Rank2Fields.sum_square_size, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(size),
+        at_row,
+    )
     radial = ops.div(along, ops.square(size + eps))
+    reductions.write(reductions.destination(entry, Rank2Fields.sum_along, config), "sum", "tensor", tile, along, at_row)
+
     memory.store(radial_buffer, at_row, radial, config)
-    reductions.write(reductions.destination(entry, 25, config), "sum", "tensor", tile, along, at_row)
 
 
 @triton.jit
@@ -227,21 +444,21 @@ def rank2_tensor_2(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_DE
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    by_neuron_amax = memory.load_scalar(entry, 16, tl.float64)
-    delta = memory.number(numbers, entry, 5, tl.float64)
-    numel = memory.load_scalar(entry, 5, tl.float64)
-    shape_0 = memory.load_scalar(entry, 6, tl.float64)
-    sum_square_grad_norm = memory.load_scalar(entry, 20, tl.float64)
-    sum_square_size = memory.load_scalar(entry, 22, tl.float64)
-    dot = memory.load_scalar(entry, 18, tl.float64)
-    eps = memory.number(numbers, entry, 4, tl.float64)
-    sum_along = memory.load_scalar(entry, 25, tl.float64)
-    wd_ratio = memory.number(numbers, entry, 6, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    by_neuron_amax = memory.load_scalar(entry, Rank2Fields.by_neuron_amax, tl.float64)
+    delta = memory.number(numbers, entry, Rank2Numbers.delta, tl.float64)
+    numel = memory.load_scalar(entry, Rank2Fields.numel, tl.float64)
+    shape_0 = memory.load_scalar(entry, Rank2Fields.shape_0, tl.float64)
+    sum_square_grad_norm = memory.load_scalar(entry, Rank2Fields.sum_square_grad_norm, tl.float64)
+    sum_square_size = memory.load_scalar(entry, Rank2Fields.sum_square_size, tl.float64)
+    dot = memory.load_scalar(entry, Rank2Fields.dot, tl.float64)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, tl.float64)
+    sum_along = memory.load_scalar(entry, Rank2Fields.sum_along, tl.float64)
+    wd_ratio = memory.number(numbers, entry, Rank2Numbers.wd_ratio, tl.float64)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, tl.float64)
+    weight_decay = memory.number(numbers, entry, Rank2Numbers.weight_decay, tl.float64)
+
     # The scale may be free for each neuron, or else for the layer as a whole.
     by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, shape_0))
-    memory.store_scalar(entry, 27, by_neuron)
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
     by_layer = (
@@ -249,13 +466,16 @@ def rank2_tensor_2(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_DE
     )
     radial_part = ops.div(sum_along, ops.square(ops.sqrt(sum_square_size) + eps))
     radial_part = tl.where(by_layer, radial_part, ops.constant(0.0, tl.float64))
-    memory.store_scalar(entry, 28, radial_part)
     by_neuron_or_by_layer = by_neuron | by_layer
     share = tl.where(by_neuron_or_by_layer, wd_ratio, ops.constant(1.0, tl.float64))
     lr = share * lr
     if HAS_WEIGHT_DECAY:
         decay = 1.0 - lr * weight_decay
-        memory.store_scalar(entry, 29, decay)
+
+    memory.store_scalar(entry, Rank2Fields.by_neuron, by_neuron)
+    memory.store_scalar(entry, Rank2Fields.radial_part, radial_part)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, Rank2Fields.decay, decay)
 
 
 @triton.jit
@@ -265,15 +485,16 @@ def rank2_row_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    radial_buffer = memory.array(entry, 24, config.work, config)
-    radial_buffer_2 = memory.array(entry, 30, config.work, config)
+    radial_buffer = memory.array(entry, Rank2Fields.radial, config.work, config)
+    radial_2_buffer = memory.array(entry, Rank2Fields.radial_2, config.work, config)
     at_row = tiles.at_row(tile)
-
-    by_neuron = memory.load_scalar(entry, 27, config.work) != 0
-    radial_part = memory.load_scalar(entry, 28, config.work)
+    by_neuron = memory.load_scalar(entry, Rank2Fields.by_neuron, config.work) != 0
+    radial_part = memory.load_scalar(entry, Rank2Fields.radial_part, config.work)
     radial = memory.load(radial_buffer, at_row, config)
+
     radial = tl.where(by_neuron, radial, radial_part)
-    memory.store(radial_buffer_2, at_row, radial, config)
+
+    memory.store(radial_2_buffer, at_row, radial, config)
 
 
 @triton.jit
@@ -292,40 +513,42 @@ def rank2_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    radial_buffer = memory.array(entry, 30, config.work, config)
+    param_slot = memory.elements(entry, Rank2Fields.param, config)
+    grad_slot = memory.elements(entry, Rank2Fields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank2Fields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank2Fields.exp_avg_sq, config)
+    radial_2_buffer = memory.array(entry, Rank2Fields.radial_2, config.work, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank2Numbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, Rank2Fields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
     if HAS_WEIGHT_DECAY:
-        decay = memory.load_scalar(entry, 29, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 7, config.work)
+        decay = memory.load_scalar(entry, Rank2Fields.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, Rank2Fields.lr_over_one_minus_beta1_to_step, config.work
+    )
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        radial = memory.load(radial_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2Fields.grad, config)
+        radial = memory.load(radial_2_buffer, at_row, config)
+        param = memory.load_elements(param_slot, at_param, Rank2Fields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank2Fields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank2Fields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -342,10 +565,12 @@ def rank2_element_2(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr_over_one_minus_beta1_to_step * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2Fields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, Rank2Fields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, Rank2Fields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -355,17 +580,19 @@ def rank2_small_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 9, tl.float64)
+    beta2 = memory.number(numbers, entry, Rank2Numbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, Rank2Numbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 5, numel)
-    shape_0 = memory.word(entry, 21).to(tl.float64)
-    memory.store_scalar(entry, 6, shape_0)
+    numel = memory.numel(entry)
+    shape_0 = memory.word(entry, Rank2SmallFields.shape_0_2).to(tl.float64)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, Rank2SmallFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, Rank2SmallFields.numel, numel)
+    memory.store_scalar(entry, Rank2SmallFields.shape_0, shape_0)
+    memory.store_scalar(entry, Rank2SmallFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -383,29 +610,29 @@ def rank2_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, Rank2SmallFields.param, config)
+    grad_slot = memory.elements(entry, Rank2SmallFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank2SmallFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank2SmallFields.exp_avg_sq, config)
     at_row = tiles.at_row(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank2Numbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, Rank2SmallFields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
 
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    param = memory.load_elements(param_slot, at_param, 0, config)
-    grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    param = memory.load_elements(param_slot, at_param, Rank2SmallFields.param, config)
+    grad = memory.load_elements(grad_slot, at_grad, Rank2SmallFields.grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+    exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank2SmallFields.exp_avg, config)
+    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank2SmallFields.exp_avg_sq, config)
     exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
     m = exp_avg
@@ -418,10 +645,10 @@ def rank2_small_matrices_0(
     else:
         direction_numerator = m
     direction = ops.div(direction_numerator, denominator)
-    new_dot = reductions.along("sum", grad * param, at_element, -1, config)
-    new_along = reductions.along("sum", direction * param, at_element, -1, config)
-    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-    row_sum_square_param = reductions.along("sum", ops.square(param), at_element, -1, config)
+    new_dot = reductions.along("sum", grad * param, at_element, config, axis=-1)
+    new_along = reductions.along("sum", direction * param, at_element, config, axis=-1)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+    row_sum_square_param = reductions.along("sum", ops.square(param), at_element, config, axis=-1)
     dot = new_dot
     along = new_along
     new_grad_norm = ops.sqrt(row_sum_square_grad)
@@ -429,17 +656,33 @@ def rank2_small_matrices_0(
     grad_norm = new_grad_norm
     size = new_size
     reductions.write(
-        reductions.destination(entry, 8, config),
+        reductions.destination(entry, Rank2SmallFields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
         ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_row,
     )
-    reductions.write(reductions.destination(entry, 10, config), "sum", "tensor", tile, dot, at_row)
-    reductions.write(reductions.destination(entry, 12, config), "sum", "tensor", tile, ops.square(grad_norm), at_row)
-    reductions.write(reductions.destination(entry, 14, config), "sum", "tensor", tile, ops.square(size), at_row)
-    reductions.write(reductions.destination(entry, 16, config), "sum", "tensor", tile, along, at_row)
+    reductions.write(reductions.destination(entry, Rank2SmallFields.dot, config), "sum", "tensor", tile, dot, at_row)
+    reductions.write(
+        reductions.destination(entry, Rank2SmallFields.sum_square_grad_norm, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(grad_norm),
+        at_row,
+    )
+    reductions.write(
+        reductions.destination(entry, Rank2SmallFields.sum_square_size, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(size),
+        at_row,
+    )
+    reductions.write(
+        reductions.destination(entry, Rank2SmallFields.sum_along, config), "sum", "tensor", tile, along, at_row
+    )
 
 
 @triton.jit
@@ -448,21 +691,21 @@ def rank2_small_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_WEI
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    by_neuron_amax = memory.load_scalar(entry, 8, tl.float64)
-    delta = memory.number(numbers, entry, 5, tl.float64)
-    numel = memory.load_scalar(entry, 5, tl.float64)
-    shape_0 = memory.load_scalar(entry, 6, tl.float64)
-    sum_square_grad_norm = memory.load_scalar(entry, 12, tl.float64)
-    sum_square_size = memory.load_scalar(entry, 14, tl.float64)
-    dot = memory.load_scalar(entry, 10, tl.float64)
-    eps = memory.number(numbers, entry, 4, tl.float64)
-    sum_along = memory.load_scalar(entry, 16, tl.float64)
-    wd_ratio = memory.number(numbers, entry, 6, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    by_neuron_amax = memory.load_scalar(entry, Rank2SmallFields.by_neuron_amax, tl.float64)
+    delta = memory.number(numbers, entry, Rank2Numbers.delta, tl.float64)
+    numel = memory.load_scalar(entry, Rank2SmallFields.numel, tl.float64)
+    shape_0 = memory.load_scalar(entry, Rank2SmallFields.shape_0, tl.float64)
+    sum_square_grad_norm = memory.load_scalar(entry, Rank2SmallFields.sum_square_grad_norm, tl.float64)
+    sum_square_size = memory.load_scalar(entry, Rank2SmallFields.sum_square_size, tl.float64)
+    dot = memory.load_scalar(entry, Rank2SmallFields.dot, tl.float64)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, tl.float64)
+    sum_along = memory.load_scalar(entry, Rank2SmallFields.sum_along, tl.float64)
+    wd_ratio = memory.number(numbers, entry, Rank2Numbers.wd_ratio, tl.float64)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, tl.float64)
+    weight_decay = memory.number(numbers, entry, Rank2Numbers.weight_decay, tl.float64)
+
     # The scale may be free for each neuron, or else for the layer as a whole.
     by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, shape_0))
-    memory.store_scalar(entry, 18, by_neuron)
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
     by_layer = (
@@ -470,13 +713,16 @@ def rank2_small_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_WEI
     )
     radial_part = ops.div(sum_along, ops.square(ops.sqrt(sum_square_size) + eps))
     radial_part = tl.where(by_layer, radial_part, ops.constant(0.0, tl.float64))
-    memory.store_scalar(entry, 19, radial_part)
     by_neuron_or_by_layer = by_neuron | by_layer
     share = tl.where(by_neuron_or_by_layer, wd_ratio, ops.constant(1.0, tl.float64))
     lr = share * lr
     if HAS_WEIGHT_DECAY:
         decay = 1.0 - lr * weight_decay
-        memory.store_scalar(entry, 20, decay)
+
+    memory.store_scalar(entry, Rank2SmallFields.by_neuron, by_neuron)
+    memory.store_scalar(entry, Rank2SmallFields.radial_part, radial_part)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, Rank2SmallFields.decay, decay)
 
 
 @triton.jit
@@ -495,37 +741,38 @@ def rank2_small_matrices_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, Rank2SmallFields.param, config)
+    grad_slot = memory.elements(entry, Rank2SmallFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank2SmallFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank2SmallFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    by_neuron = memory.load_scalar(entry, 18, config.work) != 0
-    radial_part = memory.load_scalar(entry, 19, config.work)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank2Numbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, Rank2SmallFields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
+    by_neuron = memory.load_scalar(entry, Rank2SmallFields.by_neuron, config.work) != 0
+    radial_part = memory.load_scalar(entry, Rank2SmallFields.radial_part, config.work)
     if HAS_WEIGHT_DECAY:
-        decay = memory.load_scalar(entry, 20, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 7, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
-    param = memory.load_elements(param_slot, at_param, 0, config)
+        decay = memory.load_scalar(entry, Rank2SmallFields.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, Rank2SmallFields.lr_over_one_minus_beta1_to_step, config.work
+    )
+    stored_grad = memory.load_elements(grad_slot, at_grad, Rank2SmallFields.grad, config)
+
+    param = memory.load_elements(param_slot, at_param, Rank2SmallFields.param, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+    exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank2SmallFields.exp_avg, config)
+    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank2SmallFields.exp_avg_sq, config)
     exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
     m = exp_avg
@@ -538,8 +785,8 @@ def rank2_small_matrices_1(
     else:
         direction_numerator = m
     direction = ops.div(direction_numerator, denominator)
-    new_along = reductions.along("sum", direction * param, at_element, -1, config)
-    row_sum_square_param = reductions.along("sum", ops.square(param), at_element, -1, config)
+    new_along = reductions.along("sum", direction * param, at_element, config, axis=-1)
+    row_sum_square_param = reductions.along("sum", ops.square(param), at_element, config, axis=-1)
     along = new_along
     new_size = ops.sqrt(row_sum_square_param)
     size = new_size
@@ -549,10 +796,12 @@ def rank2_small_matrices_1(
     if HAS_WEIGHT_DECAY:
         param = param * decay
     param = param - lr_over_one_minus_beta1_to_step * direction
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
-    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+    memory.store_elements(param_slot, at_param, param, words, Rank2SmallFields.param, config)
+    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, Rank2SmallFields.exp_avg, config)
+    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, Rank2SmallFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -562,17 +811,19 @@ def rank2_transposed_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 9, tl.float64)
+    beta2 = memory.number(numbers, entry, Rank2Numbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, Rank2Numbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 5, numel)
-    shape_0 = memory.word(entry, 31).to(tl.float64)
-    memory.store_scalar(entry, 6, shape_0)
+    numel = memory.numel(entry)
+    shape_0 = memory.word(entry, Rank2TransposedFields.shape_0_2).to(tl.float64)
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, Rank2TransposedFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, Rank2TransposedFields.numel, numel)
+    memory.store_scalar(entry, Rank2TransposedFields.shape_0, shape_0)
+    memory.store_scalar(entry, Rank2TransposedFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -590,16 +841,18 @@ def rank2_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, Rank2TransposedFields.param, config)
+    grad_slot = memory.elements(entry, Rank2TransposedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank2TransposedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank2TransposedFields.exp_avg_sq, config)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank2Numbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(
+        entry, Rank2TransposedFields.sqrt_one_minus_beta2_to_step, config.work
+    )
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
     new_dot = reductions.start("sum", config)
     new_along = reductions.start("sum", config)
     row_sum_square_grad = reductions.start("sum", config)
@@ -608,16 +861,17 @@ def rank2_transposed_element_0(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, Rank2TransposedFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank2TransposedFields.grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank2TransposedFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank2TransposedFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -634,10 +888,27 @@ def rank2_transposed_element_0(
         new_along = reductions.add("sum", new_along, direction * param, at_element)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
         row_sum_square_param = reductions.add("sum", row_sum_square_param, ops.square(param), at_element)
-    reductions.finish(reductions.destination(entry, 8, config), "sum", "column", strip, new_dot)
-    reductions.finish(reductions.destination(entry, 10, config), "sum", "column", strip, new_along)
-    reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, row_sum_square_grad)
-    reductions.finish(reductions.destination(entry, 14, config), "sum", "column", strip, row_sum_square_param)
+
+    reductions.finish(
+        reductions.destination(entry, Rank2TransposedFields.new_dot, config), "sum", "column", strip, new_dot
+    )
+    reductions.finish(
+        reductions.destination(entry, Rank2TransposedFields.new_along, config), "sum", "column", strip, new_along
+    )
+    reductions.finish(
+        reductions.destination(entry, Rank2TransposedFields.row_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        row_sum_square_grad,
+    )
+    reductions.finish(
+        reductions.destination(entry, Rank2TransposedFields.row_sum_square_param, config),
+        "sum",
+        "column",
+        strip,
+        row_sum_square_param,
+    )
 
 
 @triton.jit
@@ -647,18 +918,18 @@ def rank2_transposed_column_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    new_dot_buffer = memory.array(entry, 8, tl.float64, config)
-    new_along_buffer = memory.array(entry, 10, tl.float64, config)
-    row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
-    row_sum_square_param_buffer = memory.array(entry, 14, tl.float64, config)
-    radial_buffer = memory.array(entry, 24, config.work, config)
+    new_dot_buffer = memory.array(entry, Rank2TransposedFields.new_dot, tl.float64, config)
+    new_along_buffer = memory.array(entry, Rank2TransposedFields.new_along, tl.float64, config)
+    row_sum_square_grad_buffer = memory.array(entry, Rank2TransposedFields.row_sum_square_grad, tl.float64, config)
+    row_sum_square_param_buffer = memory.array(entry, Rank2TransposedFields.row_sum_square_param, tl.float64, config)
+    radial_buffer = memory.array(entry, Rank2TransposedFields.radial, config.work, config)
     at_column = tiles.at_column(tile)
-
     new_dot = memory.load(new_dot_buffer, at_column, config)
     new_along = memory.load(new_along_buffer, at_column, config)
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
     row_sum_square_param = memory.load(row_sum_square_param_buffer, at_column, config)
-    eps = memory.number(numbers, entry, 4, config.work)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
+
     dot = new_dot
     along = new_along
     new_grad_norm = ops.sqrt(row_sum_square_grad)
@@ -666,19 +937,38 @@ def rank2_transposed_column_1(table, programs, numbers, config: tl.constexpr):
     grad_norm = new_grad_norm
     size = new_size
     reductions.write(
-        reductions.destination(entry, 16, config),
+        reductions.destination(entry, Rank2TransposedFields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
         ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_column,
     )
-    reductions.write(reductions.destination(entry, 18, config), "sum", "tensor", tile, dot, at_column)
-    reductions.write(reductions.destination(entry, 20, config), "sum", "tensor", tile, ops.square(grad_norm), at_column)
-    reductions.write(reductions.destination(entry, 22, config), "sum", "tensor", tile, ops.square(size), at_column)
+    reductions.write(
+        reductions.destination(entry, Rank2TransposedFields.dot, config), "sum", "tensor", tile, dot, at_column
+    )
+    reductions.write(
+        reductions.destination(entry, Rank2TransposedFields.sum_square_grad_norm, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(grad_norm),
+        at_column,
+    )
+    reductions.write(
+        reductions.destination(entry, Rank2TransposedFields.sum_square_size, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(size),
+        at_column,
+    )
     radial = ops.div(along, ops.square(size + eps))
+    reductions.write(
+        reductions.destination(entry, Rank2TransposedFields.sum_along, config), "sum", "tensor", tile, along, at_column
+    )
+
     memory.store(radial_buffer, at_column, radial, config)
-    reductions.write(reductions.destination(entry, 25, config), "sum", "tensor", tile, along, at_column)
 
 
 @triton.jit
@@ -687,21 +977,21 @@ def rank2_transposed_tensor_2(table, programs, numbers, config: tl.constexpr, HA
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    by_neuron_amax = memory.load_scalar(entry, 16, tl.float64)
-    delta = memory.number(numbers, entry, 5, tl.float64)
-    numel = memory.load_scalar(entry, 5, tl.float64)
-    shape_0 = memory.load_scalar(entry, 6, tl.float64)
-    sum_square_grad_norm = memory.load_scalar(entry, 20, tl.float64)
-    sum_square_size = memory.load_scalar(entry, 22, tl.float64)
-    dot = memory.load_scalar(entry, 18, tl.float64)
-    eps = memory.number(numbers, entry, 4, tl.float64)
-    sum_along = memory.load_scalar(entry, 25, tl.float64)
-    wd_ratio = memory.number(numbers, entry, 6, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    by_neuron_amax = memory.load_scalar(entry, Rank2TransposedFields.by_neuron_amax, tl.float64)
+    delta = memory.number(numbers, entry, Rank2Numbers.delta, tl.float64)
+    numel = memory.load_scalar(entry, Rank2TransposedFields.numel, tl.float64)
+    shape_0 = memory.load_scalar(entry, Rank2TransposedFields.shape_0, tl.float64)
+    sum_square_grad_norm = memory.load_scalar(entry, Rank2TransposedFields.sum_square_grad_norm, tl.float64)
+    sum_square_size = memory.load_scalar(entry, Rank2TransposedFields.sum_square_size, tl.float64)
+    dot = memory.load_scalar(entry, Rank2TransposedFields.dot, tl.float64)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, tl.float64)
+    sum_along = memory.load_scalar(entry, Rank2TransposedFields.sum_along, tl.float64)
+    wd_ratio = memory.number(numbers, entry, Rank2Numbers.wd_ratio, tl.float64)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, tl.float64)
+    weight_decay = memory.number(numbers, entry, Rank2Numbers.weight_decay, tl.float64)
+
     # The scale may be free for each neuron, or else for the layer as a whole.
     by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, shape_0))
-    memory.store_scalar(entry, 27, by_neuron)
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
     by_layer = (
@@ -709,13 +999,16 @@ def rank2_transposed_tensor_2(table, programs, numbers, config: tl.constexpr, HA
     )
     radial_part = ops.div(sum_along, ops.square(ops.sqrt(sum_square_size) + eps))
     radial_part = tl.where(by_layer, radial_part, ops.constant(0.0, tl.float64))
-    memory.store_scalar(entry, 28, radial_part)
     by_neuron_or_by_layer = by_neuron | by_layer
     share = tl.where(by_neuron_or_by_layer, wd_ratio, ops.constant(1.0, tl.float64))
     lr = share * lr
     if HAS_WEIGHT_DECAY:
         decay = 1.0 - lr * weight_decay
-        memory.store_scalar(entry, 29, decay)
+
+    memory.store_scalar(entry, Rank2TransposedFields.by_neuron, by_neuron)
+    memory.store_scalar(entry, Rank2TransposedFields.radial_part, radial_part)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, Rank2TransposedFields.decay, decay)
 
 
 @triton.jit
@@ -725,15 +1018,16 @@ def rank2_transposed_column_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    radial_buffer = memory.array(entry, 24, config.work, config)
-    radial_buffer_2 = memory.array(entry, 30, config.work, config)
+    radial_buffer = memory.array(entry, Rank2TransposedFields.radial, config.work, config)
+    radial_2_buffer = memory.array(entry, Rank2TransposedFields.radial_2, config.work, config)
     at_column = tiles.at_column(tile)
-
-    by_neuron = memory.load_scalar(entry, 27, config.work) != 0
+    by_neuron = memory.load_scalar(entry, Rank2TransposedFields.by_neuron, config.work) != 0
     radial = memory.load(radial_buffer, at_column, config)
-    radial_part = memory.load_scalar(entry, 28, config.work)
+    radial_part = memory.load_scalar(entry, Rank2TransposedFields.radial_part, config.work)
+
     radial = tl.where(by_neuron, radial, radial_part)
-    memory.store(radial_buffer_2, at_column, radial, config)
+
+    memory.store(radial_2_buffer, at_column, radial, config)
 
 
 @triton.jit
@@ -752,40 +1046,44 @@ def rank2_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    radial_buffer = memory.array(entry, 30, config.work, config)
+    param_slot = memory.elements(entry, Rank2TransposedFields.param, config)
+    grad_slot = memory.elements(entry, Rank2TransposedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank2TransposedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank2TransposedFields.exp_avg_sq, config)
+    radial_2_buffer = memory.array(entry, Rank2TransposedFields.radial_2, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    radial = memory.load(radial_buffer, at_column, config)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank2Numbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank2Numbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(
+        entry, Rank2TransposedFields.sqrt_one_minus_beta2_to_step, config.work
+    )
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
+    radial = memory.load(radial_2_buffer, at_column, config)
     if HAS_WEIGHT_DECAY:
-        decay = memory.load_scalar(entry, 29, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 7, config.work)
+        decay = memory.load_scalar(entry, Rank2TransposedFields.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, Rank2TransposedFields.lr_over_one_minus_beta1_to_step, config.work
+    )
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2TransposedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank2TransposedFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank2TransposedFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank2TransposedFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -802,10 +1100,12 @@ def rank2_transposed_element_2(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr_over_one_minus_beta1_to_step * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2TransposedFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, Rank2TransposedFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, Rank2TransposedFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -815,17 +1115,19 @@ def rank3_up_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 9, tl.float64)
+    beta2 = memory.number(numbers, entry, Rank3UpNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, Rank3UpNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, Rank3UpNumbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 5, numel)
-    neurons = memory.size(entry, 1)
-    memory.store_scalar(entry, 6, neurons)
+    numel = memory.numel(entry)
+    neurons = memory.size(entry, "rows")
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, Rank3UpFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, Rank3UpFields.numel, numel)
+    memory.store_scalar(entry, Rank3UpFields.neurons, neurons)
+    memory.store_scalar(entry, Rank3UpFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -843,34 +1145,35 @@ def rank3_up_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    new_dot_out = reductions.destination(entry, 8, config)
-    new_along_out = reductions.destination(entry, 10, config)
-    neuron_sum_square_grad_out = reductions.destination(entry, 12, config)
-    neuron_sum_square_param_out = reductions.destination(entry, 14, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, Rank3UpFields.param, config)
+    grad_slot = memory.elements(entry, Rank3UpFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank3UpFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank3UpFields.exp_avg_sq, config)
+    new_dot_out = reductions.destination(entry, Rank3UpFields.new_dot, config)
+    new_along_out = reductions.destination(entry, Rank3UpFields.new_along, config)
+    neuron_sum_square_grad_out = reductions.destination(entry, Rank3UpFields.neuron_sum_square_grad, config)
+    neuron_sum_square_param_out = reductions.destination(entry, Rank3UpFields.neuron_sum_square_param, config)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank3UpNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, Rank3UpFields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, Rank3UpFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank3UpFields.grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank3UpFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank3UpFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -896,18 +1199,18 @@ def rank3_up_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    new_dot_buffer = memory.array(entry, 8, tl.float64, config)
-    new_along_buffer = memory.array(entry, 10, tl.float64, config)
-    neuron_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
-    neuron_sum_square_param_buffer = memory.array(entry, 14, tl.float64, config)
-    radial_buffer = memory.array(entry, 24, config.work, config)
+    new_dot_buffer = memory.array(entry, Rank3UpFields.new_dot, tl.float64, config)
+    new_along_buffer = memory.array(entry, Rank3UpFields.new_along, tl.float64, config)
+    neuron_sum_square_grad_buffer = memory.array(entry, Rank3UpFields.neuron_sum_square_grad, tl.float64, config)
+    neuron_sum_square_param_buffer = memory.array(entry, Rank3UpFields.neuron_sum_square_param, tl.float64, config)
+    radial_buffer = memory.array(entry, Rank3UpFields.radial, config.work, config)
     at_row = tiles.at_row(tile)
-
-    eps = memory.number(numbers, entry, 4, config.work)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
     new_dot = memory.load(new_dot_buffer, at_row, config)
     new_along = memory.load(new_along_buffer, at_row, config)
     neuron_sum_square_grad = memory.load(neuron_sum_square_grad_buffer, at_row, config)
     neuron_sum_square_param = memory.load(neuron_sum_square_param_buffer, at_row, config)
+
     dot = new_dot
     along = new_along
     new_grad_norm = ops.sqrt(neuron_sum_square_grad)
@@ -915,19 +1218,36 @@ def rank3_up_row_1(table, programs, numbers, config: tl.constexpr):
     grad_norm = new_grad_norm
     size = new_size
     reductions.write(
-        reductions.destination(entry, 16, config),
+        reductions.destination(entry, Rank3UpFields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
         ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_row,
     )
-    reductions.write(reductions.destination(entry, 18, config), "sum", "tensor", tile, dot, at_row)
-    reductions.write(reductions.destination(entry, 20, config), "sum", "tensor", tile, ops.square(grad_norm), at_row)
-    reductions.write(reductions.destination(entry, 22, config), "sum", "tensor", tile, ops.square(size), at_row)
+    reductions.write(reductions.destination(entry, Rank3UpFields.dot, config), "sum", "tensor", tile, dot, at_row)
+    reductions.write(
+        reductions.destination(entry, Rank3UpFields.sum_square_grad_norm, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(grad_norm),
+        at_row,
+    )
+    reductions.write(
+        reductions.destination(entry, Rank3UpFields.sum_square_size, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(size),
+        at_row,
+    )
     radial = ops.div(along, ops.square(size + eps))
+    reductions.write(
+        reductions.destination(entry, Rank3UpFields.sum_along, config), "sum", "tensor", tile, along, at_row
+    )
+
     memory.store(radial_buffer, at_row, radial, config)
-    reductions.write(reductions.destination(entry, 25, config), "sum", "tensor", tile, along, at_row)
 
 
 @triton.jit
@@ -936,21 +1256,21 @@ def rank3_up_tensor_2(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    by_neuron_amax = memory.load_scalar(entry, 16, tl.float64)
-    delta = memory.number(numbers, entry, 5, tl.float64)
-    numel = memory.load_scalar(entry, 5, tl.float64)
-    neurons = memory.load_scalar(entry, 6, tl.float64)
-    sum_square_grad_norm = memory.load_scalar(entry, 20, tl.float64)
-    sum_square_size = memory.load_scalar(entry, 22, tl.float64)
-    dot = memory.load_scalar(entry, 18, tl.float64)
-    eps = memory.number(numbers, entry, 4, tl.float64)
-    sum_along = memory.load_scalar(entry, 25, tl.float64)
-    wd_ratio = memory.number(numbers, entry, 6, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    by_neuron_amax = memory.load_scalar(entry, Rank3UpFields.by_neuron_amax, tl.float64)
+    delta = memory.number(numbers, entry, Rank3UpNumbers.delta, tl.float64)
+    numel = memory.load_scalar(entry, Rank3UpFields.numel, tl.float64)
+    neurons = memory.load_scalar(entry, Rank3UpFields.neurons, tl.float64)
+    sum_square_grad_norm = memory.load_scalar(entry, Rank3UpFields.sum_square_grad_norm, tl.float64)
+    sum_square_size = memory.load_scalar(entry, Rank3UpFields.sum_square_size, tl.float64)
+    dot = memory.load_scalar(entry, Rank3UpFields.dot, tl.float64)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, tl.float64)
+    sum_along = memory.load_scalar(entry, Rank3UpFields.sum_along, tl.float64)
+    wd_ratio = memory.number(numbers, entry, Rank3UpNumbers.wd_ratio, tl.float64)
+    lr = memory.number(numbers, entry, Rank3UpNumbers.lr, tl.float64)
+    weight_decay = memory.number(numbers, entry, Rank3UpNumbers.weight_decay, tl.float64)
+
     # The scale may be free for each neuron, or else for the layer as a whole.
     by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, neurons))
-    memory.store_scalar(entry, 27, by_neuron)
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
     by_layer = (
@@ -958,13 +1278,16 @@ def rank3_up_tensor_2(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT
     )
     radial_part = ops.div(sum_along, ops.square(ops.sqrt(sum_square_size) + eps))
     radial_part = tl.where(by_layer, radial_part, ops.constant(0.0, tl.float64))
-    memory.store_scalar(entry, 28, radial_part)
     by_neuron_or_by_layer = by_neuron | by_layer
     share = tl.where(by_neuron_or_by_layer, wd_ratio, ops.constant(1.0, tl.float64))
     lr = share * lr
     if HAS_WEIGHT_DECAY:
         decay = 1.0 - lr * weight_decay
-        memory.store_scalar(entry, 29, decay)
+
+    memory.store_scalar(entry, Rank3UpFields.by_neuron, by_neuron)
+    memory.store_scalar(entry, Rank3UpFields.radial_part, radial_part)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, Rank3UpFields.decay, decay)
 
 
 @triton.jit
@@ -974,15 +1297,16 @@ def rank3_up_row_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    radial_buffer = memory.array(entry, 24, config.work, config)
-    radial_buffer_2 = memory.array(entry, 30, config.work, config)
+    radial_buffer = memory.array(entry, Rank3UpFields.radial, config.work, config)
+    radial_2_buffer = memory.array(entry, Rank3UpFields.radial_2, config.work, config)
     at_row = tiles.at_row(tile)
-
-    by_neuron = memory.load_scalar(entry, 27, config.work) != 0
-    radial_part = memory.load_scalar(entry, 28, config.work)
+    by_neuron = memory.load_scalar(entry, Rank3UpFields.by_neuron, config.work) != 0
+    radial_part = memory.load_scalar(entry, Rank3UpFields.radial_part, config.work)
     radial = memory.load(radial_buffer, at_row, config)
+
     radial = tl.where(by_neuron, radial, radial_part)
-    memory.store(radial_buffer_2, at_row, radial, config)
+
+    memory.store(radial_2_buffer, at_row, radial, config)
 
 
 @triton.jit
@@ -1001,40 +1325,42 @@ def rank3_up_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    radial_buffer = memory.array(entry, 30, config.work, config)
+    param_slot = memory.elements(entry, Rank3UpFields.param, config)
+    grad_slot = memory.elements(entry, Rank3UpFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank3UpFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank3UpFields.exp_avg_sq, config)
+    radial_2_buffer = memory.array(entry, Rank3UpFields.radial_2, config.work, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank3UpNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, Rank3UpFields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
     if HAS_WEIGHT_DECAY:
-        decay = memory.load_scalar(entry, 29, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 7, config.work)
+        decay = memory.load_scalar(entry, Rank3UpFields.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, Rank3UpFields.lr_over_one_minus_beta1_to_step, config.work
+    )
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        radial = memory.load(radial_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank3UpFields.grad, config)
+        radial = memory.load(radial_2_buffer, at_row, config)
+        param = memory.load_elements(param_slot, at_param, Rank3UpFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank3UpFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank3UpFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -1051,10 +1377,12 @@ def rank3_up_element_2(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr_over_one_minus_beta1_to_step * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank3UpFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, Rank3UpFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, Rank3UpFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -1064,17 +1392,19 @@ def rank3_up_small_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 9, tl.float64)
+    beta2 = memory.number(numbers, entry, Rank3UpNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, Rank3UpNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, Rank3UpNumbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 5, numel)
-    neurons = memory.size(entry, 1)
-    memory.store_scalar(entry, 6, neurons)
+    numel = memory.numel(entry)
+    neurons = memory.size(entry, "rows")
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, Rank3UpSmallFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, Rank3UpSmallFields.numel, numel)
+    memory.store_scalar(entry, Rank3UpSmallFields.neurons, neurons)
+    memory.store_scalar(entry, Rank3UpSmallFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -1092,29 +1422,31 @@ def rank3_up_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, Rank3UpSmallFields.param, config)
+    grad_slot = memory.elements(entry, Rank3UpSmallFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank3UpSmallFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank3UpSmallFields.exp_avg_sq, config)
     at_row = tiles.at_row(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank3UpNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(
+        entry, Rank3UpSmallFields.sqrt_one_minus_beta2_to_step, config.work
+    )
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
 
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    param = memory.load_elements(param_slot, at_param, 0, config)
-    grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    param = memory.load_elements(param_slot, at_param, Rank3UpSmallFields.param, config)
+    grad = memory.load_elements(grad_slot, at_grad, Rank3UpSmallFields.grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+    exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank3UpSmallFields.exp_avg, config)
+    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank3UpSmallFields.exp_avg_sq, config)
     exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
     m = exp_avg
@@ -1127,10 +1459,10 @@ def rank3_up_small_matrices_0(
     else:
         direction_numerator = m
     direction = ops.div(direction_numerator, denominator)
-    new_dot = reductions.along("sum", grad * param, at_element, -1, config)
-    new_along = reductions.along("sum", direction * param, at_element, -1, config)
-    neuron_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-    neuron_sum_square_param = reductions.along("sum", ops.square(param), at_element, -1, config)
+    new_dot = reductions.along("sum", grad * param, at_element, config, axis=-1)
+    new_along = reductions.along("sum", direction * param, at_element, config, axis=-1)
+    neuron_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+    neuron_sum_square_param = reductions.along("sum", ops.square(param), at_element, config, axis=-1)
     dot = new_dot
     along = new_along
     new_grad_norm = ops.sqrt(neuron_sum_square_grad)
@@ -1138,17 +1470,33 @@ def rank3_up_small_matrices_0(
     grad_norm = new_grad_norm
     size = new_size
     reductions.write(
-        reductions.destination(entry, 8, config),
+        reductions.destination(entry, Rank3UpSmallFields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
         ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_row,
     )
-    reductions.write(reductions.destination(entry, 10, config), "sum", "tensor", tile, dot, at_row)
-    reductions.write(reductions.destination(entry, 12, config), "sum", "tensor", tile, ops.square(grad_norm), at_row)
-    reductions.write(reductions.destination(entry, 14, config), "sum", "tensor", tile, ops.square(size), at_row)
-    reductions.write(reductions.destination(entry, 16, config), "sum", "tensor", tile, along, at_row)
+    reductions.write(reductions.destination(entry, Rank3UpSmallFields.dot, config), "sum", "tensor", tile, dot, at_row)
+    reductions.write(
+        reductions.destination(entry, Rank3UpSmallFields.sum_square_grad_norm, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(grad_norm),
+        at_row,
+    )
+    reductions.write(
+        reductions.destination(entry, Rank3UpSmallFields.sum_square_size, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(size),
+        at_row,
+    )
+    reductions.write(
+        reductions.destination(entry, Rank3UpSmallFields.sum_along, config), "sum", "tensor", tile, along, at_row
+    )
 
 
 @triton.jit
@@ -1157,21 +1505,21 @@ def rank3_up_small_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    by_neuron_amax = memory.load_scalar(entry, 8, tl.float64)
-    delta = memory.number(numbers, entry, 5, tl.float64)
-    numel = memory.load_scalar(entry, 5, tl.float64)
-    neurons = memory.load_scalar(entry, 6, tl.float64)
-    sum_square_grad_norm = memory.load_scalar(entry, 12, tl.float64)
-    sum_square_size = memory.load_scalar(entry, 14, tl.float64)
-    dot = memory.load_scalar(entry, 10, tl.float64)
-    eps = memory.number(numbers, entry, 4, tl.float64)
-    sum_along = memory.load_scalar(entry, 16, tl.float64)
-    wd_ratio = memory.number(numbers, entry, 6, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    by_neuron_amax = memory.load_scalar(entry, Rank3UpSmallFields.by_neuron_amax, tl.float64)
+    delta = memory.number(numbers, entry, Rank3UpNumbers.delta, tl.float64)
+    numel = memory.load_scalar(entry, Rank3UpSmallFields.numel, tl.float64)
+    neurons = memory.load_scalar(entry, Rank3UpSmallFields.neurons, tl.float64)
+    sum_square_grad_norm = memory.load_scalar(entry, Rank3UpSmallFields.sum_square_grad_norm, tl.float64)
+    sum_square_size = memory.load_scalar(entry, Rank3UpSmallFields.sum_square_size, tl.float64)
+    dot = memory.load_scalar(entry, Rank3UpSmallFields.dot, tl.float64)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, tl.float64)
+    sum_along = memory.load_scalar(entry, Rank3UpSmallFields.sum_along, tl.float64)
+    wd_ratio = memory.number(numbers, entry, Rank3UpNumbers.wd_ratio, tl.float64)
+    lr = memory.number(numbers, entry, Rank3UpNumbers.lr, tl.float64)
+    weight_decay = memory.number(numbers, entry, Rank3UpNumbers.weight_decay, tl.float64)
+
     # The scale may be free for each neuron, or else for the layer as a whole.
     by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, neurons))
-    memory.store_scalar(entry, 18, by_neuron)
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
     by_layer = (
@@ -1179,13 +1527,16 @@ def rank3_up_small_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_
     )
     radial_part = ops.div(sum_along, ops.square(ops.sqrt(sum_square_size) + eps))
     radial_part = tl.where(by_layer, radial_part, ops.constant(0.0, tl.float64))
-    memory.store_scalar(entry, 19, radial_part)
     by_neuron_or_by_layer = by_neuron | by_layer
     share = tl.where(by_neuron_or_by_layer, wd_ratio, ops.constant(1.0, tl.float64))
     lr = share * lr
     if HAS_WEIGHT_DECAY:
         decay = 1.0 - lr * weight_decay
-        memory.store_scalar(entry, 20, decay)
+
+    memory.store_scalar(entry, Rank3UpSmallFields.by_neuron, by_neuron)
+    memory.store_scalar(entry, Rank3UpSmallFields.radial_part, radial_part)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, Rank3UpSmallFields.decay, decay)
 
 
 @triton.jit
@@ -1204,37 +1555,40 @@ def rank3_up_small_matrices_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, Rank3UpSmallFields.param, config)
+    grad_slot = memory.elements(entry, Rank3UpSmallFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank3UpSmallFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank3UpSmallFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    by_neuron = memory.load_scalar(entry, 18, config.work) != 0
-    radial_part = memory.load_scalar(entry, 19, config.work)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank3UpNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(
+        entry, Rank3UpSmallFields.sqrt_one_minus_beta2_to_step, config.work
+    )
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
+    by_neuron = memory.load_scalar(entry, Rank3UpSmallFields.by_neuron, config.work) != 0
+    radial_part = memory.load_scalar(entry, Rank3UpSmallFields.radial_part, config.work)
     if HAS_WEIGHT_DECAY:
-        decay = memory.load_scalar(entry, 20, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 7, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
-    param = memory.load_elements(param_slot, at_param, 0, config)
+        decay = memory.load_scalar(entry, Rank3UpSmallFields.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, Rank3UpSmallFields.lr_over_one_minus_beta1_to_step, config.work
+    )
+    stored_grad = memory.load_elements(grad_slot, at_grad, Rank3UpSmallFields.grad, config)
+
+    param = memory.load_elements(param_slot, at_param, Rank3UpSmallFields.param, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+    exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank3UpSmallFields.exp_avg, config)
+    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank3UpSmallFields.exp_avg_sq, config)
     exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
     exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
     m = exp_avg
@@ -1247,8 +1601,8 @@ def rank3_up_small_matrices_1(
     else:
         direction_numerator = m
     direction = ops.div(direction_numerator, denominator)
-    new_along = reductions.along("sum", direction * param, at_element, -1, config)
-    neuron_sum_square_param = reductions.along("sum", ops.square(param), at_element, -1, config)
+    new_along = reductions.along("sum", direction * param, at_element, config, axis=-1)
+    neuron_sum_square_param = reductions.along("sum", ops.square(param), at_element, config, axis=-1)
     along = new_along
     new_size = ops.sqrt(neuron_sum_square_param)
     size = new_size
@@ -1258,10 +1612,12 @@ def rank3_up_small_matrices_1(
     if HAS_WEIGHT_DECAY:
         param = param * decay
     param = param - lr_over_one_minus_beta1_to_step * direction
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
-    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+    memory.store_elements(param_slot, at_param, param, words, Rank3UpSmallFields.param, config)
+    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, Rank3UpSmallFields.exp_avg, config)
+    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, Rank3UpSmallFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -1271,17 +1627,19 @@ def rank3_up_transposed_tensor_0(table, programs, numbers, config: tl.constexpr)
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 9, tl.float64)
+    beta2 = memory.number(numbers, entry, Rank3UpNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, Rank3UpNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, Rank3UpNumbers.beta1, tl.float64)
+
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 4, sqrt_one_minus_beta2_to_step)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 5, numel)
-    neurons = memory.size(entry, 1)
-    memory.store_scalar(entry, 6, neurons)
+    numel = memory.numel(entry)
+    neurons = memory.size(entry, "rows")
     lr_over_one_minus_beta1_to_step = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 7, lr_over_one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, Rank3UpTransposedFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
+    memory.store_scalar(entry, Rank3UpTransposedFields.numel, numel)
+    memory.store_scalar(entry, Rank3UpTransposedFields.neurons, neurons)
+    memory.store_scalar(entry, Rank3UpTransposedFields.lr_over_one_minus_beta1_to_step, lr_over_one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -1299,16 +1657,18 @@ def rank3_up_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, Rank3UpTransposedFields.param, config)
+    grad_slot = memory.elements(entry, Rank3UpTransposedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank3UpTransposedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank3UpTransposedFields.exp_avg_sq, config)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank3UpNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(
+        entry, Rank3UpTransposedFields.sqrt_one_minus_beta2_to_step, config.work
+    )
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
     new_dot = reductions.start("sum", config)
     new_along = reductions.start("sum", config)
     neuron_sum_square_grad = reductions.start("sum", config)
@@ -1317,16 +1677,17 @@ def rank3_up_transposed_element_0(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, Rank3UpTransposedFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank3UpTransposedFields.grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank3UpTransposedFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank3UpTransposedFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -1343,10 +1704,27 @@ def rank3_up_transposed_element_0(
         new_along = reductions.add("sum", new_along, direction * param, at_element)
         neuron_sum_square_grad = reductions.add("sum", neuron_sum_square_grad, ops.square(grad), at_element)
         neuron_sum_square_param = reductions.add("sum", neuron_sum_square_param, ops.square(param), at_element)
-    reductions.finish(reductions.destination(entry, 8, config), "sum", "column", strip, new_dot)
-    reductions.finish(reductions.destination(entry, 10, config), "sum", "column", strip, new_along)
-    reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, neuron_sum_square_grad)
-    reductions.finish(reductions.destination(entry, 14, config), "sum", "column", strip, neuron_sum_square_param)
+
+    reductions.finish(
+        reductions.destination(entry, Rank3UpTransposedFields.new_dot, config), "sum", "column", strip, new_dot
+    )
+    reductions.finish(
+        reductions.destination(entry, Rank3UpTransposedFields.new_along, config), "sum", "column", strip, new_along
+    )
+    reductions.finish(
+        reductions.destination(entry, Rank3UpTransposedFields.neuron_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        neuron_sum_square_grad,
+    )
+    reductions.finish(
+        reductions.destination(entry, Rank3UpTransposedFields.neuron_sum_square_param, config),
+        "sum",
+        "column",
+        strip,
+        neuron_sum_square_param,
+    )
 
 
 @triton.jit
@@ -1356,18 +1734,22 @@ def rank3_up_transposed_column_1(table, programs, numbers, config: tl.constexpr)
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    new_dot_buffer = memory.array(entry, 8, tl.float64, config)
-    new_along_buffer = memory.array(entry, 10, tl.float64, config)
-    neuron_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
-    neuron_sum_square_param_buffer = memory.array(entry, 14, tl.float64, config)
-    radial_buffer = memory.array(entry, 24, config.work, config)
+    new_dot_buffer = memory.array(entry, Rank3UpTransposedFields.new_dot, tl.float64, config)
+    new_along_buffer = memory.array(entry, Rank3UpTransposedFields.new_along, tl.float64, config)
+    neuron_sum_square_grad_buffer = memory.array(
+        entry, Rank3UpTransposedFields.neuron_sum_square_grad, tl.float64, config
+    )
+    neuron_sum_square_param_buffer = memory.array(
+        entry, Rank3UpTransposedFields.neuron_sum_square_param, tl.float64, config
+    )
+    radial_buffer = memory.array(entry, Rank3UpTransposedFields.radial, config.work, config)
     at_column = tiles.at_column(tile)
-
     new_dot = memory.load(new_dot_buffer, at_column, config)
     new_along = memory.load(new_along_buffer, at_column, config)
     neuron_sum_square_grad = memory.load(neuron_sum_square_grad_buffer, at_column, config)
     neuron_sum_square_param = memory.load(neuron_sum_square_param_buffer, at_column, config)
-    eps = memory.number(numbers, entry, 4, config.work)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
+
     dot = new_dot
     along = new_along
     new_grad_norm = ops.sqrt(neuron_sum_square_grad)
@@ -1375,19 +1757,43 @@ def rank3_up_transposed_column_1(table, programs, numbers, config: tl.constexpr)
     grad_norm = new_grad_norm
     size = new_size
     reductions.write(
-        reductions.destination(entry, 16, config),
+        reductions.destination(entry, Rank3UpTransposedFields.by_neuron_amax, config),
         "amax",
         "tensor",
         tile,
         ops.div(tl.abs(dot), ops.maximum(grad_norm, eps) * ops.maximum(size, eps)),
         at_column,
     )
-    reductions.write(reductions.destination(entry, 18, config), "sum", "tensor", tile, dot, at_column)
-    reductions.write(reductions.destination(entry, 20, config), "sum", "tensor", tile, ops.square(grad_norm), at_column)
-    reductions.write(reductions.destination(entry, 22, config), "sum", "tensor", tile, ops.square(size), at_column)
+    reductions.write(
+        reductions.destination(entry, Rank3UpTransposedFields.dot, config), "sum", "tensor", tile, dot, at_column
+    )
+    reductions.write(
+        reductions.destination(entry, Rank3UpTransposedFields.sum_square_grad_norm, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(grad_norm),
+        at_column,
+    )
+    reductions.write(
+        reductions.destination(entry, Rank3UpTransposedFields.sum_square_size, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(size),
+        at_column,
+    )
     radial = ops.div(along, ops.square(size + eps))
+    reductions.write(
+        reductions.destination(entry, Rank3UpTransposedFields.sum_along, config),
+        "sum",
+        "tensor",
+        tile,
+        along,
+        at_column,
+    )
+
     memory.store(radial_buffer, at_column, radial, config)
-    reductions.write(reductions.destination(entry, 25, config), "sum", "tensor", tile, along, at_column)
 
 
 @triton.jit
@@ -1396,21 +1802,21 @@ def rank3_up_transposed_tensor_2(table, programs, numbers, config: tl.constexpr,
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    by_neuron_amax = memory.load_scalar(entry, 16, tl.float64)
-    delta = memory.number(numbers, entry, 5, tl.float64)
-    numel = memory.load_scalar(entry, 5, tl.float64)
-    neurons = memory.load_scalar(entry, 6, tl.float64)
-    sum_square_grad_norm = memory.load_scalar(entry, 20, tl.float64)
-    sum_square_size = memory.load_scalar(entry, 22, tl.float64)
-    dot = memory.load_scalar(entry, 18, tl.float64)
-    eps = memory.number(numbers, entry, 4, tl.float64)
-    sum_along = memory.load_scalar(entry, 25, tl.float64)
-    wd_ratio = memory.number(numbers, entry, 6, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    by_neuron_amax = memory.load_scalar(entry, Rank3UpTransposedFields.by_neuron_amax, tl.float64)
+    delta = memory.number(numbers, entry, Rank3UpNumbers.delta, tl.float64)
+    numel = memory.load_scalar(entry, Rank3UpTransposedFields.numel, tl.float64)
+    neurons = memory.load_scalar(entry, Rank3UpTransposedFields.neurons, tl.float64)
+    sum_square_grad_norm = memory.load_scalar(entry, Rank3UpTransposedFields.sum_square_grad_norm, tl.float64)
+    sum_square_size = memory.load_scalar(entry, Rank3UpTransposedFields.sum_square_size, tl.float64)
+    dot = memory.load_scalar(entry, Rank3UpTransposedFields.dot, tl.float64)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, tl.float64)
+    sum_along = memory.load_scalar(entry, Rank3UpTransposedFields.sum_along, tl.float64)
+    wd_ratio = memory.number(numbers, entry, Rank3UpNumbers.wd_ratio, tl.float64)
+    lr = memory.number(numbers, entry, Rank3UpNumbers.lr, tl.float64)
+    weight_decay = memory.number(numbers, entry, Rank3UpNumbers.weight_decay, tl.float64)
+
     # The scale may be free for each neuron, or else for the layer as a whole.
     by_neuron = by_neuron_amax < delta * ops.rsqrt(ops.div(numel, neurons))
-    memory.store_scalar(entry, 27, by_neuron)
     grad_norm = ops.sqrt(sum_square_grad_norm)
     param_norm = ops.sqrt(sum_square_size)
     by_layer = (
@@ -1418,13 +1824,16 @@ def rank3_up_transposed_tensor_2(table, programs, numbers, config: tl.constexpr,
     )
     radial_part = ops.div(sum_along, ops.square(ops.sqrt(sum_square_size) + eps))
     radial_part = tl.where(by_layer, radial_part, ops.constant(0.0, tl.float64))
-    memory.store_scalar(entry, 28, radial_part)
     by_neuron_or_by_layer = by_neuron | by_layer
     share = tl.where(by_neuron_or_by_layer, wd_ratio, ops.constant(1.0, tl.float64))
     lr = share * lr
     if HAS_WEIGHT_DECAY:
         decay = 1.0 - lr * weight_decay
-        memory.store_scalar(entry, 29, decay)
+
+    memory.store_scalar(entry, Rank3UpTransposedFields.by_neuron, by_neuron)
+    memory.store_scalar(entry, Rank3UpTransposedFields.radial_part, radial_part)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, Rank3UpTransposedFields.decay, decay)
 
 
 @triton.jit
@@ -1434,15 +1843,16 @@ def rank3_up_transposed_column_2(table, programs, numbers, config: tl.constexpr)
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    radial_buffer = memory.array(entry, 24, config.work, config)
-    radial_buffer_2 = memory.array(entry, 30, config.work, config)
+    radial_buffer = memory.array(entry, Rank3UpTransposedFields.radial, config.work, config)
+    radial_2_buffer = memory.array(entry, Rank3UpTransposedFields.radial_2, config.work, config)
     at_column = tiles.at_column(tile)
-
-    by_neuron = memory.load_scalar(entry, 27, config.work) != 0
+    by_neuron = memory.load_scalar(entry, Rank3UpTransposedFields.by_neuron, config.work) != 0
     radial = memory.load(radial_buffer, at_column, config)
-    radial_part = memory.load_scalar(entry, 28, config.work)
+    radial_part = memory.load_scalar(entry, Rank3UpTransposedFields.radial_part, config.work)
+
     radial = tl.where(by_neuron, radial, radial_part)
-    memory.store(radial_buffer_2, at_column, radial, config)
+
+    memory.store(radial_2_buffer, at_column, radial, config)
 
 
 @triton.jit
@@ -1461,40 +1871,44 @@ def rank3_up_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    radial_buffer = memory.array(entry, 30, config.work, config)
+    param_slot = memory.elements(entry, Rank3UpTransposedFields.param, config)
+    grad_slot = memory.elements(entry, Rank3UpTransposedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, Rank3UpTransposedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, Rank3UpTransposedFields.exp_avg_sq, config)
+    radial_2_buffer = memory.array(entry, Rank3UpTransposedFields.radial_2, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 4, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    radial = memory.load(radial_buffer, at_column, config)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, Rank3UpNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, Rank3UpNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(
+        entry, Rank3UpTransposedFields.sqrt_one_minus_beta2_to_step, config.work
+    )
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
+    radial = memory.load(radial_2_buffer, at_column, config)
     if HAS_WEIGHT_DECAY:
-        decay = memory.load_scalar(entry, 29, config.work)
-    lr_over_one_minus_beta1_to_step = memory.load_scalar(entry, 7, config.work)
+        decay = memory.load_scalar(entry, Rank3UpTransposedFields.decay, config.work)
+    lr_over_one_minus_beta1_to_step = memory.load_scalar(
+        entry, Rank3UpTransposedFields.lr_over_one_minus_beta1_to_step, config.work
+    )
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank3UpTransposedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank3UpTransposedFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, Rank3UpTransposedFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, Rank3UpTransposedFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -1511,24 +1925,26 @@ def rank3_up_transposed_element_2(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr_over_one_minus_beta1_to_step * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank3UpTransposedFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, Rank3UpTransposedFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, Rank3UpTransposedFields.exp_avg_sq, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=6,
+            addresses=6,
             rounds=(
                 (
                     Kernel(
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=5),
+                            Buffer(VectorFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(VectorFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1540,17 +1956,17 @@ PARTS = {
     ),
     "rank2": Pipelines(
         general=Pipeline(
-            fields=31,
+            addresses=31,
             rounds=(
                 (
                     Kernel(
                         rank2_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
-                            Buffer("numel", "tensor", field=5),
-                            Buffer("shape_0", "tensor", field=6),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
+                            Buffer(Rank2Fields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(Rank2Fields.numel, "tensor"),
+                            Buffer(Rank2Fields.shape_0, "tensor"),
+                            Buffer(Rank2Fields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1558,10 +1974,10 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "nesterov"),
                         reductions=(
-                            Buffer("new dot", "row", field=8, operator="sum"),
-                            Buffer("new along", "row", field=10, operator="sum"),
-                            Buffer("row_sum_square_grad", "row", field=12, operator="sum"),
-                            Buffer("row_sum_square_param", "row", field=14, operator="sum"),
+                            Buffer(Rank2Fields.new_dot, "row", operator="sum"),
+                            Buffer(Rank2Fields.new_along, "row", operator="sum"),
+                            Buffer(Rank2Fields.row_sum_square_grad, "row", operator="sum"),
+                            Buffer(Rank2Fields.row_sum_square_param, "row", operator="sum"),
                         ),
                     ),
                 ),
@@ -1570,14 +1986,14 @@ PARTS = {
                         rank2_row_1,
                         "row",
                         keeps=(
-                            Buffer("radial", "row", field=24),
+                            Buffer(Rank2Fields.radial, "row"),
                         ),
                         reductions=(
-                            Buffer("by_neuron_amax", "tensor", field=16, operator="amax"),
-                            Buffer("dot", "tensor", field=18, operator="sum"),
-                            Buffer("sum_square_grad_norm", "tensor", field=20, operator="sum"),
-                            Buffer("sum_square_size", "tensor", field=22, operator="sum"),
-                            Buffer("sum_along", "tensor", field=25, operator="sum"),
+                            Buffer(Rank2Fields.by_neuron_amax, "tensor", operator="amax"),
+                            Buffer(Rank2Fields.dot, "tensor", operator="sum"),
+                            Buffer(Rank2Fields.sum_square_grad_norm, "tensor", operator="sum"),
+                            Buffer(Rank2Fields.sum_square_size, "tensor", operator="sum"),
+                            Buffer(Rank2Fields.sum_along, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1587,16 +2003,16 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Buffer("by_neuron", "tensor", field=27),
-                            Buffer("radial_part", "tensor", field=28),
-                            Buffer("decay", "tensor", field=29, guard=(("has_weight_decay", True),)),
+                            Buffer(Rank2Fields.by_neuron, "tensor"),
+                            Buffer(Rank2Fields.radial_part, "tensor"),
+                            Buffer(Rank2Fields.decay, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
                         rank2_row_2,
                         "row",
                         keeps=(
-                            Buffer("radial", "row", field=30),
+                            Buffer(Rank2Fields.radial_2, "row"),
                         ),
                     ),
                     Kernel(rank2_element_2, "element", flags=("has_weight_decay", "is_scaled", "maximize", "nesterov")),
@@ -1604,17 +2020,17 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=21,
+            addresses=21,
             rounds=(
                 (
                     Kernel(
                         rank2_small_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
-                            Buffer("numel", "tensor", field=5),
-                            Buffer("shape_0", "tensor", field=6),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
+                            Buffer(Rank2SmallFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(Rank2SmallFields.numel, "tensor"),
+                            Buffer(Rank2SmallFields.shape_0, "tensor"),
+                            Buffer(Rank2SmallFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1622,11 +2038,11 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "nesterov"),
                         reductions=(
-                            Buffer("by_neuron_amax", "tensor", field=8, operator="amax"),
-                            Buffer("dot", "tensor", field=10, operator="sum"),
-                            Buffer("sum_square_grad_norm", "tensor", field=12, operator="sum"),
-                            Buffer("sum_square_size", "tensor", field=14, operator="sum"),
-                            Buffer("sum_along", "tensor", field=16, operator="sum"),
+                            Buffer(Rank2SmallFields.by_neuron_amax, "tensor", operator="amax"),
+                            Buffer(Rank2SmallFields.dot, "tensor", operator="sum"),
+                            Buffer(Rank2SmallFields.sum_square_grad_norm, "tensor", operator="sum"),
+                            Buffer(Rank2SmallFields.sum_square_size, "tensor", operator="sum"),
+                            Buffer(Rank2SmallFields.sum_along, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1636,9 +2052,9 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Buffer("by_neuron", "tensor", field=18),
-                            Buffer("radial_part", "tensor", field=19),
-                            Buffer("decay", "tensor", field=20, guard=(("has_weight_decay", True),)),
+                            Buffer(Rank2SmallFields.by_neuron, "tensor"),
+                            Buffer(Rank2SmallFields.radial_part, "tensor"),
+                            Buffer(Rank2SmallFields.decay, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
@@ -1650,17 +2066,17 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=31,
+            addresses=31,
             rounds=(
                 (
                     Kernel(
                         rank2_transposed_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
-                            Buffer("numel", "tensor", field=5),
-                            Buffer("shape_0", "tensor", field=6),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
+                            Buffer(Rank2TransposedFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(Rank2TransposedFields.numel, "tensor"),
+                            Buffer(Rank2TransposedFields.shape_0, "tensor"),
+                            Buffer(Rank2TransposedFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1668,10 +2084,10 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "nesterov"),
                         reductions=(
-                            Buffer("new dot", "column", field=8, operator="sum"),
-                            Buffer("new along", "column", field=10, operator="sum"),
-                            Buffer("row_sum_square_grad", "column", field=12, operator="sum"),
-                            Buffer("row_sum_square_param", "column", field=14, operator="sum"),
+                            Buffer(Rank2TransposedFields.new_dot, "column", operator="sum"),
+                            Buffer(Rank2TransposedFields.new_along, "column", operator="sum"),
+                            Buffer(Rank2TransposedFields.row_sum_square_grad, "column", operator="sum"),
+                            Buffer(Rank2TransposedFields.row_sum_square_param, "column", operator="sum"),
                         ),
                     ),
                 ),
@@ -1680,14 +2096,14 @@ PARTS = {
                         rank2_transposed_column_1,
                         "column",
                         keeps=(
-                            Buffer("radial", "column", field=24),
+                            Buffer(Rank2TransposedFields.radial, "column"),
                         ),
                         reductions=(
-                            Buffer("by_neuron_amax", "tensor", field=16, operator="amax"),
-                            Buffer("dot", "tensor", field=18, operator="sum"),
-                            Buffer("sum_square_grad_norm", "tensor", field=20, operator="sum"),
-                            Buffer("sum_square_size", "tensor", field=22, operator="sum"),
-                            Buffer("sum_along", "tensor", field=25, operator="sum"),
+                            Buffer(Rank2TransposedFields.by_neuron_amax, "tensor", operator="amax"),
+                            Buffer(Rank2TransposedFields.dot, "tensor", operator="sum"),
+                            Buffer(Rank2TransposedFields.sum_square_grad_norm, "tensor", operator="sum"),
+                            Buffer(Rank2TransposedFields.sum_square_size, "tensor", operator="sum"),
+                            Buffer(Rank2TransposedFields.sum_along, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1697,16 +2113,16 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Buffer("by_neuron", "tensor", field=27),
-                            Buffer("radial_part", "tensor", field=28),
-                            Buffer("decay", "tensor", field=29, guard=(("has_weight_decay", True),)),
+                            Buffer(Rank2TransposedFields.by_neuron, "tensor"),
+                            Buffer(Rank2TransposedFields.radial_part, "tensor"),
+                            Buffer(Rank2TransposedFields.decay, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
                         rank2_transposed_column_2,
                         "column",
                         keeps=(
-                            Buffer("radial", "column", field=30),
+                            Buffer(Rank2TransposedFields.radial_2, "column"),
                         ),
                     ),
                     Kernel(
@@ -1720,17 +2136,17 @@ PARTS = {
     ),
     "rank3_up": Pipelines(
         general=Pipeline(
-            fields=31,
+            addresses=31,
             rounds=(
                 (
                     Kernel(
                         rank3_up_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
-                            Buffer("numel", "tensor", field=5),
-                            Buffer("neurons", "tensor", field=6),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
+                            Buffer(Rank3UpFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(Rank3UpFields.numel, "tensor"),
+                            Buffer(Rank3UpFields.neurons, "tensor"),
+                            Buffer(Rank3UpFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1738,10 +2154,10 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "nesterov"),
                         reductions=(
-                            Buffer("new dot", "row", field=8, operator="sum"),
-                            Buffer("new along", "row", field=10, operator="sum"),
-                            Buffer("neuron_sum_square_grad", "row", field=12, operator="sum"),
-                            Buffer("neuron_sum_square_param", "row", field=14, operator="sum"),
+                            Buffer(Rank3UpFields.new_dot, "row", operator="sum"),
+                            Buffer(Rank3UpFields.new_along, "row", operator="sum"),
+                            Buffer(Rank3UpFields.neuron_sum_square_grad, "row", operator="sum"),
+                            Buffer(Rank3UpFields.neuron_sum_square_param, "row", operator="sum"),
                         ),
                     ),
                 ),
@@ -1750,14 +2166,14 @@ PARTS = {
                         rank3_up_row_1,
                         "row",
                         keeps=(
-                            Buffer("radial", "row", field=24),
+                            Buffer(Rank3UpFields.radial, "row"),
                         ),
                         reductions=(
-                            Buffer("by_neuron_amax", "tensor", field=16, operator="amax"),
-                            Buffer("dot", "tensor", field=18, operator="sum"),
-                            Buffer("sum_square_grad_norm", "tensor", field=20, operator="sum"),
-                            Buffer("sum_square_size", "tensor", field=22, operator="sum"),
-                            Buffer("sum_along", "tensor", field=25, operator="sum"),
+                            Buffer(Rank3UpFields.by_neuron_amax, "tensor", operator="amax"),
+                            Buffer(Rank3UpFields.dot, "tensor", operator="sum"),
+                            Buffer(Rank3UpFields.sum_square_grad_norm, "tensor", operator="sum"),
+                            Buffer(Rank3UpFields.sum_square_size, "tensor", operator="sum"),
+                            Buffer(Rank3UpFields.sum_along, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1767,16 +2183,16 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Buffer("by_neuron", "tensor", field=27),
-                            Buffer("radial_part", "tensor", field=28),
-                            Buffer("decay", "tensor", field=29, guard=(("has_weight_decay", True),)),
+                            Buffer(Rank3UpFields.by_neuron, "tensor"),
+                            Buffer(Rank3UpFields.radial_part, "tensor"),
+                            Buffer(Rank3UpFields.decay, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
                         rank3_up_row_2,
                         "row",
                         keeps=(
-                            Buffer("radial", "row", field=30),
+                            Buffer(Rank3UpFields.radial_2, "row"),
                         ),
                     ),
                     Kernel(
@@ -1786,17 +2202,17 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=21,
+            addresses=21,
             rounds=(
                 (
                     Kernel(
                         rank3_up_small_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
-                            Buffer("numel", "tensor", field=5),
-                            Buffer("neurons", "tensor", field=6),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
+                            Buffer(Rank3UpSmallFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(Rank3UpSmallFields.numel, "tensor"),
+                            Buffer(Rank3UpSmallFields.neurons, "tensor"),
+                            Buffer(Rank3UpSmallFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1804,11 +2220,11 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "nesterov"),
                         reductions=(
-                            Buffer("by_neuron_amax", "tensor", field=8, operator="amax"),
-                            Buffer("dot", "tensor", field=10, operator="sum"),
-                            Buffer("sum_square_grad_norm", "tensor", field=12, operator="sum"),
-                            Buffer("sum_square_size", "tensor", field=14, operator="sum"),
-                            Buffer("sum_along", "tensor", field=16, operator="sum"),
+                            Buffer(Rank3UpSmallFields.by_neuron_amax, "tensor", operator="amax"),
+                            Buffer(Rank3UpSmallFields.dot, "tensor", operator="sum"),
+                            Buffer(Rank3UpSmallFields.sum_square_grad_norm, "tensor", operator="sum"),
+                            Buffer(Rank3UpSmallFields.sum_square_size, "tensor", operator="sum"),
+                            Buffer(Rank3UpSmallFields.sum_along, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1818,9 +2234,9 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Buffer("by_neuron", "tensor", field=18),
-                            Buffer("radial_part", "tensor", field=19),
-                            Buffer("decay", "tensor", field=20, guard=(("has_weight_decay", True),)),
+                            Buffer(Rank3UpSmallFields.by_neuron, "tensor"),
+                            Buffer(Rank3UpSmallFields.radial_part, "tensor"),
+                            Buffer(Rank3UpSmallFields.decay, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
@@ -1832,17 +2248,17 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=31,
+            addresses=31,
             rounds=(
                 (
                     Kernel(
                         rank3_up_transposed_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=4),
-                            Buffer("numel", "tensor", field=5),
-                            Buffer("neurons", "tensor", field=6),
-                            Buffer("lr_over_one_minus_beta1_to_step", "tensor", field=7),
+                            Buffer(Rank3UpTransposedFields.sqrt_one_minus_beta2_to_step, "tensor"),
+                            Buffer(Rank3UpTransposedFields.numel, "tensor"),
+                            Buffer(Rank3UpTransposedFields.neurons, "tensor"),
+                            Buffer(Rank3UpTransposedFields.lr_over_one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1850,10 +2266,10 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "nesterov"),
                         reductions=(
-                            Buffer("new dot", "column", field=8, operator="sum"),
-                            Buffer("new along", "column", field=10, operator="sum"),
-                            Buffer("neuron_sum_square_grad", "column", field=12, operator="sum"),
-                            Buffer("neuron_sum_square_param", "column", field=14, operator="sum"),
+                            Buffer(Rank3UpTransposedFields.new_dot, "column", operator="sum"),
+                            Buffer(Rank3UpTransposedFields.new_along, "column", operator="sum"),
+                            Buffer(Rank3UpTransposedFields.neuron_sum_square_grad, "column", operator="sum"),
+                            Buffer(Rank3UpTransposedFields.neuron_sum_square_param, "column", operator="sum"),
                         ),
                     ),
                 ),
@@ -1862,14 +2278,14 @@ PARTS = {
                         rank3_up_transposed_column_1,
                         "column",
                         keeps=(
-                            Buffer("radial", "column", field=24),
+                            Buffer(Rank3UpTransposedFields.radial, "column"),
                         ),
                         reductions=(
-                            Buffer("by_neuron_amax", "tensor", field=16, operator="amax"),
-                            Buffer("dot", "tensor", field=18, operator="sum"),
-                            Buffer("sum_square_grad_norm", "tensor", field=20, operator="sum"),
-                            Buffer("sum_square_size", "tensor", field=22, operator="sum"),
-                            Buffer("sum_along", "tensor", field=25, operator="sum"),
+                            Buffer(Rank3UpTransposedFields.by_neuron_amax, "tensor", operator="amax"),
+                            Buffer(Rank3UpTransposedFields.dot, "tensor", operator="sum"),
+                            Buffer(Rank3UpTransposedFields.sum_square_grad_norm, "tensor", operator="sum"),
+                            Buffer(Rank3UpTransposedFields.sum_square_size, "tensor", operator="sum"),
+                            Buffer(Rank3UpTransposedFields.sum_along, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1879,16 +2295,16 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Buffer("by_neuron", "tensor", field=27),
-                            Buffer("radial_part", "tensor", field=28),
-                            Buffer("decay", "tensor", field=29, guard=(("has_weight_decay", True),)),
+                            Buffer(Rank3UpTransposedFields.by_neuron, "tensor"),
+                            Buffer(Rank3UpTransposedFields.radial_part, "tensor"),
+                            Buffer(Rank3UpTransposedFields.decay, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
                         rank3_up_transposed_column_2,
                         "column",
                         keeps=(
-                            Buffer("radial", "column", field=30),
+                            Buffer(Rank3UpTransposedFields.radial_2, "column"),
                         ),
                     ),
                     Kernel(

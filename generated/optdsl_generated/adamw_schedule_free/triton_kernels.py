@@ -5,8 +5,9 @@
 
 """AdamWScheduleFree as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,14 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale", "k_4", "rate_5", "beta2", "one_minus_beta2", "eps", "weight_decay", "share_10", "beta1"
+)
+AnyFields = Numbering(
+    "param", "grad", "z", "exp_avg_sq", "z_is_new", "rate", "sqrt_one_minus_beta2_to_k", "share", "param_factor"
+)
 
 
 @triton.jit
@@ -24,22 +32,24 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    k_4 = memory.number(numbers, entry, 1, tl.float64)
-    rate_5 = memory.number(numbers, entry, 2, tl.float64)
-    beta2 = memory.number(numbers, entry, 3, tl.float64)
-    share_10 = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 8, tl.float64)
+    k_4 = memory.number(numbers, entry, AnyNumbers.k_4, tl.float64)
+    rate_5 = memory.number(numbers, entry, AnyNumbers.rate_5, tl.float64)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
+    share_10 = memory.number(numbers, entry, AnyNumbers.share_10, tl.float64)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
+
     z_is_new = step == 1.0
-    memory.store_scalar(entry, 4, z_is_new)
     k = k_4
     rate = rate_5
-    memory.store_scalar(entry, 5, rate)
     sqrt_one_minus_beta2_to_k = ops.sqrt(1.0 - library.pow(beta2, k))
-    memory.store_scalar(entry, 6, sqrt_one_minus_beta2_to_k)
     share = share_10
-    memory.store_scalar(entry, 7, share)
     param_factor = rate * (beta1 * (1.0 - share) - 1.0)
-    memory.store_scalar(entry, 8, param_factor)
+
+    memory.store_scalar(entry, AnyFields.z_is_new, z_is_new)
+    memory.store_scalar(entry, AnyFields.rate, rate)
+    memory.store_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_k, sqrt_one_minus_beta2_to_k)
+    memory.store_scalar(entry, AnyFields.share, share)
+    memory.store_scalar(entry, AnyFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -57,37 +67,37 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    z_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    z_slot = memory.elements(entry, AnyFields.z, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    z_is_new = memory.load_scalar(entry, 4, config.work) != 0
-    beta2 = memory.number(numbers, entry, 3, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 4, config.work)
-    sqrt_one_minus_beta2_to_k = memory.load_scalar(entry, 6, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
-    weight_decay = memory.number(numbers, entry, 6, config.work)
-    share = memory.load_scalar(entry, 7, config.work)
-    param_factor = memory.load_scalar(entry, 8, config.work)
-    rate = memory.load_scalar(entry, 5, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    z_is_new = memory.load_scalar(entry, AnyFields.z_is_new, config.work) != 0
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_k = memory.load_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_k, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    share = memory.load_scalar(entry, AnyFields.share, config.work)
+    param_factor = memory.load_scalar(entry, AnyFields.param_factor, config.work)
+    rate = memory.load_scalar(entry, AnyFields.rate, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+        z = memory.load_elements(z_slot, at_param, AnyFields.z, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
-        z = memory.load_elements(z_slot, at_param, 2, config)
         z = tl.where(z_is_new, param, z)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         # The root comes first: v over a small correction can overflow.
@@ -97,27 +107,29 @@ def any_element_0(
             grad = grad + weight_decay * param
         param = ops.lerp(param, z, share) + param_factor * grad
         z = z - rate * grad
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(z_slot, at_param, z, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(z_slot, at_param, z, words, AnyFields.z, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=9,
+            addresses=9,
             rounds=(
                 (
                     Kernel(
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("z_is_new", "tensor", field=4),
-                            Buffer("rate", "tensor", field=5),
-                            Buffer("sqrt_one_minus_beta2_to_k", "tensor", field=6),
-                            Buffer("share", "tensor", field=7),
-                            Buffer("param_factor", "tensor", field=8),
+                            Buffer(AnyFields.z_is_new, "tensor"),
+                            Buffer(AnyFields.rate, "tensor"),
+                            Buffer(AnyFields.sqrt_one_minus_beta2_to_k, "tensor"),
+                            Buffer(AnyFields.share, "tensor"),
+                            Buffer(AnyFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

@@ -5,8 +5,9 @@
 
 """Adan as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,34 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "one_minus_beta1",
+    "one_minus_beta2",
+    "beta2",
+    "beta3",
+    "one_minus_beta3",
+    "lr",
+    "beta1",
+    "lr_times_beta2",
+    "eps",
+    "one_minus_lr_times_weight_decay",
+    "param_factor",
+)
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_diff",
+    "exp_avg_sq",
+    "prev_grad",
+    "step_is_one",
+    "average_size",
+    "diff_size",
+    "sqrt_one_minus_beta3_to_step",
+)
 
 
 @triton.jit
@@ -24,19 +52,21 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, entry, 6, tl.float64)
-    beta1 = memory.number(numbers, entry, 7, tl.float64)
-    lr_times_beta2 = memory.number(numbers, entry, 8, tl.float64)
-    beta2 = memory.number(numbers, entry, 3, tl.float64)
-    beta3 = memory.number(numbers, entry, 4, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
+    lr_times_beta2 = memory.number(numbers, entry, AnyNumbers.lr_times_beta2, tl.float64)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
+    beta3 = memory.number(numbers, entry, AnyNumbers.beta3, tl.float64)
+
     step_is_one = step == 1.0
-    memory.store_scalar(entry, 6, step_is_one)
     average_size = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 7, average_size)
     diff_size = ops.div(lr_times_beta2, 1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 8, diff_size)
     sqrt_one_minus_beta3_to_step = ops.sqrt(1.0 - library.pow(beta3, step))
-    memory.store_scalar(entry, 9, sqrt_one_minus_beta3_to_step)
+
+    memory.store_scalar(entry, AnyFields.step_is_one, step_is_one)
+    memory.store_scalar(entry, AnyFields.average_size, average_size)
+    memory.store_scalar(entry, AnyFields.diff_size, diff_size)
+    memory.store_scalar(entry, AnyFields.sqrt_one_minus_beta3_to_step, sqrt_one_minus_beta3_to_step)
 
 
 @triton.jit
@@ -55,44 +85,46 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_diff_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
-    prev_grad_slot = memory.elements(entry, 5, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_diff_slot = memory.elements(entry, AnyFields.exp_avg_diff, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
+    prev_grad_slot = memory.elements(entry, AnyFields.prev_grad, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    step_is_one = memory.load_scalar(entry, 6, config.work) != 0
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
-    beta2 = memory.number(numbers, entry, 3, config.work)
-    beta3 = memory.number(numbers, entry, 4, config.work)
-    one_minus_beta3 = memory.number(numbers, entry, 5, config.work)
-    sqrt_one_minus_beta3_to_step = memory.load_scalar(entry, 9, config.work)
-    eps = memory.number(numbers, entry, 9, config.work)
-    average_size = memory.load_scalar(entry, 7, config.work)
-    diff_size = memory.load_scalar(entry, 8, config.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 10, config.work)
-    param_factor = memory.number(numbers, entry, 11, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    step_is_one = memory.load_scalar(entry, AnyFields.step_is_one, config.work) != 0
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    beta3 = memory.number(numbers, entry, AnyNumbers.beta3, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, AnyNumbers.one_minus_beta3, config.work)
+    sqrt_one_minus_beta3_to_step = memory.load_scalar(entry, AnyFields.sqrt_one_minus_beta3_to_step, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    average_size = memory.load_scalar(entry, AnyFields.average_size, config.work)
+    diff_size = memory.load_scalar(entry, AnyFields.diff_size, config.work)
+    one_minus_lr_times_weight_decay = memory.number(
+        numbers, entry, AnyNumbers.one_minus_lr_times_weight_decay, config.work
+    )
+    param_factor = memory.number(numbers, entry, AnyNumbers.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        prev_grad = memory.load_elements(prev_grad_slot, at_param, AnyFields.prev_grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_diff = memory.load_elements(exp_avg_diff_slot, at_param, AnyFields.exp_avg_diff, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        prev_grad = memory.load_elements(prev_grad_slot, at_param, 5, config)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_diff = memory.load_elements(exp_avg_diff_slot, at_param, 3, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
         diff = grad - prev_grad
         diff = tl.where(step_is_one, ops.constant(0.0, config.work), diff)
         prev_grad = grad
@@ -111,28 +143,30 @@ def any_element_0(
         param = param - change
         if CONDITION_2:
             param = param * param_factor
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_diff_slot, at_param, exp_avg_diff, words, 3, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
-        memory.store_elements(prev_grad_slot, at_param, prev_grad, words, 5, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_diff_slot, at_param, exp_avg_diff, words, AnyFields.exp_avg_diff, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
+        memory.store_elements(prev_grad_slot, at_param, prev_grad, words, AnyFields.prev_grad, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=10,
+            addresses=10,
             rounds=(
                 (
                     Kernel(
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("step_is_one", "tensor", field=6),
-                            Buffer("average_size", "tensor", field=7),
-                            Buffer("diff_size", "tensor", field=8),
-                            Buffer("sqrt_one_minus_beta3_to_step", "tensor", field=9),
+                            Buffer(AnyFields.step_is_one, "tensor"),
+                            Buffer(AnyFields.average_size, "tensor"),
+                            Buffer(AnyFields.diff_size, "tensor"),
+                            Buffer(AnyFields.sqrt_one_minus_beta3_to_step, "tensor"),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "condition", "condition_2")),

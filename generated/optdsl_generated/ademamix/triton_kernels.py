@@ -5,8 +5,9 @@
 
 """AdEMAMix as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,38 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "decay",
+    "weight_decay",
+    "alpha",
+    "alpha_divisor",
+    "alpha_2",
+    "one_over_log_beta1",
+    "one_over_log_beta3",
+    "half_life_divisor",
+    "beta3",
+    "beta3_2",
+    "one_minus_beta1",
+    "beta2",
+    "one_minus_beta2",
+    "beta1",
+    "eps",
+    "lr",
+)
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_slow",
+    "exp_avg_sq",
+    "alpha",
+    "one_minus_beta3",
+    "one_minus_beta1_to_step",
+    "sqrt_one_minus_beta2_to_step",
+)
 
 
 @triton.jit
@@ -24,21 +56,21 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, CONDITION: tl.c
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    alpha = memory.number(numbers, entry, 3, tl.float64)
-    alpha_divisor = memory.number(numbers, entry, 4, tl.float64)
-    alpha_2 = memory.number(numbers, entry, 5, tl.float64)
-    one_over_log_beta1 = memory.number(numbers, entry, 6, tl.float64)
-    one_over_log_beta3 = memory.number(numbers, entry, 7, tl.float64)
-    half_life_divisor = memory.number(numbers, entry, 8, tl.float64)
-    beta3 = memory.number(numbers, entry, 9, tl.float64)
-    beta3_2 = memory.number(numbers, entry, 10, tl.float64)
-    beta1 = memory.number(numbers, entry, 14, tl.float64)
-    beta2 = memory.number(numbers, entry, 12, tl.float64)
+    alpha = memory.number(numbers, entry, AnyNumbers.alpha, tl.float64)
+    alpha_divisor = memory.number(numbers, entry, AnyNumbers.alpha_divisor, tl.float64)
+    alpha_2 = memory.number(numbers, entry, AnyNumbers.alpha_2, tl.float64)
+    one_over_log_beta1 = memory.number(numbers, entry, AnyNumbers.one_over_log_beta1, tl.float64)
+    one_over_log_beta3 = memory.number(numbers, entry, AnyNumbers.one_over_log_beta3, tl.float64)
+    half_life_divisor = memory.number(numbers, entry, AnyNumbers.half_life_divisor, tl.float64)
+    beta3 = memory.number(numbers, entry, AnyNumbers.beta3, tl.float64)
+    beta3_2 = memory.number(numbers, entry, AnyNumbers.beta3_2, tl.float64)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
+
     if CONDITION:
         alpha = alpha * ops.minimum(ops.div(step, alpha_divisor), 1.0)
     else:
         alpha = alpha_2
-    memory.store_scalar(entry, 5, alpha)
     if CONDITION_2:
         # The half-life, which is in proportion to 1 / log(beta), grows linearly.
         half_life = ops.lerp(one_over_log_beta1, one_over_log_beta3, ops.minimum(ops.div(step, half_life_divisor), 1.0))
@@ -46,11 +78,13 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, CONDITION: tl.c
     else:
         beta3 = beta3_2
     one_minus_beta3 = 1.0 - beta3
-    memory.store_scalar(entry, 6, one_minus_beta3)
     one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
-    memory.store_scalar(entry, 7, one_minus_beta1_to_step)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 8, sqrt_one_minus_beta2_to_step)
+
+    memory.store_scalar(entry, AnyFields.alpha, alpha)
+    memory.store_scalar(entry, AnyFields.one_minus_beta3, one_minus_beta3)
+    memory.store_scalar(entry, AnyFields.one_minus_beta1_to_step, one_minus_beta1_to_step)
+    memory.store_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
 
 
 @triton.jit
@@ -70,41 +104,41 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_slow_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_slow_slot = memory.elements(entry, AnyFields.exp_avg_slow, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    weight_decay = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 11, config.work)
-    beta2 = memory.number(numbers, entry, 12, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 13, config.work)
-    one_minus_beta3 = memory.load_scalar(entry, 6, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 7, config.work)
-    alpha = memory.load_scalar(entry, 5, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 8, config.work)
-    eps = memory.number(numbers, entry, 15, config.work)
-    lr = memory.number(numbers, entry, 16, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, AnyNumbers.decay, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    one_minus_beta3 = memory.load_scalar(entry, AnyFields.one_minus_beta3, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, AnyFields.one_minus_beta1_to_step, config.work)
+    alpha = memory.load_scalar(entry, AnyFields.alpha, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg_slow = memory.load_elements(exp_avg_slow_slot, at_param, AnyFields.exp_avg_slow, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_slow = memory.load_elements(exp_avg_slow_slot, at_param, 3, config)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
         if WEIGHT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
                 param = param * decay
@@ -119,17 +153,19 @@ def any_element_0(
         # The root comes first: v over a small correction can overflow.
         denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
         param = param - ops.div(lr * mixture, denominator)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_slow_slot, at_param, exp_avg_slow, words, 3, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_slow_slot, at_param, exp_avg_slow, words, AnyFields.exp_avg_slow, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=9,
+            addresses=9,
             rounds=(
                 (
                     Kernel(
@@ -137,10 +173,10 @@ PARTS = {
                         "tensor",
                         flags=("condition", "condition_2"),
                         keeps=(
-                            Buffer("alpha", "tensor", field=5),
-                            Buffer("one_minus_beta3", "tensor", field=6),
-                            Buffer("one_minus_beta1_to_step", "tensor", field=7),
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=8),
+                            Buffer(AnyFields.alpha, "tensor"),
+                            Buffer(AnyFields.one_minus_beta3, "tensor"),
+                            Buffer(AnyFields.one_minus_beta1_to_step, "tensor"),
+                            Buffer(AnyFields.sqrt_one_minus_beta2_to_step, "tensor"),
                         ),
                     ),
                     Kernel(

@@ -5,8 +5,9 @@
 
 """ADOPT as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,21 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "decay",
+    "weight_decay",
+    "eps",
+    "clip_delay",
+    "clip_exponent",
+    "one_minus_beta1",
+    "lr",
+    "beta2",
+    "one_minus_beta2",
+)
+AnyFields = Numbering("param", "grad", "exp_avg", "exp_avg_sq", "condition", "bound", "neg_bound")
 
 
 @triton.jit
@@ -24,15 +39,18 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_CLIP_EXPONE
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    clip_delay = memory.number(numbers, entry, 4, tl.float64)
-    clip_exponent = memory.number(numbers, entry, 5, tl.float64)
+    clip_delay = memory.number(numbers, entry, AnyNumbers.clip_delay, tl.float64)
+    clip_exponent = memory.number(numbers, entry, AnyNumbers.clip_exponent, tl.float64)
+
     condition = step == 1.0
-    memory.store_scalar(entry, 4, condition)
     if HAS_CLIP_EXPONENT:
         bound = library.pow(step - clip_delay, clip_exponent)
-        memory.store_scalar(entry, 5, bound)
         neg_bound = ops.neg(bound)
-        memory.store_scalar(entry, 6, neg_bound)
+
+    memory.store_scalar(entry, AnyFields.condition, condition)
+    if HAS_CLIP_EXPONENT:
+        memory.store_scalar(entry, AnyFields.bound, bound)
+        memory.store_scalar(entry, AnyFields.neg_bound, neg_bound)
 
 
 @triton.jit
@@ -53,39 +71,39 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    weight_decay = memory.number(numbers, entry, 2, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, AnyNumbers.decay, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
     if HAS_CLIP_EXPONENT:
-        neg_bound = memory.load_scalar(entry, 6, config.work)
-        bound = memory.load_scalar(entry, 5, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 6, config.work)
-    lr = memory.number(numbers, entry, 7, config.work)
-    beta2 = memory.number(numbers, entry, 8, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 9, config.work)
-    condition = memory.load_scalar(entry, 4, config.work) != 0
+        neg_bound = memory.load_scalar(entry, AnyFields.neg_bound, config.work)
+        bound = memory.load_scalar(entry, AnyFields.bound, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    condition = memory.load_scalar(entry, AnyFields.condition, config.work) != 0
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         if WEIGHT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
                 param = param * decay
@@ -101,16 +119,18 @@ def any_element_0(
         param = tl.where(condition, param, param_2)
         exp_avg_sq = tl.where(condition, exp_avg_sq_2, exp_avg_sq)
         exp_avg = tl.where(condition, exp_avg, exp_avg_2)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
@@ -118,9 +138,9 @@ PARTS = {
                         "tensor",
                         flags=("has_clip_exponent",),
                         keeps=(
-                            Buffer("condition", "tensor", field=4),
-                            Buffer("bound", "tensor", field=5, guard=(("has_clip_exponent", True),)),
-                            Buffer("neg_bound", "tensor", field=6, guard=(("has_clip_exponent", True),)),
+                            Buffer(AnyFields.condition, "tensor"),
+                            Buffer(AnyFields.bound, "tensor", guard=(("has_clip_exponent", True),)),
+                            Buffer(AnyFields.neg_bound, "tensor", guard=(("has_clip_exponent", True),)),
                         ),
                     ),
                     Kernel(

@@ -5,8 +5,9 @@
 
 """APOLLO as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,61 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering("unscale", "one_minus_beta1", "beta2", "one_minus_beta2", "eps", "lr", "beta1", "decay")
+VectorFields = Numbering("param", "grad", "exp_avg", "exp_avg_sq", "rate")
+MatrixBeforeNumbers = Numbering(
+    "unscale",
+    "update_proj_gap",
+    "direction_factor",
+    "one_minus_beta1",
+    "beta2",
+    "one_minus_beta2",
+    "eps",
+    "lr",
+    "beta1",
+    "decay",
+)
+MatrixBeforeFields = Numbering(
+    "param",
+    "grad",
+    "scaled_grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "projector_is_new",
+    "scaled_grad_is_new",
+    "input_1",
+    "output_1",
+)
+MatrixNumbers = Numbering(
+    "unscale",
+    "update_proj_gap",
+    "direction_factor",
+    "one_minus_beta1",
+    "beta2",
+    "one_minus_beta2",
+    "eps",
+    "lr",
+    "beta1",
+    "decay",
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "scaled_grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "projector_is_new",
+    "scaled_grad_is_new",
+    "input_1",
+    "output_1",
+    "scaled_grad_is_new_2",
+    "rate",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "divisor",
+)
 
 
 @triton.jit
@@ -24,14 +79,16 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr, CORRECT_BIAS
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, entry, 5, tl.float64)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    beta1 = memory.number(numbers, entry, 6, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, tl.float64)
+    beta1 = memory.number(numbers, entry, VectorNumbers.beta1, tl.float64)
+
     if CORRECT_BIAS:
         rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, step)), 1.0 - library.pow(beta1, step))
     else:
         rate = lr
-    memory.store_scalar(entry, 4, rate)
+
+    memory.store_scalar(entry, VectorFields.rate, rate)
 
 
 @triton.jit
@@ -49,34 +106,34 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    rate = memory.load_scalar(entry, 4, config.work)
-    decay = memory.number(numbers, entry, 7, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_beta2, config.work)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, config.work)
+    rate = memory.load_scalar(entry, VectorFields.rate, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -85,10 +142,12 @@ def vector_element_0(
         param = param - rate * direction
         if HAS_WEIGHT_DECAY:
             param = param * decay
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -115,26 +174,28 @@ def matrix_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    input_1__slot = memory.elements(entry, 7, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixBeforeFields.grad, config)
+    input_1_slot = memory.elements(entry, MatrixBeforeFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixBeforeNumbers.unscale, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixBeforeFields.grad, config)
         grad = stored_grad
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_PROJECTED:
-            memory.store_elements(input_1__slot, at_param, grad, words, 7, config)
+            memory.store_elements(input_1_slot, at_param, grad, words, MatrixBeforeFields.input_1, config)
 
 
 @triton.jit
@@ -152,26 +213,32 @@ def matrix_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta2 = memory.number(numbers, entry, 4, tl.float64)
-    beta1 = memory.number(numbers, entry, 8, tl.float64)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, tl.float64)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixNumbers.beta1, tl.float64)
+    if IS_PROJECTED:
+        if NOT_DISABLE_NL:
+            scaled_grad_unused = memory.load_scalar(entry, MatrixFields.scaled_grad_is_new, tl.float64)
+
     if IS_PROJECTED:
         projector_unused = ops.constant(0.0, tl.float64)
         if NOT_DISABLE_NL:
-            scaled_grad_unused = memory.load_scalar(entry, 6, tl.float64)
             scaled_grad_is_new = scaled_grad_unused != 0.0
-            memory.store_scalar(entry, 9, scaled_grad_is_new)
             scaled_grad_unused = ops.constant(0.0, tl.float64)
     if CORRECT_BIAS:
         rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, step)), 1.0 - library.pow(beta1, step))
     else:
         rate = lr
-    memory.store_scalar(entry, 10, rate)
+
+    if IS_PROJECTED:
+        if NOT_DISABLE_NL:
+            memory.store_scalar(entry, MatrixFields.scaled_grad_is_new_2, scaled_grad_is_new)
+    memory.store_scalar(entry, MatrixFields.rate, rate)
     tl.debug_barrier()
     if IS_PROJECTED:
-        memory.store_scalar(entry, 5, projector_unused)
+        memory.store_scalar(entry, MatrixFields.projector_is_new, projector_unused)
         if NOT_DISABLE_NL:
-            memory.store_scalar(entry, 6, scaled_grad_unused)
+            memory.store_scalar(entry, MatrixFields.scaled_grad_is_new, scaled_grad_unused)
 
 
 @triton.jit
@@ -183,22 +250,31 @@ def matrix_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    output_1__slot = memory.elements(entry, 8, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
     if IS_PROJECTED:
         if NOT_DISABLE_NL:
             sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_PROJECTED:
-            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+
+        if IS_PROJECTED:
             direction = output_1
             if NOT_DISABLE_NL:
                 sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+
     if IS_PROJECTED:
         if NOT_DISABLE_NL:
-            reductions.finish(reductions.destination(entry, 11, config), "sum", "tensor", strip, sum_square_direction)
+            reductions.finish(
+                reductions.destination(entry, MatrixFields.sum_square_direction, config),
+                "sum",
+                "tensor",
+                strip,
+                sum_square_direction,
+            )
 
 
 @triton.jit
@@ -217,13 +293,15 @@ def matrix_tensor_1(
     entry = tiles.entries(table, programs, config)
     if IS_PROJECTED:
         if NOT_DISABLE_NL:
-            sum_square_direction = memory.load_scalar(entry, 11, tl.float64)
+            sum_square_direction = memory.load_scalar(entry, MatrixFields.sum_square_direction, tl.float64)
         if NOT_DISABLE_NL_2:
-            scaled_grad_is_new = memory.load_scalar(entry, 9, tl.float64) != 0
+            scaled_grad_is_new = memory.load_scalar(entry, MatrixFields.scaled_grad_is_new_2, tl.float64) != 0
     if IS_PROJECTED:
         if NOT_DISABLE_NL_2:
             # That result's norm.
-            scaled_grad = memory.load_scalar(entry, 2, tl.float64)
+            scaled_grad = memory.load_scalar(entry, MatrixFields.scaled_grad, tl.float64)
+
+    if IS_PROJECTED:
         if NOT_DISABLE_NL:
             size = ops.sqrt(sum_square_direction)
             divisor = ops.div(
@@ -233,12 +311,15 @@ def matrix_tensor_1(
                 ops.constant(1.01, tl.float64),
             )
             divisor = tl.where(scaled_grad_is_new, ops.constant(1.0, tl.float64), divisor)
-            memory.store_scalar(entry, 13, divisor)
             scaled_grad = ops.div(size, divisor)
+
+    if IS_PROJECTED:
+        if NOT_DISABLE_NL:
+            memory.store_scalar(entry, MatrixFields.divisor, divisor)
     tl.debug_barrier()
     if IS_PROJECTED:
         if NOT_DISABLE_NL_2:
-            memory.store_scalar(entry, 2, scaled_grad)
+            memory.store_scalar(entry, MatrixFields.scaled_grad, scaled_grad)
 
 
 @triton.jit
@@ -258,46 +339,48 @@ def matrix_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
-    output_1__slot = memory.elements(entry, 8, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     if IS_PROJECTED:
         if NOT_DISABLE_NL:
-            divisor = memory.load_scalar(entry, 13, config.work)
-    direction_factor = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 3, config.work)
-    beta2 = memory.number(numbers, entry, 4, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
-    eps = memory.number(numbers, entry, 6, config.work)
-    rate = memory.load_scalar(entry, 10, config.work)
-    decay = memory.number(numbers, entry, 9, config.work)
+            divisor = memory.load_scalar(entry, MatrixFields.divisor, config.work)
+    direction_factor = memory.number(numbers, entry, MatrixNumbers.direction_factor, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta2, config.work)
+    eps = memory.number(numbers, entry, MatrixNumbers.eps, config.work)
+    rate = memory.load_scalar(entry, MatrixFields.rate, config.work)
+    decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        if IS_PROJECTED:
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if IS_PROJECTED:
-            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
             direction = output_1
             if NOT_DISABLE_NL:
                 direction = ops.div(direction, divisor)
             direction = direction * direction_factor
         else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 3, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
             exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
             m = exp_avg
@@ -306,17 +389,19 @@ def matrix_element_1(
         param = param - rate * direction
         if HAS_WEIGHT_DECAY:
             param = param * decay
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
         if not IS_PROJECTED:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 3, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=5,
+            addresses=5,
             rounds=(
                 (
                     Kernel(
@@ -324,7 +409,7 @@ PARTS = {
                         "tensor",
                         flags=("correct_bias",),
                         keeps=(
-                            Buffer("rate", "tensor", field=4),
+                            Buffer(VectorFields.rate, "tensor"),
                         ),
                     ),
                     Kernel(vector_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -334,7 +419,7 @@ PARTS = {
     ),
     "matrix_before": Pipelines(
         general=Pipeline(
-            fields=9,
+            addresses=9,
             rounds=(
                 (
                     Kernel(matrix_before_tensor_0, "tensor"),
@@ -350,7 +435,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=14,
+            addresses=14,
             rounds=(
                 (
                     Kernel(
@@ -359,12 +444,11 @@ PARTS = {
                         flags=("is_projected", "not_disable_nl", "correct_bias"),
                         keeps=(
                             Buffer(
-                                "scaled_grad_is_new",
+                                MatrixFields.scaled_grad_is_new_2,
                                 "tensor",
-                                field=9,
                                 guard=(("is_projected", True), ("not_disable_nl", True)),
                             ),
-                            Buffer("rate", "tensor", field=10),
+                            Buffer(MatrixFields.rate, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -373,9 +457,8 @@ PARTS = {
                         flags=("is_projected", "not_disable_nl_2"),
                         reductions=(
                             Buffer(
-                                "sum_square_direction",
+                                MatrixFields.sum_square_direction,
                                 "tensor",
-                                field=11,
                                 operator="sum",
                                 guard=(("is_projected", True), ("not_disable_nl_2", True)),
                             ),
@@ -390,9 +473,8 @@ PARTS = {
                         flags=("is_projected", "not_disable_nl_2", "not_disable_nl"),
                         keeps=(
                             Buffer(
-                                "divisor",
+                                MatrixFields.divisor,
                                 "tensor",
-                                field=13,
                                 guard=(("is_projected", True), ("not_disable_nl_2", True)),
                             ),
                         ),

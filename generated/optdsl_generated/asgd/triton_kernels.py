@@ -5,8 +5,9 @@
 
 """ASGD as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,10 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "initial_eta", "weight_decay", "lambd", "lr", "lambd_times_lr", "alpha", "t0")
+AnyFields = Numbering("param", "grad", "eta", "mu", "ax", "eta_2", "mu_2", "one_minus_lambd_times_eta")
 
 
 @triton.jit
@@ -24,27 +28,29 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    initial_eta = memory.number(numbers, entry, 1, tl.float64)
-    lambd = memory.number(numbers, entry, 3, tl.float64)
-    lr = memory.number(numbers, entry, 4, tl.float64)
-    lambd_times_lr = memory.number(numbers, entry, 5, tl.float64)
-    alpha = memory.number(numbers, entry, 6, tl.float64)
-    t0 = memory.number(numbers, entry, 7, tl.float64)
+    initial_eta = memory.number(numbers, entry, AnyNumbers.initial_eta, tl.float64)
+    lambd = memory.number(numbers, entry, AnyNumbers.lambd, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+    lambd_times_lr = memory.number(numbers, entry, AnyNumbers.lambd_times_lr, tl.float64)
+    alpha = memory.number(numbers, entry, AnyNumbers.alpha, tl.float64)
+    t0 = memory.number(numbers, entry, AnyNumbers.t0, tl.float64)
+    eta = memory.load_scalar(entry, AnyFields.eta, tl.float64)
+    # The weight of the next update in the average.
+    mu = memory.load_scalar(entry, AnyFields.mu, tl.float64)
+
     eta_is_new = step == 1.0
-    eta = memory.load_scalar(entry, 2, tl.float64)
     # The step size of the next update.
     eta = tl.where(eta_is_new, initial_eta, eta)
-    memory.store_scalar(entry, 5, eta)
-    # The weight of the next update in the average.
-    mu = memory.load_scalar(entry, 3, tl.float64)
-    memory.store_scalar(entry, 6, mu)
     one_minus_lambd_times_eta = 1.0 - lambd * eta
-    memory.store_scalar(entry, 7, one_minus_lambd_times_eta)
-    eta = ops.div(lr, library.pow(1.0 + lambd_times_lr * step, alpha))
-    mu = ops.div(1.0, ops.maximum(1.0, step - t0))
+    eta_2 = ops.div(lr, library.pow(1.0 + lambd_times_lr * step, alpha))
+    mu_2 = ops.div(1.0, ops.maximum(1.0, step - t0))
+
+    memory.store_scalar(entry, AnyFields.eta_2, eta)
+    memory.store_scalar(entry, AnyFields.mu_2, mu)
+    memory.store_scalar(entry, AnyFields.one_minus_lambd_times_eta, one_minus_lambd_times_eta)
     tl.debug_barrier()
-    memory.store_scalar(entry, 2, eta)
-    memory.store_scalar(entry, 3, mu)
+    memory.store_scalar(entry, AnyFields.eta, eta_2)
+    memory.store_scalar(entry, AnyFields.mu, mu_2)
 
 
 @triton.jit
@@ -62,53 +68,55 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    ax_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    ax_slot = memory.elements(entry, AnyFields.ax, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 2, config.work)
-    one_minus_lambd_times_eta = memory.load_scalar(entry, 7, config.work)
-    eta = memory.load_scalar(entry, 5, config.work)
-    mu = memory.load_scalar(entry, 6, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    one_minus_lambd_times_eta = memory.load_scalar(entry, AnyFields.one_minus_lambd_times_eta, config.work)
+    eta = memory.load_scalar(entry, AnyFields.eta_2, config.work)
+    mu = memory.load_scalar(entry, AnyFields.mu_2, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        ax = memory.load_elements(ax_slot, at_param, AnyFields.ax, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        ax = memory.load_elements(ax_slot, at_param, 4, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         param = param * one_minus_lambd_times_eta
         param = param - eta * grad
         ax = ops.lerp(ax, param, mu)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(ax_slot, at_param, ax, words, 4, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(ax_slot, at_param, ax, words, AnyFields.ax, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("eta", "tensor", field=5),
-                            Buffer("mu", "tensor", field=6),
-                            Buffer("one_minus_lambd_times_eta", "tensor", field=7),
+                            Buffer(AnyFields.eta_2, "tensor"),
+                            Buffer(AnyFields.mu_2, "tensor"),
+                            Buffer(AnyFields.one_minus_lambd_times_eta, "tensor"),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

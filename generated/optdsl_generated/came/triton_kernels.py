@@ -5,15 +5,128 @@
 
 """CAME as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale", "beta2", "one_minus_beta2", "eps1", "clip_threshold", "one_minus_beta1", "decay", "lr"
+)
+VectorFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "numel",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_divisor",
+)
+MatrixNumbers = Numbering(
+    "unscale",
+    "beta2",
+    "one_minus_beta2",
+    "eps1",
+    "clip_threshold",
+    "one_minus_beta1",
+    "beta3",
+    "one_minus_beta3",
+    "eps2",
+    "decay",
+    "lr",
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+    "exp_avg_res_row",
+    "exp_avg_res_col",
+    "columns",
+    "rows",
+    "numel",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "column_sum_square_grad",
+    "column_sum_square_grad_partials",
+    "exp_avg_sq_row_2",
+    "column_sum_exp_avg_sq_row",
+    "column_sum_exp_avg_sq_row_partials",
+    "rsqrt_exp_avg_sq_col",
+    "row_scale_factor",
+    "row_scale",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_divisor",
+    "row_sum_square_noise",
+    "row_sum_square_noise_partials",
+    "column_sum_square_noise",
+    "column_sum_square_noise_partials",
+    "exp_avg_res_row_2",
+    "column_sum_exp_avg_res_row",
+    "column_sum_exp_avg_res_row_partials",
+    "rsqrt_exp_avg_res_col",
+    "row_scale_factor_2",
+    "row_scale_2",
+)
+MatrixSmallFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+    "exp_avg_res_row",
+    "exp_avg_res_col",
+    "columns",
+    "rows",
+    "numel",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_divisor",
+)
+MatrixTransposedFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+    "exp_avg_res_row",
+    "exp_avg_res_col",
+    "columns",
+    "rows",
+    "numel",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "column_sum_square_grad",
+    "column_sum_square_grad_partials",
+    "exp_avg_sq_row_2",
+    "column_sum_exp_avg_sq_row",
+    "column_sum_exp_avg_sq_row_partials",
+    "rsqrt_exp_avg_sq_col",
+    "row_scale_factor",
+    "row_scale",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_divisor",
+    "row_sum_square_noise",
+    "row_sum_square_noise_partials",
+    "column_sum_square_noise",
+    "column_sum_square_noise_partials",
+    "exp_avg_res_row_2",
+    "column_sum_exp_avg_res_row",
+    "column_sum_exp_avg_res_row_partials",
+    "rsqrt_exp_avg_res_col",
+    "row_scale_factor_2",
+    "row_scale_2",
+)
 
 
 @triton.jit
@@ -23,8 +136,10 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 4, numel)
+
+    numel = memory.numel(entry)
+
+    memory.store_scalar(entry, VectorFields.numel, numel)
 
 
 @triton.jit
@@ -34,28 +149,36 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    beta2 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
-    eps1 = memory.number(numbers, entry, 3, config.work)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_beta2, config.work)
+    eps1 = memory.number(numbers, entry, VectorNumbers.eps1, config.work)
     sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 5, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, VectorFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -64,11 +187,13 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_direction = memory.load_scalar(entry, 5, tl.float64)
-    numel = memory.load_scalar(entry, 4, tl.float64)
-    clip_threshold = memory.number(numbers, entry, 4, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, VectorFields.sum_square_direction, tl.float64)
+    numel = memory.load_scalar(entry, VectorFields.numel, tl.float64)
+    clip_threshold = memory.number(numbers, entry, VectorNumbers.clip_threshold, tl.float64)
+
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
-    memory.store_scalar(entry, 7, direction_divisor)
+
+    memory.store_scalar(entry, VectorFields.direction_divisor, direction_divisor)
 
 
 @triton.jit
@@ -86,35 +211,35 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    beta2 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
-    eps1 = memory.number(numbers, entry, 3, config.work)
-    direction_divisor = memory.load_scalar(entry, 7, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
-    decay = memory.number(numbers, entry, 6, config.work)
-    lr = memory.number(numbers, entry, 7, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_beta2, config.work)
+    eps1 = memory.number(numbers, entry, VectorNumbers.eps1, config.work)
+    direction_divisor = memory.load_scalar(entry, VectorFields.direction_divisor, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_beta1, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         direction = ops.div(direction, direction_divisor)
@@ -123,10 +248,12 @@ def vector_element_1(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * m
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -136,12 +263,14 @@ def matrix_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 7, columns)
-    rows = memory.size(entry, 1)
-    memory.store_scalar(entry, 8, rows)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 9, numel)
+
+    columns = memory.size(entry, "columns")
+    rows = memory.size(entry, "rows")
+    numel = memory.numel(entry)
+
+    memory.store_scalar(entry, MatrixFields.columns, columns)
+    memory.store_scalar(entry, MatrixFields.rows, rows)
+    memory.store_scalar(entry, MatrixFields.numel, numel)
 
 
 @triton.jit
@@ -151,23 +280,31 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_out = reductions.destination(entry, 10, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    row_sum_square_grad_out = reductions.destination(entry, MatrixFields.row_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, column_sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.column_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        column_sum_square_grad,
+    )
 
 
 @triton.jit
@@ -177,20 +314,30 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    row_sum_square_grad_buffer = memory.array(entry, 10, tl.float64, config)
-    exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixFields.exp_avg_sq_row, config.dtypes[MatrixFields.exp_avg_sq_row], config
+    )
+    row_sum_square_grad_buffer = memory.array(entry, MatrixFields.row_sum_square_grad, tl.float64, config)
+    exp_avg_sq_row_2_buffer = memory.array(entry, MatrixFields.exp_avg_sq_row_2, config.work, config)
     at_row = tiles.at_row(tile)
-
-    beta2 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
-    columns = memory.load_scalar(entry, 7, config.work)
-    eps1 = memory.number(numbers, entry, 3, config.work)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta2, config.work)
+    columns = memory.load_scalar(entry, MatrixFields.columns, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
-    memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row, config)
-    reductions.write(reductions.destination(entry, 15, config), "sum", "matrix", tile, exp_avg_sq_row, at_row)
+    reductions.write(
+        reductions.destination(entry, MatrixFields.column_sum_exp_avg_sq_row, config),
+        "sum",
+        "matrix",
+        tile,
+        exp_avg_sq_row,
+        at_row,
+    )
+
+    memory.store(exp_avg_sq_row_2_buffer, at_row, exp_avg_sq_row, config)
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
 
@@ -202,19 +349,22 @@ def matrix_column_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    column_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixFields.exp_avg_sq_col, config.dtypes[MatrixFields.exp_avg_sq_col], config
+    )
+    column_sum_square_grad_buffer = memory.array(entry, MatrixFields.column_sum_square_grad, tl.float64, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixFields.rsqrt_exp_avg_sq_col, config.work, config)
     at_column = tiles.at_column(tile)
-
-    beta2 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta2, config.work)
     column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, config)
-    rows = memory.load_scalar(entry, 8, config.work)
-    eps1 = memory.number(numbers, entry, 3, config.work)
+    rows = memory.load_scalar(entry, MatrixFields.rows, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
+
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
+
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col, config)
     tl.debug_barrier()
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
@@ -227,13 +377,14 @@ def matrix_matrix_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 15, tl.float64, config)
-    row_scale_factor_buffer = memory.array(entry, 18, config.work, config)
+    column_sum_exp_avg_sq_row_buffer = memory.array(entry, MatrixFields.column_sum_exp_avg_sq_row, tl.float64, config)
+    row_scale_factor_buffer = memory.array(entry, MatrixFields.row_scale_factor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
-    rows = memory.load_scalar(entry, 8, config.work)
+    rows = memory.load_scalar(entry, MatrixFields.rows, config.work)
+
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
+
     memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
@@ -244,17 +395,18 @@ def matrix_row_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
-    row_scale_factor_buffer = memory.array(entry, 18, config.work, config)
-    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    exp_avg_sq_row_2_buffer = memory.array(entry, MatrixFields.exp_avg_sq_row_2, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, MatrixFields.row_scale_factor, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixFields.row_scale, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_row = tiles.at_row(tile)
-
     row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_row, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_2_buffer, at_row, config)
+
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
+
     memory.store(row_scale_buffer, at_row, row_scale, config)
 
 
@@ -265,11 +417,11 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
-    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixFields.row_scale, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
     sum_square_direction = reductions.start("sum", config)
 
@@ -277,9 +429,10 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -287,7 +440,14 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 20, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -296,11 +456,13 @@ def matrix_tensor_3(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_direction = memory.load_scalar(entry, 20, tl.float64)
-    numel = memory.load_scalar(entry, 9, tl.float64)
-    clip_threshold = memory.number(numbers, entry, 4, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, MatrixFields.sum_square_direction, tl.float64)
+    numel = memory.load_scalar(entry, MatrixFields.numel, tl.float64)
+    clip_threshold = memory.number(numbers, entry, MatrixNumbers.clip_threshold, tl.float64)
+
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
-    memory.store_scalar(entry, 22, direction_divisor)
+
+    memory.store_scalar(entry, MatrixFields.direction_divisor, direction_divisor)
 
 
 @triton.jit
@@ -310,31 +472,32 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
-    row_scale_buffer = memory.array(entry, 19, config.work, config)
-    row_sum_square_noise_out = reductions.destination(entry, 23, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixFields.row_scale, config.work, config)
+    row_sum_square_noise_out = reductions.destination(entry, MatrixFields.row_sum_square_noise, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
-    direction_divisor = memory.load_scalar(entry, 22, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
+    direction_divisor = memory.load_scalar(entry, MatrixFields.direction_divisor, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
     column_sum_square_noise = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -343,7 +506,14 @@ def matrix_element_3(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         noise = direction - m
         reductions.write(row_sum_square_noise_out, "sum", "row", tile, ops.square(noise), at_element)
         column_sum_square_noise = reductions.add("sum", column_sum_square_noise, ops.square(noise), at_element)
-    reductions.finish(reductions.destination(entry, 25, config), "sum", "column", strip, column_sum_square_noise)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.column_sum_square_noise, config),
+        "sum",
+        "column",
+        strip,
+        column_sum_square_noise,
+    )
 
 
 @triton.jit
@@ -353,20 +523,30 @@ def matrix_row_4(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
-    row_sum_square_noise_buffer = memory.array(entry, 23, tl.float64, config)
-    exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
+    exp_avg_res_row_ptr = memory.array(
+        entry, MatrixFields.exp_avg_res_row, config.dtypes[MatrixFields.exp_avg_res_row], config
+    )
+    row_sum_square_noise_buffer = memory.array(entry, MatrixFields.row_sum_square_noise, tl.float64, config)
+    exp_avg_res_row_2_buffer = memory.array(entry, MatrixFields.exp_avg_res_row_2, config.work, config)
     at_row = tiles.at_row(tile)
-
-    beta3 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
-    columns = memory.load_scalar(entry, 7, config.work)
-    eps2 = memory.number(numbers, entry, 8, config.work)
+    beta3 = memory.number(numbers, entry, MatrixNumbers.beta3, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta3, config.work)
+    columns = memory.load_scalar(entry, MatrixFields.columns, config.work)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, config.work)
     row_sum_square_noise = memory.load(row_sum_square_noise_buffer, at_row, config)
     exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
+
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_square_noise, columns) + eps2)
-    memory.store(exp_avg_res_row_buffer, at_row, exp_avg_res_row, config)
-    reductions.write(reductions.destination(entry, 28, config), "sum", "matrix", tile, exp_avg_res_row, at_row)
+    reductions.write(
+        reductions.destination(entry, MatrixFields.column_sum_exp_avg_res_row, config),
+        "sum",
+        "matrix",
+        tile,
+        exp_avg_res_row,
+        at_row,
+    )
+
+    memory.store(exp_avg_res_row_2_buffer, at_row, exp_avg_res_row, config)
     tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row, config)
 
@@ -378,19 +558,22 @@ def matrix_column_4(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_res_col_ptr = memory.array(entry, 6, config.dtypes[6], config)
-    column_sum_square_noise_buffer = memory.array(entry, 25, tl.float64, config)
-    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
+    exp_avg_res_col_ptr = memory.array(
+        entry, MatrixFields.exp_avg_res_col, config.dtypes[MatrixFields.exp_avg_res_col], config
+    )
+    column_sum_square_noise_buffer = memory.array(entry, MatrixFields.column_sum_square_noise, tl.float64, config)
+    rsqrt_exp_avg_res_col_buffer = memory.array(entry, MatrixFields.rsqrt_exp_avg_res_col, config.work, config)
     at_column = tiles.at_column(tile)
-
-    beta3 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
+    beta3 = memory.number(numbers, entry, MatrixNumbers.beta3, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta3, config.work)
     column_sum_square_noise = memory.load(column_sum_square_noise_buffer, at_column, config)
-    rows = memory.load_scalar(entry, 8, config.work)
-    eps2 = memory.number(numbers, entry, 8, config.work)
+    rows = memory.load_scalar(entry, MatrixFields.rows, config.work)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, config.work)
     exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, config)
+
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_square_noise, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
+
     memory.store(rsqrt_exp_avg_res_col_buffer, at_column, rsqrt_exp_avg_res_col, config)
     tl.debug_barrier()
     memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col, config)
@@ -403,14 +586,15 @@ def matrix_matrix_5(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_exp_avg_res_row_buffer = memory.array(entry, 28, tl.float64, config)
-    row_scale_factor_buffer = memory.array(entry, 31, config.work, config)
+    column_sum_exp_avg_res_row_buffer = memory.array(entry, MatrixFields.column_sum_exp_avg_res_row, tl.float64, config)
+    row_scale_factor_2_buffer = memory.array(entry, MatrixFields.row_scale_factor_2, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     column_sum_exp_avg_res_row = memory.load(column_sum_exp_avg_res_row_buffer, at_matrix, config)
-    rows = memory.load_scalar(entry, 8, config.work)
+    rows = memory.load_scalar(entry, MatrixFields.rows, config.work)
+
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_res_row, rows))
-    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
+
+    memory.store(row_scale_factor_2_buffer, at_matrix, row_scale_factor, config)
 
 
 @triton.jit
@@ -420,18 +604,19 @@ def matrix_row_5(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
-    row_scale_factor_buffer = memory.array(entry, 31, config.work, config)
-    row_scale_buffer = memory.array(entry, 32, config.work, config)
+    exp_avg_res_row_2_buffer = memory.array(entry, MatrixFields.exp_avg_res_row_2, config.work, config)
+    row_scale_factor_2_buffer = memory.array(entry, MatrixFields.row_scale_factor_2, config.work, config)
+    row_scale_2_buffer = memory.array(entry, MatrixFields.row_scale_2, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_row = tiles.at_row(tile)
+    row_scale_factor = memory.load(row_scale_factor_2_buffer, at_matrix, config)
+    exp_avg_res_row = memory.load(exp_avg_res_row_2_buffer, at_row, config)
 
-    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
-    exp_avg_res_row = memory.load(exp_avg_res_row_buffer, at_row, config)
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
-    memory.store(row_scale_buffer, at_row, row_scale, config)
+
+    memory.store(row_scale_2_buffer, at_row, row_scale, config)
 
 
 @triton.jit
@@ -449,41 +634,41 @@ def matrix_element_5(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
-    row_scale_buffer = memory.array(entry, 19, config.work, config)
-    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
-    row_scale_buffer_2 = memory.array(entry, 32, config.work, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixFields.row_scale, config.work, config)
+    rsqrt_exp_avg_res_col_buffer = memory.array(entry, MatrixFields.rsqrt_exp_avg_res_col, config.work, config)
+    row_scale_2_buffer = memory.array(entry, MatrixFields.row_scale_2, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
-    direction_divisor = memory.load_scalar(entry, 22, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
+    direction_divisor = memory.load_scalar(entry, MatrixFields.direction_divisor, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
     rsqrt_exp_avg_res_col = memory.load(rsqrt_exp_avg_res_col_buffer, at_column, config)
-    decay = memory.number(numbers, entry, 9, config.work)
-    lr = memory.number(numbers, entry, 10, config.work)
+    decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        row_scale_2 = memory.load(row_scale_buffer_2, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        row_scale_2 = memory.load(row_scale_2_buffer, at_row, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -494,9 +679,11 @@ def matrix_element_5(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * m
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
 
 
 @triton.jit
@@ -506,12 +693,14 @@ def matrix_small_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 7, columns)
-    rows = memory.size(entry, 1)
-    memory.store_scalar(entry, 8, rows)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 9, numel)
+
+    columns = memory.size(entry, "columns")
+    rows = memory.size(entry, "rows")
+    numel = memory.numel(entry)
+
+    memory.store_scalar(entry, MatrixSmallFields.columns, columns)
+    memory.store_scalar(entry, MatrixSmallFields.rows, rows)
+    memory.store_scalar(entry, MatrixSmallFields.numel, numel)
 
 
 @triton.jit
@@ -523,31 +712,35 @@ def matrix_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    grad_slot = memory.elements(entry, MatrixSmallFields.grad, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_sq_row, config.dtypes[MatrixSmallFields.exp_avg_sq_row], config
+    )
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_sq_col, config.dtypes[MatrixSmallFields.exp_avg_sq_col], config
+    )
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta2, config.work)
+    columns = memory.load_scalar(entry, MatrixSmallFields.columns, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
+    rows = memory.load_scalar(entry, MatrixSmallFields.rows, config.work)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
 
-    unscale = memory.number(numbers, entry, 0, config.work)
-    beta2 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
-    columns = memory.load_scalar(entry, 7, config.work)
-    eps1 = memory.number(numbers, entry, 3, config.work)
-    rows = memory.load_scalar(entry, 8, config.work)
-    grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2, config)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
-    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
@@ -557,8 +750,14 @@ def matrix_small_matrices_0(
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     reductions.write(
-        reductions.destination(entry, 10, config), "sum", "tensor", tile, ops.square(direction), at_element
+        reductions.destination(entry, MatrixSmallFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(direction),
+        at_element,
     )
+
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
@@ -570,11 +769,13 @@ def matrix_small_tensor_1(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_direction = memory.load_scalar(entry, 10, tl.float64)
-    numel = memory.load_scalar(entry, 9, tl.float64)
-    clip_threshold = memory.number(numbers, entry, 4, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, MatrixSmallFields.sum_square_direction, tl.float64)
+    numel = memory.load_scalar(entry, MatrixSmallFields.numel, tl.float64)
+    clip_threshold = memory.number(numbers, entry, MatrixNumbers.clip_threshold, tl.float64)
+
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
-    memory.store_scalar(entry, 12, direction_divisor)
+
+    memory.store_scalar(entry, MatrixSmallFields.direction_divisor, direction_divisor)
 
 
 @triton.jit
@@ -592,36 +793,45 @@ def matrix_small_matrices_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
-    exp_avg_res_col_ptr = memory.array(entry, 6, config.dtypes[6], config)
+    param_slot = memory.elements(entry, MatrixSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixSmallFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixSmallFields.exp_avg, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_sq_row, config.dtypes[MatrixSmallFields.exp_avg_sq_row], config
+    )
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_sq_col, config.dtypes[MatrixSmallFields.exp_avg_sq_col], config
+    )
+    exp_avg_res_row_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_res_row, config.dtypes[MatrixSmallFields.exp_avg_res_row], config
+    )
+    exp_avg_res_col_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_res_col, config.dtypes[MatrixSmallFields.exp_avg_res_col], config
+    )
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
-    rows = memory.load_scalar(entry, 8, config.work)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    direction_divisor = memory.load_scalar(entry, 12, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
-    beta3 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
-    columns = memory.load_scalar(entry, 7, config.work)
-    eps2 = memory.number(numbers, entry, 8, config.work)
-    decay = memory.number(numbers, entry, 9, config.work)
-    lr = memory.number(numbers, entry, 10, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    rows = memory.load_scalar(entry, MatrixSmallFields.rows, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    direction_divisor = memory.load_scalar(entry, MatrixSmallFields.direction_divisor, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
+    beta3 = memory.number(numbers, entry, MatrixNumbers.beta3, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta3, config.work)
+    columns = memory.load_scalar(entry, MatrixSmallFields.columns, config.work)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, config.work)
+    decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
-    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
+    exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
+    exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, config)
+
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
@@ -632,36 +842,36 @@ def matrix_small_matrices_1(
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+    exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixSmallFields.exp_avg, config)
     # x comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     direction = ops.div(direction, direction_divisor)
     exp_avg = ops.lerp(exp_avg, direction, one_minus_beta1)
     m = exp_avg
     noise = direction - m
-    row_sum_square_noise = reductions.along("sum", ops.square(noise), at_element, -1, config)
-    column_sum_square_noise = reductions.along("sum", ops.square(noise), at_element, -2, config)
-    exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_row, config)
+    row_sum_square_noise = reductions.along("sum", ops.square(noise), at_element, config, axis=-1)
+    column_sum_square_noise = reductions.along("sum", ops.square(noise), at_element, config, axis=-2)
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_square_noise, columns) + eps2)
-    column_sum_exp_avg_res_row = reductions.along("sum", exp_avg_res_row, at_row, -2, config)
-    exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_column, config)
+    column_sum_exp_avg_res_row = reductions.along("sum", exp_avg_res_row, at_row, config, axis=-2)
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_square_noise, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_res_row, rows))
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, MatrixSmallFields.param, config)
     # x comes first: the two scales of an idle row and column can overflow together.
     m = m * row_scale * rsqrt_exp_avg_res_col
     if HAS_WEIGHT_DECAY:
         param = param * decay
     param = param - lr * m
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_row, exp_avg_res_row, config)
     memory.store(exp_avg_res_col_ptr, at_column, exp_avg_res_col, config)
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
-    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+    memory.store_elements(param_slot, at_param, param, words, MatrixSmallFields.param, config)
+    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixSmallFields.exp_avg, config)
 
 
 @triton.jit
@@ -671,12 +881,14 @@ def matrix_transposed_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 7, columns)
-    rows = memory.size(entry, 1)
-    memory.store_scalar(entry, 8, rows)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 9, numel)
+
+    columns = memory.size(entry, "columns")
+    rows = memory.size(entry, "rows")
+    numel = memory.numel(entry)
+
+    memory.store_scalar(entry, MatrixTransposedFields.columns, columns)
+    memory.store_scalar(entry, MatrixTransposedFields.rows, rows)
+    memory.store_scalar(entry, MatrixTransposedFields.numel, numel)
 
 
 @triton.jit
@@ -688,23 +900,31 @@ def matrix_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    column_sum_square_grad_out = reductions.destination(entry, 12, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    column_sum_square_grad_out = reductions.destination(entry, MatrixTransposedFields.column_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     row_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
         reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 10, config), "sum", "column", strip, row_sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixTransposedFields.row_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        row_sum_square_grad,
+    )
 
 
 @triton.jit
@@ -714,20 +934,30 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    row_sum_square_grad_buffer = memory.array(entry, 10, tl.float64, config)
-    exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixTransposedFields.exp_avg_sq_row, config.dtypes[MatrixTransposedFields.exp_avg_sq_row], config
+    )
+    row_sum_square_grad_buffer = memory.array(entry, MatrixTransposedFields.row_sum_square_grad, tl.float64, config)
+    exp_avg_sq_row_2_buffer = memory.array(entry, MatrixTransposedFields.exp_avg_sq_row_2, config.work, config)
     at_column = tiles.at_column(tile)
-
-    beta2 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta2, config.work)
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
-    columns = memory.load_scalar(entry, 7, config.work)
-    eps1 = memory.number(numbers, entry, 3, config.work)
+    columns = memory.load_scalar(entry, MatrixTransposedFields.columns, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_column, config)
+
     exp_avg_sq_row = beta2 * exp_avg_sq_row + one_minus_beta2 * (ops.div(row_sum_square_grad, columns) + eps1)
-    memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row, config)
-    reductions.write(reductions.destination(entry, 15, config), "sum", "matrix", tile, exp_avg_sq_row, at_column)
+    reductions.write(
+        reductions.destination(entry, MatrixTransposedFields.column_sum_exp_avg_sq_row, config),
+        "sum",
+        "matrix",
+        tile,
+        exp_avg_sq_row,
+        at_column,
+    )
+
+    memory.store(exp_avg_sq_row_2_buffer, at_column, exp_avg_sq_row, config)
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row, config)
 
@@ -739,19 +969,24 @@ def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    column_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixTransposedFields.exp_avg_sq_col, config.dtypes[MatrixTransposedFields.exp_avg_sq_col], config
+    )
+    column_sum_square_grad_buffer = memory.array(
+        entry, MatrixTransposedFields.column_sum_square_grad, tl.float64, config
+    )
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_exp_avg_sq_col, config.work, config)
     at_row = tiles.at_row(tile)
-
-    beta2 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
-    rows = memory.load_scalar(entry, 8, config.work)
-    eps1 = memory.number(numbers, entry, 3, config.work)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta2, config.work)
+    rows = memory.load_scalar(entry, MatrixTransposedFields.rows, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
     column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_row, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_row, config)
+
     exp_avg_sq_col = beta2 * exp_avg_sq_col + one_minus_beta2 * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
+
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col, config)
     tl.debug_barrier()
     memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col, config)
@@ -764,13 +999,16 @@ def matrix_transposed_matrix_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 15, tl.float64, config)
-    row_scale_factor_buffer = memory.array(entry, 18, config.work, config)
+    column_sum_exp_avg_sq_row_buffer = memory.array(
+        entry, MatrixTransposedFields.column_sum_exp_avg_sq_row, tl.float64, config
+    )
+    row_scale_factor_buffer = memory.array(entry, MatrixTransposedFields.row_scale_factor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
-    rows = memory.load_scalar(entry, 8, config.work)
+    rows = memory.load_scalar(entry, MatrixTransposedFields.rows, config.work)
+
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
+
     memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
@@ -781,17 +1019,18 @@ def matrix_transposed_column_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_buffer = memory.array(entry, 14, config.work, config)
-    row_scale_factor_buffer = memory.array(entry, 18, config.work, config)
-    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    exp_avg_sq_row_2_buffer = memory.array(entry, MatrixTransposedFields.exp_avg_sq_row_2, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, MatrixTransposedFields.row_scale_factor, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixTransposedFields.row_scale, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_column = tiles.at_column(tile)
-
     row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_column, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_2_buffer, at_column, config)
+
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
+
     memory.store(row_scale_buffer, at_column, row_scale, config)
 
 
@@ -804,11 +1043,11 @@ def matrix_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
-    row_scale_buffer = memory.array(entry, 19, config.work, config)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixTransposedFields.row_scale, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
     sum_square_direction = reductions.start("sum", config)
 
@@ -816,9 +1055,10 @@ def matrix_transposed_element_2(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -826,7 +1066,14 @@ def matrix_transposed_element_2(
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 20, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixTransposedFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -835,11 +1082,13 @@ def matrix_transposed_tensor_3(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_direction = memory.load_scalar(entry, 20, tl.float64)
-    numel = memory.load_scalar(entry, 9, tl.float64)
-    clip_threshold = memory.number(numbers, entry, 4, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, MatrixTransposedFields.sum_square_direction, tl.float64)
+    numel = memory.load_scalar(entry, MatrixTransposedFields.numel, tl.float64)
+    clip_threshold = memory.number(numbers, entry, MatrixNumbers.clip_threshold, tl.float64)
+
     direction_divisor = ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
-    memory.store_scalar(entry, 22, direction_divisor)
+
+    memory.store_scalar(entry, MatrixTransposedFields.direction_divisor, direction_divisor)
 
 
 @triton.jit
@@ -851,31 +1100,32 @@ def matrix_transposed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
-    row_scale_buffer = memory.array(entry, 19, config.work, config)
-    column_sum_square_noise_out = reductions.destination(entry, 25, config)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixTransposedFields.exp_avg, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixTransposedFields.row_scale, config.work, config)
+    column_sum_square_noise_out = reductions.destination(entry, MatrixTransposedFields.column_sum_square_noise, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
-    direction_divisor = memory.load_scalar(entry, 22, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
+    direction_divisor = memory.load_scalar(entry, MatrixTransposedFields.direction_divisor, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
     row_sum_square_noise = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixTransposedFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -884,7 +1134,14 @@ def matrix_transposed_element_3(
         noise = direction - m
         row_sum_square_noise = reductions.add("sum", row_sum_square_noise, ops.square(noise), at_element)
         reductions.write(column_sum_square_noise_out, "sum", "row", tile, ops.square(noise), at_element)
-    reductions.finish(reductions.destination(entry, 23, config), "sum", "column", strip, row_sum_square_noise)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixTransposedFields.row_sum_square_noise, config),
+        "sum",
+        "column",
+        strip,
+        row_sum_square_noise,
+    )
 
 
 @triton.jit
@@ -894,20 +1151,30 @@ def matrix_transposed_column_4(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_res_row_ptr = memory.array(entry, 5, config.dtypes[5], config)
-    row_sum_square_noise_buffer = memory.array(entry, 23, tl.float64, config)
-    exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
+    exp_avg_res_row_ptr = memory.array(
+        entry, MatrixTransposedFields.exp_avg_res_row, config.dtypes[MatrixTransposedFields.exp_avg_res_row], config
+    )
+    row_sum_square_noise_buffer = memory.array(entry, MatrixTransposedFields.row_sum_square_noise, tl.float64, config)
+    exp_avg_res_row_2_buffer = memory.array(entry, MatrixTransposedFields.exp_avg_res_row_2, config.work, config)
     at_column = tiles.at_column(tile)
-
-    beta3 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
+    beta3 = memory.number(numbers, entry, MatrixNumbers.beta3, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta3, config.work)
     row_sum_square_noise = memory.load(row_sum_square_noise_buffer, at_column, config)
-    columns = memory.load_scalar(entry, 7, config.work)
-    eps2 = memory.number(numbers, entry, 8, config.work)
+    columns = memory.load_scalar(entry, MatrixTransposedFields.columns, config.work)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, config.work)
     exp_avg_res_row = memory.load(exp_avg_res_row_ptr, at_column, config)
+
     exp_avg_res_row = beta3 * exp_avg_res_row + one_minus_beta3 * (ops.div(row_sum_square_noise, columns) + eps2)
-    memory.store(exp_avg_res_row_buffer, at_column, exp_avg_res_row, config)
-    reductions.write(reductions.destination(entry, 28, config), "sum", "matrix", tile, exp_avg_res_row, at_column)
+    reductions.write(
+        reductions.destination(entry, MatrixTransposedFields.column_sum_exp_avg_res_row, config),
+        "sum",
+        "matrix",
+        tile,
+        exp_avg_res_row,
+        at_column,
+    )
+
+    memory.store(exp_avg_res_row_2_buffer, at_column, exp_avg_res_row, config)
     tl.debug_barrier()
     memory.store(exp_avg_res_row_ptr, at_column, exp_avg_res_row, config)
 
@@ -919,19 +1186,26 @@ def matrix_transposed_row_4(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_res_col_ptr = memory.array(entry, 6, config.dtypes[6], config)
-    column_sum_square_noise_buffer = memory.array(entry, 25, tl.float64, config)
-    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
+    exp_avg_res_col_ptr = memory.array(
+        entry, MatrixTransposedFields.exp_avg_res_col, config.dtypes[MatrixTransposedFields.exp_avg_res_col], config
+    )
+    column_sum_square_noise_buffer = memory.array(
+        entry, MatrixTransposedFields.column_sum_square_noise, tl.float64, config
+    )
+    rsqrt_exp_avg_res_col_buffer = memory.array(
+        entry, MatrixTransposedFields.rsqrt_exp_avg_res_col, config.work, config
+    )
     at_row = tiles.at_row(tile)
-
-    beta3 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta3 = memory.number(numbers, entry, 7, config.work)
-    rows = memory.load_scalar(entry, 8, config.work)
-    eps2 = memory.number(numbers, entry, 8, config.work)
+    beta3 = memory.number(numbers, entry, MatrixNumbers.beta3, config.work)
+    one_minus_beta3 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta3, config.work)
+    rows = memory.load_scalar(entry, MatrixTransposedFields.rows, config.work)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, config.work)
     column_sum_square_noise = memory.load(column_sum_square_noise_buffer, at_row, config)
     exp_avg_res_col = memory.load(exp_avg_res_col_ptr, at_row, config)
+
     exp_avg_res_col = beta3 * exp_avg_res_col + one_minus_beta3 * (ops.div(column_sum_square_noise, rows) + eps2)
     rsqrt_exp_avg_res_col = ops.rsqrt(exp_avg_res_col)
+
     memory.store(rsqrt_exp_avg_res_col_buffer, at_row, rsqrt_exp_avg_res_col, config)
     tl.debug_barrier()
     memory.store(exp_avg_res_col_ptr, at_row, exp_avg_res_col, config)
@@ -944,14 +1218,17 @@ def matrix_transposed_matrix_5(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_exp_avg_res_row_buffer = memory.array(entry, 28, tl.float64, config)
-    row_scale_factor_buffer = memory.array(entry, 31, config.work, config)
+    column_sum_exp_avg_res_row_buffer = memory.array(
+        entry, MatrixTransposedFields.column_sum_exp_avg_res_row, tl.float64, config
+    )
+    row_scale_factor_2_buffer = memory.array(entry, MatrixTransposedFields.row_scale_factor_2, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     column_sum_exp_avg_res_row = memory.load(column_sum_exp_avg_res_row_buffer, at_matrix, config)
-    rows = memory.load_scalar(entry, 8, config.work)
+    rows = memory.load_scalar(entry, MatrixTransposedFields.rows, config.work)
+
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_res_row, rows))
-    memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
+
+    memory.store(row_scale_factor_2_buffer, at_matrix, row_scale_factor, config)
 
 
 @triton.jit
@@ -961,18 +1238,19 @@ def matrix_transposed_column_5(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_res_row_buffer = memory.array(entry, 27, config.work, config)
-    row_scale_factor_buffer = memory.array(entry, 31, config.work, config)
-    row_scale_buffer = memory.array(entry, 32, config.work, config)
+    exp_avg_res_row_2_buffer = memory.array(entry, MatrixTransposedFields.exp_avg_res_row_2, config.work, config)
+    row_scale_factor_2_buffer = memory.array(entry, MatrixTransposedFields.row_scale_factor_2, config.work, config)
+    row_scale_2_buffer = memory.array(entry, MatrixTransposedFields.row_scale_2, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_column = tiles.at_column(tile)
+    row_scale_factor = memory.load(row_scale_factor_2_buffer, at_matrix, config)
+    exp_avg_res_row = memory.load(exp_avg_res_row_2_buffer, at_column, config)
 
-    row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
-    exp_avg_res_row = memory.load(exp_avg_res_row_buffer, at_column, config)
     # The roots come first: an idle row holds only an epsilon, and its share of the mean can
     # underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_res_row)
-    memory.store(row_scale_buffer, at_column, row_scale, config)
+
+    memory.store(row_scale_2_buffer, at_column, row_scale, config)
 
 
 @triton.jit
@@ -990,41 +1268,43 @@ def matrix_transposed_element_5(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 17, config.work, config)
-    row_scale_buffer = memory.array(entry, 19, config.work, config)
-    rsqrt_exp_avg_res_col_buffer = memory.array(entry, 30, config.work, config)
-    row_scale_buffer_2 = memory.array(entry, 32, config.work, config)
+    param_slot = memory.elements(entry, MatrixTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixTransposedFields.exp_avg, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixTransposedFields.row_scale, config.work, config)
+    rsqrt_exp_avg_res_col_buffer = memory.array(
+        entry, MatrixTransposedFields.rsqrt_exp_avg_res_col, config.work, config
+    )
+    row_scale_2_buffer = memory.array(entry, MatrixTransposedFields.row_scale_2, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
-    direction_divisor = memory.load_scalar(entry, 22, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
-    row_scale_2 = memory.load(row_scale_buffer_2, at_column, config)
-    decay = memory.number(numbers, entry, 9, config.work)
-    lr = memory.number(numbers, entry, 10, config.work)
+    direction_divisor = memory.load_scalar(entry, MatrixTransposedFields.direction_divisor, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
+    row_scale_2 = memory.load(row_scale_2_buffer, at_column, config)
+    decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
         rsqrt_exp_avg_res_col = memory.load(rsqrt_exp_avg_res_col_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, MatrixTransposedFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixTransposedFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # x comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         direction = ops.div(direction, direction_divisor)
@@ -1035,22 +1315,24 @@ def matrix_transposed_element_5(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * m
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixTransposedFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixTransposedFields.exp_avg, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("numel", "tensor", field=4),
+                            Buffer(VectorFields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1058,7 +1340,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_direction", "tensor", field=5, operator="sum"),
+                            Buffer(VectorFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1067,7 +1349,7 @@ PARTS = {
                         vector_tensor_1,
                         "tensor",
                         keeps=(
-                            Buffer("direction_divisor", "tensor", field=7),
+                            Buffer(VectorFields.direction_divisor, "tensor"),
                         ),
                     ),
                     Kernel(vector_element_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -1077,16 +1359,16 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=33,
+            addresses=33,
             rounds=(
                 (
                     Kernel(
                         matrix_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("columns", "tensor", field=7),
-                            Buffer("rows", "tensor", field=8),
-                            Buffer("numel", "tensor", field=9),
+                            Buffer(MatrixFields.columns, "tensor"),
+                            Buffer(MatrixFields.rows, "tensor"),
+                            Buffer(MatrixFields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1094,8 +1376,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "row", field=10, operator="sum"),
-                            Buffer("column_sum_square_grad", "column", field=12, operator="sum"),
+                            Buffer(MatrixFields.row_sum_square_grad, "row", operator="sum"),
+                            Buffer(MatrixFields.column_sum_square_grad, "column", operator="sum"),
                         ),
                     ),
                 ),
@@ -1104,17 +1386,17 @@ PARTS = {
                         matrix_row_1,
                         "row",
                         keeps=(
-                            Buffer("exp_avg_sq_row", "row", field=14),
+                            Buffer(MatrixFields.exp_avg_sq_row_2, "row"),
                         ),
                         reductions=(
-                            Buffer("column_sum_exp_avg_sq_row", "matrix", field=15, operator="sum"),
+                            Buffer(MatrixFields.column_sum_exp_avg_sq_row, "matrix", operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_column_1,
                         "column",
                         keeps=(
-                            Buffer("rsqrt_exp_avg_sq_col", "column", field=17),
+                            Buffer(MatrixFields.rsqrt_exp_avg_sq_col, "column"),
                         ),
                     ),
                 ),
@@ -1123,14 +1405,14 @@ PARTS = {
                         matrix_matrix_2,
                         "matrix",
                         keeps=(
-                            Buffer("row_scale_factor", "matrix", field=18),
+                            Buffer(MatrixFields.row_scale_factor, "matrix"),
                         ),
                     ),
                     Kernel(
                         matrix_row_2,
                         "row",
                         keeps=(
-                            Buffer("row_scale", "row", field=19),
+                            Buffer(MatrixFields.row_scale, "row"),
                         ),
                     ),
                     Kernel(
@@ -1138,7 +1420,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_direction", "tensor", field=20, operator="sum"),
+                            Buffer(MatrixFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1147,7 +1429,7 @@ PARTS = {
                         matrix_tensor_3,
                         "tensor",
                         keeps=(
-                            Buffer("direction_divisor", "tensor", field=22),
+                            Buffer(MatrixFields.direction_divisor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1155,8 +1437,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_noise", "row", field=23, operator="sum"),
-                            Buffer("column_sum_square_noise", "column", field=25, operator="sum"),
+                            Buffer(MatrixFields.row_sum_square_noise, "row", operator="sum"),
+                            Buffer(MatrixFields.column_sum_square_noise, "column", operator="sum"),
                         ),
                     ),
                 ),
@@ -1165,17 +1447,17 @@ PARTS = {
                         matrix_row_4,
                         "row",
                         keeps=(
-                            Buffer("exp_avg_res_row", "row", field=27),
+                            Buffer(MatrixFields.exp_avg_res_row_2, "row"),
                         ),
                         reductions=(
-                            Buffer("column_sum_exp_avg_res_row", "matrix", field=28, operator="sum"),
+                            Buffer(MatrixFields.column_sum_exp_avg_res_row, "matrix", operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_column_4,
                         "column",
                         keeps=(
-                            Buffer("rsqrt_exp_avg_res_col", "column", field=30),
+                            Buffer(MatrixFields.rsqrt_exp_avg_res_col, "column"),
                         ),
                     ),
                 ),
@@ -1184,14 +1466,14 @@ PARTS = {
                         matrix_matrix_5,
                         "matrix",
                         keeps=(
-                            Buffer("row_scale_factor", "matrix", field=31),
+                            Buffer(MatrixFields.row_scale_factor_2, "matrix"),
                         ),
                     ),
                     Kernel(
                         matrix_row_5,
                         "row",
                         keeps=(
-                            Buffer("row_scale", "row", field=32),
+                            Buffer(MatrixFields.row_scale_2, "row"),
                         ),
                     ),
                     Kernel(matrix_element_5, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -1199,16 +1481,16 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=13,
+            addresses=13,
             rounds=(
                 (
                     Kernel(
                         matrix_small_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("columns", "tensor", field=7),
-                            Buffer("rows", "tensor", field=8),
-                            Buffer("numel", "tensor", field=9),
+                            Buffer(MatrixSmallFields.columns, "tensor"),
+                            Buffer(MatrixSmallFields.rows, "tensor"),
+                            Buffer(MatrixSmallFields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1216,7 +1498,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_direction", "tensor", field=10, operator="sum"),
+                            Buffer(MatrixSmallFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1225,7 +1507,7 @@ PARTS = {
                         matrix_small_tensor_1,
                         "tensor",
                         keeps=(
-                            Buffer("direction_divisor", "tensor", field=12),
+                            Buffer(MatrixSmallFields.direction_divisor, "tensor"),
                         ),
                     ),
                     Kernel(matrix_small_matrices_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -1233,16 +1515,16 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=33,
+            addresses=33,
             rounds=(
                 (
                     Kernel(
                         matrix_transposed_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("columns", "tensor", field=7),
-                            Buffer("rows", "tensor", field=8),
-                            Buffer("numel", "tensor", field=9),
+                            Buffer(MatrixTransposedFields.columns, "tensor"),
+                            Buffer(MatrixTransposedFields.rows, "tensor"),
+                            Buffer(MatrixTransposedFields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1250,8 +1532,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "column", field=10, operator="sum"),
-                            Buffer("column_sum_square_grad", "row", field=12, operator="sum"),
+                            Buffer(MatrixTransposedFields.row_sum_square_grad, "column", operator="sum"),
+                            Buffer(MatrixTransposedFields.column_sum_square_grad, "row", operator="sum"),
                         ),
                     ),
                 ),
@@ -1260,17 +1542,17 @@ PARTS = {
                         matrix_transposed_column_1,
                         "column",
                         keeps=(
-                            Buffer("exp_avg_sq_row", "column", field=14),
+                            Buffer(MatrixTransposedFields.exp_avg_sq_row_2, "column"),
                         ),
                         reductions=(
-                            Buffer("column_sum_exp_avg_sq_row", "matrix", field=15, operator="sum"),
+                            Buffer(MatrixTransposedFields.column_sum_exp_avg_sq_row, "matrix", operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_row_1,
                         "row",
                         keeps=(
-                            Buffer("rsqrt_exp_avg_sq_col", "row", field=17),
+                            Buffer(MatrixTransposedFields.rsqrt_exp_avg_sq_col, "row"),
                         ),
                     ),
                 ),
@@ -1279,14 +1561,14 @@ PARTS = {
                         matrix_transposed_matrix_2,
                         "matrix",
                         keeps=(
-                            Buffer("row_scale_factor", "matrix", field=18),
+                            Buffer(MatrixTransposedFields.row_scale_factor, "matrix"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_column_2,
                         "column",
                         keeps=(
-                            Buffer("row_scale", "column", field=19),
+                            Buffer(MatrixTransposedFields.row_scale, "column"),
                         ),
                     ),
                     Kernel(
@@ -1294,7 +1576,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_direction", "tensor", field=20, operator="sum"),
+                            Buffer(MatrixTransposedFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1303,7 +1585,7 @@ PARTS = {
                         matrix_transposed_tensor_3,
                         "tensor",
                         keeps=(
-                            Buffer("direction_divisor", "tensor", field=22),
+                            Buffer(MatrixTransposedFields.direction_divisor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1311,8 +1593,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_noise", "column", field=23, operator="sum"),
-                            Buffer("column_sum_square_noise", "row", field=25, operator="sum"),
+                            Buffer(MatrixTransposedFields.row_sum_square_noise, "column", operator="sum"),
+                            Buffer(MatrixTransposedFields.column_sum_square_noise, "row", operator="sum"),
                         ),
                     ),
                 ),
@@ -1321,17 +1603,17 @@ PARTS = {
                         matrix_transposed_column_4,
                         "column",
                         keeps=(
-                            Buffer("exp_avg_res_row", "column", field=27),
+                            Buffer(MatrixTransposedFields.exp_avg_res_row_2, "column"),
                         ),
                         reductions=(
-                            Buffer("column_sum_exp_avg_res_row", "matrix", field=28, operator="sum"),
+                            Buffer(MatrixTransposedFields.column_sum_exp_avg_res_row, "matrix", operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_row_4,
                         "row",
                         keeps=(
-                            Buffer("rsqrt_exp_avg_res_col", "row", field=30),
+                            Buffer(MatrixTransposedFields.rsqrt_exp_avg_res_col, "row"),
                         ),
                     ),
                 ),
@@ -1340,14 +1622,14 @@ PARTS = {
                         matrix_transposed_matrix_5,
                         "matrix",
                         keeps=(
-                            Buffer("row_scale_factor", "matrix", field=31),
+                            Buffer(MatrixTransposedFields.row_scale_factor_2, "matrix"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_column_5,
                         "column",
                         keeps=(
-                            Buffer("row_scale", "column", field=32),
+                            Buffer(MatrixTransposedFields.row_scale_2, "column"),
                         ),
                     ),
                     Kernel(matrix_transposed_element_5, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

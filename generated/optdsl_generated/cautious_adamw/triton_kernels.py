@@ -5,8 +5,9 @@
 
 """CautiousAdamW as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,22 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "one_minus_beta1", "beta2", "one_minus_beta2", "lr", "beta1", "decay", "eps")
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "numel",
+    "numel_2",
+    "step",
+    "sqrt_one_minus_beta2_to_step",
+    "count",
+    "count_partials",
+    "step_size",
+)
 
 
 @triton.jit
@@ -24,16 +40,20 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, RESCALE_IS_SHAR
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
+
     if RESCALE_IS_SHARE:
-        numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-        memory.store_scalar(entry, 4, numel)
+        numel = memory.numel(entry)
     else:
-        numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-        memory.store_scalar(entry, 5, numel)
-    memory.store_scalar(entry, 6, step)
+        numel = memory.numel(entry)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 7, sqrt_one_minus_beta2_to_step)
+
+    if RESCALE_IS_SHARE:
+        memory.store_scalar(entry, AnyFields.numel, numel)
+    else:
+        memory.store_scalar(entry, AnyFields.numel_2, numel)
+    memory.store_scalar(entry, AnyFields.step, step)
+    memory.store_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
 
 
 @triton.jit
@@ -43,28 +63,30 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
     count = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         m = exp_avg
         # The signs are multiplied, because the product of two small values can underflow to zero.
         agrees = m * ops.sign(grad) > 0.0
         count = reductions.add("sum", count, agrees.to(config.work), at_element)
-    reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, count)
+
+    reductions.finish(reductions.destination(entry, AnyFields.count, config), "sum", "tensor", strip, count)
 
 
 @triton.jit
@@ -73,20 +95,22 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, RESCALE_IS_SHAR
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    count = memory.load_scalar(entry, 8, tl.float64)
+    count = memory.load_scalar(entry, AnyFields.count, tl.float64)
     if RESCALE_IS_SHARE:
-        numel = memory.load_scalar(entry, 4, tl.float64)
+        numel = memory.load_scalar(entry, AnyFields.numel, tl.float64)
     else:
-        numel = memory.load_scalar(entry, 5, tl.float64)
-    lr = memory.number(numbers, entry, 4, tl.float64)
-    beta1 = memory.number(numbers, entry, 5, tl.float64)
-    step = memory.load_scalar(entry, 6, tl.float64)
+        numel = memory.load_scalar(entry, AnyFields.numel_2, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
+    step = memory.load_scalar(entry, AnyFields.step, tl.float64)
+
     if RESCALE_IS_SHARE:
         share = ops.maximum(ops.div(count, numel), ops.constant(0.001, tl.float64))
     else:
         share = ops.div(count + 1.0, numel)
     step_size = ops.div(ops.div(lr, 1.0 - library.pow(beta1, step)), share)
-    memory.store_scalar(entry, 10, step_size)
+
+    memory.store_scalar(entry, AnyFields.step_size, step_size)
 
 
 @triton.jit
@@ -104,35 +128,35 @@ def any_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    decay = memory.number(numbers, entry, 6, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 7, config.work)
-    eps = memory.number(numbers, entry, 7, config.work)
-    step_size = memory.load_scalar(entry, 10, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    decay = memory.number(numbers, entry, AnyNumbers.decay, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    step_size = memory.load_scalar(entry, AnyFields.step_size, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -144,16 +168,18 @@ def any_element_1(
         # The root comes first: v over a small correction can overflow.
         denominator = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
         param = param - ops.div(step_size * (agrees.to(config.work) * m), denominator)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=11,
+            addresses=11,
             rounds=(
                 (
                     Kernel(
@@ -161,10 +187,10 @@ PARTS = {
                         "tensor",
                         flags=("rescale_is_share",),
                         keeps=(
-                            Buffer("numel", "tensor", field=4, guard=(("rescale_is_share", True),)),
-                            Buffer("numel", "tensor", field=5, guard=(("rescale_is_share", False),)),
-                            Buffer("step", "tensor", field=6),
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=7),
+                            Buffer(AnyFields.numel, "tensor", guard=(("rescale_is_share", True),)),
+                            Buffer(AnyFields.numel_2, "tensor", guard=(("rescale_is_share", False),)),
+                            Buffer(AnyFields.step, "tensor"),
+                            Buffer(AnyFields.sqrt_one_minus_beta2_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -172,7 +198,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("count", "tensor", field=8, operator="sum"),
+                            Buffer(AnyFields.count, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -182,7 +208,7 @@ PARTS = {
                         "tensor",
                         flags=("rescale_is_share",),
                         keeps=(
-                            Buffer("step_size", "tensor", field=10),
+                            Buffer(AnyFields.step_size, "tensor"),
                         ),
                     ),
                     Kernel(any_element_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

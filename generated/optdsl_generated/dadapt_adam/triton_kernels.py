@@ -5,15 +5,42 @@
 
 """DAdaptAdam as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "rate_9",
+    "weight_decay",
+    "layer_scale",
+    "one_minus_beta1",
+    "beta1",
+    "beta2",
+    "one_minus_beta2",
+    "one_minus_memory",
+    "memory",
+    "has_denominator_18",
+    "eps",
+)
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "s",
+    "exp_avg",
+    "exp_avg_sq",
+    "exp_avg_factor",
+    "rate_times_one_minus_memory",
+    "has_denominator",
+    "param_factor",
+)
 
 
 @triton.jit
@@ -23,24 +50,27 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    rate_9 = memory.number(numbers, entry, 1, tl.float64)
-    layer_scale = memory.number(numbers, entry, 3, tl.float64)
-    one_minus_beta1 = memory.number(numbers, entry, 4, tl.float64)
-    one_minus_memory = memory.number(numbers, entry, 8, tl.float64)
-    has_denominator_18 = memory.number(numbers, entry, 10, tl.float64)
-    weight_decay = memory.number(numbers, entry, 2, tl.float64)
+    rate_9 = memory.number(numbers, entry, AnyNumbers.rate_9, tl.float64)
+    layer_scale = memory.number(numbers, entry, AnyNumbers.layer_scale, tl.float64)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, tl.float64)
+    one_minus_memory = memory.number(numbers, entry, AnyNumbers.one_minus_memory, tl.float64)
+    has_denominator_18 = memory.number(numbers, entry, AnyNumbers.has_denominator_18, tl.float64)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, tl.float64)
+
     rate = rate_9
     if HAS_LR:
         exp_avg_factor = layer_scale * rate * one_minus_beta1
-        memory.store_scalar(entry, 5, exp_avg_factor)
         rate_times_one_minus_memory = rate * one_minus_memory
-        memory.store_scalar(entry, 6, rate_times_one_minus_memory)
-    has_denominator_18 = has_denominator_18
     has_denominator = has_denominator_18 != 0.0
-    memory.store_scalar(entry, 7, has_denominator)
     if CONDITION:
         param_factor = 1.0 - rate * weight_decay
-        memory.store_scalar(entry, 8, param_factor)
+
+    if HAS_LR:
+        memory.store_scalar(entry, AnyFields.exp_avg_factor, exp_avg_factor)
+        memory.store_scalar(entry, AnyFields.rate_times_one_minus_memory, rate_times_one_minus_memory)
+    memory.store_scalar(entry, AnyFields.has_denominator, has_denominator)
+    if CONDITION:
+        memory.store_scalar(entry, AnyFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -61,43 +91,43 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    s_slot = memory.elements(entry, 2, config)
-    exp_avg_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    s_slot = memory.elements(entry, AnyFields.s, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 2, config.work)
-    beta1 = memory.number(numbers, entry, 5, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, config.work)
     if HAS_LR:
-        exp_avg_factor = memory.load_scalar(entry, 5, config.work)
-    beta2 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 7, config.work)
-    memory_2 = memory.number(numbers, entry, 9, config.work)
+        exp_avg_factor = memory.load_scalar(entry, AnyFields.exp_avg_factor, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    memory_2 = memory.number(numbers, entry, AnyNumbers.memory, config.work)
     if HAS_LR:
-        rate_times_one_minus_memory = memory.load_scalar(entry, 6, config.work)
+        rate_times_one_minus_memory = memory.load_scalar(entry, AnyFields.rate_times_one_minus_memory, config.work)
     if CONDITION:
-        param_factor = memory.load_scalar(entry, 8, config.work)
-    eps = memory.number(numbers, entry, 11, config.work)
-    has_denominator = memory.load_scalar(entry, 7, config.work) != 0
+        param_factor = memory.load_scalar(entry, AnyFields.param_factor, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    has_denominator = memory.load_scalar(entry, AnyFields.has_denominator, config.work) != 0
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        s = memory.load_elements(s_slot, at_param, AnyFields.s, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        s = memory.load_elements(s_slot, at_param, 2, config)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 3, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
         if NOT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
                 grad = grad + weight_decay * param
@@ -116,17 +146,19 @@ def any_element_0(
         if HAS_LR:
             param_2 = param_2 - ops.div(exp_avg, ops.sqrt(exp_avg_sq) + eps)
         param = tl.where(has_denominator, param_2, param)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(s_slot, at_param, s, words, 2, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 3, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(s_slot, at_param, s, words, AnyFields.s, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=9,
+            addresses=9,
             rounds=(
                 (
                     Kernel(
@@ -134,10 +166,10 @@ PARTS = {
                         "tensor",
                         flags=("has_lr", "condition"),
                         keeps=(
-                            Buffer("exp_avg_factor", "tensor", field=5, guard=(("has_lr", True),)),
-                            Buffer("rate_times_one_minus_memory", "tensor", field=6, guard=(("has_lr", True),)),
-                            Buffer("has_denominator", "tensor", field=7),
-                            Buffer("param_factor", "tensor", field=8, guard=(("condition", True),)),
+                            Buffer(AnyFields.exp_avg_factor, "tensor", guard=(("has_lr", True),)),
+                            Buffer(AnyFields.rate_times_one_minus_memory, "tensor", guard=(("has_lr", True),)),
+                            Buffer(AnyFields.has_denominator, "tensor"),
+                            Buffer(AnyFields.param_factor, "tensor", guard=(("condition", True),)),
                         ),
                     ),
                     Kernel(

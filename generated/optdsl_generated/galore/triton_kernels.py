@@ -5,8 +5,9 @@
 
 """GaLore as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,40 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale", "eps", "beta2", "one_minus_beta1", "one_minus_beta2", "lr", "beta1", "one_minus_lr_times_weight_decay"
+)
+VectorFields = Numbering("param", "grad", "exp_avg", "exp_avg_sq", "added", "rate")
+MatrixBeforeNumbers = Numbering(
+    "unscale",
+    "eps",
+    "beta2",
+    "update_proj_gap",
+    "scale",
+    "one_minus_beta1",
+    "one_minus_beta2",
+    "lr",
+    "beta1",
+    "one_minus_lr_times_weight_decay",
+)
+MatrixBeforeFields = Numbering("param", "grad", "exp_avg", "exp_avg_sq", "projector_is_new", "input_1", "output_1")
+MatrixNumbers = Numbering(
+    "unscale",
+    "eps",
+    "beta2",
+    "update_proj_gap",
+    "scale",
+    "one_minus_beta1",
+    "one_minus_beta2",
+    "lr",
+    "beta1",
+    "one_minus_lr_times_weight_decay",
+)
+MatrixFields = Numbering(
+    "param", "grad", "exp_avg", "exp_avg_sq", "projector_is_new", "input_1", "output_1", "added", "rate"
+)
 
 
 @triton.jit
@@ -31,20 +65,22 @@ def vector_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    eps = memory.number(numbers, entry, 1, tl.float64)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 5, tl.float64)
-    beta1 = memory.number(numbers, entry, 6, tl.float64)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, tl.float64)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, VectorNumbers.beta1, tl.float64)
+
     if LIKE_ADAMW_AND_CORRECT_BIAS:
         added = eps * ops.sqrt(1.0 - library.pow(beta2, step))
     else:
         added = eps
-    memory.store_scalar(entry, 4, added)
     if CORRECT_BIAS:
         rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, step)), 1.0 - library.pow(beta1, step))
     else:
         rate = lr
-    memory.store_scalar(entry, 5, rate)
+
+    memory.store_scalar(entry, VectorFields.added, added)
+    memory.store_scalar(entry, VectorFields.rate, rate)
 
 
 @triton.jit
@@ -63,34 +99,36 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 3, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 4, config.work)
-    added = memory.load_scalar(entry, 4, config.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 7, config.work)
-    rate = memory.load_scalar(entry, 5, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_beta2, config.work)
+    added = memory.load_scalar(entry, VectorFields.added, config.work)
+    one_minus_lr_times_weight_decay = memory.number(
+        numbers, entry, VectorNumbers.one_minus_lr_times_weight_decay, config.work
+    )
+    rate = memory.load_scalar(entry, VectorFields.rate, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -101,10 +139,12 @@ def vector_element_0(
         param = param - rate * direction
         if CONDITION_2:
             param = param * one_minus_lr_times_weight_decay
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -131,26 +171,28 @@ def matrix_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    input_1__slot = memory.elements(entry, 5, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixBeforeFields.grad, config)
+    input_1_slot = memory.elements(entry, MatrixBeforeFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixBeforeNumbers.unscale, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixBeforeFields.grad, config)
         grad = stored_grad
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_PROJECTED:
-            memory.store_elements(input_1__slot, at_param, grad, words, 5, config)
+            memory.store_elements(input_1_slot, at_param, grad, words, MatrixBeforeFields.input_1, config)
 
 
 @triton.jit
@@ -168,25 +210,27 @@ def matrix_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    eps = memory.number(numbers, entry, 1, tl.float64)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    beta1 = memory.number(numbers, entry, 8, tl.float64)
+    eps = memory.number(numbers, entry, MatrixNumbers.eps, tl.float64)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, tl.float64)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixNumbers.beta1, tl.float64)
+
     if IS_PROJECTED:
         projector_unused = ops.constant(0.0, tl.float64)
     if LIKE_ADAMW_AND_CORRECT_BIAS:
         added = eps * ops.sqrt(1.0 - library.pow(beta2, step))
     else:
         added = eps
-    memory.store_scalar(entry, 7, added)
     if CORRECT_BIAS:
         rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, step)), 1.0 - library.pow(beta1, step))
     else:
         rate = lr
-    memory.store_scalar(entry, 8, rate)
+
+    memory.store_scalar(entry, MatrixFields.added, added)
+    memory.store_scalar(entry, MatrixFields.rate, rate)
     tl.debug_barrier()
     if IS_PROJECTED:
-        memory.store_scalar(entry, 4, projector_unused)
+        memory.store_scalar(entry, MatrixFields.projector_is_new, projector_unused)
 
 
 @triton.jit
@@ -206,41 +250,45 @@ def matrix_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 6, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    scale = memory.number(numbers, entry, 4, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 6, config.work)
-    added = memory.load_scalar(entry, 7, config.work)
-    one_minus_lr_times_weight_decay = memory.number(numbers, entry, 9, config.work)
-    rate = memory.load_scalar(entry, 8, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    scale = memory.number(numbers, entry, MatrixNumbers.scale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta2, config.work)
+    added = memory.load_scalar(entry, MatrixFields.added, config.work)
+    one_minus_lr_times_weight_decay = memory.number(
+        numbers, entry, MatrixNumbers.one_minus_lr_times_weight_decay, config.work
+    )
+    rate = memory.load_scalar(entry, MatrixFields.rate, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        if IS_PROJECTED:
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if IS_PROJECTED:
-            output_1 = memory.load_elements(output_1__slot, at_param, 6, config)
             product_projector_reduced = output_1
             direction = scale * product_projector_reduced
         else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
             exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
             exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
             m = exp_avg
@@ -251,17 +299,19 @@ def matrix_element_0(
         param = param - rate * direction
         if CONDITION_2:
             param = param * one_minus_lr_times_weight_decay
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
         if not IS_PROJECTED:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=6,
+            addresses=6,
             rounds=(
                 (
                     Kernel(
@@ -269,8 +319,8 @@ PARTS = {
                         "tensor",
                         flags=("like_adamw_and_correct_bias", "correct_bias"),
                         keeps=(
-                            Buffer("added", "tensor", field=4),
-                            Buffer("rate", "tensor", field=5),
+                            Buffer(VectorFields.added, "tensor"),
+                            Buffer(VectorFields.rate, "tensor"),
                         ),
                     ),
                     Kernel(vector_element_0, "element", flags=("is_scaled", "maximize", "condition", "condition_2")),
@@ -280,7 +330,7 @@ PARTS = {
     ),
     "matrix_before": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(matrix_before_tensor_0, "tensor"),
@@ -296,7 +346,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=9,
+            addresses=9,
             rounds=(
                 (
                     Kernel(
@@ -304,8 +354,8 @@ PARTS = {
                         "tensor",
                         flags=("is_projected", "like_adamw_and_correct_bias", "correct_bias"),
                         keeps=(
-                            Buffer("added", "tensor", field=7),
-                            Buffer("rate", "tensor", field=8),
+                            Buffer(MatrixFields.added, "tensor"),
+                            Buffer(MatrixFields.rate, "tensor"),
                         ),
                     ),
                     Kernel(

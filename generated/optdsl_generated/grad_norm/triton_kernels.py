@@ -5,8 +5,9 @@
 
 """max_grad_norm as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -28,7 +29,7 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=2,
+            addresses=2,
             rounds=(
                 (
                     Kernel(any_tensor_0, "tensor"),

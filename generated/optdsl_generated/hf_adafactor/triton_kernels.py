@@ -5,8 +5,9 @@
 
 """HFAdafactor as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,111 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale", "size", "eps2", "decay_rate", "eps1", "clip_threshold", "beta1", "one_minus_beta1", "weight_decay"
+)
+VectorFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "v_RMS",
+    "numel",
+    "size",
+    "weight",
+    "one_minus_weight",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "change_factor",
+    "param_factor",
+)
+MatrixNumbers = Numbering(
+    "unscale", "size", "eps2", "decay_rate", "eps1", "clip_threshold", "beta1", "one_minus_beta1", "weight_decay"
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+    "v_RMS",
+    "numel",
+    "size",
+    "weight",
+    "one_minus_weight",
+    "columns",
+    "rows",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "column_sum_square_grad",
+    "column_sum_square_grad_partials",
+    "exp_avg_sq_row_2",
+    "column_sum_exp_avg_sq_row",
+    "column_sum_exp_avg_sq_row_partials",
+    "rsqrt_exp_avg_sq_col",
+    "row_scale_factor",
+    "row_scale",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "change_factor",
+    "param_factor",
+)
+MatrixSmallFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+    "v_RMS",
+    "numel",
+    "size",
+    "weight",
+    "one_minus_weight",
+    "columns",
+    "rows",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "change_factor",
+    "param_factor",
+)
+MatrixTransposedFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+    "v_RMS",
+    "numel",
+    "size",
+    "weight",
+    "one_minus_weight",
+    "columns",
+    "rows",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "column_sum_square_grad",
+    "column_sum_square_grad_partials",
+    "exp_avg_sq_row_2",
+    "column_sum_exp_avg_sq_row",
+    "column_sum_exp_avg_sq_row_partials",
+    "rsqrt_exp_avg_sq_col",
+    "row_scale_factor",
+    "row_scale",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "change_factor",
+    "param_factor",
+)
 
 
 @triton.jit
@@ -26,10 +131,10 @@ def vector_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    size = memory.number(numbers, entry, 1, tl.float64)
-    decay_rate = memory.number(numbers, entry, 3, tl.float64)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 5, numel)
+    size = memory.number(numbers, entry, VectorNumbers.size, tl.float64)
+    decay_rate = memory.number(numbers, entry, VectorNumbers.decay_rate, tl.float64)
+
+    numel = memory.numel(entry)
     if RELATIVE_STEP:
         if WARMUP_INIT:
             size = ops.constant(1e-06, tl.float64) * step
@@ -37,11 +142,13 @@ def vector_tensor_0(
         else:
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
-    memory.store_scalar(entry, 6, size)
     weight = library.pow(step, decay_rate)
-    memory.store_scalar(entry, 7, weight)
     one_minus_weight = 1.0 - weight
-    memory.store_scalar(entry, 8, one_minus_weight)
+
+    memory.store_scalar(entry, VectorFields.numel, numel)
+    memory.store_scalar(entry, VectorFields.size, size)
+    memory.store_scalar(entry, VectorFields.weight, weight)
+    memory.store_scalar(entry, VectorFields.one_minus_weight, one_minus_weight)
 
 
 @triton.jit
@@ -51,33 +158,43 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_weight = memory.load_scalar(entry, 8, config.work)
-    weight = memory.load_scalar(entry, 7, config.work)
-    eps1 = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_weight = memory.load_scalar(entry, VectorFields.one_minus_weight, config.work)
+    weight = memory.load_scalar(entry, VectorFields.weight, config.work)
+    eps1 = memory.number(numbers, entry, VectorNumbers.eps1, config.work)
     sum_square_param = reductions.start("sum", config)
     sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 9, config), "sum", "tensor", strip, sum_square_param)
-    reductions.finish(reductions.destination(entry, 11, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, VectorFields.sum_square_param, config), "sum", "tensor", strip, sum_square_param
+    )
+    reductions.finish(
+        reductions.destination(entry, VectorFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -88,25 +205,28 @@ def vector_tensor_1(
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_param = memory.load_scalar(entry, 9, tl.float64)
-    numel = memory.load_scalar(entry, 5, tl.float64)
-    eps2 = memory.number(numbers, entry, 2, tl.float64)
-    size = memory.load_scalar(entry, 6, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 11, tl.float64)
-    clip_threshold = memory.number(numbers, entry, 5, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    sum_square_param = memory.load_scalar(entry, VectorFields.sum_square_param, tl.float64)
+    numel = memory.load_scalar(entry, VectorFields.numel, tl.float64)
+    eps2 = memory.number(numbers, entry, VectorNumbers.eps2, tl.float64)
+    size = memory.load_scalar(entry, VectorFields.size, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, VectorFields.sum_square_direction, tl.float64)
+    clip_threshold = memory.number(numbers, entry, VectorNumbers.clip_threshold, tl.float64)
+    weight_decay = memory.number(numbers, entry, VectorNumbers.weight_decay, tl.float64)
+
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if SCALE_PARAMETER:
         size = ops.maximum(eps2, v_RMS) * size
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
     )
-    memory.store_scalar(entry, 13, change_factor)
     if HAS_WEIGHT_DECAY:
         param_factor = 1.0 - size * weight_decay
-        memory.store_scalar(entry, 14, param_factor)
+
+    memory.store_scalar(entry, VectorFields.change_factor, change_factor)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, VectorFields.param_factor, param_factor)
     tl.debug_barrier()
-    memory.store_scalar(entry, 4, v_RMS)
+    memory.store_scalar(entry, VectorFields.v_RMS, v_RMS)
 
 
 @triton.jit
@@ -125,37 +245,37 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_weight = memory.load_scalar(entry, 8, config.work)
-    weight = memory.load_scalar(entry, 7, config.work)
-    eps1 = memory.number(numbers, entry, 4, config.work)
-    change_factor = memory.load_scalar(entry, 13, config.work)
-    beta1 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_weight = memory.load_scalar(entry, VectorFields.one_minus_weight, config.work)
+    weight = memory.load_scalar(entry, VectorFields.weight, config.work)
+    eps1 = memory.number(numbers, entry, VectorNumbers.eps1, config.work)
+    change_factor = memory.load_scalar(entry, VectorFields.change_factor, config.work)
+    beta1 = memory.number(numbers, entry, VectorNumbers.beta1, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_beta1, config.work)
     if HAS_WEIGHT_DECAY:
-        param_factor = memory.load_scalar(entry, 14, config.work)
+        param_factor = memory.load_scalar(entry, VectorFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        if HAS_BETA1:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if HAS_BETA1:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * (ops.square(grad) + eps1)
         direction = grad * ops.rsqrt(exp_avg_sq)
         change = change_factor * direction
@@ -165,11 +285,13 @@ def vector_element_1(
         if HAS_WEIGHT_DECAY:
             param = param * param_factor
         param = param - change
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -181,10 +303,10 @@ def matrix_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    size = memory.number(numbers, entry, 1, tl.float64)
-    decay_rate = memory.number(numbers, entry, 3, tl.float64)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 6, numel)
+    size = memory.number(numbers, entry, MatrixNumbers.size, tl.float64)
+    decay_rate = memory.number(numbers, entry, MatrixNumbers.decay_rate, tl.float64)
+
+    numel = memory.numel(entry)
     if RELATIVE_STEP:
         if WARMUP_INIT:
             size = ops.constant(1e-06, tl.float64) * step
@@ -192,15 +314,17 @@ def matrix_tensor_0(
         else:
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
-    memory.store_scalar(entry, 7, size)
     weight = library.pow(step, decay_rate)
-    memory.store_scalar(entry, 8, weight)
     one_minus_weight = 1.0 - weight
-    memory.store_scalar(entry, 9, one_minus_weight)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 10, columns)
-    rows = memory.size(entry, 1)
-    memory.store_scalar(entry, 11, rows)
+    columns = memory.size(entry, "columns")
+    rows = memory.size(entry, "rows")
+
+    memory.store_scalar(entry, MatrixFields.numel, numel)
+    memory.store_scalar(entry, MatrixFields.size, size)
+    memory.store_scalar(entry, MatrixFields.weight, weight)
+    memory.store_scalar(entry, MatrixFields.one_minus_weight, one_minus_weight)
+    memory.store_scalar(entry, MatrixFields.columns, columns)
+    memory.store_scalar(entry, MatrixFields.rows, rows)
 
 
 @triton.jit
@@ -210,23 +334,31 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_out = reductions.destination(entry, 12, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    row_sum_square_grad_out = reductions.destination(entry, MatrixFields.row_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
         column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 14, config), "sum", "column", strip, column_sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.column_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        column_sum_square_grad,
+    )
 
 
 @triton.jit
@@ -236,20 +368,30 @@ def matrix_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
-    exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixFields.exp_avg_sq_row, config.dtypes[MatrixFields.exp_avg_sq_row], config
+    )
+    row_sum_square_grad_buffer = memory.array(entry, MatrixFields.row_sum_square_grad, tl.float64, config)
+    exp_avg_sq_row_2_buffer = memory.array(entry, MatrixFields.exp_avg_sq_row_2, config.work, config)
     at_row = tiles.at_row(tile)
-
-    one_minus_weight = memory.load_scalar(entry, 9, config.work)
-    weight = memory.load_scalar(entry, 8, config.work)
-    columns = memory.load_scalar(entry, 10, config.work)
-    eps1 = memory.number(numbers, entry, 4, config.work)
+    one_minus_weight = memory.load_scalar(entry, MatrixFields.one_minus_weight, config.work)
+    weight = memory.load_scalar(entry, MatrixFields.weight, config.work)
+    columns = memory.load_scalar(entry, MatrixFields.columns, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
-    memory.store(exp_avg_sq_row_buffer, at_row, exp_avg_sq_row, config)
-    reductions.write(reductions.destination(entry, 17, config), "sum", "matrix", tile, exp_avg_sq_row, at_row)
+    reductions.write(
+        reductions.destination(entry, MatrixFields.column_sum_exp_avg_sq_row, config),
+        "sum",
+        "matrix",
+        tile,
+        exp_avg_sq_row,
+        at_row,
+    )
+
+    memory.store(exp_avg_sq_row_2_buffer, at_row, exp_avg_sq_row, config)
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
 
@@ -261,19 +403,22 @@ def matrix_column_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    column_sum_square_grad_buffer = memory.array(entry, 14, tl.float64, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixFields.exp_avg_sq_col, config.dtypes[MatrixFields.exp_avg_sq_col], config
+    )
+    column_sum_square_grad_buffer = memory.array(entry, MatrixFields.column_sum_square_grad, tl.float64, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixFields.rsqrt_exp_avg_sq_col, config.work, config)
     at_column = tiles.at_column(tile)
-
-    one_minus_weight = memory.load_scalar(entry, 9, config.work)
-    weight = memory.load_scalar(entry, 8, config.work)
+    one_minus_weight = memory.load_scalar(entry, MatrixFields.one_minus_weight, config.work)
+    weight = memory.load_scalar(entry, MatrixFields.weight, config.work)
     column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, config)
-    rows = memory.load_scalar(entry, 11, config.work)
-    eps1 = memory.number(numbers, entry, 4, config.work)
+    rows = memory.load_scalar(entry, MatrixFields.rows, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
+
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
+
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_column, rsqrt_exp_avg_sq_col, config)
     tl.debug_barrier()
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
@@ -286,13 +431,14 @@ def matrix_matrix_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 17, tl.float64, config)
-    row_scale_factor_buffer = memory.array(entry, 20, config.work, config)
+    column_sum_exp_avg_sq_row_buffer = memory.array(entry, MatrixFields.column_sum_exp_avg_sq_row, tl.float64, config)
+    row_scale_factor_buffer = memory.array(entry, MatrixFields.row_scale_factor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
-    rows = memory.load_scalar(entry, 11, config.work)
+    rows = memory.load_scalar(entry, MatrixFields.rows, config.work)
+
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
+
     memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
@@ -303,16 +449,17 @@ def matrix_row_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
-    row_scale_factor_buffer = memory.array(entry, 20, config.work, config)
-    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    exp_avg_sq_row_2_buffer = memory.array(entry, MatrixFields.exp_avg_sq_row_2, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, MatrixFields.row_scale_factor, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixFields.row_scale, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_row = tiles.at_row(tile)
-
     row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_row, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_2_buffer, at_row, config)
+
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
+
     memory.store(row_scale_buffer, at_row, row_scale, config)
 
 
@@ -323,12 +470,12 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
-    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixFields.row_scale, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
     sum_square_param = reductions.start("sum", config)
     sum_square_direction = reductions.start("sum", config)
@@ -337,11 +484,12 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -350,8 +498,17 @@ def matrix_element_2(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 22, config), "sum", "tensor", strip, sum_square_param)
-    reductions.finish(reductions.destination(entry, 24, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.sum_square_param, config), "sum", "tensor", strip, sum_square_param
+    )
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -362,25 +519,28 @@ def matrix_tensor_3(
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_param = memory.load_scalar(entry, 22, tl.float64)
-    numel = memory.load_scalar(entry, 6, tl.float64)
-    eps2 = memory.number(numbers, entry, 2, tl.float64)
-    size = memory.load_scalar(entry, 7, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 24, tl.float64)
-    clip_threshold = memory.number(numbers, entry, 5, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    sum_square_param = memory.load_scalar(entry, MatrixFields.sum_square_param, tl.float64)
+    numel = memory.load_scalar(entry, MatrixFields.numel, tl.float64)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, tl.float64)
+    size = memory.load_scalar(entry, MatrixFields.size, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, MatrixFields.sum_square_direction, tl.float64)
+    clip_threshold = memory.number(numbers, entry, MatrixNumbers.clip_threshold, tl.float64)
+    weight_decay = memory.number(numbers, entry, MatrixNumbers.weight_decay, tl.float64)
+
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if SCALE_PARAMETER:
         size = ops.maximum(eps2, v_RMS) * size
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
     )
-    memory.store_scalar(entry, 26, change_factor)
     if HAS_WEIGHT_DECAY:
         param_factor = 1.0 - size * weight_decay
-        memory.store_scalar(entry, 27, param_factor)
+
+    memory.store_scalar(entry, MatrixFields.change_factor, change_factor)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, MatrixFields.param_factor, param_factor)
     tl.debug_barrier()
-    memory.store_scalar(entry, 5, v_RMS)
+    memory.store_scalar(entry, MatrixFields.v_RMS, v_RMS)
 
 
 @triton.jit
@@ -399,39 +559,39 @@ def matrix_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
-    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixFields.row_scale, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_column, config)
-    change_factor = memory.load_scalar(entry, 26, config.work)
-    beta1 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
+    change_factor = memory.load_scalar(entry, MatrixFields.change_factor, config.work)
+    beta1 = memory.number(numbers, entry, MatrixNumbers.beta1, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
     if HAS_WEIGHT_DECAY:
-        param_factor = memory.load_scalar(entry, 27, config.work)
+        param_factor = memory.load_scalar(entry, MatrixFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
         row_scale = memory.load(row_scale_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        if HAS_BETA1:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if HAS_BETA1:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         change = change_factor * direction
@@ -441,10 +601,12 @@ def matrix_element_3(
         if HAS_WEIGHT_DECAY:
             param = param * param_factor
         param = param - change
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
 
 
 @triton.jit
@@ -456,10 +618,10 @@ def matrix_small_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    size = memory.number(numbers, entry, 1, tl.float64)
-    decay_rate = memory.number(numbers, entry, 3, tl.float64)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 6, numel)
+    size = memory.number(numbers, entry, MatrixNumbers.size, tl.float64)
+    decay_rate = memory.number(numbers, entry, MatrixNumbers.decay_rate, tl.float64)
+
+    numel = memory.numel(entry)
     if RELATIVE_STEP:
         if WARMUP_INIT:
             size = ops.constant(1e-06, tl.float64) * step
@@ -467,15 +629,17 @@ def matrix_small_tensor_0(
         else:
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
-    memory.store_scalar(entry, 7, size)
     weight = library.pow(step, decay_rate)
-    memory.store_scalar(entry, 8, weight)
     one_minus_weight = 1.0 - weight
-    memory.store_scalar(entry, 9, one_minus_weight)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 10, columns)
-    rows = memory.size(entry, 1)
-    memory.store_scalar(entry, 11, rows)
+    columns = memory.size(entry, "columns")
+    rows = memory.size(entry, "rows")
+
+    memory.store_scalar(entry, MatrixSmallFields.numel, numel)
+    memory.store_scalar(entry, MatrixSmallFields.size, size)
+    memory.store_scalar(entry, MatrixSmallFields.weight, weight)
+    memory.store_scalar(entry, MatrixSmallFields.one_minus_weight, one_minus_weight)
+    memory.store_scalar(entry, MatrixSmallFields.columns, columns)
+    memory.store_scalar(entry, MatrixSmallFields.rows, rows)
 
 
 @triton.jit
@@ -487,45 +651,62 @@ def matrix_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    param_slot = memory.elements(entry, MatrixSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixSmallFields.grad, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_sq_row, config.dtypes[MatrixSmallFields.exp_avg_sq_row], config
+    )
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_sq_col, config.dtypes[MatrixSmallFields.exp_avg_sq_col], config
+    )
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    one_minus_weight = memory.load_scalar(entry, MatrixSmallFields.one_minus_weight, config.work)
+    weight = memory.load_scalar(entry, MatrixSmallFields.weight, config.work)
+    columns = memory.load_scalar(entry, MatrixSmallFields.columns, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
+    rows = memory.load_scalar(entry, MatrixSmallFields.rows, config.work)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
 
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_weight = memory.load_scalar(entry, 9, config.work)
-    weight = memory.load_scalar(entry, 8, config.work)
-    columns = memory.load_scalar(entry, 10, config.work)
-    eps1 = memory.number(numbers, entry, 4, config.work)
-    rows = memory.load_scalar(entry, 11, config.work)
-    grad = memory.load_elements(grad_slot, at_grad, 1, config)
+    grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2, config)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+    column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
-    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
-    exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, MatrixSmallFields.param, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
-    reductions.write(reductions.destination(entry, 12, config), "sum", "tensor", tile, ops.square(param), at_element)
     reductions.write(
-        reductions.destination(entry, 14, config), "sum", "tensor", tile, ops.square(direction), at_element
+        reductions.destination(entry, MatrixSmallFields.sum_square_param, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(param),
+        at_element,
     )
+    reductions.write(
+        reductions.destination(entry, MatrixSmallFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        tile,
+        ops.square(direction),
+        at_element,
+    )
+
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
     memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
@@ -539,25 +720,28 @@ def matrix_small_tensor_1(
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_param = memory.load_scalar(entry, 12, tl.float64)
-    numel = memory.load_scalar(entry, 6, tl.float64)
-    eps2 = memory.number(numbers, entry, 2, tl.float64)
-    size = memory.load_scalar(entry, 7, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 14, tl.float64)
-    clip_threshold = memory.number(numbers, entry, 5, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    sum_square_param = memory.load_scalar(entry, MatrixSmallFields.sum_square_param, tl.float64)
+    numel = memory.load_scalar(entry, MatrixSmallFields.numel, tl.float64)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, tl.float64)
+    size = memory.load_scalar(entry, MatrixSmallFields.size, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, MatrixSmallFields.sum_square_direction, tl.float64)
+    clip_threshold = memory.number(numbers, entry, MatrixNumbers.clip_threshold, tl.float64)
+    weight_decay = memory.number(numbers, entry, MatrixNumbers.weight_decay, tl.float64)
+
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if SCALE_PARAMETER:
         size = ops.maximum(eps2, v_RMS) * size
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
     )
-    memory.store_scalar(entry, 16, change_factor)
     if HAS_WEIGHT_DECAY:
         param_factor = 1.0 - size * weight_decay
-        memory.store_scalar(entry, 17, param_factor)
+
+    memory.store_scalar(entry, MatrixSmallFields.change_factor, change_factor)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, MatrixSmallFields.param_factor, param_factor)
     tl.debug_barrier()
-    memory.store_scalar(entry, 5, v_RMS)
+    memory.store_scalar(entry, MatrixSmallFields.v_RMS, v_RMS)
 
 
 @triton.jit
@@ -576,43 +760,46 @@ def matrix_small_matrices_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
+    param_slot = memory.elements(entry, MatrixSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixSmallFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixSmallFields.exp_avg, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_sq_row, config.dtypes[MatrixSmallFields.exp_avg_sq_row], config
+    )
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixSmallFields.exp_avg_sq_col, config.dtypes[MatrixSmallFields.exp_avg_sq_col], config
+    )
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
-    rows = memory.load_scalar(entry, 11, config.work)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    change_factor = memory.load_scalar(entry, 16, config.work)
-    beta1 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    rows = memory.load_scalar(entry, MatrixSmallFields.rows, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    change_factor = memory.load_scalar(entry, MatrixSmallFields.change_factor, config.work)
+    beta1 = memory.number(numbers, entry, MatrixNumbers.beta1, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
     if HAS_WEIGHT_DECAY:
-        param_factor = memory.load_scalar(entry, 17, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
+        param_factor = memory.load_scalar(entry, MatrixSmallFields.param_factor, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, MatrixSmallFields.grad, config)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
-    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, -2, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
+
+    column_sum_exp_avg_sq_row = reductions.along("sum", exp_avg_sq_row, at_row, config, axis=-2)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, MatrixSmallFields.param, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     if HAS_BETA1:
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixSmallFields.exp_avg, config)
     # The gradient comes first: the two scales of an idle row and column can overflow together.
     direction = grad * row_scale * rsqrt_exp_avg_sq_col
     change = change_factor * direction
@@ -622,10 +809,12 @@ def matrix_small_matrices_1(
     if HAS_WEIGHT_DECAY:
         param = param * param_factor
     param = param - change
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(param_slot, at_param, param, words, MatrixSmallFields.param, config)
     if HAS_BETA1:
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixSmallFields.exp_avg, config)
 
 
 @triton.jit
@@ -637,10 +826,10 @@ def matrix_transposed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    size = memory.number(numbers, entry, 1, tl.float64)
-    decay_rate = memory.number(numbers, entry, 3, tl.float64)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 6, numel)
+    size = memory.number(numbers, entry, MatrixNumbers.size, tl.float64)
+    decay_rate = memory.number(numbers, entry, MatrixNumbers.decay_rate, tl.float64)
+
+    numel = memory.numel(entry)
     if RELATIVE_STEP:
         if WARMUP_INIT:
             size = ops.constant(1e-06, tl.float64) * step
@@ -648,15 +837,17 @@ def matrix_transposed_tensor_0(
         else:
             size_bound = ops.constant(0.01, tl.float64)
         size = ops.minimum(size_bound, ops.rsqrt(step))
-    memory.store_scalar(entry, 7, size)
     weight = library.pow(step, decay_rate)
-    memory.store_scalar(entry, 8, weight)
     one_minus_weight = 1.0 - weight
-    memory.store_scalar(entry, 9, one_minus_weight)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 10, columns)
-    rows = memory.size(entry, 1)
-    memory.store_scalar(entry, 11, rows)
+    columns = memory.size(entry, "columns")
+    rows = memory.size(entry, "rows")
+
+    memory.store_scalar(entry, MatrixTransposedFields.numel, numel)
+    memory.store_scalar(entry, MatrixTransposedFields.size, size)
+    memory.store_scalar(entry, MatrixTransposedFields.weight, weight)
+    memory.store_scalar(entry, MatrixTransposedFields.one_minus_weight, one_minus_weight)
+    memory.store_scalar(entry, MatrixTransposedFields.columns, columns)
+    memory.store_scalar(entry, MatrixTransposedFields.rows, rows)
 
 
 @triton.jit
@@ -668,23 +859,31 @@ def matrix_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    column_sum_square_grad_out = reductions.destination(entry, 14, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    column_sum_square_grad_out = reductions.destination(entry, MatrixTransposedFields.column_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     row_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
         reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, row_sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixTransposedFields.row_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        row_sum_square_grad,
+    )
 
 
 @triton.jit
@@ -694,20 +893,30 @@ def matrix_transposed_column_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    row_sum_square_grad_buffer = memory.array(entry, 12, tl.float64, config)
-    exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixTransposedFields.exp_avg_sq_row, config.dtypes[MatrixTransposedFields.exp_avg_sq_row], config
+    )
+    row_sum_square_grad_buffer = memory.array(entry, MatrixTransposedFields.row_sum_square_grad, tl.float64, config)
+    exp_avg_sq_row_2_buffer = memory.array(entry, MatrixTransposedFields.exp_avg_sq_row_2, config.work, config)
     at_column = tiles.at_column(tile)
-
-    one_minus_weight = memory.load_scalar(entry, 9, config.work)
-    weight = memory.load_scalar(entry, 8, config.work)
+    one_minus_weight = memory.load_scalar(entry, MatrixTransposedFields.one_minus_weight, config.work)
+    weight = memory.load_scalar(entry, MatrixTransposedFields.weight, config.work)
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
-    columns = memory.load_scalar(entry, 10, config.work)
-    eps1 = memory.number(numbers, entry, 4, config.work)
+    columns = memory.load_scalar(entry, MatrixTransposedFields.columns, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
     exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_column, config)
+
     exp_avg_sq_row = one_minus_weight * exp_avg_sq_row + weight * (ops.div(row_sum_square_grad, columns) + eps1)
-    memory.store(exp_avg_sq_row_buffer, at_column, exp_avg_sq_row, config)
-    reductions.write(reductions.destination(entry, 17, config), "sum", "matrix", tile, exp_avg_sq_row, at_column)
+    reductions.write(
+        reductions.destination(entry, MatrixTransposedFields.column_sum_exp_avg_sq_row, config),
+        "sum",
+        "matrix",
+        tile,
+        exp_avg_sq_row,
+        at_column,
+    )
+
+    memory.store(exp_avg_sq_row_2_buffer, at_column, exp_avg_sq_row, config)
     tl.debug_barrier()
     memory.store(exp_avg_sq_row_ptr, at_column, exp_avg_sq_row, config)
 
@@ -719,19 +928,24 @@ def matrix_transposed_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_col_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    column_sum_square_grad_buffer = memory.array(entry, 14, tl.float64, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixTransposedFields.exp_avg_sq_col, config.dtypes[MatrixTransposedFields.exp_avg_sq_col], config
+    )
+    column_sum_square_grad_buffer = memory.array(
+        entry, MatrixTransposedFields.column_sum_square_grad, tl.float64, config
+    )
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_exp_avg_sq_col, config.work, config)
     at_row = tiles.at_row(tile)
-
-    one_minus_weight = memory.load_scalar(entry, 9, config.work)
-    weight = memory.load_scalar(entry, 8, config.work)
-    rows = memory.load_scalar(entry, 11, config.work)
-    eps1 = memory.number(numbers, entry, 4, config.work)
+    one_minus_weight = memory.load_scalar(entry, MatrixTransposedFields.one_minus_weight, config.work)
+    weight = memory.load_scalar(entry, MatrixTransposedFields.weight, config.work)
+    rows = memory.load_scalar(entry, MatrixTransposedFields.rows, config.work)
+    eps1 = memory.number(numbers, entry, MatrixNumbers.eps1, config.work)
     column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_row, config)
     exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_row, config)
+
     exp_avg_sq_col = one_minus_weight * exp_avg_sq_col + weight * (ops.div(column_sum_square_grad, rows) + eps1)
     rsqrt_exp_avg_sq_col = ops.rsqrt(exp_avg_sq_col)
+
     memory.store(rsqrt_exp_avg_sq_col_buffer, at_row, rsqrt_exp_avg_sq_col, config)
     tl.debug_barrier()
     memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col, config)
@@ -744,13 +958,16 @@ def matrix_transposed_matrix_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_exp_avg_sq_row_buffer = memory.array(entry, 17, tl.float64, config)
-    row_scale_factor_buffer = memory.array(entry, 20, config.work, config)
+    column_sum_exp_avg_sq_row_buffer = memory.array(
+        entry, MatrixTransposedFields.column_sum_exp_avg_sq_row, tl.float64, config
+    )
+    row_scale_factor_buffer = memory.array(entry, MatrixTransposedFields.row_scale_factor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     column_sum_exp_avg_sq_row = memory.load(column_sum_exp_avg_sq_row_buffer, at_matrix, config)
-    rows = memory.load_scalar(entry, 11, config.work)
+    rows = memory.load_scalar(entry, MatrixTransposedFields.rows, config.work)
+
     row_scale_factor = ops.sqrt(ops.div(column_sum_exp_avg_sq_row, rows))
+
     memory.store(row_scale_factor_buffer, at_matrix, row_scale_factor, config)
 
 
@@ -761,16 +978,17 @@ def matrix_transposed_column_2(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_buffer = memory.array(entry, 16, config.work, config)
-    row_scale_factor_buffer = memory.array(entry, 20, config.work, config)
-    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    exp_avg_sq_row_2_buffer = memory.array(entry, MatrixTransposedFields.exp_avg_sq_row_2, config.work, config)
+    row_scale_factor_buffer = memory.array(entry, MatrixTransposedFields.row_scale_factor, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixTransposedFields.row_scale, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_column = tiles.at_column(tile)
-
     row_scale_factor = memory.load(row_scale_factor_buffer, at_matrix, config)
-    exp_avg_sq_row = memory.load(exp_avg_sq_row_buffer, at_column, config)
+    exp_avg_sq_row = memory.load(exp_avg_sq_row_2_buffer, at_column, config)
+
     # The roots come first: an idle row holds only eps1, and its share of the mean can underflow.
     row_scale = row_scale_factor * ops.rsqrt(exp_avg_sq_row)
+
     memory.store(row_scale_buffer, at_column, row_scale, config)
 
 
@@ -783,12 +1001,12 @@ def matrix_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
-    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    param_slot = memory.elements(entry, MatrixTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixTransposedFields.row_scale, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
     sum_square_param = reductions.start("sum", config)
     sum_square_direction = reductions.start("sum", config)
@@ -797,11 +1015,12 @@ def matrix_transposed_element_2(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        param = memory.load_elements(param_slot, at_param, MatrixTransposedFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -810,8 +1029,21 @@ def matrix_transposed_element_2(
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 22, config), "sum", "tensor", strip, sum_square_param)
-    reductions.finish(reductions.destination(entry, 24, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixTransposedFields.sum_square_param, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_param,
+    )
+    reductions.finish(
+        reductions.destination(entry, MatrixTransposedFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -822,25 +1054,28 @@ def matrix_transposed_tensor_3(
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_param = memory.load_scalar(entry, 22, tl.float64)
-    numel = memory.load_scalar(entry, 6, tl.float64)
-    eps2 = memory.number(numbers, entry, 2, tl.float64)
-    size = memory.load_scalar(entry, 7, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 24, tl.float64)
-    clip_threshold = memory.number(numbers, entry, 5, tl.float64)
-    weight_decay = memory.number(numbers, entry, 8, tl.float64)
+    sum_square_param = memory.load_scalar(entry, MatrixTransposedFields.sum_square_param, tl.float64)
+    numel = memory.load_scalar(entry, MatrixTransposedFields.numel, tl.float64)
+    eps2 = memory.number(numbers, entry, MatrixNumbers.eps2, tl.float64)
+    size = memory.load_scalar(entry, MatrixTransposedFields.size, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, MatrixTransposedFields.sum_square_direction, tl.float64)
+    clip_threshold = memory.number(numbers, entry, MatrixNumbers.clip_threshold, tl.float64)
+    weight_decay = memory.number(numbers, entry, MatrixNumbers.weight_decay, tl.float64)
+
     v_RMS = ops.sqrt(ops.div(sum_square_param, numel))
     if SCALE_PARAMETER:
         size = ops.maximum(eps2, v_RMS) * size
     change_factor = ops.div(
         size, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), clip_threshold))
     )
-    memory.store_scalar(entry, 26, change_factor)
     if HAS_WEIGHT_DECAY:
         param_factor = 1.0 - size * weight_decay
-        memory.store_scalar(entry, 27, param_factor)
+
+    memory.store_scalar(entry, MatrixTransposedFields.change_factor, change_factor)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, MatrixTransposedFields.param_factor, param_factor)
     tl.debug_barrier()
-    memory.store_scalar(entry, 5, v_RMS)
+    memory.store_scalar(entry, MatrixTransposedFields.v_RMS, v_RMS)
 
 
 @triton.jit
@@ -859,39 +1094,39 @@ def matrix_transposed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, 19, config.work, config)
-    row_scale_buffer = memory.array(entry, 21, config.work, config)
+    param_slot = memory.elements(entry, MatrixTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixTransposedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixTransposedFields.exp_avg, config)
+    rsqrt_exp_avg_sq_col_buffer = memory.array(entry, MatrixTransposedFields.rsqrt_exp_avg_sq_col, config.work, config)
+    row_scale_buffer = memory.array(entry, MatrixTransposedFields.row_scale, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     row_scale = memory.load(row_scale_buffer, at_column, config)
-    change_factor = memory.load_scalar(entry, 26, config.work)
-    beta1 = memory.number(numbers, entry, 6, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 7, config.work)
+    change_factor = memory.load_scalar(entry, MatrixTransposedFields.change_factor, config.work)
+    beta1 = memory.number(numbers, entry, MatrixNumbers.beta1, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
     if HAS_WEIGHT_DECAY:
-        param_factor = memory.load_scalar(entry, 27, config.work)
+        param_factor = memory.load_scalar(entry, MatrixTransposedFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixTransposedFields.grad, config)
         rsqrt_exp_avg_sq_col = memory.load(rsqrt_exp_avg_sq_col_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, MatrixTransposedFields.param, config)
         grad = stored_grad
+        if HAS_BETA1:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixTransposedFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if HAS_BETA1:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         # The gradient comes first: the two scales of an idle row and column can overflow together.
         direction = grad * row_scale * rsqrt_exp_avg_sq_col
         change = change_factor * direction
@@ -901,16 +1136,18 @@ def matrix_transposed_element_3(
         if HAS_WEIGHT_DECAY:
             param = param * param_factor
         param = param - change
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixTransposedFields.param, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixTransposedFields.exp_avg, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=15,
+            addresses=15,
             rounds=(
                 (
                     Kernel(
@@ -918,10 +1155,10 @@ PARTS = {
                         "tensor",
                         flags=("relative_step", "warmup_init"),
                         keeps=(
-                            Buffer("numel", "tensor", field=5),
-                            Buffer("size", "tensor", field=6),
-                            Buffer("weight", "tensor", field=7),
-                            Buffer("one_minus_weight", "tensor", field=8),
+                            Buffer(VectorFields.numel, "tensor"),
+                            Buffer(VectorFields.size, "tensor"),
+                            Buffer(VectorFields.weight, "tensor"),
+                            Buffer(VectorFields.one_minus_weight, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -929,8 +1166,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=9, operator="sum"),
-                            Buffer("sum_square_direction", "tensor", field=11, operator="sum"),
+                            Buffer(VectorFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(VectorFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -940,8 +1177,8 @@ PARTS = {
                         "tensor",
                         flags=("scale_parameter", "has_weight_decay"),
                         keeps=(
-                            Buffer("change_factor", "tensor", field=13),
-                            Buffer("param_factor", "tensor", field=14, guard=(("has_weight_decay", True),)),
+                            Buffer(VectorFields.change_factor, "tensor"),
+                            Buffer(VectorFields.param_factor, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
@@ -953,7 +1190,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=28,
+            addresses=28,
             rounds=(
                 (
                     Kernel(
@@ -961,12 +1198,12 @@ PARTS = {
                         "tensor",
                         flags=("relative_step", "warmup_init"),
                         keeps=(
-                            Buffer("numel", "tensor", field=6),
-                            Buffer("size", "tensor", field=7),
-                            Buffer("weight", "tensor", field=8),
-                            Buffer("one_minus_weight", "tensor", field=9),
-                            Buffer("columns", "tensor", field=10),
-                            Buffer("rows", "tensor", field=11),
+                            Buffer(MatrixFields.numel, "tensor"),
+                            Buffer(MatrixFields.size, "tensor"),
+                            Buffer(MatrixFields.weight, "tensor"),
+                            Buffer(MatrixFields.one_minus_weight, "tensor"),
+                            Buffer(MatrixFields.columns, "tensor"),
+                            Buffer(MatrixFields.rows, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -974,8 +1211,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "row", field=12, operator="sum"),
-                            Buffer("column_sum_square_grad", "column", field=14, operator="sum"),
+                            Buffer(MatrixFields.row_sum_square_grad, "row", operator="sum"),
+                            Buffer(MatrixFields.column_sum_square_grad, "column", operator="sum"),
                         ),
                     ),
                 ),
@@ -984,17 +1221,17 @@ PARTS = {
                         matrix_row_1,
                         "row",
                         keeps=(
-                            Buffer("exp_avg_sq_row", "row", field=16),
+                            Buffer(MatrixFields.exp_avg_sq_row_2, "row"),
                         ),
                         reductions=(
-                            Buffer("column_sum_exp_avg_sq_row", "matrix", field=17, operator="sum"),
+                            Buffer(MatrixFields.column_sum_exp_avg_sq_row, "matrix", operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_column_1,
                         "column",
                         keeps=(
-                            Buffer("rsqrt_exp_avg_sq_col", "column", field=19),
+                            Buffer(MatrixFields.rsqrt_exp_avg_sq_col, "column"),
                         ),
                     ),
                 ),
@@ -1003,14 +1240,14 @@ PARTS = {
                         matrix_matrix_2,
                         "matrix",
                         keeps=(
-                            Buffer("row_scale_factor", "matrix", field=20),
+                            Buffer(MatrixFields.row_scale_factor, "matrix"),
                         ),
                     ),
                     Kernel(
                         matrix_row_2,
                         "row",
                         keeps=(
-                            Buffer("row_scale", "row", field=21),
+                            Buffer(MatrixFields.row_scale, "row"),
                         ),
                     ),
                     Kernel(
@@ -1018,8 +1255,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=22, operator="sum"),
-                            Buffer("sum_square_direction", "tensor", field=24, operator="sum"),
+                            Buffer(MatrixFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(MatrixFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1029,8 +1266,8 @@ PARTS = {
                         "tensor",
                         flags=("scale_parameter", "has_weight_decay"),
                         keeps=(
-                            Buffer("change_factor", "tensor", field=26),
-                            Buffer("param_factor", "tensor", field=27, guard=(("has_weight_decay", True),)),
+                            Buffer(MatrixFields.change_factor, "tensor"),
+                            Buffer(MatrixFields.param_factor, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
@@ -1040,7 +1277,7 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=18,
+            addresses=18,
             rounds=(
                 (
                     Kernel(
@@ -1048,12 +1285,12 @@ PARTS = {
                         "tensor",
                         flags=("relative_step", "warmup_init"),
                         keeps=(
-                            Buffer("numel", "tensor", field=6),
-                            Buffer("size", "tensor", field=7),
-                            Buffer("weight", "tensor", field=8),
-                            Buffer("one_minus_weight", "tensor", field=9),
-                            Buffer("columns", "tensor", field=10),
-                            Buffer("rows", "tensor", field=11),
+                            Buffer(MatrixSmallFields.numel, "tensor"),
+                            Buffer(MatrixSmallFields.size, "tensor"),
+                            Buffer(MatrixSmallFields.weight, "tensor"),
+                            Buffer(MatrixSmallFields.one_minus_weight, "tensor"),
+                            Buffer(MatrixSmallFields.columns, "tensor"),
+                            Buffer(MatrixSmallFields.rows, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1061,8 +1298,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=12, operator="sum"),
-                            Buffer("sum_square_direction", "tensor", field=14, operator="sum"),
+                            Buffer(MatrixSmallFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(MatrixSmallFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1072,8 +1309,8 @@ PARTS = {
                         "tensor",
                         flags=("scale_parameter", "has_weight_decay"),
                         keeps=(
-                            Buffer("change_factor", "tensor", field=16),
-                            Buffer("param_factor", "tensor", field=17, guard=(("has_weight_decay", True),)),
+                            Buffer(MatrixSmallFields.change_factor, "tensor"),
+                            Buffer(MatrixSmallFields.param_factor, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(
@@ -1085,7 +1322,7 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=28,
+            addresses=28,
             rounds=(
                 (
                     Kernel(
@@ -1093,12 +1330,12 @@ PARTS = {
                         "tensor",
                         flags=("relative_step", "warmup_init"),
                         keeps=(
-                            Buffer("numel", "tensor", field=6),
-                            Buffer("size", "tensor", field=7),
-                            Buffer("weight", "tensor", field=8),
-                            Buffer("one_minus_weight", "tensor", field=9),
-                            Buffer("columns", "tensor", field=10),
-                            Buffer("rows", "tensor", field=11),
+                            Buffer(MatrixTransposedFields.numel, "tensor"),
+                            Buffer(MatrixTransposedFields.size, "tensor"),
+                            Buffer(MatrixTransposedFields.weight, "tensor"),
+                            Buffer(MatrixTransposedFields.one_minus_weight, "tensor"),
+                            Buffer(MatrixTransposedFields.columns, "tensor"),
+                            Buffer(MatrixTransposedFields.rows, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1106,8 +1343,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "column", field=12, operator="sum"),
-                            Buffer("column_sum_square_grad", "row", field=14, operator="sum"),
+                            Buffer(MatrixTransposedFields.row_sum_square_grad, "column", operator="sum"),
+                            Buffer(MatrixTransposedFields.column_sum_square_grad, "row", operator="sum"),
                         ),
                     ),
                 ),
@@ -1116,17 +1353,17 @@ PARTS = {
                         matrix_transposed_column_1,
                         "column",
                         keeps=(
-                            Buffer("exp_avg_sq_row", "column", field=16),
+                            Buffer(MatrixTransposedFields.exp_avg_sq_row_2, "column"),
                         ),
                         reductions=(
-                            Buffer("column_sum_exp_avg_sq_row", "matrix", field=17, operator="sum"),
+                            Buffer(MatrixTransposedFields.column_sum_exp_avg_sq_row, "matrix", operator="sum"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_row_1,
                         "row",
                         keeps=(
-                            Buffer("rsqrt_exp_avg_sq_col", "row", field=19),
+                            Buffer(MatrixTransposedFields.rsqrt_exp_avg_sq_col, "row"),
                         ),
                     ),
                 ),
@@ -1135,14 +1372,14 @@ PARTS = {
                         matrix_transposed_matrix_2,
                         "matrix",
                         keeps=(
-                            Buffer("row_scale_factor", "matrix", field=20),
+                            Buffer(MatrixTransposedFields.row_scale_factor, "matrix"),
                         ),
                     ),
                     Kernel(
                         matrix_transposed_column_2,
                         "column",
                         keeps=(
-                            Buffer("row_scale", "column", field=21),
+                            Buffer(MatrixTransposedFields.row_scale, "column"),
                         ),
                     ),
                     Kernel(
@@ -1150,8 +1387,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=22, operator="sum"),
-                            Buffer("sum_square_direction", "tensor", field=24, operator="sum"),
+                            Buffer(MatrixTransposedFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(MatrixTransposedFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -1161,8 +1398,8 @@ PARTS = {
                         "tensor",
                         flags=("scale_parameter", "has_weight_decay"),
                         keeps=(
-                            Buffer("change_factor", "tensor", field=26),
-                            Buffer("param_factor", "tensor", field=27, guard=(("has_weight_decay", True),)),
+                            Buffer(MatrixTransposedFields.change_factor, "tensor"),
+                            Buffer(MatrixTransposedFields.param_factor, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(

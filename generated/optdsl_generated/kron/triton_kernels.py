@@ -5,8 +5,9 @@
 
 """Kron as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,59 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale",
+    "initial_diagonal",
+    "one_minus_b1",
+    "b1",
+    "divisor",
+    "divisor_bound",
+    "numel",
+    "x_factor",
+    "precond_lr",
+    "lr",
+)
+VectorFields = Numbering(
+    "param",
+    "grad",
+    "diagonal",
+    "momentum_buffer",
+    "uniform_0",
+    "uniform_1",
+    "diagonal_is_new",
+    "one_minus_b1_to_step",
+    "is_due",
+    "numel",
+    "numel_2",
+    "sum_abs_x",
+    "sum_abs_x_partials",
+    "x_factor",
+    "amax_first_plus_second",
+    "amax_first_plus_second_partials",
+    "diagonal_factor",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "param_factor",
+)
+Rank2BeforeNumbers = Numbering("unscale", "one_minus_b1", "b1", "divisor", "divisor_bound", "decay", "numel", "lr")
+Rank2BeforeFields = Numbering(
+    "param", "grad", "momentum_buffer", "input_1", "input_2", "output_1", "one_minus_b1_to_step"
+)
+Rank2Numbers = Numbering("unscale", "one_minus_b1", "b1", "divisor", "divisor_bound", "decay", "numel", "lr")
+Rank2Fields = Numbering(
+    "param",
+    "grad",
+    "momentum_buffer",
+    "input_1",
+    "input_2",
+    "output_1",
+    "numel",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "param_factor",
+)
 
 
 @triton.jit
@@ -26,14 +79,13 @@ def vector_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    b1 = memory.number(numbers, entry, 3, tl.float64)
-    divisor = memory.number(numbers, entry, 4, tl.float64)
-    divisor_bound = memory.number(numbers, entry, 5, tl.float64)
-    numel = memory.number(numbers, entry, 6, tl.float64)
+    b1 = memory.number(numbers, entry, VectorNumbers.b1, tl.float64)
+    divisor = memory.number(numbers, entry, VectorNumbers.divisor, tl.float64)
+    divisor_bound = memory.number(numbers, entry, VectorNumbers.divisor_bound, tl.float64)
+    numel = memory.number(numbers, entry, VectorNumbers.numel, tl.float64)
+
     diagonal_is_new = step == 1.0
-    memory.store_scalar(entry, 6, diagonal_is_new)
     one_minus_b1_to_step = 1.0 - library.pow(b1, step)
-    memory.store_scalar(entry, 7, one_minus_b1_to_step)
     if HAS_PRECONDITIONER_UPDATE_PROBABILITY:
         is_due = step - divisor * tl.floor(ops.div(step, divisor)) == 0.0
     else:
@@ -42,11 +94,13 @@ def vector_tensor_0(
             tl.floor(ops.neg(ops.minimum(ops.maximum(library.exp(ops.div(step - 501.0, 1000.0)), 1.0), divisor_bound)))
         )
         is_due = dividend - divisor * tl.floor(ops.div(dividend, divisor)) == 0.0
-    memory.store_scalar(entry, 8, is_due)
     numel_2 = numel
-    memory.store_scalar(entry, 9, numel_2)
-    numel = numel
-    memory.store_scalar(entry, 10, numel)
+
+    memory.store_scalar(entry, VectorFields.diagonal_is_new, diagonal_is_new)
+    memory.store_scalar(entry, VectorFields.one_minus_b1_to_step, one_minus_b1_to_step)
+    memory.store_scalar(entry, VectorFields.is_due, is_due)
+    memory.store_scalar(entry, VectorFields.numel, numel_2)
+    memory.store_scalar(entry, VectorFields.numel_2, numel)
 
 
 @triton.jit
@@ -64,23 +118,24 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 3, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_b1 = memory.number(numbers, entry, 2, config.work)
-    one_minus_b1_to_step = memory.load_scalar(entry, 7, config.work)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, VectorFields.momentum_buffer, config)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_b1 = memory.number(numbers, entry, VectorNumbers.one_minus_b1, config.work)
+    one_minus_b1_to_step = memory.load_scalar(entry, VectorFields.one_minus_b1_to_step, config.work)
     sum_abs_x = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, VectorFields.momentum_buffer, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 3, config)
         momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_b1)
         direction = ops.div(momentum_buffer, one_minus_b1_to_step)
         if MOMENTUM_INTO_PRECOND_UPDATE:
@@ -89,7 +144,8 @@ def vector_element_0(
             new_x = grad
         x = new_x
         sum_abs_x = reductions.add("sum", sum_abs_x, tl.abs(x), at_element)
-    reductions.finish(reductions.destination(entry, 11, config), "sum", "tensor", strip, sum_abs_x)
+
+    reductions.finish(reductions.destination(entry, VectorFields.sum_abs_x, config), "sum", "tensor", strip, sum_abs_x)
 
 
 @triton.jit
@@ -98,11 +154,13 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    x_factor = memory.number(numbers, entry, 7, tl.float64)
-    sum_abs_x = memory.load_scalar(entry, 11, tl.float64)
-    numel = memory.load_scalar(entry, 9, tl.float64)
+    x_factor = memory.number(numbers, entry, VectorNumbers.x_factor, tl.float64)
+    sum_abs_x = memory.load_scalar(entry, VectorFields.sum_abs_x, tl.float64)
+    numel = memory.load_scalar(entry, VectorFields.numel, tl.float64)
+
     x_factor = x_factor * ops.div(sum_abs_x, numel)
-    memory.store_scalar(entry, 13, x_factor)
+
+    memory.store_scalar(entry, VectorFields.x_factor, x_factor)
 
 
 @triton.jit
@@ -120,35 +178,36 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    diagonal_slot = memory.elements(entry, 2, config)
-    momentum_buffer_slot = memory.elements(entry, 3, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    diagonal_slot = memory.elements(entry, VectorFields.diagonal, config)
+    momentum_buffer_slot = memory.elements(entry, VectorFields.momentum_buffer, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    diagonal_is_new = memory.load_scalar(entry, 6, config.work) != 0
-    initial_diagonal = memory.number(numbers, entry, 1, config.work)
-    one_minus_b1 = memory.number(numbers, entry, 2, config.work)
-    one_minus_b1_to_step = memory.load_scalar(entry, 7, config.work)
-    x_factor = memory.load_scalar(entry, 13, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    diagonal_is_new = memory.load_scalar(entry, VectorFields.diagonal_is_new, config.work) != 0
+    initial_diagonal = memory.number(numbers, entry, VectorNumbers.initial_diagonal, config.work)
+    one_minus_b1 = memory.number(numbers, entry, VectorNumbers.one_minus_b1, config.work)
+    one_minus_b1_to_step = memory.load_scalar(entry, VectorFields.one_minus_b1_to_step, config.work)
+    x_factor = memory.load_scalar(entry, VectorFields.x_factor, config.work)
     amax_first_plus_second = reductions.start("amax", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        diagonal = memory.load_elements(diagonal_slot, at_param, VectorFields.diagonal, config)
+        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, VectorFields.momentum_buffer, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        diagonal = memory.load_elements(diagonal_slot, at_param, 2, config)
         diagonal = tl.where(diagonal_is_new, initial_diagonal, diagonal)
-        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 3, config)
         momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_b1)
         direction = ops.div(momentum_buffer, one_minus_b1_to_step)
-        uniform = rounding.indexed(seed, "uniform", 65536, at_index, config)
-        uniform_2 = rounding.indexed(seed, "uniform", 65537, at_index, config)
+        uniform = rounding.indexed(seed, "uniform", at_index, config, draw=0)
+        uniform_2 = rounding.indexed(seed, "uniform", at_index, config, draw=1)
         noise = (
             ops.sqrt(-2.0 * library.log(uniform))
             * library.cos(ops.constant(6.283185307179586, config.work) * uniform_2)
@@ -166,7 +225,14 @@ def vector_element_1(
         first = new_first
         second = new_second
         amax_first_plus_second = reductions.add("amax", amax_first_plus_second, first + second, at_element)
-    reductions.finish(reductions.destination(entry, 14, config), "amax", "tensor", strip, amax_first_plus_second)
+
+    reductions.finish(
+        reductions.destination(entry, VectorFields.amax_first_plus_second, config),
+        "amax",
+        "tensor",
+        strip,
+        amax_first_plus_second,
+    )
 
 
 @triton.jit
@@ -175,10 +241,12 @@ def vector_tensor_2(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    precond_lr = memory.number(numbers, entry, 8, tl.float64)
-    amax_first_plus_second = memory.load_scalar(entry, 14, tl.float64)
+    precond_lr = memory.number(numbers, entry, VectorNumbers.precond_lr, tl.float64)
+    amax_first_plus_second = memory.load_scalar(entry, VectorFields.amax_first_plus_second, tl.float64)
+
     diagonal_factor = ops.div(precond_lr, ops.maximum(amax_first_plus_second, ops.constant(1.2e-38, tl.float64)))
-    memory.store_scalar(entry, 16, diagonal_factor)
+
+    memory.store_scalar(entry, VectorFields.diagonal_factor, diagonal_factor)
 
 
 @triton.jit
@@ -196,37 +264,38 @@ def vector_element_2(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    diagonal_slot = memory.elements(entry, 2, config)
-    momentum_buffer_slot = memory.elements(entry, 3, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    diagonal_slot = memory.elements(entry, VectorFields.diagonal, config)
+    momentum_buffer_slot = memory.elements(entry, VectorFields.momentum_buffer, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    diagonal_is_new = memory.load_scalar(entry, 6, config.work) != 0
-    initial_diagonal = memory.number(numbers, entry, 1, config.work)
-    one_minus_b1 = memory.number(numbers, entry, 2, config.work)
-    one_minus_b1_to_step = memory.load_scalar(entry, 7, config.work)
-    x_factor = memory.load_scalar(entry, 13, config.work)
-    diagonal_factor = memory.load_scalar(entry, 16, config.work)
-    is_due = memory.load_scalar(entry, 8, config.work) != 0
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    diagonal_is_new = memory.load_scalar(entry, VectorFields.diagonal_is_new, config.work) != 0
+    initial_diagonal = memory.number(numbers, entry, VectorNumbers.initial_diagonal, config.work)
+    one_minus_b1 = memory.number(numbers, entry, VectorNumbers.one_minus_b1, config.work)
+    one_minus_b1_to_step = memory.load_scalar(entry, VectorFields.one_minus_b1_to_step, config.work)
+    x_factor = memory.load_scalar(entry, VectorFields.x_factor, config.work)
+    diagonal_factor = memory.load_scalar(entry, VectorFields.diagonal_factor, config.work)
+    is_due = memory.load_scalar(entry, VectorFields.is_due, config.work) != 0
     sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        diagonal = memory.load_elements(diagonal_slot, at_param, VectorFields.diagonal, config)
+        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, VectorFields.momentum_buffer, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        diagonal = memory.load_elements(diagonal_slot, at_param, 2, config)
         diagonal = tl.where(diagonal_is_new, initial_diagonal, diagonal)
-        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 3, config)
         momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_b1)
         direction = ops.div(momentum_buffer, one_minus_b1_to_step)
-        uniform = rounding.indexed(seed, "uniform", 65536, at_index, config)
-        uniform_2 = rounding.indexed(seed, "uniform", 65537, at_index, config)
+        uniform = rounding.indexed(seed, "uniform", at_index, config, draw=0)
+        uniform_2 = rounding.indexed(seed, "uniform", at_index, config, draw=1)
         noise = (
             ops.sqrt(-2.0 * library.log(uniform))
             * library.cos(ops.constant(6.283185307179586, config.work) * uniform_2)
@@ -252,7 +321,14 @@ def vector_element_2(
         direction = tl.where(is_due, direction_2, direction)
         direction = diagonal * (diagonal * direction)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 17, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, VectorFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -261,9 +337,10 @@ def vector_tensor_3(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    lr = memory.number(numbers, entry, 9, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 17, tl.float64)
-    numel = memory.load_scalar(entry, 10, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, VectorFields.sum_square_direction, tl.float64)
+    numel = memory.load_scalar(entry, VectorFields.numel_2, tl.float64)
+
     param_factor = (
         lr
         * ops.minimum(
@@ -274,7 +351,8 @@ def vector_tensor_3(table, programs, numbers, config: tl.constexpr):
             ),
         )
     )
-    memory.store_scalar(entry, 19, param_factor)
+
+    memory.store_scalar(entry, VectorFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -292,41 +370,41 @@ def vector_element_3(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    diagonal_slot = memory.elements(entry, 2, config)
-    momentum_buffer_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    diagonal_slot = memory.elements(entry, VectorFields.diagonal, config)
+    momentum_buffer_slot = memory.elements(entry, VectorFields.momentum_buffer, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    diagonal_is_new = memory.load_scalar(entry, 6, config.work) != 0
-    initial_diagonal = memory.number(numbers, entry, 1, config.work)
-    one_minus_b1 = memory.number(numbers, entry, 2, config.work)
-    one_minus_b1_to_step = memory.load_scalar(entry, 7, config.work)
-    x_factor = memory.load_scalar(entry, 13, config.work)
-    diagonal_factor = memory.load_scalar(entry, 16, config.work)
-    is_due = memory.load_scalar(entry, 8, config.work) != 0
-    param_factor = memory.load_scalar(entry, 19, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    diagonal_is_new = memory.load_scalar(entry, VectorFields.diagonal_is_new, config.work) != 0
+    initial_diagonal = memory.number(numbers, entry, VectorNumbers.initial_diagonal, config.work)
+    one_minus_b1 = memory.number(numbers, entry, VectorNumbers.one_minus_b1, config.work)
+    one_minus_b1_to_step = memory.load_scalar(entry, VectorFields.one_minus_b1_to_step, config.work)
+    x_factor = memory.load_scalar(entry, VectorFields.x_factor, config.work)
+    diagonal_factor = memory.load_scalar(entry, VectorFields.diagonal_factor, config.work)
+    is_due = memory.load_scalar(entry, VectorFields.is_due, config.work) != 0
+    param_factor = memory.load_scalar(entry, VectorFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        diagonal = memory.load_elements(diagonal_slot, at_param, VectorFields.diagonal, config)
+        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, VectorFields.momentum_buffer, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        diagonal = memory.load_elements(diagonal_slot, at_param, 2, config)
         diagonal = tl.where(diagonal_is_new, initial_diagonal, diagonal)
-        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 3, config)
         momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_b1)
         direction = ops.div(momentum_buffer, one_minus_b1_to_step)
-        uniform = rounding.indexed(seed, "uniform", 65536, at_index, config)
-        uniform_2 = rounding.indexed(seed, "uniform", 65537, at_index, config)
+        uniform = rounding.indexed(seed, "uniform", at_index, config, draw=0)
+        uniform_2 = rounding.indexed(seed, "uniform", at_index, config, draw=1)
         noise = (
             ops.sqrt(-2.0 * library.log(uniform))
             * library.cos(ops.constant(6.283185307179586, config.work) * uniform_2)
@@ -352,10 +430,14 @@ def vector_element_3(
         direction = tl.where(is_due, direction_2, direction)
         direction = diagonal * (diagonal * direction)
         param = param - param_factor * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(diagonal_slot, at_param, diagonal, words, 2, config)
-        memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(diagonal_slot, at_param, diagonal, words, VectorFields.diagonal, config)
+        memory.store_elements(
+            momentum_buffer_slot, at_param, momentum_buffer, words, VectorFields.momentum_buffer, config
+        )
 
 
 @triton.jit
@@ -365,9 +447,11 @@ def rank2_before_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
-    b1 = memory.number(numbers, entry, 2, tl.float64)
+    b1 = memory.number(numbers, entry, Rank2BeforeNumbers.b1, tl.float64)
+
     one_minus_b1_to_step = 1.0 - library.pow(b1, step)
-    memory.store_scalar(entry, 6, one_minus_b1_to_step)
+
+    memory.store_scalar(entry, Rank2BeforeFields.one_minus_b1_to_step, one_minus_b1_to_step)
 
 
 @triton.jit
@@ -385,34 +469,38 @@ def rank2_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 3, config)
-    input_2__slot = memory.elements(entry, 4, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_b1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_b1_to_step = memory.load_scalar(entry, 6, config.work)
+    grad_slot = memory.elements(entry, Rank2BeforeFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, Rank2BeforeFields.momentum_buffer, config)
+    input_1_slot = memory.elements(entry, Rank2BeforeFields.input_1, config)
+    input_2_slot = memory.elements(entry, Rank2BeforeFields.input_2, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, Rank2BeforeNumbers.unscale, config.work)
+    one_minus_b1 = memory.number(numbers, entry, Rank2BeforeNumbers.one_minus_b1, config.work)
+    one_minus_b1_to_step = memory.load_scalar(entry, Rank2BeforeFields.one_minus_b1_to_step, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2BeforeFields.grad, config)
         grad = stored_grad
+        momentum_buffer = memory.load_elements(
+            momentum_buffer_slot, at_param, Rank2BeforeFields.momentum_buffer, config
+        )
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
         momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_b1)
         direction = ops.div(momentum_buffer, one_minus_b1_to_step)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if not MOMENTUM_INTO_PRECOND_UPDATE:
-            memory.store_elements(input_1__slot, at_param, grad, words, 3, config)
-        memory.store_elements(input_2__slot, at_param, direction, words, 4, config)
+            memory.store_elements(input_1_slot, at_param, grad, words, Rank2BeforeFields.input_1, config)
+        memory.store_elements(input_2_slot, at_param, direction, words, Rank2BeforeFields.input_2, config)
 
 
 @triton.jit
@@ -422,9 +510,9 @@ def rank2_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = memory.number(numbers, entry, 6, tl.float64)
-    numel = numel
-    memory.store_scalar(entry, 6, numel)
+    numel = memory.number(numbers, entry, Rank2Numbers.numel, tl.float64)
+
+    memory.store_scalar(entry, Rank2Fields.numel, numel)
 
 
 @triton.jit
@@ -434,16 +522,24 @@ def rank2_element_0(table, programs, numbers, config: tl.constexpr):
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    output_1__slot = memory.elements(entry, 5, config)
+    output_1_slot = memory.elements(entry, Rank2Fields.output_1, config)
     sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        output_1 = memory.load_elements(output_1__slot, at_param, 5, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
+
         direction = output_1
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 7, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, Rank2Fields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -452,9 +548,10 @@ def rank2_tensor_1(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    lr = memory.number(numbers, entry, 7, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 7, tl.float64)
-    numel = memory.load_scalar(entry, 6, tl.float64)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, Rank2Fields.sum_square_direction, tl.float64)
+    numel = memory.load_scalar(entry, Rank2Fields.numel, tl.float64)
+
     param_factor = (
         lr
         * ops.minimum(
@@ -465,7 +562,8 @@ def rank2_tensor_1(table, programs, numbers, config: tl.constexpr):
             ),
         )
     )
-    memory.store_scalar(entry, 9, param_factor)
+
+    memory.store_scalar(entry, Rank2Fields.param_factor, param_factor)
 
 
 @triton.jit
@@ -483,45 +581,49 @@ def rank2_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    output_1__slot = memory.elements(entry, 5, config)
+    param_slot = memory.elements(entry, Rank2Fields.param, config)
+    grad_slot = memory.elements(entry, Rank2Fields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, Rank2Fields.momentum_buffer, config)
+    output_1_slot = memory.elements(entry, Rank2Fields.output_1, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_b1 = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 5, config.work)
-    param_factor = memory.load_scalar(entry, 9, config.work)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    one_minus_b1 = memory.number(numbers, entry, Rank2Numbers.one_minus_b1, config.work)
+    decay = memory.number(numbers, entry, Rank2Numbers.decay, config.work)
+    param_factor = memory.load_scalar(entry, Rank2Fields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2Fields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank2Fields.param, config)
         grad = stored_grad
+        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, Rank2Fields.momentum_buffer, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
         momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_b1)
-        output_1 = memory.load_elements(output_1__slot, at_param, 5, config)
         direction = output_1
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - param_factor * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2Fields.param, config)
+        memory.store_elements(
+            momentum_buffer_slot, at_param, momentum_buffer, words, Rank2Fields.momentum_buffer, config
+        )
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=20,
+            addresses=20,
             rounds=(
                 (
                     Kernel(
@@ -529,11 +631,11 @@ PARTS = {
                         "tensor",
                         flags=("has_preconditioner_update_probability",),
                         keeps=(
-                            Buffer("diagonal_is_new", "tensor", field=6),
-                            Buffer("one_minus_b1_to_step", "tensor", field=7),
-                            Buffer("is_due", "tensor", field=8),
-                            Buffer("numel", "tensor", field=9),
-                            Buffer("numel", "tensor", field=10),
+                            Buffer(VectorFields.diagonal_is_new, "tensor"),
+                            Buffer(VectorFields.one_minus_b1_to_step, "tensor"),
+                            Buffer(VectorFields.is_due, "tensor"),
+                            Buffer(VectorFields.numel, "tensor"),
+                            Buffer(VectorFields.numel_2, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -541,7 +643,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "momentum_into_precond_update"),
                         reductions=(
-                            Buffer("sum_abs_x", "tensor", field=11, operator="sum"),
+                            Buffer(VectorFields.sum_abs_x, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -550,7 +652,7 @@ PARTS = {
                         vector_tensor_1,
                         "tensor",
                         keeps=(
-                            Buffer("x_factor", "tensor", field=13),
+                            Buffer(VectorFields.x_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -558,7 +660,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "momentum_into_precond_update"),
                         reductions=(
-                            Buffer("amax_first_plus_second", "tensor", field=14, operator="amax"),
+                            Buffer(VectorFields.amax_first_plus_second, "tensor", operator="amax"),
                         ),
                     ),
                 ),
@@ -567,7 +669,7 @@ PARTS = {
                         vector_tensor_2,
                         "tensor",
                         keeps=(
-                            Buffer("diagonal_factor", "tensor", field=16),
+                            Buffer(VectorFields.diagonal_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -575,7 +677,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "momentum_into_precond_update"),
                         reductions=(
-                            Buffer("sum_square_direction", "tensor", field=17, operator="sum"),
+                            Buffer(VectorFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -584,7 +686,7 @@ PARTS = {
                         vector_tensor_3,
                         "tensor",
                         keeps=(
-                            Buffer("param_factor", "tensor", field=19),
+                            Buffer(VectorFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -596,14 +698,14 @@ PARTS = {
     ),
     "rank2_before": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
                         rank2_before_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("one_minus_b1_to_step", "tensor", field=6),
+                            Buffer(Rank2BeforeFields.one_minus_b1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -617,21 +719,21 @@ PARTS = {
     ),
     "rank2": Pipelines(
         general=Pipeline(
-            fields=10,
+            addresses=10,
             rounds=(
                 (
                     Kernel(
                         rank2_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("numel", "tensor", field=6),
+                            Buffer(Rank2Fields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
                         rank2_element_0,
                         "element",
                         reductions=(
-                            Buffer("sum_square_direction", "tensor", field=7, operator="sum"),
+                            Buffer(Rank2Fields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -640,7 +742,7 @@ PARTS = {
                         rank2_tensor_1,
                         "tensor",
                         keeps=(
-                            Buffer("param_factor", "tensor", field=9),
+                            Buffer(Rank2Fields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(rank2_element_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

@@ -5,8 +5,9 @@
 
 """LAMB as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,24 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale", "one_minus_beta1", "beta2", "one_minus_beta2", "beta1", "eps", "weight_decay", "max_param_norm", "lr"
+)
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "correction1",
+    "sqrt_correction2",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "lr_times_trust",
+)
 
 
 @triton.jit
@@ -24,19 +42,19 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, DEBIAS: tl.cons
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta1 = memory.number(numbers, entry, 4, tl.float64)
-    beta2 = memory.number(numbers, entry, 2, tl.float64)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
+
     if DEBIAS:
         correction1 = 1.0 - library.pow(beta1, step)
-    else:
-        correction1 = ops.constant(1.0, tl.float64)
-    memory.store_scalar(entry, 4, correction1)
-    if DEBIAS:
         correction2 = 1.0 - library.pow(beta2, step)
     else:
+        correction1 = ops.constant(1.0, tl.float64)
         correction2 = ops.constant(1.0, tl.float64)
     sqrt_correction2 = ops.sqrt(correction2)
-    memory.store_scalar(entry, 5, sqrt_correction2)
+
+    memory.store_scalar(entry, AnyFields.correction1, correction1)
+    memory.store_scalar(entry, AnyFields.sqrt_correction2, sqrt_correction2)
 
 
 @triton.jit
@@ -54,33 +72,34 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    correction1 = memory.load_scalar(entry, 4, config.work)
-    sqrt_correction2 = memory.load_scalar(entry, 5, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
-    weight_decay = memory.number(numbers, entry, 6, config.work)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    correction1 = memory.load_scalar(entry, AnyFields.correction1, config.work)
+    sqrt_correction2 = memory.load_scalar(entry, AnyFields.sqrt_correction2, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
     sum_square_param = reductions.start("sum", config)
     sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -93,8 +112,17 @@ def any_element_0(
         direction = grad
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_square_param)
-    reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, AnyFields.sum_square_param, config), "sum", "tensor", strip, sum_square_param
+    )
+    reductions.finish(
+        reductions.destination(entry, AnyFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -103,10 +131,11 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_MAX_PARAM_N
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_param = memory.load_scalar(entry, 6, tl.float64)
-    max_param_norm = memory.number(numbers, entry, 7, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 8, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
+    sum_square_param = memory.load_scalar(entry, AnyFields.sum_square_param, tl.float64)
+    max_param_norm = memory.number(numbers, entry, AnyNumbers.max_param_norm, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, AnyFields.sum_square_direction, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+
     param_norm = ops.sqrt(sum_square_param)
     if HAS_MAX_PARAM_NORM:
         param_norm = ops.minimum(param_norm, max_param_norm)
@@ -116,7 +145,8 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_MAX_PARAM_N
     # A tensor that starts at zero, as biases do, must still be able to move.
     trust = tl.where(trust_test, ops.constant(1.0, tl.float64), trust)
     lr_times_trust = lr * trust
-    memory.store_scalar(entry, 10, lr_times_trust)
+
+    memory.store_scalar(entry, AnyFields.lr_times_trust, lr_times_trust)
 
 
 @triton.jit
@@ -134,36 +164,36 @@ def any_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    correction1 = memory.load_scalar(entry, 4, config.work)
-    sqrt_correction2 = memory.load_scalar(entry, 5, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
-    weight_decay = memory.number(numbers, entry, 6, config.work)
-    lr_times_trust = memory.load_scalar(entry, 10, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    correction1 = memory.load_scalar(entry, AnyFields.correction1, config.work)
+    sqrt_correction2 = memory.load_scalar(entry, AnyFields.sqrt_correction2, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    lr_times_trust = memory.load_scalar(entry, AnyFields.lr_times_trust, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         m = exp_avg
@@ -175,16 +205,18 @@ def any_element_1(
             grad = direction
         direction = grad
         param = param - lr_times_trust * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=11,
+            addresses=11,
             rounds=(
                 (
                     Kernel(
@@ -192,8 +224,8 @@ PARTS = {
                         "tensor",
                         flags=("debias",),
                         keeps=(
-                            Buffer("correction1", "tensor", field=4),
-                            Buffer("sqrt_correction2", "tensor", field=5),
+                            Buffer(AnyFields.correction1, "tensor"),
+                            Buffer(AnyFields.sqrt_correction2, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -201,8 +233,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize", "has_weight_decay"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=6, operator="sum"),
-                            Buffer("sum_square_direction", "tensor", field=8, operator="sum"),
+                            Buffer(AnyFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(AnyFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -212,7 +244,7 @@ PARTS = {
                         "tensor",
                         flags=("has_max_param_norm",),
                         keeps=(
-                            Buffer("lr_times_trust", "tensor", field=10),
+                            Buffer(AnyFields.lr_times_trust, "tensor"),
                         ),
                     ),
                     Kernel(any_element_1, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

@@ -5,15 +5,32 @@
 
 """LaProp as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "lr",
+    "one_minus_beta1",
+    "one_minus_beta2",
+    "beta2",
+    "one_minus_beta1_times_lr",
+    "beta1",
+    "eps_root",
+    "eps",
+    "decay",
+)
+AnyFields = Numbering(
+    "param", "grad", "exp_avg", "exp_avg_sq", "exp_avg_lr_1", "exp_avg_lr_2", "exp_avg_factor", "correction"
+)
 
 
 @triton.jit
@@ -23,24 +40,26 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    lr = memory.number(numbers, entry, 1, tl.float64)
-    one_minus_beta1 = memory.number(numbers, entry, 2, tl.float64)
-    one_minus_beta2 = memory.number(numbers, entry, 3, tl.float64)
-    one_minus_beta1_times_lr = memory.number(numbers, entry, 5, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, tl.float64)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, tl.float64)
+    one_minus_beta1_times_lr = memory.number(numbers, entry, AnyNumbers.one_minus_beta1_times_lr, tl.float64)
     # The averages of lr and of 1, which correct the bias.
-    exp_avg_lr_1 = memory.load_scalar(entry, 4, tl.float64)
-    exp_avg_lr_2 = memory.load_scalar(entry, 5, tl.float64)
+    exp_avg_lr_1 = memory.load_scalar(entry, AnyFields.exp_avg_lr_1, tl.float64)
+    exp_avg_lr_2 = memory.load_scalar(entry, AnyFields.exp_avg_lr_2, tl.float64)
+
     exp_avg_lr_1 = ops.lerp(exp_avg_lr_1, lr, one_minus_beta1)
     exp_avg_lr_2 = ops.lerp(exp_avg_lr_2, ops.constant(1.0, tl.float64), one_minus_beta2)
     exp_avg_factor = one_minus_beta1_times_lr * ops.sqrt(exp_avg_lr_2)
-    memory.store_scalar(entry, 6, exp_avg_factor)
     exp_avg_lr_1_is_not_zero = exp_avg_lr_1 != 0.0
     correction = ops.div(lr, exp_avg_lr_1)
     correction = tl.where(exp_avg_lr_1_is_not_zero, correction, ops.constant(0.0, tl.float64))
-    memory.store_scalar(entry, 7, correction)
+
+    memory.store_scalar(entry, AnyFields.exp_avg_factor, exp_avg_factor)
+    memory.store_scalar(entry, AnyFields.correction, correction)
     tl.debug_barrier()
-    memory.store_scalar(entry, 4, exp_avg_lr_1)
-    memory.store_scalar(entry, 5, exp_avg_lr_2)
+    memory.store_scalar(entry, AnyFields.exp_avg_lr_1, exp_avg_lr_1)
+    memory.store_scalar(entry, AnyFields.exp_avg_lr_2, exp_avg_lr_2)
 
 
 @triton.jit
@@ -58,60 +77,62 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    beta2 = memory.number(numbers, entry, 4, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    beta1 = memory.number(numbers, entry, 6, config.work)
-    exp_avg_factor = memory.load_scalar(entry, 6, config.work)
-    eps_root = memory.number(numbers, entry, 7, config.work)
-    eps = memory.number(numbers, entry, 8, config.work)
-    correction = memory.load_scalar(entry, 7, config.work)
-    decay = memory.number(numbers, entry, 9, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, config.work)
+    exp_avg_factor = memory.load_scalar(entry, AnyFields.exp_avg_factor, config.work)
+    eps_root = memory.number(numbers, entry, AnyNumbers.eps_root, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    correction = memory.load_scalar(entry, AnyFields.correction, config.work)
+    decay = memory.number(numbers, entry, AnyNumbers.decay, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg_sq = beta2 * exp_avg_sq + one_minus_beta2 * ops.square(grad)
         v = exp_avg_sq
         exp_avg = beta1 * exp_avg + ops.div(exp_avg_factor * grad, ops.sqrt(v + eps_root) + eps)
         param = param - correction * exp_avg
         if HAS_WEIGHT_DECAY:
             param = param * decay
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("exp_avg_factor", "tensor", field=6),
-                            Buffer("correction", "tensor", field=7),
+                            Buffer(AnyFields.exp_avg_factor, "tensor"),
+                            Buffer(AnyFields.correction, "tensor"),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

@@ -5,15 +5,30 @@
 
 """LARS as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering("unscale", "momentum", "one_minus_dampening", "lr")
+VectorFields = Numbering("param", "grad", "momentum_buffer")
+MatrixNumbers = Numbering("unscale", "weight_decay", "trust_coefficient", "momentum", "one_minus_dampening", "lr")
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "momentum_buffer",
+    "sum_square_param",
+    "sum_square_param_partials",
+    "sum_square_grad",
+    "sum_square_grad_partials",
+    "trust",
+)
 
 
 @triton.jit
@@ -41,40 +56,45 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, VectorFields.momentum_buffer, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    momentum = memory.number(numbers, entry, 1, config.work)
-    one_minus_dampening = memory.number(numbers, entry, 2, config.work)
-    lr = memory.number(numbers, entry, 3, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    momentum = memory.number(numbers, entry, VectorNumbers.momentum, config.work)
+    one_minus_dampening = memory.number(numbers, entry, VectorNumbers.one_minus_dampening, config.work)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        if HAS_MOMENTUM:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, VectorFields.momentum_buffer, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_MOMENTUM:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
             momentum_buffer = momentum * momentum_buffer + one_minus_dampening * grad
             if NESTEROV:
                 grad = grad + momentum * momentum_buffer
             else:
                 grad = momentum_buffer
         param = param - lr * grad
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+            memory.store_elements(
+                momentum_buffer_slot, at_param, momentum_buffer, words, VectorFields.momentum_buffer, config
+            )
 
 
 @triton.jit
@@ -93,26 +113,32 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     sum_square_param = reductions.start("sum", config)
     sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         sum_square_param = reductions.add("sum", sum_square_param, ops.square(param), at_element)
         sum_square_grad = reductions.add("sum", sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 3, config), "sum", "tensor", strip, sum_square_param)
-    reductions.finish(reductions.destination(entry, 5, config), "sum", "tensor", strip, sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.sum_square_param, config), "sum", "tensor", strip, sum_square_param
+    )
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.sum_square_grad, config), "sum", "tensor", strip, sum_square_grad
+    )
 
 
 @triton.jit
@@ -121,10 +147,11 @@ def matrix_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_D
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_param = memory.load_scalar(entry, 3, tl.float64)
-    sum_square_grad = memory.load_scalar(entry, 5, tl.float64)
-    weight_decay = memory.number(numbers, entry, 1, tl.float64)
-    trust_coefficient = memory.number(numbers, entry, 2, tl.float64)
+    sum_square_param = memory.load_scalar(entry, MatrixFields.sum_square_param, tl.float64)
+    sum_square_grad = memory.load_scalar(entry, MatrixFields.sum_square_grad, tl.float64)
+    weight_decay = memory.number(numbers, entry, MatrixNumbers.weight_decay, tl.float64)
+    trust_coefficient = memory.number(numbers, entry, MatrixNumbers.trust_coefficient, tl.float64)
+
     param_norm = ops.sqrt(sum_square_param)
     grad = ops.sqrt(sum_square_grad)
     if HAS_WEIGHT_DECAY:
@@ -134,7 +161,8 @@ def matrix_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_D
     trust = ops.div(trust_coefficient * param_norm, bound)
     # A tensor that starts at zero must still be able to move.
     trust = tl.where(trust_test, ops.constant(1.0, tl.float64), trust)
-    memory.store_scalar(entry, 7, trust)
+
+    memory.store_scalar(entry, MatrixFields.trust, trust)
 
 
 @triton.jit
@@ -154,32 +182,32 @@ def matrix_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixFields.momentum_buffer, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 1, config.work)
-    trust = memory.load_scalar(entry, 7, config.work)
-    momentum = memory.number(numbers, entry, 3, config.work)
-    one_minus_dampening = memory.number(numbers, entry, 4, config.work)
-    lr = memory.number(numbers, entry, 5, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, MatrixNumbers.weight_decay, config.work)
+    trust = memory.load_scalar(entry, MatrixFields.trust, config.work)
+    momentum = memory.number(numbers, entry, MatrixNumbers.momentum, config.work)
+    one_minus_dampening = memory.number(numbers, entry, MatrixNumbers.one_minus_dampening, config.work)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        if HAS_MOMENTUM:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, MatrixFields.momentum_buffer, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if HAS_MOMENTUM:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         grad = trust * grad
@@ -190,16 +218,20 @@ def matrix_element_1(
             else:
                 grad = momentum_buffer
         param = param - lr * grad
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+            memory.store_elements(
+                momentum_buffer_slot, at_param, momentum_buffer, words, MatrixFields.momentum_buffer, config
+            )
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=3,
+            addresses=3,
             rounds=(
                 (
                     Kernel(vector_tensor_0, "tensor"),
@@ -210,7 +242,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(matrix_tensor_0, "tensor"),
@@ -219,8 +251,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_param", "tensor", field=3, operator="sum"),
-                            Buffer("sum_square_grad", "tensor", field=5, operator="sum"),
+                            Buffer(MatrixFields.sum_square_param, "tensor", operator="sum"),
+                            Buffer(MatrixFields.sum_square_grad, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -230,7 +262,7 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Buffer("trust", "tensor", field=7),
+                            Buffer(MatrixFields.trust, "tensor"),
                         ),
                     ),
                     Kernel(

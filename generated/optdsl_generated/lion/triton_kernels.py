@@ -5,15 +5,19 @@
 
 """Lion as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "one_minus_beta1", "decay", "lr", "one_minus_beta2")
+AnyFields = Numbering("param", "grad", "exp_avg")
 
 
 @triton.jit
@@ -40,44 +44,46 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 2, config.work)
-    lr = memory.number(numbers, entry, 3, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 4, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    decay = memory.number(numbers, entry, AnyNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         direction = ops.sign(ops.lerp(exp_avg, grad, one_minus_beta1))
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * direction
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta2)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=3,
+            addresses=3,
             rounds=(
                 (
                     Kernel(any_tensor_0, "tensor"),

@@ -5,8 +5,9 @@
 
 """MADGRAD as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,10 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "weight_decay", "eps", "rate", "param_factor", "one_minus_momentum")
+AnyFields = Numbering("param", "grad", "grad_sum_sq", "s", "x0", "x0_is_new", "x0_is_new_2", "rate_times_sqrt_step")
 
 
 @triton.jit
@@ -24,17 +28,21 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_MOMENTUM: t
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    rate = memory.number(numbers, entry, 3, tl.float64)
+    rate = memory.number(numbers, entry, AnyNumbers.rate, tl.float64)
     if HAS_MOMENTUM:
-        x0_unused = memory.load_scalar(entry, 5, tl.float64)
+        x0_unused = memory.load_scalar(entry, AnyFields.x0_is_new, tl.float64)
+
+    if HAS_MOMENTUM:
         x0_is_new = x0_unused != 0.0
-        memory.store_scalar(entry, 6, x0_is_new)
         x0_unused = ops.constant(0.0, tl.float64)
     rate_times_sqrt_step = rate * ops.sqrt(step)
-    memory.store_scalar(entry, 7, rate_times_sqrt_step)
+
+    if HAS_MOMENTUM:
+        memory.store_scalar(entry, AnyFields.x0_is_new_2, x0_is_new)
+    memory.store_scalar(entry, AnyFields.rate_times_sqrt_step, rate_times_sqrt_step)
     tl.debug_barrier()
     if HAS_MOMENTUM:
-        memory.store_scalar(entry, 5, x0_unused)
+        memory.store_scalar(entry, AnyFields.x0_is_new, x0_unused)
 
 
 @triton.jit
@@ -55,38 +63,39 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    grad_sum_sq_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    x0_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    grad_sum_sq_slot = memory.elements(entry, AnyFields.grad_sum_sq, config)
+    s_slot = memory.elements(entry, AnyFields.s, config)
+    x0_slot = memory.elements(entry, AnyFields.x0, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
     if HAS_MOMENTUM:
-        x0_is_new = memory.load_scalar(entry, 6, config.work) != 0
-    weight_decay = memory.number(numbers, entry, 1, config.work)
-    eps = memory.number(numbers, entry, 2, config.work)
-    rate_times_sqrt_step = memory.load_scalar(entry, 7, config.work)
-    param_factor = memory.number(numbers, entry, 4, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 5, config.work)
+        x0_is_new = memory.load_scalar(entry, AnyFields.x0_is_new_2, config.work) != 0
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    rate_times_sqrt_step = memory.load_scalar(entry, AnyFields.rate_times_sqrt_step, config.work)
+    param_factor = memory.number(numbers, entry, AnyNumbers.param_factor, config.work)
+    one_minus_momentum = memory.number(numbers, entry, AnyNumbers.one_minus_momentum, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        grad_sum_sq = memory.load_elements(grad_sum_sq_slot, at_param, AnyFields.grad_sum_sq, config)
+        s = memory.load_elements(s_slot, at_param, AnyFields.s, config)
+        if HAS_MOMENTUM:
+            x0 = memory.load_elements(x0_slot, at_param, AnyFields.x0, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        grad_sum_sq = memory.load_elements(grad_sum_sq_slot, at_param, 2, config)
-        s = memory.load_elements(s_slot, at_param, 3, config)
         if HAS_MOMENTUM:
-            x0 = memory.load_elements(x0_slot, at_param, 4, config)
             x0 = tl.where(x0_is_new, param, x0)
         if NOT_DECOUPLE_DECAY:
             if HAS_WEIGHT_DECAY:
@@ -111,18 +120,20 @@ def any_element_0(
         else:
             param_2 = param
         param_2 = param_2 - one_minus_momentum * lag
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param_2, words, 0, config)
-        memory.store_elements(grad_sum_sq_slot, at_param, grad_sum_sq, words, 2, config)
-        memory.store_elements(s_slot, at_param, s, words, 3, config)
+        memory.store_elements(param_slot, at_param, param_2, words, AnyFields.param, config)
+        memory.store_elements(grad_sum_sq_slot, at_param, grad_sum_sq, words, AnyFields.grad_sum_sq, config)
+        memory.store_elements(s_slot, at_param, s, words, AnyFields.s, config)
         if HAS_MOMENTUM:
-            memory.store_elements(x0_slot, tiles.only_if(at_param, x0_is_new), param, words, 4, config)
+            memory.store_elements(x0_slot, tiles.only_if(at_param, x0_is_new), param, words, AnyFields.x0, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(
@@ -130,8 +141,8 @@ PARTS = {
                         "tensor",
                         flags=("has_momentum",),
                         keeps=(
-                            Buffer("x0_is_new", "tensor", field=6, guard=(("has_momentum", True),)),
-                            Buffer("rate_times_sqrt_step", "tensor", field=7),
+                            Buffer(AnyFields.x0_is_new_2, "tensor", guard=(("has_momentum", True),)),
+                            Buffer(AnyFields.rate_times_sqrt_step, "tensor"),
                         ),
                     ),
                     Kernel(

@@ -5,8 +5,9 @@
 
 """MARS as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,54 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale",
+    "corrected_factor",
+    "one_minus_first",
+    "second",
+    "one_minus_second",
+    "one_minus_rate_times_decay",
+    "eps_root",
+    "eps",
+    "first",
+    "rate",
+)
+VectorFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "last_grad",
+    "param_factor",
+    "sum_square_corrected",
+    "sum_square_corrected_partials",
+    "corrected_divisor",
+)
+MatrixNumbers = Numbering(
+    "unscale",
+    "corrected_factor",
+    "one_minus_first",
+    "second",
+    "one_minus_second",
+    "one_minus_rate_times_decay",
+    "eps_root",
+    "eps",
+    "first",
+    "rate",
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "last_grad",
+    "param_factor",
+    "sum_square_corrected",
+    "sum_square_corrected_partials",
+    "corrected_divisor",
+)
 
 
 @triton.jit
@@ -24,10 +72,12 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    second = memory.number(numbers, entry, 3, tl.float64)
-    first = memory.number(numbers, entry, 8, tl.float64)
+    second = memory.number(numbers, entry, VectorNumbers.second, tl.float64)
+    first = memory.number(numbers, entry, VectorNumbers.first, tl.float64)
+
     param_factor = ops.div(ops.sqrt(1.0 - library.pow(second, step)), 1.0 - library.pow(first, step))
-    memory.store_scalar(entry, 5, param_factor)
+
+    memory.store_scalar(entry, VectorFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -45,28 +95,36 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    last_grad_slot = memory.elements(entry, 4, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    corrected_factor = memory.number(numbers, entry, 1, config.work)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    last_grad_slot = memory.elements(entry, VectorFields.last_grad, config)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    corrected_factor = memory.number(numbers, entry, VectorNumbers.corrected_factor, config.work)
     if OPTIMIZE_1D:
         sum_square_corrected = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, VectorFields.last_grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        last_grad = memory.load_elements(last_grad_slot, at_param, 4, config)
         if OPTIMIZE_1D:
             corrected = grad + corrected_factor * (grad - last_grad)
             sum_square_corrected = reductions.add("sum", sum_square_corrected, ops.square(corrected), at_element)
+
     if OPTIMIZE_1D:
-        reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_square_corrected)
+        reductions.finish(
+            reductions.destination(entry, VectorFields.sum_square_corrected, config),
+            "sum",
+            "tensor",
+            strip,
+            sum_square_corrected,
+        )
 
 
 @triton.jit
@@ -76,10 +134,13 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr, OPTIMIZE_1D:
         return
     entry = tiles.entries(table, programs, config)
     if OPTIMIZE_1D:
-        sum_square_corrected = memory.load_scalar(entry, 6, tl.float64)
+        sum_square_corrected = memory.load_scalar(entry, VectorFields.sum_square_corrected, tl.float64)
+
     if OPTIMIZE_1D:
         corrected_divisor = ops.maximum(1.0, ops.sqrt(sum_square_corrected))
-        memory.store_scalar(entry, 8, corrected_divisor)
+
+    if OPTIMIZE_1D:
+        memory.store_scalar(entry, VectorFields.corrected_divisor, corrected_divisor)
 
 
 @triton.jit
@@ -98,41 +159,41 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    last_grad_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
+    last_grad_slot = memory.elements(entry, VectorFields.last_grad, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    corrected_factor = memory.number(numbers, entry, 1, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    corrected_factor = memory.number(numbers, entry, VectorNumbers.corrected_factor, config.work)
     if OPTIMIZE_1D:
-        corrected_divisor = memory.load_scalar(entry, 8, config.work)
-    one_minus_first = memory.number(numbers, entry, 2, config.work)
-    second = memory.number(numbers, entry, 3, config.work)
-    one_minus_second = memory.number(numbers, entry, 4, config.work)
-    one_minus_rate_times_decay = memory.number(numbers, entry, 5, config.work)
-    eps_root = memory.number(numbers, entry, 6, config.work)
-    eps = memory.number(numbers, entry, 7, config.work)
-    rate = memory.number(numbers, entry, 9, config.work)
-    param_factor = memory.load_scalar(entry, 5, config.work)
+        corrected_divisor = memory.load_scalar(entry, VectorFields.corrected_divisor, config.work)
+    one_minus_first = memory.number(numbers, entry, VectorNumbers.one_minus_first, config.work)
+    second = memory.number(numbers, entry, VectorNumbers.second, config.work)
+    one_minus_second = memory.number(numbers, entry, VectorNumbers.one_minus_second, config.work)
+    one_minus_rate_times_decay = memory.number(numbers, entry, VectorNumbers.one_minus_rate_times_decay, config.work)
+    eps_root = memory.number(numbers, entry, VectorNumbers.eps_root, config.work)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, config.work)
+    rate = memory.number(numbers, entry, VectorNumbers.rate, config.work)
+    param_factor = memory.load_scalar(entry, VectorFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        last_grad = memory.load_elements(last_grad_slot, at_param, VectorFields.last_grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        last_grad = memory.load_elements(last_grad_slot, at_param, 4, config)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         if OPTIMIZE_1D:
             corrected = grad + corrected_factor * (grad - last_grad)
             corrected = ops.div(corrected, corrected_divisor)
@@ -149,11 +210,13 @@ def vector_element_1(
         denom = ops.sqrt(v + eps_root) + eps
         param = param - rate * ops.div(param_factor * m, denom)
         last_grad = grad
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
-        memory.store_elements(last_grad_slot, at_param, last_grad, words, 4, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
+        memory.store_elements(last_grad_slot, at_param, last_grad, words, VectorFields.last_grad, config)
 
 
 @triton.jit
@@ -163,10 +226,12 @@ def matrix_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    second = memory.number(numbers, entry, 3, tl.float64)
-    first = memory.number(numbers, entry, 8, tl.float64)
+    second = memory.number(numbers, entry, MatrixNumbers.second, tl.float64)
+    first = memory.number(numbers, entry, MatrixNumbers.first, tl.float64)
+
     param_factor = ops.div(ops.sqrt(1.0 - library.pow(second, step)), 1.0 - library.pow(first, step))
-    memory.store_scalar(entry, 5, param_factor)
+
+    memory.store_scalar(entry, MatrixFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -176,25 +241,33 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    last_grad_slot = memory.elements(entry, 4, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    corrected_factor = memory.number(numbers, entry, 1, config.work)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    last_grad_slot = memory.elements(entry, MatrixFields.last_grad, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    corrected_factor = memory.number(numbers, entry, MatrixNumbers.corrected_factor, config.work)
     sum_square_corrected = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        last_grad = memory.load_elements(last_grad_slot, at_param, MatrixFields.last_grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        last_grad = memory.load_elements(last_grad_slot, at_param, 4, config)
         corrected = grad + corrected_factor * (grad - last_grad)
         sum_square_corrected = reductions.add("sum", sum_square_corrected, ops.square(corrected), at_element)
-    reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_square_corrected)
+
+    reductions.finish(
+        reductions.destination(entry, MatrixFields.sum_square_corrected, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_corrected,
+    )
 
 
 @triton.jit
@@ -203,9 +276,11 @@ def matrix_tensor_1(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    sum_square_corrected = memory.load_scalar(entry, 6, tl.float64)
+    sum_square_corrected = memory.load_scalar(entry, MatrixFields.sum_square_corrected, tl.float64)
+
     corrected_divisor = ops.maximum(1.0, ops.sqrt(sum_square_corrected))
-    memory.store_scalar(entry, 8, corrected_divisor)
+
+    memory.store_scalar(entry, MatrixFields.corrected_divisor, corrected_divisor)
 
 
 @triton.jit
@@ -223,40 +298,40 @@ def matrix_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    last_grad_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    last_grad_slot = memory.elements(entry, MatrixFields.last_grad, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    corrected_factor = memory.number(numbers, entry, 1, config.work)
-    corrected_divisor = memory.load_scalar(entry, 8, config.work)
-    one_minus_first = memory.number(numbers, entry, 2, config.work)
-    second = memory.number(numbers, entry, 3, config.work)
-    one_minus_second = memory.number(numbers, entry, 4, config.work)
-    one_minus_rate_times_decay = memory.number(numbers, entry, 5, config.work)
-    eps_root = memory.number(numbers, entry, 6, config.work)
-    eps = memory.number(numbers, entry, 7, config.work)
-    rate = memory.number(numbers, entry, 9, config.work)
-    param_factor = memory.load_scalar(entry, 5, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    corrected_factor = memory.number(numbers, entry, MatrixNumbers.corrected_factor, config.work)
+    corrected_divisor = memory.load_scalar(entry, MatrixFields.corrected_divisor, config.work)
+    one_minus_first = memory.number(numbers, entry, MatrixNumbers.one_minus_first, config.work)
+    second = memory.number(numbers, entry, MatrixNumbers.second, config.work)
+    one_minus_second = memory.number(numbers, entry, MatrixNumbers.one_minus_second, config.work)
+    one_minus_rate_times_decay = memory.number(numbers, entry, MatrixNumbers.one_minus_rate_times_decay, config.work)
+    eps_root = memory.number(numbers, entry, MatrixNumbers.eps_root, config.work)
+    eps = memory.number(numbers, entry, MatrixNumbers.eps, config.work)
+    rate = memory.number(numbers, entry, MatrixNumbers.rate, config.work)
+    param_factor = memory.load_scalar(entry, MatrixFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        last_grad = memory.load_elements(last_grad_slot, at_param, MatrixFields.last_grad, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        last_grad = memory.load_elements(last_grad_slot, at_param, 4, config)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         corrected = grad + corrected_factor * (grad - last_grad)
         corrected = ops.div(corrected, corrected_divisor)
         exp_avg = ops.lerp(exp_avg, corrected, one_minus_first)
@@ -270,24 +345,26 @@ def matrix_element_1(
         denom = ops.sqrt(v + eps_root) + eps
         param = param - rate * ops.div(param_factor * m, denom)
         last_grad = grad
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
-        memory.store_elements(last_grad_slot, at_param, last_grad, words, 4, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
+        memory.store_elements(last_grad_slot, at_param, last_grad, words, MatrixFields.last_grad, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=9,
+            addresses=9,
             rounds=(
                 (
                     Kernel(
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("param_factor", "tensor", field=5),
+                            Buffer(VectorFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -296,9 +373,8 @@ PARTS = {
                         flags=("is_scaled", "maximize", "optimize_1d"),
                         reductions=(
                             Buffer(
-                                "sum_square_corrected",
+                                VectorFields.sum_square_corrected,
                                 "tensor",
-                                field=6,
                                 operator="sum",
                                 guard=(("optimize_1d", True),),
                             ),
@@ -312,7 +388,7 @@ PARTS = {
                         "tensor",
                         flags=("optimize_1d",),
                         keeps=(
-                            Buffer("corrected_divisor", "tensor", field=8, guard=(("optimize_1d", True),)),
+                            Buffer(VectorFields.corrected_divisor, "tensor", guard=(("optimize_1d", True),)),
                         ),
                         runs_when=((("optimize_1d", True),),),
                     ),
@@ -323,14 +399,14 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=9,
+            addresses=9,
             rounds=(
                 (
                     Kernel(
                         matrix_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("param_factor", "tensor", field=5),
+                            Buffer(MatrixFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -338,7 +414,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_corrected", "tensor", field=6, operator="sum"),
+                            Buffer(MatrixFields.sum_square_corrected, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -347,7 +423,7 @@ PARTS = {
                         matrix_tensor_1,
                         "tensor",
                         keeps=(
-                            Buffer("corrected_divisor", "tensor", field=8),
+                            Buffer(MatrixFields.corrected_divisor, "tensor"),
                         ),
                     ),
                     Kernel(matrix_element_1, "element", flags=("is_scaled", "maximize", "has_decay")),

@@ -5,8 +5,9 @@
 
 """Muon as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,60 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "adamw_eps",
+    "lr",
+    "adamw_beta1",
+)
+VectorFields = Numbering("param", "grad", "exp_avg", "exp_avg_sq", "denom_divisor", "param_factor")
+MatrixBeforeNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_momentum",
+    "momentum",
+    "shape_minus_2",
+    "shape_minus_1",
+    "lr",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "adamw_eps",
+    "adamw_beta1",
+)
+MatrixBeforeFields = Numbering("param", "grad", "momentum_buffer", "exp_avg", "exp_avg_sq", "input_1", "output_1")
+MatrixNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_momentum",
+    "momentum",
+    "shape_minus_2",
+    "shape_minus_1",
+    "lr",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "adamw_eps",
+    "adamw_beta1",
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "momentum_buffer",
+    "exp_avg",
+    "exp_avg_sq",
+    "input_1",
+    "output_1",
+    "lr_times_ratio",
+    "denom_divisor",
+    "param_factor",
+)
 
 
 @triton.jit
@@ -24,13 +78,15 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    adamw_beta2 = memory.number(numbers, entry, 3, tl.float64)
-    lr = memory.number(numbers, entry, 6, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 7, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, VectorNumbers.adamw_beta2, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, VectorNumbers.adamw_beta1, tl.float64)
+
     denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-    memory.store_scalar(entry, 4, denom_divisor)
     param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-    memory.store_scalar(entry, 5, param_factor)
+
+    memory.store_scalar(entry, VectorFields.denom_divisor, denom_divisor)
+    memory.store_scalar(entry, VectorFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -48,35 +104,35 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 2, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 3, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 4, config.work)
-    denom_divisor = memory.load_scalar(entry, 4, config.work)
-    adamw_eps = memory.number(numbers, entry, 5, config.work)
-    param_factor = memory.load_scalar(entry, 5, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, VectorNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_adamw_beta2, config.work)
+    denom_divisor = memory.load_scalar(entry, VectorFields.denom_divisor, config.work)
+    adamw_eps = memory.number(numbers, entry, VectorNumbers.adamw_eps, config.work)
+    param_factor = memory.load_scalar(entry, VectorFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
@@ -85,10 +141,12 @@ def vector_element_0(
         v = exp_avg_sq
         denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
         param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -116,36 +174,41 @@ def matrix_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 5, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
-    momentum = memory.number(numbers, entry, 3, config.work)
+    grad_slot = memory.elements(entry, MatrixBeforeFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixBeforeFields.momentum_buffer, config)
+    input_1_slot = memory.elements(entry, MatrixBeforeFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixBeforeNumbers.unscale, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixBeforeNumbers.one_minus_momentum, config.work)
+    momentum = memory.number(numbers, entry, MatrixBeforeNumbers.momentum, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixBeforeFields.grad, config)
         grad = stored_grad
+        if IS_MUON:
+            momentum_buffer = memory.load_elements(
+                momentum_buffer_slot, at_param, MatrixBeforeFields.momentum_buffer, config
+            )
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if IS_MUON:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
             if NESTEROV:
                 direction = ops.lerp(grad, momentum_buffer, momentum)
             else:
                 direction = momentum_buffer
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_MUON:
-            memory.store_elements(input_1__slot, at_param, direction, words, 5, config)
+            memory.store_elements(input_1_slot, at_param, direction, words, MatrixBeforeFields.input_1, config)
 
 
 @triton.jit
@@ -163,15 +226,14 @@ def matrix_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    shape_minus_2 = memory.number(numbers, entry, 4, tl.float64)
-    shape_minus_1 = memory.number(numbers, entry, 5, tl.float64)
-    lr = memory.number(numbers, entry, 6, tl.float64)
-    adamw_beta2 = memory.number(numbers, entry, 8, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 11, tl.float64)
+    shape_minus_2 = memory.number(numbers, entry, MatrixNumbers.shape_minus_2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, MatrixNumbers.shape_minus_1, tl.float64)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, MatrixNumbers.adamw_beta2, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, MatrixNumbers.adamw_beta1, tl.float64)
+
     if IS_MUON:
         if ADJUST_LR_FN_IS_SPECTRAL_UNCLAMPED:
-            shape_minus_2 = shape_minus_2
-            shape_minus_1 = shape_minus_1
             ratio = ops.sqrt(ops.div(shape_minus_2, shape_minus_1))
         else:
             new_rows = shape_minus_2
@@ -183,12 +245,15 @@ def matrix_tensor_0(
             else:
                 ratio = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
         lr_times_ratio = lr * ratio
-        memory.store_scalar(entry, 7, lr_times_ratio)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-        memory.store_scalar(entry, 8, denom_divisor)
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-        memory.store_scalar(entry, 9, param_factor)
+
+    if IS_MUON:
+        memory.store_scalar(entry, MatrixFields.lr_times_ratio, lr_times_ratio)
+    else:
+        memory.store_scalar(entry, MatrixFields.denom_divisor, denom_divisor)
+        memory.store_scalar(entry, MatrixFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -207,50 +272,50 @@ def matrix_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    exp_avg_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
-    output_1__slot = memory.elements(entry, 6, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixFields.momentum_buffer, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixNumbers.one_minus_momentum, config.work)
     if IS_MUON:
-        lr_times_ratio = memory.load_scalar(entry, 7, config.work)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 7, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 8, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 9, config.work)
+        lr_times_ratio = memory.load_scalar(entry, MatrixFields.lr_times_ratio, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, MatrixNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_adamw_beta2, config.work)
     if not IS_MUON:
-        denom_divisor = memory.load_scalar(entry, 8, config.work)
-    adamw_eps = memory.number(numbers, entry, 10, config.work)
+        denom_divisor = memory.load_scalar(entry, MatrixFields.denom_divisor, config.work)
+    adamw_eps = memory.number(numbers, entry, MatrixNumbers.adamw_eps, config.work)
     if not IS_MUON:
-        param_factor = memory.load_scalar(entry, 9, config.work)
+        param_factor = memory.load_scalar(entry, MatrixFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        if IS_MUON:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, MatrixFields.momentum_buffer, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if IS_MUON:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
-        else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 3, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         if IS_MUON:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            output_1 = memory.load_elements(output_1__slot, at_param, 6, config)
             direction = output_1
             param = param - lr_times_ratio * direction
         else:
@@ -260,27 +325,31 @@ def matrix_element_0(
             v = exp_avg_sq
             denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
             param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
         if IS_MUON:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+            memory.store_elements(
+                momentum_buffer_slot, at_param, momentum_buffer, words, MatrixFields.momentum_buffer, config
+            )
         else:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 3, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=6,
+            addresses=6,
             rounds=(
                 (
                     Kernel(
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("denom_divisor", "tensor", field=4),
-                            Buffer("param_factor", "tensor", field=5),
+                            Buffer(VectorFields.denom_divisor, "tensor"),
+                            Buffer(VectorFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(vector_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -290,7 +359,7 @@ PARTS = {
     ),
     "matrix_before": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(matrix_before_tensor_0, "tensor"),
@@ -306,7 +375,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=10,
+            addresses=10,
             rounds=(
                 (
                     Kernel(
@@ -314,9 +383,9 @@ PARTS = {
                         "tensor",
                         flags=("is_muon", "adjust_lr_fn_is_spectral_unclamped", "adjust_lr_fn_is_match_rms_adamw"),
                         keeps=(
-                            Buffer("lr_times_ratio", "tensor", field=7, guard=(("is_muon", True),)),
-                            Buffer("denom_divisor", "tensor", field=8, guard=(("is_muon", False),)),
-                            Buffer("param_factor", "tensor", field=9, guard=(("is_muon", False),)),
+                            Buffer(MatrixFields.lr_times_ratio, "tensor", guard=(("is_muon", True),)),
+                            Buffer(MatrixFields.denom_divisor, "tensor", guard=(("is_muon", False),)),
+                            Buffer(MatrixFields.param_factor, "tensor", guard=(("is_muon", False),)),
                         ),
                     ),
                     Kernel(matrix_element_0, "element", flags=("is_muon", "is_scaled", "maximize", "has_weight_decay")),

@@ -5,8 +5,9 @@
 
 """NAdam as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,23 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "decay",
+    "weight_decay",
+    "one_minus_beta1",
+    "beta2",
+    "one_minus_beta2",
+    "beta1",
+    "momentum_decay",
+    "lr",
+    "eps",
+)
+AnyFields = Numbering(
+    "param", "grad", "mu_product", "exp_avg", "exp_avg_sq", "grad_size", "average_size", "sqrt_one_minus_beta2_to_step"
+)
 
 
 @triton.jit
@@ -24,23 +41,25 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta1 = memory.number(numbers, entry, 6, tl.float64)
-    momentum_decay = memory.number(numbers, entry, 7, tl.float64)
-    lr = memory.number(numbers, entry, 8, tl.float64)
-    beta2 = memory.number(numbers, entry, 4, tl.float64)
-    mu_product = memory.load_scalar(entry, 2, tl.float64)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
+    momentum_decay = memory.number(numbers, entry, AnyNumbers.momentum_decay, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
+    mu_product = memory.load_scalar(entry, AnyFields.mu_product, tl.float64)
+
     mu = beta1 * (1.0 - 0.5 * library.pow(ops.constant(0.96, tl.float64), step * momentum_decay))
     count = step + 1.0
     mu_next = beta1 * (1.0 - 0.5 * library.pow(ops.constant(0.96, tl.float64), count * momentum_decay))
     mu_product = mu_product * mu
     grad_size = ops.div(lr * (1.0 - mu), 1.0 - mu_product)
-    memory.store_scalar(entry, 5, grad_size)
     average_size = ops.div(lr * mu_next, 1.0 - mu_product * mu_next)
-    memory.store_scalar(entry, 6, average_size)
     sqrt_one_minus_beta2_to_step = ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 7, sqrt_one_minus_beta2_to_step)
+
+    memory.store_scalar(entry, AnyFields.grad_size, grad_size)
+    memory.store_scalar(entry, AnyFields.average_size, average_size)
+    memory.store_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_step, sqrt_one_minus_beta2_to_step)
     tl.debug_barrier()
-    memory.store_scalar(entry, 2, mu_product)
+    memory.store_scalar(entry, AnyFields.mu_product, mu_product)
 
 
 @triton.jit
@@ -60,37 +79,37 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    weight_decay = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 3, config.work)
-    beta2 = memory.number(numbers, entry, 4, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
-    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, 7, config.work)
-    eps = memory.number(numbers, entry, 9, config.work)
-    grad_size = memory.load_scalar(entry, 5, config.work)
-    average_size = memory.load_scalar(entry, 6, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, AnyNumbers.decay, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    sqrt_one_minus_beta2_to_step = memory.load_scalar(entry, AnyFields.sqrt_one_minus_beta2_to_step, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    grad_size = memory.load_scalar(entry, AnyFields.grad_size, config.work)
+    average_size = memory.load_scalar(entry, AnyFields.average_size, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 3, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
         if DECOUPLED_WEIGHT_DECAY:
             if HAS_WEIGHT_DECAY:
                 param = param * decay
@@ -106,25 +125,27 @@ def any_element_0(
         denom = ops.div(ops.sqrt(v), sqrt_one_minus_beta2_to_step) + eps
         param = param - ops.div(grad_size * grad, denom)
         param = param - ops.div(average_size * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 3, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("grad_size", "tensor", field=5),
-                            Buffer("average_size", "tensor", field=6),
-                            Buffer("sqrt_one_minus_beta2_to_step", "tensor", field=7),
+                            Buffer(AnyFields.grad_size, "tensor"),
+                            Buffer(AnyFields.average_size, "tensor"),
+                            Buffer(AnyFields.sqrt_one_minus_beta2_to_step, "tensor"),
                         ),
                     ),
                     Kernel(

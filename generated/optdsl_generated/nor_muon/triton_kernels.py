@@ -5,8 +5,9 @@
 
 """NorMuon as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,174 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "adamw_eps",
+    "lr",
+    "adamw_beta1",
+)
+VectorFields = Numbering("param", "grad", "exp_avg", "exp_avg_sq", "denom_divisor", "param_factor")
+MatrixBeforeNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_momentum",
+    "momentum",
+    "columns",
+    "shape_minus_2",
+    "shape_minus_1",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "adamw_eps",
+    "lr",
+    "adamw_beta1",
+)
+MatrixBeforeFields = Numbering(
+    "param", "grad", "momentum_buffer", "exp_avg", "exp_avg_sq", "input_1", "input_2", "output_1"
+)
+MatrixNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_momentum",
+    "momentum",
+    "columns",
+    "shape_minus_2",
+    "shape_minus_1",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "adamw_eps",
+    "lr",
+    "adamw_beta1",
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "momentum_buffer",
+    "exp_avg",
+    "exp_avg_sq",
+    "input_1",
+    "input_2",
+    "output_1",
+    "denom_divisor",
+    "param_factor",
+)
+MatrixViewedBeforeNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_momentum",
+    "momentum",
+    "columns",
+    "one_minus_beta2",
+    "eps",
+    "shape_minus_2",
+    "shape_minus_1",
+    "lr",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "adamw_eps",
+    "adamw_beta1",
+)
+MatrixViewedBeforeFields = Numbering(
+    "param", "grad", "momentum_buffer", "second_momentum_buffer", "exp_avg", "exp_avg_sq", "input_1", "output_1"
+)
+MatrixViewedBeforeSmallFields = Numbering(
+    "param", "grad", "momentum_buffer", "second_momentum_buffer", "exp_avg", "exp_avg_sq", "input_1", "output_1"
+)
+MatrixViewedBeforeTransposedFields = Numbering(
+    "param", "grad", "momentum_buffer", "second_momentum_buffer", "exp_avg", "exp_avg_sq", "input_1", "output_1"
+)
+MatrixViewedNumbers = Numbering(
+    "unscale",
+    "decay",
+    "one_minus_momentum",
+    "momentum",
+    "columns",
+    "one_minus_beta2",
+    "eps",
+    "shape_minus_2",
+    "shape_minus_1",
+    "lr",
+    "one_minus_adamw_beta1",
+    "adamw_beta2",
+    "one_minus_adamw_beta2",
+    "adamw_eps",
+    "adamw_beta1",
+)
+MatrixViewedFields = Numbering(
+    "param",
+    "grad",
+    "momentum_buffer",
+    "second_momentum_buffer",
+    "exp_avg",
+    "exp_avg_sq",
+    "input_1",
+    "output_1",
+    "columns",
+    "length",
+    "length_factor",
+    "denom_divisor",
+    "param_factor",
+    "row_sum_square_direction",
+    "row_sum_square_direction_partials",
+    "even_divisor",
+    "length_column_sum",
+    "length_column_sum_partials",
+    "row_sum_square_even",
+    "row_sum_square_even_partials",
+    "length_2",
+    "param_column_sum",
+    "param_column_sum_partials",
+    "param_factor_2",
+)
+MatrixViewedSmallFields = Numbering(
+    "param",
+    "grad",
+    "momentum_buffer",
+    "second_momentum_buffer",
+    "exp_avg",
+    "exp_avg_sq",
+    "input_1",
+    "output_1",
+    "columns",
+    "length",
+    "length_factor",
+    "denom_divisor",
+    "param_factor",
+)
+MatrixViewedTransposedFields = Numbering(
+    "param",
+    "grad",
+    "momentum_buffer",
+    "second_momentum_buffer",
+    "exp_avg",
+    "exp_avg_sq",
+    "input_1",
+    "output_1",
+    "columns",
+    "length",
+    "length_factor",
+    "denom_divisor",
+    "param_factor",
+    "row_sum_square_direction",
+    "row_sum_square_direction_partials",
+    "even_divisor",
+    "length_column_sum",
+    "length_column_sum_partials",
+    "row_sum_square_even",
+    "row_sum_square_even_partials",
+    "length_2",
+    "param_column_sum",
+    "param_column_sum_partials",
+    "param_factor_2",
+)
 
 
 @triton.jit
@@ -24,13 +192,15 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    adamw_beta2 = memory.number(numbers, entry, 3, tl.float64)
-    lr = memory.number(numbers, entry, 6, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 7, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, VectorNumbers.adamw_beta2, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, VectorNumbers.adamw_beta1, tl.float64)
+
     denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-    memory.store_scalar(entry, 4, denom_divisor)
     param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-    memory.store_scalar(entry, 5, param_factor)
+
+    memory.store_scalar(entry, VectorFields.denom_divisor, denom_divisor)
+    memory.store_scalar(entry, VectorFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -48,35 +218,35 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 2, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 3, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 4, config.work)
-    denom_divisor = memory.load_scalar(entry, 4, config.work)
-    adamw_eps = memory.number(numbers, entry, 5, config.work)
-    param_factor = memory.load_scalar(entry, 5, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, VectorNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_adamw_beta2, config.work)
+    denom_divisor = memory.load_scalar(entry, VectorFields.denom_divisor, config.work)
+    adamw_eps = memory.number(numbers, entry, VectorNumbers.adamw_eps, config.work)
+    param_factor = memory.load_scalar(entry, VectorFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
@@ -85,10 +255,12 @@ def vector_element_0(
         v = exp_avg_sq
         denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
         param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -117,32 +289,34 @@ def matrix_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 5, config)
-    input_2__slot = memory.elements(entry, 6, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
-    momentum = memory.number(numbers, entry, 3, config.work)
+    param_slot = memory.elements(entry, MatrixBeforeFields.param, config)
+    grad_slot = memory.elements(entry, MatrixBeforeFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixBeforeFields.momentum_buffer, config)
+    input_1_slot = memory.elements(entry, MatrixBeforeFields.input_1, config)
+    input_2_slot = memory.elements(entry, MatrixBeforeFields.input_2, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixBeforeNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixBeforeNumbers.decay, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixBeforeNumbers.one_minus_momentum, config.work)
+    momentum = memory.number(numbers, entry, MatrixBeforeNumbers.momentum, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixBeforeFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixBeforeFields.param, config)
         grad = stored_grad
+        if IS_MUON:
+            momentum_buffer = memory.load_elements(
+                momentum_buffer_slot, at_param, MatrixBeforeFields.momentum_buffer, config
+            )
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if IS_MUON:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         if IS_MUON:
@@ -151,10 +325,12 @@ def matrix_before_element_0(
                 direction = ops.lerp(grad, momentum_buffer, momentum)
             else:
                 direction = momentum_buffer
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_MUON:
-            memory.store_elements(input_1__slot, at_param, param, words, 5, config)
-            memory.store_elements(input_2__slot, at_param, direction, words, 6, config)
+            memory.store_elements(input_1_slot, at_param, param, words, MatrixBeforeFields.input_1, config)
+            memory.store_elements(input_2_slot, at_param, direction, words, MatrixBeforeFields.input_2, config)
 
 
 @triton.jit
@@ -164,14 +340,17 @@ def matrix_tensor_0(table, programs, numbers, config: tl.constexpr, IS_MUON: tl.
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    adamw_beta2 = memory.number(numbers, entry, 8, tl.float64)
-    lr = memory.number(numbers, entry, 11, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 12, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, MatrixNumbers.adamw_beta2, tl.float64)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, MatrixNumbers.adamw_beta1, tl.float64)
+
     if not IS_MUON:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-        memory.store_scalar(entry, 8, denom_divisor)
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-        memory.store_scalar(entry, 9, param_factor)
+
+    if not IS_MUON:
+        memory.store_scalar(entry, MatrixFields.denom_divisor, denom_divisor)
+        memory.store_scalar(entry, MatrixFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -190,48 +369,48 @@ def matrix_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    exp_avg_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
-    output_1__slot = memory.elements(entry, 7, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixFields.momentum_buffer, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 7, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 8, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 9, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixNumbers.one_minus_momentum, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, MatrixNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_adamw_beta2, config.work)
     if not IS_MUON:
-        denom_divisor = memory.load_scalar(entry, 8, config.work)
-    adamw_eps = memory.number(numbers, entry, 10, config.work)
+        denom_divisor = memory.load_scalar(entry, MatrixFields.denom_divisor, config.work)
+    adamw_eps = memory.number(numbers, entry, MatrixNumbers.adamw_eps, config.work)
     if not IS_MUON:
-        param_factor = memory.load_scalar(entry, 9, config.work)
+        param_factor = memory.load_scalar(entry, MatrixFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        if IS_MUON:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, MatrixFields.momentum_buffer, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if IS_MUON:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
-        else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 3, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         if IS_MUON:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
             param = output_1
         else:
             exp_avg = ops.lerp(exp_avg, grad, one_minus_adamw_beta1)
@@ -240,13 +419,17 @@ def matrix_element_0(
             v = exp_avg_sq
             denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
             param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
         if IS_MUON:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+            memory.store_elements(
+                momentum_buffer_slot, at_param, momentum_buffer, words, MatrixFields.momentum_buffer, config
+            )
         else:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 3, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -274,37 +457,42 @@ def matrix_viewed_before_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 6, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
-    momentum = memory.number(numbers, entry, 3, config.work)
+    grad_slot = memory.elements(entry, MatrixViewedBeforeFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixViewedBeforeFields.momentum_buffer, config)
+    input_1_slot = memory.elements(entry, MatrixViewedBeforeFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixViewedBeforeNumbers.unscale, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixViewedBeforeNumbers.one_minus_momentum, config.work)
+    momentum = memory.number(numbers, entry, MatrixViewedBeforeNumbers.momentum, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedBeforeFields.grad, config)
         grad = stored_grad
+        if IS_MUON:
+            momentum_buffer = memory.load_elements(
+                momentum_buffer_slot, at_param, MatrixViewedBeforeFields.momentum_buffer, config
+            )
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if IS_MUON:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
             if NESTEROV:
                 direction = ops.lerp(grad, momentum_buffer, momentum)
             else:
                 direction = momentum_buffer
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_MUON:
-            memory.store_elements(input_1__slot, at_param, direction, words, 6, config)
+            memory.store_elements(input_1_slot, at_param, direction, words, MatrixViewedBeforeFields.input_1, config)
 
 
 @triton.jit
@@ -332,35 +520,38 @@ def matrix_viewed_before_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 6, config)
-    seed = rounding.seed_of(entry, 1)
+    grad_slot = memory.elements(entry, MatrixViewedBeforeSmallFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixViewedBeforeSmallFields.momentum_buffer, config)
+    input_1_slot = memory.elements(entry, MatrixViewedBeforeSmallFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    unscale = memory.number(numbers, entry, MatrixViewedBeforeNumbers.unscale, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixViewedBeforeNumbers.one_minus_momentum, config.work)
+    momentum = memory.number(numbers, entry, MatrixViewedBeforeNumbers.momentum, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedBeforeSmallFields.grad, config)
 
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
-    momentum = memory.number(numbers, entry, 3, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 1, at_index, stored_grad, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     if IS_MUON:
-        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
+        momentum_buffer = memory.load_elements(
+            momentum_buffer_slot, at_param, MatrixViewedBeforeSmallFields.momentum_buffer, config
+        )
         momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
         if NESTEROV:
             direction = ops.lerp(grad, momentum_buffer, momentum)
         else:
             direction = momentum_buffer
+
+    words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
     tl.debug_barrier()
     if IS_MUON:
-        memory.store_elements(input_1__slot, at_param, direction, words, 6, config)
+        memory.store_elements(input_1_slot, at_param, direction, words, MatrixViewedBeforeSmallFields.input_1, config)
 
 
 @triton.jit
@@ -388,37 +579,44 @@ def matrix_viewed_before_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 6, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
-    momentum = memory.number(numbers, entry, 3, config.work)
+    grad_slot = memory.elements(entry, MatrixViewedBeforeTransposedFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixViewedBeforeTransposedFields.momentum_buffer, config)
+    input_1_slot = memory.elements(entry, MatrixViewedBeforeTransposedFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixViewedBeforeNumbers.unscale, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixViewedBeforeNumbers.one_minus_momentum, config.work)
+    momentum = memory.number(numbers, entry, MatrixViewedBeforeNumbers.momentum, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedBeforeTransposedFields.grad, config)
         grad = stored_grad
+        if IS_MUON:
+            momentum_buffer = memory.load_elements(
+                momentum_buffer_slot, at_param, MatrixViewedBeforeTransposedFields.momentum_buffer, config
+            )
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if IS_MUON:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
             if NESTEROV:
                 direction = ops.lerp(grad, momentum_buffer, momentum)
             else:
                 direction = momentum_buffer
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_MUON:
-            memory.store_elements(input_1__slot, at_param, direction, words, 6, config)
+            memory.store_elements(
+                input_1_slot, at_param, direction, words, MatrixViewedBeforeTransposedFields.input_1, config
+            )
 
 
 @triton.jit
@@ -436,37 +634,40 @@ def matrix_viewed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    columns = memory.number(numbers, entry, 4, tl.float64)
-    shape_minus_2 = memory.number(numbers, entry, 7, tl.float64)
-    shape_minus_1 = memory.number(numbers, entry, 8, tl.float64)
-    adamw_beta2 = memory.number(numbers, entry, 11, tl.float64)
-    lr = memory.number(numbers, entry, 9, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 14, tl.float64)
+    columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
+    shape_minus_2 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_1, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, tl.float64)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta1, tl.float64)
+
     if IS_MUON:
-        columns = columns
-        memory.store_scalar(entry, 8, columns)
         if UPDATE_SCALE_IS_MATCH_RMS:
-            shape_minus_2 = shape_minus_2
-            shape_minus_1 = shape_minus_1
             length = ops.constant(0.2, tl.float64) * ops.sqrt(shape_minus_2 * shape_minus_1)
-            memory.store_scalar(entry, 9, length)
         else:
             new_rows = shape_minus_2
             new_columns = shape_minus_1
             rows = new_rows
-            columns = new_columns
+            columns_2 = new_columns
             if USE_ADJUSTED_LR:
-                length_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
+                length_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns_2))
                 length_factor = length_part
             else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
                 length_factor = sqrt_max_one_rows_over_columns
-            memory.store_scalar(entry, 10, length_factor)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-        memory.store_scalar(entry, 11, denom_divisor)
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-        memory.store_scalar(entry, 12, param_factor)
+
+    if IS_MUON:
+        memory.store_scalar(entry, MatrixViewedFields.columns, columns)
+        if UPDATE_SCALE_IS_MATCH_RMS:
+            memory.store_scalar(entry, MatrixViewedFields.length, length)
+        else:
+            memory.store_scalar(entry, MatrixViewedFields.length_factor, length_factor)
+    else:
+        memory.store_scalar(entry, MatrixViewedFields.denom_divisor, denom_divisor)
+        memory.store_scalar(entry, MatrixViewedFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -476,15 +677,17 @@ def matrix_viewed_element_0(table, programs, numbers, config: tl.constexpr, IS_M
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    output_1__slot = memory.elements(entry, 7, config)
-    row_sum_square_direction_out = reductions.destination(entry, 13, config)
+    output_1_slot = memory.elements(entry, MatrixViewedFields.output_1, config)
+    row_sum_square_direction_out = reductions.destination(entry, MatrixViewedFields.row_sum_square_direction, config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+
+        if IS_MUON:
             direction = output_1
             reductions.write(row_sum_square_direction_out, "sum", "row", tile, ops.square(direction), at_element)
 
@@ -498,32 +701,42 @@ def matrix_viewed_row_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    second_momentum_buffer_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    row_sum_square_direction_buffer = memory.array(entry, 13, tl.float64, config)
-    even_divisor_buffer = memory.array(entry, 15, config.work, config)
+    second_momentum_buffer_ptr = memory.array(
+        entry,
+        MatrixViewedFields.second_momentum_buffer,
+        config.dtypes[MatrixViewedFields.second_momentum_buffer],
+        config,
+    )
+    row_sum_square_direction_buffer = memory.array(
+        entry, MatrixViewedFields.row_sum_square_direction, tl.float64, config
+    )
+    even_divisor_buffer = memory.array(entry, MatrixViewedFields.even_divisor, config.work, config)
     at_row = tiles.at_row(tile)
-
     if IS_MUON:
-        columns = memory.load_scalar(entry, 8, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
-    eps = memory.number(numbers, entry, 6, config.work)
+        columns = memory.load_scalar(entry, MatrixViewedFields.columns, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta2, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
     if IS_MUON:
         row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_row, config)
         second_momentum_buffer = memory.load(second_momentum_buffer_ptr, at_row, config)
+
+    if IS_MUON:
         second_momentum_buffer = ops.lerp(
             second_momentum_buffer, ops.div(row_sum_square_direction, columns), one_minus_beta2
         )
         even_divisor = ops.sqrt(second_momentum_buffer) + eps
-        memory.store(even_divisor_buffer, at_row, even_divisor, config)
         if not UPDATE_SCALE_IS_MATCH_RMS:
             reductions.write(
-                reductions.destination(entry, 16, config),
+                reductions.destination(entry, MatrixViewedFields.length_column_sum, config),
                 "sum",
                 "matrix",
                 tile,
                 ops.square(ops.sqrt(row_sum_square_direction)),
                 at_row,
             )
+
+    if IS_MUON:
+        memory.store(even_divisor_buffer, at_row, even_divisor, config)
     tl.debug_barrier()
     if IS_MUON:
         memory.store(second_momentum_buffer_ptr, at_row, second_momentum_buffer, config)
@@ -536,18 +749,20 @@ def matrix_viewed_element_1(table, programs, numbers, config: tl.constexpr, IS_M
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    output_1__slot = memory.elements(entry, 7, config)
-    even_divisor_buffer = memory.array(entry, 15, config.work, config)
-    row_sum_square_even_out = reductions.destination(entry, 18, config)
+    output_1_slot = memory.elements(entry, MatrixViewedFields.output_1, config)
+    even_divisor_buffer = memory.array(entry, MatrixViewedFields.even_divisor, config.work, config)
+    row_sum_square_even_out = reductions.destination(entry, MatrixViewedFields.row_sum_square_even, config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
             even_divisor = memory.load(even_divisor_buffer, at_row, config)
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+
+        if IS_MUON:
             direction = output_1
             even = ops.div(direction, even_divisor)
             reductions.write(row_sum_square_even_out, "sum", "row", tile, ops.square(even), at_element)
@@ -562,20 +777,22 @@ def matrix_viewed_matrix_2(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    length_column_sum_buffer = memory.array(entry, 16, tl.float64, config)
-    length_buffer = memory.array(entry, 20, config.work, config)
+    length_column_sum_buffer = memory.array(entry, MatrixViewedFields.length_column_sum, tl.float64, config)
+    length_2_buffer = memory.array(entry, MatrixViewedFields.length_2, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     if IS_MUON:
         if UPDATE_SCALE_IS_MATCH_RMS:
-            length = memory.load_scalar(entry, 9, config.work)
+            length = memory.load_scalar(entry, MatrixViewedFields.length, config.work)
         else:
-            length_factor = memory.load_scalar(entry, 10, config.work)
+            length_factor = memory.load_scalar(entry, MatrixViewedFields.length_factor, config.work)
             length_column_sum = memory.load(length_column_sum_buffer, at_matrix, config)
+
     if IS_MUON:
         if not UPDATE_SCALE_IS_MATCH_RMS:
             length = length_factor * ops.sqrt(length_column_sum)
-        memory.store(length_buffer, at_matrix, length, config)
+
+    if IS_MUON:
+        memory.store(length_2_buffer, at_matrix, length, config)
 
 
 @triton.jit
@@ -585,13 +802,14 @@ def matrix_viewed_row_2(table, programs, numbers, config: tl.constexpr, IS_MUON:
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_even_buffer = memory.array(entry, 18, tl.float64, config)
+    row_sum_square_even_buffer = memory.array(entry, MatrixViewedFields.row_sum_square_even, tl.float64, config)
     at_row = tiles.at_row(tile)
-
     if IS_MUON:
         row_sum_square_even = memory.load(row_sum_square_even_buffer, at_row, config)
+
+    if IS_MUON:
         reductions.write(
-            reductions.destination(entry, 21, config),
+            reductions.destination(entry, MatrixViewedFields.param_column_sum, config),
             "sum",
             "matrix",
             tile,
@@ -607,18 +825,20 @@ def matrix_viewed_matrix_3(table, programs, numbers, config: tl.constexpr, IS_MU
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    length_buffer = memory.array(entry, 20, config.work, config)
-    param_column_sum_buffer = memory.array(entry, 21, tl.float64, config)
-    param_factor_buffer = memory.array(entry, 23, config.work, config)
+    length_2_buffer = memory.array(entry, MatrixViewedFields.length_2, config.work, config)
+    param_column_sum_buffer = memory.array(entry, MatrixViewedFields.param_column_sum, tl.float64, config)
+    param_factor_2_buffer = memory.array(entry, MatrixViewedFields.param_factor_2, config.work, config)
     at_matrix = tiles.at_matrix(tile)
+    if IS_MUON:
+        length = memory.load(length_2_buffer, at_matrix, config)
+        param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
 
     if IS_MUON:
-        length = memory.load(length_buffer, at_matrix, config)
-        param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
-    eps = memory.number(numbers, entry, 6, config.work)
-    if IS_MUON:
         param_factor = ops.div(length, ops.sqrt(param_column_sum) + eps)
-        memory.store(param_factor_buffer, at_matrix, param_factor, config)
+
+    if IS_MUON:
+        memory.store(param_factor_2_buffer, at_matrix, param_factor, config)
 
 
 @triton.jit
@@ -637,58 +857,60 @@ def matrix_viewed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    exp_avg_slot = memory.elements(entry, 4, config)
-    exp_avg_sq_slot = memory.elements(entry, 5, config)
-    output_1__slot = memory.elements(entry, 7, config)
-    even_divisor_buffer = memory.array(entry, 15, config.work, config)
-    param_factor_buffer = memory.array(entry, 23, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixViewedFields.momentum_buffer, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedFields.output_1, config)
+    even_divisor_buffer = memory.array(entry, MatrixViewedFields.even_divisor, config.work, config)
+    param_factor_2_buffer = memory.array(entry, MatrixViewedFields.param_factor_2, config.work, config)
     seed = rounding.seed_of(entry)
     at_matrix = tiles.at_matrix(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
-    lr = memory.number(numbers, entry, 9, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_momentum, config.work)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, config.work)
     if IS_MUON:
-        param_factor = memory.load(param_factor_buffer, at_matrix, config)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 10, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 11, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 12, config.work)
+        param_factor = memory.load(param_factor_2_buffer, at_matrix, config)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta2, config.work)
     if not IS_MUON:
-        denom_divisor = memory.load_scalar(entry, 11, config.work)
-    adamw_eps = memory.number(numbers, entry, 13, config.work)
+        denom_divisor = memory.load_scalar(entry, MatrixViewedFields.denom_divisor, config.work)
+    adamw_eps = memory.number(numbers, entry, MatrixViewedNumbers.adamw_eps, config.work)
     if not IS_MUON:
-        param_factor = memory.load_scalar(entry, 12, config.work)
+        param_factor = memory.load_scalar(entry, MatrixViewedFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedFields.grad, config)
         if IS_MUON:
             even_divisor = memory.load(even_divisor_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedFields.param, config)
         grad = stored_grad
+        if IS_MUON:
+            momentum_buffer = memory.load_elements(
+                momentum_buffer_slot, at_param, MatrixViewedFields.momentum_buffer, config
+            )
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedFields.exp_avg, config)
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if IS_MUON:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
-        else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         if IS_MUON:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
             direction = output_1
             even = ops.div(direction, even_divisor)
             param = param - lr * (even * param_factor)
@@ -699,13 +921,17 @@ def matrix_viewed_element_3(
             v = exp_avg_sq
             denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
             param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixViewedFields.param, config)
         if IS_MUON:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+            memory.store_elements(
+                momentum_buffer_slot, at_param, momentum_buffer, words, MatrixViewedFields.momentum_buffer, config
+            )
         else:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixViewedFields.exp_avg, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -723,37 +949,40 @@ def matrix_viewed_small_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    columns = memory.number(numbers, entry, 4, tl.float64)
-    shape_minus_2 = memory.number(numbers, entry, 7, tl.float64)
-    shape_minus_1 = memory.number(numbers, entry, 8, tl.float64)
-    adamw_beta2 = memory.number(numbers, entry, 11, tl.float64)
-    lr = memory.number(numbers, entry, 9, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 14, tl.float64)
+    columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
+    shape_minus_2 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_1, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, tl.float64)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta1, tl.float64)
+
     if IS_MUON:
-        columns = columns
-        memory.store_scalar(entry, 8, columns)
         if UPDATE_SCALE_IS_MATCH_RMS:
-            shape_minus_2 = shape_minus_2
-            shape_minus_1 = shape_minus_1
             length = ops.constant(0.2, tl.float64) * ops.sqrt(shape_minus_2 * shape_minus_1)
-            memory.store_scalar(entry, 9, length)
         else:
             new_rows = shape_minus_2
             new_columns = shape_minus_1
             rows = new_rows
-            columns = new_columns
+            columns_2 = new_columns
             if USE_ADJUSTED_LR:
-                length_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
+                length_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns_2))
                 length_factor = length_part
             else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
                 length_factor = sqrt_max_one_rows_over_columns
-            memory.store_scalar(entry, 10, length_factor)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-        memory.store_scalar(entry, 11, denom_divisor)
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-        memory.store_scalar(entry, 12, param_factor)
+
+    if IS_MUON:
+        memory.store_scalar(entry, MatrixViewedSmallFields.columns, columns)
+        if UPDATE_SCALE_IS_MATCH_RMS:
+            memory.store_scalar(entry, MatrixViewedSmallFields.length, length)
+        else:
+            memory.store_scalar(entry, MatrixViewedSmallFields.length_factor, length_factor)
+    else:
+        memory.store_scalar(entry, MatrixViewedSmallFields.denom_divisor, denom_divisor)
+        memory.store_scalar(entry, MatrixViewedSmallFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -773,73 +1002,80 @@ def matrix_viewed_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    second_momentum_buffer_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    exp_avg_slot = memory.elements(entry, 4, config)
-    exp_avg_sq_slot = memory.elements(entry, 5, config)
-    output_1__slot = memory.elements(entry, 7, config)
+    param_slot = memory.elements(entry, MatrixViewedSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedSmallFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixViewedSmallFields.momentum_buffer, config)
+    second_momentum_buffer_ptr = memory.array(
+        entry,
+        MatrixViewedSmallFields.second_momentum_buffer,
+        config.dtypes[MatrixViewedSmallFields.second_momentum_buffer],
+        config,
+    )
+    exp_avg_slot = memory.elements(entry, MatrixViewedSmallFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedSmallFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedSmallFields.output_1, config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
     if IS_MUON:
-        columns = memory.load_scalar(entry, 8, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
-    eps = memory.number(numbers, entry, 6, config.work)
+        columns = memory.load_scalar(entry, MatrixViewedSmallFields.columns, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta2, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
     if IS_MUON:
         if UPDATE_SCALE_IS_MATCH_RMS:
-            length = memory.load_scalar(entry, 9, config.work)
+            length = memory.load_scalar(entry, MatrixViewedSmallFields.length, config.work)
         else:
-            length_factor = memory.load_scalar(entry, 10, config.work)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
-    lr = memory.number(numbers, entry, 9, config.work)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 10, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 11, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 12, config.work)
+            length_factor = memory.load_scalar(entry, MatrixViewedSmallFields.length_factor, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_momentum, config.work)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, config.work)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta2, config.work)
     if not IS_MUON:
-        denom_divisor = memory.load_scalar(entry, 11, config.work)
-    adamw_eps = memory.number(numbers, entry, 13, config.work)
+        denom_divisor = memory.load_scalar(entry, MatrixViewedSmallFields.denom_divisor, config.work)
+    adamw_eps = memory.number(numbers, entry, MatrixViewedNumbers.adamw_eps, config.work)
     if not IS_MUON:
-        param_factor = memory.load_scalar(entry, 12, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
+        param_factor = memory.load_scalar(entry, MatrixViewedSmallFields.param_factor, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
     if IS_MUON:
-        output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
-        direction = output_1
-        row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, -1, config)
         second_momentum_buffer = memory.load(second_momentum_buffer_ptr, at_row, config)
+
+    if IS_MUON:
+        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
+        direction = output_1
+        row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, config, axis=-1)
         second_momentum_buffer = ops.lerp(
             second_momentum_buffer, ops.div(row_sum_square_direction, columns), one_minus_beta2
         )
         even_divisor = ops.sqrt(second_momentum_buffer) + eps
         if not UPDATE_SCALE_IS_MATCH_RMS:
             length_column_sum = reductions.along(
-                "sum", ops.square(ops.sqrt(row_sum_square_direction)), at_row, -2, config
+                "sum", ops.square(ops.sqrt(row_sum_square_direction)), at_row, config, axis=-2
             )
         even = ops.div(direction, even_divisor)
-        row_sum_square_even = reductions.along("sum", ops.square(even), at_element, -1, config)
+        row_sum_square_even = reductions.along("sum", ops.square(even), at_element, config, axis=-1)
         if not UPDATE_SCALE_IS_MATCH_RMS:
             length = length_factor * ops.sqrt(length_column_sum)
-        param_column_sum = reductions.along("sum", ops.square(ops.sqrt(row_sum_square_even)), at_row, -2, config)
+        param_column_sum = reductions.along("sum", ops.square(ops.sqrt(row_sum_square_even)), at_row, config, axis=-2)
         param_factor = ops.div(length, ops.sqrt(param_column_sum) + eps)
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, MatrixViewedSmallFields.param, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     if IS_MUON:
-        momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
+        momentum_buffer = memory.load_elements(
+            momentum_buffer_slot, at_param, MatrixViewedSmallFields.momentum_buffer, config
+        )
     else:
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedSmallFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedSmallFields.exp_avg_sq, config)
     if HAS_WEIGHT_DECAY:
         param = param * decay
     if IS_MUON:
@@ -852,15 +1088,19 @@ def matrix_viewed_small_matrices_0(
         v = exp_avg_sq
         denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
         param = param - ops.div(param_factor * m, denom)
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
     if IS_MUON:
         memory.store(second_momentum_buffer_ptr, at_row, second_momentum_buffer, config)
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(param_slot, at_param, param, words, MatrixViewedSmallFields.param, config)
     if IS_MUON:
-        memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+        memory.store_elements(
+            momentum_buffer_slot, at_param, momentum_buffer, words, MatrixViewedSmallFields.momentum_buffer, config
+        )
     else:
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixViewedSmallFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedSmallFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -878,37 +1118,40 @@ def matrix_viewed_transposed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    columns = memory.number(numbers, entry, 4, tl.float64)
-    shape_minus_2 = memory.number(numbers, entry, 7, tl.float64)
-    shape_minus_1 = memory.number(numbers, entry, 8, tl.float64)
-    adamw_beta2 = memory.number(numbers, entry, 11, tl.float64)
-    lr = memory.number(numbers, entry, 9, tl.float64)
-    adamw_beta1 = memory.number(numbers, entry, 14, tl.float64)
+    columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
+    shape_minus_2 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_2, tl.float64)
+    shape_minus_1 = memory.number(numbers, entry, MatrixViewedNumbers.shape_minus_1, tl.float64)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, tl.float64)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, tl.float64)
+    adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta1, tl.float64)
+
     if IS_MUON:
-        columns = columns
-        memory.store_scalar(entry, 8, columns)
         if UPDATE_SCALE_IS_MATCH_RMS:
-            shape_minus_2 = shape_minus_2
-            shape_minus_1 = shape_minus_1
             length = ops.constant(0.2, tl.float64) * ops.sqrt(shape_minus_2 * shape_minus_1)
-            memory.store_scalar(entry, 9, length)
         else:
             new_rows = shape_minus_2
             new_columns = shape_minus_1
             rows = new_rows
-            columns = new_columns
+            columns_2 = new_columns
             if USE_ADJUSTED_LR:
-                length_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns))
+                length_part = ops.constant(0.2, tl.float64) * ops.sqrt(ops.maximum(rows, columns_2))
                 length_factor = length_part
             else:
-                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns)))
+                sqrt_max_one_rows_over_columns = ops.sqrt(ops.maximum(1.0, ops.div(rows, columns_2)))
                 length_factor = sqrt_max_one_rows_over_columns
-            memory.store_scalar(entry, 10, length_factor)
     else:
         denom_divisor = ops.sqrt(1.0 - library.pow(adamw_beta2, step))
-        memory.store_scalar(entry, 11, denom_divisor)
         param_factor = ops.div(lr, 1.0 - library.pow(adamw_beta1, step))
-        memory.store_scalar(entry, 12, param_factor)
+
+    if IS_MUON:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.columns, columns)
+        if UPDATE_SCALE_IS_MATCH_RMS:
+            memory.store_scalar(entry, MatrixViewedTransposedFields.length, length)
+        else:
+            memory.store_scalar(entry, MatrixViewedTransposedFields.length_factor, length_factor)
+    else:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.denom_divisor, denom_divisor)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -918,22 +1161,31 @@ def matrix_viewed_transposed_element_0(table, programs, numbers, config: tl.cons
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    output_1__slot = memory.elements(entry, 7, config)
+    output_1_slot = memory.elements(entry, MatrixViewedTransposedFields.output_1, config)
     if IS_MUON:
         row_sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+
+        if IS_MUON:
             direction = output_1
             row_sum_square_direction = reductions.add(
                 "sum", row_sum_square_direction, ops.square(direction), at_element
             )
+
     if IS_MUON:
-        reductions.finish(reductions.destination(entry, 13, config), "sum", "column", strip, row_sum_square_direction)
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedTransposedFields.row_sum_square_direction, config),
+            "sum",
+            "column",
+            strip,
+            row_sum_square_direction,
+        )
 
 
 @triton.jit
@@ -945,32 +1197,42 @@ def matrix_viewed_transposed_column_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    second_momentum_buffer_ptr = memory.array(entry, 3, config.dtypes[3], config)
-    row_sum_square_direction_buffer = memory.array(entry, 13, tl.float64, config)
-    even_divisor_buffer = memory.array(entry, 15, config.work, config)
+    second_momentum_buffer_ptr = memory.array(
+        entry,
+        MatrixViewedTransposedFields.second_momentum_buffer,
+        config.dtypes[MatrixViewedTransposedFields.second_momentum_buffer],
+        config,
+    )
+    row_sum_square_direction_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.row_sum_square_direction, tl.float64, config
+    )
+    even_divisor_buffer = memory.array(entry, MatrixViewedTransposedFields.even_divisor, config.work, config)
     at_column = tiles.at_column(tile)
-
     if IS_MUON:
         row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_column, config)
-        columns = memory.load_scalar(entry, 8, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
-    eps = memory.number(numbers, entry, 6, config.work)
+        columns = memory.load_scalar(entry, MatrixViewedTransposedFields.columns, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta2, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
     if IS_MUON:
         second_momentum_buffer = memory.load(second_momentum_buffer_ptr, at_column, config)
+
+    if IS_MUON:
         second_momentum_buffer = ops.lerp(
             second_momentum_buffer, ops.div(row_sum_square_direction, columns), one_minus_beta2
         )
         even_divisor = ops.sqrt(second_momentum_buffer) + eps
-        memory.store(even_divisor_buffer, at_column, even_divisor, config)
         if not UPDATE_SCALE_IS_MATCH_RMS:
             reductions.write(
-                reductions.destination(entry, 16, config),
+                reductions.destination(entry, MatrixViewedTransposedFields.length_column_sum, config),
                 "sum",
                 "matrix",
                 tile,
                 ops.square(ops.sqrt(row_sum_square_direction)),
                 at_column,
             )
+
+    if IS_MUON:
+        memory.store(even_divisor_buffer, at_column, even_divisor, config)
     tl.debug_barrier()
     if IS_MUON:
         memory.store(second_momentum_buffer_ptr, at_column, second_momentum_buffer, config)
@@ -983,8 +1245,8 @@ def matrix_viewed_transposed_element_1(table, programs, numbers, config: tl.cons
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    output_1__slot = memory.elements(entry, 7, config)
-    even_divisor_buffer = memory.array(entry, 15, config.work, config)
+    output_1_slot = memory.elements(entry, MatrixViewedTransposedFields.output_1, config)
+    even_divisor_buffer = memory.array(entry, MatrixViewedTransposedFields.even_divisor, config.work, config)
     at_column = tiles.at_column(strip)
     if IS_MUON:
         even_divisor = memory.load(even_divisor_buffer, at_column, config)
@@ -994,14 +1256,23 @@ def matrix_viewed_transposed_element_1(table, programs, numbers, config: tl.cons
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
         if IS_MUON:
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+
+        if IS_MUON:
             direction = output_1
             even = ops.div(direction, even_divisor)
             row_sum_square_even = reductions.add("sum", row_sum_square_even, ops.square(even), at_element)
+
     if IS_MUON:
-        reductions.finish(reductions.destination(entry, 18, config), "sum", "column", strip, row_sum_square_even)
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedTransposedFields.row_sum_square_even, config),
+            "sum",
+            "column",
+            strip,
+            row_sum_square_even,
+        )
 
 
 @triton.jit
@@ -1013,20 +1284,22 @@ def matrix_viewed_transposed_matrix_2(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    length_column_sum_buffer = memory.array(entry, 16, tl.float64, config)
-    length_buffer = memory.array(entry, 20, config.work, config)
+    length_column_sum_buffer = memory.array(entry, MatrixViewedTransposedFields.length_column_sum, tl.float64, config)
+    length_2_buffer = memory.array(entry, MatrixViewedTransposedFields.length_2, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     if IS_MUON:
         if UPDATE_SCALE_IS_MATCH_RMS:
-            length = memory.load_scalar(entry, 9, config.work)
+            length = memory.load_scalar(entry, MatrixViewedTransposedFields.length, config.work)
         else:
-            length_factor = memory.load_scalar(entry, 10, config.work)
+            length_factor = memory.load_scalar(entry, MatrixViewedTransposedFields.length_factor, config.work)
             length_column_sum = memory.load(length_column_sum_buffer, at_matrix, config)
+
     if IS_MUON:
         if not UPDATE_SCALE_IS_MATCH_RMS:
             length = length_factor * ops.sqrt(length_column_sum)
-        memory.store(length_buffer, at_matrix, length, config)
+
+    if IS_MUON:
+        memory.store(length_2_buffer, at_matrix, length, config)
 
 
 @triton.jit
@@ -1036,14 +1309,16 @@ def matrix_viewed_transposed_column_2(table, programs, numbers, config: tl.const
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_even_buffer = memory.array(entry, 18, tl.float64, config)
+    row_sum_square_even_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.row_sum_square_even, tl.float64, config
+    )
     at_column = tiles.at_column(tile)
-
     if IS_MUON:
         row_sum_square_even = memory.load(row_sum_square_even_buffer, at_column, config)
+
     if IS_MUON:
         reductions.write(
-            reductions.destination(entry, 21, config),
+            reductions.destination(entry, MatrixViewedTransposedFields.param_column_sum, config),
             "sum",
             "matrix",
             tile,
@@ -1059,18 +1334,20 @@ def matrix_viewed_transposed_matrix_3(table, programs, numbers, config: tl.const
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    length_buffer = memory.array(entry, 20, config.work, config)
-    param_column_sum_buffer = memory.array(entry, 21, tl.float64, config)
-    param_factor_buffer = memory.array(entry, 23, config.work, config)
+    length_2_buffer = memory.array(entry, MatrixViewedTransposedFields.length_2, config.work, config)
+    param_column_sum_buffer = memory.array(entry, MatrixViewedTransposedFields.param_column_sum, tl.float64, config)
+    param_factor_2_buffer = memory.array(entry, MatrixViewedTransposedFields.param_factor_2, config.work, config)
     at_matrix = tiles.at_matrix(tile)
+    if IS_MUON:
+        length = memory.load(length_2_buffer, at_matrix, config)
+        param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
 
     if IS_MUON:
-        length = memory.load(length_buffer, at_matrix, config)
-        param_column_sum = memory.load(param_column_sum_buffer, at_matrix, config)
-    eps = memory.number(numbers, entry, 6, config.work)
-    if IS_MUON:
         param_factor = ops.div(length, ops.sqrt(param_column_sum) + eps)
-        memory.store(param_factor_buffer, at_matrix, param_factor, config)
+
+    if IS_MUON:
+        memory.store(param_factor_2_buffer, at_matrix, param_factor, config)
 
 
 @triton.jit
@@ -1089,58 +1366,62 @@ def matrix_viewed_transposed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
-    exp_avg_slot = memory.elements(entry, 4, config)
-    exp_avg_sq_slot = memory.elements(entry, 5, config)
-    output_1__slot = memory.elements(entry, 7, config)
-    even_divisor_buffer = memory.array(entry, 15, config.work, config)
-    param_factor_buffer = memory.array(entry, 23, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedTransposedFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, MatrixViewedTransposedFields.momentum_buffer, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedTransposedFields.output_1, config)
+    even_divisor_buffer = memory.array(entry, MatrixViewedTransposedFields.even_divisor, config.work, config)
+    param_factor_2_buffer = memory.array(entry, MatrixViewedTransposedFields.param_factor_2, config.work, config)
     seed = rounding.seed_of(entry)
     at_matrix = tiles.at_matrix(strip)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_momentum = memory.number(numbers, entry, 2, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    one_minus_momentum = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_momentum, config.work)
     if IS_MUON:
         even_divisor = memory.load(even_divisor_buffer, at_column, config)
-    lr = memory.number(numbers, entry, 9, config.work)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, config.work)
     if IS_MUON:
-        param_factor = memory.load(param_factor_buffer, at_matrix, config)
-    one_minus_adamw_beta1 = memory.number(numbers, entry, 10, config.work)
-    adamw_beta2 = memory.number(numbers, entry, 11, config.work)
-    one_minus_adamw_beta2 = memory.number(numbers, entry, 12, config.work)
+        param_factor = memory.load(param_factor_2_buffer, at_matrix, config)
+    one_minus_adamw_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta1, config.work)
+    adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.adamw_beta2, config.work)
+    one_minus_adamw_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_adamw_beta2, config.work)
     if not IS_MUON:
-        denom_divisor = memory.load_scalar(entry, 11, config.work)
-    adamw_eps = memory.number(numbers, entry, 13, config.work)
+        denom_divisor = memory.load_scalar(entry, MatrixViewedTransposedFields.denom_divisor, config.work)
+    adamw_eps = memory.number(numbers, entry, MatrixViewedNumbers.adamw_eps, config.work)
     if not IS_MUON:
-        param_factor = memory.load_scalar(entry, 12, config.work)
+        param_factor = memory.load_scalar(entry, MatrixViewedTransposedFields.param_factor, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedTransposedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedTransposedFields.param, config)
         grad = stored_grad
+        if IS_MUON:
+            momentum_buffer = memory.load_elements(
+                momentum_buffer_slot, at_param, MatrixViewedTransposedFields.momentum_buffer, config
+            )
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+        else:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedTransposedFields.exp_avg, config)
+            exp_avg_sq = memory.load_elements(
+                exp_avg_sq_slot, at_param, MatrixViewedTransposedFields.exp_avg_sq, config
+            )
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if IS_MUON:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
-        else:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 4, config)
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 5, config)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         if IS_MUON:
             momentum_buffer = ops.lerp(momentum_buffer, grad, one_minus_momentum)
-            output_1 = memory.load_elements(output_1__slot, at_param, 7, config)
             direction = output_1
             even = ops.div(direction, even_divisor)
             param = param - lr * (even * param_factor)
@@ -1151,27 +1432,38 @@ def matrix_viewed_transposed_element_3(
             v = exp_avg_sq
             denom = ops.div(ops.sqrt(v), denom_divisor) + adamw_eps
             param = param - ops.div(param_factor * m, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixViewedTransposedFields.param, config)
         if IS_MUON:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+            memory.store_elements(
+                momentum_buffer_slot,
+                at_param,
+                momentum_buffer,
+                words,
+                MatrixViewedTransposedFields.momentum_buffer,
+                config,
+            )
         else:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 4, config)
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 5, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixViewedTransposedFields.exp_avg, config)
+            memory.store_elements(
+                exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedTransposedFields.exp_avg_sq, config
+            )
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=6,
+            addresses=6,
             rounds=(
                 (
                     Kernel(
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("denom_divisor", "tensor", field=4),
-                            Buffer("param_factor", "tensor", field=5),
+                            Buffer(VectorFields.denom_divisor, "tensor"),
+                            Buffer(VectorFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(vector_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -1181,7 +1473,7 @@ PARTS = {
     ),
     "matrix_before": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(matrix_before_tensor_0, "tensor"),
@@ -1197,7 +1489,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=10,
+            addresses=10,
             rounds=(
                 (
                     Kernel(
@@ -1205,8 +1497,8 @@ PARTS = {
                         "tensor",
                         flags=("is_muon",),
                         keeps=(
-                            Buffer("denom_divisor", "tensor", field=8, guard=(("is_muon", False),)),
-                            Buffer("param_factor", "tensor", field=9, guard=(("is_muon", False),)),
+                            Buffer(MatrixFields.denom_divisor, "tensor", guard=(("is_muon", False),)),
+                            Buffer(MatrixFields.param_factor, "tensor", guard=(("is_muon", False),)),
                         ),
                     ),
                     Kernel(matrix_element_0, "element", flags=("is_muon", "is_scaled", "maximize", "has_weight_decay")),
@@ -1216,7 +1508,7 @@ PARTS = {
     ),
     "matrix_viewed_before": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(matrix_viewed_before_tensor_0, "tensor"),
@@ -1230,7 +1522,7 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(matrix_viewed_before_small_tensor_0, "tensor"),
@@ -1244,7 +1536,7 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(matrix_viewed_before_transposed_tensor_0, "tensor"),
@@ -1260,7 +1552,7 @@ PARTS = {
     ),
     "matrix_viewed": Pipelines(
         general=Pipeline(
-            fields=24,
+            addresses=24,
             rounds=(
                 (
                     Kernel(
@@ -1268,21 +1560,19 @@ PARTS = {
                         "tensor",
                         flags=("is_muon", "update_scale_is_match_rms", "use_adjusted_lr"),
                         keeps=(
-                            Buffer("columns", "tensor", field=8, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedFields.columns, "tensor", guard=(("is_muon", True),)),
                             Buffer(
-                                "length",
+                                MatrixViewedFields.length,
                                 "tensor",
-                                field=9,
                                 guard=(("is_muon", True), ("update_scale_is_match_rms", True)),
                             ),
                             Buffer(
-                                "length_factor",
+                                MatrixViewedFields.length_factor,
                                 "tensor",
-                                field=10,
                                 guard=(("is_muon", True), ("update_scale_is_match_rms", False)),
                             ),
-                            Buffer("denom_divisor", "tensor", field=11, guard=(("is_muon", False),)),
-                            Buffer("param_factor", "tensor", field=12, guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedFields.denom_divisor, "tensor", guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedFields.param_factor, "tensor", guard=(("is_muon", False),)),
                         ),
                     ),
                     Kernel(
@@ -1291,7 +1581,10 @@ PARTS = {
                         flags=("is_muon",),
                         reductions=(
                             Buffer(
-                                "row_sum_square_direction", "row", field=13, operator="sum", guard=(("is_muon", True),)
+                                MatrixViewedFields.row_sum_square_direction,
+                                "row",
+                                operator="sum",
+                                guard=(("is_muon", True),),
                             ),
                         ),
                         runs_when=((("is_muon", True),),),
@@ -1303,13 +1596,12 @@ PARTS = {
                         "row",
                         flags=("is_muon", "update_scale_is_match_rms"),
                         keeps=(
-                            Buffer("even_divisor", "row", field=15, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedFields.even_divisor, "row", guard=(("is_muon", True),)),
                         ),
                         reductions=(
                             Buffer(
-                                "length_column_sum",
+                                MatrixViewedFields.length_column_sum,
                                 "matrix",
-                                field=16,
                                 operator="sum",
                                 guard=(("is_muon", True), ("update_scale_is_match_rms", False)),
                             ),
@@ -1321,7 +1613,12 @@ PARTS = {
                         "element",
                         flags=("is_muon",),
                         reductions=(
-                            Buffer("row_sum_square_even", "row", field=18, operator="sum", guard=(("is_muon", True),)),
+                            Buffer(
+                                MatrixViewedFields.row_sum_square_even,
+                                "row",
+                                operator="sum",
+                                guard=(("is_muon", True),),
+                            ),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -1332,7 +1629,7 @@ PARTS = {
                         "matrix",
                         flags=("is_muon", "update_scale_is_match_rms"),
                         keeps=(
-                            Buffer("length", "matrix", field=20, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedFields.length_2, "matrix", guard=(("is_muon", True),)),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -1341,7 +1638,12 @@ PARTS = {
                         "row",
                         flags=("is_muon",),
                         reductions=(
-                            Buffer("param_column_sum", "matrix", field=21, operator="sum", guard=(("is_muon", True),)),
+                            Buffer(
+                                MatrixViewedFields.param_column_sum,
+                                "matrix",
+                                operator="sum",
+                                guard=(("is_muon", True),),
+                            ),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -1352,7 +1654,7 @@ PARTS = {
                         "matrix",
                         flags=("is_muon",),
                         keeps=(
-                            Buffer("param_factor", "matrix", field=23, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedFields.param_factor_2, "matrix", guard=(("is_muon", True),)),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -1365,7 +1667,7 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=13,
+            addresses=13,
             rounds=(
                 (
                     Kernel(
@@ -1373,21 +1675,19 @@ PARTS = {
                         "tensor",
                         flags=("is_muon", "update_scale_is_match_rms", "use_adjusted_lr"),
                         keeps=(
-                            Buffer("columns", "tensor", field=8, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedSmallFields.columns, "tensor", guard=(("is_muon", True),)),
                             Buffer(
-                                "length",
+                                MatrixViewedSmallFields.length,
                                 "tensor",
-                                field=9,
                                 guard=(("is_muon", True), ("update_scale_is_match_rms", True)),
                             ),
                             Buffer(
-                                "length_factor",
+                                MatrixViewedSmallFields.length_factor,
                                 "tensor",
-                                field=10,
                                 guard=(("is_muon", True), ("update_scale_is_match_rms", False)),
                             ),
-                            Buffer("denom_divisor", "tensor", field=11, guard=(("is_muon", False),)),
-                            Buffer("param_factor", "tensor", field=12, guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedSmallFields.denom_divisor, "tensor", guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedSmallFields.param_factor, "tensor", guard=(("is_muon", False),)),
                         ),
                     ),
                     Kernel(
@@ -1399,7 +1699,7 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=24,
+            addresses=24,
             rounds=(
                 (
                     Kernel(
@@ -1407,21 +1707,19 @@ PARTS = {
                         "tensor",
                         flags=("is_muon", "update_scale_is_match_rms", "use_adjusted_lr"),
                         keeps=(
-                            Buffer("columns", "tensor", field=8, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedTransposedFields.columns, "tensor", guard=(("is_muon", True),)),
                             Buffer(
-                                "length",
+                                MatrixViewedTransposedFields.length,
                                 "tensor",
-                                field=9,
                                 guard=(("is_muon", True), ("update_scale_is_match_rms", True)),
                             ),
                             Buffer(
-                                "length_factor",
+                                MatrixViewedTransposedFields.length_factor,
                                 "tensor",
-                                field=10,
                                 guard=(("is_muon", True), ("update_scale_is_match_rms", False)),
                             ),
-                            Buffer("denom_divisor", "tensor", field=11, guard=(("is_muon", False),)),
-                            Buffer("param_factor", "tensor", field=12, guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedTransposedFields.denom_divisor, "tensor", guard=(("is_muon", False),)),
+                            Buffer(MatrixViewedTransposedFields.param_factor, "tensor", guard=(("is_muon", False),)),
                         ),
                     ),
                     Kernel(
@@ -1430,9 +1728,8 @@ PARTS = {
                         flags=("is_muon",),
                         reductions=(
                             Buffer(
-                                "row_sum_square_direction",
+                                MatrixViewedTransposedFields.row_sum_square_direction,
                                 "column",
-                                field=13,
                                 operator="sum",
                                 guard=(("is_muon", True),),
                             ),
@@ -1446,13 +1743,12 @@ PARTS = {
                         "column",
                         flags=("is_muon", "update_scale_is_match_rms"),
                         keeps=(
-                            Buffer("even_divisor", "column", field=15, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedTransposedFields.even_divisor, "column", guard=(("is_muon", True),)),
                         ),
                         reductions=(
                             Buffer(
-                                "length_column_sum",
+                                MatrixViewedTransposedFields.length_column_sum,
                                 "matrix",
-                                field=16,
                                 operator="sum",
                                 guard=(("is_muon", True), ("update_scale_is_match_rms", False)),
                             ),
@@ -1465,7 +1761,10 @@ PARTS = {
                         flags=("is_muon",),
                         reductions=(
                             Buffer(
-                                "row_sum_square_even", "column", field=18, operator="sum", guard=(("is_muon", True),)
+                                MatrixViewedTransposedFields.row_sum_square_even,
+                                "column",
+                                operator="sum",
+                                guard=(("is_muon", True),),
                             ),
                         ),
                         runs_when=((("is_muon", True),),),
@@ -1477,7 +1776,7 @@ PARTS = {
                         "matrix",
                         flags=("is_muon", "update_scale_is_match_rms"),
                         keeps=(
-                            Buffer("length", "matrix", field=20, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedTransposedFields.length_2, "matrix", guard=(("is_muon", True),)),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -1486,7 +1785,12 @@ PARTS = {
                         "column",
                         flags=("is_muon",),
                         reductions=(
-                            Buffer("param_column_sum", "matrix", field=21, operator="sum", guard=(("is_muon", True),)),
+                            Buffer(
+                                MatrixViewedTransposedFields.param_column_sum,
+                                "matrix",
+                                operator="sum",
+                                guard=(("is_muon", True),),
+                            ),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),
@@ -1497,7 +1801,7 @@ PARTS = {
                         "matrix",
                         flags=("is_muon",),
                         keeps=(
-                            Buffer("param_factor", "matrix", field=23, guard=(("is_muon", True),)),
+                            Buffer(MatrixViewedTransposedFields.param_factor_2, "matrix", guard=(("is_muon", True),)),
                         ),
                         runs_when=((("is_muon", True),),),
                     ),

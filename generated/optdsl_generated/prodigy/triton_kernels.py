@@ -5,15 +5,53 @@
 
 """Prodigy as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "d_0",
+    "rate_12",
+    "weight_decay",
+    "slice_p",
+    "dividend_factor",
+    "one_minus_beta1",
+    "beta1",
+    "one_minus_beta2",
+    "beta2",
+    "d0",
+    "memory",
+    "has_denominator_23",
+    "d_28",
+    "eps",
+)
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "p0",
+    "s",
+    "exp_avg_sq",
+    "exp_avg",
+    "high_0",
+    "low_0",
+    "p0_is_new",
+    "rate",
+    "d_times_one_minus_beta1",
+    "d_times_d_times_one_minus_beta2",
+    "s_factor",
+    "has_denominator",
+    "d",
+    "param_factor",
+    "d_times_eps",
+)
 
 
 @triton.jit
@@ -32,42 +70,46 @@ def any_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_0 = memory.number(numbers, entry, 1, tl.float64)
-    rate_12 = memory.number(numbers, entry, 2, tl.float64)
-    one_minus_beta1 = memory.number(numbers, entry, 6, tl.float64)
-    one_minus_beta2 = memory.number(numbers, entry, 8, tl.float64)
-    d0 = memory.number(numbers, entry, 10, tl.float64)
-    has_denominator_23 = memory.number(numbers, entry, 12, tl.float64)
-    d_28 = memory.number(numbers, entry, 13, tl.float64)
-    weight_decay = memory.number(numbers, entry, 3, tl.float64)
-    eps = memory.number(numbers, entry, 14, tl.float64)
+    d_0 = memory.number(numbers, entry, AnyNumbers.d_0, tl.float64)
+    rate_12 = memory.number(numbers, entry, AnyNumbers.rate_12, tl.float64)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, tl.float64)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, tl.float64)
+    d0 = memory.number(numbers, entry, AnyNumbers.d0, tl.float64)
+    has_denominator_23 = memory.number(numbers, entry, AnyNumbers.has_denominator_23, tl.float64)
+    d_28 = memory.number(numbers, entry, AnyNumbers.d_28, tl.float64)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, tl.float64)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, tl.float64)
+
     d = d_0
     p0_is_new = step == 1.0
-    memory.store_scalar(entry, 8, p0_is_new)
     rate = rate_12
-    memory.store_scalar(entry, 9, rate)
     if HAS_LR:
         if HAS_BETA1:
             d_times_one_minus_beta1 = d * one_minus_beta1
-            memory.store_scalar(entry, 10, d_times_one_minus_beta1)
         d_times_d_times_one_minus_beta2 = d * d * one_minus_beta2
-        memory.store_scalar(entry, 11, d_times_d_times_one_minus_beta2)
         if SAFEGUARD_WARMUP:
             s_factor = d
         else:
             s_factor = rate
         s_factor = ops.div(d, d0) * s_factor
-        memory.store_scalar(entry, 12, s_factor)
-    has_denominator_23 = has_denominator_23
     has_denominator = has_denominator_23 != 0.0
-    memory.store_scalar(entry, 13, has_denominator)
     d = d_28
-    memory.store_scalar(entry, 14, d)
     if CONDITION:
         param_factor = 1.0 - rate * weight_decay
-        memory.store_scalar(entry, 15, param_factor)
     d_times_eps = d * eps
-    memory.store_scalar(entry, 16, d_times_eps)
+
+    memory.store_scalar(entry, AnyFields.p0_is_new, p0_is_new)
+    memory.store_scalar(entry, AnyFields.rate, rate)
+    if HAS_LR:
+        if HAS_BETA1:
+            memory.store_scalar(entry, AnyFields.d_times_one_minus_beta1, d_times_one_minus_beta1)
+        memory.store_scalar(entry, AnyFields.d_times_d_times_one_minus_beta2, d_times_d_times_one_minus_beta2)
+        memory.store_scalar(entry, AnyFields.s_factor, s_factor)
+    memory.store_scalar(entry, AnyFields.has_denominator, has_denominator)
+    memory.store_scalar(entry, AnyFields.d, d)
+    if CONDITION:
+        memory.store_scalar(entry, AnyFields.param_factor, param_factor)
+    memory.store_scalar(entry, AnyFields.d_times_eps, d_times_eps)
 
 
 @triton.jit
@@ -90,60 +132,62 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    p0_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
-    exp_avg_slot = memory.elements(entry, 5, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    p0_slot = memory.elements(entry, AnyFields.p0, config)
+    s_slot = memory.elements(entry, AnyFields.s, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    slice_p = memory.number(numbers, entry, 4, config.work)
-    dividend_factor = memory.number(numbers, entry, 5, config.work)
-    beta1 = memory.number(numbers, entry, 7, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    slice_p = memory.number(numbers, entry, AnyNumbers.slice_p, config.work)
+    dividend_factor = memory.number(numbers, entry, AnyNumbers.dividend_factor, config.work)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, config.work)
     if HAS_LR:
         if HAS_BETA1:
-            d_times_one_minus_beta1 = memory.load_scalar(entry, 10, config.work)
-    beta2 = memory.number(numbers, entry, 9, config.work)
+            d_times_one_minus_beta1 = memory.load_scalar(entry, AnyFields.d_times_one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
     if HAS_LR:
-        d_times_d_times_one_minus_beta2 = memory.load_scalar(entry, 11, config.work)
-    memory_2 = memory.number(numbers, entry, 11, config.work)
+        d_times_d_times_one_minus_beta2 = memory.load_scalar(
+            entry, AnyFields.d_times_d_times_one_minus_beta2, config.work
+        )
+    memory_2 = memory.number(numbers, entry, AnyNumbers.memory, config.work)
     if HAS_LR:
-        s_factor = memory.load_scalar(entry, 12, config.work)
+        s_factor = memory.load_scalar(entry, AnyFields.s_factor, config.work)
     if CONDITION:
-        param_factor = memory.load_scalar(entry, 15, config.work)
-    d = memory.load_scalar(entry, 14, config.work)
-    rate = memory.load_scalar(entry, 9, config.work)
-    d_times_eps = memory.load_scalar(entry, 16, config.work)
-    has_denominator = memory.load_scalar(entry, 13, config.work) != 0
-    p0_is_new = memory.load_scalar(entry, 8, config.work) != 0
+        param_factor = memory.load_scalar(entry, AnyFields.param_factor, config.work)
+    d = memory.load_scalar(entry, AnyFields.d, config.work)
+    rate = memory.load_scalar(entry, AnyFields.rate, config.work)
+    d_times_eps = memory.load_scalar(entry, AnyFields.d_times_eps, config.work)
+    has_denominator = memory.load_scalar(entry, AnyFields.has_denominator, config.work) != 0
+    p0_is_new = memory.load_scalar(entry, AnyFields.p0_is_new, config.work) != 0
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        s = memory.load_elements(s_slot, at_param, AnyFields.s, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+        if HAS_BETA1:
+            exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        s = memory.load_elements(s_slot, at_param, 3, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
-        if HAS_BETA1:
-            exp_avg = memory.load_elements(exp_avg_slot, at_param, 5, config)
         if NOT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
                 grad = grad + weight_decay * param
         if CONDITION_2:
-            high = rounding.indexed(seed, "high", 65536, at_index, config)
+            high = rounding.indexed(seed, "high", at_index, config, draw=0)
             dividend = high
             dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
-            low = rounding.indexed(seed, "low", 65536, at_index, config)
+            low = rounding.indexed(seed, "low", at_index, config, draw=0)
             dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
             x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
             x = tl.where(x_test, grad, ops.constant(0.0, config.work))
@@ -168,19 +212,21 @@ def any_element_0(
             chosen = d * grad
         param_2 = param_2 - ops.div(rate * chosen, ops.sqrt(exp_avg_sq) + d_times_eps)
         param_2 = tl.where(has_denominator, param_2, param)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param_2, words, 0, config)
-        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, 2, config)
-        memory.store_elements(s_slot, at_param, s, words, 3, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
+        memory.store_elements(param_slot, at_param, param_2, words, AnyFields.param, config)
+        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, AnyFields.p0, config)
+        memory.store_elements(s_slot, at_param, s, words, AnyFields.s, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
         if HAS_BETA1:
-            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 5, config)
+            memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=17,
+            addresses=17,
             rounds=(
                 (
                     Kernel(
@@ -188,20 +234,19 @@ PARTS = {
                         "tensor",
                         flags=("has_lr", "has_beta1", "safeguard_warmup", "condition_2"),
                         keeps=(
-                            Buffer("p0_is_new", "tensor", field=8),
-                            Buffer("rate", "tensor", field=9),
+                            Buffer(AnyFields.p0_is_new, "tensor"),
+                            Buffer(AnyFields.rate, "tensor"),
                             Buffer(
-                                "d_times_one_minus_beta1",
+                                AnyFields.d_times_one_minus_beta1,
                                 "tensor",
-                                field=10,
                                 guard=(("has_lr", True), ("has_beta1", True)),
                             ),
-                            Buffer("d_times_d_times_one_minus_beta2", "tensor", field=11, guard=(("has_lr", True),)),
-                            Buffer("s_factor", "tensor", field=12, guard=(("has_lr", True),)),
-                            Buffer("has_denominator", "tensor", field=13),
-                            Buffer("d", "tensor", field=14),
-                            Buffer("param_factor", "tensor", field=15, guard=(("condition_2", True),)),
-                            Buffer("d_times_eps", "tensor", field=16),
+                            Buffer(AnyFields.d_times_d_times_one_minus_beta2, "tensor", guard=(("has_lr", True),)),
+                            Buffer(AnyFields.s_factor, "tensor", guard=(("has_lr", True),)),
+                            Buffer(AnyFields.has_denominator, "tensor"),
+                            Buffer(AnyFields.d, "tensor"),
+                            Buffer(AnyFields.param_factor, "tensor", guard=(("condition_2", True),)),
+                            Buffer(AnyFields.d_times_eps, "tensor"),
                         ),
                     ),
                     Kernel(

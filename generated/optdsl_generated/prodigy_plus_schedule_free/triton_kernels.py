@@ -5,8 +5,9 @@
 
 """ProdigyPlusScheduleFree as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,253 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale",
+    "d_1",
+    "rate_18",
+    "beta_19",
+    "direction_factor",
+    "eps",
+    "numel",
+    "condition_21",
+    "slice_p",
+    "dividend_factor",
+    "rsqrt_d0",
+    "memory",
+    "share_42",
+    "decay_44",
+    "beta1",
+)
+VectorFields = Numbering(
+    "param",
+    "grad",
+    "p0",
+    "s",
+    "exp_avg_sq",
+    "z",
+    "high_0",
+    "low_0",
+    "d",
+    "p0_is_new",
+    "z_is_new",
+    "rate",
+    "beta",
+    "one_minus_beta",
+    "d_times_eps",
+    "numel",
+    "condition",
+    "d_times_d_times_rsqrt_d0",
+    "share",
+    "decay",
+    "param_factor",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_factor",
+)
+MatrixBeforeNumbers = Numbering(
+    "unscale",
+    "d_1",
+    "rate_18",
+    "beta_19",
+    "columns",
+    "rows",
+    "direction_factor",
+    "eps",
+    "numel",
+    "condition_21",
+    "slice_p",
+    "dividend_factor",
+    "rsqrt_d0",
+    "memory",
+    "share_42",
+    "decay_44",
+    "beta1",
+)
+MatrixBeforeFields = Numbering("param", "grad", "p0", "s", "exp_avg_sq", "z", "high_0", "low_0", "input_1", "output_1")
+MatrixNumbers = Numbering(
+    "unscale",
+    "d_1",
+    "rate_18",
+    "beta_19",
+    "columns",
+    "rows",
+    "direction_factor",
+    "eps",
+    "numel",
+    "condition_21",
+    "slice_p",
+    "dividend_factor",
+    "rsqrt_d0",
+    "memory",
+    "share_42",
+    "decay_44",
+    "beta1",
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "p0",
+    "s",
+    "exp_avg_sq",
+    "z",
+    "high_0",
+    "low_0",
+    "input_1",
+    "output_1",
+    "d",
+    "p0_is_new",
+    "z_is_new",
+    "rate",
+    "beta",
+    "one_minus_beta",
+    "d_times_eps",
+    "numel",
+    "condition",
+    "d_times_d_times_rsqrt_d0",
+    "share",
+    "decay",
+    "param_factor",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_factor",
+)
+MatrixViewedNumbers = Numbering(
+    "unscale",
+    "d_1",
+    "rate_18",
+    "beta_19",
+    "columns",
+    "rows",
+    "direction_factor",
+    "eps",
+    "numel",
+    "condition_21",
+    "slice_p",
+    "dividend_factor",
+    "rsqrt_d0",
+    "memory",
+    "share_42",
+    "decay_44",
+    "beta1",
+)
+MatrixViewedFields = Numbering(
+    "param",
+    "grad",
+    "p0",
+    "s",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+    "exp_avg_sq",
+    "z",
+    "high_0",
+    "low_0",
+    "d",
+    "p0_is_new",
+    "z_is_new",
+    "rate",
+    "beta",
+    "d_times_d",
+    "columns",
+    "one_minus_beta",
+    "rows",
+    "one_minus_beta_2",
+    "d_times_eps",
+    "numel",
+    "condition",
+    "d_times_d_times_rsqrt_d0",
+    "share",
+    "decay",
+    "param_factor",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "column_sum_square_grad",
+    "column_sum_square_grad_partials",
+    "column_sum_rows",
+    "column_sum_rows_partials",
+    "sqrt_rows",
+    "columns_2",
+    "column_sum_rows_over_rows",
+    "denom_factor",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_factor",
+)
+MatrixViewedSmallFields = Numbering(
+    "param",
+    "grad",
+    "p0",
+    "s",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+    "exp_avg_sq",
+    "z",
+    "high_0",
+    "low_0",
+    "d",
+    "p0_is_new",
+    "z_is_new",
+    "rate",
+    "beta",
+    "d_times_d",
+    "columns",
+    "one_minus_beta",
+    "rows",
+    "one_minus_beta_2",
+    "d_times_eps",
+    "numel",
+    "condition",
+    "d_times_d_times_rsqrt_d0",
+    "share",
+    "decay",
+    "param_factor",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_factor",
+)
+MatrixViewedTransposedFields = Numbering(
+    "param",
+    "grad",
+    "p0",
+    "s",
+    "exp_avg_sq_row",
+    "exp_avg_sq_col",
+    "exp_avg_sq",
+    "z",
+    "high_0",
+    "low_0",
+    "d",
+    "p0_is_new",
+    "z_is_new",
+    "rate",
+    "beta",
+    "d_times_d",
+    "columns",
+    "one_minus_beta",
+    "rows",
+    "one_minus_beta_2",
+    "d_times_eps",
+    "numel",
+    "condition",
+    "d_times_d_times_rsqrt_d0",
+    "share",
+    "decay",
+    "param_factor",
+    "row_sum_square_grad",
+    "row_sum_square_grad_partials",
+    "column_sum_square_grad",
+    "column_sum_square_grad_partials",
+    "column_sum_rows",
+    "column_sum_rows_partials",
+    "sqrt_rows",
+    "columns_2",
+    "column_sum_rows_over_rows",
+    "denom_factor",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_factor",
+)
 
 
 @triton.jit
@@ -24,45 +271,46 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr, EPS_IS_NONE:
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, 1, tl.float64)
-    rate_18 = memory.number(numbers, entry, 2, tl.float64)
-    beta_19 = memory.number(numbers, entry, 3, tl.float64)
-    eps = memory.number(numbers, entry, 5, tl.float64)
-    numel = memory.number(numbers, entry, 6, tl.float64)
-    condition_21 = memory.number(numbers, entry, 7, tl.float64)
-    rsqrt_d0 = memory.number(numbers, entry, 10, tl.float64)
-    share_42 = memory.number(numbers, entry, 12, tl.float64)
-    decay_44 = memory.number(numbers, entry, 13, tl.float64)
-    beta1 = memory.number(numbers, entry, 14, tl.float64)
+    d_1 = memory.number(numbers, entry, VectorNumbers.d_1, tl.float64)
+    rate_18 = memory.number(numbers, entry, VectorNumbers.rate_18, tl.float64)
+    beta_19 = memory.number(numbers, entry, VectorNumbers.beta_19, tl.float64)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, tl.float64)
+    numel = memory.number(numbers, entry, VectorNumbers.numel, tl.float64)
+    condition_21 = memory.number(numbers, entry, VectorNumbers.condition_21, tl.float64)
+    rsqrt_d0 = memory.number(numbers, entry, VectorNumbers.rsqrt_d0, tl.float64)
+    share_42 = memory.number(numbers, entry, VectorNumbers.share_42, tl.float64)
+    decay_44 = memory.number(numbers, entry, VectorNumbers.decay_44, tl.float64)
+    beta1 = memory.number(numbers, entry, VectorNumbers.beta1, tl.float64)
+
     d = d_1
-    memory.store_scalar(entry, 8, d)
     p0_is_new = step == 1.0
-    memory.store_scalar(entry, 9, p0_is_new)
     z_is_new = step == 1.0
-    memory.store_scalar(entry, 10, z_is_new)
     rate = rate_18
-    memory.store_scalar(entry, 11, rate)
     beta = beta_19
-    memory.store_scalar(entry, 12, beta)
     one_minus_beta = 1.0 - beta
-    memory.store_scalar(entry, 13, one_minus_beta)
     if not EPS_IS_NONE:
         d_times_eps = d * eps
-        memory.store_scalar(entry, 14, d_times_eps)
-    if CONDITION:
-        numel = numel
-        memory.store_scalar(entry, 15, numel)
-    condition_21 = condition_21
     condition = condition_21 != 0.0
-    memory.store_scalar(entry, 16, condition)
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    memory.store_scalar(entry, 17, d_times_d_times_rsqrt_d0)
     share = share_42
-    memory.store_scalar(entry, 18, share)
     decay = decay_44
-    memory.store_scalar(entry, 19, decay)
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
-    memory.store_scalar(entry, 20, param_factor)
+
+    memory.store_scalar(entry, VectorFields.d, d)
+    memory.store_scalar(entry, VectorFields.p0_is_new, p0_is_new)
+    memory.store_scalar(entry, VectorFields.z_is_new, z_is_new)
+    memory.store_scalar(entry, VectorFields.rate, rate)
+    memory.store_scalar(entry, VectorFields.beta, beta)
+    memory.store_scalar(entry, VectorFields.one_minus_beta, one_minus_beta)
+    if not EPS_IS_NONE:
+        memory.store_scalar(entry, VectorFields.d_times_eps, d_times_eps)
+    if CONDITION:
+        memory.store_scalar(entry, VectorFields.numel, numel)
+    memory.store_scalar(entry, VectorFields.condition, condition)
+    memory.store_scalar(entry, VectorFields.d_times_d_times_rsqrt_d0, d_times_d_times_rsqrt_d0)
+    memory.store_scalar(entry, VectorFields.share, share)
+    memory.store_scalar(entry, VectorFields.decay, decay)
+    memory.store_scalar(entry, VectorFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -81,28 +329,29 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    d = memory.load_scalar(entry, 8, config.work)
-    beta = memory.load_scalar(entry, 12, config.work)
-    one_minus_beta = memory.load_scalar(entry, 13, config.work)
-    direction_factor = memory.number(numbers, entry, 4, config.work)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    d = memory.load_scalar(entry, VectorFields.d, config.work)
+    beta = memory.load_scalar(entry, VectorFields.beta, config.work)
+    one_minus_beta = memory.load_scalar(entry, VectorFields.one_minus_beta, config.work)
+    direction_factor = memory.number(numbers, entry, VectorNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 14, config.work)
+        d_times_eps = memory.load_scalar(entry, VectorFields.d_times_eps, config.work)
     if CONDITION:
         sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
         x = d * grad
         exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
         denom = ops.sqrt(exp_avg_sq)
@@ -112,8 +361,15 @@ def vector_element_0(
             direction = ops.div(d * grad, denom + d_times_eps)
         if CONDITION:
             sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+
     if CONDITION:
-        reductions.finish(reductions.destination(entry, 21, config), "sum", "tensor", strip, sum_square_direction)
+        reductions.finish(
+            reductions.destination(entry, VectorFields.sum_square_direction, config),
+            "sum",
+            "tensor",
+            strip,
+            sum_square_direction,
+        )
 
 
 @triton.jit
@@ -123,11 +379,14 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr, CONDITION: t
         return
     entry = tiles.entries(table, programs, config)
     if CONDITION:
-        sum_square_direction = memory.load_scalar(entry, 21, tl.float64)
-        numel = memory.load_scalar(entry, 15, tl.float64)
+        sum_square_direction = memory.load_scalar(entry, VectorFields.sum_square_direction, tl.float64)
+        numel = memory.load_scalar(entry, VectorFields.numel, tl.float64)
+
     if CONDITION:
         direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
-        memory.store_scalar(entry, 23, direction_factor)
+
+    if CONDITION:
+        memory.store_scalar(entry, VectorFields.direction_factor, direction_factor)
 
 
 @triton.jit
@@ -146,50 +405,50 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    p0_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
-    z_slot = memory.elements(entry, 5, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    p0_slot = memory.elements(entry, VectorFields.p0, config)
+    s_slot = memory.elements(entry, VectorFields.s, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
+    z_slot = memory.elements(entry, VectorFields.z, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    z_is_new = memory.load_scalar(entry, 10, config.work) != 0
-    d = memory.load_scalar(entry, 8, config.work)
-    beta = memory.load_scalar(entry, 12, config.work)
-    one_minus_beta = memory.load_scalar(entry, 13, config.work)
-    direction_factor = memory.number(numbers, entry, 4, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    z_is_new = memory.load_scalar(entry, VectorFields.z_is_new, config.work) != 0
+    d = memory.load_scalar(entry, VectorFields.d, config.work)
+    beta = memory.load_scalar(entry, VectorFields.beta, config.work)
+    one_minus_beta = memory.load_scalar(entry, VectorFields.one_minus_beta, config.work)
+    direction_factor = memory.number(numbers, entry, VectorNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 14, config.work)
+        d_times_eps = memory.load_scalar(entry, VectorFields.d_times_eps, config.work)
     if CONDITION:
-        direction_factor_2 = memory.load_scalar(entry, 23, config.work)
-    slice_p = memory.number(numbers, entry, 8, config.work)
-    dividend_factor = memory.number(numbers, entry, 9, config.work)
-    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, 17, config.work)
-    memory_2 = memory.number(numbers, entry, 11, config.work)
-    condition = memory.load_scalar(entry, 16, config.work) != 0
-    rate = memory.load_scalar(entry, 11, config.work)
-    decay = memory.load_scalar(entry, 19, config.work)
-    share = memory.load_scalar(entry, 18, config.work)
-    param_factor = memory.load_scalar(entry, 20, config.work)
-    p0_is_new = memory.load_scalar(entry, 9, config.work) != 0
+        direction_factor_2 = memory.load_scalar(entry, VectorFields.direction_factor, config.work)
+    slice_p = memory.number(numbers, entry, VectorNumbers.slice_p, config.work)
+    dividend_factor = memory.number(numbers, entry, VectorNumbers.dividend_factor, config.work)
+    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, VectorFields.d_times_d_times_rsqrt_d0, config.work)
+    memory_2 = memory.number(numbers, entry, VectorNumbers.memory, config.work)
+    condition = memory.load_scalar(entry, VectorFields.condition, config.work) != 0
+    rate = memory.load_scalar(entry, VectorFields.rate, config.work)
+    decay = memory.load_scalar(entry, VectorFields.decay, config.work)
+    share = memory.load_scalar(entry, VectorFields.share, config.work)
+    param_factor = memory.load_scalar(entry, VectorFields.param_factor, config.work)
+    p0_is_new = memory.load_scalar(entry, VectorFields.p0_is_new, config.work) != 0
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        s = memory.load_elements(s_slot, at_param, VectorFields.s, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+        z = memory.load_elements(z_slot, at_param, VectorFields.z, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        s = memory.load_elements(s_slot, at_param, 3, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
-        z = memory.load_elements(z_slot, at_param, 5, config)
         z = tl.where(z_is_new, param, z)
         x = d * grad
         exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
@@ -200,10 +459,10 @@ def vector_element_1(
             direction = ops.div(d * grad, denom + d_times_eps)
         if CONDITION:
             direction = direction * direction_factor_2
-        high = rounding.indexed(seed, "high", 65536, at_index, config)
+        high = rounding.indexed(seed, "high", at_index, config, draw=0)
         dividend = high
         dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
-        low = rounding.indexed(seed, "low", 65536, at_index, config)
+        low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
         x = tl.where(x_test, grad, ops.constant(0.0, config.work))
@@ -215,12 +474,14 @@ def vector_element_1(
         direction = rate * direction + decay * param
         param_2 = ops.lerp(param, z, share) + param_factor * direction
         z = z - direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param_2, words, 0, config)
-        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, 2, config)
-        memory.store_elements(s_slot, at_param, s, words, 3, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
-        memory.store_elements(z_slot, at_param, z, words, 5, config)
+        memory.store_elements(param_slot, at_param, param_2, words, VectorFields.param, config)
+        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, VectorFields.p0, config)
+        memory.store_elements(s_slot, at_param, s, words, VectorFields.s, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
+        memory.store_elements(z_slot, at_param, z, words, VectorFields.z, config)
 
 
 @triton.jit
@@ -247,26 +508,28 @@ def matrix_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    input_1__slot = memory.elements(entry, 8, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixBeforeFields.grad, config)
+    input_1_slot = memory.elements(entry, MatrixBeforeFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixBeforeNumbers.unscale, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixBeforeFields.grad, config)
         grad = stored_grad
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if CONDITION:
-            memory.store_elements(input_1__slot, at_param, grad, words, 8, config)
+            memory.store_elements(input_1_slot, at_param, grad, words, MatrixBeforeFields.input_1, config)
 
 
 @triton.jit
@@ -284,46 +547,48 @@ def matrix_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, 1, tl.float64)
-    rate_18 = memory.number(numbers, entry, 2, tl.float64)
-    beta_19 = memory.number(numbers, entry, 3, tl.float64)
-    eps = memory.number(numbers, entry, 7, tl.float64)
-    numel = memory.number(numbers, entry, 8, tl.float64)
-    condition_21 = memory.number(numbers, entry, 9, tl.float64)
-    rsqrt_d0 = memory.number(numbers, entry, 12, tl.float64)
-    share_42 = memory.number(numbers, entry, 14, tl.float64)
-    decay_44 = memory.number(numbers, entry, 15, tl.float64)
-    beta1 = memory.number(numbers, entry, 16, tl.float64)
+    d_1 = memory.number(numbers, entry, MatrixNumbers.d_1, tl.float64)
+    rate_18 = memory.number(numbers, entry, MatrixNumbers.rate_18, tl.float64)
+    beta_19 = memory.number(numbers, entry, MatrixNumbers.beta_19, tl.float64)
+    eps = memory.number(numbers, entry, MatrixNumbers.eps, tl.float64)
+    numel = memory.number(numbers, entry, MatrixNumbers.numel, tl.float64)
+    condition_21 = memory.number(numbers, entry, MatrixNumbers.condition_21, tl.float64)
+    rsqrt_d0 = memory.number(numbers, entry, MatrixNumbers.rsqrt_d0, tl.float64)
+    share_42 = memory.number(numbers, entry, MatrixNumbers.share_42, tl.float64)
+    decay_44 = memory.number(numbers, entry, MatrixNumbers.decay_44, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixNumbers.beta1, tl.float64)
+
     d = d_1
-    memory.store_scalar(entry, 10, d)
     p0_is_new = step == 1.0
-    memory.store_scalar(entry, 11, p0_is_new)
     z_is_new = step == 1.0
-    memory.store_scalar(entry, 12, z_is_new)
     rate = rate_18
-    memory.store_scalar(entry, 13, rate)
     beta = beta_19
-    memory.store_scalar(entry, 14, beta)
     if not CONDITION:
         one_minus_beta = 1.0 - beta
-        memory.store_scalar(entry, 15, one_minus_beta)
     if not EPS_IS_NONE:
         d_times_eps = d * eps
-        memory.store_scalar(entry, 16, d_times_eps)
-    if CONDITION_2:
-        numel = numel
-        memory.store_scalar(entry, 17, numel)
-    condition_21 = condition_21
     condition = condition_21 != 0.0
-    memory.store_scalar(entry, 18, condition)
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    memory.store_scalar(entry, 19, d_times_d_times_rsqrt_d0)
     share = share_42
-    memory.store_scalar(entry, 20, share)
     decay = decay_44
-    memory.store_scalar(entry, 21, decay)
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
-    memory.store_scalar(entry, 22, param_factor)
+
+    memory.store_scalar(entry, MatrixFields.d, d)
+    memory.store_scalar(entry, MatrixFields.p0_is_new, p0_is_new)
+    memory.store_scalar(entry, MatrixFields.z_is_new, z_is_new)
+    memory.store_scalar(entry, MatrixFields.rate, rate)
+    memory.store_scalar(entry, MatrixFields.beta, beta)
+    if not CONDITION:
+        memory.store_scalar(entry, MatrixFields.one_minus_beta, one_minus_beta)
+    if not EPS_IS_NONE:
+        memory.store_scalar(entry, MatrixFields.d_times_eps, d_times_eps)
+    if CONDITION_2:
+        memory.store_scalar(entry, MatrixFields.numel, numel)
+    memory.store_scalar(entry, MatrixFields.condition, condition)
+    memory.store_scalar(entry, MatrixFields.d_times_d_times_rsqrt_d0, d_times_d_times_rsqrt_d0)
+    memory.store_scalar(entry, MatrixFields.share, share)
+    memory.store_scalar(entry, MatrixFields.decay, decay)
+    memory.store_scalar(entry, MatrixFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -343,34 +608,37 @@ def matrix_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
-    output_1__slot = memory.elements(entry, 9, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    d = memory.load_scalar(entry, 10, config.work)
-    beta = memory.load_scalar(entry, 14, config.work)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    d = memory.load_scalar(entry, MatrixFields.d, config.work)
+    beta = memory.load_scalar(entry, MatrixFields.beta, config.work)
     if not CONDITION:
-        one_minus_beta = memory.load_scalar(entry, 15, config.work)
-    direction_factor = memory.number(numbers, entry, 6, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixFields.one_minus_beta, config.work)
+    direction_factor = memory.number(numbers, entry, MatrixNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 16, config.work)
+        d_times_eps = memory.load_scalar(entry, MatrixFields.d_times_eps, config.work)
     if CONDITION_2:
         sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+        else:
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if CONDITION:
-            output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
             denom = output_1
         else:
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
             x = d * grad
             exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
             denom = ops.sqrt(exp_avg_sq)
@@ -380,8 +648,15 @@ def matrix_element_0(
             direction = ops.div(d * grad, denom + d_times_eps)
         if CONDITION_2:
             sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+
     if CONDITION_2:
-        reductions.finish(reductions.destination(entry, 23, config), "sum", "tensor", strip, sum_square_direction)
+        reductions.finish(
+            reductions.destination(entry, MatrixFields.sum_square_direction, config),
+            "sum",
+            "tensor",
+            strip,
+            sum_square_direction,
+        )
 
 
 @triton.jit
@@ -391,11 +666,14 @@ def matrix_tensor_1(table, programs, numbers, config: tl.constexpr, CONDITION: t
         return
     entry = tiles.entries(table, programs, config)
     if CONDITION:
-        sum_square_direction = memory.load_scalar(entry, 23, tl.float64)
-        numel = memory.load_scalar(entry, 17, tl.float64)
+        sum_square_direction = memory.load_scalar(entry, MatrixFields.sum_square_direction, tl.float64)
+        numel = memory.load_scalar(entry, MatrixFields.numel, tl.float64)
+
     if CONDITION:
         direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
-        memory.store_scalar(entry, 25, direction_factor)
+
+    if CONDITION:
+        memory.store_scalar(entry, MatrixFields.direction_factor, direction_factor)
 
 
 @triton.jit
@@ -415,56 +693,57 @@ def matrix_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    p0_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 4, config)
-    z_slot = memory.elements(entry, 5, config)
-    output_1__slot = memory.elements(entry, 9, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    p0_slot = memory.elements(entry, MatrixFields.p0, config)
+    s_slot = memory.elements(entry, MatrixFields.s, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    z_slot = memory.elements(entry, MatrixFields.z, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    z_is_new = memory.load_scalar(entry, 12, config.work) != 0
-    d = memory.load_scalar(entry, 10, config.work)
-    beta = memory.load_scalar(entry, 14, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    z_is_new = memory.load_scalar(entry, MatrixFields.z_is_new, config.work) != 0
+    d = memory.load_scalar(entry, MatrixFields.d, config.work)
+    beta = memory.load_scalar(entry, MatrixFields.beta, config.work)
     if not CONDITION:
-        one_minus_beta = memory.load_scalar(entry, 15, config.work)
-    direction_factor = memory.number(numbers, entry, 6, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixFields.one_minus_beta, config.work)
+    direction_factor = memory.number(numbers, entry, MatrixNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 16, config.work)
+        d_times_eps = memory.load_scalar(entry, MatrixFields.d_times_eps, config.work)
     if CONDITION_2:
-        direction_factor_2 = memory.load_scalar(entry, 25, config.work)
-    slice_p = memory.number(numbers, entry, 10, config.work)
-    dividend_factor = memory.number(numbers, entry, 11, config.work)
-    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, 19, config.work)
-    memory_2 = memory.number(numbers, entry, 13, config.work)
-    condition = memory.load_scalar(entry, 18, config.work) != 0
-    rate = memory.load_scalar(entry, 13, config.work)
-    decay = memory.load_scalar(entry, 21, config.work)
-    share = memory.load_scalar(entry, 20, config.work)
-    param_factor = memory.load_scalar(entry, 22, config.work)
-    p0_is_new = memory.load_scalar(entry, 11, config.work) != 0
+        direction_factor_2 = memory.load_scalar(entry, MatrixFields.direction_factor, config.work)
+    slice_p = memory.number(numbers, entry, MatrixNumbers.slice_p, config.work)
+    dividend_factor = memory.number(numbers, entry, MatrixNumbers.dividend_factor, config.work)
+    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, MatrixFields.d_times_d_times_rsqrt_d0, config.work)
+    memory_2 = memory.number(numbers, entry, MatrixNumbers.memory, config.work)
+    condition = memory.load_scalar(entry, MatrixFields.condition, config.work) != 0
+    rate = memory.load_scalar(entry, MatrixFields.rate, config.work)
+    decay = memory.load_scalar(entry, MatrixFields.decay, config.work)
+    share = memory.load_scalar(entry, MatrixFields.share, config.work)
+    param_factor = memory.load_scalar(entry, MatrixFields.param_factor, config.work)
+    p0_is_new = memory.load_scalar(entry, MatrixFields.p0_is_new, config.work) != 0
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        s = memory.load_elements(s_slot, at_param, MatrixFields.s, config)
+        if not CONDITION:
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
+        z = memory.load_elements(z_slot, at_param, MatrixFields.z, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        s = memory.load_elements(s_slot, at_param, 3, config)
-        if not CONDITION:
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 4, config)
-        z = memory.load_elements(z_slot, at_param, 5, config)
         z = tl.where(z_is_new, param, z)
         if CONDITION:
-            output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
             denom = output_1
         else:
             x = d * grad
@@ -476,10 +755,10 @@ def matrix_element_1(
             direction = ops.div(d * grad, denom + d_times_eps)
         if CONDITION_2:
             direction = direction * direction_factor_2
-        high = rounding.indexed(seed, "high", 65536, at_index, config)
+        high = rounding.indexed(seed, "high", at_index, config, draw=0)
         dividend = high
         dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
-        low = rounding.indexed(seed, "low", 65536, at_index, config)
+        low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
         x = tl.where(x_test, grad, ops.constant(0.0, config.work))
@@ -491,13 +770,15 @@ def matrix_element_1(
         direction = rate * direction + decay * param
         param_2 = ops.lerp(param, z, share) + param_factor * direction
         z = z - direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param_2, words, 0, config)
-        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, 2, config)
-        memory.store_elements(s_slot, at_param, s, words, 3, config)
+        memory.store_elements(param_slot, at_param, param_2, words, MatrixFields.param, config)
+        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, MatrixFields.p0, config)
+        memory.store_elements(s_slot, at_param, s, words, MatrixFields.s, config)
         if not CONDITION:
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 4, config)
-        memory.store_elements(z_slot, at_param, z, words, 5, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
+        memory.store_elements(z_slot, at_param, z, words, MatrixFields.z, config)
 
 
 @triton.jit
@@ -515,57 +796,58 @@ def matrix_viewed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, 1, tl.float64)
-    rate_18 = memory.number(numbers, entry, 2, tl.float64)
-    beta_19 = memory.number(numbers, entry, 3, tl.float64)
-    columns = memory.number(numbers, entry, 4, tl.float64)
-    rows = memory.number(numbers, entry, 5, tl.float64)
-    eps = memory.number(numbers, entry, 7, tl.float64)
-    numel = memory.number(numbers, entry, 8, tl.float64)
-    condition_21 = memory.number(numbers, entry, 9, tl.float64)
-    rsqrt_d0 = memory.number(numbers, entry, 12, tl.float64)
-    share_42 = memory.number(numbers, entry, 14, tl.float64)
-    decay_44 = memory.number(numbers, entry, 15, tl.float64)
-    beta1 = memory.number(numbers, entry, 16, tl.float64)
+    d_1 = memory.number(numbers, entry, MatrixViewedNumbers.d_1, tl.float64)
+    rate_18 = memory.number(numbers, entry, MatrixViewedNumbers.rate_18, tl.float64)
+    beta_19 = memory.number(numbers, entry, MatrixViewedNumbers.beta_19, tl.float64)
+    columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
+    rows = memory.number(numbers, entry, MatrixViewedNumbers.rows, tl.float64)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, tl.float64)
+    numel = memory.number(numbers, entry, MatrixViewedNumbers.numel, tl.float64)
+    condition_21 = memory.number(numbers, entry, MatrixViewedNumbers.condition_21, tl.float64)
+    rsqrt_d0 = memory.number(numbers, entry, MatrixViewedNumbers.rsqrt_d0, tl.float64)
+    share_42 = memory.number(numbers, entry, MatrixViewedNumbers.share_42, tl.float64)
+    decay_44 = memory.number(numbers, entry, MatrixViewedNumbers.decay_44, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
+
     d = d_1
-    memory.store_scalar(entry, 10, d)
     p0_is_new = step == 1.0
-    memory.store_scalar(entry, 11, p0_is_new)
     z_is_new = step == 1.0
-    memory.store_scalar(entry, 12, z_is_new)
     rate = rate_18
-    memory.store_scalar(entry, 13, rate)
     beta = beta_19
-    memory.store_scalar(entry, 14, beta)
     if CONDITION:
         d_times_d = d * d
-        memory.store_scalar(entry, 15, d_times_d)
-        columns = columns
-        memory.store_scalar(entry, 16, columns)
         one_minus_beta = 1.0 - beta
-        memory.store_scalar(entry, 17, one_minus_beta)
-        rows = rows
-        memory.store_scalar(entry, 18, rows)
     else:
         one_minus_beta = 1.0 - beta
-        memory.store_scalar(entry, 19, one_minus_beta)
     if not EPS_IS_NONE:
         d_times_eps = d * eps
-        memory.store_scalar(entry, 20, d_times_eps)
-    if CONDITION_2:
-        numel = numel
-        memory.store_scalar(entry, 21, numel)
-    condition_21 = condition_21
     condition = condition_21 != 0.0
-    memory.store_scalar(entry, 22, condition)
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    memory.store_scalar(entry, 23, d_times_d_times_rsqrt_d0)
     share = share_42
-    memory.store_scalar(entry, 24, share)
     decay = decay_44
-    memory.store_scalar(entry, 25, decay)
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
-    memory.store_scalar(entry, 26, param_factor)
+
+    memory.store_scalar(entry, MatrixViewedFields.d, d)
+    memory.store_scalar(entry, MatrixViewedFields.p0_is_new, p0_is_new)
+    memory.store_scalar(entry, MatrixViewedFields.z_is_new, z_is_new)
+    memory.store_scalar(entry, MatrixViewedFields.rate, rate)
+    memory.store_scalar(entry, MatrixViewedFields.beta, beta)
+    if CONDITION:
+        memory.store_scalar(entry, MatrixViewedFields.d_times_d, d_times_d)
+        memory.store_scalar(entry, MatrixViewedFields.columns, columns)
+        memory.store_scalar(entry, MatrixViewedFields.one_minus_beta, one_minus_beta)
+        memory.store_scalar(entry, MatrixViewedFields.rows, rows)
+    else:
+        memory.store_scalar(entry, MatrixViewedFields.one_minus_beta_2, one_minus_beta)
+    if not EPS_IS_NONE:
+        memory.store_scalar(entry, MatrixViewedFields.d_times_eps, d_times_eps)
+    if CONDITION_2:
+        memory.store_scalar(entry, MatrixViewedFields.numel, numel)
+    memory.store_scalar(entry, MatrixViewedFields.condition, condition)
+    memory.store_scalar(entry, MatrixViewedFields.d_times_d_times_rsqrt_d0, d_times_d_times_rsqrt_d0)
+    memory.store_scalar(entry, MatrixViewedFields.share, share)
+    memory.store_scalar(entry, MatrixViewedFields.decay, decay)
+    memory.store_scalar(entry, MatrixViewedFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -583,17 +865,18 @@ def matrix_viewed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_out = reductions.destination(entry, 27, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixViewedFields.grad, config)
+    row_sum_square_grad_out = reductions.destination(entry, MatrixViewedFields.row_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
     if CONDITION:
         column_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixViewedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -601,8 +884,15 @@ def matrix_viewed_element_0(
         if CONDITION:
             reductions.write(row_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
             column_sum_square_grad = reductions.add("sum", column_sum_square_grad, ops.square(grad), at_element)
+
     if CONDITION:
-        reductions.finish(reductions.destination(entry, 29, config), "sum", "column", strip, column_sum_square_grad)
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedFields.column_sum_square_grad, config),
+            "sum",
+            "column",
+            strip,
+            column_sum_square_grad,
+        )
 
 
 @triton.jit
@@ -614,24 +904,36 @@ def matrix_viewed_row_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    row_sum_square_grad_buffer = memory.array(entry, 27, tl.float64, config)
-    sqrt_rows_buffer = memory.array(entry, 33, config.work, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixViewedFields.exp_avg_sq_row, config.dtypes[MatrixViewedFields.exp_avg_sq_row], config
+    )
+    row_sum_square_grad_buffer = memory.array(entry, MatrixViewedFields.row_sum_square_grad, tl.float64, config)
+    sqrt_rows_buffer = memory.array(entry, MatrixViewedFields.sqrt_rows, config.work, config)
     at_row = tiles.at_row(tile)
-
     if CONDITION:
-        d_times_d = memory.load_scalar(entry, 15, config.work)
-        columns = memory.load_scalar(entry, 16, config.work)
-        one_minus_beta = memory.load_scalar(entry, 17, config.work)
+        d_times_d = memory.load_scalar(entry, MatrixViewedFields.d_times_d, config.work)
+        columns = memory.load_scalar(entry, MatrixViewedFields.columns, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedFields.one_minus_beta, config.work)
     if CONDITION:
         row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
         exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+
+    if CONDITION:
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
         rows = exp_avg_sq_row
         if not SCALE_TEST:
-            reductions.write(reductions.destination(entry, 31, config), "sum", "matrix", tile, rows, at_row)
+            reductions.write(
+                reductions.destination(entry, MatrixViewedFields.column_sum_rows, config),
+                "sum",
+                "matrix",
+                tile,
+                rows,
+                at_row,
+            )
         sqrt_rows = ops.sqrt(rows)
+
+    if CONDITION:
         memory.store(sqrt_rows_buffer, at_row, sqrt_rows, config)
     tl.debug_barrier()
     if CONDITION:
@@ -645,22 +947,27 @@ def matrix_viewed_column_1(table, programs, numbers, config: tl.constexpr, CONDI
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_col_ptr = memory.array(entry, 5, config.dtypes[5], config)
-    column_sum_square_grad_buffer = memory.array(entry, 29, tl.float64, config)
-    columns_buffer = memory.array(entry, 34, config.work, config)
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixViewedFields.exp_avg_sq_col, config.dtypes[MatrixViewedFields.exp_avg_sq_col], config
+    )
+    column_sum_square_grad_buffer = memory.array(entry, MatrixViewedFields.column_sum_square_grad, tl.float64, config)
+    columns_2_buffer = memory.array(entry, MatrixViewedFields.columns_2, config.work, config)
     at_column = tiles.at_column(tile)
-
     if CONDITION:
-        d_times_d = memory.load_scalar(entry, 15, config.work)
+        d_times_d = memory.load_scalar(entry, MatrixViewedFields.d_times_d, config.work)
         column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_column, config)
-        rows = memory.load_scalar(entry, 18, config.work)
-        one_minus_beta = memory.load_scalar(entry, 17, config.work)
+        rows = memory.load_scalar(entry, MatrixViewedFields.rows, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedFields.one_minus_beta, config.work)
     if CONDITION:
         exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
+
+    if CONDITION:
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
         columns = exp_avg_sq_col
-        memory.store(columns_buffer, at_column, columns, config)
+
+    if CONDITION:
+        memory.store(columns_2_buffer, at_column, columns, config)
     tl.debug_barrier()
     if CONDITION:
         memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
@@ -675,17 +982,22 @@ def matrix_viewed_matrix_2(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_rows_buffer = memory.array(entry, 31, tl.float64, config)
-    column_sum_rows_over_rows_buffer = memory.array(entry, 35, config.work, config)
+    column_sum_rows_buffer = memory.array(entry, MatrixViewedFields.column_sum_rows, tl.float64, config)
+    column_sum_rows_over_rows_buffer = memory.array(
+        entry, MatrixViewedFields.column_sum_rows_over_rows, config.work, config
+    )
     at_matrix = tiles.at_matrix(tile)
-
     if CONDITION:
         if not SCALE_TEST:
             column_sum_rows = memory.load(column_sum_rows_buffer, at_matrix, config)
-        rows = memory.load_scalar(entry, 18, config.work)
+        rows = memory.load_scalar(entry, MatrixViewedFields.rows, config.work)
+
     if CONDITION:
         if not SCALE_TEST:
             column_sum_rows_over_rows = ops.div(column_sum_rows, rows)
+
+    if CONDITION:
+        if not SCALE_TEST:
             memory.store(column_sum_rows_over_rows_buffer, at_matrix, column_sum_rows_over_rows, config)
 
 
@@ -698,22 +1010,26 @@ def matrix_viewed_column_2(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    columns_buffer = memory.array(entry, 34, config.work, config)
-    column_sum_rows_over_rows_buffer = memory.array(entry, 35, config.work, config)
-    denom_factor_buffer = memory.array(entry, 36, config.work, config)
+    columns_2_buffer = memory.array(entry, MatrixViewedFields.columns_2, config.work, config)
+    column_sum_rows_over_rows_buffer = memory.array(
+        entry, MatrixViewedFields.column_sum_rows_over_rows, config.work, config
+    )
+    denom_factor_buffer = memory.array(entry, MatrixViewedFields.denom_factor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_column = tiles.at_column(tile)
-
     if CONDITION:
-        columns = memory.load(columns_buffer, at_column, config)
+        columns = memory.load(columns_2_buffer, at_column, config)
         if not SCALE_TEST:
             column_sum_rows_over_rows = memory.load(column_sum_rows_over_rows_buffer, at_matrix, config)
+
     if CONDITION:
         if SCALE_TEST:
             scale = columns
         else:
             scale = column_sum_rows_over_rows
         denom_factor = ops.sqrt(ops.div(columns, scale + ops.constant(1e-30, config.work)))
+
+    if CONDITION:
         memory.store(denom_factor_buffer, at_column, denom_factor, config)
 
 
@@ -734,21 +1050,21 @@ def matrix_viewed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_slot = memory.elements(entry, 6, config)
-    sqrt_rows_buffer = memory.array(entry, 33, config.work, config)
-    denom_factor_buffer = memory.array(entry, 36, config.work, config)
+    grad_slot = memory.elements(entry, MatrixViewedFields.grad, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedFields.exp_avg_sq, config)
+    sqrt_rows_buffer = memory.array(entry, MatrixViewedFields.sqrt_rows, config.work, config)
+    denom_factor_buffer = memory.array(entry, MatrixViewedFields.denom_factor, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
     if CONDITION:
         denom_factor = memory.load(denom_factor_buffer, at_column, config)
-    d = memory.load_scalar(entry, 10, config.work)
-    beta = memory.load_scalar(entry, 14, config.work)
+    d = memory.load_scalar(entry, MatrixViewedFields.d, config.work)
+    beta = memory.load_scalar(entry, MatrixViewedFields.beta, config.work)
     if not CONDITION:
-        one_minus_beta = memory.load_scalar(entry, 19, config.work)
-    direction_factor = memory.number(numbers, entry, 6, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedFields.one_minus_beta_2, config.work)
+    direction_factor = memory.number(numbers, entry, MatrixViewedNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 20, config.work)
+        d_times_eps = memory.load_scalar(entry, MatrixViewedFields.d_times_eps, config.work)
     if CONDITION_2:
         sum_square_direction = reductions.start("sum", config)
 
@@ -756,11 +1072,14 @@ def matrix_viewed_element_2(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         if CONDITION:
             sqrt_rows = memory.load(sqrt_rows_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixViewedFields.grad, config)
+        if not CONDITION:
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -768,7 +1087,6 @@ def matrix_viewed_element_2(
         if CONDITION:
             denom = sqrt_rows * denom_factor
         else:
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 6, config)
             x = d * grad
             exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
             denom = ops.sqrt(exp_avg_sq)
@@ -778,8 +1096,15 @@ def matrix_viewed_element_2(
             direction = ops.div(d * grad, denom + d_times_eps)
         if CONDITION_2:
             sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+
     if CONDITION_2:
-        reductions.finish(reductions.destination(entry, 37, config), "sum", "tensor", strip, sum_square_direction)
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedFields.sum_square_direction, config),
+            "sum",
+            "tensor",
+            strip,
+            sum_square_direction,
+        )
 
 
 @triton.jit
@@ -789,11 +1114,14 @@ def matrix_viewed_tensor_3(table, programs, numbers, config: tl.constexpr, CONDI
         return
     entry = tiles.entries(table, programs, config)
     if CONDITION:
-        sum_square_direction = memory.load_scalar(entry, 37, tl.float64)
-        numel = memory.load_scalar(entry, 21, tl.float64)
+        sum_square_direction = memory.load_scalar(entry, MatrixViewedFields.sum_square_direction, tl.float64)
+        numel = memory.load_scalar(entry, MatrixViewedFields.numel, tl.float64)
+
     if CONDITION:
         direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
-        memory.store_scalar(entry, 39, direction_factor)
+
+    if CONDITION:
+        memory.store_scalar(entry, MatrixViewedFields.direction_factor, direction_factor)
 
 
 @triton.jit
@@ -813,61 +1141,61 @@ def matrix_viewed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    p0_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 6, config)
-    z_slot = memory.elements(entry, 7, config)
-    sqrt_rows_buffer = memory.array(entry, 33, config.work, config)
-    denom_factor_buffer = memory.array(entry, 36, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedFields.grad, config)
+    p0_slot = memory.elements(entry, MatrixViewedFields.p0, config)
+    s_slot = memory.elements(entry, MatrixViewedFields.s, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedFields.exp_avg_sq, config)
+    z_slot = memory.elements(entry, MatrixViewedFields.z, config)
+    sqrt_rows_buffer = memory.array(entry, MatrixViewedFields.sqrt_rows, config.work, config)
+    denom_factor_buffer = memory.array(entry, MatrixViewedFields.denom_factor, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    z_is_new = memory.load_scalar(entry, 12, config.work) != 0
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    z_is_new = memory.load_scalar(entry, MatrixViewedFields.z_is_new, config.work) != 0
     if CONDITION:
         denom_factor = memory.load(denom_factor_buffer, at_column, config)
-    d = memory.load_scalar(entry, 10, config.work)
-    beta = memory.load_scalar(entry, 14, config.work)
+    d = memory.load_scalar(entry, MatrixViewedFields.d, config.work)
+    beta = memory.load_scalar(entry, MatrixViewedFields.beta, config.work)
     if not CONDITION:
-        one_minus_beta = memory.load_scalar(entry, 19, config.work)
-    direction_factor = memory.number(numbers, entry, 6, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedFields.one_minus_beta_2, config.work)
+    direction_factor = memory.number(numbers, entry, MatrixViewedNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 20, config.work)
+        d_times_eps = memory.load_scalar(entry, MatrixViewedFields.d_times_eps, config.work)
     if CONDITION_2:
-        direction_factor_2 = memory.load_scalar(entry, 39, config.work)
-    slice_p = memory.number(numbers, entry, 10, config.work)
-    dividend_factor = memory.number(numbers, entry, 11, config.work)
-    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, 23, config.work)
-    memory_2 = memory.number(numbers, entry, 13, config.work)
-    condition = memory.load_scalar(entry, 22, config.work) != 0
-    rate = memory.load_scalar(entry, 13, config.work)
-    decay = memory.load_scalar(entry, 25, config.work)
-    share = memory.load_scalar(entry, 24, config.work)
-    param_factor = memory.load_scalar(entry, 26, config.work)
-    p0_is_new = memory.load_scalar(entry, 11, config.work) != 0
+        direction_factor_2 = memory.load_scalar(entry, MatrixViewedFields.direction_factor, config.work)
+    slice_p = memory.number(numbers, entry, MatrixViewedNumbers.slice_p, config.work)
+    dividend_factor = memory.number(numbers, entry, MatrixViewedNumbers.dividend_factor, config.work)
+    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, MatrixViewedFields.d_times_d_times_rsqrt_d0, config.work)
+    memory_2 = memory.number(numbers, entry, MatrixViewedNumbers.memory, config.work)
+    condition = memory.load_scalar(entry, MatrixViewedFields.condition, config.work) != 0
+    rate = memory.load_scalar(entry, MatrixViewedFields.rate, config.work)
+    decay = memory.load_scalar(entry, MatrixViewedFields.decay, config.work)
+    share = memory.load_scalar(entry, MatrixViewedFields.share, config.work)
+    param_factor = memory.load_scalar(entry, MatrixViewedFields.param_factor, config.work)
+    p0_is_new = memory.load_scalar(entry, MatrixViewedFields.p0_is_new, config.work) != 0
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedFields.grad, config)
         if CONDITION:
             sqrt_rows = memory.load(sqrt_rows_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedFields.param, config)
         grad = stored_grad
+        s = memory.load_elements(s_slot, at_param, MatrixViewedFields.s, config)
+        if not CONDITION:
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
+        z = memory.load_elements(z_slot, at_param, MatrixViewedFields.z, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        s = memory.load_elements(s_slot, at_param, 3, config)
-        if not CONDITION:
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 6, config)
-        z = memory.load_elements(z_slot, at_param, 7, config)
         z = tl.where(z_is_new, param, z)
         if CONDITION:
             denom = sqrt_rows * denom_factor
@@ -881,10 +1209,10 @@ def matrix_viewed_element_3(
             direction = ops.div(d * grad, denom + d_times_eps)
         if CONDITION_2:
             direction = direction * direction_factor_2
-        high = rounding.indexed(seed, "high", 65536, at_index, config)
+        high = rounding.indexed(seed, "high", at_index, config, draw=0)
         dividend = high
         dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
-        low = rounding.indexed(seed, "low", 65536, at_index, config)
+        low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
         x = tl.where(x_test, grad, ops.constant(0.0, config.work))
@@ -896,13 +1224,15 @@ def matrix_viewed_element_3(
         direction = rate * direction + decay * param
         param_2 = ops.lerp(param, z, share) + param_factor * direction
         z = z - direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param_2, words, 0, config)
-        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, 2, config)
-        memory.store_elements(s_slot, at_param, s, words, 3, config)
+        memory.store_elements(param_slot, at_param, param_2, words, MatrixViewedFields.param, config)
+        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, MatrixViewedFields.p0, config)
+        memory.store_elements(s_slot, at_param, s, words, MatrixViewedFields.s, config)
         if not CONDITION:
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 6, config)
-        memory.store_elements(z_slot, at_param, z, words, 7, config)
+            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedFields.exp_avg_sq, config)
+        memory.store_elements(z_slot, at_param, z, words, MatrixViewedFields.z, config)
 
 
 @triton.jit
@@ -920,57 +1250,58 @@ def matrix_viewed_small_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, 1, tl.float64)
-    rate_18 = memory.number(numbers, entry, 2, tl.float64)
-    beta_19 = memory.number(numbers, entry, 3, tl.float64)
-    columns = memory.number(numbers, entry, 4, tl.float64)
-    rows = memory.number(numbers, entry, 5, tl.float64)
-    eps = memory.number(numbers, entry, 7, tl.float64)
-    numel = memory.number(numbers, entry, 8, tl.float64)
-    condition_21 = memory.number(numbers, entry, 9, tl.float64)
-    rsqrt_d0 = memory.number(numbers, entry, 12, tl.float64)
-    share_42 = memory.number(numbers, entry, 14, tl.float64)
-    decay_44 = memory.number(numbers, entry, 15, tl.float64)
-    beta1 = memory.number(numbers, entry, 16, tl.float64)
+    d_1 = memory.number(numbers, entry, MatrixViewedNumbers.d_1, tl.float64)
+    rate_18 = memory.number(numbers, entry, MatrixViewedNumbers.rate_18, tl.float64)
+    beta_19 = memory.number(numbers, entry, MatrixViewedNumbers.beta_19, tl.float64)
+    columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
+    rows = memory.number(numbers, entry, MatrixViewedNumbers.rows, tl.float64)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, tl.float64)
+    numel = memory.number(numbers, entry, MatrixViewedNumbers.numel, tl.float64)
+    condition_21 = memory.number(numbers, entry, MatrixViewedNumbers.condition_21, tl.float64)
+    rsqrt_d0 = memory.number(numbers, entry, MatrixViewedNumbers.rsqrt_d0, tl.float64)
+    share_42 = memory.number(numbers, entry, MatrixViewedNumbers.share_42, tl.float64)
+    decay_44 = memory.number(numbers, entry, MatrixViewedNumbers.decay_44, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
+
     d = d_1
-    memory.store_scalar(entry, 10, d)
     p0_is_new = step == 1.0
-    memory.store_scalar(entry, 11, p0_is_new)
     z_is_new = step == 1.0
-    memory.store_scalar(entry, 12, z_is_new)
     rate = rate_18
-    memory.store_scalar(entry, 13, rate)
     beta = beta_19
-    memory.store_scalar(entry, 14, beta)
     if CONDITION:
         d_times_d = d * d
-        memory.store_scalar(entry, 15, d_times_d)
-        columns = columns
-        memory.store_scalar(entry, 16, columns)
         one_minus_beta = 1.0 - beta
-        memory.store_scalar(entry, 17, one_minus_beta)
-        rows = rows
-        memory.store_scalar(entry, 18, rows)
     else:
         one_minus_beta = 1.0 - beta
-        memory.store_scalar(entry, 19, one_minus_beta)
     if not EPS_IS_NONE:
         d_times_eps = d * eps
-        memory.store_scalar(entry, 20, d_times_eps)
-    if CONDITION_2:
-        numel = numel
-        memory.store_scalar(entry, 21, numel)
-    condition_21 = condition_21
     condition = condition_21 != 0.0
-    memory.store_scalar(entry, 22, condition)
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    memory.store_scalar(entry, 23, d_times_d_times_rsqrt_d0)
     share = share_42
-    memory.store_scalar(entry, 24, share)
     decay = decay_44
-    memory.store_scalar(entry, 25, decay)
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
-    memory.store_scalar(entry, 26, param_factor)
+
+    memory.store_scalar(entry, MatrixViewedSmallFields.d, d)
+    memory.store_scalar(entry, MatrixViewedSmallFields.p0_is_new, p0_is_new)
+    memory.store_scalar(entry, MatrixViewedSmallFields.z_is_new, z_is_new)
+    memory.store_scalar(entry, MatrixViewedSmallFields.rate, rate)
+    memory.store_scalar(entry, MatrixViewedSmallFields.beta, beta)
+    if CONDITION:
+        memory.store_scalar(entry, MatrixViewedSmallFields.d_times_d, d_times_d)
+        memory.store_scalar(entry, MatrixViewedSmallFields.columns, columns)
+        memory.store_scalar(entry, MatrixViewedSmallFields.one_minus_beta, one_minus_beta)
+        memory.store_scalar(entry, MatrixViewedSmallFields.rows, rows)
+    else:
+        memory.store_scalar(entry, MatrixViewedSmallFields.one_minus_beta_2, one_minus_beta)
+    if not EPS_IS_NONE:
+        memory.store_scalar(entry, MatrixViewedSmallFields.d_times_eps, d_times_eps)
+    if CONDITION_2:
+        memory.store_scalar(entry, MatrixViewedSmallFields.numel, numel)
+    memory.store_scalar(entry, MatrixViewedSmallFields.condition, condition)
+    memory.store_scalar(entry, MatrixViewedSmallFields.d_times_d_times_rsqrt_d0, d_times_d_times_rsqrt_d0)
+    memory.store_scalar(entry, MatrixViewedSmallFields.share, share)
+    memory.store_scalar(entry, MatrixViewedSmallFields.decay, decay)
+    memory.store_scalar(entry, MatrixViewedSmallFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -991,45 +1322,50 @@ def matrix_viewed_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_row_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    exp_avg_sq_col_ptr = memory.array(entry, 5, config.dtypes[5], config)
-    exp_avg_sq_slot = memory.elements(entry, 6, config)
+    grad_slot = memory.elements(entry, MatrixViewedSmallFields.grad, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixViewedSmallFields.exp_avg_sq_row, config.dtypes[MatrixViewedSmallFields.exp_avg_sq_row], config
+    )
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixViewedSmallFields.exp_avg_sq_col, config.dtypes[MatrixViewedSmallFields.exp_avg_sq_col], config
+    )
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedSmallFields.exp_avg_sq, config)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-
-    unscale = memory.number(numbers, entry, 0, config.work)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
     if CONDITION:
-        d_times_d = memory.load_scalar(entry, 15, config.work)
-        columns = memory.load_scalar(entry, 16, config.work)
-        one_minus_beta = memory.load_scalar(entry, 17, config.work)
-        rows = memory.load_scalar(entry, 18, config.work)
-    d = memory.load_scalar(entry, 10, config.work)
-    beta = memory.load_scalar(entry, 14, config.work)
+        d_times_d = memory.load_scalar(entry, MatrixViewedSmallFields.d_times_d, config.work)
+        columns = memory.load_scalar(entry, MatrixViewedSmallFields.columns, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedSmallFields.one_minus_beta, config.work)
+        rows = memory.load_scalar(entry, MatrixViewedSmallFields.rows, config.work)
+    d = memory.load_scalar(entry, MatrixViewedSmallFields.d, config.work)
+    beta = memory.load_scalar(entry, MatrixViewedSmallFields.beta, config.work)
     if not CONDITION:
-        one_minus_beta = memory.load_scalar(entry, 19, config.work)
-    direction_factor = memory.number(numbers, entry, 6, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedSmallFields.one_minus_beta_2, config.work)
+    direction_factor = memory.number(numbers, entry, MatrixViewedNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 20, config.work)
-    grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        d_times_eps = memory.load_scalar(entry, MatrixViewedSmallFields.d_times_eps, config.work)
+    if CONDITION:
+        exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+        exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
+
+    grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     if CONDITION:
-        row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-        column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2, config)
-        exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+        row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+        column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
         rows_2 = exp_avg_sq_row
         if not SCALE_TEST:
-            column_sum_rows = reductions.along("sum", rows_2, at_row, -2, config)
+            column_sum_rows = reductions.along("sum", rows_2, at_row, config, axis=-2)
         sqrt_rows = ops.sqrt(rows_2)
-        exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
         columns = exp_avg_sq_col
@@ -1041,7 +1377,7 @@ def matrix_viewed_small_matrices_0(
         denom_factor = ops.sqrt(ops.div(columns, scale + ops.constant(1e-30, config.work)))
         denom = sqrt_rows * denom_factor
     else:
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 6, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedSmallFields.exp_avg_sq, config)
         x = d * grad
         exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
         denom = ops.sqrt(exp_avg_sq)
@@ -1051,7 +1387,12 @@ def matrix_viewed_small_matrices_0(
         direction = ops.div(d * grad, denom + d_times_eps)
     if CONDITION_2:
         reductions.write(
-            reductions.destination(entry, 27, config), "sum", "tensor", tile, ops.square(direction), at_element
+            reductions.destination(entry, MatrixViewedSmallFields.sum_square_direction, config),
+            "sum",
+            "tensor",
+            tile,
+            ops.square(direction),
+            at_element,
         )
 
 
@@ -1062,11 +1403,14 @@ def matrix_viewed_small_tensor_1(table, programs, numbers, config: tl.constexpr,
         return
     entry = tiles.entries(table, programs, config)
     if CONDITION:
-        sum_square_direction = memory.load_scalar(entry, 27, tl.float64)
-        numel = memory.load_scalar(entry, 21, tl.float64)
+        sum_square_direction = memory.load_scalar(entry, MatrixViewedSmallFields.sum_square_direction, tl.float64)
+        numel = memory.load_scalar(entry, MatrixViewedSmallFields.numel, tl.float64)
+
     if CONDITION:
         direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
-        memory.store_scalar(entry, 29, direction_factor)
+
+    if CONDITION:
+        memory.store_scalar(entry, MatrixViewedSmallFields.direction_factor, direction_factor)
 
 
 @triton.jit
@@ -1087,66 +1431,70 @@ def matrix_viewed_small_matrices_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    p0_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_row_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    exp_avg_sq_col_ptr = memory.array(entry, 5, config.dtypes[5], config)
-    exp_avg_sq_slot = memory.elements(entry, 6, config)
-    z_slot = memory.elements(entry, 7, config)
+    param_slot = memory.elements(entry, MatrixViewedSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedSmallFields.grad, config)
+    p0_slot = memory.elements(entry, MatrixViewedSmallFields.p0, config)
+    s_slot = memory.elements(entry, MatrixViewedSmallFields.s, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry, MatrixViewedSmallFields.exp_avg_sq_row, config.dtypes[MatrixViewedSmallFields.exp_avg_sq_row], config
+    )
+    exp_avg_sq_col_ptr = memory.array(
+        entry, MatrixViewedSmallFields.exp_avg_sq_col, config.dtypes[MatrixViewedSmallFields.exp_avg_sq_col], config
+    )
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedSmallFields.exp_avg_sq, config)
+    z_slot = memory.elements(entry, MatrixViewedSmallFields.z, config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_column = tiles.at_column(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
-    unscale = memory.number(numbers, entry, 0, config.work)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
     if CONDITION:
-        d_times_d = memory.load_scalar(entry, 15, config.work)
-        columns = memory.load_scalar(entry, 16, config.work)
-        one_minus_beta = memory.load_scalar(entry, 17, config.work)
-        rows = memory.load_scalar(entry, 18, config.work)
-    z_is_new = memory.load_scalar(entry, 12, config.work) != 0
-    d = memory.load_scalar(entry, 10, config.work)
-    beta = memory.load_scalar(entry, 14, config.work)
+        d_times_d = memory.load_scalar(entry, MatrixViewedSmallFields.d_times_d, config.work)
+        columns = memory.load_scalar(entry, MatrixViewedSmallFields.columns, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedSmallFields.one_minus_beta, config.work)
+        rows = memory.load_scalar(entry, MatrixViewedSmallFields.rows, config.work)
+    z_is_new = memory.load_scalar(entry, MatrixViewedSmallFields.z_is_new, config.work) != 0
+    d = memory.load_scalar(entry, MatrixViewedSmallFields.d, config.work)
+    beta = memory.load_scalar(entry, MatrixViewedSmallFields.beta, config.work)
     if not CONDITION:
-        one_minus_beta = memory.load_scalar(entry, 19, config.work)
-    direction_factor = memory.number(numbers, entry, 6, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedSmallFields.one_minus_beta_2, config.work)
+    direction_factor = memory.number(numbers, entry, MatrixViewedNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 20, config.work)
+        d_times_eps = memory.load_scalar(entry, MatrixViewedSmallFields.d_times_eps, config.work)
     if CONDITION_2:
-        direction_factor_2 = memory.load_scalar(entry, 29, config.work)
-    slice_p = memory.number(numbers, entry, 10, config.work)
-    dividend_factor = memory.number(numbers, entry, 11, config.work)
-    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, 23, config.work)
-    memory_2 = memory.number(numbers, entry, 13, config.work)
-    condition = memory.load_scalar(entry, 22, config.work) != 0
-    rate = memory.load_scalar(entry, 13, config.work)
-    decay = memory.load_scalar(entry, 25, config.work)
-    share = memory.load_scalar(entry, 24, config.work)
-    param_factor = memory.load_scalar(entry, 26, config.work)
-    p0_is_new = memory.load_scalar(entry, 11, config.work) != 0
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
+        direction_factor_2 = memory.load_scalar(entry, MatrixViewedSmallFields.direction_factor, config.work)
+    slice_p = memory.number(numbers, entry, MatrixViewedNumbers.slice_p, config.work)
+    dividend_factor = memory.number(numbers, entry, MatrixViewedNumbers.dividend_factor, config.work)
+    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, MatrixViewedSmallFields.d_times_d_times_rsqrt_d0, config.work)
+    memory_2 = memory.number(numbers, entry, MatrixViewedNumbers.memory, config.work)
+    condition = memory.load_scalar(entry, MatrixViewedSmallFields.condition, config.work) != 0
+    rate = memory.load_scalar(entry, MatrixViewedSmallFields.rate, config.work)
+    decay = memory.load_scalar(entry, MatrixViewedSmallFields.decay, config.work)
+    share = memory.load_scalar(entry, MatrixViewedSmallFields.share, config.work)
+    param_factor = memory.load_scalar(entry, MatrixViewedSmallFields.param_factor, config.work)
+    p0_is_new = memory.load_scalar(entry, MatrixViewedSmallFields.p0_is_new, config.work) != 0
+    stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
+    if CONDITION:
+        exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+        exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
+
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     if CONDITION:
-        row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-        column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -2, config)
-        exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_row, config)
+        row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
+        column_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-2)
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
         rows_2 = exp_avg_sq_row
         if not SCALE_TEST:
-            column_sum_rows = reductions.along("sum", rows_2, at_row, -2, config)
+            column_sum_rows = reductions.along("sum", rows_2, at_row, config, axis=-2)
         sqrt_rows = ops.sqrt(rows_2)
-        exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_column, config)
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
         columns = exp_avg_sq_col
@@ -1156,11 +1504,11 @@ def matrix_viewed_small_matrices_1(
             column_sum_rows_over_rows = ops.div(column_sum_rows, rows)
             scale = column_sum_rows_over_rows
         denom_factor = ops.sqrt(ops.div(columns, scale + ops.constant(1e-30, config.work)))
-    param = memory.load_elements(param_slot, at_param, 0, config)
-    s = memory.load_elements(s_slot, at_param, 3, config)
+    param = memory.load_elements(param_slot, at_param, MatrixViewedSmallFields.param, config)
+    s = memory.load_elements(s_slot, at_param, MatrixViewedSmallFields.s, config)
     if not CONDITION:
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 6, config)
-    z = memory.load_elements(z_slot, at_param, 7, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedSmallFields.exp_avg_sq, config)
+    z = memory.load_elements(z_slot, at_param, MatrixViewedSmallFields.z, config)
     z = tl.where(z_is_new, param, z)
     if CONDITION:
         denom = sqrt_rows * denom_factor
@@ -1174,10 +1522,10 @@ def matrix_viewed_small_matrices_1(
         direction = ops.div(d * grad, denom + d_times_eps)
     if CONDITION_2:
         direction = direction * direction_factor_2
-    high = rounding.indexed(seed, "high", 65536, at_index, config)
+    high = rounding.indexed(seed, "high", at_index, config, draw=0)
     dividend = high
     dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
-    low = rounding.indexed(seed, "low", 65536, at_index, config)
+    low = rounding.indexed(seed, "low", at_index, config, draw=0)
     dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
     x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
     x = tl.where(x_test, grad, ops.constant(0.0, config.work))
@@ -1189,16 +1537,18 @@ def matrix_viewed_small_matrices_1(
     direction = rate * direction + decay * param
     param_2 = ops.lerp(param, z, share) + param_factor * direction
     z = z - direction
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
     if CONDITION:
         memory.store(exp_avg_sq_row_ptr, at_row, exp_avg_sq_row, config)
         memory.store(exp_avg_sq_col_ptr, at_column, exp_avg_sq_col, config)
-    memory.store_elements(param_slot, at_param, param_2, words, 0, config)
-    memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, 2, config)
-    memory.store_elements(s_slot, at_param, s, words, 3, config)
+    memory.store_elements(param_slot, at_param, param_2, words, MatrixViewedSmallFields.param, config)
+    memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, MatrixViewedSmallFields.p0, config)
+    memory.store_elements(s_slot, at_param, s, words, MatrixViewedSmallFields.s, config)
     if not CONDITION:
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 6, config)
-    memory.store_elements(z_slot, at_param, z, words, 7, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedSmallFields.exp_avg_sq, config)
+    memory.store_elements(z_slot, at_param, z, words, MatrixViewedSmallFields.z, config)
 
 
 @triton.jit
@@ -1216,57 +1566,58 @@ def matrix_viewed_transposed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    d_1 = memory.number(numbers, entry, 1, tl.float64)
-    rate_18 = memory.number(numbers, entry, 2, tl.float64)
-    beta_19 = memory.number(numbers, entry, 3, tl.float64)
-    columns = memory.number(numbers, entry, 4, tl.float64)
-    rows = memory.number(numbers, entry, 5, tl.float64)
-    eps = memory.number(numbers, entry, 7, tl.float64)
-    numel = memory.number(numbers, entry, 8, tl.float64)
-    condition_21 = memory.number(numbers, entry, 9, tl.float64)
-    rsqrt_d0 = memory.number(numbers, entry, 12, tl.float64)
-    share_42 = memory.number(numbers, entry, 14, tl.float64)
-    decay_44 = memory.number(numbers, entry, 15, tl.float64)
-    beta1 = memory.number(numbers, entry, 16, tl.float64)
+    d_1 = memory.number(numbers, entry, MatrixViewedNumbers.d_1, tl.float64)
+    rate_18 = memory.number(numbers, entry, MatrixViewedNumbers.rate_18, tl.float64)
+    beta_19 = memory.number(numbers, entry, MatrixViewedNumbers.beta_19, tl.float64)
+    columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
+    rows = memory.number(numbers, entry, MatrixViewedNumbers.rows, tl.float64)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, tl.float64)
+    numel = memory.number(numbers, entry, MatrixViewedNumbers.numel, tl.float64)
+    condition_21 = memory.number(numbers, entry, MatrixViewedNumbers.condition_21, tl.float64)
+    rsqrt_d0 = memory.number(numbers, entry, MatrixViewedNumbers.rsqrt_d0, tl.float64)
+    share_42 = memory.number(numbers, entry, MatrixViewedNumbers.share_42, tl.float64)
+    decay_44 = memory.number(numbers, entry, MatrixViewedNumbers.decay_44, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
+
     d = d_1
-    memory.store_scalar(entry, 10, d)
     p0_is_new = step == 1.0
-    memory.store_scalar(entry, 11, p0_is_new)
     z_is_new = step == 1.0
-    memory.store_scalar(entry, 12, z_is_new)
     rate = rate_18
-    memory.store_scalar(entry, 13, rate)
     beta = beta_19
-    memory.store_scalar(entry, 14, beta)
     if CONDITION:
         d_times_d = d * d
-        memory.store_scalar(entry, 15, d_times_d)
-        columns = columns
-        memory.store_scalar(entry, 16, columns)
         one_minus_beta = 1.0 - beta
-        memory.store_scalar(entry, 17, one_minus_beta)
-        rows = rows
-        memory.store_scalar(entry, 18, rows)
     else:
         one_minus_beta = 1.0 - beta
-        memory.store_scalar(entry, 19, one_minus_beta)
     if not EPS_IS_NONE:
         d_times_eps = d * eps
-        memory.store_scalar(entry, 20, d_times_eps)
-    if CONDITION_2:
-        numel = numel
-        memory.store_scalar(entry, 21, numel)
-    condition_21 = condition_21
     condition = condition_21 != 0.0
-    memory.store_scalar(entry, 22, condition)
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    memory.store_scalar(entry, 23, d_times_d_times_rsqrt_d0)
     share = share_42
-    memory.store_scalar(entry, 24, share)
     decay = decay_44
-    memory.store_scalar(entry, 25, decay)
     param_factor = 1.0 * (beta1 * (1.0 - share) - 1.0)
-    memory.store_scalar(entry, 26, param_factor)
+
+    memory.store_scalar(entry, MatrixViewedTransposedFields.d, d)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.p0_is_new, p0_is_new)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.z_is_new, z_is_new)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.rate, rate)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.beta, beta)
+    if CONDITION:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.d_times_d, d_times_d)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.columns, columns)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.one_minus_beta, one_minus_beta)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.rows, rows)
+    else:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.one_minus_beta_2, one_minus_beta)
+    if not EPS_IS_NONE:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.d_times_eps, d_times_eps)
+    if CONDITION_2:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.numel, numel)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.condition, condition)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.d_times_d_times_rsqrt_d0, d_times_d_times_rsqrt_d0)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.share, share)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.decay, decay)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -1284,17 +1635,20 @@ def matrix_viewed_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    column_sum_square_grad_out = reductions.destination(entry, 29, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixViewedTransposedFields.grad, config)
+    column_sum_square_grad_out = reductions.destination(
+        entry, MatrixViewedTransposedFields.column_sum_square_grad, config
+    )
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
     if CONDITION:
         row_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixViewedTransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -1302,8 +1656,15 @@ def matrix_viewed_transposed_element_0(
         if CONDITION:
             row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
             reductions.write(column_sum_square_grad_out, "sum", "row", tile, ops.square(grad), at_element)
+
     if CONDITION:
-        reductions.finish(reductions.destination(entry, 27, config), "sum", "column", strip, row_sum_square_grad)
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedTransposedFields.row_sum_square_grad, config),
+            "sum",
+            "column",
+            strip,
+            row_sum_square_grad,
+        )
 
 
 @triton.jit
@@ -1315,24 +1676,41 @@ def matrix_viewed_transposed_column_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_row_ptr = memory.array(entry, 4, config.dtypes[4], config)
-    row_sum_square_grad_buffer = memory.array(entry, 27, tl.float64, config)
-    sqrt_rows_buffer = memory.array(entry, 33, config.work, config)
+    exp_avg_sq_row_ptr = memory.array(
+        entry,
+        MatrixViewedTransposedFields.exp_avg_sq_row,
+        config.dtypes[MatrixViewedTransposedFields.exp_avg_sq_row],
+        config,
+    )
+    row_sum_square_grad_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.row_sum_square_grad, tl.float64, config
+    )
+    sqrt_rows_buffer = memory.array(entry, MatrixViewedTransposedFields.sqrt_rows, config.work, config)
     at_column = tiles.at_column(tile)
-
     if CONDITION:
-        d_times_d = memory.load_scalar(entry, 15, config.work)
+        d_times_d = memory.load_scalar(entry, MatrixViewedTransposedFields.d_times_d, config.work)
         row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
-        columns = memory.load_scalar(entry, 16, config.work)
-        one_minus_beta = memory.load_scalar(entry, 17, config.work)
+        columns = memory.load_scalar(entry, MatrixViewedTransposedFields.columns, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedTransposedFields.one_minus_beta, config.work)
     if CONDITION:
         exp_avg_sq_row = memory.load(exp_avg_sq_row_ptr, at_column, config)
+
+    if CONDITION:
         x = d_times_d * ops.div(row_sum_square_grad, columns)
         exp_avg_sq_row = ops.lerp(exp_avg_sq_row, x, one_minus_beta)
         rows = exp_avg_sq_row
         if not SCALE_TEST:
-            reductions.write(reductions.destination(entry, 31, config), "sum", "matrix", tile, rows, at_column)
+            reductions.write(
+                reductions.destination(entry, MatrixViewedTransposedFields.column_sum_rows, config),
+                "sum",
+                "matrix",
+                tile,
+                rows,
+                at_column,
+            )
         sqrt_rows = ops.sqrt(rows)
+
+    if CONDITION:
         memory.store(sqrt_rows_buffer, at_column, sqrt_rows, config)
     tl.debug_barrier()
     if CONDITION:
@@ -1346,22 +1724,32 @@ def matrix_viewed_transposed_row_1(table, programs, numbers, config: tl.constexp
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    exp_avg_sq_col_ptr = memory.array(entry, 5, config.dtypes[5], config)
-    column_sum_square_grad_buffer = memory.array(entry, 29, tl.float64, config)
-    columns_buffer = memory.array(entry, 34, config.work, config)
+    exp_avg_sq_col_ptr = memory.array(
+        entry,
+        MatrixViewedTransposedFields.exp_avg_sq_col,
+        config.dtypes[MatrixViewedTransposedFields.exp_avg_sq_col],
+        config,
+    )
+    column_sum_square_grad_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.column_sum_square_grad, tl.float64, config
+    )
+    columns_2_buffer = memory.array(entry, MatrixViewedTransposedFields.columns_2, config.work, config)
     at_row = tiles.at_row(tile)
-
     if CONDITION:
-        d_times_d = memory.load_scalar(entry, 15, config.work)
-        rows = memory.load_scalar(entry, 18, config.work)
-        one_minus_beta = memory.load_scalar(entry, 17, config.work)
+        d_times_d = memory.load_scalar(entry, MatrixViewedTransposedFields.d_times_d, config.work)
+        rows = memory.load_scalar(entry, MatrixViewedTransposedFields.rows, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedTransposedFields.one_minus_beta, config.work)
     if CONDITION:
         column_sum_square_grad = memory.load(column_sum_square_grad_buffer, at_row, config)
         exp_avg_sq_col = memory.load(exp_avg_sq_col_ptr, at_row, config)
+
+    if CONDITION:
         x = d_times_d * ops.div(column_sum_square_grad, rows)
         exp_avg_sq_col = ops.lerp(exp_avg_sq_col, x, one_minus_beta)
         columns = exp_avg_sq_col
-        memory.store(columns_buffer, at_row, columns, config)
+
+    if CONDITION:
+        memory.store(columns_2_buffer, at_row, columns, config)
     tl.debug_barrier()
     if CONDITION:
         memory.store(exp_avg_sq_col_ptr, at_row, exp_avg_sq_col, config)
@@ -1376,17 +1764,22 @@ def matrix_viewed_transposed_matrix_2(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_rows_buffer = memory.array(entry, 31, tl.float64, config)
-    column_sum_rows_over_rows_buffer = memory.array(entry, 35, config.work, config)
+    column_sum_rows_buffer = memory.array(entry, MatrixViewedTransposedFields.column_sum_rows, tl.float64, config)
+    column_sum_rows_over_rows_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.column_sum_rows_over_rows, config.work, config
+    )
     at_matrix = tiles.at_matrix(tile)
-
     if CONDITION:
         if not SCALE_TEST:
             column_sum_rows = memory.load(column_sum_rows_buffer, at_matrix, config)
-        rows = memory.load_scalar(entry, 18, config.work)
+        rows = memory.load_scalar(entry, MatrixViewedTransposedFields.rows, config.work)
+
     if CONDITION:
         if not SCALE_TEST:
             column_sum_rows_over_rows = ops.div(column_sum_rows, rows)
+
+    if CONDITION:
+        if not SCALE_TEST:
             memory.store(column_sum_rows_over_rows_buffer, at_matrix, column_sum_rows_over_rows, config)
 
 
@@ -1399,22 +1792,27 @@ def matrix_viewed_transposed_row_2(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    columns_buffer = memory.array(entry, 34, config.work, config)
-    column_sum_rows_over_rows_buffer = memory.array(entry, 35, config.work, config)
-    denom_factor_buffer = memory.array(entry, 36, config.work, config)
+    columns_2_buffer = memory.array(entry, MatrixViewedTransposedFields.columns_2, config.work, config)
+    column_sum_rows_over_rows_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.column_sum_rows_over_rows, config.work, config
+    )
+    denom_factor_buffer = memory.array(entry, MatrixViewedTransposedFields.denom_factor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
     at_row = tiles.at_row(tile)
-
     if CONDITION:
         if not SCALE_TEST:
             column_sum_rows_over_rows = memory.load(column_sum_rows_over_rows_buffer, at_matrix, config)
     if CONDITION:
-        columns = memory.load(columns_buffer, at_row, config)
+        columns = memory.load(columns_2_buffer, at_row, config)
+
+    if CONDITION:
         if SCALE_TEST:
             scale = columns
         else:
             scale = column_sum_rows_over_rows
         denom_factor = ops.sqrt(ops.div(columns, scale + ops.constant(1e-30, config.work)))
+
+    if CONDITION:
         memory.store(denom_factor_buffer, at_row, denom_factor, config)
 
 
@@ -1435,21 +1833,21 @@ def matrix_viewed_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_slot = memory.elements(entry, 6, config)
-    sqrt_rows_buffer = memory.array(entry, 33, config.work, config)
-    denom_factor_buffer = memory.array(entry, 36, config.work, config)
+    grad_slot = memory.elements(entry, MatrixViewedTransposedFields.grad, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg_sq, config)
+    sqrt_rows_buffer = memory.array(entry, MatrixViewedTransposedFields.sqrt_rows, config.work, config)
+    denom_factor_buffer = memory.array(entry, MatrixViewedTransposedFields.denom_factor, config.work, config)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
     if CONDITION:
         sqrt_rows = memory.load(sqrt_rows_buffer, at_column, config)
-    d = memory.load_scalar(entry, 10, config.work)
-    beta = memory.load_scalar(entry, 14, config.work)
+    d = memory.load_scalar(entry, MatrixViewedTransposedFields.d, config.work)
+    beta = memory.load_scalar(entry, MatrixViewedTransposedFields.beta, config.work)
     if not CONDITION:
-        one_minus_beta = memory.load_scalar(entry, 19, config.work)
-    direction_factor = memory.number(numbers, entry, 6, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedTransposedFields.one_minus_beta_2, config.work)
+    direction_factor = memory.number(numbers, entry, MatrixViewedNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 20, config.work)
+        d_times_eps = memory.load_scalar(entry, MatrixViewedTransposedFields.d_times_eps, config.work)
     if CONDITION_2:
         sum_square_direction = reductions.start("sum", config)
 
@@ -1457,11 +1855,16 @@ def matrix_viewed_transposed_element_2(
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
         if CONDITION:
             denom_factor = memory.load(denom_factor_buffer, at_row, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixViewedTransposedFields.grad, config)
+        if not CONDITION:
+            exp_avg_sq = memory.load_elements(
+                exp_avg_sq_slot, at_param, MatrixViewedTransposedFields.exp_avg_sq, config
+            )
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -1469,7 +1872,6 @@ def matrix_viewed_transposed_element_2(
         if CONDITION:
             denom = sqrt_rows * denom_factor
         else:
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 6, config)
             x = d * grad
             exp_avg_sq = beta * exp_avg_sq + one_minus_beta * ops.square(x)
             denom = ops.sqrt(exp_avg_sq)
@@ -1479,8 +1881,15 @@ def matrix_viewed_transposed_element_2(
             direction = ops.div(d * grad, denom + d_times_eps)
         if CONDITION_2:
             sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+
     if CONDITION_2:
-        reductions.finish(reductions.destination(entry, 37, config), "sum", "tensor", strip, sum_square_direction)
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedTransposedFields.sum_square_direction, config),
+            "sum",
+            "tensor",
+            strip,
+            sum_square_direction,
+        )
 
 
 @triton.jit
@@ -1490,11 +1899,14 @@ def matrix_viewed_transposed_tensor_3(table, programs, numbers, config: tl.const
         return
     entry = tiles.entries(table, programs, config)
     if CONDITION:
-        sum_square_direction = memory.load_scalar(entry, 37, tl.float64)
-        numel = memory.load_scalar(entry, 21, tl.float64)
+        sum_square_direction = memory.load_scalar(entry, MatrixViewedTransposedFields.sum_square_direction, tl.float64)
+        numel = memory.load_scalar(entry, MatrixViewedTransposedFields.numel, tl.float64)
+
     if CONDITION:
         direction_factor = ops.rsqrt(ops.maximum(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0))
-        memory.store_scalar(entry, 39, direction_factor)
+
+    if CONDITION:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.direction_factor, direction_factor)
 
 
 @triton.jit
@@ -1514,61 +1926,65 @@ def matrix_viewed_transposed_element_3(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    p0_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    exp_avg_sq_slot = memory.elements(entry, 6, config)
-    z_slot = memory.elements(entry, 7, config)
-    sqrt_rows_buffer = memory.array(entry, 33, config.work, config)
-    denom_factor_buffer = memory.array(entry, 36, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedTransposedFields.grad, config)
+    p0_slot = memory.elements(entry, MatrixViewedTransposedFields.p0, config)
+    s_slot = memory.elements(entry, MatrixViewedTransposedFields.s, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg_sq, config)
+    z_slot = memory.elements(entry, MatrixViewedTransposedFields.z, config)
+    sqrt_rows_buffer = memory.array(entry, MatrixViewedTransposedFields.sqrt_rows, config.work, config)
+    denom_factor_buffer = memory.array(entry, MatrixViewedTransposedFields.denom_factor, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    z_is_new = memory.load_scalar(entry, 12, config.work) != 0
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    z_is_new = memory.load_scalar(entry, MatrixViewedTransposedFields.z_is_new, config.work) != 0
     if CONDITION:
         sqrt_rows = memory.load(sqrt_rows_buffer, at_column, config)
-    d = memory.load_scalar(entry, 10, config.work)
-    beta = memory.load_scalar(entry, 14, config.work)
+    d = memory.load_scalar(entry, MatrixViewedTransposedFields.d, config.work)
+    beta = memory.load_scalar(entry, MatrixViewedTransposedFields.beta, config.work)
     if not CONDITION:
-        one_minus_beta = memory.load_scalar(entry, 19, config.work)
-    direction_factor = memory.number(numbers, entry, 6, config.work)
+        one_minus_beta = memory.load_scalar(entry, MatrixViewedTransposedFields.one_minus_beta_2, config.work)
+    direction_factor = memory.number(numbers, entry, MatrixViewedNumbers.direction_factor, config.work)
     if not EPS_IS_NONE:
-        d_times_eps = memory.load_scalar(entry, 20, config.work)
+        d_times_eps = memory.load_scalar(entry, MatrixViewedTransposedFields.d_times_eps, config.work)
     if CONDITION_2:
-        direction_factor_2 = memory.load_scalar(entry, 39, config.work)
-    slice_p = memory.number(numbers, entry, 10, config.work)
-    dividend_factor = memory.number(numbers, entry, 11, config.work)
-    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, 23, config.work)
-    memory_2 = memory.number(numbers, entry, 13, config.work)
-    condition = memory.load_scalar(entry, 22, config.work) != 0
-    rate = memory.load_scalar(entry, 13, config.work)
-    decay = memory.load_scalar(entry, 25, config.work)
-    share = memory.load_scalar(entry, 24, config.work)
-    param_factor = memory.load_scalar(entry, 26, config.work)
-    p0_is_new = memory.load_scalar(entry, 11, config.work) != 0
+        direction_factor_2 = memory.load_scalar(entry, MatrixViewedTransposedFields.direction_factor, config.work)
+    slice_p = memory.number(numbers, entry, MatrixViewedNumbers.slice_p, config.work)
+    dividend_factor = memory.number(numbers, entry, MatrixViewedNumbers.dividend_factor, config.work)
+    d_times_d_times_rsqrt_d0 = memory.load_scalar(
+        entry, MatrixViewedTransposedFields.d_times_d_times_rsqrt_d0, config.work
+    )
+    memory_2 = memory.number(numbers, entry, MatrixViewedNumbers.memory, config.work)
+    condition = memory.load_scalar(entry, MatrixViewedTransposedFields.condition, config.work) != 0
+    rate = memory.load_scalar(entry, MatrixViewedTransposedFields.rate, config.work)
+    decay = memory.load_scalar(entry, MatrixViewedTransposedFields.decay, config.work)
+    share = memory.load_scalar(entry, MatrixViewedTransposedFields.share, config.work)
+    param_factor = memory.load_scalar(entry, MatrixViewedTransposedFields.param_factor, config.work)
+    p0_is_new = memory.load_scalar(entry, MatrixViewedTransposedFields.p0_is_new, config.work) != 0
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedTransposedFields.grad, config)
         if CONDITION:
             denom_factor = memory.load(denom_factor_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedTransposedFields.param, config)
         grad = stored_grad
+        s = memory.load_elements(s_slot, at_param, MatrixViewedTransposedFields.s, config)
+        if not CONDITION:
+            exp_avg_sq = memory.load_elements(
+                exp_avg_sq_slot, at_param, MatrixViewedTransposedFields.exp_avg_sq, config
+            )
+        z = memory.load_elements(z_slot, at_param, MatrixViewedTransposedFields.z, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        s = memory.load_elements(s_slot, at_param, 3, config)
-        if not CONDITION:
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 6, config)
-        z = memory.load_elements(z_slot, at_param, 7, config)
         z = tl.where(z_is_new, param, z)
         if CONDITION:
             denom = sqrt_rows * denom_factor
@@ -1582,10 +1998,10 @@ def matrix_viewed_transposed_element_3(
             direction = ops.div(d * grad, denom + d_times_eps)
         if CONDITION_2:
             direction = direction * direction_factor_2
-        high = rounding.indexed(seed, "high", 65536, at_index, config)
+        high = rounding.indexed(seed, "high", at_index, config, draw=0)
         dividend = high
         dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
-        low = rounding.indexed(seed, "low", 65536, at_index, config)
+        low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
         x = tl.where(x_test, grad, ops.constant(0.0, config.work))
@@ -1597,19 +2013,25 @@ def matrix_viewed_transposed_element_3(
         direction = rate * direction + decay * param
         param_2 = ops.lerp(param, z, share) + param_factor * direction
         z = z - direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param_2, words, 0, config)
-        memory.store_elements(p0_slot, tiles.only_if(at_param, p0_is_new), param, words, 2, config)
-        memory.store_elements(s_slot, at_param, s, words, 3, config)
+        memory.store_elements(param_slot, at_param, param_2, words, MatrixViewedTransposedFields.param, config)
+        memory.store_elements(
+            p0_slot, tiles.only_if(at_param, p0_is_new), param, words, MatrixViewedTransposedFields.p0, config
+        )
+        memory.store_elements(s_slot, at_param, s, words, MatrixViewedTransposedFields.s, config)
         if not CONDITION:
-            memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 6, config)
-        memory.store_elements(z_slot, at_param, z, words, 7, config)
+            memory.store_elements(
+                exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedTransposedFields.exp_avg_sq, config
+            )
+        memory.store_elements(z_slot, at_param, z, words, MatrixViewedTransposedFields.z, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=24,
+            addresses=24,
             rounds=(
                 (
                     Kernel(
@@ -1617,19 +2039,19 @@ PARTS = {
                         "tensor",
                         flags=("eps_is_none", "condition"),
                         keeps=(
-                            Buffer("d", "tensor", field=8),
-                            Buffer("p0_is_new", "tensor", field=9),
-                            Buffer("z_is_new", "tensor", field=10),
-                            Buffer("rate", "tensor", field=11),
-                            Buffer("beta", "tensor", field=12),
-                            Buffer("one_minus_beta", "tensor", field=13),
-                            Buffer("d_times_eps", "tensor", field=14, guard=(("eps_is_none", False),)),
-                            Buffer("numel", "tensor", field=15, guard=(("condition", True),)),
-                            Buffer("condition", "tensor", field=16),
-                            Buffer("d_times_d_times_rsqrt_d0", "tensor", field=17),
-                            Buffer("share", "tensor", field=18),
-                            Buffer("decay", "tensor", field=19),
-                            Buffer("param_factor", "tensor", field=20),
+                            Buffer(VectorFields.d, "tensor"),
+                            Buffer(VectorFields.p0_is_new, "tensor"),
+                            Buffer(VectorFields.z_is_new, "tensor"),
+                            Buffer(VectorFields.rate, "tensor"),
+                            Buffer(VectorFields.beta, "tensor"),
+                            Buffer(VectorFields.one_minus_beta, "tensor"),
+                            Buffer(VectorFields.d_times_eps, "tensor", guard=(("eps_is_none", False),)),
+                            Buffer(VectorFields.numel, "tensor", guard=(("condition", True),)),
+                            Buffer(VectorFields.condition, "tensor"),
+                            Buffer(VectorFields.d_times_d_times_rsqrt_d0, "tensor"),
+                            Buffer(VectorFields.share, "tensor"),
+                            Buffer(VectorFields.decay, "tensor"),
+                            Buffer(VectorFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1638,7 +2060,10 @@ PARTS = {
                         flags=("eps_is_none", "is_scaled", "maximize", "condition"),
                         reductions=(
                             Buffer(
-                                "sum_square_direction", "tensor", field=21, operator="sum", guard=(("condition", True),)
+                                VectorFields.sum_square_direction,
+                                "tensor",
+                                operator="sum",
+                                guard=(("condition", True),),
                             ),
                         ),
                         runs_when=((("condition", True),),),
@@ -1650,7 +2075,7 @@ PARTS = {
                         "tensor",
                         flags=("condition",),
                         keeps=(
-                            Buffer("direction_factor", "tensor", field=23, guard=(("condition", True),)),
+                            Buffer(VectorFields.direction_factor, "tensor", guard=(("condition", True),)),
                         ),
                         runs_when=((("condition", True),),),
                     ),
@@ -1661,7 +2086,7 @@ PARTS = {
     ),
     "matrix_before": Pipelines(
         general=Pipeline(
-            fields=10,
+            addresses=10,
             rounds=(
                 (
                     Kernel(matrix_before_tensor_0, "tensor"),
@@ -1677,7 +2102,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=26,
+            addresses=26,
             rounds=(
                 (
                     Kernel(
@@ -1685,19 +2110,19 @@ PARTS = {
                         "tensor",
                         flags=("condition", "eps_is_none", "condition_2"),
                         keeps=(
-                            Buffer("d", "tensor", field=10),
-                            Buffer("p0_is_new", "tensor", field=11),
-                            Buffer("z_is_new", "tensor", field=12),
-                            Buffer("rate", "tensor", field=13),
-                            Buffer("beta", "tensor", field=14),
-                            Buffer("one_minus_beta", "tensor", field=15, guard=(("condition", False),)),
-                            Buffer("d_times_eps", "tensor", field=16, guard=(("eps_is_none", False),)),
-                            Buffer("numel", "tensor", field=17, guard=(("condition_2", True),)),
-                            Buffer("condition", "tensor", field=18),
-                            Buffer("d_times_d_times_rsqrt_d0", "tensor", field=19),
-                            Buffer("share", "tensor", field=20),
-                            Buffer("decay", "tensor", field=21),
-                            Buffer("param_factor", "tensor", field=22),
+                            Buffer(MatrixFields.d, "tensor"),
+                            Buffer(MatrixFields.p0_is_new, "tensor"),
+                            Buffer(MatrixFields.z_is_new, "tensor"),
+                            Buffer(MatrixFields.rate, "tensor"),
+                            Buffer(MatrixFields.beta, "tensor"),
+                            Buffer(MatrixFields.one_minus_beta, "tensor", guard=(("condition", False),)),
+                            Buffer(MatrixFields.d_times_eps, "tensor", guard=(("eps_is_none", False),)),
+                            Buffer(MatrixFields.numel, "tensor", guard=(("condition_2", True),)),
+                            Buffer(MatrixFields.condition, "tensor"),
+                            Buffer(MatrixFields.d_times_d_times_rsqrt_d0, "tensor"),
+                            Buffer(MatrixFields.share, "tensor"),
+                            Buffer(MatrixFields.decay, "tensor"),
+                            Buffer(MatrixFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1706,9 +2131,8 @@ PARTS = {
                         flags=("condition", "eps_is_none", "is_scaled", "maximize", "condition_2"),
                         reductions=(
                             Buffer(
-                                "sum_square_direction",
+                                MatrixFields.sum_square_direction,
                                 "tensor",
-                                field=23,
                                 operator="sum",
                                 guard=(("condition_2", True),),
                             ),
@@ -1722,7 +2146,7 @@ PARTS = {
                         "tensor",
                         flags=("condition_2",),
                         keeps=(
-                            Buffer("direction_factor", "tensor", field=25, guard=(("condition_2", True),)),
+                            Buffer(MatrixFields.direction_factor, "tensor", guard=(("condition_2", True),)),
                         ),
                         runs_when=((("condition_2", True),),),
                     ),
@@ -1737,7 +2161,7 @@ PARTS = {
     ),
     "matrix_viewed": Pipelines(
         general=Pipeline(
-            fields=40,
+            addresses=40,
             rounds=(
                 (
                     Kernel(
@@ -1745,23 +2169,23 @@ PARTS = {
                         "tensor",
                         flags=("condition", "eps_is_none", "condition_2"),
                         keeps=(
-                            Buffer("d", "tensor", field=10),
-                            Buffer("p0_is_new", "tensor", field=11),
-                            Buffer("z_is_new", "tensor", field=12),
-                            Buffer("rate", "tensor", field=13),
-                            Buffer("beta", "tensor", field=14),
-                            Buffer("d_times_d", "tensor", field=15, guard=(("condition", True),)),
-                            Buffer("columns", "tensor", field=16, guard=(("condition", True),)),
-                            Buffer("one_minus_beta", "tensor", field=17, guard=(("condition", True),)),
-                            Buffer("rows", "tensor", field=18, guard=(("condition", True),)),
-                            Buffer("one_minus_beta", "tensor", field=19, guard=(("condition", False),)),
-                            Buffer("d_times_eps", "tensor", field=20, guard=(("eps_is_none", False),)),
-                            Buffer("numel", "tensor", field=21, guard=(("condition_2", True),)),
-                            Buffer("condition", "tensor", field=22),
-                            Buffer("d_times_d_times_rsqrt_d0", "tensor", field=23),
-                            Buffer("share", "tensor", field=24),
-                            Buffer("decay", "tensor", field=25),
-                            Buffer("param_factor", "tensor", field=26),
+                            Buffer(MatrixViewedFields.d, "tensor"),
+                            Buffer(MatrixViewedFields.p0_is_new, "tensor"),
+                            Buffer(MatrixViewedFields.z_is_new, "tensor"),
+                            Buffer(MatrixViewedFields.rate, "tensor"),
+                            Buffer(MatrixViewedFields.beta, "tensor"),
+                            Buffer(MatrixViewedFields.d_times_d, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedFields.columns, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedFields.one_minus_beta, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedFields.rows, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedFields.one_minus_beta_2, "tensor", guard=(("condition", False),)),
+                            Buffer(MatrixViewedFields.d_times_eps, "tensor", guard=(("eps_is_none", False),)),
+                            Buffer(MatrixViewedFields.numel, "tensor", guard=(("condition_2", True),)),
+                            Buffer(MatrixViewedFields.condition, "tensor"),
+                            Buffer(MatrixViewedFields.d_times_d_times_rsqrt_d0, "tensor"),
+                            Buffer(MatrixViewedFields.share, "tensor"),
+                            Buffer(MatrixViewedFields.decay, "tensor"),
+                            Buffer(MatrixViewedFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1770,12 +2194,14 @@ PARTS = {
                         flags=("is_scaled", "maximize", "condition"),
                         reductions=(
                             Buffer(
-                                "row_sum_square_grad", "row", field=27, operator="sum", guard=(("condition", True),)
+                                MatrixViewedFields.row_sum_square_grad,
+                                "row",
+                                operator="sum",
+                                guard=(("condition", True),),
                             ),
                             Buffer(
-                                "column_sum_square_grad",
+                                MatrixViewedFields.column_sum_square_grad,
                                 "column",
-                                field=29,
                                 operator="sum",
                                 guard=(("condition", True),),
                             ),
@@ -1789,13 +2215,12 @@ PARTS = {
                         "row",
                         flags=("condition", "scale_test"),
                         keeps=(
-                            Buffer("sqrt_rows", "row", field=33, guard=(("condition", True),)),
+                            Buffer(MatrixViewedFields.sqrt_rows, "row", guard=(("condition", True),)),
                         ),
                         reductions=(
                             Buffer(
-                                "column_sum_rows",
+                                MatrixViewedFields.column_sum_rows,
                                 "matrix",
-                                field=31,
                                 operator="sum",
                                 guard=(("condition", True), ("scale_test", False)),
                             ),
@@ -1807,7 +2232,7 @@ PARTS = {
                         "column",
                         flags=("condition",),
                         keeps=(
-                            Buffer("columns", "column", field=34, guard=(("condition", True),)),
+                            Buffer(MatrixViewedFields.columns_2, "column", guard=(("condition", True),)),
                         ),
                         runs_when=((("condition", True),),),
                     ),
@@ -1819,9 +2244,8 @@ PARTS = {
                         flags=("condition", "scale_test"),
                         keeps=(
                             Buffer(
-                                "column_sum_rows_over_rows",
+                                MatrixViewedFields.column_sum_rows_over_rows,
                                 "matrix",
-                                field=35,
                                 guard=(("condition", True), ("scale_test", False)),
                             ),
                         ),
@@ -1832,7 +2256,7 @@ PARTS = {
                         "column",
                         flags=("condition", "scale_test"),
                         keeps=(
-                            Buffer("denom_factor", "column", field=36, guard=(("condition", True),)),
+                            Buffer(MatrixViewedFields.denom_factor, "column", guard=(("condition", True),)),
                         ),
                         runs_when=((("condition", True),),),
                     ),
@@ -1842,9 +2266,8 @@ PARTS = {
                         flags=("condition", "eps_is_none", "is_scaled", "maximize", "condition_2"),
                         reductions=(
                             Buffer(
-                                "sum_square_direction",
+                                MatrixViewedFields.sum_square_direction,
                                 "tensor",
-                                field=37,
                                 operator="sum",
                                 guard=(("condition_2", True),),
                             ),
@@ -1858,7 +2281,7 @@ PARTS = {
                         "tensor",
                         flags=("condition_2",),
                         keeps=(
-                            Buffer("direction_factor", "tensor", field=39, guard=(("condition_2", True),)),
+                            Buffer(MatrixViewedFields.direction_factor, "tensor", guard=(("condition_2", True),)),
                         ),
                         runs_when=((("condition_2", True),),),
                     ),
@@ -1871,7 +2294,7 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=30,
+            addresses=30,
             rounds=(
                 (
                     Kernel(
@@ -1879,23 +2302,23 @@ PARTS = {
                         "tensor",
                         flags=("condition", "eps_is_none", "condition_2"),
                         keeps=(
-                            Buffer("d", "tensor", field=10),
-                            Buffer("p0_is_new", "tensor", field=11),
-                            Buffer("z_is_new", "tensor", field=12),
-                            Buffer("rate", "tensor", field=13),
-                            Buffer("beta", "tensor", field=14),
-                            Buffer("d_times_d", "tensor", field=15, guard=(("condition", True),)),
-                            Buffer("columns", "tensor", field=16, guard=(("condition", True),)),
-                            Buffer("one_minus_beta", "tensor", field=17, guard=(("condition", True),)),
-                            Buffer("rows", "tensor", field=18, guard=(("condition", True),)),
-                            Buffer("one_minus_beta", "tensor", field=19, guard=(("condition", False),)),
-                            Buffer("d_times_eps", "tensor", field=20, guard=(("eps_is_none", False),)),
-                            Buffer("numel", "tensor", field=21, guard=(("condition_2", True),)),
-                            Buffer("condition", "tensor", field=22),
-                            Buffer("d_times_d_times_rsqrt_d0", "tensor", field=23),
-                            Buffer("share", "tensor", field=24),
-                            Buffer("decay", "tensor", field=25),
-                            Buffer("param_factor", "tensor", field=26),
+                            Buffer(MatrixViewedSmallFields.d, "tensor"),
+                            Buffer(MatrixViewedSmallFields.p0_is_new, "tensor"),
+                            Buffer(MatrixViewedSmallFields.z_is_new, "tensor"),
+                            Buffer(MatrixViewedSmallFields.rate, "tensor"),
+                            Buffer(MatrixViewedSmallFields.beta, "tensor"),
+                            Buffer(MatrixViewedSmallFields.d_times_d, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedSmallFields.columns, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedSmallFields.one_minus_beta, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedSmallFields.rows, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedSmallFields.one_minus_beta_2, "tensor", guard=(("condition", False),)),
+                            Buffer(MatrixViewedSmallFields.d_times_eps, "tensor", guard=(("eps_is_none", False),)),
+                            Buffer(MatrixViewedSmallFields.numel, "tensor", guard=(("condition_2", True),)),
+                            Buffer(MatrixViewedSmallFields.condition, "tensor"),
+                            Buffer(MatrixViewedSmallFields.d_times_d_times_rsqrt_d0, "tensor"),
+                            Buffer(MatrixViewedSmallFields.share, "tensor"),
+                            Buffer(MatrixViewedSmallFields.decay, "tensor"),
+                            Buffer(MatrixViewedSmallFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1904,9 +2327,8 @@ PARTS = {
                         flags=("condition", "eps_is_none", "is_scaled", "maximize", "scale_test", "condition_2"),
                         reductions=(
                             Buffer(
-                                "sum_square_direction",
+                                MatrixViewedSmallFields.sum_square_direction,
                                 "tensor",
-                                field=27,
                                 operator="sum",
                                 guard=(("condition_2", True),),
                             ),
@@ -1920,7 +2342,7 @@ PARTS = {
                         "tensor",
                         flags=("condition_2",),
                         keeps=(
-                            Buffer("direction_factor", "tensor", field=29, guard=(("condition_2", True),)),
+                            Buffer(MatrixViewedSmallFields.direction_factor, "tensor", guard=(("condition_2", True),)),
                         ),
                         runs_when=((("condition_2", True),),),
                     ),
@@ -1933,7 +2355,7 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=40,
+            addresses=40,
             rounds=(
                 (
                     Kernel(
@@ -1941,23 +2363,25 @@ PARTS = {
                         "tensor",
                         flags=("condition", "eps_is_none", "condition_2"),
                         keeps=(
-                            Buffer("d", "tensor", field=10),
-                            Buffer("p0_is_new", "tensor", field=11),
-                            Buffer("z_is_new", "tensor", field=12),
-                            Buffer("rate", "tensor", field=13),
-                            Buffer("beta", "tensor", field=14),
-                            Buffer("d_times_d", "tensor", field=15, guard=(("condition", True),)),
-                            Buffer("columns", "tensor", field=16, guard=(("condition", True),)),
-                            Buffer("one_minus_beta", "tensor", field=17, guard=(("condition", True),)),
-                            Buffer("rows", "tensor", field=18, guard=(("condition", True),)),
-                            Buffer("one_minus_beta", "tensor", field=19, guard=(("condition", False),)),
-                            Buffer("d_times_eps", "tensor", field=20, guard=(("eps_is_none", False),)),
-                            Buffer("numel", "tensor", field=21, guard=(("condition_2", True),)),
-                            Buffer("condition", "tensor", field=22),
-                            Buffer("d_times_d_times_rsqrt_d0", "tensor", field=23),
-                            Buffer("share", "tensor", field=24),
-                            Buffer("decay", "tensor", field=25),
-                            Buffer("param_factor", "tensor", field=26),
+                            Buffer(MatrixViewedTransposedFields.d, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.p0_is_new, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.z_is_new, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.rate, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.beta, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.d_times_d, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedTransposedFields.columns, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedTransposedFields.one_minus_beta, "tensor", guard=(("condition", True),)),
+                            Buffer(MatrixViewedTransposedFields.rows, "tensor", guard=(("condition", True),)),
+                            Buffer(
+                                MatrixViewedTransposedFields.one_minus_beta_2, "tensor", guard=(("condition", False),)
+                            ),
+                            Buffer(MatrixViewedTransposedFields.d_times_eps, "tensor", guard=(("eps_is_none", False),)),
+                            Buffer(MatrixViewedTransposedFields.numel, "tensor", guard=(("condition_2", True),)),
+                            Buffer(MatrixViewedTransposedFields.condition, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.d_times_d_times_rsqrt_d0, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.share, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.decay, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -1966,10 +2390,16 @@ PARTS = {
                         flags=("is_scaled", "maximize", "condition"),
                         reductions=(
                             Buffer(
-                                "row_sum_square_grad", "column", field=27, operator="sum", guard=(("condition", True),)
+                                MatrixViewedTransposedFields.row_sum_square_grad,
+                                "column",
+                                operator="sum",
+                                guard=(("condition", True),),
                             ),
                             Buffer(
-                                "column_sum_square_grad", "row", field=29, operator="sum", guard=(("condition", True),)
+                                MatrixViewedTransposedFields.column_sum_square_grad,
+                                "row",
+                                operator="sum",
+                                guard=(("condition", True),),
                             ),
                         ),
                         runs_when=((("condition", True),),),
@@ -1981,13 +2411,12 @@ PARTS = {
                         "column",
                         flags=("condition", "scale_test"),
                         keeps=(
-                            Buffer("sqrt_rows", "column", field=33, guard=(("condition", True),)),
+                            Buffer(MatrixViewedTransposedFields.sqrt_rows, "column", guard=(("condition", True),)),
                         ),
                         reductions=(
                             Buffer(
-                                "column_sum_rows",
+                                MatrixViewedTransposedFields.column_sum_rows,
                                 "matrix",
-                                field=31,
                                 operator="sum",
                                 guard=(("condition", True), ("scale_test", False)),
                             ),
@@ -1999,7 +2428,7 @@ PARTS = {
                         "row",
                         flags=("condition",),
                         keeps=(
-                            Buffer("columns", "row", field=34, guard=(("condition", True),)),
+                            Buffer(MatrixViewedTransposedFields.columns_2, "row", guard=(("condition", True),)),
                         ),
                         runs_when=((("condition", True),),),
                     ),
@@ -2011,9 +2440,8 @@ PARTS = {
                         flags=("condition", "scale_test"),
                         keeps=(
                             Buffer(
-                                "column_sum_rows_over_rows",
+                                MatrixViewedTransposedFields.column_sum_rows_over_rows,
                                 "matrix",
-                                field=35,
                                 guard=(("condition", True), ("scale_test", False)),
                             ),
                         ),
@@ -2024,7 +2452,7 @@ PARTS = {
                         "row",
                         flags=("condition", "scale_test"),
                         keeps=(
-                            Buffer("denom_factor", "row", field=36, guard=(("condition", True),)),
+                            Buffer(MatrixViewedTransposedFields.denom_factor, "row", guard=(("condition", True),)),
                         ),
                         runs_when=((("condition", True),),),
                     ),
@@ -2034,9 +2462,8 @@ PARTS = {
                         flags=("condition", "eps_is_none", "is_scaled", "maximize", "condition_2"),
                         reductions=(
                             Buffer(
-                                "sum_square_direction",
+                                MatrixViewedTransposedFields.sum_square_direction,
                                 "tensor",
-                                field=37,
                                 operator="sum",
                                 guard=(("condition_2", True),),
                             ),
@@ -2050,7 +2477,9 @@ PARTS = {
                         "tensor",
                         flags=("condition_2",),
                         keeps=(
-                            Buffer("direction_factor", "tensor", field=39, guard=(("condition_2", True),)),
+                            Buffer(
+                                MatrixViewedTransposedFields.direction_factor, "tensor", guard=(("condition_2", True),)
+                            ),
                         ),
                         runs_when=((("condition_2", True),),),
                     ),

@@ -5,8 +5,9 @@
 
 """RAdam as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,23 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "decay",
+    "weight_decay",
+    "one_minus_beta1",
+    "beta2",
+    "one_minus_beta2",
+    "lr",
+    "beta1",
+    "rho_term",
+    "rho_inf",
+    "rectifier_factor",
+    "eps",
+)
+AnyFields = Numbering("param", "grad", "exp_avg", "exp_avg_sq", "step_size", "condition", "param_factor")
 
 
 @triton.jit
@@ -24,21 +41,23 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, entry, 6, tl.float64)
-    beta1 = memory.number(numbers, entry, 7, tl.float64)
-    beta2 = memory.number(numbers, entry, 4, tl.float64)
-    rho_term = memory.number(numbers, entry, 8, tl.float64)
-    rho_inf = memory.number(numbers, entry, 9, tl.float64)
-    rectifier_factor = memory.number(numbers, entry, 10, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
+    rho_term = memory.number(numbers, entry, AnyNumbers.rho_term, tl.float64)
+    rho_inf = memory.number(numbers, entry, AnyNumbers.rho_inf, tl.float64)
+    rectifier_factor = memory.number(numbers, entry, AnyNumbers.rectifier_factor, tl.float64)
+
     step_size = ops.div(lr, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 4, step_size)
     faded = library.pow(beta2, step)
     rho = rho_term - ops.div(2.0 * step * faded, 1.0 - faded)
     condition = rho > 5.0
-    memory.store_scalar(entry, 5, condition)
     rectifier = ops.sqrt(ops.div((rho - 4.0) * (rho - 2.0) * rho_inf, rectifier_factor * rho))
     param_factor = step_size * rectifier * ops.sqrt(1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 6, param_factor)
+
+    memory.store_scalar(entry, AnyFields.step_size, step_size)
+    memory.store_scalar(entry, AnyFields.condition, condition)
+    memory.store_scalar(entry, AnyFields.param_factor, param_factor)
 
 
 @triton.jit
@@ -58,37 +77,37 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    decay = memory.number(numbers, entry, 1, config.work)
-    weight_decay = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 3, config.work)
-    beta2 = memory.number(numbers, entry, 4, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 5, config.work)
-    param_factor = memory.load_scalar(entry, 6, config.work)
-    eps = memory.number(numbers, entry, 11, config.work)
-    step_size = memory.load_scalar(entry, 4, config.work)
-    condition = memory.load_scalar(entry, 5, config.work) != 0
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    decay = memory.number(numbers, entry, AnyNumbers.decay, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    param_factor = memory.load_scalar(entry, AnyFields.param_factor, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    step_size = memory.load_scalar(entry, AnyFields.step_size, config.work)
+    condition = memory.load_scalar(entry, AnyFields.condition, config.work) != 0
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         if DECOUPLED_WEIGHT_DECAY:
             if HAS_WEIGHT_DECAY:
                 param = param * decay
@@ -101,25 +120,27 @@ def any_element_0(
         param_2 = param - ops.div(param_factor * m, ops.sqrt(v) + eps)
         param = param - step_size * m
         param = tl.where(condition, param_2, param)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("step_size", "tensor", field=4),
-                            Buffer("condition", "tensor", field=5),
-                            Buffer("param_factor", "tensor", field=6),
+                            Buffer(AnyFields.step_size, "tensor"),
+                            Buffer(AnyFields.condition, "tensor"),
+                            Buffer(AnyFields.param_factor, "tensor"),
                         ),
                     ),
                     Kernel(

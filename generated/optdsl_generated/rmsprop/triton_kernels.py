@@ -5,15 +5,19 @@
 
 """RMSprop as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "weight_decay", "alpha", "one_minus_alpha", "eps", "momentum", "lr")
+AnyFields = Numbering("param", "grad", "square_avg", "momentum_buffer", "grad_avg")
 
 
 @triton.jit
@@ -42,38 +46,38 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    square_avg_slot = memory.elements(entry, 2, config)
-    momentum_buffer_slot = memory.elements(entry, 3, config)
-    grad_avg_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    square_avg_slot = memory.elements(entry, AnyFields.square_avg, config)
+    momentum_buffer_slot = memory.elements(entry, AnyFields.momentum_buffer, config)
+    grad_avg_slot = memory.elements(entry, AnyFields.grad_avg, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 1, config.work)
-    alpha = memory.number(numbers, entry, 2, config.work)
-    one_minus_alpha = memory.number(numbers, entry, 3, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    momentum = memory.number(numbers, entry, 5, config.work)
-    lr = memory.number(numbers, entry, 6, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    alpha = memory.number(numbers, entry, AnyNumbers.alpha, config.work)
+    one_minus_alpha = memory.number(numbers, entry, AnyNumbers.one_minus_alpha, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    momentum = memory.number(numbers, entry, AnyNumbers.momentum, config.work)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        square_avg = memory.load_elements(square_avg_slot, at_param, AnyFields.square_avg, config)
+        if HAS_MOMENTUM:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, AnyFields.momentum_buffer, config)
+        if CENTERED:
+            grad_avg = memory.load_elements(grad_avg_slot, at_param, AnyFields.grad_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        square_avg = memory.load_elements(square_avg_slot, at_param, 2, config)
-        if HAS_MOMENTUM:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 3, config)
-        if CENTERED:
-            grad_avg = memory.load_elements(grad_avg_slot, at_param, 4, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         square_avg = alpha * square_avg + one_minus_alpha * ops.square(grad)
@@ -89,19 +93,23 @@ def any_element_0(
             param = param - lr * momentum_buffer
         else:
             param = param - ops.div(lr * grad, denom)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(square_avg_slot, at_param, square_avg, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(square_avg_slot, at_param, square_avg, words, AnyFields.square_avg, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 3, config)
+            memory.store_elements(
+                momentum_buffer_slot, at_param, momentum_buffer, words, AnyFields.momentum_buffer, config
+            )
         if CENTERED:
-            memory.store_elements(grad_avg_slot, at_param, grad_avg, words, 4, config)
+            memory.store_elements(grad_avg_slot, at_param, grad_avg, words, AnyFields.grad_avg, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=5,
+            addresses=5,
             rounds=(
                 (
                     Kernel(any_tensor_0, "tensor"),

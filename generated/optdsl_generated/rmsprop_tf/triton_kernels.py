@@ -5,15 +5,38 @@
 
 """RMSpropTF as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale",
+    "weight_decay",
+    "param_factor",
+    "one_minus_alpha",
+    "eps",
+    "momentum",
+    "momentum_buffer_factor",
+    "param_factor_2",
+)
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "square_avg",
+    "momentum_buffer",
+    "grad_avg",
+    "numel",
+    "sum_real_agrees",
+    "sum_real_agrees_partials",
+    "direction_divisor",
+)
 
 
 @triton.jit
@@ -23,10 +46,14 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_MOMENTUM: t
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
+
     if HAS_MOMENTUM:
         if CAUTION:
-            numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-            memory.store_scalar(entry, 5, numel)
+            numel = memory.numel(entry)
+
+    if HAS_MOMENTUM:
+        if CAUTION:
+            memory.store_scalar(entry, AnyFields.numel, numel)
 
 
 @triton.jit
@@ -48,36 +75,37 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    square_avg_slot = memory.elements(entry, 2, config)
-    momentum_buffer_slot = memory.elements(entry, 3, config)
-    grad_avg_slot = memory.elements(entry, 4, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 1, config.work)
-    one_minus_alpha = memory.number(numbers, entry, 3, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    momentum = memory.number(numbers, entry, 5, config.work)
-    momentum_buffer_factor = memory.number(numbers, entry, 6, config.work)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    square_avg_slot = memory.elements(entry, AnyFields.square_avg, config)
+    momentum_buffer_slot = memory.elements(entry, AnyFields.momentum_buffer, config)
+    grad_avg_slot = memory.elements(entry, AnyFields.grad_avg, config)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    one_minus_alpha = memory.number(numbers, entry, AnyNumbers.one_minus_alpha, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    momentum = memory.number(numbers, entry, AnyNumbers.momentum, config.work)
+    momentum_buffer_factor = memory.number(numbers, entry, AnyNumbers.momentum_buffer_factor, config.work)
     if HAS_MOMENTUM:
         if CAUTION:
             sum_real_agrees = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        square_avg = memory.load_elements(square_avg_slot, at_param, AnyFields.square_avg, config)
+        if HAS_MOMENTUM:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, AnyFields.momentum_buffer, config)
+        if CENTERED:
+            grad_avg = memory.load_elements(grad_avg_slot, at_param, AnyFields.grad_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        square_avg = memory.load_elements(square_avg_slot, at_param, 2, config)
-        if HAS_MOMENTUM:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 3, config)
-        if CENTERED:
-            grad_avg = memory.load_elements(grad_avg_slot, at_param, 4, config)
         if NOT_DECOUPLED_DECAY:
             if HAS_WEIGHT_DECAY:
                 grad = grad + weight_decay * param
@@ -94,9 +122,16 @@ def any_element_0(
             if CAUTION:
                 agrees = direction * ops.sign(grad) > 0.0
                 sum_real_agrees = reductions.add("sum", sum_real_agrees, agrees.to(config.work), at_element)
+
     if HAS_MOMENTUM:
         if CAUTION:
-            reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, sum_real_agrees)
+            reductions.finish(
+                reductions.destination(entry, AnyFields.sum_real_agrees, config),
+                "sum",
+                "tensor",
+                strip,
+                sum_real_agrees,
+            )
 
 
 @triton.jit
@@ -107,12 +142,16 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_MOMENTUM: t
     entry = tiles.entries(table, programs, config)
     if HAS_MOMENTUM:
         if CAUTION:
-            sum_real_agrees = memory.load_scalar(entry, 6, tl.float64)
-            numel = memory.load_scalar(entry, 5, tl.float64)
+            sum_real_agrees = memory.load_scalar(entry, AnyFields.sum_real_agrees, tl.float64)
+            numel = memory.load_scalar(entry, AnyFields.numel, tl.float64)
+
     if HAS_MOMENTUM:
         if CAUTION:
             direction_divisor = ops.maximum(ops.div(sum_real_agrees, numel), ops.constant(0.001, tl.float64))
-            memory.store_scalar(entry, 8, direction_divisor)
+
+    if HAS_MOMENTUM:
+        if CAUTION:
+            memory.store_scalar(entry, AnyFields.direction_divisor, direction_divisor)
 
 
 @triton.jit
@@ -135,42 +174,42 @@ def any_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    square_avg_slot = memory.elements(entry, 2, config)
-    momentum_buffer_slot = memory.elements(entry, 3, config)
-    grad_avg_slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    square_avg_slot = memory.elements(entry, AnyFields.square_avg, config)
+    momentum_buffer_slot = memory.elements(entry, AnyFields.momentum_buffer, config)
+    grad_avg_slot = memory.elements(entry, AnyFields.grad_avg, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 1, config.work)
-    param_factor = memory.number(numbers, entry, 2, config.work)
-    one_minus_alpha = memory.number(numbers, entry, 3, config.work)
-    eps = memory.number(numbers, entry, 4, config.work)
-    momentum = memory.number(numbers, entry, 5, config.work)
-    momentum_buffer_factor = memory.number(numbers, entry, 6, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    param_factor = memory.number(numbers, entry, AnyNumbers.param_factor, config.work)
+    one_minus_alpha = memory.number(numbers, entry, AnyNumbers.one_minus_alpha, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    momentum = memory.number(numbers, entry, AnyNumbers.momentum, config.work)
+    momentum_buffer_factor = memory.number(numbers, entry, AnyNumbers.momentum_buffer_factor, config.work)
     if HAS_MOMENTUM:
         if CAUTION:
-            direction_divisor = memory.load_scalar(entry, 8, config.work)
-    param_factor_2 = memory.number(numbers, entry, 7, config.work)
+            direction_divisor = memory.load_scalar(entry, AnyFields.direction_divisor, config.work)
+    param_factor_2 = memory.number(numbers, entry, AnyNumbers.param_factor_2, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        square_avg = memory.load_elements(square_avg_slot, at_param, AnyFields.square_avg, config)
+        if HAS_MOMENTUM:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, AnyFields.momentum_buffer, config)
+        if CENTERED:
+            grad_avg = memory.load_elements(grad_avg_slot, at_param, AnyFields.grad_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        square_avg = memory.load_elements(square_avg_slot, at_param, 2, config)
-        if HAS_MOMENTUM:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 3, config)
-        if CENTERED:
-            grad_avg = memory.load_elements(grad_avg_slot, at_param, 4, config)
         if NOT_DECOUPLED_DECAY:
             if HAS_WEIGHT_DECAY:
                 grad = grad + weight_decay * param
@@ -190,19 +229,23 @@ def any_element_1(
                 agrees = direction * ops.sign(grad) > 0.0
                 direction = direction * ops.div(agrees.to(config.work), direction_divisor)
         param = param - param_factor_2 * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(square_avg_slot, at_param, square_avg, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(square_avg_slot, at_param, square_avg, words, AnyFields.square_avg, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 3, config)
+            memory.store_elements(
+                momentum_buffer_slot, at_param, momentum_buffer, words, AnyFields.momentum_buffer, config
+            )
         if CENTERED:
-            memory.store_elements(grad_avg_slot, at_param, grad_avg, words, 4, config)
+            memory.store_elements(grad_avg_slot, at_param, grad_avg, words, AnyFields.grad_avg, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=9,
+            addresses=9,
             rounds=(
                 (
                     Kernel(
@@ -210,7 +253,7 @@ PARTS = {
                         "tensor",
                         flags=("has_momentum", "caution"),
                         keeps=(
-                            Buffer("numel", "tensor", field=5, guard=(("has_momentum", True), ("caution", True))),
+                            Buffer(AnyFields.numel, "tensor", guard=(("has_momentum", True), ("caution", True))),
                         ),
                     ),
                     Kernel(
@@ -227,9 +270,8 @@ PARTS = {
                         ),
                         reductions=(
                             Buffer(
-                                "sum_real_agrees",
+                                AnyFields.sum_real_agrees,
                                 "tensor",
-                                field=6,
                                 operator="sum",
                                 guard=(("has_momentum", True), ("caution", True)),
                             ),
@@ -244,10 +286,7 @@ PARTS = {
                         flags=("has_momentum", "caution"),
                         keeps=(
                             Buffer(
-                                "direction_divisor",
-                                "tensor",
-                                field=8,
-                                guard=(("has_momentum", True), ("caution", True)),
+                                AnyFields.direction_divisor, "tensor", guard=(("has_momentum", True), ("caution", True))
                             ),
                         ),
                         runs_when=((("has_momentum", True), ("caution", True)),),

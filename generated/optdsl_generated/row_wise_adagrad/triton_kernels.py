@@ -5,15 +5,47 @@
 
 """RowWiseAdagrad as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering("unscale", "lr", "eps")
+VectorFields = Numbering("param", "grad", "sum")
+Rank2Numbers = Numbering("unscale", "eps", "lr")
+Rank2Fields = Numbering(
+    "param", "grad", "sum", "columns", "row_sum_square_grad", "row_sum_square_grad_partials", "sqrt_sum_plus_eps"
+)
+Rank2SmallFields = Numbering("param", "grad", "sum", "columns")
+Rank2TransposedFields = Numbering(
+    "param", "grad", "sum", "columns", "row_sum_square_grad", "row_sum_square_grad_partials", "sqrt_sum_plus_eps"
+)
+Rank3UpNumbers = Numbering("unscale", "eps", "lr")
+Rank3UpFields = Numbering(
+    "param",
+    "grad",
+    "sum",
+    "numel_over_neurons",
+    "neuron_sum_square_grad",
+    "neuron_sum_square_grad_partials",
+    "sqrt_sum_plus_eps",
+)
+Rank3UpSmallFields = Numbering("param", "grad", "sum", "numel_over_neurons")
+Rank3UpTransposedFields = Numbering(
+    "param",
+    "grad",
+    "sum",
+    "numel_over_neurons",
+    "neuron_sum_square_grad",
+    "neuron_sum_square_grad_partials",
+    "sqrt_sum_plus_eps",
+)
 
 
 @triton.jit
@@ -32,33 +64,35 @@ def vector_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: 
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    sum_slot = memory.elements(entry, 2, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    sum_slot = memory.elements(entry, VectorFields.sum, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    lr = memory.number(numbers, entry, 1, config.work)
-    eps = memory.number(numbers, entry, 2, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, config.work)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        sum = memory.load_elements(sum_slot, at_param, VectorFields.sum, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        sum = memory.load_elements(sum_slot, at_param, 2, config)
         sum = sum + ops.square(grad)
         param = param - ops.div(lr * grad, ops.sqrt(sum) + eps)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(sum_slot, at_param, sum, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(sum_slot, at_param, sum, words, VectorFields.sum, config)
 
 
 @triton.jit
@@ -68,8 +102,10 @@ def rank2_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 3, columns)
+
+    columns = memory.size(entry, "columns")
+
+    memory.store_scalar(entry, Rank2Fields.columns, columns)
 
 
 @triton.jit
@@ -79,15 +115,16 @@ def rank2_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: t
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    row_sum_square_grad_out = reductions.destination(entry, 4, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, Rank2Fields.grad, config)
+    row_sum_square_grad_out = reductions.destination(entry, Rank2Fields.row_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank2Fields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -102,17 +139,18 @@ def rank2_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    sum_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    row_sum_square_grad_buffer = memory.array(entry, 4, tl.float64, config)
-    sqrt_sum_plus_eps_buffer = memory.array(entry, 6, config.work, config)
+    sum_ptr = memory.array(entry, Rank2Fields.sum, config.dtypes[Rank2Fields.sum], config)
+    row_sum_square_grad_buffer = memory.array(entry, Rank2Fields.row_sum_square_grad, tl.float64, config)
+    sqrt_sum_plus_eps_buffer = memory.array(entry, Rank2Fields.sqrt_sum_plus_eps, config.work, config)
     at_row = tiles.at_row(tile)
-
-    columns = memory.load_scalar(entry, 3, config.work)
-    eps = memory.number(numbers, entry, 1, config.work)
+    columns = memory.load_scalar(entry, Rank2Fields.columns, config.work)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_row, config)
     sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
+
     sum = sum + ops.div(row_sum_square_grad, columns)
     sqrt_sum_plus_eps = ops.sqrt(sum) + eps
+
     memory.store(sqrt_sum_plus_eps_buffer, at_row, sqrt_sum_plus_eps, config)
     tl.debug_barrier()
     memory.store(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), sum, config)
@@ -125,32 +163,34 @@ def rank2_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED: t
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    sqrt_sum_plus_eps_buffer = memory.array(entry, 6, config.work, config)
+    param_slot = memory.elements(entry, Rank2Fields.param, config)
+    grad_slot = memory.elements(entry, Rank2Fields.grad, config)
+    sqrt_sum_plus_eps_buffer = memory.array(entry, Rank2Fields.sqrt_sum_plus_eps, config.work, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    lr = memory.number(numbers, entry, 2, config.work)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2Fields.grad, config)
         sqrt_sum_plus_eps = memory.load(sqrt_sum_plus_eps_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, Rank2Fields.param, config)
         grad = stored_grad
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         param = param - ops.div(lr * grad, sqrt_sum_plus_eps)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2Fields.param, config)
 
 
 @triton.jit
@@ -160,8 +200,10 @@ def rank2_small_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 3, columns)
+
+    columns = memory.size(entry, "columns")
+
+    memory.store_scalar(entry, Rank2SmallFields.columns, columns)
 
 
 @triton.jit
@@ -173,36 +215,37 @@ def rank2_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    sum_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, Rank2SmallFields.param, config)
+    grad_slot = memory.elements(entry, Rank2SmallFields.grad, config)
+    sum_ptr = memory.array(entry, Rank2SmallFields.sum, config.dtypes[Rank2SmallFields.sum], config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    columns = memory.load_scalar(entry, Rank2SmallFields.columns, config.work)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, Rank2SmallFields.grad, config)
+    sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
 
-    unscale = memory.number(numbers, entry, 0, config.work)
-    columns = memory.load_scalar(entry, 3, config.work)
-    eps = memory.number(numbers, entry, 1, config.work)
-    lr = memory.number(numbers, entry, 2, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-    sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
+    row_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
     sum = sum + ops.div(row_sum_square_grad, columns)
     sqrt_sum_plus_eps = ops.sqrt(sum) + eps
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, Rank2SmallFields.param, config)
     param = param - ops.div(lr * grad, sqrt_sum_plus_eps)
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
     memory.store(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), sum, config)
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(param_slot, at_param, param, words, Rank2SmallFields.param, config)
 
 
 @triton.jit
@@ -212,8 +255,10 @@ def rank2_transposed_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    columns = memory.size(entry, 2)
-    memory.store_scalar(entry, 3, columns)
+
+    columns = memory.size(entry, "columns")
+
+    memory.store_scalar(entry, Rank2TransposedFields.columns, columns)
 
 
 @triton.jit
@@ -225,21 +270,29 @@ def rank2_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, Rank2TransposedFields.grad, config)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
     row_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank2TransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         row_sum_square_grad = reductions.add("sum", row_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 4, config), "sum", "column", strip, row_sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, Rank2TransposedFields.row_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        row_sum_square_grad,
+    )
 
 
 @triton.jit
@@ -249,17 +302,18 @@ def rank2_transposed_column_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    sum_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    row_sum_square_grad_buffer = memory.array(entry, 4, tl.float64, config)
-    sqrt_sum_plus_eps_buffer = memory.array(entry, 6, config.work, config)
+    sum_ptr = memory.array(entry, Rank2TransposedFields.sum, config.dtypes[Rank2TransposedFields.sum], config)
+    row_sum_square_grad_buffer = memory.array(entry, Rank2TransposedFields.row_sum_square_grad, tl.float64, config)
+    sqrt_sum_plus_eps_buffer = memory.array(entry, Rank2TransposedFields.sqrt_sum_plus_eps, config.work, config)
     at_column = tiles.at_column(tile)
-
     row_sum_square_grad = memory.load(row_sum_square_grad_buffer, at_column, config)
-    columns = memory.load_scalar(entry, 3, config.work)
-    eps = memory.number(numbers, entry, 1, config.work)
+    columns = memory.load_scalar(entry, Rank2TransposedFields.columns, config.work)
+    eps = memory.number(numbers, entry, Rank2Numbers.eps, config.work)
     sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_column, "column", config), config)
+
     sum = sum + ops.div(row_sum_square_grad, columns)
     sqrt_sum_plus_eps = ops.sqrt(sum) + eps
+
     memory.store(sqrt_sum_plus_eps_buffer, at_column, sqrt_sum_plus_eps, config)
     tl.debug_barrier()
     memory.store(sum_ptr, tiles.in_named_rows(entry, at_column, "column", config), sum, config)
@@ -274,32 +328,34 @@ def rank2_transposed_element_1(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    sqrt_sum_plus_eps_buffer = memory.array(entry, 6, config.work, config)
+    param_slot = memory.elements(entry, Rank2TransposedFields.param, config)
+    grad_slot = memory.elements(entry, Rank2TransposedFields.grad, config)
+    sqrt_sum_plus_eps_buffer = memory.array(entry, Rank2TransposedFields.sqrt_sum_plus_eps, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    lr = memory.number(numbers, entry, 2, config.work)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    lr = memory.number(numbers, entry, Rank2Numbers.lr, config.work)
     sqrt_sum_plus_eps = memory.load(sqrt_sum_plus_eps_buffer, at_column, config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2TransposedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank2TransposedFields.param, config)
         grad = stored_grad
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         param = param - ops.div(lr * grad, sqrt_sum_plus_eps)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2TransposedFields.param, config)
 
 
 @triton.jit
@@ -309,10 +365,12 @@ def rank3_up_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    neurons = memory.size(entry, 1)
+
+    numel = memory.numel(entry)
+    neurons = memory.size(entry, "rows")
     numel_over_neurons = ops.div(numel, neurons)
-    memory.store_scalar(entry, 3, numel_over_neurons)
+
+    memory.store_scalar(entry, Rank3UpFields.numel_over_neurons, numel_over_neurons)
 
 
 @triton.jit
@@ -322,15 +380,16 @@ def rank3_up_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    neuron_sum_square_grad_out = reductions.destination(entry, 4, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, Rank3UpFields.grad, config)
+    neuron_sum_square_grad_out = reductions.destination(entry, Rank3UpFields.neuron_sum_square_grad, config)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank3UpFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -345,17 +404,18 @@ def rank3_up_row_1(table, programs, numbers, config: tl.constexpr):
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    sum_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    neuron_sum_square_grad_buffer = memory.array(entry, 4, tl.float64, config)
-    sqrt_sum_plus_eps_buffer = memory.array(entry, 6, config.work, config)
+    sum_ptr = memory.array(entry, Rank3UpFields.sum, config.dtypes[Rank3UpFields.sum], config)
+    neuron_sum_square_grad_buffer = memory.array(entry, Rank3UpFields.neuron_sum_square_grad, tl.float64, config)
+    sqrt_sum_plus_eps_buffer = memory.array(entry, Rank3UpFields.sqrt_sum_plus_eps, config.work, config)
     at_row = tiles.at_row(tile)
-
-    numel_over_neurons = memory.load_scalar(entry, 3, config.work)
-    eps = memory.number(numbers, entry, 1, config.work)
+    numel_over_neurons = memory.load_scalar(entry, Rank3UpFields.numel_over_neurons, config.work)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
     neuron_sum_square_grad = memory.load(neuron_sum_square_grad_buffer, at_row, config)
     sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
+
     sum = sum + ops.div(neuron_sum_square_grad, numel_over_neurons)
     sqrt_sum_plus_eps = ops.sqrt(sum) + eps
+
     memory.store(sqrt_sum_plus_eps_buffer, at_row, sqrt_sum_plus_eps, config)
     tl.debug_barrier()
     memory.store(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), sum, config)
@@ -368,32 +428,34 @@ def rank3_up_element_1(table, programs, numbers, config: tl.constexpr, IS_SCALED
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    sqrt_sum_plus_eps_buffer = memory.array(entry, 6, config.work, config)
+    param_slot = memory.elements(entry, Rank3UpFields.param, config)
+    grad_slot = memory.elements(entry, Rank3UpFields.grad, config)
+    sqrt_sum_plus_eps_buffer = memory.array(entry, Rank3UpFields.sqrt_sum_plus_eps, config.work, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    lr = memory.number(numbers, entry, 2, config.work)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
+    lr = memory.number(numbers, entry, Rank3UpNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank3UpFields.grad, config)
         sqrt_sum_plus_eps = memory.load(sqrt_sum_plus_eps_buffer, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        param = memory.load_elements(param_slot, at_param, Rank3UpFields.param, config)
         grad = stored_grad
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         param = param - ops.div(lr * grad, sqrt_sum_plus_eps)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank3UpFields.param, config)
 
 
 @triton.jit
@@ -403,10 +465,12 @@ def rank3_up_small_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    neurons = memory.size(entry, 1)
+
+    numel = memory.numel(entry)
+    neurons = memory.size(entry, "rows")
     numel_over_neurons = ops.div(numel, neurons)
-    memory.store_scalar(entry, 3, numel_over_neurons)
+
+    memory.store_scalar(entry, Rank3UpSmallFields.numel_over_neurons, numel_over_neurons)
 
 
 @triton.jit
@@ -418,36 +482,37 @@ def rank3_up_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    sum_ptr = memory.array(entry, 2, config.dtypes[2], config)
+    param_slot = memory.elements(entry, Rank3UpSmallFields.param, config)
+    grad_slot = memory.elements(entry, Rank3UpSmallFields.grad, config)
+    sum_ptr = memory.array(entry, Rank3UpSmallFields.sum, config.dtypes[Rank3UpSmallFields.sum], config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
+    numel_over_neurons = memory.load_scalar(entry, Rank3UpSmallFields.numel_over_neurons, config.work)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
+    lr = memory.number(numbers, entry, Rank3UpNumbers.lr, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, Rank3UpSmallFields.grad, config)
+    sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
 
-    unscale = memory.number(numbers, entry, 0, config.work)
-    numel_over_neurons = memory.load_scalar(entry, 3, config.work)
-    eps = memory.number(numbers, entry, 1, config.work)
-    lr = memory.number(numbers, entry, 2, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    neuron_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, -1, config)
-    sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), config)
+    neuron_sum_square_grad = reductions.along("sum", ops.square(grad), at_element, config, axis=-1)
     sum = sum + ops.div(neuron_sum_square_grad, numel_over_neurons)
     sqrt_sum_plus_eps = ops.sqrt(sum) + eps
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, Rank3UpSmallFields.param, config)
     param = param - ops.div(lr * grad, sqrt_sum_plus_eps)
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
     memory.store(sum_ptr, tiles.in_named_rows(entry, at_row, "row", config), sum, config)
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
+    memory.store_elements(param_slot, at_param, param, words, Rank3UpSmallFields.param, config)
 
 
 @triton.jit
@@ -457,10 +522,12 @@ def rank3_up_transposed_tensor_0(table, programs, numbers, config: tl.constexpr)
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    neurons = memory.size(entry, 1)
+
+    numel = memory.numel(entry)
+    neurons = memory.size(entry, "rows")
     numel_over_neurons = ops.div(numel, neurons)
-    memory.store_scalar(entry, 3, numel_over_neurons)
+
+    memory.store_scalar(entry, Rank3UpTransposedFields.numel_over_neurons, numel_over_neurons)
 
 
 @triton.jit
@@ -472,21 +539,29 @@ def rank3_up_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, Rank3UpTransposedFields.grad, config)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
     neuron_sum_square_grad = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank3UpTransposedFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         neuron_sum_square_grad = reductions.add("sum", neuron_sum_square_grad, ops.square(grad), at_element)
-    reductions.finish(reductions.destination(entry, 4, config), "sum", "column", strip, neuron_sum_square_grad)
+
+    reductions.finish(
+        reductions.destination(entry, Rank3UpTransposedFields.neuron_sum_square_grad, config),
+        "sum",
+        "column",
+        strip,
+        neuron_sum_square_grad,
+    )
 
 
 @triton.jit
@@ -496,17 +571,20 @@ def rank3_up_transposed_column_1(table, programs, numbers, config: tl.constexpr)
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    sum_ptr = memory.array(entry, 2, config.dtypes[2], config)
-    neuron_sum_square_grad_buffer = memory.array(entry, 4, tl.float64, config)
-    sqrt_sum_plus_eps_buffer = memory.array(entry, 6, config.work, config)
+    sum_ptr = memory.array(entry, Rank3UpTransposedFields.sum, config.dtypes[Rank3UpTransposedFields.sum], config)
+    neuron_sum_square_grad_buffer = memory.array(
+        entry, Rank3UpTransposedFields.neuron_sum_square_grad, tl.float64, config
+    )
+    sqrt_sum_plus_eps_buffer = memory.array(entry, Rank3UpTransposedFields.sqrt_sum_plus_eps, config.work, config)
     at_column = tiles.at_column(tile)
-
     neuron_sum_square_grad = memory.load(neuron_sum_square_grad_buffer, at_column, config)
-    numel_over_neurons = memory.load_scalar(entry, 3, config.work)
-    eps = memory.number(numbers, entry, 1, config.work)
+    numel_over_neurons = memory.load_scalar(entry, Rank3UpTransposedFields.numel_over_neurons, config.work)
+    eps = memory.number(numbers, entry, Rank3UpNumbers.eps, config.work)
     sum = memory.load(sum_ptr, tiles.in_named_rows(entry, at_column, "column", config), config)
+
     sum = sum + ops.div(neuron_sum_square_grad, numel_over_neurons)
     sqrt_sum_plus_eps = ops.sqrt(sum) + eps
+
     memory.store(sqrt_sum_plus_eps_buffer, at_column, sqrt_sum_plus_eps, config)
     tl.debug_barrier()
     memory.store(sum_ptr, tiles.in_named_rows(entry, at_column, "column", config), sum, config)
@@ -521,38 +599,40 @@ def rank3_up_transposed_element_1(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    sqrt_sum_plus_eps_buffer = memory.array(entry, 6, config.work, config)
+    param_slot = memory.elements(entry, Rank3UpTransposedFields.param, config)
+    grad_slot = memory.elements(entry, Rank3UpTransposedFields.grad, config)
+    sqrt_sum_plus_eps_buffer = memory.array(entry, Rank3UpTransposedFields.sqrt_sum_plus_eps, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    lr = memory.number(numbers, entry, 2, config.work)
+    unscale = memory.number(numbers, entry, Rank3UpNumbers.unscale, config.work)
+    lr = memory.number(numbers, entry, Rank3UpNumbers.lr, config.work)
     sqrt_sum_plus_eps = memory.load(sqrt_sum_plus_eps_buffer, at_column, config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank3UpTransposedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank3UpTransposedFields.param, config)
         grad = stored_grad
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         param = param - ops.div(lr * grad, sqrt_sum_plus_eps)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank3UpTransposedFields.param, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=3,
+            addresses=3,
             rounds=(
                 (
                     Kernel(vector_tensor_0, "tensor"),
@@ -563,14 +643,14 @@ PARTS = {
     ),
     "rank2": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
                         rank2_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("columns", "tensor", field=3),
+                            Buffer(Rank2Fields.columns, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -578,7 +658,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "row", field=4, operator="sum"),
+                            Buffer(Rank2Fields.row_sum_square_grad, "row", operator="sum"),
                         ),
                     ),
                 ),
@@ -587,7 +667,7 @@ PARTS = {
                         rank2_row_1,
                         "row",
                         keeps=(
-                            Buffer("sqrt_sum_plus_eps", "row", field=6),
+                            Buffer(Rank2Fields.sqrt_sum_plus_eps, "row"),
                         ),
                     ),
                     Kernel(rank2_element_1, "element", flags=("is_scaled", "maximize")),
@@ -595,14 +675,14 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=4,
+            addresses=4,
             rounds=(
                 (
                     Kernel(
                         rank2_small_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("columns", "tensor", field=3),
+                            Buffer(Rank2SmallFields.columns, "tensor"),
                         ),
                     ),
                     Kernel(rank2_small_matrices_0, "element", flags=("is_scaled", "maximize")),
@@ -610,14 +690,14 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
                         rank2_transposed_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("columns", "tensor", field=3),
+                            Buffer(Rank2TransposedFields.columns, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -625,7 +705,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("row_sum_square_grad", "column", field=4, operator="sum"),
+                            Buffer(Rank2TransposedFields.row_sum_square_grad, "column", operator="sum"),
                         ),
                     ),
                 ),
@@ -634,7 +714,7 @@ PARTS = {
                         rank2_transposed_column_1,
                         "column",
                         keeps=(
-                            Buffer("sqrt_sum_plus_eps", "column", field=6),
+                            Buffer(Rank2TransposedFields.sqrt_sum_plus_eps, "column"),
                         ),
                     ),
                     Kernel(rank2_transposed_element_1, "element", flags=("is_scaled", "maximize")),
@@ -644,14 +724,14 @@ PARTS = {
     ),
     "rank3_up": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
                         rank3_up_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("numel_over_neurons", "tensor", field=3),
+                            Buffer(Rank3UpFields.numel_over_neurons, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -659,7 +739,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("neuron_sum_square_grad", "row", field=4, operator="sum"),
+                            Buffer(Rank3UpFields.neuron_sum_square_grad, "row", operator="sum"),
                         ),
                     ),
                 ),
@@ -668,7 +748,7 @@ PARTS = {
                         rank3_up_row_1,
                         "row",
                         keeps=(
-                            Buffer("sqrt_sum_plus_eps", "row", field=6),
+                            Buffer(Rank3UpFields.sqrt_sum_plus_eps, "row"),
                         ),
                     ),
                     Kernel(rank3_up_element_1, "element", flags=("is_scaled", "maximize")),
@@ -676,14 +756,14 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=4,
+            addresses=4,
             rounds=(
                 (
                     Kernel(
                         rank3_up_small_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("numel_over_neurons", "tensor", field=3),
+                            Buffer(Rank3UpSmallFields.numel_over_neurons, "tensor"),
                         ),
                     ),
                     Kernel(rank3_up_small_matrices_0, "element", flags=("is_scaled", "maximize")),
@@ -691,14 +771,14 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
                         rank3_up_transposed_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("numel_over_neurons", "tensor", field=3),
+                            Buffer(Rank3UpTransposedFields.numel_over_neurons, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -706,7 +786,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("neuron_sum_square_grad", "column", field=4, operator="sum"),
+                            Buffer(Rank3UpTransposedFields.neuron_sum_square_grad, "column", operator="sum"),
                         ),
                     ),
                 ),
@@ -715,7 +795,7 @@ PARTS = {
                         rank3_up_transposed_column_1,
                         "column",
                         keeps=(
-                            Buffer("sqrt_sum_plus_eps", "column", field=6),
+                            Buffer(Rank3UpTransposedFields.sqrt_sum_plus_eps, "column"),
                         ),
                     ),
                     Kernel(rank3_up_transposed_element_1, "element", flags=("is_scaled", "maximize")),

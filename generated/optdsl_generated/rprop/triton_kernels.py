@@ -5,15 +5,19 @@
 
 """Rprop as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "initial_step_size", "eta_minus", "eta_plus", "min_step_size", "max_step_size")
+AnyFields = Numbering("param", "grad", "prev", "step_size", "step_size_is_new")
 
 
 @triton.jit
@@ -23,8 +27,10 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
+
     step_size_is_new = step == 1.0
-    memory.store_scalar(entry, 4, step_size_is_new)
+
+    memory.store_scalar(entry, AnyFields.step_size_is_new, step_size_is_new)
 
 
 @triton.jit
@@ -34,34 +40,34 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    prev_slot = memory.elements(entry, 2, config)
-    step_size_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    prev_slot = memory.elements(entry, AnyFields.prev, config)
+    step_size_slot = memory.elements(entry, AnyFields.step_size, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    step_size_is_new = memory.load_scalar(entry, 4, config.work) != 0
-    initial_step_size = memory.number(numbers, entry, 1, config.work)
-    eta_minus = memory.number(numbers, entry, 2, config.work)
-    eta_plus = memory.number(numbers, entry, 3, config.work)
-    min_step_size = memory.number(numbers, entry, 4, config.work)
-    max_step_size = memory.number(numbers, entry, 5, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    step_size_is_new = memory.load_scalar(entry, AnyFields.step_size_is_new, config.work) != 0
+    initial_step_size = memory.number(numbers, entry, AnyNumbers.initial_step_size, config.work)
+    eta_minus = memory.number(numbers, entry, AnyNumbers.eta_minus, config.work)
+    eta_plus = memory.number(numbers, entry, AnyNumbers.eta_plus, config.work)
+    min_step_size = memory.number(numbers, entry, AnyNumbers.min_step_size, config.work)
+    max_step_size = memory.number(numbers, entry, AnyNumbers.max_step_size, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        prev = memory.load_elements(prev_slot, at_param, AnyFields.prev, config)
+        step_size = memory.load_elements(step_size_slot, at_param, AnyFields.step_size, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        prev = memory.load_elements(prev_slot, at_param, 2, config)
-        step_size = memory.load_elements(step_size_slot, at_param, 3, config)
         step_size = tl.where(step_size_is_new, initial_step_size, step_size)
         # The signs are multiplied, because the product of two small gradients can underflow to zero.
         agreement = ops.sign(grad) * ops.sign(prev)
@@ -74,23 +80,25 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         # An element that has overshot rests for one update.
         prev = tl.where(agreement_below_zero, ops.constant(0.0, config.work), grad)
         param = param - step_size * ops.sign(prev)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(prev_slot, at_param, prev, words, 2, config)
-        memory.store_elements(step_size_slot, at_param, step_size, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(prev_slot, at_param, prev, words, AnyFields.prev, config)
+        memory.store_elements(step_size_slot, at_param, step_size, words, AnyFields.step_size, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=5,
+            addresses=5,
             rounds=(
                 (
                     Kernel(
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("step_size_is_new", "tensor", field=4),
+                            Buffer(AnyFields.step_size_is_new, "tensor"),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize")),

@@ -5,15 +5,107 @@
 
 """Scion as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering("unscale", "one_minus_lr", "decay", "weight_decay", "momentum", "numel", "lr_times_scale")
+VectorFields = Numbering("param", "grad", "d", "numel", "sum_square_d", "sum_square_d_partials", "direction_divisor")
+Rank2BeforeNumbers = Numbering(
+    "unscale",
+    "one_minus_lr",
+    "decay",
+    "weight_decay",
+    "momentum",
+    "shape_0",
+    "shape_1",
+    "fan_in",
+    "own_shape_1",
+    "rows",
+    "lr_times_scale",
+)
+Rank2BeforeFields = Numbering("param", "grad", "d", "input_1", "output_1", "output_2")
+Rank2Numbers = Numbering(
+    "unscale",
+    "one_minus_lr",
+    "decay",
+    "weight_decay",
+    "momentum",
+    "shape_0",
+    "shape_1",
+    "fan_in",
+    "own_shape_1",
+    "rows",
+    "lr_times_scale",
+)
+Rank2Fields = Numbering("param", "grad", "d", "input_1", "output_1", "output_2", "ratio")
+Rank2ViewedBeforeNumbers = Numbering(
+    "unscale",
+    "one_minus_lr",
+    "decay",
+    "weight_decay",
+    "momentum",
+    "shape_0",
+    "shape_1",
+    "fan_in",
+    "own_shape_1",
+    "rows",
+    "lr_times_scale",
+)
+Rank2ViewedBeforeFields = Numbering("param", "grad", "d", "input_1", "output_1")
+Rank2ViewedNumbers = Numbering(
+    "unscale",
+    "one_minus_lr",
+    "decay",
+    "weight_decay",
+    "momentum",
+    "shape_0",
+    "shape_1",
+    "fan_in",
+    "own_shape_1",
+    "rows",
+    "lr_times_scale",
+)
+Rank2ViewedFields = Numbering(
+    "param",
+    "grad",
+    "d",
+    "input_1",
+    "output_1",
+    "ratio",
+    "sqrt_shape_1",
+    "rows",
+    "row_sum_square_d",
+    "row_sum_square_d_partials",
+    "column_sum_square_d",
+    "column_sum_square_d_partials",
+    "direction_divisor",
+    "direction_divisor_2",
+)
+Rank2ViewedSmallFields = Numbering("param", "grad", "d", "input_1", "output_1", "ratio", "sqrt_shape_1", "rows")
+Rank2ViewedTransposedFields = Numbering(
+    "param",
+    "grad",
+    "d",
+    "input_1",
+    "output_1",
+    "ratio",
+    "sqrt_shape_1",
+    "rows",
+    "row_sum_square_d",
+    "row_sum_square_d_partials",
+    "column_sum_square_d",
+    "column_sum_square_d_partials",
+    "direction_divisor",
+    "direction_divisor_2",
+)
 
 
 @triton.jit
@@ -25,11 +117,11 @@ def vector_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    numel = memory.number(numbers, entry, 5, tl.float64)
+    numel = memory.number(numbers, entry, VectorNumbers.numel, tl.float64)
+
     if not CONDITION:
         if not DIRECTION_TEST:
-            numel = numel
-            memory.store_scalar(entry, 3, numel)
+            memory.store_scalar(entry, VectorFields.numel, numel)
 
 
 @triton.jit
@@ -51,27 +143,28 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    d_slot = memory.elements(entry, VectorFields.d, config)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, VectorNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, VectorNumbers.momentum, config.work)
     if not CONDITION:
         if not DIRECTION_TEST:
             sum_square_d = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        d = memory.load_elements(d_slot, at_param, VectorFields.d, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, 2, config)
         if not CONSTRAINT:
             if not WEIGHT_DECOUPLE:
                 if HAS_WEIGHT_DECAY:
@@ -80,9 +173,12 @@ def vector_element_0(
         if not CONDITION:
             if not DIRECTION_TEST:
                 sum_square_d = reductions.add("sum", sum_square_d, ops.square(d), at_element)
+
     if not CONDITION:
         if not DIRECTION_TEST:
-            reductions.finish(reductions.destination(entry, 4, config), "sum", "tensor", strip, sum_square_d)
+            reductions.finish(
+                reductions.destination(entry, VectorFields.sum_square_d, config), "sum", "tensor", strip, sum_square_d
+            )
 
 
 @triton.jit
@@ -95,12 +191,16 @@ def vector_tensor_1(
     entry = tiles.entries(table, programs, config)
     if not CONDITION:
         if not DIRECTION_TEST:
-            sum_square_d = memory.load_scalar(entry, 4, tl.float64)
-            numel = memory.load_scalar(entry, 3, tl.float64)
+            sum_square_d = memory.load_scalar(entry, VectorFields.sum_square_d, tl.float64)
+            numel = memory.load_scalar(entry, VectorFields.numel, tl.float64)
+
     if not CONDITION:
         if not DIRECTION_TEST:
             direction_divisor = ops.sqrt(ops.div(sum_square_d, numel)) + ops.constant(1e-08, tl.float64)
-            memory.store_scalar(entry, 6, direction_divisor)
+
+    if not CONDITION:
+        if not DIRECTION_TEST:
+            memory.store_scalar(entry, VectorFields.direction_divisor, direction_divisor)
 
 
 @triton.jit
@@ -123,34 +223,34 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    d_slot = memory.elements(entry, VectorFields.d, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_lr = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 2, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_lr = memory.number(numbers, entry, VectorNumbers.one_minus_lr, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
+    weight_decay = memory.number(numbers, entry, VectorNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, VectorNumbers.momentum, config.work)
     if not CONDITION:
         if not DIRECTION_TEST:
-            direction_divisor = memory.load_scalar(entry, 6, config.work)
-    lr_times_scale = memory.number(numbers, entry, 6, config.work)
+            direction_divisor = memory.load_scalar(entry, VectorFields.direction_divisor, config.work)
+    lr_times_scale = memory.number(numbers, entry, VectorNumbers.lr_times_scale, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        d = memory.load_elements(d_slot, at_param, VectorFields.d, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
         elif WEIGHT_DECOUPLE:
@@ -166,9 +266,11 @@ def vector_element_1(
         else:
             direction = ops.div(d, direction_divisor)
         param = param - lr_times_scale * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(d_slot, at_param, d, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(d_slot, at_param, d, words, VectorFields.d, config)
 
 
 @triton.jit
@@ -198,37 +300,39 @@ def rank2_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 3, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, Rank2BeforeFields.param, config)
+    grad_slot = memory.elements(entry, Rank2BeforeFields.grad, config)
+    d_slot = memory.elements(entry, Rank2BeforeFields.d, config)
+    input_1_slot = memory.elements(entry, Rank2BeforeFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, Rank2BeforeNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, Rank2BeforeNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, Rank2BeforeNumbers.momentum, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2BeforeFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank2BeforeFields.param, config)
         grad = stored_grad
+        d = memory.load_elements(d_slot, at_param, Rank2BeforeFields.d, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, 2, config)
         if not CONSTRAINT:
             if not WEIGHT_DECOUPLE:
                 if HAS_WEIGHT_DECAY:
                     grad = grad + weight_decay * param
         d = ops.lerp(d, grad, momentum)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_NEEDED:
-            memory.store_elements(input_1__slot, at_param, d, words, 3, config)
+            memory.store_elements(input_1_slot, at_param, d, words, Rank2BeforeFields.input_1, config)
 
 
 @triton.jit
@@ -238,16 +342,18 @@ def rank2_tensor_0(table, programs, numbers, config: tl.constexpr, CONDITION: tl
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    shape_0 = memory.number(numbers, entry, 5, tl.float64)
-    shape_1 = memory.number(numbers, entry, 6, tl.float64)
-    fan_in = memory.number(numbers, entry, 7, tl.float64)
+    shape_0 = memory.number(numbers, entry, Rank2Numbers.shape_0, tl.float64)
+    shape_1 = memory.number(numbers, entry, Rank2Numbers.shape_1, tl.float64)
+    fan_in = memory.number(numbers, entry, Rank2Numbers.fan_in, tl.float64)
+
     if not CONDITION:
         if CONDITION_2:
-            shape_0 = shape_0
-            shape_1 = shape_1
             # The divisor is the kernel's size.
             ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
-            memory.store_scalar(entry, 6, ratio)
+
+    if not CONDITION:
+        if CONDITION_2:
+            memory.store_scalar(entry, Rank2Fields.ratio, ratio)
 
 
 @triton.jit
@@ -271,37 +377,42 @@ def rank2_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
-    output_1__slot = memory.elements(entry, 4, config)
-    output_2__slot = memory.elements(entry, 5, config)
+    param_slot = memory.elements(entry, Rank2Fields.param, config)
+    grad_slot = memory.elements(entry, Rank2Fields.grad, config)
+    d_slot = memory.elements(entry, Rank2Fields.d, config)
+    output_1_slot = memory.elements(entry, Rank2Fields.output_1, config)
+    output_2_slot = memory.elements(entry, Rank2Fields.output_2, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_lr = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 2, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    unscale = memory.number(numbers, entry, Rank2Numbers.unscale, config.work)
+    one_minus_lr = memory.number(numbers, entry, Rank2Numbers.one_minus_lr, config.work)
+    decay = memory.number(numbers, entry, Rank2Numbers.decay, config.work)
+    weight_decay = memory.number(numbers, entry, Rank2Numbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, Rank2Numbers.momentum, config.work)
     if not CONDITION:
         if CONDITION_2:
-            ratio = memory.load_scalar(entry, 6, config.work)
-    own_shape_1 = memory.number(numbers, entry, 8, config.work)
-    lr_times_scale = memory.number(numbers, entry, 10, config.work)
+            ratio = memory.load_scalar(entry, Rank2Fields.ratio, config.work)
+    own_shape_1 = memory.number(numbers, entry, Rank2Numbers.own_shape_1, config.work)
+    lr_times_scale = memory.number(numbers, entry, Rank2Numbers.lr_times_scale, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2Fields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank2Fields.param, config)
         grad = stored_grad
+        d = memory.load_elements(d_slot, at_param, Rank2Fields.d, config)
+        if not CONDITION:
+            if CONDITION_2:
+                output_1 = memory.load_elements(output_1_slot, at_param, Rank2Fields.output_1, config)
+            elif not CONDITION_3:
+                output_2 = memory.load_elements(output_2_slot, at_param, Rank2Fields.output_2, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
         elif WEIGHT_DECOUPLE:
@@ -313,18 +424,18 @@ def rank2_element_0(
         if CONDITION:
             direction = d
         elif CONDITION_2:
-            output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
             direction_factor = output_1
             direction = ratio * direction_factor
         elif CONDITION_3:
             direction = ops.div(ops.sign(d), own_shape_1)
         else:
-            output_2 = memory.load_elements(output_2__slot, at_param, 5, config)
             direction = output_2
         param = param - lr_times_scale * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(d_slot, at_param, d, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2Fields.param, config)
+        memory.store_elements(d_slot, at_param, d, words, Rank2Fields.d, config)
 
 
 @triton.jit
@@ -355,38 +466,40 @@ def rank2_viewed_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 3, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, Rank2ViewedBeforeFields.param, config)
+    grad_slot = memory.elements(entry, Rank2ViewedBeforeFields.grad, config)
+    d_slot = memory.elements(entry, Rank2ViewedBeforeFields.d, config)
+    input_1_slot = memory.elements(entry, Rank2ViewedBeforeFields.input_1, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, Rank2ViewedBeforeNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, Rank2ViewedBeforeNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, Rank2ViewedBeforeNumbers.momentum, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedBeforeFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, Rank2ViewedBeforeFields.param, config)
         grad = stored_grad
+        d = memory.load_elements(d_slot, at_param, Rank2ViewedBeforeFields.d, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, 2, config)
         if not CONSTRAINT:
             if not WEIGHT_DECOUPLE:
                 if HAS_WEIGHT_DECAY:
                     grad = grad + weight_decay * param
         d = ops.lerp(d, grad, momentum)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if not CONDITION:
             if CONDITION_2:
-                memory.store_elements(input_1__slot, at_param, d, words, 3, config)
+                memory.store_elements(input_1_slot, at_param, d, words, Rank2ViewedBeforeFields.input_1, config)
 
 
 @triton.jit
@@ -405,25 +518,27 @@ def rank2_viewed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    shape_0 = memory.number(numbers, entry, 5, tl.float64)
-    shape_1 = memory.number(numbers, entry, 6, tl.float64)
-    fan_in = memory.number(numbers, entry, 7, tl.float64)
-    rows = memory.number(numbers, entry, 9, tl.float64)
+    shape_0 = memory.number(numbers, entry, Rank2ViewedNumbers.shape_0, tl.float64)
+    shape_1 = memory.number(numbers, entry, Rank2ViewedNumbers.shape_1, tl.float64)
+    fan_in = memory.number(numbers, entry, Rank2ViewedNumbers.fan_in, tl.float64)
+    rows = memory.number(numbers, entry, Rank2ViewedNumbers.rows, tl.float64)
+
     if not CONDITION:
         if CONDITION_2:
-            shape_0 = shape_0
-            shape_1 = shape_1
             # The divisor is the kernel's size.
             ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
-            memory.store_scalar(entry, 5, ratio)
         elif not CONDITION_3:
             if CONDITION_4:
-                shape_1 = shape_1
                 sqrt_shape_1 = ops.sqrt(shape_1)
-                memory.store_scalar(entry, 6, sqrt_shape_1)
+
+    if not CONDITION:
+        if CONDITION_2:
+            memory.store_scalar(entry, Rank2ViewedFields.ratio, ratio)
+        elif not CONDITION_3:
+            if CONDITION_4:
+                memory.store_scalar(entry, Rank2ViewedFields.sqrt_shape_1, sqrt_shape_1)
             else:
-                rows = rows
-                memory.store_scalar(entry, 7, rows)
+                memory.store_scalar(entry, Rank2ViewedFields.rows, rows)
 
 
 @triton.jit
@@ -447,13 +562,13 @@ def rank2_viewed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
-    row_sum_square_d_out = reductions.destination(entry, 8, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, Rank2ViewedFields.param, config)
+    grad_slot = memory.elements(entry, Rank2ViewedFields.grad, config)
+    d_slot = memory.elements(entry, Rank2ViewedFields.d, config)
+    row_sum_square_d_out = reductions.destination(entry, Rank2ViewedFields.row_sum_square_d, config)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, Rank2ViewedNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, Rank2ViewedNumbers.momentum, config.work)
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
@@ -463,15 +578,16 @@ def rank2_viewed_element_0(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, Rank2ViewedFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedFields.grad, config)
+        d = memory.load_elements(d_slot, at_param, Rank2ViewedFields.d, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, 2, config)
         if not CONSTRAINT:
             if not WEIGHT_DECOUPLE:
                 if HAS_WEIGHT_DECAY:
@@ -484,12 +600,17 @@ def rank2_viewed_element_0(
                         reductions.write(row_sum_square_d_out, "sum", "row", tile, ops.square(d), at_element)
                     else:
                         column_sum_square_d = reductions.add("sum", column_sum_square_d, ops.square(d), at_element)
+
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if not CONDITION_4:
                     reductions.finish(
-                        reductions.destination(entry, 10, config), "sum", "column", strip, column_sum_square_d
+                        reductions.destination(entry, Rank2ViewedFields.column_sum_square_d, config),
+                        "sum",
+                        "column",
+                        strip,
+                        column_sum_square_d,
                     )
 
 
@@ -509,21 +630,30 @@ def rank2_viewed_row_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_d_buffer = memory.array(entry, 8, tl.float64, config)
-    direction_divisor_buffer = memory.array(entry, 12, config.work, config)
+    row_sum_square_d_buffer = memory.array(entry, Rank2ViewedFields.row_sum_square_d, tl.float64, config)
+    direction_divisor_buffer = memory.array(entry, Rank2ViewedFields.direction_divisor, config.work, config)
     at_row = tiles.at_row(tile)
-
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if CONDITION_4:
-                    sqrt_shape_1 = memory.load_scalar(entry, 6, config.work)
+                    sqrt_shape_1 = memory.load_scalar(entry, Rank2ViewedFields.sqrt_shape_1, config.work)
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if CONDITION_4:
                     row_sum_square_d = memory.load(row_sum_square_d_buffer, at_row, config)
+
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
                     direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + ops.constant(1e-08, config.work)
+
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
                     memory.store(direction_divisor_buffer, at_row, direction_divisor, config)
 
 
@@ -543,22 +673,27 @@ def rank2_viewed_column_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_square_d_buffer = memory.array(entry, 10, tl.float64, config)
-    direction_divisor_buffer = memory.array(entry, 13, config.work, config)
+    column_sum_square_d_buffer = memory.array(entry, Rank2ViewedFields.column_sum_square_d, tl.float64, config)
+    direction_divisor_2_buffer = memory.array(entry, Rank2ViewedFields.direction_divisor_2, config.work, config)
     at_column = tiles.at_column(tile)
-
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if not CONDITION_4:
                     column_sum_square_d = memory.load(column_sum_square_d_buffer, at_column, config)
-                    rows = memory.load_scalar(entry, 7, config.work)
+                    rows = memory.load_scalar(entry, Rank2ViewedFields.rows, config.work)
+
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if not CONDITION_4:
                     direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + ops.constant(1e-08, config.work)
-                    memory.store(direction_divisor_buffer, at_column, direction_divisor, config)
+
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
+                    memory.store(direction_divisor_2_buffer, at_column, direction_divisor, config)
 
 
 @triton.jit
@@ -583,51 +718,54 @@ def rank2_viewed_element_1(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
-    output_1__slot = memory.elements(entry, 4, config)
-    direction_divisor_buffer_2 = memory.array(entry, 12, config.work, config)
-    direction_divisor_buffer = memory.array(entry, 13, config.work, config)
+    param_slot = memory.elements(entry, Rank2ViewedFields.param, config)
+    grad_slot = memory.elements(entry, Rank2ViewedFields.grad, config)
+    d_slot = memory.elements(entry, Rank2ViewedFields.d, config)
+    output_1_slot = memory.elements(entry, Rank2ViewedFields.output_1, config)
+    direction_divisor_buffer = memory.array(entry, Rank2ViewedFields.direction_divisor, config.work, config)
+    direction_divisor_2_buffer = memory.array(entry, Rank2ViewedFields.direction_divisor_2, config.work, config)
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_lr = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 2, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
+    one_minus_lr = memory.number(numbers, entry, Rank2ViewedNumbers.one_minus_lr, config.work)
+    decay = memory.number(numbers, entry, Rank2ViewedNumbers.decay, config.work)
+    weight_decay = memory.number(numbers, entry, Rank2ViewedNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, Rank2ViewedNumbers.momentum, config.work)
     if not CONDITION:
         if CONDITION_2:
-            ratio = memory.load_scalar(entry, 5, config.work)
-    own_shape_1 = memory.number(numbers, entry, 8, config.work)
+            ratio = memory.load_scalar(entry, Rank2ViewedFields.ratio, config.work)
+    own_shape_1 = memory.number(numbers, entry, Rank2ViewedNumbers.own_shape_1, config.work)
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if not CONDITION_4:
-                    direction_divisor = memory.load(direction_divisor_buffer, at_column, config)
-    lr_times_scale = memory.number(numbers, entry, 10, config.work)
+                    direction_divisor = memory.load(direction_divisor_2_buffer, at_column, config)
+    lr_times_scale = memory.number(numbers, entry, Rank2ViewedNumbers.lr_times_scale, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedFields.grad, config)
         if not CONDITION:
             if not CONDITION_2:
                 if not CONDITION_3:
                     if CONDITION_4:
-                        direction_divisor_2 = memory.load(direction_divisor_buffer_2, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+                        direction_divisor_2 = memory.load(direction_divisor_buffer, at_row, config)
+        param = memory.load_elements(param_slot, at_param, Rank2ViewedFields.param, config)
         grad = stored_grad
+        d = memory.load_elements(d_slot, at_param, Rank2ViewedFields.d, config)
+        if not CONDITION:
+            if CONDITION_2:
+                output_1 = memory.load_elements(output_1_slot, at_param, Rank2ViewedFields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
         elif WEIGHT_DECOUPLE:
@@ -639,7 +777,6 @@ def rank2_viewed_element_1(
         if CONDITION:
             direction = d
         elif CONDITION_2:
-            output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
             direction_factor = output_1
             direction = ratio * direction_factor
         elif CONDITION_3:
@@ -649,9 +786,11 @@ def rank2_viewed_element_1(
         else:
             direction = ops.div(d, direction_divisor)
         param = param - lr_times_scale * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(d_slot, at_param, d, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2ViewedFields.param, config)
+        memory.store_elements(d_slot, at_param, d, words, Rank2ViewedFields.d, config)
 
 
 @triton.jit
@@ -670,25 +809,27 @@ def rank2_viewed_small_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    shape_0 = memory.number(numbers, entry, 5, tl.float64)
-    shape_1 = memory.number(numbers, entry, 6, tl.float64)
-    fan_in = memory.number(numbers, entry, 7, tl.float64)
-    rows = memory.number(numbers, entry, 9, tl.float64)
+    shape_0 = memory.number(numbers, entry, Rank2ViewedNumbers.shape_0, tl.float64)
+    shape_1 = memory.number(numbers, entry, Rank2ViewedNumbers.shape_1, tl.float64)
+    fan_in = memory.number(numbers, entry, Rank2ViewedNumbers.fan_in, tl.float64)
+    rows = memory.number(numbers, entry, Rank2ViewedNumbers.rows, tl.float64)
+
     if not CONDITION:
         if CONDITION_2:
-            shape_0 = shape_0
-            shape_1 = shape_1
             # The divisor is the kernel's size.
             ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
-            memory.store_scalar(entry, 5, ratio)
         elif not CONDITION_3:
             if CONDITION_4:
-                shape_1 = shape_1
                 sqrt_shape_1 = ops.sqrt(shape_1)
-                memory.store_scalar(entry, 6, sqrt_shape_1)
+
+    if not CONDITION:
+        if CONDITION_2:
+            memory.store_scalar(entry, Rank2ViewedSmallFields.ratio, ratio)
+        elif not CONDITION_3:
+            if CONDITION_4:
+                memory.store_scalar(entry, Rank2ViewedSmallFields.sqrt_shape_1, sqrt_shape_1)
             else:
-                rows = rows
-                memory.store_scalar(entry, 7, rows)
+                memory.store_scalar(entry, Rank2ViewedSmallFields.rows, rows)
 
 
 @triton.jit
@@ -713,42 +854,41 @@ def rank2_viewed_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
-    output_1__slot = memory.elements(entry, 4, config)
+    param_slot = memory.elements(entry, Rank2ViewedSmallFields.param, config)
+    grad_slot = memory.elements(entry, Rank2ViewedSmallFields.grad, config)
+    d_slot = memory.elements(entry, Rank2ViewedSmallFields.d, config)
+    output_1_slot = memory.elements(entry, Rank2ViewedSmallFields.output_1, config)
     seed = rounding.seed_of(entry)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, Rank2ViewedNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, Rank2ViewedNumbers.momentum, config.work)
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if CONDITION_4:
-                    sqrt_shape_1 = memory.load_scalar(entry, 6, config.work)
+                    sqrt_shape_1 = memory.load_scalar(entry, Rank2ViewedSmallFields.sqrt_shape_1, config.work)
                 else:
-                    rows = memory.load_scalar(entry, 7, config.work)
-    one_minus_lr = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 2, config.work)
+                    rows = memory.load_scalar(entry, Rank2ViewedSmallFields.rows, config.work)
+    one_minus_lr = memory.number(numbers, entry, Rank2ViewedNumbers.one_minus_lr, config.work)
+    decay = memory.number(numbers, entry, Rank2ViewedNumbers.decay, config.work)
     if not CONDITION:
         if CONDITION_2:
-            ratio = memory.load_scalar(entry, 5, config.work)
-    own_shape_1 = memory.number(numbers, entry, 8, config.work)
-    lr_times_scale = memory.number(numbers, entry, 10, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
-    param = memory.load_elements(param_slot, at_param, 0, config)
+            ratio = memory.load_scalar(entry, Rank2ViewedSmallFields.ratio, config.work)
+    own_shape_1 = memory.number(numbers, entry, Rank2ViewedNumbers.own_shape_1, config.work)
+    lr_times_scale = memory.number(numbers, entry, Rank2ViewedNumbers.lr_times_scale, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedSmallFields.grad, config)
+
+    param = memory.load_elements(param_slot, at_param, Rank2ViewedSmallFields.param, config)
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
-    d = memory.load_elements(d_slot, at_param, 2, config)
+    d = memory.load_elements(d_slot, at_param, Rank2ViewedSmallFields.d, config)
     if not CONSTRAINT:
         if not WEIGHT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
@@ -758,10 +898,10 @@ def rank2_viewed_small_matrices_0(
         if not CONDITION_2:
             if not CONDITION_3:
                 if CONDITION_4:
-                    row_sum_square_d = reductions.along("sum", ops.square(d), at_element, -1, config)
+                    row_sum_square_d = reductions.along("sum", ops.square(d), at_element, config, axis=-1)
                     direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + ops.constant(1e-08, config.work)
                 else:
-                    column_sum_square_d = reductions.along("sum", ops.square(d), at_element, -2, config)
+                    column_sum_square_d = reductions.along("sum", ops.square(d), at_element, config, axis=-2)
                     direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + ops.constant(1e-08, config.work)
     if CONSTRAINT:
         param = param * one_minus_lr
@@ -771,7 +911,7 @@ def rank2_viewed_small_matrices_0(
     if CONDITION:
         direction = d
     elif CONDITION_2:
-        output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, Rank2ViewedSmallFields.output_1, config)
         direction_factor = output_1
         direction = ratio * direction_factor
     elif CONDITION_3:
@@ -781,9 +921,11 @@ def rank2_viewed_small_matrices_0(
     else:
         direction = ops.div(d, direction_divisor)
     param = param - lr_times_scale * direction
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
-    memory.store_elements(d_slot, at_param, d, words, 2, config)
+    memory.store_elements(param_slot, at_param, param, words, Rank2ViewedSmallFields.param, config)
+    memory.store_elements(d_slot, at_param, d, words, Rank2ViewedSmallFields.d, config)
 
 
 @triton.jit
@@ -802,25 +944,27 @@ def rank2_viewed_transposed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
-    shape_0 = memory.number(numbers, entry, 5, tl.float64)
-    shape_1 = memory.number(numbers, entry, 6, tl.float64)
-    fan_in = memory.number(numbers, entry, 7, tl.float64)
-    rows = memory.number(numbers, entry, 9, tl.float64)
+    shape_0 = memory.number(numbers, entry, Rank2ViewedNumbers.shape_0, tl.float64)
+    shape_1 = memory.number(numbers, entry, Rank2ViewedNumbers.shape_1, tl.float64)
+    fan_in = memory.number(numbers, entry, Rank2ViewedNumbers.fan_in, tl.float64)
+    rows = memory.number(numbers, entry, Rank2ViewedNumbers.rows, tl.float64)
+
     if not CONDITION:
         if CONDITION_2:
-            shape_0 = shape_0
-            shape_1 = shape_1
             # The divisor is the kernel's size.
             ratio = ops.div(ops.sqrt(ops.div(shape_0, fan_in)), ops.div(shape_1, fan_in))
-            memory.store_scalar(entry, 5, ratio)
         elif not CONDITION_3:
             if CONDITION_4:
-                shape_1 = shape_1
                 sqrt_shape_1 = ops.sqrt(shape_1)
-                memory.store_scalar(entry, 6, sqrt_shape_1)
+
+    if not CONDITION:
+        if CONDITION_2:
+            memory.store_scalar(entry, Rank2ViewedTransposedFields.ratio, ratio)
+        elif not CONDITION_3:
+            if CONDITION_4:
+                memory.store_scalar(entry, Rank2ViewedTransposedFields.sqrt_shape_1, sqrt_shape_1)
             else:
-                rows = rows
-                memory.store_scalar(entry, 7, rows)
+                memory.store_scalar(entry, Rank2ViewedTransposedFields.rows, rows)
 
 
 @triton.jit
@@ -844,13 +988,13 @@ def rank2_viewed_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
-    column_sum_square_d_out = reductions.destination(entry, 10, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    param_slot = memory.elements(entry, Rank2ViewedTransposedFields.param, config)
+    grad_slot = memory.elements(entry, Rank2ViewedTransposedFields.grad, config)
+    d_slot = memory.elements(entry, Rank2ViewedTransposedFields.d, config)
+    column_sum_square_d_out = reductions.destination(entry, Rank2ViewedTransposedFields.column_sum_square_d, config)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, Rank2ViewedNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, Rank2ViewedNumbers.momentum, config.work)
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
@@ -860,15 +1004,16 @@ def rank2_viewed_transposed_element_0(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, Rank2ViewedTransposedFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedTransposedFields.grad, config)
+        d = memory.load_elements(d_slot, at_param, Rank2ViewedTransposedFields.d, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, 2, config)
         if not CONSTRAINT:
             if not WEIGHT_DECOUPLE:
                 if HAS_WEIGHT_DECAY:
@@ -881,12 +1026,17 @@ def rank2_viewed_transposed_element_0(
                         row_sum_square_d = reductions.add("sum", row_sum_square_d, ops.square(d), at_element)
                     else:
                         reductions.write(column_sum_square_d_out, "sum", "row", tile, ops.square(d), at_element)
+
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if CONDITION_4:
                     reductions.finish(
-                        reductions.destination(entry, 8, config), "sum", "column", strip, row_sum_square_d
+                        reductions.destination(entry, Rank2ViewedTransposedFields.row_sum_square_d, config),
+                        "sum",
+                        "column",
+                        strip,
+                        row_sum_square_d,
                     )
 
 
@@ -906,21 +1056,26 @@ def rank2_viewed_transposed_column_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_d_buffer = memory.array(entry, 8, tl.float64, config)
-    direction_divisor_buffer = memory.array(entry, 12, config.work, config)
+    row_sum_square_d_buffer = memory.array(entry, Rank2ViewedTransposedFields.row_sum_square_d, tl.float64, config)
+    direction_divisor_buffer = memory.array(entry, Rank2ViewedTransposedFields.direction_divisor, config.work, config)
     at_column = tiles.at_column(tile)
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if CONDITION_4:
+                    sqrt_shape_1 = memory.load_scalar(entry, Rank2ViewedTransposedFields.sqrt_shape_1, config.work)
+                    row_sum_square_d = memory.load(row_sum_square_d_buffer, at_column, config)
 
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if CONDITION_4:
-                    sqrt_shape_1 = memory.load_scalar(entry, 6, config.work)
-                    row_sum_square_d = memory.load(row_sum_square_d_buffer, at_column, config)
+                    direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + ops.constant(1e-08, config.work)
+
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if CONDITION_4:
-                    direction_divisor = sqrt_shape_1 * ops.sqrt(row_sum_square_d) + ops.constant(1e-08, config.work)
                     memory.store(direction_divisor_buffer, at_column, direction_divisor, config)
 
 
@@ -940,22 +1095,35 @@ def rank2_viewed_transposed_row_1(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    column_sum_square_d_buffer = memory.array(entry, 10, tl.float64, config)
-    direction_divisor_buffer = memory.array(entry, 13, config.work, config)
+    column_sum_square_d_buffer = memory.array(
+        entry, Rank2ViewedTransposedFields.column_sum_square_d, tl.float64, config
+    )
+    direction_divisor_2_buffer = memory.array(
+        entry, Rank2ViewedTransposedFields.direction_divisor_2, config.work, config
+    )
     at_row = tiles.at_row(tile)
-
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if not CONDITION_4:
-                    rows = memory.load_scalar(entry, 7, config.work)
+                    rows = memory.load_scalar(entry, Rank2ViewedTransposedFields.rows, config.work)
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if not CONDITION_4:
                     column_sum_square_d = memory.load(column_sum_square_d_buffer, at_row, config)
+
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
                     direction_divisor = ops.sqrt(ops.div(column_sum_square_d, rows)) + ops.constant(1e-08, config.work)
-                    memory.store(direction_divisor_buffer, at_row, direction_divisor, config)
+
+    if not CONDITION:
+        if not CONDITION_2:
+            if not CONDITION_3:
+                if not CONDITION_4:
+                    memory.store(direction_divisor_2_buffer, at_row, direction_divisor, config)
 
 
 @triton.jit
@@ -980,51 +1148,56 @@ def rank2_viewed_transposed_element_1(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    d_slot = memory.elements(entry, 2, config)
-    output_1__slot = memory.elements(entry, 4, config)
-    direction_divisor_buffer = memory.array(entry, 12, config.work, config)
-    direction_divisor_buffer_2 = memory.array(entry, 13, config.work, config)
+    param_slot = memory.elements(entry, Rank2ViewedTransposedFields.param, config)
+    grad_slot = memory.elements(entry, Rank2ViewedTransposedFields.grad, config)
+    d_slot = memory.elements(entry, Rank2ViewedTransposedFields.d, config)
+    output_1_slot = memory.elements(entry, Rank2ViewedTransposedFields.output_1, config)
+    direction_divisor_buffer = memory.array(entry, Rank2ViewedTransposedFields.direction_divisor, config.work, config)
+    direction_divisor_2_buffer = memory.array(
+        entry, Rank2ViewedTransposedFields.direction_divisor_2, config.work, config
+    )
     seed = rounding.seed_of(entry)
     at_column = tiles.at_column(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_lr = memory.number(numbers, entry, 1, config.work)
-    decay = memory.number(numbers, entry, 2, config.work)
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    momentum = memory.number(numbers, entry, 4, config.work)
+    unscale = memory.number(numbers, entry, Rank2ViewedNumbers.unscale, config.work)
+    one_minus_lr = memory.number(numbers, entry, Rank2ViewedNumbers.one_minus_lr, config.work)
+    decay = memory.number(numbers, entry, Rank2ViewedNumbers.decay, config.work)
+    weight_decay = memory.number(numbers, entry, Rank2ViewedNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, Rank2ViewedNumbers.momentum, config.work)
     if not CONDITION:
         if CONDITION_2:
-            ratio = memory.load_scalar(entry, 5, config.work)
-    own_shape_1 = memory.number(numbers, entry, 8, config.work)
+            ratio = memory.load_scalar(entry, Rank2ViewedTransposedFields.ratio, config.work)
+    own_shape_1 = memory.number(numbers, entry, Rank2ViewedNumbers.own_shape_1, config.work)
     if not CONDITION:
         if not CONDITION_2:
             if not CONDITION_3:
                 if CONDITION_4:
                     direction_divisor = memory.load(direction_divisor_buffer, at_column, config)
-    lr_times_scale = memory.number(numbers, entry, 10, config.work)
+    lr_times_scale = memory.number(numbers, entry, Rank2ViewedNumbers.lr_times_scale, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_row = tiles.at_row(tile)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, Rank2ViewedTransposedFields.grad, config)
         if not CONDITION:
             if not CONDITION_2:
                 if not CONDITION_3:
                     if not CONDITION_4:
-                        direction_divisor_2 = memory.load(direction_divisor_buffer_2, at_row, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+                        direction_divisor_2 = memory.load(direction_divisor_2_buffer, at_row, config)
+        param = memory.load_elements(param_slot, at_param, Rank2ViewedTransposedFields.param, config)
         grad = stored_grad
+        d = memory.load_elements(d_slot, at_param, Rank2ViewedTransposedFields.d, config)
+        if not CONDITION:
+            if CONDITION_2:
+                output_1 = memory.load_elements(output_1_slot, at_param, Rank2ViewedTransposedFields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        d = memory.load_elements(d_slot, at_param, 2, config)
         if CONSTRAINT:
             param = param * one_minus_lr
         elif WEIGHT_DECOUPLE:
@@ -1036,7 +1209,6 @@ def rank2_viewed_transposed_element_1(
         if CONDITION:
             direction = d
         elif CONDITION_2:
-            output_1 = memory.load_elements(output_1__slot, at_param, 4, config)
             direction_factor = output_1
             direction = ratio * direction_factor
         elif CONDITION_3:
@@ -1046,15 +1218,17 @@ def rank2_viewed_transposed_element_1(
         else:
             direction = ops.div(d, direction_divisor_2)
         param = param - lr_times_scale * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(d_slot, at_param, d, words, 2, config)
+        memory.store_elements(param_slot, at_param, param, words, Rank2ViewedTransposedFields.param, config)
+        memory.store_elements(d_slot, at_param, d, words, Rank2ViewedTransposedFields.d, config)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
@@ -1062,7 +1236,9 @@ PARTS = {
                         "tensor",
                         flags=("condition", "direction_test"),
                         keeps=(
-                            Buffer("numel", "tensor", field=3, guard=(("condition", False), ("direction_test", False))),
+                            Buffer(
+                                VectorFields.numel, "tensor", guard=(("condition", False), ("direction_test", False))
+                            ),
                         ),
                     ),
                     Kernel(
@@ -1079,9 +1255,8 @@ PARTS = {
                         ),
                         reductions=(
                             Buffer(
-                                "sum_square_d",
+                                VectorFields.sum_square_d,
                                 "tensor",
-                                field=4,
                                 operator="sum",
                                 guard=(("condition", False), ("direction_test", False)),
                             ),
@@ -1096,9 +1271,8 @@ PARTS = {
                         flags=("condition", "direction_test"),
                         keeps=(
                             Buffer(
-                                "direction_divisor",
+                                VectorFields.direction_divisor,
                                 "tensor",
-                                field=6,
                                 guard=(("condition", False), ("direction_test", False)),
                             ),
                         ),
@@ -1124,7 +1298,7 @@ PARTS = {
     ),
     "rank2_before": Pipelines(
         general=Pipeline(
-            fields=6,
+            addresses=6,
             rounds=(
                 (
                     Kernel(rank2_before_tensor_0, "tensor"),
@@ -1147,7 +1321,7 @@ PARTS = {
     ),
     "rank2": Pipelines(
         general=Pipeline(
-            fields=7,
+            addresses=7,
             rounds=(
                 (
                     Kernel(
@@ -1155,7 +1329,7 @@ PARTS = {
                         "tensor",
                         flags=("condition", "condition_2"),
                         keeps=(
-                            Buffer("ratio", "tensor", field=6, guard=(("condition", False), ("condition_2", True))),
+                            Buffer(Rank2Fields.ratio, "tensor", guard=(("condition", False), ("condition_2", True))),
                         ),
                     ),
                     Kernel(
@@ -1179,7 +1353,7 @@ PARTS = {
     ),
     "rank2_viewed_before": Pipelines(
         general=Pipeline(
-            fields=5,
+            addresses=5,
             rounds=(
                 (
                     Kernel(rank2_viewed_before_tensor_0, "tensor"),
@@ -1203,7 +1377,7 @@ PARTS = {
     ),
     "rank2_viewed": Pipelines(
         general=Pipeline(
-            fields=14,
+            addresses=14,
             rounds=(
                 (
                     Kernel(
@@ -1211,11 +1385,12 @@ PARTS = {
                         "tensor",
                         flags=("condition", "condition_2", "condition_3", "condition_4"),
                         keeps=(
-                            Buffer("ratio", "tensor", field=5, guard=(("condition", False), ("condition_2", True))),
                             Buffer(
-                                "sqrt_shape_1",
+                                Rank2ViewedFields.ratio, "tensor", guard=(("condition", False), ("condition_2", True))
+                            ),
+                            Buffer(
+                                Rank2ViewedFields.sqrt_shape_1,
                                 "tensor",
-                                field=6,
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),
@@ -1224,9 +1399,8 @@ PARTS = {
                                 ),
                             ),
                             Buffer(
-                                "rows",
+                                Rank2ViewedFields.rows,
                                 "tensor",
-                                field=7,
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),
@@ -1252,9 +1426,8 @@ PARTS = {
                         ),
                         reductions=(
                             Buffer(
-                                "row_sum_square_d",
+                                Rank2ViewedFields.row_sum_square_d,
                                 "row",
-                                field=8,
                                 operator="sum",
                                 guard=(
                                     ("condition", False),
@@ -1264,9 +1437,8 @@ PARTS = {
                                 ),
                             ),
                             Buffer(
-                                "column_sum_square_d",
+                                Rank2ViewedFields.column_sum_square_d,
                                 "column",
-                                field=10,
                                 operator="sum",
                                 guard=(
                                     ("condition", False),
@@ -1299,9 +1471,8 @@ PARTS = {
                         flags=("condition", "condition_2", "condition_3", "condition_4"),
                         keeps=(
                             Buffer(
-                                "direction_divisor",
+                                Rank2ViewedFields.direction_divisor,
                                 "row",
-                                field=12,
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),
@@ -1325,9 +1496,8 @@ PARTS = {
                         flags=("condition", "condition_2", "condition_3", "condition_4"),
                         keeps=(
                             Buffer(
-                                "direction_divisor",
+                                Rank2ViewedFields.direction_divisor_2,
                                 "column",
-                                field=13,
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),
@@ -1365,7 +1535,7 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(
@@ -1373,11 +1543,14 @@ PARTS = {
                         "tensor",
                         flags=("condition", "condition_2", "condition_3", "condition_4"),
                         keeps=(
-                            Buffer("ratio", "tensor", field=5, guard=(("condition", False), ("condition_2", True))),
                             Buffer(
-                                "sqrt_shape_1",
+                                Rank2ViewedSmallFields.ratio,
                                 "tensor",
-                                field=6,
+                                guard=(("condition", False), ("condition_2", True)),
+                            ),
+                            Buffer(
+                                Rank2ViewedSmallFields.sqrt_shape_1,
+                                "tensor",
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),
@@ -1386,9 +1559,8 @@ PARTS = {
                                 ),
                             ),
                             Buffer(
-                                "rows",
+                                Rank2ViewedSmallFields.rows,
                                 "tensor",
-                                field=7,
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),
@@ -1418,7 +1590,7 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=14,
+            addresses=14,
             rounds=(
                 (
                     Kernel(
@@ -1426,11 +1598,14 @@ PARTS = {
                         "tensor",
                         flags=("condition", "condition_2", "condition_3", "condition_4"),
                         keeps=(
-                            Buffer("ratio", "tensor", field=5, guard=(("condition", False), ("condition_2", True))),
                             Buffer(
-                                "sqrt_shape_1",
+                                Rank2ViewedTransposedFields.ratio,
                                 "tensor",
-                                field=6,
+                                guard=(("condition", False), ("condition_2", True)),
+                            ),
+                            Buffer(
+                                Rank2ViewedTransposedFields.sqrt_shape_1,
+                                "tensor",
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),
@@ -1439,9 +1614,8 @@ PARTS = {
                                 ),
                             ),
                             Buffer(
-                                "rows",
+                                Rank2ViewedTransposedFields.rows,
                                 "tensor",
-                                field=7,
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),
@@ -1467,9 +1641,8 @@ PARTS = {
                         ),
                         reductions=(
                             Buffer(
-                                "row_sum_square_d",
+                                Rank2ViewedTransposedFields.row_sum_square_d,
                                 "column",
-                                field=8,
                                 operator="sum",
                                 guard=(
                                     ("condition", False),
@@ -1479,9 +1652,8 @@ PARTS = {
                                 ),
                             ),
                             Buffer(
-                                "column_sum_square_d",
+                                Rank2ViewedTransposedFields.column_sum_square_d,
                                 "row",
-                                field=10,
                                 operator="sum",
                                 guard=(
                                     ("condition", False),
@@ -1514,9 +1686,8 @@ PARTS = {
                         flags=("condition", "condition_2", "condition_3", "condition_4"),
                         keeps=(
                             Buffer(
-                                "direction_divisor",
+                                Rank2ViewedTransposedFields.direction_divisor,
                                 "column",
-                                field=12,
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),
@@ -1540,9 +1711,8 @@ PARTS = {
                         flags=("condition", "condition_2", "condition_3", "condition_4"),
                         keeps=(
                             Buffer(
-                                "direction_divisor",
+                                Rank2ViewedTransposedFields.direction_divisor_2,
                                 "row",
-                                field=13,
                                 guard=(
                                     ("condition", False),
                                     ("condition_2", False),

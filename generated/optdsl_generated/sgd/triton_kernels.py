@@ -5,15 +5,19 @@
 
 """SGD as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "weight_decay", "momentum", "one_minus_dampening", "lr")
+AnyFields = Numbering("param", "grad", "momentum_buffer", "momentum_buffer_is_new", "momentum_buffer_is_new_2")
 
 
 @triton.jit
@@ -24,13 +28,17 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_MOMENTUM: t
     entry = tiles.entries(table, programs, config)
     memory.advance_step(entry)
     if HAS_MOMENTUM:
-        momentum_buffer_unused = memory.load_scalar(entry, 3, tl.float64)
+        momentum_buffer_unused = memory.load_scalar(entry, AnyFields.momentum_buffer_is_new, tl.float64)
+
+    if HAS_MOMENTUM:
         momentum_buffer_is_new = momentum_buffer_unused != 0.0
         momentum_buffer_unused = ops.constant(0.0, tl.float64)
-        memory.store_scalar(entry, 4, momentum_buffer_is_new)
+
+    if HAS_MOMENTUM:
+        memory.store_scalar(entry, AnyFields.momentum_buffer_is_new_2, momentum_buffer_is_new)
     tl.debug_barrier()
     if HAS_MOMENTUM:
-        memory.store_scalar(entry, 3, momentum_buffer_unused)
+        memory.store_scalar(entry, AnyFields.momentum_buffer_is_new, momentum_buffer_unused)
 
 
 @triton.jit
@@ -50,33 +58,33 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    momentum_buffer_slot = memory.elements(entry, 2, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    momentum_buffer_slot = memory.elements(entry, AnyFields.momentum_buffer, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 1, config.work)
-    momentum = memory.number(numbers, entry, 2, config.work)
-    one_minus_dampening = memory.number(numbers, entry, 3, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    momentum = memory.number(numbers, entry, AnyNumbers.momentum, config.work)
+    one_minus_dampening = memory.number(numbers, entry, AnyNumbers.one_minus_dampening, config.work)
     if HAS_MOMENTUM:
-        momentum_buffer_is_new = memory.load_scalar(entry, 4, config.work) != 0
-    lr = memory.number(numbers, entry, 4, config.work)
+        momentum_buffer_is_new = memory.load_scalar(entry, AnyFields.momentum_buffer_is_new_2, config.work) != 0
+    lr = memory.number(numbers, entry, AnyNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        if HAS_MOMENTUM:
+            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, AnyFields.momentum_buffer, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if HAS_MOMENTUM:
-            momentum_buffer = memory.load_elements(momentum_buffer_slot, at_param, 2, config)
         if HAS_WEIGHT_DECAY:
             grad = grad + weight_decay * param
         if HAS_MOMENTUM:
@@ -88,16 +96,20 @@ def any_element_0(
             else:
                 grad = momentum_buffer
         param = param - lr * grad
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
         if HAS_MOMENTUM:
-            memory.store_elements(momentum_buffer_slot, at_param, momentum_buffer, words, 2, config)
+            memory.store_elements(
+                momentum_buffer_slot, at_param, momentum_buffer, words, AnyFields.momentum_buffer, config
+            )
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=5,
+            addresses=5,
             rounds=(
                 (
                     Kernel(
@@ -105,7 +117,7 @@ PARTS = {
                         "tensor",
                         flags=("has_momentum",),
                         keeps=(
-                            Buffer("momentum_buffer_is_new", "tensor", field=4, guard=(("has_momentum", True),)),
+                            Buffer(AnyFields.momentum_buffer_is_new_2, "tensor", guard=(("has_momentum", True),)),
                         ),
                     ),
                     Kernel(

@@ -7,7 +7,7 @@
 
 from optdsl.runtime import check_interface
 
-check_interface(8, __file__)
+check_interface(9, __file__)
 
 from .optimizer import Shampoo  # noqa: E402
 

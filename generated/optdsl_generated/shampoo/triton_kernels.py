@@ -5,8 +5,9 @@
 
 """Shampoo as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,174 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale",
+    "one_minus_beta1",
+    "one_minus_grafting_beta2",
+    "beta1",
+    "grafting_beta2",
+    "grafting_epsilon",
+    "decay",
+    "lr",
+)
+VectorFields = Numbering(
+    "param", "grad", "exp_avg", "exp_avg_sq", "one_minus_beta1_to_step", "one_minus_grafting_beta2_to_step"
+)
+MatrixBeforeNumbers = Numbering(
+    "unscale",
+    "one_minus_beta1",
+    "one_minus_grafting_beta2",
+    "beta1",
+    "grafting_beta2",
+    "grafting_epsilon",
+    "start",
+    "precondition_frequency",
+    "beta2",
+    "decay",
+    "lr",
+)
+MatrixBeforeFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "left_root_is_new",
+    "right_root_is_new",
+    "input_1",
+    "input_2",
+    "input_3",
+    "output_1",
+    "one_minus_beta1_to_step",
+    "one_minus_grafting_beta2_to_step",
+)
+MatrixNumbers = Numbering(
+    "unscale",
+    "one_minus_beta1",
+    "one_minus_grafting_beta2",
+    "beta1",
+    "grafting_beta2",
+    "grafting_epsilon",
+    "start",
+    "precondition_frequency",
+    "beta2",
+    "decay",
+    "lr",
+)
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "left_root_is_new",
+    "right_root_is_new",
+    "input_1",
+    "input_2",
+    "input_3",
+    "output_1",
+    "one_minus_beta1_to_step",
+    "one_minus_grafting_beta2_to_step",
+    "condition",
+)
+MatrixViewedBeforeNumbers = Numbering(
+    "unscale",
+    "one_minus_beta1",
+    "one_minus_grafting_beta2",
+    "beta1",
+    "grafting_beta2",
+    "grafting_epsilon",
+    "start",
+    "precondition_frequency",
+    "beta2",
+    "decay",
+    "lr",
+)
+MatrixViewedBeforeFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "left_root_is_new",
+    "right_root_is_new",
+    "input_1",
+    "input_2",
+    "output_1",
+    "one_minus_beta1_to_step",
+)
+MatrixViewedNumbers = Numbering(
+    "unscale",
+    "one_minus_beta1",
+    "one_minus_grafting_beta2",
+    "beta1",
+    "grafting_beta2",
+    "grafting_epsilon",
+    "start",
+    "precondition_frequency",
+    "beta2",
+    "decay",
+    "lr",
+)
+MatrixViewedFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "left_root_is_new",
+    "right_root_is_new",
+    "input_1",
+    "input_2",
+    "output_1",
+    "one_minus_beta1_to_step",
+    "one_minus_grafting_beta2_to_step",
+    "condition",
+    "row_sum_square_direction",
+    "row_sum_square_direction_partials",
+    "row_sum_square_shaped",
+    "row_sum_square_shaped_partials",
+    "direction_column_sum",
+    "direction_column_sum_partials",
+    "direction_column_sum_2",
+    "direction_column_sum_partials_2",
+    "direction_factor",
+)
+MatrixViewedSmallFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "left_root_is_new",
+    "right_root_is_new",
+    "input_1",
+    "input_2",
+    "output_1",
+    "one_minus_beta1_to_step",
+    "one_minus_grafting_beta2_to_step",
+    "condition",
+)
+MatrixViewedTransposedFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "left_root_is_new",
+    "right_root_is_new",
+    "input_1",
+    "input_2",
+    "output_1",
+    "one_minus_beta1_to_step",
+    "one_minus_grafting_beta2_to_step",
+    "condition",
+    "row_sum_square_direction",
+    "row_sum_square_direction_partials",
+    "row_sum_square_shaped",
+    "row_sum_square_shaped_partials",
+    "direction_column_sum",
+    "direction_column_sum_partials",
+    "direction_column_sum_2",
+    "direction_column_sum_partials_2",
+    "direction_factor",
+)
 
 
 @triton.jit
@@ -24,12 +192,14 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta1 = memory.number(numbers, entry, 3, tl.float64)
-    grafting_beta2 = memory.number(numbers, entry, 4, tl.float64)
+    beta1 = memory.number(numbers, entry, VectorNumbers.beta1, tl.float64)
+    grafting_beta2 = memory.number(numbers, entry, VectorNumbers.grafting_beta2, tl.float64)
+
     one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
-    memory.store_scalar(entry, 4, one_minus_beta1_to_step)
     one_minus_grafting_beta2_to_step = 1.0 - library.pow(grafting_beta2, step)
-    memory.store_scalar(entry, 5, one_minus_grafting_beta2_to_step)
+
+    memory.store_scalar(entry, VectorFields.one_minus_beta1_to_step, one_minus_beta1_to_step)
+    memory.store_scalar(entry, VectorFields.one_minus_grafting_beta2_to_step, one_minus_grafting_beta2_to_step)
 
 
 @triton.jit
@@ -47,35 +217,37 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    exp_avg_slot = memory.elements(entry, VectorFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 4, config.work)
-    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 5, config.work)
-    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
-    decay = memory.number(numbers, entry, 6, config.work)
-    lr = memory.number(numbers, entry, 7, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_beta1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_grafting_beta2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, VectorFields.one_minus_beta1_to_step, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(
+        entry, VectorFields.one_minus_grafting_beta2_to_step, config.work
+    )
+    grafting_epsilon = memory.number(numbers, entry, VectorNumbers.grafting_epsilon, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, VectorFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
@@ -83,10 +255,12 @@ def vector_element_0(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, VectorFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -96,12 +270,14 @@ def matrix_before_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
-    beta1 = memory.number(numbers, entry, 3, tl.float64)
-    grafting_beta2 = memory.number(numbers, entry, 4, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixBeforeNumbers.beta1, tl.float64)
+    grafting_beta2 = memory.number(numbers, entry, MatrixBeforeNumbers.grafting_beta2, tl.float64)
+
     one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
-    memory.store_scalar(entry, 10, one_minus_beta1_to_step)
     one_minus_grafting_beta2_to_step = 1.0 - library.pow(grafting_beta2, step)
-    memory.store_scalar(entry, 11, one_minus_grafting_beta2_to_step)
+
+    memory.store_scalar(entry, MatrixBeforeFields.one_minus_beta1_to_step, one_minus_beta1_to_step)
+    memory.store_scalar(entry, MatrixBeforeFields.one_minus_grafting_beta2_to_step, one_minus_grafting_beta2_to_step)
 
 
 @triton.jit
@@ -120,45 +296,49 @@ def matrix_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    input_1__slot = memory.elements(entry, 6, config)
-    input_2__slot = memory.elements(entry, 7, config)
-    input_3__slot = memory.elements(entry, 8, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 10, config.work)
-    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 11, config.work)
-    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    grad_slot = memory.elements(entry, MatrixBeforeFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixBeforeFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixBeforeFields.exp_avg_sq, config)
+    input_1_slot = memory.elements(entry, MatrixBeforeFields.input_1, config)
+    input_2_slot = memory.elements(entry, MatrixBeforeFields.input_2, config)
+    input_3_slot = memory.elements(entry, MatrixBeforeFields.input_3, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixBeforeNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixBeforeNumbers.one_minus_beta1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, MatrixBeforeNumbers.one_minus_grafting_beta2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, MatrixBeforeFields.one_minus_beta1_to_step, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(
+        entry, MatrixBeforeFields.one_minus_grafting_beta2_to_step, config.work
+    )
+    grafting_epsilon = memory.number(numbers, entry, MatrixBeforeNumbers.grafting_epsilon, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixBeforeFields.grad, config)
         grad = stored_grad
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixBeforeFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixBeforeFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        # The roots magnify its rounding error in the directions that gradients seldom take.
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_NEEDED:
-            memory.store_elements(input_1__slot, at_param, grad, words, 6, config)
+            memory.store_elements(input_1_slot, at_param, grad, words, MatrixBeforeFields.input_1, config)
         if CONDITION:
-            memory.store_elements(input_2__slot, at_param, average, words, 7, config)
-            memory.store_elements(input_3__slot, at_param, direction, words, 8, config)
+            memory.store_elements(input_2_slot, at_param, average, words, MatrixBeforeFields.input_2, config)
+            memory.store_elements(input_3_slot, at_param, direction, words, MatrixBeforeFields.input_3, config)
 
 
 @triton.jit
@@ -176,25 +356,28 @@ def matrix_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta1 = memory.number(numbers, entry, 3, tl.float64)
-    grafting_beta2 = memory.number(numbers, entry, 4, tl.float64)
-    start = memory.number(numbers, entry, 6, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixNumbers.beta1, tl.float64)
+    grafting_beta2 = memory.number(numbers, entry, MatrixNumbers.grafting_beta2, tl.float64)
+    start = memory.number(numbers, entry, MatrixNumbers.start, tl.float64)
+
     if HAS_LEFT:
         left_root_unused = ops.constant(0.0, tl.float64)
     if HAS_RIGHT:
         right_root_unused = ops.constant(0.0, tl.float64)
     one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
-    memory.store_scalar(entry, 10, one_minus_beta1_to_step)
     one_minus_grafting_beta2_to_step = 1.0 - library.pow(grafting_beta2, step)
-    memory.store_scalar(entry, 11, one_minus_grafting_beta2_to_step)
     if CONDITION:
         condition = step >= start
-        memory.store_scalar(entry, 12, condition)
+
+    memory.store_scalar(entry, MatrixFields.one_minus_beta1_to_step, one_minus_beta1_to_step)
+    memory.store_scalar(entry, MatrixFields.one_minus_grafting_beta2_to_step, one_minus_grafting_beta2_to_step)
+    if CONDITION:
+        memory.store_scalar(entry, MatrixFields.condition, condition)
     tl.debug_barrier()
     if HAS_LEFT:
-        memory.store_scalar(entry, 4, left_root_unused)
+        memory.store_scalar(entry, MatrixFields.left_root_is_new, left_root_unused)
     if HAS_RIGHT:
-        memory.store_scalar(entry, 5, right_root_unused)
+        memory.store_scalar(entry, MatrixFields.right_root_is_new, right_root_unused)
 
 
 @triton.jit
@@ -213,54 +396,59 @@ def matrix_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 9, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 10, config.work)
-    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 11, config.work)
-    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixNumbers.one_minus_beta1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, MatrixNumbers.one_minus_grafting_beta2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, MatrixFields.one_minus_beta1_to_step, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(
+        entry, MatrixFields.one_minus_grafting_beta2_to_step, config.work
+    )
+    grafting_epsilon = memory.number(numbers, entry, MatrixNumbers.grafting_epsilon, config.work)
     if CONDITION:
-        condition = memory.load_scalar(entry, 12, config.work) != 0
-    decay = memory.number(numbers, entry, 9, config.work)
-    lr = memory.number(numbers, entry, 10, config.work)
+        condition = memory.load_scalar(entry, MatrixFields.condition, config.work) != 0
+    decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
         grad = stored_grad
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixFields.exp_avg_sq, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        # The roots magnify its rounding error in the directions that gradients seldom take.
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
             direction_2 = output_1
             direction = tl.where(condition, direction_2, direction)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -270,9 +458,11 @@ def matrix_viewed_before_tensor_0(table, programs, numbers, config: tl.constexpr
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
-    beta1 = memory.number(numbers, entry, 3, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedBeforeNumbers.beta1, tl.float64)
+
     one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
-    memory.store_scalar(entry, 9, one_minus_beta1_to_step)
+
+    memory.store_scalar(entry, MatrixViewedBeforeFields.one_minus_beta1_to_step, one_minus_beta1_to_step)
 
 
 @triton.jit
@@ -291,36 +481,38 @@ def matrix_viewed_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    input_1__slot = memory.elements(entry, 6, config)
-    input_2__slot = memory.elements(entry, 7, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
+    grad_slot = memory.elements(entry, MatrixViewedBeforeFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedBeforeFields.exp_avg, config)
+    input_1_slot = memory.elements(entry, MatrixViewedBeforeFields.input_1, config)
+    input_2_slot = memory.elements(entry, MatrixViewedBeforeFields.input_2, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixViewedBeforeNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedBeforeNumbers.one_minus_beta1, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, MatrixViewedBeforeFields.one_minus_beta1_to_step, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedBeforeFields.grad, config)
         grad = stored_grad
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedBeforeFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        # The roots magnify its rounding error in the directions that gradients seldom take.
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
         if IS_NEEDED:
-            memory.store_elements(input_1__slot, at_param, grad, words, 6, config)
+            memory.store_elements(input_1_slot, at_param, grad, words, MatrixViewedBeforeFields.input_1, config)
         if CONDITION:
-            memory.store_elements(input_2__slot, at_param, average, words, 7, config)
+            memory.store_elements(input_2_slot, at_param, average, words, MatrixViewedBeforeFields.input_2, config)
 
 
 @triton.jit
@@ -338,25 +530,28 @@ def matrix_viewed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta1 = memory.number(numbers, entry, 3, tl.float64)
-    grafting_beta2 = memory.number(numbers, entry, 4, tl.float64)
-    start = memory.number(numbers, entry, 6, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
+    grafting_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.grafting_beta2, tl.float64)
+    start = memory.number(numbers, entry, MatrixViewedNumbers.start, tl.float64)
+
     if HAS_LEFT:
         left_root_unused = ops.constant(0.0, tl.float64)
     if HAS_RIGHT:
         right_root_unused = ops.constant(0.0, tl.float64)
     one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
-    memory.store_scalar(entry, 9, one_minus_beta1_to_step)
     one_minus_grafting_beta2_to_step = 1.0 - library.pow(grafting_beta2, step)
-    memory.store_scalar(entry, 10, one_minus_grafting_beta2_to_step)
     if CONDITION:
         condition = step >= start
-        memory.store_scalar(entry, 11, condition)
+
+    memory.store_scalar(entry, MatrixViewedFields.one_minus_beta1_to_step, one_minus_beta1_to_step)
+    memory.store_scalar(entry, MatrixViewedFields.one_minus_grafting_beta2_to_step, one_minus_grafting_beta2_to_step)
+    if CONDITION:
+        memory.store_scalar(entry, MatrixViewedFields.condition, condition)
     tl.debug_barrier()
     if HAS_LEFT:
-        memory.store_scalar(entry, 4, left_root_unused)
+        memory.store_scalar(entry, MatrixViewedFields.left_root_is_new, left_root_unused)
     if HAS_RIGHT:
-        memory.store_scalar(entry, 5, right_root_unused)
+        memory.store_scalar(entry, MatrixViewedFields.right_root_is_new, right_root_unused)
 
 
 @triton.jit
@@ -374,38 +569,42 @@ def matrix_viewed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 8, config)
-    row_sum_square_direction_out = reductions.destination(entry, 12, config)
-    row_sum_square_shaped_out = reductions.destination(entry, 14, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
-    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
-    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    grad_slot = memory.elements(entry, MatrixViewedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedFields.output_1, config)
+    row_sum_square_direction_out = reductions.destination(entry, MatrixViewedFields.row_sum_square_direction, config)
+    row_sum_square_shaped_out = reductions.destination(entry, MatrixViewedFields.row_sum_square_shaped, config)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_grafting_beta2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, MatrixViewedFields.one_minus_beta1_to_step, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(
+        entry, MatrixViewedFields.one_minus_grafting_beta2_to_step, config.work
+    )
+    grafting_epsilon = memory.number(numbers, entry, MatrixViewedNumbers.grafting_epsilon, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixViewedFields.grad, config)
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        # The roots magnify its rounding error in the directions that gradients seldom take.
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
             shaped = output_1
             reductions.write(row_sum_square_direction_out, "sum", "row", tile, ops.square(direction), at_element)
             reductions.write(row_sum_square_shaped_out, "sum", "row", tile, ops.square(shaped), at_element)
@@ -418,15 +617,18 @@ def matrix_viewed_row_1(table, programs, numbers, config: tl.constexpr, CONDITIO
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_direction_buffer = memory.array(entry, 12, tl.float64, config)
-    row_sum_square_shaped_buffer = memory.array(entry, 14, tl.float64, config)
+    row_sum_square_direction_buffer = memory.array(
+        entry, MatrixViewedFields.row_sum_square_direction, tl.float64, config
+    )
+    row_sum_square_shaped_buffer = memory.array(entry, MatrixViewedFields.row_sum_square_shaped, tl.float64, config)
     at_row = tiles.at_row(tile)
-
     if CONDITION:
         row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_row, config)
         row_sum_square_shaped = memory.load(row_sum_square_shaped_buffer, at_row, config)
+
+    if CONDITION:
         reductions.write(
-            reductions.destination(entry, 16, config),
+            reductions.destination(entry, MatrixViewedFields.direction_column_sum, config),
             "sum",
             "matrix",
             tile,
@@ -434,7 +636,7 @@ def matrix_viewed_row_1(table, programs, numbers, config: tl.constexpr, CONDITIO
             at_row,
         )
         reductions.write(
-            reductions.destination(entry, 18, config),
+            reductions.destination(entry, MatrixViewedFields.direction_column_sum_2, config),
             "sum",
             "matrix",
             tile,
@@ -450,18 +652,20 @@ def matrix_viewed_matrix_2(table, programs, numbers, config: tl.constexpr, CONDI
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    direction_column_sum_buffer = memory.array(entry, 16, tl.float64, config)
-    direction_column_sum_buffer_2 = memory.array(entry, 18, tl.float64, config)
-    direction_factor_buffer = memory.array(entry, 20, config.work, config)
+    direction_column_sum_buffer = memory.array(entry, MatrixViewedFields.direction_column_sum, tl.float64, config)
+    direction_column_sum_2_buffer = memory.array(entry, MatrixViewedFields.direction_column_sum_2, tl.float64, config)
+    direction_factor_buffer = memory.array(entry, MatrixViewedFields.direction_factor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     if CONDITION:
         direction_column_sum = memory.load(direction_column_sum_buffer, at_matrix, config)
-        direction_column_sum_2 = memory.load(direction_column_sum_buffer_2, at_matrix, config)
+        direction_column_sum_2 = memory.load(direction_column_sum_2_buffer, at_matrix, config)
+
     if CONDITION:
         direction_factor = ops.div(
             ops.sqrt(direction_column_sum), ops.sqrt(direction_column_sum_2) + ops.constant(1e-16, config.work)
         )
+
+    if CONDITION:
         memory.store(direction_factor_buffer, at_matrix, direction_factor, config)
 
 
@@ -481,59 +685,64 @@ def matrix_viewed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 8, config)
-    direction_factor_buffer = memory.array(entry, 20, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedFields.output_1, config)
+    direction_factor_buffer = memory.array(entry, MatrixViewedFields.direction_factor, config.work, config)
     seed = rounding.seed_of(entry)
     at_matrix = tiles.at_matrix(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
-    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
-    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_grafting_beta2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, MatrixViewedFields.one_minus_beta1_to_step, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(
+        entry, MatrixViewedFields.one_minus_grafting_beta2_to_step, config.work
+    )
+    grafting_epsilon = memory.number(numbers, entry, MatrixViewedNumbers.grafting_epsilon, config.work)
     if CONDITION:
         direction_factor = memory.load(direction_factor_buffer, at_matrix, config)
-        condition = memory.load_scalar(entry, 11, config.work) != 0
-    decay = memory.number(numbers, entry, 9, config.work)
-    lr = memory.number(numbers, entry, 10, config.work)
+        condition = memory.load_scalar(entry, MatrixViewedFields.condition, config.work) != 0
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedFields.param, config)
         grad = stored_grad
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedFields.exp_avg_sq, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        # The roots magnify its rounding error in the directions that gradients seldom take.
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
             shaped = output_1
             direction_2 = shaped * direction_factor
             direction = tl.where(condition, direction_2, direction)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixViewedFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixViewedFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -551,25 +760,30 @@ def matrix_viewed_small_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta1 = memory.number(numbers, entry, 3, tl.float64)
-    grafting_beta2 = memory.number(numbers, entry, 4, tl.float64)
-    start = memory.number(numbers, entry, 6, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
+    grafting_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.grafting_beta2, tl.float64)
+    start = memory.number(numbers, entry, MatrixViewedNumbers.start, tl.float64)
+
     if HAS_LEFT:
         left_root_unused = ops.constant(0.0, tl.float64)
     if HAS_RIGHT:
         right_root_unused = ops.constant(0.0, tl.float64)
     one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
-    memory.store_scalar(entry, 9, one_minus_beta1_to_step)
     one_minus_grafting_beta2_to_step = 1.0 - library.pow(grafting_beta2, step)
-    memory.store_scalar(entry, 10, one_minus_grafting_beta2_to_step)
     if CONDITION:
         condition = step >= start
-        memory.store_scalar(entry, 11, condition)
+
+    memory.store_scalar(entry, MatrixViewedSmallFields.one_minus_beta1_to_step, one_minus_beta1_to_step)
+    memory.store_scalar(
+        entry, MatrixViewedSmallFields.one_minus_grafting_beta2_to_step, one_minus_grafting_beta2_to_step
+    )
+    if CONDITION:
+        memory.store_scalar(entry, MatrixViewedSmallFields.condition, condition)
     tl.debug_barrier()
     if HAS_LEFT:
-        memory.store_scalar(entry, 4, left_root_unused)
+        memory.store_scalar(entry, MatrixViewedSmallFields.left_root_is_new, left_root_unused)
     if HAS_RIGHT:
-        memory.store_scalar(entry, 5, right_root_unused)
+        memory.store_scalar(entry, MatrixViewedSmallFields.right_root_is_new, right_root_unused)
 
 
 @triton.jit
@@ -588,67 +802,70 @@ def matrix_viewed_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 8, config)
+    param_slot = memory.elements(entry, MatrixViewedSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedSmallFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedSmallFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedSmallFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedSmallFields.output_1, config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
-    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
-    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_grafting_beta2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(entry, MatrixViewedSmallFields.one_minus_beta1_to_step, config.work)
+    one_minus_grafting_beta2_to_step = memory.load_scalar(
+        entry, MatrixViewedSmallFields.one_minus_grafting_beta2_to_step, config.work
+    )
+    grafting_epsilon = memory.number(numbers, entry, MatrixViewedNumbers.grafting_epsilon, config.work)
     if CONDITION:
-        condition = memory.load_scalar(entry, 11, config.work) != 0
-    decay = memory.number(numbers, entry, 9, config.work)
-    lr = memory.number(numbers, entry, 10, config.work)
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
+        condition = memory.load_scalar(entry, MatrixViewedSmallFields.condition, config.work) != 0
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, config.work)
+    stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
+
     grad = stored_grad
     if IS_SCALED:
         grad = grad * unscale
     if MAXIMIZE:
         grad = ops.neg(grad)
     # The roots magnify its rounding error in the directions that gradients seldom take.
-    exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+    exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedSmallFields.exp_avg, config)
+    exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedSmallFields.exp_avg_sq, config)
     exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
     exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
     average = ops.div(exp_avg, one_minus_beta1_to_step)
     direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
     if CONDITION:
-        output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
         shaped = output_1
-        row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, -1, config)
-        row_sum_square_shaped = reductions.along("sum", ops.square(shaped), at_element, -1, config)
+        row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, config, axis=-1)
+        row_sum_square_shaped = reductions.along("sum", ops.square(shaped), at_element, config, axis=-1)
         direction_column_sum = reductions.along(
-            "sum", ops.square(ops.sqrt(row_sum_square_direction)), at_row, -2, config
+            "sum", ops.square(ops.sqrt(row_sum_square_direction)), at_row, config, axis=-2
         )
         direction_column_sum_2 = reductions.along(
-            "sum", ops.square(ops.sqrt(row_sum_square_shaped)), at_row, -2, config
+            "sum", ops.square(ops.sqrt(row_sum_square_shaped)), at_row, config, axis=-2
         )
         direction_factor = ops.div(
             ops.sqrt(direction_column_sum), ops.sqrt(direction_column_sum_2) + ops.constant(1e-16, config.work)
         )
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, MatrixViewedSmallFields.param, config)
     if CONDITION:
         direction_2 = shaped * direction_factor
         direction = tl.where(condition, direction_2, direction)
     if HAS_WEIGHT_DECAY:
         param = param * decay
     param = param - lr * direction
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
-    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+    memory.store_elements(param_slot, at_param, param, words, MatrixViewedSmallFields.param, config)
+    memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixViewedSmallFields.exp_avg, config)
+    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedSmallFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -666,25 +883,30 @@ def matrix_viewed_transposed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    beta1 = memory.number(numbers, entry, 3, tl.float64)
-    grafting_beta2 = memory.number(numbers, entry, 4, tl.float64)
-    start = memory.number(numbers, entry, 6, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
+    grafting_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.grafting_beta2, tl.float64)
+    start = memory.number(numbers, entry, MatrixViewedNumbers.start, tl.float64)
+
     if HAS_LEFT:
         left_root_unused = ops.constant(0.0, tl.float64)
     if HAS_RIGHT:
         right_root_unused = ops.constant(0.0, tl.float64)
     one_minus_beta1_to_step = 1.0 - library.pow(beta1, step)
-    memory.store_scalar(entry, 9, one_minus_beta1_to_step)
     one_minus_grafting_beta2_to_step = 1.0 - library.pow(grafting_beta2, step)
-    memory.store_scalar(entry, 10, one_minus_grafting_beta2_to_step)
     if CONDITION:
         condition = step >= start
-        memory.store_scalar(entry, 11, condition)
+
+    memory.store_scalar(entry, MatrixViewedTransposedFields.one_minus_beta1_to_step, one_minus_beta1_to_step)
+    memory.store_scalar(
+        entry, MatrixViewedTransposedFields.one_minus_grafting_beta2_to_step, one_minus_grafting_beta2_to_step
+    )
+    if CONDITION:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.condition, condition)
     tl.debug_barrier()
     if HAS_LEFT:
-        memory.store_scalar(entry, 4, left_root_unused)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.left_root_is_new, left_root_unused)
     if HAS_RIGHT:
-        memory.store_scalar(entry, 5, right_root_unused)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.right_root_is_new, right_root_unused)
 
 
 @triton.jit
@@ -702,16 +924,20 @@ def matrix_viewed_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 8, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
-    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
-    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    grad_slot = memory.elements(entry, MatrixViewedTransposedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedTransposedFields.output_1, config)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_grafting_beta2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(
+        entry, MatrixViewedTransposedFields.one_minus_beta1_to_step, config.work
+    )
+    one_minus_grafting_beta2_to_step = memory.load_scalar(
+        entry, MatrixViewedTransposedFields.one_minus_grafting_beta2_to_step, config.work
+    )
+    grafting_epsilon = memory.number(numbers, entry, MatrixViewedNumbers.grafting_epsilon, config.work)
     if CONDITION:
         row_sum_square_direction = reductions.start("sum", config)
         row_sum_square_shaped = reductions.start("sum", config)
@@ -719,30 +945,45 @@ def matrix_viewed_transposed_element_0(
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixViewedTransposedFields.grad, config)
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedTransposedFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedTransposedFields.exp_avg_sq, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        # The roots magnify its rounding error in the directions that gradients seldom take.
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
             shaped = output_1
             row_sum_square_direction = reductions.add(
                 "sum", row_sum_square_direction, ops.square(direction), at_element
             )
             row_sum_square_shaped = reductions.add("sum", row_sum_square_shaped, ops.square(shaped), at_element)
+
     if CONDITION:
-        reductions.finish(reductions.destination(entry, 12, config), "sum", "column", strip, row_sum_square_direction)
-        reductions.finish(reductions.destination(entry, 14, config), "sum", "column", strip, row_sum_square_shaped)
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedTransposedFields.row_sum_square_direction, config),
+            "sum",
+            "column",
+            strip,
+            row_sum_square_direction,
+        )
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedTransposedFields.row_sum_square_shaped, config),
+            "sum",
+            "column",
+            strip,
+            row_sum_square_shaped,
+        )
 
 
 @triton.jit
@@ -752,16 +993,20 @@ def matrix_viewed_transposed_column_1(table, programs, numbers, config: tl.const
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_direction_buffer = memory.array(entry, 12, tl.float64, config)
-    row_sum_square_shaped_buffer = memory.array(entry, 14, tl.float64, config)
+    row_sum_square_direction_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.row_sum_square_direction, tl.float64, config
+    )
+    row_sum_square_shaped_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.row_sum_square_shaped, tl.float64, config
+    )
     at_column = tiles.at_column(tile)
-
     if CONDITION:
         row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_column, config)
         row_sum_square_shaped = memory.load(row_sum_square_shaped_buffer, at_column, config)
+
     if CONDITION:
         reductions.write(
-            reductions.destination(entry, 16, config),
+            reductions.destination(entry, MatrixViewedTransposedFields.direction_column_sum, config),
             "sum",
             "matrix",
             tile,
@@ -769,7 +1014,7 @@ def matrix_viewed_transposed_column_1(table, programs, numbers, config: tl.const
             at_column,
         )
         reductions.write(
-            reductions.destination(entry, 18, config),
+            reductions.destination(entry, MatrixViewedTransposedFields.direction_column_sum_2, config),
             "sum",
             "matrix",
             tile,
@@ -785,18 +1030,24 @@ def matrix_viewed_transposed_matrix_2(table, programs, numbers, config: tl.const
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    direction_column_sum_buffer = memory.array(entry, 16, tl.float64, config)
-    direction_column_sum_buffer_2 = memory.array(entry, 18, tl.float64, config)
-    direction_factor_buffer = memory.array(entry, 20, config.work, config)
+    direction_column_sum_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.direction_column_sum, tl.float64, config
+    )
+    direction_column_sum_2_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.direction_column_sum_2, tl.float64, config
+    )
+    direction_factor_buffer = memory.array(entry, MatrixViewedTransposedFields.direction_factor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     if CONDITION:
         direction_column_sum = memory.load(direction_column_sum_buffer, at_matrix, config)
-        direction_column_sum_2 = memory.load(direction_column_sum_buffer_2, at_matrix, config)
+        direction_column_sum_2 = memory.load(direction_column_sum_2_buffer, at_matrix, config)
+
     if CONDITION:
         direction_factor = ops.div(
             ops.sqrt(direction_column_sum), ops.sqrt(direction_column_sum_2) + ops.constant(1e-16, config.work)
         )
+
+    if CONDITION:
         memory.store(direction_factor_buffer, at_matrix, direction_factor, config)
 
 
@@ -816,73 +1067,82 @@ def matrix_viewed_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 8, config)
-    direction_factor_buffer = memory.array(entry, 20, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedTransposedFields.grad, config)
+    exp_avg_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedTransposedFields.output_1, config)
+    direction_factor_buffer = memory.array(entry, MatrixViewedTransposedFields.direction_factor, config.work, config)
     seed = rounding.seed_of(entry)
     at_matrix = tiles.at_matrix(strip)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_grafting_beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta1_to_step = memory.load_scalar(entry, 9, config.work)
-    one_minus_grafting_beta2_to_step = memory.load_scalar(entry, 10, config.work)
-    grafting_epsilon = memory.number(numbers, entry, 5, config.work)
+    unscale = memory.number(numbers, entry, MatrixViewedNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_beta1, config.work)
+    one_minus_grafting_beta2 = memory.number(numbers, entry, MatrixViewedNumbers.one_minus_grafting_beta2, config.work)
+    one_minus_beta1_to_step = memory.load_scalar(
+        entry, MatrixViewedTransposedFields.one_minus_beta1_to_step, config.work
+    )
+    one_minus_grafting_beta2_to_step = memory.load_scalar(
+        entry, MatrixViewedTransposedFields.one_minus_grafting_beta2_to_step, config.work
+    )
+    grafting_epsilon = memory.number(numbers, entry, MatrixViewedNumbers.grafting_epsilon, config.work)
     if CONDITION:
         direction_factor = memory.load(direction_factor_buffer, at_matrix, config)
-        condition = memory.load_scalar(entry, 11, config.work) != 0
-    decay = memory.number(numbers, entry, 9, config.work)
-    lr = memory.number(numbers, entry, 10, config.work)
+        condition = memory.load_scalar(entry, MatrixViewedTransposedFields.condition, config.work) != 0
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, config.work)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedTransposedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedTransposedFields.param, config)
         grad = stored_grad
+        # The roots magnify its rounding error in the directions that gradients seldom take.
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, MatrixViewedTransposedFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedTransposedFields.exp_avg_sq, config)
+        if CONDITION:
+            output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        # The roots magnify its rounding error in the directions that gradients seldom take.
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(grad), one_minus_grafting_beta2)
         average = ops.div(exp_avg, one_minus_beta1_to_step)
         direction = ops.div(average, ops.sqrt(ops.div(exp_avg_sq, one_minus_grafting_beta2_to_step)) + grafting_epsilon)
         if CONDITION:
-            output_1 = memory.load_elements(output_1__slot, at_param, 8, config)
             shaped = output_1
             direction_2 = shaped * direction_factor
             direction = tl.where(condition, direction_2, direction)
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - lr * direction
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixViewedTransposedFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, MatrixViewedTransposedFields.exp_avg, config)
+        memory.store_elements(
+            exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedTransposedFields.exp_avg_sq, config
+        )
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=6,
+            addresses=6,
             rounds=(
                 (
                     Kernel(
                         vector_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("one_minus_beta1_to_step", "tensor", field=4),
-                            Buffer("one_minus_grafting_beta2_to_step", "tensor", field=5),
+                            Buffer(VectorFields.one_minus_beta1_to_step, "tensor"),
+                            Buffer(VectorFields.one_minus_grafting_beta2_to_step, "tensor"),
                         ),
                     ),
                     Kernel(vector_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),
@@ -892,15 +1152,15 @@ PARTS = {
     ),
     "matrix_before": Pipelines(
         general=Pipeline(
-            fields=12,
+            addresses=12,
             rounds=(
                 (
                     Kernel(
                         matrix_before_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("one_minus_beta1_to_step", "tensor", field=10),
-                            Buffer("one_minus_grafting_beta2_to_step", "tensor", field=11),
+                            Buffer(MatrixBeforeFields.one_minus_beta1_to_step, "tensor"),
+                            Buffer(MatrixBeforeFields.one_minus_grafting_beta2_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -915,7 +1175,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=13,
+            addresses=13,
             rounds=(
                 (
                     Kernel(
@@ -923,9 +1183,9 @@ PARTS = {
                         "tensor",
                         flags=("has_left", "has_right", "condition"),
                         keeps=(
-                            Buffer("one_minus_beta1_to_step", "tensor", field=10),
-                            Buffer("one_minus_grafting_beta2_to_step", "tensor", field=11),
-                            Buffer("condition", "tensor", field=12, guard=(("condition", True),)),
+                            Buffer(MatrixFields.one_minus_beta1_to_step, "tensor"),
+                            Buffer(MatrixFields.one_minus_grafting_beta2_to_step, "tensor"),
+                            Buffer(MatrixFields.condition, "tensor", guard=(("condition", True),)),
                         ),
                     ),
                     Kernel(
@@ -937,14 +1197,14 @@ PARTS = {
     ),
     "matrix_viewed_before": Pipelines(
         general=Pipeline(
-            fields=10,
+            addresses=10,
             rounds=(
                 (
                     Kernel(
                         matrix_viewed_before_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("one_minus_beta1_to_step", "tensor", field=9),
+                            Buffer(MatrixViewedBeforeFields.one_minus_beta1_to_step, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -959,7 +1219,7 @@ PARTS = {
     ),
     "matrix_viewed": Pipelines(
         general=Pipeline(
-            fields=21,
+            addresses=21,
             rounds=(
                 (
                     Kernel(
@@ -967,9 +1227,9 @@ PARTS = {
                         "tensor",
                         flags=("has_left", "has_right", "condition"),
                         keeps=(
-                            Buffer("one_minus_beta1_to_step", "tensor", field=9),
-                            Buffer("one_minus_grafting_beta2_to_step", "tensor", field=10),
-                            Buffer("condition", "tensor", field=11, guard=(("condition", True),)),
+                            Buffer(MatrixViewedFields.one_minus_beta1_to_step, "tensor"),
+                            Buffer(MatrixViewedFields.one_minus_grafting_beta2_to_step, "tensor"),
+                            Buffer(MatrixViewedFields.condition, "tensor", guard=(("condition", True),)),
                         ),
                     ),
                     Kernel(
@@ -978,14 +1238,16 @@ PARTS = {
                         flags=("is_scaled", "maximize", "condition"),
                         reductions=(
                             Buffer(
-                                "row_sum_square_direction",
+                                MatrixViewedFields.row_sum_square_direction,
                                 "row",
-                                field=12,
                                 operator="sum",
                                 guard=(("condition", True),),
                             ),
                             Buffer(
-                                "row_sum_square_shaped", "row", field=14, operator="sum", guard=(("condition", True),)
+                                MatrixViewedFields.row_sum_square_shaped,
+                                "row",
+                                operator="sum",
+                                guard=(("condition", True),),
                             ),
                         ),
                         runs_when=((("condition", True),),),
@@ -998,10 +1260,16 @@ PARTS = {
                         flags=("condition",),
                         reductions=(
                             Buffer(
-                                "direction_column_sum", "matrix", field=16, operator="sum", guard=(("condition", True),)
+                                MatrixViewedFields.direction_column_sum,
+                                "matrix",
+                                operator="sum",
+                                guard=(("condition", True),),
                             ),
                             Buffer(
-                                "direction_column_sum", "matrix", field=18, operator="sum", guard=(("condition", True),)
+                                MatrixViewedFields.direction_column_sum_2,
+                                "matrix",
+                                operator="sum",
+                                guard=(("condition", True),),
                             ),
                         ),
                         runs_when=((("condition", True),),),
@@ -1013,7 +1281,7 @@ PARTS = {
                         "matrix",
                         flags=("condition",),
                         keeps=(
-                            Buffer("direction_factor", "matrix", field=20, guard=(("condition", True),)),
+                            Buffer(MatrixViewedFields.direction_factor, "matrix", guard=(("condition", True),)),
                         ),
                         runs_when=((("condition", True),),),
                     ),
@@ -1026,7 +1294,7 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=12,
+            addresses=12,
             rounds=(
                 (
                     Kernel(
@@ -1034,9 +1302,9 @@ PARTS = {
                         "tensor",
                         flags=("has_left", "has_right", "condition"),
                         keeps=(
-                            Buffer("one_minus_beta1_to_step", "tensor", field=9),
-                            Buffer("one_minus_grafting_beta2_to_step", "tensor", field=10),
-                            Buffer("condition", "tensor", field=11, guard=(("condition", True),)),
+                            Buffer(MatrixViewedSmallFields.one_minus_beta1_to_step, "tensor"),
+                            Buffer(MatrixViewedSmallFields.one_minus_grafting_beta2_to_step, "tensor"),
+                            Buffer(MatrixViewedSmallFields.condition, "tensor", guard=(("condition", True),)),
                         ),
                     ),
                     Kernel(
@@ -1048,7 +1316,7 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=21,
+            addresses=21,
             rounds=(
                 (
                     Kernel(
@@ -1056,9 +1324,9 @@ PARTS = {
                         "tensor",
                         flags=("has_left", "has_right", "condition"),
                         keeps=(
-                            Buffer("one_minus_beta1_to_step", "tensor", field=9),
-                            Buffer("one_minus_grafting_beta2_to_step", "tensor", field=10),
-                            Buffer("condition", "tensor", field=11, guard=(("condition", True),)),
+                            Buffer(MatrixViewedTransposedFields.one_minus_beta1_to_step, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.one_minus_grafting_beta2_to_step, "tensor"),
+                            Buffer(MatrixViewedTransposedFields.condition, "tensor", guard=(("condition", True),)),
                         ),
                     ),
                     Kernel(
@@ -1067,16 +1335,14 @@ PARTS = {
                         flags=("is_scaled", "maximize", "condition"),
                         reductions=(
                             Buffer(
-                                "row_sum_square_direction",
+                                MatrixViewedTransposedFields.row_sum_square_direction,
                                 "column",
-                                field=12,
                                 operator="sum",
                                 guard=(("condition", True),),
                             ),
                             Buffer(
-                                "row_sum_square_shaped",
+                                MatrixViewedTransposedFields.row_sum_square_shaped,
                                 "column",
-                                field=14,
                                 operator="sum",
                                 guard=(("condition", True),),
                             ),
@@ -1091,10 +1357,16 @@ PARTS = {
                         flags=("condition",),
                         reductions=(
                             Buffer(
-                                "direction_column_sum", "matrix", field=16, operator="sum", guard=(("condition", True),)
+                                MatrixViewedTransposedFields.direction_column_sum,
+                                "matrix",
+                                operator="sum",
+                                guard=(("condition", True),),
                             ),
                             Buffer(
-                                "direction_column_sum", "matrix", field=18, operator="sum", guard=(("condition", True),)
+                                MatrixViewedTransposedFields.direction_column_sum_2,
+                                "matrix",
+                                operator="sum",
+                                guard=(("condition", True),),
                             ),
                         ),
                         runs_when=((("condition", True),),),
@@ -1106,7 +1378,9 @@ PARTS = {
                         "matrix",
                         flags=("condition",),
                         keeps=(
-                            Buffer("direction_factor", "matrix", field=20, guard=(("condition", True),)),
+                            Buffer(
+                                MatrixViewedTransposedFields.direction_factor, "matrix", guard=(("condition", True),)
+                            ),
                         ),
                         runs_when=((("condition", True),),),
                     ),

@@ -5,8 +5,9 @@
 
 """SOAP as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,139 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering(
+    "unscale", "one_minus_beta1", "one_minus_beta2", "eps", "numel", "lr", "beta2", "beta1", "decay"
+)
+VectorFields = Numbering(
+    "param",
+    "grad",
+    "rotated_avg",
+    "exp_avg_sq",
+    "has_count",
+    "numel",
+    "rate",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "direction_divisor",
+)
+MatrixBeforeNumbers = Numbering("unscale", "columns", "rows", "lr", "beta2", "beta1", "decay", "precondition_frequency")
+MatrixBeforeFields = Numbering(
+    "param",
+    "grad",
+    "rotated_avg",
+    "exp_avg_sq",
+    "left_basis_is_new",
+    "right_basis_is_new",
+    "input_1",
+    "input_2",
+    "input_3",
+    "output_1",
+    "output_2",
+    "output_3",
+)
+MatrixNumbers = Numbering("unscale", "columns", "rows", "lr", "beta2", "beta1", "decay", "precondition_frequency")
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "rotated_avg",
+    "exp_avg_sq",
+    "left_basis_is_new",
+    "right_basis_is_new",
+    "input_1",
+    "input_2",
+    "input_3",
+    "output_1",
+    "output_2",
+    "output_3",
+    "has_count",
+    "rate",
+)
+MatrixViewedBeforeNumbers = Numbering(
+    "unscale", "columns", "rows", "eps", "lr", "beta2", "beta1", "decay", "precondition_frequency"
+)
+MatrixViewedBeforeFields = Numbering(
+    "param",
+    "grad",
+    "rotated_avg",
+    "exp_avg_sq",
+    "left_basis_is_new",
+    "right_basis_is_new",
+    "input_1",
+    "input_2",
+    "input_3",
+    "output_1",
+    "output_2",
+    "output_3",
+)
+MatrixViewedNumbers = Numbering(
+    "unscale", "columns", "rows", "eps", "lr", "beta2", "beta1", "decay", "precondition_frequency"
+)
+MatrixViewedFields = Numbering(
+    "param",
+    "grad",
+    "rotated_avg",
+    "exp_avg_sq",
+    "left_basis_is_new",
+    "right_basis_is_new",
+    "input_1",
+    "input_2",
+    "input_3",
+    "output_1",
+    "output_2",
+    "output_3",
+    "has_count",
+    "columns",
+    "rows",
+    "rate",
+    "row_sum_square_direction",
+    "row_sum_square_direction_partials",
+    "direction_column_sum",
+    "direction_column_sum_partials",
+    "direction_divisor",
+)
+MatrixViewedSmallFields = Numbering(
+    "param",
+    "grad",
+    "rotated_avg",
+    "exp_avg_sq",
+    "left_basis_is_new",
+    "right_basis_is_new",
+    "input_1",
+    "input_2",
+    "input_3",
+    "output_1",
+    "output_2",
+    "output_3",
+    "has_count",
+    "columns",
+    "rows",
+    "rate",
+)
+MatrixViewedTransposedFields = Numbering(
+    "param",
+    "grad",
+    "rotated_avg",
+    "exp_avg_sq",
+    "left_basis_is_new",
+    "right_basis_is_new",
+    "input_1",
+    "input_2",
+    "input_3",
+    "output_1",
+    "output_2",
+    "output_3",
+    "has_count",
+    "columns",
+    "rows",
+    "rate",
+    "row_sum_square_direction",
+    "row_sum_square_direction_partials",
+    "direction_column_sum",
+    "direction_column_sum_partials",
+    "direction_divisor",
+)
 
 
 @triton.jit
@@ -26,21 +159,22 @@ def vector_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    numel = memory.number(numbers, entry, 4, tl.float64)
-    lr = memory.number(numbers, entry, 5, tl.float64)
-    beta2 = memory.number(numbers, entry, 6, tl.float64)
-    beta1 = memory.number(numbers, entry, 7, tl.float64)
+    numel = memory.number(numbers, entry, VectorNumbers.numel, tl.float64)
+    lr = memory.number(numbers, entry, VectorNumbers.lr, tl.float64)
+    beta2 = memory.number(numbers, entry, VectorNumbers.beta2, tl.float64)
+    beta1 = memory.number(numbers, entry, VectorNumbers.beta1, tl.float64)
+
     count = step - 1.0
     has_count = count > 0.0
-    memory.store_scalar(entry, 4, has_count)
-    if NORMALIZE_GRADIENT:
-        numel = numel
-        memory.store_scalar(entry, 5, numel)
     if CORRECT_BIAS:
         rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, count)), 1.0 - library.pow(beta1, count))
     else:
         rate = lr
-    memory.store_scalar(entry, 6, rate)
+
+    memory.store_scalar(entry, VectorFields.has_count, has_count)
+    if NORMALIZE_GRADIENT:
+        memory.store_scalar(entry, VectorFields.numel, numel)
+    memory.store_scalar(entry, VectorFields.rate, rate)
 
 
 @triton.jit
@@ -58,35 +192,43 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    rotated_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    rotated_avg_slot = memory.elements(entry, VectorFields.rotated_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_beta1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_beta2, config.work)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, config.work)
     if NORMALIZE_GRADIENT:
         sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, VectorFields.rotated_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         rotated = grad
         rotated_avg = ops.lerp(rotated_avg, rotated, one_minus_beta1)
         exp_avg_sq = ops.lerp(exp_avg_sq, ops.square(rotated), one_minus_beta2)
         direction = ops.div(rotated_avg, ops.sqrt(exp_avg_sq) + eps)
         if NORMALIZE_GRADIENT:
             sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
+
     if NORMALIZE_GRADIENT:
-        reductions.finish(reductions.destination(entry, 7, config), "sum", "tensor", strip, sum_square_direction)
+        reductions.finish(
+            reductions.destination(entry, VectorFields.sum_square_direction, config),
+            "sum",
+            "tensor",
+            strip,
+            sum_square_direction,
+        )
 
 
 @triton.jit
@@ -96,12 +238,15 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr, NORMALIZE_GR
         return
     entry = tiles.entries(table, programs, config)
     if NORMALIZE_GRADIENT:
-        sum_square_direction = memory.load_scalar(entry, 7, tl.float64)
-        numel = memory.load_scalar(entry, 5, tl.float64)
-    eps = memory.number(numbers, entry, 3, tl.float64)
+        sum_square_direction = memory.load_scalar(entry, VectorFields.sum_square_direction, tl.float64)
+        numel = memory.load_scalar(entry, VectorFields.numel, tl.float64)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, tl.float64)
+
     if NORMALIZE_GRADIENT:
         direction_divisor = ops.sqrt(ops.div(sum_square_direction, numel)) + eps
-        memory.store_scalar(entry, 9, direction_divisor)
+
+    if NORMALIZE_GRADIENT:
+        memory.store_scalar(entry, VectorFields.direction_divisor, direction_divisor)
 
 
 @triton.jit
@@ -120,36 +265,36 @@ def vector_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rotated_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    rotated_avg_slot = memory.elements(entry, VectorFields.rotated_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, VectorFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, VectorNumbers.one_minus_beta1, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, VectorNumbers.one_minus_beta2, config.work)
+    eps = memory.number(numbers, entry, VectorNumbers.eps, config.work)
     if NORMALIZE_GRADIENT:
-        direction_divisor = memory.load_scalar(entry, 9, config.work)
-    rate = memory.load_scalar(entry, 6, config.work)
-    decay = memory.number(numbers, entry, 8, config.work)
-    has_count = memory.load_scalar(entry, 4, config.work) != 0
+        direction_divisor = memory.load_scalar(entry, VectorFields.direction_divisor, config.work)
+    rate = memory.load_scalar(entry, VectorFields.rate, config.work)
+    decay = memory.number(numbers, entry, VectorNumbers.decay, config.work)
+    has_count = memory.load_scalar(entry, VectorFields.has_count, config.work) != 0
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
         grad = stored_grad
+        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, VectorFields.rotated_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, VectorFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         rotated = grad
         rotated_avg_2 = ops.lerp(rotated_avg, rotated, one_minus_beta1)
         exp_avg_sq_2 = ops.lerp(exp_avg_sq, ops.square(rotated), one_minus_beta2)
@@ -162,10 +307,12 @@ def vector_element_1(
         param = tl.where(has_count, param_2, param)
         rotated_avg = tl.where(has_count, rotated_avg_2, rotated_avg)
         exp_avg_sq = tl.where(has_count, exp_avg_sq_2, exp_avg_sq)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, VectorFields.param, config)
+        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, VectorFields.rotated_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, VectorFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -186,34 +333,36 @@ def matrix_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    rotated_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    input_1__slot = memory.elements(entry, 6, config)
-    input_2__slot = memory.elements(entry, 7, config)
-    input_3__slot = memory.elements(entry, 8, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixBeforeFields.grad, config)
+    rotated_avg_slot = memory.elements(entry, MatrixBeforeFields.rotated_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixBeforeFields.exp_avg_sq, config)
+    input_1_slot = memory.elements(entry, MatrixBeforeFields.input_1, config)
+    input_2_slot = memory.elements(entry, MatrixBeforeFields.input_2, config)
+    input_3_slot = memory.elements(entry, MatrixBeforeFields.input_3, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixBeforeNumbers.unscale, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixBeforeFields.grad, config)
         grad = stored_grad
+        # A refresh spreads its rounding error into directions whose denominator is near zero.
+        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, MatrixBeforeFields.rotated_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixBeforeFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        # A refresh spreads its rounding error into directions whose denominator is near zero.
-        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
-        memory.store_elements(input_1__slot, at_param, grad, words, 6, config)
-        memory.store_elements(input_2__slot, at_param, rotated_avg, words, 7, config)
-        memory.store_elements(input_3__slot, at_param, exp_avg_sq, words, 8, config)
+        memory.store_elements(input_1_slot, at_param, grad, words, MatrixBeforeFields.input_1, config)
+        memory.store_elements(input_2_slot, at_param, rotated_avg, words, MatrixBeforeFields.input_2, config)
+        memory.store_elements(input_3_slot, at_param, exp_avg_sq, words, MatrixBeforeFields.input_3, config)
 
 
 @triton.jit
@@ -231,26 +380,28 @@ def matrix_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    lr = memory.number(numbers, entry, 3, tl.float64)
-    beta2 = memory.number(numbers, entry, 4, tl.float64)
-    beta1 = memory.number(numbers, entry, 5, tl.float64)
+    lr = memory.number(numbers, entry, MatrixNumbers.lr, tl.float64)
+    beta2 = memory.number(numbers, entry, MatrixNumbers.beta2, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixNumbers.beta1, tl.float64)
+
     if HAS_LEFT:
         left_basis_unused = ops.constant(0.0, tl.float64)
     if HAS_RIGHT:
         right_basis_unused = ops.constant(0.0, tl.float64)
     count = step - 1.0
     has_count = count > 0.0
-    memory.store_scalar(entry, 12, has_count)
     if CORRECT_BIAS:
         rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, count)), 1.0 - library.pow(beta1, count))
     else:
         rate = lr
-    memory.store_scalar(entry, 13, rate)
+
+    memory.store_scalar(entry, MatrixFields.has_count, has_count)
+    memory.store_scalar(entry, MatrixFields.rate, rate)
     tl.debug_barrier()
     if HAS_LEFT:
-        memory.store_scalar(entry, 4, left_basis_unused)
+        memory.store_scalar(entry, MatrixFields.left_basis_is_new, left_basis_unused)
     if HAS_RIGHT:
-        memory.store_scalar(entry, 5, right_basis_unused)
+        memory.store_scalar(entry, MatrixFields.right_basis_is_new, right_basis_unused)
 
 
 @triton.jit
@@ -260,40 +411,42 @@ def matrix_element_0(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rotated_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 9, config)
-    output_2__slot = memory.elements(entry, 10, config)
-    output_3__slot = memory.elements(entry, 11, config)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    rotated_avg_slot = memory.elements(entry, MatrixFields.rotated_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixFields.output_1, config)
+    output_2_slot = memory.elements(entry, MatrixFields.output_2, config)
+    output_3_slot = memory.elements(entry, MatrixFields.output_3, config)
     seed = rounding.seed_of(entry)
-    rate = memory.load_scalar(entry, 13, config.work)
-    decay = memory.number(numbers, entry, 6, config.work)
-    has_count = memory.load_scalar(entry, 12, config.work) != 0
+    rate = memory.load_scalar(entry, MatrixFields.rate, config.work)
+    decay = memory.number(numbers, entry, MatrixNumbers.decay, config.work)
+    has_count = memory.load_scalar(entry, MatrixFields.has_count, config.work) != 0
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, MatrixFields.output_1, config)
+        output_2 = memory.load_elements(output_2_slot, at_param, MatrixFields.output_2, config)
+        output_3 = memory.load_elements(output_3_slot, at_param, MatrixFields.output_3, config)
+
         direction = output_1
         param_2 = param - rate * direction
         if HAS_WEIGHT_DECAY:
             param_2 = param_2 * decay
         param = tl.where(has_count, param_2, param)
-        output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
         rotated_avg = output_2
-        output_3 = memory.load_elements(output_3__slot, at_param, 11, config)
         exp_avg_sq = output_3
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixFields.param, config)
+        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, MatrixFields.rotated_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -314,34 +467,36 @@ def matrix_viewed_before_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    rotated_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    input_1__slot = memory.elements(entry, 6, config)
-    input_2__slot = memory.elements(entry, 7, config)
-    input_3__slot = memory.elements(entry, 8, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    grad_slot = memory.elements(entry, MatrixViewedBeforeFields.grad, config)
+    rotated_avg_slot = memory.elements(entry, MatrixViewedBeforeFields.rotated_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedBeforeFields.exp_avg_sq, config)
+    input_1_slot = memory.elements(entry, MatrixViewedBeforeFields.input_1, config)
+    input_2_slot = memory.elements(entry, MatrixViewedBeforeFields.input_2, config)
+    input_3_slot = memory.elements(entry, MatrixViewedBeforeFields.input_3, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixViewedBeforeNumbers.unscale, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedBeforeFields.grad, config)
         grad = stored_grad
+        # A refresh spreads its rounding error into directions whose denominator is near zero.
+        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, MatrixViewedBeforeFields.rotated_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, MatrixViewedBeforeFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        # A refresh spreads its rounding error into directions whose denominator is near zero.
-        rotated_avg = memory.load_elements(rotated_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
-        memory.store_elements(input_1__slot, at_param, grad, words, 6, config)
-        memory.store_elements(input_2__slot, at_param, rotated_avg, words, 7, config)
-        memory.store_elements(input_3__slot, at_param, exp_avg_sq, words, 8, config)
+        memory.store_elements(input_1_slot, at_param, grad, words, MatrixViewedBeforeFields.input_1, config)
+        memory.store_elements(input_2_slot, at_param, rotated_avg, words, MatrixViewedBeforeFields.input_2, config)
+        memory.store_elements(input_3_slot, at_param, exp_avg_sq, words, MatrixViewedBeforeFields.input_3, config)
 
 
 @triton.jit
@@ -360,33 +515,33 @@ def matrix_viewed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    columns = memory.number(numbers, entry, 1, tl.float64)
-    rows = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 4, tl.float64)
-    beta2 = memory.number(numbers, entry, 5, tl.float64)
-    beta1 = memory.number(numbers, entry, 6, tl.float64)
+    columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
+    rows = memory.number(numbers, entry, MatrixViewedNumbers.rows, tl.float64)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, tl.float64)
+    beta2 = memory.number(numbers, entry, MatrixViewedNumbers.beta2, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
+
     if HAS_LEFT:
         left_basis_unused = ops.constant(0.0, tl.float64)
     if HAS_RIGHT:
         right_basis_unused = ops.constant(0.0, tl.float64)
     count = step - 1.0
     has_count = count > 0.0
-    memory.store_scalar(entry, 12, has_count)
-    if NORMALIZE_GRADIENT:
-        columns = columns
-        memory.store_scalar(entry, 13, columns)
-        rows = rows
-        memory.store_scalar(entry, 14, rows)
     if CORRECT_BIAS:
         rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, count)), 1.0 - library.pow(beta1, count))
     else:
         rate = lr
-    memory.store_scalar(entry, 15, rate)
+
+    memory.store_scalar(entry, MatrixViewedFields.has_count, has_count)
+    if NORMALIZE_GRADIENT:
+        memory.store_scalar(entry, MatrixViewedFields.columns, columns)
+        memory.store_scalar(entry, MatrixViewedFields.rows, rows)
+    memory.store_scalar(entry, MatrixViewedFields.rate, rate)
     tl.debug_barrier()
     if HAS_LEFT:
-        memory.store_scalar(entry, 4, left_basis_unused)
+        memory.store_scalar(entry, MatrixViewedFields.left_basis_is_new, left_basis_unused)
     if HAS_RIGHT:
-        memory.store_scalar(entry, 5, right_basis_unused)
+        memory.store_scalar(entry, MatrixViewedFields.right_basis_is_new, right_basis_unused)
 
 
 @triton.jit
@@ -396,14 +551,15 @@ def matrix_viewed_element_0(table, programs, numbers, config: tl.constexpr, NORM
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    output_1__slot = memory.elements(entry, 9, config)
-    row_sum_square_direction_out = reductions.destination(entry, 16, config)
+    output_1_slot = memory.elements(entry, MatrixViewedFields.output_1, config)
+    row_sum_square_direction_out = reductions.destination(entry, MatrixViewedFields.row_sum_square_direction, config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+
         direction = output_1
         if NORMALIZE_GRADIENT:
             reductions.write(row_sum_square_direction_out, "sum", "row", tile, ops.square(direction), at_element)
@@ -416,15 +572,18 @@ def matrix_viewed_row_1(table, programs, numbers, config: tl.constexpr, NORMALIZ
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_direction_buffer = memory.array(entry, 16, tl.float64, config)
+    row_sum_square_direction_buffer = memory.array(
+        entry, MatrixViewedFields.row_sum_square_direction, tl.float64, config
+    )
     at_row = tiles.at_row(tile)
-
     if NORMALIZE_GRADIENT:
-        columns = memory.load_scalar(entry, 13, config.work)
+        columns = memory.load_scalar(entry, MatrixViewedFields.columns, config.work)
     if NORMALIZE_GRADIENT:
         row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_row, config)
+
+    if NORMALIZE_GRADIENT:
         reductions.write(
-            reductions.destination(entry, 18, config),
+            reductions.destination(entry, MatrixViewedFields.direction_column_sum, config),
             "sum",
             "matrix",
             tile,
@@ -440,16 +599,18 @@ def matrix_viewed_matrix_2(table, programs, numbers, config: tl.constexpr, NORMA
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    direction_column_sum_buffer = memory.array(entry, 18, tl.float64, config)
-    direction_divisor_buffer = memory.array(entry, 20, config.work, config)
+    direction_column_sum_buffer = memory.array(entry, MatrixViewedFields.direction_column_sum, tl.float64, config)
+    direction_divisor_buffer = memory.array(entry, MatrixViewedFields.direction_divisor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     if NORMALIZE_GRADIENT:
         direction_column_sum = memory.load(direction_column_sum_buffer, at_matrix, config)
-        rows = memory.load_scalar(entry, 14, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
+        rows = memory.load_scalar(entry, MatrixViewedFields.rows, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
+
     if NORMALIZE_GRADIENT:
         direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows)) + eps
+
+    if NORMALIZE_GRADIENT:
         memory.store(direction_divisor_buffer, at_matrix, direction_divisor, config)
 
 
@@ -462,32 +623,34 @@ def matrix_viewed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rotated_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 9, config)
-    output_2__slot = memory.elements(entry, 10, config)
-    output_3__slot = memory.elements(entry, 11, config)
-    direction_divisor_buffer = memory.array(entry, 20, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedFields.grad, config)
+    rotated_avg_slot = memory.elements(entry, MatrixViewedFields.rotated_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedFields.output_1, config)
+    output_2_slot = memory.elements(entry, MatrixViewedFields.output_2, config)
+    output_3_slot = memory.elements(entry, MatrixViewedFields.output_3, config)
+    direction_divisor_buffer = memory.array(entry, MatrixViewedFields.direction_divisor, config.work, config)
     seed = rounding.seed_of(entry)
     at_matrix = tiles.at_matrix(strip)
     if NORMALIZE_GRADIENT:
         direction_divisor = memory.load(direction_divisor_buffer, at_matrix, config)
-    rate = memory.load_scalar(entry, 15, config.work)
-    decay = memory.number(numbers, entry, 7, config.work)
-    has_count = memory.load_scalar(entry, 12, config.work) != 0
+    rate = memory.load_scalar(entry, MatrixViewedFields.rate, config.work)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    has_count = memory.load_scalar(entry, MatrixViewedFields.has_count, config.work) != 0
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedFields.param, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedFields.output_1, config)
+        output_2 = memory.load_elements(output_2_slot, at_param, MatrixViewedFields.output_2, config)
+        output_3 = memory.load_elements(output_3_slot, at_param, MatrixViewedFields.output_3, config)
+
         direction = output_1
         if NORMALIZE_GRADIENT:
             direction = ops.div(direction, direction_divisor)
@@ -495,14 +658,14 @@ def matrix_viewed_element_2(
         if HAS_WEIGHT_DECAY:
             param_2 = param_2 * decay
         param = tl.where(has_count, param_2, param)
-        output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
         rotated_avg = output_2
-        output_3 = memory.load_elements(output_3__slot, at_param, 11, config)
         exp_avg_sq = output_3
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixViewedFields.param, config)
+        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, MatrixViewedFields.rotated_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -521,33 +684,33 @@ def matrix_viewed_small_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    columns = memory.number(numbers, entry, 1, tl.float64)
-    rows = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 4, tl.float64)
-    beta2 = memory.number(numbers, entry, 5, tl.float64)
-    beta1 = memory.number(numbers, entry, 6, tl.float64)
+    columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
+    rows = memory.number(numbers, entry, MatrixViewedNumbers.rows, tl.float64)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, tl.float64)
+    beta2 = memory.number(numbers, entry, MatrixViewedNumbers.beta2, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
+
     if HAS_LEFT:
         left_basis_unused = ops.constant(0.0, tl.float64)
     if HAS_RIGHT:
         right_basis_unused = ops.constant(0.0, tl.float64)
     count = step - 1.0
     has_count = count > 0.0
-    memory.store_scalar(entry, 12, has_count)
-    if NORMALIZE_GRADIENT:
-        columns = columns
-        memory.store_scalar(entry, 13, columns)
-        rows = rows
-        memory.store_scalar(entry, 14, rows)
     if CORRECT_BIAS:
         rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, count)), 1.0 - library.pow(beta1, count))
     else:
         rate = lr
-    memory.store_scalar(entry, 15, rate)
+
+    memory.store_scalar(entry, MatrixViewedSmallFields.has_count, has_count)
+    if NORMALIZE_GRADIENT:
+        memory.store_scalar(entry, MatrixViewedSmallFields.columns, columns)
+        memory.store_scalar(entry, MatrixViewedSmallFields.rows, rows)
+    memory.store_scalar(entry, MatrixViewedSmallFields.rate, rate)
     tl.debug_barrier()
     if HAS_LEFT:
-        memory.store_scalar(entry, 4, left_basis_unused)
+        memory.store_scalar(entry, MatrixViewedSmallFields.left_basis_is_new, left_basis_unused)
     if HAS_RIGHT:
-        memory.store_scalar(entry, 5, right_basis_unused)
+        memory.store_scalar(entry, MatrixViewedSmallFields.right_basis_is_new, right_basis_unused)
 
 
 @triton.jit
@@ -559,52 +722,53 @@ def matrix_viewed_small_matrices_0(
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rotated_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 9, config)
-    output_2__slot = memory.elements(entry, 10, config)
-    output_3__slot = memory.elements(entry, 11, config)
+    param_slot = memory.elements(entry, MatrixViewedSmallFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedSmallFields.grad, config)
+    rotated_avg_slot = memory.elements(entry, MatrixViewedSmallFields.rotated_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedSmallFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedSmallFields.output_1, config)
+    output_2_slot = memory.elements(entry, MatrixViewedSmallFields.output_2, config)
+    output_3_slot = memory.elements(entry, MatrixViewedSmallFields.output_3, config)
     seed = rounding.seed_of(entry)
     at_row = tiles.at_row(tile)
     at_element = tiles.at_element(tile, config)
-    at_param = tiles.mapped(table, entry, 0, at_element, config)
-    at_grad = tiles.mapped(table, entry, 1, at_element, config)
-    at_index = tiles.mapped(table, entry, 2, at_element, config)
-
+    at_param = tiles.mapped(table, entry, "param", at_element, config)
+    at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+    at_index = tiles.mapped(table, entry, "index", at_element, config)
     if NORMALIZE_GRADIENT:
-        columns = memory.load_scalar(entry, 13, config.work)
-        rows = memory.load_scalar(entry, 14, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
-    rate = memory.load_scalar(entry, 15, config.work)
-    decay = memory.number(numbers, entry, 7, config.work)
-    has_count = memory.load_scalar(entry, 12, config.work) != 0
-    stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-    words = rounding.words(seed, 0, at_index, stored_grad, config)
-    output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        columns = memory.load_scalar(entry, MatrixViewedSmallFields.columns, config.work)
+        rows = memory.load_scalar(entry, MatrixViewedSmallFields.rows, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
+    rate = memory.load_scalar(entry, MatrixViewedSmallFields.rate, config.work)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    has_count = memory.load_scalar(entry, MatrixViewedSmallFields.has_count, config.work) != 0
+    stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedSmallFields.grad, config)
+
+    output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedSmallFields.output_1, config)
     direction = output_1
     if NORMALIZE_GRADIENT:
-        row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, -1, config)
+        row_sum_square_direction = reductions.along("sum", ops.square(direction), at_element, config, axis=-1)
         direction_column_sum = reductions.along(
-            "sum", ops.square(ops.sqrt(ops.div(row_sum_square_direction, columns))), at_row, -2, config
+            "sum", ops.square(ops.sqrt(ops.div(row_sum_square_direction, columns))), at_row, config, axis=-2
         )
         direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows)) + eps
-    param = memory.load_elements(param_slot, at_param, 0, config)
+    param = memory.load_elements(param_slot, at_param, MatrixViewedSmallFields.param, config)
     if NORMALIZE_GRADIENT:
         direction = ops.div(direction, direction_divisor)
     param_2 = param - rate * direction
     if HAS_WEIGHT_DECAY:
         param_2 = param_2 * decay
     param = tl.where(has_count, param_2, param)
-    output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
+    output_2 = memory.load_elements(output_2_slot, at_param, MatrixViewedSmallFields.output_2, config)
     rotated_avg = output_2
-    output_3 = memory.load_elements(output_3__slot, at_param, 11, config)
+    output_3 = memory.load_elements(output_3_slot, at_param, MatrixViewedSmallFields.output_3, config)
     exp_avg_sq = output_3
+
+    words = rounding.words(seed, at_index, stored_grad, config)
     tl.debug_barrier()
-    memory.store_elements(param_slot, at_param, param, words, 0, config)
-    memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
-    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+    memory.store_elements(param_slot, at_param, param, words, MatrixViewedSmallFields.param, config)
+    memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, MatrixViewedSmallFields.rotated_avg, config)
+    memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedSmallFields.exp_avg_sq, config)
 
 
 @triton.jit
@@ -623,33 +787,33 @@ def matrix_viewed_transposed_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    columns = memory.number(numbers, entry, 1, tl.float64)
-    rows = memory.number(numbers, entry, 2, tl.float64)
-    lr = memory.number(numbers, entry, 4, tl.float64)
-    beta2 = memory.number(numbers, entry, 5, tl.float64)
-    beta1 = memory.number(numbers, entry, 6, tl.float64)
+    columns = memory.number(numbers, entry, MatrixViewedNumbers.columns, tl.float64)
+    rows = memory.number(numbers, entry, MatrixViewedNumbers.rows, tl.float64)
+    lr = memory.number(numbers, entry, MatrixViewedNumbers.lr, tl.float64)
+    beta2 = memory.number(numbers, entry, MatrixViewedNumbers.beta2, tl.float64)
+    beta1 = memory.number(numbers, entry, MatrixViewedNumbers.beta1, tl.float64)
+
     if HAS_LEFT:
         left_basis_unused = ops.constant(0.0, tl.float64)
     if HAS_RIGHT:
         right_basis_unused = ops.constant(0.0, tl.float64)
     count = step - 1.0
     has_count = count > 0.0
-    memory.store_scalar(entry, 12, has_count)
-    if NORMALIZE_GRADIENT:
-        columns = columns
-        memory.store_scalar(entry, 13, columns)
-        rows = rows
-        memory.store_scalar(entry, 14, rows)
     if CORRECT_BIAS:
         rate = ops.div(lr * ops.sqrt(1.0 - library.pow(beta2, count)), 1.0 - library.pow(beta1, count))
     else:
         rate = lr
-    memory.store_scalar(entry, 15, rate)
+
+    memory.store_scalar(entry, MatrixViewedTransposedFields.has_count, has_count)
+    if NORMALIZE_GRADIENT:
+        memory.store_scalar(entry, MatrixViewedTransposedFields.columns, columns)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.rows, rows)
+    memory.store_scalar(entry, MatrixViewedTransposedFields.rate, rate)
     tl.debug_barrier()
     if HAS_LEFT:
-        memory.store_scalar(entry, 4, left_basis_unused)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.left_basis_is_new, left_basis_unused)
     if HAS_RIGHT:
-        memory.store_scalar(entry, 5, right_basis_unused)
+        memory.store_scalar(entry, MatrixViewedTransposedFields.right_basis_is_new, right_basis_unused)
 
 
 @triton.jit
@@ -661,22 +825,30 @@ def matrix_viewed_transposed_element_0(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    output_1__slot = memory.elements(entry, 9, config)
+    output_1_slot = memory.elements(entry, MatrixViewedTransposedFields.output_1, config)
     if NORMALIZE_GRADIENT:
         row_sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+
         direction = output_1
         if NORMALIZE_GRADIENT:
             row_sum_square_direction = reductions.add(
                 "sum", row_sum_square_direction, ops.square(direction), at_element
             )
+
     if NORMALIZE_GRADIENT:
-        reductions.finish(reductions.destination(entry, 16, config), "sum", "column", strip, row_sum_square_direction)
+        reductions.finish(
+            reductions.destination(entry, MatrixViewedTransposedFields.row_sum_square_direction, config),
+            "sum",
+            "column",
+            strip,
+            row_sum_square_direction,
+        )
 
 
 @triton.jit
@@ -686,15 +858,17 @@ def matrix_viewed_transposed_column_1(table, programs, numbers, config: tl.const
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    row_sum_square_direction_buffer = memory.array(entry, 16, tl.float64, config)
+    row_sum_square_direction_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.row_sum_square_direction, tl.float64, config
+    )
     at_column = tiles.at_column(tile)
-
     if NORMALIZE_GRADIENT:
         row_sum_square_direction = memory.load(row_sum_square_direction_buffer, at_column, config)
-        columns = memory.load_scalar(entry, 13, config.work)
+        columns = memory.load_scalar(entry, MatrixViewedTransposedFields.columns, config.work)
+
     if NORMALIZE_GRADIENT:
         reductions.write(
-            reductions.destination(entry, 18, config),
+            reductions.destination(entry, MatrixViewedTransposedFields.direction_column_sum, config),
             "sum",
             "matrix",
             tile,
@@ -710,16 +884,20 @@ def matrix_viewed_transposed_matrix_2(table, programs, numbers, config: tl.const
         return
     tile = tiles.locate(table, programs, config)
     entry = tile.entry
-    direction_column_sum_buffer = memory.array(entry, 18, tl.float64, config)
-    direction_divisor_buffer = memory.array(entry, 20, config.work, config)
+    direction_column_sum_buffer = memory.array(
+        entry, MatrixViewedTransposedFields.direction_column_sum, tl.float64, config
+    )
+    direction_divisor_buffer = memory.array(entry, MatrixViewedTransposedFields.direction_divisor, config.work, config)
     at_matrix = tiles.at_matrix(tile)
-
     if NORMALIZE_GRADIENT:
         direction_column_sum = memory.load(direction_column_sum_buffer, at_matrix, config)
-        rows = memory.load_scalar(entry, 14, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
+        rows = memory.load_scalar(entry, MatrixViewedTransposedFields.rows, config.work)
+    eps = memory.number(numbers, entry, MatrixViewedNumbers.eps, config.work)
+
     if NORMALIZE_GRADIENT:
         direction_divisor = ops.sqrt(ops.div(direction_column_sum, rows)) + eps
+
+    if NORMALIZE_GRADIENT:
         memory.store(direction_divisor_buffer, at_matrix, direction_divisor, config)
 
 
@@ -732,32 +910,34 @@ def matrix_viewed_transposed_element_2(
         return
     strip = tiles.locate(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    rotated_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    output_1__slot = memory.elements(entry, 9, config)
-    output_2__slot = memory.elements(entry, 10, config)
-    output_3__slot = memory.elements(entry, 11, config)
-    direction_divisor_buffer = memory.array(entry, 20, config.work, config)
+    param_slot = memory.elements(entry, MatrixViewedTransposedFields.param, config)
+    grad_slot = memory.elements(entry, MatrixViewedTransposedFields.grad, config)
+    rotated_avg_slot = memory.elements(entry, MatrixViewedTransposedFields.rotated_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, MatrixViewedTransposedFields.exp_avg_sq, config)
+    output_1_slot = memory.elements(entry, MatrixViewedTransposedFields.output_1, config)
+    output_2_slot = memory.elements(entry, MatrixViewedTransposedFields.output_2, config)
+    output_3_slot = memory.elements(entry, MatrixViewedTransposedFields.output_3, config)
+    direction_divisor_buffer = memory.array(entry, MatrixViewedTransposedFields.direction_divisor, config.work, config)
     seed = rounding.seed_of(entry)
     at_matrix = tiles.at_matrix(strip)
     if NORMALIZE_GRADIENT:
         direction_divisor = memory.load(direction_divisor_buffer, at_matrix, config)
-    rate = memory.load_scalar(entry, 15, config.work)
-    decay = memory.number(numbers, entry, 7, config.work)
-    has_count = memory.load_scalar(entry, 12, config.work) != 0
+    rate = memory.load_scalar(entry, MatrixViewedTransposedFields.rate, config.work)
+    decay = memory.number(numbers, entry, MatrixViewedNumbers.decay, config.work)
+    has_count = memory.load_scalar(entry, MatrixViewedTransposedFields.has_count, config.work) != 0
 
     for index in device.times(strip.tiles):
         tile = tiles.below(strip, index, config)
         at_element = tiles.at_element(tile, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        output_1 = memory.load_elements(output_1__slot, at_param, 9, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, MatrixViewedTransposedFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, MatrixViewedTransposedFields.param, config)
+        output_1 = memory.load_elements(output_1_slot, at_param, MatrixViewedTransposedFields.output_1, config)
+        output_2 = memory.load_elements(output_2_slot, at_param, MatrixViewedTransposedFields.output_2, config)
+        output_3 = memory.load_elements(output_3_slot, at_param, MatrixViewedTransposedFields.output_3, config)
+
         direction = output_1
         if NORMALIZE_GRADIENT:
             direction = ops.div(direction, direction_divisor)
@@ -765,20 +945,24 @@ def matrix_viewed_transposed_element_2(
         if HAS_WEIGHT_DECAY:
             param_2 = param_2 * decay
         param = tl.where(has_count, param_2, param)
-        output_2 = memory.load_elements(output_2__slot, at_param, 10, config)
         rotated_avg = output_2
-        output_3 = memory.load_elements(output_3__slot, at_param, 11, config)
         exp_avg_sq = output_3
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(rotated_avg_slot, at_param, rotated_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, MatrixViewedTransposedFields.param, config)
+        memory.store_elements(
+            rotated_avg_slot, at_param, rotated_avg, words, MatrixViewedTransposedFields.rotated_avg, config
+        )
+        memory.store_elements(
+            exp_avg_sq_slot, at_param, exp_avg_sq, words, MatrixViewedTransposedFields.exp_avg_sq, config
+        )
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=10,
+            addresses=10,
             rounds=(
                 (
                     Kernel(
@@ -786,9 +970,9 @@ PARTS = {
                         "tensor",
                         flags=("normalize_gradient", "correct_bias"),
                         keeps=(
-                            Buffer("has_count", "tensor", field=4),
-                            Buffer("numel", "tensor", field=5, guard=(("normalize_gradient", True),)),
-                            Buffer("rate", "tensor", field=6),
+                            Buffer(VectorFields.has_count, "tensor"),
+                            Buffer(VectorFields.numel, "tensor", guard=(("normalize_gradient", True),)),
+                            Buffer(VectorFields.rate, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -797,9 +981,8 @@ PARTS = {
                         flags=("is_scaled", "maximize", "normalize_gradient"),
                         reductions=(
                             Buffer(
-                                "sum_square_direction",
+                                VectorFields.sum_square_direction,
                                 "tensor",
-                                field=7,
                                 operator="sum",
                                 guard=(("normalize_gradient", True),),
                             ),
@@ -813,7 +996,7 @@ PARTS = {
                         "tensor",
                         flags=("normalize_gradient",),
                         keeps=(
-                            Buffer("direction_divisor", "tensor", field=9, guard=(("normalize_gradient", True),)),
+                            Buffer(VectorFields.direction_divisor, "tensor", guard=(("normalize_gradient", True),)),
                         ),
                         runs_when=((("normalize_gradient", True),),),
                     ),
@@ -828,7 +1011,7 @@ PARTS = {
     ),
     "matrix_before": Pipelines(
         general=Pipeline(
-            fields=12,
+            addresses=12,
             rounds=(
                 (
                     Kernel(matrix_before_tensor_0, "tensor"),
@@ -839,7 +1022,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=14,
+            addresses=14,
             rounds=(
                 (
                     Kernel(
@@ -847,8 +1030,8 @@ PARTS = {
                         "tensor",
                         flags=("has_left", "has_right", "correct_bias"),
                         keeps=(
-                            Buffer("has_count", "tensor", field=12),
-                            Buffer("rate", "tensor", field=13),
+                            Buffer(MatrixFields.has_count, "tensor"),
+                            Buffer(MatrixFields.rate, "tensor"),
                         ),
                     ),
                     Kernel(matrix_element_0, "element", flags=("has_weight_decay",)),
@@ -858,7 +1041,7 @@ PARTS = {
     ),
     "matrix_viewed_before": Pipelines(
         general=Pipeline(
-            fields=12,
+            addresses=12,
             rounds=(
                 (
                     Kernel(matrix_viewed_before_tensor_0, "tensor"),
@@ -869,7 +1052,7 @@ PARTS = {
     ),
     "matrix_viewed": Pipelines(
         general=Pipeline(
-            fields=21,
+            addresses=21,
             rounds=(
                 (
                     Kernel(
@@ -877,10 +1060,10 @@ PARTS = {
                         "tensor",
                         flags=("has_left", "has_right", "normalize_gradient", "correct_bias"),
                         keeps=(
-                            Buffer("has_count", "tensor", field=12),
-                            Buffer("columns", "tensor", field=13, guard=(("normalize_gradient", True),)),
-                            Buffer("rows", "tensor", field=14, guard=(("normalize_gradient", True),)),
-                            Buffer("rate", "tensor", field=15),
+                            Buffer(MatrixViewedFields.has_count, "tensor"),
+                            Buffer(MatrixViewedFields.columns, "tensor", guard=(("normalize_gradient", True),)),
+                            Buffer(MatrixViewedFields.rows, "tensor", guard=(("normalize_gradient", True),)),
+                            Buffer(MatrixViewedFields.rate, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -889,9 +1072,8 @@ PARTS = {
                         flags=("normalize_gradient",),
                         reductions=(
                             Buffer(
-                                "row_sum_square_direction",
+                                MatrixViewedFields.row_sum_square_direction,
                                 "row",
-                                field=16,
                                 operator="sum",
                                 guard=(("normalize_gradient", True),),
                             ),
@@ -906,9 +1088,8 @@ PARTS = {
                         flags=("normalize_gradient",),
                         reductions=(
                             Buffer(
-                                "direction_column_sum",
+                                MatrixViewedFields.direction_column_sum,
                                 "matrix",
-                                field=18,
                                 operator="sum",
                                 guard=(("normalize_gradient", True),),
                             ),
@@ -922,7 +1103,9 @@ PARTS = {
                         "matrix",
                         flags=("normalize_gradient",),
                         keeps=(
-                            Buffer("direction_divisor", "matrix", field=20, guard=(("normalize_gradient", True),)),
+                            Buffer(
+                                MatrixViewedFields.direction_divisor, "matrix", guard=(("normalize_gradient", True),)
+                            ),
                         ),
                         runs_when=((("normalize_gradient", True),),),
                     ),
@@ -931,7 +1114,7 @@ PARTS = {
             ),
         ),
         small=Pipeline(
-            fields=16,
+            addresses=16,
             rounds=(
                 (
                     Kernel(
@@ -939,10 +1122,10 @@ PARTS = {
                         "tensor",
                         flags=("has_left", "has_right", "normalize_gradient", "correct_bias"),
                         keeps=(
-                            Buffer("has_count", "tensor", field=12),
-                            Buffer("columns", "tensor", field=13, guard=(("normalize_gradient", True),)),
-                            Buffer("rows", "tensor", field=14, guard=(("normalize_gradient", True),)),
-                            Buffer("rate", "tensor", field=15),
+                            Buffer(MatrixViewedSmallFields.has_count, "tensor"),
+                            Buffer(MatrixViewedSmallFields.columns, "tensor", guard=(("normalize_gradient", True),)),
+                            Buffer(MatrixViewedSmallFields.rows, "tensor", guard=(("normalize_gradient", True),)),
+                            Buffer(MatrixViewedSmallFields.rate, "tensor"),
                         ),
                     ),
                     Kernel(matrix_viewed_small_matrices_0, "element", flags=("normalize_gradient", "has_weight_decay")),
@@ -950,7 +1133,7 @@ PARTS = {
             ),
         ),
         transposed=Pipeline(
-            fields=21,
+            addresses=21,
             rounds=(
                 (
                     Kernel(
@@ -958,10 +1141,12 @@ PARTS = {
                         "tensor",
                         flags=("has_left", "has_right", "normalize_gradient", "correct_bias"),
                         keeps=(
-                            Buffer("has_count", "tensor", field=12),
-                            Buffer("columns", "tensor", field=13, guard=(("normalize_gradient", True),)),
-                            Buffer("rows", "tensor", field=14, guard=(("normalize_gradient", True),)),
-                            Buffer("rate", "tensor", field=15),
+                            Buffer(MatrixViewedTransposedFields.has_count, "tensor"),
+                            Buffer(
+                                MatrixViewedTransposedFields.columns, "tensor", guard=(("normalize_gradient", True),)
+                            ),
+                            Buffer(MatrixViewedTransposedFields.rows, "tensor", guard=(("normalize_gradient", True),)),
+                            Buffer(MatrixViewedTransposedFields.rate, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -970,9 +1155,8 @@ PARTS = {
                         flags=("normalize_gradient",),
                         reductions=(
                             Buffer(
-                                "row_sum_square_direction",
+                                MatrixViewedTransposedFields.row_sum_square_direction,
                                 "column",
-                                field=16,
                                 operator="sum",
                                 guard=(("normalize_gradient", True),),
                             ),
@@ -987,9 +1171,8 @@ PARTS = {
                         flags=("normalize_gradient",),
                         reductions=(
                             Buffer(
-                                "direction_column_sum",
+                                MatrixViewedTransposedFields.direction_column_sum,
                                 "matrix",
-                                field=18,
                                 operator="sum",
                                 guard=(("normalize_gradient", True),),
                             ),
@@ -1003,7 +1186,11 @@ PARTS = {
                         "matrix",
                         flags=("normalize_gradient",),
                         keeps=(
-                            Buffer("direction_divisor", "matrix", field=20, guard=(("normalize_gradient", True),)),
+                            Buffer(
+                                MatrixViewedTransposedFields.direction_divisor,
+                                "matrix",
+                                guard=(("normalize_gradient", True),),
+                            ),
                         ),
                         runs_when=((("normalize_gradient", True),),),
                     ),

@@ -5,15 +5,21 @@
 
 """Sophia as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale", "update_period", "beta2", "one_minus_beta2", "decay", "one_minus_beta1", "lr", "rho_times_bs"
+)
+AnyFields = Numbering("param", "grad", "exp_avg", "hessian", "condition")
 
 
 @triton.jit
@@ -25,13 +31,15 @@ def any_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    update_period = memory.number(numbers, entry, 1, tl.float64)
+    update_period = memory.number(numbers, entry, AnyNumbers.update_period, tl.float64)
+
     if NOT_HESSIAN_IS_GIVEN:
         dividend = step - 1.0
         condition = dividend - update_period * tl.floor(ops.div(dividend, update_period)) == 0.0
     else:
         condition = CONDITION
-    memory.store_scalar(entry, 4, condition)
+
+    memory.store_scalar(entry, AnyFields.condition, condition)
 
 
 @triton.jit
@@ -49,35 +57,35 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    hessian_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    hessian_slot = memory.elements(entry, AnyFields.hessian, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    beta2 = memory.number(numbers, entry, 2, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 3, config.work)
-    condition = memory.load_scalar(entry, 4, config.work) != 0
-    decay = memory.number(numbers, entry, 4, config.work)
-    one_minus_beta1 = memory.number(numbers, entry, 5, config.work)
-    lr = memory.number(numbers, entry, 6, config.work)
-    rho_times_bs = memory.number(numbers, entry, 7, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
+    condition = memory.load_scalar(entry, AnyFields.condition, config.work) != 0
+    decay = memory.number(numbers, entry, AnyNumbers.decay, config.work)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, config.work)
+    rho_times_bs = memory.number(numbers, entry, AnyNumbers.rho_times_bs, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        hessian = memory.load_elements(hessian_slot, at_param, AnyFields.hessian, config)
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        hessian = memory.load_elements(hessian_slot, at_param, 3, config)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
         hessian_2 = beta2 * hessian + one_minus_beta2 * ops.square(grad)
         hessian = tl.where(condition, hessian_2, hessian)
         if HAS_WEIGHT_DECAY:
@@ -90,16 +98,18 @@ def any_element_0(
                 ops.maximum(ops.div(exp_avg, rho_times_bs * hessian + ops.constant(1e-15, config.work)), -1.0), 1.0
             )
         )
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(hessian_slot, at_param, hessian, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(hessian_slot, at_param, hessian, words, AnyFields.hessian, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=5,
+            addresses=5,
             rounds=(
                 (
                     Kernel(
@@ -107,7 +117,7 @@ PARTS = {
                         "tensor",
                         flags=("not_hessian_is_given", "condition"),
                         keeps=(
-                            Buffer("condition", "tensor", field=4),
+                            Buffer(AnyFields.condition, "tensor"),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("is_scaled", "maximize", "has_weight_decay")),

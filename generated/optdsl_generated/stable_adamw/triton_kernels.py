@@ -5,8 +5,9 @@
 
 """StableAdamW as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
@@ -14,7 +15,23 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
 from optdsl.runtime.backends.triton.device import library
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "one_minus_beta1", "beta1", "one_minus_beta2", "beta2", "eps", "lr", "weight_decay")
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "exp_avg",
+    "exp_avg_sq",
+    "exp_avg_weight",
+    "weight",
+    "one_minus_weight",
+    "numel",
+    "sum_square_direction",
+    "sum_square_direction_partials",
+    "step_size",
+    "decay",
+)
 
 
 @triton.jit
@@ -24,18 +41,20 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr):
         return
     entry = tiles.entries(table, programs, config)
     step = memory.advance_step(entry)
-    one_minus_beta1 = memory.number(numbers, entry, 1, tl.float64)
-    beta1 = memory.number(numbers, entry, 2, tl.float64)
-    one_minus_beta2 = memory.number(numbers, entry, 3, tl.float64)
-    beta2 = memory.number(numbers, entry, 4, tl.float64)
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, tl.float64)
+    beta1 = memory.number(numbers, entry, AnyNumbers.beta1, tl.float64)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, tl.float64)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, tl.float64)
+
     exp_avg_weight = ops.div(one_minus_beta1, 1.0 - library.pow(beta1, step))
-    memory.store_scalar(entry, 4, exp_avg_weight)
     weight = ops.div(one_minus_beta2, 1.0 - library.pow(beta2, step))
-    memory.store_scalar(entry, 5, weight)
     one_minus_weight = 1.0 - weight
-    memory.store_scalar(entry, 6, one_minus_weight)
-    numel = (memory.size(entry, 0) * memory.size(entry, 1) * memory.size(entry, 2))
-    memory.store_scalar(entry, 7, numel)
+    numel = memory.numel(entry)
+
+    memory.store_scalar(entry, AnyFields.exp_avg_weight, exp_avg_weight)
+    memory.store_scalar(entry, AnyFields.weight, weight)
+    memory.store_scalar(entry, AnyFields.one_minus_weight, one_minus_weight)
+    memory.store_scalar(entry, AnyFields.numel, numel)
 
 
 @triton.jit
@@ -45,30 +64,38 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    one_minus_weight = memory.load_scalar(entry, 6, config.work)
-    weight = memory.load_scalar(entry, 5, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    one_minus_weight = memory.load_scalar(entry, AnyFields.one_minus_weight, config.work)
+    weight = memory.load_scalar(entry, AnyFields.weight, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
     sum_square_direction = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * ops.square(grad)
         # The paper compares the squares, but the square of a small eps underflows.
         root = ops.sqrt(exp_avg_sq)
         direction = ops.div(grad, ops.maximum(root, eps))
         sum_square_direction = reductions.add("sum", sum_square_direction, ops.square(direction), at_element)
-    reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, sum_square_direction)
+
+    reductions.finish(
+        reductions.destination(entry, AnyFields.sum_square_direction, config),
+        "sum",
+        "tensor",
+        strip,
+        sum_square_direction,
+    )
 
 
 @triton.jit
@@ -77,15 +104,18 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_WEIGHT_DECA
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    lr = memory.number(numbers, entry, 6, tl.float64)
-    sum_square_direction = memory.load_scalar(entry, 8, tl.float64)
-    numel = memory.load_scalar(entry, 7, tl.float64)
-    weight_decay = memory.number(numbers, entry, 7, tl.float64)
+    lr = memory.number(numbers, entry, AnyNumbers.lr, tl.float64)
+    sum_square_direction = memory.load_scalar(entry, AnyFields.sum_square_direction, tl.float64)
+    numel = memory.load_scalar(entry, AnyFields.numel, tl.float64)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, tl.float64)
+
     step_size = ops.div(lr, ops.maximum(1.0, ops.div(ops.sqrt(ops.div(sum_square_direction, numel)), 1.0)))
-    memory.store_scalar(entry, 10, step_size)
     if HAS_WEIGHT_DECAY:
         decay = 1.0 - step_size * weight_decay
-        memory.store_scalar(entry, 11, decay)
+
+    memory.store_scalar(entry, AnyFields.step_size, step_size)
+    if HAS_WEIGHT_DECAY:
+        memory.store_scalar(entry, AnyFields.decay, decay)
 
 
 @triton.jit
@@ -103,35 +133,35 @@ def any_element_1(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    exp_avg_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    exp_avg_slot = memory.elements(entry, AnyFields.exp_avg, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
     seed = rounding.seed_of(entry)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    exp_avg_weight = memory.load_scalar(entry, 4, config.work)
-    one_minus_weight = memory.load_scalar(entry, 6, config.work)
-    weight = memory.load_scalar(entry, 5, config.work)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    exp_avg_weight = memory.load_scalar(entry, AnyFields.exp_avg_weight, config.work)
+    one_minus_weight = memory.load_scalar(entry, AnyFields.one_minus_weight, config.work)
+    weight = memory.load_scalar(entry, AnyFields.weight, config.work)
     if HAS_WEIGHT_DECAY:
-        decay = memory.load_scalar(entry, 11, config.work)
-    step_size = memory.load_scalar(entry, 10, config.work)
-    eps = memory.number(numbers, entry, 5, config.work)
+        decay = memory.load_scalar(entry, AnyFields.decay, config.work)
+    step_size = memory.load_scalar(entry, AnyFields.step_size, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 0, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         grad = stored_grad
+        exp_avg = memory.load_elements(exp_avg_slot, at_param, AnyFields.exp_avg, config)
+        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        exp_avg = memory.load_elements(exp_avg_slot, at_param, 2, config)
-        exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
         exp_avg = ops.lerp(exp_avg, grad, exp_avg_weight)
         exp_avg_sq = one_minus_weight * exp_avg_sq + weight * ops.square(grad)
         # The paper compares the squares, but the square of a small eps underflows.
@@ -139,26 +169,28 @@ def any_element_1(
         if HAS_WEIGHT_DECAY:
             param = param * decay
         param = param - ops.div(step_size * exp_avg, root + eps)
+
+        words = rounding.words(seed, at_index, stored_grad, config)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
-        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, 2, config)
-        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, 3, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
+        memory.store_elements(exp_avg_slot, at_param, exp_avg, words, AnyFields.exp_avg, config)
+        memory.store_elements(exp_avg_sq_slot, at_param, exp_avg_sq, words, AnyFields.exp_avg_sq, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=12,
+            addresses=12,
             rounds=(
                 (
                     Kernel(
                         any_tensor_0,
                         "tensor",
                         keeps=(
-                            Buffer("exp_avg_weight", "tensor", field=4),
-                            Buffer("weight", "tensor", field=5),
-                            Buffer("one_minus_weight", "tensor", field=6),
-                            Buffer("numel", "tensor", field=7),
+                            Buffer(AnyFields.exp_avg_weight, "tensor"),
+                            Buffer(AnyFields.weight, "tensor"),
+                            Buffer(AnyFields.one_minus_weight, "tensor"),
+                            Buffer(AnyFields.numel, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -166,7 +198,7 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("sum_square_direction", "tensor", field=8, operator="sum"),
+                            Buffer(AnyFields.sum_square_direction, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -176,8 +208,8 @@ PARTS = {
                         "tensor",
                         flags=("has_weight_decay",),
                         keeps=(
-                            Buffer("step_size", "tensor", field=10),
-                            Buffer("decay", "tensor", field=11, guard=(("has_weight_decay", True),)),
+                            Buffer(AnyFields.step_size, "tensor"),
+                            Buffer(AnyFields.decay, "tensor", guard=(("has_weight_decay", True),)),
                         ),
                     ),
                     Kernel(any_element_1, "element", flags=("has_weight_decay", "is_scaled", "maximize")),

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from optdsl.backends.names import names_read
 from optdsl.backends.render import render
-from optdsl.backends.triton.description import describe
+from optdsl.backends.triton.description import define, describe
 from optdsl.backends.triton.kernel import print_kernel
 from optdsl.backends.triton.pipeline import pipelines_of
 from optdsl.backends.unit import Unit
@@ -14,7 +14,7 @@ from optdsl.ir import Program
 __all__ = ["print_triton"]
 
 _HELPERS = {"device", "memory", "ops", "reductions", "rounding", "tiles"}
-_TERMS = {"Buffer", "Kernel", "Pipeline", "Pipelines"}
+_TERMS = {"Buffer", "Kernel", "Numbering", "Pipeline", "Pipelines"}
 
 
 def print_triton(program: Program, units: Sequence[Unit]) -> str:
@@ -22,10 +22,15 @@ def print_triton(program: Program, units: Sequence[Unit]) -> str:
     pipelines = [pipeline for each in parts.values() for pipeline in each]
     kernels = [print_kernel(pipeline, kernel) for pipeline in pipelines for kernel in pipeline.kernels]
     description = wrap(describe(parts))
-    uses = names_read([*(line for kernel in kernels for line in kernel.body), *description])
+    code = [*(line for kernel in kernels for line in kernel.body), *description]
+    defined = {each.name: define(each) for pipeline in pipelines for each in (pipeline.numbers, pipeline.fields)}
+    read = names_read(code)
+    numberings = wrap(line for name, line in defined.items() if name in read)
+    uses = read | names_read(numberings)
     return render(
         "triton/kernels.py",
         name=program.name,
+        numberings="\n".join(numberings),
         kernels=kernels,
         description="\n".join(description),
         helpers=sorted(uses & _HELPERS),

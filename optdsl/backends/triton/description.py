@@ -1,10 +1,11 @@
 """Prints what the launcher needs to know of the kernels, in the terms of `optdsl.runtime.backends.triton.pipeline`."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from optdsl.backends.flow import indented
 from optdsl.backends.text import literal
-from optdsl.backends.triton.pipeline import Kernel, Pipeline
+from optdsl.backends.triton.pipeline import Kernel, Numbering, Pipeline
 from optdsl.ir import Guard
 from optdsl.schedule import Keep, Reduction
 
@@ -12,6 +13,10 @@ from optdsl.schedule import Keep, Reduction
 def describe(parts: Mapping[str, Sequence[Pipeline]]) -> list[str]:
     entries = (_listing(f"{literal(name)}: Pipelines(", map(_pipeline, pipelines)) for name, pipelines in parts.items())
     return _listing("PARTS = {", entries, "}")
+
+
+def define(numbering: Numbering[Any]) -> str:
+    return f"{numbering.name} = Numbering({', '.join(map(literal, numbering.members.values()))})"
 
 
 def _listing(opening: str, items: Iterable[list[str]], closing: str = ")") -> list[str]:
@@ -22,7 +27,8 @@ def _listing(opening: str, items: Iterable[list[str]], closing: str = ")") -> li
 
 def _pipeline(pipeline: Pipeline) -> list[str]:
     rounds = (_listing("(", (_kernel(pipeline, each) for each in kernels)) for kernels in pipeline.rounds)
-    return _listing(f"{pipeline.name}=Pipeline(", [[f"fields={pipeline.field_count}"], _listing("rounds=(", rounds)])
+    addresses = [f"addresses={pipeline.addresses}"]
+    return _listing(f"{pipeline.name}=Pipeline(", [addresses, _listing("rounds=(", rounds)])
 
 
 def _kernel(pipeline: Pipeline, kernel: Kernel) -> list[str]:
@@ -42,7 +48,7 @@ def _kernel(pipeline: Pipeline, kernel: Kernel) -> list[str]:
 
 def _buffer(pipeline: Pipeline, statement: Keep | Reduction) -> str:
     var = statement.var
-    arguments = [literal(var.name), literal(str(var.level)), f"field={pipeline.fields[var]}"]
+    arguments = [pipeline.fields[var], literal(str(var.level))]
     if isinstance(statement, Reduction):
         arguments.append(f"operator={literal(statement.operator)}")
     if statement.guard:

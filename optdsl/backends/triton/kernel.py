@@ -7,15 +7,13 @@ from optdsl.backends import flow
 from optdsl.backends.names import PYTHON_WORDS, Namespace, identifier
 from optdsl.backends.text import python_comment
 from optdsl.backends.triton.expressions import Expressions
-from optdsl.backends.triton.pipeline import Kernel, Pipeline
+from optdsl.backends.triton.pipeline import Field, Kernel, Pipeline
 from optdsl.backends.wrap import wrap
-from optdsl.common.interface import FIRST_NOISE
 from optdsl.ir import Assign, Expr, Given, Level, Load, Reduce, Store, Type, Var
 from optdsl.schedule import Fetch, Keep, Reduction, Statement, is_flag
 
 # Where the elements of a tile lie in memory, and in the row-major order of the whole tensor.
 _MAPS = ("param", "grad", "index")
-_SIDES = ("batch", "rows", "columns")
 _RESERVED = PYTHON_WORDS | {
     *("device", "float", "library", "reductions", "memory", "ops", "rounding", "tiles", "tl"),
     *("entry", "config", "index", "numbers", "programs", "seed", "strip", "table", "tile", "stored_grad", "words"),
@@ -37,6 +35,10 @@ def print_kernel(pipeline: Pipeline, kernel: Kernel) -> Function:
     return _Printer(pipeline, kernel).print()
 
 
+def _paragraph(lines: list[str]) -> list[str]:
+    return ["", *lines] if lines else []
+
+
 class _Printer:
     def __init__(self, pipeline: Pipeline, kernel: Kernel) -> None:
         self._pipeline, self._unit, self._kernel = pipeline, pipeline.unit, kernel
@@ -45,7 +47,7 @@ class _Printer:
         self._advances_step = kernel is pipeline.kernels[0]
         self._namespace = Namespace(_RESERVED | {"step"} if self._advances_step else _RESERVED)
         # These are noted as the statements are spelled, and then printed above them.
-        self._pointers: dict[int, tuple[str, str]] = {}
+        self._pointers: dict[Field, tuple[str, str]] = {}
         self._places: set[Level] = set()
         self._maps: set[str] = set()
 
@@ -54,14 +56,18 @@ class _Printer:
         statements = [each for each in statements if not (isinstance(each, Assign) and each.var in steps)]
         self._before = [each for each in statements if isinstance(each, Fetch) and each.var.level not in _PER_TILE]
         self._stores = [each for each in statements if isinstance(each, Store)]
-        outside = {*self._before, *self._stores}
+        self._loads = [each for each in statements if self._is_load(each) and each not in self._before]
+        self._keeps = [each for each in statements if isinstance(each, Keep)]
+        outside = {*self._before, *self._loads, *self._keeps, *self._stores}
         self._work = [each for each in statements if each not in outside]
+        # A kernel that runs before `step` is advanced has other random bits.
+        self._ahead = "" if self._unit.advances else ", ahead=True"
         self._reads_step = bool(steps)
         self._rounds = any(each.var.level is Level.ELEMENT for each in self._stores)
 
         # A name that is assigned both before a strip and inside it would be carried from tile to tile.
         fixed = {each.var for each in self._before} if kernel.is_sweep else set()
-        ordered = [*self._before, *self._work, *self._stores]
+        ordered = [*self._before, *self._loads, *self._work, *self._keeps, *self._stores]
         self._names = flow.name_variables(ordered, self._namespace, kind=fixed.__contains__)
         self._names |= dict.fromkeys(steps, "step")
         # No other name is in capitals, and neither is any that Triton's launch code keeps for itself.
@@ -76,11 +82,17 @@ class _Printer:
 
     def print(self) -> Function:
         kernel = self._kernel
-        before = self._lines(self._before, self._statement)
-        work = [*self._rounding_words(), *self._lines(self._work, self._statement)]
-        if self._stores:
+        paragraphs = self._before, self._loads, self._work, self._keeps, self._stores
+        before, loads, arithmetic, keeps, stores = (self._lines(each, self._statement) for each in paragraphs)
+        if stores:
             # The thread that replaces a value need not be the only one that reads it.
-            work += ["tl.debug_barrier()", *self._lines(self._stores, self._statement)]
+            stores = ["tl.debug_barrier()", *stores]
+        if self._rounds:
+            # The gradient is loaded before any store, because a parameter may stand in for it.
+            self._maps.add("index")
+            loads = [f"stored_grad = {self._load('grad', Level.ELEMENT)}", *loads]
+            stores = [f"words = rounding.words(seed, at_index, stored_grad, config{self._ahead})", *stores]
+        work = [*loads, *_paragraph(arithmetic), *_paragraph([*keeps, *stores])]
         body = self._sweep(before, work) if kernel.is_sweep else self._single_tile([*before, *work])
         constants = ("config", *(self._names[var] for var in kernel.flags))
         arguments = ", ".join(f"{name}: tl.constexpr" for name in constants)
@@ -92,19 +104,16 @@ class _Printer:
             wrap([f"if memory.{idle}:", "    return", *body], indent=4),
         )
 
-    def _rounding_words(self) -> list[str]:
-        """They come before any store, because a parameter may stand in for its gradient."""
-        if not self._rounds:
-            return []
-        self._maps.add("index")
-        return [
-            f"stored_grad = {self._load('grad', Level.ELEMENT)}",
-            f"words = rounding.words(seed, {int(not self._unit.advances)}, at_index, stored_grad, config)",
-        ]
+    def _is_load(self, statement: Statement) -> bool:
+        """Whether a statement moves above the arithmetic. Whole matrices would fill more registers there."""
+        match statement:
+            case Assign(value=Load(slot, level)):
+                return slot not in self._unit.sources and (self._kernel.is_sweep or level is not Level.ELEMENT)
+        return isinstance(statement, Fetch)
 
     def _single_tile(self, work: list[str]) -> list[str]:
         if self._kernel.loop.level is not Level.TENSOR:
-            return [*self._opening("tile", "locate"), *self._locate("tile", list(Level)), *self._map(), "", *work]
+            return [*self._opening("tile", "locate"), *self._locate("tile", list(Level)), *self._map(), *work]
         lines = ["entry = tiles.entries(table, programs, config)"]
         if self._advances_step:
             function = "advance_step" if self._unit.advances else "next_step"
@@ -121,19 +130,15 @@ class _Printer:
             opening = self._opening("strip", "locate_flat")
             tile = ["at_element = tiles.at_flat(strip, index, config)"]
         loop = ["for index in device.times(strip.tiles):", *flow.indented([*tile, *self._map(), *work])]
-        return [*opening, *before, *starts, "", *loop, *ends]
+        return [*opening, *before, *starts, *_paragraph(loop), *_paragraph(ends)]
 
     def _opening(self, tile: str, locate: str) -> list[str]:
-        pointers = sorted(self._pointers.items())
+        pointers = (self._pointers[field] for field in self._pipeline.fields.members if field in self._pointers)
         return [
             f"{tile} = tiles.{locate}(table, programs, config)",
             f"entry = {tile}.entry",
-            *(f"{name} = {opening}" for _, (name, opening) in pointers),
-            *(
-                [f"seed = rounding.seed_of(entry{'' if self._unit.advances else ', 1'})"]
-                if "index" in self._maps
-                else []
-            ),
+            *(f"{name} = {opening}" for name, opening in pointers),
+            *([f"seed = rounding.seed_of(entry{self._ahead})"] if "index" in self._maps else []),
         ]
 
     def _locate(self, tile: str, levels: Sequence[Level]) -> list[str]:
@@ -141,21 +146,17 @@ class _Printer:
         return [f"at_{level} = tiles.at_{level}({tile}{', config' * (level is Level.ELEMENT)})" for level in used]
 
     def _map(self) -> list[str]:
-        return [
-            f"at_{name} = tiles.mapped(table, entry, {at}, at_element, config)"
-            for at, name in enumerate(_MAPS)
-            if name in self._maps
-        ]
+        used = (name for name in _MAPS if name in self._maps)
+        return [f'at_{name} = tiles.mapped(table, entry, "{name}", at_element, config)' for name in used]
 
     def _lines(self, statements: Sequence[Statement], spell: Callable[[Statement], list[str]]) -> list[str]:
         return list(flow.python_lines(flow.nest(statements), self._names.__getitem__, spell))
 
     def _statement(self, statement: Statement) -> list[str]:
         match statement:
-            case Assign() if flow.is_idle(statement, self._names):
-                return []
             case Assign(var, value):
-                return [*python_comment(statement.comment), f"{self._names[var]} = {self._spell(value)}"]
+                name, text = self._names[var], self._spell(value)
+                return [] if name == text else [*python_comment(statement.comment), f"{name} = {text}"]
             case Fetch(var):
                 return [f"{self._names[var]} = {self._fetch(var)}{' != 0' if var.type is Type.BOOL else ''}"]
             case Keep(var):
@@ -177,11 +178,10 @@ class _Printer:
         return [f"reductions.finish({self._destination(reduction)}, strip, {self._running[reduction.var]})"]
 
     def _destination(self, reduction: Reduction) -> str:
-        field = self._pipeline.fields[reduction.var]
-        where = f"reductions.destination(entry, {field}, config)"
+        where = f"reductions.destination(entry, {self._pipeline.fields[reduction.var]}, config)"
         # Only what every tile writes is worth its registers during the strip.
         if self._kernel.is_sweep and reduction.var not in self._running:
-            where = self._pointer(field + 1, f"{reduction.var.name}_out", where)
+            where = self._pointer(reduction.var, "out", where)
         return f'{where}, "{reduction.operator}", "{reduction.var.level}"'
 
     def _leaf(self, expr: Expr) -> str:
@@ -191,26 +191,25 @@ class _Printer:
             case Load(slot, level) if source := self._unit.sources.get(slot):
                 self._maps.add("index")
                 self._at(level)
-                return f'rounding.indexed(seed, "{source.kind}", {FIRST_NOISE + source.number}, at_index, config)'
+                return f'rounding.indexed(seed, "{source.kind}", at_index, config, draw={source.number})'
             case Load("grad") if self._rounds:
                 return "stored_grad"
             case Load(slot, level):
                 return self._load(slot, level)
             case Given("numel", None):
-                return f"({' * '.join(self._leaf(Given(side)) for side in _SIDES)})"
+                return "memory.numel(entry)"
             case Given(name, None):
-                return f"memory.size(entry, {_SIDES.index(name)})"
+                return f'memory.size(entry, "{name}")'
             case Given(_, int(axis)):
-                field = self._pipeline.field_count + self._unit.shape_axes.index(axis)
-                return f"memory.word(entry, {field}).to(tl.float64)"
+                return f"memory.word(entry, {self._pipeline.fields[axis]}).to(tl.float64)"
             case Reduce(operator, operand, axis):
                 values = f"{self._spell(operand)}, {self._at(operand.level)}"
-                return f'reductions.along("{operator}", {values}, {axis}, config)'
+                return f'reductions.along("{operator}", {values}, config, axis={axis})'
         raise AssertionError(f"a kernel can't compute {expr}")
 
     def _fetch(self, var: Var) -> str:
         if var.level is Level.GROUP:
-            return f"memory.number(numbers, entry, {self._unit.numbers.index(var)}, {self._dtype})"
+            return f"memory.number(numbers, entry, {self._pipeline.numbers[var]}, {self._dtype})"
         return self._load(var, var.level)
 
     def _load(self, home: str | Var, level: Level) -> str:
@@ -235,18 +234,19 @@ class _Printer:
     def _array(self, home: str | Var, level: Level) -> str:
         field = self._pipeline.fields[home]
         if isinstance(home, Var):
-            name, dtype = f"{home.name}_buffer", "tl.float64" if home in self._pipeline.reduced else "config.work"
+            suffix, dtype = "buffer", "tl.float64" if home in self._pipeline.reduced else "config.work"
         elif level is Level.ELEMENT:
             # A full-size slot has a format, in place of a dtype.
-            return self._pointer(field, f"{home}_slot", f"memory.elements(entry, {field}, config)")
+            return self._pointer(home, "slot", f"memory.elements(entry, {field}, config)")
         else:
-            name, dtype = f"{home}_ptr", f"config.dtypes[{field}]"
-        return self._pointer(field, name, f"memory.array(entry, {field}, {dtype}, config)")
+            suffix, dtype = "ptr", f"config.dtypes[{field}]"
+        return self._pointer(home, suffix, f"memory.array(entry, {field}, {dtype}, config)")
 
-    def _pointer(self, field: int, name: str, opening: str) -> str:
-        if field not in self._pointers:
-            self._pointers[field] = self._namespace.fresh(name), opening
-        return self._pointers[field][0]
+    def _pointer(self, home: str | Var, suffix: str, opening: str) -> str:
+        if home not in self._pointers:
+            name = f"{self._pipeline.fields.members[home]}_{suffix}"
+            self._pointers[home] = self._namespace.fresh(name), opening
+        return self._pointers[home][0]
 
     def _place(self, home: str | Var, level: Level) -> str:
         place = self._at(level)

@@ -1,12 +1,34 @@
-"""Names the loops of a schedule as kernels, and numbers the fields of the table through which they meet."""
+"""Names the loops of a schedule as kernels, and the fields of the table through which they meet."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import groupby
+from typing import Generic, TypeVar
 
+from optdsl.backends.names import PYTHON_WORDS, Namespace
 from optdsl.backends.unit import Unit
 from optdsl.ir import Assign, Level, Reduce, Store, Var
 from optdsl.schedule import Fetch, Keep, Loop, Phase, Reduction, Statement, is_flag, transposed
+
+# What has a field in an entry: a slot, a variable with a buffer, a reduction's partials, or an axis of the shape.
+Field = str | Var | Reduction | int
+Key = TypeVar("Key")
+
+
+class Numbering(Generic[Key]):
+    """A constant of the generated module that gives names to consecutive positions.
+
+    Its own name is in camel case, so no variable or flag can hide it.
+    """
+
+    def __init__(self, title: str, wanted: Iterable[tuple[Key, str]]) -> None:
+        self.name = title.title().replace("_", "")
+        namespace = Namespace(PYTHON_WORDS | {"type", "value"})  # Every `tl.constexpr` has these two attributes.
+        self.members = {key: namespace.fresh(name) for key, name in wanted}
+
+    def __getitem__(self, key: Key) -> str:
+        return f"{self.name}.{self.members[key]}"
 
 
 @dataclass(frozen=True)
@@ -39,19 +61,27 @@ class Pipeline:
         return {reduction.var for kernel in self.kernels for reduction in kernel.loop.reductions}
 
     @cached_property
-    def fields(self) -> dict[str | Var, int]:
-        """Each slot and each buffer has a field for its address. A reduction has a second one for its partials."""
-        fields: dict[str | Var, int] = {slot: field for field, slot in enumerate(self.unit.slots)}
-        field = len(fields)
+    def fields(self) -> Numbering[Field]:
+        """An entry's fields: the address of each slot, each buffer and each reduction's partials, and then sizes."""
+        names: dict[Field, str] = {slot: slot for slot in self.unit.slots}
         for statement in (each for kernel in self.kernels for each in kernel.loop.body):
             if isinstance(statement, Keep | Reduction):
-                fields[statement.var] = field
-                field += 1 + isinstance(statement, Reduction)
-        return fields
+                names[statement.var] = statement.var.name
+            if isinstance(statement, Reduction):
+                names[statement] = f"{statement.var.name}_partials"
+        for axis in self.unit.shape_axes:
+            names[axis] = f"shape_{axis}".replace("-", "minus_")
+        kind = "" if self.name == "general" else self.name
+        return Numbering(f"{self.unit.name}_{kind}_fields", names.items())
+
+    @cached_property
+    def numbers(self) -> Numbering[Var]:
+        """The values of a group. All the pipelines of a unit have the same."""
+        return Numbering(f"{self.unit.name}_numbers", ((var, var.name) for var in self.unit.numbers))
 
     @property
-    def field_count(self) -> int:
-        return len(self.fields) + len(self.reduced)
+    def addresses(self) -> int:
+        return len(self.fields.members) - len(self.unit.shape_axes)
 
 
 def pipelines_of(unit: Unit) -> list[Pipeline]:

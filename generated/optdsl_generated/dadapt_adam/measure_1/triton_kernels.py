@@ -5,15 +5,34 @@
 
 """DAdaptAdam as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale", "rate_9", "weight_decay", "eps", "layer_scale", "one_minus_memory", "memory", "progress", "size"
+)
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "s",
+    "exp_avg_sq",
+    "total_1",
+    "total_2",
+    "rate",
+    "rate_times_one_minus_memory",
+    "x",
+    "x_partials",
+    "x_2",
+    "x_partials_2",
+)
 
 
 @triton.jit
@@ -23,13 +42,16 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
         return
     entry = tiles.entries(table, programs, config)
     memory.next_step(entry)
-    rate_9 = memory.number(numbers, entry, 1, tl.float64)
-    one_minus_memory = memory.number(numbers, entry, 5, tl.float64)
+    rate_9 = memory.number(numbers, entry, AnyNumbers.rate_9, tl.float64)
+    one_minus_memory = memory.number(numbers, entry, AnyNumbers.one_minus_memory, tl.float64)
+
     rate = rate_9
-    memory.store_scalar(entry, 6, rate)
     if HAS_LR:
         rate_times_one_minus_memory = rate * one_minus_memory
-        memory.store_scalar(entry, 7, rate_times_one_minus_memory)
+
+    memory.store_scalar(entry, AnyFields.rate, rate)
+    if HAS_LR:
+        memory.store_scalar(entry, AnyFields.rate_times_one_minus_memory, rate_times_one_minus_memory)
 
 
 @triton.jit
@@ -51,37 +73,38 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    s_slot = memory.elements(entry, 2, config)
-    exp_avg_sq_slot = memory.elements(entry, 3, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    weight_decay = memory.number(numbers, entry, 2, config.work)
-    eps = memory.number(numbers, entry, 3, config.work)
-    memory_2 = memory.number(numbers, entry, 6, config.work)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    s_slot = memory.elements(entry, AnyFields.s, config)
+    exp_avg_sq_slot = memory.elements(entry, AnyFields.exp_avg_sq, config)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    eps = memory.number(numbers, entry, AnyNumbers.eps, config.work)
+    memory_2 = memory.number(numbers, entry, AnyNumbers.memory, config.work)
     if HAS_LR:
-        rate_times_one_minus_memory = memory.load_scalar(entry, 7, config.work)
+        rate_times_one_minus_memory = memory.load_scalar(entry, AnyFields.rate_times_one_minus_memory, config.work)
     if HAS_LR:
         x_2 = reductions.start("sum", config)
         x_3 = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        if HAS_S:
+            s = memory.load_elements(s_slot, at_param, AnyFields.s, config)
+        if HAS_EXP_AVG_SQ:
+            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, AnyFields.exp_avg_sq, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        if HAS_S:
-            s = memory.load_elements(s_slot, at_param, 2, config)
-        else:
+        if not HAS_S:
             s = ops.constant(0.0, config.work)
-        if HAS_EXP_AVG_SQ:
-            exp_avg_sq = memory.load_elements(exp_avg_sq_slot, at_param, 3, config)
-        else:
+        if not HAS_EXP_AVG_SQ:
             exp_avg_sq = ops.constant(0.0, config.work)
         if NOT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
@@ -97,9 +120,10 @@ def any_element_0(
             # inflate d.
             s = memory_2 * s + rate_times_one_minus_memory * s_factor
             x_3 = reductions.add("sum", x_3, tl.abs(s), at_element)
+
     if HAS_LR:
-        reductions.finish(reductions.destination(entry, 8, config), "sum", "tensor", strip, x_2)
-        reductions.finish(reductions.destination(entry, 10, config), "sum", "tensor", strip, x_3)
+        reductions.finish(reductions.destination(entry, AnyFields.x, config), "sum", "tensor", strip, x_2)
+        reductions.finish(reductions.destination(entry, AnyFields.x_2, config), "sum", "tensor", strip, x_3)
 
 
 @triton.jit
@@ -109,13 +133,14 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
         return
     entry = tiles.entries(table, programs, config)
     if HAS_LR:
-        x = memory.load_scalar(entry, 8, tl.float64)
-    layer_scale = memory.number(numbers, entry, 4, tl.float64)
-    rate = memory.load_scalar(entry, 6, tl.float64)
+        x = memory.load_scalar(entry, AnyFields.x, tl.float64)
+    layer_scale = memory.number(numbers, entry, AnyNumbers.layer_scale, tl.float64)
+    rate = memory.load_scalar(entry, AnyFields.rate, tl.float64)
     if HAS_LR:
-        x_2 = memory.load_scalar(entry, 10, tl.float64)
-    progress = memory.number(numbers, entry, 7, tl.float64)
-    size = memory.number(numbers, entry, 8, tl.float64)
+        x_2 = memory.load_scalar(entry, AnyFields.x_2, tl.float64)
+    progress = memory.number(numbers, entry, AnyNumbers.progress, tl.float64)
+    size = memory.number(numbers, entry, AnyNumbers.size, tl.float64)
+
     if HAS_LR:
         progress_test = tl.abs(x) < ops.constant(float("inf"), tl.float64)
         progress_factor = tl.where(progress_test, x, ops.constant(0.0, tl.float64))
@@ -125,15 +150,16 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
         size = layer_scale * size_factor
     own_sum = progress
     own_sum_2 = size
+
     tl.debug_barrier()
-    memory.store_scalar(entry, 4, own_sum)
-    memory.store_scalar(entry, 5, own_sum_2)
+    memory.store_scalar(entry, AnyFields.total_1, own_sum)
+    memory.store_scalar(entry, AnyFields.total_2, own_sum_2)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=12,
+            addresses=12,
             rounds=(
                 (
                     Kernel(
@@ -141,8 +167,8 @@ PARTS = {
                         "tensor",
                         flags=("has_lr",),
                         keeps=(
-                            Buffer("rate", "tensor", field=6),
-                            Buffer("rate_times_one_minus_memory", "tensor", field=7, guard=(("has_lr", True),)),
+                            Buffer(AnyFields.rate, "tensor"),
+                            Buffer(AnyFields.rate_times_one_minus_memory, "tensor", guard=(("has_lr", True),)),
                         ),
                     ),
                     Kernel(
@@ -158,8 +184,8 @@ PARTS = {
                             "has_weight_decay",
                         ),
                         reductions=(
-                            Buffer("x", "tensor", field=8, operator="sum", guard=(("has_lr", True),)),
-                            Buffer("x", "tensor", field=10, operator="sum", guard=(("has_lr", True),)),
+                            Buffer(AnyFields.x, "tensor", operator="sum", guard=(("has_lr", True),)),
+                            Buffer(AnyFields.x_2, "tensor", operator="sum", guard=(("has_lr", True),)),
                         ),
                         runs_when=((("has_lr", True),),),
                     ),

@@ -5,15 +5,21 @@
 
 """max_grad_norm as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "is_large_bound", "own_sum_factor")
+AnyFields = Numbering(
+    "param", "grad", "total_1", "total_2", "own_sum", "own_sum_partials", "own_sum_2", "own_sum_partials_2"
+)
 
 
 @triton.jit
@@ -32,17 +38,18 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    is_large_bound = memory.number(numbers, entry, 1, config.work)
-    own_sum_factor = memory.number(numbers, entry, 2, config.work)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    is_large_bound = memory.number(numbers, entry, AnyNumbers.is_large_bound, config.work)
+    own_sum_factor = memory.number(numbers, entry, AnyNumbers.own_sum_factor, config.work)
     own_sum = reductions.start("sum", config)
     own_sum_2 = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
@@ -53,8 +60,9 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         own_sum = reductions.add("sum", own_sum, ops.square(own_sum_part), at_element)
         own_sum_factor_2 = tl.where(is_large, grad, ops.constant(0.0, config.work))
         own_sum_2 = reductions.add("sum", own_sum_2, ops.square(own_sum_factor_2 * own_sum_factor), at_element)
-    reductions.finish(reductions.destination(entry, 4, config), "sum", "tensor", strip, own_sum)
-    reductions.finish(reductions.destination(entry, 6, config), "sum", "tensor", strip, own_sum_2)
+
+    reductions.finish(reductions.destination(entry, AnyFields.own_sum, config), "sum", "tensor", strip, own_sum)
+    reductions.finish(reductions.destination(entry, AnyFields.own_sum_2, config), "sum", "tensor", strip, own_sum_2)
 
 
 @triton.jit
@@ -63,17 +71,18 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr):
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    own_sum = memory.load_scalar(entry, 4, tl.float64)
-    own_sum_2 = memory.load_scalar(entry, 6, tl.float64)
+    own_sum = memory.load_scalar(entry, AnyFields.own_sum, tl.float64)
+    own_sum_2 = memory.load_scalar(entry, AnyFields.own_sum_2, tl.float64)
+
     tl.debug_barrier()
-    memory.store_scalar(entry, 2, own_sum)
-    memory.store_scalar(entry, 3, own_sum_2)
+    memory.store_scalar(entry, AnyFields.total_1, own_sum)
+    memory.store_scalar(entry, AnyFields.total_2, own_sum_2)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=8,
+            addresses=8,
             rounds=(
                 (
                     Kernel(any_tensor_0, "tensor"),
@@ -82,8 +91,8 @@ PARTS = {
                         "element",
                         flags=("is_scaled", "maximize"),
                         reductions=(
-                            Buffer("own_sum", "tensor", field=4, operator="sum"),
-                            Buffer("own_sum", "tensor", field=6, operator="sum"),
+                            Buffer(AnyFields.own_sum, "tensor", operator="sum"),
+                            Buffer(AnyFields.own_sum_2, "tensor", operator="sum"),
                         ),
                     ),
                 ),

@@ -5,15 +5,38 @@
 
 """Prodigy as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering(
+    "unscale", "d_0", "rate_12", "weight_decay", "slice_p", "dividend_factor", "d0", "memory", "chosen"
+)
+AnyFields = Numbering(
+    "param",
+    "grad",
+    "p0",
+    "s",
+    "total_1",
+    "total_2",
+    "high_0",
+    "low_0",
+    "d",
+    "p0_is_new",
+    "rate",
+    "s_factor",
+    "x",
+    "x_partials",
+    "x_2",
+    "x_partials_2",
+)
 
 
 @triton.jit
@@ -31,23 +54,27 @@ def any_tensor_0(
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
-    d_0 = memory.number(numbers, entry, 1, tl.float64)
-    rate_12 = memory.number(numbers, entry, 2, tl.float64)
-    d0 = memory.number(numbers, entry, 6, tl.float64)
+    d_0 = memory.number(numbers, entry, AnyNumbers.d_0, tl.float64)
+    rate_12 = memory.number(numbers, entry, AnyNumbers.rate_12, tl.float64)
+    d0 = memory.number(numbers, entry, AnyNumbers.d0, tl.float64)
+
     d = d_0
-    memory.store_scalar(entry, 8, d)
     if HAS_P0:
         p0_is_new = step == 1.0
-        memory.store_scalar(entry, 9, p0_is_new)
     rate = rate_12
-    memory.store_scalar(entry, 10, rate)
     if HAS_LR:
         if SAFEGUARD_WARMUP:
             s_factor = d
         else:
             s_factor = rate
         s_factor = ops.div(d, d0) * s_factor
-        memory.store_scalar(entry, 11, s_factor)
+
+    memory.store_scalar(entry, AnyFields.d, d)
+    if HAS_P0:
+        memory.store_scalar(entry, AnyFields.p0_is_new, p0_is_new)
+    memory.store_scalar(entry, AnyFields.rate, rate)
+    if HAS_LR:
+        memory.store_scalar(entry, AnyFields.s_factor, s_factor)
 
 
 @triton.jit
@@ -70,52 +97,54 @@ def any_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    p0_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    p0_slot = memory.elements(entry, AnyFields.p0, config)
+    s_slot = memory.elements(entry, AnyFields.s, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
     if HAS_P0:
-        p0_is_new = memory.load_scalar(entry, 9, config.work) != 0
-    weight_decay = memory.number(numbers, entry, 3, config.work)
-    slice_p = memory.number(numbers, entry, 4, config.work)
-    dividend_factor = memory.number(numbers, entry, 5, config.work)
-    memory_2 = memory.number(numbers, entry, 7, config.work)
+        p0_is_new = memory.load_scalar(entry, AnyFields.p0_is_new, config.work) != 0
+    weight_decay = memory.number(numbers, entry, AnyNumbers.weight_decay, config.work)
+    slice_p = memory.number(numbers, entry, AnyNumbers.slice_p, config.work)
+    dividend_factor = memory.number(numbers, entry, AnyNumbers.dividend_factor, config.work)
+    memory_2 = memory.number(numbers, entry, AnyNumbers.memory, config.work)
     if HAS_LR:
-        s_factor = memory.load_scalar(entry, 11, config.work)
+        s_factor = memory.load_scalar(entry, AnyFields.s_factor, config.work)
     x_2 = reductions.start("sum", config)
     if HAS_LR:
         x_3 = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        if HAS_P0:
+            p0 = memory.load_elements(p0_slot, at_param, AnyFields.p0, config)
+        if HAS_S:
+            s = memory.load_elements(s_slot, at_param, AnyFields.s, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_P0:
-            p0 = memory.load_elements(p0_slot, at_param, 2, config)
             p0 = tl.where(p0_is_new, param, p0)
         else:
             p0 = param
-        if HAS_S:
-            s = memory.load_elements(s_slot, at_param, 3, config)
-        else:
+        if not HAS_S:
             s = ops.constant(0.0, config.work)
         if NOT_DECOUPLE:
             if HAS_WEIGHT_DECAY:
                 grad = grad + weight_decay * param
         if CONDITION:
-            high = rounding.indexed(seed, "high", 65536, at_index, config)
+            high = rounding.indexed(seed, "high", at_index, config, draw=0)
             dividend = high
             dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
-            low = rounding.indexed(seed, "low", 65536, at_index, config)
+            low = rounding.indexed(seed, "low", at_index, config, draw=0)
             dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
             x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
             x = tl.where(x_test, grad, ops.constant(0.0, config.work))
@@ -133,9 +162,10 @@ def any_element_0(
         x_2 = reductions.add("sum", x_2, x_part, at_element)
         if HAS_LR:
             x_3 = reductions.add("sum", x_3, tl.abs(s), at_element)
-    reductions.finish(reductions.destination(entry, 12, config), "sum", "tensor", strip, x_2)
+
+    reductions.finish(reductions.destination(entry, AnyFields.x, config), "sum", "tensor", strip, x_2)
     if HAS_LR:
-        reductions.finish(reductions.destination(entry, 14, config), "sum", "tensor", strip, x_3)
+        reductions.finish(reductions.destination(entry, AnyFields.x_2, config), "sum", "tensor", strip, x_3)
 
 
 @triton.jit
@@ -144,13 +174,14 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    x = memory.load_scalar(entry, 12, tl.float64)
-    d = memory.load_scalar(entry, 8, tl.float64)
-    d0 = memory.number(numbers, entry, 6, tl.float64)
-    rate = memory.load_scalar(entry, 10, tl.float64)
+    x = memory.load_scalar(entry, AnyFields.x, tl.float64)
+    d = memory.load_scalar(entry, AnyFields.d, tl.float64)
+    d0 = memory.number(numbers, entry, AnyNumbers.d0, tl.float64)
+    rate = memory.load_scalar(entry, AnyFields.rate, tl.float64)
     if HAS_LR:
-        x_2 = memory.load_scalar(entry, 14, tl.float64)
-    chosen = memory.number(numbers, entry, 8, tl.float64)
+        x_2 = memory.load_scalar(entry, AnyFields.x_2, tl.float64)
+    chosen = memory.number(numbers, entry, AnyNumbers.chosen, tl.float64)
+
     progress_test = tl.abs(x) < ops.constant(float("inf"), tl.float64)
     progress = tl.where(progress_test, x, ops.constant(0.0, tl.float64))
     own_sum = ops.div(d, d0) * rate * progress
@@ -158,15 +189,16 @@ def any_tensor_1(table, programs, numbers, config: tl.constexpr, HAS_LR: tl.cons
         chosen_test = tl.abs(x_2) < ops.constant(float("inf"), tl.float64)
         chosen = tl.where(chosen_test, x_2, ops.constant(0.0, tl.float64))
     own_sum_2 = chosen
+
     tl.debug_barrier()
-    memory.store_scalar(entry, 4, own_sum)
-    memory.store_scalar(entry, 5, own_sum_2)
+    memory.store_scalar(entry, AnyFields.total_1, own_sum)
+    memory.store_scalar(entry, AnyFields.total_2, own_sum_2)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=16,
+            addresses=16,
             rounds=(
                 (
                     Kernel(
@@ -174,10 +206,10 @@ PARTS = {
                         "tensor",
                         flags=("has_p0", "has_lr", "safeguard_warmup"),
                         keeps=(
-                            Buffer("d", "tensor", field=8),
-                            Buffer("p0_is_new", "tensor", field=9, guard=(("has_p0", True),)),
-                            Buffer("rate", "tensor", field=10),
-                            Buffer("s_factor", "tensor", field=11, guard=(("has_lr", True),)),
+                            Buffer(AnyFields.d, "tensor"),
+                            Buffer(AnyFields.p0_is_new, "tensor", guard=(("has_p0", True),)),
+                            Buffer(AnyFields.rate, "tensor"),
+                            Buffer(AnyFields.s_factor, "tensor", guard=(("has_lr", True),)),
                         ),
                     ),
                     Kernel(
@@ -194,8 +226,8 @@ PARTS = {
                             "condition",
                         ),
                         reductions=(
-                            Buffer("x", "tensor", field=12, operator="sum"),
-                            Buffer("x", "tensor", field=14, operator="sum", guard=(("has_lr", True),)),
+                            Buffer(AnyFields.x, "tensor", operator="sum"),
+                            Buffer(AnyFields.x_2, "tensor", operator="sum", guard=(("has_lr", True),)),
                         ),
                     ),
                 ),

@@ -5,15 +5,61 @@
 
 """ProdigyPlusScheduleFree as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, reductions, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+VectorNumbers = Numbering("unscale", "d_1", "condition_21", "slice_p", "dividend_factor", "rsqrt_d0", "memory")
+VectorFields = Numbering(
+    "param",
+    "grad",
+    "p0",
+    "s",
+    "z",
+    "total_1",
+    "total_2",
+    "total_3",
+    "total_4",
+    "high_0",
+    "low_0",
+    "p0_is_new",
+    "z_is_new",
+    "condition",
+    "d_times_d_times_rsqrt_d0",
+    "x",
+    "x_partials",
+    "x_2",
+    "x_partials_2",
+)
+MatrixNumbers = Numbering("unscale", "d_1", "condition_21", "slice_p", "dividend_factor", "rsqrt_d0", "memory")
+MatrixFields = Numbering(
+    "param",
+    "grad",
+    "p0",
+    "s",
+    "z",
+    "total_1",
+    "total_2",
+    "total_3",
+    "total_4",
+    "high_0",
+    "low_0",
+    "p0_is_new",
+    "z_is_new",
+    "condition",
+    "d_times_d_times_rsqrt_d0",
+    "x",
+    "x_partials",
+    "x_2",
+    "x_partials_2",
+)
 
 
 @triton.jit
@@ -23,21 +69,24 @@ def vector_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_P0: tl.c
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
-    d_1 = memory.number(numbers, entry, 1, tl.float64)
-    condition_21 = memory.number(numbers, entry, 2, tl.float64)
-    rsqrt_d0 = memory.number(numbers, entry, 5, tl.float64)
+    d_1 = memory.number(numbers, entry, VectorNumbers.d_1, tl.float64)
+    condition_21 = memory.number(numbers, entry, VectorNumbers.condition_21, tl.float64)
+    rsqrt_d0 = memory.number(numbers, entry, VectorNumbers.rsqrt_d0, tl.float64)
+
     d = d_1
     if HAS_P0:
         p0_is_new = step == 1.0
-        memory.store_scalar(entry, 11, p0_is_new)
     if HAS_Z:
         z_is_new = step == 1.0
-        memory.store_scalar(entry, 12, z_is_new)
-    condition_21 = condition_21
     condition = condition_21 != 0.0
-    memory.store_scalar(entry, 13, condition)
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    memory.store_scalar(entry, 14, d_times_d_times_rsqrt_d0)
+
+    if HAS_P0:
+        memory.store_scalar(entry, VectorFields.p0_is_new, p0_is_new)
+    if HAS_Z:
+        memory.store_scalar(entry, VectorFields.z_is_new, z_is_new)
+    memory.store_scalar(entry, VectorFields.condition, condition)
+    memory.store_scalar(entry, VectorFields.d_times_d_times_rsqrt_d0, d_times_d_times_rsqrt_d0)
 
 
 @triton.jit
@@ -57,53 +106,56 @@ def vector_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    p0_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    z_slot = memory.elements(entry, 4, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    param_slot = memory.elements(entry, VectorFields.param, config)
+    grad_slot = memory.elements(entry, VectorFields.grad, config)
+    p0_slot = memory.elements(entry, VectorFields.p0, config)
+    s_slot = memory.elements(entry, VectorFields.s, config)
+    z_slot = memory.elements(entry, VectorFields.z, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, VectorNumbers.unscale, config.work)
     if HAS_P0:
-        p0_is_new = memory.load_scalar(entry, 11, config.work) != 0
+        p0_is_new = memory.load_scalar(entry, VectorFields.p0_is_new, config.work) != 0
     if HAS_Z:
-        z_is_new = memory.load_scalar(entry, 12, config.work) != 0
-    slice_p = memory.number(numbers, entry, 3, config.work)
-    dividend_factor = memory.number(numbers, entry, 4, config.work)
-    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, 14, config.work)
-    memory_2 = memory.number(numbers, entry, 6, config.work)
+        z_is_new = memory.load_scalar(entry, VectorFields.z_is_new, config.work) != 0
+    slice_p = memory.number(numbers, entry, VectorNumbers.slice_p, config.work)
+    dividend_factor = memory.number(numbers, entry, VectorNumbers.dividend_factor, config.work)
+    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, VectorFields.d_times_d_times_rsqrt_d0, config.work)
+    memory_2 = memory.number(numbers, entry, VectorNumbers.memory, config.work)
     x_2 = reductions.start("sum", config)
     x_3 = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        param = memory.load_elements(param_slot, at_param, VectorFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, VectorFields.grad, config)
+        if HAS_P0:
+            p0 = memory.load_elements(p0_slot, at_param, VectorFields.p0, config)
+        if HAS_S:
+            s = memory.load_elements(s_slot, at_param, VectorFields.s, config)
+        if HAS_Z:
+            z = memory.load_elements(z_slot, at_param, VectorFields.z, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_P0:
-            p0 = memory.load_elements(p0_slot, at_param, 2, config)
             p0 = tl.where(p0_is_new, param, p0)
         else:
             p0 = param
-        if HAS_S:
-            s = memory.load_elements(s_slot, at_param, 3, config)
-        else:
+        if not HAS_S:
             s = ops.constant(0.0, config.work)
         if HAS_Z:
-            z = memory.load_elements(z_slot, at_param, 4, config)
             z = tl.where(z_is_new, param, z)
         else:
             z = param
-        high = rounding.indexed(seed, "high", 65536, at_index, config)
+        high = rounding.indexed(seed, "high", at_index, config, draw=0)
         dividend = high
         dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
-        low = rounding.indexed(seed, "low", 65536, at_index, config)
+        low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
         x = tl.where(x_test, grad, ops.constant(0.0, config.work))
@@ -113,8 +165,9 @@ def vector_element_0(
         s = memory_2 * s + sample
         x_2 = reductions.add("sum", x_2, sample * (p0 - z), at_element)
         x_3 = reductions.add("sum", x_3, tl.abs(s), at_element)
-    reductions.finish(reductions.destination(entry, 15, config), "sum", "tensor", strip, x_2)
-    reductions.finish(reductions.destination(entry, 17, config), "sum", "tensor", strip, x_3)
+
+    reductions.finish(reductions.destination(entry, VectorFields.x, config), "sum", "tensor", strip, x_2)
+    reductions.finish(reductions.destination(entry, VectorFields.x_2, config), "sum", "tensor", strip, x_3)
 
 
 @triton.jit
@@ -123,9 +176,10 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr, SPLIT_GROUPS
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    x = memory.load_scalar(entry, 15, tl.float64)
-    x_2 = memory.load_scalar(entry, 17, tl.float64)
-    condition = memory.load_scalar(entry, 13, tl.float64) != 0
+    x = memory.load_scalar(entry, VectorFields.x, tl.float64)
+    x_2 = memory.load_scalar(entry, VectorFields.x_2, tl.float64)
+    condition = memory.load_scalar(entry, VectorFields.condition, tl.float64) != 0
+
     new_progress_test = tl.abs(x) < ops.constant(float("inf"), tl.float64)
     new_progress = tl.where(new_progress_test, x, ops.constant(0.0, tl.float64))
     new_size_test = tl.abs(x_2) < ops.constant(float("inf"), tl.float64)
@@ -152,11 +206,12 @@ def vector_tensor_1(table, programs, numbers, config: tl.constexpr, SPLIT_GROUPS
     if SPLIT_GROUPS:
         own_sum_2 = ops.constant(0.0, tl.float64)
     own_sum_2 = tl.where(condition, own_sum_2, ops.constant(0.0, tl.float64))
+
     tl.debug_barrier()
-    memory.store_scalar(entry, 5, own_sum_3)
-    memory.store_scalar(entry, 6, own_sum)
-    memory.store_scalar(entry, 7, own_sum_4)
-    memory.store_scalar(entry, 8, own_sum_2)
+    memory.store_scalar(entry, VectorFields.total_1, own_sum_3)
+    memory.store_scalar(entry, VectorFields.total_2, own_sum)
+    memory.store_scalar(entry, VectorFields.total_3, own_sum_4)
+    memory.store_scalar(entry, VectorFields.total_4, own_sum_2)
 
 
 @triton.jit
@@ -166,21 +221,24 @@ def matrix_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_P0: tl.c
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
-    d_1 = memory.number(numbers, entry, 1, tl.float64)
-    condition_21 = memory.number(numbers, entry, 2, tl.float64)
-    rsqrt_d0 = memory.number(numbers, entry, 5, tl.float64)
+    d_1 = memory.number(numbers, entry, MatrixNumbers.d_1, tl.float64)
+    condition_21 = memory.number(numbers, entry, MatrixNumbers.condition_21, tl.float64)
+    rsqrt_d0 = memory.number(numbers, entry, MatrixNumbers.rsqrt_d0, tl.float64)
+
     d = d_1
     if HAS_P0:
         p0_is_new = step == 1.0
-        memory.store_scalar(entry, 11, p0_is_new)
     if HAS_Z:
         z_is_new = step == 1.0
-        memory.store_scalar(entry, 12, z_is_new)
-    condition_21 = condition_21
     condition = condition_21 != 0.0
-    memory.store_scalar(entry, 13, condition)
     d_times_d_times_rsqrt_d0 = d * d * rsqrt_d0
-    memory.store_scalar(entry, 14, d_times_d_times_rsqrt_d0)
+
+    if HAS_P0:
+        memory.store_scalar(entry, MatrixFields.p0_is_new, p0_is_new)
+    if HAS_Z:
+        memory.store_scalar(entry, MatrixFields.z_is_new, z_is_new)
+    memory.store_scalar(entry, MatrixFields.condition, condition)
+    memory.store_scalar(entry, MatrixFields.d_times_d_times_rsqrt_d0, d_times_d_times_rsqrt_d0)
 
 
 @triton.jit
@@ -200,53 +258,56 @@ def matrix_element_0(
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    p0_slot = memory.elements(entry, 2, config)
-    s_slot = memory.elements(entry, 3, config)
-    z_slot = memory.elements(entry, 4, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
+    param_slot = memory.elements(entry, MatrixFields.param, config)
+    grad_slot = memory.elements(entry, MatrixFields.grad, config)
+    p0_slot = memory.elements(entry, MatrixFields.p0, config)
+    s_slot = memory.elements(entry, MatrixFields.s, config)
+    z_slot = memory.elements(entry, MatrixFields.z, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, MatrixNumbers.unscale, config.work)
     if HAS_P0:
-        p0_is_new = memory.load_scalar(entry, 11, config.work) != 0
+        p0_is_new = memory.load_scalar(entry, MatrixFields.p0_is_new, config.work) != 0
     if HAS_Z:
-        z_is_new = memory.load_scalar(entry, 12, config.work) != 0
-    slice_p = memory.number(numbers, entry, 3, config.work)
-    dividend_factor = memory.number(numbers, entry, 4, config.work)
-    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, 14, config.work)
-    memory_2 = memory.number(numbers, entry, 6, config.work)
+        z_is_new = memory.load_scalar(entry, MatrixFields.z_is_new, config.work) != 0
+    slice_p = memory.number(numbers, entry, MatrixNumbers.slice_p, config.work)
+    dividend_factor = memory.number(numbers, entry, MatrixNumbers.dividend_factor, config.work)
+    d_times_d_times_rsqrt_d0 = memory.load_scalar(entry, MatrixFields.d_times_d_times_rsqrt_d0, config.work)
+    memory_2 = memory.number(numbers, entry, MatrixNumbers.memory, config.work)
     x_2 = reductions.start("sum", config)
     x_3 = reductions.start("sum", config)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
-        grad = memory.load_elements(grad_slot, at_grad, 1, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        param = memory.load_elements(param_slot, at_param, MatrixFields.param, config)
+        grad = memory.load_elements(grad_slot, at_grad, MatrixFields.grad, config)
+        if HAS_P0:
+            p0 = memory.load_elements(p0_slot, at_param, MatrixFields.p0, config)
+        if HAS_S:
+            s = memory.load_elements(s_slot, at_param, MatrixFields.s, config)
+        if HAS_Z:
+            z = memory.load_elements(z_slot, at_param, MatrixFields.z, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
         if HAS_P0:
-            p0 = memory.load_elements(p0_slot, at_param, 2, config)
             p0 = tl.where(p0_is_new, param, p0)
         else:
             p0 = param
-        if HAS_S:
-            s = memory.load_elements(s_slot, at_param, 3, config)
-        else:
+        if not HAS_S:
             s = ops.constant(0.0, config.work)
         if HAS_Z:
-            z = memory.load_elements(z_slot, at_param, 4, config)
             z = tl.where(z_is_new, param, z)
         else:
             z = param
-        high = rounding.indexed(seed, "high", 65536, at_index, config)
+        high = rounding.indexed(seed, "high", at_index, config, draw=0)
         dividend = high
         dividend = (dividend - slice_p * tl.floor(ops.div(dividend, slice_p))) * dividend_factor
-        low = rounding.indexed(seed, "low", 65536, at_index, config)
+        low = rounding.indexed(seed, "low", at_index, config, draw=0)
         dividend = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) + low
         x_test = dividend - slice_p * tl.floor(ops.div(dividend, slice_p)) == 0.0
         x = tl.where(x_test, grad, ops.constant(0.0, config.work))
@@ -256,8 +317,9 @@ def matrix_element_0(
         s = memory_2 * s + sample
         x_2 = reductions.add("sum", x_2, sample * (p0 - z), at_element)
         x_3 = reductions.add("sum", x_3, tl.abs(s), at_element)
-    reductions.finish(reductions.destination(entry, 15, config), "sum", "tensor", strip, x_2)
-    reductions.finish(reductions.destination(entry, 17, config), "sum", "tensor", strip, x_3)
+
+    reductions.finish(reductions.destination(entry, MatrixFields.x, config), "sum", "tensor", strip, x_2)
+    reductions.finish(reductions.destination(entry, MatrixFields.x_2, config), "sum", "tensor", strip, x_3)
 
 
 @triton.jit
@@ -266,9 +328,10 @@ def matrix_tensor_1(table, programs, numbers, config: tl.constexpr, SPLIT_GROUPS
     if memory.is_skipped(numbers):
         return
     entry = tiles.entries(table, programs, config)
-    x = memory.load_scalar(entry, 15, tl.float64)
-    x_2 = memory.load_scalar(entry, 17, tl.float64)
-    condition = memory.load_scalar(entry, 13, tl.float64) != 0
+    x = memory.load_scalar(entry, MatrixFields.x, tl.float64)
+    x_2 = memory.load_scalar(entry, MatrixFields.x_2, tl.float64)
+    condition = memory.load_scalar(entry, MatrixFields.condition, tl.float64) != 0
+
     new_progress_test = tl.abs(x) < ops.constant(float("inf"), tl.float64)
     new_progress = tl.where(new_progress_test, x, ops.constant(0.0, tl.float64))
     new_size_test = tl.abs(x_2) < ops.constant(float("inf"), tl.float64)
@@ -295,17 +358,18 @@ def matrix_tensor_1(table, programs, numbers, config: tl.constexpr, SPLIT_GROUPS
     if SPLIT_GROUPS:
         own_sum_2 = ops.constant(0.0, tl.float64)
     own_sum_2 = tl.where(condition, own_sum_2, ops.constant(0.0, tl.float64))
+
     tl.debug_barrier()
-    memory.store_scalar(entry, 5, own_sum_3)
-    memory.store_scalar(entry, 6, own_sum)
-    memory.store_scalar(entry, 7, own_sum_4)
-    memory.store_scalar(entry, 8, own_sum_2)
+    memory.store_scalar(entry, MatrixFields.total_1, own_sum_3)
+    memory.store_scalar(entry, MatrixFields.total_2, own_sum)
+    memory.store_scalar(entry, MatrixFields.total_3, own_sum_4)
+    memory.store_scalar(entry, MatrixFields.total_4, own_sum_2)
 
 
 PARTS = {
     "vector": Pipelines(
         general=Pipeline(
-            fields=19,
+            addresses=19,
             rounds=(
                 (
                     Kernel(
@@ -313,10 +377,10 @@ PARTS = {
                         "tensor",
                         flags=("has_p0", "has_z"),
                         keeps=(
-                            Buffer("p0_is_new", "tensor", field=11, guard=(("has_p0", True),)),
-                            Buffer("z_is_new", "tensor", field=12, guard=(("has_z", True),)),
-                            Buffer("condition", "tensor", field=13),
-                            Buffer("d_times_d_times_rsqrt_d0", "tensor", field=14),
+                            Buffer(VectorFields.p0_is_new, "tensor", guard=(("has_p0", True),)),
+                            Buffer(VectorFields.z_is_new, "tensor", guard=(("has_z", True),)),
+                            Buffer(VectorFields.condition, "tensor"),
+                            Buffer(VectorFields.d_times_d_times_rsqrt_d0, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -324,8 +388,8 @@ PARTS = {
                         "element",
                         flags=("has_p0", "has_z", "is_scaled", "maximize", "has_s"),
                         reductions=(
-                            Buffer("x", "tensor", field=15, operator="sum"),
-                            Buffer("x", "tensor", field=17, operator="sum"),
+                            Buffer(VectorFields.x, "tensor", operator="sum"),
+                            Buffer(VectorFields.x_2, "tensor", operator="sum"),
                         ),
                     ),
                 ),
@@ -337,7 +401,7 @@ PARTS = {
     ),
     "matrix": Pipelines(
         general=Pipeline(
-            fields=19,
+            addresses=19,
             rounds=(
                 (
                     Kernel(
@@ -345,10 +409,10 @@ PARTS = {
                         "tensor",
                         flags=("has_p0", "has_z"),
                         keeps=(
-                            Buffer("p0_is_new", "tensor", field=11, guard=(("has_p0", True),)),
-                            Buffer("z_is_new", "tensor", field=12, guard=(("has_z", True),)),
-                            Buffer("condition", "tensor", field=13),
-                            Buffer("d_times_d_times_rsqrt_d0", "tensor", field=14),
+                            Buffer(MatrixFields.p0_is_new, "tensor", guard=(("has_p0", True),)),
+                            Buffer(MatrixFields.z_is_new, "tensor", guard=(("has_z", True),)),
+                            Buffer(MatrixFields.condition, "tensor"),
+                            Buffer(MatrixFields.d_times_d_times_rsqrt_d0, "tensor"),
                         ),
                     ),
                     Kernel(
@@ -356,8 +420,8 @@ PARTS = {
                         "element",
                         flags=("has_p0", "has_z", "is_scaled", "maximize", "has_s"),
                         reductions=(
-                            Buffer("x", "tensor", field=15, operator="sum"),
-                            Buffer("x", "tensor", field=17, operator="sum"),
+                            Buffer(MatrixFields.x, "tensor", operator="sum"),
+                            Buffer(MatrixFields.x_2, "tensor", operator="sum"),
                         ),
                     ),
                 ),

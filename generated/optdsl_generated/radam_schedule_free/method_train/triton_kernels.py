@@ -5,15 +5,19 @@
 
 """RAdamScheduleFree as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Buffer, Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("one_minus_beta1")
+AnyFields = Numbering("param", "grad", "z", "z_is_new")
 
 
 @triton.jit
@@ -23,9 +27,12 @@ def any_tensor_0(table, programs, numbers, config: tl.constexpr, HAS_Z: tl.const
         return
     entry = tiles.entries(table, programs, config)
     step = memory.next_step(entry)
+
     if HAS_Z:
         z_is_new = step == 1.0
-        memory.store_scalar(entry, 3, z_is_new)
+
+    if HAS_Z:
+        memory.store_scalar(entry, AnyFields.z_is_new, z_is_new)
 
 
 @triton.jit
@@ -35,37 +42,40 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, HAS_Z: tl.cons
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    param_slot = memory.elements(entry, 0, config)
-    grad_slot = memory.elements(entry, 1, config)
-    z_slot = memory.elements(entry, 2, config)
-    seed = rounding.seed_of(entry, 1)
+    param_slot = memory.elements(entry, AnyFields.param, config)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    z_slot = memory.elements(entry, AnyFields.z, config)
+    seed = rounding.seed_of(entry, ahead=True)
     if HAS_Z:
-        z_is_new = memory.load_scalar(entry, 3, config.work) != 0
-    one_minus_beta1 = memory.number(numbers, entry, 0, config.work)
+        z_is_new = memory.load_scalar(entry, AnyFields.z_is_new, config.work) != 0
+    one_minus_beta1 = memory.number(numbers, entry, AnyNumbers.one_minus_beta1, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
-        param = memory.load_elements(param_slot, at_param, 0, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
+        param = memory.load_elements(param_slot, at_param, AnyFields.param, config)
         if HAS_Z:
-            z = memory.load_elements(z_slot, at_param, 2, config)
+            z = memory.load_elements(z_slot, at_param, AnyFields.z, config)
+
+        if HAS_Z:
             z = tl.where(z_is_new, param, z)
         else:
             z = param
         if NOT_TRAIN_MODE:
             param = ops.lerp(param, z, one_minus_beta1)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
-        memory.store_elements(param_slot, at_param, param, words, 0, config)
+        memory.store_elements(param_slot, at_param, param, words, AnyFields.param, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=4,
+            addresses=4,
             rounds=(
                 (
                     Kernel(
@@ -73,7 +83,7 @@ PARTS = {
                         "tensor",
                         flags=("has_z",),
                         keeps=(
-                            Buffer("z_is_new", "tensor", field=3, guard=(("has_z", True),)),
+                            Buffer(AnyFields.z_is_new, "tensor", guard=(("has_z", True),)),
                         ),
                     ),
                     Kernel(any_element_0, "element", flags=("has_z", "not_train_mode")),

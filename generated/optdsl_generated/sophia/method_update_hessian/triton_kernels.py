@@ -5,15 +5,19 @@
 
 """Sophia as Triton kernels, each of which serves many tensors in one launch.
 
-A kernel is one loop of the schedule. It finds its tensor's entry in `table`, whose numbered fields hold the
-addresses of the parameter, the gradient, each state, and the buffers that `PARTS` lists at the end.
+A kernel is one loop of the schedule, in three paragraphs: it loads, computes and stores. Its tensor's `entry` in
+`table` has the addresses of the parameter, the gradient, each state, and the buffers that kernels leave for later ones.
+`numbers` has the values of the tensor's group. The numberings below name both, and `PARTS` lists the kernels.
 """
 
 import triton
 import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, memory, ops, rounding, tiles
-from optdsl.runtime.backends.triton.pipeline import Kernel, Pipeline, Pipelines
+from optdsl.runtime.backends.triton.pipeline import Kernel, Numbering, Pipeline, Pipelines
+
+AnyNumbers = Numbering("unscale", "beta2", "one_minus_beta2")
+AnyFields = Numbering("param", "grad", "hessian")
 
 
 @triton.jit
@@ -32,35 +36,37 @@ def any_element_0(table, programs, numbers, config: tl.constexpr, IS_SCALED: tl.
         return
     strip = tiles.locate_flat(table, programs, config)
     entry = strip.entry
-    grad_slot = memory.elements(entry, 1, config)
-    hessian_slot = memory.elements(entry, 2, config)
-    seed = rounding.seed_of(entry, 1)
-    unscale = memory.number(numbers, entry, 0, config.work)
-    beta2 = memory.number(numbers, entry, 1, config.work)
-    one_minus_beta2 = memory.number(numbers, entry, 2, config.work)
+    grad_slot = memory.elements(entry, AnyFields.grad, config)
+    hessian_slot = memory.elements(entry, AnyFields.hessian, config)
+    seed = rounding.seed_of(entry, ahead=True)
+    unscale = memory.number(numbers, entry, AnyNumbers.unscale, config.work)
+    beta2 = memory.number(numbers, entry, AnyNumbers.beta2, config.work)
+    one_minus_beta2 = memory.number(numbers, entry, AnyNumbers.one_minus_beta2, config.work)
 
     for index in device.times(strip.tiles):
         at_element = tiles.at_flat(strip, index, config)
-        at_param = tiles.mapped(table, entry, 0, at_element, config)
-        at_grad = tiles.mapped(table, entry, 1, at_element, config)
-        at_index = tiles.mapped(table, entry, 2, at_element, config)
-        stored_grad = memory.load_elements(grad_slot, at_grad, 1, config)
-        words = rounding.words(seed, 1, at_index, stored_grad, config)
+        at_param = tiles.mapped(table, entry, "param", at_element, config)
+        at_grad = tiles.mapped(table, entry, "grad", at_element, config)
+        at_index = tiles.mapped(table, entry, "index", at_element, config)
+        stored_grad = memory.load_elements(grad_slot, at_grad, AnyFields.grad, config)
         grad = stored_grad
+        hessian = memory.load_elements(hessian_slot, at_param, AnyFields.hessian, config)
+
         if IS_SCALED:
             grad = grad * unscale
         if MAXIMIZE:
             grad = ops.neg(grad)
-        hessian = memory.load_elements(hessian_slot, at_param, 2, config)
         hessian = beta2 * hessian + one_minus_beta2 * ops.square(grad)
+
+        words = rounding.words(seed, at_index, stored_grad, config, ahead=True)
         tl.debug_barrier()
-        memory.store_elements(hessian_slot, at_param, hessian, words, 2, config)
+        memory.store_elements(hessian_slot, at_param, hessian, words, AnyFields.hessian, config)
 
 
 PARTS = {
     "any": Pipelines(
         general=Pipeline(
-            fields=3,
+            addresses=3,
             rounds=(
                 (
                     Kernel(any_tensor_0, "tensor"),

@@ -90,11 +90,27 @@ def _grid(table: Table, shape: Shape, starts: Ints, numbers: Ints, vector: int =
     dtypes = tuple(_dtype(slot.format.dtype) for slot in slots.all[1:])
     formats = tuple(str(slot.format.kernel_name) for slot in slots.all[1:])
     multipliers = tuple(multiplier_of(slot.number) for slot in slots.all[1:])
-    tile, extras = (*shape.sizes, shape.has_rows, shape.has_columns), table.fields + len(work.part.shape_axes)
-    more |= {"stochastic_codes": work.rounds_stochastically(by_cast=False), "multipliers": multipliers}
-    more |= {"folded": shape.folded, "sides": shape.sides, "in_rows": work.in_rows}
-    stochastic = work.rounds_stochastically(by_cast=True)
-    config = Config(_dtype(slots.work), dtypes, stochastic, *tile, vector, formats, extras, **more)
+    matrices, rows, columns = shape.sizes
+    config = Config(
+        work=_dtype(slots.work),
+        dtypes=dtypes,
+        stochastic=work.rounds_stochastically(by_cast=True),
+        matrices=matrices,
+        rows=rows,
+        columns=columns,
+        has_rows=shape.has_rows,
+        has_columns=shape.has_columns,
+        vector=vector,
+        formats=formats,
+        extras=table.fields + len(work.part.shape_axes),
+        stochastic_codes=work.rounds_stochastically(by_cast=False),
+        multipliers=multipliers,
+        folded=shape.folded,
+        per_thread=any(shape.sides),
+        sides=shape.sides,
+        in_rows=work.in_rows,
+        **more,
+    )
     pairs = np.stack([starts, numbers], axis=1).astype(np.int32).view(np.int64).ravel()
     threads = shape.threads
     if vector > 1:

@@ -45,7 +45,7 @@ class Launcher:
     def __init__(self, work: Work, pipeline: Pipeline, tilings: Mapping[int, Tilings], in_phases: bool) -> None:
         self._work, self._lanes, self._in_phases = work, np.array(list(tilings)), in_phases
         self._rounds = [list(self._in_use(kernels)) for kernels in pipeline.rounds]
-        self._table = Table(work, tilings, self._rounds, pipeline.fields)
+        self._table = Table(work, tilings, self._rounds, pipeline.addresses)
         arrays = [at for at, each in enumerate(work.slots.all, FIRST_ADDRESS) if each.level != "tensor"]
         self._arrays = np.array(arrays + [FIRST_ADDRESS + len(work.slots.all)] * len(work.slots.of_weights))
         self._aligned = np.ones(len(tilings), np.bool_)

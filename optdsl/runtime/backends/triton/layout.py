@@ -14,14 +14,21 @@ import triton.language as tl
 
 from optdsl.runtime.backends import table
 
-# The words of a tensor's entry. STRIPS holds three numbers of STRIP_BITS each. From the lowest, they are the tiles in
-# a strip of a sweep that reduces rows or columns, those in a strip of a plain sweep, and a plain sweep's fold.
+# The words of a tensor's entry.
 BATCH, ROWS, COLUMNS, WHOLE_BATCH, WHOLE_ROWS, WHOLE_COLUMNS, FIRST = map(tl.constexpr, range(table.PARAM_AXES))
 PARAM_AXES, GRAD_AXES, INDEX_AXES, STRIPS = map(tl.constexpr, range(table.PARAM_AXES, table.GROUP))
 GROUP, STREAM, STEP, FIELDS = map(tl.constexpr, (table.GROUP, table.STREAM, table.STEP, table.FIELDS))
 INDICES, LISTED, WALKED = map(tl.constexpr, (table.INDICES, table.LISTED, table.WALKED))
 
+# STRIPS holds three numbers of STRIP_BITS each. From the lowest, they are the tiles in a strip of a sweep that reduces
+# rows or columns, those in a strip of a plain sweep, and a plain sweep's fold.
+REDUCING_TILES, PLAIN_TILES, FOLD = map(tl.constexpr, range(3))
 STRIP_BITS, STRIP_MASK = map(tl.constexpr, (16, 0xFFFF))
+# The pair of each program in `programs`, and that of each axis in `table`.
+PROGRAM_ENTRY, PROGRAM_NUMBER, PROGRAM_WORDS = map(tl.constexpr, range(3))
+AXIS_SIZE, AXIS_STRIDE, AXIS_WORDS = map(tl.constexpr, range(3))
+# The start of `numbers`.
+SKIP, FIRST_NUMBER = map(tl.constexpr, range(2))
 ALIGNMENT = tl.constexpr(16)
 
 
@@ -50,6 +57,7 @@ class Config(NamedTuple):
     ragged: bool = False  # Whether rows end inside a block of 8-bit codes.
     plain: bool = False  # Whether it is a sweep that reduces to nothing finer than the tensor.
     folded: bool = False  # Whether each row of a tile runs over several rows of the matrix.
-    # The rows and columns of every matrix, if each thread takes a whole one. The matrices are then a tile's last axis.
+    # Whether each thread takes a whole matrix. The matrices are then a tile's last axis, and all have these sides.
+    per_thread: bool = False
     sides: tuple[int, int] = (0, 0)
     in_rows: bool = False  # Whether the walk is over the values of a sparse gradient.

@@ -4,7 +4,17 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device, formats, rounding, tiles
 from optdsl.runtime.backends.triton.formats import Elements
-from optdsl.runtime.backends.triton.layout import ALIGNMENT, FIELDS, GROUP, STEP, WHOLE_BATCH
+from optdsl.runtime.backends.triton.layout import (
+    ALIGNMENT,
+    FIELDS,
+    FIRST_NUMBER,
+    GROUP,
+    SKIP,
+    STEP,
+    WHOLE_BATCH,
+    WHOLE_COLUMNS,
+    WHOLE_ROWS,
+)
 from optdsl.runtime.backends.triton.tiles import Place
 
 # Threads exchange their matrices before a store, up to this many lanes each. More would nearly fill their registers.
@@ -13,7 +23,7 @@ MOST_EXCHANGED = tl.constexpr(16)
 
 @device.function
 def is_skipped(numbers: tl.tensor) -> tl.tensor:
-    return tl.load(numbers) != 0
+    return tl.load(numbers + SKIP) != 0
 
 
 @device.function
@@ -30,13 +40,24 @@ def is_idle(table: tl.tensor, programs: tl.tensor, numbers: tl.tensor) -> tl.ten
 
 @device.function
 def number(numbers: tl.tensor, entry: tl.tensor, index: tl.constexpr, dtype: tl.constexpr) -> tl.tensor:
-    return device.uniform(tl.load(numbers + (tl.load(entry + GROUP) + (1 + index))).to(dtype))
+    return device.uniform(tl.load(numbers + (tl.load(entry + GROUP) + (FIRST_NUMBER + index))).to(dtype))
 
 
 @device.function
-def size(entry: tl.tensor, axis: tl.constexpr) -> tl.tensor:
-    """The whole tensor's matrices, rows or columns."""
-    return tl.load(entry + (WHOLE_BATCH + axis)).to(tl.float64)
+def size(entry: tl.tensor, name: tl.constexpr) -> tl.tensor:
+    """The whole tensor's "batch" of matrices, its "rows" or its "columns"."""
+    if name == "batch":
+        count = tl.load(entry + WHOLE_BATCH).to(tl.float64)
+    elif name == "rows":
+        count = tl.load(entry + WHOLE_ROWS).to(tl.float64)
+    else:
+        count = tl.load(entry + WHOLE_COLUMNS).to(tl.float64)
+    return count
+
+
+@device.function
+def numel(entry: tl.tensor) -> tl.tensor:
+    return size(entry, "batch") * size(entry, "rows") * size(entry, "columns")
 
 
 @device.function
@@ -79,7 +100,7 @@ def array(entry: tl.tensor, field: tl.constexpr, dtype: tl.constexpr, config: tl
 @device.function
 def _in_line(x: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Flattens a tile with a matrix for each thread. Only in one dimension does every Triton deal lanes out in turn."""
-    if config.sides[0] > 0:
+    if config.per_thread:
         x = tl.reshape(x, (x.numel,))
     return x
 
@@ -91,7 +112,7 @@ def _place_in_line(at: Place, config: tl.constexpr) -> Place:
 
 @device.function
 def _value_in_line(value: tl.tensor, at: Place, config: tl.constexpr) -> tl.tensor:
-    if config.sides[0] > 0:
+    if config.per_thread:
         value = _in_line(tl.where(at.mask, value, 0.0), config)
     return value
 
@@ -154,22 +175,23 @@ def store_elements(
     """Stores a full-size slot in its format. `words` holds each element's random word, for stochastic rounding."""
     name: tl.constexpr = config.formats[field]
     multiplier: tl.constexpr = config.multipliers[field]
-    if config.sides[0] > 0 and config.rows * config.columns <= MOST_EXCHANGED:
+    if config.per_thread and config.rows * config.columns <= MOST_EXCHANGED:
         # The cache merges scattered loads, but each scattered store goes to memory alone. With the matrices as the
         # first axis, neighbouring threads store neighbouring elements.
         value = tl.where(at.mask, value, 0.0).permute(2, 0, 1)
         at = Place(at.offsets.permute(2, 0, 1), at.mask.permute(2, 0, 1), at.walked.permute(2, 0, 1))
         words = words.permute(2, 0, 1)
     if name == "BLOCKS" or name == "SHORT_BLOCKS":
-        bits = rounding.noise(words, multiplier, 12) if config.stochastic_codes else None
+        bits = rounding.noise(words, multiplier, count=12) if config.stochastic_codes else None
         formats.store_blocks(slot, at, value, bits, config)
     else:
         at, value, words = _place_in_line(at, config), _value_in_line(value, at, config), _in_line(words, config)
         if name == "SPLIT_BF16" or name == "SPLIT_F16":
             formats.store_split(slot, at, value)
         elif config.stochastic and slot.stored.dtype.element_ty == tl.bfloat16:
-            write(slot.stored, at, value, rounding.noise(words, multiplier, 16))
+            write(slot.stored, at, value, rounding.noise(words, multiplier, count=16))
         elif config.stochastic and slot.stored.dtype.element_ty == tl.float16:
-            write(slot.stored, at, rounding.for_float16(value.to(tl.float32), rounding.noise(words, multiplier, 13)))
+            bits = rounding.noise(words, multiplier, count=13)
+            write(slot.stored, at, rounding.for_float16(value.to(tl.float32), bits))
         else:
             write(slot.stored, at, value)

@@ -1,16 +1,30 @@
 """How a generated module describes its kernels to the launcher."""
 
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
+import triton.language as tl
+
 from optdsl.runtime.model.rule import Guard, Level
+
+
+class Numbering(tl.constexpr):  # type: ignore[misc]
+    """Names for the positions from 0, as attributes that both kernels and the host can read.
+
+    It is a `constexpr` so that Triton's cache of kernels depends on the positions, as it would not for an enum.
+    """
+
+    def __init__(self, *names: str) -> None:
+        positions = {name: position for position, name in enumerate(names)}
+        super().__init__(SimpleNamespace(**positions))
+        vars(self).update(positions)
 
 
 class Buffer(NamedTuple):
     """A value that one kernel computes and later ones read. `field` holds its address."""
 
-    name: str
-    level: Level
     field: int
+    level: Level
     operator: str = ""  # Of a reduction. The next field then holds the address of its partials.
     guard: Guard = ()
 
@@ -32,9 +46,9 @@ class Kernel(NamedTuple):
 
 
 class Pipeline(NamedTuple):
-    """One step, in rounds. A round's reductions are combined after it. `fields` counts the addresses."""
+    """One step, in rounds. A round's reductions are combined after it."""
 
-    fields: int
+    addresses: int  # How many of an entry's fields hold one.
     rounds: tuple[tuple[Kernel, ...], ...]
 
 

@@ -17,6 +17,8 @@ PARTIALS, TOTALS, PARTS, WIDTH = map(tl.constexpr, range(4))
 # With more parts than this, a program combines few totals and many parts at a time.
 FEW_PARTS = tl.constexpr(32)
 DEEP_WIDTH, SHALLOW_WIDTH, COMBINED_AT_ONCE = map(tl.constexpr, (8, 256, 1024))
+# The axes of a tile, unless each thread has a matrix.
+_ROW_AXIS, _COLUMN_AXIS = map(tl.constexpr, (1, 2))
 
 
 class Destination(NamedTuple):
@@ -29,9 +31,10 @@ class Destination(NamedTuple):
 
 @device.function
 def destination(entry: tl.tensor, field: tl.constexpr, config: tl.constexpr) -> Destination:
-    is_whole = device.uniform(memory.word(entry, field)) == memory.word(entry, field + 1)
+    partials: tl.constexpr = field + 1
+    is_whole = device.uniform(memory.word(entry, field)) == memory.word(entry, partials)
     totals = memory.array(entry, field, tl.float64, config)
-    return Destination(totals, memory.array(entry, field + 1, config.work, config), is_whole)
+    return Destination(totals, memory.array(entry, partials, config.work, config), is_whole)
 
 
 @device.function
@@ -81,9 +84,9 @@ def add(operator: tl.constexpr, running: tl.tensor, values: tl.tensor, at: Place
 
 
 @device.function
-def along(operator: tl.constexpr, values: tl.tensor, at: Place, axis: tl.constexpr, config: tl.constexpr) -> tl.tensor:
+def along(operator: tl.constexpr, values: tl.tensor, at: Place, config: tl.constexpr, axis: tl.constexpr) -> tl.tensor:
     """The finished reduction along axis -1 or -2, of a tile that holds whole matrices."""
-    return _reduce(operator, _masked(operator, values, at), (2 if config.sides[0] > 0 else 3) + axis)
+    return _reduce(operator, _masked(operator, values, at), (2 if config.per_thread else 3) + axis)
 
 
 @device.function
@@ -98,13 +101,15 @@ def write(
 def finish(to: Destination, operator: tl.constexpr, level: tl.constexpr, tile: Tile, values: tl.tensor) -> None:
     """Reduces masked values or running results to `level`, and stores them as totals or as this part's partials."""
     if level == "row":
-        part, at, result = tile.across * tile.batch * tile.rows, tiles.at_row(tile), _reduce(operator, values, 2)
+        part, at = tile.across * tile.batch * tile.rows, tiles.at_row(tile)
+        result = _reduce(operator, values, _COLUMN_AXIS)
     elif level == "column":
-        part, at, result = tile.down * tile.batch * tile.columns, tiles.at_column(tile), _reduce(operator, values, 1)
+        part, at = tile.down * tile.batch * tile.columns, tiles.at_column(tile)
+        result = _reduce(operator, values, _ROW_AXIS)
     elif level == "matrix":
         # A matrix's value is reduced from rows or from columns, so one of the two positions is 0.
         part, at = (tile.down + tile.across) * tile.batch, tiles.at_matrix(tile)
-        result = _reduce(operator, _reduce(operator, values, 2), 1)
+        result = _reduce(operator, _reduce(operator, values, _COLUMN_AXIS), _ROW_AXIS)
     else:
         result = _reduce(operator, values, None)
         first = tl.full(result.shape, 0, tl.int64)

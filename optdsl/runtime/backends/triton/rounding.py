@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import triton.language as tl
 
+from optdsl.common.interface import FIRST_NOISE, LOW_INDEX_BITS
 from optdsl.runtime.backends.triton import device
 from optdsl.runtime.backends.triton.layout import FIRST, STEP, STREAM
 from optdsl.runtime.backends.triton.tiles import Place
@@ -11,6 +12,7 @@ from optdsl.runtime.model import rounding as reference
 
 _GOLDEN, _FIRST, _SECOND = map(tl.constexpr, (reference.GOLDEN, reference.FIRST, reference.SECOND))
 _FLOAT16_TINY, _FLOAT16_MAX = map(tl.constexpr, (reference.FLOAT16_TINY, reference.FLOAT16_MAX))
+_FIRST_NOISE, _LOW_BITS, _LOW_MASK = map(tl.constexpr, (FIRST_NOISE, LOW_INDEX_BITS, 2**LOW_INDEX_BITS - 1))
 
 
 class Seed(NamedTuple):
@@ -22,9 +24,9 @@ class Seed(NamedTuple):
 
 
 @device.function
-def seed_of(entry: tl.tensor, ahead: tl.constexpr = 0) -> Seed:
-    """Loads a tensor's seed. A kernel that runs before `step` is advanced passes 1 for `ahead`."""
-    step = tl.load(tl.load(entry + STEP).to(tl.pointer_type(tl.float64))) + ahead
+def seed_of(entry: tl.tensor, ahead: tl.constexpr = False) -> Seed:
+    """Loads a tensor's seed. A kernel that runs before `step` is advanced is `ahead`."""
+    step = tl.load(tl.load(entry + STEP).to(tl.pointer_type(tl.float64))) + (1 if ahead else 0)
     stream, first_index = tl.load(entry + STREAM), tl.load(entry + FIRST)
     return Seed(stream.to(tl.uint32), step.to(tl.int64).to(tl.uint32), first_index.to(tl.uint32))
 
@@ -47,8 +49,9 @@ def _key(seed: Seed, number: tl.constexpr) -> tl.tensor:
 
 
 @device.function
-def words(seed: Seed, number: tl.constexpr, at: Place, grad: tl.tensor, config: tl.constexpr) -> tl.tensor:
-    """Each element's word for rounding, from the gradient as it was loaded. `number` chooses the key."""
+def words(seed: Seed, at: Place, grad: tl.tensor, config: tl.constexpr, ahead: tl.constexpr = False) -> tl.tensor:
+    """Each element's word for rounding, from the gradient as it was loaded. A kernel `ahead` has a key of its own."""
+    number: tl.constexpr = 1 if ahead else 0
     x = at.offsets.to(tl.uint32)
     if config.stochastic or config.stochastic_codes:
         x = _plus(tl.mul(_plus(x, seed.first_index), _GOLDEN, sanitize_overflow=False), _key(seed, number))
@@ -63,17 +66,17 @@ def noise(words: tl.tensor, multiplier: tl.constexpr, count: tl.constexpr) -> tl
 
 
 @device.function
-def indexed(seed: Seed, kind: tl.constexpr, number: tl.constexpr, at: Place, config: tl.constexpr) -> tl.tensor:
-    """The values of a slot that is not stored, but computed from each element's index."""
+def indexed(seed: Seed, kind: tl.constexpr, at: Place, config: tl.constexpr, draw: tl.constexpr) -> tl.tensor:
+    """The values of a slot that is not stored, but computed from each element's index. Each `draw` has its own key."""
     if kind == "uniform":
-        key = _key(seed, number)
+        key = _key(seed, _FIRST_NOISE + draw)
         bits = _mix(_plus(at.offsets.to(tl.uint32), _plus(seed.first_index, key)), key)
         value = ((bits >> 9).to(config.work) + 0.5) * 2.0**-23
     elif kind == "named":  # A kernel sees no row that the gradient lacks.
         value = tl.full(at.offsets.shape, 1, config.work)
     else:
         index = _plus(at.offsets.to(tl.uint32), seed.first_index)
-        value = (index >> 12 if kind == "high" else index & 0xFFF).to(config.work)
+        value = (index >> _LOW_BITS if kind == "high" else index & _LOW_MASK).to(config.work)
     return value
 
 

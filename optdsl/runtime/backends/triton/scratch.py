@@ -108,5 +108,9 @@ class Table:
 
 
 def _strips(tilings: Tilings) -> int:
-    numbers = tilings.reducing.tiles, tilings.plain.tiles, tilings.plain.fold
-    return sum(number << at * layout.STRIP_BITS.value for at, number in enumerate(numbers))
+    numbers = {
+        layout.REDUCING_TILES.value: tilings.reducing.tiles,
+        layout.PLAIN_TILES.value: tilings.plain.tiles,
+        layout.FOLD.value: tilings.plain.fold,
+    }
+    return sum(number << at * layout.STRIP_BITS.value for at, number in numbers.items())

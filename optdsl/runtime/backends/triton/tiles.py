@@ -13,11 +13,20 @@ import triton.language as tl
 
 from optdsl.runtime.backends.triton import device
 from optdsl.runtime.backends.triton.layout import (
+    AXIS_SIZE,
+    AXIS_STRIDE,
+    AXIS_WORDS,
     BATCH,
     COLUMNS,
+    FOLD,
     INDICES,
     LISTED,
     PARAM_AXES,
+    PLAIN_TILES,
+    PROGRAM_ENTRY,
+    PROGRAM_NUMBER,
+    PROGRAM_WORDS,
+    REDUCING_TILES,
     ROWS,
     STRIP_BITS,
     STRIP_MASK,
@@ -70,14 +79,15 @@ class Stretch(NamedTuple):
 @device.function
 def entries(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> tl.tensor:
     """Each lane's entry, in a loop over tensors. Spare lanes repeat the last, and so store the same values again."""
-    return table + tl.load(programs + 2 * (tl.program_id(0) * config.columns + tl.arange(0, config.columns)))
+    lanes = tl.program_id(0) * config.columns + tl.arange(0, config.columns)
+    return table + tl.load(programs + PROGRAM_WORDS * lanes + PROGRAM_ENTRY)
 
 
 @device.function
 def assignment(table: tl.tensor, programs: tl.tensor) -> tuple[tl.tensor, tl.tensor]:
     """This program's entry, and its number among the programs of that entry."""
-    pair = programs + 2 * tl.program_id(0)
-    return table + tl.load(pair), tl.load(pair + 1).to(tl.int64)
+    pair = programs + PROGRAM_WORDS * tl.program_id(0)
+    return table + tl.load(pair + PROGRAM_ENTRY), tl.load(pair + PROGRAM_NUMBER).to(tl.int64)
 
 
 @device.function
@@ -97,13 +107,14 @@ def locate(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> Tile:
     entry, number = assignment(table, programs)
     one = tl.full((), 1, tl.int64)
     batch = tl.load(entry + BATCH)
-    if config.sides[0] > 0:
+    if config.per_thread:
         rows, columns, tiles = one * config.sides[0], one * config.sides[1], one
     else:
         rows = tl.load(entry + ROWS) if config.has_rows else one
         columns = tl.load(entry + COLUMNS) if config.has_columns else one
-        tiles = _of_strips(entry, 1 if config.plain else 0) if config.has_rows and config.has_columns else one
-    fold = _of_strips(entry, 2) if config.folded else one
+        which: tl.constexpr = PLAIN_TILES if config.plain else REDUCING_TILES
+        tiles = _of_strips(entry, which) if config.has_rows and config.has_columns else one
+    fold = _of_strips(entry, FOLD) if config.folded else one
     if config.has_columns:
         columns = columns if config.folded else _in_vectors(columns, config)
     elif config.has_rows:
@@ -127,7 +138,7 @@ def locate(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> Tile:
         further = (long_column.to(tl.uint32) // columns.to(tl.uint32)).to(tl.int64)
         row = long_row * fold + further
         column = tl.where(long_column < width, long_column - further * columns, columns)
-    elif config.sides[0] > 0:
+    elif config.per_thread:
         # The matrices are the last axis, and `memory` gives neighbours on that axis to neighbouring threads.
         matrix = first_matrix + tl.arange(0, config.matrices)[None, None, :]
         row = tl.arange(0, config.rows).to(tl.int64)[:, None, None]
@@ -198,7 +209,7 @@ def locate_flat(table: tl.tensor, programs: tl.tensor, config: tl.constexpr) -> 
     """This program's strip of a flat tensor. The host gives one with a ragged end to a kernel without vectors."""
     entry, number = assignment(table, programs)
     numel = _in_vectors(tl.load(entry + COLUMNS), config)
-    tiles = _of_strips(entry, 0)
+    tiles = _of_strips(entry, REDUCING_TILES)
     step = config.rows * numel if config.rows > 1 else config.columns  # From one tile to the next.
     start = number * tiles * step
     if config.rows > 1:  # Each row of a tile holds one of the tensor's, which is a short block of 8-bit codes.
@@ -242,20 +253,21 @@ def in_named_rows(entry: tl.tensor, at: Place, level: tl.constexpr, config: tl.c
 
 
 @device.function
-def mapped(table: tl.tensor, entry: tl.tensor, which: tl.constexpr, at: Place, config: tl.constexpr) -> Place:
-    """Where the elements of a walk lie: in the parameter, in the gradient, or in row-major order."""
+def mapped(table: tl.tensor, entry: tl.tensor, order: tl.constexpr, at: Place, config: tl.constexpr) -> Place:
+    """Where the elements of a walk lie: in the "param", in the "grad", or by their row-major "index"."""
+    which: tl.constexpr = 0 if order == "param" else 1 if order == "grad" else 2
     count: tl.constexpr = config.axes[which]
     if config.in_rows:
         named = in_named_rows(entry, at, "element", config)
-        at = place(at.offsets, named.mask) if which == 1 else named
+        at = place(at.offsets, named.mask) if order == "grad" else named
     offsets = at.offsets
     if count > 0:
         axes = table + tl.load(entry + (PARAM_AXES + which))
         rest = offsets.to(config.counter)
         offsets = tl.zeros_like(offsets)
         for axis in tl.static_range(count - 1):
-            size = tl.load(axes + 2 * axis).to(config.counter)
-            offsets += (rest % size).to(tl.int64) * tl.load(axes + (2 * axis + 1))
+            size = tl.load(axes + (AXIS_WORDS * axis + AXIS_SIZE)).to(config.counter)
+            offsets += (rest % size).to(tl.int64) * tl.load(axes + (AXIS_WORDS * axis + AXIS_STRIDE))
             rest = rest // size
-        offsets += rest.to(tl.int64) * tl.load(axes + (2 * count - 1))
+        offsets += rest.to(tl.int64) * tl.load(axes + (AXIS_WORDS * (count - 1) + AXIS_STRIDE))
     return Place(offsets, at.mask, at.walked)
