@@ -8,6 +8,7 @@ import statistics
 import time
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from typing import NamedTuple
 
 import apollo_torch
 import kron_torch
@@ -20,6 +21,12 @@ from optdsl.tools.workloads import WORKLOADS
 
 Factory = Callable[..., torch.optim.Optimizer]
 Shapes = Sequence[Sequence[int]]
+
+
+class Timing(NamedTuple):
+    steps: int
+    average: Callable[[list[float]], float]
+
 
 MUONS: dict[str, Factory] = {
     "torch's Muon": torch.optim.Muon,
@@ -45,7 +52,7 @@ APOLLOS: dict[str, Factory] = {
     "APOLLO": lambda params: optim.APOLLO([{"params": params, **PROJECTED}]),
 }
 # The means of SOAP and Kron are over a whole period, with one refresh.
-STEADY, PERIODIC = (3, statistics.median), (10, statistics.fmean)
+STEADY, PERIODIC = Timing(3, statistics.median), Timing(10, statistics.fmean)
 CONTESTS = {"muon": (MUONS, STEADY), "soap": (SOAPS, PERIODIC), "kron": (KRONS, PERIODIC), "apollo": (APOLLOS, STEADY)}
 # A trial on matrices whose sides are this many times shorter shows whether torch's Muon is too slow to wait for.
 TRIAL_SHRINK = 8

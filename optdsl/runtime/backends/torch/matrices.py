@@ -122,7 +122,7 @@ def multiplies_quickly(dtype: torch.dtype) -> bool:
 @cache
 def _native_dtypes() -> frozenset[torch.dtype]:
     """The 16-bit dtypes that oneDNN multiplies with AMX or AVX512-BF16. It supports others too, by emulation."""
-    if not torch.backends.mkldnn.is_available():  # type: ignore[no-untyped-call]
+    if not torch.backends.mkldnn.is_available():
         return frozenset()
     has, onednn = torch.cpu.get_capabilities().get, torch.ops.mkldnn
     found = {
